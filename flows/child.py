@@ -1,0 +1,133 @@
+"""Run a function in a process of its own, which never outlives this one.
+
+It is a plain subprocess, where multiprocessing would run the caller's unguarded script again. It has its own
+process group, so Ctrl-C reaches the driver alone. It ends, with all that it started, when its standard input
+closes, and the system closes that even after `kill -9`.
+"""
+
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from multiprocessing import resource_tracker
+from pathlib import Path
+from typing import Generic, Self, TypeVar, cast
+
+import psutil
+
+from tokenmill.tasks.errors import TokenmillError
+
+T = TypeVar("T")
+
+LOG_TAIL_BYTES = 1500
+LEAVING_SECONDS = 5
+
+# In the child: what to do before its own children are killed.
+on_leaving = ExitStack()
+
+
+class Child(Generic[T]):
+    def __init__(self, purpose: str, scratch: Path, function: Callable[[], T], env: Mapping[str, str] = {}) -> None:
+        """If the driver dies, the child also removes `scratch`."""
+        self._purpose, self._log = purpose, scratch / f"{os.urandom(4).hex()}.log"
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env={**os.environ, **env, "PYTHONPATH": _import_path()},
+                start_new_session=True,
+            )
+        assert self._process.stdin
+        assert self._process.stdout
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+        with suppress(BrokenPipeError):  # `result` will say why
+            pickle.dump((scratch, function), self._requests)
+            self._requests.flush()
+
+    def result(self) -> T:
+        try:
+            value, error = pickle.load(self._replies)
+        except EOFError:
+            raise self._failure() from None
+        if error:
+            raise error
+        return cast(T, value)
+
+    def check(self) -> None:
+        if self._process.poll() is not None:
+            raise self._failure()
+
+    def _failure(self) -> TokenmillError:
+        code, tail = self._process.wait(), self._log.read_bytes()[-LOG_TAIL_BYTES:].decode(errors="replace").strip()
+        cause = "was killed, perhaps for lack of memory" if code == -signal.SIGKILL else f"ended with code {code}"
+        last_words = f"\nIts log ends:\n{tail}" if tail and code > 0 else ""
+        return TokenmillError(f"The process that {self._purpose} {cause}. Rerun the command to resume.{last_words}")
+
+    def close(self) -> None:
+        try:
+            with suppress(BrokenPipeError), self._requests:
+                self._requests.write(b"bye")
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(LEAVING_SECONDS)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._replies.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _import_path() -> str:
+    """The caller's, but for its script's folder, where a file such as tokenize.py would hide the standard one."""
+    here = os.path.dirname(sys.modules["tokenmill"].__path__[0])
+    return os.pathsep.join(path for number, path in enumerate(sys.path) if number or os.path.abspath(path) == here)
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints goes to the log
+    with os.fdopen(os.dup(0), "rb") as requests:
+        scratch, function = pickle.load(requests)
+        threading.Thread(target=_leave, args=(scratch,)).start()
+    reply: tuple[object, Exception | None]
+    try:
+        reply = function(), None
+    except TokenmillError as error:
+        reply = None, error
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+    pickle.dump(reply, replies)
+    replies.flush()
+    threading.Event().wait()
+
+
+def _leave(scratch: Path) -> None:
+    orphaned = not os.read(0, 1)
+    signal.alarm(LEAVING_SECONDS)
+    on_leaving.close()
+    # multiprocessing's tracker is spared for last, as it frees the semaphores that the others held.
+    tracker = resource_tracker._resource_tracker
+    children = [child for child in psutil.Process().children() if child.pid != tracker._pid]  # type: ignore[attr-defined]
+    for child in children:
+        with suppress(psutil.Error):
+            child.kill()
+    psutil.wait_procs(children)
+    with suppress(Exception):
+        tracker._stop()  # type: ignore[attr-defined]
+    if orphaned:
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)

@@ -1,0 +1,107 @@
+"""Where tasks run: on a local cluster, started when the first task needs it, or on the user's own."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from dask.system import CPU_COUNT
+from distributed import Client
+
+from tokenmill.flows.budget import Budget, Needs, budget_of, flag_value, limit_for
+from tokenmill.flows.child import Child
+from tokenmill.flows.local import ENVIRONMENT, start_local_cluster
+from tokenmill.flows.machine import free_memory
+from tokenmill.tasks.errors import InputError, TokenmillError
+from tokenmill.tasks.files import redacted
+from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.units import format_bytes, plural
+
+CONNECT_SECONDS = 30
+
+
+class Cluster:
+    def __init__(
+        self, run: RunSettings, client: Client | None, needs: Needs, scratch: Path, say: Callable[[str], None]
+    ) -> None:
+        self.needs = needs
+        self._run, self._theirs, self._scratch, self._say = run, client, scratch, say
+        self._stack = ExitStack()
+        self._client: Client | None = None
+        self._host: Child[tuple[str, str | None]] | None = None
+        self._workers = 0
+        self.most_workers = 0  # that ran at once
+        self.budget: Budget | None = None
+        if client is None and run.scheduler is None:
+            self.budget = budget_of(run, needs, cores=CPU_COUNT, free_bytes=free_memory())
+
+    def client(self, tasks: int) -> Client:
+        """A client for at least this many tasks at once, as far as the budget allows."""
+        if self.budget and self._workers < (workers := min(tasks, self.budget.workers)):
+            self._start(self.budget, workers)
+        elif self._client is None:
+            self._client = self._theirs or self._connect(str(self._run.scheduler))
+            self._say(f"Running on your cluster. Dashboard: {self._client.dashboard_link}")
+        assert self._client
+        return self._client
+
+    def threads(self) -> int:
+        """How many tasks can run at once. On the user's cluster that changes as workers come and go."""
+        if self.budget:
+            return self._workers
+        threads = self.client(1).nthreads()
+        self.most_workers = max(self.most_workers, len(threads))
+        return int(sum(threads.values()))
+
+    def widen(self) -> bool:
+        """Give all the memory to one worker. False if that gains nothing."""
+        if not self.budget or self.budget.limit(1) <= self.budget.limit(self._workers):
+            return False
+        self._start(self.budget, 1)
+        return True
+
+    def remedy(self, room_bytes: int) -> str:
+        if self.budget:
+            return f"Rerun with {self.budget.remedy(room_bytes)}"
+        return f"Rerun on workers with a memory limit of {flag_value(limit_for(self.needs, room_bytes))} a thread"
+
+    def check(self) -> None:
+        if self._host:
+            self._host.check()
+
+    def _start(self, budget: Budget, workers: int) -> None:
+        self._stack.close()
+        limit = budget.limit(workers)
+        start = partial(start_local_cluster, workers, limit, self._run.dashboard, self._scratch)
+        self._host = self._stack.enter_context(Child("hosts the cluster", self._scratch, start, ENVIRONMENT))
+        address, dashboard = self._host.result()
+        self._client, self._workers = self._connect(address), workers
+        self.most_workers = max(self.most_workers, workers)
+        link = f" Dashboard: {dashboard}" if dashboard else ""
+        self._say(f"{plural(workers, 'worker')} of {format_bytes(limit)}, under {format_bytes(budget.ceiling)}.{link}")
+
+    def _connect(self, address: str) -> Client:
+        try:
+            client: Client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except ValueError as error:
+            raise InputError(f"--scheduler {redacted(address)}: {error}. Give tcp://HOST:PORT.") from None
+        except OSError:
+            raise TokenmillError(f"No Dask scheduler answers at {redacted(address)}. Check --scheduler.") from None
+        self._stack.callback(client.close)
+        return client
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+
+def check_choice_of_cluster(run: RunSettings, client: object) -> None:
+    if client is not None and (not isinstance(client, Client) or client.asynchronous or client.status != "running"):
+        raise InputError("client= takes a running, synchronous distributed.Client. For an address, use scheduler=.")
+    if client is not None and run.scheduler:
+        raise InputError("client= and scheduler= both name a cluster. Give one of them.")
+    if (client is not None or run.scheduler) and (run.workers or run.worker_memory):
+        raise InputError("--workers and --worker-memory size a local cluster, and yours keeps its own size. Drop them.")

@@ -1,0 +1,65 @@
+"""The local cluster. It runs in a child process, so Dask's settings, logs and signals stay out of the caller's."""
+
+from pathlib import Path
+
+from tokenmill.flows.budget import KILL_SHARE
+from tokenmill.flows.child import on_leaving
+from tokenmill.tasks.errors import TokenmillError
+from tokenmill.tasks.units import MiB
+
+LOOPBACK = "127.0.0.1"
+
+ENVIRONMENT = {
+    "TOKENIZERS_PARALLELISM": "false",  # a worker is one thread
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",  # Arrow's own allocator keeps what it has freed
+}
+CONFIG = {
+    "distributed.worker.memory.target": 0.6,
+    "distributed.worker.memory.spill": 0.7,
+    "distributed.worker.memory.terminate": KILL_SHARE,
+    # A worker runs one task, so pausing it would free nothing, and it would never wake.
+    "distributed.worker.memory.pause": False,
+    # A long record can hold the GIL for minutes. A local worker's death shows without a timeout.
+    "distributed.scheduler.worker-ttl": None,
+    "distributed.scheduler.allowed-failures": 1,
+    "distributed.scheduler.worker-saturation": 1.0,
+    # The buffers of an ordinary batch are reused. Those of a long record go straight back to the system.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 16 * MiB,
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 8 * MiB,
+}
+
+
+def start_local_cluster(workers: int, limit: int, dashboard: str, spill_dir: Path) -> tuple[str, str | None]:
+    """Returns the scheduler's address and the dashboard's. The cluster lasts as long as this process."""
+    import dask
+    from distributed import LocalCluster
+    from distributed.core import Status
+
+    dask.config.set(CONFIG)
+    shown = dashboard != "off"
+    # Given no address, Dask would serve HTTP on every interface.
+    address = dashboard if shown else f"{LOOPBACK}:0"
+    try:
+        cluster = LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            processes=True,
+            host=LOOPBACK,
+            scheduler_kwargs={"dashboard": shown, "dashboard_address": address},
+            worker_dashboard_address=None,
+            memory_limit=limit,
+            local_directory=str(spill_dir),
+        )
+    except RuntimeError as error:
+        raise TokenmillError(f"The local cluster did not start: {error}. Check --dashboard and --spill-dir.") from None
+
+    @on_leaving.callback
+    def keep_nannies_from_restarting_workers() -> None:
+        for nanny in cluster.workers.values():
+            nanny.status = Status.closed
+
+    assert cluster.scheduler
+    link = f"http://{address.rpartition(':')[0]}:{cluster.scheduler.http_server.port}/status"
+    return cluster.scheduler_address, link if shown else None

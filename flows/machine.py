@@ -1,0 +1,75 @@
+"""How much memory this machine can give, and how much a run is using."""
+
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+# For cgroups v2 and v1: the controller, where it is mounted, the limit, the usage, and the part that is only cache.
+CGROUPS = (
+    ("", "sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file")),
+    (
+        "memory",
+        "sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
+)
+SAMPLE_SECONDS = 0.1
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """What the machine has available, within the limit of every cgroup above this process."""
+    free: int = psutil.virtual_memory().available
+    with suppress(OSError):
+        groups = dict(line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines())
+        for controller, mount, limit, usage, cache in CGROUPS:
+            group = Path(groups.get(controller, "/").lstrip("/"))
+            for folder in (root / mount / path for path in (group, *group.parents)):
+                with suppress(OSError, ValueError):  # no such group here, or its limit is "max"
+                    stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                    used = int((folder / usage).read_text()) - sum(int(stat.get(name, 0)) for name in cache)
+                    free = min(free, int((folder / limit).read_text()) - used)
+    return free
+
+
+def _memory_of(process: psutil.Process) -> int:
+    """PSS, which divides each shared page among its users. Only Linux has it."""
+    try:
+        return int(process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss)
+    except psutil.Error:
+        return 0
+
+
+class Meter:
+    """Samples the memory of this process and of those that it starts from now on."""
+
+    def __init__(self, *, count_caller: bool) -> None:
+        self._process = psutil.Process()
+        self._others = set(self._process.children(recursive=True))
+        self._baseline = 0 if count_caller else _memory_of(self._process)
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="tokenmill-meter", daemon=True)
+        self.now = self.peak = 0
+
+    def _watch(self) -> None:
+        pause = 0.0
+        while not self._stop.wait(pause):
+            started = time.thread_time()
+            ours = {self._process, *self._process.children(recursive=True)} - self._others
+            self.now = max(sum(map(_memory_of, ours)) - self._baseline, 0)
+            self.peak = max(self.peak, self.now)
+            # The kernel walks every page to give PSS. This keeps that to a fortieth of a core.
+            pause = max(SAMPLE_SECONDS, 40 * (time.thread_time() - started))
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()

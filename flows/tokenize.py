@@ -1,0 +1,184 @@
+"""The `tokenize` flow: check everything, run the partitions that have no receipt, and write the manifest."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tokenmill.flows.budget import needs_of
+from tokenmill.flows.child import Child
+from tokenmill.flows.cluster import Cluster, check_choice_of_cluster
+from tokenmill.flows.progress import Progress
+from tokenmill.flows.runner import run_bag
+from tokenmill.flows.source import Source, open_source
+from tokenmill.flows.survey import survey
+from tokenmill.tasks.encode.facts import TokenizerFacts, prepare_tokenizer
+from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_object
+from tokenmill.tasks.files import is_local, naming
+from tokenmill.tasks.read import spool
+from tokenmill.tasks.read.partition import Partition
+from tokenmill.tasks.read.records import too_many_bad_records
+from tokenmill.tasks.settings import Settings, changed_settings
+from tokenmill.tasks.shape.layout import Layout, layout_of, outputs_of
+from tokenmill.tasks.store.folder import Folder
+from tokenmill.tasks.store.ledger import Ledger
+from tokenmill.tasks.store.manifest import SKIPPED, TOKENIZER
+from tokenmill.tasks.store.receipts import Receipt, total
+from tokenmill.tasks.store.shards import shard_name, write_shard
+from tokenmill.tasks.tokenize import COUNTS, Job, tokenize_partition
+from tokenmill.tasks.units import plural
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A call that has passed every check. Nothing has been written yet."""
+
+    settings: Settings
+    recorded: dict[str, Any]
+    source: Source
+    tokenizer: TokenizerFacts
+    layout: Layout
+    ledger: Ledger
+    cluster: Cluster
+    scratch: Path  # holds the tokenizer's files
+    started: float
+
+
+@contextmanager
+def planned(
+    source: Any, tokenizer: Any, folder: Folder, client: Any, settings: Settings, progress: Progress
+) -> Iterator[Plan]:
+    started, run = time.monotonic(), settings.run
+    check_choice_of_cluster(run, client)
+    opened, ledger = open_source(source, settings, folder), Ledger(folder, overwrite=run.overwrite)
+    outputs_of(settings.shape, opened.request)
+    with _scratch_in(run.spill_dir) as scratch:
+        progress.begin("Loading the tokenizer", None)
+        name = os.fspath(tokenizer) if isinstance(tokenizer, str | os.PathLike) else None
+        if name is None:
+            save_object(tokenizer, scratch)
+        with Child("loads the tokenizer", scratch, partial(prepare_tokenizer, name, scratch, settings)) as child:
+            facts = child.result()
+        layout = layout_of(settings.shape, opened.request, facts)
+        identity = {"name": name or getattr(tokenizer, "name_or_path", "") or "an object", "sha256": facts.digest}
+        recorded = {"tokenizer": identity, **settings.recorded()}
+        ledger.check_settings(recorded)
+        if not run.prune:
+            ledger.check_inputs(opened.paths)
+        remote = opened.is_remote or not is_local(folder.url)
+        needs = needs_of(reference_bytes=facts.reference_bytes, compiled=facts.engine == "compiled", remote=remote)
+        with Cluster(run, client, needs, scratch, progress.say) as cluster:
+            yield Plan(settings, recorded, opened, facts, layout, ledger, cluster, scratch, started)
+
+
+@contextmanager
+def _scratch_in(parent: str | None) -> Iterator[Path]:
+    with naming(parent := os.path.abspath(parent or tempfile.gettempdir())):
+        os.makedirs(parent, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="tokenmill-", dir=parent, ignore_cleanup_errors=True)
+    with scratch as path:
+        yield Path(path)
+
+
+def tokenize(plan: Plan, progress: Progress) -> None:
+    source, ledger, most_bad = plan.source, plan.ledger, plan.settings.run.max_bad_records
+    if plan.tokenizer.engine_reason:
+        progress.say(f"Using the reference engine: {plan.tokenizer.engine_reason}.")
+    progress.begin("Surveying", None if source.request.settings.limit else source.size)
+    partitions, labels = survey(plan.cluster, source.request, source.partitions(ledger.folder), most_bad, progress)
+    size = sum(partition.size for partition in partitions) if isinstance(partitions, list) else source.size
+    settings = repr(changed_settings(plan.settings.recorded()))
+    job = Job(source.request, plan.tokenizer, plan.layout, labels, ledger.folder, most_bad, settings)
+
+    progress.begin("Tokenizing", size)
+    files = {f"{TOKENIZER}/{name}": (plan.scratch / name).read_bytes() for name in (TOKENIZER_FILE, CONFIG_FILE)}
+    ledger.begin(plan.recorded, size, files)
+    receipts, reused = _run(plan, job, partitions, progress)
+
+    # With no rows, one empty shard still tells readers the columns.
+    shards = ledger.settle(receipts)
+    if not shards:
+        empty = write_shard(ledger.folder, 0, 0, job.schema, [])
+        shards = [{"name": shard_name(0, 0, empty), **empty}]
+    manifest = _manifest(plan, job, receipts, shards)
+    run = {
+        "partitions_reused": reused,
+        "engine": plan.tokenizer.engine,
+        "engine_reason": plan.tokenizer.engine_reason,
+        "workers": plan.cluster.most_workers,
+        "memory_bytes": plan.cluster.budget and plan.cluster.budget.ceiling,
+        "peak_memory_bytes": progress.meter.peak,
+        "seconds": round(time.monotonic() - plan.started, 2),
+        "warnings": [*source.notes, *_warnings(manifest["totals"], ledger.folder)],
+    }
+    ledger.complete(manifest, run)
+
+
+def _run(plan: Plan, job: Job, partitions: Iterable[Partition], progress: Progress) -> tuple[list[Receipt], int]:
+    """Every partition's receipt in order, and how many of them an earlier run wrote."""
+    receipts: dict[int, Receipt] = {}
+    reused = bad = 0
+
+    def accept(partition: Partition, receipt: Receipt) -> None:
+        nonlocal bad
+        receipts[partition.index] = receipt
+        if (file := partition.pieces[0].file).format == spool.FORMAT:
+            job.folder.remove(file.name)
+        if (bad := bad + len(receipt["bad_records"])) > job.most_bad_records:
+            raise too_many_bad_records(job.most_bad_records, receipt["bad_records"][-1])
+
+    def missing() -> Iterator[Partition]:
+        nonlocal reused
+        for partition in partitions:
+            if receipt := plan.ledger.reusable(job.key_of(partition)):
+                accept(partition, receipt)
+                reused += 1
+                progress.reused_bytes += partition.size
+            else:
+                plan.ledger.reopen()
+                yield partition
+
+    for partition, receipt in run_bag(plan.cluster, "tokenize", partial(tokenize_partition, job), missing(), progress):
+        accept(partition, receipt)
+    return [receipts[index] for index in range(len(receipts))], reused
+
+
+def _manifest(plan: Plan, job: Job, receipts: list[Receipt], shards: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "versions": {name: version(name) for name in ("tokenmill", "tokenizers", "pyarrow")},
+        "settings": plan.recorded,
+        "pad_id": plan.tokenizer.pad_id,
+        "eos_id": plan.tokenizer.eos_id,
+        "columns": {field.name: str(field.type) for field in job.schema},
+        "classes": job.labels and job.labels.classes,
+        "totals": {
+            **dict.fromkeys(COUNTS, 0),
+            **total(receipt["counts"] for receipt in receipts),
+            "skipped": total(receipt["skipped"] for receipt in receipts),
+            "partitions": len(receipts),
+            "shards": len(shards),
+            "input_bytes": sum(receipt["input_bytes"] for receipt in receipts),
+            "output_bytes": sum(shard["bytes"] for shard in shards),
+        },
+        "inputs": [{"path": file.path, "bytes": file.size, "stamp": file.stamp} for file in plan.source.files],
+        "receipts": [receipt["key"] for receipt in receipts],
+        "shards": shards,
+    }
+
+
+def _warnings(totals: dict[str, Any], folder: Folder) -> Iterator[str]:
+    if count := totals["spelled_special_tokens"]:
+        yield (
+            f"The text spells {plural(count, 'special token')}, encoded as such, as transformers does. "
+            "Pass --split-special-tokens to encode them as plain text."
+        )
+    if count := totals["skipped"].get("bad_record"):
+        yield f"Skipped {plural(count, 'bad record')}, listed in {folder}/{SKIPPED}."
+    if not totals["rows"]:
+        yield f"The dataset has no rows, from {plural(totals['records'], 'record')}."

@@ -1,0 +1,90 @@
+"""Small tools for the NumPy and Arrow arrays that the stages pass to each other."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Ints = NDArray[np.integer[Any]]
+Flags = NDArray[np.bool_]
+
+
+def offsets_of(lengths: Ints | Sequence[int]) -> Ints:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+class Tokens(NamedTuple):
+    """The ids of text i are `ids[offsets[i] : offsets[i + 1]]`."""
+
+    ids: Ints
+    offsets: Ints
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    def to_lists(self) -> list[list[int]]:
+        return [self.ids[start:end].tolist() for start, end in zip(self.offsets[:-1], self.offsets[1:], strict=True)]
+
+
+def string_buffers(texts: pa.StringArray) -> tuple[Bytes, Ints]:
+    """The UTF-8 bytes of an array with no nulls, and where in them each text starts. Nothing is copied."""
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(texts) + 1, texts.offset * 4)
+    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
+def cut_by_weight(weights: Ints, budget: int) -> list[tuple[int, int]]:
+    """Consecutive ranges that weigh at most `budget` each. An item over the budget gets a range to itself."""
+    totals = offsets_of(weights)
+    ranges, start = [], 0
+    while start < len(weights):
+        end = max(int(np.searchsorted(totals, totals[start] + budget, "right")) - 1, start + 1)
+        ranges.append((start, end))
+        start = end
+    return ranges
+
+
+def cell_sizes(array: pa.Array) -> Ints:
+    """About how many bytes each cell of an array holds."""
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        sizes = np.append(cell_sizes(array.dictionary), 0)
+        return cast(Ints, sizes[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()])
+    if pa.types.is_struct(kind):
+        return sum((cell_sizes(field) for field in array.flatten()), np.ones(len(array), np.int64))
+    if kind in (pa.string_view(), pa.binary_view()):  # a view is 16 bytes, and starts with its length
+        return np.frombuffer(array.buffers()[1], np.int32, 4 * len(array), 16 * array.offset)[::4].astype(np.int64) + 16
+    if kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
+        return cast(Ints, pc.binary_length(array).fill_null(0).to_numpy().astype(np.int64) + 4)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        ends = offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
+        return np.diff(offsets_of(cell_sizes(array.flatten()))[ends]) + 4
+    return np.full(len(array), array.nbytes // max(len(array), 1) + 1)
+
+
+def coalesce(batches: Iterable[pa.RecordBatch], budget_bytes: int) -> Iterator[pa.RecordBatch]:
+    """Join small batches until they reach the budget. No reference to a batch is kept once it is handed on."""
+    held: list[pa.RecordBatch] = []
+    size = 0
+
+    def release() -> pa.RecordBatch:
+        joined = held[0] if len(held) == 1 else pa.concat_batches(held)
+        held.clear()
+        return joined
+
+    for batch in batches:
+        held.append(batch)
+        size += batch.nbytes
+        del batch
+        if size >= budget_bytes:
+            size = 0
+            yield release()
+    if held:
+        yield release()

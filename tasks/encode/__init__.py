@@ -1,0 +1,1 @@
+"""From Arrow strings to token ids, equal to those of `tokenizers`."""

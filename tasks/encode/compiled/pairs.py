@@ -1,0 +1,47 @@
+"""A hash table from two integers to one. It holds a BPE's merges, and the edges of a trie."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, inline, kernel
+
+MISSING = -1
+
+
+class PairMap(NamedTuple):
+    slots: NDArray[np.int64]  # key and value side by side, so that a lookup touches one cache line
+    shift: np.uint64
+
+
+def empty_pair_map(most: int) -> PairMap:
+    bits = max(2 * most, 2).bit_length()  # under half full, since most lookups are for pairs that are not there
+    return PairMap(np.full((2**bits, 2), MISSING, np.int64), np.uint64(64 - bits))
+
+
+@inline
+def _slot_of(pairs: PairMap, key: int) -> int:
+    slot = i64((np.uint64(key) * SPREAD) >> pairs.shift)
+    while pairs.slots[slot, 0] != key and pairs.slots[slot, 0] != MISSING:
+        slot = (slot + 1) & (len(pairs.slots) - 1)
+    return slot
+
+
+@inline
+def get_pair(pairs: PairMap, left: int, right: int) -> int:
+    return i64(pairs.slots[_slot_of(pairs, i64(left) << 32 | i64(right)), 1])
+
+
+@inline
+def put_pair(pairs: PairMap, left: int, right: int, value: int) -> None:
+    key = i64(left) << 32 | i64(right)
+    slot = _slot_of(pairs, key)
+    pairs.slots[slot, 0], pairs.slots[slot, 1] = key, value
+
+
+@kernel
+def put_pairs(pairs: PairMap, lefts: Ints, rights: Ints, values: Ints) -> None:
+    for i in range(len(values)):
+        put_pair(pairs, lefts[i], rights[i], values[i])

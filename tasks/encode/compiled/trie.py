@@ -1,0 +1,54 @@
+"""A byte trie that finds the longest token starting at a position."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.tasks.arrays import Bytes, Ints
+from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.pairs import MISSING, PairMap, empty_pair_map, get_pair, put_pair
+from tokenmill.tasks.encode.compiled.spans import Spans, from_bytes
+
+
+class Trie(NamedTuple):
+    edges: PairMap  # (node, byte) -> node, from the root 0
+    values: Ints  # by node, or MISSING where no token ends
+
+
+def build_trie(values: Mapping[bytes, int]) -> Trie:
+    words, numbers = from_bytes(list(values)), np.array(list(values.values()), np.int64)
+    # A first build with a node for every byte tells how few nodes the shared prefixes leave.
+    nodes = len(words.text)
+    for _ in range(2):
+        trie = Trie(empty_pair_map(nodes), np.full(nodes, MISSING, np.int32))
+        nodes = _insert(trie, words, numbers)
+    return trie
+
+
+@kernel
+def _insert(trie: Trie, words: Spans, values: Ints) -> int:
+    nodes = 1
+    for word in range(len(values)):
+        node = 0
+        for at in range(words.starts[word], words.ends[word]):
+            child = get_pair(trie.edges, node, words.text[at])
+            if child == MISSING:
+                child, nodes = nodes, nodes + 1
+                put_pair(trie.edges, node, words.text[at], child)
+            node = child
+        trie.values[node] = values[word]
+    return nodes
+
+
+@inline
+def longest_match(trie: Trie, text: Bytes, start: int, end: int) -> tuple[int, int]:
+    """The value of the longest token at `start`, or MISSING, and where that token ends."""
+    node, value, stop = 0, i64(MISSING), start
+    for at in range(start, end):
+        node = get_pair(trie.edges, node, text[at])
+        if node == MISSING:
+            break
+        if trie.values[node] != MISSING:
+            value, stop = i64(trie.values[node]), at + 1
+    return value, stop

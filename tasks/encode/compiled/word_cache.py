@@ -1,0 +1,59 @@
+"""Remember each word's ids, so that the model sees a word once. When the cache is full it starts over."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tokenmill.tasks.arrays import Bytes, Ints, Tokens
+from tokenmill.tasks.encode.compiled.kernel import i64, kernel
+from tokenmill.tasks.encode.compiled.spans import Spans
+from tokenmill.tasks.encode.compiled.words import empty_word_table, number_words
+from tokenmill.tasks.units import MiB
+
+# 16 MiB of slots, 4 of offsets, 5 of text, and at most one id of 4 bytes for each byte of that: 45 MiB.
+CACHE_WORDS, CACHE_TEXT_BYTES = 2**19, 5 * MiB
+
+# Given words as a buffer and its offsets, a model writes their ids to `ids`, from `offsets[0]` on.
+Model = Callable[[Bytes, Ints, Tokens], None]
+
+
+class WordCache:
+    def __init__(self, model: Model, most_words: int = CACHE_WORDS, most_bytes: int = CACHE_TEXT_BYTES) -> None:
+        self._model = model
+        self._most_words, self._most_bytes = most_words, most_bytes
+        self._table = empty_word_table(most_words, most_bytes)
+        self._tokens = Tokens(np.empty(most_bytes, np.uint32), np.zeros(most_words + 1, np.int32))
+        self._known = 0
+
+    def encode(self, words: Spans) -> Tokens:
+        count, size = len(words.starts), len(words.text)
+        if count > self._most_words or size > self._most_bytes:
+            return WordCache(self._model, max(count, 1), size).encode(words)
+        if self._known + count > self._most_words or self._table.offsets[self._known] + size > self._most_bytes:
+            self._table.slots.fill(0)
+            self._known = 0
+
+        numbers, old = np.empty(count, np.int32), self._known
+        self._known = number_words(self._table, old, words, numbers)
+        new = slice(old, self._known + 1)
+        self._model(self._table.text, self._table.offsets[new], Tokens(self._tokens.ids, self._tokens.offsets[new]))
+
+        out = Tokens(np.empty(size + count, np.uint32), np.empty(len(words.firsts), np.int64))
+        _gather(self._tokens, numbers, words.firsts, out)
+        return Tokens(out.ids[: out.offsets[-1]], out.offsets)
+
+
+@kernel
+def _gather(known: Tokens, numbers: Ints, firsts: Ints, out: Tokens) -> None:
+    size = out.offsets[0] = 0
+    for text in range(len(firsts) - 1):
+        for word in range(firsts[text], firsts[text + 1]):
+            number = i64(numbers[word])
+            if number < 0:
+                out.ids[size] = -1 - number
+                size += 1
+            else:
+                for at in range(known.offsets[number], known.offsets[number + 1]):
+                    out.ids[size] = known.ids[at]
+                    size += 1
+        out.offsets[text + 1] = size

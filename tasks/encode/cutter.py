@@ -1,0 +1,158 @@
+"""Find where a long document can be cut with no change to its ids.
+
+Two things can go wrong at a cut. A step may have joined the characters on its two sides. So we cut only for
+tokenizers whose every step decides by neighbouring characters alone, and only where those steps, run on the
+neighbours, keep them apart. Or a step may treat the start of a text specially, by adding or stripping a
+space. So the next piece starts one character early, and that character's own ids are dropped.
+"""
+
+import re
+import unicodedata
+from itertools import islice
+
+from tokenizers import Tokenizer
+
+from tokenmill.tasks.encode.config import Config, added_spellings, steps_of
+from tokenmill.tasks.units import KiB, MiB
+
+PIECE_BYTES = 64 * KiB
+LONGEST_STRETCH_BYTES = 16 * MiB  # with no safe cut; the reference needs 2 GB for it
+TRIES = 50  # of each kind of place, in each PIECE_BYTES, so that a text with no safe cut is refused quickly
+
+# What may follow a cut, likeliest first: the start of a run of whitespace, punctuation, a Han character.
+PLACES = [
+    re.compile(pattern)
+    for pattern in (
+        rb"(?<![ \t\r\n])[ \t\r\n]",
+        rb"(?<![!-/:-@\[-`{-~])[!-&(-/:-@\[-`{-~]|\xe3\x80[\x81\x82]|\xef\xbc[\x81\x8c\x9f]",
+        rb"[\xe4-\xe9]",
+    )
+]
+
+LOCAL_NORMALIZERS = {
+    *("NFC", "NFD", "NFKC", "NFKD", "BertNormalizer", "Lowercase", "StripAccents"),
+    *("Nmt", "Precompiled", "Prepend", "Strip"),
+}
+LOCAL_SPLITTERS = {
+    *("BertPreTokenizer", "ByteLevel", "CharDelimiterSplit", "Digits"),
+    *("Metaspace", "Whitespace", "WhitespaceSplit"),
+}
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+SPLIT_PATTERNS = {
+    "gpt2": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
+    "llama3": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
+    "qwen": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
+    "o200k": rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
+}
+
+
+class Uncuttable(Exception):
+    """A stretch of the text is over the limit and has no safe cut."""
+
+
+def _is_local_normalizer(step: Config) -> bool:
+    match step:
+        case {"type": "Replace", "pattern": {"String": str(literal)}}:
+            return len(literal) == 1 or set(literal) <= set(" '`")  # runs of these are never cut
+        case {"type": "Replace", "pattern": {"Regex": pattern}}:
+            return pattern in (" {2,}", r"\s+")
+    return step["type"] in LOCAL_NORMALIZERS
+
+
+def _is_local_splitter(step: Config) -> bool:
+    match step:
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}:
+            keeps_matches = (behavior, invert) in (("Isolated", False), ("Removed", True))
+            return keeps_matches and pattern in SPLIT_PATTERNS.values()
+        case {"type": "Split", "pattern": {"String": " "}, "invert": False}:
+            return True
+        case {"type": "Punctuation", "behavior": "Isolated" | "Contiguous" | "Removed"}:
+            return True
+    return step["type"] in LOCAL_SPLITTERS
+
+
+def _may_end_piece(char: str) -> bool:
+    """A character that stands by itself and starts no look-ahead. U+0D4E joins the next grapheme."""
+    if char in "'`\u0d4e" or char > "\uffff":
+        return False
+    return all(unicodedata.category(form)[0] in "LNPS" for form in (char, unicodedata.normalize("NFKD", char)[0]))
+
+
+def _may_start_piece(char: str) -> bool:
+    """A character that ends a word in every split pattern, or never does, whatever came two places before."""
+    if char in "'`" or char > "\uffff":
+        return False
+    return char in " \t\r\n" or "\u4e00" <= char <= "\u9fff" or unicodedata.category(char)[0] in "PS"
+
+
+class Cutter:
+    def __init__(self, config: Config, tokenizer: Tokenizer, piece_bytes: int = PIECE_BYTES) -> None:
+        self.piece_bytes = piece_bytes
+        self._normalizer, self._splitter = tokenizer.normalizer, tokenizer.pre_tokenizer
+        splitters = steps_of(config["pre_tokenizer"])
+        self._local = all(map(_is_local_normalizer, steps_of(config["normalizer"])))
+        self._local &= all(map(_is_local_splitter, splitters))
+        # Each spelling ends in NUL here, so one search finds both a token that spans a cut and one that ends there.
+        self._added = "".join(f"{token}\0" for group in added_spellings(config, self._normalizer) for token in group)
+        self._bpe_tokens = _tokens_of_plain_bpe(config["model"], splitters)
+
+    def cuts(self, text: memoryview) -> list[tuple[int, int]]:
+        """Each cut as where its leading character starts and where it ends. Raises Uncuttable."""
+        cuts, last, window = [], 0, self.piece_bytes
+        while window < len(text):
+            if cut := self._first_cut(text, window) if self._local else None:
+                cuts.append(cut)
+                last = window = cut[1]
+            window += self.piece_bytes
+            if min(window, len(text)) - last > LONGEST_STRETCH_BYTES:
+                raise Uncuttable
+        return cuts
+
+    def _first_cut(self, text: memoryview, start: int) -> tuple[int, int] | None:
+        for place in PLACES:
+            for match in islice(place.finditer(text, start, start + self.piece_bytes), TRIES):
+                at = match.start()
+                left = str(text[max(at - 4, 0) : at], "utf-8", "ignore")[-1]
+                if self._is_safe(left, str(text[at : at + 32], "utf-8", "ignore")):
+                    return at - len(left.encode()), at
+        return None
+
+    def _is_safe(self, left: str, right: str) -> bool:
+        if not self._may_part(left, right[0]):
+            return False
+        alone, joined = left, left + right
+        if self._normalizer:
+            alone, joined = self._normalizer.normalize_str(alone), self._normalizer.normalize_str(joined)
+            if not alone or len(joined) <= len(alone) or not joined.startswith(alone):
+                return False
+            if not self._may_part(alone[-1], joined[len(alone)]):
+                return False
+        before, words = self._words(alone), self._words(joined)
+        if words[: len(before)] == before:
+            return True
+        # Inside a word, BPE still never merges two characters that no token holds side by side.
+        if not self._bpe_tokens or len(before) != 1 or not words or not words[0].startswith(before[0]):
+            return False
+        first, second = before[0][-1], words[0][len(before[0])]
+        known = f"\0{first}\0" in self._bpe_tokens and f"\0{second}\0" in self._bpe_tokens
+        return known and first + second not in self._bpe_tokens
+
+    def _may_part(self, left: str, right: str) -> bool:
+        if left + right in self._added or left + "\0" in self._added:
+            return False
+        return _may_end_piece(left) and _may_start_piece(right)
+
+    def _words(self, text: str) -> list[str]:
+        return [word for word, _ in self._splitter.pre_tokenize_str(text)] if self._splitter else [text]
+
+
+def _tokens_of_plain_bpe(model: Config, splitters: list[Config]) -> str:
+    """The vocabulary between NULs, if this is a BPE to which the edges of a word mean nothing."""
+    marks_edges = any(model.get(key) for key in ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"))
+    has_pattern = any(step.get("use_regex") or "Regex" in step.get("pattern", ()) for step in splitters)
+    if model["type"] != "BPE" or marks_edges or has_pattern:
+        return ""
+    return "\0".join(["", *model["vocab"], ""])

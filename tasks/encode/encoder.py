@@ -1,0 +1,103 @@
+"""Both engines behind one interface. Texts of any length go in, and an engine sees a bounded group at a time."""
+
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import orjson
+import pyarrow as pa
+from tokenizers import Tokenizer
+
+from tokenmill.tasks.arrays import Bytes, Ints, Tokens, cut_by_weight, offsets_of, string_buffers
+from tokenmill.tasks.encode.cutter import PIECE_BYTES, Cutter, Uncuttable
+from tokenmill.tasks.encode.reference import ReferenceEngine
+from tokenmill.tasks.errors import TokenmillError
+from tokenmill.tasks.room import UNLIMITED, Room
+from tokenmill.tasks.units import KiB, format_bytes
+
+GROUP_BYTES = 192 * KiB
+TEXT_OVERHEAD_BYTES = 8  # so that a group of empty texts is bounded too
+# Bytes of memory for each byte of a group, at worst.
+ENGINE_FACTOR = {"reference": 180, "compiled": 70}
+SPOT_CHECK_BYTES = 400  # of each batch, which makes some 12 KB a partition
+
+
+class Engine(Protocol):
+    def encode(self, data: Bytes, offsets: Ints) -> Tokens:
+        """The ids of each text, with no special tokens around them."""
+
+
+class Encoded(NamedTuple):
+    tokens: Tokens
+    refused: list[int]  # the texts that have too long a stretch with no safe cut, and so no ids
+
+
+class Encoder:
+    """Not for sharing between threads: the compiled engine keeps a cache."""
+
+    def __init__(
+        self, tokenizer_json: bytes, engine: str, *, split_special: bool = False, piece_bytes: int = PIECE_BYTES
+    ) -> None:
+        tokenizer = Tokenizer.from_buffer(tokenizer_json)
+        tokenizer.encode_special_tokens = split_special
+        config = orjson.loads(tokenizer_json)
+        self._name = engine
+        self._cutter = Cutter(config, tokenizer, piece_bytes)
+        self._engine: Engine = ReferenceEngine(tokenizer)
+        self._reference = self._engine
+        if engine == "compiled":
+            from tokenmill.tasks.encode.compiled.engine import CompiledEngine  # Numba costs 115 MB
+
+            self._engine = CompiledEngine(config, tokenizer)
+
+    def encode(self, texts: pa.StringArray, dtype: str = "uint32", room: Room = UNLIMITED) -> Encoded:
+        data, offsets = string_buffers(texts)
+        if self._engine is not self._reference:
+            self._spot_check(data)
+        ids, lengths, refused = [np.empty(0, dtype)], np.zeros(len(texts), np.int64), []
+        sizes = np.diff(offsets)
+        # Weighing a long text as a whole group leaves it alone in its range.
+        weights = np.where(sizes > self._cutter.piece_bytes, GROUP_BYTES, sizes + TEXT_OVERHEAD_BYTES)
+        for start, end in cut_by_weight(weights, GROUP_BYTES):
+            group = data[offsets[start] : offsets[end]]
+            if sizes[start] <= self._cutter.piece_bytes:
+                tokens = self._engine.encode(group, offsets[start : end + 1] - offsets[start])
+                ids.append(tokens.ids.astype(dtype))
+                lengths[start:end] = tokens.lengths
+                continue
+            try:
+                pieces = [piece.astype(dtype) for piece in self._encode_in_pieces(group, room)]
+            except Uncuttable:
+                refused.append(start)
+            else:
+                ids += pieces
+                lengths[start] = sum(map(len, pieces))
+        return Encoded(Tokens(np.concatenate(ids), offsets_of(lengths)), refused)
+
+    def _encode_in_pieces(self, text: Bytes, room: Room) -> Iterator[Ints]:
+        cuts = [(0, 0), *self._cutter.cuts(text.data)]
+        ends = [cut for _, cut in cuts[1:]] + [len(text)]
+        longest = max(end - lead for (lead, _), end in zip(cuts, ends, strict=True))
+        # The text and its ids stay in memory meanwhile.
+        needed = longest * ENGINE_FACTOR[self._name] + 5 * len(text)
+        room.require(needed, f"a text of {format_bytes(len(text))} with no safe cut for {format_bytes(longest)}")
+        for (lead, cut), end in zip(cuts, ends, strict=True):
+            # The leading character is encoded twice: alone, to learn how many ids to drop, and with its piece.
+            both = np.concatenate([text[lead:cut], text[lead:end]])
+            tokens = self._engine.encode(both, np.array([0, cut - lead, len(both)]))
+            yield tokens.ids[2 * tokens.offsets[1] :]
+
+    def _spot_check(self, data: Bytes) -> None:
+        """Compare the engines on a little of this very text, chosen by its hash."""
+        if not len(data):
+            return
+        start = zlib.crc32(data[:256].data) % max(len(data) - SPOT_CHECK_BYTES, 1)
+        text = data[start : start + SPOT_CHECK_BYTES].tobytes().decode(errors="ignore")
+        sample = np.frombuffer(text.encode(), np.uint8)
+        bounds = np.array([0, len(sample)])
+        if not np.array_equal(self._engine.encode(sample, bounds).ids, self._reference.encode(sample, bounds).ids):
+            raise TokenmillError(
+                f"The compiled engine and the reference disagree on the text {text!r}. This is a fault in tokenmill. "
+                "Rerun with --engine reference --overwrite, and please report it."
+            )

@@ -1,0 +1,132 @@
+"""What a run needs to know of its tokenizer, so that the driver never has to hold one."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+from tokenizers import Tokenizer
+
+from tokenmill.tasks.encode.cache import cache_folder
+from tokenmill.tasks.encode.compiled.recipe import NotCovered, recipe_of
+from tokenmill.tasks.encode.config import Config
+from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named
+from tokenmill.tasks.encode.template import Template, template_of
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.settings import Settings
+
+# A bare tokenizer.json names no roles. A special token with one of these spellings has its role, if it is the only one.
+USUAL_SPELLINGS = {
+    "pad_token": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
+    "eos_token": ("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>"),
+}
+# Memory of the loaded reference for each entry of its vocabulary, by model.
+ENTRY_BYTES = {"BPE": 900, "Unigram": 1250}
+OTHER_ENTRY_BYTES = 300
+
+
+@dataclass(frozen=True)
+class TokenizerFacts:
+    digest: str
+    dtype: str
+    template: Template
+    pad_id: int | None
+    eos_id: int | None
+    special_ids: tuple[int, ...]  # but for the unknown token, which the model also gives by itself
+    unknown: tuple[str, int] | None
+    split_special: bool
+    engine: str
+    engine_reason: str | None  # why it is the reference, if nobody asked for that
+    reference_bytes: int
+
+
+def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> TokenizerFacts:
+    """Leave the tokenizer's final files in `folder`, where an object's were saved already, and compile for it.
+
+    This belongs in a process of its own: neither transformers nor the compiler gives its memory back.
+    """
+    if name is not None:
+        save_named(name, folder)
+    config = orjson.loads((folder / TOKENIZER_FILE).read_bytes())
+    extras = orjson.loads((folder / CONFIG_FILE).read_bytes())
+    model, shape = config["model"], settings.shape
+    if model.get("dropout"):
+        raise InputError("The tokenizer has BPE dropout, so its ids are random. Set its model's dropout to None.")
+    vocab = _vocab_of(config)
+    if not model["vocab"]:
+        raise InputError("The tokenizer has no vocabulary. Train it first.")
+
+    specials = {token["content"]: token["id"] for token in config["added_tokens"] if token["special"]}
+    if config["padding"] and config["padding"]["pad_token"] in vocab:
+        extras.setdefault("pad_token", config["padding"]["pad_token"])
+    pad, eos = (_role(role, getattr(shape, role), extras, specials, vocab) for role in USUAL_SPELLINGS)
+    unknown = model["vocab"][model["unk_id"]][0] if model.get("unk_id") is not None else model.get("unk_token")
+    split_special = extras["split_special_tokens"] = shape.split_special_tokens or "split_special_tokens" in extras
+
+    saved = orjson.dumps({**config, "truncation": None, "padding": None})
+    (folder / TOKENIZER_FILE).write_bytes(saved)
+    # The generic class takes tokenizer.json as it is. A model's own class would rebuild parts of it.
+    extras["tokenizer_class"] = "PreTrainedTokenizerFast"
+    (folder / CONFIG_FILE).write_bytes(orjson.dumps(extras, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS))
+
+    template = template_of(config, pair=settings.read.text_pair is not None, special_tokens=not shape.no_special_tokens)
+    engine, reason = _choose_engine(config, settings.run.engine)
+    if engine == "compiled":
+        _compile_once(config, saved)
+    largest = max(*vocab.values(), *(slot.token_id for slot in template))
+    return TokenizerFacts(
+        digest=hashlib.sha256(saved).hexdigest(),
+        dtype="uint16" if largest < 2**16 else "uint32",
+        template=template,
+        pad_id=vocab.get(pad or ""),
+        eos_id=vocab.get(eos or ""),
+        special_ids=tuple(token_id for token, token_id in specials.items() if token != unknown),
+        unknown=(unknown, vocab[unknown]) if unknown in vocab else None,
+        split_special=split_special,
+        engine=engine,
+        engine_reason=reason,
+        reference_bytes=len(model["vocab"]) * ENTRY_BYTES.get(model["type"], OTHER_ENTRY_BYTES),
+    )
+
+
+def _vocab_of(config: Config) -> dict[str, int]:
+    entries = config["model"]["vocab"]
+    vocab = entries if isinstance(entries, dict) else {piece: index for index, (piece, _) in enumerate(entries)}
+    return vocab | {token["content"]: token["id"] for token in config["added_tokens"]}
+
+
+def _role(
+    role: str, given: str | None, extras: dict[str, Any], specials: dict[str, int], vocab: dict[str, int]
+) -> str | None:
+    if given is not None and given not in vocab:
+        names = ", ".join(map(repr, list(specials)[:10])) or "none"
+        raise InputError(f"--{role.replace('_', '-')} {given!r} is not in the vocabulary. Its special tokens: {names}.")
+    usual = [token for token in USUAL_SPELLINGS[role] if token in specials]
+    token: str | None = given or extras.get(role) or (usual[0] if len(usual) == 1 else None)
+    if token in specials:  # transformers would turn any other token with a role into an added one
+        extras[role] = token
+    return token
+
+
+def _choose_engine(config: Config, wanted: str) -> tuple[str, str | None]:
+    if wanted == "reference":
+        return "reference", None
+    try:
+        recipe_of(config)
+    except NotCovered as gap:
+        if wanted == "compiled":
+            raise InputError(f"The compiled engine does not cover {gap}. Pass --engine auto or reference.") from None
+        return "reference", f"the compiled engine does not cover {gap}"
+    return "compiled", None
+
+
+def _compile_once(config: Config, saved: bytes) -> None:
+    """Fill this machine's cache, so that no worker has to compile or probe."""
+    stages = (config["model"]["type"], config["normalizer"], recipe_of(config), bool(config["added_tokens"]))
+    marker = cache_folder() / f"{hashlib.sha256(repr(stages).encode()).hexdigest()[:16]}.ready"
+    if not marker.exists():
+        from tokenmill.tasks.encode.compiled.engine import CompiledEngine
+
+        CompiledEngine(config, Tokenizer.from_buffer(saved)).warm_up()
+        marker.touch()

@@ -1,0 +1,70 @@
+"""Save any tokenizer the user names as the two files that the rest of tokenmill reads, and `AutoTokenizer` too."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import orjson
+from tokenizers import Tokenizer
+
+from tokenmill.tasks.errors import InputError
+
+TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+CARRIED_OVER = ("model_input_names", "model_max_length", "chat_template", "split_special_tokens")
+REMEDY = "Give a Hub name, a folder from save_pretrained, or a tokenizer.json."
+
+
+def save_object(tokenizer: Any, folder: Path) -> None:
+    """Save a `tokenizers.Tokenizer` or a transformers tokenizer, and leave it as it is."""
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    backend = getattr(backend, "_tokenizer", backend)  # as in ByteLevelBPETokenizer and its kin
+    if not isinstance(backend, Tokenizer):
+        raise InputError(
+            f"The tokenizer is a {type(tokenizer).__name__}, which has no `tokenizers` backend. "
+            "Pass a fast tokenizer or a tokenizers.Tokenizer, or convert this one to a tokenizer.json."
+        )
+    try:
+        (folder / TOKENIZER_FILE).write_text(backend.to_str(), encoding="utf-8")
+    except Exception as error:  # the library raises nothing more specific
+        raise InputError(f"The tokenizer cannot be sent to workers: {error}. Use only built-in steps.") from None
+    roles = {
+        role: str(token)
+        for role, token in getattr(tokenizer, "special_tokens_map", {}).items()
+        if role[-6:] == "_token"
+    }
+    extras = {name: value for name in CARRIED_OVER if (value := getattr(tokenizer, name, None))}
+    if extras.get("model_max_length", 0) >= 2**63:  # how transformers spells "none"
+        del extras["model_max_length"]
+    if backend.encode_special_tokens:
+        extras["split_special_tokens"] = True
+    (folder / CONFIG_FILE).write_bytes(orjson.dumps(roles | extras))
+
+
+def save_named(name: str, folder: Path) -> None:
+    """Save the tokenizer of a Hub name, a folder or a file. transformers keeps hundreds of MB after this."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        try:
+            tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:
+            raise InputError(f"--tokenizer {name}: not a tokenizer.json that we can read ({error}). {REMEDY}") from None
+    elif path.is_dir() or not (name.endswith(".json") or name.startswith((".", "/", "~"))):
+        tokenizer = _auto_tokenizer(str(path) if path.is_dir() else name)
+    else:
+        raise InputError(f"--tokenizer {name}: there is no such file or folder. {REMEDY}")
+    save_object(tokenizer, folder)
+
+
+def _auto_tokenizer(name: str) -> Any:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the Hub, the network and each model's loader raise their own
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")
+        raise InputError(f"--tokenizer {name}: it could not be loaded ({cause}). {REMEDY}") from None
+    # From a folder with a model's config and no vocabulary, transformers makes a tokenizer that knows no word.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(f"--tokenizer {name}: it holds no vocabulary. {REMEDY}")
+    return tokenizer

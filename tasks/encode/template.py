@@ -1,0 +1,31 @@
+"""The special tokens that a tokenizer puts around a text or a pair, learnt by watching it do so."""
+
+from typing import NamedTuple
+
+import orjson
+from tokenizers import Tokenizer
+
+from tokenmill.tasks.encode.config import Config
+
+
+class Slot(NamedTuple):
+    sequence: int | None  # 0 or 1 for a text, None for a special token
+    token_id: int
+    type_id: int
+
+
+Template = tuple[Slot, ...]
+
+# No vocabulary has these, so they stand out among the special tokens.
+STAND_INS = {"a": 2**31 - 2, "b": 2**31 - 1}
+
+
+def template_of(config: Config, *, pair: bool, special_tokens: bool) -> Template:
+    model = {"type": "WordLevel", "vocab": STAND_INS, "unk_token": "a"}
+    probe = Tokenizer.from_buffer(orjson.dumps({"model": model, "post_processor": config["post_processor"]}))
+    encoding = probe.encode("a", "b" if pair else None, add_special_tokens=special_tokens)
+    sequences = {token_id: index for index, token_id in enumerate(STAND_INS.values())}
+    return tuple(
+        Slot(sequences[token_id], 0, type_id) if token_id in sequences else Slot(None, token_id, type_id)
+        for token_id, type_id in zip(encoding.ids, encoding.type_ids, strict=True)
+    )

@@ -1,0 +1,26 @@
+"""The errors that users see. Each message names the place, the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TokenmillError(Exception):
+    """The run failed. The command exits with 1."""
+
+
+class InputError(TokenmillError, ValueError):
+    """A wrong call or bad input, which a rerun will not cure. The command exits with 2."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing if no choice is close."""
+    folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(word.casefold(), folded, n=1)
+    return f" Did you mean {folded[close[0]]!r}?" if close else ""
+
+
+def listing(names: Iterable[object], most: int = 30) -> str:
+    """Quoted names for a message. Quoting also keeps control characters off the terminal."""
+    quoted = [repr(name)[:80] for name in names]
+    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest if quoted else "none"

@@ -1,0 +1,79 @@
+"""Files on a disk or behind a URL. Credentials are used here, and go no further."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import fsspec
+
+from tokenmill.tasks.errors import InputError, TokenmillError
+from tokenmill.tasks.units import MiB
+
+BLOCK_BYTES = 8 * MiB  # s3fs would buffer 50 MiB
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url
+
+
+def absolute(url: str) -> str:
+    url = url.removeprefix("file://")
+    return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url.rstrip("/")
+
+
+def redacted(text: str) -> str:
+    """Text with the user, password and query taken out of each URL in it."""
+    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+def filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path within it."""
+    if is_local(url):
+        return fsspec.filesystem("file"), url
+    try:
+        # A cached listing would hide what other clients have written since.
+        system, path = fsspec.url_to_fs(url, **{"use_listings_cache": False, **options})
+    except (ImportError, ValueError, TypeError) as error:
+        raise InputError(f"{redacted(url)}: {redacted(str(error))}. Check the URL and --storage-option.") from None
+    return system, path
+
+
+@contextmanager
+def naming(url: str) -> Iterator[None]:
+    """Turn a failure of storage into an error that says where. It is never taken for a bad record."""
+    try:
+        yield
+    except Exception as error:
+        # botocore's and aiohttp's errors pass through fsspec as they are.
+        remote = not is_local(url) and type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
+        if not isinstance(error, OSError) and not remote:
+            raise
+        cause = redacted(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+        if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+            remedy = "the permissions" if is_local(url) else "the credentials, or pass --storage-option anon=true"
+            raise InputError(f"{redacted(url)}: {cause}. Check {remedy}.") from None
+        if isinstance(error, FileNotFoundError | NotADirectoryError | FileExistsError):
+            cause = "not found" if isinstance(error, FileNotFoundError) else "a file is where a folder should be"
+            raise InputError(f"{redacted(url)}: {cause}. Check the path, and that all workers can reach it.") from None
+        raise TokenmillError(f"{redacted(url)}: {cause}. Once that is mended, rerun the command to resume.") from None
+
+
+@dataclass(frozen=True)
+class File:
+    path: str  # as shown and stored
+    name: str  # relative to the input that it was found in
+    size: int
+    stamp: str  # changes when the content does
+    format: str
+    url: str = field(repr=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def open(self, block_bytes: int = BLOCK_BYTES) -> IO[bytes]:
+        if is_local(self.url):
+            return open(self.url, "rb")
+        system, path = filesystem(self.url, self.options)
+        handle: IO[bytes] = system.open(path, "rb", block_size=block_bytes)
+        return handle

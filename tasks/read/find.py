@@ -1,0 +1,134 @@
+"""From paths, folders, globs and URLs to a list of files in a stable order."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tokenmill.tasks.errors import InputError, listing
+from tokenmill.tasks.files import File, absolute, filesystem, is_local, naming, redacted
+from tokenmill.tasks.read.chunks import peek
+from tokenmill.tasks.read.formats import FORMATS, format_by_content, format_by_name
+from tokenmill.tasks.read.request import Request
+from tokenmill.tasks.units import plural
+
+Info = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Found:
+    files: list[File]
+    left_out: list[str]
+
+    @property
+    def notes(self) -> list[str]:
+        if not self.left_out:
+            return []
+        kinds = "hidden, starting with _, or of no known format"
+        return [f"Left out {plural(len(self.left_out), 'file')} ({kinds}): {listing(self.left_out, 5)}."]
+
+
+def find_files(inputs: Sequence[str], request: Request, options: Mapping[str, Any], output: str) -> Found:
+    """Inputs keep the order given. Within a folder or a glob, files are sorted by path."""
+    files: dict[str, File] = {}
+    left_out: list[str] = []
+    for url in map(absolute, inputs):
+        with naming(url):
+            found = _find(url, request, options, absolute(output))
+        if not found.files:
+            cause = " ".join(found.notes) or "No file is there."
+            raise InputError(f"{redacted(url)}: nothing to read. {cause} Check the path, or name the --format.")
+        files |= {file.path: file for file in found.files}
+        left_out += found.left_out
+    return Found(list(files.values()), left_out)
+
+
+def _find(url: str, request: Request, options: Mapping[str, Any], output: str) -> Found:
+    system, path = filesystem(url, options)
+    chosen = None if request.settings.format == "auto" else request.settings.format
+
+    def file_at(name: str, file_url: str, info: Info, format: str) -> File:
+        return File(redacted(file_url), name, info["size"], _stamp(file_url, info), format, file_url, options)
+
+    if is_local(url) and os.path.exists(url) and not (os.path.isfile(url) or os.path.isdir(url)):
+        raise InputError(f"{url} is a pipe or a device, which workers cannot share. Write it to a file first.")
+    if system.isfile(path):
+        if url.startswith(f"{output}/"):
+            raise InputError(f"{redacted(url)} is inside the output folder. Choose another --output.")
+        name = redacted(url).rpartition("/")[2]
+        file = file_at(name, url, _local_info(url) if is_local(url) else system.info(path), "")
+        return Found([replace(file, format=chosen or format_by_name(name) or _sniff(file, request))], [])
+
+    # A folder is a glob of everything in it.
+    pattern = None if system.isdir(path) else re.search(r"[^/]*[*?\[].*", path)
+    root = path[: pattern.start()].rstrip("/") if pattern else path
+    root_url = url[: len(url) - len(path) + len(root)]
+    files, left_out = [], []
+    for found, info in sorted(_walk(system, path, is_local(url), bool(pattern))):
+        name = found[len(root) :].lstrip("/")
+        file_url = f"{root_url}/{name}"
+        if file_url.startswith(f"{output}/"):
+            continue
+        # Whoever spells a hidden name in a glob means it.
+        hidden = any(part[:1] in "._" and f"/{part[0]}" not in f"/{path[len(root) :]}" for part in name.split("/"))
+        format = chosen or format_by_name(name)
+        if format and not hidden:
+            files.append(file_at(name, file_url, info, format))
+        else:
+            left_out.append(name)
+    return Found(files, left_out)
+
+
+def _walk(system: Any, path: str, local: bool, is_glob: bool) -> Iterator[tuple[str, Info]]:
+    """The files at or under a path or a glob, each once."""
+    matches = system.glob(path, detail=True) if is_glob else {path: {"type": "directory"}}
+    for match, info in matches.items():
+        is_folder = os.path.isdir(match) if local else info["type"] == "directory"
+        if not is_folder:
+            yield match, _local_info(match) if local else info
+        elif "**" in path and is_glob:
+            continue  # its files match by themselves, if they are meant
+        elif local:
+            yield from _walk_local(match, frozenset())
+        else:
+            yield from ((name, info) for name, info in system.find(match, detail=True).items() if name[-1] != "/")
+
+
+def _walk_local(folder: str, parents: frozenset[str]) -> Iterator[tuple[str, Info]]:
+    """Unlike fsspec, this follows links to folders, and fails on a folder that it may not read."""
+    real = os.path.realpath(folder)
+    if real in parents or not os.path.isdir(folder):
+        return
+    with naming(folder):
+        names = os.listdir(folder)
+    for path in (os.path.join(folder, name) for name in names):
+        if os.path.isdir(path):
+            yield from _walk_local(path, parents | {real})
+        elif os.path.isfile(path) or (format_by_name(path) and not os.path.exists(path)):
+            yield path, _local_info(path)  # a broken link to data is an error
+
+
+def _local_info(path: str) -> Info:
+    with naming(path):
+        status = os.stat(path)
+    return {"size": status.st_size, "mtime": status.st_mtime_ns}
+
+
+def _stamp(url: str, info: Info) -> str:
+    """Not ctime or the inode: mounting a volume anew changes those, and a rerun would redo everything."""
+    stamp = str(next((info[key] for key in ("ETag", "etag", "mtime", "LastModified", "created") if key in info), ""))
+    if is_local(url):
+        with suppress(OSError):  # SQLite commits to its log and leaves the database file as it is
+            log = os.stat(f"{url}-wal")
+            stamp += f"+{log.st_size}@{log.st_mtime_ns}" if log.st_size else ""
+    return stamp
+
+
+def _sniff(file: File, request: Request) -> str:
+    if format := format_by_content(peek(file, request)):
+        return format
+    raise InputError(
+        f"{file.path}: its name does not tell its format. Pass --format with one of: {', '.join(FORMATS)}."
+    )

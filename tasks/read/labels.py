@@ -1,0 +1,56 @@
+"""Labels become numbers. Which numbers depends on all of them, so the whole input is looked at first."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.tasks.errors import InputError, listing
+
+MOST_CLASSES = 100_000
+INTEGER = r"^[+-]?\d{1,18}$"
+NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+
+
+@dataclass(frozen=True)
+class LabelsSeen:
+    integers: bool = True
+    numbers: bool = True
+    names: frozenset[str] = frozenset()  # up to one more than MOST_CLASSES
+
+    def __or__(self, other: "LabelsSeen") -> "LabelsSeen":
+        names = self.names if len(self.names) > MOST_CLASSES else self.names | other.names
+        return LabelsSeen(self.integers and other.integers, self.numbers and other.numbers, names)
+
+
+def labels_seen(arrays: Iterable[pa.StringArray]) -> LabelsSeen:
+    seen = LabelsSeen()
+    for array in arrays:
+        names = pc.unique(pc.utf8_trim_whitespace(array))
+        matches = (pc.all(pc.match_substring_regex(names, form), min_count=0).as_py() for form in (INTEGER, NUMBER))
+        seen |= LabelsSeen(next(matches), next(matches), frozenset(names.to_pylist()))
+    return seen
+
+
+@dataclass(frozen=True)
+class Labels:
+    dtype: str
+    classes: tuple[str, ...] | None = None  # sorted; a class's number is its place here
+
+    def encode(self, array: pa.StringArray) -> pa.Array:
+        names = pc.utf8_trim_whitespace(array)
+        if self.classes is None:
+            return pc.ascii_ltrim(names, "+").cast(self.dtype)
+        return pc.index_in(names, pa.array(self.classes, pa.string())).cast(self.dtype)
+
+
+def labels_of(column: str, seen: LabelsSeen) -> Labels:
+    if seen.numbers:
+        return Labels("int64" if seen.integers else "float32")
+    if len(seen.names) > MOST_CLASSES:
+        raise InputError(
+            f"--label {column!r} has over {MOST_CLASSES:,} values, and not all are numbers: {listing(seen.names, 3)}. "
+            "Name a column of classes or scores, or copy this one with --keep."
+        )
+    return Labels("int64", tuple(sorted(seen.names)))

@@ -1,0 +1,70 @@
+"""What reading a Parquet column will cost. A page is decompressed whole, and only its own header gives its size."""
+
+from typing import IO, Any, NamedTuple
+
+from tokenmill.tasks.units import KiB, MiB
+
+SMALL_CHUNK_BYTES = 16 * MiB  # fits whatever its pages are, so its headers are not worth the reads
+HEADER_BYTES = 64 * KiB
+
+# Field numbers in parquet.thrift. The header of each kind of page starts with its count of values.
+UNCOMPRESSED_SIZE, COMPRESSED_SIZE, DATA_HEADER, DICTIONARY_HEADER, DATA_HEADER_V2, VALUE_COUNT = 2, 3, 5, 7, 8, 1
+# Types in Thrift's compact protocol.
+TRUE, FALSE, I16, I32, I64, BINARY, STRUCT = 1, 2, 4, 5, 6, 8, 12
+
+
+class PageCosts(NamedTuple):
+    page_bytes: int  # the largest page
+    held_bytes: int  # the reader's buffers
+    row_bytes: int  # the mean, in the page where that is highest
+
+
+def page_costs(handle: IO[bytes], chunk: Any) -> PageCosts:
+    size = chunk.total_uncompressed_size
+    whole = PageCosts(size, 3 * size, size // max(chunk.num_values, 1))
+    if size <= SMALL_CHUNK_BYTES:
+        return whole
+    at = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    end, resume = at + chunk.total_compressed_size, handle.tell()
+    page = compressed = dictionary = row = 0
+    try:
+        while at < end:
+            handle.seek(at)
+            header, length = _read_struct(handle.read(HEADER_BYTES), 0)
+            size, stored = header[UNCOMPRESSED_SIZE], header[COMPRESSED_SIZE]
+            kind = header.get(DATA_HEADER) or header.get(DATA_HEADER_V2) or header[DICTIONARY_HEADER]
+            page, compressed = max(page, size), max(compressed, stored)
+            row = max(row, size // max(kind[VALUE_COUNT], 1))
+            if DICTIONARY_HEADER in header:
+                dictionary = size  # pyarrow keeps a copy until the column ends
+            at += length + max(stored, 0)
+    except (LookupError, TypeError, RecursionError):
+        return whole  # pyarrow will say what is wrong with it, if anything is
+    finally:
+        handle.seek(resume)
+    return PageCosts(page, page + compressed + dictionary, row)
+
+
+def _read_struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
+    fields: dict[int, Any] = {}
+    number = 0
+    while tag := data[at]:
+        number, kind, at = number + (tag >> 4), tag & 15, at + 1
+        if kind == STRUCT:
+            fields[number], at = _read_struct(data, at)
+        elif kind in (I16, I32, I64):
+            zigzag, at = _read_varint(data, at)
+            fields[number] = (zigzag >> 1) ^ -(zigzag & 1)
+        elif kind == BINARY:
+            length, at = _read_varint(data, at)
+            at += length
+        elif kind not in (TRUE, FALSE):
+            raise LookupError(kind)
+    return fields, at + 1
+
+
+def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+    value = shift = 0
+    while data[at] & 0x80:
+        value, shift, at = value | (data[at] & 0x7F) << shift, shift + 7, at + 1
+    return value | data[at] << shift, at + 1

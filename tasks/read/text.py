@@ -1,0 +1,75 @@
+"""Plain text, as the one column `text`. A record is a line, a paragraph or the whole file."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.files import File
+from tokenmill.tasks.read.chunks import chunks_of, locate
+from tokenmill.tasks.read.frames import Frame, Scanner, frames_of, line_ends, split_by_seeking
+from tokenmill.tasks.read.partition import Head, Piece, Rows
+from tokenmill.tasks.read.request import Request
+from tokenmill.tasks.room import Room
+
+__all__ = ["head", "locate", "read", "split"]
+
+COST = 4  # the record, the same less its line end, and Arrow's copy while it grows
+BLANKS = b" \t\r"
+
+
+class ParagraphEnds:
+    """A paragraph ends with a blank line. Further blank lines come out as records, which the reader drops."""
+
+    def __init__(self, *, at_line_start: bool) -> None:
+        self._before = b"\n" if at_line_start else b"x"  # stands for the line so far
+
+    def __call__(self, chunk: bytes) -> Ints:
+        text = self._before + chunk
+        self._before = b"\n" if text.rstrip(BLANKS).endswith(b"\n") else b"x"
+        return np.array([match.end(1) - 1 for match in re.finditer(rb"\n(?=([ \t\r]*+\n))", text)], np.int64)
+
+
+def head(file: File, request: Request) -> Head:
+    return Head({"text": pa.string()})
+
+
+def split(file: File, request: Request, size: int) -> Iterator[Piece]:
+    if request.settings.split_by == "file":
+        return iter([Piece(file, file.size)])
+    return split_by_seeking(file, request, size, lambda: _scanner(request, at_line_start=False))
+
+
+def read(piece: Piece, request: Request, room: Room) -> Iterator[Rows]:
+    chunks = chunks_of(piece.file, request, piece.start, piece.end)
+    frames = frames_of(chunks, _scanner(request, at_line_start=True), room, COST)
+    return map(partial(_rows, request.settings.split_by), frames)
+
+
+def _scanner(request: Request, *, at_line_start: bool) -> Scanner:
+    scanners: dict[str, Callable[[bytes], Ints]] = {
+        "line": line_ends,
+        "paragraph": ParagraphEnds(at_line_start=at_line_start),
+        "file": lambda _: np.empty(0, np.int64),
+    }
+    return scanners[request.settings.split_by]
+
+
+def _rows(split_by: str, frame: Frame) -> Rows:
+    texts, positions = frame.records, frame.positions
+    if split_by == "line":
+        texts = [line[:-2] if line.endswith(b"\r\n") else line.removesuffix(b"\n") for line in texts]
+    elif split_by == "paragraph" and not frame.faults:
+        rows = [row for row, text in enumerate(texts) if text.strip(BLANKS + b"\n")]
+        texts, positions = [_paragraph(texts[row]) for row in rows], positions[rows]
+    return Rows({"text": texts}, positions, frame.done_bytes, frame.faults)
+
+
+def _paragraph(record: bytes) -> bytes:
+    """Its lines joined by LF, without the blank one after them."""
+    record = record.replace(b"\r\n", b"\n")
+    end = record.find(b"\n", len(record.rstrip(BLANKS + b"\n")))
+    return record if end < 0 else record[:end]

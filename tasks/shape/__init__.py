@@ -1,0 +1,1 @@
+"""From token ids to rows: special tokens, truncation, windows, padding and the emitted columns."""

@@ -1,0 +1,153 @@
+"""Cut and wrap each record's ids into rows. However far padding and windows multiply them, a batch stays bounded."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.arrays import Flags, Ints, Tokens, cell_sizes, cut_by_weight, offsets_of
+from tokenmill.tasks.room import UNLIMITED, Room
+from tokenmill.tasks.shape.layout import Layout, Output
+from tokenmill.tasks.units import MiB
+
+BATCH_BYTES = 2 * MiB
+PLANNED_ROWS = 65_536  # at a time, at some 100 bytes each
+IGNORED_LABEL = -100
+# pyarrow never splits a row between pages, and holds levels, values and their compressed copy for all of it.
+WRITER_BYTES_PER_TOKEN = 20
+
+
+class Excerpts(NamedTuple):
+    """For each row, which of a text's ids it takes."""
+
+    ids: Ints
+    starts: Ints
+    lengths: Ints
+
+    def rows(self, start: int, end: int) -> "Excerpts":
+        return Excerpts(self.ids, self.starts[start:end], self.lengths[start:end])
+
+    def flatten(self) -> Ints:
+        flat: Ints = pa.LargeListViewArray.from_arrays(self.starts, self.lengths, self.ids).flatten().to_numpy()
+        return flat
+
+
+@dataclass
+class Shaper:
+    layout: Layout
+    room: Room = UNLIMITED
+    truncated_tokens: int = 0
+    truncated_records: int = 0
+    dropped_records: int = 0
+
+    def rows(
+        self, sequences: Sequence[Tokens], extras: Mapping[str, pa.Array], wanted: Flags
+    ) -> Iterator[tuple[pa.RecordBatch, int]]:
+        """The wanted records' rows, with `extras` repeated for each. A batch comes with its count of tokens."""
+        layout = self.layout
+        kept, counts = self._fit(sequences, wanted)
+        firsts = offsets_of(counts)
+        extra_bytes = sum(map(cell_sizes, extras.values()), np.zeros(len(wanted), np.int64))
+        token_bytes = sum(kind.value_type.byte_width for _, kind in layout.types if pa.types.is_list(kind))
+        for first in range(0, firsts[-1], PLANNED_ROWS):
+            rows = np.arange(first, min(first + PLANNED_ROWS, firsts[-1]))
+            records = np.searchsorted(firsts, rows, "right") - 1
+            skipped = (rows - firsts[records]) * self._step
+            excerpts = [
+                Excerpts(
+                    tokens.ids,
+                    tokens.offsets[records] + skipped,
+                    np.minimum(most[records], tokens.lengths[records] - skipped),
+                )
+                for tokens, most in zip(sequences, kept, strict=True)
+            ]
+            widths = sum(self._widths(output, excerpts) for output in layout.outputs)
+            longest = int(np.max(widths))
+            held = sum(tokens.ids.nbytes for tokens in sequences)
+            self.room.require(held + longest * (token_bytes + WRITER_BYTES_PER_TOKEN), f"a row of {longest:,} tokens")
+            for start, end in cut_by_weight(widths * token_bytes + extra_bytes[records] + 8, BATCH_BYTES):
+                yield self._batch([part.rows(start, end) for part in excerpts], extras, records[start:end])
+
+    @property
+    def _step(self) -> int:
+        layout = self.layout
+        return layout.usable(layout.outputs[0]) - layout.stride if layout.overflow == "window" else 0
+
+    def _fit(self, sequences: Sequence[Tokens], wanted: Flags) -> tuple[list[Ints], Ints]:
+        """How many ids of each text fit a row, and how many rows each record gives."""
+        kept: list[Ints] = []
+        for output in self.layout.outputs:
+            lengths, usable = [sequences[index].lengths for index in output.sequences], self.layout.usable(output)
+            kept += (
+                truncate_pair(lengths[0], lengths[1], usable) if len(lengths) == 2 else [np.minimum(lengths[0], usable)]
+            )
+        over = sum(tokens.lengths - most for tokens, most in zip(sequences, kept, strict=True)) * wanted
+        if self.layout.overflow == "window":
+            return kept, wanted + -(-over // self._step)
+        if self.layout.overflow == "drop":
+            self.dropped_records += int(np.count_nonzero(over))
+            return kept, (wanted & (over == 0)).astype(np.int64)
+        self.truncated_tokens += int(over.sum())
+        self.truncated_records += int(np.count_nonzero(over))
+        return kept, wanted.astype(np.int64)
+
+    def _widths(self, output: Output, excerpts: Sequence[Excerpts]) -> Ints:
+        if self.layout.pad_id is not None:
+            return np.full(len(excerpts[0].lengths), output.max_length)
+        specials = np.full(len(excerpts[0].lengths), self.layout.special_count)
+        return sum((excerpts[index].lengths for index in output.sequences), specials)
+
+    def _batch(
+        self, excerpts: Sequence[Excerpts], extras: Mapping[str, pa.Array], records: Ints
+    ) -> tuple[pa.RecordBatch, int]:
+        columns, tokens = dict[str, pa.Array](), 0
+        for output in self.layout.outputs:
+            made, count = _columns(self.layout, output, [excerpts[index] for index in output.sequences])
+            columns |= made
+            tokens += count
+        return pa.record_batch(columns | {name: cells.take(records) for name, cells in extras.items()}), tokens
+
+
+def truncate_pair(first: Ints, second: Ints, usable: int) -> list[Ints]:
+    """The reference's "longest first": the shorter text keeps up to half, and the other takes the rest."""
+    shorter = np.minimum(np.minimum(first, second), usable // 2)
+    longer = np.minimum(np.maximum(first, second), usable - shorter)
+    return [np.where(first > second, longer, shorter), np.where(first > second, shorter, longer)]
+
+
+def _columns(layout: Layout, output: Output, texts: Sequence[Excerpts]) -> tuple[dict[str, pa.Array], int]:
+    """A row is a few runs: one for each slot of the template, then the padding. Columns repeat a value a run."""
+    slots, count = layout.template, len(texts[0].lengths)
+    runs = np.ones((count, len(slots) + 1), np.int64)
+    for place, slot in enumerate(slots):
+        if slot.sequence is not None:
+            runs[:, place] = texts[slot.sequence].lengths
+    lengths = runs[:, :-1].sum(axis=1)
+    runs[:, -1] = 0 if layout.pad_id is None or output.max_length is None else output.max_length - lengths
+
+    def by_run(values: Sequence[int], padding: int, dtype: np.typing.DTypeLike) -> Ints:
+        return np.repeat(np.tile(np.array([*values, padding], dtype), count), runs.ravel())
+
+    if len(slots) == 1 and layout.pad_id is None:
+        ids = texts[0].flatten()
+    else:
+        ids = by_run([slot.token_id for slot in slots], layout.pad_id or 0, texts[0].ids.dtype)
+        for index, text in enumerate(texts):
+            ids[by_run([slot.sequence == index for slot in slots], False, bool)] = text.flatten()
+
+    makers: dict[str, Callable[[], Ints]] = {
+        "input_ids": lambda: ids,
+        "attention_mask": lambda: by_run([1] * len(slots), 0, np.int8),
+        "token_type_ids": lambda: by_run([slot.type_id for slot in slots], 0, np.int8),
+        "labels": lambda: np.where(by_run([True] * len(slots), False, bool), ids.astype(np.int32), IGNORED_LABEL),
+    }
+    offsets = pa.array(offsets_of(runs.sum(axis=1)), pa.int32())
+    columns = {
+        output.prefix + name: pa.array(lengths, kind)
+        if name == "length"
+        else pa.ListArray.from_arrays(offsets, makers[name]())
+        for name, kind in layout.types
+    }
+    return columns, int(lengths.sum())

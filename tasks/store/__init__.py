@@ -1,0 +1,1 @@
+"""The dataset on disk: shards, receipts and the manifest."""

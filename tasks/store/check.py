@@ -1,0 +1,62 @@
+"""Look at a dataset without changing it: how far it has come, and whether it is sound."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from tokenmill.tasks.store.folder import Folder
+from tokenmill.tasks.store.ledger import read_receipts
+from tokenmill.tasks.store.manifest import MANIFEST, RUN, read_settings, read_versioned
+from tokenmill.tasks.store.receipts import total
+
+
+def summary_of(folder: Folder, manifest: dict[str, Any]) -> dict[str, Any]:
+    """The dataset's totals, and the facts of the run that last completed it."""
+    return {"output": str(folder), **manifest["totals"], **(folder.read_json(RUN) or {})}
+
+
+def status_of(folder: Folder) -> dict[str, Any]:
+    saved = read_settings(folder)
+    if manifest := read_versioned(folder, MANIFEST):
+        return {"complete": True, **summary_of(folder, manifest), "settings": saved["settings"]}
+    receipts = [receipt for receipt, _ in read_receipts(folder).values()]
+    return {
+        "complete": False,
+        "output": str(folder),
+        "records": 0,
+        "rows": 0,
+        "tokens": 0,
+        **total(receipt["counts"] for receipt in receipts),
+        "skipped": total(receipt["skipped"] for receipt in receipts),
+        "partitions_done": len(receipts),
+        "input_bytes_done": sum(receipt["input_bytes"] for receipt in receipts),
+        "input_bytes": saved["input_bytes"],
+        "settings": saved["settings"],
+    }
+
+
+def problems_of(folder: Folder, manifest: dict[str, Any]) -> Iterator[str]:
+    """Reads every byte of every shard."""
+    entries, shards = folder.list(), manifest["shards"]
+    for shard in shards:
+        name = shard["name"]
+        if name not in entries:
+            yield f"{name} is missing"
+        elif entries[name].size != shard["bytes"]:
+            yield f"{name} has {entries[name].size:,} bytes, and the manifest says {shard['bytes']:,}"
+        elif folder.checksum(name) != shard["sha256"]:
+            yield f"{name} does not match its checksum"
+        elif (rows := _rows_of(folder, name)) != shard["rows"]:
+            yield f"{name} has {rows:,} rows, and the manifest says {shard['rows']:,}"
+    for name in sorted(entries.keys() - {shard["name"] for shard in shards}):
+        if name.endswith(".parquet") and not name.startswith("."):
+            yield f"{name} is not in the manifest, but readers of the folder would take it for data"
+    for count in ("rows", "tokens"):
+        if (found := sum(shard[count] for shard in shards)) != manifest["totals"][count]:
+            yield f"the shards have {found:,} {count}, and the manifest says {manifest['totals'][count]:,}"
+
+
+def _rows_of(folder: Folder, name: str) -> int:
+    with folder.reading(name) as handle:
+        return int(pq.read_metadata(handle).num_rows)

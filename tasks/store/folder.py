@@ -1,0 +1,129 @@
+"""A dataset's folder, on a disk or behind a URL. A file appears in it whole or not at all."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import IO, Any, NamedTuple
+
+import orjson
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.files import BLOCK_BYTES, filesystem, is_local, naming, redacted
+
+# Hidden, because `datasets` takes even files that start with an underscore for data.
+HIDDEN = ".tokenmill"
+TEMPORARY = f"{HIDDEN}/tmp"
+
+
+class Entry(NamedTuple):
+    size: int
+    modified: float
+
+
+@dataclass(frozen=True)
+class Folder:
+    url: str = field(repr=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return redacted(self.url)
+
+    def url_of(self, name: str) -> str:
+        return f"{self.url}/{name}".rstrip("/")
+
+    def temporary_name(self) -> str:
+        return f"{TEMPORARY}/{os.urandom(8).hex()}"
+
+    @contextmanager
+    def _at(self, name: str) -> Iterator[tuple[Any, str]]:
+        with naming(self.url_of(name)):
+            yield filesystem(self.url_of(name), self.options)
+
+    def list(self, name: str = "") -> dict[str, Entry]:
+        """What lies directly in a subfolder, which need not exist."""
+        with self._at(name) as (system, path), suppress(FileNotFoundError):
+            entries = {info["name"].rstrip("/"): info for info in system.ls(path, detail=True)}
+            if entries.pop(path, {}).get("size"):
+                raise NotADirectoryError
+            return {found.rpartition("/")[2]: Entry(info["size"], _time_of(info)) for found, info in entries.items()}
+        return {}
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[IO[bytes]]:
+        with self._at(name) as (system, path), system.open(path, "rb", block_size=BLOCK_BYTES) as handle:
+            yield handle
+
+    def read(self, name: str) -> bytes | None:
+        with self._at(name) as (system, path), suppress(FileNotFoundError):
+            data: bytes = system.cat_file(path)
+            return data
+        return None
+
+    def read_json(self, name: str) -> Any:
+        data = self.read(name)
+        try:
+            return None if data is None else orjson.loads(data)
+        except ValueError:
+            raise InputError(f"{self}/{name} is damaged. Rerun the command with --overwrite.") from None
+
+    def checksum(self, name: str) -> str:
+        digest = hashlib.sha256()
+        with self.reading(name) as handle:
+            while block := handle.read(BLOCK_BYTES):
+                digest.update(block)
+        return digest.hexdigest()
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        """Only for temporary names: others go through `write` or `move`."""
+        with self._at(name) as (system, path):
+            if is_local(self.url):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            with system.open(path, "wb", block_size=BLOCK_BYTES) as handle:
+                yield handle
+
+    def write(self, name: str, data: bytes) -> None:
+        if not is_local(self.url):
+            with self._at(name) as (system, path):
+                system.pipe_file(path, data)
+            return
+        with self.writing(temporary := self.temporary_name()) as handle:
+            handle.write(data)
+        self.move(temporary, name)
+
+    def write_json(self, name: str, value: Any) -> None:
+        self.write(name, orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+
+    def move(self, source: str, name: str) -> None:
+        with self._at(source) as (system, old), self._at(name) as (_, new):
+            if not is_local(self.url):
+                system.cp_file(old, new)
+                system.rm_file(old)
+                return
+            os.makedirs(os.path.dirname(new), exist_ok=True)
+            with open(old, "rb") as handle:
+                os.fsync(handle.fileno())  # else a power cut could leave the name with no content
+            os.replace(old, new)
+
+    def copy(self, source: str, name: str) -> None:
+        temporary = self.temporary_name()
+        with self.reading(source) as old, self.writing(temporary) as new:
+            while block := old.read(BLOCK_BYTES):
+                new.write(block)
+        self.move(temporary, name)
+
+    def remove(self, name: str) -> None:
+        with self._at(name) as (system, path), suppress(FileNotFoundError):
+            system.rm_file(path)
+
+    def remove_tree(self, name: str) -> None:
+        with self._at(name) as (system, path), suppress(FileNotFoundError):
+            system.rm(path, recursive=True)
+
+
+def _time_of(info: Mapping[str, Any]) -> float:
+    time = info.get("mtime") or info.get("LastModified") or 0
+    return time.timestamp() if isinstance(time, datetime) else time if isinstance(time, int | float) else 0

@@ -1,0 +1,172 @@
+"""One partition of `tokenize`: read, encode, shape and write, a bounded batch at a time."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, starmap
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.tasks.arrays import Flags, Ints, Tokens
+from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES
+from tokenmill.tasks.encode.encoder import Encoder
+from tokenmill.tasks.encode.facts import TokenizerFacts
+from tokenmill.tasks.encode.load import TOKENIZER_FILE
+from tokenmill.tasks.read.labels import Labels, LabelsSeen, labels_seen
+from tokenmill.tasks.read.partition import Partition
+from tokenmill.tasks.read.records import PIECE, RecordReader, sequence_column
+from tokenmill.tasks.read.request import Request
+from tokenmill.tasks.read.typed import LABEL, POSITION, kept_column
+from tokenmill.tasks.room import Report, Room
+from tokenmill.tasks.shape.layout import Layout
+from tokenmill.tasks.shape.rows import Shaper
+from tokenmill.tasks.store.folder import Folder
+from tokenmill.tasks.store.manifest import TOKENIZER
+from tokenmill.tasks.store.receipts import Receipt, key_of, receipt_name
+from tokenmill.tasks.store.shards import write_shards
+from tokenmill.tasks.units import MiB
+
+UNCUTTABLE = (
+    f"the text runs for over {LONGEST_STRETCH_BYTES // MiB} MiB with no place where this tokenizer can safely cut it. "
+    "Split the record"
+)
+COUNTS = (
+    *("records", "rows", "tokens", "text_bytes"),
+    *("truncated_records", "truncated_tokens", "unknown_tokens", "spelled_special_tokens"),
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    tokenizer: TokenizerFacts
+    layout: Layout
+    labels: Labels | None
+    folder: Folder
+    most_bad_records: int
+    settings: str  # those that decide the bytes
+
+    @property
+    def schema(self) -> pa.Schema:
+        label = [("labels", self.labels.dtype)] if self.labels else []
+        return pa.schema([*self.layout.fields, *label, *self.request.kept])
+
+    def key_of(self, partition: Partition) -> str:
+        # New input can change the kept types and the classes, and with them the rows of old input.
+        types, classes = [str(field.type) for field in self.schema], self.labels and self.labels.classes
+        shape = ([tuple(slot) for slot in self.layout.template], self.layout.pad_id, self.tokenizer.split_special)
+        return key_of(partition, ascii((self.settings, self.tokenizer.digest, shape, types, classes)))
+
+
+def tokenize_partition(job: Job, partition: Partition, room: Room, report: Report) -> Receipt:
+    mill = Mill(job, _encoder_of(job), partition, room)
+
+    def counted(batch: pa.RecordBatch, tokens: int) -> tuple[pa.RecordBatch, int]:
+        report(mill.reader.done_bytes, mill.counts["tokens"])
+        return batch, tokens
+
+    shards = write_shards(job.folder, partition.index, job.schema, starmap(counted, mill.rows()))
+    receipt = Receipt(
+        key=job.key_of(partition),
+        inputs=[piece.file.path for piece in partition.pieces],
+        input_bytes=partition.size,
+        counts=mill.totals(),
+        skipped=mill.skipped(),
+        bad_records=mill.reader.bad_records,
+        shards=shards,
+    )
+    job.folder.write_json(receipt_name(receipt["key"]), receipt)
+    return receipt
+
+
+def survey_partition(
+    request: Request, most_bad_records: int, partition: Partition, room: Room, report: Report
+) -> tuple[int, LabelsSeen]:
+    """The count of records and the labels, for the settings that must know them before anything is written."""
+    reader = RecordReader(partition, request, room, most_bad_records)
+
+    def labels(batch: pa.RecordBatch) -> pa.StringArray:
+        report(reader.done_bytes, 0)
+        return batch[LABEL] if request.settings.label else pa.array([], pa.string())
+
+    seen = labels_seen(map(labels, reader.batches()))
+    return reader.records, seen
+
+
+class Mill:
+    """A partition's records as rows, and the count of what became of them."""
+
+    def __init__(
+        self,
+        job: Job,
+        encoder: Encoder,
+        partition: Partition,
+        room: Room,
+        see_lengths: Callable[[Ints], None] | None = None,
+    ) -> None:
+        self._job, self._encoder, self._room, self._see_lengths = job, encoder, room, see_lengths
+        self.reader = RecordReader(partition, job.request, room, job.most_bad_records)
+        self.shaper = Shaper(job.layout, room)
+        self.counts = Counter[str]()
+
+    def rows(self) -> Iterator[tuple[pa.RecordBatch, int]]:
+        """Batches of rows, each with its count of tokens. A long text is freed before its row is written."""
+        shaped = chain.from_iterable(starmap(self.shaper.rows, map(self._encode, self.reader.batches())))
+        return starmap(self._count_rows, shaped)
+
+    def totals(self) -> dict[str, int]:
+        cut = {"truncated_records": self.shaper.truncated_records, "truncated_tokens": self.shaper.truncated_tokens}
+        return {"records": self.reader.records, **self.counts, **cut}
+
+    def skipped(self) -> dict[str, int]:
+        return dict(self.reader.skipped + Counter(too_long=self.shaper.dropped_records))
+
+    def _encode(self, batch: pa.RecordBatch) -> tuple[list[Tokens], dict[str, pa.Array], Flags]:
+        job, sequences, wanted = self._job, [], np.ones(len(batch), np.bool_)
+        for index in range(len(job.request.sequences)):
+            texts = batch[sequence_column(index)]
+            tokens, refused = self._encoder.encode(texts, job.tokenizer.dtype, self._room)
+            self._count_text(texts, tokens)
+            if self._see_lengths:
+                self._see_lengths(tokens.lengths)
+            wanted[refused] = False
+            sequences.append(tokens)
+        for row in np.flatnonzero(~wanted).tolist():
+            self.reader.reject(batch[PIECE][row].as_py(), [batch[POSITION][row].as_py()], [UNCUTTABLE])
+        extras = {"labels": job.labels.encode(batch[LABEL])} if job.labels else {}
+        return sequences, extras | {name: batch[kept_column(name)] for name, _ in job.request.kept}, wanted
+
+    def _count_text(self, texts: pa.StringArray, tokens: Tokens) -> None:
+        facts = self._job.tokenizer
+        self.counts["text_bytes"] += pc.sum(pc.binary_length(texts), min_count=0).as_py()
+        ids = pa.array(tokens.ids)
+        if facts.unknown and (unknown := int(np.count_nonzero(tokens.ids == facts.unknown[1]))):
+            self.counts["unknown_tokens"] += unknown
+            if not facts.split_special:
+                self.counts["spelled_special_tokens"] += pc.sum(pc.count_substring(texts, facts.unknown[0])).as_py()
+        if facts.special_ids and not facts.split_special:
+            near = ids.filter(pa.array((tokens.ids >= min(facts.special_ids)) & (tokens.ids <= max(facts.special_ids))))
+            self.counts["spelled_special_tokens"] += pc.is_in(near, pa.array(facts.special_ids, ids.type)).true_count
+
+    def _count_rows(self, batch: pa.RecordBatch, tokens: int) -> tuple[pa.RecordBatch, int]:
+        self.counts.update(rows=len(batch), tokens=tokens)
+        return batch, tokens
+
+
+_thread = threading.local()
+
+
+def _encoder_of(job: Job) -> Encoder:
+    """One for each worker thread, not each task: it is slow to build, and the reference never frees its caches."""
+    facts = job.tokenizer
+    key = (facts.digest, facts.engine, facts.split_special)
+    if getattr(_thread, "key", None) != key:
+        _thread.key = _thread.encoder = None
+        with job.folder.reading(f"{TOKENIZER}/{TOKENIZER_FILE}") as handle:
+            _thread.encoder = Encoder(handle.read(), facts.engine, split_special=facts.split_special)
+        _thread.key = key
+    encoder: Encoder = _thread.encoder
+    return encoder

@@ -1,0 +1,37 @@
+"""Tokenize a corpus of any size to Parquet, inside a memory ceiling, with the same ids as Hugging Face.
+
+    data = tokenmill.tokenize("corpus/", tokenizer="openai-community/gpt2", output="out", memory="2GB")
+    data = tokenmill.open("out")
+
+The names here are the whole public API. Each is imported when it is first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tokenmill.api import tokenize
+    from tokenmill.dataset import Dataset, open
+    from tokenmill.tasks.errors import InputError, TokenmillError
+
+__all__ = ["Dataset", "InputError", "TokenmillError", "open", "tokenize"]
+
+_HOMES = {
+    "Dataset": "dataset",
+    "InputError": "tasks.errors",
+    "TokenmillError": "tasks.errors",
+    "open": "dataset",
+    "tokenize": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("tokenmill")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+    return getattr(import_module(f"tokenmill.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,108 @@
+"""Results in words. They are plain text, so that a log reads as well as a terminal."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import orjson
+
+from tokenmill.tasks.settings import changed_settings, flag_of, format_setting
+from tokenmill.tasks.units import format_bytes, format_seconds, plural
+
+SHOWN_CHARS = 400
+
+Facts = Mapping[str, Any]
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(orjson.dumps(value, default=str).decode(), flush=True)
+
+
+def _table(title: str, rows: Mapping[str, str]) -> str:
+    return "\n".join([title, *(f"  {name:<11}{text}" for name, text in rows.items() if text)])
+
+
+def _accounts(facts: Facts) -> dict[str, str]:
+    skipped = ", ".join(f"{count:,} {reason}" for reason, count in facts["skipped"].items())
+    cut = facts.get("truncated_records")
+    return {
+        "records": f"{facts['records']:,}" + (f" (skipped: {skipped})" if skipped else ""),
+        "rows": f"{facts['rows']:,}",
+        "tokens": f"{facts['tokens']:,}",
+        "truncated": f"{plural(facts['truncated_tokens'], 'token')} from {plural(cut, 'record')}" if cut else "",
+    }
+
+
+def _shards(facts: Facts) -> str:
+    return (
+        f"{facts['shards']:,} ({format_bytes(facts['output_bytes'])}), from {plural(facts['partitions'], 'partition')}"
+    )
+
+
+def describe_run(facts: Facts) -> str:
+    reused = f", {facts['partitions_reused']:,} reused" if facts["partitions_reused"] else ""
+    ceiling = f" of {format_bytes(facts['memory_bytes'])}" if facts["memory_bytes"] else " on this machine"
+    rows = {
+        "shards": _shards(facts) + reused,
+        "engine": facts["engine"],
+        "memory": f"{format_bytes(facts['peak_memory_bytes'])}{ceiling} at the peak",
+    }
+    return _table(f"Wrote {facts['output']} in {format_seconds(facts['seconds'])}", _accounts(facts) | rows)
+
+
+def describe_status(facts: Facts) -> str:
+    settings = ", ".join(
+        f"{flag_of(name)} {format_setting(value)}" for name, value in changed_settings(facts["settings"]).items()
+    )
+    if facts["complete"]:
+        return _table(
+            f"{facts['output']} is complete", _accounts(facts) | {"shards": _shards(facts), "settings": settings}
+        )
+    whole = f" of {format_bytes(facts['input_bytes'])}" if facts["input_bytes"] else ""
+    done = f"{plural(facts['partitions_done'], 'partition')}, {format_bytes(facts['input_bytes_done'])}{whole}"
+    title = f"{facts['output']} is not complete. If its run has stopped, rerun the command to resume."
+    return _table(title, {"done": done} | _accounts(facts) | {"settings": settings})
+
+
+def describe_dry_run(facts: Facts) -> str:
+    sample, reason = facts["sample"], facts["engine_reason"]
+    names = {"0": "least", "50": "median", "100": "most"}
+    spread = ", ".join(f"{names.get(share, f'{share}%')} {n:,}" for share, n in sample["length_percentiles"].items())
+    plan = {"engine": facts["engine"] + (f" ({reason})" if reason else "")}
+    if facts["partitions"] is not None:
+        plan |= {
+            "input": f"{format_bytes(facts['input_bytes'])} in {plural(facts['partitions'], 'partition')}",
+            "output": f"about {plural(facts['rows'], 'row')}, {plural(facts['tokens'], 'token')}, "
+            + format_bytes(facts["output_bytes"]),
+            "time": f"about {format_seconds(facts['seconds'])} on {plural(facts['workers'], 'worker')}",
+        }
+    parts = [
+        _table("Dry run: nothing was written", plan),
+        _table("The sample", _accounts(sample) | {"lengths": spread and f"{spread} (tokens of text)"}),
+        *describe_rows(sample["first_rows"], 0),
+    ]
+    return "\n".join(parts)
+
+
+def describe_rows(rows: list[dict[str, Any]], start: int, most_chars: int | None = SHOWN_CHARS) -> Iterator[str]:
+    """Corpus text is shown quoted, so that its control characters cannot drive the terminal."""
+
+    def short(text: str) -> str:
+        return text if most_chars is None or len(text) <= most_chars else f"{text[:most_chars]}..."
+
+    for number, row in enumerate(rows, start):
+        width = max(map(len, row["columns"])) + 2
+        lines = [f"Row {number:,}"]
+        for name, value in row["columns"].items():
+            count = f"({len(value):,}) " if isinstance(value, list) else ""
+            shown = (
+                f"{value[:12]!r}"[:-1] + ", ...]" if count and most_chars and len(value) > 12 else short(repr(value))
+            )
+            lines.append(f"  {name:<{width}}{count}{shown}")
+            if name in row["decoded"]:
+                lines.append(f"  {'':<{width}}{short(repr(row['decoded'][name]))}")
+        yield "\n".join(lines)
