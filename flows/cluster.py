@@ -1,8 +1,10 @@
 """Where tasks run: on a local cluster, started when the first task needs it, or on the user's own."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Self
 
@@ -16,9 +18,12 @@ from tokenmill.flows.machine import free_memory
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.files import redacted
 from tokenmill.tasks.settings import RunSettings
-from tokenmill.tasks.units import format_bytes, plural
+from tokenmill.tasks.units import format_bytes, format_seconds, plural
 
 CONNECT_SECONDS = 30
+WORKERLESS_SECONDS = 600
+VERSION = version("tokenmill")
+LOST = "The connection to the cluster was lost. Rerun the command to resume."
 
 
 class Cluster:
@@ -30,7 +35,7 @@ class Cluster:
         self._stack = ExitStack()
         self._client: Client | None = None
         self._host: Child[tuple[str, str | None]] | None = None
-        self._workers = 0
+        self._workers, self._last_worker = 0, time.monotonic()
         self.most_workers = 0  # that ran at once
         self.budget: Budget | None = None
         if client is None and run.scheduler is None:
@@ -42,17 +47,28 @@ class Cluster:
             self._start(self.budget, workers)
         elif self._client is None:
             self._client = self._theirs or self._connect(str(self._run.scheduler))
+            self._last_worker = time.monotonic()
+            _check_versions(self._client)
             self._say(f"Running on your cluster. Dashboard: {self._client.dashboard_link}")
         assert self._client
         return self._client
 
     def threads(self) -> int:
-        """How many tasks can run at once. On the user's cluster that changes as workers come and go."""
-        if self.budget:
-            return self._workers
-        threads = self.client(1).nthreads()
+        """How many tasks can run at once, which changes as workers come and go. Raises if the cluster is lost."""
+        if self._host:
+            self._host.check()
+        try:
+            threads: dict[str, int] = self.client(1).nthreads()
+        except OSError:
+            raise TokenmillError(LOST) from None
         self.most_workers = max(self.most_workers, len(threads))
-        return int(sum(threads.values()))
+        if threads:
+            self._last_worker = time.monotonic()
+        elif time.monotonic() - self._last_worker > WORKERLESS_SECONDS:
+            raise TokenmillError(
+                f"The cluster has had no worker for {format_seconds(WORKERLESS_SECONDS)}. Start some, and rerun."
+            )
+        return sum(threads.values())
 
     def widen(self) -> bool:
         """Give all the memory to one worker. False if that gains nothing."""
@@ -66,10 +82,6 @@ class Cluster:
             return f"Rerun with {self.budget.remedy(room_bytes)}"
         return f"Rerun on workers with a memory limit of {flag_value(limit_for(self.needs, room_bytes))} a thread"
 
-    def check(self) -> None:
-        if self._host:
-            self._host.check()
-
     def _start(self, budget: Budget, workers: int) -> None:
         self._stack.close()
         limit = budget.limit(workers)
@@ -77,7 +89,6 @@ class Cluster:
         self._host = self._stack.enter_context(Child("hosts the cluster", self._scratch, start, ENVIRONMENT))
         address, dashboard = self._host.result()
         self._client, self._workers = self._connect(address), workers
-        self.most_workers = max(self.most_workers, workers)
         link = f" Dashboard: {dashboard}" if dashboard else ""
         self._say(f"{plural(workers, 'worker')} of {format_bytes(limit)}, under {format_bytes(budget.ceiling)}.{link}")
 
@@ -96,6 +107,19 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+
+def _check_versions(client: Client) -> None:
+    """A task that a worker cannot unpickle would end that worker."""
+    try:
+        found = {"The scheduler": client.run_on_scheduler(version, "tokenmill")}
+    except ImportError as error:
+        found = {"The scheduler": error}
+    found |= {f"The worker {name}": seen for name, seen in client.run(version, "tokenmill", on_error="return").items()}
+    for place, seen in found.items():
+        if seen != VERSION and not isinstance(seen, OSError):  # one that is leaving does not matter
+            has = f"tokenmill {seen}" if isinstance(seen, str) else "no tokenmill"
+            raise InputError(f"{place} has {has}, and this process has {VERSION}. Install the same one everywhere.")
 
 
 def check_choice_of_cluster(run: RunSettings, client: object) -> None:

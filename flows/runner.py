@@ -14,7 +14,7 @@ import dask.bag
 from distributed import Client, Future, KilledWorker, futures_of, get_worker
 
 from tokenmill.flows.budget import Needs, room_in
-from tokenmill.flows.cluster import Cluster
+from tokenmill.flows.cluster import LOST, Cluster
 from tokenmill.flows.progress import Progress
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.read.partition import Partition
@@ -111,7 +111,6 @@ def _attempt(
             with suppress(queue.Empty):
                 future = finished.get(timeout=POLL_SECONDS)
                 yield _collect(running.pop(future), future, progress)
-            cluster.check()
     finally:
         with suppress(Exception):  # the cluster may be why we are leaving
             client.unsubscribe_topic(on_worker.topic)
@@ -127,7 +126,7 @@ def _collect(
     except KilledWorker as death:
         outcome = death
     except CancelledError:
-        raise TokenmillError("The connection to the cluster was lost. Rerun the command to resume.") from None
+        raise TokenmillError(LOST) from None
     except Exception as error:
         raise TokenmillError(f"{partition} failed: {error!r}. Rerun the command to resume.") from error
     finally:

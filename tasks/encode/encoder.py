@@ -7,11 +7,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import orjson
 import pyarrow as pa
-from tokenizers import Tokenizer
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, cut_by_weight, offsets_of, string_buffers
 from tokenmill.tasks.encode.cutter import PIECE_BYTES, Cutter, Uncuttable
-from tokenmill.tasks.encode.reference import ReferenceEngine
+from tokenmill.tasks.encode.reference import ReferenceEngine, reference_of
 from tokenmill.tasks.errors import TokenmillError
 from tokenmill.tasks.room import UNLIMITED, Room
 from tokenmill.tasks.units import KiB, format_bytes
@@ -39,9 +38,9 @@ class Encoder:
     def __init__(
         self, tokenizer_json: bytes, engine: str, *, split_special: bool = False, piece_bytes: int = PIECE_BYTES
     ) -> None:
-        tokenizer = Tokenizer.from_buffer(tokenizer_json)
-        tokenizer.encode_special_tokens = split_special
         config = orjson.loads(tokenizer_json)
+        tokenizer = reference_of(config)
+        tokenizer.encode_special_tokens = split_special
         self._name = engine
         self._cutter = Cutter(config, tokenizer, piece_bytes)
         self._engine: Engine = ReferenceEngine(tokenizer)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import orjson
-from tokenizers import Tokenizer
 
 from tokenmill.tasks.encode.cache import cache_folder
 from tokenmill.tasks.encode.compiled.recipe import NotCovered, recipe_of
 from tokenmill.tasks.encode.config import Config
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named
+from tokenmill.tasks.encode.reference import reference_of
 from tokenmill.tasks.encode.template import Template, template_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.settings import Settings
@@ -73,7 +73,7 @@ def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> Tok
     template = template_of(config, pair=settings.read.text_pair is not None, special_tokens=not shape.no_special_tokens)
     engine, reason = _choose_engine(config, settings.run.engine)
     if engine == "compiled":
-        _compile_once(config, saved)
+        _compile_once(config)
     largest = max(*vocab.values(), *(slot.token_id for slot in template))
     return TokenizerFacts(
         digest=hashlib.sha256(saved).hexdigest(),
@@ -121,12 +121,12 @@ def _choose_engine(config: Config, wanted: str) -> tuple[str, str | None]:
     return "compiled", None
 
 
-def _compile_once(config: Config, saved: bytes) -> None:
+def _compile_once(config: Config) -> None:
     """Fill this machine's cache, so that no worker has to compile or probe."""
     stages = (config["model"]["type"], config["normalizer"], recipe_of(config), bool(config["added_tokens"]))
     marker = cache_folder() / f"{hashlib.sha256(repr(stages).encode()).hexdigest()[:16]}.ready"
     if not marker.exists():
         from tokenmill.tasks.encode.compiled.engine import CompiledEngine
 
-        CompiledEngine(config, Tokenizer.from_buffer(saved)).warm_up()
+        CompiledEngine(config, reference_of(config)).warm_up()
         marker.touch()

@@ -3,10 +3,30 @@
 from itertools import chain, pairwise
 
 import numpy as np
-from tokenizers import Tokenizer
+import orjson
+from tokenizers import AddedToken, Tokenizer, models
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, offsets_of
+from tokenmill.tasks.encode.config import Config
 from tokenmill.tasks.errors import InputError
+
+EMPTY_MODEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+
+
+def reference_of(config: Config) -> Tokenizer:
+    """The very tokenizer that was saved as this JSON.
+
+    The library's own parser is off by a bit in a quarter of a Unigram's scores, and that breaks ties between
+    segmentations the other way. So such a model is built from the scores as Python parsed them.
+    """
+    model = config["model"]
+    if model["type"] != "Unigram":
+        return Tokenizer.from_buffer(orjson.dumps(config))
+    tokenizer = Tokenizer.from_buffer(orjson.dumps({**config, "model": EMPTY_MODEL, "added_tokens": []}))
+    tokenizer.model = models.Unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
+    added = [{key: value for key, value in token.items() if key != "id"} for token in config["added_tokens"]]
+    tokenizer.add_tokens([AddedToken(**token) for token in added])
+    return tokenizer
 
 
 class ReferenceEngine:

@@ -86,6 +86,8 @@ def _walk(system: Any, path: str, local: bool, is_glob: bool) -> Iterator[tuple[
     matches = system.glob(path, detail=True) if is_glob else {path: {"type": "directory"}}
     for match, info in matches.items():
         is_folder = os.path.isdir(match) if local else info["type"] == "directory"
+        if local and not os.path.lexists(match):
+            continue
         if not is_folder:
             yield match, _local_info(match) if local else info
         elif "**" in path and is_glob:

@@ -91,6 +91,14 @@ def read(piece: Piece, request: Request, room: Room) -> Iterator[Rows]:
             name: [field_of(record, name) for record in objects] if "." in name else [r.get(name) for r in objects]
             for name in request.columns
         }
+        has_no_text = all(cell is None for name in request.text_columns for cell in columns[name])
+        # A record may lack a field. If the whole start of a file lacks all the texts, they are misnamed.
+        if (
+            has_no_text
+            and (there := head(piece.file, request).columns)
+            and there.keys().isdisjoint(request.text_columns)
+        ):
+            request.require_columns(piece.file.path, there)
         return Rows(columns, frame.positions, frame.done_bytes, frame.faults)
 
     return map(rows, _objects_of(piece, request, room))

@@ -44,6 +44,9 @@ def split(file: File, request: Request, size: int) -> Iterator[Piece]:
 
 
 def read(piece: Piece, request: Request, room: Room) -> Iterator[Rows]:
+    if request.settings.split_by == "file" and not piece.file.size:
+        return iter([Rows({"text": [b""]}, np.zeros(1, np.int64), 0)])
+    request.require_columns(piece.file.path, ["text"])
     chunks = chunks_of(piece.file, request, piece.start, piece.end)
     frames = frames_of(chunks, _scanner(request, at_line_start=True), room, COST)
     return map(partial(_rows, request.settings.split_by), frames)

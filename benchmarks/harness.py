@@ -1,0 +1,120 @@
+"""What the benchmarks share: their data, and a measurement taken from outside the measured processes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import orjson
+import psutil
+import pyarrow.parquet as pq
+
+DATA = Path(os.environ.get("BENCHMARK_DATA") or Path(__file__).parents[1] / "scratch/benchmarks")
+SAMPLE_SECONDS = 0.05
+
+GPT2 = "openai-community/gpt2"
+BERT = "google-bert/bert-base-multilingual-uncased"
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+def corpus(name: str) -> Path:
+    path = DATA / f"{name}.jsonl"
+    if not path.exists():
+        subprocess.run([sys.executable, Path(__file__).with_name("corpus.py"), DATA, name], check=True)
+    return path
+
+
+def both_corpora() -> list[Path]:
+    return [corpus("prose"), corpus("multilingual")]
+
+
+def documents(*paths: Path) -> Iterator[str]:
+    for path in paths:
+        with path.open("rb") as lines:
+            yield from (orjson.loads(line)["text"] for line in lines)
+
+
+def fresh(name: str) -> Path:
+    shutil.rmtree(DATA / name, ignore_errors=True)
+    return DATA / name
+
+
+def rows_of(folder: Path) -> Iterator[Any]:
+    """A dataset's rows, as Arrow batches."""
+    for shard in sorted(folder.glob("*.parquet")):
+        yield from pq.ParquetFile(shard).iter_batches(1024)
+
+
+@dataclass(frozen=True)
+class Run:
+    code: int
+    seconds: float
+    peak_bytes: int
+    output: str
+    errors: str
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return dict(json.loads(self.output.splitlines()[-1]))
+
+    def __str__(self) -> str:
+        return f"{self.seconds:6.1f} s {self.peak_bytes / 1e6:7,.0f} MB"
+
+
+def tree_pss(root: psutil.Process) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error):
+                total += process.memory_full_info().pss
+    return total
+
+
+def measure(command: Sequence[object], *, check: bool = True, sample_seconds: float = SAMPLE_SECONDS) -> Run:
+    """Wall time, and the peak of PSS summed over the process tree."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started, peak = time.perf_counter(), 0
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors)
+        root = psutil.Process(process.pid)
+        while process.poll() is None:
+            peak = max(peak, tree_pss(root))
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(sample_seconds)
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        errors.seek(0)
+        run = Run(process.returncode, seconds, peak, output.read(), errors.read())
+    if check and run.code:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{run.errors}")
+    return run
+
+
+def tokenize(*words: object) -> list[str]:
+    return [sys.executable, "-m", "tokenmill", "tokenize", *map(str, words), "--json"]
+
+
+class Verdicts:
+    """Prints each claim with its result, and exits with 1 at the end if any was false."""
+
+    def __init__(self) -> None:
+        self._failed = False
+
+    def __call__(self, claim: str, holds: bool) -> None:
+        print(f"{'ok    ' if holds else 'FAILED'} {claim}", flush=True)
+        self._failed |= not holds
+
+    def __enter__(self) -> "Verdicts":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None and self._failed:
+            sys.exit(1)

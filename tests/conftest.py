@@ -1,0 +1,60 @@
+import os
+
+# Before anything can load botocore, here or in a worker: it must never look for real credentials.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy-secret")
+os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_DEFAULT_REGION="us-east-1")
+os.environ.update(TOKENIZERS_PARALLELISM="false", HF_DATASETS_OFFLINE="1")
+
+import pytest
+from support import WORDS, read_rows, word_tokenizer
+
+import tokenmill
+
+
+@pytest.fixture(scope="session")
+def client(tmp_path_factory):
+    """A real cluster of worker processes, which most tests share."""
+    from distributed import Client, LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": None}
+    spill = str(tmp_path_factory.mktemp("spill"))
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GB", local_directory=spill, **options) as local,
+        Client(local, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def run(client, out):
+    """`tokenmill.tokenize` on the shared cluster."""
+
+    def run(source, **settings):
+        defaults = {"tokenizer": word_tokenizer(), "output": out, "client": client, "quiet": True}
+        return tokenmill.tokenize(source, **defaults | settings)
+
+    return run
+
+
+@pytest.fixture
+def rows(run):
+    return lambda source, **settings: read_rows(run(source, **settings))
+
+
+@pytest.fixture
+def words_json(tmp_path):
+    path = tmp_path / "words.json"
+    word_tokenizer().save(str(path))
+    return path
+
+
+@pytest.fixture
+def lines_file(tmp_path):
+    path = tmp_path / "lines.txt"
+    path.write_text("".join(f"{WORDS[n % 50]} {WORDS[n // 50]}\n" for n in range(1000)))
+    return path

@@ -1,0 +1,24 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_wheel_holds_every_module_under_one_name(tmp_path):
+    for name in ("tokenmill", "flows", "tasks"):
+        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+    # This builds the sdist, and the wheel from that.
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=tmp_path, capture_output=True, check=True)
+
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        held = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    wanted = {f"tokenmill/{path.name}" for path in ROOT.glob("tokenmill/*.py")} | {"tokenmill/py.typed"}
+    wanted |= {
+        f"tokenmill/{path.relative_to(ROOT)}" for name in ("flows", "tasks") for path in ROOT.glob(f"{name}/**/*.py")
+    }
+    assert held == wanted

@@ -1,0 +1,134 @@
+"""Tokenizers, texts and shortcuts that tests share."""
+
+import functools
+import json
+import os
+import pydoc_data.topics
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pyarrow.parquet as pq
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from tokenmill.flows.source import open_source
+from tokenmill.tasks.read.records import RecordReader
+from tokenmill.tasks.room import UNLIMITED
+from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.store.folder import Folder
+
+GPT2 = "openai-community/gpt2"
+ROBERTA = "FacebookAI/roberta-base"
+BERT = "google-bert/bert-base-multilingual-uncased"
+CASED_BERT = "google-bert/bert-base-multilingual-cased"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+T5 = "google-t5/t5-small"
+XLMR = "FacebookAI/xlm-roberta-base"
+
+PAD, BOS, EOS, UNK = range(4)
+WORDS = [f"w{number}" for number in range(100)]
+PROSE = list(pydoc_data.topics.topics.values())
+
+# What tokenizers disagree on: marks, scripts with no spaces, characters newer than some tables, odd whitespace.
+FRAGMENTS = [
+    *" " * 12,
+    *"\n\n\t\r\x00\x0b\x0c\x1c\x85\xa0\xad\u180e\u200b\u200d\u2028\u3000\ufeff\ufffd\u2581",
+    *"aAzZ019'\"`.,;!?-_/<>=#$%",
+    *"éßİıΣςǅªº½²ﬁ™´¨＇，。、！中文日本語ｶﾞ가한😀🇩🇪ำൎ",
+    *"\u0301\u0323\u0338\u0345\u07fd\u302e\U0001d165\U0001d16d\u1100\u1161\u11a8\u32ff\U0001fbf1\U000323b0\ua7ce",
+    *["'s", "'t", "'re", "'ve", "'m", "'ll", "'d", "'S", "'l", "\r\n", "  ", "\n\n\n", "##", "``", "''"],
+    *["the", "hello", "World", "tokenization", "привет", "ΟΔΟΣ", "नमस्ते", "مرحبا", "12345", "x" * 60, "ab" * 70],
+    *["<|endoftext|>", "<s>", "</s>", "<mask>", "[SEP]", "[UNK]", "[sep]", "<|im_start|>", "<extra_id_1>", "<s", "[SE"],
+]
+
+
+def tricky_texts(seed, count, longest=30, extra=()):
+    rng = random.Random(seed)
+    return ["".join(rng.choices([*FRAGMENTS, *extra], k=rng.randint(0, longest))) for _ in range(count)]
+
+
+@functools.cache
+def hub(name):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
+
+
+def backend(name):
+    """A copy of the reference, with no saved truncation or padding."""
+    tokenizer = Tokenizer.from_str(hub(name).backend_tokenizer.to_str())
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def word_tokenizer(template=None):
+    """One token a word: w0 is 4, w1 is 5, and so on."""
+    specials = ["<pad>", "<s>", "</s>", "<unk>"]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(specials + WORDS)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(specials)
+    if template:
+        tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 1), ("</s>", 2)])
+    return tokenizer
+
+
+def words(count):
+    return " ".join(WORDS[:count])
+
+
+def word_ids(start, end):
+    return list(range(4 + start, 4 + end))
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def read_rows(dataset):
+    return [row for file in dataset.files for row in pq.read_table(file).to_pylist()]
+
+
+def shard_bytes(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def die_on_two(marker, partition, room, report):
+    if partition.index == 2 and not (marker and marker.exists()):
+        if marker:
+            marker.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return partition.index
+
+
+def command(*words):
+    return [sys.executable, "-m", "tokenmill", *map(str, words)]
+
+
+def cli(*words, **options):
+    return subprocess.run(command(*words), capture_output=True, text=True, **options)
+
+
+def read(source, spool=None, room=UNLIMITED, **options):
+    """Plan and read a source as a run does, in this process."""
+    settings, folder = Settings.parse(options), Folder(str(spool or "/nowhere"))
+    opened = open_source(source, settings, folder)
+    result = SimpleNamespace(rows=[], records=0, skipped={}, bad=[], partitions=[], notes=opened.notes, batch_bytes=0)
+    for partition in opened.partitions(folder):
+        reader = RecordReader(partition, opened.request, room, settings.run.max_bad_records)
+        for batch in reader.batches():
+            result.rows += batch.to_pylist()
+            result.batch_bytes = max(result.batch_bytes, batch.nbytes)
+        result.partitions.append(partition)
+        result.records += reader.records
+        result.bad += reader.bad_records
+        result.skipped = dict(reader.skipped + type(reader.skipped)(result.skipped))
+    assert result.records == len(result.rows) + sum(result.skipped.values())
+    result.texts = [row["sequence:0"] for row in result.rows]
+    result.kept = lambda name: [row[f"kept:{name}"] for row in result.rows]
+    return result

@@ -1,0 +1,120 @@
+"""The compiled engine, with the reference as the oracle."""
+
+import random
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pytest
+from support import BERT, CASED_BERT, GPT2, MINILM, PROSE, ROBERTA, SMOL, T5, backend, tricky_texts
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+from tokenmill import TokenmillError
+from tokenmill.tasks.encode.compiled import engine, word_cache
+from tokenmill.tasks.encode.compiled.recipe import NotCovered, recipe_of
+from tokenmill.tasks.encode.compiled.unicode import every_char
+from tokenmill.tasks.encode.encoder import Encoder
+
+COVERED = [GPT2, ROBERTA, SMOL, BERT, CASED_BERT, MINILM]
+
+
+def assert_same_ids(reference, texts, split_special=False):
+    encoder = Encoder(reference.to_str().encode(), "compiled", split_special=split_special)
+    reference.encode_special_tokens = split_special
+    ours = encoder.encode(pa.array(texts, pa.string())).tokens.to_lists()
+    for text, ids, theirs in zip(
+        texts, ours, reference.encode_batch_fast(texts, add_special_tokens=False), strict=True
+    ):
+        assert ids == theirs.ids, ascii(text[:300])
+
+
+@pytest.mark.parametrize("split_special", [False, True])
+@pytest.mark.parametrize("name", COVERED)
+def test_tricky_texts_get_the_reference_ids(name, split_special):
+    assert_same_ids(backend(name), tricky_texts(name, 4000), split_special)
+
+
+@pytest.mark.parametrize("name", COVERED)
+def test_prose_and_characters_that_tables_disagree_on(name):
+    hard = ["a\u07fd\u0323", "\u32ff", "\U0001fbf1", "\U000323b0", "\ua7ce", "\u1112\u1161\u11ab", "ΟΔΟΣ ΟΔΟΣ."]
+    assert_same_ids(backend(name), [*PROSE, *hard, *(f"a{text}1 {text}" for text in hard), "", " "])
+
+
+@pytest.mark.parametrize("name", [GPT2, BERT])
+def test_every_assigned_plane_between_letters(name):
+    runs = [run for run in every_char() if run[0] < "\U00020000" or "\U000e0000" <= run[0] < "\U000e0800"]
+    assert_same_ids(backend(name), ["a".join(run[at : at + 32]) for run in runs for at in range(0, len(run), 32)])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_added_tokens_with_any_options(seed):
+    rng = random.Random(seed)
+    reference = backend([GPT2, BERT][seed % 2])
+    spellings = rng.sample(["<a>", "<a>b", "a>", "Hello", "é", "中文", "x y", "zz", "[X]", "1"], 6)
+    for spelling in spellings:
+        options = {option: rng.random() < 0.4 for option in ("lstrip", "rstrip", "normalized", "special")}
+        reference.add_tokens([AddedToken(spelling, **options)])
+    texts = tricky_texts(seed, 600, extra=[*spellings, "hello", "E\u0301"] * 6)
+    assert_same_ids(reference, texts, split_special=seed % 3 == 0)
+
+
+def test_a_prefix_space_starts_each_stretch_between_added_tokens():
+    reference = backend(ROBERTA)
+    reference.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    assert_same_ids(reference, tricky_texts(1, 2000))
+
+
+def test_a_bpe_that_normalizes_and_lacks_some_bytes():
+    reference = Tokenizer(models.BPE())
+    reference.normalizer = normalizers.Sequence([normalizers.NFKD(), normalizers.Lowercase()])
+    reference.pre_tokenizer = pre_tokenizers.ByteLevel()
+    reference.train_from_iterator(PROSE + tricky_texts(0, 20), trainers.BpeTrainer(vocab_size=900, show_progress=False))
+    assert_same_ids(reference, [*tricky_texts(2, 2000), "\ufdfa" * 500])
+
+
+def test_long_words_merge_as_short_ones_do():
+    rng = random.Random(0)
+    alphabets = ["ab", "ACGT", "etaoinshr", "=-", "中文日本", " ", "\n "]
+    texts = ["".join(rng.choices(letters, k=size)) for letters in alphabets for size in (47, 48, 49, 300, 20_000)]
+    assert_same_ids(backend(GPT2), texts)
+    assert_same_ids(backend(BERT), [*texts, "a" * 100, "a" * 101, "я" * 100, "я" * 101])
+
+
+def test_words_that_differ_only_late_are_told_apart():
+    texts = ["q" * size + last + "q" * rest for size in range(30) for last in "ab" for rest in (0, 3, 300)]
+    assert_same_ids(backend(GPT2), [*texts, "\0", "\0\0", "\0" * 13, "\0" * 256, "\0" * 257])
+
+
+@pytest.mark.parametrize("name", [GPT2, BERT])
+def test_a_full_cache_starts_over(name, monkeypatch):
+    monkeypatch.setattr(engine, "WordCache", lambda model: word_cache.WordCache(model, 64, 400))
+    reference = backend(name)
+    encoder = Encoder(reference.to_str().encode(), "compiled")
+    for text in tricky_texts(3, 500):
+        assert encoder.encode(pa.array([text])).tokens.ids.tolist() == reference.encode(text, None, False, False).ids
+
+
+def test_a_disagreement_with_the_reference_fails_the_run(monkeypatch):
+    encode = engine.CompiledEngine.encode
+    monkeypatch.setattr(
+        engine.CompiledEngine, "encode", lambda *args: (t := encode(*args))._replace(ids=np.flip(t.ids))
+    )
+    with pytest.raises(TokenmillError, match="--engine reference"):
+        Encoder(backend(GPT2).to_str().encode(), "compiled").encode(pa.array(PROSE[:3]))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "gap"),
+    [
+        (T5, lambda config: None, "Unigram"),
+        (GPT2, lambda config: config["pre_tokenizer"].update(use_regex=False), "pre-tokenizer"),
+        (GPT2, lambda config: config["model"].update(end_of_word_suffix="</w>"), "end_of_word_suffix"),
+        (GPT2, lambda config: config.update(normalizer={"type": "NFC"}), "NFC"),
+        (BERT, lambda config: config["added_tokens"][0].update(single_word=True), "single_word"),
+    ],
+)
+def test_a_near_miss_is_left_to_the_reference(name, change, gap):
+    config = orjson.loads(backend(name).to_str())
+    change(config)
+    with pytest.raises(NotCovered, match=gap):
+        recipe_of(config)
