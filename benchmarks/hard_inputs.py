@@ -70,8 +70,13 @@ def one_document(verdict: Verdicts) -> None:
             verdict(f"its {len(ours):,} ids equal the reference's", ours.equals(pa.array(theirs, ours.type)))
 
 
+def one_dense_document(verdict: Verdicts) -> None:
+    run = run_on(save(["a,1." * 25_000_000], "jsonl"), GPT2, 1.5e9, "--append-eos", "--emit", "attention_mask")
+    report(verdict, "one document of 100 MB with a token for each byte", run, 1.5e9)
+
+
 def one_word(verdict: Verdicts) -> None:
-    report(verdict, "50 MB of x is refused", run_on(save(["x" * 50_000_000], "jsonl"), GPT2, 1e9), 1e9, code=2)
+    report(verdict, "50 MB of x is refused", run_on(save(["x" * 50_000_000], "jsonl"), GPT2, 1.5e9), 1.5e9, code=2)
     report(verdict, "4 MB of x", run_on(save(["x" * 4_000_000], "jsonl"), GPT2, 1e9), 1e9)
 
 
@@ -98,7 +103,7 @@ def padding(verdict: Verdicts) -> None:
 
 def main() -> None:
     with Verdicts() as verdict:
-        for case in (short_then_long, one_document, one_word, no_pre_tokenizer, padding):
+        for case in (short_then_long, one_document, one_dense_document, one_word, no_pre_tokenizer, padding):
             if not sys.argv[1:] or any(word in case.__name__ for word in sys.argv[1:]):
                 case(verdict)
 

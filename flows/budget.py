@@ -29,7 +29,7 @@ class Needs:
 def needs_of(*, reference_bytes: int, compiled: bool, remote: bool) -> Needs:
     worker = BARE_WORKER_BYTES + reference_bytes + compiled * COMPILED_BYTES + remote * REMOTE_BYTES
     # transformers builds a tokenizer more than once as it loads it.
-    return Needs(worker, DRIVER_BYTES + remote * REMOTE_BYTES, startup_bytes=300 * MB + 2 * reference_bytes)
+    return Needs(worker, DRIVER_BYTES + remote * REMOTE_BYTES, startup_bytes=300 * MB + reference_bytes * 3 // 2)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.store.ledger import Ledger
 from tokenmill.tasks.store.manifest import SKIPPED, TOKENIZER
 from tokenmill.tasks.store.receipts import Receipt, total
-from tokenmill.tasks.store.shards import shard_name, write_shard
+from tokenmill.tasks.store.shards import shard_name, write_empty_shard
 from tokenmill.tasks.tokenize import COUNTS, Job, tokenize_partition
 from tokenmill.tasks.units import plural
 
@@ -101,10 +101,9 @@ def tokenize(plan: Plan, progress: Progress) -> None:
     ledger.begin(plan.recorded, size, files)
     receipts, reused = _run(plan, job, partitions, progress)
 
-    # With no rows, one empty shard still tells readers the columns.
     shards = ledger.settle(receipts)
     if not shards:
-        empty = write_shard(ledger.folder, 0, 0, job.schema, [])
+        empty = write_empty_shard(ledger.folder, job.schema)
         shards = [{"name": shard_name(0, 0, empty), **empty}]
     manifest = _manifest(plan, job, receipts, shards)
     run = {

@@ -13,7 +13,7 @@ from tokenmill.tasks.units import MB, format_bytes
 # One batch being read (15), a group of pieces in the reference engine (35), its rows (20), a row group (30).
 WORKING_BYTES = 100 * MB
 # What a byte of a record can cost by the time it is written, if it turns out to be a token.
-WORST_COST = 34
+WORST_COST = 16
 
 # How a task tells whoever runs it the input bytes and the tokens that it has done so far.
 Report = Callable[[int, int], None]

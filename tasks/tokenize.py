@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, starmap
 
@@ -33,6 +33,7 @@ UNCUTTABLE = (
     f"the text runs for over {LONGEST_STRETCH_BYTES // MiB} MiB with no place where this tokenizer can safely cut it. "
     "Split the record"
 )
+COUNTED_IDS = 2**20  # at a time
 COUNTS = (
     *("records", "rows", "tokens", "text_bytes"),
     *("truncated_records", "truncated_tokens", "unknown_tokens", "spelled_special_tokens"),
@@ -142,18 +143,22 @@ class Mill:
     def _count_text(self, texts: pa.StringArray, tokens: Tokens) -> None:
         facts = self._job.tokenizer
         self.counts["text_bytes"] += pc.sum(pc.binary_length(texts), min_count=0).as_py()
-        ids = pa.array(tokens.ids)
-        if facts.unknown and (unknown := int(np.count_nonzero(tokens.ids == facts.unknown[1]))):
+        if facts.unknown and (unknown := _count_of([facts.unknown[1]], tokens.ids)):
             self.counts["unknown_tokens"] += unknown
             if not facts.split_special:
                 self.counts["spelled_special_tokens"] += pc.sum(pc.count_substring(texts, facts.unknown[0])).as_py()
         if facts.special_ids and not facts.split_special:
-            near = ids.filter(pa.array((tokens.ids >= min(facts.special_ids)) & (tokens.ids <= max(facts.special_ids))))
-            self.counts["spelled_special_tokens"] += pc.is_in(near, pa.array(facts.special_ids, ids.type)).true_count
+            self.counts["spelled_special_tokens"] += _count_of(facts.special_ids, tokens.ids)
 
     def _count_rows(self, batch: pa.RecordBatch, tokens: int) -> tuple[pa.RecordBatch, int]:
         self.counts.update(rows=len(batch), tokens=tokens)
         return batch, tokens
+
+
+def _count_of(wanted: Sequence[int], ids: Ints) -> int:
+    parts = (ids[start : start + COUNTED_IDS] for start in range(0, len(ids), COUNTED_IDS))
+    # Special ids lie close together, so two comparisons leave little to look up.
+    return sum(int(np.isin(part[(part >= min(wanted)) & (part <= max(wanted))], wanted).sum()) for part in parts)
 
 
 _thread = threading.local()

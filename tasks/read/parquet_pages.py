@@ -2,6 +2,7 @@
 
 from typing import IO, Any, NamedTuple
 
+from tokenmill.tasks import thrift
 from tokenmill.tasks.units import KiB, MiB
 
 SMALL_CHUNK_BYTES = 16 * MiB  # fits whatever its pages are, so its headers are not worth the reads
@@ -9,8 +10,6 @@ HEADER_BYTES = 64 * KiB
 
 # Field numbers in parquet.thrift. The header of each kind of page starts with its count of values.
 UNCOMPRESSED_SIZE, COMPRESSED_SIZE, DATA_HEADER, DICTIONARY_HEADER, DATA_HEADER_V2, VALUE_COUNT = 2, 3, 5, 7, 8, 1
-# Types in Thrift's compact protocol.
-TRUE, FALSE, I16, I32, I64, BINARY, STRUCT = 1, 2, 4, 5, 6, 8, 12
 
 
 class PageCosts(NamedTuple):
@@ -30,9 +29,9 @@ def page_costs(handle: IO[bytes], chunk: Any) -> PageCosts:
     try:
         while at < end:
             handle.seek(at)
-            header, length = _read_struct(handle.read(HEADER_BYTES), 0)
+            header, length = thrift.decode(handle.read(HEADER_BYTES))
             size, stored = header[UNCOMPRESSED_SIZE], header[COMPRESSED_SIZE]
-            kind = header.get(DATA_HEADER) or header.get(DATA_HEADER_V2) or header[DICTIONARY_HEADER]
+            kind = header[next((n for n in (DATA_HEADER, DATA_HEADER_V2) if n in header), DICTIONARY_HEADER)]
             page, compressed = max(page, size), max(compressed, stored)
             row = max(row, size // max(kind[VALUE_COUNT], 1))
             if DICTIONARY_HEADER in header:
@@ -43,28 +42,3 @@ def page_costs(handle: IO[bytes], chunk: Any) -> PageCosts:
     finally:
         handle.seek(resume)
     return PageCosts(page, page + compressed + dictionary, row)
-
-
-def _read_struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
-    fields: dict[int, Any] = {}
-    number = 0
-    while tag := data[at]:
-        number, kind, at = number + (tag >> 4), tag & 15, at + 1
-        if kind == STRUCT:
-            fields[number], at = _read_struct(data, at)
-        elif kind in (I16, I32, I64):
-            zigzag, at = _read_varint(data, at)
-            fields[number] = (zigzag >> 1) ^ -(zigzag & 1)
-        elif kind == BINARY:
-            length, at = _read_varint(data, at)
-            at += length
-        elif kind not in (TRUE, FALSE):
-            raise LookupError(kind)
-    return fields, at + 1
-
-
-def _read_varint(data: bytes, at: int) -> tuple[int, int]:
-    value = shift = 0
-    while data[at] & 0x80:
-        value, shift, at = value | (data[at] & 0x7F) << shift, shift + 7, at + 1
-    return value | data[at] << shift, at + 1

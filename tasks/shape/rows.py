@@ -15,8 +15,7 @@ from tokenmill.tasks.units import MiB
 BATCH_BYTES = 2 * MiB
 PLANNED_ROWS = 65_536  # at a time, at some 100 bytes each
 IGNORED_LABEL = -100
-# pyarrow never splits a row between pages, and holds levels, values and their compressed copy for all of it.
-WRITER_BYTES_PER_TOKEN = 20
+SCRATCH_BYTES_PER_TOKEN = 1  # a mask, while a row is put together
 
 
 class Excerpts(NamedTuple):
@@ -66,7 +65,7 @@ class Shaper:
             widths = sum(self._widths(output, excerpts) for output in layout.outputs)
             longest = int(np.max(widths))
             held = sum(tokens.ids.nbytes for tokens in sequences)
-            self.room.require(held + longest * (token_bytes + WRITER_BYTES_PER_TOKEN), f"a row of {longest:,} tokens")
+            self.room.require(held + longest * (token_bytes + SCRATCH_BYTES_PER_TOKEN), f"a row of {longest:,} tokens")
             for start, end in cut_by_weight(widths * token_bytes + extra_bytes[records] + 8, BATCH_BYTES):
                 yield self._batch([part.rows(start, end) for part in excerpts], extras, records[start:end])
 
@@ -137,11 +136,16 @@ def _columns(layout: Layout, output: Output, texts: Sequence[Excerpts]) -> tuple
         for index, text in enumerate(texts):
             ids[by_run([slot.sequence == index for slot in slots], False, bool)] = text.flatten()
 
+    def labels() -> Ints:
+        copy = ids.astype(np.int32)
+        copy[by_run([False] * len(slots), True, bool)] = IGNORED_LABEL
+        return copy
+
     makers: dict[str, Callable[[], Ints]] = {
         "input_ids": lambda: ids,
         "attention_mask": lambda: by_run([1] * len(slots), 0, np.int8),
         "token_type_ids": lambda: by_run([slot.type_id for slot in slots], 0, np.int8),
-        "labels": lambda: np.where(by_run([True] * len(slots), False, bool), ids.astype(np.int32), IGNORED_LABEL),
+        "labels": labels,
     }
     offsets = pa.array(offsets_of(runs.sum(axis=1)), pa.int32())
     columns = {

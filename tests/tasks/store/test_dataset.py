@@ -4,6 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -13,6 +14,7 @@ import tokenmill
 from tokenmill import InputError
 from tokenmill.tasks.store import shards
 from tokenmill.tasks.store.folder import Folder
+from tokenmill.tasks.store.long_row import LONG_ROW_VALUES
 
 
 def test_the_folder_opens_as_it_is_in_other_libraries(run, lines_file, out, tmp_path):
@@ -89,3 +91,26 @@ def test_a_long_partition_gives_several_shards_in_order(tmp_path, monkeypatch):
     assert len(written) > 3
     assert sum(shard["tokens"] for shard in written) == 60
     assert pq.read_table(tmp_path)["n"].to_pylist() == [[n] for n in range(60)]
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+def test_a_very_long_row_spans_pages_that_every_reader_joins(tmp_path, dtype):
+    import duckdb
+    import polars
+
+    ids = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, LONG_ROW_VALUES + 12_345, dtype)
+    rows = [ids[:3], ids, ids[:2]]
+    table = pa.table(
+        {
+            "before": [{"a": 1, "b": "x"}, {"a": 2, "b": None}, None],
+            "input_ids": pa.array(rows, pa.list_(pa.type_for_alias(dtype))),
+            "labels": pa.array([-(row % 101).astype(np.int32) for row in rows], pa.list_(pa.int32())),
+            "attention_mask": pa.array([np.ones(len(row), np.int8) for row in rows], pa.list_(pa.int8())),
+            **{f"after {n}": ["p", "q", "r"] for n in range(15)},
+        }
+    )
+    batches = [(batch, 1) for batch in table.to_batches(1)]
+    assert [shard["rows"] for shard in shards.write_shards(Folder(str(tmp_path)), 0, table.schema, batches)] == [1] * 3
+    assert pq.read_table(tmp_path).equals(table)
+    assert polars.read_parquet(f"{tmp_path}/*.parquet").equals(polars.from_arrow(table))
+    assert pa.table(duckdb.connect().sql(f"FROM '{tmp_path}/*.parquet'")).cast(table.schema).equals(table)
