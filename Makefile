@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-services lint
 
 # The demo's corpus is the source of Python's standard library, which every machine that gets this far has.
 demo: .venv/installed
@@ -9,6 +9,10 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+# The tests that need an S3 server. They start and stop it themselves, on loopback.
+test-services: .venv/installed-dev .services/bin/weed
+	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m services
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -26,3 +30,7 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/installed
+
+.services/bin/weed:
+	@command -v micromamba > /dev/null || { echo "make test-services needs micromamba, to install SeaweedFS."; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/.services --override-channels --channel conda-forge seaweedfs

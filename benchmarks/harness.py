@@ -79,14 +79,17 @@ def tree_pss(root: psutil.Process) -> int:
     return total
 
 
-def measure(command: Sequence[object], *, check: bool = True, sample_seconds: float = SAMPLE_SECONDS) -> Run:
-    """Wall time, and the peak of PSS summed over the process tree."""
+def measure(
+    command: Sequence[object], *, check: bool = True, sample_seconds: float = SAMPLE_SECONDS, after_output: bool = False
+) -> Run:
+    """Wall time, and the peak of PSS summed over the process tree. `after_output` starts at its first print."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.perf_counter(), 0
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors)
         root = psutil.Process(process.pid)
         while process.poll() is None:
-            peak = max(peak, tree_pss(root))
+            if not after_output or os.fstat(output.fileno()).st_size:
+                peak = max(peak, tree_pss(root))
             with suppress(subprocess.TimeoutExpired):
                 process.wait(sample_seconds)
         seconds = time.perf_counter() - started

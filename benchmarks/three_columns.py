@@ -32,8 +32,7 @@ def from_frame(path: str, output: str) -> None:
     import pandas
 
     # Python strings are the harder case: they must be converted, and converting them can make them grow.
-    with open(path, newline="", encoding="utf-8") as file:
-        frame = pandas.concat(pandas.read_csv(file, dtype=object, na_filter=False, chunksize=10_000))
+    frame = pandas.read_csv(path, dtype=object, na_filter=False)
     print(psutil.Process().memory_full_info().pss, flush=True)
     import tokenmill
 
@@ -69,7 +68,7 @@ def main() -> None:
         verdict(f"from a CSV: {run}, under 1 GB", run.peak_bytes <= CEILING)
         verdict("every row is there, and the sample equals transformers", sample_matches(path, output) == (ROWS, 0))
 
-        run = measure([sys.executable, __file__, path, fresh("out")], sample_seconds=0.2)
+        run = measure([sys.executable, __file__, path, fresh("out")], sample_seconds=0.2, after_output=True)
         frame = int(run.output)
         added = run.peak_bytes - frame
         verdict(f"from a DataFrame: {run}, which is {added / 1e6:,.0f} MB on top of the frame", added <= CEILING)

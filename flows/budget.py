@@ -14,6 +14,7 @@ KILL_SHARE = 0.95  # of its limit, at which the nanny restarts a worker
 DRIVER_BYTES = 240 * MB  # this process with Arrow and a batch (150), and the scheduler's with the dashboard (90)
 BARE_WORKER_BYTES = 165 * MB  # Python, Dask, Arrow, and the pandas that Arrow imports
 COMPILED_BYTES = 165 * MB  # Numba (105), the word cache (47) and the tables
+FILE_BYTES = 1500  # in the driver for each input file: its listing, its receipt and its line of the manifest
 REMOTE_BYTES = 70 * MB  # s3fs and its buffers, in each process that opens a URL
 
 
@@ -26,10 +27,14 @@ class Needs:
     startup_bytes: int = 0  # the peak before there are workers
 
 
-def needs_of(*, reference_bytes: int, compiled: bool, remote: bool) -> Needs:
+def needs_of(*, reference_bytes: int, compiled: bool, remote: bool, files: int = 0) -> Needs:
     worker = BARE_WORKER_BYTES + reference_bytes + compiled * COMPILED_BYTES + remote * REMOTE_BYTES
     # transformers builds a tokenizer more than once as it loads it.
-    return Needs(worker, DRIVER_BYTES + remote * REMOTE_BYTES, startup_bytes=300 * MB + reference_bytes * 3 // 2)
+    return Needs(
+        worker,
+        DRIVER_BYTES + remote * REMOTE_BYTES + files * FILE_BYTES,
+        startup_bytes=300 * MB + files * FILE_BYTES + reference_bytes * 3 // 2,
+    )
 
 
 @dataclass(frozen=True)

@@ -102,15 +102,15 @@ def serve() -> None:
     with os.fdopen(os.dup(0), "rb") as requests:
         scratch, function = pickle.load(requests)
         threading.Thread(target=_leave, args=(scratch,)).start()
-    reply: tuple[object, Exception | None]
     try:
-        reply = function(), None
-    except TokenmillError as error:
-        reply = None, error
-    except Exception:
+        try:
+            reply = pickle.dumps((function(), None))
+        except TokenmillError as error:
+            reply = pickle.dumps((None, error))
+    except BaseException:  # a panic in Rust is no Exception
         traceback.print_exc()
         os._exit(1)
-    pickle.dump(reply, replies)
+    replies.write(reply)
     replies.flush()
     threading.Event().wait()
 

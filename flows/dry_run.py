@@ -1,8 +1,9 @@
 """`--dry-run`: plan the run, try a sample of it in one process, and scale that up. The output is not touched."""
 
+from bisect import bisect
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 from tokenmill.flows.budget import room_in
@@ -10,27 +11,28 @@ from tokenmill.flows.child import Child
 from tokenmill.flows.local import ENVIRONMENT
 from tokenmill.flows.progress import Progress
 from tokenmill.flows.tokenize import Plan
+from tokenmill.tasks.read.partition import BATCH_BYTES, Partition
 from tokenmill.tasks.room import UNLIMITED, Room
 from tokenmill.tasks.sample import sample_partitions
 from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.tokenize import COUNTS, Job
 
-SAMPLED_PARTITIONS = 8
+SAMPLES = 24  # of a batch each
 STARTUP_SECONDS = 4  # of a local cluster and its workers
 
 
 def dry_run(plan: Plan, progress: Progress) -> dict[str, Any]:
     source, budget, limit = plan.source, plan.cluster.budget, plan.settings.read.limit
     progress.begin("Sampling", None)
+    step, scratch = plan.settings.run.partition_size, Folder(str(plan.scratch))
     # Data in memory may be an iterator with no end, so only its start is looked at.
-    partitions = list(islice(source.partitions(Folder(str(plan.scratch))), None if source.files else 2))
+    partitions = places = list(islice(source.partitions(step, scratch), None if source.files else 2))
     is_whole = bool(source.files) or len(partitions) < 2
-    step = -(-len(partitions) // SAMPLED_PARTITIONS)
-    chosen = [replace(partitions[0], limit=limit)] if limit and partitions else partitions[:: step or 1]
+    if source.size and len(partitions) < SAMPLES:  # a finer plan gives more places to sample
+        places = list(source.partitions(min(max(source.size // SAMPLES, BATCH_BYTES), step), scratch))
+    chosen = [replace(places[0], limit=limit)] if limit and places else _spread(places)
 
-    job = Job(
-        source.request, plan.tokenizer, plan.layout, None, plan.ledger.folder, plan.settings.run.max_bad_records, ""
-    )
+    job = Job(source.request, plan.tokenizer, plan.layout, None, plan.ledger.folder, plan.settings)
     room = Room(room_in(budget.limit(1), 1, budget.needs)) if budget else UNLIMITED
     task = partial(sample_partitions, job, chosen, plan.scratch, room)
     with Child("samples the input", plan.scratch, task, ENVIRONMENT) as child:
@@ -62,3 +64,12 @@ def dry_run(plan: Plan, progress: Progress) -> dict[str, Any]:
         "sample": sample,
         "warnings": source.notes,
     }
+
+
+def _spread(partitions: list[Partition]) -> list[Partition]:
+    """Partitions at even steps through the bytes of the input, or all of them if they are few."""
+    if len(partitions) <= SAMPLES:
+        return partitions
+    ends = list(accumulate(partition.size for partition in partitions))
+    places = (min(bisect(ends, ends[-1] * step // SAMPLES), len(ends) - 1) for step in range(SAMPLES))
+    return [partitions[place] for place in dict.fromkeys(places)]

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 import dask.bag
 from distributed import Client, Future, KilledWorker, futures_of, get_worker
@@ -27,6 +27,15 @@ REPORT_SECONDS = 0.25
 POLL_SECONDS = 1.0
 
 
+@dataclass(frozen=True)
+class _Done(Generic[T]):
+    result: T
+    tokens: int
+
+
+_Outcome: TypeAlias = _Done[T] | Exception
+
+
 @dataclass
 class _OnWorker(Generic[T]):
     """A task, told how much room its worker has and where to report."""
@@ -39,7 +48,7 @@ class _OnWorker(Generic[T]):
     def __post_init__(self) -> None:
         self.__name__ = self.name  # what the dashboard calls it
 
-    def __call__(self, partition: Partition) -> tuple[T, int] | Exception:
+    def __call__(self, partition: Partition) -> _Outcome[T]:
         worker, last, tokens = get_worker(), time.monotonic(), 0
 
         def report(done_bytes: int, done_tokens: int) -> None:
@@ -52,7 +61,7 @@ class _OnWorker(Generic[T]):
         limit = worker.memory_manager.memory_limit
         room = Room(room_in(limit, worker.state.nthreads, self.needs)) if limit else UNLIMITED
         try:
-            return self.task(partition, room, report), tokens
+            return _Done(self.task(partition, room, report), tokens)
         except (TokenmillError, OutOfRoom) as error:
             # As a result, it puts no traceback in the cluster's log, and its frames keep no record alive.
             return type(error)(*error.args)
@@ -70,11 +79,12 @@ def run_bag(
     if not (first := list(islice(partitions, cluster.budget.workers if cluster.budget else 1))):
         return
     client, put_off = cluster.client(len(first)), []
+    outcome: _Outcome[T]
     for partition, outcome in _attempt(cluster, client, name, task, chain(first, partitions), progress):
         if isinstance(outcome, Exception):
             put_off.append((partition, outcome))
         else:
-            yield partition, outcome[0]
+            yield partition, outcome.result
 
     widened, failed = bool(put_off) and cluster.widen(), []
     for partition, trouble in put_off:
@@ -85,17 +95,17 @@ def run_bag(
         if isinstance(outcome, Exception):
             failed.append((partition, outcome))
         else:
-            yield partition, outcome[0]
+            yield partition, outcome.result
     if failed:
         raise _failure(cluster, *max(failed, key=lambda failure: getattr(failure[1], "needed_bytes", 0)))
 
 
 def _attempt(
     cluster: Cluster, client: Client, name: str, task: Task[T], partitions: Iterator[Partition], progress: Progress
-) -> Iterator[tuple[Partition, tuple[T] | Exception]]:
+) -> Iterator[tuple[Partition, _Outcome[T]]]:
     on_worker = _OnWorker(name, task, cluster.needs, topic=f"tokenmill-{uuid.uuid4().hex}")
-    running: dict[Future[list[tuple[T, int] | Exception]], Partition] = {}
-    finished: queue.SimpleQueue[Future[list[tuple[T, int] | Exception]]] = queue.SimpleQueue()
+    running: dict[Future[list[_Outcome[T]]], Partition] = {}
+    finished: queue.SimpleQueue[Future[list[_Outcome[T]]]] = queue.SimpleQueue()
     client.subscribe_topic(on_worker.topic, lambda event: progress.update(*event[1]))
     try:
         while True:
@@ -119,8 +129,8 @@ def _attempt(
 
 
 def _collect(
-    partition: Partition, future: "Future[list[tuple[T, int] | Exception]]", progress: Progress
-) -> tuple[Partition, tuple[T] | Exception]:
+    partition: Partition, future: "Future[list[_Outcome[T]]]", progress: Progress
+) -> tuple[Partition, _Outcome[T]]:
     try:
         [outcome] = future.result()
     except KilledWorker as death:
@@ -133,11 +143,8 @@ def _collect(
         future.release()  # else a finished task would run again if its worker died
     if isinstance(outcome, TokenmillError):
         raise outcome
-    if isinstance(outcome, Exception):
-        progress.finish(partition.index, 0, 0)
-        return partition, outcome
-    progress.finish(partition.index, partition.size, outcome[1])
-    return partition, (outcome[0],)
+    progress.finish(partition.index, *((partition.size, outcome.tokens) if isinstance(outcome, _Done) else (0, 0)))
+    return partition, outcome
 
 
 def _failure(cluster: Cluster, partition: Partition, trouble: Exception) -> TokenmillError:

@@ -11,7 +11,7 @@ from tokenmill.tasks.files import File, is_local
 from tokenmill.tasks.read.find import find_files
 from tokenmill.tasks.read.memory import MEMORY, read_memory
 from tokenmill.tasks.read.partition import Partition
-from tokenmill.tasks.read.plan import check_files, plan_files
+from tokenmill.tasks.read.plan import check_files, check_flags, plan_files
 from tokenmill.tasks.read.request import Request, request_of
 from tokenmill.tasks.read.spool import spool
 from tokenmill.tasks.settings import Settings
@@ -23,7 +23,7 @@ class Source:
     request: Request
     files: list[File]  # none for data in memory
     notes: list[str]
-    partitions: Callable[[Folder], Iterator[Partition]]  # data in memory passes through that folder
+    partitions: Callable[[int, Folder], Iterator[Partition]]  # of a size; data in memory passes through the folder
 
     @property
     def paths(self) -> list[str]:
@@ -57,11 +57,13 @@ def _is_path_like(text: str) -> bool:
 
 
 def open_source(source: Any, settings: Settings, output: Folder) -> Source:
-    paths, size = paths_of(source), settings.run.partition_size
+    paths = paths_of(source)
     request = request_of(settings.read, in_memory=paths is None)
     if paths is None:
+        check_flags(settings.read, ())
         request, rows = read_memory(source, request)
-        return Source(request, [], [], partial(spool, rows, request, size))
+        return Source(request, [], [], partial(spool, rows, request))
     found = find_files(paths, request, settings.run.storage_option, output.url)
+    check_flags(settings.read, {file.format for file in found.files})
     request, notes = check_files(found.files, request)
-    return Source(request, found.files, found.notes + notes, lambda _: plan_files(found.files, request, size))
+    return Source(request, found.files, found.notes + notes, lambda size, _: plan_files(found.files, request, size))

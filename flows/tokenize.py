@@ -24,7 +24,7 @@ from tokenmill.tasks.files import is_local, naming
 from tokenmill.tasks.read import spool
 from tokenmill.tasks.read.partition import Partition
 from tokenmill.tasks.read.records import too_many_bad_records
-from tokenmill.tasks.settings import Settings, changed_settings
+from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.shape.layout import Layout, layout_of, outputs_of
 from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.store.ledger import Ledger
@@ -33,6 +33,8 @@ from tokenmill.tasks.store.receipts import Receipt, total
 from tokenmill.tasks.store.shards import shard_name, write_empty_shard
 from tokenmill.tasks.tokenize import COUNTS, Job, tokenize_partition
 from tokenmill.tasks.units import plural
+
+UNSPLIT_RECORDS = 100  # a partition with fewer is large because its records are
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,12 @@ def planned(
         if not run.prune:
             ledger.check_inputs(opened.paths)
         remote = opened.is_remote or not is_local(folder.url)
-        needs = needs_of(reference_bytes=facts.reference_bytes, compiled=facts.engine == "compiled", remote=remote)
+        needs = needs_of(
+            reference_bytes=facts.reference_bytes,
+            compiled=facts.engine == "compiled",
+            remote=remote,
+            files=len(opened.files),
+        )
         with Cluster(run, client, needs, scratch, progress.say) as cluster:
             yield Plan(settings, recorded, opened, facts, layout, ledger, cluster, scratch, started)
 
@@ -91,10 +98,10 @@ def tokenize(plan: Plan, progress: Progress) -> None:
     if plan.tokenizer.engine_reason:
         progress.say(f"Using the reference engine: {plan.tokenizer.engine_reason}.")
     progress.begin("Surveying", None if source.request.settings.limit else source.size)
-    partitions, labels = survey(plan.cluster, source.request, source.partitions(ledger.folder), most_bad, progress)
+    partitions: Iterable[Partition] = source.partitions(plan.settings.run.partition_size, ledger.folder)
+    partitions, labels = survey(plan.cluster, source.request, partitions, most_bad, progress)
     size = sum(partition.size for partition in partitions) if isinstance(partitions, list) else source.size
-    settings = repr(changed_settings(plan.settings.recorded()))
-    job = Job(source.request, plan.tokenizer, plan.layout, labels, ledger.folder, most_bad, settings)
+    job = Job(source.request, plan.tokenizer, plan.layout, labels, ledger.folder, plan.settings)
 
     progress.begin("Tokenizing", size)
     files = {f"{TOKENIZER}/{name}": (plan.scratch / name).read_bytes() for name in (TOKENIZER_FILE, CONFIG_FILE)}
@@ -114,7 +121,7 @@ def tokenize(plan: Plan, progress: Progress) -> None:
         "memory_bytes": plan.cluster.budget and plan.cluster.budget.ceiling,
         "peak_memory_bytes": progress.meter.peak,
         "seconds": round(time.monotonic() - plan.started, 2),
-        "warnings": [*source.notes, *_warnings(manifest["totals"], ledger.folder)],
+        "warnings": [*source.notes, *_warnings(manifest["totals"], ledger.folder), *_unsplit(plan, receipts)],
     }
     ledger.complete(manifest, run)
 
@@ -122,15 +129,15 @@ def tokenize(plan: Plan, progress: Progress) -> None:
 def _run(plan: Plan, job: Job, partitions: Iterable[Partition], progress: Progress) -> tuple[list[Receipt], int]:
     """Every partition's receipt in order, and how many of them an earlier run wrote."""
     receipts: dict[int, Receipt] = {}
-    reused = bad = 0
+    reused, bad, most_bad = 0, 0, plan.settings.run.max_bad_records
 
     def accept(partition: Partition, receipt: Receipt) -> None:
         nonlocal bad
         receipts[partition.index] = receipt
         if (file := partition.pieces[0].file).format == spool.FORMAT:
             job.folder.remove(file.name)
-        if (bad := bad + len(receipt["bad_records"])) > job.most_bad_records:
-            raise too_many_bad_records(job.most_bad_records, receipt["bad_records"][-1])
+        if (bad := bad + len(receipt["bad_records"])) > most_bad:
+            raise too_many_bad_records(most_bad, receipt["bad_records"][-1])
 
     def missing() -> Iterator[Partition]:
         nonlocal reused
@@ -150,6 +157,7 @@ def _run(plan: Plan, job: Job, partitions: Iterable[Partition], progress: Progre
 
 def _manifest(plan: Plan, job: Job, receipts: list[Receipt], shards: list[dict[str, Any]]) -> dict[str, Any]:
     return {
+        "kind": "tokenize",
         "versions": {name: version(name) for name in ("tokenmill", "tokenizers", "pyarrow")},
         "settings": plan.recorded,
         "pad_id": plan.tokenizer.pad_id,
@@ -181,3 +189,19 @@ def _warnings(totals: dict[str, Any], folder: Folder) -> Iterator[str]:
         yield f"Skipped {plural(count, 'bad record')}, listed in {folder}/{SKIPPED}."
     if not totals["rows"]:
         yield f"The dataset has no rows, from {plural(totals['records'], 'record')}."
+
+
+def _unsplit(plan: Plan, receipts: list[Receipt]) -> Iterator[str]:
+    """Warn of a file that one worker had to read while others had nothing to do."""
+    largest = max(receipts, key=lambda receipt: receipt["input_bytes"], default=None)
+    if (
+        not largest
+        or not plan.source.files
+        or len(largest["inputs"]) > 1
+        or largest["counts"]["records"] < UNSPLIT_RECORDS
+    ):
+        return
+    size, whole = largest["input_bytes"], sum(receipt["input_bytes"] for receipt in receipts)
+    if size > 2 * plan.settings.run.partition_size and size * max(plan.cluster.most_workers, 2) > whole:
+        [path] = largest["inputs"]
+        yield f"{path} could not be split, which limited the parallelism. Several smaller files would run faster."

@@ -29,9 +29,6 @@ class Tokens(NamedTuple):
     def lengths(self) -> Ints:
         return np.diff(self.offsets)
 
-    def to_lists(self) -> list[list[int]]:
-        return [self.ids[start:end].tolist() for start, end in zip(self.offsets[:-1], self.offsets[1:], strict=True)]
-
 
 def string_buffers(texts: pa.StringArray) -> tuple[Bytes, Ints]:
     """The UTF-8 bytes of an array with no nulls, and where in them each text starts. Nothing is copied."""
@@ -66,6 +63,8 @@ def cell_sizes(array: pa.Array) -> Ints:
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         ends = offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
         return np.diff(offsets_of(cell_sizes(array.flatten()))[ends]) + 4
+    if pa.types.is_primitive(kind):
+        return np.full(len(array), 8)
     return np.full(len(array), array.nbytes // max(len(array), 1) + 1)
 
 

@@ -1,7 +1,8 @@
 """The errors that users see. Each message names the place, the cause and the remedy."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class TokenmillError(Exception):
@@ -10,6 +11,21 @@ class TokenmillError(Exception):
 
 class InputError(TokenmillError, ValueError):
     """A wrong call or bad input, which a rerun will not cure. The command exits with 2."""
+
+
+@contextmanager
+def refusing(message: str) -> Iterator[None]:
+    """Turn a failure of `tokenizers` or transformers into bad input, with its cause at the {} in the message.
+
+    They raise nothing more specific than Exception, and a panic in Rust is not even that.
+    """
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")
+        raise InputError(message.replace("{}", cause)) from None
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -49,6 +49,8 @@ def naming(url: str) -> Iterator[None]:
     except Exception as error:
         # botocore's and aiohttp's errors pass through fsspec as they are.
         remote = not is_local(url) and type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
+        if isinstance(error, ValueError) and "range requests" in str(error):
+            raise InputError(f"{redacted(url)}: the server cannot send part of a file. Download it first.") from None
         if not isinstance(error, OSError) and not remote:
             raise
         cause = redacted(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")

@@ -43,11 +43,13 @@ def sample_partitions(job: Job, partitions: Sequence[Partition], scratch: Path, 
     with tempfile.TemporaryDirectory(dir=scratch) as output:
         for partition in partitions:
             try:
-                reader = RecordReader(partition, job.request, room, job.most_bad_records)
+                reader = RecordReader(partition, job.request, room, job.settings.run.max_bad_records)
                 next(reader.batches(), None)
                 started = time.perf_counter()
                 mill = Mill(job, encoder, replace(partition, limit=reader.records or None), room, lengths.append)
-                shards = write_shards(Folder(output), partition.index, job.schema, map(show, mill.rows()))
+                shards = write_shards(
+                    Folder(output), partition.index, job.schema, map(show, mill.rows()), job.shard_bytes
+                )
             except OutOfRoom as lack:
                 raise InputError(
                     f"The memory is too small to sample {lack.what} in {partition}. Raise --memory."

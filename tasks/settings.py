@@ -141,7 +141,7 @@ class ReadSettings(Group):
     keep: Words = setting((), "COLUMN", "A column to copy into each row. Repeatable.", repeatable=True)
     label: str | None = setting(None, "COLUMN", "A class or a score, written as the number `labels`.")
     limit: PositiveInt | None = setting(None, "N", "Read only the first N records.")
-    format: Literal["auto", "text", "jsonl", "csv", "tsv", "parquet", "sqlite"] = setting(
+    format: Literal["auto", "text", "jsonl", "csv", "tsv", "parquet", "arrow", "sqlite"] = setting(
         "auto", None, "The format of the files, where their names do not tell."
     )
     encoding: Codec = setting("utf-8", "NAME", "The encoding of files that have no byte order mark.")

@@ -1,9 +1,11 @@
 """One partition of `tokenize`: read, encode, shape and write, a bounded batch at a time."""
 
+import json
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, starmap
 
 import numpy as np
@@ -21,6 +23,7 @@ from tokenmill.tasks.read.records import PIECE, RecordReader, sequence_column
 from tokenmill.tasks.read.request import Request
 from tokenmill.tasks.read.typed import LABEL, POSITION, kept_column
 from tokenmill.tasks.room import Report, Room
+from tokenmill.tasks.settings import Settings, changed_settings
 from tokenmill.tasks.shape.layout import Layout
 from tokenmill.tasks.shape.rows import Shaper
 from tokenmill.tasks.store.folder import Folder
@@ -28,6 +31,8 @@ from tokenmill.tasks.store.manifest import TOKENIZER
 from tokenmill.tasks.store.receipts import Receipt, key_of, receipt_name
 from tokenmill.tasks.store.shards import write_shards
 from tokenmill.tasks.units import MiB
+
+OUTPUT_REVISION = 1  # raise it when a change alters any shard's bytes, so that a rerun does not mix old and new
 
 UNCUTTABLE = (
     f"the text runs for over {LONGEST_STRETCH_BYTES // MiB} MiB with no place where this tokenizer can safely cut it. "
@@ -47,8 +52,12 @@ class Job:
     layout: Layout
     labels: Labels | None
     folder: Folder
-    most_bad_records: int
-    settings: str  # those that decide the bytes
+    settings: Settings
+
+    @property
+    def shard_bytes(self) -> int:
+        """Only a file that cannot be split comes near this, and so its shards are of the same order as others."""
+        return 2 * self.settings.run.partition_size
 
     @property
     def schema(self) -> pa.Schema:
@@ -56,10 +65,17 @@ class Job:
         return pa.schema([*self.layout.fields, *label, *self.request.kept])
 
     def key_of(self, partition: Partition) -> str:
+        return key_of(partition, self._context)
+
+    @cached_property
+    def _context(self) -> str:
         # New input can change the kept types and the classes, and with them the rows of old input.
         types, classes = [str(field.type) for field in self.schema], self.labels and self.labels.classes
-        shape = ([tuple(slot) for slot in self.layout.template], self.layout.pad_id, self.tokenizer.split_special)
-        return key_of(partition, ascii((self.settings, self.tokenizer.digest, shape, types, classes)))
+        shape = (self.layout.template, self.layout.pad_id, self.tokenizer.split_special)
+        # What was done with no bad record in it is the same whether they would have been skipped or not.
+        settings = changed_settings(self.settings.recorded() | {"on_bad_record": "stop"})
+        versions = (OUTPUT_REVISION, pa.__version__)  # pyarrow's is in each shard
+        return json.dumps([versions, settings, self.tokenizer.digest, shape, types, classes], sort_keys=True)
 
 
 def tokenize_partition(job: Job, partition: Partition, room: Room, report: Report) -> Receipt:
@@ -69,7 +85,7 @@ def tokenize_partition(job: Job, partition: Partition, room: Room, report: Repor
         report(mill.reader.done_bytes, mill.counts["tokens"])
         return batch, tokens
 
-    shards = write_shards(job.folder, partition.index, job.schema, starmap(counted, mill.rows()))
+    shards = write_shards(job.folder, partition.index, job.schema, starmap(counted, mill.rows()), job.shard_bytes)
     receipt = Receipt(
         key=job.key_of(partition),
         inputs=[piece.file.path for piece in partition.pieces],
@@ -109,7 +125,7 @@ class Mill:
         see_lengths: Callable[[Ints], None] | None = None,
     ) -> None:
         self._job, self._encoder, self._room, self._see_lengths = job, encoder, room, see_lengths
-        self.reader = RecordReader(partition, job.request, room, job.most_bad_records)
+        self.reader = RecordReader(partition, job.request, room, job.settings.run.max_bad_records)
         self.shaper = Shaper(job.layout, room)
         self.counts = Counter[str]()
 

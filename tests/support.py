@@ -1,6 +1,7 @@
 """Tokenizers, texts and shortcuts that tests share."""
 
 import functools
+import itertools
 import json
 import os
 import pydoc_data.topics
@@ -85,6 +86,10 @@ def word_ids(start, end):
     return list(range(4 + start, 4 + end))
 
 
+def id_lists(tokens):
+    return [tokens.ids[start:end].tolist() for start, end in itertools.pairwise(tokens.offsets)]
+
+
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
@@ -119,7 +124,7 @@ def read(source, spool=None, room=UNLIMITED, **options):
     settings, folder = Settings.parse(options), Folder(str(spool or "/nowhere"))
     opened = open_source(source, settings, folder)
     result = SimpleNamespace(rows=[], records=0, skipped={}, bad=[], partitions=[], notes=opened.notes, batch_bytes=0)
-    for partition in opened.partitions(folder):
+    for partition in opened.partitions(settings.run.partition_size, folder):
         reader = RecordReader(partition, opened.request, room, settings.run.max_bad_records)
         for batch in reader.batches():
             result.rows += batch.to_pylist()

@@ -24,5 +24,16 @@ def cache_folder() -> Path:
     folder = Path(os.environ.get("TOKENMILL_CACHE") or home / "tokenmill") / name[:16]
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    # Kernels are code, so with no home to write to they go to a private folder and never a shared one.
-    return folder if os.access(folder, os.W_OK) else Path(tempfile.mkdtemp(prefix="tokenmill-"))
+    if not os.access(folder, os.W_OK):
+        folder = _private_folder() / name[:16]
+        folder.mkdir(exist_ok=True)
+    return folder
+
+
+def _private_folder() -> Path:
+    """One that all of this user's processes find. Kernels are code, so nobody else may write to it."""
+    folder = Path(tempfile.gettempdir()) / f"tokenmill-cache-{os.getuid()}"
+    folder.mkdir(0o700, exist_ok=True)
+    status = folder.lstat()
+    is_ours = status.st_uid == os.getuid() and not status.st_mode & 0o022
+    return folder if is_ours else Path(tempfile.mkdtemp(prefix="tokenmill-cache-"))

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 from tokenizers import Tokenizer
 
-from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.errors import InputError, refusing
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 CARRIED_OVER = ("model_input_names", "model_max_length", "chat_template", "split_special_tokens")
@@ -23,10 +23,9 @@ def save_object(tokenizer: Any, folder: Path) -> None:
             f"The tokenizer is a {type(tokenizer).__name__}, which has no `tokenizers` backend. "
             "Pass a fast tokenizer or a tokenizers.Tokenizer, or convert this one to a tokenizer.json."
         )
-    try:
-        (folder / TOKENIZER_FILE).write_text(backend.to_str(), encoding="utf-8")
-    except Exception as error:  # the library raises nothing more specific
-        raise InputError(f"The tokenizer cannot be sent to workers: {error}. Use only built-in steps.") from None
+    with refusing("The tokenizer cannot be sent to workers: {}. Use only built-in steps."):
+        saved = backend.to_str()
+    (folder / TOKENIZER_FILE).write_text(saved, encoding="utf-8")
     roles = {
         role: str(token)
         for role, token in getattr(tokenizer, "special_tokens_map", {}).items()
@@ -44,10 +43,8 @@ def save_named(name: str, folder: Path) -> None:
     """Save the tokenizer of a Hub name, a folder or a file. transformers keeps hundreds of MB after this."""
     path = Path(name).expanduser()
     if path.is_file():
-        try:
+        with refusing(f"--tokenizer {name}: not a tokenizer.json that we can read ({{}}). {REMEDY}"):
             tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:
-            raise InputError(f"--tokenizer {name}: not a tokenizer.json that we can read ({error}). {REMEDY}") from None
     elif path.is_dir() or not (name.endswith(".json") or name.startswith((".", "/", "~"))):
         tokenizer = _auto_tokenizer(str(path) if path.is_dir() else name)
     else:
@@ -59,11 +56,8 @@ def _auto_tokenizer(name: str) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer
 
-    try:
+    with refusing(f"--tokenizer {name}: it could not be loaded ({{}}). {REMEDY}"):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # the Hub, the network and each model's loader raise their own
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")
-        raise InputError(f"--tokenizer {name}: it could not be loaded ({cause}). {REMEDY}") from None
     # From a folder with a model's config and no vocabulary, transformers makes a tokenizer that knows no word.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"--tokenizer {name}: it holds no vocabulary. {REMEDY}")

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, models
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, offsets_of
 from tokenmill.tasks.encode.config import Config
-from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.errors import refusing
 
 EMPTY_MODEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
 
@@ -36,11 +36,7 @@ class ReferenceEngine:
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
         buffer = data.tobytes()
         texts = [buffer[start:end].decode() for start, end in pairwise(offsets.tolist())]
-        try:
+        with refusing("The tokenizer cannot encode this corpus: {}. Check that its model has an unknown token."):
             encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        except Exception as error:  # the library raises nothing more specific
-            raise InputError(
-                f"The tokenizer cannot encode this corpus: {error}. Give its model an unknown token."
-            ) from None
         ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.uint32)
         return Tokens(ids, offsets_of([len(encoding) for encoding in encodings]))

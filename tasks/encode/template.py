@@ -6,6 +6,7 @@ import orjson
 from tokenizers import Tokenizer
 
 from tokenmill.tasks.encode.config import Config
+from tokenmill.tasks.errors import refusing
 
 
 class Slot(NamedTuple):
@@ -23,7 +24,8 @@ STAND_INS = {"a": 2**31 - 2, "b": 2**31 - 1}
 def template_of(config: Config, *, pair: bool, special_tokens: bool) -> Template:
     model = {"type": "WordLevel", "vocab": STAND_INS, "unk_token": "a"}
     probe = Tokenizer.from_buffer(orjson.dumps({"model": model, "post_processor": config["post_processor"]}))
-    encoding = probe.encode("a", "b" if pair else None, add_special_tokens=special_tokens)
+    with refusing("The tokenizer's post-processor fails: {}. Check the special tokens in its template."):
+        encoding = probe.encode("a", "b" if pair else None, add_special_tokens=special_tokens)
     sequences = {token_id: index for index, token_id in enumerate(STAND_INS.values())}
     return tuple(
         Slot(sequences[token_id], 0, type_id) if token_id in sequences else Slot(None, token_id, type_id)

@@ -18,6 +18,8 @@ Faults = dict[int, str]
 NOT_UNICODE = "is not valid UTF-8. Name the file's encoding with --encoding, or mend the record"
 HALF_A_PAIR = "holds half of a surrogate pair, which is no character. Mend the record"
 
+LIST_DEPTH = 4  # deeper lists are kept as JSON text
+
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
 _REFUSALS = (pa.ArrowException, UnicodeError, OverflowError)
@@ -36,14 +38,14 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def type_of(values: Iterable[Any]) -> pa.DataType:
+def type_of(values: Iterable[Any], depth: int = 0) -> pa.DataType:
     """The type for a column of Python values. Objects and mixed values are kept as JSON text, which loses nothing."""
     values = [value for value in values if value is not None]
     kinds = {type(value) for value in values}
     if not kinds:
         return pa.null()
-    if kinds == {list}:
-        items = type_of(item for value in values for item in value)
+    if kinds == {list} and depth < LIST_DEPTH:
+        items = type_of((item for value in values for item in value), depth + 1)
         return pa.list_(pa.string() if items == pa.null() else items)
     if kinds == {int, float}:
         return pa.float64()
@@ -70,7 +72,8 @@ def _convert(name: str, cells: Cells, kind: pa.DataType, convert: Callable[[Any]
             if kind == pa.string():  # Arrow checks strings, but would round 1.5 to fit an integer
                 return pa.array(cells, kind)
         elif plain_type(cells.type) == kind or (kind == pa.string() and cells.type in _STRINGS):
-            array = cells.cast(kind)
+            # A slice of a large array may lie past where 32-bit offsets reach, so it is copied to the start.
+            array = (cells if cells.type == kind else pa.concat_arrays([cells])).cast(kind)
             array.validate(full=True)  # Parquet readers let invalid UTF-8 through
             return array
     values = []
@@ -84,7 +87,7 @@ def _convert(name: str, cells: Cells, kind: pa.DataType, convert: Callable[[Any]
 
 
 def _to_python(array: pa.Array) -> list[Any]:
-    values: list[Any] = (array.cast(pa.binary()) if plain_type(array.type) == pa.string() else array).to_pylist()
+    values: list[Any] = (array.cast(pa.large_binary()) if plain_type(array.type) == pa.string() else array).to_pylist()
     return values
 
 

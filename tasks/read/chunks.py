@@ -113,6 +113,11 @@ def _decompressed(file: File, handle: IO[bytes], size: int) -> Iterator[bytes]:
             while data := stream.read(size):
                 yield data
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if "too much memory" in str(error):
+            raise InputError(
+                f"{file.path} was compressed with a window of over 128 MiB, which would take that much of a worker. "
+                "Pipe it through: zstd -dc --long=31 | zstd"
+            ) from None
         raise InputError(
             f"{file.path}, byte {handle.tell():,}: the {compression} stream is cut off or damaged ({error}). "
             "Fetch the file again, or leave it out."

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +16,10 @@ from tokenmill.tasks.units import plural
 
 Info = Mapping[str, Any]
 
+STAMP_KEYS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "created")
+PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog|citation)\b.*", re.IGNORECASE)
+SAVED_DATASET_FILES = ("dataset_info.json", "state.json")
+
 
 @dataclass(frozen=True)
 class Found:
@@ -26,7 +30,7 @@ class Found:
     def notes(self) -> list[str]:
         if not self.left_out:
             return []
-        kinds = "hidden, starting with _, or of no known format"
+        kinds = "hidden, starting with _, of no known format, or a README or the like"
         return [f"Left out {plural(len(self.left_out), 'file')} ({kinds}): {listing(self.left_out, 5)}."]
 
 
@@ -40,7 +44,11 @@ def find_files(inputs: Sequence[str], request: Request, options: Mapping[str, An
         if not found.files:
             cause = " ".join(found.notes) or "No file is there."
             raise InputError(f"{redacted(url)}: nothing to read. {cause} Check the path, or name the --format.")
-        files |= {file.path: file for file in found.files}
+        for file in found.files:
+            if files.setdefault(file.path, file).url != file.url:
+                raise InputError(
+                    f"Several inputs are {file.path} but for their credentials or query. Download them first."
+                )
         left_out += found.left_out
     return Found(list(files.values()), left_out)
 
@@ -50,7 +58,10 @@ def _find(url: str, request: Request, options: Mapping[str, Any], output: str) -
     chosen = None if request.settings.format == "auto" else request.settings.format
 
     def file_at(name: str, file_url: str, info: Info, format: str) -> File:
-        return File(redacted(file_url), name, info["size"], _stamp(file_url, info), format, file_url, options)
+        shown = redacted(file_url).encode(errors="backslashreplace").decode()  # a name need not be UTF-8
+        if info["size"] is None:
+            raise InputError(f"{shown}: the server does not tell its size. Download it first.")
+        return File(shown, name, info["size"], _stamp(file_url, info), format, file_url, options)
 
     if is_local(url) and os.path.exists(url) and not (os.path.isfile(url) or os.path.isdir(url)):
         raise InputError(f"{url} is a pipe or a device, which workers cannot share. Write it to a file first.")
@@ -66,19 +77,32 @@ def _find(url: str, request: Request, options: Mapping[str, Any], output: str) -
     root = path[: pattern.start()].rstrip("/") if pattern else path
     root_url = url[: len(url) - len(path) + len(root)]
     files, left_out = [], []
-    for found, info in sorted(_walk(system, path, is_local(url), bool(pattern))):
+    walked = dict(_walk(system, path, is_local(url), bool(pattern)))
+    for found, info in sorted(walked.items()):
         name = found[len(root) :].lstrip("/")
         file_url = f"{root_url}/{name}"
-        if file_url.startswith(f"{output}/"):
+        if file_url.startswith(f"{output}/") or _is_bookkeeping(found, walked):
             continue
         # Whoever spells a hidden name in a glob means it.
-        hidden = any(part[:1] in "._" and f"/{part[0]}" not in f"/{path[len(root) :]}" for part in name.split("/"))
+        hidden = any(
+            part.startswith((".", "_")) and f"/{part[0]}" not in f"/{path[len(root) :]}" for part in name.split("/")
+        )
         format = chosen or format_by_name(name)
         if format and not hidden:
             files.append(file_at(name, file_url, info, format))
         else:
             left_out.append(name)
-    return Found(files, left_out)
+    papers = {file.name for file in files if file.format == "text" and PAPERWORK.fullmatch(os.path.basename(file.name))}
+    if all(file.format == "text" for file in files):
+        papers = set()  # among other text, a README may well be part of the corpus
+    return Found([file for file in files if file.name not in papers], left_out + sorted(papers))
+
+
+def _is_bookkeeping(path: str, paths: Container[str]) -> bool:
+    """What `datasets` keeps beside the rows that it saves. Its cache files would repeat them."""
+    folder, _, name = path.rpartition("/")
+    is_saved = all(f"{folder}/{mark}" in paths for mark in SAVED_DATASET_FILES)
+    return name == "dataset_dict.json" or (is_saved and (name in SAVED_DATASET_FILES or name.startswith("cache-")))
 
 
 def _walk(system: Any, path: str, local: bool, is_glob: bool) -> Iterator[tuple[str, Info]]:
@@ -115,12 +139,13 @@ def _walk_local(folder: str, parents: frozenset[str]) -> Iterator[tuple[str, Inf
 def _local_info(path: str) -> Info:
     with naming(path):
         status = os.stat(path)
-    return {"size": status.st_size, "mtime": status.st_mtime_ns}
+    return {"size": status.st_size, "mtime": str(status.st_mtime_ns)}
 
 
 def _stamp(url: str, info: Info) -> str:
     """Not ctime or the inode: mounting a volume anew changes those, and a rerun would redo everything."""
-    stamp = str(next((info[key] for key in ("ETag", "etag", "mtime", "LastModified", "created") if key in info), ""))
+    # A file whose server gives no stamp may have changed each time.
+    stamp = str(next((info[key] for key in STAMP_KEYS if key in info), None) or os.urandom(8).hex())
     if is_local(url):
         with suppress(OSError):  # SQLite commits to its log and leaves the database file as it is
             log = os.stat(f"{url}-wal")

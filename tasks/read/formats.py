@@ -2,7 +2,7 @@
 
 import os
 
-from tokenmill.tasks.read import csv, jsonl, parquet, sqlite, text
+from tokenmill.tasks.read import arrow, csv, jsonl, parquet, sqlite, text
 from tokenmill.tasks.read.partition import Format
 
 FORMATS: dict[str, Format] = {
@@ -11,6 +11,7 @@ FORMATS: dict[str, Format] = {
     "csv": csv,
     "tsv": csv,
     "parquet": parquet,
+    "arrow": arrow,
     "sqlite": sqlite,
 }
 SUFFIXES = {
@@ -19,9 +20,10 @@ SUFFIXES = {
     "csv": (".csv",),
     "tsv": (".tsv", ".tab"),
     "parquet": (".parquet", ".pq"),
+    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
     "sqlite": (".sqlite", ".sqlite3", ".db"),
 }
-MAGIC = {"parquet": b"PAR1", "sqlite": b"SQLite format 3\0", "jsonl": b'{"'}
+MAGIC = {"parquet": b"PAR1", "arrow": b"ARROW1", "sqlite": b"SQLite format 3\0", "jsonl": b'{"'}
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 

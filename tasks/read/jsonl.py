@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +16,7 @@ from tokenmill.tasks.read.cells import NOT_UNICODE, type_of
 from tokenmill.tasks.read.chunks import chunks_of, locate, peek
 from tokenmill.tasks.read.frames import Frame, frames_of, line_ends, split_by_scanning, split_by_seeking
 from tokenmill.tasks.read.objects import field_of, fields_of
-from tokenmill.tasks.read.partition import BLANK, SAMPLE_ROWS, Head, Piece, Rows
+from tokenmill.tasks.read.partition import BLANK, SAMPLE_BYTES, SAMPLE_ROWS, Head, Piece, Rows
 from tokenmill.tasks.read.request import Request
 from tokenmill.tasks.room import OutOfRoom, Room
 
@@ -69,13 +69,14 @@ def head(file: File, request: Request) -> Head:
     values: dict[str, list[Any]] = {}
     count = 0
     with suppress(OutOfRoom):  # a long record is for a worker to read
-        for objects, _ in _objects_of(Piece(file, file.size), request, Room(0)):
+        for objects, frame in _objects_of(Piece(file, file.size), request, Room(0)):
             for record in objects[: SAMPLE_ROWS - count]:
                 for name, value in fields_of(record):
                     values.setdefault(name, []).append(value)
-            if (count := count + len(objects)) >= SAMPLE_ROWS:
+            count += len(objects)
+            if count >= SAMPLE_ROWS or frame.positions.max(initial=0) >= SAMPLE_BYTES:
                 break
-    return Head({name: type_of(cells) for name, cells in values.items()} or None)
+    return Head({name: type_of(cells) for name, cells in values.items()} or None, is_sparse=True)
 
 
 def split(file: File, request: Request, size: int) -> Iterator[Piece]:
@@ -85,20 +86,20 @@ def split(file: File, request: Request, size: int) -> Iterator[Piece]:
 
 
 def read(piece: Piece, request: Request, room: Room) -> Iterator[Rows]:
+    @cache
+    def check_names() -> None:
+        if there := head(piece.file, request).columns:
+            request.require_columns(piece.file.path, [*there, *request.only_kept])
+
     def rows(parsed: tuple[list[dict[str, Any]], Frame]) -> Rows:
         objects, frame = parsed
         columns = {
             name: [field_of(record, name) for record in objects] if "." in name else [r.get(name) for r in objects]
             for name in request.columns
         }
-        has_no_text = all(cell is None for name in request.text_columns for cell in columns[name])
-        # A record may lack a field. If the whole start of a file lacks all the texts, they are misnamed.
-        if (
-            has_no_text
-            and (there := head(piece.file, request).columns)
-            and there.keys().isdisjoint(request.text_columns)
-        ):
-            request.require_columns(piece.file.path, there)
+        # A record may lack a field. If the whole start of a file lacks it, it is misnamed.
+        if any(all(cell is None for cell in cells) for cells in columns.values()):
+            check_names()
         return Rows(columns, frame.positions, frame.done_bytes, frame.faults)
 
     return map(rows, _objects_of(piece, request, room))
@@ -123,7 +124,9 @@ def _is_past_array(piece: Piece, request: Request) -> bool:
 def _loads(record: bytes) -> Any:
     try:
         return orjson.loads(record)
-    except orjson.JSONDecodeError:
+    except orjson.JSONDecodeError as error:
+        if "depth" in error.msg:
+            raise RecursionError from None
         # Python's own parser also takes NaN, and half a surrogate pair in a field that nobody asked for.
         return json.loads(record.decode())
 
@@ -134,7 +137,7 @@ def _cause(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"the record is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1}). Mend it"
     if isinstance(error, RecursionError):
-        return "the record is nested more than 1,000 levels deep. Flatten it"
+        return "the record is nested more than 1,024 levels deep. Flatten it"
     return f"the record is not valid JSON ({error}). Mend it"
 
 

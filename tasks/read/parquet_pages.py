@@ -6,6 +6,7 @@ from tokenmill.tasks import thrift
 from tokenmill.tasks.units import KiB, MiB
 
 SMALL_CHUNK_BYTES = 16 * MiB  # fits whatever its pages are, so its headers are not worth the reads
+TINY_CHUNK_BYTES = 256 * KiB
 HEADER_BYTES = 64 * KiB
 
 # Field numbers in parquet.thrift. The header of each kind of page starts with its count of values.
@@ -21,7 +22,9 @@ class PageCosts(NamedTuple):
 def page_costs(handle: IO[bytes], chunk: Any) -> PageCosts:
     size = chunk.total_uncompressed_size
     whole = PageCosts(size, 3 * size, size // max(chunk.num_values, 1))
-    if size <= SMALL_CHUNK_BYTES:
+    is_small = size <= SMALL_CHUNK_BYTES
+    # A dictionary can hold one long text that a thousand rows repeat.
+    if is_small and (size <= TINY_CHUNK_BYTES or not chunk.has_dictionary_page):
         return whole
     at = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
     end, resume = at + chunk.total_compressed_size, handle.tell()
@@ -36,6 +39,8 @@ def page_costs(handle: IO[bytes], chunk: Any) -> PageCosts:
             row = max(row, size // max(kind[VALUE_COUNT], 1))
             if DICTIONARY_HEADER in header:
                 dictionary = size  # pyarrow keeps a copy until the column ends
+            if is_small:
+                return whole._replace(row_bytes=max(row, whole.row_bytes))
             at += length + max(stored, 0)
     except (LookupError, TypeError, RecursionError):
         return whole  # pyarrow will say what is wrong with it, if anything is

@@ -14,13 +14,13 @@ from tokenmill.tasks.units import MiB
 
 BATCH_BYTES = 1 * MiB
 BATCH_ROWS = 16_384  # a row costs some 200 bytes of Python objects, however short its text
-SAMPLE_ROWS = 1000
+SAMPLE_ROWS, SAMPLE_BYTES = 1000, 4 * MiB
 
 LONGEST_RECORD_BYTES = 256 * MiB
 TOO_LONG = f"the record is over the limit of {LONGEST_RECORD_BYTES // MiB} MiB. Split it into smaller records"
 BLANK = "blank"  # as a fault: a line that is no record, and counts as empty
 
-Cells: TypeAlias = list[Any] | pa.Array
+Cells: TypeAlias = list[Any] | pa.Array | pa.ChunkedArray
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ class Rows:
     positions: Ints
     done_bytes: int  # of the piece, so far
     faults: Mapping[int, str] = field(default_factory=dict)  # row -> the cause and the remedy
+    unit: str = "byte"  # of the positions
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Head:
 
     columns: Mapping[str, pa.DataType] | None  # None if it has no record to tell by
     notes: tuple[str, ...] = ()
+    is_sparse: bool = False  # a record may lack a field, so a kept one need not be in every file
 
 
 class Format(Protocol):
@@ -82,5 +84,5 @@ class Format(Protocol):
 
 
 def locate_rows(piece: Piece, request: Request, positions: Sequence[int]) -> list[str]:
-    """For formats whose positions count rows from 0."""
-    return [f"row {position + 1}" for position in positions]
+    """For formats whose positions count rows from 1."""
+    return [f"row {position}" for position in positions]

@@ -1,20 +1,29 @@
 """Plan files into partitions. The plan follows from the files and the settings alone."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
 
+from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.files import File
 from tokenmill.tasks.read.formats import FORMATS
 from tokenmill.tasks.read.partition import Partition, Piece
 from tokenmill.tasks.read.request import SOURCE, Request
+from tokenmill.tasks.settings import ReadSettings, flag_of
 
 CHECKED_FILES = 100  # before work starts; the others are checked as they are read
 # A small corpus has a partition for each file, so that a new or changed file leaves the others' shards alone.
 UNGROUPED_FILES = 100
 FILES_IN_A_GROUP = 2000  # on average, however small they are
+FORMAT_FLAGS = {
+    "split_by": ("text",),
+    "delimiter": ("csv", "tsv"),
+    "no_quotes": ("csv", "tsv"),
+    "table": ("sqlite",),
+    "query": ("sqlite",),
+}
 
 
 def check_files(files: Sequence[File], request: Request) -> tuple[Request, list[str]]:
@@ -24,9 +33,20 @@ def check_files(files: Sequence[File], request: Request) -> tuple[Request, list[
         head = FORMATS[file.format].head(file, request)
         notes += head.notes
         if head.columns is not None:
-            request.require_columns(file.path, head.columns)
+            request.require_columns(file.path, [*head.columns, *(request.only_kept if head.is_sparse else ())])
             heads.append(head.columns)
+    if heads:
+        request.require_columns(files[0].path, dict.fromkeys(name for columns in heads for name in columns))
     return with_kept_types(request, heads), notes
+
+
+def check_flags(settings: ReadSettings, formats: Collection[str]) -> None:
+    """A flag that no input can obey, such as a query on Parquet, would be ignored in silence."""
+    for name, wanted in FORMAT_FLAGS.items():
+        if getattr(settings, name) != ReadSettings.model_fields[name].default and not set(wanted) & set(formats):
+            raise InputError(
+                f"{flag_of(name)} is for {wanted[0]} files, and no input is one. Drop it, or pass --format."
+            )
 
 
 def with_kept_types(request: Request, heads: Sequence[Mapping[str, pa.DataType]]) -> Request:

@@ -73,6 +73,14 @@ class Request:
         names = [*self.text_columns, *self.settings.keep, self.settings.label]
         return [name for name in dict.fromkeys(names) if name is not None and name != SOURCE]
 
+    @cached_property
+    def only_kept(self) -> list[str]:
+        return [name for name in self.columns if name not in (*self.text_columns, self.settings.label)]
+
+    def reads(self, column: str) -> bool:
+        """Whether a column, or a field nested in it, is wanted."""
+        return any(f"{name}.".startswith(f"{column}.") for name in self.columns)
+
     def require_columns(self, place: str, there: Collection[str], hint: str = "") -> None:
         for name in self.columns:
             if name not in there:
@@ -94,4 +102,7 @@ def request_of(settings: ReadSettings, *, in_memory: bool) -> Request:
     pair = None if settings.text_pair is None else parse_text("--text-pair", settings.text_pair)
     # Rows of data in memory, or of several texts, usually have to stay in line with labels kept elsewhere.
     on_empty = settings.on_empty or ("keep" if in_memory or len(texts) > 1 else "skip")
-    return Request(settings, texts, pair, skip_empty=on_empty == "skip")
+    request = Request(settings, texts, pair, skip_empty=on_empty == "skip")
+    if SOURCE in (*request.text_columns, settings.label):
+        raise InputError(f"{SOURCE} stands for each record's file and position, and goes only with --keep.")
+    return request

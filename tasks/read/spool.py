@@ -5,8 +5,8 @@ So a partition stays a small descriptor, the driver holds one batch at a time, a
 
 import hashlib
 from collections.abc import Iterator
-from itertools import count
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.files import File, naming
@@ -24,20 +24,23 @@ COST = 3  # the batch, and its texts once more if they are joined or filtered
 def spool(rows: Iterator[Rows], request: Request, size: int, folder: Folder) -> Iterator[Partition]:
     """Each partition is written when it is asked for, and stamped with a hash of its content."""
     batches = (typed(run, request, MEMORY) for run in rows)
-    batch = next(batches, None)
-    for index in count():
-        if batch is None:
-            return
-        name, digest, written = folder.temporary_name(), hashlib.sha256(), 0
+    for index, first in enumerate(batches):
+        name, digest, written, failure = folder.temporary_name(), hashlib.sha256(), 0, None
         with folder.writing(name) as sink:
-            while batch is not None and written < size:
+            batch: pa.RecordBatch | None = first
+            while batch is not None:
                 # Taking every row drops whatever else lies in the buffers of a slice.
-                for part in (batch.schema.serialize(), batch.take(pa.array(range(len(batch)))).serialize()):
+                for part in (batch.schema.serialize(), batch.take(np.arange(len(batch))).serialize()):
                     sink.write(len(part).to_bytes(8, "little"))
                     sink.write(part)
                     digest.update(part)
                     written += 8 + len(part)
-                batch = next(batches, None)
+                try:
+                    batch = next(batches, None) if written < size else None
+                except OSError as error:  # from the caller's generator, and not to be taken for a fault of this file
+                    batch, failure = None, error
+        if failure:
+            raise failure
         file = File(MEMORY, name, written, digest.hexdigest(), FORMAT, folder.url_of(name), folder.options)
         yield Partition(index, (Piece(file, written),))
 

@@ -164,14 +164,15 @@ def read(piece: Piece, request: Request, room: Room) -> Iterator[Rows]:
         columns = _wanted(piece.file, request, relation) + (relation.keys if relation.has_rowid else [])
         db.text_factory = bytes  # Arrow checks the UTF-8, cell by cell
         held: list[Key] = []
+        unit = "rowid" if relation.has_rowid else "row"
         count = done = size = 0
 
         def release() -> Rows:
             cells = [list(column) for column in zip(*held, strict=True)]
-            numbers = np.arange(count - len(held), count) + piece.start
+            numbers = np.arange(count - len(held), count) + piece.start + 1
             held.clear()
             positions = np.array(cells.pop()) if relation.has_rowid else numbers
-            return Rows(dict(zip(request.columns, cells, strict=True)), positions, min(done, piece.size))
+            return Rows(dict(zip(request.columns, cells, strict=True)), positions, min(done, piece.size), {}, unit)
 
         try:
             for row in db.execute(*relation.select(columns, *piece.keys)):

@@ -21,7 +21,7 @@ def typed(rows: Rows, request: Request, path: str) -> pa.RecordBatch:
     faults = dict(rows.faults)
     columns = {text_column(name): as_text(name, rows.columns[name], faults) for name in request.text_columns}
     for name, kind in request.kept:
-        cells = [f"{path}:{at}" for at in rows.positions.tolist()] if name == SOURCE else rows.columns[name]
+        cells = [f"{path}:{rows.unit} {at}" for at in rows.positions.tolist()] if name == SOURCE else rows.columns[name]
         columns[kept_column(name)] = as_kept(name, cells, kind, faults)
     if label := request.settings.label:
         columns[LABEL] = as_text(label, rows.columns[label], faults)

@@ -53,15 +53,18 @@ class Ledger:
             )
         self._saved = None if overwrite else read_versioned(folder, SETTINGS)
         self._receipts = read_receipts(folder) if self._saved else {}
+        if not self._receipts and MANIFEST.rpartition("/")[2] not in folder.list(HIDDEN):
+            self._saved = None  # that run finished nothing, so its settings bind nobody
         self._shards = shards_in(folder)
         self._names = _by_checksum(self._shards)
 
     def check_settings(self, settings: Mapping[str, Any]) -> None:
+        """A run that stopped at a bad record may go on by skipping it. Nothing else may change."""
         saved = Settings.parse({}).recorded() | self._saved["settings"] if self._saved else settings
         changes = [
             f"\n  {flag_of(name)}: was {format_setting(saved.get(name))}, now {format_setting(value)}"
             for name, value in settings.items()
-            if _compared(saved.get(name)) != _compared(value)
+            if _compared(saved.get(name)) != _compared(value) and (name, value) != ("on_bad_record", "skip")
         ]
         if changes:
             raise InputError(
@@ -89,7 +92,7 @@ class Ledger:
             self._shards, self._names = {}, {}
         for name, data in files.items():
             self.folder.write(name, data)
-        write_versioned(self.folder, SETTINGS, {"settings": settings, "input_bytes": input_bytes})
+        write_versioned(self.folder, SETTINGS, {"kind": "tokenize", "settings": settings, "input_bytes": input_bytes})
 
     def reopen(self) -> None:
         """Call before the first change to the shards."""

@@ -1,6 +1,7 @@
 """A receipt records that a partition is done, and what came of it. It is written after the partition's shards."""
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
@@ -29,7 +30,7 @@ def receipt_name(key: str) -> str:
 def key_of(partition: Partition, context: str) -> str:
     """What a partition's output depends on, beside the dataset's settings. Its place in the input is not part."""
     pieces = [(p.file.path, p.file.size, p.file.stamp, p.start, p.end, p.keys) for p in partition.pieces]
-    return hashlib.sha256(ascii((pieces, partition.limit, context)).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps([pieces, partition.limit, context], default=bytes.hex).encode()).hexdigest()[:32]
 
 
 def total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:

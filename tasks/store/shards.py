@@ -18,7 +18,6 @@ from tokenmill.tasks.store.long_row import long_columns, write_long_row
 from tokenmill.tasks.units import MiB
 
 ROW_GROUP_BYTES = 4 * MiB  # in memory; small, so that a loader can hold many at once
-SHARD_BYTES = 256 * MiB  # on disk
 
 SHARD_NAME = re.compile(r"part-\d{7,}-\d{5,}-([0-9a-f]{16})\.parquet")
 
@@ -35,13 +34,13 @@ def shard_name(partition: int, number: int, shard: Shard) -> str:
 
 
 def write_shards(
-    folder: Folder, partition: int, schema: pa.Schema, batches: Iterable[tuple[pa.RecordBatch, int]]
+    folder: Folder, partition: int, schema: pa.Schema, batches: Iterable[tuple[pa.RecordBatch, int]], shard_bytes: int
 ) -> list[Shard]:
-    """Each batch comes with its count of tokens. No rows give no shard."""
+    """Each batch comes with its count of tokens. A shard ends once it has `shard_bytes`. No rows give no shard."""
     with ExitStack() as stack:
         writer = _Writer(folder, partition, schema, stack)
         for batch, tokens in batches:
-            writer.add(batch, tokens)
+            writer.add(batch, tokens, shard_bytes)
             del batch  # it may be one long row, and the next may be another
         writer.finish()
     return writer.shards
@@ -79,7 +78,7 @@ class _Writer:
         self._held_bytes = self._rows = self._tokens = 0
         self.shards: list[Shard] = []
 
-    def add(self, batch: pa.RecordBatch, tokens: int) -> None:
+    def add(self, batch: pa.RecordBatch, tokens: int, shard_bytes: int) -> None:
         if len(batch) == 1 and long_columns(row := pa.Table.from_batches([batch], self._schema)):
             self.finish()
             sink, self._rows, self._tokens = self._new_sink(), 1, tokens
@@ -89,7 +88,7 @@ class _Writer:
         self._held.append(batch)
         self._held_bytes += batch.nbytes
         self._rows, self._tokens = self._rows + len(batch), self._tokens + tokens
-        if self._held_bytes >= ROW_GROUP_BYTES and self._write_group().size >= SHARD_BYTES:
+        if self._held_bytes >= ROW_GROUP_BYTES and self._write_group().size >= shard_bytes:
             self.finish()
 
     def begin(self) -> tuple[_Sink, pq.ParquetWriter]:

@@ -6,7 +6,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 import pytest
-from support import BERT, CASED_BERT, GPT2, MINILM, PROSE, ROBERTA, SMOL, T5, backend, tricky_texts
+from support import BERT, CASED_BERT, GPT2, MINILM, PROSE, ROBERTA, SMOL, T5, backend, id_lists, tricky_texts
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from tokenmill import TokenmillError
@@ -21,7 +21,7 @@ COVERED = [GPT2, ROBERTA, SMOL, BERT, CASED_BERT, MINILM]
 def assert_same_ids(reference, texts, split_special=False):
     encoder = Encoder(reference.to_str().encode(), "compiled", split_special=split_special)
     reference.encode_special_tokens = split_special
-    ours = encoder.encode(pa.array(texts, pa.string())).tokens.to_lists()
+    ours = id_lists(encoder.encode(pa.array(texts, pa.string())).tokens)
     for text, ids, theirs in zip(
         texts, ours, reference.encode_batch_fast(texts, add_special_tokens=False), strict=True
     ):

@@ -5,7 +5,7 @@ import functools
 import orjson
 import pyarrow as pa
 import pytest
-from support import BERT, GPT2, PROSE, ROBERTA, T5, XLMR, backend, tricky_texts
+from support import BERT, GPT2, PROSE, ROBERTA, T5, XLMR, backend, id_lists, tricky_texts
 from tokenizers import AddedToken, Regex, Tokenizer, models, trainers
 from tokenizers import normalizers as n
 from tokenizers import pre_tokenizers as p
@@ -52,7 +52,7 @@ def assert_pieces_change_nothing(name, texts, sizes, engine="reference"):
     encoder = Encoder(reference.to_str().encode(), engine)
     for size in sizes:
         encoder._cutter.piece_bytes = size
-        for text, ids, wanted in zip(texts, encoder.encode(pa.array(texts)).tokens.to_lists(), whole, strict=True):
+        for text, ids, wanted in zip(texts, id_lists(encoder.encode(pa.array(texts)).tokens), whole, strict=True):
             assert ids == wanted, (size, ascii(text[:500]))
 
 
@@ -92,7 +92,7 @@ def test_a_step_that_can_see_far_forbids_every_cut():
 def test_a_word_of_50_mb_is_refused_and_its_neighbours_are_not(engine):
     encoder = Encoder(backend(GPT2).to_str().encode(), engine)
     tokens, refused = encoder.encode(pa.array(["a", "x" * 50_000_000, "b"]))
-    assert (tokens.to_lists(), refused) == ([[64], [], [65]], [1])
+    assert (id_lists(tokens), refused) == ([[64], [], [65]], [1])
 
 
 def test_a_long_stretch_under_the_limit_asks_for_room():

@@ -1,5 +1,7 @@
 """Every way of naming a tokenizer, on real workers."""
 
+import json
+
 import pytest
 from support import BERT, EOS, GPT2, MINILM, PROSE, ROBERTA, T5, backend, hub, read_rows, tricky_texts, word_tokenizer
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -106,3 +108,11 @@ def test_a_tokenizer_that_cannot_work_is_refused(run, out, settings, message):
     with pytest.raises(InputError, match=message):
         run({"text": ["a"]}, **settings)
     assert not (out / ".tokenmill/manifest.json").exists()
+
+
+def test_a_tokenizer_that_makes_the_library_panic_is_refused(run, tmp_path):
+    config = json.loads(word_tokenizer("<s> $A").to_str())
+    config["post_processor"]["special_tokens"] = {}
+    (tmp_path / "broken.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="template"):
+        run({"text": ["a"]}, tokenizer=tmp_path / "broken.json")

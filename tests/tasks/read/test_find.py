@@ -89,3 +89,31 @@ def test_small_files_are_grouped_and_a_new_one_regroups_few(tmp_path):
     make(tmp_path, "1000a.txt")
     assert 120 < len(before) < 170
     assert len(before - groups()) <= 2
+
+
+def test_a_readme_is_data_only_among_other_text(tmp_path):
+    make(tmp_path, "README.md", "a.txt")
+    assert read(tmp_path).texts == ["README.md", "a.txt"]
+    (tmp_path / "b.jsonl").write_text('{"text": "b"}')
+    found = read(tmp_path)
+    assert (found.texts, "'README.md'" in found.notes[0]) == (["a.txt", "b"], True)
+
+
+@pytest.mark.parametrize("flag", [{"query": "SELECT 1"}, {"table": "t"}, {"split_by": "file"}, {"delimiter": ";"}])
+def test_a_flag_that_no_input_can_obey_is_refused(tmp_path, flag):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}')
+    with pytest.raises(InputError, match="no input is one"):
+        read(tmp_path, **flag)
+
+
+def test_a_kept_field_must_be_in_some_json_file_but_not_in_all(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}')
+    with pytest.raises(InputError, match="no column 'url'"):
+        read(tmp_path, keep="url")
+    (tmp_path / "b.jsonl").write_text('{"text": "b", "url": 1}')
+    assert read(tmp_path, keep="url").kept("url") == [None, 1]
+
+
+def test_a_name_that_is_not_utf8(run, tmp_path):
+    (tmp_path / "caf\udce9.txt").write_text("w1")
+    assert len(run(tmp_path, keep="_source")) == 1

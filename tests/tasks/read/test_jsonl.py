@@ -45,7 +45,7 @@ def test_the_ends_of_values_do_not_depend_on_the_chunks(seed):
 
 def test_texts_come_unchanged_whatever_else_the_records_hold(path):
     texts = ["2020-01-01T00:00:00", "long " * 700_000, "007", "nul\0"]
-    others = [1, "one", float("nan"), {"half": "\ud83e"}]
+    others = [1, json.loads("[" * 600 + "]" * 600), float("nan"), {"half": "\ud83e"}]
     write_jsonl(path, [{"text": text, "other": other} for text, other in zip(texts, others, strict=True)])
     assert read(path).texts == texts
 
@@ -103,7 +103,7 @@ def test_kept_fields_lose_nothing(path):
     assert found.kept("tags") == [["x"], []]
     assert found.kept("mixed") == ["1", "x"]
     assert found.kept("object") == ['{"k":1}', '{"other":2}']
-    assert found.kept("_source") == [f"{path}:0", f"{path}:{path.read_text().index(chr(10)) + 1}"]
+    assert found.kept("_source") == [f"{path}:byte 0", f"{path}:byte {path.read_text().index(chr(10)) + 1}"]
 
 
 def test_a_kept_value_is_never_rounded_to_fit(path):

@@ -9,6 +9,9 @@ import pytest
 from support import read
 
 from tokenmill import InputError
+from tokenmill.tasks.read.memory import read_memory
+from tokenmill.tasks.read.request import request_of
+from tokenmill.tasks.settings import ReadSettings
 
 TEXTS = ["a", None, "é", "", "last"]
 COLUMNS = {"text": TEXTS, "id": [5, 4, 3, 2, 1]}
@@ -99,3 +102,44 @@ def test_a_wrong_source_is_refused(tmp_path, source, message):
 def test_columns_of_different_lengths_are_refused(tmp_path):
     with pytest.raises(InputError, match="differ in length"):
         read({"text": ["a"], "id": [1, 2]}, tmp_path, keep="id")
+
+
+def test_how_arrow_has_chunked_a_table_changes_nothing(tmp_path):
+    def stamps(table):
+        found = read(table, tmp_path, keep="id", partition_size=1)
+        return [partition.pieces[0].file.stamp for partition in found.partitions]
+
+    table = pa.table({"text": [f"{n} " * 50 for n in range(20_000)], "id": range(20_000)})
+    assert stamps(table) == stamps(pa.Table.from_batches(table.to_batches(777)))
+
+
+@pytest.mark.parametrize("make", [iter, lambda texts: (text for text in texts)])
+def test_an_iterator_that_a_failed_call_has_begun_is_refused(tmp_path, make):
+    texts = make(["a"] * 50_000)
+    with pytest.raises(InputError, match="no column 'id'"):
+        read(texts, tmp_path, keep="id")
+    with pytest.raises(InputError, match="its start is gone"):
+        read(texts, tmp_path)
+
+
+def test_a_frame_of_another_library_is_not_read_as_its_column_names(tmp_path):
+    import dask.dataframe
+
+    for frame in (dask.dataframe.from_pandas(pd.DataFrame(COLUMNS)), pl.LazyFrame(COLUMNS)):
+        with pytest.raises(InputError, match="cannot read a"):
+            read(frame, tmp_path)
+
+
+def test_a_generators_own_error_is_not_blamed_on_our_files(tmp_path):
+    def texts():
+        yield from ["a"] * 20_000
+        raise FileNotFoundError("theirs")
+
+    with pytest.raises(FileNotFoundError, match="theirs"):
+        read(texts(), tmp_path)
+
+
+def test_nested_records_are_drawn_a_batch_at_a_time(tmp_path):
+    records = ({"n": n, "doc": {"body": "long " * 40_000}} for n in range(1000))
+    read_memory(records, request_of(ReadSettings(text="doc.body"), in_memory=True))
+    assert next(records)["n"] < 10

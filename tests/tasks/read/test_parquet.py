@@ -6,6 +6,7 @@ import pytest
 from support import read
 
 from tokenmill import InputError
+from tokenmill.tasks.read.parquet_pages import page_costs
 from tokenmill.tasks.room import OutOfRoom, Room
 
 
@@ -24,7 +25,7 @@ def test_each_row_once_at_any_partition_size(file, size):
     path = file({"text": texts}, row_group_size=70)
     found = read(path, partition_size=size, keep="_source")
     assert found.texts == texts
-    assert found.kept("_source") == [f"{path}:{n}" for n in range(1000)]
+    assert found.kept("_source") == [f"{path}:row {n + 1}" for n in range(1000)]
     assert (len(found.partitions) > 1) == (size < 10**6)
 
 
@@ -79,3 +80,10 @@ def test_a_file_that_is_cut_off(file):
     path.write_bytes(path.read_bytes()[:-5])
     with pytest.raises(InputError, match="in.parquet is not a whole Parquet file"):
         read(path)
+
+
+def test_a_long_text_that_a_dictionary_repeats_comes_a_row_at_a_time(file):
+    path = file({"text": pa.DictionaryArray.from_arrays([0] * 40, ["long " * 500_000])}, store_schema=False)
+    with open(path, "rb") as handle:
+        assert page_costs(handle, pq.read_metadata(path).row_group(0).column(0)).row_bytes >= 2_500_000
+    assert len(read(path).texts) == 40

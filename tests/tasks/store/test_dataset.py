@@ -85,9 +85,8 @@ def test_a_limit_ends_an_endless_iterator(run):
 
 def test_a_long_partition_gives_several_shards_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "ROW_GROUP_BYTES", 1)
-    monkeypatch.setattr(shards, "SHARD_BYTES", 300)
     batches = [(pa.record_batch({"n": [[n]]}), 1) for n in range(60)]
-    written = shards.write_shards(Folder(str(tmp_path)), 0, batches[0][0].schema, batches)
+    written = shards.write_shards(Folder(str(tmp_path)), 0, batches[0][0].schema, batches, 300)
     assert len(written) > 3
     assert sum(shard["tokens"] for shard in written) == 60
     assert pq.read_table(tmp_path)["n"].to_pylist() == [[n] for n in range(60)]
@@ -110,7 +109,9 @@ def test_a_very_long_row_spans_pages_that_every_reader_joins(tmp_path, dtype):
         }
     )
     batches = [(batch, 1) for batch in table.to_batches(1)]
-    assert [shard["rows"] for shard in shards.write_shards(Folder(str(tmp_path)), 0, table.schema, batches)] == [1] * 3
+    assert [shard["rows"] for shard in shards.write_shards(Folder(str(tmp_path)), 0, table.schema, batches, 10**9)] == [
+        1
+    ] * 3
     assert pq.read_table(tmp_path).equals(table)
     assert polars.read_parquet(f"{tmp_path}/*.parquet").equals(polars.from_arrow(table))
     assert pa.table(duckdb.connect().sql(f"FROM '{tmp_path}/*.parquet'")).cast(table.schema).equals(table)

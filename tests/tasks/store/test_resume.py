@@ -167,3 +167,21 @@ def test_a_later_format_is_refused(run, corpus, out):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
         tokenmill.open(out)
+
+
+@pytest.mark.filterwarnings("ignore:Skipped 1 bad record")
+def test_a_run_that_stopped_at_a_bad_record_goes_on_by_skipping_it(run, rerun, corpus):
+    run(corpus)
+    (corpus / "c.txt").write_bytes(b"w1\n\xff")
+    with pytest.raises(InputError, match="pass --on-bad-record skip"):
+        run(corpus)
+    assert rerun(corpus, on_bad_record="skip") == 1
+    with pytest.raises(InputError, match="--on-bad-record: was skip, now stop"):
+        run(corpus)
+
+
+def test_a_run_that_finished_nothing_does_not_bind_the_settings(run, tmp_path):
+    (tmp_path / "in.txt").write_bytes(b"caf\xe9")
+    with pytest.raises(InputError, match="--encoding"):
+        run(tmp_path / "in.txt")
+    assert len(run(tmp_path / "in.txt", encoding="cp1252")) == 1

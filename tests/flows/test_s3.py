@@ -1,0 +1,170 @@
+"""From S3 to S3, against SeaweedFS on loopback."""
+
+import gzip
+import json
+import os
+import socket
+import subprocess
+import time
+from contextlib import ExitStack, suppress
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import s3fs
+from support import WORDS, cli, read, shard_bytes
+
+import tokenmill
+from tokenmill import InputError
+
+pytestmark = pytest.mark.services
+
+KEY, SECRET = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+IDENTITIES = [
+    {
+        "name": "user",
+        "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+        "actions": ["Admin", "Read", "List", "Write"],
+    },
+    {"name": "anonymous", "actions": ["Read:public", "List:public"]},
+]
+TEXTS = [f"{WORDS[n % 100]} {WORDS[n // 100]}" for n in range(2000)]
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@pytest.fixture(scope="module")
+def endpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weed")
+    (folder / "s3.json").write_text(json.dumps({"identities": IDENTITIES}))
+    names = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    flags = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.peers=none", "-master.telemetry=false", "-volume.max=100"]
+    flags += ["-master.volumeSizeLimitMB=64", "-s3.port.iceberg=0", *(f"{name}={port}" for name, port in ports.items())]
+    url = f"http://127.0.0.1:{ports['-s3.port']}"
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(
+            ["weed", "server", "-dir=.", "-s3", "-s3.config=s3.json", *flags], cwd=folder, stderr=log
+        ) as weed,
+    ):
+        try:
+            for _ in range(600):
+                assert weed.poll() is None, (folder / "log").read_text()[-2000:]
+                with suppress(OSError), socket.create_connection(("127.0.0.1", ports["-s3.port"])):
+                    break
+                time.sleep(0.1)
+            for name in ("private", "public"):
+                s3fs.S3FileSystem(endpoint_url=url).mkdir(name)
+            yield url
+        finally:
+            weed.kill()
+
+
+@pytest.fixture
+def s3(endpoint):
+    """Another client of the same server."""
+    return s3fs.S3FileSystem(endpoint_url=endpoint, use_listings_cache=False)
+
+
+@pytest.fixture
+def root(tmp_path):
+    return f"s3://private/{tmp_path.name}"
+
+
+def stored(s3, folder):
+    return {path.rpartition("/")[2]: s3.cat_file(path) for path in s3.ls(folder) if s3.isfile(path)}
+
+
+def lines(texts):
+    return "".join(f"{text}\n" for text in texts).encode()
+
+
+def test_the_command_runs_from_s3_to_s3_on_its_own_cluster(s3, endpoint, root, words_json, lines_file, out):
+    s3.put_file(str(lines_file), f"{root}/in/lines.txt")
+    flags, env = ["--tokenizer", words_json, "--partition-size", 2000], os.environ | {"AWS_ENDPOINT_URL": endpoint}
+    cli("tokenize", f"{root}/in", "--output", f"{root}/out", *flags, env=env, check=True)
+    cli("tokenize", lines_file, "--output", out, *flags, check=True)
+    assert stored(s3, f"{root}/out") == shard_bytes(out)
+    assert "is sound: 4 shards, 1,000 rows" in cli("verify", f"{root}/out", env=env, check=True).stdout
+    assert "'w0 w0'" in cli("inspect", f"{root}/out", env=env, check=True).stdout
+
+
+def test_a_rerun_sees_what_another_client_added_and_replaced(s3, endpoint, root, run):
+    def rerun(output):
+        return run(
+            f"{root}/in",
+            output=f"{root}/{output}",
+            storage_option={"endpoint_url": endpoint, "secret": SECRET, "key": KEY},
+        )
+
+    s3.pipe({f"{root}/in/{name}.txt": lines([word]) for name, word in zip("bcd", WORDS, strict=False)})
+    assert len(rerun("out")) == 3
+    s3.pipe({f"{root}/in/a.txt": lines(["w8"]), f"{root}/in/c.txt": lines(["w9"])})
+    data = rerun("out")
+    assert (data.summary["partitions"], data.summary["partitions_reused"]) == (4, 2)
+    rerun("fresh")
+    assert stored(s3, f"{root}/out") == stored(s3, f"{root}/fresh")
+    assert not any(SECRET.encode() in s3.cat_file(path) for path in s3.find(f"{root}/out"))
+    assert not s3.find(f"{root}/out/.tokenmill/tmp")
+
+
+def test_a_run_that_stopped_resumes(s3, endpoint, root, run):
+    settings = {"output": f"{root}/out", "storage_option": f"endpoint_url={endpoint}"}
+    s3.pipe({f"{root}/in/{n:02}.txt": lines(TEXTS) for n in range(12)} | {f"{root}/in/z.txt": b"\xff"})
+    with pytest.raises(InputError, match=r"s3://private/.*/z.txt, line 1"):
+        run(f"{root}/in/*.txt", **settings)
+    with pytest.raises(InputError, match="not complete"):
+        tokenmill.open(f"{root}/out", storage_option={"endpoint_url": endpoint})
+    s3.pipe_file(f"{root}/in/z.txt", b"w1")
+    data = run(f"{root}/in/*.txt", **settings)
+    assert (len(data), data.summary["partitions_reused"] > 5) == (24_001, True)
+
+
+@pytest.mark.parametrize("suffix", ["txt", "txt.gz", "jsonl", "json", "csv", "parquet", "arrow"])
+def test_each_format_is_read_in_ranges(s3, endpoint, root, suffix):
+    table = pa.table({"text": TEXTS})
+    with s3.open(url := f"{root}/in.{suffix}", "wb") as file:
+        if suffix == "parquet":
+            pq.write_table(table, file, row_group_size=100)
+        elif suffix == "arrow":
+            with pa.ipc.new_file(file, table.schema) as writer:
+                writer.write_table(table, 100)
+        else:
+            file.write(
+                {
+                    "txt": lines(TEXTS),
+                    "txt.gz": gzip.compress(lines(TEXTS)),
+                    "jsonl": lines(map(json.dumps, table.to_pylist())),
+                    "json": json.dumps(table.to_pylist(), indent=1).encode(),
+                    "csv": lines(["text", *TEXTS]),
+                }[suffix]
+            )
+    found = read(url, partition_size=3000, storage_option={"endpoint_url": endpoint})
+    assert found.texts == TEXTS
+    assert (len(found.partitions) > 1) == (suffix != "txt.gz")
+
+
+def test_anonymous_input_and_data_in_memory_go_to_a_private_output(s3, endpoint, root, run):
+    s3.pipe_file("public/in.txt", lines(TEXTS))
+    options = {"storage_option": ["anon=true", f"endpoint_url={endpoint}"], "output": f"{root}/out"}
+    with pytest.raises(InputError, match=r"s3://private/.*Check the credentials"):
+        run("s3://public/in.txt", **options)
+    options["output_storage_option"] = f"endpoint_url={endpoint}"
+    assert len(run("s3://public/in.txt", **options)) == 2000
+    assert len(run({"text": TEXTS[:7]}, overwrite=True, **options)) == 7
+
+
+def test_what_cannot_be_read_is_refused(s3, endpoint, root):
+    s3.pipe_file(f"{root}/docs.sqlite", b"SQLite format 3\0")
+    options = {"endpoint_url": endpoint}
+    with pytest.raises(InputError, match="SQLite reads only local files"):
+        read(f"{root}/docs.sqlite", storage_option=options)
+    with pytest.raises(InputError, match="nothing to read"):
+        read(f"{root}/missing", storage_option=options)
+    with pytest.raises(InputError, match="Check the credentials") as refusal:
+        read(root, storage_option=options | {"key": KEY, "secret": "not-the-secret"})
+    assert "not-the-secret" not in str(refusal.value)
