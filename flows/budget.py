@@ -14,7 +14,7 @@ KILL_SHARE = 0.95  # of its limit, at which the nanny restarts a worker
 DRIVER_BYTES = 240 * MB  # this process with Arrow and a batch (150), and the scheduler's with the dashboard (90)
 BARE_WORKER_BYTES = 165 * MB  # Python, Dask, Arrow, and the pandas that Arrow imports
 COMPILED_BYTES = 165 * MB  # Numba (105), the word cache (47) and the tables
-FILE_BYTES = 1500  # in the driver for each input file: its listing, its receipt and its line of the manifest
+FILE_BYTES = 2000  # for each input file, in the driver's listing, receipts and manifest and the scheduler's logs
 REMOTE_BYTES = 70 * MB  # s3fs and its buffers, in each process that opens a URL
 
 

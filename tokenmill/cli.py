@@ -1,5 +1,6 @@
 """The `tokenmill` command. Its flags come from the settings, and the rest is imported only when it runs."""
 
+import io
 import os
 import signal
 import sys
@@ -136,6 +137,8 @@ def _fail(message: str, code: int) -> NoReturn:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # rows can hold any character, whatever the locale
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         cli(prog_name="tokenmill", standalone_mode=False)

@@ -1,8 +1,9 @@
 """CSV and TSV. Every cell is text. The header is the first row that holds the wanted columns."""
 
 import csv
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -34,11 +35,18 @@ class Dialect:
     delimiter: str
     newline: str
     quotes: bool
+    spaced: bool = False  # spaces follow each delimiter, and are no part of the cell
 
     def parse(self, records: list[bytes]) -> Iterator[list[str]]:
         """Cells come as Latin-1, one character a byte. Arrow checks the UTF-8 of those that are wanted."""
         lines = (record.decode("latin-1") for record in records)
-        return csv.reader(lines, delimiter=self.delimiter, quotechar='"' if self.quotes else None, strict=True)
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quotechar='"' if self.quotes else None,
+            skipinitialspace=self.spaced,
+            strict=True,
+        )
 
 
 class RowEnds:
@@ -51,10 +59,13 @@ class RowEnds:
 
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
+        self._spaces = re.compile(f"(?<=[{re.escape(dialect.delimiter + dialect.newline)}]) +".encode())
         self._before = dialect.newline.encode()  # a few bytes that lead to the state in which the last chunk ended
 
     def __call__(self, chunk: bytes) -> Ints:
         before, text = self._before, self._before + chunk
+        if self._dialect.spaced:  # a cell starts after them, just as after the delimiter
+            text = self._spaces.sub(lambda spaces: self._dialect.delimiter.encode() * len(spaces[0]), text)
         body = text.rstrip(b'"')  # the last run may go on in the next chunk
         data = np.frombuffer(body, np.uint8)
         delimiter, newline = ord(self._dialect.delimiter), ord(self._dialect.newline)
@@ -66,7 +77,7 @@ class RowEnds:
         quoted = np.append(False, (count - np.maximum.accumulate(np.where(toggles, 0, count))) % 2 == 1)
 
         opener = bytes([newline, QUOTE]) if quoted[-1] else b""
-        self._before = opener + body[-1:] + b'"' * ((len(text) - len(body)) % 2)
+        self._before = opener + body[-1:] + text[len(body) :][: 2 - (len(text) - len(body)) % 2]
         lines = np.flatnonzero(data == newline)
         ends: Ints = lines[(lines >= len(before)) & ~quoted[np.searchsorted(odd_runs, lines)]] + 1 - len(before)
         return ends
@@ -152,11 +163,13 @@ def _header_of(file: File, request: Request) -> Header | None:
     widest: list[str] = []
     for dialect in (Dialect(delimiter, newline, not settings.no_quotes) for delimiter in delimiters):
         above: list[int] = []  # how many cells each row above fills
-        for names, end in _first_rows(text, dialect):
+        for names, start, end in _first_rows(text, dialect):
             # A title fills fewer cells than the header does. Any other row above would be data.
             if max(above, default=0) < max(len(names), 1):
                 if indexes := _indexes_of(file, names, request.columns):
-                    return Header(dialect, names, indexes, offset + end, sum(map(bool, above)))
+                    row = text[start:end].rstrip()
+                    spaced = row.count(f"{dialect.delimiter} ".encode()) == row.count(ord(dialect.delimiter)) > 0
+                    return Header(replace(dialect, spaced=spaced), names, indexes, offset + end, sum(map(bool, above)))
                 widest = max(widest, names, key=len)
             above.append(sum(map(bool, names)))
     unreadable = any("\ufffd" in name for name in widest)
@@ -164,8 +177,8 @@ def _header_of(file: File, request: Request) -> Header | None:
     raise AssertionError("a row that has every column is a header")
 
 
-def _first_rows(text: bytes, dialect: Dialect) -> Iterator[tuple[list[str], int]]:
-    """Each row's cells, without the spaces and quotes around them, and where the row ends."""
+def _first_rows(text: bytes, dialect: Dialect) -> Iterator[tuple[list[str], int, int]]:
+    """Each row's cells, without the spaces and quotes around them, and where the row starts and ends."""
     bounds = [0, *RowEnds(dialect)(text)[:HEADER_ROWS].tolist(), len(text)][: HEADER_ROWS + 1]
     for start, end in pairwise(bounds):
         try:
@@ -173,7 +186,7 @@ def _first_rows(text: bytes, dialect: Dialect) -> Iterator[tuple[list[str], int]
         except csv.Error:
             cells = ["?"]
         names = [cell.encode("latin-1").decode(errors="replace").strip().strip('"') for cell in cells]
-        yield names if any(names) else [], end
+        yield names if any(names) else [], start, end
 
 
 def _indexes_of(file: File, names: list[str], wanted: list[str]) -> dict[str, int] | None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.files import File
-from tokenmill.tasks.read.chunks import chunks_of, locate
+from tokenmill.tasks.read.chunks import chunks_of, locate, peek
 from tokenmill.tasks.read.frames import Frame, Scanner, frames_of, line_ends, split_by_seeking
 from tokenmill.tasks.read.partition import Head, Piece, Rows
 from tokenmill.tasks.read.request import Request
@@ -34,7 +34,9 @@ class ParagraphEnds:
 
 
 def head(file: File, request: Request) -> Head:
-    return Head({"text": pa.string()})
+    start = peek(file, request) if request.settings.split_by != "file" else b""
+    note = f"{file.path} has carriage returns and no line feeds, so it is read as one line. Convert its line ends."
+    return Head({"text": pa.string()}, (note,) if start.count(b"\r") > 1 and b"\n" not in start else ())
 
 
 def split(file: File, request: Request, size: int) -> Iterator[Piece]:
@@ -49,7 +51,7 @@ def read(piece: Piece, request: Request, room: Room) -> Iterator[Rows]:
     request.require_columns(piece.file.path, ["text"])
     chunks = chunks_of(piece.file, request, piece.start, piece.end)
     frames = frames_of(chunks, _scanner(request, at_line_start=True), room, COST)
-    return map(partial(_rows, request.settings.split_by), frames)
+    return map(partial(_rows, request), frames)
 
 
 def _scanner(request: Request, *, at_line_start: bool) -> Scanner:
@@ -61,10 +63,12 @@ def _scanner(request: Request, *, at_line_start: bool) -> Scanner:
     return scanners[request.settings.split_by]
 
 
-def _rows(split_by: str, frame: Frame) -> Rows:
-    texts, positions = frame.records, frame.positions
+def _rows(request: Request, frame: Frame) -> Rows:
+    texts, positions, split_by = frame.records, frame.positions, request.settings.split_by
     if split_by == "line":
         texts = [line[:-2] if line.endswith(b"\r\n") else line.removesuffix(b"\n") for line in texts]
+        if request.skip_empty:
+            texts = [b"" if line.isspace() and not line.strip(b" \t") else line for line in texts]
     elif split_by == "paragraph" and not frame.faults:
         rows = [row for row, text in enumerate(texts) if text.strip(BLANKS + b"\n")]
         texts, positions = [_paragraph(texts[row]) for row in rows], positions[rows]

@@ -36,11 +36,11 @@ def test_quoted_lines_that_look_like_rows(file, size):
 @pytest.mark.parametrize("seed", range(20))
 def test_rows_end_where_pythons_parser_ends_them_in_chunks_of_any_size(seed):
     rng = random.Random(seed)
-    text = "".join(rng.choices('a",\n', weights=[2, 4, 2, 2], k=400)) + 'a"\n'
+    text, spaced = "".join(rng.choices('a",\n ', weights=[2, 4, 2, 2, 2], k=400)) + 'a"\n', seed % 2 == 0
     lines, wanted = io.StringIO(text), []
-    for _ in csv.reader(iter(lines.readline, "")):
+    for _ in csv.reader(iter(lines.readline, ""), skipinitialspace=spaced):
         wanted.append(lines.tell())
-    scanner, at, ends = RowEnds(Dialect(",", "\n", True)), 0, []
+    scanner, at, ends = RowEnds(Dialect(",", "\n", True, spaced)), 0, []
     while at < len(text):
         size = rng.randint(1, 1 + seed)
         ends += (scanner(text[at : at + size].encode()) + at).tolist()
@@ -52,6 +52,7 @@ def test_rows_end_where_pythons_parser_ends_them_in_chunks_of_any_size(seed):
     "text",
     [
         "id;text\n1;a, b\n2;c\n",
+        'id, text\n1, "a, b"\n2,  c\n',
         "id\ttext\n1\ta, b\n2\tc\n",
         "sep=|\nid|text\n1|a, b\n2|c",
         'ID, Text \n1,"a, b"\n2,c\n',

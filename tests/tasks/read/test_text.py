@@ -30,7 +30,7 @@ def file(tmp_path):
 
 
 def test_lines_end_at_lf_only_at_every_partition_size(file):
-    lines = ["a\u2028b", "c\x0cd\x85e", "lone\rcr", "\ufeffmark", "nul\0", " ", "twice\r", "last\r"]
+    lines = ["a\u2028b", "c\x0cd\x85e", "lone\rcr", "\ufeffmark", "nul\0", " spaced ", "twice\r", "last\r"]
     text = "\ufeff" + "\r\n".join(lines[:3]) + "\n\n" + "\n".join(lines[3:6]) + "\ntwice\r\r\nlast\r"
     for size in range(1, len(text.encode()) + 2):
         found = read(file(text), partition_size=size)
@@ -63,8 +63,14 @@ def test_an_empty_file_that_is_a_record_is_counted(file):
     assert read(file(""), split_by="file").skipped == {"empty": 1}
 
 
-def test_blank_lines_can_be_kept(file):
-    assert read(file("a\n\nb\n"), on_empty="keep").texts == ["a", "", "b"]
+def test_blank_lines_are_skipped_or_kept_as_they_are(file):
+    path = file("a\n\n \t\n\x0c\n")
+    assert (read(path).texts, read(path).skipped) == (["a", "\x0c"], {"empty": 2})
+    assert read(path, on_empty="keep").texts == ["a", "", " \t", "\x0c"]
+
+
+def test_a_file_whose_lines_end_in_cr_alone_is_reported(file):
+    assert "read as one line" in read(file("a\rb\r")).notes[0]
 
 
 def test_batches_stay_small_when_records_turn_long(file):
