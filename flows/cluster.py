@@ -89,8 +89,11 @@ class Cluster:
         self._host = self._stack.enter_context(Child("hosts the cluster", self._scratch, start, ENVIRONMENT))
         address, dashboard = self._host.result()
         self._client, self._workers = self._connect(address), workers
+        ceiling = format_bytes(budget.ceiling)
         link = f" Dashboard: {dashboard}" if dashboard else ""
-        self._say(f"{plural(workers, 'worker')} of {format_bytes(limit)}, under {format_bytes(budget.ceiling)}.{link}")
+        self._say(
+            f"{plural(workers, 'worker')} of up to {format_bytes(limit)}, under a memory ceiling of {ceiling}.{link}"
+        )
 
     def _connect(self, address: str) -> Client:
         try:

@@ -121,7 +121,12 @@ def tokenize(plan: Plan, progress: Progress) -> None:
         "memory_bytes": plan.cluster.budget and plan.cluster.budget.ceiling,
         "peak_memory_bytes": progress.meter.peak,
         "seconds": round(time.monotonic() - plan.started, 2),
-        "warnings": [*source.notes, *_warnings(manifest["totals"], ledger.folder), *_unsplit(plan, receipts)],
+        "warnings": [
+            *source.notes,
+            *(labels.warnings if labels else ()),
+            *_warnings(manifest["totals"], ledger.folder),
+            *_unsplit(plan, receipts),
+        ],
     }
     ledger.complete(manifest, run)
 

@@ -111,7 +111,9 @@ def verify(path: str, storage_option: tuple[str, ...], json: bool) -> None:
         )
     if problems:
         found = "".join(f"\n  {problem}" for problem in problems)
-        raise TokenmillError(f"{folder} is damaged:{found}\nDelete those files, and rerun the command that made it.")
+        raise TokenmillError(
+            f"{folder} is damaged:{found}\nRerun the command that made it. If a file stays wrong, delete it first."
+        )
     if not json:
         print(f"{folder} is sound: {plural(totals['shards'], 'shard')}, {plural(totals['rows'], 'row')}.")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from tokenmill.tasks.errors import listing
 from tokenmill.tasks.settings import changed_settings, flag_of, format_setting
 from tokenmill.tasks.units import format_bytes, format_seconds, plural
 
@@ -33,6 +34,8 @@ def _accounts(facts: Facts) -> dict[str, str]:
         "records": f"{facts['records']:,}" + (f" (skipped: {skipped})" if skipped else ""),
         "rows": f"{facts['rows']:,}",
         "tokens": f"{facts['tokens']:,}",
+        "unknown": plural(facts["unknown_tokens"], "token") if facts.get("unknown_tokens") else "",
+        "classes": listing(facts["classes"], 10) if facts.get("classes") else "",
         "truncated": f"{plural(facts['truncated_tokens'], 'token')} from {plural(cut, 'record')}" if cut else "",
     }
 

@@ -15,7 +15,7 @@ from tokenmill.tasks.read.partition import Cells
 
 Faults = dict[int, str]
 
-NOT_UNICODE = "is not valid UTF-8. Name the file's encoding with --encoding, or mend the record"
+NOT_UNICODE = "is not valid UTF-8. Name the file's --encoding (Excel's is often cp1252), or mend the record"
 HALF_A_PAIR = "holds half of a surrogate pair, which is no character. Mend the record"
 
 LIST_DEPTH = 4  # deeper lists are kept as JSON text

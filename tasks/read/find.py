@@ -31,7 +31,9 @@ class Found:
         if not self.left_out:
             return []
         kinds = "hidden, starting with _, of no known format, or a README or the like"
-        return [f"Left out {plural(len(self.left_out), 'file')} ({kinds}): {listing(self.left_out, 5)}."]
+        archives = [name for name in self.left_out if re.search(r"\.(zip|7z|rar|tgz|tar(\.\w+)?)$", name)]
+        unpack = f" To read an archive such as {archives[0]!r}, unpack it." if archives else ""
+        return [f"Left out {plural(len(self.left_out), 'file')} ({kinds}): {listing(self.left_out, 5)}.{unpack}"]
 
 
 def find_files(inputs: Sequence[str], request: Request, options: Mapping[str, Any], output: str) -> Found:
@@ -42,8 +44,8 @@ def find_files(inputs: Sequence[str], request: Request, options: Mapping[str, An
         with naming(url):
             found = _find(url, request, options, absolute(output))
         if not found.files:
-            cause = " ".join(found.notes) or "No file is there."
-            raise InputError(f"{redacted(url)}: nothing to read. {cause} Check the path, or name the --format.")
+            cause = f"{found.notes[0]} Name the --format." if found.notes else "No file is there. Check the path."
+            raise InputError(f"{redacted(url)}: nothing to read. {cause}")
         for file in found.files:
             if files.setdefault(file.path, file).url != file.url:
                 raise InputError(

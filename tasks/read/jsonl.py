@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 
 from tokenmill.tasks.arrays import Ints
-from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.files import File
 from tokenmill.tasks.read.cells import NOT_UNICODE, type_of
 from tokenmill.tasks.read.chunks import chunks_of, locate, peek
@@ -23,6 +23,7 @@ from tokenmill.tasks.room import OutOfRoom, Room
 __all__ = ["head", "locate", "read", "split"]
 
 COST = 7  # the record, the parser's copy, a Python string of up to 4 bytes a character, and its UTF-8
+MISNAMED_RUN = 100
 
 Layout = Literal["lines", "array", "objects"]
 
@@ -100,9 +101,21 @@ def read(piece: Piece, request: Request, room: Room) -> Iterator[Rows]:
         # A record may lack a field. If the whole start of a file lacks it, it is misnamed.
         if any(all(cell is None for cell in cells) for cells in columns.values()):
             check_names()
-        return Rows(columns, frame.positions, frame.done_bytes, frame.faults)
+        misnamed = _misnamed(objects, request) if None in columns[request.text_columns[0]] else {}
+        return Rows(columns, frame.positions, frame.done_bytes, misnamed | frame.faults)
 
     return map(rows, _objects_of(piece, request, room))
+
+
+def _misnamed(objects: list[dict[str, Any]], request: Request) -> dict[int, str]:
+    """Records that would pass for empty: one whose text is under a near name, or a whole batch with other fields."""
+    wanted = {name.partition(".")[0] for name in request.text_columns} | set(request.text_columns)
+    lacking = [row for row, record in enumerate(objects) if record and wanted.isdisjoint(record)]
+    if len(lacking) < max(len(objects), MISNAMED_RUN):
+        folded = {name.casefold() for name in wanted}
+        lacking = [row for row in lacking if any(name.strip().casefold() in folded for name in objects[row])]
+    name = request.text_columns[0]
+    return {row: f"the record has no {name!r}, but has {listing(objects[row], 5)}. Rename the field" for row in lacking}
 
 
 def _objects_of(piece: Piece, request: Request, room: Room) -> Iterator[tuple[list[dict[str, Any]], Frame]]:

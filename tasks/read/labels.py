@@ -1,5 +1,7 @@
 """Labels become numbers. Which numbers depends on all of them, so the whole input is looked at first."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -37,6 +39,18 @@ def labels_seen(arrays: Iterable[pa.StringArray]) -> LabelsSeen:
 class Labels:
     dtype: str
     classes: tuple[str, ...] | None = None  # sorted; a class's number is its place here
+
+    @property
+    def warnings(self) -> list[str]:
+        """Signs that dirty values have become classes of their own."""
+        names = self.classes or ()
+        words = [name for name in names if not re.match(NUMBER, name)]
+        folded = Counter(name.casefold() for name in names)
+        if 0 < 2 * len(words) < len(names):
+            return [f"The labels are numbers but for {listing(words, 5)}, so all were taken for names and renumbered."]
+        if twins := [name for name in names if folded[name.casefold()] > 1]:
+            return [f"These labels differ only in case, and are different classes: {listing(twins, 6)}."]
+        return []
 
     def encode(self, array: pa.StringArray) -> pa.Array:
         names = pc.utf8_trim_whitespace(array)

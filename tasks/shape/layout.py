@@ -64,7 +64,9 @@ def outputs_of(shape: ShapeSettings, request: Request) -> tuple[Output, ...]:
 
 def layout_of(shape: ShapeSettings, request: Request, tokenizer: TokenizerFacts) -> Layout:
     if shape.pad and tokenizer.pad_id is None:
-        raise InputError("--pad needs a pad token, and this tokenizer has none. Name one with --pad-token.")
+        raise InputError(
+            "--pad needs a pad token, and this tokenizer has none. Name one with --pad-token, such as its EOS."
+        )
     types = {
         "input_ids": pa.list_(pa.type_for_alias(tokenizer.dtype)),
         "attention_mask": pa.list_(pa.int8()),

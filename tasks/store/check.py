@@ -13,7 +13,12 @@ from tokenmill.tasks.store.receipts import total
 
 def summary_of(folder: Folder, manifest: dict[str, Any]) -> dict[str, Any]:
     """The dataset's totals, and the facts of the run that last completed it."""
-    return {"output": str(folder), **manifest["totals"], **(folder.read_json(RUN) or {})}
+    return {
+        "output": str(folder),
+        **manifest["totals"],
+        "classes": manifest["classes"],
+        **(folder.read_json(RUN) or {}),
+    }
 
 
 def status_of(folder: Folder) -> dict[str, Any]:

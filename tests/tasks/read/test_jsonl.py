@@ -110,3 +110,12 @@ def test_a_kept_value_is_never_rounded_to_fit(path):
     write_jsonl(path, [{"text": "a", "n": 1}] * 1500 + [{"text": "a", "n": 1.5}])
     with pytest.raises(InputError, match=r"line 1501 .* holds 1.5"):
         read(path, keep="n")
+
+
+def test_text_under_another_name_does_not_pass_for_empty(path):
+    write_jsonl(path, [{"text": "a"}, {"Text": "b"}])
+    with pytest.raises(InputError, match=r"line 2 .* has no 'text', but has 'Text'"):
+        read(path)
+    write_jsonl(path, [{"text": "a"}] + [{"content": "long " * 200}] * 3000)
+    with pytest.raises(InputError, match="has no 'text', but has 'content'"):
+        read(path)

@@ -185,3 +185,11 @@ def test_a_shape_that_cannot_be_is_refused_before_anything_is_written(run, out, 
 def test_gpt2_has_no_pad_token(run):
     with pytest.raises(InputError, match="--pad-token"):
         run({"text": ["a"]}, tokenizer=hub(GPT2), max_length=8, pad=True)
+
+
+@pytest.mark.parametrize(
+    ("labels", "warning"), [(["1", "0", "N/A"], "numbers but for 'N/A'"), (["Pos", "neg", "pos"], "only in case")]
+)
+def test_dirty_labels_get_a_warning(run, labels, warning):
+    with pytest.warns(UserWarning, match=warning):
+        assert run({"text": ["w1"] * 3, "y": labels}, label="y").summary["classes"] == sorted(labels)
