@@ -9,8 +9,8 @@ from typing import Any
 from tokenmill.flows.budget import room_in
 from tokenmill.flows.child import Child
 from tokenmill.flows.local import ENVIRONMENT
+from tokenmill.flows.plan import Plan
 from tokenmill.flows.progress import Progress
-from tokenmill.flows.tokenize import Plan
 from tokenmill.tasks.read.partition import BATCH_BYTES, Partition
 from tokenmill.tasks.room import UNLIMITED, Room
 from tokenmill.tasks.sample import sample_partitions

@@ -1,33 +1,21 @@
-"""The `tokenize` flow: check everything, run the partitions that have no receipt, and write the manifest."""
+"""The `tokenize` flow: run the partitions that have no receipt, and write the manifest."""
 
-import os
-import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
-from tokenmill.flows.budget import needs_of
-from tokenmill.flows.child import Child
-from tokenmill.flows.cluster import Cluster, check_choice_of_cluster
+from tokenmill.flows.plan import Plan
 from tokenmill.flows.progress import Progress
 from tokenmill.flows.runner import run_bag
-from tokenmill.flows.source import Source, open_source
 from tokenmill.flows.survey import survey
-from tokenmill.tasks.encode.facts import TokenizerFacts, prepare_tokenizer
-from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_object
-from tokenmill.tasks.files import is_local, naming
+from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.read import spool
 from tokenmill.tasks.read.partition import Partition
 from tokenmill.tasks.read.records import too_many_bad_records
-from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.shape.layout import Layout, layout_of, outputs_of
 from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.ledger import Ledger
 from tokenmill.tasks.store.manifest import SKIPPED, TOKENIZER
 from tokenmill.tasks.store.receipts import Receipt, total
 from tokenmill.tasks.store.shards import shard_name, write_empty_shard
@@ -35,62 +23,6 @@ from tokenmill.tasks.tokenize import COUNTS, Job, tokenize_partition
 from tokenmill.tasks.units import plural
 
 UNSPLIT_RECORDS = 100  # a partition with fewer is large because its records are
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A call that has passed every check. Nothing has been written yet."""
-
-    settings: Settings
-    recorded: dict[str, Any]
-    source: Source
-    tokenizer: TokenizerFacts
-    layout: Layout
-    ledger: Ledger
-    cluster: Cluster
-    scratch: Path  # holds the tokenizer's files
-    started: float
-
-
-@contextmanager
-def planned(
-    source: Any, tokenizer: Any, folder: Folder, client: Any, settings: Settings, progress: Progress
-) -> Iterator[Plan]:
-    started, run = time.monotonic(), settings.run
-    check_choice_of_cluster(run, client)
-    opened, ledger = open_source(source, settings, folder), Ledger(folder, overwrite=run.overwrite)
-    outputs_of(settings.shape, opened.request)
-    with _scratch_in(run.spill_dir) as scratch:
-        progress.begin("Loading the tokenizer", None)
-        name = os.fspath(tokenizer) if isinstance(tokenizer, str | os.PathLike) else None
-        if name is None:
-            save_object(tokenizer, scratch)
-        with Child("loads the tokenizer", scratch, partial(prepare_tokenizer, name, scratch, settings)) as child:
-            facts = child.result()
-        layout = layout_of(settings.shape, opened.request, facts)
-        identity = {"name": name or getattr(tokenizer, "name_or_path", "") or "an object", "sha256": facts.digest}
-        recorded = {"tokenizer": identity, **settings.recorded()}
-        ledger.check_settings(recorded)
-        if not run.prune:
-            ledger.check_inputs(opened.paths)
-        remote = opened.is_remote or not is_local(folder.url)
-        needs = needs_of(
-            reference_bytes=facts.reference_bytes,
-            compiled=facts.engine == "compiled",
-            remote=remote,
-            files=len(opened.files),
-        )
-        with Cluster(run, client, needs, scratch, progress.say) as cluster:
-            yield Plan(settings, recorded, opened, facts, layout, ledger, cluster, scratch, started)
-
-
-@contextmanager
-def _scratch_in(parent: str | None) -> Iterator[Path]:
-    with naming(parent := os.path.abspath(parent or tempfile.gettempdir())):
-        os.makedirs(parent, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="tokenmill-", dir=parent, ignore_cleanup_errors=True)
-    with scratch as path:
-        yield Path(path)
 
 
 def tokenize(plan: Plan, progress: Progress) -> None:
@@ -198,15 +130,10 @@ def _warnings(totals: dict[str, Any], folder: Folder) -> Iterator[str]:
 
 def _unsplit(plan: Plan, receipts: list[Receipt]) -> Iterator[str]:
     """Warn of a file that one worker had to read while others had nothing to do."""
-    largest = max(receipts, key=lambda receipt: receipt["input_bytes"], default=None)
-    if (
-        not largest
-        or not plan.source.files
-        or len(largest["inputs"]) > 1
-        or largest["counts"]["records"] < UNSPLIT_RECORDS
-    ):
-        return
-    size, whole = largest["input_bytes"], sum(receipt["input_bytes"] for receipt in receipts)
-    if size > 2 * plan.settings.run.partition_size and size * max(plan.cluster.most_workers, 2) > whole:
-        [path] = largest["inputs"]
-        yield f"{path} could not be split, which limited the parallelism. Several smaller files would run faster."
+    partitions_of = Counter(path for receipt in receipts for path in receipt["inputs"])
+    fair_share = sum(receipt["counts"].get("text_bytes", 0) for receipt in receipts) / max(plan.cluster.most_workers, 2)
+    for receipt in receipts if plan.source.files else ():
+        counts, [path, *others] = receipt["counts"], receipt["inputs"]
+        is_large = counts.get("text_bytes", 0) > max(2 * plan.settings.run.partition_size, fair_share)
+        if is_large and not others and partitions_of[path] == 1 and counts["records"] >= UNSPLIT_RECORDS:
+            yield f"{path} could not be split, which limited the parallelism. Several smaller files would run faster."

@@ -9,8 +9,8 @@ from tokenmill import display
 from tokenmill.dataset import Dataset, folder_at
 from tokenmill.flows.dry_run import dry_run
 from tokenmill.flows.machine import Meter
+from tokenmill.flows.plan import planned
 from tokenmill.flows.progress import Progress
-from tokenmill.flows.tokenize import planned
 from tokenmill.flows.tokenize import tokenize as tokenize_flow
 from tokenmill.live import live_progress
 from tokenmill.tasks.settings import Settings, keywords

@@ -160,21 +160,27 @@ def _header_of(file: File, request: Request) -> Header | None:
         return None
     settings, newline = request.settings, "\r" if b"\r" in text and b"\n" not in text else "\n"
     delimiters = settings.delimiter or ("\t,;|" if file.format == "tsv" else ",;\t|")
-    widest: list[str] = []
-    for dialect in (Dialect(delimiter, newline, not settings.no_quotes) for delimiter in delimiters):
-        above: list[int] = []  # how many cells each row above fills
-        for names, start, end in _first_rows(text, dialect):
-            # A title fills fewer cells than the header does. Any other row above would be data.
-            if max(above, default=0) < max(len(names), 1):
-                if indexes := _indexes_of(file, names, request.columns):
-                    row = text[start:end].rstrip()
-                    spaced = row.count(f"{dialect.delimiter} ".encode()) == row.count(ord(dialect.delimiter)) > 0
-                    return Header(replace(dialect, spaced=spaced), names, indexes, offset + end, sum(map(bool, above)))
-                widest = max(widest, names, key=len)
-            above.append(sum(map(bool, names)))
-    unreadable = any("\ufffd" in name for name in widest)
-    request.require_columns(file.path, widest, " Name its encoding with --encoding." if unreadable else "")
+    dialects = [Dialect(delimiter, newline, not settings.no_quotes) for delimiter in delimiters]
+    candidates = [header for dialect in dialects for header in _candidates(text, offset, dialect)]
+    for header in candidates:
+        if indexes := _indexes_of(file, header.names, request.columns):
+            return replace(header, indexes=indexes)
+    likeliest = max(candidates, key=lambda row: (len(row.names) > 1, -row.titles, len(row.names)), default=None)
+    names = likeliest.names if likeliest else []
+    hint = " Name its encoding with --encoding." if any("\ufffd" in name for name in names) else ""
+    request.require_columns(file.path, names, hint)
     raise AssertionError("a row that has every column is a header")
+
+
+def _candidates(text: bytes, offset: int, dialect: Dialect) -> Iterator[Header]:
+    """The rows that could be the header. A title fills fewer cells than that, so any other row above is data."""
+    above: list[int] = []  # how many cells each row fills
+    for names, start, end in _first_rows(text, dialect):
+        if len(names) > max(above, default=0):
+            row, delimiter = text[start:end].rstrip(), dialect.delimiter.encode()
+            spaced = row.count(delimiter + b" ") == row.count(delimiter) > 0
+            yield Header(replace(dialect, spaced=spaced), names, {}, offset + end, sum(map(bool, above)))
+        above.append(sum(map(bool, names)))
 
 
 def _first_rows(text: bytes, dialect: Dialect) -> Iterator[tuple[list[str], int, int]]:

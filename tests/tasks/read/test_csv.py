@@ -71,7 +71,7 @@ def test_files_as_people_save_them(file, text, size):
 def test_a_title_is_reported_and_a_row_of_data_is_never_taken_for_the_header(file):
     assert "1 row above the header" in read(file("Export\nid,text\n1,a\n")).notes[0]
     with pytest.raises(InputError, match="no column 'text'. Its columns are: 'id', 'body'"):
-        read(file("id,body\n1,text\n2,b\n"))
+        read(file("id,body\n1,text\n2,a;b;c\n"))
 
 
 @pytest.mark.parametrize(
