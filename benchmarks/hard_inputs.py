@@ -65,7 +65,7 @@ def one_document(verdict: Verdicts) -> None:
             report(verdict, f"one document of 100 MB, {suffix}, {name}", run, 1.5e9)
         if not run.code:
             ours = pq.read_table(DATA / "out")["input_ids"][1].values
-            # This takes the reference some 13 GB.
+            # The reference needs some 130 bytes for each byte of this.
             theirs = AutoTokenizer.from_pretrained(name).backend_tokenizer.encode_batch_fast([text])[0].ids
             verdict(f"its {len(ours):,} ids equal the reference's", ours.equals(pa.array(theirs, ours.type)))
 

@@ -8,6 +8,7 @@ import subprocess
 import time
 from contextlib import ExitStack, suppress
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -57,6 +58,8 @@ def endpoint(tmp_path_factory):
                 with suppress(OSError), socket.create_connection(("127.0.0.1", ports["-s3.port"])):
                     break
                 time.sleep(0.1)
+            listening = [link for link in psutil.Process(weed.pid).net_connections() if link.status == "LISTEN"]
+            assert {link.laddr.ip for link in listening} == {"127.0.0.1"}
             for name in ("private", "public"):
                 s3fs.S3FileSystem(endpoint_url=url).mkdir(name)
             yield url
