@@ -2,7 +2,6 @@
 
 import io
 import os
-import signal
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args, get_origin
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args, get_origin
 import click
 
 from tokenmill import display
+from tokenmill.interrupts import stop_quietly_on_signals
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.settings import GROUPS, RunSettings, Settings, flag_of, format_setting, keywords
 from tokenmill.tasks.units import format_bytes, plural
@@ -141,7 +141,7 @@ def _fail(message: str, code: int) -> NoReturn:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # rows can hold any character, whatever the locale
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stop_quietly_on_signals()
     try:
         cli(prog_name="tokenmill", standalone_mode=False)
     except click.ClickException as error:
