@@ -101,8 +101,31 @@ def measure(
     return run
 
 
+def command(*words: object) -> list[str]:
+    return [sys.executable, "-m", "tokenmill", *map(str, words), "--json"]
+
+
 def tokenize(*words: object) -> list[str]:
-    return [sys.executable, "-m", "tokenmill", "tokenize", *map(str, words), "--json"]
+    return command("tokenize", *words)
+
+
+def peer_python(name: str, *requirements: str) -> Path:
+    """The interpreter of an environment of its own, since peers conflict with transformers and with each other."""
+    folder = DATA / "peers" / name
+    if not (folder / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True)
+        (folder / "installed").touch()
+    return folder / "bin/python"
+
+
+def disk_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.path.getsize(os.path.join(parent, name))
+    return total
 
 
 class Verdicts:

@@ -13,11 +13,12 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 from multiprocessing import resource_tracker
 from pathlib import Path
-from typing import Generic, Self, TypeVar, cast
+from typing import IO, Any, Generic, Self, TypeVar, cast
 
 import psutil
 
@@ -27,13 +28,19 @@ T = TypeVar("T")
 
 LOG_TAIL_BYTES = 1500
 LEAVING_SECONDS = 5
+ONE_THREAD = {
+    "TOKENIZERS_PARALLELISM": "false",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",  # Arrow's own allocator keeps what it has freed
+}
 
 # In the child: what to do before its own children are killed.
 on_leaving = ExitStack()
 
 
 class Child(Generic[T]):
-    def __init__(self, purpose: str, scratch: Path, function: Callable[[], T], env: Mapping[str, str] = {}) -> None:
+    def __init__(self, purpose: str, scratch: Path, function: Callable[[], T]) -> None:
         """If the driver dies, the child also removes `scratch`."""
         self._purpose, self._log = purpose, scratch / f"{os.urandom(4).hex()}.log"
         with self._log.open("wb") as log:
@@ -42,7 +49,7 @@ class Child(Generic[T]):
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env={**os.environ, **env, "PYTHONPATH": _import_path()},
+                env={**os.environ, **ONE_THREAD, "PYTHONPATH": _import_path()},
                 start_new_session=True,
             )
         assert self._process.stdin
@@ -52,14 +59,18 @@ class Child(Generic[T]):
             pickle.dump((scratch, function), self._requests)
             self._requests.flush()
 
-    def result(self) -> T:
-        try:
-            value, error = pickle.load(self._replies)
-        except EOFError:
-            raise self._failure() from None
-        if error:
-            raise error
-        return cast(T, value)
+    def result(self, on_news: Callable[[Any], None] | None = None) -> T:
+        while True:
+            try:
+                kind, value = pickle.load(self._replies)
+            except EOFError:
+                raise self._failure() from None
+            if kind == "error":
+                raise value
+            if kind == "result":
+                return cast(T, value)
+            if on_news:
+                on_news(value)
 
     def check(self) -> None:
         if self._process.poll() is not None:
@@ -96,22 +107,37 @@ def _import_path() -> str:
     return os.pathsep.join(path for number, path in enumerate(sys.path) if number or os.path.abspath(path) == here)
 
 
+def in_child(purpose: str, scratch: Path, function: Callable[[], T], on_news: Callable[[Any], None] | None = None) -> T:
+    """For work whose memory would never come back to this process."""
+    with Child(purpose, scratch, function) as child:
+        return child.result(on_news)
+
+
+def tell(news: object, kind: str = "news") -> None:
+    """In the child: pass something to the `on_news` of its parent."""
+    _to_parent().write(pickle.dumps((kind, news)))
+    _to_parent().flush()
+
+
+@cache
+def _to_parent() -> IO[bytes]:
+    return os.fdopen(os.dup(1), "wb")
+
+
 def serve() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
+    _to_parent()
     os.dup2(2, 1)  # whatever a library prints goes to the log
     with os.fdopen(os.dup(0), "rb") as requests:
         scratch, function = pickle.load(requests)
         threading.Thread(target=_leave, args=(scratch,)).start()
     try:
         try:
-            reply = pickle.dumps((function(), None))
+            tell(function(), "result")
         except TokenmillError as error:
-            reply = pickle.dumps((None, error))
+            tell(error, "error")
     except BaseException:  # a panic in Rust is no Exception
         traceback.print_exc()
         os._exit(1)
-    replies.write(reply)
-    replies.flush()
     threading.Event().wait()
 
 

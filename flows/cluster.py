@@ -1,8 +1,11 @@
 """Where tasks run: on a local cluster, started when the first task needs it, or on the user's own."""
 
+import os
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -11,12 +14,13 @@ from typing import Self
 from dask.system import CPU_COUNT
 from distributed import Client
 
-from tokenmill.flows.budget import Budget, Needs, budget_of, flag_value, limit_for
+from tokenmill.flows.budget import DEFAULT_SHARE, Budget, Needs, budget_of, flag_value, limit_for
 from tokenmill.flows.child import Child
-from tokenmill.flows.local import ENVIRONMENT, start_local_cluster
+from tokenmill.flows.local import start_local_cluster
 from tokenmill.flows.machine import free_memory
 from tokenmill.tasks.errors import InputError, TokenmillError
-from tokenmill.tasks.files import redacted
+from tokenmill.tasks.files import naming, redacted
+from tokenmill.tasks.room import WORKING_BYTES
 from tokenmill.tasks.settings import RunSettings
 from tokenmill.tasks.units import format_bytes, format_seconds, plural
 
@@ -27,19 +31,48 @@ LOST = "The connection to the cluster was lost. Rerun the command to resume."
 
 
 class Cluster:
-    def __init__(
-        self, run: RunSettings, client: Client | None, needs: Needs, scratch: Path, say: Callable[[str], None]
-    ) -> None:
-        self.needs = needs
-        self._run, self._theirs, self._scratch, self._say = run, client, scratch, say
+    def __init__(self, run: RunSettings, client: Client | None, scratch: Path, say: Callable[[str], None]) -> None:
+        _check_choice_of_cluster(run, client)
+        self.scratch = scratch  # a local folder that goes when the run ends
+        self.needs = Needs(0)
+        self._run, self._theirs, self._say = run, client, say
+        self._free_bytes = free_memory()
         self._stack = ExitStack()
         self._client: Client | None = None
         self._host: Child[tuple[str, str | None]] | None = None
-        self._workers, self._last_worker = 0, time.monotonic()
+        self._workers, self._limit, self._last_worker = 0, 0, time.monotonic()
         self.most_workers = 0  # that ran at once
         self.budget: Budget | None = None
-        if client is None and run.scheduler is None:
-            self.budget = budget_of(run, needs, cores=CPU_COUNT, free_bytes=free_memory())
+
+    @property
+    def ceiling(self) -> int:
+        """For all that runs on this machine."""
+        return self.budget.ceiling if self.budget else self._run.memory or int(self._free_bytes * DEFAULT_SHARE)
+
+    def size_for(self, needs: Needs) -> None:
+        """Call before a flow's first task. Workers stay from the last flow if they have room for both."""
+        if self._theirs or self._run.scheduler:
+            self.needs = needs
+            return
+        self.budget = budget_of(self._run, needs, cores=CPU_COUNT, free_bytes=self._free_bytes)
+        # What a flow has loaded stays in its workers.
+        both = replace(needs, worker_bytes=max(needs.worker_bytes, self.needs.worker_bytes))
+        if self._workers and limit_for(both, WORKING_BYTES) <= self._limit <= self.budget.limit(self._workers):
+            self.needs = both
+        else:
+            self.release()
+            self.needs = needs
+
+    def make_room(self, size: int) -> None:
+        """End the local workers, unless a process of this size fits beside them."""
+        if self.needs.driver_bytes + self._workers * (self.needs.worker_bytes + WORKING_BYTES) + size > self.ceiling:
+            self.release()
+
+    def release(self) -> None:
+        """End the local cluster. The next task starts another."""
+        if self._host:
+            self._stack.close()
+            self._host, self._client, self._workers, self._limit = None, None, 0, 0
 
     def client(self, tasks: int) -> Client:
         """A client for at least this many tasks at once, as far as the budget allows."""
@@ -72,7 +105,7 @@ class Cluster:
 
     def widen(self) -> bool:
         """Give all the memory to one worker. False if that gains nothing."""
-        if not self.budget or self.budget.limit(1) <= self.budget.limit(self._workers):
+        if not self.budget or self.budget.limit(1) <= self._limit:
             return False
         self._start(self.budget, 1)
         return True
@@ -83,10 +116,10 @@ class Cluster:
         return f"Rerun on workers with a memory limit of {flag_value(limit_for(self.needs, room_bytes))} a thread"
 
     def _start(self, budget: Budget, workers: int) -> None:
-        self._stack.close()
-        limit = budget.limit(workers)
-        start = partial(start_local_cluster, workers, limit, self._run.dashboard, self._scratch)
-        self._host = self._stack.enter_context(Child("hosts the cluster", self._scratch, start, ENVIRONMENT))
+        self.release()
+        limit = self._limit = budget.limit(workers)
+        start = partial(start_local_cluster, workers, limit, self._run.dashboard, self.scratch)
+        self._host = self._stack.enter_context(Child("hosts the cluster", self.scratch, start))
         address, dashboard = self._host.result()
         self._client, self._workers = self._connect(address), workers
         ceiling = format_bytes(budget.ceiling)
@@ -112,6 +145,15 @@ class Cluster:
         self._stack.close()
 
 
+@contextmanager
+def cluster_for(run: RunSettings, client: Client | None, say: Callable[[str], None]) -> Iterator[Cluster]:
+    with naming(parent := os.path.abspath(run.spill_dir or tempfile.gettempdir())):
+        os.makedirs(parent, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="tokenmill-", dir=parent, ignore_cleanup_errors=True)
+    with scratch as path, Cluster(run, client, Path(path), say) as cluster:
+        yield cluster
+
+
 def _check_versions(client: Client) -> None:
     """A task that a worker cannot unpickle would end that worker."""
     try:
@@ -125,7 +167,7 @@ def _check_versions(client: Client) -> None:
             raise InputError(f"{place} has {has}, and this process has {VERSION}. Install the same one everywhere.")
 
 
-def check_choice_of_cluster(run: RunSettings, client: object) -> None:
+def _check_choice_of_cluster(run: RunSettings, client: object) -> None:
     if client is not None and (not isinstance(client, Client) or client.asynchronous or client.status != "running"):
         raise InputError("client= takes a running, synchronous distributed.Client. For an address, use scheduler=.")
     if client is not None and run.scheduler:

@@ -7,8 +7,7 @@ from itertools import accumulate, islice
 from typing import Any
 
 from tokenmill.flows.budget import room_in
-from tokenmill.flows.child import Child
-from tokenmill.flows.local import ENVIRONMENT
+from tokenmill.flows.child import in_child
 from tokenmill.flows.plan import Plan
 from tokenmill.flows.progress import Progress
 from tokenmill.tasks.read.partition import BATCH_BYTES, Partition
@@ -35,10 +34,8 @@ def dry_run(plan: Plan, progress: Progress) -> dict[str, Any]:
     job = Job(source.request, plan.tokenizer, plan.layout, None, plan.ledger.folder, plan.settings)
     room = Room(room_in(budget.limit(1), 1, budget.needs)) if budget else UNLIMITED
     task = partial(sample_partitions, job, chosen, plan.scratch, room)
-    with Child("samples the input", plan.scratch, task, ENVIRONMENT) as child:
-        sample: dict[str, Any] = (
-            dict.fromkeys((*COUNTS, "input_bytes", "output_bytes", "microseconds"), 0) | child.result()
-        )
+    sample: dict[str, Any] = dict.fromkeys((*COUNTS, "input_bytes", "output_bytes", "microseconds"), 0)
+    sample |= in_child("samples the input", plan.scratch, task)
 
     size, workers = (
         sum(partition.size for partition in partitions),

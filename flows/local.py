@@ -9,14 +9,9 @@ from tokenmill.tasks.units import MiB
 
 LOOPBACK = "127.0.0.1"
 
-ENVIRONMENT = {
-    "TOKENIZERS_PARALLELISM": "false",  # a worker is one thread
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "ARROW_DEFAULT_MEMORY_POOL": "system",  # Arrow's own allocator keeps what it has freed
-}
 CONFIG = {
-    "distributed.worker.memory.target": 0.6,
+    # Most of a worker's limit is spoken for by its task, so the results that it holds go to disk early.
+    "distributed.worker.memory.target": 0.04,
     "distributed.worker.memory.spill": 0.7,
     "distributed.worker.memory.terminate": KILL_SHARE,
     # A worker runs one task, so pausing it would free nothing, and it would never wake.

@@ -13,13 +13,14 @@ class Progress:
     say: Callable[[str], None]
     stage: str = "Starting"
     total_bytes: int | None = None
+    unit: str | None = None  # what the stage counts, if not bytes
     reused_bytes: int = 0
     first_report: tuple[float, int, int] | None = None  # its time, and `done` then
     _done: dict[int, tuple[int, int]] = field(default_factory=dict)  # by running partition: bytes and tokens
     _finished: tuple[int, int] = (0, 0)
 
-    def begin(self, stage: str, total_bytes: int | None) -> None:
-        self.stage, self.total_bytes, self.reused_bytes = stage, total_bytes, 0
+    def begin(self, stage: str, total_bytes: int | None, unit: str | None = None) -> None:
+        self.stage, self.total_bytes, self.unit, self.reused_bytes = stage, total_bytes, unit, 0
         self.first_report, self._done, self._finished = None, {}, (0, 0)
 
     def start(self, partition: int) -> None:

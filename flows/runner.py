@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
 import dask.bag
 from distributed import Client, Future, KilledWorker, futures_of, get_worker
@@ -17,11 +17,22 @@ from tokenmill.flows.budget import Needs, room_in
 from tokenmill.flows.cluster import LOST, Cluster
 from tokenmill.flows.progress import Progress
 from tokenmill.tasks.errors import InputError, TokenmillError
-from tokenmill.tasks.read.partition import Partition
 from tokenmill.tasks.room import UNLIMITED, OutOfRoom, Report, Room
 
+
+class Work(Protocol):
+    """A partition of any kind: a small descriptor, never data. Its `str` names it in messages."""
+
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+
 T = TypeVar("T")
-Task = Callable[[Partition, Room, Report], T]
+W = TypeVar("W", bound=Work)
+Task = Callable[[W, Room, Report], T]
 
 REPORT_SECONDS = 0.25
 POLL_SECONDS = 1.0
@@ -37,18 +48,18 @@ _Outcome: TypeAlias = _Done[T] | Exception
 
 
 @dataclass
-class _OnWorker(Generic[T]):
+class _OnWorker(Generic[W, T]):
     """A task, told how much room its worker has and where to report."""
 
     name: str
-    task: Task[T]
+    task: Task[W, T]
     needs: Needs
     topic: str  # new for each attempt, since Dask would answer an equal call with the old result
 
     def __post_init__(self) -> None:
         self.__name__ = self.name  # what the dashboard calls it
 
-    def __call__(self, partition: Partition) -> _Outcome[T]:
+    def __call__(self, partition: W) -> _Outcome[T]:
         worker, last, tokens = get_worker(), time.monotonic(), 0
 
         def report(done_bytes: int, done_tokens: int) -> None:
@@ -68,8 +79,8 @@ class _OnWorker(Generic[T]):
 
 
 def run_bag(
-    cluster: Cluster, name: str, task: Task[T], partitions: Iterable[Partition], progress: Progress
-) -> Iterator[tuple[Partition, T]]:
+    cluster: Cluster, name: str, task: Task[W, T], partitions: Iterable[W], progress: Progress
+) -> Iterator[tuple[W, T]]:
     """Results in the order in which they finish. Partitions are drawn only as workers get ready for them.
 
     One that is too large for its worker, or kills it, waits until the rest are done. Then it runs alone, on a
@@ -101,10 +112,10 @@ def run_bag(
 
 
 def _attempt(
-    cluster: Cluster, client: Client, name: str, task: Task[T], partitions: Iterator[Partition], progress: Progress
-) -> Iterator[tuple[Partition, _Outcome[T]]]:
+    cluster: Cluster, client: Client, name: str, task: Task[W, T], partitions: Iterator[W], progress: Progress
+) -> Iterator[tuple[W, _Outcome[T]]]:
     on_worker = _OnWorker(name, task, cluster.needs, topic=f"tokenmill-{uuid.uuid4().hex}")
-    running: dict[Future[list[_Outcome[T]]], Partition] = {}
+    running: dict[Future[list[_Outcome[T]]], W] = {}
     finished: queue.SimpleQueue[Future[list[_Outcome[T]]]] = queue.SimpleQueue()
     client.subscribe_topic(on_worker.topic, lambda event: progress.update(*event[1]))
     try:
@@ -128,9 +139,7 @@ def _attempt(
                 future.release()
 
 
-def _collect(
-    partition: Partition, future: "Future[list[_Outcome[T]]]", progress: Progress
-) -> tuple[Partition, _Outcome[T]]:
+def _collect(partition: W, future: "Future[list[_Outcome[T]]]", progress: Progress) -> tuple[W, _Outcome[T]]:
     try:
         [outcome] = future.result()
     except KilledWorker as death:
@@ -147,7 +156,7 @@ def _collect(
     return partition, outcome
 
 
-def _failure(cluster: Cluster, partition: Partition, trouble: Exception) -> TokenmillError:
+def _failure(cluster: Cluster, partition: Work, trouble: Exception) -> TokenmillError:
     kept = "The other partitions are kept."
     if isinstance(trouble, OutOfRoom):
         remedy = cluster.remedy(trouble.needed_bytes)

@@ -34,6 +34,10 @@ class Source:
         return sum(file.size for file in self.files) if self.files else None
 
     @property
+    def fingerprints(self) -> list[dict[str, Any]]:
+        return [{"path": file.path, "bytes": file.size, "stamp": file.stamp} for file in self.files]
+
+    @property
     def is_remote(self) -> bool:
         return not all(is_local(file.url) for file in self.files)
 

@@ -3,21 +3,27 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
-from tokenmill.flows.cluster import Cluster
-from tokenmill.flows.progress import Progress
+from tokenmill.flows.call import Call
 from tokenmill.flows.runner import run_bag
+from tokenmill.flows.source import Source
 from tokenmill.tasks.read.labels import Labels, LabelsSeen, labels_of
 from tokenmill.tasks.read.partition import Partition
-from tokenmill.tasks.read.request import Request
 from tokenmill.tasks.tokenize import survey_partition
 
 
-def survey(
-    cluster: Cluster, request: Request, partitions: Iterable[Partition], most_bad_records: int, progress: Progress
-) -> tuple[Iterable[Partition], Labels | None]:
-    """The partitions that hold the first `--limit` records, and the numbers that their labels become."""
-    task, seen, kept = partial(survey_partition, request, most_bad_records), LabelsSeen(), []
+class Surveyed(NamedTuple):
+    partitions: Iterable[Partition]  # that hold the first `--limit` records
+    labels: Labels | None  # the numbers that their labels become
+    size: int | None
+
+
+def survey(call: Call, source: Source) -> Surveyed:
+    cluster, progress, request, run = call.cluster, call.progress, source.request, call.settings.run
+    progress.begin("Surveying", None if request.settings.limit else source.size)
+    partitions = source.partitions(run.partition_size, call.output)
+    task, seen, kept = partial(survey_partition, request, run.max_bad_records), LabelsSeen(), []
     if left := request.settings.limit:
         # One at a time, so that nothing past the limit is read, or can fail the run.
         for partition in partitions:
@@ -32,5 +38,6 @@ def survey(
             seen |= labels
         kept.sort(key=lambda partition: partition.index)
     else:
-        return partitions, None
-    return kept, labels_of(request.settings.label, seen) if request.settings.label else None
+        return Surveyed(partitions, None, source.size)
+    numbers = labels_of(request.settings.label, seen) if request.settings.label else None
+    return Surveyed(kept, numbers, sum(partition.size for partition in kept))

@@ -1,6 +1,8 @@
 """Small tools for the NumPy and Arrow arrays that the stages pass to each other."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -28,6 +30,27 @@ class Tokens(NamedTuple):
     @property
     def lengths(self) -> Ints:
         return np.diff(self.offsets)
+
+
+def checksums_of(sequences: Sequence[Tokens]) -> Ints:
+    """A hash of each text's ids, or of several texts' together."""
+    sums = [0] * (len(sequences[0].offsets) - 1)
+    for ids, offsets in sequences:
+        data, bounds = ids.data, pairwise(offsets.tolist())
+        sums = [zlib.crc32(data[start:end], before) for (start, end), before in zip(bounds, sums, strict=True)]
+    return np.array(sums, np.uint32)
+
+
+def scrambled(values: Ints, seed: int = 0) -> NDArray[np.uint64]:
+    """SplitMix64: numbers that look random, and differ for different values. Stored outputs depend on it."""
+    mixed = values.astype(np.uint64)
+    if seed:
+        mixed ^= scrambled(np.array([seed], np.uint64))
+    mixed += np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return mixed
 
 
 def string_buffers(texts: pa.StringArray) -> tuple[Bytes, Ints]:

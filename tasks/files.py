@@ -72,6 +72,7 @@ class File:
     format: str
     url: str = field(repr=False)
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    found_in: str = field(default="", compare=False)  # the input, as shown
 
     def open(self, block_bytes: int = BLOCK_BYTES) -> IO[bytes]:
         if is_local(self.url):

@@ -1,131 +1,31 @@
-"""Every setting, declared once. The command's flags and the keywords in Python both come from here."""
+"""Every setting, declared once. Flags, keywords in Python and the keys of job files all come from here."""
 
-import codecs
-import json
-import os
-import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ByteSize,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    ValidationError,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from tokenmill.tasks.errors import InputError, did_you_mean
+from tokenmill.tasks.setting_types import (
+    Chars,
+    Codec,
+    Dashboard,
+    Delimiter,
+    Emitted,
+    Factors,
+    Group,
+    Lengths,
+    Options,
+    Path,
+    Seed,
+    Size,
+    Words,
+    setting,
+)
 from tokenmill.tasks.units import MB
 
-
-def setting(default: Any, metavar: str | None, help: str, *, repeatable: bool = False) -> Any:
-    return Field(default, description=help, json_schema_extra={"metavar": metavar, "repeatable": repeatable})
-
-
-def flag_of(keyword: str) -> str:
-    return "--" + keyword.replace("_", "-")
-
-
-def format_setting(value: Any) -> str:
-    if isinstance(value, dict) and value.keys() == {"name", "sha256"}:
-        return f"{value['name']} ({value['sha256'][:12]})"
-    if isinstance(value, dict):
-        value = [f"{name}={item}".removeprefix("=") for name, item in value.items()]
-    if isinstance(value, list | tuple):
-        return " ".join(map(shlex.quote, value)) or "not given"
-    return "not given" if value is None or value is False else "given" if value is True else str(value)
-
-
-def _as_words(value: Any) -> Any:
-    """One value, a list or a dict, as the words that a command line would give."""
-    if isinstance(value, Mapping):
-        return [f"{name}={item}" for name, item in value.items()]
-    if value is None:
-        return []
-    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
-
-
-def _as_comma_list(value: Any) -> Any:
-    return sorted({part.strip() for word in _as_words(value) for part in word.split(",")} - {""})
-
-
-def _as_lengths(value: Any) -> Any:
-    return {name: length for name, _, length in (word.rpartition("=") for word in _as_words(value))}
-
-
-def _as_codec(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError("there is no such encoding; try utf-8, utf-16, cp1252 or latin-1") from None
-    return codecs.lookup(name).name.removesuffix("-sig")
-
-
-def _as_delimiter(value: str) -> str:
-    value = {"tab": "\t", "\\t": "\t"}.get(value, value)
-    if len(value.encode()) != 1 or value in '"\r\n':
-        raise ValueError("give one ASCII character, or the word tab")
-    return value
-
-
-def _as_dashboard(value: Any) -> str:
-    """Dask takes a missing host for every interface. We take it for loopback."""
-    if value is False or value in ("off", "none"):
-        return "off"
-    host, _, port = str(value).removeprefix("http://").rpartition(":")
-    if not port.isdecimal() or int(port) > 65535:
-        raise ValueError("give HOST:PORT, a port, or off")
-    return f"{host or '127.0.0.1'}:{port}"
-
-
-def _as_options(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return value
-    options = {}
-    for key, equals, item in (word.partition("=") for word in _as_words(value)):
-        if not equals:
-            raise ValueError("give KEY=VALUE, such as anon=true")
-        # Other values stay text, since a secret may look like a number.
-        is_json = item.lower() in ("true", "false") or item.startswith("{")
-        options[key] = json.loads(item if item.startswith("{") else item.lower()) if is_json else item
-    return options
-
-
-Words = Annotated[tuple[str, ...], BeforeValidator(_as_words)]
-Emitted = Annotated[
-    tuple[Literal["attention_mask", "token_type_ids", "length", "labels"], ...], BeforeValidator(_as_comma_list)
-]
-Lengths = Annotated[dict[str, Annotated[int, Field(gt=0, lt=2**31)]], BeforeValidator(_as_lengths)]
-Size = Annotated[ByteSize, Field(gt=0), AfterValidator(int)]
-Path = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
-Options = Annotated[dict[str, Any], BeforeValidator(_as_options), Field(repr=False)]
-Dashboard = Annotated[str, BeforeValidator(_as_dashboard)]
-Codec = Annotated[str, AfterValidator(_as_codec)]
-Delimiter = Annotated[str, AfterValidator(_as_delimiter)]
-
-
-class Group(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-    @classmethod
-    def pick(cls, options: Mapping[str, Any]) -> Self:
-        """This group's share of the options. None stands for the default."""
-        try:
-            return cls(**{name: options[name] for name in cls.model_fields if options.get(name) is not None})
-        except ValidationError as error:
-            first = error.errors()[0]
-            cause = first["msg"].removeprefix("Value error, ")
-            if first["type"].startswith("byte_size"):
-                cause = "give a size such as 512MB or 4GB"
-            name = str(first["loc"][0])
-            place = f"{flag_of(name)} {first['input']!r}" if cls.model_fields[name].repr else flag_of(name)
-            raise InputError(f"{place}: {cause[0].lower()}{cause[1:]}.") from None
+G = TypeVar("G", bound=Group)
 
 
 class ReadSettings(Group):
@@ -175,6 +75,67 @@ class ShapeSettings(Group):
     )
 
 
+class VocabSettings(Group):
+    """The vocabulary. These can change on a rerun with no new count."""
+
+    vocab_size: Annotated[int, Field(gt=0, le=10_000_000)] | None = setting(
+        None, "N", "How many tokens to make, the special ones and the alphabet included."
+    )
+    min_frequency: Annotated[int, Field(ge=0, lt=2**53)] | None = setting(
+        None, "N", "Stop when the most frequent pair is rarer than this."
+    )
+    special_tokens: Words = setting(
+        (), "TOKEN", "A special token, to get one of the first ids. Repeatable.", repeatable=True
+    )
+    limit_alphabet: NonNegativeInt | None = setting(None, "N", "Keep only this many of the most frequent characters.")
+    initial_alphabet: Chars = setting(
+        "", "CHARS", "Characters to include, even if the corpus lacks them.", repeatable=True
+    )
+    continuing_subword_prefix: str | None = setting(None, "TEXT", "The mark of a token that does not start a word.")
+    end_of_word_suffix: str | None = setting(None, "TEXT", "The mark of a token that ends a word.")
+    max_token_length: NonNegativeInt | None = setting(None, "N", "Keep merged tokens under this many characters.")
+    word_table: Size | None = setting(
+        None, "SIZE", "The most bytes of distinct words to train on. Default: what --memory allows on the first run."
+    )
+
+
+class CountSettings(Group):
+    """Counting"""
+
+    weight: Factors = setting({}, "GLOB=FACTOR", "Count these files so many times over. Repeatable.", repeatable=True)
+    counts: bool = setting(False, None, "The input is a table with the columns word and count.")
+
+
+class ShuffleSettings(Group):
+    """Shuffling"""
+
+    seed: Seed = setting(0, "N", "The same seed gives the same order. Default: 0.")
+
+
+class SplitSettings(Group):
+    """Splitting"""
+
+    fraction: Factors = setting(
+        ..., "NAME=SHARE", "A split and its share of the records. Repeatable. The rest is train.", repeatable=True
+    )
+    seed: Seed = setting(0, "N", "Another seed gives other splits. Default: 0.")
+
+
+class PackSettings(Group):
+    """Packing"""
+
+    length: Annotated[int, Field(gt=0, le=2**20)] = setting(..., "N", "The most ids in a packed row.")
+    strategy: Literal["concat", "best-fit"] = setting(
+        "concat", None, "Fill every row, or keep whole every document that fits."
+    )
+
+
+class ExportSettings(Group):
+    """Exporting"""
+
+    to: Literal["megatron", "datatrove"] = setting(..., None, "Whose format to write: megatron or datatrove.")
+
+
 class RunSettings(Group):
     """Running"""
 
@@ -197,42 +158,84 @@ class RunSettings(Group):
         {}, "KEY=VALUE", "Options for the output, in place of --storage-option. Repeatable.", repeatable=True
     )
     max_bad_records: NonNegativeInt = setting(1000, "N", "Give up when more records than this were skipped as bad.")
-    overwrite: bool = setting(False, None, "Replace the dataset in the output folder.")
+    overwrite: bool = setting(False, None, "Replace what is in the output folder.")
     prune: bool = setting(False, None, "Drop the rows of inputs that have vanished since the last run.")
-    dry_run: bool = setting(False, None, "Sample the input and describe the run, but write nothing.")
+    dry_run: bool = setting(False, None, "Check and describe the run, but write nothing.")
     quiet: bool = setting(False, None, "Show no progress and no summary.")
     json_: bool = setting(False, None, "Print the summary to standard output as one JSON object.")
 
 
-GROUPS: tuple[type[Group], ...] = (ReadSettings, ShapeSettings, RunSettings)
+class Command(NamedTuple):
+    groups: tuple[type[Group], ...]
+    unused: tuple[str, ...] = ()
 
 
-def keywords(groups: Iterable[type[Group]] = GROUPS) -> dict[str, Any]:
+_NO_TEXT = ("engine", "max_bad_records")
+COMMANDS = {
+    "tokenize": Command((ReadSettings, ShapeSettings, RunSettings)),
+    "train": Command((VocabSettings, CountSettings, ReadSettings, RunSettings), ("keep", "label")),
+    "shuffle": Command((ShuffleSettings, RunSettings), _NO_TEXT),
+    "split": Command((SplitSettings, RunSettings), _NO_TEXT),
+    "pack": Command((PackSettings, RunSettings), _NO_TEXT),
+    "export": Command((ExportSettings, RunSettings), _NO_TEXT),
+}
+
+
+def keywords_of(group: type[Group]) -> dict[str, Any]:
     """Each keyword's declaration. A last underscore only keeps a name clear of pydantic's own."""
-    return {name.removesuffix("_"): field for group in groups for name, field in group.model_fields.items()}
+    return {name.removesuffix("_"): field for name, field in group.model_fields.items()}
+
+
+def keywords(command: str) -> dict[str, Any]:
+    groups, unused = COMMANDS[command]
+    return {name: field for group in groups for name, field in keywords_of(group).items() if name not in unused}
 
 
 @dataclass(frozen=True)
 class Settings:
-    read: ReadSettings
-    shape: ShapeSettings
-    run: RunSettings
+    """Those of one call, by group: `settings[PackSettings].length`."""
+
+    command: str
+    groups: tuple[Group, ...]
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        known = keywords()
+    def parse(cls, options: Mapping[str, Any], command: str = "tokenize") -> Self:
+        known = keywords(command)
         for name in options.keys() - known.keys():
-            raise InputError(f"There is no setting {name!r}.{did_you_mean(name, known)}")
-        run = RunSettings.pick({**options, "json_": options.get("json")})
-        return cls(ReadSettings.pick(options), ShapeSettings.pick(options), run)
+            raise InputError(f"There is no setting {name!r}.{did_you_mean(str(name), known)}")
+        options = {**options, "json_": options.get("json")}
+        return cls(command, tuple(group.pick(options) for group in COMMANDS[command].groups))
+
+    def __getitem__(self, kind: type[G]) -> G:
+        return next(group for group in self.groups if isinstance(group, kind))
+
+    @property
+    def read(self) -> ReadSettings:
+        return self[ReadSettings]
+
+    @property
+    def shape(self) -> ShapeSettings:
+        return self[ShapeSettings]
+
+    @property
+    def run(self) -> RunSettings:
+        return self[RunSettings]
 
     def recorded(self) -> dict[str, Any]:
-        """The settings that decide a dataset's bytes."""
-        read, shape = self.read.model_dump(mode="json"), self.shape.model_dump(mode="json")
-        return {**read, **shape, "partition_size": self.run.partition_size}
+        """The settings that decide the output's bytes."""
+        dumps = (group.model_dump(mode="json") for group in self.groups if group is not self.run)
+        return {name: value for dump in dumps for name, value in dump.items()} | {
+            "partition_size": self.run.partition_size
+        }
 
 
 def changed_settings(recorded: Mapping[str, Any]) -> dict[str, Any]:
     """Recorded settings less the defaults, so that a setting which a later release adds changes nothing."""
-    defaults = Settings.parse({}).recorded()
-    return {name: value for name, value in recorded.items() if defaults.get(name) != value}
+    return {name: value for name, value in recorded.items() if default_of(name) != value}
+
+
+def default_of(name: str) -> Any:
+    """As it is recorded. Commands that share a name share its default."""
+    fields = (group.model_fields.get(name) for command in COMMANDS.values() for group in command.groups)
+    default = next((field.default for field in fields if field and not field.is_required()), None)
+    return list(default) if isinstance(default, tuple) else default

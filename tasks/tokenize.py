@@ -1,7 +1,6 @@
 """One partition of `tokenize`: read, encode, shape and write, a bounded batch at a time."""
 
 import json
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.tasks.arrays import Flags, Ints, Tokens
+from tokenmill.tasks.arrays import Flags, Ints, Tokens, checksums_of
 from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES
 from tokenmill.tasks.encode.encoder import Encoder
 from tokenmill.tasks.encode.facts import TokenizerFacts
@@ -22,14 +21,15 @@ from tokenmill.tasks.read.partition import Partition
 from tokenmill.tasks.read.records import PIECE, RecordReader, sequence_column
 from tokenmill.tasks.read.request import Request
 from tokenmill.tasks.read.typed import LABEL, POSITION, kept_column
+from tokenmill.tasks.resident import resident
 from tokenmill.tasks.room import Report, Room
 from tokenmill.tasks.settings import Settings, changed_settings
 from tokenmill.tasks.shape.layout import Layout
 from tokenmill.tasks.shape.rows import Shaper
 from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.store.manifest import TOKENIZER
-from tokenmill.tasks.store.receipts import Receipt, key_of, receipt_name
-from tokenmill.tasks.store.shards import write_shards
+from tokenmill.tasks.store.receipts import Receipt, key_of, write_receipt
+from tokenmill.tasks.store.shards import RECORD, write_shards
 from tokenmill.tasks.units import MiB
 
 OUTPUT_REVISION = 1  # raise it when a change alters any shard's bytes, so that a rerun does not mix old and new
@@ -86,17 +86,16 @@ def tokenize_partition(job: Job, partition: Partition, room: Room, report: Repor
         return batch, tokens
 
     shards = write_shards(job.folder, partition.index, job.schema, starmap(counted, mill.rows()), job.shard_bytes)
-    receipt = Receipt(
-        key=job.key_of(partition),
-        inputs=[piece.file.path for piece in partition.pieces],
-        input_bytes=partition.size,
+    return write_receipt(
+        job.folder,
+        job.key_of(partition),
+        partition.paths,
+        partition.size,
         counts=mill.totals(),
         skipped=mill.skipped(),
         bad_records=mill.reader.bad_records,
         shards=shards,
     )
-    job.folder.write_json(receipt_name(receipt["key"]), receipt)
-    return receipt
 
 
 def survey_partition(
@@ -154,7 +153,10 @@ class Mill:
         for row in np.flatnonzero(~wanted).tolist():
             self.reader.reject(batch[PIECE][row].as_py(), [batch[POSITION][row].as_py()], [UNCUTTABLE])
         extras = {"labels": job.labels.encode(batch[LABEL])} if job.labels else {}
-        return sequences, extras | {name: batch[kept_column(name)] for name, _ in job.request.kept}, wanted
+        extras |= {name: batch[kept_column(name)] for name, _ in job.request.kept}
+        if job.layout.overflow == "window":
+            extras[RECORD] = pa.array(checksums_of(sequences))
+        return sequences, extras, wanted
 
     def _count_text(self, texts: pa.StringArray, tokens: Tokens) -> None:
         facts = self._job.tokenizer
@@ -177,17 +179,12 @@ def _count_of(wanted: Sequence[int], ids: Ints) -> int:
     return sum(int(np.isin(part[(part >= min(wanted)) & (part <= max(wanted))], wanted).sum()) for part in parts)
 
 
-_thread = threading.local()
-
-
 def _encoder_of(job: Job) -> Encoder:
-    """One for each worker thread, not each task: it is slow to build, and the reference never frees its caches."""
     facts = job.tokenizer
     key = (facts.digest, facts.engine, facts.split_special)
-    if getattr(_thread, "key", None) != key:
-        _thread.key = _thread.encoder = None
+
+    def build() -> Encoder:
         with job.folder.reading(f"{TOKENIZER}/{TOKENIZER_FILE}") as handle:
-            _thread.encoder = Encoder(handle.read(), facts.engine, split_special=facts.split_special)
-        _thread.key = key
-    encoder: Encoder = _thread.encoder
-    return encoder
+            return Encoder(handle.read(), facts.engine, split_special=facts.split_special)
+
+    return resident(key, build)

@@ -41,6 +41,7 @@ FRAGMENTS = [
     *"aAzZ019'\"`.,;!?-_/<>=#$%",
     *"éßİıΣςǅªº½²ﬁ™´¨＇，。、！中文日本語ｶﾞ가한😀🇩🇪ำൎ",
     *"\u0301\u0323\u0338\u0345\u07fd\u302e\U0001d165\U0001d16d\u1100\u1161\u11a8\u32ff\U0001fbf1\U000323b0\ua7ce",
+    *"ſʰǈ٣ः्\u0600\u09c7\u09be\u0b47\u0b3e\u3099か\u314f\u1100\u0f71\u0f73\u0958©\u200c\U0001f3fb\u0344\u212b\ufdfa",
     *["'s", "'t", "'re", "'ve", "'m", "'ll", "'d", "'S", "'l", "\r\n", "  ", "\n\n\n", "##", "``", "''"],
     *["the", "hello", "World", "tokenization", "привет", "ΟΔΟΣ", "नमस्ते", "مرحبا", "12345", "x" * 60, "ab" * 70],
     *["<|endoftext|>", "<s>", "</s>", "<mask>", "[SEP]", "[UNK]", "[sep]", "<|im_start|>", "<extra_id_1>", "<s", "[SE"],
@@ -109,6 +110,10 @@ def die_on_two(marker, partition, room, report):
             marker.touch()
         os.kill(os.getpid(), signal.SIGKILL)
     return partition.index
+
+
+def spilled_bytes(dask_worker):
+    return sum(n for name, n in dask_worker.data.cumulative_metrics.items() if name == ("disk-write", "bytes"))
 
 
 def command(*words):

@@ -10,11 +10,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tokenmill.api import tokenize
+    from tokenmill.api import tokenize, train
     from tokenmill.dataset import Dataset, open
     from tokenmill.tasks.errors import InputError, TokenmillError
 
-__all__ = ["Dataset", "InputError", "TokenmillError", "open", "tokenize"]
+__all__ = ["Dataset", "InputError", "TokenmillError", "open", "tokenize", "train"]
 
 _HOMES = {
     "Dataset": "dataset",
@@ -22,6 +22,7 @@ _HOMES = {
     "TokenmillError": "tasks.errors",
     "open": "dataset",
     "tokenize": "api",
+    "train": "api",
 }
 
 

@@ -1,21 +1,32 @@
-"""`tokenmill.tokenize`, which the command calls too."""
+"""The flows as functions. Each takes its command's flags as keywords."""
 
 import inspect
 import os
 import warnings
-from typing import Any, Literal, overload
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, overload
 
-from tokenmill import display
-from tokenmill.dataset import Dataset, folder_at
-from tokenmill.flows.dry_run import dry_run
-from tokenmill.flows.machine import Meter
-from tokenmill.flows.plan import planned
-from tokenmill.flows.progress import Progress
-from tokenmill.flows.tokenize import tokenize as tokenize_flow
-from tokenmill.live import live_progress
+from tokenizers import Tokenizer
+
+from tokenmill.dataset import Dataset
+from tokenmill.execute import execute, output_folder
+from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.settings import Settings, keywords
+from tokenmill.tasks.store.folder import Folder
 
 Output = str | os.PathLike[str]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _taking_settings(function: F) -> F:
+    """So that `help` and a notebook's completion show each setting."""
+    signature = inspect.signature(function)
+    own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
+    for name, field in keywords(function.__name__).items():
+        default = inspect.Parameter.empty if field.is_required() else field.default
+        own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+    function.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+    return function
 
 
 @overload
@@ -26,6 +37,7 @@ def tokenize(
 def tokenize(
     source: Any, *, tokenizer: Any, output: Output, dry_run: Literal[True], **settings: Any
 ) -> dict[str, Any]: ...
+@_taking_settings
 def tokenize(
     source: Any, *, tokenizer: Any, output: Output, client: Any = None, **settings: Any
 ) -> Dataset | dict[str, Any]:
@@ -44,46 +56,57 @@ def tokenize(
         InputError: The call is wrong or the input is bad.
         TokenmillError: The run failed in another way.
     """
-    result, summary = run_tokenize(source, tokenizer, output, client, Settings.parse(settings), count_caller=False)
+    data: Dataset = _dataset(*_call("tokenize", source, output, client, settings, tokenizer=tokenizer))
+    return data
+
+
+@_taking_settings
+def train(
+    source: Any = None,
+    *,
+    output: Output,
+    tokenizer: Any = None,
+    trainer: Any = None,
+    like: Any = None,
+    preset: Literal["gpt2", "llama3", "bert"] | None = None,
+    client: Any = None,
+    **settings: Any,
+) -> Any:
+    """Train a BPE or a WordPiece, save it in `output`, and return it as a `tokenizers.Tokenizer`.
+
+    Call it again to resume, or to get another `vocab_size` with no new count.
+
+    Args:
+        source: Anything that `tokenize` reads, a generator of texts or of lists of texts included.
+        output: The tokenizer's folder. The word counts are kept in it too.
+        tokenizer: An untrained `tokenizers.Tokenizer`, to train as its own `train` would. It is left unchanged.
+        trainer: A `BpeTrainer` or a `WordPieceTrainer`. Keywords such as `vocab_size` override its options.
+        like: In place of `tokenizer`: one whose steps and special tokens to copy, by name or as an object.
+        preset: In place of either. The default is "gpt2".
+        client: A Dask client to count on, in place of a local cluster.
+        **settings: Each flag of `tokenmill train`, with underscores for dashes.
+    """
+    if source is None and isinstance(settings.get("counts"), str | os.PathLike | list):
+        source, settings["counts"] = settings["counts"], True
+    if getattr(trainer, "show_progress", None) is False:
+        settings.setdefault("quiet", True)
+    recipe = {"tokenizer": tokenizer, "trainer": trainer, "like": like, "preset": preset}
+    folder, summary = _call("train", source, output, client, settings, **recipe)
+    if summary.get("dry_run"):
+        return summary
+    with folder.reading(TOKENIZER_FILE) as handle:
+        return Tokenizer.from_buffer(handle.read())
+
+
+def _call(
+    command: str, source: Any, output: Output, client: Any, options: dict[str, Any], **arguments: Any
+) -> tuple[Folder, dict[str, Any]]:
+    settings = Settings.parse(options, command)
+    summary = execute(settings, source, output, client, False, **arguments)
     for warning in summary["warnings"]:
-        warnings.warn(warning, stacklevel=2)
-    return summary if result is None else result
+        warnings.warn(warning, stacklevel=3)
+    return output_folder(output, settings.run), summary
 
 
-def run_tokenize(
-    source: Any, tokenizer: Any, output: Output, client: Any, settings: Settings, *, count_caller: bool
-) -> tuple[Dataset | None, dict[str, Any]]:
-    """The dataset, unless this is a dry run, and the summary."""
-    run, dataset = settings.run, None
-    folder = folder_at(output, run.output_storage_option or run.storage_option)
-    with Meter(count_caller=count_caller) as meter:
-        progress = Progress(meter, say=(lambda _: None) if run.quiet else display.say)
-        with (
-            live_progress(progress, quiet=run.quiet),
-            planned(source, tokenizer, folder, client, settings, progress) as plan,
-        ):
-            if run.dry_run:
-                summary = dry_run(plan, progress)
-            else:
-                tokenize_flow(plan, progress)
-                dataset = Dataset(folder)
-                summary = dataset.summary
-    if run.json_:
-        display.print_json(summary)
-    if not run.quiet:
-        display.say(display.describe_dry_run(summary) if run.dry_run else display.describe_run(summary))
-    return dataset, summary
-
-
-def _list_settings_in_signature() -> None:
-    """So that `help` and a notebook's completion show each setting."""
-    signature = inspect.signature(tokenize)
-    own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
-    more = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
-        for name, field in keywords().items()
-    ]
-    tokenize.__signature__ = signature.replace(parameters=own + more)  # type: ignore[attr-defined]
-
-
-_list_settings_in_signature()
+def _dataset(folder: Folder, summary: dict[str, Any]) -> Any:
+    return summary if summary.get("dry_run") else Dataset(folder)

@@ -4,55 +4,19 @@ import io
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args, get_origin
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 from tokenmill import display
+from tokenmill.flags import GroupedCommand, with_settings
 from tokenmill.interrupts import stop_quietly_on_signals
 from tokenmill.tasks.errors import InputError, TokenmillError
-from tokenmill.tasks.settings import GROUPS, RunSettings, Settings, flag_of, format_setting, keywords
-from tokenmill.tasks.units import format_bytes, plural
+from tokenmill.tasks.settings import RunSettings, Settings
+from tokenmill.tasks.units import plural
 
 if TYPE_CHECKING:
     from tokenmill.tasks.store.folder import Folder
-
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
-
-
-def _option(name: str) -> click.Option:
-    field = keywords()[name]
-    extra, help = field.json_schema_extra, field.description
-    if field.annotation is bool:
-        return click.Option([flag_of(name)], is_flag=True, help=help)
-    literals = (kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal)
-    metavar = extra["metavar"] or "|".join(get_args(next(literals)))
-    if field.default:
-        help += f" Default: {(format_bytes if metavar == 'SIZE' else format_setting)(field.default)}."
-    return click.Option([flag_of(name)], metavar=metavar, multiple=extra["repeatable"], help=help)
-
-
-def _with_settings(*names: str) -> Decorator:
-    def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        for name in reversed(names):
-            function.__dict__.setdefault("__click_params__", []).append(_option(name))
-        return function
-
-    return decorate
-
-
-class GroupedCommand(click.Command):
-    """Lists its flags under the heading of their group of settings."""
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        headings = {name: group.__doc__ for group in GROUPS for name in keywords([group])}
-        sections: dict[str, list[tuple[str, str]]] = {}
-        for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
-                sections.setdefault(headings.get(parameter.name or "") or "Options", []).append(record)
-        for heading, records in sections.items():
-            with formatter.section(heading):
-                formatter.write_dl(records)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -65,19 +29,35 @@ def cli() -> None:
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option("--tokenizer", metavar="NAME_OR_PATH", required=True, help="A Hub name, a folder or a tokenizer.json.")
 @click.option("--output", metavar="DIR", required=True, help="The dataset's folder.")
-@_with_settings(*keywords())
+@with_settings("tokenize")
 def tokenize(inputs: tuple[str, ...], tokenizer: str, output: str, **options: Any) -> None:
     """Tokenize files, folders, globs or URLs into Parquet shards. Run it again to resume."""
-    settings = Settings.parse({name: value for name, value in options.items() if value != ()})
-    from tokenmill.api import run_tokenize
+    _execute("tokenize", inputs, output, options, tokenizer=tokenizer)
 
-    _, summary = run_tokenize(inputs, tokenizer, output, None, settings, count_caller=True)
-    for warning in summary["warnings"]:
+
+@cli.command(cls=GroupedCommand)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.option("--output", metavar="DIR", required=True, help="The tokenizer's folder.")
+@click.option("--like", metavar="NAME_OR_PATH", help="Copy this tokenizer's steps and special tokens.")
+@click.option("--preset", metavar="gpt2|llama3|bert", help="A usual recipe, in place of --like. Default: gpt2.")
+@with_settings("train")
+def train(inputs: tuple[str, ...], output: str, like: str | None, preset: str | None, **options: Any) -> None:
+    """Train a BPE or a WordPiece on a corpus of any size. Run it again to resume."""
+    _execute("train", inputs, output, options, like=like, preset=preset)
+
+
+def _execute(command: str, source: Any, output: str, options: dict[str, Any], **arguments: Any) -> None:
+    settings = Settings.parse({name: value for name, value in options.items() if value != ()}, command)
+    from tokenmill.execute import execute
+
+    for warning in execute(settings, source, output, None, True, **arguments)["warnings"]:
         display.say(f"Warning: {warning}")
 
 
 def _dataset_command(function: Callable[..., None]) -> click.Command:
-    return cli.command()(click.argument("path", metavar="DIR")(_with_settings("storage_option", "json")(function)))
+    return cli.command()(
+        click.argument("path", metavar="DIR")(with_settings("tokenize", "storage_option", "json")(function))
+    )
 
 
 def _folder(path: str, storage_option: tuple[str, ...]) -> "Folder":
@@ -103,7 +83,7 @@ def verify(path: str, storage_option: tuple[str, ...], json: bool) -> None:
     from tokenmill.tasks.store.manifest import read_manifest
 
     folder = _folder(path, storage_option)
-    manifest = read_manifest(folder)
+    manifest = read_manifest(folder, any_kind=True)
     problems, totals = list(problems_of(folder, manifest)), manifest["totals"]
     if json:
         display.print_json(
@@ -115,7 +95,8 @@ def verify(path: str, storage_option: tuple[str, ...], json: bool) -> None:
             f"{folder} is damaged:{found}\nRerun the command that made it. If a file stays wrong, delete it first."
         )
     if not json:
-        print(f"{folder} is sound: {plural(totals['shards'], 'shard')}, {plural(totals['rows'], 'row')}.")
+        held = f"{plural(totals['shards'], 'shard')}, {plural(totals['rows'], 'row')}"
+        print(f"{folder} is sound: {'a tokenizer' if manifest['kind'] == 'train' else held}.")
 
 
 @_dataset_command

@@ -7,10 +7,12 @@ from typing import Any
 import orjson
 
 from tokenmill.tasks.errors import listing
-from tokenmill.tasks.settings import changed_settings, flag_of, format_setting
+from tokenmill.tasks.setting_types import flag_of, format_setting
+from tokenmill.tasks.settings import changed_settings
 from tokenmill.tasks.units import format_bytes, format_seconds, plural
 
 SHOWN_CHARS = 400
+NAME_WIDTH = 12
 
 Facts = Mapping[str, Any]
 
@@ -24,7 +26,7 @@ def print_json(value: Any) -> None:
 
 
 def _table(title: str, rows: Mapping[str, str]) -> str:
-    return "\n".join([title, *(f"  {name:<11}{text}" for name, text in rows.items() if text)])
+    return "\n".join([title, *(f"  {name:<{NAME_WIDTH}}{text}" for name, text in rows.items() if text)])
 
 
 def _accounts(facts: Facts) -> dict[str, str]:
@@ -46,15 +48,35 @@ def _shards(facts: Facts) -> str:
     )
 
 
-def describe_run(facts: Facts) -> str:
-    reused = f", {facts['partitions_reused']:,} reused" if facts["partitions_reused"] else ""
+def _training(facts: Facts) -> dict[str, str]:
+    sampled = f"kept {facts['share_kept']:.1%} of their bytes, by sampling those rarer than {facts['threshold']:,}"
+    rates = [f"{rate:.2f} in {name}" for name, rate in facts["bytes_per_token"].items() if rate]
+    return {
+        "records": _accounts(facts)["records"],
+        "words": f"{facts['words']:,} distinct ({format_bytes(facts['word_bytes'])})",
+        "exact": "yes" if facts["exact"] else f"no: {sampled if facts['threshold'] != 1 else 'long words were cut'}",
+        "vocabulary": plural(facts["vocab_size"], "token"),
+        "bytes/token": f"\n{'':<{NAME_WIDTH + 2}}".join(rates),
+        "counted": plural(facts["partitions"], "partition"),
+    }
+
+
+def _contents(kind: str, facts: Facts) -> dict[str, str]:
+    """Its last row counts the partitions."""
+    return _training(facts) if kind == "train" else _accounts(facts) | {"shards": _shards(facts)}
+
+
+def describe(command: str, facts: Facts) -> str:
+    if facts.get("dry_run"):
+        return describe_dry_run(facts) if "sample" in facts else _describe_plan(facts)
+    rows = _contents(command, facts)
+    rows[next(reversed(rows))] += f", {facts['partitions_reused']:,} reused" if facts["partitions_reused"] else ""
     ceiling = f" of {format_bytes(facts['memory_bytes'])}" if facts["memory_bytes"] else " on this machine"
-    rows = {
-        "shards": _shards(facts) + reused,
+    rows |= {
         "engine": facts["engine"],
         "memory": f"{format_bytes(facts['peak_memory_bytes'])}{ceiling} at the peak",
     }
-    return _table(f"Wrote {facts['output']} in {format_seconds(facts['seconds'])}", _accounts(facts) | rows)
+    return _table(f"Wrote {facts['output']} in {format_seconds(facts['seconds'])}", rows)
 
 
 def describe_status(facts: Facts) -> str:
@@ -62,13 +84,21 @@ def describe_status(facts: Facts) -> str:
         f"{flag_of(name)} {format_setting(value)}" for name, value in changed_settings(facts["settings"]).items()
     )
     if facts["complete"]:
-        return _table(
-            f"{facts['output']} is complete", _accounts(facts) | {"shards": _shards(facts), "settings": settings}
-        )
+        return _table(f"{facts['output']} is complete", _contents(facts["kind"], facts) | {"settings": settings})
     whole = f" of {format_bytes(facts['input_bytes'])}" if facts["input_bytes"] else ""
     done = f"{plural(facts['partitions_done'], 'partition')}, {format_bytes(facts['input_bytes_done'])}{whole}"
     title = f"{facts['output']} is not complete. If its run has stopped, rerun the command to resume."
     return _table(title, {"done": done} | _accounts(facts) | {"settings": settings})
+
+
+def _describe_plan(facts: Facts) -> str:
+    size, table = facts["input_bytes"], facts.get("word_table")
+    plan = {
+        "input": f"{format_bytes(size)} in {plural(facts['partitions'], 'partition')}" if size else "",
+        "engine": facts["engine"],
+        "word table": f"up to {format_bytes(table)}" if table else "",
+    }
+    return _table("Dry run: the checks passed, and nothing was written", plan)
 
 
 def describe_dry_run(facts: Facts) -> str:

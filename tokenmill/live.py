@@ -30,7 +30,9 @@ def reading_of(progress: Progress, now: float) -> Reading:
     done, figures = work + progress.reused_bytes, []
     # Rates count from the first report, since the cluster's start says nothing of them.
     since, before, tokens_before = progress.first_report or (now, 0, 0)
-    if done or total:
+    if progress.unit:
+        figures.append(f"{done:,} of {total:,} {progress.unit}")
+    elif done or total:
         figures.append(format_bytes(done) + (f" of {format_bytes(total)}" if total else ""))
     if now > since and tokens > tokens_before:
         figures.append(f"{(tokens - tokens_before) / (now - since) / 1e6:.1f}M tokens/s")

@@ -9,6 +9,8 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+KERNEL_FOLDERS = ("encode/compiled", "vocab")
+
 
 @cache
 def cache_folder() -> Path:
@@ -17,7 +19,7 @@ def cache_folder() -> Path:
     Numba notices an edit only in a kernel's own file, not in those of the kernels it calls, so the
     name covers them all.
     """
-    sources = sorted((Path(__file__).parent / "compiled").glob("*.py"))
+    sources = sorted(path for folder in KERNEL_FOLDERS for path in (Path(__file__).parents[1] / folder).glob("*.py"))
     stamps = [(str(path), path.stat().st_mtime_ns) for path in sources]
     name = hashlib.sha256(repr((stamps, sys.version, version("numba"), version("tokenizers"))).encode()).hexdigest()
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
@@ -28,6 +30,11 @@ def cache_folder() -> Path:
         folder = _private_folder() / name[:16]
         folder.mkdir(exist_ok=True)
     return folder
+
+
+def ready_marker(kernels: object) -> Path:
+    """A file that exists once the kernels and tables with this description are in the cache."""
+    return cache_folder() / f"{hashlib.sha256(repr(kernels).encode()).hexdigest()[:16]}.ready"
 
 
 def _private_folder() -> Path:

@@ -5,6 +5,48 @@ from typing import Any
 
 Config = Mapping[str, Any]
 
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+SPLIT_PATTERNS = {
+    "gpt2": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
+    "llama3": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
+    "qwen": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
+    "o200k": rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
+}
+
+_SPARE = iter(range(0x100, 0x200))
+# The character that stands for each byte in a byte-level vocabulary: itself if it is printable, else a spare one.
+BYTE_ALPHABET = "".join(chr(b if 0x21 <= b <= 0x7E or (b >= 0xA1 and b != 0xAD) else next(_SPARE)) for b in range(256))
+_TO_BYTES = dict.fromkeys(range(256), 0x100) | {ord(char): byte for byte, char in enumerate(BYTE_ALPHABET)}
+# What `byte_fallback` spells a byte as.
+BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+
+
+def bytes_of(token: str) -> bytes:
+    """What a byte-level token stands for. Nothing, if it has a character from outside that alphabet."""
+    try:
+        return token.translate(_TO_BYTES).encode("latin-1")
+    except UnicodeEncodeError:
+        return b""
+
+
+def token_of(spelling: bytes) -> str:
+    return spelling.decode("latin-1").translate(BYTE_ALPHABET)
+
+
+def pattern_name(split: Config) -> str | None:
+    """Which of the known patterns a `Split` step makes words of."""
+    keeps_matches = (split["behavior"], split["invert"]) in (("Isolated", False), ("Removed", True))
+    names = [name for name, pattern in SPLIT_PATTERNS.items() if pattern == split["pattern"].get("Regex")]
+    return names[0] if keeps_matches and names else None
+
+
+def ends_in_bytes(config: Config) -> bool:
+    """Whether the model gets each word as its bytes."""
+    return [step["type"] for step in steps_of(config["pre_tokenizer"])][-1:] == ["ByteLevel"]
+
 
 def steps_of(component: Config | None) -> list[Config]:
     """A normalizer or a pre-tokenizer as a flat list of steps."""

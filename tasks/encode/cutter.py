@@ -12,7 +12,7 @@ from itertools import islice
 
 from tokenizers import Tokenizer
 
-from tokenmill.tasks.encode.config import Config, added_spellings, steps_of
+from tokenmill.tasks.encode.config import Config, added_spellings, pattern_name, steps_of
 from tokenmill.tasks.units import KiB, MiB
 
 PIECE_BYTES = 64 * KiB
@@ -37,16 +37,6 @@ LOCAL_SPLITTERS = {
     *("BertPreTokenizer", "ByteLevel", "CharDelimiterSplit", "Digits"),
     *("Metaspace", "Whitespace", "WhitespaceSplit"),
 }
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-SPLIT_PATTERNS = {
-    "gpt2": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
-    "llama3": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
-    "qwen": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
-    "o200k": rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
-    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
-}
 
 
 class Uncuttable(Exception):
@@ -64,9 +54,8 @@ def _is_local_normalizer(step: Config) -> bool:
 
 def _is_local_splitter(step: Config) -> bool:
     match step:
-        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}:
-            keeps_matches = (behavior, invert) in (("Isolated", False), ("Removed", True))
-            return keeps_matches and pattern in SPLIT_PATTERNS.values()
+        case {"type": "Split"} if pattern_name(step):
+            return True
         case {"type": "Split", "pattern": {"String": " "}, "invert": False}:
             return True
         case {"type": "Punctuation", "behavior": "Isolated" | "Contiguous" | "Removed"}:
@@ -99,7 +88,7 @@ class Cutter:
         self._added = "".join(f"{token}\0" for group in added_spellings(config, self._normalizer) for token in group)
         self._bpe_tokens = _tokens_of_plain_bpe(config["model"], splitters)
 
-    def cuts(self, text: memoryview) -> list[tuple[int, int]]:
+    def cuts(self, text: memoryview, longest: int = LONGEST_STRETCH_BYTES) -> list[tuple[int, int]]:
         """Each cut as where its leading character starts and where it ends. Raises Uncuttable."""
         cuts, last, window = [], 0, self.piece_bytes
         while window < len(text):
@@ -107,7 +96,7 @@ class Cutter:
                 cuts.append(cut)
                 last = window = cut[1]
             window += self.piece_bytes
-            if min(window, len(text)) - last > LONGEST_STRETCH_BYTES:
+            if min(window, len(text)) - last > longest:
                 raise Uncuttable
         return cuts
 

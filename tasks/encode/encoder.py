@@ -9,7 +9,7 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, cut_by_weight, offsets_of, string_buffers
-from tokenmill.tasks.encode.cutter import PIECE_BYTES, Cutter, Uncuttable
+from tokenmill.tasks.encode.cutter import Cutter, Uncuttable
 from tokenmill.tasks.encode.reference import ReferenceEngine, reference_of
 from tokenmill.tasks.errors import TokenmillError
 from tokenmill.tasks.room import UNLIMITED, Room
@@ -35,25 +35,23 @@ class Encoded(NamedTuple):
 class Encoder:
     """Not for sharing between threads: the compiled engine keeps a cache."""
 
-    def __init__(
-        self, tokenizer_json: bytes, engine: str, *, split_special: bool = False, piece_bytes: int = PIECE_BYTES
-    ) -> None:
+    def __init__(self, tokenizer_json: bytes, engine: str, *, split_special: bool = False) -> None:
         config = orjson.loads(tokenizer_json)
         tokenizer = reference_of(config)
         tokenizer.encode_special_tokens = split_special
         self._name = engine
-        self._cutter = Cutter(config, tokenizer, piece_bytes)
+        self._cutter = Cutter(config, tokenizer)
         self._engine: Engine = ReferenceEngine(tokenizer)
         self._reference = self._engine
         if engine == "compiled":
             from tokenmill.tasks.encode.compiled.engine import CompiledEngine  # Numba costs 115 MB
 
-            self._engine = CompiledEngine(config, tokenizer)
+            self._engine = CompiledEngine(config, split_special=split_special)
 
     def encode(self, texts: pa.StringArray, dtype: str = "uint32", room: Room = UNLIMITED) -> Encoded:
         data, offsets = string_buffers(texts)
-        if self._engine is not self._reference:
-            self._spot_check(data)
+        if self._engine is not self._reference and len(data):
+            self._spot_check(spot_of(data))
         ids, lengths, refused = [np.empty(0, dtype)], np.zeros(len(texts), np.int64), []
         sizes = np.diff(offsets)
         # Weighing a long text as a whole group leaves it alone in its range.
@@ -87,16 +85,20 @@ class Encoder:
             tokens = self._engine.encode(both, np.array([0, cut - lead, len(both)]))
             yield tokens.ids[2 * tokens.offsets[1] :]
 
-    def _spot_check(self, data: Bytes) -> None:
-        """Compare the engines on a little of this very text, chosen by its hash."""
-        if not len(data):
-            return
-        start = zlib.crc32(data[:256].data) % max(len(data) - SPOT_CHECK_BYTES, 1)
-        text = data[start : start + SPOT_CHECK_BYTES].tobytes().decode(errors="ignore")
-        sample = np.frombuffer(text.encode(), np.uint8)
+    def _spot_check(self, sample: Bytes) -> None:
         bounds = np.array([0, len(sample)])
         if not np.array_equal(self._engine.encode(sample, bounds).ids, self._reference.encode(sample, bounds).ids):
-            raise TokenmillError(
-                f"The compiled engine and the reference disagree on the text {text!r}. This is a fault in tokenmill. "
-                "Rerun with --engine reference --overwrite, and please report it."
-            )
+            raise disagreement(sample)
+
+
+def spot_of(data: Bytes) -> Bytes:
+    """A little of this very text, chosen by its hash, on which to compare the engines."""
+    start = zlib.crc32(data[:256].data) % max(len(data) - SPOT_CHECK_BYTES, 1)
+    return np.frombuffer(data[start : start + SPOT_CHECK_BYTES].tobytes().decode(errors="ignore").encode(), np.uint8)
+
+
+def disagreement(sample: Bytes) -> TokenmillError:
+    return TokenmillError(
+        f"The compiled engine and the reference disagree on the text {sample.tobytes().decode()!r}. This is a fault "
+        "in tokenmill. Rerun with --engine reference --overwrite, and please report it."
+    )

@@ -1,26 +1,22 @@
 """What a run needs to know of its tokenizer, so that the driver never has to hold one."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import orjson
 
-from tokenmill.tasks.encode.cache import cache_folder
+from tokenmill.tasks.encode.cache import ready_marker
 from tokenmill.tasks.encode.compiled.recipe import NotCovered, recipe_of
 from tokenmill.tasks.encode.config import Config
-from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named
-from tokenmill.tasks.encode.reference import reference_of
+from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named, usual_token
 from tokenmill.tasks.encode.template import Template, template_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.settings import Settings
 
-# A bare tokenizer.json names no roles. A special token with one of these spellings has its role, if it is the only one.
-USUAL_SPELLINGS = {
-    "pad_token": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
-    "eos_token": ("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>"),
-}
 # Memory of the loaded reference for each entry of its vocabulary, by model.
 ENTRY_BYTES = {"BPE": 900, "Unigram": 1250}
 OTHER_ENTRY_BYTES = 300
@@ -29,6 +25,7 @@ OTHER_ENTRY_BYTES = 300
 @dataclass(frozen=True)
 class TokenizerFacts:
     digest: str
+    vocab_size: int  # the largest id, and one
     dtype: str
     template: Template
     pad_id: int | None
@@ -60,7 +57,7 @@ def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> Tok
     specials = {token["content"]: token["id"] for token in config["added_tokens"] if token["special"]}
     if config["padding"] and config["padding"]["pad_token"] in vocab:
         extras.setdefault("pad_token", config["padding"]["pad_token"])
-    pad, eos = (_role(role, getattr(shape, role), extras, specials, vocab) for role in USUAL_SPELLINGS)
+    pad, eos = (_role(role, getattr(shape, role), extras, specials, vocab) for role in ("pad_token", "eos_token"))
     unknown = model["vocab"][model["unk_id"]][0] if model.get("unk_id") is not None else model.get("unk_token")
     split_special = extras["split_special_tokens"] = shape.split_special_tokens or "split_special_tokens" in extras
 
@@ -71,12 +68,13 @@ def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> Tok
     (folder / CONFIG_FILE).write_bytes(orjson.dumps(extras, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS))
 
     template = template_of(config, pair=settings.read.text_pair is not None, special_tokens=not shape.no_special_tokens)
-    engine, reason = _choose_engine(config, settings.run.engine)
+    engine, reason = choose_engine(partial(recipe_of, config), settings.run.engine)
     if engine == "compiled":
         _compile_once(config)
     largest = max(*vocab.values(), *(slot.token_id for slot in template))
     return TokenizerFacts(
         digest=hashlib.sha256(saved).hexdigest(),
+        vocab_size=largest + 1,
         dtype="uint16" if largest < 2**16 else "uint32",
         template=template,
         pad_id=vocab.get(pad or ""),
@@ -102,18 +100,18 @@ def _role(
     if given is not None and given not in vocab:
         names = ", ".join(map(repr, list(specials)[:10])) or "none"
         raise InputError(f"--{role.replace('_', '-')} {given!r} is not in the vocabulary. Its special tokens: {names}.")
-    usual = [token for token in USUAL_SPELLINGS[role] if token in specials]
-    token: str | None = given or extras.get(role) or (usual[0] if len(usual) == 1 else None)
+    token: str | None = given or extras.get(role) or usual_token(role, specials)
     if token in specials:  # transformers would turn any other token with a role into an added one
         extras[role] = token
     return token
 
 
-def _choose_engine(config: Config, wanted: str) -> tuple[str, str | None]:
+def choose_engine(check_covered: Callable[[], object], wanted: str) -> tuple[str, str | None]:
+    """With the reason, if it is the reference and nobody asked for that."""
     if wanted == "reference":
         return "reference", None
     try:
-        recipe_of(config)
+        check_covered()
     except NotCovered as gap:
         if wanted == "compiled":
             raise InputError(f"The compiled engine does not cover {gap}. Pass --engine auto or reference.") from None
@@ -123,10 +121,9 @@ def _choose_engine(config: Config, wanted: str) -> tuple[str, str | None]:
 
 def _compile_once(config: Config) -> None:
     """Fill this machine's cache, so that no worker has to compile or probe."""
-    stages = (config["model"]["type"], config["normalizer"], recipe_of(config), bool(config["added_tokens"]))
-    marker = cache_folder() / f"{hashlib.sha256(repr(stages).encode()).hexdigest()[:16]}.ready"
+    marker = ready_marker((config["model"]["type"], recipe_of(config), bool(config["added_tokens"])))
     if not marker.exists():
         from tokenmill.tasks.encode.compiled.engine import CompiledEngine
 
-        CompiledEngine(config, reference_of(config)).warm_up()
+        CompiledEngine(config).warm_up()
         marker.touch()

@@ -1,6 +1,7 @@
 """Save any tokenizer the user names as the two files that the rest of tokenmill reads, and `AutoTokenizer` too."""
 
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,27 @@ from tokenmill.tasks.errors import InputError, refusing
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 CARRIED_OVER = ("model_input_names", "model_max_length", "chat_template", "split_special_tokens")
 REMEDY = "Give a Hub name, a folder from save_pretrained, or a tokenizer.json."
+# A bare tokenizer.json names no roles.
+USUAL_SPELLINGS = {
+    "pad_token": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
+    "eos_token": ("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>"),
+    "bos_token": ("<s>", "<bos>", "[BOS]", "<|startoftext|>", "<|begin_of_text|>"),
+    "unk_token": ("[UNK]", "<unk>"),
+    "cls_token": ("[CLS]", "<cls>"),
+    "sep_token": ("[SEP]", "<sep>"),
+    "mask_token": ("[MASK]", "<mask>"),
+}
+
+
+def usual_token(role: str, specials: Container[str]) -> str | None:
+    """A special token with a usual spelling has its role, if it is the only one."""
+    usual = [token for token in USUAL_SPELLINGS[role] if token in specials]
+    return usual[0] if len(usual) == 1 else None
+
+
+def name_of(tokenizer: Any) -> str | None:
+    """None for an object."""
+    return os.fspath(tokenizer) if isinstance(tokenizer, str | os.PathLike) else None
 
 
 def save_object(tokenizer: Any, folder: Path) -> None:
@@ -39,26 +61,26 @@ def save_object(tokenizer: Any, folder: Path) -> None:
     (folder / CONFIG_FILE).write_bytes(orjson.dumps(roles | extras))
 
 
-def save_named(name: str, folder: Path) -> None:
+def save_named(name: str, folder: Path, flag: str = "--tokenizer") -> None:
     """Save the tokenizer of a Hub name, a folder or a file. transformers keeps hundreds of MB after this."""
     path = Path(name).expanduser()
     if path.is_file():
-        with refusing(f"--tokenizer {name}: not a tokenizer.json that we can read ({{}}). {REMEDY}"):
+        with refusing(f"{flag} {name}: not a tokenizer.json that we can read ({{}}). {REMEDY}"):
             tokenizer = Tokenizer.from_file(str(path))
     elif path.is_dir() or not (name.endswith(".json") or name.startswith((".", "/", "~"))):
-        tokenizer = _auto_tokenizer(str(path) if path.is_dir() else name)
+        tokenizer = _auto_tokenizer(str(path) if path.is_dir() else name, flag)
     else:
-        raise InputError(f"--tokenizer {name}: there is no such file or folder. {REMEDY}")
+        raise InputError(f"{flag} {name}: there is no such file or folder. {REMEDY}")
     save_object(tokenizer, folder)
 
 
-def _auto_tokenizer(name: str) -> Any:
+def _auto_tokenizer(name: str, flag: str) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer
 
-    with refusing(f"--tokenizer {name}: it could not be loaded ({{}}). {REMEDY}"):
+    with refusing(f"{flag} {name}: it could not be loaded ({{}}). {REMEDY}"):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # From a folder with a model's config and no vocabulary, transformers makes a tokenizer that knows no word.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise InputError(f"--tokenizer {name}: it holds no vocabulary. {REMEDY}")
+        raise InputError(f"{flag} {name}: it holds no vocabulary. {REMEDY}")
     return tokenizer

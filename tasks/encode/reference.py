@@ -1,6 +1,8 @@
 """The reference engine: `tokenizers` itself. It takes every tokenizer, at about 2 MB/s."""
 
+from collections.abc import Sequence
 from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import orjson
@@ -27,6 +29,11 @@ def reference_of(config: Config) -> Tokenizer:
     added = [{key: value for key, value in token.items() if key != "id"} for token in config["added_tokens"]]
     tokenizer.add_tokens([AddedToken(**token) for token in added])
     return tokenizer
+
+
+def normalizer_of(steps: Sequence[Config]) -> Any:
+    normalizer = {"type": "Sequence", "normalizers": steps}
+    return Tokenizer.from_buffer(orjson.dumps({"model": EMPTY_MODEL, "normalizer": normalizer})).normalizer
 
 
 class ReferenceEngine:

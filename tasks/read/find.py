@@ -59,11 +59,13 @@ def _find(url: str, request: Request, options: Mapping[str, Any], output: str) -
     system, path = filesystem(url, options)
     chosen = None if request.settings.format == "auto" else request.settings.format
 
+    shown_input = redacted(url).encode(errors="backslashreplace").decode()
+
     def file_at(name: str, file_url: str, info: Info, format: str) -> File:
         shown = redacted(file_url).encode(errors="backslashreplace").decode()  # a name need not be UTF-8
         if info["size"] is None:
             raise InputError(f"{shown}: the server does not tell its size. Download it first.")
-        return File(shown, name, info["size"], _stamp(file_url, info), format, file_url, options)
+        return File(shown, name, info["size"], _stamp(file_url, info), format, file_url, options, shown_input)
 
     if is_local(url) and os.path.exists(url) and not (os.path.isfile(url) or os.path.isdir(url)):
         raise InputError(f"{url} is a pipe or a device, which workers cannot share. Write it to a file first.")

@@ -44,6 +44,10 @@ class Partition:
     def size(self) -> int:
         return sum(piece.size for piece in self.pieces)
 
+    @property
+    def paths(self) -> list[str]:
+        return [piece.file.path for piece in self.pieces]
+
     def __str__(self) -> str:
         others = f" and {len(self.pieces) - 1:,} more files" if len(self.pieces) > 1 else ""
         return f"partition {self.index} ({self.pieces[0].file.path}{others})"

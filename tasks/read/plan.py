@@ -11,7 +11,8 @@ from tokenmill.tasks.files import File
 from tokenmill.tasks.read.formats import FORMATS
 from tokenmill.tasks.read.partition import Partition, Piece
 from tokenmill.tasks.read.request import SOURCE, Request
-from tokenmill.tasks.settings import ReadSettings, flag_of
+from tokenmill.tasks.setting_types import flag_of
+from tokenmill.tasks.settings import ReadSettings
 
 CHECKED_FILES = 100  # before work starts; the others are checked as they are read
 # A small corpus has a partition for each file, so that a new or changed file leaves the others' shards alone.

@@ -16,7 +16,7 @@ def summary_of(folder: Folder, manifest: dict[str, Any]) -> dict[str, Any]:
     return {
         "output": str(folder),
         **manifest["totals"],
-        "classes": manifest["classes"],
+        "classes": manifest.get("classes"),
         **(folder.read_json(RUN) or {}),
     }
 
@@ -24,10 +24,11 @@ def summary_of(folder: Folder, manifest: dict[str, Any]) -> dict[str, Any]:
 def status_of(folder: Folder) -> dict[str, Any]:
     saved = read_settings(folder)
     if manifest := read_versioned(folder, MANIFEST):
-        return {"complete": True, **summary_of(folder, manifest), "settings": saved["settings"]}
-    receipts = [receipt for receipt, _ in read_receipts(folder).values()]
+        return {"complete": True, "kind": saved["kind"], **summary_of(folder, manifest), "settings": saved["settings"]}
+    receipts = [receipt for receipt, _ in read_receipts(folder).values() if receipt["inputs"]]
     return {
         "complete": False,
+        "kind": saved["kind"],
         "output": str(folder),
         "records": 0,
         "rows": 0,
@@ -43,8 +44,19 @@ def status_of(folder: Folder) -> dict[str, Any]:
 
 def problems_of(folder: Folder, manifest: dict[str, Any]) -> Iterator[str]:
     """Reads every byte of every shard."""
-    entries, shards = folder.list(), manifest["shards"]
-    for shard in shards:
+    yield from changed_files(folder, manifest)
+    shards = manifest["shards"]
+    for name in sorted(folder.list().keys() - {shard["name"] for shard in shards}):
+        if name.endswith(".parquet") and not name.startswith(".") and shards:
+            yield f"{name} is not in the manifest, but readers of the folder would take it for data"
+    for count in ("rows", "tokens") if shards else ():
+        if (found := sum(shard[count] for shard in shards)) != manifest["totals"][count]:
+            yield f"the shards have {found:,} {count}, and the manifest says {manifest['totals'][count]:,}"
+
+
+def changed_files(folder: Folder, manifest: dict[str, Any]) -> Iterator[str]:
+    entries = folder.list()
+    for shard in (*manifest["shards"], *manifest.get("files", ())):
         name = shard["name"]
         if name not in entries:
             yield f"{name} is missing"
@@ -52,14 +64,8 @@ def problems_of(folder: Folder, manifest: dict[str, Any]) -> Iterator[str]:
             yield f"{name} has {entries[name].size:,} bytes, and the manifest says {shard['bytes']:,}"
         elif folder.checksum(name) != shard["sha256"]:
             yield f"{name} does not match its checksum"
-        elif (rows := _rows_of(folder, name)) != shard["rows"]:
+        elif name.endswith(".parquet") and (rows := _rows_of(folder, name)) != shard["rows"]:
             yield f"{name} has {rows:,} rows, and the manifest says {shard['rows']:,}"
-    for name in sorted(entries.keys() - {shard["name"] for shard in shards}):
-        if name.endswith(".parquet") and not name.startswith("."):
-            yield f"{name} is not in the manifest, but readers of the folder would take it for data"
-    for count in ("rows", "tokens"):
-        if (found := sum(shard[count] for shard in shards)) != manifest["totals"][count]:
-            yield f"the shards have {found:,} {count}, and the manifest says {manifest['totals'][count]:,}"
 
 
 def _rows_of(folder: Folder, name: str) -> int:

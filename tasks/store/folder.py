@@ -52,8 +52,8 @@ class Folder:
         return {}
 
     @contextmanager
-    def reading(self, name: str) -> Iterator[IO[bytes]]:
-        with self._at(name) as (system, path), system.open(path, "rb", block_size=BLOCK_BYTES) as handle:
+    def reading(self, name: str, block_bytes: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
+        with self._at(name) as (system, path), system.open(path, "rb", block_size=block_bytes) as handle:
             yield handle
 
     def read(self, name: str) -> bytes | None:

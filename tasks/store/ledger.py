@@ -6,16 +6,19 @@ A run can be killed between any two steps here. Nothing is trusted but a receipt
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from importlib.metadata import version
 from typing import Any
 
 import orjson
 
 from tokenmill.tasks.errors import InputError, listing
-from tokenmill.tasks.settings import Settings, flag_of, format_setting
+from tokenmill.tasks.setting_types import flag_of, format_setting
+from tokenmill.tasks.settings import default_of
 from tokenmill.tasks.store.folder import HIDDEN, TEMPORARY, Entry, Folder
-from tokenmill.tasks.store.manifest import MANIFEST, RUN, SETTINGS, SKIPPED, read_versioned, write_versioned
-from tokenmill.tasks.store.receipts import RECEIPTS, Receipt, receipt_name
-from tokenmill.tasks.store.shards import SHARD_NAME, Shard, shard_name
+from tokenmill.tasks.store.manifest import MANIFEST, RUN, SETTINGS, SKIPPED, TOKENIZER, read_versioned, write_versioned
+from tokenmill.tasks.store.parts import PARTS, path_of
+from tokenmill.tasks.store.receipts import RECEIPTS, Receipt, parts_of, receipt_name
+from tokenmill.tasks.store.shards import SHARD_NAME, Shard, ending_of, shard_name
 from tokenmill.tasks.units import plural
 
 
@@ -33,7 +36,7 @@ def read_receipts(folder: Folder) -> dict[str, tuple[Receipt, float]]:
     return receipts
 
 
-def _by_checksum(names: Collection[str]) -> dict[str, list[str]]:
+def _by_ending(names: Collection[str]) -> dict[str, list[str]]:
     found = defaultdict(list)
     for name in names:
         found[SHARD_NAME.sub(r"\1", name)].append(name)
@@ -41,9 +44,9 @@ def _by_checksum(names: Collection[str]) -> dict[str, list[str]]:
 
 
 class Ledger:
-    def __init__(self, folder: Folder, *, overwrite: bool) -> None:
+    def __init__(self, folder: Folder, kind: str, *, overwrite: bool) -> None:
         """Looks, and changes nothing."""
-        self.folder, self._is_open = folder, False
+        self.folder, self._kind, self._is_open = folder, kind, False
         entries = folder.list()
         theirs = [name for name in entries if not name.startswith(".") and name != "lost+found"]
         if theirs and HIDDEN not in entries:
@@ -53,14 +56,24 @@ class Ledger:
             )
         self._saved = None if overwrite else read_versioned(folder, SETTINGS)
         self._receipts = read_receipts(folder) if self._saved else {}
-        if not self._receipts and MANIFEST.rpartition("/")[2] not in folder.list(HIDDEN):
+        self.manifest = read_versioned(folder, MANIFEST) if self._saved else None
+        if not self._receipts and not self.manifest:
             self._saved = None  # that run finished nothing, so its settings bind nobody
-        self._shards = shards_in(folder)
-        self._names = _by_checksum(self._shards)
+        if self._saved and self._saved["kind"] != kind:
+            raise InputError(
+                f"{folder} holds the output of tokenmill {self._saved['kind']}. "
+                "Choose another --output, or pass --overwrite to replace it."
+            )
+        self._shards, self._parts = shards_in(folder), folder.list(PARTS) if self._saved else {}
+        self._names = _by_ending(self._shards)
+
+    @property
+    def saved_settings(self) -> dict[str, Any]:
+        return dict(self._saved["settings"]) if self._saved else {}
 
     def check_settings(self, settings: Mapping[str, Any]) -> None:
         """A run that stopped at a bad record may go on by skipping it. Nothing else may change."""
-        saved = Settings.parse({}).recorded() | self._saved["settings"] if self._saved else settings
+        saved = {name: default_of(name) for name in settings} | self.saved_settings if self._saved else settings
         changes = [
             f"\n  {flag_of(name)}: was {format_setting(saved.get(name))}, now {format_setting(value)}"
             for name, value in settings.items()
@@ -80,19 +93,23 @@ class Ledger:
                 f"{listing(vanished, 5)}. Bring them back, or pass --prune to drop their rows."
             )
 
-    def begin(self, settings: Mapping[str, Any], input_bytes: int | None, files: Mapping[str, bytes]) -> None:
-        """Call once every check has passed: only now does an old dataset go."""
+    def begin(self, settings: Mapping[str, Any], input_bytes: int | None, files: Collection[str] = ()) -> None:
+        """Call once every check has passed: only now does an old output go. `files` will stand beside the shards."""
         if not self._saved:
             self.reopen()
-            for name in (SETTINGS, SKIPPED):
+            for name in (*self._old_files(), *self._shards, SETTINGS, SKIPPED):
                 self.folder.remove(name)
-            self.folder.remove_tree(RECEIPTS)
-            for name in self._shards:
-                self.folder.remove(name)
+            for name in (RECEIPTS, PARTS, TOKENIZER):
+                self.folder.remove_tree(name)
             self._shards, self._names = {}, {}
-        for name, data in files.items():
-            self.folder.write(name, data)
-        write_versioned(self.folder, SETTINGS, {"kind": "tokenize", "settings": settings, "input_bytes": input_bytes})
+        document = {"kind": self._kind, "settings": settings, "input_bytes": input_bytes, "files": list(files)}
+        write_versioned(self.folder, SETTINGS, document)
+
+    def _old_files(self) -> list[str]:
+        with suppress(InputError):
+            named = (read_versioned(self.folder, SETTINGS) or {}).get("files", ())
+            return [name for name in self.folder.list() if name in named]
+        return []
 
     def reopen(self) -> None:
         """Call before the first change to the shards."""
@@ -102,10 +119,13 @@ class Ledger:
 
     def reusable(self, key: str) -> Receipt | None:
         receipt, written = self._receipts.get(key, (None, 0))
-        return receipt if receipt and all(self._is_whole(shard, written) for shard in receipt["shards"]) else None
+        if not receipt or not all(self._is_whole(shard, written) for shard in receipt["shards"]):
+            return None
+        sizes = (self._parts.get(part["name"], Entry(-1, 0)).size == part["bytes"] for part in parts_of(receipt))
+        return receipt if all(sizes) else None
 
     def _is_whole(self, shard: Shard, written: float) -> bool:
-        names = self._names.get(shard["sha256"][:16], [])
+        names = self._names.get(ending_of(shard), [])
         # Reading every shard would make a rerun as slow as the disk, so only those touched since are read.
         return bool(names) and all(
             self._shards[name].size == shard["bytes"]
@@ -123,21 +143,23 @@ class Ledger:
         wanted, present = {shard["name"] for shard in shards}, set(shards_in(self.folder))
         if wanted != present:
             self.reopen()
-        spare, placed = _by_checksum(present - wanted), _by_checksum(present & wanted)
+        spare, placed = _by_ending(present - wanted), _by_ending(present & wanted)
         for name in sorted(wanted - present):
-            checksum = SHARD_NAME.sub(r"\1", name)
-            if spare[checksum]:
-                self.folder.move(spare[checksum].pop(), name)
-            elif placed[checksum]:  # two inputs with the same content
-                self.folder.copy(placed[checksum][0], name)
+            ending = SHARD_NAME.sub(r"\1", name)
+            if spare[ending]:
+                self.folder.move(spare[ending].pop(), name)
+            elif placed[ending]:  # two inputs with the same content
+                self.folder.copy(placed[ending][0], name)
             else:
                 raise InputError(f"{self.folder}/{name} was written but is not there. Do all workers share the output?")
-            placed[checksum].append(name)
+            placed[ending].append(name)
         for name in (name for names in spare.values() for name in names):
             self.folder.remove(name)
-        keys = {receipt_name(receipt["key"]) for receipt in receipts}
-        for name in {f"{RECEIPTS}/{name}" for name in self.folder.list(RECEIPTS)} - keys:
-            self.folder.remove(name)
+        kept = {receipt_name(receipt["key"]) for receipt in receipts}
+        kept |= {path_of(part) for receipt in receipts for part in parts_of(receipt)}
+        for name in (f"{place}/{name}" for place in (RECEIPTS, PARTS) for name in self.folder.list(place)):
+            if name not in kept:
+                self.folder.remove(name)
         if bad := [record for receipt in receipts for record in receipt["bad_records"]]:
             self.folder.write(SKIPPED, b"".join(orjson.dumps(record) + b"\n" for record in bad))
         else:
@@ -146,7 +168,8 @@ class Ledger:
 
     def complete(self, manifest: dict[str, Any], run: dict[str, Any]) -> None:
         self.folder.write_json(RUN, run)
-        write_versioned(self.folder, MANIFEST, manifest)
+        versions = {name: version(name) for name in ("tokenmill", "tokenizers", "pyarrow")}
+        write_versioned(self.folder, MANIFEST, {"kind": self._kind, "versions": versions, **manifest})
         self.folder.remove_tree(TEMPORARY)
 
 

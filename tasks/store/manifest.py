@@ -13,6 +13,8 @@ RUN = f"{HIDDEN}/run.json"
 SKIPPED = f"{HIDDEN}/skipped.jsonl"
 TOKENIZER = f"{HIDDEN}/tokenizer"
 
+NO_DATASET = {"train": "a trained tokenizer", "export": "an export"}
+
 
 def read_versioned(folder: Folder, name: str) -> dict[str, Any] | None:
     document: dict[str, Any] | None = folder.read_json(name)
@@ -36,8 +38,10 @@ def read_settings(folder: Folder) -> dict[str, Any]:
     raise InputError(f"{folder} is not a tokenmill dataset: it has no {SETTINGS}. Check the path.")
 
 
-def read_manifest(folder: Folder) -> dict[str, Any]:
+def read_manifest(folder: Folder, *, any_kind: bool = False) -> dict[str, Any]:
     if manifest := read_versioned(folder, MANIFEST):
+        if not any_kind and manifest["kind"] in NO_DATASET:
+            raise InputError(f"{folder} holds {NO_DATASET[manifest['kind']]}, and no dataset. Check the path.")
         return manifest
     read_settings(folder)
     raise InputError(f"{folder} is not complete. Rerun the command that started it, and it will resume.")

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict, cast
 
 from tokenmill.tasks.read.partition import Partition
-from tokenmill.tasks.store.folder import HIDDEN
+from tokenmill.tasks.store.folder import HIDDEN, Folder
+from tokenmill.tasks.store.parts import Part
 from tokenmill.tasks.store.shards import Shard
 
 RECEIPTS = f"{HIDDEN}/receipts"
@@ -21,6 +22,18 @@ class Receipt(TypedDict):
     skipped: dict[str, int]
     bad_records: list[Any]
     shards: list[Shard]
+    parts: list[Part]
+
+
+def write_receipt(folder: Folder, key: str, inputs: Iterable[str], input_bytes: int, **found: Any) -> Receipt:
+    empty: dict[str, Any] = {"counts": {}, "skipped": {}, "bad_records": [], "shards": [], "parts": []}
+    receipt = cast(Receipt, {"key": key, "inputs": list(inputs), "input_bytes": input_bytes, **empty, **found})
+    folder.write_json(receipt_name(key), receipt)
+    return receipt
+
+
+def parts_of(receipt: Receipt) -> list[Part]:
+    return [*receipt["parts"], *(shard["records"] for shard in receipt["shards"] if "records" in shard)]
 
 
 def receipt_name(key: str) -> str:
@@ -30,7 +43,22 @@ def receipt_name(key: str) -> str:
 def key_of(partition: Partition, context: str) -> str:
     """What a partition's output depends on, beside the dataset's settings. Its place in the input is not part."""
     pieces = [(p.file.path, p.file.size, p.file.stamp, p.start, p.end, p.keys) for p in partition.pieces]
-    return hashlib.sha256(json.dumps([pieces, partition.limit, context], default=bytes.hex).encode()).hexdigest()[:32]
+    return digest_of(pieces, partition.limit, context)
+
+
+def digest_of(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, default=bytes.hex, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def totals_of(receipts: Sequence[Receipt], shards: Sequence[Mapping[str, Any]] = ()) -> dict[str, Any]:
+    return {
+        **total(receipt["counts"] for receipt in receipts),
+        "skipped": total(receipt["skipped"] for receipt in receipts),
+        "partitions": len(receipts),
+        "shards": len(shards),
+        "input_bytes": sum(receipt["input_bytes"] for receipt in receipts),
+        "output_bytes": sum(shard["bytes"] for shard in shards),
+    }
 
 
 def total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:

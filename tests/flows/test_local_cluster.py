@@ -7,13 +7,12 @@ import re
 import signal
 import subprocess
 import sys
-import time
 import urllib.request
-from contextlib import contextmanager
 
 import psutil
 import pytest
-from support import GPT2, PROSE, backend, cli, command, read_rows, shard_bytes, word_tokenizer, write_jsonl
+from processes import is_gone, midway, wait_for
+from support import GPT2, PROSE, backend, cli, read_rows, shard_bytes, word_tokenizer, write_jsonl
 
 import tokenmill
 from tokenmill import InputError
@@ -37,32 +36,6 @@ def job(tmp_path_factory):
     summary = json.loads(cli(*words, "--output", folder / "clean", "--workers", 1, check=True).stdout)
     assert (summary["engine"], summary["workers"]) == ("compiled", 1)
     return [*words, "--engine", "reference", "--workers", 2], shard_bytes(folder / "clean")
-
-
-def wait_for(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-@contextmanager
-def midway(words, out):
-    """The running command, once it has finished a partition, and the processes that it has started."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command(*words, "--output", out), start_new_session=True, **pipes) as driver:
-        try:
-            wait_for(lambda: any(out.glob(".tokenmill/receipts/*")))
-            yield driver, psutil.Process(driver.pid).children(recursive=True)
-        finally:
-            driver.kill()
 
 
 def test_a_run_listens_on_loopback_serves_its_dashboard_and_leaves_nothing_behind(job, out, tmp_path):

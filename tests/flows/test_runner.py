@@ -7,7 +7,6 @@ from distributed import LocalCluster
 from support import die_on_two
 
 from tokenmill import InputError, TokenmillError
-from tokenmill.flows.budget import Needs
 from tokenmill.flows.cluster import Cluster
 from tokenmill.flows.progress import Progress
 from tokenmill.flows.runner import run_bag
@@ -22,7 +21,7 @@ def partitions(count):
 
 @pytest.fixture
 def bag(client, tmp_path):
-    with Cluster(RunSettings(), client, Needs(0), tmp_path, print) as cluster:
+    with Cluster(RunSettings(), client, tmp_path, print) as cluster:
         yield lambda task, source: run_bag(cluster, "test", task, source, Progress(None, print))
     client.wait_for_workers(2)
 

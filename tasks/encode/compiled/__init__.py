@@ -2,8 +2,9 @@
 
 Each stage is one pass over a group of texts, from `Spans` to `Spans`:
 
-    added -> normalize -> added (normalized) -> split -> word_cache, and bpe or wordpiece for new words
+    added -> normalize -> added (normalized) -> rewrite and split -> word_cache, and a model for new words
 
-`recipe` says which tokenizers the stages cover, and `engine` chains them. Kernels allocate nothing: the plain
-function beside each one sizes its output.
+`recipe` says which tokenizers the stages cover. `stages` chains those that lead to words, for encoding and for
+training alike, and `engine` adds the model. Kernels allocate nothing: the plain function beside each one sizes
+its output.
 """

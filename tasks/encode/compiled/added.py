@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.tasks.arrays import Bytes, Flags, Ints
-from tokenmill.tasks.encode.compiled.kernel import char_before, i64, inline, kernel, read_char
+from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.pairs import MISSING
-from tokenmill.tasks.encode.compiled.spans import TOKEN, Spans, blank, push, trimmed
+from tokenmill.tasks.encode.compiled.spans import TOKEN, Spans, blank, first, push
 from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, longest_match
-from tokenmill.tasks.encode.compiled.unicode import WHITESPACE, char_classes
+from tokenmill.tasks.encode.compiled.unicode import WHITESPACE, WORD, char_classes
+from tokenmill.tasks.encode.compiled.utf8 import char_before, read_char, run_end, run_start
 
 
 class AddedTokens(NamedTuple):
@@ -18,9 +19,10 @@ class AddedTokens(NamedTuple):
     ids: Ints
     lstrip: Flags
     rstrip: Flags
+    single_word: Flags
     plain: Flags  # matched, so that it hides the tokens inside it, and then left as text
     opens: Flags  # by byte: some token starts with it
-    classes: Bytes
+    classes: Ints
 
 
 def build_added(tokens: Mapping[str, Mapping[str, Any]], *, split_special: bool) -> AddedTokens:
@@ -33,6 +35,7 @@ def build_added(tokens: Mapping[str, Mapping[str, Any]], *, split_special: bool)
         ids=np.array([entry["id"] for entry in entries], np.int32),
         lstrip=np.array([entry["lstrip"] for entry in entries]),
         rstrip=np.array([entry["rstrip"] for entry in entries]),
+        single_word=np.array([entry["single_word"] for entry in entries]),
         plain=np.array([entry["special"] and split_special for entry in entries]),
         opens=opens,
         classes=char_classes(),
@@ -40,48 +43,37 @@ def build_added(tokens: Mapping[str, Mapping[str, Any]], *, split_special: bool)
 
 
 def find_added(added: AddedTokens, spans: Spans) -> Spans:
-    found = blank(spans, len(spans.text) + len(spans.starts))
-    _find_added(added, spans, found)
-    return trimmed(found)
+    found = blank(spans.text, 2 * len(spans.text) + len(spans.starts))
+    return first(found, _find_added(added, spans, found))
 
 
 @kernel
-def _find_added(added: AddedTokens, spans: Spans, out: Spans) -> None:
-    count = out.firsts[0] = 0
-    for text in range(len(spans.firsts) - 1):
-        for span in range(spans.firsts[text], spans.firsts[text + 1]):
-            start, end = i64(spans.starts[span]), i64(spans.ends[span])
-            if start == TOKEN:
-                count = push(out, count, TOKEN, end)
-            else:
-                count = _scan(added, spans.text, start, end, out, count)
-        out.firsts[text + 1] = count
+def _find_added(added: AddedTokens, spans: Spans, out: Spans) -> int:
+    count = 0
+    for span in range(len(spans.starts)):
+        start, end = i64(spans.starts[span]), i64(spans.ends[span])
+        count = push(out, count, start, end) if start < 0 else _scan(added, spans.text, start, end, out, count)
+    return count
 
 
 @inline
 def _scan(added: AddedTokens, text: Bytes, start: int, end: int, out: Spans, count: int) -> int:
-    at = start
+    at = taken = start
     while at < end:
         index, stop = longest_match(added.trie, text, at, end) if added.opens[text[at]] else (MISSING, at)
-        if index != MISSING and not added.plain[index]:
-            before = _skip_back(added.classes, text, at, start) if added.lstrip[index] else at
-            if start < before:
-                count = push(out, count, start, before)
+        is_token = index != MISSING and not added.plain[index]
+        if is_token and not (added.single_word[index] and _touches_word(added.classes, text, at, stop, start, end)):
+            before = run_start(added.classes, text, at, taken, WHITESPACE) if added.lstrip[index] else at
+            if taken < before:
+                count = push(out, count, taken, before)
             count = push(out, count, TOKEN, added.ids[index])
-            start = _skip_on(added.classes, text, stop, end) if added.rstrip[index] else stop
+            taken = run_end(added.classes, text, max(stop, taken), end, WHITESPACE) if added.rstrip[index] else stop
         at = max(stop, at + 1)
-    return push(out, count, start, end) if start < end else count
+    return push(out, count, taken, end) if taken < end else count
 
 
 @inline
-def _skip_back(classes: Bytes, text: Bytes, at: int, start: int) -> int:
-    while at > start and classes[read_char(text, char_before(text, at))[0]] & WHITESPACE:
-        at = char_before(text, at)
-    return at
-
-
-@inline
-def _skip_on(classes: Bytes, text: Bytes, at: int, end: int) -> int:
-    while at < end and classes[read_char(text, at)[0]] & WHITESPACE:
-        at = read_char(text, at)[1]
-    return at
+def _touches_word(classes: Ints, text: Bytes, at: int, stop: int, start: int, end: int) -> bool:
+    if at > start and classes[read_char(text, char_before(text, at))[0]] & WORD:
+        return True
+    return stop < end and classes[read_char(text, stop)[0]] & WORD != 0

@@ -6,7 +6,9 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.extending import intrinsic
+from numba.core.cgutils import get_or_insert_function
+from numba.extending import intrinsic, register_jitable
+from numpy.typing import NDArray
 
 from tokenmill.tasks.arrays import Bytes
 from tokenmill.tasks.encode.cache import cache_folder
@@ -36,38 +38,36 @@ def inline(function: F) -> F:
     return cast(F, numba.njit(function, forceinline=True, _nrt=False))
 
 
+def portable(function: F) -> F:
+    """Let kernels call a function that stays plain Python for others."""
+    return cast(F, register_jitable(_nrt=False)(function))
+
+
+def address_of(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any) -> Any:
+    """For an intrinsic that takes an array and a flat index: a pointer to `kind` at that place."""
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    return builder.bitcast(builder.gep(array.data, [arguments[1]]), kind.as_pointer())
+
+
 def _load_u64(_typing: Any, data: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array = context.make_array(signature.args[0])(context, builder, arguments[0])
-        address = builder.gep(array.data, [arguments[1]])
-        return builder.load(builder.bitcast(address, ir.IntType(64).as_pointer()), align=1)
+        return builder.load(address_of(context, builder, signature, arguments, ir.IntType(64)), align=1)
 
     return numba.uint64(data, numba.int64), generate
 
 
+def _prefetch(_typing: Any, data: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address, int32 = address_of(context, builder, signature, arguments, ir.IntType(8)), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, int32, int32, int32])
+        for_reading, into_every_cache, as_data = int32(0), int32(3), int32(1)
+        function = get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, for_reading, into_every_cache, as_data])
+
+    return numba.void(data, numba.int64), generate
+
+
 # Eight bytes from any position of a byte array, little-endian.
 load_u64: Callable[[Bytes, int], np.uint64] = intrinsic(_load_u64)
-
-
-@inline
-def read_char(text: Bytes, at: int) -> tuple[int, int]:
-    """The code point at a position of valid UTF-8, and the position after it."""
-    first = i64(text[at])
-    if first < 0x80:
-        return first, at + 1
-    second = i64(text[at + 1]) & 0x3F
-    if first < 0xE0:
-        return (first & 0x1F) << 6 | second, at + 2
-    third = i64(text[at + 2]) & 0x3F
-    if first < 0xF0:
-        return (first & 0x0F) << 12 | second << 6 | third, at + 3
-    return (first & 0x07) << 18 | second << 12 | third << 6 | i64(text[at + 3]) & 0x3F, at + 4
-
-
-@inline
-def char_before(text: Bytes, at: int) -> int:
-    """Where the character that ends at `at` starts."""
-    at -= 1
-    while text[at] & 0xC0 == 0x80:
-        at -= 1
-    return at
+# Start to fetch an item, by its flat index, that a later step will need. It never faults.
+prefetch: Callable[[NDArray[Any], int], None] = intrinsic(_prefetch)

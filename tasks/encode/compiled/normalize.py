@@ -1,92 +1,119 @@
 """Normalize by table, one character at a time.
 
-That is exact but for combining marks that survive a decomposition, which are put in order among their
-neighbours. A span that holds one goes to the reference normalizer.
+Where a result may depend on neighbours, as with a letter and its marks, that short cluster goes to the reference
+normalizer, once: the answers are remembered.
 """
 
-import unicodedata
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.arrays import Bytes, Flags, Ints
-from tokenmill.tasks.encode.compiled.kernel import i64, kernel, read_char
-from tokenmill.tasks.encode.compiled.spans import SLACK, TOKEN, Spans, blank
-from tokenmill.tasks.encode.compiled.unicode import CODE_POINTS, cached_table, every_char
+from tokenmill.tasks.arrays import Bytes, Ints, offsets_of
+from tokenmill.tasks.encode.compiled.char_map import JOINS_LAST, JOINS_NEXT, LONGEST_BYTES, CharMap, char_map_of
+from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.spans import Spans, blank, first, push
+from tokenmill.tasks.encode.compiled.utf8 import read_char
+from tokenmill.tasks.encode.compiled.words import WordTable, empty_word_table, has_room, number_word
+from tokenmill.tasks.encode.config import Config
+from tokenmill.tasks.encode.reference import normalizer_of
+from tokenmill.tasks.units import MiB
 
-# An entry is 0 for a character that stays, else: start in the pool << 8 | length << 2 | flags.
-REPLACED, NEEDS_NEIGHBOURS = 1, 2
-
-
-class CharMap(NamedTuple):
-    entries: Ints  # by code point
-    pool: Bytes
-    growth: int  # the most bytes that one byte becomes
-
-
-def build_char_map(normalizer: Any) -> CharMap:
-    table = cached_table(normalizer.__getstate__().decode(), lambda: _probe(normalizer))
-    entries, pool = table[: CODE_POINTS * 4].view(np.uint32), table[CODE_POINTS * 4 :]
-    lengths = (entries[:0x80], entries[0x80:0x800], entries[0x800:0x10000], entries[0x10000:])
-    growth = max(-(-int((part >> 2 & 63).max()) // width) for width, part in enumerate(lengths, 1))
-    return CharMap(entries, pool, max(growth, 1))
+# A text of this many bytes could be all new clusters. The slots take 4 MiB, and what is not used costs nothing.
+CLUSTERS, CLUSTER_BYTES = 170_000, 2 * MiB
 
 
-def _probe(normalizer: Any) -> Bytes:
-    entries, pool = np.zeros(CODE_POINTS, np.uint32), bytearray()
-    stem, dot = "\U0001d16d", "\U0001d165"  # marks out of order, of a kind that BERT does not strip
-    reorders = normalizer.normalize_str(stem + dot) == dot + stem
-    for chars in every_char():
-        for char in chars:
-            result = normalizer.normalize_str(char)
-            # Python's Unicode is newer than the one that the reference normalizes with, so it misses no mark.
-            if reorders and any(map(unicodedata.combining, result)):
-                entries[ord(char)] = NEEDS_NEIGHBOURS
-            elif result != char:
-                entries[ord(char)] = len(pool) << 8 | len(result.encode()) << 2 | REPLACED
-                pool += result.encode()
-    return np.concatenate([entries.view(np.uint8), np.frombuffer(pool, np.uint8)])
+class Clusters(NamedTuple):
+    """Cluster n becomes `results[offsets[n] : offsets[n + 1]]`, if n is under `answered`."""
+
+    table: WordTable
+    results: Bytes
+    offsets: Ints
+    answered: int
 
 
-def normalize(chars: CharMap, reference: Any, spans: Spans) -> Spans:
-    out = blank(spans, len(spans.starts))
-    out = out._replace(text=np.empty(len(spans.text) * chars.growth, np.uint8), firsts=spans.firsts)
-    left_over = np.zeros(len(spans.starts), np.bool_)
-    size = _normalize(chars, spans, out, left_over)
-    if not left_over.any():
-        return out._replace(text=out.text[: size + SLACK])
-    parts = [out.text[:size]]
-    for span in np.flatnonzero(left_over):
-        result = reference.normalize_str(spans.text[spans.starts[span] : spans.ends[span]].tobytes().decode()).encode()
-        parts.append(np.frombuffer(result, np.uint8))
-        out.starts[span], out.ends[span] = size, size + len(result)
-        size += len(result)
-    return out._replace(text=np.concatenate([*parts, np.zeros(SLACK, np.uint8)]))
+class Normalizer:
+    def __init__(self, steps: Sequence[Config]) -> None:
+        self._chars, self._reference = char_map_of(steps), normalizer_of(steps)
+        self._forget(0)
+
+    def __call__(self, spans: Spans) -> Spans:
+        while True:
+            out = blank(np.empty(len(spans.text) * self._growth, np.uint8), len(spans.starts))
+            count, size, known = _normalize(self._chars, self._clusters, spans, out)
+            if known == self._clusters.answered:
+                return first(out, count, size)
+            self._forget(len(spans.text)) if known < 0 else self._ask(known)
+
+    def _forget(self, size: int) -> None:
+        """Start over, with room for all the clusters of a text of this size."""
+        table = empty_word_table(max(CLUSTERS, size), max(CLUSTER_BYTES, size))
+        self._clusters = Clusters(table, np.empty(0, np.uint8), np.zeros(len(table.offsets), np.int64), 0)
+        self._growth = self._chars.growth
+
+    def _ask(self, known: int) -> None:
+        table, results, offsets, answered = self._clusters
+        asked = [table.text[start:end].tobytes() for start, end in pairwise(table.offsets[answered : known + 1])]
+        answers = [self._reference.normalize_str(cluster.decode()).encode() for cluster in asked]
+        offsets[answered : known + 1] = len(results) + offsets_of([len(answer) for answer in answers])
+        results = np.concatenate([results, np.frombuffer(b"".join(answers), np.uint8)])
+        self._clusters = Clusters(table, results, offsets, known)
+        self._growth = max(self._growth, *(-(-len(new) // len(old)) for old, new in zip(asked, answers, strict=True)))
 
 
 @kernel
-def _normalize(chars: CharMap, spans: Spans, out: Spans, left_over: Flags) -> int:
-    size = 0
+def _normalize(chars: CharMap, clusters: Clusters, spans: Spans, out: Spans) -> tuple[int, int, int]:
+    """The spans and bytes written, and the clusters known, or -1 if they overflow. New ones void the output."""
+    count, size, known, text = 0, 0, clusters.answered, spans.text
     for span in range(len(spans.starts)):
         at, end = i64(spans.starts[span]), i64(spans.ends[span])
-        if at == TOKEN:
-            out.starts[span], out.ends[span] = TOKEN, end
+        if at < 0:
+            count = push(out, count, at, end)
             continue
-        out.starts[span] = size
+        start, last, last_size = size, at, size  # the character before this one, in the input and in the output
         while at < end:
-            char, after = read_char(spans.text, at)
+            char, after = read_char(text, at)
             entry = i64(chars.entries[char])
-            if entry & NEEDS_NEIGHBOURS:
-                left_over[span] = True
-                break
-            if entry:
-                for source in range(entry >> 8, (entry >> 8) + (entry >> 2 & 63)):
-                    out.text[size] = chars.pool[source]
-                    size += 1
+            if not entry & JOINS_LAST:
+                last, last_size = at, size
+            if entry & (JOINS_LAST | JOINS_NEXT):
+                after = _cluster_end(chars, text, after, end, entry & JOINS_NEXT)
+                if not has_room(clusters.table, known, 1, after - last):
+                    return 0, 0, -1
+                number = number_word(clusters.table, known, text, last, after - last)
+                known += number == known
+                if number < clusters.answered:
+                    size = _copy(
+                        clusters.results, clusters.offsets[number], clusters.offsets[number + 1], out, last_size
+                    )
+            elif entry:
+                size = _copy(chars.pool, entry >> 10, (entry >> 10) + (entry >> 3 & LONGEST_BYTES), out, size)
             else:
-                for source in range(at, after):
-                    out.text[size] = spans.text[source]
-                    size += 1
+                size = _copy(text, at, after, out, size)
             at = after
-        out.ends[span] = size
+        if start < size:
+            count = push(out, count, start, size)
+    return count, size, known
+
+
+@inline
+def _cluster_end(chars: CharMap, text: Bytes, at: int, end: int, draws_next: int) -> int:
+    while at < end:
+        char, after = read_char(text, at)
+        if chars.entries[char] & JOINS_LAST:
+            draws_next |= chars.entries[char] & JOINS_NEXT
+        elif draws_next:
+            draws_next = chars.entries[char] & JOINS_NEXT
+        else:
+            break
+        at = after
+    return at
+
+
+@inline
+def _copy(source: Bytes, start: int, end: int, out: Spans, size: int) -> int:
+    for at in range(start, end):
+        out.text[size] = source[at]
+        size += 1
     return size

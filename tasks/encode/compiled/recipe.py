@@ -1,52 +1,120 @@
 """Which tokenizers the compiled engine covers: an allow-list, never a resemblance. This does not load Numba."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any, NamedTuple
 
-from tokenizers.pre_tokenizers import ByteLevel
+from tokenmill.tasks.encode.config import BYTE_ALPHABET, Config, ends_in_bytes, pattern_name, steps_of
 
-from tokenmill.tasks.encode.config import Config, steps_of
-
-# These map each character by itself, but for the order of combining marks.
-CHARWISE_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFD", "NFKD", "StripAccents"}
+# These map each character by itself, but for short clusters of them.
+CHARWISE_NORMALIZERS = {
+    *("BertNormalizer", "Lowercase", "StripAccents", "Nmt", "Precompiled"),
+    *("NFC", "NFD", "NFKC", "NFKD"),
+}
+SCANNERS = {"BertPreTokenizer": "bert", "Whitespace": "whitespace", "WhitespaceSplit": "whitespace_split"}
+METASPACE = "▁"
 
 
 class NotCovered(Exception):
     """The message names the part of the tokenizer that has no kernel."""
 
 
-@dataclass(frozen=True)
-class Recipe:
-    scanner: str
-    prefix_space: bool = False
+class Step(NamedTuple):
+    """A stage by its name in `stages`, and its keywords."""
+
+    stage: str
+    options: Mapping[str, Any]
+
+
+class Recipe(NamedTuple):
+    """The way from text to words."""
+
+    normalizing: tuple[Step, ...]
+    splitting: tuple[Step, ...]
+
+
+def words_recipe_of(config: Config) -> Recipe:
+    added, splitters = config["added_tokens"], steps_of(config["pre_tokenizer"])
+    if any(token["rstrip"] for token in added) and any(t["lstrip"] and t["content"][0].isspace() for t in added):
+        raise NotCovered("added tokens that strip the space with which others start")
+    if any(step["type"] == "ByteLevel" for step in splitters[:-1]):
+        raise NotCovered("pre-tokenizers after ByteLevel")
+    # The reference tells a text's first word by its offset in the text as it was, which earlier steps can move.
+    if any(step.get("prepend_scheme") == "first" for step in splitters[0 if steps_of(config["normalizer"]) else 1 :]):
+        raise NotCovered("Metaspace that marks only the first word, after another step")
+    normalizing: list[Step] = []
+    for is_charwise, group in groupby(steps_of(config["normalizer"]), _is_charwise):
+        steps = list(group)
+        normalizing += [Step("normalize", {"steps": steps})] if is_charwise else map(_normalizing, steps)
+    return Recipe(tuple(normalizing), tuple(part for step in splitters for part in _splitting(step)))
 
 
 def recipe_of(config: Config) -> Recipe:
-    recipe = _recipe_of_model(config["model"], steps_of(config["pre_tokenizer"]))
-    for step in steps_of(config["normalizer"]):
-        if step["type"] not in CHARWISE_NORMALIZERS:
-            raise NotCovered(f"the {step['type']} normalizer")
-    added = config["added_tokens"]
-    if any(token["single_word"] for token in added):
-        raise NotCovered("single_word added tokens")
-    if any(token["rstrip"] for token in added) and any(token["content"][0].isspace() for token in added):
-        raise NotCovered("added tokens that strip the space with which others start")
+    """The way from text to the words that the model gets, if there is a kernel for that model too."""
+    model, is_byte_level = config["model"], ends_in_bytes(config)
+    match model["type"], is_byte_level:
+        case "BPE", _:
+            for option in ("continuing_subword_prefix", "end_of_word_suffix"):
+                if model[option]:
+                    raise NotCovered(f"BPE with {option}")
+            has_every_byte = is_byte_level and model["vocab"].keys() >= set(BYTE_ALPHABET)
+            if is_byte_level and model["byte_fallback"] and not has_every_byte:
+                raise NotCovered("byte-level BPE with byte_fallback")
+            if model["unk_token"] not in (None, *model["vocab"]) and not has_every_byte:
+                raise NotCovered("BPE whose unknown token is not in its vocabulary")
+        case "WordPiece", False:
+            if model["unk_token"] not in model["vocab"]:
+                raise NotCovered("WordPiece with no unknown token")
+        case "Unigram", False:
+            if model["unk_id"] is None:
+                raise NotCovered("Unigram with no unknown token")
+        case _:
+            raise NotCovered(f"{'byte-level ' * is_byte_level}{model['type']} models")
+    recipe = words_recipe_of(config)
+    if model["type"] == "BPE" and not is_byte_level and not any(s.stage.startswith("split") for s in recipe.splitting):
+        return recipe._replace(splitting=(*recipe.splitting, *_harmless_splitting(model)))
     return recipe
 
 
-def _recipe_of_model(model: Config, splitters: list[Config]) -> Recipe:
-    match model["type"], splitters:
-        case "BPE", [{"type": "ByteLevel", "use_regex": True, "add_prefix_space": prefix_space}]:
-            for option in ("continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges"):
-                if model[option]:
-                    raise NotCovered(f"BPE with {option}")
-            if model["unk_token"] is not None and not model["vocab"].keys() >= set(ByteLevel.alphabet()):
-                raise NotCovered("byte-level BPE with an unknown token for some bytes")
-            return Recipe("gpt2", prefix_space)
-        case "WordPiece", [{"type": "BertPreTokenizer"}]:
-            if model["unk_token"] not in model["vocab"]:
-                raise NotCovered("WordPiece with no unknown token")
-            return Recipe("bert")
-        case "BPE" | "WordPiece", _:
-            names = " + ".join(step["type"] for step in splitters)
-            raise NotCovered(f"{model['type']} after {f'this {names}' if names else 'no'} pre-tokenizer")
-    raise NotCovered(f"{model['type']} models")
+def _is_charwise(step: Config) -> bool:
+    return step["type"] in CHARWISE_NORMALIZERS or len(step.get("pattern", {}).get("String", "")) == 1
+
+
+def _normalizing(step: Config) -> Step:
+    match step:
+        case {"type": "Prepend", "prepend": str(mark)} if mark:
+            return Step("mark_spaces", {"mark": mark, "prefix": "every", "spaces": "none"})
+        case {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": str(mark)} if len(mark) == 1:
+            return Step("mark_spaces", {"mark": mark, "prefix": "never", "spaces": "runs"})
+        case {"type": "Strip", "strip_left": left, "strip_right": right}:
+            return Step("strip", {"left": left, "right": right})
+    raise NotCovered(f"this {step['type']} normalizer")
+
+
+def _splitting(step: Config) -> Iterator[Step]:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": prefix_space, "use_regex": use_regex}:
+            yield from [Step("mark_spaces", {"mark": " ", "prefix": "always", "spaces": "none"})] * prefix_space
+            yield from [Step("split_words", {"scanner": "gpt2"})] * use_regex
+        case {"type": "Metaspace", "replacement": mark, "prepend_scheme": prefix, "split": split}:
+            yield Step("mark_spaces", {"mark": mark, "prefix": prefix, "spaces": "each"})
+            yield from [Step("split_before", {"mark": mark})] * split
+        case {"type": "Split"} if name := pattern_name(step):
+            yield Step("split_words", {"scanner": name})
+        case {"type": "Digits", "individual_digits": individual}:
+            yield Step("split_words", {"scanner": "digit" if individual else "digits"})
+        case {"type": "Punctuation", "behavior": "Isolated"}:
+            yield Step("split_words", {"scanner": "punctuation"})
+        case {"type": kind} if kind in SCANNERS:
+            yield Step("split_words", {"scanner": SCANNERS[kind]})
+        case _:
+            raise NotCovered(f"this {step['type']} pre-tokenizer")
+
+
+def _harmless_splitting(model: Config) -> Iterator[Step]:
+    """Llama 2 takes a whole text for one word, which no cache would meet twice. So split it where no merge can."""
+    lefts = {left for left, right in model["merges"] if right.startswith(METASPACE)}
+    stands_for_others = any(re.search("<0x..>$", left) or left.endswith(model["unk_token"] or "\0") for left in lefts)
+    if METASPACE in model["vocab"] and not model["ignore_merges"] and not stands_for_others:
+        yield Step("split_before", {"mark": METASPACE, "unless_after": "".join(sorted({left[-1] for left in lefts}))})

@@ -8,37 +8,53 @@ import numpy as np
 from tokenmill.tasks.arrays import Bytes, Ints, offsets_of
 from tokenmill.tasks.encode.compiled.kernel import inline
 
-TOKEN = -1  # in `starts`: this span is an added token, and its id is in `ends`
-SLACK = 16  # bytes after the text, so that a kernel can load a machine word from any position
+# A start below zero marks a span with no text, which every stage passes on as it is.
+TOKEN = -1  # an added token, with its id in `ends`
+END = -2  # closes each text
+SLACK = 80  # bytes after the text, so that a kernel can load a whole vector from any position
 
 
 class Spans(NamedTuple):
+    """No stretch of text is empty, once it has passed a stage."""
+
     text: Bytes
     starts: Ints
     ends: Ints
-    firsts: Ints  # the spans of text i are those from firsts[i] to firsts[i + 1]
+
+
+def padded(data: Bytes) -> Bytes:
+    text = np.empty(len(data) + SLACK, np.uint8)
+    text[: len(data)], text[len(data) :] = data, 0
+    return text
 
 
 def whole(data: Bytes, offsets: Ints) -> Spans:
-    """One span for each text."""
-    text = np.zeros(len(data) + SLACK, np.uint8)
-    text[: len(data)] = data
+    """Each text as one span, unless it is empty, and its END."""
+    bounds = np.full((2, len(offsets) - 1, 2), END, np.int32)
+    bounds[0, :, 0], bounds[1, :, 0] = offsets[:-1], offsets[1:]
+    starts, ends = bounds.reshape(2, -1)
+    kept = (starts < ends) | (starts == END)
+    return Spans(padded(data), starts[kept], ends[kept])
+
+
+def from_words(data: Bytes, offsets: Ints) -> Spans:
+    """A span for each word, and no END."""
     bounds = offsets.astype(np.int32)
-    return Spans(text, bounds[:-1], bounds[1:], np.arange(len(bounds), dtype=np.int32))
+    return Spans(padded(data), bounds[:-1], bounds[1:])
 
 
 def from_bytes(words: Sequence[bytes]) -> Spans:
-    return whole(np.frombuffer(b"".join(words), np.uint8), offsets_of([len(word) for word in words]))
+    return from_words(np.frombuffer(b"".join(words), np.uint8), offsets_of([len(word) for word in words]))
 
 
-def blank(spans: Spans, most: int) -> Spans:
-    """Space for up to `most` spans of the same texts. Pages that a kernel never writes cost no memory."""
-    return Spans(spans.text, np.empty(most, np.int32), np.empty(most, np.int32), np.empty_like(spans.firsts))
+def blank(text: Bytes, most: int) -> Spans:
+    """Space for up to `most` spans. Pages that a kernel never writes cost no memory."""
+    return Spans(text, np.empty(most, np.int32), np.empty(most, np.int32))
 
 
-def trimmed(spans: Spans) -> Spans:
-    count = spans.firsts[-1]
-    return spans._replace(starts=spans.starts[:count], ends=spans.ends[:count])
+def first(spans: Spans, count: int, size: int | None = None) -> Spans:
+    """The spans, and the bytes of text, that a kernel has filled."""
+    return Spans(spans.text if size is None else spans.text[: size + SLACK], spans.starts[:count], spans.ends[:count])
 
 
 @inline

@@ -2,111 +2,110 @@
 
 import numpy as np
 
-from tokenmill.tasks.arrays import Bytes
-from tokenmill.tasks.encode.compiled.kernel import char_before, i64, inline, kernel, read_char
-from tokenmill.tasks.encode.compiled.spans import TOKEN, Spans, blank, push, trimmed
-from tokenmill.tasks.encode.compiled.unicode import PUNCTUATION, REGEX_CLASS, SPACE, WHITESPACE, char_classes
+from tokenmill.tasks.arrays import Bytes, Ints
+from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.patterns import gpt2_word_end, llama3_word_end, o200k_word_end
+from tokenmill.tasks.encode.compiled.spans import Spans, blank, first, push
+from tokenmill.tasks.encode.compiled.unicode import NUMERIC, PUNCTUATION, WHITESPACE, WORD, char_classes
+from tokenmill.tasks.encode.compiled.utf8 import gap_end, read_char, run_end
 
-GPT2, BERT = range(2)
-SCANNERS = {"gpt2": GPT2, "bert": BERT}
+PATTERNS = ("gpt2", "llama3", "qwen", "o200k")
+GPT2, LLAMA3, QWEN, O200K = range(4)
 
-BLANK, APOSTROPHE, D, E, L, M, R, S, T, V = b" 'delmrstv"
+# The other scanners as three classes of characters: those that are dropped, those that are each a word, and those
+# whose runs are words. Each run of the rest is a word too.
+CLASSES = {
+    "bert": (WHITESPACE, PUNCTUATION, 0),
+    "whitespace": (WHITESPACE, 0, WORD),
+    "whitespace_split": (WHITESPACE, 0, 0),
+    "punctuation": (0, PUNCTUATION, 0),
+    "digit": (0, NUMERIC, 0),
+    "digits": (0, 0, NUMERIC),
+}
 
 
-def split_words(scanner: str, spans: Spans) -> Spans:
-    words = blank(spans, len(spans.text) + len(spans.starts))
-    _split(SCANNERS[scanner], char_classes(), spans, words)
-    return trimmed(words)
+def split_words(spans: Spans, *, scanner: str) -> Spans:
+    words = _blank(spans)
+    if scanner in CLASSES:
+        return first(words, _split_by_class(char_classes(), *CLASSES[scanner], spans, words))
+    return first(words, _split_by_pattern(char_classes(), PATTERNS.index(scanner), spans, words))
+
+
+def split_before(spans: Spans, *, mark: str, unless_after: str = "") -> Spans:
+    """Start a word at each `mark`, but for those that follow one of the characters `unless_after`."""
+    words, kept = _blank(spans), np.array(sorted(map(ord, unless_after)), np.int64)
+    return first(words, _split_before(ord(mark), kept, spans, words))
+
+
+def _blank(spans: Spans) -> Spans:
+    return blank(spans.text, len(spans.text) + len(spans.starts))
 
 
 @kernel
-def _split(scanner: int, classes: Bytes, spans: Spans, out: Spans) -> None:
-    count = out.firsts[0] = 0
-    for text in range(len(spans.firsts) - 1):
-        for span in range(spans.firsts[text], spans.firsts[text + 1]):
-            start, end = i64(spans.starts[span]), i64(spans.ends[span])
-            if start == TOKEN:
-                count = push(out, count, TOKEN, end)
-            elif scanner == GPT2:
-                count = _scan_gpt2(classes, spans.text, start, end, out, count)
+def _split_by_pattern(classes: Ints, pattern: int, spans: Spans, out: Spans) -> int:
+    count, text = 0, spans.text
+    for span in range(len(spans.starts)):
+        at, end = i64(spans.starts[span]), i64(spans.ends[span])
+        if at < 0:
+            count = push(out, count, at, end)
+        while 0 <= at < end:
+            if pattern == GPT2:
+                stop = gpt2_word_end(classes, text, at, end)
+            elif pattern == O200K:
+                stop = o200k_word_end(classes, text, at, end)
             else:
-                count = _scan_bert(classes, spans.text, start, end, out, count)
-        out.firsts[text + 1] = count
+                stop = llama3_word_end(classes, text, at, end, 1 if pattern == QWEN else 3)
+            count, at = push(out, count, at, stop), stop
+    return count
+
+
+@kernel
+def _split_by_class(classes: Ints, dropped: int, alone: int, together: int, spans: Spans, out: Spans) -> int:
+    count, text = 0, spans.text
+    for span in range(len(spans.starts)):
+        at, end = i64(spans.starts[span]), i64(spans.ends[span])
+        if at < 0:
+            count = push(out, count, at, end)
+        while 0 <= at < end:
+            char, stop = read_char(text, at)
+            if not classes[char] & dropped:
+                if classes[char] & together:
+                    stop = run_end(classes, text, stop, end, together)
+                elif not classes[char] & alone:
+                    stop = gap_end(classes, text, stop, end, dropped | alone | together)
+                count = push(out, count, at, stop)
+            at = stop
+    return count
+
+
+@kernel
+def _split_before(mark: int, kept: Ints, spans: Spans, out: Spans) -> int:
+    count = 0
+    for span in range(len(spans.starts)):
+        at, end = i64(spans.starts[span]), i64(spans.ends[span])
+        if at < 0:
+            count = push(out, count, at, end)
+        while 0 <= at < end:
+            stop = _next_mark(mark, kept, spans.text, at, end)
+            count, at = push(out, count, at, stop), stop
+    return count
 
 
 @inline
-def _run_end(classes: Bytes, text: Bytes, at: int, end: int, mask: int, wanted: int) -> int:
-    """Where the run of characters whose class under `mask` is `wanted` ends."""
+def _next_mark(mark: int, kept: Ints, text: Bytes, at: int, end: int) -> int:
+    last, at = read_char(text, at)
     while at < end:
         char, after = read_char(text, at)
-        if classes[char] & mask != wanted:
+        if char == mark and not _is_in(kept, last):
             break
-        at = after
+        last, at = char, after
     return at
 
 
 @inline
-def _contraction_end(text: Bytes, at: int, end: int) -> int:
-    """The end of 's, 't, 'm, 'd, 're, 've or 'll at `at`, or `at` itself."""
-    if text[at] == APOSTROPHE and at + 1 < end:
-        first, second = text[at + 1], text[at + 2]
-        if first in (S, T, M, D):
-            return at + 2
-        if at + 2 < end and ((first in (R, V) and second == E) or (first == L and second == L)):
-            return at + 3
-    return at
-
-
-@inline
-def _scan_gpt2(classes: Bytes, text: Bytes, at: int, end: int, out: Spans, count: int) -> int:
-    r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
-    while at < end:
-        stop = _contraction_end(text, at, end)
-        if stop == at:
-            char, after = read_char(text, at + 1 if text[at] == BLANK and at + 1 < end else at)
-            kind = i64(classes[char]) & REGEX_CLASS
-            stop = _run_end(classes, text, after, end, REGEX_CLASS, kind)
-            if kind == SPACE and stop < end and char_before(text, stop) > at:
-                stop = char_before(text, stop)  # the last space of a run is left for the next word
-        count = push(out, count, at, stop)
-        at = stop
-    return count
-
-
-@inline
-def _scan_bert(classes: Bytes, text: Bytes, at: int, end: int, out: Spans, count: int) -> int:
-    """Whitespace goes, and each punctuation mark is a word."""
-    while at < end:
-        char, stop = read_char(text, at)
-        if not classes[char] & WHITESPACE:
-            if not classes[char] & PUNCTUATION:
-                stop = _run_end(classes, text, stop, end, WHITESPACE | PUNCTUATION, 0)
-            count = push(out, count, at, stop)
-        at = stop
-    return count
-
-
-def prefix_space(spans: Spans) -> Spans:
-    """Start each span with a space, as `add_prefix_space` does."""
-    out = blank(spans, len(spans.starts))
-    out = out._replace(text=np.empty(len(spans.text) + len(spans.starts), np.uint8), firsts=spans.firsts)
-    _prefix_space(spans, out)
-    return out
-
-
-@kernel
-def _prefix_space(spans: Spans, out: Spans) -> None:
-    size = 0
-    for span in range(len(spans.starts)):
-        start, end = spans.starts[span], spans.ends[span]
-        if start == TOKEN:
-            push(out, span, TOKEN, end)
-            continue
-        first = size
-        if start < end and spans.text[start] != BLANK:
-            out.text[size] = BLANK
-            size += 1
-        for at in range(start, end):
-            out.text[size] = spans.text[at]
-            size += 1
-        push(out, span, first, size)
+def _is_in(ordered: Ints, value: int) -> bool:
+    low, high = 0, len(ordered)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ordered[middle] < value else (low, middle)
+    return low < len(ordered) and ordered[low] == value

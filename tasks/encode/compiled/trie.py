@@ -42,13 +42,23 @@ def _insert(trie: Trie, words: Spans, values: Ints) -> int:
 
 
 @inline
+def child_of(trie: Trie, node: int, byte: int) -> int:
+    return get_pair(trie.edges, node, byte)
+
+
+@inline
+def value_of(trie: Trie, node: int) -> int:
+    return i64(trie.values[node])
+
+
+@inline
 def longest_match(trie: Trie, text: Bytes, start: int, end: int) -> tuple[int, int]:
     """The value of the longest token at `start`, or MISSING, and where that token ends."""
     node, value, stop = 0, i64(MISSING), start
     for at in range(start, end):
-        node = get_pair(trie.edges, node, text[at])
+        node = child_of(trie, node, text[at])
         if node == MISSING:
             break
-        if trie.values[node] != MISSING:
-            value, stop = i64(trie.values[node]), at + 1
+        if value_of(trie, node) != MISSING:
+            value, stop = value_of(trie, node), at + 1
     return value, stop

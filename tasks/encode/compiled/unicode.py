@@ -6,7 +6,7 @@ so tables from any other source give wrong ids for some characters.
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Regex, normalizers, pre_tokenizers
 
-from tokenmill.tasks.arrays import Bytes
+from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.encode.cache import cache_folder
 
 CODE_POINTS = 0x110000
@@ -22,8 +22,18 @@ CODE_POINTS = 0x110000
 # As regular expressions see a character. Exactly one of these is set.
 LETTER, NUMBER, SPACE, OTHER = 1, 2, 4, 8
 REGEX_CLASS = LETTER | NUMBER | SPACE | OTHER
+# What o200k's pattern takes for the two cases. Marks, and letters that have no case, are in both.
+UPPER, LOWER = 16, 32
 # As the reference's own Rust code sees it.
-WHITESPACE, PUNCTUATION = 16, 32
+WHITESPACE, PUNCTUATION, NUMERIC, WORD = 64, 128, 256, 512
+
+OUTSIDERS = {
+    LETTER: r"\P{L}+",
+    NUMBER: r"\P{N}+",
+    SPACE: r"\S+",
+    UPPER: r"[^\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+",
+    LOWER: r"[^\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+}
 
 
 def every_char() -> Iterator[str]:
@@ -46,20 +56,27 @@ def cached_table(name: str, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
 
 
 @cache
-def char_classes() -> Bytes:
+def char_classes() -> Ints:
     return cached_table("classes", _probe_classes)
 
 
-def _probe_classes() -> Bytes:
-    classes = np.full(CODE_POINTS, OTHER, np.uint8)
-    for bit, others in ((LETTER, r"\P{L}+"), (NUMBER, r"\P{N}+"), (SPACE, r"\S+")):
-        keep_members = normalizers.Replace(Regex(others), "")
-        for chars in every_char():
-            classes[[ord(char) for char in keep_members.normalize_str(chars)]] = bit
-    bert = pre_tokenizers.BertPreTokenizer()
+def _probe_classes() -> Ints:
+    classes = np.zeros(CODE_POINTS, np.uint16)
+    keepers = {bit: normalizers.Replace(Regex(others), "") for bit, others in OUTSIDERS.items()}
+    bert, digits, runs = pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Digits(), pre_tokenizers.Whitespace()
     for chars in every_char():
-        # Between letters, whitespace vanishes and punctuation becomes a word of its own.
-        words = [word for word, _ in bert.pre_tokenize_str(f"aa{'aa'.join(chars)}aa")]
-        classes[[ord(char) for char in set(chars).difference(*words)]] |= WHITESPACE
-        classes[[ord(word) for word in words if len(word) == 1]] |= PUNCTUATION
+        for bit, keep_members in keepers.items():
+            classes[_points(keep_members.normalize_str(chars))] |= bit
+        # Between letters, whitespace vanishes, and what a pre-tokenizer sets apart becomes a word of its own.
+        text = f"aa{'aa'.join(chars)}aa"
+        words = [word for word, _ in bert.pre_tokenize_str(text)]
+        classes[_points(set(chars).difference(*words))] |= WHITESPACE
+        classes[_points(word for word in words if len(word) == 1)] |= PUNCTUATION
+        classes[_points(word for word, _ in digits.pre_tokenize_str(text) if len(word) == 1)] |= NUMERIC
+        classes[_points("".join(word for word, _ in runs.pre_tokenize_str(text) if len(word) > 1))] |= WORD
+    classes[classes & REGEX_CLASS == 0] |= OTHER
     return classes
+
+
+def _points(chars: Iterable[str]) -> Ints:
+    return np.frombuffer("".join(chars).encode("utf-32-le"), np.uint32)

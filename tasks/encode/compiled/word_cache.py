@@ -6,8 +6,8 @@ import numpy as np
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens
 from tokenmill.tasks.encode.compiled.kernel import i64, kernel
-from tokenmill.tasks.encode.compiled.spans import Spans
-from tokenmill.tasks.encode.compiled.words import empty_word_table, number_words
+from tokenmill.tasks.encode.compiled.spans import TOKEN, Spans
+from tokenmill.tasks.encode.compiled.words import empty_word_table, has_room, number_words
 from tokenmill.tasks.units import MiB
 
 # 16 MiB of slots, 4 of offsets, 5 of text, and at most one id of 4 bytes for each byte of that: 45 MiB.
@@ -25,11 +25,11 @@ class WordCache:
         self._tokens = Tokens(np.empty(most_bytes, np.uint32), np.zeros(most_words + 1, np.int32))
         self._known = 0
 
-    def encode(self, words: Spans) -> Tokens:
+    def encode(self, words: Spans, texts: int) -> Tokens:
         count, size = len(words.starts), len(words.text)
         if count > self._most_words or size > self._most_bytes:
-            return WordCache(self._model, max(count, 1), size).encode(words)
-        if self._known + count > self._most_words or self._table.offsets[self._known] + size > self._most_bytes:
+            return WordCache(self._model, max(count, 1), size).encode(words, texts)
+        if not has_room(self._table, self._known, count, size):
             self._table.slots.fill(0)
             self._known = 0
 
@@ -38,22 +38,21 @@ class WordCache:
         new = slice(old, self._known + 1)
         self._model(self._table.text, self._table.offsets[new], Tokens(self._tokens.ids, self._tokens.offsets[new]))
 
-        out = Tokens(np.empty(size + count, np.uint32), np.empty(len(words.firsts), np.int64))
-        _gather(self._tokens, numbers, words.firsts, out)
+        out = Tokens(np.empty(size + count, np.uint32), np.empty(texts + 1, np.int64))
+        _gather(self._tokens, words, numbers, out)
         return Tokens(out.ids[: out.offsets[-1]], out.offsets)
 
 
 @kernel
-def _gather(known: Tokens, numbers: Ints, firsts: Ints, out: Tokens) -> None:
-    size = out.offsets[0] = 0
-    for text in range(len(firsts) - 1):
-        for word in range(firsts[text], firsts[text + 1]):
-            number = i64(numbers[word])
-            if number < 0:
-                out.ids[size] = -1 - number
-                size += 1
-            else:
-                for at in range(known.offsets[number], known.offsets[number + 1]):
-                    out.ids[size] = known.ids[at]
-                    size += 1
-        out.offsets[text + 1] = size
+def _gather(known: Tokens, words: Spans, numbers: Ints, out: Tokens) -> None:
+    size = texts = out.offsets[0] = 0
+    for word in range(len(numbers)):
+        number = i64(numbers[word])
+        if number >= 0:
+            for at in range(known.offsets[number], known.offsets[number + 1]):
+                out.ids[size], size = known.ids[at], size + 1
+        elif number == TOKEN:
+            out.ids[size], size = words.ends[word], size + 1
+        else:
+            texts += 1
+            out.offsets[texts] = size

@@ -6,7 +6,8 @@ import numpy as np
 import orjson
 import pyarrow as pa
 import pytest
-from support import BERT, CASED_BERT, GPT2, MINILM, PROSE, ROBERTA, SMOL, T5, backend, id_lists, tricky_texts
+from families import TRAINED, family
+from support import BERT, CASED_BERT, GPT2, MINILM, PROSE, ROBERTA, SMOL, T5, XLMR, backend, id_lists, tricky_texts
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from tokenmill import TokenmillError
@@ -15,7 +16,7 @@ from tokenmill.tasks.encode.compiled.recipe import NotCovered, recipe_of
 from tokenmill.tasks.encode.compiled.unicode import every_char
 from tokenmill.tasks.encode.encoder import Encoder
 
-COVERED = [GPT2, ROBERTA, SMOL, BERT, CASED_BERT, MINILM]
+COVERED = [GPT2, ROBERTA, SMOL, BERT, CASED_BERT, MINILM, T5, XLMR, *TRAINED]
 
 
 def assert_same_ids(reference, texts, split_special=False):
@@ -31,31 +32,34 @@ def assert_same_ids(reference, texts, split_special=False):
 @pytest.mark.parametrize("split_special", [False, True])
 @pytest.mark.parametrize("name", COVERED)
 def test_tricky_texts_get_the_reference_ids(name, split_special):
-    assert_same_ids(backend(name), tricky_texts(name, 4000), split_special)
+    assert_same_ids(family(name), tricky_texts(name, 4000), split_special)
 
 
 @pytest.mark.parametrize("name", COVERED)
 def test_prose_and_characters_that_tables_disagree_on(name):
     hard = ["a\u07fd\u0323", "\u32ff", "\U0001fbf1", "\U000323b0", "\ua7ce", "\u1112\u1161\u11ab", "ΟΔΟΣ ΟΔΟΣ."]
-    assert_same_ids(backend(name), [*PROSE, *hard, *(f"a{text}1 {text}" for text in hard), "", " "])
+    assert_same_ids(family(name), [*PROSE, *hard, *(f"a{text}1 {text}" for text in hard), "", " "])
 
 
-@pytest.mark.parametrize("name", [GPT2, BERT])
+@pytest.mark.parametrize("name", [GPT2, BERT, T5, "o200k", "job 2"])
 def test_every_assigned_plane_between_letters(name):
     runs = [run for run in every_char() if run[0] < "\U00020000" or "\U000e0000" <= run[0] < "\U000e0800"]
-    assert_same_ids(backend(name), ["a".join(run[at : at + 32]) for run in runs for at in range(0, len(run), 32)])
+    assert_same_ids(family(name), ["a".join(run[at : at + 32]) for run in runs for at in range(0, len(run), 32)])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(18))
 def test_added_tokens_with_any_options(seed):
     rng = random.Random(seed)
-    reference = backend([GPT2, BERT][seed % 2])
-    spellings = rng.sample(["<a>", "<a>b", "a>", "Hello", "é", "中文", "x y", "zz", "[X]", "1"], 6)
+    reference = family([GPT2, BERT, T5, "llama2", "mistral", "qwen"][seed % 6])
+    spellings = rng.sample(["<a>", "<a>b", "a>", "Hello", "é", "中文", "x y", "zz", "[X]", "1", "\n\n"], 6)
     for spelling in spellings:
-        options = {option: rng.random() < 0.4 for option in ("lstrip", "rstrip", "normalized", "special")}
+        options = {
+            option: rng.random() < 0.4 for option in ("lstrip", "rstrip", "normalized", "special", "single_word")
+        }
+        options["lstrip"] &= not spelling.isspace()
         reference.add_tokens([AddedToken(spelling, **options)])
     texts = tricky_texts(seed, 600, extra=[*spellings, "hello", "E\u0301"] * 6)
-    assert_same_ids(reference, texts, split_special=seed % 3 == 0)
+    assert_same_ids(reference, texts, split_special=seed % 5 == 0)
 
 
 def test_a_prefix_space_starts_each_stretch_between_added_tokens():
@@ -88,7 +92,7 @@ def test_words_that_differ_only_late_are_told_apart():
 @pytest.mark.parametrize("name", [GPT2, BERT])
 def test_a_full_cache_starts_over(name, monkeypatch):
     monkeypatch.setattr(engine, "WordCache", lambda model: word_cache.WordCache(model, 64, 400))
-    reference = backend(name)
+    reference = family(name)
     encoder = Encoder(reference.to_str().encode(), "compiled")
     for text in tricky_texts(3, 500):
         assert encoder.encode(pa.array([text])).tokens.ids.tolist() == reference.encode(text, None, False, False).ids
@@ -106,15 +110,15 @@ def test_a_disagreement_with_the_reference_fails_the_run(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "change", "gap"),
     [
-        (T5, lambda config: None, "Unigram"),
-        (GPT2, lambda config: config["pre_tokenizer"].update(use_regex=False), "pre-tokenizer"),
+        (T5, lambda config: config["model"].update(unk_id=None), "Unigram"),
         (GPT2, lambda config: config["model"].update(end_of_word_suffix="</w>"), "end_of_word_suffix"),
-        (GPT2, lambda config: config.update(normalizer={"type": "NFC"}), "NFC"),
-        (BERT, lambda config: config["added_tokens"][0].update(single_word=True), "single_word"),
+        (GPT2, lambda config: config.update(normalizer={"type": "Replace", "pattern": {"Regex": "a+"}}), "Replace"),
+        ("llama3", lambda config: config["pre_tokenizer"]["pretokenizers"][0]["pattern"].update(Regex="."), "Split"),
+        ("mistral", lambda config: config.update(normalizer={"type": "NFC"}), "first word"),
     ],
 )
 def test_a_near_miss_is_left_to_the_reference(name, change, gap):
-    config = orjson.loads(backend(name).to_str())
+    config = orjson.loads(family(name).to_str())
     change(config)
     with pytest.raises(NotCovered, match=gap):
         recipe_of(config)

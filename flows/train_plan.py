@@ -1,0 +1,111 @@
+"""Every check that `train` can make before work starts: the recipe, the input, the output and the memory."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from tokenmill.flows.budget import LOADING_BYTES, flag_value, needs_of
+from tokenmill.flows.call import Call
+from tokenmill.flows.child import in_child
+from tokenmill.flows.source import Source, open_source
+from tokenmill.tasks.encode.facts import choose_engine
+from tokenmill.tasks.encode.load import name_of, save_object
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.files import is_local
+from tokenmill.tasks.settings import CountSettings, Settings, VocabSettings
+from tokenmill.tasks.store.ledger import Ledger
+from tokenmill.tasks.store.receipts import digest_of
+from tokenmill.tasks.units import MB, format_bytes
+from tokenmill.tasks.vocab.blueprint import Blueprint, make_blueprint, trainer_options
+from tokenmill.tasks.vocab.job import CountJob, check_covered, globs_of
+from tokenmill.tasks.vocab.limits import LARGEST_WORD_TABLE, merging_bytes, word_table_for
+from tokenmill.tasks.vocab.presets import PRESETS
+
+PILE_TABLE_BYTES = 40 * MB  # beyond a task's usual working memory: a pile, the table that adds it up, and the sums
+WAITING_DRIVER_BYTES = 150 * MB  # while the merge step runs, and the scheduler has gone
+
+
+@dataclass(frozen=True)
+class TrainPlan:
+    source: Source
+    blueprint: Blueprint
+    job: CountJob
+    engine_reason: str | None
+    ledger: Ledger
+    recorded: dict[str, Any]
+    word_table: int
+
+
+def plan_of(call: Call) -> TrainPlan:
+    settings, cluster, given = _reading_counts(call.settings), call.cluster, call.settings[VocabSettings]
+    ledger = Ledger(call.output, "train", overwrite=settings.run.overwrite)
+    call.progress.begin("Loading the recipe", None)
+    name, blueprint = _blueprint_of(call)
+    source = open_source(call.source, settings, call.output)
+    engine, reason = choose_engine(partial(check_covered, blueprint.splitting), settings.run.engine)
+    globs = globs_of(settings[CountSettings].weight, source.paths)
+
+    everything = call.settings.recorded()
+    counting = {name: value for name, value in everything.items() if name not in VocabSettings.model_fields}
+    counting["recipe"] = {"name": name, "sha256": digest_of(blueprint.splitting)}
+    ledger.check_settings(counting)
+    if not settings.run.prune:
+        ledger.check_inputs(source.paths)
+
+    remote = source.is_remote or not is_local(call.output.url)
+    needs = needs_of(reference_bytes=PILE_TABLE_BYTES, compiled=True, remote=remote, files=len(source.files))
+    cluster.size_for(needs)
+    room = cluster.ceiling - driver_bytes(call)
+    word_table = (
+        given.word_table or ledger.saved_settings.get("word_table") or word_table_for(room, blueprint.rules.vocab_size)
+    )
+    if word_table > LARGEST_WORD_TABLE:
+        raise InputError(f"--word-table can be at most {format_bytes(LARGEST_WORD_TABLE)}. Give less.")
+    if source.size is not None:  # a corpus has no more tokens, and no more bytes of distinct words, than bytes
+        check_merge_fits(call, min(given.word_table or 0, source.size), min(blueprint.rules.vocab_size, source.size))
+    job = CountJob(source.request, blueprint.splitting, engine, call.output, settings, globs)
+    recorded = everything | counting | {"vocab_size": blueprint.rules.vocab_size, "word_table": word_table}
+    return TrainPlan(source, blueprint, job, reason, ledger, recorded, word_table)
+
+
+def driver_bytes(call: Call) -> int:
+    extra = call.cluster.needs.driver_bytes - needs_of(reference_bytes=0, compiled=False, remote=False).driver_bytes
+    return WAITING_DRIVER_BYTES + 2 * extra  # the process that merges opens URLs too
+
+
+def check_merge_fits(call: Call, table_bytes: int, vocab_size: int) -> None:
+    if (needed := driver_bytes(call) + merging_bytes(table_bytes, vocab_size)) > call.cluster.ceiling:
+        words = f" from {format_bytes(table_bytes)} of words" if table_bytes else ""
+        raise InputError(
+            f"A memory ceiling of {format_bytes(call.cluster.ceiling)} is too small for {vocab_size:,} tokens{words}. "
+            f"Use --memory {flag_value(needed)}{', or a smaller --word-table' * bool(table_bytes)}."
+        )
+
+
+def _reading_counts(settings: Settings) -> Settings:
+    """A table of counts is read as the text `word` and the kept column `count`."""
+    if not settings[CountSettings].counts:
+        return settings
+    text = ("word",) if settings.read.text == ("text",) else settings.read.text
+    read = settings.read.model_copy(update={"text": text, "keep": ("count",)})
+    return replace(settings, groups=tuple(read if group is settings.read else group for group in settings.groups))
+
+
+def _blueprint_of(call: Call) -> tuple[str, Blueprint]:
+    """With what to call it."""
+    own, like, preset, trainer = map(call.arguments.get, ("tokenizer", "like", "preset", "trainer"))
+    if sum(choice is not None for choice in (own, like, preset)) > 1:
+        raise InputError("--like, --preset and tokenizer= each give the recipe. Give one of them.")
+    if trainer is not None and own is None and like is None and preset is None:
+        raise InputError("trainer= needs the tokenizer that it is to train. Pass tokenizer= too.")
+    if preset is not None and preset not in PRESETS:
+        raise InputError(f"--preset {preset!r}: choose one of {', '.join(PRESETS)}.")
+    chosen = own if own is not None else like if like is not None else PRESETS[preset := preset or "gpt2"]()
+    name, scratch = name_of(chosen), call.cluster.scratch
+    options = {} if trainer is None else trainer_options(trainer)
+    make = partial(make_blueprint, name, scratch, options, call.settings[VocabSettings], own is not None)
+    if name is None:
+        save_object(chosen, scratch)
+        return preset or "an object", make()
+    call.cluster.make_room(LOADING_BYTES)
+    return name, in_child("loads the tokenizer", scratch, make)

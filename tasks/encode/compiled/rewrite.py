@@ -1,0 +1,81 @@
+"""The steps that change a span's spaces or its edges: Metaspace, Prepend, Strip and their kin."""
+
+import numpy as np
+
+from tokenmill.tasks.arrays import Bytes, Ints
+from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.spans import END, Spans, blank, first, push
+from tokenmill.tasks.encode.compiled.unicode import WHITESPACE, char_classes
+from tokenmill.tasks.encode.compiled.utf8 import run_end, run_start
+
+BLANK = ord(" ")
+# Which spans get a mark at their start. The last two leave out those that start with one already.
+NO_SPAN, EVERY_SPAN, UNMARKED_SPANS, UNMARKED_TEXTS = range(4)
+PREFIXED = {"never": NO_SPAN, "every": EVERY_SPAN, "always": UNMARKED_SPANS, "first": UNMARKED_TEXTS}
+
+
+def mark_spaces(spans: Spans, *, mark: str, prefix: str, spaces: str) -> Spans:
+    """Put `mark` before the spans that `prefix` names, and in place of `spaces`: "none", "each" or "runs" of two."""
+    spelling = np.frombuffer(bytearray(mark.encode()), np.uint8)
+    out = blank(np.empty((len(spans.text) + len(spans.starts)) * len(spelling), np.uint8), len(spans.starts))
+    size = _mark_spaces(spelling, PREFIXED[prefix], spaces == "each", spaces == "runs", spans, out)
+    return first(out, len(spans.starts), size)
+
+
+@kernel
+def _mark_spaces(mark: Bytes, prefixed: int, each: bool, runs: bool, spans: Spans, out: Spans) -> int:
+    size, text = 0, spans.text
+    for span in range(len(spans.starts)):
+        at, end, start = i64(spans.starts[span]), i64(spans.ends[span]), size
+        if at < 0:
+            push(out, span, at, end)
+            continue
+        is_first = span == 0 or spans.starts[span - 1] == END
+        is_marked = (each and text[at] == BLANK) or _starts_with(text, at, mark)
+        may_be_marked = prefixed == UNMARKED_SPANS or (prefixed == UNMARKED_TEXTS and is_first)
+        if prefixed == EVERY_SPAN or (may_be_marked and not is_marked):
+            size = _put(mark, out, size)
+        while at < end:
+            byte, at = text[at], at + 1
+            if byte == BLANK and (each or (runs and at < end and text[at] == BLANK)):
+                size = _put(mark, out, size)
+                while runs and at < end and text[at] == BLANK:
+                    at += 1
+            else:
+                out.text[size] = byte
+                size += 1
+        push(out, span, start, size)
+    return size
+
+
+@inline
+def _starts_with(text: Bytes, at: int, mark: Bytes) -> bool:
+    same = 0
+    while same < len(mark) and text[at + same] == mark[same]:
+        same += 1
+    return same == len(mark)
+
+
+@inline
+def _put(mark: Bytes, out: Spans, size: int) -> int:
+    for at in range(len(mark)):
+        out.text[size + at] = mark[at]
+    return size + len(mark)
+
+
+def strip(spans: Spans, *, left: bool, right: bool) -> Spans:
+    out = blank(spans.text, len(spans.starts))
+    return first(out, _strip(char_classes(), left, right, spans, out))
+
+
+@kernel
+def _strip(classes: Ints, left: bool, right: bool, spans: Spans, out: Spans) -> int:
+    count = 0
+    for span in range(len(spans.starts)):
+        start, end = i64(spans.starts[span]), i64(spans.ends[span])
+        if start >= 0:
+            start = run_end(classes, spans.text, start, end, WHITESPACE) if left else start
+            end = run_start(classes, spans.text, end, start, WHITESPACE) if right else end
+        if start < 0 or start < end:
+            count = push(out, count, start, end)
+    return count

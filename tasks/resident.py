@@ -1,0 +1,17 @@
+"""What a worker thread keeps from one task to the next, because it is slow to build: an encoder or a splitter."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+T = TypeVar("T")
+
+_thread = threading.local()
+
+
+def resident(key: object, build: Callable[[], T]) -> T:
+    """A thread keeps one thing, and drops it before it builds another."""
+    if getattr(_thread, "key", None) != key:
+        _thread.key = _thread.value = None
+        _thread.value, _thread.key = build(), key
+    return cast(T, _thread.value)

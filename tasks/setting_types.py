@@ -1,0 +1,142 @@
+"""What settings are made of: how a value is parsed from a flag or a keyword, and how it is shown."""
+
+import codecs
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
+
+from tokenmill.tasks.errors import InputError
+
+
+def setting(default: Any, metavar: str | None, help: str, *, repeatable: bool = False) -> Any:
+    return Field(default, description=help, json_schema_extra={"metavar": metavar, "repeatable": repeatable})
+
+
+def flag_of(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def format_setting(value: Any) -> str:
+    if isinstance(value, dict) and value.keys() == {"name", "sha256"}:
+        return f"{value['name']} ({value['sha256'][:12]})"
+    if isinstance(value, dict):
+        value = [f"{name}={item}".removeprefix("=") for name, item in value.items()]
+    if isinstance(value, list | tuple):
+        return " ".join(map(shlex.quote, value)) or "not given"
+    return "not given" if value is None or value is False else "given" if value is True else str(value)
+
+
+def _as_words(value: Any) -> Any:
+    """One value, a list or a dict, as the words that a command line would give."""
+    if isinstance(value, Mapping):
+        return [f"{name}={item}" for name, item in value.items()]
+    if value is None:
+        return []
+    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _as_comma_list(value: Any) -> Any:
+    return sorted({part.strip() for word in _as_words(value) for part in word.split(",")} - {""})
+
+
+def _as_lengths(value: Any) -> Any:
+    return {name: length for name, _, length in (word.rpartition("=") for word in _as_words(value))}
+
+
+def _as_factors(value: Any) -> Any:
+    pairs = [word.rpartition("=") for word in _as_words(value)]
+    if not all(name for name, _, _ in pairs):
+        raise ValueError("give a name and a number, joined by =")
+    return {name: factor for name, _, factor in pairs}
+
+
+def _as_chars(value: Any) -> Any:
+    return "".join(
+        sorted({char for word in _as_words(list(value) if isinstance(value, set) else value) for char in word})
+    )
+
+
+def _as_codec(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("there is no such encoding; try utf-8, utf-16, cp1252 or latin-1") from None
+    return codecs.lookup(name).name.removesuffix("-sig")
+
+
+def _as_delimiter(value: str) -> str:
+    value = {"tab": "\t", "\\t": "\t"}.get(value, value)
+    if len(value.encode()) != 1 or value in '"\r\n':
+        raise ValueError("give one ASCII character, or the word tab")
+    return value
+
+
+def _as_dashboard(value: Any) -> str:
+    """Dask takes a missing host for every interface. We take it for loopback."""
+    if value is False or value in ("off", "none"):
+        return "off"
+    host, _, port = str(value).removeprefix("http://").rpartition(":")
+    if not port.isdecimal() or int(port) > 65535:
+        raise ValueError("give HOST:PORT, a port, or off")
+    return f"{host or '127.0.0.1'}:{port}"
+
+
+def _as_options(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    options = {}
+    for key, equals, item in (word.partition("=") for word in _as_words(value)):
+        if not equals:
+            raise ValueError("give KEY=VALUE, such as anon=true")
+        # Other values stay text, since a secret may look like a number.
+        is_json = item.lower() in ("true", "false") or item.startswith("{")
+        options[key] = json.loads(item if item.startswith("{") else item.lower()) if is_json else item
+    return options
+
+
+Words = Annotated[tuple[str, ...], BeforeValidator(_as_words)]
+Emitted = Annotated[
+    tuple[Literal["attention_mask", "token_type_ids", "length", "labels"], ...], BeforeValidator(_as_comma_list)
+]
+Lengths = Annotated[dict[str, Annotated[int, Field(gt=0, lt=2**31)]], BeforeValidator(_as_lengths)]
+Factors = Annotated[dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]], BeforeValidator(_as_factors)]
+Chars = Annotated[str, BeforeValidator(_as_chars)]
+Seed = Annotated[int, Field(ge=0, lt=2**64)]
+Size = Annotated[ByteSize, Field(gt=0), AfterValidator(int)]
+Path = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+Options = Annotated[dict[str, Any], BeforeValidator(_as_options), Field(repr=False)]
+Dashboard = Annotated[str, BeforeValidator(_as_dashboard)]
+Codec = Annotated[str, AfterValidator(_as_codec)]
+Delimiter = Annotated[str, AfterValidator(_as_delimiter)]
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @classmethod
+    def pick(cls, options: Mapping[str, Any]) -> Self:
+        """This group's share of the options. None stands for the default."""
+        try:
+            return cls(**{name: options[name] for name in cls.model_fields if options.get(name) is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = first["msg"].removeprefix("Value error, ")
+            if first["type"].startswith("byte_size"):
+                cause = "give a size such as 512MB or 4GB"
+            name = str(first["loc"][0])
+            if first["type"] == "missing":
+                raise InputError(f"{flag_of(name)} is needed. {cls.model_fields[name].description}") from None
+            place = f"{flag_of(name)} {first['input']!r}" if cls.model_fields[name].repr else flag_of(name)
+            raise InputError(f"{place}: {cause[0].lower()}{cause[1:]}.") from None

@@ -1,0 +1,108 @@
+"""Put a trained vocabulary into its blueprint, and fill in what the blueprint plainly lacks."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import orjson
+from tokenizers import AddedToken, Tokenizer
+
+from tokenmill.tasks.encode.config import BYTE_ALPHABET, Config, steps_of
+from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, USUAL_SPELLINGS, usual_token
+from tokenmill.tasks.errors import listing
+from tokenmill.tasks.vocab.blueprint import SPECIAL, Blueprint, Rules, is_byte_level, named_tokens, processors_of
+
+
+def assemble(blueprint: Blueprint, tokens: list[str], merges: list[tuple[int, int]], folder: Path) -> Tokenizer:
+    """Save the two files that `AutoTokenizer` loads."""
+    config, rules = copy.deepcopy(dict(blueprint.config)), blueprint.rules
+    model, vocab = config["model"], {token: number for number, token in enumerate(tokens)}
+    added = {token["content"]: token for token in config["added_tokens"]}
+    added |= {token: {"content": token, **SPECIAL} for token in named_tokens(config) if token not in added}
+    later = [token for token in added if token not in vocab]
+    _renumber(config, vocab | {token: len(vocab) + number for number, token in enumerate(later)})
+
+    if model["type"] == "BPE":
+        model["merges"] = [(tokens[left], tokens[right]) for left, right in merges]
+        model["continuing_subword_prefix"] = rules.continuing_subword_prefix
+        model["end_of_word_suffix"] = rules.end_of_word_suffix
+    else:
+        model["continuing_subword_prefix"] = (
+            "##" if rules.continuing_subword_prefix is None else rules.continuing_subword_prefix
+        )
+    config |= {"model": model | {"vocab": vocab}, "added_tokens": [], "decoder": _decoder(config, rules)}
+    tokenizer = Tokenizer.from_buffer(orjson.dumps(config))
+    tokenizer.add_tokens([AddedToken(**token) for token in added.values()])
+    tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
+
+    extras = _with_roles(blueprint, [token for token, entry in added.items() if entry["special"]])
+    (folder / CONFIG_FILE).write_bytes(orjson.dumps(extras, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS))
+    return tokenizer
+
+
+def _renumber(config: dict[str, Any], ids: dict[str, int]) -> None:
+    for step in processors_of(config):
+        step |= {role: (step[role][0], ids[step[role][0]]) for role in ("cls", "sep") if role in step}
+        for entry in step.get("special_tokens", {}).values():
+            entry["ids"] = [ids[token] for token in entry["tokens"]]
+    if config["padding"]:
+        config["padding"]["pad_id"] = ids[config["padding"]["pad_token"]]
+
+
+def _with_roles(blueprint: Blueprint, specials: list[str]) -> dict[str, Any]:
+    # transformers would add any other token with a role to the vocabulary.
+    extras = {
+        name: value for name, value in blueprint.extras.items() if not name.endswith("_token") or value in specials
+    }
+    if (unknown := blueprint.config["model"].get("unk_token")) in specials:
+        extras.setdefault("unk_token", unknown)
+    usual = {role: token for role in USUAL_SPELLINGS if (token := usual_token(role, specials))}
+    # The generic class takes tokenizer.json as it is. A model's own class would rebuild parts of it.
+    return usual | extras | {"tokenizer_class": "PreTrainedTokenizerFast"}
+
+
+def _decoder(config: Config, rules: Rules) -> Config | None:
+    """The blueprint's own, or else one that undoes its steps."""
+    prefix, suffix = rules.continuing_subword_prefix, rules.end_of_word_suffix
+    if decoder := config["decoder"]:
+        return {**decoder, "prefix": prefix} if decoder["type"] == "WordPiece" and prefix else dict(decoder)
+    steps = {step["type"]: step for step in steps_of(config["pre_tokenizer"])}
+    parts: list[Config] = []
+    if is_byte_level(config):
+        parts += [_replace(affix, "") for affix in (prefix, suffix) if affix]
+        parts.append({"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True})
+    elif config["model"].get("byte_fallback"):
+        parts += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    elif prefix or suffix:
+        return (
+            {"type": "WordPiece", "prefix": prefix, "cleanup": True}
+            if prefix
+            else {"type": "BPEDecoder", "suffix": suffix}
+        )
+    if metaspace := steps.get("Metaspace"):
+        if not parts:
+            return metaspace
+        # ByteLevel may have put a space of its own before each of Metaspace's words.
+        space = " " * steps.get("ByteLevel", {}).get("add_prefix_space", False)
+        parts += [
+            _replace(mark, " ") for mark in dict.fromkeys((space + metaspace["replacement"], metaspace["replacement"]))
+        ]
+        parts += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * (metaspace["prepend_scheme"] != "never")
+    return {"type": "Sequence", "decoders": parts} if len(parts) > 1 else parts[0] if parts else None
+
+
+def _replace(old: str, new: str) -> Config:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def flaws_of(blueprint: Blueprint, tokens: list[str]) -> Iterator[str]:
+    """What will make the tokenizer lose text, or fail on it."""
+    vocab, unknown = set(tokens), blueprint.config["model"].get("unk_token")
+    if is_byte_level(blueprint.config) and (missing := [char for char in BYTE_ALPHABET if char not in vocab]):
+        yield (
+            f"The tokenizer is byte-level and lacks {len(missing)} of the 256 bytes, such as {listing(missing, 3)}, so "
+            "it cannot encode every text. Train with initial_alphabet=ByteLevel.alphabet() and no limit_alphabet."
+        )
+    if unknown is not None and unknown not in vocab:
+        yield f"The model's unknown token {unknown!r} is not in the vocabulary. Add it to the special tokens."

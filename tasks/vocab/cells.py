@@ -1,0 +1,83 @@
+"""All the words as one array, with a cell for each character that they started with.
+
+A token stands in the first of its cells. If it has more, the second and the last hold minus their number, so both
+of its neighbours are one step away, and a merge is a few writes however long the word is.
+
+    BORDER  t  h  e  BORDER        BORDER  th  -2  e  BORDER        BORDER  the  -3  -3  BORDER
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.spans import Spans
+from tokenmill.tasks.encode.compiled.utf8 import read_unit
+from tokenmill.tasks.vocab.alphabet import LEFT_OUT
+from tokenmill.tasks.vocab.census import LAST, NOT_FIRST, PLACES
+from tokenmill.tasks.vocab.word_counts import spans_of
+
+BORDER = 2**31 - 1  # before and after each word
+BLOCK_BITS = 8
+
+
+class Cells(NamedTuple):
+    ids: Ints
+    # Neighbouring words mostly share their count, so that is kept once for a run of them.
+    run_ends: Ints
+    run_counts: Ints
+    first_runs: Ints  # by block of cells
+
+
+def cells_of(batches: Iterable[pa.RecordBatch], most_cells: int, char_ids: Ints, *, as_bytes: bool) -> Cells:
+    ids, size = np.empty(most_cells + 1, np.int32), 1
+    ids[0], run_ends, run_counts = BORDER, [np.ones(1, np.int32)], [np.zeros(1, np.int64)]
+    for batch in filter(len, batches):
+        ends, counts = np.empty(len(batch), np.int32), batch["count"].to_numpy()
+        size = _lay_out(spans_of(batch), char_ids, as_bytes, ids, size, ends)
+        last = np.flatnonzero(np.diff(counts, append=-1))
+        run_ends.append(ends[last])
+        run_counts.append(counts[last])
+    ends = np.concatenate(run_ends)
+    first_runs = np.searchsorted(ends, np.arange(0, size, 2**BLOCK_BITS, dtype=np.int32), "right").astype(np.int32)
+    return Cells(ids[:size], ends, np.concatenate(run_counts), first_runs)
+
+
+@kernel
+def _lay_out(words: Spans, char_ids: Ints, as_bytes: bool, ids: Ints, size: int, ends: Ints) -> int:
+    for word in range(len(ends)):
+        at, end, place = i64(words.starts[word]), i64(words.ends[word]), 0
+        while at < end:
+            char, at = read_unit(words.text, at, as_bytes)
+            ids[size] = char_ids[char * PLACES + place + LAST * (at == end)]
+            size, place = size + (ids[size] != LEFT_OUT), NOT_FIRST
+        ids[size], size = BORDER, size + 1
+        ends[word] = size
+    return size
+
+
+@inline
+def after(ids: Ints, at: int) -> int:
+    return at + max(-i64(ids[at + 1]), 1)
+
+
+@inline
+def before(ids: Ints, at: int) -> int:
+    return at - max(-i64(ids[at - 1]), 1)
+
+
+@inline
+def join(ids: Ints, left: int, right: int, end: int, token: int) -> None:
+    ids[left] = token
+    ids[left + 1] = ids[right] = ids[end - 1] = left - end
+
+
+@inline
+def count_at(cells: Cells, at: int) -> int:
+    run = i64(cells.first_runs[at >> BLOCK_BITS])
+    while cells.run_ends[run] <= at:
+        run += 1
+    return i64(cells.run_counts[run])

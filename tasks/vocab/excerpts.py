@@ -1,0 +1,68 @@
+"""A small, even sample of the text, kept with its counts. The trained tokenizer is measured on it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from tokenmill.tasks.arrays import Bytes, Ints
+from tokenmill.tasks.store.folder import Folder
+from tokenmill.tasks.store.parts import path_of
+from tokenmill.tasks.store.receipts import Receipt
+
+T = TypeVar("T")
+
+MOST_EXCERPTS, EXCERPT_BYTES = 256, 512
+SAMPLED_PARTITIONS = 16  # of each input
+SAMPLED_EXCERPTS, LEAST_EXCERPTS = 2000, 16  # for all inputs together, and for each
+
+
+class Excerpts:
+    """One for every so many bytes of the text, so that the mean of their tokens per byte is that of the whole."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self.size, self._step = 0, 1
+
+    def see(self, data: Bytes, offsets: Ints) -> None:
+        while self.size + len(data) > MOST_EXCERPTS * self._step:
+            self.texts, self._step = self.texts[::2], 2 * self._step
+        for at in range(-self.size % self._step, len(data), self._step):
+            text = int(np.searchsorted(offsets, at, "right"))
+            self.texts.append(_around(data[offsets[text - 1] : offsets[text]], at - int(offsets[text - 1])))
+        self.size += len(data)
+
+
+def _around(text: Bytes, at: int) -> str:
+    """Cut before spaces where it has any, since half a word would cost more tokens than the whole."""
+    start = max(min(at - EXCERPT_BYTES // 2, len(text) - EXCERPT_BYTES), 0)
+    excerpt = text[start : start + EXCERPT_BYTES].tobytes()
+    first = max(excerpt.find(b" ", 0, 64), 0) if start else 0
+    last = excerpt.rfind(b" ", -64) if start + EXCERPT_BYTES < len(text) else -1
+    return excerpt[first : last if last > 0 else None].decode(errors="ignore")
+
+
+def samples_of(folder: Folder, counted: Sequence[Receipt], inputs: Mapping[str, str]) -> dict[str, list[str]]:
+    """Excerpts from across each input. `inputs` says which one each file was found in."""
+    receipts = defaultdict(list)
+    for receipt in counted:
+        for name in {inputs[path] for path in receipt["inputs"]}:
+            receipts[name].append(receipt)
+    samples, share = {}, max(SAMPLED_EXCERPTS // max(len(receipts), 1), LEAST_EXCERPTS)
+    for name in dict.fromkeys(inputs.values()):
+        saved = (
+            folder.read_json(path_of(receipt["parts"][0])) for receipt in _evenly(receipts[name], SAMPLED_PARTITIONS)
+        )
+        seen = [entry for entries in saved for path, entry in entries.items() if inputs[path] == name]
+        size = sum(entry["bytes"] for entry in seen) or 1
+        wanted = min(share, MOST_EXCERPTS * len(seen))
+        samples[name] = [
+            text for entry in seen for text in _evenly(entry["texts"], -(-wanted * entry["bytes"] // size), repeat=True)
+        ]
+    return samples
+
+
+def _evenly(items: Sequence[T], count: int, *, repeat: bool = False) -> list[T]:
+    count = count if repeat and items else min(count, len(items))
+    return [items[number * len(items) // count] for number in range(count)]

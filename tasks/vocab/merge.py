@@ -1,0 +1,188 @@
+"""The merge loop, by the rules of the reference's `BpeTrainer`, with counts of 64 bits.
+
+`tests/tasks/vocab/test_merge.py` has the same loop in twenty lines of plain Python.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.tasks.arrays import Bytes, Flags, Ints
+from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel, prefetch
+from tokenmill.tasks.encode.compiled.spans import from_bytes
+from tokenmill.tasks.encode.compiled.words import WordTable, empty_word_table, has_room, number_word, number_words
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.units import MB
+from tokenmill.tasks.vocab.blueprint import Rules
+from tokenmill.tasks.vocab.cells import BORDER, Cells, after, before, count_at, join
+from tokenmill.tasks.vocab.pair_heap import push
+from tokenmill.tasks.vocab.pair_index import (
+    AHEAD,
+    LEFT,
+    RIGHT,
+    WEIGHT,
+    Tally,
+    add_pairs_of,
+    clear,
+    empty_tally,
+    fill,
+    key_at,
+    note,
+)
+from tokenmill.tasks.vocab.pair_table import (
+    COUNT,
+    EMPTY,
+    FLOOR_COUNT,
+    KEY,
+    PAIRS,
+    START,
+    STOP,
+    PairTable,
+    empty_pair_table,
+    home_of,
+    slot_of,
+    take_best,
+)
+
+STEP_MERGES = 500  # between reports of progress
+PAIRS_A_TOKEN, LEAST_PAIRS = 5, 100_000
+SPELLING_BYTES_A_TOKEN, LEAST_SPELLING_BYTES = 100, 30 * MB
+GO_ON, REFILL, FINISHED, TOO_LONG = range(4)
+
+
+class Tokens(NamedTuple):
+    spellings: WordTable
+    in_cells: Flags
+    prefix: Bytes
+
+
+class Merged(NamedTuple):
+    tokens: list[str]
+    merges: list[tuple[int, int]]
+
+
+def merge(
+    cells: Cells, first: list[str], rules: Rules, unit: int, report: Callable[[int], None], most_pairs: int = 0
+) -> Merged:
+    """`first` is the vocabulary so far, and `unit` what one occurrence counts. `most_pairs` affects only the speed."""
+    most = len(first) + max(min(rules.vocab_size - len(first), len(cells.ids)), 0)
+    tokens, known = _tokens_of(first, most, rules.continuing_subword_prefix or ""), len(first)
+    longest = BORDER if rules.max_token_length is None else min(rules.max_token_length, BORDER)
+    table = empty_pair_table(most_pairs or max(PAIRS_A_TOKEN * most, LEAST_PAIRS), 2 * len(cells.ids))
+    tally, made = empty_tally(most, longest), np.empty((STEP_MERGES, 2), np.int64)
+    merges: dict[int, int] = {}  # by key, in order: what is left of the pair's count
+    _mark(cells.ids, tokens.in_cells)
+    status = REFILL
+    while known < most and status != FINISHED:
+        if status == REFILL:
+            fill(table, cells, tally, known)
+            _restore(table, np.array(list(merges), np.int64), np.array(list(merges.values()), np.int64))
+        status, count, known = _merge(cells, table, tally, tokens, known, most, rules.min_frequency * unit, made)
+        if status == TOO_LONG:
+            raise InputError("The tokens have grown to thousands of characters. Limit them with --max-token-length.")
+        for key, rest in made[:count].tolist():
+            merges.pop(key, None)  # a pair that is merged twice keeps its last rank
+            merges[key] = rest
+        report(known)
+    text, bounds = tokens.spellings.text, pairwise(tokens.spellings.offsets[: known + 1].tolist())
+    return Merged([text[start:end].tobytes().decode() for start, end in bounds], [divmod(key, 2**32) for key in merges])
+
+
+def _tokens_of(first: list[str], most: int, prefix: str) -> Tokens:
+    words = from_bytes([token.encode() for token in first])
+    spellings = empty_word_table(most + 1, len(words.text) + max(SPELLING_BYTES_A_TOKEN * most, LEAST_SPELLING_BYTES))
+    number_words(spellings, 0, words, np.empty(len(first), np.int32))
+    return Tokens(spellings, np.zeros(most, np.bool_), np.frombuffer(bytearray(prefix.encode()), np.uint8))
+
+
+@kernel
+def _mark(ids: Ints, in_cells: Flags) -> None:
+    for token in ids:
+        if token != BORDER:
+            in_cells[token] = True
+
+
+@kernel
+def _restore(table: PairTable, keys: Ints, rests: Ints) -> None:
+    """The reference never clears a merged pair's count. So one that arises again is merged again at once."""
+    for number in range(len(keys)):
+        slot = slot_of(table, keys[number])
+        if table.slots[slot, KEY] != EMPTY and table.heap.size[0] < len(table.heap.entries) // 2:
+            table.slots[slot, COUNT] += rests[number]
+            push(table.heap, table.slots[slot, COUNT], keys[number])
+            table.state[PAIRS] += 1
+
+
+@kernel
+def _merge(
+    cells: Cells, table: PairTable, tally: Tally, tokens: Tokens, known: int, most: int, least_count: int, made: Ints
+) -> tuple[int, int, int]:
+    """Returns what to do next, how many merges are in `made`, and the size of the vocabulary."""
+    count = 0
+    while count < len(made) and known < most:
+        slot = take_best(table)
+        if slot == EMPTY:
+            return REFILL if table.state[FLOOR_COUNT] >= max(least_count, 1) else FINISHED, count, known
+        if table.slots[slot, COUNT] < least_count:
+            return FINISHED, count, known
+        key = i64(table.slots[slot, KEY])
+        left, right = key >> 32, key & 0xFFFFFFFF
+        token = _spell(tokens, known, left, right)
+        if token == EMPTY:
+            return TOO_LONG, count, known
+        known += token == known
+        places = table.places[table.slots[slot, START] : table.slots[slot, STOP]]
+        places = places[: _join_all(cells, places, left, right, token, table, tally)]
+        made[count, 0], made[count, 1], count = key, table.slots[slot, COUNT], count + 1
+        table.slots[slot, COUNT] = 0
+        # Affixes can spell a token in a second way, and then its old pairs gain.
+        was_in_cells, tokens.in_cells[token] = tokens.in_cells[token], True
+        if was_in_cells or not add_pairs_of(token, places, True, cells, table, tally):
+            return REFILL, count, known
+    return GO_ON, count, known
+
+
+@inline
+def _spell(tokens: Tokens, known: int, left: int, right: int) -> int:
+    """The id of the two tokens as one, which is `known` if it is new. EMPTY if there is no room to spell it."""
+    text, offsets, prefix = tokens.spellings.text, tokens.spellings.offsets, tokens.prefix
+    first, second = text[offsets[left] : offsets[left + 1]], text[offsets[right] : offsets[right + 1]]
+    same = 0
+    while same < min(len(prefix), len(second)) and second[same] == prefix[same]:
+        same += 1
+    second, start = second[same if same == len(prefix) else 0 :], i64(offsets[known])
+    if not has_room(tokens.spellings, known, 1, len(first) + len(second)):
+        return EMPTY
+    for at in range(len(first) + len(second)):
+        text[start + at] = first[at] if at < len(first) else second[at - len(first)]
+    return number_word(tokens.spellings, known, text, start, len(first) + len(second))
+
+
+@inline
+def _join_all(cells: Cells, places: Ints, left: int, right: int, token: int, table: PairTable, tally: Tally) -> int:
+    """Merge from left to right, and lower the counts of the pairs that this breaks. `places` keeps those merged."""
+    ids, merged, touched, last_end = cells.ids, 0, 0, 0
+    for number in range(len(places)):
+        prefetch(ids, places[min(number + AHEAD, len(places) - 1)])
+        at = i64(places[number])
+        middle = after(ids, at)
+        if ids[at] != left or ids[middle] != right:
+            continue
+        end, count = after(ids, middle), count_at(cells, at)
+        # Between two merges that touch, the first has already taken the pair off.
+        if at != last_end and ids[before(ids, at)] != BORDER:
+            touched = note(tally, touched, 2 * i64(ids[before(ids, at)]) + LEFT, count)
+        if ids[end] != BORDER:
+            touched = note(tally, touched, 2 * i64(ids[end]) + RIGHT, count)
+        join(ids, at, middle, end, token)
+        places[merged], merged, last_end = at, merged + 1, end
+    for row in tally.touched[:touched]:
+        prefetch(table.slots, 4 * home_of(table, key_at(row, left, right)))
+    for row in tally.touched[:touched]:
+        slot = slot_of(table, key_at(row, left, right))
+        if table.slots[slot, KEY] != EMPTY:
+            table.slots[slot, COUNT] -= tally.rows[row, WEIGHT]
+    clear(tally, touched)
+    return merged

@@ -1,0 +1,123 @@
+"""From texts to weighted words, on either engine, a bounded group at a time."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+from tokenizers import Tokenizer, trainers
+
+from tokenmill.tasks.arrays import Bytes, Ints, cut_by_weight, offsets_of
+from tokenmill.tasks.encode.compiled.recipe import words_recipe_of
+from tokenmill.tasks.encode.compiled.spans import END, TOKEN, Spans, from_bytes, whole
+from tokenmill.tasks.encode.compiled.stages import Stages
+from tokenmill.tasks.encode.config import Config, bytes_of
+from tokenmill.tasks.encode.cutter import Cutter
+from tokenmill.tasks.encode.encoder import GROUP_BYTES, TEXT_OVERHEAD_BYTES, disagreement, spot_of
+from tokenmill.tasks.errors import refusing
+from tokenmill.tasks.units import KiB
+from tokenmill.tasks.vocab.blueprint import added_words, words_are_bytes
+from tokenmill.tasks.vocab.limits import LONGEST_WORD_BYTES
+
+LONGEST_STRETCH_BYTES = 448 * KiB  # with no safe cut: what the reference can split within a task's working memory
+
+
+class Words(NamedTuple):
+    spans: Spans
+    weights: Ints  # one for the words up to each END
+
+
+class Splitter:
+    """Not for sharing between threads. `cut_words` sums the weights of the words that it has had to cut."""
+
+    def __init__(self, splitting: Config, engine: str) -> None:
+        self._reference = Tokenizer.from_buffer(orjson.dumps(splitting))
+        self._as_bytes, self._cutter = words_are_bytes(splitting), Cutter(splitting, self._reference)
+        self._stages = Stages(splitting, words_recipe_of(splitting)) if engine == "compiled" else None
+        added = added_words(splitting) or {}
+        self._added = from_bytes([added.get(number, "").encode() for number in range(len(splitting["added_tokens"]))])
+        self.cut_words = 0
+
+    def words(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[Words]:
+        """Each text has a weight."""
+        if self._stages and len(data):
+            self._spot_check(spot_of(data))
+        split = self._compiled if self._stages else self._by_reference
+        return (self._shortened(split(*group)) for group in self._groups(data, offsets, weights))
+
+    def _groups(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[tuple[Bytes, Ints, Ints]]:
+        sizes = np.diff(offsets)
+        for start, end in cut_by_weight(sizes + TEXT_OVERHEAD_BYTES, GROUP_BYTES):
+            group = data[offsets[start] : offsets[end]]
+            if len(group) <= GROUP_BYTES:
+                yield group, offsets[start : end + 1] - offsets[start], weights[start:end]
+            else:
+                yield from self._pieces(group, int(weights[start]))
+
+    def _pieces(self, text: Bytes, weight: int) -> Iterator[tuple[Bytes, Ints, Ints]]:
+        cuts = [(0, 0), *self._cutter.cuts(text.data, longest=len(text)), (len(text), len(text))]
+        for (lead, cut), (_, end) in pairwise(cuts):
+            forced = _char_starts(text, lead, end, LONGEST_STRETCH_BYTES)
+            self.cut_words += weight * (len(forced) - 2)
+            # The leading character has been counted with the last piece, so its words are taken off again.
+            both = np.concatenate([text[lead:cut], text[lead : forced[1]]])
+            yield both, np.array([0, cut - lead, len(both)]), np.array([-weight, weight])
+            for start, stop in pairwise(forced[1:]):
+                yield text[start:stop], np.array([0, stop - start]), np.array([weight])
+
+    def _compiled(self, data: Bytes, offsets: Ints, weights: Ints) -> Words:
+        assert self._stages
+        text, starts, ends = self._stages.words(data, offsets)
+        if len(self._added.starts) and len(tokens := np.flatnonzero(starts == TOKEN)):
+            ids = ends[tokens]
+            starts[tokens], ends[tokens] = len(text) + self._added.starts[ids], len(text) + self._added.ends[ids]
+            text = np.concatenate([text, self._added.text])
+        return Words(Spans(text, starts, ends), weights)
+
+    def _by_reference(self, data: Bytes, offsets: Ints, weights: Ints) -> Words:
+        """A stock trainer that is fed texts keeps their words with their counts, just as it would train on them."""
+        buffer, texts = data.tobytes(), dict[int, list[str]]()
+        for (start, end), weight in zip(pairwise(offsets.tolist()), weights.tolist(), strict=True):
+            texts.setdefault(weight, []).append(buffer[start:end].decode())
+        words, counts = list[bytes](), list[int]()
+        for weight, alike in texts.items():
+            trainer = trainers.WordLevelTrainer(vocab_size=0, show_progress=False)
+            with refusing("The tokenizer cannot split this corpus: {}. Check its normalizer and pre-tokenizer."):
+                self._reference.train_from_iterator(alike, trainer)
+            found = orjson.loads(trainer.__getstate__())["WordLevelTrainer"]["words"]
+            words += map(bytes_of if self._as_bytes else str.encode, found)
+            counts += (count * weight for count in found.values())
+        spans = whole(np.frombuffer(b"".join(words), np.uint8), offsets_of([len(word) for word in words]))
+        return Words(spans, np.array(counts, np.int64))
+
+    def _shortened(self, words: Words) -> Words:
+        text, starts, ends = words.spans
+        if not len(long := np.flatnonzero(ends - starts > LONGEST_WORD_BYTES)):
+            return words
+        self.cut_words += int(words.weights[np.cumsum(starts == END)[long]].sum())
+        cuts = [_char_starts(text, starts[word], ends[word], LONGEST_WORD_BYTES)[1:-1] for word in long]
+        places, inner = np.repeat(long, [len(part) for part in cuts]), np.concatenate(cuts)
+        return Words(Spans(text, np.insert(starts, places + 1, inner), np.insert(ends, places, inner)), words.weights)
+
+    def _spot_check(self, sample: Bytes) -> None:
+        bounds, one = np.array([0, len(sample)]), np.ones(1, np.int64)
+        if _listed(self._compiled(sample, bounds, one)) != _listed(self._by_reference(sample, bounds, one)):
+            raise disagreement(sample)
+
+
+def _char_starts(text: Bytes, start: int, end: int, step: int) -> list[int]:
+    """`start`, `end`, and between them the start of a character at most every `step` bytes."""
+    places = [int(start)]
+    while (at := places[-1] + step) < end:
+        while text[at] & 0xC0 == 0x80:
+            at -= 1
+        places.append(at)
+    return [*places, int(end)]
+
+
+def _listed(words: Words) -> list[bytes]:
+    text, starts, ends = words.spans
+    weights = words.weights[np.cumsum(starts == END)[starts != END]].tolist()
+    found = [text[start:end].tobytes() for start, end in zip(starts.tolist(), ends.tolist(), strict=True) if start >= 0]
+    return sorted(word for word, weight in zip(found, weights, strict=True) for _ in range(weight))

@@ -1,0 +1,39 @@
+import random
+
+import pyarrow as pa
+import pytest
+
+from tokenmill.tasks.vocab.census import THRESHOLDS, Census
+from tokenmill.tasks.vocab.select import census_of, select
+from tokenmill.tasks.vocab.word_counts import SCHEMA
+
+RNG = random.Random(0)
+COUNTS = {f"word{number}".encode(): int(RNG.paretovariate(1)) for number in range(60_000)}
+TABLE = pa.table([list(COUNTS), list(COUNTS.values())], schema=SCHEMA)
+
+
+def kept_at(threshold):
+    return dict(zip(*select(threshold, TABLE).to_pydict().values(), strict=True))
+
+
+@pytest.mark.parametrize("size", [1000, 50_000, 300_000, sum(map(len, COUNTS)) - 1])
+def test_the_threshold_is_the_least_that_fits(size):
+    selection = sum((census_of(True, TABLE.slice(start, 20_000)) for start in (0, 20_000, 40_000)), Census()).selection(
+        size
+    )
+    kept = kept_at(selection["threshold"])
+    assert (len(kept), sum(map(len, kept))) == (selection["kept_words"], selection["kept_bytes"])
+    assert selection["kept_bytes"] <= size < sum(map(len, kept_at(THRESHOLDS[selection["threshold"] > THRESHOLDS][-1])))
+
+
+def test_all_words_are_kept_if_they_fit():
+    assert census_of(True, TABLE).selection(sum(map(len, COUNTS)))["threshold"] == 1
+    assert kept_at(1) == COUNTS
+
+
+def test_frequent_words_stay_as_they_are_and_rare_ones_keep_their_total():
+    kept, frequent = kept_at(10), {word: count for word, count in COUNTS.items() if count >= 10}
+    assert kept.items() >= frequent.items()
+    assert {kept[word] for word in kept.keys() - frequent.keys()} == {10}
+    rare = sum(COUNTS.values()) - sum(frequent.values())
+    assert 10 * (len(kept) - len(frequent)) == pytest.approx(rare, rel=0.03)

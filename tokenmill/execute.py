@@ -1,0 +1,52 @@
+"""Run flows for the command and for Python: with a cluster, a memory meter, live progress and a summary."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from tokenmill import display
+from tokenmill.dataset import folder_at
+from tokenmill.flows.call import Call, Summary
+from tokenmill.flows.cluster import Cluster, cluster_for
+from tokenmill.flows.machine import Meter
+from tokenmill.flows.progress import Progress
+from tokenmill.live import live_progress
+from tokenmill.tasks.settings import RunSettings, Settings
+from tokenmill.tasks.store.folder import Folder
+
+
+@dataclass(frozen=True)
+class Executor:
+    cluster: Cluster
+    progress: Progress
+
+    def run(self, settings: Settings, source: Any, output: Any, **arguments: Any) -> Summary:
+        call = Call(settings, source, output_folder(output, settings.run), arguments, self.cluster, self.progress)
+        with live_progress(self.progress, quiet=settings.run.quiet):
+            summary: Summary = import_module(f"tokenmill.flows.{settings.command}").run(call)
+        if not settings.run.quiet:
+            display.say(display.describe(settings.command, summary))
+        return summary
+
+
+def output_folder(output: Any, run: RunSettings) -> Folder:
+    return folder_at(output, run.output_storage_option or run.storage_option)
+
+
+@contextmanager
+def executor(run: RunSettings, client: Any, *, count_caller: bool) -> Iterator[Executor]:
+    with Meter(count_caller=count_caller) as meter:
+        progress = Progress(meter, say=(lambda _: None) if run.quiet else display.say)
+        with cluster_for(run, client, progress.say) as cluster:
+            yield Executor(cluster, progress)
+
+
+def execute(settings: Settings, source: Any, output: Any, client: Any, count_caller: bool, **arguments: Any) -> Summary:
+    """One flow on a cluster of its own."""
+    with executor(settings.run, client, count_caller=count_caller) as ready:
+        summary = ready.run(settings, source, output, **arguments)
+    if settings.run.json_:
+        display.print_json(summary)
+    return summary

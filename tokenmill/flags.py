@@ -1,0 +1,50 @@
+"""The command's flags, made from the settings."""
+
+from collections.abc import Callable
+from typing import Any, Literal, get_args, get_origin
+
+import click
+
+from tokenmill.tasks.setting_types import flag_of, format_setting
+from tokenmill.tasks.settings import COMMANDS, keywords, keywords_of
+from tokenmill.tasks.units import format_bytes
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+def _option(name: str, field: Any) -> click.Option:
+    extra, help = field.json_schema_extra, field.description
+    if field.annotation is bool:
+        return click.Option([flag_of(name)], is_flag=True, help=help)
+    literals = (kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal)
+    metavar = extra["metavar"] or "|".join(get_args(next(literals)))
+    if field.default and not field.is_required():
+        help += f" Default: {(format_bytes if metavar == 'SIZE' else format_setting)(field.default)}."
+    return click.Option(
+        [flag_of(name)], metavar=metavar, multiple=extra["repeatable"], required=field.is_required(), help=help
+    )
+
+
+def with_settings(command: str, *only: str) -> Decorator:
+    fields = keywords(command)
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        for name in reversed(only or fields):
+            function.__dict__.setdefault("__click_params__", []).append(_option(name, fields[name]))
+        return function
+
+    return decorate
+
+
+class GroupedCommand(click.Command):
+    """Lists its flags under the heading of their group of settings."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        headings = {name: group.__doc__ for group in COMMANDS[str(self.name)].groups for name in keywords_of(group)}
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                sections.setdefault(headings.get(parameter.name or "") or "Options", []).append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
