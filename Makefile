@@ -10,8 +10,8 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest
 
-# The tests that need an S3 server. They start and stop it themselves, on loopback.
-test-services: .venv/installed-dev .services/bin/weed
+# The tests that need PyTorch or an S3 server. They start and stop the server themselves, on loopback.
+test-services: .venv/installed-services .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m services
 
 lint: .venv/installed-dev
@@ -30,6 +30,10 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/installed
+
+.venv/installed-services: .venv/installed-dev
+	$(BIN)/pip install --quiet --editable '.[dev,services]'
+	touch $@
 
 .services/bin/weed:
 	@command -v micromamba > /dev/null || { echo "make test-services needs micromamba, to install SeaweedFS."; exit 1; }

@@ -4,11 +4,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from operator import attrgetter
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
-import dask.bag
-from distributed import Future, KilledWorker, futures_of
+from distributed import Future, KilledWorker
 
 from tokenmill.flows.cluster import LOST, Cluster
 from tokenmill.flows.progress import Progress
@@ -22,17 +20,16 @@ U = TypeVar("U")
 class Held(Generic[W, T]):
     def __init__(self, cluster: Cluster, make: Callable[[W], T], partitions: Sequence[W]) -> None:
         self._cluster, self._partitions = cluster, partitions
-        self._futures: list[Future[list[T]]] = []
-        if partitions:
-            self._client = cluster.client(len(partitions))
-            bag = self._client.persist(dask.bag.from_sequence(partitions, partition_size=1).map(make))
-            self._futures = sorted(futures_of(bag), key=attrgetter("key"))
+        self._make, self._futures = make, list[Future[T]]()
 
     def map(self, function: Callable[[T], U], progress: Progress) -> Iterator[U]:
         """Results in order. Only a few are asked for ahead, so that the driver takes them as they come."""
         waiting: deque[tuple[W, Future[U]]] = deque()
-        for partition, held in zip(self._partitions, self._futures, strict=True):
-            waiting.append((partition, self._client.submit(_of_only, function, held, pure=False, priority=1)))
+        for number, partition in enumerate(self._partitions):
+            client = self._cluster.client(len(self._partitions))
+            if number == len(self._futures):
+                self._futures.append(client.submit(self._make, partition, pure=False))
+            waiting.append((partition, client.submit(function, self._futures[number], pure=False)))
             if len(waiting) > 2 * self._cluster.threads():
                 yield self._result(*waiting.popleft(), progress)
         while waiting:
@@ -57,7 +54,3 @@ class Held(Generic[W, T]):
             except CancelledError:
                 raise TokenmillError(LOST) from None
             self._cluster.threads()  # raises if the cluster is gone
-
-
-def _of_only(function: Callable[[Any], U], partition: list[Any]) -> U:
-    return function(partition[0])

@@ -47,7 +47,7 @@ def plan_of(call: Call) -> Plan:
     layout = layout_of(settings.shape, source.request, facts)
     identity = {"name": name or getattr(tokenizer, "name_or_path", "") or "an object", "sha256": facts.digest}
     recorded = {"tokenizer": identity, **settings.recorded()}
-    ledger.check_settings(recorded)
+    ledger.check_settings(settings.recorded() if call.arguments.get("is_retrained") else recorded)
     if not settings.run.prune:
         ledger.check_inputs(source.paths)
     needs = needs_of(

@@ -10,7 +10,7 @@ from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.files import File, is_local
 from tokenmill.tasks.read.find import find_files
 from tokenmill.tasks.read.memory import MEMORY, read_memory
-from tokenmill.tasks.read.partition import Partition
+from tokenmill.tasks.read.partition import Partition, Rows
 from tokenmill.tasks.read.plan import check_files, check_flags, plan_files
 from tokenmill.tasks.read.request import Request, request_of
 from tokenmill.tasks.read.spool import spool
@@ -24,6 +24,7 @@ class Source:
     files: list[File]  # none for data in memory
     notes: list[str]
     partitions: Callable[[int, Folder], Iterator[Partition]]  # of a size; data in memory passes through the folder
+    rows: Iterator[Rows] | None = None  # that data itself, for a caller with no workers
 
     @property
     def paths(self) -> list[str]:
@@ -66,7 +67,7 @@ def open_source(source: Any, settings: Settings, output: Folder) -> Source:
     if paths is None:
         check_flags(settings.read, ())
         request, rows = read_memory(source, request)
-        return Source(request, [], [], partial(spool, rows, request))
+        return Source(request, [], [], partial(spool, rows, request), rows)
     found = find_files(paths, request, settings.run.storage_option, output.url)
     check_flags(settings.read, {file.format for file in found.files})
     request, notes = check_files(found.files, request)

@@ -33,7 +33,7 @@ def run(call: Call) -> Summary:
     progress.begin("Tokenizing", size)
     ledger.begin(plan.recorded, size)
     for name in (TOKENIZER_FILE, CONFIG_FILE):
-        ledger.folder.write(f"{TOKENIZER}/{name}", (plan.scratch / name).read_bytes())
+        ledger.put(f"{TOKENIZER}/{name}", (plan.scratch / name).read_bytes())
     receipts, reused = run_missing(call, ledger, "tokenize", partial(tokenize_partition, job), job.key_of, partitions)
 
     manifest = _manifest(plan, job, receipts, ledger.settle(receipts) or [write_empty_shard(ledger.folder, job.schema)])
@@ -52,12 +52,14 @@ def run(call: Call) -> Summary:
 def _manifest(plan: Plan, job: Job, receipts: list[Receipt], shards: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "settings": plan.recorded,
+        "tokenizer": plan.recorded["tokenizer"],
         "pad_id": plan.tokenizer.pad_id,
         "eos_id": plan.tokenizer.eos_id,
         "vocab_size": plan.tokenizer.vocab_size,
         "is_padded": plan.layout.pad_id is not None,
         "has_separator": plan.layout.special_count > 0,
         "columns": {field.name: str(field.type) for field in job.schema},
+        "kept": [name for name, _ in job.request.kept],
         "classes": job.labels and job.labels.classes,
         "totals": dict.fromkeys(COUNTS, 0) | totals_of(receipts, shards),
         "inputs": plan.source.fingerprints,

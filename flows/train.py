@@ -1,6 +1,5 @@
 """The `train` flow: count on the cluster, select the words that fit, and merge in one process."""
 
-import hashlib
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -65,7 +64,7 @@ def run(call: Call) -> Summary:
     else:
         ledger.reopen()
         trained = _merge(call, plan, counted.receipts, selection)
-        files = [_publish(call, name) for name in FILES]
+        files = [ledger.put(name, (call.cluster.scratch / name).read_bytes()) for name in FILES]
     totals |= _selection_totals(plan, selection, totals) | {
         name: trained[name] for name in trained.keys() - {"warnings"}
     }
@@ -136,11 +135,6 @@ def _merge(call: Call, plan: TrainPlan, counted: list[Receipt], selection: Recei
     )
     trained: dict[str, Any] = in_child("merges", cluster.scratch, train, lambda tokens: progress.update(0, tokens, 0))
     return trained
-
-
-def _publish(call: Call, name: str) -> dict[str, Any]:
-    call.output.write(name, data := (call.cluster.scratch / name).read_bytes())
-    return {"name": name, "bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
 
 def _selection_totals(plan: TrainPlan, selection: Receipt, totals: dict[str, Any]) -> dict[str, Any]:

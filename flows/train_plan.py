@@ -22,7 +22,6 @@ from tokenmill.tasks.vocab.limits import LARGEST_WORD_TABLE, merging_bytes, word
 from tokenmill.tasks.vocab.presets import PRESETS
 
 PILE_TABLE_BYTES = 40 * MB  # beyond a task's usual working memory: a pile, the table that adds it up, and the sums
-WAITING_DRIVER_BYTES = 150 * MB  # while the merge step runs, and the scheduler has gone
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def plan_of(call: Call) -> TrainPlan:
     remote = source.is_remote or not is_local(call.output.url)
     needs = needs_of(reference_bytes=PILE_TABLE_BYTES, compiled=True, remote=remote, files=len(source.files))
     cluster.size_for(needs)
-    room = cluster.ceiling - driver_bytes(call)
+    room = cluster.ceiling - cluster.needs.driver_bytes
     word_table = (
         given.word_table or ledger.saved_settings.get("word_table") or word_table_for(room, blueprint.rules.vocab_size)
     )
@@ -68,13 +67,8 @@ def plan_of(call: Call) -> TrainPlan:
     return TrainPlan(source, blueprint, job, reason, ledger, recorded, word_table)
 
 
-def driver_bytes(call: Call) -> int:
-    extra = call.cluster.needs.driver_bytes - needs_of(reference_bytes=0, compiled=False, remote=False).driver_bytes
-    return WAITING_DRIVER_BYTES + 2 * extra  # the process that merges opens URLs too
-
-
 def check_merge_fits(call: Call, table_bytes: int, vocab_size: int) -> None:
-    if (needed := driver_bytes(call) + merging_bytes(table_bytes, vocab_size)) > call.cluster.ceiling:
+    if (needed := call.cluster.needs.driver_bytes + merging_bytes(table_bytes, vocab_size)) > call.cluster.ceiling:
         words = f" from {format_bytes(table_bytes)} of words" if table_bytes else ""
         raise InputError(
             f"A memory ceiling of {format_bytes(call.cluster.ceiling)} is too small for {vocab_size:,} tokens{words}. "

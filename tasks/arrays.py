@@ -32,6 +32,12 @@ class Tokens(NamedTuple):
         return np.diff(self.offsets)
 
 
+def tokens_of(lists: pa.ListArray) -> Tokens:
+    """Nothing is copied but the offsets."""
+    offsets = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int32)
+    return Tokens(lists.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+
 def checksums_of(sequences: Sequence[Tokens]) -> Ints:
     """A hash of each text's ids, or of several texts' together."""
     sums = [0] * (len(sequences[0].offsets) - 1)
@@ -85,6 +91,8 @@ def cell_sizes(array: pa.Array) -> Ints:
         return cast(Ints, pc.binary_length(array).fill_null(0).to_numpy().astype(np.int64) + 4)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         ends = offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
+        if pa.types.is_integer(kind.value_type):
+            return cast(Ints, np.diff(ends) * kind.value_type.byte_width + 4)
         return np.diff(offsets_of(cell_sizes(array.flatten()))[ends]) + 4
     if pa.types.is_primitive(kind):
         return np.full(len(array), 8)

@@ -46,7 +46,9 @@ def sample_partitions(job: Job, partitions: Sequence[Partition], scratch: Path, 
                 reader = RecordReader(partition, job.request, room, job.settings.run.max_bad_records)
                 next(reader.batches(), None)
                 started = time.perf_counter()
-                mill = Mill(job, encoder, replace(partition, limit=reader.records or None), room, lengths.append)
+                first = replace(partition, limit=reader.records or None)
+                reader = RecordReader(first, job.request, room, job.settings.run.max_bad_records)
+                mill = Mill(job, encoder, reader, room, lengths.append)
                 shards = write_shards(
                     Folder(output), partition.index, job.schema, map(show, mill.rows()), job.shard_bytes
                 )

@@ -4,7 +4,7 @@ import codecs
 import json
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -126,7 +126,7 @@ class Group(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     @classmethod
-    def pick(cls, options: Mapping[str, Any]) -> Self:
+    def pick(cls, options: Mapping[str, Any], spell: Callable[[str], str] = flag_of) -> Self:
         """This group's share of the options. None stands for the default."""
         try:
             return cls(**{name: options[name] for name in cls.model_fields if options.get(name) is not None})
@@ -138,5 +138,5 @@ class Group(BaseModel):
             name = str(first["loc"][0])
             if first["type"] == "missing":
                 raise InputError(f"{flag_of(name)} is needed. {cls.model_fields[name].description}") from None
-            place = f"{flag_of(name)} {first['input']!r}" if cls.model_fields[name].repr else flag_of(name)
+            place = f"{spell(name)} {first['input']!r}" if cls.model_fields[name].repr else spell(name)
             raise InputError(f"{place}: {cause[0].lower()}{cause[1:]}.") from None

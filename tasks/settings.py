@@ -165,12 +165,18 @@ class RunSettings(Group):
     json_: bool = setting(False, None, "Print the summary to standard output as one JSON object.")
 
 
+def keywords_of(group: type[Group]) -> dict[str, Any]:
+    """Each keyword's declaration. A last underscore only keeps a name clear of pydantic's own."""
+    return {name.removesuffix("_"): field for name, field in group.model_fields.items()}
+
+
 class Command(NamedTuple):
     groups: tuple[type[Group], ...]
     unused: tuple[str, ...] = ()
 
 
 _NO_TEXT = ("engine", "max_bad_records")
+_NO_RUN = tuple(keywords_of(RunSettings).keys() - {*_NO_TEXT, "storage_option"})
 COMMANDS = {
     "tokenize": Command((ReadSettings, ShapeSettings, RunSettings)),
     "train": Command((VocabSettings, CountSettings, ReadSettings, RunSettings), ("keep", "label")),
@@ -178,12 +184,9 @@ COMMANDS = {
     "split": Command((SplitSettings, RunSettings), _NO_TEXT),
     "pack": Command((PackSettings, RunSettings), _NO_TEXT),
     "export": Command((ExportSettings, RunSettings), _NO_TEXT),
+    "run": Command((RunSettings,)),
+    "stream": Command((ReadSettings, ShapeSettings, RunSettings), _NO_RUN),
 }
-
-
-def keywords_of(group: type[Group]) -> dict[str, Any]:
-    """Each keyword's declaration. A last underscore only keeps a name clear of pydantic's own."""
-    return {name.removesuffix("_"): field for name, field in group.model_fields.items()}
 
 
 def keywords(command: str) -> dict[str, Any]:

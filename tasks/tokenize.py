@@ -79,7 +79,9 @@ class Job:
 
 
 def tokenize_partition(job: Job, partition: Partition, room: Room, report: Report) -> Receipt:
-    mill = Mill(job, _encoder_of(job), partition, room)
+    mill = Mill(
+        job, _encoder_of(job), RecordReader(partition, job.request, room, job.settings.run.max_bad_records), room
+    )
 
     def counted(batch: pa.RecordBatch, tokens: int) -> tuple[pa.RecordBatch, int]:
         report(mill.reader.done_bytes, mill.counts["tokens"])
@@ -119,19 +121,21 @@ class Mill:
         self,
         job: Job,
         encoder: Encoder,
-        partition: Partition,
+        reader: RecordReader,
         room: Room,
         see_lengths: Callable[[Ints], None] | None = None,
     ) -> None:
         self._job, self._encoder, self._room, self._see_lengths = job, encoder, room, see_lengths
-        self.reader = RecordReader(partition, job.request, room, job.settings.run.max_bad_records)
+        self.reader = reader
         self.shaper = Shaper(job.layout, room)
         self.counts = Counter[str]()
 
     def rows(self) -> Iterator[tuple[pa.RecordBatch, int]]:
         """Batches of rows, each with its count of tokens. A long text is freed before its row is written."""
-        shaped = chain.from_iterable(starmap(self.shaper.rows, map(self._encode, self.reader.batches())))
-        return starmap(self._count_rows, shaped)
+        return chain.from_iterable(map(self.rows_of, self.reader.batches()))
+
+    def rows_of(self, records: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, int]]:
+        return starmap(self._count_rows, self.shaper.rows(*self._encode(records)))
 
     def totals(self) -> dict[str, int]:
         cut = {"truncated_records": self.shaper.truncated_records, "truncated_tokens": self.shaper.truncated_tokens}

@@ -5,8 +5,10 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="dummy", A
 os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_DEFAULT_REGION="us-east-1")
 os.environ.update(TOKENIZERS_PARALLELISM="false", HF_DATASETS_OFFLINE="1")
 
+from types import SimpleNamespace
+
 import pytest
-from support import WORDS, read_rows, word_tokenizer
+from support import WORDS, numbered_text, read_rows, word_tokenizer, write_jsonl
 
 import tokenmill
 
@@ -58,3 +60,23 @@ def lines_file(tmp_path):
     path = tmp_path / "lines.txt"
     path.write_text("".join(f"{WORDS[n % 50]} {WORDS[n // 50]}\n" for n in range(1000)))
     return path
+
+
+@pytest.fixture(scope="session")
+def numbered(client, tmp_path_factory):
+    """103 rows in shards of 50, 50 and 3, and the files that they came from. Row n has the kept `id` n."""
+    folder = tmp_path_factory.mktemp("numbered")
+    (folder / "in").mkdir()
+    for name, numbers in (("a", range(50)), ("b", range(50, 100)), ("c", range(100, 103))):
+        write_jsonl(
+            folder / f"in/{name}.jsonl", [{"id": n, "text": numbered_text(n), "name": f"n{n}"} for n in numbers]
+        )
+    settings = {
+        "tokenizer": word_tokenizer(),
+        "keep": ["id", "name"],
+        "append_eos": True,
+        "client": client,
+        "quiet": True,
+    }
+    tokenmill.tokenize(folder / "in", output=folder / "data", **settings)
+    return SimpleNamespace(data=folder / "data", text=folder / "in")

@@ -142,3 +142,16 @@ def read(source, spool=None, room=UNLIMITED, **options):
     result.texts = [row["sequence:0"] for row in result.rows]
     result.kept = lambda name: [row[f"kept:{name}"] for row in result.rows]
     return result
+
+
+def numbered_text(number):
+    return " ".join([WORDS[number % 100]] * (number % 7 + 1))
+
+
+def ids_in(batches):
+    """The kept `id` of each row, by batch."""
+    return [batch["id"].tolist() for batch in batches]
+
+
+def flat(lists):
+    return list(itertools.chain.from_iterable(lists))

@@ -10,19 +10,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tokenmill.api import tokenize, train
+    from tokenmill.api import export, pack, run, shuffle, split, tokenize, train
     from tokenmill.dataset import Dataset, open
+    from tokenmill.feed.from_dataset import load
+    from tokenmill.feed.from_text import stream
     from tokenmill.tasks.errors import InputError, TokenmillError
 
-__all__ = ["Dataset", "InputError", "TokenmillError", "open", "tokenize", "train"]
+__all__ = [
+    "Dataset",
+    "InputError",
+    "TokenmillError",
+    "export",
+    "load",
+    "open",
+    "pack",
+    "run",
+    "shuffle",
+    "split",
+    "stream",
+    "tokenize",
+    "train",
+]
 
 _HOMES = {
-    "Dataset": "dataset",
-    "InputError": "tasks.errors",
-    "TokenmillError": "tasks.errors",
-    "open": "dataset",
-    "tokenize": "api",
-    "train": "api",
+    **dict.fromkeys(("tokenize", "train", "shuffle", "split", "pack", "export", "run"), "api"),
+    **dict.fromkeys(("Dataset", "open"), "dataset"),
+    **dict.fromkeys(("InputError", "TokenmillError"), "tasks.errors"),
+    "load": "feed.from_dataset",
+    "stream": "feed.from_text",
 }
 
 

@@ -98,6 +98,42 @@ def train(
         return Tokenizer.from_buffer(handle.read())
 
 
+@_taking_settings
+def shuffle(dataset: Output | Dataset, *, output: Output, client: Any = None, **settings: Any) -> Any:
+    """Write a dataset's rows in a random order, which follows from `seed`, and return that `Dataset`."""
+    return _dataset(*_call("shuffle", dataset, output, client, settings))
+
+
+@_taking_settings
+def split(dataset: Output | Dataset, *, output: Output, client: Any = None, **settings: Any) -> Any:
+    """Split a dataset by `fraction={"validation": 0.01}`, and return each `Dataset` by name. The rest is "train"."""
+    folder, summary = _call("split", dataset, output, client, settings)
+    return summary if summary.get("dry_run") else {name: Dataset(folder / name) for name in summary["splits"]}
+
+
+@_taking_settings
+def pack(dataset: Output | Dataset, *, output: Output, client: Any = None, **settings: Any) -> Any:
+    """Pack a dataset's documents into rows of `length`, and return that `Dataset`."""
+    return _dataset(*_call("pack", dataset, output, client, settings))
+
+
+@_taking_settings
+def export(dataset: Output | Dataset, *, output: Output, client: Any = None, **settings: Any) -> dict[str, Any]:
+    """Write a dataset in the format `to="megatron"` or `to="datatrove"`, and return the summary."""
+    return _call("export", dataset, output, client, settings)[1]
+
+
+@_taking_settings
+def run(job: Output, *, client: Any = None, **settings: Any) -> dict[str, Any]:
+    """Run a job file, and return the summary. The keywords override the run settings at its top."""
+    from tokenmill.job import run_job
+
+    summary = run_job(os.fspath(job), client, settings, count_caller=False)
+    for warning in summary["warnings"]:
+        warnings.warn(warning, stacklevel=2)
+    return summary
+
+
 def _call(
     command: str, source: Any, output: Output, client: Any, options: dict[str, Any], **arguments: Any
 ) -> tuple[Folder, dict[str, Any]]:

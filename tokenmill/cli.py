@@ -46,11 +46,40 @@ def train(inputs: tuple[str, ...], output: str, like: str | None, preset: str | 
     _execute("train", inputs, output, options, like=like, preset=preset)
 
 
+def _add_deriving_command(name: str, help: str) -> None:
+    @cli.command(name, cls=GroupedCommand, help=f"{help} Run it again to resume.")
+    @click.argument("dataset", metavar="DIR")
+    @click.option("--output", metavar="DIR", required=True, help="The folder to write.")
+    @with_settings(name)
+    def derive(dataset: str, output: str, **options: Any) -> None:
+        _execute(name, dataset, output, options)
+
+
+_add_deriving_command("shuffle", "Put a dataset's rows in a random order.")
+_add_deriving_command("split", "Split a dataset into OUTPUT/train and others, by record.")
+_add_deriving_command("pack", "Pack a dataset's documents into rows of one length.")
+_add_deriving_command("export", "Write a dataset for Megatron or datatrove.")
+
+
+@cli.command(cls=GroupedCommand)
+@click.argument("job", metavar="JOB.yaml")
+@with_settings("run")
+def run(job: str, **options: Any) -> None:
+    """Run a job file's steps in order, on one cluster. The flags override the settings at its top."""
+    from tokenmill.job import run_job
+
+    _warn(run_job(job, None, options, count_caller=True))
+
+
 def _execute(command: str, source: Any, output: str, options: dict[str, Any], **arguments: Any) -> None:
     settings = Settings.parse({name: value for name, value in options.items() if value != ()}, command)
     from tokenmill.execute import execute
 
-    for warning in execute(settings, source, output, None, True, **arguments)["warnings"]:
+    _warn(execute(settings, source, output, None, True, **arguments))
+
+
+def _warn(summary: dict[str, Any]) -> None:
+    for warning in summary["warnings"]:
         display.say(f"Warning: {warning}")
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Dataset:
-    """What `tokenmill.tokenize` and `tokenmill.open` return. It holds no rows in memory."""
+    """What `tokenmill.open` and the flows return. It holds no rows in memory."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -60,7 +60,9 @@ class Dataset:
         return datasets.load_dataset("parquet", data_files=urls, split="train", storage_options=options)
 
 
-def folder_at(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Folder:
+def folder_at(path: str | os.PathLike[str] | Dataset, options: Mapping[str, Any]) -> Folder:
+    if isinstance(path, Dataset):
+        return path._folder
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise InputError(f"{path!r} is no folder for a dataset. Give a path or a URL.")
     return Folder(absolute(os.fspath(path)), options)

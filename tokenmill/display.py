@@ -36,6 +36,8 @@ def _accounts(facts: Facts) -> dict[str, str]:
         "records": f"{facts['records']:,}" + (f" (skipped: {skipped})" if skipped else ""),
         "rows": f"{facts['rows']:,}",
         "tokens": f"{facts['tokens']:,}",
+        "unfilled": f"{facts['waste']:.2%} of the rows' length" if "waste" in facts else "",
+        "splits": ", ".join(f"{name} {split['rows']:,}" for name, split in facts.get("splits", {}).items()),
         "unknown": plural(facts["unknown_tokens"], "token") if facts.get("unknown_tokens") else "",
         "classes": listing(facts["classes"], 10) if facts.get("classes") else "",
         "truncated": f"{plural(facts['truncated_tokens'], 'token')} from {plural(cut, 'record')}" if cut else "",

@@ -13,7 +13,7 @@ from tokenmill.flows.cluster import Cluster, cluster_for
 from tokenmill.flows.machine import Meter
 from tokenmill.flows.progress import Progress
 from tokenmill.live import live_progress
-from tokenmill.tasks.settings import RunSettings, Settings
+from tokenmill.tasks.settings import COMMANDS, ReadSettings, RunSettings, Settings
 from tokenmill.tasks.store.folder import Folder
 
 
@@ -22,8 +22,13 @@ class Executor:
     cluster: Cluster
     progress: Progress
 
-    def run(self, settings: Settings, source: Any, output: Any, **arguments: Any) -> Summary:
-        call = Call(settings, source, output_folder(output, settings.run), arguments, self.cluster, self.progress)
+    def call(self, settings: Settings, source: Any, output: Any, **arguments: Any) -> Call:
+        if ReadSettings not in COMMANDS[settings.command].groups:
+            source = folder_at(source, settings.run.storage_option)
+        return Call(settings, source, output_folder(output, settings.run), arguments, self.cluster, self.progress)
+
+    def run(self, call: Call) -> Summary:
+        settings = call.settings
         with live_progress(self.progress, quiet=settings.run.quiet):
             summary: Summary = import_module(f"tokenmill.flows.{settings.command}").run(call)
         if not settings.run.quiet:
@@ -46,7 +51,7 @@ def executor(run: RunSettings, client: Any, *, count_caller: bool) -> Iterator[E
 def execute(settings: Settings, source: Any, output: Any, client: Any, count_caller: bool, **arguments: Any) -> Summary:
     """One flow on a cluster of its own."""
     with executor(settings.run, client, count_caller=count_caller) as ready:
-        summary = ready.run(settings, source, output, **arguments)
+        summary = ready.run(ready.call(settings, source, output, **arguments))
     if settings.run.json_:
         display.print_json(summary)
     return summary

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.files import File
+from tokenmill.tasks.read import sqlite
 from tokenmill.tasks.read.formats import FORMATS
 from tokenmill.tasks.read.partition import Partition, Piece
 from tokenmill.tasks.read.request import SOURCE, Request
@@ -62,12 +63,15 @@ def with_kept_types(request: Request, heads: Sequence[Mapping[str, pa.DataType]]
     return replace(request, kept=tuple((name, type_of(name)) for name in dict.fromkeys(request.settings.keep)))
 
 
-def plan_files(files: Sequence[File], request: Request, size: int) -> Iterator[Partition]:
-    """Lazily, since finding the borders in a large CSV file or table takes a pass over it."""
-    return (Partition(index, pieces) for index, pieces in enumerate(_groups(files, request, size)))
+def plan_files(files: Sequence[File], request: Request, size: int, *, roughly: bool = False) -> Iterator[Partition]:
+    """Lazily, since finding the borders in a large CSV file or table takes a pass over it.
+
+    `roughly` spares a table that pass, at the price of uneven partitions.
+    """
+    return (Partition(index, pieces) for index, pieces in enumerate(_groups(files, request, size, roughly)))
 
 
-def _groups(files: Iterable[File], request: Request, size: int) -> Iterator[tuple[Piece, ...]]:
+def _groups(files: Iterable[File], request: Request, size: int, roughly: bool) -> Iterator[tuple[Piece, ...]]:
     group: list[Piece] = []
     weight = 0
     for number, file in enumerate(files):
@@ -76,7 +80,8 @@ def _groups(files: Iterable[File], request: Request, size: int) -> Iterator[tupl
             if group:
                 yield tuple(group)
             group, weight = [], 0
-            yield from ((piece,) for piece in FORMATS[file.format].split(file, request, size))
+            split = sqlite.split_roughly if roughly and file.format == "sqlite" else FORMATS[file.format].split
+            yield from ((piece,) for piece in split(file, request, size))
             continue
         group.append(Piece(file, file.size))
         share = max(file.size, size // FILES_IN_A_GROUP)

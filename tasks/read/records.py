@@ -14,7 +14,7 @@ from tokenmill.tasks.arrays import coalesce
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.read import spool
 from tokenmill.tasks.read.formats import FORMATS
-from tokenmill.tasks.read.partition import BATCH_BYTES, BLANK, Partition, Piece, locate_rows
+from tokenmill.tasks.read.partition import BATCH_BYTES, BLANK, Partition, Piece, Rows, locate_rows
 from tokenmill.tasks.read.request import Request
 from tokenmill.tasks.read.typed import FAULT, LABEL, POSITION, text_column, typed
 from tokenmill.tasks.room import Room
@@ -47,6 +47,7 @@ class RecordReader:
     request: Request
     room: Room
     most_bad_records: int
+    in_memory: Iterator[Rows] | None = None  # to read in place of a spooled file
     records: int = 0
     done_bytes: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
@@ -68,9 +69,9 @@ class RecordReader:
             self.done_bytes = before = before + piece.size
 
     def _typed(self, piece: Piece) -> Iterator[tuple[pa.RecordBatch, int]]:
-        if piece.file.format == spool.FORMAT:
+        if piece.file.format == spool.FORMAT and not self.in_memory:
             return spool.unspool(piece, self.room)
-        runs = FORMATS[piece.file.format].read(piece, self.request, self.room)
+        runs = self.in_memory or FORMATS[piece.file.format].read(piece, self.request, self.room)
         return map(lambda rows: (typed(rows, self.request, piece.file.path), rows.done_bytes), runs)  # noqa: C417
 
     def _screen(self, piece: int, before: int, item: tuple[pa.RecordBatch, int]) -> pa.RecordBatch:

@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,9 @@ def _opened(file: File, request: Request, longest_cell: int) -> Iterator[tuple[s
         raise InputError(f"{file.path}: SQLite reads only local files. Copy it to a disk that all workers share.")
     try:
         # Read-only, but not immutable: that would miss the rows still in the write-ahead log.
-        with closing(sqlite3.connect(f"{Path(file.url).as_uri()}?mode=ro", uri=True, timeout=30)) as db:
+        with closing(
+            sqlite3.connect(f"{Path(file.url).as_uri()}?mode=ro", uri=True, timeout=30, check_same_thread=False)
+        ) as db:
             db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, longest_cell)
             yield db, _relation_of(db, file, request)
     except sqlite3.Error as error:
@@ -141,6 +143,18 @@ def split(file: File, request: Request, size: int) -> Iterator[Piece]:
             yield Piece(file, min(size, left), start, keys=(after, last[0]))
             after, start, left = last[0], start + count, max(left - size, 0)
         yield Piece(file, left, start, keys=(after, ()))
+
+
+def split_roughly(file: File, request: Request, size: int) -> Iterator[Piece]:
+    """Equal ranges of rowids, if they have few gaps. That takes two lookups, however large the table is."""
+    with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
+        ends = (f"SELECT {end}({key}) FROM {relation.source}" for key in relation.keys for end in ("min", "max"))
+        low, high = (db.execute(sql).fetchone()[0] or 0 for sql in ends) if relation.has_rowid else (0, file.size)
+    if high - low >= file.size:  # more rowids than bytes
+        return split(file, request, size)
+    count = min(-(-file.size // size), high - low + 1)
+    bounds: list[Key] = [(), *((low - 1 + (high - low + 1) * n // count,) for n in range(1, count)), ()]
+    return (Piece(file, file.size // count, keys=keys) for keys in pairwise(bounds))
 
 
 def _mean_row_bytes(db: sqlite3.Connection, sql: str, bounds: Key, size: int) -> int:

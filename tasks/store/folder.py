@@ -21,6 +21,7 @@ TEMPORARY = f"{HIDDEN}/tmp"
 class Entry(NamedTuple):
     size: int
     modified: float
+    is_folder: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Folder:
 
     def __str__(self) -> str:
         return redacted(self.url)
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.url_of(name), self.options)
 
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}".rstrip("/")
@@ -48,7 +52,10 @@ class Folder:
             entries = {info["name"].rstrip("/"): info for info in system.ls(path, detail=True)}
             if entries.pop(path, {}).get("size"):
                 raise NotADirectoryError
-            return {found.rpartition("/")[2]: Entry(info["size"], _time_of(info)) for found, info in entries.items()}
+            return {
+                found.rpartition("/")[2]: Entry(info["size"], _time_of(info), info["type"] == "directory")
+                for found, info in entries.items()
+            }
         return {}
 
     @contextmanager

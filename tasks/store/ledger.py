@@ -3,6 +3,7 @@
 A run can be killed between any two steps here. Nothing is trusted but a receipt whose shards are there.
 """
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -96,14 +97,25 @@ class Ledger:
     def begin(self, settings: Mapping[str, Any], input_bytes: int | None, files: Collection[str] = ()) -> None:
         """Call once every check has passed: only now does an old output go. `files` will stand beside the shards."""
         if not self._saved:
-            self.reopen()
-            for name in (*self._old_files(), *self._shards, SETTINGS, SKIPPED):
-                self.folder.remove(name)
-            for name in (RECEIPTS, PARTS, TOKENIZER):
-                self.folder.remove_tree(name)
-            self._shards, self._names = {}, {}
+            self.discard()
         document = {"kind": self._kind, "settings": settings, "input_bytes": input_bytes, "files": list(files)}
         write_versioned(self.folder, SETTINGS, document)
+
+    def discard(self) -> None:
+        """Remove the old output, and nothing else."""
+        self.reopen()
+        for name in (*self._old_files(), *self._shards, SETTINGS, SKIPPED, RUN):
+            self.folder.remove(name)
+        for name in (RECEIPTS, PARTS, TOKENIZER):
+            self.folder.remove_tree(name)
+        self._shards, self._names = {}, {}
+
+    def put(self, name: str, data: bytes) -> dict[str, Any]:
+        """Write a small file of the output, unless it is there already. Returns its entry for the manifest."""
+        if self.folder.read(name) != data:
+            self.reopen()
+            self.folder.write(name, data)
+        return {"name": name, "bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
     def _old_files(self) -> list[str]:
         with suppress(InputError):

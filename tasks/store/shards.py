@@ -29,7 +29,7 @@ class Shard(TypedDict):
     tokens: int
     bytes: int
     sha256: str
-    row_groups: NotRequired[list[int]]  # the rows of each
+    row_groups: NotRequired[list[tuple[int, int]]]  # the rows of each, and its bytes in memory
     records: NotRequired[Part]  # a uint32 for each row
     ending: NotRequired[str]  # for an export, whose files share a stem
 
@@ -71,7 +71,7 @@ class _Writer:
         self._open: tuple[Sink, pq.ParquetWriter] | None = None
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = self._tokens = 0
-        self._groups: list[int] = []
+        self._groups: list[tuple[int, int]] = []
         self._records: Sink | None = None
         self.shards: list[Shard] = []
 
@@ -83,7 +83,7 @@ class _Writer:
             self._records.write(batch[RECORD].to_numpy().data)
             batch = batch.drop_columns(RECORD)
         if is_long:
-            sink, self._groups, self._tokens = self._new_sink(), [1], tokens
+            sink, self._groups, self._tokens = self._new_sink(), [(1, batch.nbytes)], tokens
             write_long_row(sink.write, pa.Table.from_batches([batch], self._schema))
             self._publish(sink)
             return
@@ -113,12 +113,17 @@ class _Writer:
         table = pa.Table.from_batches(self._held, self._schema)
         self._held, self._held_bytes = [], 0
         parquet.write_table(table, row_group_size=len(table))
-        self._groups.append(len(table))
+        self._groups.append((len(table), table.nbytes))
         return sink
 
     def _publish(self, sink: Sink) -> None:
         self._stack.close()
-        shard = Shard(rows=sum(self._groups), tokens=self._tokens, bytes=sink.size, sha256=sink.digest.hexdigest())
+        shard = Shard(
+            rows=sum(rows for rows, _ in self._groups),
+            tokens=self._tokens,
+            bytes=sink.size,
+            sha256=sink.digest.hexdigest(),
+        )
         shard["row_groups"] = self._groups
         if self._records:
             shard["records"] = keep_part(self._folder, self._records, ".records")

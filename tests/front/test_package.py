@@ -17,7 +17,11 @@ def test_the_wheel_holds_every_module_under_one_name(tmp_path):
 
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         held = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    wanted = {f"tokenmill/{path.name}" for path in ROOT.glob("tokenmill/*.py")} | {"tokenmill/py.typed"}
+    wanted = {
+        str(path.relative_to(ROOT))
+        for glob in ("*.py", "feed/*.py", "py.typed")
+        for path in ROOT.glob(f"tokenmill/{glob}")
+    }
     wanted |= {
         f"tokenmill/{path.relative_to(ROOT)}" for name in ("flows", "tasks") for path in ROOT.glob(f"{name}/**/*.py")
     }

@@ -1,0 +1,83 @@
+"""Write a shard in Megatron's or datatrove's format. Both are the ids back to back, and an index beside them."""
+
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.tasks.arrays import Ints, offsets_of, tokens_of
+from tokenmill.tasks.derive.job import DeriveJob, Stretch
+from tokenmill.tasks.room import Report, Room
+from tokenmill.tasks.store.parts import new_sink
+from tokenmill.tasks.store.receipts import Receipt
+from tokenmill.tasks.store.shards import Shard, shard_name
+
+MEGATRON_MAGIC, MEGATRON_VERSION, MEGATRON_CODES = b"MMIDIDX\0\0", 1, {"<u2": 8, "<i4": 4}
+
+
+@dataclass(frozen=True)
+class Target:
+    format: str
+    vocab_size: int
+    tokenizer_name: str
+
+    @property
+    def dtype(self) -> str:
+        if self.format == "megatron":
+            return "<u2" if self.vocab_size < 65_500 else "<i4"
+        return "<u2" if self.vocab_size <= 65_536 else "<u4"
+
+
+def export_stretch(job: DeriveJob, target: Target, stretch: Stretch, room: Room, report: Report) -> Receipt:
+    [shard], lengths = stretch.shards, list[Ints]()
+
+    def ids() -> Iterator[Ints]:
+        for rows in job.source.groups(shard, room, ["input_ids"]):
+            tokens = tokens_of(rows["input_ids"])
+            lengths.append(tokens.lengths.astype("<i4"))
+            yield tokens.ids.astype(target.dtype, copy=False)
+
+    def write(suffix: str, blocks: Iterable[Ints | bytes]) -> Shard:
+        with new_sink(job.output) as sink:
+            for block in blocks:
+                sink.write(block if isinstance(block, bytes) else block.data)
+        ending = shard["sha256"][:16] + suffix
+        file = Shard(rows=0, tokens=0, bytes=sink.size, sha256=sink.digest.hexdigest(), ending=ending)
+        job.output.move(sink.name, shard_name(stretch.index, 0, file))
+        return file
+
+    if not shard["tokens"]:  # neither tool can map an empty file
+        return job.receipt(job.key_of(stretch), stretch.size, [], shard["rows"], skipped={"empty": shard["rows"]})
+    if target.format == "megatron":
+        files = [write(".bin", ids()), write(".idx", _megatron_index(lengths, target.dtype))]
+    else:
+        width, count = np.dtype(target.dtype).itemsize, shard["tokens"]
+        metadata = f"{target.tokenizer_name}|{width}\n{count}\n{_with_prefix(count)}T".encode()
+        ends = (bounds[1:] for bounds in _bounds(lengths))
+        files = [write(".ds", ids()), write(".ds.index", ends), write(".ds.metadata", [metadata])]
+    files[0]["rows"], files[0]["tokens"] = shard["rows"], shard["tokens"]
+    return job.receipt(job.key_of(stretch), stretch.size, files)
+
+
+def _bounds(lengths: Iterable[Ints]) -> Iterator[Ints]:
+    start = 0
+    for part in lengths:
+        yield (bounds := (start + offsets_of(part)).astype("<i8"))
+        start = bounds[-1]
+
+
+def _megatron_index(lengths: list[Ints], dtype: str) -> Iterator[Ints | bytes]:
+    """Each row is a document of one sequence."""
+    count = sum(map(len, lengths))
+    yield MEGATRON_MAGIC + struct.pack("<QBQQ", MEGATRON_VERSION, MEGATRON_CODES[dtype], count, count + 1)
+    yield from lengths
+    yield from (bounds[:-1] * np.dtype(dtype).itemsize for bounds in _bounds(lengths))
+    yield bytes(8)
+    yield from (bounds[1:] for bounds in _bounds(map(np.ones_like, lengths)))
+
+
+def _with_prefix(count: int) -> str:
+    """To three digits, as in "1.23 M"."""
+    power = (len(str(count)) - 1) // 3
+    return f"{count / 1000**power:.{2 - (len(str(count)) - 1) % 3}f} {['', 'k', 'M', 'G', 'T'][power]}"

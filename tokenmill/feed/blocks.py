@@ -1,0 +1,78 @@
+"""From blocks of rows to batches of rows."""
+
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.arrays import Ints, scrambled
+from tokenmill.tasks.store.receipts import digest_of
+
+T = TypeVar("T")
+
+ROW_BYTES = 24  # what shuffling a row costs, beside its own bytes
+
+
+class Block(NamedTuple):
+    rows: pa.RecordBatch
+    order: Ints
+    start: int = 0  # how many of them have been given out before
+    place: tuple[int, ...] = ()  # from where it can be made again
+
+
+class Cut(NamedTuple):
+    """One batch, not yet gathered, since another worker may be the one to give it."""
+
+    parts: list[tuple[pa.RecordBatch, Ints]]
+    cursor: tuple[int, ...]  # its last block's place, and how many of that block's rows are then out
+
+    @property
+    def size(self) -> int:
+        return sum(len(chosen) for _, chosen in self.parts)
+
+    def rows(self) -> pa.RecordBatch:
+        taken = [rows.take(chosen) for rows, chosen in self.parts]
+        return taken[0] if len(taken) == 1 else pa.concat_batches(taken)
+
+
+def permutation(count: int, *seeds: object) -> Ints:
+    """By our own hash, since NumPy does not promise the same stream in its next release."""
+    return np.argsort(scrambled(np.arange(count), int(digest_of(*seeds)[:16], 16)))
+
+
+def cuts(blocks: Iterator[Block], sizes: Iterable[int]) -> Iterator[Cut]:
+    """The last is short if the blocks run out."""
+    block, at = None, 0
+    for size in sizes:
+        parts: list[tuple[pa.RecordBatch, Ints]] = []
+        while size:
+            if block is None or at == len(block.order):
+                # Copy this block's share, so that it can go before the one after the next is made.
+                parts = [(rows.take(chosen), np.arange(len(chosen))) for rows, chosen in parts]
+                cursor, block = (*block.place, at) if block else (), None
+                if (block := next(blocks, None)) is None:
+                    yield from [Cut(parts, cursor)] if parts else []
+                    return
+                at = block.start
+                continue
+            end = min(at + size, len(block.order))
+            parts.append((block.rows, block.order[at:end]))
+            size, at = size - (end - at), end
+        yield Cut(parts, (*block.place, at) if block else ())
+
+
+def one_ahead(items: Generator[T, None, None]) -> Iterator[T]:
+    """Make each item in a thread, while the one before it is in use. None is no item."""
+    pool = ThreadPoolExecutor(1, "tokenmill-feed")
+    try:
+        coming = pool.submit(next, items, None)
+        while ready := [item for item in [coming.result()] if item is not None]:
+            coming = pool.submit(next, items, None)
+            yield ready.pop()  # and hold it no longer
+    finally:
+        with suppress(RuntimeError):  # the interpreter is leaving
+            pool.submit(items.close)
+        pool.shutdown(wait=False)

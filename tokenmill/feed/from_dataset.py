@@ -1,0 +1,147 @@
+"""`tokenmill.load`: batches from a dataset.
+
+An epoch puts the row groups in an order, and each rank takes an equal stretch of the rows in that order. A rank
+reads a window of groups at a time, and shuffles the rows within it. So the place of any batch is arithmetic on the
+sizes of the groups, which the manifest has.
+"""
+
+import os
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.dataset import Dataset, folder_at
+from tokenmill.feed.blocks import ROW_BYTES, Block, cuts, one_ahead, permutation
+from tokenmill.feed.collate import Batch, Collate, pad_id_of
+from tokenmill.feed.loader import Loader, log
+from tokenmill.feed.passes import Position, Worker
+from tokenmill.feed.settings import ColumnSettings, FeedSettings, feed_settings
+from tokenmill.tasks.arrays import cut_by_weight, offsets_of
+from tokenmill.tasks.errors import InputError, did_you_mean, listing
+from tokenmill.tasks.store.folder import Folder
+from tokenmill.tasks.store.manifest import read_manifest
+from tokenmill.tasks.store.receipts import digest_of
+from tokenmill.tasks.store.stored import Stored, opened, read_group
+from tokenmill.tasks.units import MiB, plural
+
+WINDOW_BYTES = 64 * MiB  # one is in use while the next is read and then joined, so three at the peak
+
+
+def load(
+    dataset: str | os.PathLike[str] | Dataset,
+    *,
+    batch_size: int | None = 32,
+    shuffle: bool = False,
+    seed: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    drop_last: bool | None = None,
+    emit: str | Sequence[str] = (),
+    keep: str | Sequence[str] = (),
+    storage_option: Mapping[str, Any] | None = None,
+) -> "DatasetLoader":
+    """Padded batches from a dataset, in bounded memory. Each pass is an epoch.
+
+    Args:
+        dataset: Its folder, on a disk or behind a URL, or a `Dataset`.
+        batch_size: Rows in a batch, on each rank. None gives single rows, for a collator of your own.
+        shuffle: Give each epoch an order of its own, which follows from `seed`.
+        rank: Which of `world_size` processes this is. All take the same number of steps.
+        drop_last: Give only full batches. The default is True with several ranks, and else False.
+        emit: "labels" or "length", to make them if the dataset has none.
+        keep: Which of the dataset's kept columns to include.
+    """
+    settings = feed_settings(
+        batch_size=batch_size, shuffle=shuffle, seed=seed, rank=rank, world_size=world_size, drop_last=drop_last
+    )
+    if drop_last is None:
+        settings = settings.model_copy(update={"drop_last": settings.world_size > 1})
+    columns = ColumnSettings.pick({"emit": emit, "keep": keep}, spell=str)
+    return DatasetLoader(folder_at(dataset, storage_option or {}), settings, columns)
+
+
+class DatasetLoader(Loader):
+    def __init__(self, folder: Folder, settings: FeedSettings, columns: ColumnSettings) -> None:
+        manifest = read_manifest(folder)
+        shards = manifest["shards"]
+        data = f"{plural(manifest['totals']['rows'], 'row')} ({digest_of([shard['sha256'] for shard in shards])[:16]})"
+        super().__init__(settings, {"dataset": data, **settings.model_dump(exclude={"rank", "steps"})})
+        self._folder, self._names = folder, [shard["name"] for shard in shards]
+        self._collate = _collate_of(Stored.of(folder, manifest), manifest, columns, settings)
+        groups = (
+            (n, number, *group) for n, shard in enumerate(shards) for number, group in enumerate(shard["row_groups"])
+        )
+        self._groups = np.fromiter(groups, [(name, np.int64) for name in ("shard", "number", "rows", "bytes")])
+
+        rows, step = int(self._groups["rows"].sum()), settings.rows_a_step * settings.world_size
+        self._steps = rows // step if settings.drop_last else -(-rows // step)
+        self._used = min(self._steps * step, rows)
+        self.rows_left_over = rows - self._used  #: in each epoch, over all ranks, under `drop_last`
+        if self.rows_left_over and settings.rank == 0:
+            log.warning(
+                f"Each epoch leaves out {self.rows_left_over:,} of {rows:,} rows, which do not fill a step. "
+                "Pass drop_last=False to get them all."
+            )
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __repr__(self) -> str:
+        return f"<tokenmill loader of {self._folder}: {plural(self._steps, 'step')} an epoch>"
+
+    def _lane(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+        """Every worker reads every window, since that makes the order the same for any number of them."""
+        settings, steps = self._settings, range(start.batches, self._steps)
+        first, last = (self._used * rank // settings.world_size for rank in (settings.rank, settings.rank + 1))
+
+        def row_at(step: int) -> int:
+            """The last batches shrink, if need be, so that each step has a row."""
+            return max(min(first + step * settings.rows_a_step, last - (self._steps - step)), min(first + step, last))
+
+        blocks = one_ahead(self._blocks(start.epoch, first, row_at(start.batches), last))
+        sizes = (row_at(step + 1) - row_at(step) for step in steps)
+        for cut in islice(cuts(blocks, sizes), worker.number, None, worker.lanes):
+            yield self._collate(cut.rows() if cut.parts else None), ()
+
+    def _blocks(self, epoch: int, first: int, resume: int, last: int) -> Generator[Block, None, None]:
+        """The epoch's rows from `first` to `last`, less the windows that end before `resume`."""
+        shuffle, seed = self._settings.shuffle, self._settings.seed
+        groups = self._groups[permutation(len(self._groups), seed, epoch)] if shuffle else self._groups
+        bounds = offsets_of(groups["rows"])
+        low, high = np.searchsorted(bounds, first, "right") - 1, np.searchsorted(bounds, last)
+        groups, bounds = groups[low:high], bounds[low : high + 1]
+        for start, end in cut_by_weight(groups["bytes"] + ROW_BYTES * groups["rows"], WINDOW_BYTES if shuffle else 0):
+            if resume < min(bounds[end], last):
+                parts = (self._read(groups[n], epoch, first - bounds[n], last - bounds[n]) for n in range(start, end))
+                rows, at = pa.concat_batches(list(parts)), int(max(bounds[start], first))
+                order = permutation(len(rows), seed, epoch, at) if shuffle else np.arange(len(rows))
+                yield Block(rows, order, max(resume - at, 0))
+                del rows, order
+
+    def _read(self, group: Any, epoch: int, start: int, end: int) -> pa.RecordBatch:
+        with opened(self._folder, {"name": self._names[group["shard"]]}) as parquet:
+            rows = read_group(parquet, int(group["number"]), self._collate.schema.names)
+        if start <= 0 and len(rows) <= end:
+            return rows
+        # At a border. Which rows go to which rank, or are left over, changes with the epoch too.
+        order = (
+            permutation(len(rows), self._settings.seed, epoch, group.tolist())
+            if self._settings.shuffle
+            else np.arange(len(rows))
+        )
+        return rows.take(order[max(start, 0) : end])
+
+
+def _collate_of(stored: Stored, manifest: dict[str, Any], columns: ColumnSettings, settings: FeedSettings) -> Collate:
+    for name in (name for name in columns.keep if name not in stored.kept):
+        remedy = did_you_mean(name, stored.kept) or " Keep it when you tokenize."
+        raise InputError(f"{stored.folder} has no kept column {name!r}. It has: {listing(stored.kept)}.{remedy}")
+    if "token_type_ids" in columns.emit and not any(name.endswith("token_type_ids") for name in stored.schema.names):
+        raise InputError(f"{stored.folder} has no token_type_ids. Emit them when you tokenize.")
+    schema = pa.schema(field for field in stored.schema if field.name in columns.keep or field.name not in stored.kept)
+    emit = tuple(name for name in columns.emit if name not in schema.names)
+    pad_id = pad_id_of(manifest["pad_id"], manifest["eos_id"])
+    return Collate(schema, tuple(dict.fromkeys(columns.keep)), emit, pad_id, settings.batch_size is None)

@@ -1,0 +1,196 @@
+"""`tokenmill.stream`: batches from raw input, tokenized on the way."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Generator, Iterator
+from functools import partial
+from itertools import count, islice, repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.feed.blocks import ROW_BYTES, Block, cuts, one_ahead, permutation
+from tokenmill.feed.collate import Batch, Collate, pad_id_of
+from tokenmill.feed.loader import Loader, log
+from tokenmill.feed.passes import CURSOR, Position, Worker
+from tokenmill.feed.raw import Portion, RawInput, dealt
+from tokenmill.feed.settings import FeedSettings, feed_settings
+from tokenmill.flows.child import in_child
+from tokenmill.tasks.encode.encoder import Encoder
+from tokenmill.tasks.encode.facts import prepare_tokenizer
+from tokenmill.tasks.encode.load import TOKENIZER_FILE, name_of, save_object
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.resident import resident
+from tokenmill.tasks.room import UNLIMITED
+from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.shape.layout import layout_of, outputs_of
+from tokenmill.tasks.store.folder import Folder
+from tokenmill.tasks.store.receipts import digest_of
+from tokenmill.tasks.tokenize import Job, Mill
+from tokenmill.tasks.units import MiB, plural
+
+BLOCK_BYTES = 24 * MiB  # of rows, when shuffling; three at the peak, beside the engine
+
+Place = tuple[int, int, int]  # a portion of this lane, a batch of its records, and a batch of their rows
+
+
+def stream(
+    source: Any,
+    *,
+    tokenizer: Any,
+    batch_size: int | None = 32,
+    shuffle: bool = False,
+    seed: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    drop_last: bool = False,
+    steps: int | None = None,
+    **settings: Any,
+) -> "TextLoader":
+    """The batches of `load`, straight from raw input, with no cluster and nothing written.
+
+    Args:
+        source: Anything that `tokenize` reads.
+        tokenizer: As for `tokenize`.
+        batch_size: Rows in a batch, on each rank. None gives single rows, for a collator of your own.
+        shuffle: Give each epoch an order of its own, which follows from `seed`.
+        rank: Which of `world_size` processes this is.
+        drop_last: Give only full batches.
+        steps: Make each pass this many full batches, going round the input as often as that takes.
+        **settings: The reading and shaping flags of `tokenmill tokenize`, `engine`, `max_bad_records` and
+            `storage_option`.
+    """
+    feed = feed_settings(
+        batch_size=batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        rank=rank,
+        world_size=world_size,
+        drop_last=drop_last,
+        steps=steps,
+    )
+    return TextLoader(source, tokenizer, feed, Settings.parse(settings, "stream"))
+
+
+class TextLoader(Loader):
+    _has_cursors = True
+
+    def __init__(self, source: Any, tokenizer: Any, feed: FeedSettings, settings: Settings) -> None:
+        self._input = raw = RawInput(source, settings)
+        outputs_of(settings.shape, raw.request)
+        with tempfile.TemporaryDirectory(prefix="tokenmill-") as path:
+            if (name := name_of(tokenizer)) is None:
+                save_object(tokenizer, Path(path))
+            facts = in_child("loads the tokenizer", Path(path), partial(prepare_tokenizer, name, Path(path), settings))
+            self._tokenizer = Path(path, TOKENIZER_FILE).read_bytes()
+        self._job = Job(
+            raw.request, facts, layout_of(settings.shape, raw.request, facts), raw.labels, Folder(""), settings
+        )
+        kept = tuple(name for name, _ in raw.request.kept)
+        self._collate = Collate(
+            self._job.schema, kept, (), pad_id_of(facts.pad_id, facts.eos_id), feed.batch_size is None
+        )
+        self.classes = (
+            list(raw.labels.classes) if raw.labels and raw.labels.classes else None
+        )  #: the name of each number in `labels`
+        self.counts = Counter[str]()  #: of all that this process has read so far
+        files = digest_of([(file.name, file.size, file.stamp) for file in raw.files])[:16]
+        identity = {"input": f"{plural(len(raw.files), 'file')} ({files})", "tokenizer": facts.digest[:16]}
+        super().__init__(feed, identity | feed.model_dump() | settings.recorded())
+        for note in raw.notes + (raw.labels.warnings if raw.labels else []):
+            log.warning(note)
+        if feed.world_size > 1 and not feed.steps and feed.rank == 0:
+            log.warning("Ranks can get different numbers of batches, which would hang an all-reduce. Pass steps=N.")
+
+    def __len__(self) -> int:
+        if self._settings.steps is None:
+            raise TypeError("A stream has a length only with steps=N.")
+        return self._settings.steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _lane(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+        feed, lanes = self._settings, worker.lanes
+        if start.cursors and len(start.cursors) != lanes:
+            raise InputError(f"The state is of a stream with {len(start.cursors)} workers, not {lanes}. Use as many.")
+        lane = (start.first_lane + worker.number) % lanes
+        cursor = start.cursors[lane] if start.cursors else (0,) * CURSOR
+        sizes = repeat(feed.rows_a_step)
+        steps = len(range(start.batches + worker.number, feed.steps, lanes)) if feed.steps else None
+        for cut in cuts(one_ahead(self._blocks(start.epoch, lane, lanes, cursor)), islice(sizes, steps)):
+            if cut.size == feed.rows_a_step or not feed.drop_last:
+                yield self._collate(cut.rows()), cut.cursor
+
+    def _blocks(self, epoch: int, lane: int, lanes: int, cursor: tuple[int, ...]) -> Generator[Block, None, None]:
+        feed = self._settings
+        first_round, portion, records, rows, skip = cursor
+        for turn in count(first_round) if feed.steps else [0]:
+            is_empty = True
+            # A lane that has no row of its own in a round takes those of all, so that it can make its steps.
+            for hands in (1, 0) if feed.steps else (1,):
+                portions = self._portions(epoch, turn, lane * hands, lanes * hands)
+                for place, block in self._joined(self._rows(portions, (portion, records, rows))):
+                    order = (
+                        permutation(len(block), feed.seed, epoch, turn, feed.rank, lane, place)
+                        if feed.shuffle
+                        else np.arange(len(block))
+                    )
+                    yield Block(block, order, skip, (turn, *place))
+                    del block, order
+                    skip, is_empty = 0, False
+                if not is_empty:
+                    break
+            if is_empty and feed.steps:
+                raise InputError("The input gives no rows, so no steps can be made. Check it, and the settings.")
+            portion = records = rows = 0
+
+    def _portions(self, epoch: int, turn: int, lane: int, lanes: int) -> Iterator[Portion]:
+        """Of all the input, if there are no lanes."""
+        feed, size = self._settings, self._input.size
+        portions: Iterator[Portion] = map(Portion, self._input.partitions())
+        if feed.shuffle:
+            listed = list(portions)
+            portions = (listed[n] for n in permutation(len(listed), feed.seed, epoch))
+        if not lanes:
+            return portions
+        own = dealt(dealt(portions, feed.rank, feed.world_size, size), lane, lanes, size / feed.world_size)
+        if not (feed.shuffle and turn):
+            return own
+        # Ranks go round at different times, so each keeps its share for the epoch.
+        listed = list(own)
+        return (listed[n] for n in permutation(len(listed), feed.seed, epoch, turn))
+
+    def _rows(self, portions: Iterator[Portion], start: Place) -> Iterator[tuple[Place, pa.RecordBatch]]:
+        """What lies before `start` is not tokenized."""
+        facts = self._job.tokenizer
+        encoder = resident(facts, partial(Encoder, self._tokenizer, facts.engine, split_special=facts.split_special))
+        for number, (partition, offset, stride) in islice(enumerate(portions), start[0], None):
+            mill, seen = Mill(self._job, encoder, self._input.reader(partition), UNLIMITED), 0
+            for batch_number, batch in enumerate(mill.reader.batches()):
+                if (number, batch_number) >= start[:2]:
+                    own = batch if stride == 1 else batch.take(np.arange((offset - seen) % stride, len(batch), stride))
+                    for rows_number, (rows, _) in enumerate(mill.rows_of(own)):
+                        if (place := (number, batch_number, rows_number)) >= start:
+                            yield place, rows.select(self._collate.schema.names)
+                seen += len(batch)
+            self._account(mill)
+
+    def _joined(self, batches: Iterator[tuple[Place, pa.RecordBatch]]) -> Iterator[tuple[Place, pa.RecordBatch]]:
+        for place, first in batches:
+            held, size = [first], first.nbytes + ROW_BYTES * len(first)
+            while self._settings.shuffle and size < BLOCK_BYTES and (more := next(batches, None)):
+                held.append(more[1])
+                size += more[1].nbytes + ROW_BYTES * len(more[1])
+            held = [pa.concat_batches(held)]
+            yield place, held.pop()
+
+    def _account(self, mill: Mill) -> None:
+        """Say once of each kind of loss that it happens."""
+        found = mill.totals() | mill.skipped()
+        for name in ("bad_record", "too_long", "truncated_records"):
+            if found.get(name) and not self.counts[name]:
+                log.warning(f"The stream has met {found[name]:,} of {name!r} so far. Its `counts` has the totals.")
+        self.counts.update(found)

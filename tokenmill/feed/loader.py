@@ -1,0 +1,84 @@
+"""What `load` and `stream` return."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.feed.collate import Batch
+from tokenmill.feed.passes import Passes, Position, Worker
+from tokenmill.feed.settings import FeedSettings
+from tokenmill.tasks.errors import InputError, TokenmillError
+
+if TYPE_CHECKING:
+    from torch.utils.data import IterableDataset
+
+STATE_VERSION = 1
+
+log = logging.getLogger("tokenmill")
+
+
+class Loader(ABC):
+    """An iterable of batches, as dicts of NumPy arrays. Each pass over it is the next epoch."""
+
+    _has_cursors = False
+
+    def __init__(self, settings: FeedSettings, identity: Mapping[str, Any]) -> None:
+        """`identity` is all that decides the batches."""
+        self._settings, self._identity, self._passes = settings, dict(identity), Passes()
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _lane(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+        """This worker's batches, each with the cursor after it."""
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._pass(Worker())
+
+    def _pass(self, worker: Worker) -> Iterator[Batch]:
+        number, start = self._passes.begin(worker)
+
+        def batches() -> Iterator[Batch]:
+            for batch, cursor in self._lane(start, worker):
+                self._passes.gave(number, worker, cursor)
+                yield batch
+            if not worker.among:
+                self._passes.finish(number)
+
+        return batches()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. A state that has been loaded for that epoch stays."""
+        upcoming = self._passes.upcoming()
+        self._passes.move_to(upcoming if upcoming.epoch == epoch else Position(epoch))
+
+    def state_dict(self, taken: int | None = None) -> dict[str, Any]:
+        """The place after the last batch, as plain data.
+
+        Under a DataLoader with workers, pass `taken`: how many batches the loop has taken in this pass.
+        """
+        epoch, batches, cursors, first_lane = self._passes.position(taken)
+        lanes = {"cursors": list(map(list, cursors)), "first_lane": first_lane} if self._has_cursors and batches else {}
+        return {"version": STATE_VERSION, "epoch": epoch, "batches": batches, **lanes, **self._identity}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass goes on from that place, and later ones are whole."""
+        if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
+            raise InputError("That is no state of a loader of this release. Pass what state_dict() returned.")
+        changed = (name for name, value in self._identity.items() if state.get(name) != value)
+        if changes := "".join(f"\n  {name}: was {state.get(name)}, now {self._identity[name]}" for name in changed):
+            raise InputError(
+                f"The state is of other batches:{changes}\nResume as it was saved, or start an epoch with set_epoch()."
+            )
+        cursors = tuple(map(tuple, state.get("cursors", ())))
+        self._passes.move_to(Position(state["epoch"], state["batches"], cursors, state.get("first_lane", 0)))
+
+    def torch(self) -> "IterableDataset[Batch]":
+        """The same batches as tensors, for `DataLoader(..., batch_size=None)`. The two share their place."""
+        try:
+            from tokenmill.feed.tensors import TorchLoader
+        except ImportError:
+            raise TokenmillError("torch() needs PyTorch. Run: pip install torch") from None
+        return TorchLoader(self)

@@ -1,0 +1,137 @@
+"""Which epoch a pass is, and how far it has come, in one array of integers that a DataLoader's workers can share.
+
+A DataLoader never tells its dataset that an epoch has begun: it only has each worker iterate a copy. So the workers
+count the passes here. Each writes only its own row, so they need no lock. A **lane** is one worker's share of a
+pass, and a **cursor** is where a stream's lane goes on from.
+"""
+
+from bisect import bisect_right
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenmill.tasks.errors import InputError
+
+MOST_WORKERS = 128
+RECENT = 64  # batches of each worker whose cursors are remembered, since workers run ahead of the loop
+CURSOR = 5
+
+LAYOUT = np.dtype(
+    [
+        # Where the pass after number `before` starts.
+        *[(name, "i8") for name in ("before", "epoch", "batches", "lanes", "first_lane")],
+        ("cursors", "i8", (MOST_WORKERS, CURSOR)),
+        # By worker. A ticket is the number of its pass << 32 | what the workers of that pass have in common.
+        *[(name, "i8", MOST_WORKERS) for name in ("ticket", "workers", "given")],
+        ("recent", "i8", (MOST_WORKERS, RECENT, CURSOR)),
+    ]
+)
+WORDS = LAYOUT.itemsize // 8
+
+
+class Position(NamedTuple):
+    epoch: int
+    batches: int = 0  # of that epoch, that are done
+    cursors: tuple[tuple[int, ...], ...] = ()  # by lane
+    first_lane: int = 0  # the one that gives the next batch
+
+
+class Worker(NamedTuple):
+    number: int = 0
+    among: int = 0  # how many there are: none for a pass in the caller's own process
+    seed: int = 0
+
+    @property
+    def lanes(self) -> int:
+        return self.among or 1
+
+
+class Passes:
+    def __init__(self) -> None:
+        self.memory: Any = np.zeros(WORDS, np.int64)  # or a tensor in shared memory
+
+    @property
+    def _state(self) -> Any:
+        return np.asarray(self.memory).view(LAYOUT)[0]
+
+    @property
+    def _latest(self) -> int:
+        return int(self._state["ticket"].max()) >> 32
+
+    def move_to(self, position: Position) -> None:
+        """Where the next pass starts."""
+        state = self._state
+        state["before"], state["epoch"], state["batches"] = self._latest, position.epoch, position.batches
+        state["lanes"], state["first_lane"] = len(position.cursors), position.first_lane
+        for lane, cursor in enumerate(position.cursors):
+            state["cursors"][lane] = cursor
+
+    def upcoming(self) -> Position:
+        return self._start_of(self._latest + 1)
+
+    def begin(self, worker: Worker) -> tuple[int, Position]:
+        """Join the pass that this worker's fellows have begun, or begin the next. Returns its number and its start."""
+        if worker.among > MOST_WORKERS:
+            raise InputError(f"A loader serves at most {MOST_WORKERS} workers. Lower num_workers.")
+        state, common = self._state, hash((worker.among, worker.seed)) % 2**32
+        latest = int(state["ticket"].max())
+        has_begun = worker.among and latest % 2**32 == common and state["ticket"][worker.number] != latest
+        number = (latest >> 32) + (not has_begun)
+        state["workers"][worker.number], state["given"][worker.number] = worker.among, 0
+        state["ticket"][worker.number] = number << 32 | common
+        return number, self._start_of(number)
+
+    def gave(self, number: int, worker: Worker, cursor: tuple[int, ...]) -> None:
+        state = self._state
+        if state["ticket"][worker.number] >> 32 == number:  # an older pass may still be running
+            state["recent"][worker.number, state["given"][worker.number] % RECENT, : len(cursor)] = cursor
+            state["given"][worker.number] += 1
+
+    def finish(self, number: int) -> None:
+        """Only the caller's own process knows when the loop has seen the end."""
+        if number == self._latest > self._state["before"]:
+            self.move_to(self.upcoming())
+
+    def position(self, taken: int | None) -> Position:
+        state, number = self._state, self._latest
+        if number == state["before"]:
+            return self.upcoming()
+        start, is_in = self._start_of(number), state["ticket"] >> 32 == number
+        workers = int(state["workers"][is_in][0])
+        given = (state["given"] * is_in)[: workers or 1]
+        if taken is None and workers:
+            raise InputError(
+                "A DataLoader's workers run ahead of the loop, so only it knows its place. "
+                "Call state_dict(taken=N), with the number of batches that it has taken in this pass."
+            )
+        taken = int(given[0]) if taken is None else taken
+        if not 0 <= taken <= given.sum():
+            raise InputError(f"taken={taken}, but this pass has given {given.sum():,} batches. Count from its start.")
+        counts, last = _in_turn(given, taken)
+        cursors = list(start.cursors or [(0,) * CURSOR] * len(given))
+        for worker, count in enumerate(counts):
+            if given[worker] - count >= RECENT:
+                raise InputError(
+                    f"Batch {taken:,} is too far behind the workers. Save sooner, or lower prefetch_factor."
+                )
+            if count and len(cursors) == len(given):
+                cursors[(start.first_lane + worker) % len(given)] = tuple(
+                    state["recent"][worker, (count - 1) % RECENT].tolist()
+                )
+        return Position(start.epoch, start.batches + taken, tuple(cursors), (start.first_lane + last + 1) % len(given))
+
+    def _start_of(self, number: int) -> Position:
+        state = self._state
+        if later := max(number - int(state["before"]) - 1, 0):
+            return Position(int(state["epoch"]) + later)
+        cursors = tuple(map(tuple, state["cursors"][: state["lanes"]].tolist()))
+        return Position(int(state["epoch"]), int(state["batches"]), cursors, int(state["first_lane"]))
+
+
+def _in_turn(given: Any, taken: int) -> tuple[list[int], int]:
+    """How many batches came from each worker, and which gave the last. One that has run out is passed over."""
+    rounds = bisect_right(range(int(given.max()) + 1), taken, key=lambda count: int(np.minimum(given, count).sum())) - 1
+    counts = np.minimum(given, rounds)
+    ahead = np.flatnonzero(given > rounds)[: taken - counts.sum()]
+    counts[ahead] += 1
+    return counts.tolist(), int(ahead[-1]) if len(ahead) else -1

@@ -1,0 +1,49 @@
+"""A loader as a PyTorch dataset. Only this module imports PyTorch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from tokenmill.feed.collate import Batch
+from tokenmill.feed.loader import Loader
+from tokenmill.feed.passes import Worker
+
+
+class TorchLoader(IterableDataset[Batch]):
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        passes = loader._passes
+        if not isinstance(passes.memory, torch.Tensor):
+            passes.memory = torch.tensor(passes.memory)
+        passes.memory.share_memory_()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy by plain pickle needs shared memory of its own. A spawned worker gets this one's."""
+        return TorchLoader, (self._loader,)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        info = get_worker_info()
+        worker = Worker(info.id, info.num_workers, info.seed - info.id) if info else Worker()
+        return ({name: _tensor(value) for name, value in batch.items()} for batch in self._loader._pass(worker))
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def state_dict(self, taken: int | None = None) -> dict[str, Any]:
+        return self._loader.state_dict(taken)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state)
+
+
+def _tensor(value: Any) -> Any:
+    """What is no number stays as Python has it."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return value.tolist() if value.dtype == object else torch.from_numpy(np.asarray(value))

@@ -1,0 +1,163 @@
+"""Read a job file into steps, and check all that can be checked without looking at the data."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from tokenmill.tasks.errors import InputError, did_you_mean, listing
+from tokenmill.tasks.files import absolute, filesystem, naming, redacted
+from tokenmill.tasks.settings import RunSettings, Settings, keywords, keywords_of
+
+# Each step's keys beside its settings, `input` and `output`.
+ARGUMENTS = {
+    "tokenize": ("tokenizer",),
+    "train": ("like", "preset"),
+    "shuffle": (),
+    "split": (),
+    "pack": (),
+    "export": (),
+}
+OF_THE_JOB = ("memory", "workers", "worker_memory", "scheduler", "spill_dir", "dashboard", "dry_run", "json", "quiet")
+VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+
+
+@dataclass(frozen=True)
+class Step:
+    place: str
+    settings: Settings
+    inputs: tuple[str, ...]
+    output: str
+    arguments: dict[str, str]
+
+    @property
+    def reads_text(self) -> bool:
+        return self.settings.command in ("tokenize", "train")
+
+
+@dataclass(frozen=True)
+class Job:
+    run: RunSettings
+    steps: list[Step]
+
+
+class _Keys(dict[Any, Any]):
+    line = 0
+
+
+class _Yaml(yaml.SafeLoader):
+    """Mappings know their line, and a key that is given twice is an error, where YAML would keep the last."""
+
+    def keys(self, node: yaml.MappingNode) -> _Keys:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value).replace("-", "_")) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+            seen.add(name)
+        keys = _Keys(self.construct_mapping(node, deep=True))
+        keys.line = node.start_mark.line + 1
+        return keys
+
+
+_Yaml.add_constructor("tag:yaml.org,2002:map", _Yaml.keys)
+
+
+@contextmanager
+def at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def read_job(path: str, overrides: Mapping[str, Any]) -> Job:
+    """`overrides` are run settings, which win over the file's."""
+    document, name = _document(path), redacted(path)
+    with at(name):
+        if not isinstance(document, dict) or not isinstance(document.get("steps"), list) or not document["steps"]:
+            raise InputError("A job file needs `steps:`, a list such as `- tokenize: {input: ..., output: ...}`.")
+        shared = _keywords({key: value for key, value in document.items() if key != "steps"})
+        for key in {*shared, *overrides} - keywords_of(RunSettings).keys():
+            remedy = did_you_mean(key, keywords_of(RunSettings)) or " Other settings go in their step."
+            raise InputError(f"{key!r} is no setting of the whole job.{remedy}")
+        overrides = {key: value for key, value in overrides.items() if value not in (None, False, ())}
+        run = RunSettings.pick(shared | overrides | {"json_": overrides.get("json", shared.get("json"))})
+    steps: list[Step] = []
+    for number, entry in enumerate(document["steps"], 1):
+        place = f"{name}, step {number}" + (f" (line {entry.line})" if isinstance(entry, _Keys) else "")
+        with at(place):
+            steps.append(_step(place, entry, shared, overrides, steps))
+    return Job(run, steps)
+
+
+def _document(path: str) -> Any:
+    with naming(url := absolute(path)):
+        system, place = filesystem(url, {})
+        text = system.cat_file(place)
+    try:
+        return yaml.load(text, _Yaml)
+    except yaml.YAMLError as error:
+        mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it is not text"
+        place = f"{redacted(path)}, line {mark.line + 1}" if mark else redacted(path)
+        raise InputError(
+            f"{place}: {cause}. Mend the YAML; a value with braces, brackets or a colon needs quotes."
+        ) from None
+
+
+def _step(place: str, entry: Any, shared: dict[str, Any], overrides: Mapping[str, Any], before: list[Step]) -> Step:
+    if not isinstance(entry, dict) or len(entry) != 1 or not isinstance(next(iter(entry.values())), dict):
+        raise InputError("A step is a command with its keys indented under it, as in `- pack: {length: 2048, ...}`.")
+    [(command, keys)] = entry.items()
+    if command not in ARGUMENTS:
+        raise InputError(f"There is no step {command!r}. The steps are: {listing(ARGUMENTS)}.")
+    keys, known = _keywords(keys), keywords(command)
+    for key in keys:
+        if key in OF_THE_JOB:
+            raise InputError(f"{key!r} is a setting of the whole job. Move it to the top of the file.")
+        if key not in (choices := [*known, *ARGUMENTS[command], "input", "output"]):
+            raise InputError(f"{command} has no key {key!r}.{did_you_mean(key, choices)}")
+    last = before[-1] if before else None
+    if "input" not in keys and command not in ("tokenize", "train") and last:
+        keys["input"] = f"{last.output}/train" if last.settings.command == "split" else last.output
+    if command == "tokenize" and (trained := [step.output for step in before if step.settings.command == "train"]):
+        keys.setdefault("tokenizer", trained[-1])
+    for key in ("input", "output", *(["tokenizer"] if command == "tokenize" else [])):
+        if not keys.get(key):
+            raise InputError(f"{command} needs the key {key!r}.")
+
+    inputs = keys.pop("input")
+    inputs = tuple(map(str, inputs if isinstance(inputs, list) else [inputs]))
+    output, arguments = str(keys.pop("output")), {key: str(keys.pop(key)) for key in ARGUMENTS[command] if key in keys}
+    options = {key: value for key, value in (shared | keys | dict(overrides)).items() if key in known}
+    step = Step(place, Settings.parse(options, command), inputs, output, arguments)
+    if len(inputs) > 1 and not step.reads_text:
+        raise InputError(f"{command} reads one dataset, and `input` names {len(inputs)}.")
+    if any(absolute(other.output) == absolute(output) for other in before):
+        raise InputError(f"An earlier step writes {output} too. Give each step an output of its own.")
+    return step
+
+
+def _keywords(keys: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key).replace("-", "_"): _expanded(value) for key, value in keys.items()}
+
+
+def _expanded(value: Any) -> Any:
+    """After parsing, so that a variable's value is never taken for YAML."""
+    if isinstance(value, dict):
+        return {_expanded(key): _expanded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_expanded, value))
+    return VARIABLE.sub(_variable, value) if isinstance(value, str) else value
+
+
+def _variable(match: re.Match[str]) -> str:
+    escape, name, default = match.groups()
+    if escape:
+        return match[0][1:]
+    if not os.environ.get(name) and default is None:
+        raise InputError(f"The variable {name} is not set. Set it, or write ${{{name}:-DEFAULT}}.")
+    return os.environ.get(name) or default
