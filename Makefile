@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py scratch/demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The tests that need PyTorch or an S3 server. They start and stop the server themselves, on loopback.
 test-services: .venv/installed-services .services/bin/weed

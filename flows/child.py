@@ -13,12 +13,13 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
+from importlib import import_module
 from multiprocessing import resource_tracker
 from pathlib import Path
-from typing import IO, Any, Generic, Self, TypeVar, cast
+from typing import IO, Any, Self, TypeVar, cast
 
 import psutil
 
@@ -39,13 +40,14 @@ ONE_THREAD = {
 on_leaving = ExitStack()
 
 
-class Child(Generic[T]):
-    def __init__(self, purpose: str, scratch: Path, function: Callable[[], T]) -> None:
-        """If the driver dies, the child also removes `scratch`."""
+class Child:
+    def __init__(self, purpose: str, scratch: Path, imports: Sequence[str] = ()) -> None:
+        """It loads `imports` while it waits for its function. If the driver dies, it also removes `scratch`."""
         self._purpose, self._log = purpose, scratch / f"{os.urandom(4).hex()}.log"
+        self._is_called = False
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", scratch, *imports],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -55,11 +57,13 @@ class Child(Generic[T]):
         assert self._process.stdin
         assert self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
-        with suppress(BrokenPipeError):  # `result` will say why
-            pickle.dump((scratch, function), self._requests)
-            self._requests.flush()
 
-    def result(self, on_news: Callable[[Any], None] | None = None) -> T:
+    def call(self, function: Callable[[], T], on_news: Callable[[Any], None] | None = None) -> T:
+        """Once only. What the function has started lives on until `close`."""
+        with suppress(BrokenPipeError):  # the missing reply will say why
+            pickle.dump(function, self._requests)
+            self._requests.flush()
+        self._is_called = True
         while True:
             try:
                 kind, value = pickle.load(self._replies)
@@ -85,6 +89,8 @@ class Child(Generic[T]):
     def close(self) -> None:
         try:
             with suppress(BrokenPipeError), self._requests:
+                if not self._is_called:
+                    self._process.kill()
                 self._requests.write(b"bye")
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(LEAVING_SECONDS)
@@ -109,8 +115,8 @@ def _import_path() -> str:
 
 def in_child(purpose: str, scratch: Path, function: Callable[[], T], on_news: Callable[[Any], None] | None = None) -> T:
     """For work whose memory would never come back to this process."""
-    with Child(purpose, scratch, function) as child:
-        return child.result(on_news)
+    with Child(purpose, scratch) as child:
+        return child.call(function, on_news)
 
 
 def tell(news: object, kind: str = "news") -> None:
@@ -127,9 +133,14 @@ def _to_parent() -> IO[bytes]:
 def serve() -> None:
     _to_parent()
     os.dup2(2, 1)  # whatever a library prints goes to the log
+    scratch = Path(sys.argv[1])
+    for module in sys.argv[2:]:
+        import_module(module)
     with os.fdopen(os.dup(0), "rb") as requests:
-        scratch, function = pickle.load(requests)
-        threading.Thread(target=_leave, args=(scratch,)).start()
+        if not requests.peek(1):
+            _leave(scratch)
+        function = pickle.load(requests)
+    threading.Thread(target=_leave, args=(scratch,)).start()
     try:
         try:
             tell(function(), "result")

@@ -39,7 +39,8 @@ class Cluster:
         self._free_bytes = free_memory()
         self._stack = ExitStack()
         self._client: Client | None = None
-        self._host: Child[tuple[str, str | None]] | None = None
+        self._host: Child | None = None
+        self._next_host: Child | None = None
         self._workers, self._limit, self._last_worker = 0, 0, time.monotonic()
         self.most_workers = 0  # that ran at once
         self.budget: Budget | None = None
@@ -48,6 +49,12 @@ class Cluster:
     def ceiling(self) -> int:
         """For all that runs on this machine."""
         return self.budget.ceiling if self.budget else self._run.memory or int(self._free_bytes * DEFAULT_SHARE)
+
+    def prepare(self) -> None:
+        """Have the process for a local cluster load Dask, which takes a second that can pass during other work."""
+        if not (self._theirs or self._run.scheduler or self._host or self._next_host):
+            imports = ["distributed", *["distributed.dashboard.scheduler"] * (self._run.dashboard != "off")]
+            self._next_host = Child("hosts the cluster", self.scratch, imports)
 
     def size_for(self, needs: Needs) -> None:
         """Call before a flow's first task. Workers stay from the last flow if they have room for both."""
@@ -119,8 +126,10 @@ class Cluster:
         self.release()
         limit = self._limit = budget.limit(workers)
         start = partial(start_local_cluster, workers, limit, self._run.dashboard, self.scratch)
-        self._host = self._stack.enter_context(Child("hosts the cluster", self.scratch, start))
-        address, dashboard = self._host.result()
+        self.prepare()
+        self._host, self._next_host = self._next_host, None
+        assert self._host
+        address, dashboard = self._stack.enter_context(self._host).call(start)
         self._client, self._workers = self._connect(address), workers
         ceiling = format_bytes(budget.ceiling)
         link = f" Dashboard: {dashboard}" if dashboard else ""
@@ -142,7 +151,9 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        with self._stack:
+            if self._next_host:
+                self._next_host.close()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from tokenmill.flows.resume import Done
 from tokenmill.tasks.derive.job import DeriveJob, Stretch
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.files import is_local
+from tokenmill.tasks.files import is_local, is_within
 from tokenmill.tasks.store.check import summary_of
 from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.store.ledger import Ledger
@@ -23,7 +23,7 @@ from tokenmill.tasks.store.shards import write_empty_shard
 from tokenmill.tasks.store.stored import ShardEntry, Stored
 
 # What a manifest says of its rows, and so of any made from them.
-INHERITED = ("tokenizer", "pad_id", "eos_id", "vocab_size", "is_padded", "has_separator", "classes", "kept")
+INHERITED = ("tokenizer", "pad_id", "eos_id", "vocab_size", "is_padded", "has_separator", "classes", "kept", "splits")
 PADDED = "{} takes no padded data, as the padding would pass for text. Tokenize without --pad."
 
 
@@ -55,7 +55,7 @@ class Derivation:
 
     def begin(self, stage: str, files: Iterable[str] = ()) -> None:
         self.call.progress.begin(stage, self.size)
-        self.ledger.begin(self.call.settings.recorded(), self.size, list(files))
+        self.ledger.begin({**self.call.settings.recorded(), "source": str(self.source.folder)}, self.size, list(files))
         for name in (f"{TOKENIZER}/{TOKENIZER_FILE}", f"{TOKENIZER}/{CONFIG_FILE}"):
             with self.source.folder.reading(name) as handle:
                 self.ledger.put(name, handle.read())
@@ -80,18 +80,26 @@ class Derivation:
         return summary_of(self.ledger.folder, manifest)
 
 
-def derivation_of(call: Call, output: Folder | None = None) -> Derivation:
+def derivation_of(call: Call, output: Folder | None = None, *, held_bytes: int = 0) -> Derivation:
     source, output, run = call.source, output or call.output, call.settings.run
     manifest = read_manifest(source)
-    if f"{output.url}/".startswith(f"{source.url}/"):
-        raise InputError(f"{output} is, or is inside, the dataset that it is made from. Choose another --output.")
+    check_apart(source, output)
     ledger = Ledger(output, call.settings.command, overwrite=run.overwrite)
     ledger.check_settings(call.settings.recorded())
-    if not run.prune:
-        ledger.check_inputs([str(source)])
+    if not run.prune and (old := ledger.saved_settings.get("source", str(source))) != str(source):
+        raise InputError(
+            f"{output} was made from {old}. Pass --prune to make it from {source}, or choose another --output."
+        )
     remote = not (is_local(source.url) and is_local(output.url))
-    call.cluster.size_for(needs_of(reference_bytes=0, compiled=False, remote=remote, files=len(manifest["shards"])))
+    call.cluster.size_for(
+        needs_of(reference_bytes=held_bytes, compiled=False, remote=remote, files=len(manifest["shards"]))
+    )
     return Derivation(call, manifest, Stored.of(source, manifest), ledger)
+
+
+def check_apart(source: Folder, output: Folder) -> None:
+    if is_within(output.url, source.url):
+        raise InputError(f"{output} is, or is inside, the dataset that is being read. Choose another --output.")
 
 
 def check_documents(plan: Derivation) -> list[str]:

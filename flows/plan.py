@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenmill.flows.budget import LOADING_BYTES, needs_of
+from tokenmill.flows.budget import DRIVER_BYTES, LOADING_BYTES, needs_of
 from tokenmill.flows.call import Call
 from tokenmill.flows.child import in_child
 from tokenmill.flows.cluster import Cluster
@@ -41,13 +41,19 @@ def plan_of(call: Call) -> Plan:
     if (name := name_of(tokenizer)) is None:
         save_object(tokenizer, cluster.scratch)
     cluster.make_room(LOADING_BYTES)
+    if not settings.run.dry_run and cluster.ceiling >= DRIVER_BYTES + LOADING_BYTES:
+        cluster.prepare()
     facts = in_child(
         "loads the tokenizer", cluster.scratch, partial(prepare_tokenizer, name, cluster.scratch, settings)
     )
     layout = layout_of(settings.shape, source.request, facts)
     identity = {"name": name or getattr(tokenizer, "name_or_path", "") or "an object", "sha256": facts.digest}
     recorded = {"tokenizer": identity, **settings.recorded()}
-    ledger.check_settings(settings.recorded() if call.arguments.get("is_retrained") else recorded)
+    # A tokenizer that a job trains changes with its corpus, which is no change of settings.
+    is_retrained = (
+        call.arguments.get("is_trained_by_job") and ledger.saved_settings.get("tokenizer", {}).get("name") == name
+    )
+    ledger.check_settings(settings.recorded() if is_retrained else recorded)
     if not settings.run.prune:
         ledger.check_inputs(source.paths)
     needs = needs_of(

@@ -9,18 +9,26 @@ from tokenmill.flows.derive import Derivation, derivation_of
 from tokenmill.flows.exchange import piles_of
 from tokenmill.flows.resume import Done, run_missing
 from tokenmill.tasks.derive.job import DeriveJob
-from tokenmill.tasks.derive.shuffle import respread_rows, sort_pile, spread_rows
+from tokenmill.tasks.derive.shuffle import PILE_COST, respread_rows, sort_pile, spread_rows
+from tokenmill.tasks.room import WORKING_BYTES
 from tokenmill.tasks.settings import ShuffleSettings
+from tokenmill.tasks.store.manifest import read_manifest
 
 
 def run(call: Call) -> Summary:
-    plan, seed = derivation_of(call), call.settings[ShuffleSettings].seed
+    pile_bytes = min(call.settings.run.partition_size, _weight(call))
+    plan = derivation_of(call, held_bytes=max(int(pile_bytes * PILE_COST) - WORKING_BYTES, 0))
+    seed = call.settings[ShuffleSettings].seed
     if call.settings.run.dry_run:
         return plan.dry_summary()
     job = plan.job(seed)
     key = job.key([job.key_of(stretch) for stretch in plan.stretches()])
     plan.begin("Spreading")
     return plan.finish_dataset(_finished_before(plan, key) or _shuffle(plan, job, seed), plan.source.schema, key=key)
+
+
+def _weight(call: Call) -> int:
+    return sum(size for shard in read_manifest(call.source)["shards"] for _, size in shard["row_groups"])
 
 
 def _finished_before(plan: Derivation, key: str) -> Done | None:
@@ -35,7 +43,7 @@ def _finished_before(plan: Derivation, key: str) -> Done | None:
 def _shuffle(plan: Derivation, job: DeriveJob, seed: int) -> Done:
     call, ledger = plan.call, plan.ledger
     starts = accumulate((shard["rows"] for shard in plan.shards), initial=0)
-    stretches = (replace(stretch, start=start) for stretch, start in zip(plan.stretches(), starts, strict=False))
+    stretches = (replace(stretch, first_row=start) for stretch, start in zip(plan.stretches(), starts, strict=False))
     spread = run_missing(call, ledger, "spread", partial(spread_rows, job, seed), job.key_of, stretches)
     spreads = [part for receipt in spread.receipts for part in receipt["parts"]]
     piles = piles_of(call, ledger, spreads, job.partition_size, partial(respread_rows, job))

@@ -52,7 +52,10 @@ def paths_of(source: Any) -> list[str] | None:
         return None
     paths = [os.fspath(item) for item in items]
     for path in paths:
-        if not path or "\0" in path or (" " in path and "://" not in path and not _is_path_like(path)):
+        is_text = "\0" in path or (
+            ("\n" in path or len(path) > 500) and "://" not in path[:20] and not os.path.lexists(path)
+        )
+        if not path or is_text or (" " in path and "://" not in path and not _is_path_like(path)):
             raise InputError(f"{path!r:.80} is no file. A string is a path: pass texts as iter(texts) or a Series.")
     return paths
 
@@ -61,14 +64,14 @@ def _is_path_like(text: str) -> bool:
     return os.path.lexists(text) or "/" in text or "*" in text or bool(os.path.splitext(text)[1][1:].isalnum())
 
 
-def open_source(source: Any, settings: Settings, output: Folder) -> Source:
+def open_source(source: Any, settings: Settings, output: Folder | None) -> Source:
     paths = paths_of(source)
     request = request_of(settings.read, in_memory=paths is None)
     if paths is None:
         check_flags(settings.read, ())
         request, rows = read_memory(source, request)
         return Source(request, [], [], partial(spool, rows, request), rows)
-    found = find_files(paths, request, settings.run.storage_option, output.url)
+    found = find_files(paths, request, settings.run.storage_option, output.url if output else None)
     check_flags(settings.read, {file.format for file in found.files})
     request, notes = check_files(found.files, request)
     return Source(request, found.files, found.notes + notes, lambda size, _: plan_files(found.files, request, size))

@@ -3,14 +3,14 @@
 from functools import partial
 
 from tokenmill.flows.call import Call, Summary
-from tokenmill.flows.derive import Derivation, derivation_of
+from tokenmill.flows.derive import Derivation, check_apart, derivation_of
 from tokenmill.flows.resume import run_missing
 from tokenmill.tasks.derive.split import Share, shares_of, split_stretch
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.settings import SplitSettings
 from tokenmill.tasks.store.folder import HIDDEN, Folder
 from tokenmill.tasks.store.ledger import Ledger
-from tokenmill.tasks.store.manifest import SETTINGS
+from tokenmill.tasks.store.manifest import SETTINGS, read_manifest
 from tokenmill.tasks.store.receipts import total
 from tokenmill.tasks.store.stored import DOCUMENT_LENGTHS
 
@@ -20,7 +20,7 @@ PACKED = "The dataset is packed, so parts of one document can land in different 
 
 def run(call: Call) -> Summary:
     settings = call.settings[SplitSettings]
-    shares = shares_of(settings.fraction, settings.seed)
+    shares = shares_of(dict(settings.fraction), settings.seed, read_manifest(call.source)["splits"])
     plans = {name: derivation_of(call, call.output / name) for name in shares}
     stale, first = _other_splits(call, shares), next(iter(plans.values()))
     warnings = [PACKED] * (DOCUMENT_LENGTHS in first.source.schema.names)
@@ -29,6 +29,7 @@ def run(call: Call) -> Summary:
     # All the old splits go before any new one is written, since the two would overlap.
     for folder in stale:
         Ledger(folder, "split", overwrite=True).discard()
+        folder.remove_tree(HIDDEN if len(folder.list()) > 1 else "")
     for plan in plans.values():
         plan.begin("Splitting")
     splits = {name: _split(name, plan, shares[name]) for name, plan in plans.items()}
@@ -44,6 +45,8 @@ def _other_splits(call: Call, shares: dict[str, Share]) -> list[Folder]:
         raise InputError(f"{call.output} is an output of its own, and the splits would lie inside it. Choose another.")
     folders = (call.output / name for name, entry in names.items() if entry.is_folder and name not in shares)
     stale = [folder for folder in folders if (folder.read_json(SETTINGS) or {}).get("kind") == "split"]
+    for folder in stale:
+        check_apart(call.source, folder)
     if stale and not call.settings.run.overwrite:
         raise InputError(
             f"{stale[0]} is a split of another run. Choose another --output, or pass --overwrite to drop it."
@@ -57,4 +60,4 @@ def _split(name: str, plan: Derivation, share: Share) -> Summary:
     done = run_missing(
         plan.call, plan.ledger, "split", partial(split_stretch, job, share), job.key_of, plan.stretches()
     )
-    return plan.finish_dataset(done, plan.source.schema)
+    return plan.finish_dataset(done, plan.source.schema, splits=plan.manifest["splits"] + 1)

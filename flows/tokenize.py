@@ -59,6 +59,7 @@ def _manifest(plan: Plan, job: Job, receipts: list[Receipt], shards: list[dict[s
         "is_padded": plan.layout.pad_id is not None,
         "has_separator": plan.layout.special_count > 0,
         "columns": {field.name: str(field.type) for field in job.schema},
+        "splits": 0,  # that these rows have been through
         "kept": [name for name, _ in job.request.kept],
         "classes": job.labels and job.labels.classes,
         "totals": dict.fromkeys(COUNTS, 0) | totals_of(receipts, shards),

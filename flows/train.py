@@ -16,13 +16,13 @@ from tokenmill.flows.resume import Done, run_missing
 from tokenmill.flows.survey import survey
 from tokenmill.flows.train_plan import TrainPlan, check_merge_fits, plan_of
 from tokenmill.flows.warnings import skipped_warnings, unsplit_files
-from tokenmill.tasks.encode.cache import ready_marker
+from tokenmill.tasks.encode.cache import is_compiled
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.read.memory import MEMORY
 from tokenmill.tasks.settings import CountSettings
 from tokenmill.tasks.store.check import changed_files, summary_of
-from tokenmill.tasks.store.parts import keep_part, new_sink, write_part
+from tokenmill.tasks.store.parts import keep_part, new_sink, parts_ending, write_part
 from tokenmill.tasks.store.receipts import Receipt, digest_of, totals_of, write_receipt
 from tokenmill.tasks.units import MB, KiB, plural
 from tokenmill.tasks.vocab.blueprint import words_are_bytes
@@ -62,7 +62,6 @@ def run(call: Call) -> Summary:
     if old and old["key"] == key and not any(changed_files(folder, old)):
         trained, files = old["trained"], old["files"]
     else:
-        ledger.reopen()
         trained = _merge(call, plan, counted.receipts, selection)
         files = [ledger.put(name, (call.cluster.scratch / name).read_bytes()) for name in FILES]
     totals |= _selection_totals(plan, selection, totals) | {
@@ -85,11 +84,10 @@ def run(call: Call) -> Summary:
 
 def _compile_once(call: Call, plan: TrainPlan) -> None:
     """Fill this machine's cache, so that no worker has to compile or probe."""
-    if not (marker := ready_marker((plan.job.splitting, plan.job.engine))).exists():
+    if not is_compiled((plan.job.splitting, plan.job.engine)):
         call.progress.begin("Compiling", None)
         call.cluster.make_room(LOADING_BYTES)
         in_child("compiles", call.cluster.scratch, Remote("train", "warm_up", plan.job.splitting, plan.job.engine))
-        marker.touch()
 
 
 def _count(call: Call, plan: TrainPlan) -> Done:
@@ -105,7 +103,7 @@ def _count(call: Call, plan: TrainPlan) -> Done:
 def _select(call: Call, plan: TrainPlan, counted: list[Receipt], key: str) -> Receipt:
     """Two passes over the summed counts, which Dask holds meanwhile: one for the threshold, and one to apply it."""
     folder, progress = call.output, call.progress
-    spreads = [part for receipt in counted for part in receipt["parts"][1:] if part["rows"]]
+    spreads = [part for receipt in counted for part in parts_ending(receipt["parts"], ".arrow") if part["rows"]]
     piles = piles_of(call, plan.ledger, spreads, PILE_BYTES, Remote("count", "respread_words", folder))
     size = sum(pile.size for pile in piles)
     with new_sink(folder) as sink, Held(call.cluster, Remote("count", "add_up", folder), piles) as held:
@@ -125,6 +123,7 @@ def _merge(call: Call, plan: TrainPlan, counted: list[Receipt], selection: Recei
     cluster, progress, kept = call.cluster, call.progress, selection["counts"]["kept_bytes"]
     vocab_size = min(plan.blueprint.rules.vocab_size, kept)
     check_merge_fits(call, kept, vocab_size)
+    plan.ledger.reopen()
     cluster.make_room(merging_bytes(kept, vocab_size))
     inputs = {file.path: file.found_in for file in plan.source.files} or {MEMORY: MEMORY}
     samples = {} if call.settings[CountSettings].counts else samples_of(call.output, counted, inputs)

@@ -42,7 +42,7 @@ def plan_of(call: Call) -> TrainPlan:
     name, blueprint = _blueprint_of(call)
     source = open_source(call.source, settings, call.output)
     engine, reason = choose_engine(partial(check_covered, blueprint.splitting), settings.run.engine)
-    globs = globs_of(settings[CountSettings].weight, source.paths)
+    globs = globs_of(settings[CountSettings].weight, source.files)
 
     everything = call.settings.recorded()
     counting = {name: value for name, value in everything.items() if name not in VocabSettings.model_fields}
@@ -60,8 +60,9 @@ def plan_of(call: Call) -> TrainPlan:
     )
     if word_table > LARGEST_WORD_TABLE:
         raise InputError(f"--word-table can be at most {format_bytes(LARGEST_WORD_TABLE)}. Give less.")
-    if source.size is not None:  # a corpus has no more tokens, and no more bytes of distinct words, than bytes
-        check_merge_fits(call, min(given.word_table or 0, source.size), min(blueprint.rules.vocab_size, source.size))
+    # A small corpus has few words and few tokens. What the bound misses is refused once the words are known.
+    most = LARGEST_WORD_TABLE if source.size is None else source.size
+    check_merge_fits(call, min(given.word_table or 0, most), min(blueprint.rules.vocab_size, most))
     job = CountJob(source.request, blueprint.splitting, engine, call.output, settings, globs)
     recorded = everything | counting | {"vocab_size": blueprint.rules.vocab_size, "word_table": word_table}
     return TrainPlan(source, blueprint, job, reason, ledger, recorded, word_table)

@@ -38,11 +38,11 @@ def tokens_of(lists: pa.ListArray) -> Tokens:
     return Tokens(lists.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
-def checksums_of(sequences: Sequence[Tokens]) -> Ints:
-    """A hash of each text's ids, or of several texts' together."""
-    sums = [0] * (len(sequences[0].offsets) - 1)
-    for ids, offsets in sequences:
-        data, bounds = ids.data, pairwise(offsets.tolist())
+def checksums_of(columns: Sequence[tuple[NDArray[Any], Ints]]) -> Ints:
+    """A hash of each row, from each column's values and offsets. Stored splits depend on it."""
+    sums = [0] * (len(columns[0][1]) - 1)
+    for values, offsets in columns:
+        data, bounds = values.data, pairwise(offsets.tolist())
         sums = [zlib.crc32(data[start:end], before) for (start, end), before in zip(bounds, sums, strict=True)]
     return np.array(sums, np.uint32)
 

@@ -24,6 +24,12 @@ def absolute(url: str) -> str:
     return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url.rstrip("/")
 
 
+def is_within(url: str, folder: str) -> bool:
+    """Whether it is that folder or lies inside it, by whatever links."""
+    url, folder = (os.path.realpath(place) if is_local(place) else place for place in (url, folder))
+    return f"{url}/".startswith(f"{folder}/")
+
+
 def redacted(text: str) -> str:
     """Text with the user, password and query taken out of each URL in it."""
     return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))

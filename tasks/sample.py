@@ -21,7 +21,7 @@ from tokenmill.tasks.room import OutOfRoom, Room
 from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.store.receipts import total
 from tokenmill.tasks.store.rows import decoded_rows
-from tokenmill.tasks.store.shards import write_shards
+from tokenmill.tasks.store.shards import RECORD, write_shards
 from tokenmill.tasks.tokenize import Job, Mill
 
 SHOWN_ROWS = 3
@@ -37,7 +37,7 @@ def sample_partitions(job: Job, partitions: Sequence[Partition], scratch: Path, 
 
     def show(item: tuple[pa.RecordBatch, int]) -> tuple[pa.RecordBatch, int]:
         if sum(map(len, shown)) < SHOWN_ROWS:
-            shown.append(item[0].slice(0, SHOWN_ROWS))
+            shown.append(item[0].slice(0, SHOWN_ROWS).drop_columns(RECORD))
         return item
 
     with tempfile.TemporaryDirectory(dir=scratch) as output:

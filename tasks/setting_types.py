@@ -25,7 +25,8 @@ def setting(default: Any, metavar: str | None, help: str, *, repeatable: bool = 
 
 
 def flag_of(keyword: str) -> str:
-    return "--" + keyword.replace("_", "-")
+    """Two things are recorded that no one flag gives."""
+    return keyword if keyword in ("recipe", "source") else "--" + keyword.replace("_", "-")
 
 
 def format_setting(value: Any) -> str:
@@ -34,7 +35,10 @@ def format_setting(value: Any) -> str:
     if isinstance(value, dict):
         value = [f"{name}={item}".removeprefix("=") for name, item in value.items()]
     if isinstance(value, list | tuple):
-        return " ".join(map(shlex.quote, value)) or "not given"
+        return (
+            " ".join(shlex.quote(word if isinstance(word, str) else f"{word[0]}={word[1]:g}") for word in value)
+            or "not given"
+        )
     return "not given" if value is None or value is False else "given" if value is True else str(value)
 
 
@@ -59,7 +63,7 @@ def _as_factors(value: Any) -> Any:
     pairs = [word.rpartition("=") for word in _as_words(value)]
     if not all(name for name, _, _ in pairs):
         raise ValueError("give a name and a number, joined by =")
-    return {name: factor for name, _, factor in pairs}
+    return list({name: factor for name, _, factor in pairs}.items())
 
 
 def _as_chars(value: Any) -> Any:
@@ -111,7 +115,9 @@ Emitted = Annotated[
     tuple[Literal["attention_mask", "token_type_ids", "length", "labels"], ...], BeforeValidator(_as_comma_list)
 ]
 Lengths = Annotated[dict[str, Annotated[int, Field(gt=0, lt=2**31)]], BeforeValidator(_as_lengths)]
-Factors = Annotated[dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]], BeforeValidator(_as_factors)]
+Factors = Annotated[
+    tuple[tuple[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]], ...], BeforeValidator(_as_factors)
+]
 Chars = Annotated[str, BeforeValidator(_as_chars)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Size = Annotated[ByteSize, Field(gt=0), AfterValidator(int)]
@@ -138,5 +144,8 @@ class Group(BaseModel):
             name = str(first["loc"][0])
             if first["type"] == "missing":
                 raise InputError(f"{flag_of(name)} is needed. {cls.model_fields[name].description}") from None
-            place = f"{spell(name)} {first['input']!r}" if cls.model_fields[name].repr else spell(name)
+            given = (
+                first["input"][0] if isinstance(first["input"], tuple) and len(first["input"]) == 1 else first["input"]
+            )
+            place = f"{spell(name)} {given!r}" if cls.model_fields[name].repr else spell(name)
             raise InputError(f"{place}: {cause[0].lower()}{cause[1:]}.") from None

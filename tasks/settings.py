@@ -102,7 +102,7 @@ class VocabSettings(Group):
 class CountSettings(Group):
     """Counting"""
 
-    weight: Factors = setting({}, "GLOB=FACTOR", "Count these files so many times over. Repeatable.", repeatable=True)
+    weight: Factors = setting((), "GLOB=FACTOR", "Count these files so many times over. Repeatable.", repeatable=True)
     counts: bool = setting(False, None, "The input is a table with the columns word and count.")
 
 

@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.tasks.arrays import Flags, Ints, Tokens, checksums_of
-from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES
-from tokenmill.tasks.encode.encoder import Encoder
+from tokenmill.tasks.arrays import Flags, Ints, Tokens, checksums_of, string_buffers
+from tokenmill.tasks.encode.encoder import UNCUTTABLE, Encoder
 from tokenmill.tasks.encode.facts import TokenizerFacts
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.read.labels import Labels, LabelsSeen, labels_seen
@@ -30,14 +29,9 @@ from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.store.manifest import TOKENIZER
 from tokenmill.tasks.store.receipts import Receipt, key_of, write_receipt
 from tokenmill.tasks.store.shards import RECORD, write_shards
-from tokenmill.tasks.units import MiB
 
 OUTPUT_REVISION = 1  # raise it when a change alters any shard's bytes, so that a rerun does not mix old and new
 
-UNCUTTABLE = (
-    f"the text runs for over {LONGEST_STRETCH_BYTES // MiB} MiB with no place where this tokenizer can safely cut it. "
-    "Split the record"
-)
 COUNTED_IDS = 2**20  # at a time
 COUNTS = (
     *("records", "rows", "tokens", "text_bytes"),
@@ -158,8 +152,8 @@ class Mill:
             self.reader.reject(batch[PIECE][row].as_py(), [batch[POSITION][row].as_py()], [UNCUTTABLE])
         extras = {"labels": job.labels.encode(batch[LABEL])} if job.labels else {}
         extras |= {name: batch[kept_column(name)] for name, _ in job.request.kept}
-        if job.layout.overflow == "window":
-            extras[RECORD] = pa.array(checksums_of(sequences))
+        buffers = [string_buffers(batch[sequence_column(index)]) for index in range(len(sequences))]
+        extras[RECORD] = pa.array(checksums_of(buffers))
         return sequences, extras, wanted
 
     def _count_text(self, texts: pa.StringArray, tokens: Tokens) -> None:

@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tokenmill.api import export, pack, run, shuffle, split, tokenize, train
     from tokenmill.dataset import Dataset, open
+    from tokenmill.encoder import Encoder
     from tokenmill.feed.from_dataset import load
     from tokenmill.feed.from_text import stream
     from tokenmill.tasks.errors import InputError, TokenmillError
 
 __all__ = [
     "Dataset",
+    "Encoder",
     "InputError",
     "TokenmillError",
     "export",
@@ -36,6 +38,7 @@ _HOMES = {
     **dict.fromkeys(("tokenize", "train", "shuffle", "split", "pack", "export", "run"), "api"),
     **dict.fromkeys(("Dataset", "open"), "dataset"),
     **dict.fromkeys(("InputError", "TokenmillError"), "tasks.errors"),
+    "Encoder": "encoder",
     "load": "feed.from_dataset",
     "stream": "feed.from_text",
 }

@@ -15,6 +15,7 @@ from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.files import absolute
 from tokenmill.tasks.settings import SplitSettings
 from tokenmill.tasks.shape.layout import outputs_of
+from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.store.ledger import Ledger
 from tokenmill.tasks.store.manifest import NO_DATASET
 from tokenmill.tasks.units import plural
@@ -30,7 +31,8 @@ def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, count_calle
             with at(step.place):
                 # The first step's own checks come before any work anyway.
                 if makers or job.run.dry_run:
-                    _check(_call_of(ready, step, makers), step, makers)
+                    check = _check_text_step if step.reads_text else _check_dataset_step
+                    check(_call_of(ready, step, makers), step, makers)
                 makers |= dict.fromkeys(_folders_of(step), step)
         for number, step in enumerate(() if job.run.dry_run else job.steps, 1):
             ready.progress.say(f"Step {number} of {len(job.steps)}: {step.settings.command}")
@@ -47,43 +49,56 @@ def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, count_calle
 
 
 def _call_of(ready: Executor, step: Step, makers: Makers) -> Call:
-    # A tokenizer that the job trains changes with its corpus, which is no change of settings.
-    is_retrained = {"is_retrained": True} if absolute(step.arguments.get("tokenizer", "\0")) in makers else {}
     source = step.inputs if step.reads_text else step.inputs[0]
-    return ready.call(step.settings, source, step.output, **step.arguments, **is_retrained)
+    return ready.call(
+        step.settings, source, step.output, **step.arguments, is_trained_by_job=_waits_for_tokenizer(step, makers)
+    )
+
+
+def _waits_for_tokenizer(step: Step, makers: Makers) -> bool:
+    return any(absolute(name) in makers for name in step.arguments.values())
 
 
 def _folders_of(step: Step) -> list[str]:
     if step.settings.command != "split":
         return [absolute(step.output)]
-    return [f"{absolute(step.output)}/{name}" for name in shares_of(step.settings[SplitSettings].fraction, 0)]
+    return [f"{absolute(step.output)}/{name}" for name in shares_of(dict(step.settings[SplitSettings].fraction), 0)]
 
 
-def _check(call: Call, step: Step, makers: Makers) -> None:
+def _check_text_step(call: Call, step: Step, makers: Makers) -> None:
     """Make the step's own checks, as far as what it reads is there already."""
-    command, settings = step.settings.command, step.settings
-    maker = makers.get(absolute(step.inputs[0]))
-    is_waiting = maker or any(absolute(name) in makers for name in step.arguments.values())
-    if not is_waiting and step.reads_text:
-        plan.plan_of(call) if command == "tokenize" else train_plan.plan_of(call)
+    is_tokenize = step.settings.command == "tokenize"
+    if any(absolute(name) in makers for name in step.inputs):
         return
-    if step.reads_text and not maker:
-        source = open_source(call.source, settings, call.output)
-        outputs_of(settings.shape, source.request) if command == "tokenize" else None
+    if not _waits_for_tokenizer(step, makers):
+        (plan if is_tokenize else train_plan).plan_of(call)
+    elif is_tokenize:
+        outputs_of(step.settings.shape, open_source(call.source, step.settings, call.output).request)
+        _check_output(call, call.output)
+
+
+def _check_dataset_step(call: Call, step: Step, makers: Makers) -> None:
+    command, joins_rows = step.settings.command, step.settings.command in ("pack", "export")
     folder = call.output / REST if command == "split" else call.output
-    if not is_waiting:
+    if not (maker := makers.get(absolute(step.inputs[0]))):
         derivation = derivation_of(call, folder)
-        check_documents(derivation) if command in ("pack", "export") else None
-    elif command != "train":
-        Ledger(folder, command, overwrite=settings.run.overwrite).check_settings(settings.recorded())
-    if maker and not step.reads_text and maker.settings.command in NO_DATASET:
-        raise InputError(
-            f"{step.inputs[0]} will hold {NO_DATASET[maker.settings.command]}, and no dataset. Set `input`."
-        )
+        if joins_rows:
+            check_documents(derivation)
+        return
+    _check_output(call, folder)
+    if (kind := maker.settings.command) in NO_DATASET:
+        raise InputError(f"{step.inputs[0]} will hold {NO_DATASET[kind]}, and no dataset. Set `input`.")
     while maker and not maker.reads_text:
+        if command == maker.settings.command == "pack":
+            raise InputError(f"{step.inputs[0]} will be packed already. Pack the dataset that it is made from.")
         maker = makers.get(absolute(maker.inputs[0]))
-    if command in ("pack", "export") and maker and maker.settings.shape.pad:
+    if joins_rows and maker and maker.settings.shape.pad:
         raise InputError(PADDED.format(command))
+
+
+def _check_output(call: Call, folder: Folder) -> None:
+    settings = call.settings
+    Ledger(folder, settings.command, overwrite=settings.run.overwrite).check_settings(settings.recorded())
 
 
 def _summary_of(steps: list[Summary]) -> Summary:

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from tokenmill.tasks.errors import InputError, did_you_mean, listing
-from tokenmill.tasks.files import absolute, filesystem, naming, redacted
+from tokenmill.tasks.files import absolute, filesystem, is_within, naming, redacted
 from tokenmill.tasks.settings import RunSettings, Settings, keywords, keywords_of
 
 # Each step's keys beside its settings, `input` and `output`.
@@ -64,6 +64,12 @@ class _Yaml(yaml.SafeLoader):
 
 
 _Yaml.add_constructor("tag:yaml.org,2002:map", _Yaml.keys)
+# Values stay as they are written, as on a command line. YAML would make False of the language `no`, and 1.1 of `1.10`.
+for _kind in ("int", "float", "timestamp"):
+    _Yaml.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+_Yaml.add_constructor(
+    "tag:yaml.org,2002:bool", lambda _, node: {"true": True, "false": False}.get(node.value.lower(), node.value)
+)
 
 
 @contextmanager
@@ -84,7 +90,9 @@ def read_job(path: str, overrides: Mapping[str, Any]) -> Job:
         for key in {*shared, *overrides} - keywords_of(RunSettings).keys():
             remedy = did_you_mean(key, keywords_of(RunSettings)) or " Other settings go in their step."
             raise InputError(f"{key!r} is no setting of the whole job.{remedy}")
-        overrides = {key: value for key, value in overrides.items() if value not in (None, False, ())}
+        overrides = {
+            key: value for key, value in overrides.items() if value is not None and value is not False and value != ()
+        }
         run = RunSettings.pick(shared | overrides | {"json_": overrides.get("json", shared.get("json"))})
     steps: list[Step] = []
     for number, entry in enumerate(document["steps"], 1):
@@ -136,8 +144,9 @@ def _step(place: str, entry: Any, shared: dict[str, Any], overrides: Mapping[str
     step = Step(place, Settings.parse(options, command), inputs, output, arguments)
     if len(inputs) > 1 and not step.reads_text:
         raise InputError(f"{command} reads one dataset, and `input` names {len(inputs)}.")
-    if any(absolute(other.output) == absolute(output) for other in before):
-        raise InputError(f"An earlier step writes {output} too. Give each step an output of its own.")
+    for other in (absolute(other.output) for other in before):
+        if is_within(absolute(output), other) or is_within(other, absolute(output)):
+            raise InputError(f"An earlier step writes {other}, which overlaps. Give each step an output of its own.")
     return step
 
 

@@ -21,7 +21,8 @@ class Stretch:
     index: int
     shards: tuple[ShardEntry, ...]
     size: int  # in bytes of the files
-    start: int = 0  # for a task that needs to know its place: in rows or in tokens
+    first_row: int = 0  # in the dataset, for shuffling
+    skipped_tokens: int = 0  # that end the last row of the partition before, for packing
 
     def __str__(self) -> str:
         return f"partition {self.index} ({self.shards[0]['name']})"
@@ -38,7 +39,11 @@ class DeriveJob:
         return digest_of(OUTPUT_REVISION, pa.__version__, self.partition_size, self.context, *facts)
 
     def key_of(self, stretch: Stretch) -> str:
-        return self.key([(shard["sha256"], shard.get("records")) for shard in stretch.shards], stretch.start)
+        return self.key(
+            [(shard["sha256"], shard.get("records")) for shard in stretch.shards],
+            stretch.first_row,
+            stretch.skipped_tokens,
+        )
 
     def write(self, index: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> list[Shard]:
         counted = map(lambda rows: (rows, self.source.tokens_in(rows)), batches)  # noqa: C417  (holds no batch)

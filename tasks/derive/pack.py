@@ -45,7 +45,7 @@ def plan_pack(shards: Sequence[ShardEntry], settings: PackSettings) -> Iterator[
         end, wanted = index + 1, starts[index + 1] + -starts[index + 1] % settings.length
         while end < len(shards) and starts[end] < wanted and starts[index] + -starts[index] % settings.length < wanted:
             end += 1
-        yield Stretch(index, tuple(shards[index:end]), shard["bytes"], -starts[index] % settings.length)
+        yield Stretch(index, tuple(shards[index:end]), shard["bytes"], skipped_tokens=-starts[index] % settings.length)
 
 
 def pack_stretch(job: DeriveJob, settings: PackSettings, stretch: Stretch, room: Room, report: Report) -> Receipt:
@@ -63,8 +63,8 @@ def pack_stretch(job: DeriveJob, settings: PackSettings, stretch: Stretch, room:
         batches = chain.from_iterable(_fitted(schema, pool, length) for pool in _pools(documents(stretch.shards)))
     else:
         own = stretch.shards[0]["tokens"]
-        rest = _head(documents(stretch.shards[1:], is_own=False), (stretch.start - own) % length)
-        batches = _concatenated(schema, chain(documents(stretch.shards[:1]), rest), stretch.start, length)
+        rest = _head(documents(stretch.shards[1:], is_own=False), (stretch.skipped_tokens - own) % length)
+        batches = _concatenated(schema, chain(documents(stretch.shards[:1]), rest), stretch.skipped_tokens, length)
     shards = job.write(stretch.index, schema, batches)
     return job.receipt(
         job.key_of(stretch), stretch.size, shards, seen["records"], skipped=dict(+Counter(empty=seen["empty"]))

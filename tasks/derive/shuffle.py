@@ -23,7 +23,7 @@ PILE_COST = 2.5  # its batches, the same joined, and the rows on their way out
 
 def spread_rows(job: DeriveJob, seed: int, stretch: Stretch, room: Room, report: Report) -> Receipt:
     def keyed() -> Iterator[pa.RecordBatch]:
-        start = stretch.start
+        start = stretch.first_row
         for rows in job.source.groups(stretch.shards[0], room):
             # No two rows get the same key, so the order does not depend on how they are gathered.
             yield rows.append_column(KEY, pa.array(scrambled(np.arange(start, start + len(rows)), seed)))

@@ -1,10 +1,12 @@
 """Where this machine keeps compiled kernels and Unicode tables. Deleting the folder costs only time."""
 
+import fcntl
 import hashlib
 import os
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -32,8 +34,25 @@ def cache_folder() -> Path:
     return folder
 
 
-def ready_marker(kernels: object) -> Path:
-    """A file that exists once the kernels and tables with this description are in the cache."""
+def is_compiled(kernels: object) -> bool:
+    """Whether the kernels and tables with this description are in the cache."""
+    return _marker(kernels).exists()
+
+
+@contextmanager
+def compiling(kernels: object) -> Iterator[None]:
+    """Of the workers that start together on a machine, one compiles, and the others wait and load its work."""
+    if is_compiled(kernels):
+        yield
+        return
+    with (cache_folder() / "lock").open("w") as lock:
+        with suppress(OSError):  # a file system with no locks only costs time
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        _marker(kernels).touch()
+
+
+def _marker(kernels: object) -> Path:
     return cache_folder() / f"{hashlib.sha256(repr(kernels).encode()).hexdigest()[:16]}.ready"
 
 

@@ -1,6 +1,6 @@
 """Helpers for reading a parsed `tokenizer.json`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 Config = Mapping[str, Any]
@@ -56,6 +56,17 @@ def steps_of(component: Config | None) -> list[Config]:
         return [component]
     parts = component.get("normalizers") or component.get("pretokenizers") or []
     return [step for part in parts for step in steps_of(part)]
+
+
+def vocab_of(config: Config) -> dict[str, int]:
+    """With the added tokens."""
+    entries = config["model"]["vocab"]
+    vocab = entries if isinstance(entries, dict) else {piece: index for index, (piece, _) in enumerate(entries)}
+    return vocab | {token["content"]: token["id"] for token in config["added_tokens"]}
+
+
+def dtype_for(ids: Iterable[int]) -> str:
+    return "uint16" if max(ids) < 2**16 else "uint32"
 
 
 def added_spellings(config: Config, normalizer: Any) -> tuple[dict[str, Config], dict[str, Config]]:

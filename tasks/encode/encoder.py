@@ -9,17 +9,21 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, cut_by_weight, offsets_of, string_buffers
-from tokenmill.tasks.encode.cutter import Cutter, Uncuttable
+from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES, Cutter, Uncuttable
 from tokenmill.tasks.encode.reference import ReferenceEngine, reference_of
 from tokenmill.tasks.errors import TokenmillError
 from tokenmill.tasks.room import UNLIMITED, Room
-from tokenmill.tasks.units import KiB, format_bytes
+from tokenmill.tasks.units import KiB, MiB, format_bytes
 
-GROUP_BYTES = 192 * KiB
+GROUP_BYTES = {"reference": 192 * KiB, "compiled": 448 * KiB}
 TEXT_OVERHEAD_BYTES = 8  # so that a group of empty texts is bounded too
 # Bytes of memory for each byte of a group, at worst.
 ENGINE_FACTOR = {"reference": 180, "compiled": 70}
-SPOT_CHECK_BYTES = 400  # of each batch, which makes some 12 KB a partition
+SPOT_CHECK_BYTES, SPOT_CHECK_EVERY_BYTES = 400, 2 * MiB  # some 6 KB a partition
+UNCUTTABLE = (
+    f"the text runs for over {LONGEST_STRETCH_BYTES // MiB} MiB with no place where this tokenizer can safely cut it. "
+    "Split the record"
+)
 
 
 class Engine(Protocol):
@@ -39,7 +43,7 @@ class Encoder:
         config = orjson.loads(tokenizer_json)
         tokenizer = reference_of(config)
         tokenizer.encode_special_tokens = split_special
-        self._name = engine
+        self._name, self._group_bytes, self._unchecked_bytes = engine, GROUP_BYTES[engine], SPOT_CHECK_EVERY_BYTES
         self._cutter = Cutter(config, tokenizer)
         self._engine: Engine = ReferenceEngine(tokenizer)
         self._reference = self._engine
@@ -50,17 +54,17 @@ class Encoder:
 
     def encode(self, texts: pa.StringArray, dtype: str = "uint32", room: Room = UNLIMITED) -> Encoded:
         data, offsets = string_buffers(texts)
-        if self._engine is not self._reference and len(data):
+        self._unchecked_bytes += len(data)
+        if self._engine is not self._reference and len(data) and self._unchecked_bytes >= SPOT_CHECK_EVERY_BYTES:
+            self._unchecked_bytes = 0
             self._spot_check(spot_of(data))
         ids, lengths, refused = [np.empty(0, dtype)], np.zeros(len(texts), np.int64), []
         sizes = np.diff(offsets)
-        # Weighing a long text as a whole group leaves it alone in its range.
-        weights = np.where(sizes > self._cutter.piece_bytes, GROUP_BYTES, sizes + TEXT_OVERHEAD_BYTES)
-        for start, end in cut_by_weight(weights, GROUP_BYTES):
+        for start, end in cut_by_weight(sizes + TEXT_OVERHEAD_BYTES, self._group_bytes):
             group = data[offsets[start] : offsets[end]]
-            if sizes[start] <= self._cutter.piece_bytes:
+            if len(group) <= self._group_bytes:
                 tokens = self._engine.encode(group, offsets[start : end + 1] - offsets[start])
-                ids.append(tokens.ids.astype(dtype))
+                ids.append(tokens.ids.astype(dtype, copy=False))
                 lengths[start:end] = tokens.lengths
                 continue
             try:

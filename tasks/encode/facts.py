@@ -9,9 +9,9 @@ from typing import Any
 
 import orjson
 
-from tokenmill.tasks.encode.cache import ready_marker
-from tokenmill.tasks.encode.compiled.recipe import NotCovered, recipe_of
-from tokenmill.tasks.encode.config import Config
+from tokenmill.tasks.encode.cache import is_compiled
+from tokenmill.tasks.encode.compiled.recipe import NotCovered, kernels_of, recipe_of
+from tokenmill.tasks.encode.config import Config, dtype_for, vocab_of
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named, usual_token
 from tokenmill.tasks.encode.template import Template, template_of
 from tokenmill.tasks.errors import InputError
@@ -50,7 +50,7 @@ def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> Tok
     model, shape = config["model"], settings.shape
     if model.get("dropout"):
         raise InputError("The tokenizer has BPE dropout, so its ids are random. Set its model's dropout to None.")
-    vocab = _vocab_of(config)
+    vocab = vocab_of(config)
     if not model["vocab"]:
         raise InputError("The tokenizer has no vocabulary. Train it first.")
 
@@ -75,7 +75,7 @@ def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> Tok
     return TokenizerFacts(
         digest=hashlib.sha256(saved).hexdigest(),
         vocab_size=largest + 1,
-        dtype="uint16" if largest < 2**16 else "uint32",
+        dtype=dtype_for([largest]),
         template=template,
         pad_id=vocab.get(pad or ""),
         eos_id=vocab.get(eos or ""),
@@ -86,12 +86,6 @@ def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> Tok
         engine_reason=reason,
         reference_bytes=len(model["vocab"]) * ENTRY_BYTES.get(model["type"], OTHER_ENTRY_BYTES),
     )
-
-
-def _vocab_of(config: Config) -> dict[str, int]:
-    entries = config["model"]["vocab"]
-    vocab = entries if isinstance(entries, dict) else {piece: index for index, (piece, _) in enumerate(entries)}
-    return vocab | {token["content"]: token["id"] for token in config["added_tokens"]}
 
 
 def _role(
@@ -121,9 +115,7 @@ def choose_engine(check_covered: Callable[[], object], wanted: str) -> tuple[str
 
 def _compile_once(config: Config) -> None:
     """Fill this machine's cache, so that no worker has to compile or probe."""
-    marker = ready_marker((config["model"]["type"], recipe_of(config), bool(config["added_tokens"])))
-    if not marker.exists():
+    if not is_compiled(kernels_of(config)):
         from tokenmill.tasks.encode.compiled.engine import CompiledEngine
 
-        CompiledEngine(config).warm_up()
-        marker.touch()
+        CompiledEngine(config)

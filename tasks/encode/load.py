@@ -67,6 +67,8 @@ def save_named(name: str, folder: Path, flag: str = "--tokenizer") -> None:
     if path.is_file():
         with refusing(f"{flag} {name}: not a tokenizer.json that we can read ({{}}). {REMEDY}"):
             tokenizer = Tokenizer.from_file(str(path))
+    elif (path / ".tokenmill").is_dir() and not (path / TOKENIZER_FILE).exists():
+        raise InputError(f"{flag} {name}: it has no {TOKENIZER_FILE}. If its training has stopped, rerun that first.")
     elif path.is_dir() or not (name.endswith(".json") or name.startswith((".", "/", "~"))):
         tokenizer = _auto_tokenizer(str(path) if path.is_dir() else name, flag)
     else:

@@ -36,13 +36,13 @@ class Found:
         return [f"Left out {plural(len(self.left_out), 'file')} ({kinds}): {listing(self.left_out, 5)}.{unpack}"]
 
 
-def find_files(inputs: Sequence[str], request: Request, options: Mapping[str, Any], output: str) -> Found:
+def find_files(inputs: Sequence[str], request: Request, options: Mapping[str, Any], output: str | None) -> Found:
     """Inputs keep the order given. Within a folder or a glob, files are sorted by path."""
     files: dict[str, File] = {}
     left_out: list[str] = []
     for url in map(absolute, inputs):
         with naming(url):
-            found = _find(url, request, options, absolute(output))
+            found = _find(url, request, options, output and absolute(output))
         if not found.files:
             cause = f"{found.notes[0]} Name the --format." if found.notes else "No file is there. Check the path."
             raise InputError(f"{redacted(url)}: nothing to read. {cause}")
@@ -55,7 +55,7 @@ def find_files(inputs: Sequence[str], request: Request, options: Mapping[str, An
     return Found(list(files.values()), left_out)
 
 
-def _find(url: str, request: Request, options: Mapping[str, Any], output: str) -> Found:
+def _find(url: str, request: Request, options: Mapping[str, Any], output: str | None) -> Found:
     system, path = filesystem(url, options)
     chosen = None if request.settings.format == "auto" else request.settings.format
 
@@ -70,7 +70,7 @@ def _find(url: str, request: Request, options: Mapping[str, Any], output: str) -
     if is_local(url) and os.path.exists(url) and not (os.path.isfile(url) or os.path.isdir(url)):
         raise InputError(f"{url} is a pipe or a device, which workers cannot share. Write it to a file first.")
     if system.isfile(path):
-        if url.startswith(f"{output}/"):
+        if output and url.startswith(f"{output}/"):
             raise InputError(f"{redacted(url)} is inside the output folder. Choose another --output.")
         name = redacted(url).rpartition("/")[2]
         file = file_at(name, url, _local_info(url) if is_local(url) else system.info(path), "")
@@ -85,7 +85,7 @@ def _find(url: str, request: Request, options: Mapping[str, Any], output: str) -
     for found, info in sorted(walked.items()):
         name = found[len(root) :].lstrip("/")
         file_url = f"{root_url}/{name}"
-        if file_url.startswith(f"{output}/") or _is_bookkeeping(found, walked):
+        if (output and file_url.startswith(f"{output}/")) or _is_bookkeeping(found, walked):
             continue
         # Whoever spells a hidden name in a glob means it.
         hidden = any(

@@ -90,7 +90,7 @@ def read(piece: Piece, request: Request, room: Room) -> Iterator[Rows]:
     @cache
     def check_names() -> None:
         if there := head(piece.file, request).columns:
-            request.require_columns(piece.file.path, [*there, *request.only_kept])
+            request.require_columns(piece.file.path, there, is_sparse=True)
 
     def rows(parsed: tuple[list[dict[str, Any]], Frame]) -> Rows:
         objects, frame = parsed

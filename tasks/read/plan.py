@@ -35,7 +35,7 @@ def check_files(files: Sequence[File], request: Request) -> tuple[Request, list[
         head = FORMATS[file.format].head(file, request)
         notes += head.notes
         if head.columns is not None:
-            request.require_columns(file.path, [*head.columns, *(request.only_kept if head.is_sparse else ())])
+            request.require_columns(file.path, head.columns, is_sparse=head.is_sparse)
             heads.append(head.columns)
     if heads:
         request.require_columns(files[0].path, dict.fromkeys(name for columns in heads for name in columns))

@@ -81,9 +81,10 @@ class Request:
         """Whether a column, or a field nested in it, is wanted."""
         return any(f"{name}.".startswith(f"{column}.") for name in self.columns)
 
-    def require_columns(self, place: str, there: Collection[str], hint: str = "") -> None:
+    def require_columns(self, place: str, there: Collection[str], hint: str = "", *, is_sparse: bool = False) -> None:
+        """Sparse records may lack a column that is only kept."""
         for name in self.columns:
-            if name not in there:
+            if name not in there and not (is_sparse and name in self.only_kept):
                 flag = "--text" if name in self.text_columns else "--label" if name == self.settings.label else "--keep"
                 remedy = did_you_mean(name, there) or f" Name one of them with {flag}."
                 raise InputError(f"{place} has no column {name!r}. Its columns are: {listing(there)}.{remedy}{hint}")

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Flags, Ints, Tokens, cell_sizes, cut_by_weight, offsets_of
+from tokenmill.tasks.encode.template import Template
 from tokenmill.tasks.room import UNLIMITED, Room
 from tokenmill.tasks.shape.layout import Layout, Output
 from tokenmill.tasks.units import MiB
@@ -107,6 +108,15 @@ class Shaper:
             columns |= made
             tokens += count
         return pa.record_batch(columns | {name: cells.take(records) for name, cells in extras.items()}), tokens
+
+
+def wrapped(tokens: Tokens, template: Template) -> pa.ListArray:
+    """Each text as a row, whole, with the template's special tokens."""
+    output, kind = Output("", (0,), None), pa.list_(pa.from_numpy_dtype(tokens.ids.dtype))
+    if len(template) == 1:
+        return pa.ListArray.from_arrays(pa.array(tokens.offsets, pa.int32()), tokens.ids)
+    layout = Layout((output,), template, "truncate", 0, None, (("input_ids", kind),))
+    return _columns(layout, output, [Excerpts(tokens.ids, tokens.offsets[:-1], tokens.lengths)])[0]["input_ids"]
 
 
 def truncate_pair(first: Ints, second: Ints, usable: int) -> list[Ints]:

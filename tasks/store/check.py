@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.store.ledger import read_receipts
 from tokenmill.tasks.store.manifest import MANIFEST, RUN, read_settings, read_versioned
+from tokenmill.tasks.store.parts import PARTS, path_of
 from tokenmill.tasks.store.receipts import total
 
 
@@ -45,7 +46,10 @@ def status_of(folder: Folder) -> dict[str, Any]:
 def problems_of(folder: Folder, manifest: dict[str, Any]) -> Iterator[str]:
     """Reads every byte of every shard."""
     yield from changed_files(folder, manifest)
-    shards = manifest["shards"]
+    shards, parts = manifest["shards"], folder.list(PARTS)
+    for part in (shard["records"] for shard in shards if "records" in shard):
+        if part["name"] not in parts or not folder.checksum(path_of(part)).startswith(part["name"].partition(".")[0]):
+            yield f"{path_of(part)} is missing, or does not match its checksum"
     for name in sorted(folder.list().keys() - {shard["name"] for shard in shards}):
         if name.endswith(".parquet") and not name.startswith(".") and shards:
             yield f"{name} is not in the manifest, but readers of the folder would take it for data"

@@ -1,7 +1,7 @@
 """Parts: the hidden files that a partition leaves for a later step or a later run, such as its word counts."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, NotRequired, TypedDict
 
@@ -49,6 +49,10 @@ def write_part(folder: Folder, data: bytes, suffix: str) -> Part:
     with new_sink(folder) as sink:
         sink.write(data)
     return keep_part(folder, sink, suffix)
+
+
+def parts_ending(parts: Iterable[Part], suffix: str) -> list[Part]:
+    return [part for part in parts if part["name"].endswith(suffix)]
 
 
 def path_of(part: Part) -> str:

@@ -20,7 +20,7 @@ from tokenmill.tasks.units import MiB
 ROW_GROUP_BYTES = 4 * MiB  # in memory; small, so that a loader can hold many at once
 
 SHARD_NAME = re.compile(r"part-\d{7,}-\d{5,}-([0-9a-f]{16}\.(?:parquet|bin|idx|ds|ds\.index|ds\.metadata))")
-# A last column of batches, where a record may have several rows: its hash. It goes to a part, not to the shard.
+# A column of batches that goes to a part, not to the shard: the hash of each row's text, which `split` goes by.
 RECORD = ".record"
 
 
@@ -78,7 +78,7 @@ class _Writer:
     def add(self, batch: pa.RecordBatch, tokens: int, shard_bytes: int) -> None:
         if is_long := len(batch) == 1 and long_columns(pa.Table.from_batches([batch])):
             self.finish()
-        if len(batch.columns) > len(self._schema):
+        if RECORD in batch.schema.names:
             self._records = self._records or self._new_sink()
             self._records.write(batch[RECORD].to_numpy().data)
             batch = batch.drop_columns(RECORD)

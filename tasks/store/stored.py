@@ -68,7 +68,11 @@ class Stored:
 
 @contextmanager
 def opened(folder: Folder, shard: ShardEntry) -> Iterator[pq.ParquetFile]:
-    with folder.reading(shard["name"], READ_AHEAD_BYTES) as handle:
+    with ExitStack() as stack:
+        try:
+            handle = stack.enter_context(folder.reading(shard["name"], READ_AHEAD_BYTES))
+        except InputError as error:
+            raise InputError(f"{error} If a run has changed the dataset meanwhile, open it again.") from None
         try:
             yield pq.ParquetFile(handle, pre_buffer=False)
         except (pa.ArrowInvalid, OSError) as error:

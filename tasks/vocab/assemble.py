@@ -8,10 +8,18 @@ from typing import Any
 import orjson
 from tokenizers import AddedToken, Tokenizer
 
-from tokenmill.tasks.encode.config import BYTE_ALPHABET, Config, steps_of
+from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, steps_of
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, USUAL_SPELLINGS, usual_token
 from tokenmill.tasks.errors import listing
-from tokenmill.tasks.vocab.blueprint import SPECIAL, Blueprint, Rules, is_byte_level, named_tokens, processors_of
+from tokenmill.tasks.vocab.blueprint import (
+    AFFIXES,
+    SPECIAL,
+    Blueprint,
+    Rules,
+    is_byte_level,
+    named_tokens,
+    processors_of,
+)
 
 
 def assemble(blueprint: Blueprint, tokens: list[str], merges: list[tuple[int, int]], folder: Path) -> Tokenizer:
@@ -31,7 +39,7 @@ def assemble(blueprint: Blueprint, tokens: list[str], merges: list[tuple[int, in
         model["continuing_subword_prefix"] = (
             "##" if rules.continuing_subword_prefix is None else rules.continuing_subword_prefix
         )
-    config |= {"model": model | {"vocab": vocab}, "added_tokens": [], "decoder": _decoder(config, rules)}
+    config |= {"model": model | {"vocab": vocab}, "added_tokens": [], "decoder": _decoder(blueprint.config, rules)}
     tokenizer = Tokenizer.from_buffer(orjson.dumps(config))
     tokenizer.add_tokens([AddedToken(**token) for token in added.values()])
     tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
@@ -57,17 +65,23 @@ def _with_roles(blueprint: Blueprint, specials: list[str]) -> dict[str, Any]:
     }
     if (unknown := blueprint.config["model"].get("unk_token")) in specials:
         extras.setdefault("unk_token", unknown)
+    if "[SEP]" in named_tokens(blueprint.config):  # as in BERT, whose pairs differ by their type ids
+        extras.setdefault("model_input_names", ["input_ids", "token_type_ids", "attention_mask"])
     usual = {role: token for role in USUAL_SPELLINGS if (token := usual_token(role, specials))}
     # The generic class takes tokenizer.json as it is. A model's own class would rebuild parts of it.
     return usual | extras | {"tokenizer_class": "PreTrainedTokenizerFast"}
 
 
 def _decoder(config: Config, rules: Rules) -> Config | None:
-    """The blueprint's own, or else one that undoes its steps."""
+    """The blueprint's own, unless the trainer has other affixes. Else one that undoes its steps."""
     prefix, suffix = rules.continuing_subword_prefix, rules.end_of_word_suffix
-    if decoder := config["decoder"]:
-        return {**decoder, "prefix": prefix} if decoder["type"] == "WordPiece" and prefix else dict(decoder)
-    steps = {step["type"]: step for step in steps_of(config["pre_tokenizer"])}
+    is_as_made = all((config["model"].get(name) or None) == (getattr(rules, name) or None) for name in AFFIXES)
+    if config["decoder"] and is_as_made:
+        return dict(config["decoder"])
+    steps = {step["type"]: step for step in (*steps_of(config["normalizer"]), *steps_of(config["pre_tokenizer"]))}
+    if steps.get("Replace", {}).get("pattern") == {"String": " "} and (mark := steps["Replace"]["content"]):
+        scheme = "always" if "Prepend" in steps else "never"
+        steps.setdefault("Metaspace", {"type": "Metaspace", "replacement": mark, "prepend_scheme": scheme})
     parts: list[Config] = []
     if is_byte_level(config):
         parts += [_replace(affix, "") for affix in (prefix, suffix) if affix]
@@ -89,7 +103,7 @@ def _decoder(config: Config, rules: Rules) -> Config | None:
             _replace(mark, " ") for mark in dict.fromkeys((space + metaspace["replacement"], metaspace["replacement"]))
         ]
         parts += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * (metaspace["prepend_scheme"] != "never")
-    return {"type": "Sequence", "decoders": parts} if len(parts) > 1 else parts[0] if parts else None
+    return {"type": "Sequence", "decoders": parts} if len(parts) > 1 else parts[0] if parts else config["decoder"]
 
 
 def _replace(old: str, new: str) -> Config:
@@ -102,7 +116,11 @@ def flaws_of(blueprint: Blueprint, tokens: list[str]) -> Iterator[str]:
     if is_byte_level(blueprint.config) and (missing := [char for char in BYTE_ALPHABET if char not in vocab]):
         yield (
             f"The tokenizer is byte-level and lacks {len(missing)} of the 256 bytes, such as {listing(missing, 3)}, so "
-            "it cannot encode every text. Train with initial_alphabet=ByteLevel.alphabet() and no limit_alphabet."
+            "it cannot encode every text. Set no limit on the alphabet, and start a trainer with ByteLevel.alphabet()."
         )
+    if blueprint.config["model"].get("byte_fallback") and not vocab.issuperset(BYTE_TOKENS):
+        yield "The model falls back on bytes, and lacks their tokens, such as '<0xF0>'. Pass it as like= to get them."
+    if blueprint.config["model"]["type"] == "WordPiece" and blueprint.rules.end_of_word_suffix:
+        yield "WordPiece never uses a token with a suffix, so those are wasted. Drop --end-of-word-suffix."
     if unknown is not None and unknown not in vocab:
         yield f"The model's unknown token {unknown!r} is not in the vocabulary. Add it to the special tokens."

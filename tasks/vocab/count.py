@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import orjson
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.arrays import Ints, string_buffers
+from tokenmill.tasks.encode.cache import is_compiled
 from tokenmill.tasks.encode.compiled.spans import Spans
 from tokenmill.tasks.read.partition import Partition
 from tokenmill.tasks.read.records import PIECE, RecordReader, sequence_column
@@ -24,11 +26,12 @@ from tokenmill.tasks.units import MiB
 from tokenmill.tasks.vocab.excerpts import Excerpts
 from tokenmill.tasks.vocab.job import CountJob
 from tokenmill.tasks.vocab.splitter import Splitter
+from tokenmill.tasks.vocab.train import warm_up
 from tokenmill.tasks.vocab.word_counts import WordCounts, keys_of, size_of, spans_of
 
 # 16 MiB of slots, 16 of text, and 8 of offsets and counts.
 TABLE_WORDS, TABLE_BYTES = 690_000, 16 * MiB
-NOT_A_COUNT = "its count is not a whole number of zero or more. Correct it"
+NOT_A_COUNT = "its count is not a whole number of zero or more, in at most 18 digits. Correct it"
 
 
 class Spreader:
@@ -54,11 +57,11 @@ class Spreader:
 
 
 def count_partition(job: CountJob, partition: Partition, room: Room, report: Report) -> Receipt:
-    splitter = resident(("splitter", job.splitting, job.engine), lambda: Splitter(job.splitting, job.engine))
+    splitter = resident(("splitter", job.splitting, job.engine), partial(_splitter_of, job))
     reader = RecordReader(partition, job.request, room, job.settings.run.max_bad_records)
     spreader, counts, splitter.cut_words = Spreader(job.folder, 0), Counter[str](), 0
     excerpts, samples = defaultdict[str, Excerpts](Excerpts), dict[str, str]()
-    file_weights = np.array(list(map(job.weight_of, partition.paths)), np.int64)
+    file_weights = np.array(job.weights_of(partition), np.int64)
     for batch in reader.batches():
         pieces = batch[PIECE].to_numpy()
         times = _counts_in(batch, reader) if job.settings[CountSettings].counts else np.ones(len(batch), np.int64)
@@ -87,6 +90,12 @@ def count_partition(job: CountJob, partition: Partition, room: Room, report: Rep
         bad_records=reader.bad_records,
         parts=[write_part(job.folder, orjson.dumps(sampled), ".json"), *spreader.flush()],
     )
+
+
+def _splitter_of(job: CountJob) -> Splitter:
+    if not is_compiled((job.splitting, job.engine)):  # on a machine other than the driver's
+        warm_up(job.splitting, job.engine)
+    return Splitter(job.splitting, job.engine)
 
 
 def _runs(values: Ints) -> Iterator[tuple[int, int]]:

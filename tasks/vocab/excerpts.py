@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.tasks.arrays import Bytes, Ints
 from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.parts import path_of
+from tokenmill.tasks.store.parts import parts_ending, path_of
 from tokenmill.tasks.store.receipts import Receipt
 
 T = TypeVar("T")
@@ -52,7 +52,8 @@ def samples_of(folder: Folder, counted: Sequence[Receipt], inputs: Mapping[str, 
     samples, share = {}, max(SAMPLED_EXCERPTS // max(len(receipts), 1), LEAST_EXCERPTS)
     for name in dict.fromkeys(inputs.values()):
         saved = (
-            folder.read_json(path_of(receipt["parts"][0])) for receipt in _evenly(receipts[name], SAMPLED_PARTITIONS)
+            folder.read_json(path_of(*parts_ending(receipt["parts"], ".json")))
+            for receipt in _evenly(receipts[name], SAMPLED_PARTITIONS)
         )
         seen = [entry for entries in saved for path, entry in entries.items() if inputs[path] == name]
         size = sum(entry["bytes"] for entry in seen) or 1

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.tasks.arrays import Bytes, Flags, Ints
-from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel, prefetch
+from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.machine import prefetch
 from tokenmill.tasks.encode.compiled.spans import from_bytes
 from tokenmill.tasks.encode.compiled.words import WordTable, empty_word_table, has_room, number_word, number_words
 from tokenmill.tasks.errors import InputError

@@ -48,9 +48,9 @@ class Splitter:
 
     def _groups(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[tuple[Bytes, Ints, Ints]]:
         sizes = np.diff(offsets)
-        for start, end in cut_by_weight(sizes + TEXT_OVERHEAD_BYTES, GROUP_BYTES):
+        for start, end in cut_by_weight(sizes + TEXT_OVERHEAD_BYTES, GROUP_BYTES["reference"]):
             group = data[offsets[start] : offsets[end]]
-            if len(group) <= GROUP_BYTES:
+            if len(group) <= GROUP_BYTES["reference"]:
                 yield group, offsets[start : end + 1] - offsets[start], weights[start:end]
             else:
                 yield from self._pieces(group, int(weights[start]))

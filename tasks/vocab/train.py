@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer
 
+from tokenmill.tasks.encode.cache import compiling
 from tokenmill.tasks.encode.config import Config
 from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.parts import path_of
+from tokenmill.tasks.store.parts import parts_ending, path_of
 from tokenmill.tasks.store.receipts import Receipt
 from tokenmill.tasks.vocab.alphabet import alphabet_of
 from tokenmill.tasks.vocab.assemble import assemble, flaws_of
@@ -33,7 +34,7 @@ def train(
     report: Callable[[int], None],
 ) -> dict[str, Any]:
     """Leave the files in `scratch`, and return what the summary says of them."""
-    words, chars = (path_of(part) for part in selection["parts"])
+    words, chars = (path_of(*parts_ending(selection["parts"], suffix)) for suffix in (".arrows", ".json"))
     found, as_bytes = folder.read_json(chars), words_are_bytes(blueprint.splitting)
     alphabet = alphabet_of(blueprint.rules, np.array(found["chars"]), np.array(found["counts"]), as_bytes=as_bytes)
     size = selection["counts"]["kept_bytes"] + selection["counts"]["kept_words"]
@@ -65,6 +66,11 @@ def _bytes_per_token(tokenizer: Tokenizer, texts: list[str]) -> float | None:
 
 def warm_up(splitting: Config, engine: str) -> None:
     """Train on a few letters, since kernels compile when they are first called."""
+    with compiling((splitting, engine)):
+        _train_on_letters(splitting, engine)
+
+
+def _train_on_letters(splitting: Config, engine: str) -> None:
     table, as_bytes = WordCounts(100, 1000), words_are_bytes(splitting)
     for words in Splitter(splitting, engine).words(np.frombuffer(b"abab", np.uint8), np.array([0, 4]), np.ones(1, int)):
         table.add(*words)

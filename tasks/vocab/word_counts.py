@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Ints, scrambled, string_buffers
-from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, kernel, load_u64
+from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, kernel
+from tokenmill.tasks.encode.compiled.machine import load_u64
 from tokenmill.tasks.encode.compiled.spans import END, Spans, from_words
 from tokenmill.tasks.encode.compiled.words import FIRST_BYTES, empty_word_table, has_room, number_words
 

@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 import sqlite3
 from collections import Counter
 from contextlib import closing
@@ -115,6 +116,7 @@ def test_an_endless_generator_is_read_only_a_little_ahead_and_only_once(stream):
     loader = stream(records())
     assert ids_in(islice(loader, 2)) == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert len(drawn) < 10_000
+    assert loader.counts["records"] >= 8
     with pytest.raises(InputError, match="Pass a fresh one"):
         list(loader)
 
@@ -133,6 +135,16 @@ def test_a_bad_record_stops_it_or_is_counted(stream, tmp_path, caplog):
     loader = stream(path, on_bad_record="skip", max_length=3)
     assert ids_in(loader) == [[1, 3]]
     assert loader.counts.items() >= {"records": 3, "bad_record": 1, "truncated_tokens": 1}.items()
-    assert "bad_record" in caplog.text
+    assert "skips bad records" in caplog.text
     with pytest.raises(InputError, match="no setting 'workers'"):
         stream(path, workers=2)
+
+
+def test_a_state_follows_the_input_and_not_its_place(stream, numbered, tmp_path):
+    state, copy = stream().state_dict(), shutil.copytree(numbered.text, tmp_path / "copy", copy_function=shutil.copy)
+    stream(copy).load_state_dict(state)
+    (copy / "c.jsonl").write_text((copy / "c.jsonl").read_text().replace("w1", "w2"))
+    with pytest.raises(InputError, match="input: was 3 files"):
+        stream(copy).load_state_dict(state)
+    with pytest.raises(InputError, match="was 2 records in memory, now 1 record"):
+        stream({"text": ["w1"]}, keep=()).load_state_dict(stream({"text": ["w1", "w2"]}, keep=()).state_dict())

@@ -1,6 +1,7 @@
 """Real models learn from what we feed them, and other tools read what we export."""
 
 import csv
+import operator
 import random
 import sqlite3
 from contextlib import closing
@@ -61,9 +62,9 @@ def test_the_trainer_learns_a_classifier_from_a_csv(run, tmp_path, out, way):
         )
     data = run(path, label="mood", tokenizer=word_tokenizer("<s> $A </s>"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(out / ".tokenmill/tokenizer")
-    rows = tokenmill.load(data, batch_size=None, shuffle=True)
+    batches = tokenmill.load(data, batch_size=8, shuffle=True)
     if way == "stream":
-        rows = tokenmill.stream(path, tokenizer=tokenizer, label="mood", batch_size=None, shuffle=True)
+        batches = tokenmill.stream(path, tokenizer=tokenizer, label="mood", batch_size=8, shuffle=True)
     size = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     transformers.set_seed(0)
     trainer = transformers.Trainer(
@@ -71,14 +72,22 @@ def test_the_trainer_learns_a_classifier_from_a_csv(run, tmp_path, out, way):
             transformers.BertConfig(vocab_size=104, num_labels=len(data.classes), **size)
         ),
         transformers.TrainingArguments(
-            tmp_path / "model", max_steps=120, learning_rate=5e-3, report_to=[], save_strategy="no"
+            tmp_path / "model",
+            max_steps=120,
+            learning_rate=5e-3,
+            per_device_train_batch_size=1,
+            dataloader_num_workers=2,
+            accelerator_config={"dispatch_batches": False},
+            report_to=[],
+            save_strategy="no",
         ),
-        processing_class=tokenizer,
-        train_dataset=rows.torch(),
+        data_collator=operator.itemgetter(0),
+        train_dataset=batches.torch(),
         eval_dataset=tokenmill.load(data, batch_size=None).torch(),
         compute_metrics=lambda seen: {"accuracy": (seen.predictions.argmax(1) == seen.label_ids).mean()},
     )
     trainer.train()
+    trainer.data_collator, trainer.args.dataloader_num_workers = transformers.DataCollatorWithPadding(tokenizer), 0
     assert trainer.evaluate()["eval_accuracy"] > 0.95
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from support import EOS, WORDS, cli, flat, read_rows, shard_bytes, write_jsonl
+from support import EOS, WORDS, cli, flat, read_rows, shard_bytes, word_tokenizer, write_jsonl
 
 import tokenmill
 from tokenmill import InputError
@@ -94,7 +94,39 @@ def test_other_fractions_leave_no_old_split_behind(derive, numbered, tmp_path):
     with pytest.raises(InputError, match="--fraction: was test=0.5, now dev=0.3"):
         derive("split", numbered.data, fraction={"dev": 0.3})
     derive("split", numbered.data, fraction={"dev": 0.3}, overwrite=True)
-    assert not list(tmp_path.glob("split/test/*.parquet"))
+    assert sorted(path.name for path in tmp_path.glob("split/*")) == ["dev", "train"]
+    with pytest.raises(InputError, match="splits, such as .*split/train"):
+        tokenmill.open(tmp_path / "split")
+
+
+def test_overwrite_never_removes_the_source(derive, numbered, tmp_path):
+    source = derive("split", numbered.data, fraction={"test": 0.5})["test"]
+    (tmp_path / "link").symlink_to(tmp_path / "split/test")
+    for command, output, settings in (("split", "split", {"fraction": {"dev": 0.5}}), ("shuffle", "link", {})):
+        with pytest.raises(InputError, match="the dataset that is being read"):
+            derive(command, source, output, overwrite=True, **settings)
+    assert len(read_rows(source)) + len(tokenmill.open(tmp_path / "split/train")) == 103
+
+
+def test_a_side_outlasts_another_tokenizer_and_another_split_and_can_be_split_again(run, derive, tmp_path):
+    corpus = write_documents(tmp_path / "in/a.jsonl", range(1000))
+    first = derive("split", run(corpus, keep="id"), fraction={"validation": 0.2})
+    data = run(corpus, keep="id", tokenizer=word_tokenizer("<s> $A"), max_length=3, output=tmp_path / "other")
+    assert ids(derive("split", data, "b", fraction={"validation": 0.2, "test": 0.1})["validation"]) == ids(
+        first["validation"]
+    )
+    assert 120 < len(derive("split", first["train"], "c", fraction={"validation": 0.2})["validation"]) < 200
+
+
+def test_another_source_needs_prune_once(derive, numbered, tmp_path):
+    derive("shuffle", numbered.data)
+    moved = shutil.copytree(numbered.data, tmp_path / "moved")
+    with pytest.raises(InputError, match="was made from .* Pass --prune"):
+        derive("shuffle", moved)
+    derive("shuffle", moved, prune=True)
+    assert derive("shuffle", moved).summary["partitions_reused"] == 1
+    next(moved.glob(".tokenmill/parts/*")).unlink()
+    assert ".records is missing" in cli("verify", moved).stderr
 
 
 @pytest.mark.parametrize("length", [1, 7, 200, 5000])
@@ -187,7 +219,7 @@ def test_wrong_calls_write_nothing(derive, numbered, tmp_path, command, settings
 
 def test_an_output_cannot_replace_its_source_or_another_kind(run, derive, out):
     data = run({"text": ["w1"]}, append_eos=True)
-    with pytest.raises(InputError, match="is inside, the dataset that it is made from"):
+    with pytest.raises(InputError, match="is inside, the dataset that is being read"):
         derive("shuffle", data, "out", overwrite=True)
     derive("shuffle", data)
     with pytest.raises(InputError, match="holds the output of tokenmill shuffle"):

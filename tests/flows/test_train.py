@@ -14,6 +14,8 @@ from transformers import AutoTokenizer
 
 import tokenmill
 from tokenmill import InputError
+from tokenmill.tasks.files import File, absolute
+from tokenmill.tasks.vocab.job import Weight
 
 pytestmark = pytest.mark.filterwarnings("ignore:The tokenizer is byte-level and lacks")
 
@@ -93,6 +95,7 @@ def test_wordpiece_has_the_stock_vocabulary(train, corpus, out):
     stock.train_from_iterator(LINES, trainers.WordPieceTrainer(vocab_size=1500, min_frequency=2, special_tokens=first))
     assert model(trained) == model(stock)
     assert trained.encode("Loops").tokens == ["[CLS]", "loop", "##s", "[SEP]"]
+    assert AutoTokenizer.from_pretrained(out)("a", "b")["token_type_ids"] == [0, 0, 0, 1, 1]
 
 
 def test_the_command_trains_a_tokenizer_that_tokenize_loads(client, corpus, out, run, tmp_path):
@@ -255,3 +258,28 @@ def test_a_wrong_call_is_refused_before_anything_is_written(train, corpus, out, 
 def test_a_dry_run_writes_nothing(train, corpus, out):
     assert train(corpus, vocab_size=500, dry_run=True, quiet=False)["partitions"] == 2
     assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("glob", "matched"),
+    [
+        ("en*", [0, 2]),
+        ("en", [2]),
+        ("en/*.txt", []),
+        ("en/**/*.txt", [2]),
+        ("*/fr1.txt", [1]),
+        ("/home/eng", [0, 1, 2]),
+    ],
+)
+def test_a_weight_matches_within_the_input(glob, matched):
+    files = [File(f"/home/eng/c/{name}", name, 0, "", "text", "") for name in ("en1.txt", "fr1.txt", "en/old/a.txt")]
+    weight = Weight(tuple(filter(None, glob.split("/"))), tuple(filter(None, absolute(glob).split("/"))), 2)
+    assert [number for number, file in enumerate(files) if weight.applies_to(file)] == matched
+
+
+def test_decoders_undo_affixes_and_marked_spaces(train, corpus):
+    marked = Tokenizer(models.BPE())
+    marked.normalizer = family("llama2").normalizer
+    for recipe in ({"like": hub(GPT2), "continuing_subword_prefix": "##"}, {"tokenizer": marked}):
+        trained = train(corpus, vocab_size=600, overwrite=True, **recipe)
+        assert trained.decode(trained.encode("The unbelievable loop").ids) == "The unbelievable loop"

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 import tokenmill
 from tokenmill import InputError
+from tokenmill.job_file import read_job
 
 ROOT = Path(__file__).parents[2]
 
@@ -101,8 +102,13 @@ FIRST = (
         (FIRST + "  - pack:\n    length: 8\n", "indented under it"),
         (FIRST + "  - pack: {lenght: 8}\n", "Did you mean 'length'"),
         (FIRST + "  - pack: {length: 8}\n", "needs the key 'output'"),
-        (FIRST + "  - pack: {length: 0, output: '${OUT}/b'}\n", "--length 0"),
+        (FIRST + "  - pack: {length: 0, output: '${OUT}/b'}\n", "--length '0'"),
         (FIRST + "  - shuffle: {output: '${OUT}/a'}\n", "An earlier step writes"),
+        (FIRST + "  - shuffle: {output: '${OUT}/a/b'}\n", "An earlier step writes"),
+        (
+            FIRST + "  - pack: {length: 8, output: '${OUT}/b'}\n  - pack: {length: 4, output: '${OUT}/c'}\n",
+            "packed already",
+        ),
         (FIRST + "  - shuffle: {output: '${NO_SUCH_VARIABLE}'}\n", "NO_SUCH_VARIABLE is not set"),
         (FIRST + "  - shuffle: {input: '${OUT}/typo', output: '${OUT}/b'}\n", "typo is not a tokenmill dataset"),
         (FIRST + "  - split: {fraction: {a: 2}, output: '${OUT}/b'}\n", "add up to 2"),
@@ -122,3 +128,21 @@ def test_a_variable_is_never_taken_for_yaml_and_a_dry_run_writes_nothing(job, ou
     assert job(FIRST, dry_run=True)["dry_run"]
     assert not out.exists()
     assert job(FIRST)["output"] == f"{odd}/a"
+
+
+def test_values_stay_as_they_are_written(tmp_path):
+    (path := tmp_path / "job.yaml").write_text(
+        "dashboard: off\nsteps: [{train: {input: a, output: 1.10, weight: {no: 3}}}]"
+    )
+    [step] = read_job(str(path), {"max_bad_records": 0}).steps
+    assert (step.output, step.settings.recorded()["weight"]) == ("1.10", [["no", 3]])
+    assert (step.settings.run.max_bad_records, step.settings.run.dashboard) == (0, "off")
+
+
+def test_a_job_that_trains_does_not_replace_a_dataset_of_another_tokenizer(job, run, data, out):
+    run(data / "texts", output=out / "ids")
+    with pytest.raises(InputError, match="step 2 .* other settings"):
+        job(
+            "steps:\n  - train: {input: '${DATA}/texts', vocab-size: 300, output: '${OUT}/tok'}\n"
+            "  - tokenize: {input: '${DATA}/texts', output: '${OUT}/ids'}\n"
+        )

@@ -69,9 +69,13 @@ def one_ahead(items: Generator[T, None, None]) -> Iterator[T]:
     pool = ThreadPoolExecutor(1, "tokenmill-feed")
     try:
         coming = pool.submit(next, items, None)
-        while ready := [item for item in [coming.result()] if item is not None]:
-            coming = pool.submit(next, items, None)
-            yield ready.pop()  # and hold it no longer
+
+        def take() -> T | None:
+            nonlocal coming
+            item, coming = coming.result(), pool.submit(next, items, None)
+            return item
+
+        yield from iter(take, None)  # unlike a loop, this holds no item once it is handed on
     finally:
         with suppress(RuntimeError):  # the interpreter is leaving
             pool.submit(items.close)

@@ -8,10 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Flags, Ints, offsets_of, tokens_of
+from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.shape.rows import IGNORED_LABEL
 from tokenmill.tasks.store.stored import DOCUMENT_LENGTHS
+from tokenmill.tasks.units import format_bytes
 
 Batch = dict[str, Any]
+
+MOST_CELLS = 2**26  # of a batch that is mostly padding
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,11 @@ class Collate:
         """Takes its columns out of `stored`."""
         tokens = tokens_of(stored.pop(f"{prefix}input_ids"))
         lengths = tokens.lengths
+        if (cells := len(lengths) * int(lengths.max(initial=0))) > MOST_CELLS and cells > 2 * len(tokens.ids):
+            raise InputError(
+                f"A row of {lengths.max():,} tokens would pad a batch to {format_bytes(8 * cells)} a column. "
+                "Cut the rows with max_length, pack them, or lower batch_size."
+            )
         filled = np.arange(lengths.max(initial=0), dtype=np.int32) < lengths[:, None]
         batch = {"input_ids": _padded(tokens.ids, filled, self.pad_id)}
         for name, padding in (("attention_mask", 0), ("token_type_ids", 0), ("labels", IGNORED_LABEL)):

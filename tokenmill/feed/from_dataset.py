@@ -141,6 +141,12 @@ def _collate_of(stored: Stored, manifest: dict[str, Any], columns: ColumnSetting
         raise InputError(f"{stored.folder} has no kept column {name!r}. It has: {listing(stored.kept)}.{remedy}")
     if "token_type_ids" in columns.emit and not any(name.endswith("token_type_ids") for name in stored.schema.names):
         raise InputError(f"{stored.folder} has no token_type_ids. Emit them when you tokenize.")
+    if (
+        "labels" in columns.emit
+        and "labels" in stored.schema.names
+        and not pa.types.is_list(stored.schema.field("labels").type)
+    ):
+        raise InputError(f"{stored.folder} has a class or a score as its `labels`. Drop emit='labels'.")
     schema = pa.schema(field for field in stored.schema if field.name in columns.keep or field.name not in stored.kept)
     emit = tuple(name for name in columns.emit if name not in schema.names)
     pad_id = pad_id_of(manifest["pad_id"], manifest["eos_id"])

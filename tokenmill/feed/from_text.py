@@ -22,16 +22,23 @@ from tokenmill.tasks.encode.encoder import Encoder
 from tokenmill.tasks.encode.facts import prepare_tokenizer
 from tokenmill.tasks.encode.load import TOKENIZER_FILE, name_of, save_object
 from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.read.records import too_many_bad_records
 from tokenmill.tasks.resident import resident
 from tokenmill.tasks.room import UNLIMITED
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.shape.layout import layout_of, outputs_of
 from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.receipts import digest_of
 from tokenmill.tasks.tokenize import Job, Mill
-from tokenmill.tasks.units import MiB, plural
+from tokenmill.tasks.units import MiB
 
 BLOCK_BYTES = 24 * MiB  # of rows, when shuffling; three at the peak, beside the engine
+
+TOLD = {
+    "bad_record": "skips bad records",
+    "too_long": "drops records that are too long",
+    "truncated_records": "truncates records",
+    "spelled_special_tokens": "meets text that spells special tokens, and encodes it as those",
+}
 
 Place = tuple[int, int, int]  # a portion of this lane, a batch of its records, and a batch of their rows
 
@@ -92,12 +99,9 @@ class TextLoader(Loader):
         self._collate = Collate(
             self._job.schema, kept, (), pad_id_of(facts.pad_id, facts.eos_id), feed.batch_size is None
         )
-        self.classes = (
-            list(raw.labels.classes) if raw.labels and raw.labels.classes else None
-        )  #: the name of each number in `labels`
+        self.classes = list(raw.labels.classes) if raw.labels and raw.labels.classes else None
         self.counts = Counter[str]()  #: of all that this process has read so far
-        files = digest_of([(file.name, file.size, file.stamp) for file in raw.files])[:16]
-        identity = {"input": f"{plural(len(raw.files), 'file')} ({files})", "tokenizer": facts.digest[:16]}
+        identity = {"input": raw.identity, "tokenizer": facts.digest[:16]}
         super().__init__(feed, identity | feed.model_dump() | settings.recorded())
         for note in raw.notes + (raw.labels.warnings if raw.labels else []):
             log.warning(note)
@@ -118,6 +122,8 @@ class TextLoader(Loader):
             raise InputError(f"The state is of a stream with {len(start.cursors)} workers, not {lanes}. Use as many.")
         lane = (start.first_lane + worker.number) % lanes
         cursor = start.cursors[lane] if start.cursors else (0,) * CURSOR
+        if feed.steps and not feed.shuffle and start.epoch == 1 and not (feed.rank or worker.number):
+            log.warning("Each pass starts at the start of the input, so it repeats the last. Pass shuffle=True.")
         sizes = repeat(feed.rows_a_step)
         steps = len(range(start.batches + worker.number, feed.steps, lanes)) if feed.steps else None
         for cut in cuts(one_ahead(self._blocks(start.epoch, lane, lanes, cursor)), islice(sizes, steps)):
@@ -165,18 +171,22 @@ class TextLoader(Loader):
 
     def _rows(self, portions: Iterator[Portion], start: Place) -> Iterator[tuple[Place, pa.RecordBatch]]:
         """What lies before `start` is not tokenized."""
-        facts = self._job.tokenizer
+        facts, bad = self._job.tokenizer, 0
         encoder = resident(facts, partial(Encoder, self._tokenizer, facts.engine, split_special=facts.split_special))
         for number, (partition, offset, stride) in islice(enumerate(portions), start[0], None):
             mill, seen = Mill(self._job, encoder, self._input.reader(partition), UNLIMITED), 0
+            accounted = Counter[str]()
             for batch_number, batch in enumerate(mill.reader.batches()):
                 if (number, batch_number) >= start[:2]:
                     own = batch if stride == 1 else batch.take(np.arange((offset - seen) % stride, len(batch), stride))
                     for rows_number, (rows, _) in enumerate(mill.rows_of(own)):
+                        self._account(mill, accounted)
                         if (place := (number, batch_number, rows_number)) >= start:
                             yield place, rows.select(self._collate.schema.names)
                 seen += len(batch)
-            self._account(mill)
+            self._account(mill, accounted)
+            if (bad := bad + len(mill.reader.bad_records)) > (most := self._job.settings.run.max_bad_records):
+                raise too_many_bad_records(most, mill.reader.bad_records[-1])
 
     def _joined(self, batches: Iterator[tuple[Place, pa.RecordBatch]]) -> Iterator[tuple[Place, pa.RecordBatch]]:
         for place, first in batches:
@@ -187,10 +197,10 @@ class TextLoader(Loader):
             held = [pa.concat_batches(held)]
             yield place, held.pop()
 
-    def _account(self, mill: Mill) -> None:
-        """Say once of each kind of loss that it happens."""
-        found = mill.totals() | mill.skipped()
-        for name in ("bad_record", "too_long", "truncated_records"):
-            if found.get(name) and not self.counts[name]:
-                log.warning(f"The stream has met {found[name]:,} of {name!r} so far. Its `counts` has the totals.")
-        self.counts.update(found)
+    def _account(self, mill: Mill, accounted: Counter[str]) -> None:
+        """Add what is new to `counts`, and say once of each kind of loss that it happens."""
+        new = Counter(mill.totals() | mill.skipped()) - accounted
+        for name in (name for name in TOLD if new[name] and not self.counts[name]):
+            log.warning(f"The stream {TOLD[name]}. Its counts[{name!r}] says how many.")
+        accounted += new
+        self.counts += new

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tokenmill.feed.collate import Batch
 from tokenmill.feed.passes import Passes, Position, Worker
@@ -35,7 +35,7 @@ class Loader(ABC):
         """This worker's batches, each with the cursor after it."""
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._pass(Worker())
+        yield from self._pass(Worker())
 
     def _pass(self, worker: Worker) -> Iterator[Batch]:
         number, start = self._passes.begin(worker)
@@ -49,6 +49,9 @@ class Loader(ABC):
 
         return batches()
 
+    def __getitem__(self, _: object) -> NoReturn:
+        raise TypeError("A loader is iterated, not indexed. For a DataLoader, pass loader.torch().")
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A state that has been loaded for that epoch stays."""
         upcoming = self._passes.upcoming()
@@ -60,6 +63,8 @@ class Loader(ABC):
         Under a DataLoader with workers, pass `taken`: how many batches the loop has taken in this pass.
         """
         epoch, batches, cursors, first_lane = self._passes.position(taken)
+        if batches and len(cursors) > 1 and self._settings.batch_size is None:
+            raise InputError("Single rows from several workers have no one place. Give the loader a batch_size.")
         lanes = {"cursors": list(map(list, cursors)), "first_lane": first_lane} if self._has_cursors and batches else {}
         return {"version": STATE_VERSION, "epoch": epoch, "batches": batches, **lanes, **self._identity}
 

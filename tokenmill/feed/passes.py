@@ -94,10 +94,10 @@ class Passes:
 
     def position(self, taken: int | None) -> Position:
         state, number = self._state, self._latest
-        if number == state["before"]:
+        if number == state["before"] and (taken or 0) >= 0:
             return self.upcoming()
         start, is_in = self._start_of(number), state["ticket"] >> 32 == number
-        workers = int(state["workers"][is_in][0])
+        workers = int(state["workers"][is_in].max())
         given = (state["given"] * is_in)[: workers or 1]
         if taken is None and workers:
             raise InputError(

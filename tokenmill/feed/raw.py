@@ -1,6 +1,6 @@
 """Raw input as a stream reads it: with no cluster and no folder, in portions that can be dealt out and shuffled."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tokenmill.flows.source import open_source
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.files import File
+from tokenmill.tasks.files import File, naming
 from tokenmill.tasks.read import spool
 from tokenmill.tasks.read.labels import Labels, LabelsSeen, labels_of, labels_seen
 from tokenmill.tasks.read.memory import MEMORY, read_memory
@@ -19,12 +19,13 @@ from tokenmill.tasks.read.records import RecordReader
 from tokenmill.tasks.read.typed import LABEL
 from tokenmill.tasks.room import UNLIMITED
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.units import MB
+from tokenmill.tasks.store.receipts import digest_of
+from tokenmill.tasks.units import MB, plural
 
 # Small, so that a shuffled block mixes many places. A larger corpus gets larger ones, to bound their list.
 PARTITION_BYTES, MOST_PARTITIONS = 2 * MB, 20_000
 PARTITIONS_A_HAND = 8  # with fewer, one more or less is too uneven a share
+HASHED_FILES, HASHED_BYTES = 8, 65_536
 IN_MEMORY = Partition(0, (Piece(File(MEMORY, MEMORY, 0, "", spool.FORMAT, ""), 0),))
 
 
@@ -39,12 +40,13 @@ class Portion(NamedTuple):
 class RawInput:
     def __init__(self, source: Any, settings: Settings) -> None:
         self._most_bad = settings.run.max_bad_records
-        opened = open_source(source, settings, Folder("/dev/null/none"))
+        opened = open_source(source, settings, None)
         self.request, self.files, self.notes, self.size = opened.request, opened.files, opened.notes, opened.size or 0
         self._data = None if self.files else source
         # Checking the columns has begun an iterator. Anything else is read anew for each pass.
         self._begun = opened.rows if isinstance(source, Iterator) else None
         self._plan: list[Partition] | None = None if self.files else [replace(IN_MEMORY, limit=settings.read.limit)]
+        self.identity = _identity_of(self.files, source)
         self.labels: Labels | None = None
         if settings.read.label and self._begun:
             raise InputError(
@@ -84,6 +86,18 @@ class RawInput:
                 break
         self._plan, self.labels = plan, labels_of(label, seen) if label else None
         self.size = sum(partition.size for partition in plan)
+
+
+def _identity_of(files: list[File], source: Any) -> str:
+    """Not by the time of a file, so that a copy on another machine is the same input."""
+    if not files:
+        column = next(iter(source.values())) if isinstance(source, Mapping) else source
+        return f"{plural(len(column), 'record')} in memory" if isinstance(column, Sized) else "an iterator"
+    heads = []
+    for file in files[:: len(files) // HASHED_FILES + 1]:
+        with naming(file.url), file.open(HASHED_BYTES) as handle:
+            heads.append(handle.read(HASHED_BYTES))
+    return f"{plural(len(files), 'file')} ({digest_of([(file.name, file.size) for file in files], heads)[:16]})"
 
 
 def dealt(portions: Iterable[Portion], hand: int, hands: int, size: float) -> Iterator[Portion]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenmill.tasks.arrays import Bytes, Flags, Ints
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.machine import bytes_between, lowest_bit
 from tokenmill.tasks.encode.compiled.pairs import MISSING
 from tokenmill.tasks.encode.compiled.spans import TOKEN, Spans, blank, first, push
 from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, longest_match
@@ -22,6 +23,8 @@ class AddedTokens(NamedTuple):
     single_word: Flags
     plain: Flags  # matched, so that it hides the tokens inside it, and then left as text
     opens: Flags  # by byte: some token starts with it
+    lowest: int  # of those bytes
+    highest: int
     classes: Ints
 
 
@@ -38,6 +41,8 @@ def build_added(tokens: Mapping[str, Mapping[str, Any]], *, split_special: bool)
         single_word=np.array([entry["single_word"] for entry in entries]),
         plain=np.array([entry["special"] and split_special for entry in entries]),
         opens=opens,
+        lowest=min(spellings)[0],
+        highest=max(spellings)[0],
         classes=char_classes(),
     )
 
@@ -60,7 +65,10 @@ def _find_added(added: AddedTokens, spans: Spans, out: Spans) -> int:
 def _scan(added: AddedTokens, text: Bytes, start: int, end: int, out: Spans, count: int) -> int:
     at = taken = start
     while at < end:
-        index, stop = longest_match(added.trie, text, at, end) if added.opens[text[at]] else (MISSING, at)
+        if not added.opens[text[at]]:
+            at += 1 + lowest_bit(bytes_between(text, at + 1, added.lowest, added.highest))
+            continue
+        index, stop = longest_match(added.trie, text, at, end)
         is_token = index != MISSING and not added.plain[index]
         if is_token and not (added.single_word[index] and _touches_word(added.classes, text, at, stop, start, end)):
             before = run_start(added.classes, text, at, taken, WHITESPACE) if added.lstrip[index] else at

@@ -5,26 +5,25 @@ from functools import partial
 import numpy as np
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens
+from tokenmill.tasks.encode.cache import compiling
 from tokenmill.tasks.encode.compiled.bpe import build_bpe, encode_bpe
-from tokenmill.tasks.encode.compiled.recipe import recipe_of
+from tokenmill.tasks.encode.compiled.recipe import kernels_of, recipe_of
 from tokenmill.tasks.encode.compiled.stages import Stages
 from tokenmill.tasks.encode.compiled.unigram import build_unigram, encode_unigram
 from tokenmill.tasks.encode.compiled.word_cache import Model, WordCache
 from tokenmill.tasks.encode.compiled.wordpiece import build_wordpiece, encode_wordpiece
-from tokenmill.tasks.encode.config import Config, ends_in_bytes
+from tokenmill.tasks.encode.config import Config, dtype_for, ends_in_bytes, vocab_of
 
 
 class CompiledEngine:
     def __init__(self, config: Config, *, split_special: bool = False) -> None:
-        self._stages = Stages(config, recipe_of(config), split_special=split_special)
-        self._cache = WordCache(_model_of(config))
+        with compiling(kernels_of(config)):
+            self._stages = Stages(config, recipe_of(config), split_special=split_special)
+            self._cache = WordCache(_model_of(config), dtype_for(vocab_of(config).values()))
+            self.encode(np.frombuffer(b"a", np.uint8), np.array([0, 1]))  # kernels compile when they are first called
 
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
         return self._cache.encode(self._stages.words(data, offsets), len(offsets) - 1)
-
-    def warm_up(self) -> None:
-        """Kernels compile when they are first called."""
-        self.encode(np.frombuffer(b"a", np.uint8), np.array([0, 1]))
 
 
 def _model_of(config: Config) -> Model:

@@ -1,16 +1,18 @@
-"""How kernels are compiled and cached, and the few machine operations that they share."""
+"""How kernels are compiled and cached.
+
+A kernel allocates nothing, raises nothing, and never indexes from the end with a negative variable.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.core.cgutils import get_or_insert_function
-from numba.extending import intrinsic, register_jitable
-from numpy.typing import NDArray
+from numba.core import compiler, ir, types
+from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.typed_passes import NopythonRewrites
+from numba.extending import register_jitable
 
-from tokenmill.tasks.arrays import Bytes
 from tokenmill.tasks.encode.cache import cache_folder
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,6 +22,41 @@ i64 = cast(Callable[[Any], int], np.int64)
 
 # 2**64 over the golden ratio. Multiplying by it spreads a key into the high bits.
 SPREAD = np.uint64(0x9E3779B97F4A7C15)
+OTHER_SPREAD = np.uint64(0xD6E8FEB86659FD93)
+
+
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _UnsignedIndices(FunctionPass):
+    """Numba tests each signed index for being negative, which is a fifth of a tight loop. So we call them unsigned."""
+
+    _name = "tokenmill_unsigned_indices"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        for node, signature in list(state.calltypes.items()):
+            is_access = isinstance(node, ir.SetItem) or getattr(node, "op", None) == "getitem"
+            if is_access and isinstance(signature.args[0], types.Array):
+                array, index, *value = signature.args
+                parts = index if isinstance(index, types.BaseTuple) else [index]
+                if all(isinstance(part, types.Integer) for part in parts):
+                    index = types.UniTuple(types.uintp, len(parts)) if parts is index else types.uintp
+                    del state.calltypes[node]
+                    state.calltypes[node] = signature.replace(args=(array, index, *value))
+        return True
+
+
+class _Compiler(compiler.CompilerBase):
+    def define_pipelines(self) -> list[Any]:
+        passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        passes.add_pass_after(_UnsignedIndices, NopythonRewrites)
+        passes.finalize()
+        return [passes]
+
+
+# Without its runtime Numba counts no references, which costs two atomic operations an array a call.
+OPTIONS = {"_nrt": False, "error_model": "numpy", "pipeline_class": _Compiler, "no_cfunc_wrapper": True}
 
 
 def kernel(function: F) -> F:
@@ -27,47 +64,16 @@ def kernel(function: F) -> F:
     # Numba reads the folder as it decorates, so the caller's own kernels keep theirs.
     theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder())
     try:
-        # Without its runtime Numba counts no references, which costs two atomic operations an array a call.
-        return cast(F, numba.njit(function, cache=True, nogil=True, _nrt=False))
+        return cast(F, numba.njit(function, cache=True, nogil=True, **OPTIONS))
     finally:
         numba.config.CACHE_DIR = theirs
 
 
 def inline(function: F) -> F:
-    """Compile a function into the kernels that call it."""
-    return cast(F, numba.njit(function, forceinline=True, _nrt=False))
+    """Compile a function into the kernels that call it. Python cannot call it."""
+    return cast(F, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **OPTIONS))
 
 
 def portable(function: F) -> F:
     """Let kernels call a function that stays plain Python for others."""
     return cast(F, register_jitable(_nrt=False)(function))
-
-
-def address_of(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any) -> Any:
-    """For an intrinsic that takes an array and a flat index: a pointer to `kind` at that place."""
-    array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    return builder.bitcast(builder.gep(array.data, [arguments[1]]), kind.as_pointer())
-
-
-def _load_u64(_typing: Any, data: Any, at: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(address_of(context, builder, signature, arguments, ir.IntType(64)), align=1)
-
-    return numba.uint64(data, numba.int64), generate
-
-
-def _prefetch(_typing: Any, data: Any, at: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address, int32 = address_of(context, builder, signature, arguments, ir.IntType(8)), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, int32, int32, int32])
-        for_reading, into_every_cache, as_data = int32(0), int32(3), int32(1)
-        function = get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, for_reading, into_every_cache, as_data])
-
-    return numba.void(data, numba.int64), generate
-
-
-# Eight bytes from any position of a byte array, little-endian.
-load_u64: Callable[[Bytes, int], np.uint64] = intrinsic(_load_u64)
-# Start to fetch an item, by its flat index, that a later step will need. It never faults.
-prefetch: Callable[[NDArray[Any], int], None] = intrinsic(_prefetch)

@@ -1,12 +1,11 @@
-"""A hash table from two integers to one. It holds a BPE's merges, and the edges of a trie."""
+"""A hash table from two integers to one. It holds the edges of a trie."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tasks.arrays import Ints
-from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, inline, kernel
+from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, inline
 
 MISSING = -1
 
@@ -24,7 +23,8 @@ def empty_pair_map(most: int) -> PairMap:
 @inline
 def _slot_of(pairs: PairMap, key: int) -> int:
     slot = i64((np.uint64(key) * SPREAD) >> pairs.shift)
-    while pairs.slots[slot, 0] != key and pairs.slots[slot, 0] != MISSING:
+    # One test for both ways to stop, since no processor can guess which of them it will be.
+    while min(pairs.slots[slot, 0] ^ key, pairs.slots[slot, 0] + 1) > 0:
         slot = (slot + 1) & (len(pairs.slots) - 1)
     return slot
 
@@ -39,9 +39,3 @@ def put_pair(pairs: PairMap, left: int, right: int, value: int) -> None:
     key = i64(left) << 32 | i64(right)
     slot = _slot_of(pairs, key)
     pairs.slots[slot, 0], pairs.slots[slot, 1] = key, value
-
-
-@kernel
-def put_pairs(pairs: PairMap, lefts: Ints, rights: Ints, values: Ints) -> None:
-    for i in range(len(values)):
-        put_pair(pairs, lefts[i], rights[i], values[i])

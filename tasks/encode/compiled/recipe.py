@@ -5,7 +5,15 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from tokenmill.tasks.encode.config import BYTE_ALPHABET, Config, ends_in_bytes, pattern_name, steps_of
+from tokenmill.tasks.encode.config import (
+    BYTE_ALPHABET,
+    Config,
+    dtype_for,
+    ends_in_bytes,
+    pattern_name,
+    steps_of,
+    vocab_of,
+)
 
 # These map each character by itself, but for short clusters of them.
 CHARWISE_NORMALIZERS = {
@@ -14,6 +22,7 @@ CHARWISE_NORMALIZERS = {
 }
 SCANNERS = {"BertPreTokenizer": "bert", "Whitespace": "whitespace", "WhitespaceSplit": "whitespace_split"}
 METASPACE = "▁"
+BPE_BITS = 21  # of an id or a rank, so that a merge fits one integer
 
 
 class NotCovered(Exception):
@@ -58,6 +67,8 @@ def recipe_of(config: Config) -> Recipe:
             for option in ("continuing_subword_prefix", "end_of_word_suffix"):
                 if model[option]:
                     raise NotCovered(f"BPE with {option}")
+            if max(len(model["merges"]), *model["vocab"].values()) >= 2**BPE_BITS - 1:
+                raise NotCovered("BPE with over two million tokens")
             has_every_byte = is_byte_level and model["vocab"].keys() >= set(BYTE_ALPHABET)
             if is_byte_level and model["byte_fallback"] and not has_every_byte:
                 raise NotCovered("byte-level BPE with byte_fallback")
@@ -75,6 +86,16 @@ def recipe_of(config: Config) -> Recipe:
     if model["type"] == "BPE" and not is_byte_level and not any(s.stage.startswith("split") for s in recipe.splitting):
         return recipe._replace(splitting=(*recipe.splitting, *_harmless_splitting(model)))
     return recipe
+
+
+def kernels_of(config: Config) -> object:
+    """What decides which kernels and tables a tokenizer needs."""
+    return (
+        config["model"]["type"],
+        dtype_for(vocab_of(config).values()),
+        recipe_of(config),
+        bool(config["added_tokens"]),
+    )
 
 
 def _is_charwise(step: Config) -> bool:

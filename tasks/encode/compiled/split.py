@@ -3,7 +3,9 @@
 import numpy as np
 
 from tokenmill.tasks.arrays import Bytes, Ints
+from tokenmill.tasks.encode.compiled.borders import gpt2_starts, llama3_starts
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.machine import bit_count, highest_bit, lowest_bit
 from tokenmill.tasks.encode.compiled.patterns import gpt2_word_end, llama3_word_end, o200k_word_end
 from tokenmill.tasks.encode.compiled.spans import Spans, blank, first, push
 from tokenmill.tasks.encode.compiled.unicode import NUMERIC, PUNCTUATION, WHITESPACE, WORD, char_classes
@@ -49,6 +51,14 @@ def _split_by_pattern(classes: Ints, pattern: int, spans: Spans, out: Spans) -> 
         if at < 0:
             count = push(out, count, at, end)
         while 0 <= at < end:
+            starts = 0
+            if pattern != O200K:
+                starts = (
+                    gpt2_starts(classes, text, at, end) if pattern == GPT2 else llama3_starts(classes, text, at, end)
+                )
+            if starts:
+                count, at = _push_all(out, count, at, starts)
+                continue
             if pattern == GPT2:
                 stop = gpt2_word_end(classes, text, at, end)
             elif pattern == O200K:
@@ -57,6 +67,17 @@ def _split_by_pattern(classes: Ints, pattern: int, spans: Spans, out: Spans) -> 
                 stop = llama3_word_end(classes, text, at, end, 1 if pattern == QWEN else 3)
             count, at = push(out, count, at, stop), stop
     return count
+
+
+@inline
+def _push_all(out: Spans, count: int, at: int, starts: int) -> tuple[int, int]:
+    """Eight at a time, needed or not, so that the number of rounds is easy to guess."""
+    total, last, start = count + bit_count(starts), at + highest_bit(starts), at
+    while count < total:
+        for _ in range(8):
+            stop = at + lowest_bit(starts)
+            count, start, starts = push(out, count, start, stop), stop, starts & starts - 1
+    return total, last
 
 
 @kernel

@@ -6,16 +6,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.tasks.arrays import Bytes, Ints
-from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, inline, kernel, load_u64, portable, prefetch
+from tokenmill.tasks.encode.compiled.kernel import OTHER_SPREAD, SPREAD, i64, inline, kernel, portable
+from tokenmill.tasks.encode.compiled.machine import COPIED_BYTES, copy_vector, load_u64, prefetch
 from tokenmill.tasks.encode.compiled.spans import SLACK, Spans
 
-# A slot is two machine words: a word's first 8 bytes; then its next 4, its length up to 255, and its number + 1.
-# Most words are therefore compared without leaving the slot's cache line.
+# A slot is two machine words: a word's first 8 bytes; then, from the low end, its next 4, its length up to 13, and
+# its number + 1. Most words are therefore compared without leaving the slot's cache line.
 INLINE_BYTES = 12
-NUMBER_BITS = np.uint64(24)
-NUMBER_MASK = np.uint64(2**24 - 1)
-FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
-STRETCH = 64  # words
+LONG = INLINE_BYTES + 1
+NUMBER_SHIFT, KEY_MASK = np.uint64(40), np.uint64(2**40 - 1)
+# By length: which bits of the two halves belong to the word.
+FIRST_BYTES = np.array([2 ** (8 * min(count, 8)) - 1 for count in range(LONG + 1)], np.uint64)
+NEXT_BYTES = np.array([2 ** (8 * min(max(count - 8, 0), 4)) - 1 for count in range(LONG + 1)], np.uint64)
+STRETCH = 256  # words
 
 
 class WordTable(NamedTuple):
@@ -23,6 +26,14 @@ class WordTable(NamedTuple):
     shift: np.uint64
     text: Bytes  # word n is text[offsets[n] : offsets[n + 1]]
     offsets: Ints
+
+
+class Keys(NamedTuple):
+    """Of a stretch of words."""
+
+    heads: NDArray[np.uint64]
+    tails: NDArray[np.uint64]
+    left: Ints  # the words that the first slot has not settled
 
 
 def empty_word_table(most_words: int, most_bytes: int) -> WordTable:
@@ -36,21 +47,37 @@ def has_room(table: WordTable, known: int, words: int, size: int) -> bool:
     return known + words < len(table.offsets) and int(table.offsets[known]) + size + SLACK <= len(table.text)
 
 
-@kernel
 def number_words(table: WordTable, known: int, words: Spans, numbers: Ints) -> int:
     """Fill `numbers`, and return how many words the table now knows. The caller has checked that they fit.
 
     A span that is no word keeps its mark as its number.
     """
-    # A slot is rarely in the processor's cache, so all of a stretch are asked for before any is read.
-    for stretch in range(0, len(words.starts), STRETCH):
-        stop = min(stretch + STRETCH, len(words.starts))
-        for word in range(stretch, stop):
+    keys = Keys(np.empty(STRETCH, np.uint64), np.empty(STRETCH, np.uint64), np.empty(STRETCH, np.int32))
+    return _number_words(table, known, words, numbers, keys)
+
+
+@kernel
+def _number_words(table: WordTable, known: int, words: Spans, numbers: Ints, keys: Keys) -> int:
+    """Most words are short, and in the first slot that they try. A stretch of those is done with no branch."""
+    for first in range(0, len(words.starts), STRETCH):
+        count, left = min(STRETCH, len(words.starts) - first), 0
+        for at in range(count):
+            start = i64(words.starts[first + at])
+            head, tail = _key(words.text, max(start, 0), words.ends[first + at] - start if start >= 0 else LONG)
+            keys.heads[at], keys.tails[at], numbers[first + at] = head, tail, _hash(head, tail) >> table.shift
+            prefetch(table.slots, 2 * i64(numbers[first + at]))
+        for at in range(count):
+            slot, tail = numbers[first + at], keys.tails[at]
+            rest = table.slots[slot, 1]
+            numbers[first + at], keys.left[left] = i64(rest >> NUMBER_SHIFT) - 1, first + at
+            differs = (table.slots[slot, 0] ^ keys.heads[at]) | (rest & KEY_MASK ^ tail)
+            left += (differs != 0) | (i64(tail) >= LONG << 32)
+        for word in keys.left[:left]:
             start = numbers[word] = words.starts[word]
             if start >= 0:
-                numbers[word] = hash_word(words.text, start, words.ends[word] - start) >> table.shift
+                numbers[word] = _home(table, words.text, start, words.ends[word] - start)
                 prefetch(table.slots, 2 * numbers[word])
-        for word in range(stretch, stop):
+        for word in keys.left[:left]:
             start = i64(words.starts[word])
             if start >= 0:
                 numbers[word] = _find(table, known, i64(numbers[word]), words.text, start, words.ends[word] - start)
@@ -61,7 +88,7 @@ def number_words(table: WordTable, known: int, words: Spans, numbers: Ints) -> i
 @inline
 def number_word(table: WordTable, known: int, text: Bytes, start: int, length: int) -> int:
     """A new word is added, and gets the number `known`."""
-    return _find(table, known, i64(hash_word(text, start, length) >> table.shift), text, start, length)
+    return _find(table, known, _home(table, text, start, length), text, start, length)
 
 
 @inline
@@ -69,36 +96,35 @@ def _find(table: WordTable, known: int, slot: int, text: Bytes, start: int, leng
     head, tail = _key(text, start, length)
     while table.slots[slot, 1]:
         rest = table.slots[slot, 1]
-        number = i64(rest & NUMBER_MASK) - 1
-        alike = table.slots[slot, 0] == head and rest >> NUMBER_BITS == tail
+        number = i64(rest >> NUMBER_SHIFT) - 1
+        alike = table.slots[slot, 0] == head and rest & KEY_MASK == tail
         if alike and (length <= INLINE_BYTES or _equal(table, number, text, start, length)):
             return number
         slot = (slot + 1) & (len(table.slots) - 1)
-    table.slots[slot, 0], table.slots[slot, 1] = head, tail << NUMBER_BITS | np.uint64(known + 1)
+    table.slots[slot, 0], table.slots[slot, 1] = head, tail | np.uint64(known + 1) << NUMBER_SHIFT
     _append(table, known, text, start, length)
     return known
 
 
 @inline
 def _key(text: Bytes, start: int, length: int) -> tuple[np.uint64, np.uint64]:
-    head = load_u64(text, start) & FIRST_BYTES[min(length, 8)]
-    tail = load_u64(text, start + 8) & FIRST_BYTES[min(max(length - 8, 0), 4)]
-    return head, tail << np.uint64(8) | np.uint64(min(length, 255))
+    length = min(length, LONG)
+    tail = load_u64(text, start + 8) & NEXT_BYTES[length] | np.uint64(length << 32)
+    return load_u64(text, start) & FIRST_BYTES[length], tail
 
 
 @inline
-def hash_word(text: Bytes, start: int, length: int) -> np.uint64:
+def _hash(head: np.uint64, tail: np.uint64) -> np.uint64:
+    return (head ^ tail * OTHER_SPREAD) * SPREAD
+
+
+@inline
+def _home(table: WordTable, text: Bytes, start: int, length: int) -> int:
     head, tail = _key(text, start, length)
-    mixed = _mix(head, tail)
+    mixed = _hash(head, tail)
     for at in range(INLINE_BYTES, length, 8):
-        mixed = _mix(mixed, load_u64(text, start + min(at, length - 8)))
-    return mixed
-
-
-@inline
-def _mix(state: np.uint64, more: np.uint64) -> np.uint64:
-    state = state * SPREAD
-    return (state ^ state >> np.uint64(32) ^ more) * SPREAD
+        mixed = _hash(mixed ^ mixed >> np.uint64(32), load_u64(text, start + min(at, length - 8)))
+    return i64(mixed >> table.shift)
 
 
 @inline
@@ -116,6 +142,6 @@ def _equal(table: WordTable, number: int, text: Bytes, start: int, length: int) 
 @inline
 def _append(table: WordTable, number: int, text: Bytes, start: int, length: int) -> None:
     stored = table.offsets[number]
-    for at in range(length):
-        table.text[stored + at] = text[start + at]
+    for at in range(0, length, COPIED_BYTES):
+        copy_vector(text, start + at, table.text, stored + at)
     table.offsets[number + 1] = stored + length

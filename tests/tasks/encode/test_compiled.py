@@ -11,9 +11,12 @@ from support import BERT, CASED_BERT, GPT2, MINILM, PROSE, ROBERTA, SMOL, T5, XL
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from tokenmill import TokenmillError
+from tokenmill.tasks.arrays import string_buffers
 from tokenmill.tasks.encode.compiled import engine, word_cache
 from tokenmill.tasks.encode.compiled.recipe import NotCovered, recipe_of
+from tokenmill.tasks.encode.compiled.stages import Stages
 from tokenmill.tasks.encode.compiled.unicode import every_char
+from tokenmill.tasks.encode.config import token_of
 from tokenmill.tasks.encode.encoder import Encoder
 
 COVERED = [GPT2, ROBERTA, SMOL, BERT, CASED_BERT, MINILM, T5, XLMR, *TRAINED]
@@ -76,10 +79,30 @@ def test_a_bpe_that_normalizes_and_lacks_some_bytes():
     assert_same_ids(reference, [*tricky_texts(2, 2000), "\ufdfa" * 500])
 
 
+@pytest.mark.parametrize("name", [GPT2, "llama3", "qwen"])
+def test_ordinary_text_across_the_borders_of_vectors(name):
+    rng, parts = random.Random(0), [*"ab é中１.,(—" + " " * 6, "  ", "\t", "word", "слово", "😀"]
+    texts = ["".join(rng.choices(parts + [*"\n'1\xa0"] * (n % 2), k=rng.randint(0, 150))) for n in range(3000)]
+    assert_same_ids(family(name), texts)
+    assert_same_words(family(name), texts)
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen", "o200k", "digits"])
+def test_words_are_the_references_even_where_no_merge_would_show_it(name):
+    assert_same_words(family(name), tricky_texts(name, 4000))
+
+
+def assert_same_words(reference, texts):
+    config = orjson.loads(reference.to_str()) | {"added_tokens": [], "normalizer": None}
+    text, starts, ends = Stages(config, recipe_of(config)).words(*string_buffers(pa.array(texts)))
+    ours = [token_of(text[start:end].tobytes()) for start, end in zip(starts, ends, strict=True) if start >= 0]
+    assert ours == [word for text in texts for word, _ in reference.pre_tokenizer.pre_tokenize_str(text)]
+
+
 def test_long_words_merge_as_short_ones_do():
     rng = random.Random(0)
     alphabets = ["ab", "ACGT", "etaoinshr", "=-", "中文日本", " ", "\n "]
-    texts = ["".join(rng.choices(letters, k=size)) for letters in alphabets for size in (47, 48, 49, 300, 20_000)]
+    texts = ["".join(rng.choices(letters, k=size)) for letters in alphabets for size in (60, 61, 62, 63, 300, 20_000)]
     assert_same_ids(backend(GPT2), texts)
     assert_same_ids(backend(BERT), [*texts, "a" * 100, "a" * 101, "я" * 100, "я" * 101])
 
@@ -91,7 +114,7 @@ def test_words_that_differ_only_late_are_told_apart():
 
 @pytest.mark.parametrize("name", [GPT2, BERT])
 def test_a_full_cache_starts_over(name, monkeypatch):
-    monkeypatch.setattr(engine, "WordCache", lambda model: word_cache.WordCache(model, 64, 400))
+    monkeypatch.setattr(engine, "WordCache", lambda *args: word_cache.WordCache(*args, 64, 400))
     reference = family(name)
     encoder = Encoder(reference.to_str().encode(), "compiled")
     for text in tricky_texts(3, 500):

@@ -10,7 +10,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, trainers
 from tokenizers import normalizers as n
 from tokenizers import pre_tokenizers as p
 
-from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES, SPLIT_PATTERNS, Cutter
+from tokenmill.tasks.encode.config import SPLIT_PATTERNS
+from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES, Cutter
 from tokenmill.tasks.encode.encoder import Encoder
 from tokenmill.tasks.room import OutOfRoom, Room
 
@@ -51,7 +52,7 @@ def assert_pieces_change_nothing(name, texts, sizes, engine="reference"):
     whole = [encoding.ids for encoding in reference.encode_batch_fast(texts, add_special_tokens=False)]
     encoder = Encoder(reference.to_str().encode(), engine)
     for size in sizes:
-        encoder._cutter.piece_bytes = size
+        encoder._cutter.piece_bytes = encoder._group_bytes = size
         for text, ids, wanted in zip(texts, id_lists(encoder.encode(pa.array(texts)).tokens), whole, strict=True):
             assert ids == wanted, (size, ascii(text[:500]))
 

@@ -1,0 +1,135 @@
+"""Merge a word's symbols, again and again the pair of lowest rank, and of those the leftmost.
+
+Each merge of a word has to wait for the lookups of the one before. So short words are merged many at a time, one
+merge each in turn, and the processor overlaps their waits.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.encode.compiled.heap import heap_pop, heap_push
+from tokenmill.tasks.encode.compiled.kernel import i64, inline
+from tokenmill.tasks.encode.compiled.machine import highest_bit, least_of_64, lowest_bit
+from tokenmill.tasks.encode.compiled.ranks import NO_RANK, NO_SYMBOL, Ranks, rank_of
+
+ROWS, WIDTH = 128, 64
+SHORT_WORD = WIDTH - 3  # symbols: a row has NO_SYMBOL on both sides of them, and a bit of an int64 for each
+NO_TURN = NO_RANK * WIDTH
+
+
+class Rows(NamedTuple):
+    """Short words, a row each. Symbols stay where they are."""
+
+    symbols: Ints
+    turns: Ints  # rank * WIDTH + position, of the pair that starts there. At least NO_TURN between uses.
+    alive: Ints  # by row: a bit for each symbol that is left
+    busy: Ints
+
+
+class Chain(NamedTuple):
+    """A long word, as a linked list."""
+
+    ranks: Ints
+    before: Ints
+    after: Ints
+    heap: Ints  # rank << 32 | position
+
+
+def empty_rows() -> Rows:
+    return Rows(
+        np.empty(ROWS * WIDTH, np.int32),
+        np.full(ROWS * WIDTH, NO_TURN, np.int32),
+        np.empty(ROWS, np.int64),
+        np.empty(ROWS, np.int64),
+    )
+
+
+def empty_chain(longest: int) -> Chain:
+    ranks, before, after = np.empty((3, longest), np.int32)
+    # The heap starts with a pair a symbol, and each merge takes one and adds at most two.
+    return Chain(ranks, before, after, np.empty(2 * longest, np.int64))
+
+
+@inline
+def start_row(ranks: Ranks, rows: Rows, row: int, count: int) -> None:
+    """Its symbols have been written from its second cell on."""
+    base = row * WIDTH
+    rows.symbols[base] = rows.symbols[base + count + 1] = NO_SYMBOL
+    rows.alive[row], rows.busy[row] = (4 << count) - 1, row
+    for at in range(1, count):
+        _queue(ranks, rows, base, at, at + 1)
+
+
+@inline
+def merge_rows(ranks: Ranks, rows: Rows, busy: int) -> None:
+    while busy:
+        # Two loops, so that a word's end is no branch.
+        still = 0
+        for number in range(busy):
+            row = rows.busy[number] % ROWS
+            turn = least_of_64(rows.turns, row * WIDTH)
+            rows.busy[still] = turn * ROWS + row
+            still += turn < NO_TURN
+        busy = still
+        for number in range(busy):
+            _merge_once(ranks, rows, rows.busy[number] % ROWS, rows.busy[number] // ROWS)
+
+
+@inline
+def _merge_once(ranks: Ranks, rows: Rows, row: int, turn: int) -> None:
+    base, at = row * WIDTH, turn % WIDTH
+    gone = lowest_bit(rows.alive[row] & -2 << at)
+    alive = rows.alive[row] = rows.alive[row] ^ 1 << gone
+    rows.symbols[base + at], rows.turns[base + gone] = ranks.merged[turn // WIDTH], NO_TURN
+    _queue(ranks, rows, base, highest_bit(alive & (1 << at) - 1), at)
+    _queue(ranks, rows, base, at, lowest_bit(alive & -2 << at))
+
+
+@inline
+def _queue(ranks: Ranks, rows: Rows, base: int, left: int, right: int) -> None:
+    rows.turns[base + left] = rank_of(ranks, rows.symbols[base + left], rows.symbols[base + right]) * WIDTH + left
+
+
+@inline
+def copy_row(rows: Rows, row: int, ids: Ints, size: int) -> int:
+    alive = rows.alive[row] & ~1 ^ 1 << highest_bit(rows.alive[row])
+    while alive:
+        ids[size], size, alive = rows.symbols[row * WIDTH + lowest_bit(alive)], size + 1, alive & alive - 1
+    return size
+
+
+@inline
+def merge_chain(ranks: Ranks, symbols: Ints, count: int, chain: Chain) -> int:
+    """The same merges in O(n log n), in place. Returns how many symbols are left."""
+    size = 0
+    for at in range(count):
+        chain.before[at], chain.after[at], chain.ranks[at] = at - 1, at + 1, NO_RANK
+        size = _offer(ranks, symbols, at, count, chain, size)
+    while size:
+        rank, at = chain.heap[0] >> 32, chain.heap[0] & 2**32 - 1
+        size = heap_pop(chain.heap, size)
+        if chain.ranks[at] != rank:
+            continue  # a neighbour has merged since this pair was offered
+        gone = chain.after[at]
+        symbols[at], chain.after[at] = ranks.merged[rank], chain.after[gone]
+        chain.ranks[at] = chain.ranks[gone] = NO_RANK
+        if chain.after[at] < count:
+            chain.before[chain.after[at]] = at
+        size = _offer(ranks, symbols, at, count, chain, size)
+        if chain.before[at] >= 0:
+            size = _offer(ranks, symbols, i64(chain.before[at]), count, chain, size)
+    kept = at = 0
+    while at < count:
+        symbols[kept] = symbols[at]
+        kept, at = kept + 1, i64(chain.after[at])
+    return kept
+
+
+@inline
+def _offer(ranks: Ranks, symbols: Ints, at: int, count: int, chain: Chain, size: int) -> int:
+    if chain.after[at] == count:
+        return size
+    rank = chain.ranks[at] = rank_of(ranks, symbols[at], symbols[chain.after[at]])
+    return size if rank == NO_RANK else heap_push(chain.heap, size, rank << 32 | at)

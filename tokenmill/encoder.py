@@ -1,0 +1,109 @@
+"""The engine by itself, in the caller's process."""
+
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from tokenmill.tasks.arrays import cell_sizes, cut_by_weight
+from tokenmill.tasks.encode import encoder
+from tokenmill.tasks.encode.facts import prepare_tokenizer
+from tokenmill.tasks.encode.load import TOKENIZER_FILE, name_of, save_object
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.read.cells import as_text
+from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.shape.rows import wrapped
+from tokenmill.tasks.units import MiB
+
+SLICE_BYTES = 8 * MiB
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+
+
+class Encoder:
+    """Texts to ids, with the reference's result. It can be pickled, and threads that share one take turns.
+
+    Args:
+        tokenizer: A Hub name, a folder, a `tokenizer.json`, or a tokenizer of transformers or tokenizers.
+        special_tokens: Whether `encode` puts the tokenizer's special tokens around each text, unless it is told.
+        split_special_tokens: Encode text that spells a special token as plain text.
+        engine: "compiled" refuses a tokenizer that "auto" would leave to the reference.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        special_tokens: bool = True,
+        split_special_tokens: bool = False,
+        engine: Literal["auto", "compiled", "reference"] = "auto",
+    ) -> None:
+        settings = Settings.parse({"split_special_tokens": split_special_tokens, "engine": engine})
+        with tempfile.TemporaryDirectory(prefix="tokenmill-") as path:
+            if (name := name_of(tokenizer)) is None:
+                save_object(tokenizer, Path(path))
+            facts = prepare_tokenizer(name, Path(path), settings)
+            self.__setstate__((Path(path, TOKENIZER_FILE).read_bytes(), facts, special_tokens))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._saved, self._facts, self._special_tokens
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._saved, self._facts, self._special_tokens = state
+        self._encoder = encoder.Encoder(self._saved, self._facts.engine, split_special=self._facts.split_special)
+        self._lock = threading.Lock()
+
+    @property
+    def engine(self) -> str:
+        """Which one it runs on: "compiled" or "reference"."""
+        return str(self._facts.engine)
+
+    def encode(
+        self, texts: pa.Array | pa.ChunkedArray | Iterable[str | None], *, special_tokens: bool | None = None
+    ) -> pa.ListArray:
+        """A list of ids for each text, as `uint16`, or `uint32` if the vocabulary needs it. Null is the empty text."""
+        facts, wraps = self._facts, self._special_tokens if special_tokens is None else special_tokens
+        template = tuple(slot for slot in facts.template if wraps or slot.sequence is not None)
+        parts, done = [], 0
+        for part in _slices(texts):
+            with self._lock:
+                tokens, refused = self._encoder.encode(part, facts.dtype)
+            if refused:
+                raise InputError(f"Text {done + refused[0]}: {encoder.UNCUTTABLE}.")
+            parts.append(wrapped(tokens, template))
+            done += len(part)
+        if sum(len(part.values) for part in parts) >= 2**31:
+            raise InputError("The texts give more ids than an Arrow list array holds. Encode fewer at a time.")
+        return (
+            pa.concat_arrays(parts)
+            if len(parts) > 1
+            else parts[0]
+            if parts
+            else pa.array([], pa.list_(pa.type_for_alias(facts.dtype)))
+        )
+
+
+def _slices(texts: Any) -> Iterator[pa.StringArray]:
+    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+        raise InputError(
+            f"encode takes several texts, and got a {type(texts).__name__}. Pass a list or an Arrow array."
+        )
+    if not isinstance(texts, pa.Array | pa.ChunkedArray):
+        texts = _as_arrow(list(texts))
+    if getattr(texts.type, "value_type", texts.type) not in TEXT_TYPES or pa.types.is_nested(texts.type):
+        raise InputError(f"encode takes strings, and got an array of {texts.type}. Cast it first.")
+    for chunk in texts.chunks if isinstance(texts, pa.ChunkedArray) else [texts]:
+        for start, end in cut_by_weight(cell_sizes(chunk), SLICE_BYTES):
+            yield chunk[start:end].cast(pa.string()).fill_null("")
+
+
+def _as_arrow(texts: list[Any]) -> pa.Array | pa.ChunkedArray:
+    try:
+        return pa.array(texts, pa.string(), from_pandas=True)
+    except (pa.ArrowException, UnicodeError):
+        faults: dict[int, str] = {}
+        as_text("text", texts, faults)
+        number = min(faults, default=next((n for n, text in enumerate(texts) if not isinstance(text, str | None)), 0))
+        raise InputError(f"Text {number} is no string of valid Unicode: {texts[number]!r:.60}. Mend it.") from None
