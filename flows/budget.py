@@ -13,7 +13,7 @@ KILL_SHARE = 0.95  # of its limit, at which the nanny restarts a worker
 
 DRIVER_BYTES = 240 * MB  # this process with Arrow and a batch (150), and the scheduler's with the dashboard (90)
 BARE_WORKER_BYTES = 165 * MB  # Python, Dask, Arrow, and the pandas that Arrow imports
-COMPILED_BYTES = 165 * MB  # Numba (105), the word cache (47) and the tables
+COMPILED_BYTES = 175 * MB  # Numba (105), the word cache (54) and the tables
 FILE_BYTES = 2000  # for each input file, in the driver's listing, receipts and manifest and the scheduler's logs
 LOADING_BYTES = 800 * MB  # for the process that loads a tokenizer, whose size is not known until it has
 REMOTE_BYTES = 70 * MB  # s3fs and its buffers, in each process that opens a URL
