@@ -3,7 +3,6 @@
 It checks everyone's ids, and writes the table and the chart of docs/benchmarks.md.
 """
 
-import re
 import subprocess
 import sys
 from itertools import islice
@@ -17,6 +16,7 @@ from harness import DATA, Verdicts, corpus, peer_python
 from tokenizer_files import reference_hashes, tokenizer_file
 
 DOCS = Path(__file__).parents[1] / "docs"
+START, END = "<!-- encoders -->\n", "<!-- end -->"
 OURS, REFERENCE, REWRITE = "tokenmill", "tokenizers 0.23", "tokenizers 1.0.0"
 PEERS = {
     REWRITE: "tokenizers_1",
@@ -56,7 +56,10 @@ def run(encoder: str, family: str, name: str) -> Result | None:
         path,
         DATA / "result.npz",
     ]
-    if subprocess.run(words, capture_output=encoder in PEERS, check=encoder not in PEERS).returncode:
+    if (
+        done := subprocess.run(words, capture_output=encoder in PEERS, text=True, check=encoder not in PEERS)
+    ).returncode:
+        print(f"       {encoder} on {family}: {done.stderr.strip().rpartition(chr(10))[2][:200]}", flush=True)
         return None
     with np.load(DATA / "result.npz") as result:
         return Result(float(result["rate"]), int(np.count_nonzero(result["hashes"] != wanted)))
@@ -91,9 +94,8 @@ def main() -> None:
         [who, *(cell([found[family, name].get(who) for name in CORPORA]) for family in families)] for who in encoders
     ]
     table, page = "".join(f"| {' | '.join(row)} |\n" for row in rows), DOCS / "benchmarks.md"
-    page.write_text(
-        re.sub(r"(?s)(<!-- encoders -->\n).*?(<!-- end -->)", lambda at: at[1] + table + at[2], page.read_text())
-    )
+    before, rest = page.read_text().split(START)
+    page.write_text(before + START + table + rest[rest.index(END) :])
     panels = {
         f"{family}, {name}": {who: (r.rate, not r.wrong) for who, r in found[family, name].items()}
         for family, name in found

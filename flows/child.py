@@ -67,7 +67,7 @@ class Child:
         while True:
             try:
                 kind, value = pickle.load(self._replies)
-            except EOFError:
+            except (EOFError, pickle.UnpicklingError):
                 raise self._failure() from None
             if kind == "error":
                 raise value
@@ -136,11 +136,11 @@ def serve() -> None:
     scratch = Path(sys.argv[1])
     for module in sys.argv[2:]:
         import_module(module)
-    with os.fdopen(os.dup(0), "rb") as requests:
-        if not requests.peek(1):
-            _leave(scratch)
-        function = pickle.load(requests)
-    threading.Thread(target=_leave, args=(scratch,)).start()
+    requests = os.fdopen(os.dup(0), "rb")
+    if not requests.peek(1):
+        _leave(requests, scratch)
+    function = pickle.load(requests)
+    threading.Thread(target=_leave, args=(requests, scratch)).start()
     try:
         try:
             tell(function(), "result")
@@ -152,8 +152,8 @@ def serve() -> None:
     threading.Event().wait()
 
 
-def _leave(scratch: Path) -> None:
-    orphaned = not os.read(0, 1)
+def _leave(requests: IO[bytes], scratch: Path) -> None:
+    orphaned = not requests.read(1)
     signal.alarm(LEAVING_SECONDS)
     on_leaving.close()
     # multiprocessing's tracker is spared for last, as it frees the semaphores that the others held.

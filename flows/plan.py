@@ -12,7 +12,7 @@ from tokenmill.flows.cluster import Cluster
 from tokenmill.flows.source import Source, open_source
 from tokenmill.tasks.encode.facts import TokenizerFacts, prepare_tokenizer
 from tokenmill.tasks.encode.load import name_of, save_object
-from tokenmill.tasks.files import is_local
+from tokenmill.tasks.files import is_local, redacted
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.shape.layout import Layout, layout_of, outputs_of
 from tokenmill.tasks.store.ledger import Ledger
@@ -47,11 +47,12 @@ def plan_of(call: Call) -> Plan:
         "loads the tokenizer", cluster.scratch, partial(prepare_tokenizer, name, cluster.scratch, settings)
     )
     layout = layout_of(settings.shape, source.request, facts)
-    identity = {"name": name or getattr(tokenizer, "name_or_path", "") or "an object", "sha256": facts.digest}
+    identity = {"name": redacted(name or getattr(tokenizer, "name_or_path", "") or "an object"), "sha256": facts.digest}
     recorded = {"tokenizer": identity, **settings.recorded()}
     # A tokenizer that a job trains changes with its corpus, which is no change of settings.
     is_retrained = (
-        call.arguments.get("is_trained_by_job") and ledger.saved_settings.get("tokenizer", {}).get("name") == name
+        call.arguments.get("is_trained_by_job")
+        and ledger.saved_settings.get("tokenizer", {}).get("name") == identity["name"]
     )
     ledger.check_settings(settings.recorded() if is_retrained else recorded)
     if not settings.run.prune:

@@ -11,6 +11,7 @@ from tokenmill.flows.machine import Meter
 class Progress:
     meter: Meter
     say: Callable[[str], None]
+    on_stage: Callable[[], None] = lambda: None
     stage: str = "Starting"
     total_bytes: int | None = None
     unit: str | None = None  # what the stage counts, if not bytes
@@ -22,6 +23,7 @@ class Progress:
     def begin(self, stage: str, total_bytes: int | None, unit: str | None = None) -> None:
         self.stage, self.total_bytes, self.unit, self.reused_bytes = stage, total_bytes, unit, 0
         self.first_report, self._done, self._finished = None, {}, (0, 0)
+        self.on_stage()
 
     def start(self, partition: int) -> None:
         self._done[partition] = (0, 0)

@@ -11,7 +11,7 @@ from tokenmill.flows.source import Source, open_source
 from tokenmill.tasks.encode.facts import choose_engine
 from tokenmill.tasks.encode.load import name_of, save_object
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.files import is_local
+from tokenmill.tasks.files import is_local, redacted
 from tokenmill.tasks.settings import CountSettings, Settings, VocabSettings
 from tokenmill.tasks.store.ledger import Ledger
 from tokenmill.tasks.store.receipts import digest_of
@@ -98,9 +98,9 @@ def _blueprint_of(call: Call) -> tuple[str, Blueprint]:
     chosen = own if own is not None else like if like is not None else PRESETS[preset := preset or "gpt2"]()
     name, scratch = name_of(chosen), call.cluster.scratch
     options = {} if trainer is None else trainer_options(trainer)
-    make = partial(make_blueprint, name, scratch, options, call.settings[VocabSettings], own is not None)
+    make = partial(make_blueprint, name, scratch, options, call.settings, own is not None)
     if name is None:
         save_object(chosen, scratch)
         return preset or "an object", make()
     call.cluster.make_room(LOADING_BYTES)
-    return name, in_child("loads the tokenizer", scratch, make)
+    return redacted(name), in_child("loads the tokenizer", scratch, make)

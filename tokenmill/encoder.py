@@ -2,7 +2,7 @@
 
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -60,50 +60,64 @@ class Encoder:
         """Which one it runs on: "compiled" or "reference"."""
         return str(self._facts.engine)
 
+    @property
+    def engine_reason(self) -> str | None:
+        """Why that is the reference, if it was not asked for."""
+        reason: str | None = self._facts.engine_reason
+        return reason
+
     def encode(
         self, texts: pa.Array | pa.ChunkedArray | Iterable[str | None], *, special_tokens: bool | None = None
     ) -> pa.ListArray:
         """A list of ids for each text, as `uint16`, or `uint32` if the vocabulary needs it. Null is the empty text."""
         facts, wraps = self._facts, self._special_tokens if special_tokens is None else special_tokens
         template = tuple(slot for slot in facts.template if wraps or slot.sequence is not None)
-        parts, done = [], 0
-        for part in _slices(texts):
+        parts, done, ids = [], 0, 0
+        for part in _slices(_as_arrow(texts)):
+            _check_unicode(part, done)
             with self._lock:
                 tokens, refused = self._encoder.encode(part, facts.dtype)
             if refused:
                 raise InputError(f"Text {done + refused[0]}: {encoder.UNCUTTABLE}.")
+            done, ids = done + len(part), ids + len(tokens.ids) + len(part) * (len(template) - 1)
+            if ids >= 2**31:
+                raise InputError("The texts give more ids than an Arrow list array holds. Encode fewer at a time.")
             parts.append(wrapped(tokens, template))
-            done += len(part)
-        if sum(len(part.values) for part in parts) >= 2**31:
-            raise InputError("The texts give more ids than an Arrow list array holds. Encode fewer at a time.")
-        return (
-            pa.concat_arrays(parts)
-            if len(parts) > 1
-            else parts[0]
-            if parts
-            else pa.array([], pa.list_(pa.type_for_alias(facts.dtype)))
-        )
+        if not parts:
+            return pa.array([], pa.list_(pa.type_for_alias(facts.dtype)))
+        return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
 
 
-def _slices(texts: Any) -> Iterator[pa.StringArray]:
-    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+def _as_arrow(texts: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(texts, pa.Array | pa.ChunkedArray):
+        return texts
+    if isinstance(texts, str | bytes | Mapping) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
         raise InputError(
-            f"encode takes several texts, and got a {type(texts).__name__}. Pass a list or an Arrow array."
+            f"encode takes one column of texts, and got a {type(texts).__name__}. Pass a list or an array."
         )
-    if not isinstance(texts, pa.Array | pa.ChunkedArray):
-        texts = _as_arrow(list(texts))
-    if getattr(texts.type, "value_type", texts.type) not in TEXT_TYPES or pa.types.is_nested(texts.type):
+    texts = list(texts)
+    try:
+        return pa.array(texts, pa.string(), from_pandas=True)
+    except (pa.ArrowException, UnicodeError):
+        for number, text in enumerate(texts):
+            try:
+                pa.array([text], pa.string(), from_pandas=True)
+            except (pa.ArrowException, UnicodeError):
+                raise InputError(f"Text {number} is no string of valid Unicode: {text!r:.60}. Mend it.") from None
+        raise
+
+
+def _slices(texts: pa.Array | pa.ChunkedArray) -> Iterator[pa.StringArray]:
+    if (texts.type.value_type if pa.types.is_dictionary(texts.type) else texts.type) not in TEXT_TYPES:
         raise InputError(f"encode takes strings, and got an array of {texts.type}. Cast it first.")
     for chunk in texts.chunks if isinstance(texts, pa.ChunkedArray) else [texts]:
         for start, end in cut_by_weight(cell_sizes(chunk), SLICE_BYTES):
             yield chunk[start:end].cast(pa.string()).fill_null("")
 
 
-def _as_arrow(texts: list[Any]) -> pa.Array | pa.ChunkedArray:
-    try:
-        return pa.array(texts, pa.string(), from_pandas=True)
-    except (pa.ArrowException, UnicodeError):
-        faults: dict[int, str] = {}
-        as_text("text", texts, faults)
-        number = min(faults, default=next((n for n, text in enumerate(texts) if not isinstance(text, str | None)), 0))
-        raise InputError(f"Text {number} is no string of valid Unicode: {texts[number]!r:.60}. Mend it.") from None
+def _check_unicode(texts: pa.StringArray, first: int) -> None:
+    """Parquet lets any bytes pass for a string, and the kernels trust what they read."""
+    faults: dict[int, str] = {}
+    as_text("text", texts, faults)
+    if faults:
+        raise InputError(f"Text {first + min(faults)} is not valid UTF-8. Mend it.")

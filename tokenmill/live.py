@@ -68,6 +68,8 @@ def live_progress(progress: Progress, *, quiet: bool) -> Iterator[None]:
                 redirect_stdout=False,
             )
             stack.enter_context(live)
+            stack.callback(setattr, progress, "on_stage", progress.on_stage)
+            progress.on_stage = live.refresh  # so that a short stage shows too
         elif not quiet:
             threading.Thread(target=log_lines, name="tokenmill-progress", daemon=True).start()
             stack.callback(stop.set)

@@ -3,27 +3,30 @@
 import fcntl
 import hashlib
 import os
+import platform
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
 
-KERNEL_FOLDERS = ("encode/compiled", "vocab")
+KERNEL_SOURCES = ("encode/compiled/*.py", "vocab/*.py", "encode/config.py", "arrays.py")
 
 
 @cache
 def cache_folder() -> Path:
-    """A folder for this installation.
+    """A folder for this installation and this kind of processor.
 
     Numba notices an edit only in a kernel's own file, not in those of the kernels it calls, so the
     name covers them all.
     """
-    sources = sorted(path for folder in KERNEL_FOLDERS for path in (Path(__file__).parents[1] / folder).glob("*.py"))
-    stamps = [(str(path), path.stat().st_mtime_ns) for path in sources]
-    name = hashlib.sha256(repr((stamps, sys.version, version("numba"), version("tokenizers"))).encode()).hexdigest()
+    sources = sorted(path for glob in KERNEL_SOURCES for path in Path(__file__).parents[1].glob(glob))
+    stamps = [(str(path), path.stat().st_mtime_ns, path.read_bytes()) for path in sources]
+    versions = (sys.version, version("numba"), version("tokenizers"))
+    name = hashlib.sha256(repr((stamps, versions, _processor())).encode()).hexdigest()
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     folder = Path(os.environ.get("TOKENMILL_CACHE") or home / "tokenmill") / name[:16]
     with suppress(OSError):
@@ -32,6 +35,16 @@ def cache_folder() -> Path:
         folder = _private_folder() / name[:16]
         folder.mkdir(exist_ok=True)
     return folder
+
+
+def _processor() -> list[str | None]:
+    """Without asking LLVM, which the driver never loads."""
+    found = [platform.machine(), os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")]
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        found += (
+            line for line in takewhile(str.strip, lines) if line.startswith(("model", "flags", "Features", "CPU part"))
+        )
+    return found
 
 
 def is_compiled(kernels: object) -> bool:

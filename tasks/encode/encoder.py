@@ -9,7 +9,7 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, cut_by_weight, offsets_of, string_buffers
-from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES, Cutter, Uncuttable
+from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES, PIECE_BYTES, Cutter, Uncuttable
 from tokenmill.tasks.encode.reference import ReferenceEngine, reference_of
 from tokenmill.tasks.errors import TokenmillError
 from tokenmill.tasks.room import UNLIMITED, Room
@@ -44,7 +44,7 @@ class Encoder:
         tokenizer = reference_of(config)
         tokenizer.encode_special_tokens = split_special
         self._name, self._group_bytes, self._unchecked_bytes = engine, GROUP_BYTES[engine], SPOT_CHECK_EVERY_BYTES
-        self._cutter = Cutter(config, tokenizer)
+        self._cutter, self._normalizer = Cutter(config, tokenizer), tokenizer.normalizer
         self._engine: Engine = ReferenceEngine(tokenizer)
         self._reference = self._engine
         if engine == "compiled":
@@ -79,7 +79,7 @@ class Encoder:
     def _encode_in_pieces(self, text: Bytes, room: Room) -> Iterator[Ints]:
         cuts = [(0, 0), *self._cutter.cuts(text.data)]
         ends = [cut for _, cut in cuts[1:]] + [len(text)]
-        longest = max(end - lead for (lead, _), end in zip(cuts, ends, strict=True))
+        longest = max(self._normalized_bytes(text[lead:end]) for (lead, _), end in zip(cuts, ends, strict=True))
         # The text and its ids stay in memory meanwhile.
         needed = longest * ENGINE_FACTOR[self._name] + 5 * len(text)
         room.require(needed, f"a text of {format_bytes(len(text))} with no safe cut for {format_bytes(longest)}")
@@ -88,6 +88,15 @@ class Encoder:
             both = np.concatenate([text[lead:cut], text[lead:end]])
             tokens = self._engine.encode(both, np.array([0, cut - lead, len(both)]))
             yield tokens.ids[2 * tokens.offsets[1] :]
+
+    def _normalized_bytes(self, piece: Bytes) -> int:
+        """About, and at least its own. Only a long piece can outgrow the working memory."""
+        if not self._normalizer or len(piece) <= self._group_bytes:
+            return len(piece)
+        parts = (
+            piece[at : at + PIECE_BYTES].tobytes().decode(errors="ignore") for at in range(0, len(piece), PIECE_BYTES)
+        )
+        return max(len(piece), sum(len(self._normalizer.normalize_str(part).encode()) for part in parts))
 
     def _spot_check(self, sample: Bytes) -> None:
         bounds = np.array([0, len(sample)])

@@ -11,8 +11,9 @@ import orjson
 
 from tokenmill.tasks.encode.cache import is_compiled
 from tokenmill.tasks.encode.compiled.recipe import NotCovered, kernels_of, recipe_of
-from tokenmill.tasks.encode.config import Config, dtype_for, vocab_of
+from tokenmill.tasks.encode.config import Config, dtype_for, steps_of, vocab_of
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named, usual_token
+from tokenmill.tasks.encode.reference import normalizer_of
 from tokenmill.tasks.encode.template import Template, template_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.settings import Settings
@@ -44,7 +45,7 @@ def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> Tok
     This belongs in a process of its own: neither transformers nor the compiler gives its memory back.
     """
     if name is not None:
-        save_named(name, folder)
+        save_named(name, folder, settings.run.storage_option)
     config = orjson.loads((folder / TOKENIZER_FILE).read_bytes())
     extras = orjson.loads((folder / CONFIG_FILE).read_bytes())
     model, shape = config["model"], settings.shape
@@ -54,6 +55,7 @@ def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> Tok
     if not model["vocab"]:
         raise InputError("The tokenizer has no vocabulary. Train it first.")
 
+    _check_spellings(config)
     specials = {token["content"]: token["id"] for token in config["added_tokens"] if token["special"]}
     if config["padding"] and config["padding"]["pad_token"] in vocab:
         extras.setdefault("pad_token", config["padding"]["pad_token"])
@@ -86,6 +88,16 @@ def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> Tok
         engine_reason=reason,
         reference_bytes=len(model["vocab"]) * ENTRY_BYTES.get(model["type"], OTHER_ENTRY_BYTES),
     )
+
+
+def _check_spellings(config: Config) -> None:
+    normalize, seen = normalizer_of(steps_of(config["normalizer"])).normalize_str, dict[str, str]()
+    for token in (token["content"] for token in config["added_tokens"] if token["normalized"]):
+        if (spelling := normalize(token)) and (other := seen.setdefault(spelling, token)) != token:
+            raise InputError(
+                f"The added tokens {other!r} and {token!r} normalize to the same text, so which id it gets is random. "
+                "Remove one of them."
+            )
 
 
 def _role(

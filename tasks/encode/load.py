@@ -1,7 +1,8 @@
 """Save any tokenizer the user names as the two files that the rest of tokenmill reads, and `AutoTokenizer` too."""
 
 import os
-from collections.abc import Container
+import tempfile
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ import orjson
 from tokenizers import Tokenizer
 
 from tokenmill.tasks.errors import InputError, refusing
+from tokenmill.tasks.files import filesystem, is_local, naming, redacted
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+OTHER_FILES = (CONFIG_FILE, "config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 CARRIED_OVER = ("model_input_names", "model_max_length", "chat_template", "split_special_tokens")
 REMEDY = "Give a Hub name, a folder from save_pretrained, or a tokenizer.json."
 # A bare tokenizer.json names no roles.
@@ -61,9 +64,10 @@ def save_object(tokenizer: Any, folder: Path) -> None:
     (folder / CONFIG_FILE).write_bytes(orjson.dumps(roles | extras))
 
 
-def save_named(name: str, folder: Path, flag: str = "--tokenizer") -> None:
+def save_named(name: str, folder: Path, options: Mapping[str, Any], flag: str = "--tokenizer") -> None:
     """Save the tokenizer of a Hub name, a folder or a file. transformers keeps hundreds of MB after this."""
-    path = Path(name).expanduser()
+    url = name.removeprefix("file://")
+    path, name = Path(url).expanduser() if is_local(url) else _fetched(url, options, folder), redacted(name)
     if path.is_file():
         with refusing(f"{flag} {name}: not a tokenizer.json that we can read ({{}}). {REMEDY}"):
             tokenizer = Tokenizer.from_file(str(path))
@@ -74,6 +78,20 @@ def save_named(name: str, folder: Path, flag: str = "--tokenizer") -> None:
     else:
         raise InputError(f"{flag} {name}: there is no such file or folder. {REMEDY}")
     save_object(tokenizer, folder)
+
+
+def _fetched(url: str, options: Mapping[str, Any], folder: Path) -> Path:
+    """A copy of a tokenizer.json, or of those files of a folder that a tokenizer is made from."""
+    copy = Path(tempfile.mkdtemp(dir=folder))
+    with naming(url):
+        system, path = filesystem(url.rstrip("/"), options)
+        if system.isfile(path):
+            (copy / TOKENIZER_FILE).write_bytes(system.cat_file(path))
+            return copy / TOKENIZER_FILE
+        (copy / TOKENIZER_FILE).write_bytes(system.cat_file(f"{path}/{TOKENIZER_FILE}"))
+        for name in (name for name in OTHER_FILES if system.isfile(f"{path}/{name}")):
+            (copy / name).write_bytes(system.cat_file(f"{path}/{name}"))
+    return copy
 
 
 def _auto_tokenizer(name: str, flag: str) -> Any:

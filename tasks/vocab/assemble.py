@@ -95,8 +95,9 @@ def _decoder(config: Config, rules: Rules) -> Config | None:
             else {"type": "BPEDecoder", "suffix": suffix}
         )
     if metaspace := steps.get("Metaspace"):
-        if not parts:
+        if not parts and metaspace.get("split"):
             return metaspace
+        parts = parts or [{"type": "Fuse"}]  # a token may hold several marks
         # ByteLevel may have put a space of its own before each of Metaspace's words.
         space = " " * steps.get("ByteLevel", {}).get("add_prefix_space", False)
         parts += [

@@ -12,7 +12,7 @@ from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, ad
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named
 from tokenmill.tasks.encode.reference import EMPTY_MODEL, normalizer_of
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.settings import VocabSettings
+from tokenmill.tasks.settings import Settings, VocabSettings
 from tokenmill.tasks.store.receipts import digest_of
 
 SPECIAL = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
@@ -57,12 +57,12 @@ def trainer_options(trainer: Any) -> dict[str, Any]:
     return options | {"special_tokens": [token.__getstate__() | {"special": True} for token in trainer.special_tokens]}
 
 
-def make_blueprint(name: str | None, folder: Path, trainer: Config, given: VocabSettings, is_own: bool) -> Blueprint:
+def make_blueprint(name: str | None, folder: Path, trainer: Config, settings: Settings, is_own: bool) -> Blueprint:
     """`folder` holds the tokenizer, unless it has a name. One that `is_own` is trained just as the reference would."""
     if name is not None:
-        save_named(name, folder, flag="--like")
+        save_named(name, folder, settings.run.storage_option, "--like")
     config = orjson.loads((folder / TOKENIZER_FILE).read_bytes())
-    model = config["model"]
+    model, given = config["model"], settings[VocabSettings]
     if model["type"] not in ("BPE", "WordPiece"):
         raise InputError(
             f"The tokenizer's model is {model['type']}, and tokenmill trains only BPE and WordPiece. "

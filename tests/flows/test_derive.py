@@ -63,7 +63,7 @@ def test_shuffle_resumes_to_the_same_bytes_and_keeps_no_spreads(derive, numbered
     assert again["partitions_reused"] == again["partitions"] > 2
     shutil.move(files[1], tmp_path / "gone")
     assert derive("shuffle", numbered.data, partition_size=1000).summary["partitions_reused"] == again["partitions"] - 1
-    assert (shard_bytes(folder), list(folder.glob(".tokenmill/parts/*"))) == (clean, [])
+    assert (shard_bytes(folder), list(folder.glob(".tokenmill/parts/*.arrow"))) == (clean, [])
     with pytest.raises(InputError, match="--seed: was 0, now 1"):
         derive("shuffle", numbered.data, partition_size=1000, seed=1)
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import s3fs
-from support import WORDS, cli, read, shard_bytes
+from support import PROSE, WORDS, cli, read, shard_bytes
 
 import tokenmill
 from tokenmill import InputError
@@ -171,3 +171,31 @@ def test_what_cannot_be_read_is_refused(s3, endpoint, root):
     with pytest.raises(InputError, match="Check the credentials") as refusal:
         read(root, storage_option=options | {"key": KEY, "secret": "not-the-secret"})
     assert "not-the-secret" not in str(refusal.value)
+
+
+def test_a_job_and_both_loaders_give_on_s3_what_they_give_on_a_disk(s3, endpoint, root, client, tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    for number, text in enumerate(PROSE[:8]):
+        (tmp_path / f"in/{number}.txt").write_text(text)
+        s3.pipe_file(f"{root}/in/{number}.txt", text.encode())
+    (job := tmp_path / "job.yaml").write_text(
+        """steps:
+  - train: {input: "${AT}/in", vocab-size: 500, output: "${AT}/tok"}
+  - tokenize: {input: "${AT}/in", append-eos: true, output: "${AT}/ids"}
+  - split: {fraction: {test: 0.2}, output: "${AT}/splits"}
+  - pack: {length: 32, output: "${AT}/packed"}
+  - shuffle: {output: "${AT}/shuffled"}
+  - export: {to: megatron, output: "${AT}/export"}
+"""
+    )
+    options, batches = {"storage_option": {"endpoint_url": endpoint}}, []
+    for place in (tmp_path, root):
+        monkeypatch.setenv("AT", str(place))
+        tokenmill.run(job, client=client, quiet=True, **options)
+        loaded = tokenmill.load(f"{place}/shuffled", shuffle=True, **options)
+        streamed = tokenmill.stream(f"{place}/in", tokenizer=f"{place}/tok", shuffle=True, **options)
+        batches.append([batch["input_ids"].tolist() for loader in (loaded, streamed) for batch in loader])
+    assert batches[0] == batches[1]
+    for name in ("tok", "splits/test", "shuffled"):
+        assert stored(s3, f"{root}/{name}") == shard_bytes(tmp_path / name)
+    assert s3.cat_file(f"{root}/export/data-path.txt").startswith(f"{root}/export/part-".encode())

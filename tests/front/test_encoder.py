@@ -10,6 +10,7 @@ import pytest
 from support import BERT, GPT2, PROSE, T5, backend, hub, tricky_texts, word_tokenizer
 
 from tokenmill import Encoder, InputError
+from tokenmill.tasks.encode.compiled.normalize import Normalizer
 
 
 @pytest.mark.parametrize("name", [GPT2, BERT, T5])
@@ -47,13 +48,37 @@ def test_no_texts_and_wrong_ones():
     encoder = Encoder(word_tokenizer())
     assert encoder.encode([]).to_pylist() == []
     for texts, message in [
-        ("w1", "several texts"),
+        ("w1", "one column"),
+        (pd.DataFrame({"text": ["w1"]}), "one column"),
+        (pa.array([b"ok", b"caf\xe9"]).view(pa.string()), "Text 1 is not valid UTF-8"),
         (["w1", 2], "Text 1"),
         (["", "", "\ud83e"], "Text 2"),
         (pa.array([1]), "int64"),
     ]:
         with pytest.raises(InputError, match=message):
             encoder.encode(texts)
+
+
+@pytest.mark.parametrize("step", ["model", "normalizer"])
+def test_an_interrupted_call_leaves_the_encoder_sound(step, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    encoder, texts = Encoder(backend(BERT)), tricky_texts(5, 50)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            *((encoder._encoder._engine._cache, "_model") if step == "model" else (Normalizer, "_ask")), interrupt
+        )
+        with pytest.raises(KeyboardInterrupt):
+            encoder.encode(texts)
+    assert encoder.encode(texts[::-1]).to_pylist() == hub(BERT)(texts[::-1])["input_ids"]
+
+
+def test_added_tokens_that_normalize_alike_are_refused():
+    tokenizer = backend(BERT)
+    tokenizer.add_tokens(["Zorb", "ZORB"])
+    with pytest.raises(InputError, match="'Zorb' and 'ZORB' normalize to the same text"):
+        Encoder(tokenizer)
 
 
 def test_threads_can_share_one():

@@ -6,7 +6,7 @@ branch, but cover only the common part of each pattern. They stop at anything el
 
 from tokenmill.tasks.arrays import Bytes, Ints
 from tokenmill.tasks.encode.compiled.kernel import inline
-from tokenmill.tasks.encode.compiled.machine import bytes_between, lowest_bit
+from tokenmill.tasks.encode.compiled.machine import bytes_between, low_bits, lowest_bit
 from tokenmill.tasks.encode.compiled.unicode import LETTER, NUMBER, SPACE
 from tokenmill.tasks.encode.compiled.utf8 import read_char
 
@@ -19,8 +19,8 @@ def gpt2_starts(classes: Ints, text: Bytes, at: int, end: int) -> int:
     """The starts of the words after the one that starts at `at`, as far as they are sure."""
     letters, digits, spaces, odd = _kinds(classes, text, at, end)
     blanks = bytes_between(text, at, BLANK, BLANK)
-    changes = (letters ^ letters << 1) | (digits ^ digits << 1) | (spaces ^ spaces << 1)
-    return _before(changes & ~(blanks << 1) | _last_spaces(spaces), odd, end - at)
+    changes = (letters ^ (letters << 1)) | (digits ^ (digits << 1)) | (spaces ^ (spaces << 1))
+    return _before((changes & ~(blanks << 1)) | _last_spaces(spaces), odd, end - at)
 
 
 @inline
@@ -29,8 +29,8 @@ def llama3_starts(classes: Ints, text: Bytes, at: int, end: int) -> int:
     symbols = ~(letters | digits | spaces)
     first_symbols = symbols & ~(symbols << 1) & ~(bytes_between(text, at, BLANK, BLANK) << 1)
     first_letters = letters & ~((letters | spaces | first_symbols) << 1)
-    starts = first_letters | first_symbols | spaces & ~(spaces << 1) | _last_spaces(spaces)
-    odd |= digits | bytes_between(text, at, LF, CR) | symbols & bytes_between(text, at, 0x80, 0xFF)
+    starts = first_letters | first_symbols | (spaces & ~(spaces << 1)) | _last_spaces(spaces)
+    odd |= digits | bytes_between(text, at, LF, CR) | (symbols & bytes_between(text, at, 0x80, 0xFF))
     return _before(starts, odd, end - at)
 
 
@@ -40,11 +40,11 @@ def _kinds(classes: Ints, text: Bytes, at: int, end: int) -> tuple[int, int, int
     letters = bytes_between(text, at, UPPER_A, UPPER_Z) | bytes_between(text, at, LOWER_A, LOWER_Z)
     digits, odd = bytes_between(text, at, ZERO, NINE), bytes_between(text, at, APOSTROPHE, APOSTROPHE)
     spaces = bytes_between(text, at, TAB, CR) | bytes_between(text, at, BLANK, BLANK)
-    leads = bytes_between(text, at, 0xC0, 0xFF) & (1 << min(end - at, SEEN + 1)) - 1
+    leads = bytes_between(text, at, 0xC0, 0xFF) & low_bits(min(end - at, SEEN + 1))
     while leads:
         place = lowest_bit(leads)
         char, after = read_char(text, at + place)
-        bits, kind = (1 << after - at - place) - 1 << place, classes[char]
+        bits, kind = low_bits(after - at - place) << place, classes[char]
         letters |= bits if kind & LETTER else 0
         digits |= bits if kind & NUMBER else 0
         spaces |= bits if kind & SPACE else 0
@@ -61,4 +61,4 @@ def _last_spaces(spaces: int) -> int:
 @inline
 def _before(starts: int, odd: int, size: int) -> int:
     """A span's last byte is left out too, since what follows the span says nothing of it."""
-    return starts & (1 << min(lowest_bit(odd), size - 1, SEEN)) - 1 & ~1
+    return starts & low_bits(min(lowest_bit(odd), size - 1, SEEN)) & ~1

@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from tokenmill.tasks.arrays import Bytes, Ints
+from tokenmill.tasks.encode.compiled.kernel import inline
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -118,6 +119,12 @@ def lowest_bit(bits: int) -> int:
 @_emits(numba.int64, lambda builder, bits: builder.sub(I64(63), builder.ctlz(bits, ir.IntType(1)(0))))
 def highest_bit(bits: int) -> int:
     """Its place, or -1 if there is none."""
+
+
+@inline
+def low_bits(count: int) -> int:
+    """So many ones, up to 63."""
+    return ~(-1 << count)
 
 
 @_emits(numba.int64, lambda builder, bits: builder.ctpop(bits))

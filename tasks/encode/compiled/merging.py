@@ -11,7 +11,7 @@ import numpy as np
 from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.encode.compiled.heap import heap_pop, heap_push
 from tokenmill.tasks.encode.compiled.kernel import i64, inline
-from tokenmill.tasks.encode.compiled.machine import highest_bit, least_of_64, lowest_bit
+from tokenmill.tasks.encode.compiled.machine import highest_bit, least_of_64, low_bits, lowest_bit
 from tokenmill.tasks.encode.compiled.ranks import NO_RANK, NO_SYMBOL, Ranks, rank_of
 
 ROWS, WIDTH = 128, 64
@@ -57,7 +57,7 @@ def start_row(ranks: Ranks, rows: Rows, row: int, count: int) -> None:
     """Its symbols have been written from its second cell on."""
     base = row * WIDTH
     rows.symbols[base] = rows.symbols[base + count + 1] = NO_SYMBOL
-    rows.alive[row], rows.busy[row] = (4 << count) - 1, row
+    rows.alive[row], rows.busy[row] = low_bits(count + 2), row
     for at in range(1, count):
         _queue(ranks, rows, base, at, at + 1)
 
@@ -80,11 +80,11 @@ def merge_rows(ranks: Ranks, rows: Rows, busy: int) -> None:
 @inline
 def _merge_once(ranks: Ranks, rows: Rows, row: int, turn: int) -> None:
     base, at = row * WIDTH, turn % WIDTH
-    gone = lowest_bit(rows.alive[row] & -2 << at)
-    alive = rows.alive[row] = rows.alive[row] ^ 1 << gone
+    gone = lowest_bit(rows.alive[row] & ~low_bits(at + 1))
+    alive = rows.alive[row] = rows.alive[row] ^ (1 << gone)
     rows.symbols[base + at], rows.turns[base + gone] = ranks.merged[turn // WIDTH], NO_TURN
-    _queue(ranks, rows, base, highest_bit(alive & (1 << at) - 1), at)
-    _queue(ranks, rows, base, at, lowest_bit(alive & -2 << at))
+    _queue(ranks, rows, base, highest_bit(alive & low_bits(at)), at)
+    _queue(ranks, rows, base, at, lowest_bit(alive & ~low_bits(at + 1)))
 
 
 @inline
@@ -94,9 +94,9 @@ def _queue(ranks: Ranks, rows: Rows, base: int, left: int, right: int) -> None:
 
 @inline
 def copy_row(rows: Rows, row: int, ids: Ints, size: int) -> int:
-    alive = rows.alive[row] & ~1 ^ 1 << highest_bit(rows.alive[row])
+    alive = rows.alive[row] & low_bits(highest_bit(rows.alive[row])) & ~1  # less the two NO_SYMBOLs
     while alive:
-        ids[size], size, alive = rows.symbols[row * WIDTH + lowest_bit(alive)], size + 1, alive & alive - 1
+        ids[size], size, alive = rows.symbols[row * WIDTH + lowest_bit(alive)], size + 1, alive & (alive - 1)
     return size
 
 
@@ -108,7 +108,7 @@ def merge_chain(ranks: Ranks, symbols: Ints, count: int, chain: Chain) -> int:
         chain.before[at], chain.after[at], chain.ranks[at] = at - 1, at + 1, NO_RANK
         size = _offer(ranks, symbols, at, count, chain, size)
     while size:
-        rank, at = chain.heap[0] >> 32, chain.heap[0] & 2**32 - 1
+        rank, at = chain.heap[0] >> 32, chain.heap[0] & low_bits(32)
         size = heap_pop(chain.heap, size)
         if chain.ranks[at] != rank:
             continue  # a neighbour has merged since this pair was offered

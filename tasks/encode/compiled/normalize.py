@@ -37,14 +37,21 @@ class Normalizer:
     def __init__(self, steps: Sequence[Config]) -> None:
         self._chars, self._reference = char_map_of(steps), normalizer_of(steps)
         self._forget(0)
+        self._is_whole = True  # not while clusters lack their answers, which is how Ctrl-C could leave them
 
     def __call__(self, spans: Spans) -> Spans:
+        if not self._is_whole:
+            self._forget(0)
         while True:
-            out = blank(np.empty(len(spans.text) * self._growth, np.uint8), len(spans.starts))
+            out, self._is_whole = blank(np.empty(len(spans.text) * self._growth, np.uint8), len(spans.starts)), False
             count, size, known = _normalize(self._chars, self._clusters, spans, out)
-            if known == self._clusters.answered:
+            if known < 0:
+                self._forget(len(spans.text))
+            elif known > self._clusters.answered:
+                self._ask(known)
+            else:
+                self._is_whole = True
                 return first(out, count, size)
-            self._forget(len(spans.text)) if known < 0 else self._ask(known)
 
     def _forget(self, size: int) -> None:
         """Start over, with room for all the clusters of a text of this size."""

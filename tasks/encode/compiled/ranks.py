@@ -20,13 +20,13 @@ class Ranks(NamedTuple):
 
 
 def build_ranks(lefts: Ints, rights: Ints, merged: Ints) -> Ranks:
-    entries, bits = (
-        (lefts << BPE_BITS | rights) << BPE_BITS | np.arange(len(merged)),
-        (9 * len(merged) // 4 + 1).bit_length(),
-    )
-    while not _insert(ranks := Ranks(np.full(2**bits, EMPTY), np.uint64(64 - bits), merged.astype(np.int32)), entries):
+    entries = (((lefts << BPE_BITS) | rights) << BPE_BITS) | np.arange(len(merged))
+    bits = (9 * len(merged) // 4 + 1).bit_length()  # such a table must be under half full
+    while True:
+        ranks = Ranks(np.full(2**bits, EMPTY), np.uint64(64 - bits), merged.astype(np.int32))
+        if _insert(ranks, entries):
+            return ranks
         bits += 1
-    return ranks
 
 
 @inline

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.tasks.encode.config import (
     BYTE_ALPHABET,
+    BYTE_TOKENS,
     Config,
     dtype_for,
     ends_in_bytes,
@@ -137,5 +138,8 @@ def _harmless_splitting(model: Config) -> Iterator[Step]:
     """Llama 2 takes a whole text for one word, which no cache would meet twice. So split it where no merge can."""
     lefts = {left for left, right in model["merges"] if right.startswith(METASPACE)}
     stands_for_others = any(re.search("<0x..>$", left) or left.endswith(model["unk_token"] or "\0") for left in lefts)
-    if METASPACE in model["vocab"] and not model["ignore_merges"] and not stands_for_others:
+    # The neighbours of a character that is dropped can merge across it.
+    has_every_byte = model["byte_fallback"] and model["vocab"].keys() >= set(BYTE_TOKENS)
+    may_meet = bool(lefts) and model["unk_token"] is None and not has_every_byte
+    if METASPACE in model["vocab"] and not (model["ignore_merges"] or stands_for_others or may_meet):
         yield Step("split_before", {"mark": METASPACE, "unless_after": "".join(sorted({left[-1] for left in lefts}))})

@@ -76,7 +76,7 @@ def _push_all(out: Spans, count: int, at: int, starts: int) -> tuple[int, int]:
     while count < total:
         for _ in range(8):
             stop = at + lowest_bit(starts)
-            count, start, starts = push(out, count, start, stop), stop, starts & starts - 1
+            count, start, starts = push(out, count, start, stop), stop, starts & (starts - 1)
     return total, last
 
 

@@ -27,19 +27,21 @@ class WordCache:
         self._table = empty_word_table(most_words, most_bytes)
         self._tokens = Tokens(np.empty(most_bytes + COPIED_BYTES, dtype), np.zeros(most_words + 1, np.int32))
         self._known = 0
+        self._is_whole = True  # not while words lack their ids, which is how Ctrl-C could leave them
 
     def encode(self, words: Spans, texts: int) -> Tokens:
         count, size = len(words.starts), len(words.text)
         if count > self._most_words or size > self._most_bytes:
             return WordCache(self._model, self._dtype, max(count, 1), size).encode(words, texts)
-        if not has_room(self._table, self._known, count, size):
+        if not self._is_whole or not has_room(self._table, self._known, count, size):
             self._table.slots.fill(0)
             self._known = 0
 
-        numbers, old = np.empty(count, np.int32), self._known
+        numbers, old, self._is_whole = np.empty(count, np.int32), self._known, False
         self._known = number_words(self._table, old, words, numbers)
         new = slice(old, self._known + 1)
         self._model(self._table.text, self._table.offsets[new], Tokens(self._tokens.ids, self._tokens.offsets[new]))
+        self._is_whole = True
 
         out = Tokens(np.empty(size + count, self._dtype), np.empty(texts + 1, np.int64))
         _gather(self._tokens, words, numbers, COPIED_BYTES // out.ids.itemsize, out)

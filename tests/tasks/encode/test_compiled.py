@@ -99,6 +99,12 @@ def assert_same_words(reference, texts):
     assert ours == [word for text in texts for word, _ in reference.pre_tokenizer.pre_tokenize_str(text)]
 
 
+def test_the_neighbours_of_a_dropped_character_merge_across_it():
+    reference = Tokenizer(models.BPE({"a": 0, "▁": 1, "a▁": 2, "b": 3}, [("a", "▁")]))
+    reference.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
+    assert_same_ids(reference, ["a? b", "a b", "b? a"])
+
+
 def test_long_words_merge_as_short_ones_do():
     rng = random.Random(0)
     alphabets = ["ab", "ACGT", "etaoinshr", "=-", "中文日本", " ", "\n "]
