@@ -133,6 +133,8 @@ def _to_parent() -> IO[bytes]:
 def serve() -> None:
     _to_parent()
     os.dup2(2, 1)  # whatever a library prints goes to the log
+    # transformers loads PyTorch wherever it finds it, which takes 1.5 s and 200 MB that no child has a use for.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     scratch = Path(sys.argv[1])
     for module in sys.argv[2:]:
         import_module(module)

@@ -103,7 +103,9 @@ def _as_arrow(texts: Any) -> pa.Array | pa.ChunkedArray:
             try:
                 pa.array([text], pa.string(), from_pandas=True)
             except (pa.ArrowException, UnicodeError):
-                raise InputError(f"Text {number} is no string of valid Unicode: {text!r:.60}. Mend it.") from None
+                raise InputError(
+                    f"Text {number} is {text!r:.60}, where a string of valid Unicode belongs. Mend it."
+                ) from None
         raise
 
 

@@ -1,14 +1,51 @@
-"""Best fit decreasing: place the longest piece first, each in the fullest row that still has room for it."""
+"""Which row each document goes to, when those that fit a row are to stay whole."""
 
 from bisect import bisect_left, insort
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.arrays import Ints, offsets_of
+
+# Waste up to this is not worth further cuts, nor is a gap under this share of a row.
+SPARE_SHARE, SPARE_ROWS, LEAST_GAP = 0.005, 16, 1 / 32
+
+
+class Pieces(NamedTuple):
+    starts: Ints
+    lengths: Ints
+    rows: Ints
+
+
+def place(offsets: Ints, capacity: int) -> Pieces:
+    """A document that is too long gives full rows and a rest. Some of those rows then fill the gaps of others."""
+    counts = -(-np.diff(offsets) // capacity)
+    documents = np.repeat(np.arange(len(counts)), counts)
+    starts = offsets[documents] + (np.arange(len(documents)) - offsets_of(counts)[documents]) * capacity
+    lengths = np.minimum(offsets[documents + 1] - starts, capacity)
+    loose = np.flatnonzero((lengths == capacity) & (counts[documents] > 1))
+    return _poured(Pieces(starts, lengths, best_fit(lengths, capacity)), loose, capacity)
+
+
+def _poured(pieces: Pieces, loose: Ints, capacity: int) -> Pieces:
+    """Pour `loose` pieces into the largest gaps. Documents of about half a row leave many that nothing whole fits."""
+    gaps = capacity - np.bincount(pieces.rows, pieces.lengths).astype(np.int64)
+    widest = np.argsort(-gaps, kind="stable")[: np.count_nonzero(gaps >= capacity * LEAST_GAP)]
+    excess = int(gaps.sum() / capacity - SPARE_SHARE * len(gaps)) - SPARE_ROWS
+    count = max(min(excess, int(gaps[widest].sum()) // capacity, len(loose)), 0)
+    loose, ends = loose[np.arange(count) * len(loose) // max(count, 1)], np.cumsum(gaps[widest])
+    # Along the poured tokens, a new piece starts with each gap and with each old piece.
+    cuts = np.union1d(ends[ends < count * capacity], np.arange(count) * capacity)
+    new = (
+        pieces.starts[loose[cuts // capacity]] + cuts % capacity,
+        np.diff(cuts, append=count * capacity),
+        widest[np.searchsorted(ends, cuts, "right")],
+    )
+    return Pieces(*(np.concatenate([np.delete(old, loose), more]) for old, more in zip(pieces, new, strict=True)))
 
 
 def best_fit(lengths: Ints, capacity: int) -> Ints:
-    """Each piece's row. Lengths are from 1 to `capacity`."""
+    """Each piece's row: the longest goes first, to the fullest row that has room. Lengths are from 1 to `capacity`."""
     order = np.argsort(-lengths, kind="stable")
     sizes, counts = np.unique(lengths, return_counts=True)
     rooms: list[int] = []  # the free spaces that some row has, in order

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Ints, Tokens, cut_by_weight, offsets_of, tokens_of
-from tokenmill.tasks.derive.best_fit import best_fit
+from tokenmill.tasks.derive.best_fit import place
 from tokenmill.tasks.derive.job import DeriveJob, Stretch
 from tokenmill.tasks.room import Report, Room
 from tokenmill.tasks.settings import PackSettings
@@ -18,7 +18,7 @@ from tokenmill.tasks.store.stored import DOCUMENT_LENGTHS, ShardEntry, Stored
 from tokenmill.tasks.units import MB
 
 # Best fit chooses among this much at a time, and holds it twice while it is joined.
-POOL_BYTES, DOCUMENT_BYTES = 40 * MB, 100
+POOL_BYTES, DOCUMENT_BYTES = 40 * MB, 150
 
 
 def packed_schema(source: Stored) -> pa.Schema:
@@ -129,14 +129,12 @@ def _pools(groups: Iterable[Tokens]) -> Iterator[Tokens]:
 
 
 def _fitted(schema: pa.Schema, pool: Tokens, length: int) -> Iterator[pa.RecordBatch]:
-    """A document that is too long gives full rows and a rest. Rows come in the order of their first pieces."""
-    counts = -(-pool.lengths // length)
-    if not counts.any():
+    """Rows come in the order of their first pieces, and pieces in the order of the documents."""
+    if not len(pool.ids):
         return
-    documents = np.repeat(np.arange(len(counts)), counts)
-    starts = pool.offsets[documents] + (np.arange(len(documents)) - offsets_of(counts)[documents]) * length
-    lengths = np.minimum(pool.offsets[documents + 1] - starts, length)
-    _, firsts, rows = np.unique(best_fit(lengths, length), return_index=True, return_inverse=True)
+    placed = place(pool.offsets, length)
+    starts, lengths, rows = np.array(placed)[:, np.argsort(placed.starts)]
+    _, firsts, rows = np.unique(rows, return_index=True, return_inverse=True)
     order = np.argsort(firsts[rows], kind="stable")
     pieces, ends = Excerpts(pool.ids, starts[order], lengths[order]), offsets_of(np.bincount(rows)[np.argsort(firsts)])
     step = max(BATCH_BYTES // 4 // length, 1)

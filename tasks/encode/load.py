@@ -71,6 +71,8 @@ def save_named(name: str, folder: Path, options: Mapping[str, Any], flag: str = 
     if path.is_file():
         with refusing(f"{flag} {name}: not a tokenizer.json that we can read ({{}}). {REMEDY}"):
             tokenizer = Tokenizer.from_file(str(path))
+    elif (saved := path / ".tokenmill/tokenizer").is_dir():
+        tokenizer = _auto_tokenizer(str(saved), flag)
     elif (path / ".tokenmill").is_dir() and not (path / TOKENIZER_FILE).exists():
         raise InputError(f"{flag} {name}: it has no {TOKENIZER_FILE}. If its training has stopped, rerun that first.")
     elif path.is_dir() or not (name.endswith(".json") or name.startswith((".", "/", "~"))):

@@ -115,9 +115,11 @@ def flaws_of(blueprint: Blueprint, tokens: list[str]) -> Iterator[str]:
     """What will make the tokenizer lose text, or fail on it."""
     vocab, unknown = set(tokens), blueprint.config["model"].get("unk_token")
     if is_byte_level(blueprint.config) and (missing := [char for char in BYTE_ALPHABET if char not in vocab]):
+        is_limited = blueprint.rules.limit_alphabet is not None
+        remedy = "Drop --limit-alphabet" if is_limited else "Give the trainer initial_alphabet=ByteLevel.alphabet()"
         yield (
             f"The tokenizer is byte-level and lacks {len(missing)} of the 256 bytes, such as {listing(missing, 3)}, so "
-            "it cannot encode every text. Set no limit on the alphabet, and start a trainer with ByteLevel.alphabet()."
+            f"it cannot encode every text. {remedy}."
         )
     if blueprint.config["model"].get("byte_fallback") and not vocab.issuperset(BYTE_TOKENS):
         yield "The model falls back on bytes, and lacks their tokens, such as '<0xF0>'. Pass it as like= to get them."

@@ -12,7 +12,7 @@ from support import EOS, WORDS, cli, flat, read_rows, shard_bytes, word_tokenize
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.tasks.derive.best_fit import best_fit
+from tokenmill.tasks.derive.best_fit import best_fit, place
 from tokenmill.tasks.store.check import problems_of
 
 
@@ -162,6 +162,22 @@ def test_best_fit_fills_rows_as_the_plain_method_does():
             filled.remove(best) if best else None
             filled.append(best + length)
         assert sorted(np.bincount(best_fit(np.array(lengths), 20), lengths)) == sorted(filled)
+
+
+def test_only_documents_that_are_too_long_are_cut_to_fill_gaps():
+    rng = random.Random(0)
+    lengths = [
+        rng.choice([0, 100, rng.randint(101, 900), 1000, *rng.choices(range(35, 46), k=12)]) for _ in range(5000)
+    ]
+    offsets = np.cumsum([0, *lengths])
+    starts, sizes, rows = place(offsets, 100)
+    order, filled = np.argsort(starts), np.bincount(rows, sizes)
+    assert np.cumsum(sizes[order]).tolist() == [*starts[order][1:], offsets[-1]]
+    assert set(zip(starts, sizes, strict=True)) >= {
+        (at, n) for at, n in zip(offsets, lengths, strict=False) if 0 < n <= 100
+    }
+    assert set(starts) >= set(offsets) - {offsets[-1]}
+    assert (filled.max(), filled[filled > 0].mean() > 99) == (100, True)
 
 
 def test_a_row_of_millions_of_tokens_passes_through_every_flow(run, derive):

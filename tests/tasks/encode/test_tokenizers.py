@@ -6,6 +6,7 @@ import pytest
 from support import BERT, EOS, GPT2, MINILM, PROSE, ROBERTA, T5, backend, hub, read_rows, tricky_texts, word_tokenizer
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import tokenmill
 from tokenmill import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:The text spells")
@@ -15,18 +16,16 @@ def ids_of(dataset):
     return [row["input_ids"] for row in read_rows(dataset)]
 
 
-@pytest.mark.parametrize(
-    ("name", "engine"), [(GPT2, "compiled"), (ROBERTA, "compiled"), (BERT, "compiled"), (T5, "reference")]
-)
-def test_a_hub_name_gives_the_ids_of_autotokenizer_and_is_saved_with_them(run, out, name, engine):
+@pytest.mark.parametrize("name", [GPT2, ROBERTA, BERT, T5])
+def test_a_hub_name_gives_the_ids_of_autotokenizer_and_is_saved_with_them(run, out, name):
     from transformers import AutoTokenizer
 
     texts = [*tricky_texts(name, 200), "\n".join(PROSE)]
     data = run({"text": texts}, tokenizer=name)
     assert ids_of(data) == hub(name)(texts)["input_ids"]
-    assert data.summary["engine"] == engine
-    assert ("Unigram" in (data.summary["engine_reason"] or "")) == (name == T5)
+    assert (data.summary["engine"], data.summary["engine_reason"]) == ("compiled", None)
 
+    assert name != GPT2 or tokenmill.Encoder(out).encode(texts).to_pylist() == ids_of(data)
     saved = AutoTokenizer.from_pretrained(out / ".tokenmill/tokenizer")
     assert dict(saved(texts[:-1])) == dict(hub(name)(texts[:-1]))
     assert (saved.pad_token, saved.eos_token) == (hub(name).pad_token, hub(name).eos_token)
