@@ -1,7 +1,9 @@
 """Count a partition's words into spreads, and add up the counts of a pile."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from decimal import Decimal
 from functools import partial
 
 import numpy as np
@@ -31,6 +33,7 @@ from tokenmill.tasks.vocab.word_counts import WordCounts, keys_of, size_of, span
 
 # 16 MiB of slots, 16 of text, and 8 of offsets and counts.
 TABLE_WORDS, TABLE_BYTES = 690_000, 16 * MiB
+AS_FLOAT = re.compile(r"\d+\.00?|\d+(\.\d+)?[eE]\+?\d{1,2}")  # but not 1.000, which may be a thousand
 NOT_A_COUNT = "its count is not a whole number of zero or more, in at most 18 digits. Correct it"
 
 
@@ -105,15 +108,15 @@ def _runs(values: Ints) -> Iterator[tuple[int, int]]:
 
 def _counts_in(batch: pa.RecordBatch, reader: RecordReader) -> Ints:
     """The column `count`, whatever its type. A bad record that is skipped counts nothing."""
-    cells = batch[kept_column("count")]
-    if pa.types.is_floating(cells.type):
-        cells = pc.if_else(pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 1e18)), cells, None)
-        cells = cells.cast(pa.int64())
-    texts = pc.utf8_trim_whitespace(cells.cast(pa.string())).fill_null("")
-    good = pc.match_substring_regex(texts, r"^[0-9]{1,18}$")
-    for row in np.flatnonzero(~good.to_numpy(zero_copy_only=False)).tolist():
-        reader.reject(batch[PIECE][row].as_py(), [batch[POSITION][row].as_py()], [NOT_A_COUNT])
-    counts: Ints = pc.if_else(good, texts, "0").cast(pa.int64()).to_numpy()
+    texts = pc.utf8_trim_whitespace(batch[kept_column("count")].cast(pa.string())).fill_null("")
+    is_plain = pc.match_substring_regex(texts, r"^[0-9]{1,18}$")
+    counts = np.array(pc.if_else(is_plain, texts, "0").cast(pa.int64()))
+    for row in np.flatnonzero(~is_plain.to_numpy(zero_copy_only=False)).tolist():
+        number = Decimal(text) if AS_FLOAT.fullmatch(text := texts[row].as_py()) else None
+        if number is not None and number < 10**18 and number == int(number):
+            counts[row] = int(number)
+        else:
+            reader.reject(batch[PIECE][row].as_py(), [batch[POSITION][row].as_py()], [NOT_A_COUNT])
     return counts
 
 

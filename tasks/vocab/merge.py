@@ -12,8 +12,7 @@ import numpy as np
 from tokenmill.tasks.arrays import Bytes, Flags, Ints
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.machine import prefetch
-from tokenmill.tasks.encode.compiled.spans import from_bytes
-from tokenmill.tasks.encode.compiled.words import WordTable, empty_word_table, has_room, number_word, number_words
+from tokenmill.tasks.encode.compiled.words import WordTable, has_room, number_word, word_table_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.units import MB
 from tokenmill.tasks.vocab.blueprint import Rules
@@ -92,9 +91,8 @@ def merge(
 
 
 def _tokens_of(first: list[str], most: int, prefix: str) -> Tokens:
-    words = from_bytes([token.encode() for token in first])
-    spellings = empty_word_table(most + 1, len(words.text) + max(SPELLING_BYTES_A_TOKEN * most, LEAST_SPELLING_BYTES))
-    number_words(spellings, 0, words, np.empty(len(first), np.int32))
+    room = max(SPELLING_BYTES_A_TOKEN * most, LEAST_SPELLING_BYTES)
+    spellings = word_table_of([token.encode() for token in first], most - len(first), room)
     return Tokens(spellings, np.zeros(most, np.bool_), np.frombuffer(bytearray(prefix.encode()), np.uint8))
 
 

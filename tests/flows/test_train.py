@@ -187,6 +187,15 @@ def test_a_table_of_counts_beyond_32_bits(train, tmp_path, kind):
     assert model(train(None, counts=path, vocab_size=260))["merges"] == [["e", "f"], ["a", "b"], ["c", "d"]]
 
 
+def test_counts_as_a_spreadsheet_writes_them(train, tmp_path):
+    (path := tmp_path / "counts.csv").write_text("word,count\nab,30.0\ncd,1.5E+03\nef,1.000\n")
+    with pytest.raises(InputError, match="line 4"):
+        train(path, counts=True, vocab_size=259)
+    with pytest.warns(UserWarning, match="Skipped 1 bad record"):
+        trained = train(path, counts=True, vocab_size=259, on_bad_record="skip")
+    assert model(trained)["merges"] == [["c", "d"], ["a", "b"]]
+
+
 @pytest.mark.parametrize(
     ("count", "message"), [(-1, "row 2: its count is not"), (None, "row 2"), (9 * 10**17, "64 bits")]
 )

@@ -7,7 +7,7 @@ branch, but cover only the common part of each pattern. They stop at anything el
 from tokenmill.tasks.arrays import Bytes, Ints
 from tokenmill.tasks.encode.compiled.kernel import inline
 from tokenmill.tasks.encode.compiled.machine import bytes_between, low_bits, lowest_bit
-from tokenmill.tasks.encode.compiled.unicode import LETTER, NUMBER, SPACE
+from tokenmill.tasks.encode.compiled.unicode import LETTER, NUMBER, OTHER, SPACE
 from tokenmill.tasks.encode.compiled.utf8 import read_char
 
 TAB, LF, CR, BLANK, APOSTROPHE, ZERO, NINE, UPPER_A, UPPER_Z, LOWER_A, LOWER_Z = b"\t\n\r '09AZaz"
@@ -17,7 +17,7 @@ SEEN = 60  # of the 64 bytes, so that the character after each is in sight too
 @inline
 def gpt2_starts(classes: Ints, text: Bytes, at: int, end: int) -> int:
     """The starts of the words after the one that starts at `at`, as far as they are sure."""
-    letters, digits, spaces, odd = _kinds(classes, text, at, end)
+    letters, digits, spaces, odd = _kinds(classes, text, at, end, 0, LETTER | NUMBER | OTHER)
     blanks = bytes_between(text, at, BLANK, BLANK)
     changes = (letters ^ (letters << 1)) | (digits ^ (digits << 1)) | (spaces ^ (spaces << 1))
     return _before((changes & ~(blanks << 1)) | _last_spaces(spaces), odd, end - at)
@@ -25,30 +25,30 @@ def gpt2_starts(classes: Ints, text: Bytes, at: int, end: int) -> int:
 
 @inline
 def llama3_starts(classes: Ints, text: Bytes, at: int, end: int) -> int:
-    letters, digits, spaces, odd = _kinds(classes, text, at, end)
+    odd = bytes_between(text, at, ZERO, NINE) | bytes_between(text, at, LF, CR)
+    letters, digits, spaces, odd = _kinds(classes, text, at, end, odd, LETTER)
     symbols = ~(letters | digits | spaces)
     first_symbols = symbols & ~(symbols << 1) & ~(bytes_between(text, at, BLANK, BLANK) << 1)
     first_letters = letters & ~((letters | spaces | first_symbols) << 1)
     starts = first_letters | first_symbols | (spaces & ~(spaces << 1)) | _last_spaces(spaces)
-    odd |= digits | bytes_between(text, at, LF, CR) | (symbols & bytes_between(text, at, 0x80, 0xFF))
     return _before(starts, odd, end - at)
 
 
 @inline
-def _kinds(classes: Ints, text: Bytes, at: int, end: int) -> tuple[int, int, int, int]:
-    """The bytes of letters, of digits, of whitespace, and of what these rules leave alone."""
+def _kinds(classes: Ints, text: Bytes, at: int, end: int, odd: int, covered: int) -> tuple[int, int, int, int]:
+    """The bytes of letters, of digits and of whitespace, and the odd ones. Beyond ASCII, all but `covered` is odd."""
     letters = bytes_between(text, at, UPPER_A, UPPER_Z) | bytes_between(text, at, LOWER_A, LOWER_Z)
-    digits, odd = bytes_between(text, at, ZERO, NINE), bytes_between(text, at, APOSTROPHE, APOSTROPHE)
+    digits, odd = bytes_between(text, at, ZERO, NINE), odd | bytes_between(text, at, APOSTROPHE, APOSTROPHE)
     spaces = bytes_between(text, at, TAB, CR) | bytes_between(text, at, BLANK, BLANK)
-    leads = bytes_between(text, at, 0xC0, 0xFF) & low_bits(min(end - at, SEEN + 1))
+    leads = bytes_between(text, at, 0xC0, 0xFF) & low_bits(min(end - at, SEEN + 1, lowest_bit(odd)))
     while leads:
         place = lowest_bit(leads)
         char, after = read_char(text, at + place)
         bits, kind = low_bits(after - at - place) << place, classes[char]
         letters |= bits if kind & LETTER else 0
         digits |= bits if kind & NUMBER else 0
-        spaces |= bits if kind & SPACE else 0
-        odd |= bits if kind & SPACE else 0
+        if not kind & covered:
+            return letters, digits, spaces | (bits if kind & SPACE else 0), odd | bits
         leads &= leads - 1
     return letters, digits, spaces, odd
 

@@ -22,9 +22,9 @@ from tokenmill.tasks.encode.compiled.merging import (
 )
 from tokenmill.tasks.encode.compiled.pairs import MISSING
 from tokenmill.tasks.encode.compiled.ranks import Ranks, build_ranks
-from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, longest_match
 from tokenmill.tasks.encode.compiled.unicode import CODE_POINTS
 from tokenmill.tasks.encode.compiled.utf8 import read_unit
+from tokenmill.tasks.encode.compiled.words import WordTable, look_up, word_table_of
 from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, bytes_of
 
 
@@ -36,7 +36,8 @@ class Bpe(NamedTuple):
     fuses_unknown: bool
     ranks: Ranks
     joinable: Flags  # by two bytes: some merge joins them. Empty unless each byte is a symbol.
-    whole_words: Trie  # under `ignore_merges`, the vocabulary
+    whole_words: WordTable  # under `ignore_merges`, the vocabulary
+    whole_ids: Ints
 
 
 def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> Bpe:
@@ -53,6 +54,7 @@ def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> Bpe:
         pairs = (bytes_of(left[-1:] + right[:1]) for left, right in model["merges"])
         joinable[[pair[0] << 8 | pair[1] for pair in pairs if len(pair) == 2]] = True
     spell = bytes_of if is_byte_level else str.encode
+    whole = {word: vocab[token] for token in (vocab if model["ignore_merges"] else ()) if (word := spell(token))}
     return Bpe(
         is_byte_level=is_byte_level,
         unit_ids=unit_ids,
@@ -63,7 +65,8 @@ def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> Bpe:
         fuses_unknown=model["fuse_unk"],
         ranks=build_ranks(*ids.T),
         joinable=joinable,
-        whole_words=build_trie({spell(token): vocab[token] for token in (vocab if model["ignore_merges"] else ())}),
+        whole_words=word_table_of(list(whole)),
+        whole_ids=np.array(list(whole.values()), np.int32),
     )
 
 
@@ -77,18 +80,20 @@ def _encode(bpe: Bpe, text: Bytes, offsets: Ints, rows: Rows, owners: Ints, chai
     size, filled = i64(out.offsets[0]), 0
     for word in range(len(offsets) - 1):
         start, end = i64(offsets[word]), i64(offsets[word + 1])
-        token, whole_end = longest_match(bpe.whole_words, text, start, end)
+        whole = look_up(bpe.whole_words, text, start, end - start) if len(bpe.whole_ids) else -1
         while start < end:
-            stop = end if whole_end == end else _part_end(bpe.joinable, text, start, end)
-            is_long = stop - start > SHORT_WORD and whole_end != end
+            stop = end if whole >= 0 else _part_end(bpe.joinable, text, start, end)
+            is_long = stop - start > SHORT_WORD and whole < 0
             if is_long or filled == ROWS:
                 size, filled = _finish(bpe, rows, owners[:filled], out, size), 0
             if is_long:
                 count = _spell(bpe, text, start, stop, out.ids, size)
                 size = out.offsets[word + 1] = size + merge_chain(bpe.ranks, out.ids[size:], count, chain)
             else:
-                rows.symbols[filled * WIDTH + 1] = token
-                count = 1 if whole_end == end else _spell(bpe, text, start, stop, rows.symbols, filled * WIDTH + 1)
+                if whole >= 0:
+                    rows.symbols[filled * WIDTH + 1], count = bpe.whole_ids[whole], 1
+                else:
+                    count = _spell(bpe, text, start, stop, rows.symbols, filled * WIDTH + 1)
                 start_row(bpe.ranks, rows, filled, count)
                 owners[filled], filled = word, filled + 1
             start = stop

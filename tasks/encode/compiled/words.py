@@ -1,5 +1,6 @@
 """Number the distinct words of a text: the first new word gets 0, the next 1, and so on."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from tokenmill.tasks.arrays import Bytes, Ints
 from tokenmill.tasks.encode.compiled.kernel import OTHER_SPREAD, SPREAD, i64, inline, kernel, portable
 from tokenmill.tasks.encode.compiled.machine import COPIED_BYTES, copy_vector, load_u64, prefetch
-from tokenmill.tasks.encode.compiled.spans import SLACK, Spans
+from tokenmill.tasks.encode.compiled.spans import SLACK, Spans, from_bytes
 
 # A slot is two machine words: a word's first 8 bytes; then, from the low end, its next 4, its length up to 13, and
 # its number + 1. Most words are therefore compared without leaving the slot's cache line.
@@ -40,6 +41,13 @@ def empty_word_table(most_words: int, most_bytes: int) -> WordTable:
     bits = (3 * most_words // 2).bit_length()
     text, offsets = np.empty(most_bytes + SLACK, np.uint8), np.zeros(most_words + 1, np.int32)
     return WordTable(np.zeros((2**bits, 2), np.uint64), np.uint64(64 - bits), text, offsets)
+
+
+def word_table_of(distinct: Sequence[bytes], more_words: int = 0, more_bytes: int = 0) -> WordTable:
+    words = from_bytes(distinct)
+    table = empty_word_table(len(distinct) + more_words + 1, len(words.text) + more_bytes)
+    number_words(table, 0, words, np.empty(len(distinct), np.int32))
+    return table
 
 
 @portable
@@ -92,18 +100,33 @@ def number_word(table: WordTable, known: int, text: Bytes, start: int, length: i
 
 
 @inline
-def _find(table: WordTable, known: int, slot: int, text: Bytes, start: int, length: int) -> int:
+def look_up(table: WordTable, text: Bytes, start: int, length: int) -> int:
+    """The word's number, or -1."""
+    slot = _slot_of(table, _home(table, text, start, length), text, start, length)
+    return i64(table.slots[slot, 1] >> NUMBER_SHIFT) - 1
+
+
+@inline
+def _find(table: WordTable, known: int, home: int, text: Bytes, start: int, length: int) -> int:
+    slot = _slot_of(table, home, text, start, length)
+    if not table.slots[slot, 1]:
+        head, tail = _key(text, start, length)
+        table.slots[slot, 0], table.slots[slot, 1] = head, tail | np.uint64(known + 1) << NUMBER_SHIFT
+        _append(table, known, text, start, length)
+    return i64(table.slots[slot, 1] >> NUMBER_SHIFT) - 1
+
+
+@inline
+def _slot_of(table: WordTable, slot: int, text: Bytes, start: int, length: int) -> int:
+    """From `slot` on: the word's own, or the empty one where it belongs."""
     head, tail = _key(text, start, length)
     while table.slots[slot, 1]:
         rest = table.slots[slot, 1]
-        number = i64(rest >> NUMBER_SHIFT) - 1
         alike = table.slots[slot, 0] == head and rest & KEY_MASK == tail
-        if alike and (length <= INLINE_BYTES or _equal(table, number, text, start, length)):
-            return number
+        if alike and (length <= INLINE_BYTES or _equal(table, i64(rest >> NUMBER_SHIFT) - 1, text, start, length)):
+            break
         slot = (slot + 1) & (len(table.slots) - 1)
-    table.slots[slot, 0], table.slots[slot, 1] = head, tail | np.uint64(known + 1) << NUMBER_SHIFT
-    _append(table, known, text, start, length)
-    return known
+    return slot
 
 
 @inline
