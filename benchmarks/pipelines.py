@@ -19,7 +19,8 @@ from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline.readers import JsonlReader
 from datatrove.pipeline.tokens import DocumentTokenizer
 source, tokenizer, output = sys.argv[1:]
-writer = DocumentTokenizer(output, tokenizer, "<|endoftext|>", batch_size=100, shuffle_documents=False)
+writer = DocumentTokenizer(output, tokenizer_name_or_path=tokenizer, eos_token="<|endoftext|>",
+                           batch_size=100, shuffle_documents=False)
 LocalPipelineExecutor([JsonlReader(source), writer], tasks=2, workers=2, logging_dir=f"{output}/logs").run()
 """
 
