@@ -37,6 +37,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def listing(names: Iterable[object], most: int = 30) -> str:
     """Quoted names for a message. Quoting also keeps control characters off the terminal."""
-    quoted = [repr(name)[:80] for name in names]
+    # A long one loses its middle, since a path is told from others by its end.
+    quoted = [text if len(text := repr(name)) <= 80 else f"{text[:27]}...{text[-50:]}" for name in names]
     rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest if quoted else "none"

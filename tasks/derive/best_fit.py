@@ -8,7 +8,7 @@ import numpy as np
 from tokenmill.tasks.arrays import Ints, offsets_of
 
 # Waste up to this is not worth further cuts, nor is a gap under this share of a row.
-SPARE_SHARE, SPARE_ROWS, LEAST_GAP = 0.005, 16, 1 / 32
+SPARE_SHARE, SPARE_ROWS, LEAST_GAP = 0.002, 16, 1 / 32
 
 
 class Pieces(NamedTuple):

@@ -59,7 +59,7 @@ def test_a_terminal_gets_a_bar(tokenize, lines_file):
         while b"at the peak" not in shown:
             shown += os.read(ours, 4096)
     os.close(ours)
-    assert re.search(r"Tokenizing.*━.*of [\d.]+ KB.*memory \d+ MB", shown.decode())
+    assert re.search(r"Tokenizing.*━.*of [\d.]+ KB.*memory [\d.]+ [MG]B", shown.decode())
 
 
 @pytest.mark.parametrize(

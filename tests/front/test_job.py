@@ -60,7 +60,7 @@ def test_sqlite_windows(client, data, out):
 
 
 def test_pretraining_runs_on_one_cluster_and_again_when_its_corpus_grows(client, data, out):
-    done = cli("run", "examples/pretraining.yaml", "--json", "--dashboard", "off", check=True)
+    done = cli("run", "examples/pretraining.yaml", "--json", "--dashboard", "off", "--memory", "3GB", check=True)
     steps = json.loads(done.stdout)["steps"]
     assert [step["command"] for step in steps] == ["train", "tokenize", "split", "pack", "shuffle"]
     assert steps[4]["tokens"] == steps[2]["splits"]["train"]["tokens"] < steps[1]["tokens"]
