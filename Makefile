@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-services lint
+.PHONY: demo test test-services test-deploy lint
 
 # The demo's corpus is the source of Python's standard library, which every machine that gets this far has.
 demo: .venv/installed
@@ -10,9 +10,13 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The tests that need PyTorch or an S3 server. They start and stop the server themselves, on loopback.
+# The tests that need PyTorch, Chromium or an S3 server. They start and stop the server themselves, on loopback.
 test-services: .venv/installed-services .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m services
+
+# The chart on a real API server, its commands as processes, and the DAG in Airflow. All listen on loopback.
+test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed
+	PATH="$(CURDIR)/.deploy/tools/bin:$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m deploy
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -36,5 +40,13 @@ $(BIN)/python:
 	touch $@
 
 .services/bin/weed:
-	@command -v micromamba > /dev/null || { echo "make test-services needs micromamba, to install SeaweedFS."; exit 1; }
+	@command -v micromamba > /dev/null || { echo "These tests need micromamba, to install SeaweedFS."; exit 1; }
 	micromamba create --yes --quiet --prefix $(CURDIR)/.services --override-channels --channel conda-forge seaweedfs
+
+.deploy/installed: | .services/bin/weed
+	micromamba create --yes --quiet --prefix $(CURDIR)/.deploy/tools --override-channels --channel conda-forge \
+		etcd kubernetes-client kubernetes-helm kubernetes-server openssl
+	$(PYTHON) -m venv .deploy/venv
+	.deploy/venv/bin/pip install --quiet 'apache-airflow>=3,<4' hera
+	.deploy/venv/bin/pip install --quiet --no-deps --upgrade --target .deploy/dask dask-kubernetes
+	touch $@

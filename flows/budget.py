@@ -13,8 +13,9 @@ KILL_SHARE = 0.95  # of its limit, at which the nanny restarts a worker
 
 DRIVER_BYTES = 240 * MB  # this process with Arrow and a batch (150), and the scheduler's with the dashboard (90)
 BARE_WORKER_BYTES = 165 * MB  # Python, Dask, Arrow, and the pandas that Arrow imports
-COMPILED_BYTES = 175 * MB  # Numba (105), the word cache (54) and the tables
-FILE_BYTES = 2000  # for each input file, in the driver's listing, receipts and manifest and the scheduler's logs
+NUMBA_BYTES = 105 * MB
+ENGINE_BYTES = 70 * MB  # the word cache (54) and the tables
+FILE_BYTES = 2000  # for each input file, in the driver's listing, or for each shard in the plan of a shuffle
 LOADING_BYTES = 800 * MB  # for the process that loads a tokenizer, whose size is not known until it has
 REMOTE_BYTES = 70 * MB  # s3fs and its buffers, in each process that opens a URL
 
@@ -26,15 +27,17 @@ class Needs:
     worker_bytes: int
     driver_bytes: int = DRIVER_BYTES
     startup_bytes: int = 0  # the peak before there are workers
+    thread_bytes: int = 0  # the part of `worker_bytes` that each further thread needs again
 
 
 def needs_of(*, reference_bytes: int, compiled: bool, remote: bool, files: int = 0) -> Needs:
-    worker = BARE_WORKER_BYTES + reference_bytes + compiled * COMPILED_BYTES + remote * REMOTE_BYTES
+    thread = reference_bytes + compiled * ENGINE_BYTES
     # transformers builds a tokenizer more than once as it loads it.
     return Needs(
-        worker,
+        BARE_WORKER_BYTES + compiled * NUMBA_BYTES + remote * REMOTE_BYTES + thread,
         DRIVER_BYTES + remote * REMOTE_BYTES + files * FILE_BYTES,
         startup_bytes=300 * MB + files * FILE_BYTES + reference_bytes * 3 // 2,
+        thread_bytes=thread,
     )
 
 
@@ -56,13 +59,13 @@ class Budget:
         return f"--workers 1 --worker-memory {flag_value(limit, MB)} {ceiling}" if self.fixed_limit else ceiling
 
 
-def limit_for(needs: Needs, room_bytes: int) -> int:
-    return math.ceil((needs.worker_bytes + room_bytes) / KILL_SHARE)
+def limit_for(needs: Needs, room_bytes: int, threads: int = 1) -> int:
+    return math.ceil((needs.worker_bytes + (threads - 1) * needs.thread_bytes + threads * room_bytes) / KILL_SHARE)
 
 
-def room_in(limit: int, threads: int, needs: Needs) -> float:
+def room_in(limit: int, threads: int, needs: Needs, kill_share: float = KILL_SHARE) -> float:
     """What one task may use, on a worker with this limit."""
-    return limit * KILL_SHARE / threads - needs.worker_bytes
+    return (limit * kill_share - needs.worker_bytes - (threads - 1) * needs.thread_bytes) / threads
 
 
 def flag_value(size: int, step: int = 50 * MB) -> str:

@@ -24,6 +24,7 @@ from typing import IO, Any, Self, TypeVar, cast
 import psutil
 
 from tokenmill.tasks.errors import TokenmillError
+from tokenmill.tasks.files import naming_a_full_disk
 
 T = TypeVar("T")
 
@@ -145,7 +146,9 @@ def serve() -> None:
     threading.Thread(target=_leave, args=(requests, scratch)).start()
     try:
         try:
-            tell(function(), "result")
+            with naming_a_full_disk(scratch):
+                result = function()
+            tell(result, "result")
         except TokenmillError as error:
             tell(error, "error")
     except BaseException:  # a panic in Rust is no Exception

@@ -3,47 +3,59 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Self
 
 from dask.system import CPU_COUNT
 from distributed import Client
+from distributed.client import ClosedClientError
+from distributed.comm.addressing import get_address_host
+from distributed.comm.core import CommClosedError
 
-from tokenmill.flows.budget import DEFAULT_SHARE, Budget, Needs, budget_of, flag_value, limit_for
+from tokenmill.flows.budget import DEFAULT_SHARE, Budget, Needs, budget_of, flag_value, limit_for, room_in
 from tokenmill.flows.child import Child
+from tokenmill.flows.dashboard import PAGE
 from tokenmill.flows.local import start_local_cluster
 from tokenmill.flows.machine import free_memory
+from tokenmill.flows.on_worker import Expected, own_versions
+from tokenmill.flows.progress import Progress
+from tokenmill.flows.watch import LOST, Watch
 from tokenmill.tasks.errors import InputError, TokenmillError
-from tokenmill.tasks.files import naming, redacted
+from tokenmill.tasks.files import naming, naming_a_full_disk, redacted
 from tokenmill.tasks.room import WORKING_BYTES
 from tokenmill.tasks.settings import RunSettings
 from tokenmill.tasks.units import format_bytes, format_seconds, plural
 
 CONNECT_SECONDS = 30
 WORKERLESS_SECONDS = 600
-VERSION = version("tokenmill")
-LOST = "The connection to the cluster was lost. Rerun the command to resume."
 
 
 class Cluster:
-    def __init__(self, run: RunSettings, client: Client | None, scratch: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, run: RunSettings, client: Client | None, scratch: Path, progress: Progress) -> None:
         _check_choice_of_cluster(run, client)
         self.scratch = scratch  # a local folder that goes when the run ends
         self.needs = Needs(0)
-        self._run, self._theirs, self._say = run, client, say
+        self.progress, self.expected = progress, Expected(own_versions(), run.stall_timeout)
+        self._run, self._theirs = run, client
         self._free_bytes = free_memory()
         self._stack = ExitStack()
         self._client: Client | None = None
+        self._watch: Watch | None = None
         self._host: Child | None = None
         self._next_host: Child | None = None
-        self._workers, self._limit, self._last_worker = 0, 0, time.monotonic()
+        self._workers, self._limit = 0, 0
+        self._workerless_since: float | None = None
         self.most_workers = 0  # that ran at once
         self.budget: Budget | None = None
+
+    @property
+    def is_theirs(self) -> bool:
+        return bool(self._theirs or self._run.scheduler)
 
     @property
     def ceiling(self) -> int:
@@ -52,13 +64,14 @@ class Cluster:
 
     def prepare(self) -> None:
         """Have the process for a local cluster load Dask, which takes a second that can pass during other work."""
-        if not (self._theirs or self._run.scheduler or self._host or self._next_host):
-            imports = ["distributed", *["distributed.dashboard.scheduler"] * (self._run.dashboard != "off")]
+        if not (self.is_theirs or self._host or self._next_host):
+            imports = ["distributed", "tokenmill.flows.dashboard"]
+            imports += ["distributed.dashboard.scheduler"] * (self._run.dashboard != "off")
             self._next_host = Child("hosts the cluster", self.scratch, imports)
 
     def size_for(self, needs: Needs) -> None:
         """Call before a flow's first task. Workers stay from the last flow if they have room for both."""
-        if self._theirs or self._run.scheduler:
+        if self.is_theirs:
             self.needs = needs
             return
         self.budget = budget_of(self._run, needs, cores=CPU_COUNT, free_bytes=self._free_bytes)
@@ -79,36 +92,60 @@ class Cluster:
         """End the local cluster. The next task starts another."""
         if self._host:
             self._stack.close()
-            self._host, self._client, self._workers, self._limit = None, None, 0, 0
+            self._host, self._client, self._watch, self._workers, self._limit = None, None, None, 0, 0
 
     def client(self, tasks: int) -> Client:
         """A client for at least this many tasks at once, as far as the budget allows."""
         if self.budget and self._workers < (workers := min(tasks, self.budget.workers)):
             self._start(self.budget, workers)
         elif self._client is None:
-            self._client = self._theirs or self._connect(str(self._run.scheduler))
-            self._last_worker = time.monotonic()
-            _check_versions(self._client)
-            self._say(f"Running on your cluster. Dashboard: {self._client.dashboard_link}")
+            link = self._use(self._theirs or self._connect(str(self._run.scheduler))).dashboard_link
+            self.progress.say(f"Running on your cluster. Dashboard: {link.removesuffix('/status')}/{PAGE}")
         assert self._client
         return self._client
 
     def threads(self) -> int:
-        """How many tasks can run at once, which changes as workers come and go. Raises if the cluster is lost."""
+        """How many tasks can run at once, which changes as workers come and go. Raises if the cluster is of no use."""
+        assert self._watch
         if self._host:
             self._host.check()
-        try:
-            threads: dict[str, int] = self.client(1).nthreads()
-        except OSError:
-            raise TokenmillError(LOST) from None
-        self.most_workers = max(self.most_workers, len(threads))
-        if threads:
-            self._last_worker = time.monotonic()
-        elif time.monotonic() - self._last_worker > WORKERLESS_SECONDS:
+        self._watch.check()
+        workers = self._watch.workers
+        self.most_workers = max(self.most_workers, len(workers))
+        if not workers:
+            self._wait_for_workers()
+            return 0
+        self._workerless_since = None
+        for limit, threads in {(info["memory_limit"], info["nthreads"]) for info in workers.values()}:
+            if limit and room_in(limit, threads, self.needs) < 0:
+                raise InputError(
+                    f"A worker has a memory limit of {format_bytes(limit)} for {plural(threads, 'thread')}, which is "
+                    f"too small for this step. Give each {flag_value(limit_for(self.needs, WORKING_BYTES, threads))}."
+                )
+        return sum(info["nthreads"] for info in workers.values())
+
+    def _wait_for_workers(self) -> None:
+        seconds = self._run.cluster_timeout or WORKERLESS_SECONDS
+        if self._workerless_since is None:
+            self._workerless_since = time.monotonic()
+            if not self._host:
+                self.progress.say(f"Waiting up to {format_seconds(seconds)} for a worker.")
+        elif time.monotonic() - self._workerless_since > seconds:
             raise TokenmillError(
-                f"The cluster has had no worker for {format_seconds(WORKERLESS_SECONDS)}. Start some, and rerun."
+                f"The cluster has had no worker for {format_seconds(seconds)}. "
+                "Start some, or raise --cluster-timeout, and rerun."
             )
-        return sum(threads.values())
+
+    @property
+    def stalls(self) -> Counter[str]:
+        """How often each partition's worker was restarted for lack of progress, by the partition's name."""
+        return self._watch.stalls if self._watch else Counter()
+
+    def end_step(self, stage: str) -> None:
+        self.progress.stage, self.expected = stage, self.expected._replace(output=None, claim="")
+        self.stalls.clear()
+        if self._watch:
+            self._watch.tell_now()
 
     def widen(self) -> bool:
         """Give all the memory to one worker. False if that gains nothing."""
@@ -130,20 +167,28 @@ class Cluster:
         self._host, self._next_host = self._next_host, None
         assert self._host
         address, dashboard = self._stack.enter_context(self._host).call(start)
-        self._client, self._workers = self._connect(address), workers
+        self._use(self._connect(address))
+        self._workers = workers
         ceiling = format_bytes(budget.ceiling)
-        link = f" Dashboard: {dashboard}" if dashboard else ""
-        self._say(
+        link = f" Dashboard: {dashboard}/{PAGE}" if dashboard else ""
+        self.progress.say(
             f"{plural(workers, 'worker')} of up to {format_bytes(limit)}, under a memory ceiling of {ceiling}.{link}"
         )
 
+    def _use(self, client: Client) -> Client:
+        watch = Watch(client, self.progress, self._run.stall_timeout, is_local=bool(self._host))
+        self._client, self._watch = client, self._stack.enter_context(watch)
+        return client
+
     def _connect(self, address: str) -> Client:
+        seconds = (self._run.scheduler and self._run.cluster_timeout) or CONNECT_SECONDS
         try:
-            client: Client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-        except ValueError as error:
-            raise InputError(f"--scheduler {redacted(address)}: {error}. Give tcp://HOST:PORT.") from None
+            client: Client = Client(address, timeout=seconds, set_as_default=False)
         except OSError:
-            raise TokenmillError(f"No Dask scheduler answers at {redacted(address)}. Check --scheduler.") from None
+            raise TokenmillError(
+                f"No Dask scheduler has answered at {redacted(address)} in {format_seconds(seconds)}. "
+                "Check --scheduler, or raise --cluster-timeout."
+            ) from None
         self._stack.callback(client.close)
         return client
 
@@ -157,30 +202,25 @@ class Cluster:
 
 
 @contextmanager
-def cluster_for(run: RunSettings, client: Client | None, say: Callable[[str], None]) -> Iterator[Cluster]:
+def cluster_for(run: RunSettings, client: Client | None, progress: Progress) -> Iterator[Cluster]:
     with naming(parent := os.path.abspath(run.spill_dir or tempfile.gettempdir())):
         os.makedirs(parent, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix="tokenmill-", dir=parent, ignore_cleanup_errors=True)
-    with scratch as path, Cluster(run, client, Path(path), say) as cluster:
-        yield cluster
-
-
-def _check_versions(client: Client) -> None:
-    """A task that a worker cannot unpickle would end that worker."""
-    try:
-        found = {"The scheduler": client.run_on_scheduler(version, "tokenmill")}
-    except ImportError as error:
-        found = {"The scheduler": error}
-    found |= {f"The worker {name}": seen for name, seen in client.run(version, "tokenmill", on_error="return").items()}
-    for place, seen in found.items():
-        if seen != VERSION and not isinstance(seen, OSError):  # one that is leaving does not matter
-            has = f"tokenmill {seen}" if isinstance(seen, str) else "no tokenmill"
-            raise InputError(f"{place} has {has}, and this process has {VERSION}. Install the same one everywhere.")
+    with scratch as path, naming_a_full_disk(path), Cluster(run, client, Path(path), progress) as cluster:
+        try:
+            yield cluster
+        except (ClosedClientError, CommClosedError):
+            raise TokenmillError(LOST) from None
 
 
 def _check_choice_of_cluster(run: RunSettings, client: object) -> None:
     if client is not None and (not isinstance(client, Client) or client.asynchronous or client.status != "running"):
         raise InputError("client= takes a running, synchronous distributed.Client. For an address, use scheduler=.")
+    if run.scheduler:
+        try:
+            get_address_host(run.scheduler)
+        except ValueError as error:  # a client that has failed on it would hang as Python exits
+            raise InputError(f"--scheduler {redacted(run.scheduler)}: {error}. Give tcp://HOST:PORT.") from None
     if client is not None and run.scheduler:
         raise InputError("client= and scheduler= both name a cluster. Give one of them.")
     if (client is not None or run.scheduler) and (run.workers or run.worker_memory):

@@ -1,8 +1,7 @@
 """What the flows that read a dataset share: their checks, and how their output begins and ends."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -13,13 +12,13 @@ from tokenmill.flows.resume import Done
 from tokenmill.tasks.derive.job import DeriveJob, Stretch
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.files import is_local, is_within
-from tokenmill.tasks.store.check import summary_of
+from tokenmill.tasks.files import is_within
 from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.store.ledger import Ledger
-from tokenmill.tasks.store.manifest import TOKENIZER, read_manifest
+from tokenmill.tasks.store.manifest import TOKENIZER, listed, read_manifest
 from tokenmill.tasks.store.receipts import totals_of
 from tokenmill.tasks.store.shards import write_empty_shard
+from tokenmill.tasks.store.shelves import DiskList
 from tokenmill.tasks.store.stored import ShardEntry, Stored
 
 # What a manifest says of its rows, and so of any made from them.
@@ -34,15 +33,9 @@ class Derivation:
     call: Call
     manifest: dict[str, Any]  # the source's
     source: Stored
+    shards: Sequence[ShardEntry]  # those that have rows
+    size: int
     ledger: Ledger
-
-    @cached_property
-    def shards(self) -> list[ShardEntry]:
-        return [shard for shard in self.manifest["shards"] if shard["rows"]]
-
-    @property
-    def size(self) -> int:
-        return sum(shard["bytes"] for shard in self.shards)
 
     def stretches(self) -> Iterator[Stretch]:
         return (Stretch(index, (shard,), shard["bytes"]) for index, shard in enumerate(self.shards))
@@ -65,36 +58,37 @@ class Derivation:
         columns = {field.name: str(field.type).replace("<element:", "<item:") for field in schema}
         return self.finish(done, shards, warnings, columns=columns, **more)
 
-    def finish(self, done: Done, shards: list[ShardEntry], warnings: Iterable[str], **more: Any) -> Summary:
+    def finish(self, done: Done, shards: Sequence[ShardEntry], warnings: Iterable[str], **more: Any) -> Summary:
         totals = {"records": 0, "rows": 0, "tokens": 0} | totals_of(done.receipts, shards) | {"input_bytes": self.size}
         manifest = {name: self.manifest[name] for name in INHERITED} | {
             "settings": self.call.settings.recorded(),
             "source": str(self.source.folder),
             **more,
             "totals": totals | more.get("totals", {}),
-            "receipts": [receipt["key"] for receipt in done.receipts],
+            "receipts": (receipt["key"] for receipt in done.receipts),
             "shards": shards,
         }
         empty = [f"{self.ledger.folder} has no rows."] * (not totals["rows"])
-        self.ledger.complete(manifest, self.call.facts(reused=done.reused, warnings=[*warnings, *empty]))
-        return summary_of(self.ledger.folder, manifest)
+        return self.call.complete(self.ledger, manifest, reused=done.reused, warnings=[*warnings, *empty])
 
 
-def derivation_of(call: Call, output: Folder | None = None, *, held_bytes: int = 0) -> Derivation:
+def derivation_of(
+    call: Call, output: Folder | None = None, held_bytes: Callable[[Sequence[ShardEntry]], int] = lambda _: 0
+) -> Derivation:
+    """`held_bytes` is what a task needs for these shards beyond its usual buffers."""
     source, output, run = call.source, output or call.output, call.settings.run
     manifest = read_manifest(source)
     check_apart(source, output)
-    ledger = Ledger(output, call.settings.command, overwrite=run.overwrite)
+    ledger = call.ledger(output)
     ledger.check_settings(call.settings.recorded())
     if not run.prune and (old := ledger.saved_settings.get("source", str(source))) != str(source):
         raise InputError(
             f"{output} was made from {old}. Pass --prune to make it from {source}, or choose another --output."
         )
-    remote = not (is_local(source.url) and is_local(output.url))
-    call.cluster.size_for(
-        needs_of(reference_bytes=held_bytes, compiled=False, remote=remote, files=len(manifest["shards"]))
-    )
-    return Derivation(call, manifest, Stored.of(source, manifest), ledger)
+    shards = DiskList[ShardEntry](call.shelves, (shard for shard in listed(source, "shards") if shard["rows"]))
+    remote, held = source.is_remote or output.is_remote, held_bytes(shards)
+    call.cluster.size_for(needs_of(reference_bytes=held, compiled=False, remote=remote, files=len(shards)))
+    return Derivation(call, manifest, Stored.of(source, manifest), shards, sum(one["bytes"] for one in shards), ledger)
 
 
 def check_apart(source: Folder, output: Folder) -> None:

@@ -11,8 +11,8 @@ from operator import attrgetter
 import numpy as np
 
 from tokenmill.flows.call import Call
+from tokenmill.flows.on_worker import Task
 from tokenmill.flows.resume import run_missing
-from tokenmill.flows.runner import Task
 from tokenmill.tasks.arrays import cut_by_weight
 from tokenmill.tasks.store.ledger import Ledger
 from tokenmill.tasks.store.parts import Part

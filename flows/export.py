@@ -19,6 +19,7 @@ def run(call: Call) -> Summary:
         return plan.dry_summary(warnings)
     target = Target(to, plan.manifest["vocab_size"], plan.manifest["tokenizer"]["name"])
     job = plan.job(*astuple(target))
+    call.claim(plan.ledger)
     plan.begin("Exporting", [DATA_PATH] * (to == "megatron"))
     done = run_missing(call, plan.ledger, "export", partial(export_stretch, job, target), job.key_of, plan.stretches())
     files, lists = plan.ledger.settle(done.receipts), []

@@ -16,10 +16,12 @@ CONFIG = {
     "distributed.worker.memory.terminate": KILL_SHARE,
     # A worker runs one task, so pausing it would free nothing, and it would never wake.
     "distributed.worker.memory.pause": False,
-    # A long record can hold the GIL for minutes. A local worker's death shows without a timeout.
+    # A long record can hold the GIL for minutes. The driver restarts a worker after --stall-timeout.
     "distributed.scheduler.worker-ttl": None,
     "distributed.scheduler.allowed-failures": 1,
     "distributed.scheduler.worker-saturation": 1.0,
+    # The dashboard would remember 100,000 tasks, at 1 KB each.
+    "distributed.scheduler.dashboard.tasks.task-stream-length": 2000,
     # The buffers of an ordinary batch are reused. Those of a long record go straight back to the system.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 16 * MiB,
     "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 8 * MiB,
@@ -56,5 +58,5 @@ def start_local_cluster(workers: int, limit: int, dashboard: str, spill_dir: Pat
             nanny.status = Status.closed
 
     assert cluster.scheduler
-    link = f"http://{address.rpartition(':')[0]}:{cluster.scheduler.http_server.port}/status"
+    link = f"http://{address.rpartition(':')[0]}:{cluster.scheduler.http_server.port}"
     return cluster.scheduler_address, link if shown else None

@@ -4,7 +4,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
 
@@ -20,6 +20,7 @@ CGROUPS = (
     ),
 )
 SAMPLE_SECONDS = 0.1
+MOST_SPANS = 400
 
 
 def free_memory(root: Path = Path("/")) -> int:
@@ -45,6 +46,24 @@ def _memory_of(process: psutil.Process) -> int:
         return 0
 
 
+class _History:
+    """Its spans double in length whenever there are too many."""
+
+    def __init__(self, started: float) -> None:
+        self._started, self.seconds = started, SAMPLE_SECONDS
+        self.peaks: dict[int, tuple[int, ...]] = {}
+
+    def add(self, now: float, *values: int) -> None:
+        if len(self.peaks) >= MOST_SPANS:
+            old, self.peaks, self.seconds = self.peaks, {}, 2 * self.seconds
+            for span, peaks in old.items():
+                self._raise(span // 2, peaks)
+        self._raise(int((now - self._started) / self.seconds), values)
+
+    def _raise(self, span: int, values: tuple[int, ...]) -> None:
+        self.peaks[span] = tuple(map(max, values, self.peaks.get(span, values)))
+
+
 class Meter:
     """Samples the memory of this process and of those that it starts from now on."""
 
@@ -55,6 +74,16 @@ class Meter:
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="tokenmill-meter", daemon=True)
         self.now = self.peak = 0
+        self.elsewhere = 0  # what the workers of the user's cluster hold
+        self.begin_history()
+
+    def begin_history(self) -> None:
+        self._history = _History(time.monotonic())
+
+    def history(self) -> dict[str, Any]:
+        """The peak of each span of time."""
+        spans = [(round(span * self._history.seconds, 2), *peaks) for span, peaks in self._history.peaks.copy().items()]
+        return {name: [span[at] for span in spans] for at, name in enumerate(("seconds", "local", "cluster"))}
 
     def _watch(self) -> None:
         pause = 0.0
@@ -63,6 +92,7 @@ class Meter:
             ours = {self._process, *self._process.children(recursive=True)} - self._others
             self.now = max(sum(map(_memory_of, ours)) - self._baseline, 0)
             self.peak = max(self.peak, self.now)
+            self._history.add(time.monotonic(), self.now, self.elsewhere)
             # The kernel walks every page to give PSS. This keeps that to a fortieth of a core.
             pause = max(SAMPLE_SECONDS, 40 * (time.thread_time() - started))
 

@@ -23,6 +23,7 @@ def run(call: Call) -> Summary:
     if call.settings.run.dry_run:
         return plan.dry_summary(warnings)
     job = plan.job(settings.length, settings.strategy)
+    call.claim(plan.ledger)
     plan.begin("Packing")
     task, stretches = partial(pack_stretch, job, settings), plan_pack(plan.shards, settings)
     done = run_missing(call, plan.ledger, "pack", task, job.key_of, stretches)

@@ -35,7 +35,7 @@ class Plan:
 def plan_of(call: Call) -> Plan:
     settings, cluster, tokenizer = call.settings, call.cluster, call.arguments["tokenizer"]
     source = open_source(call.source, settings, call.output)
-    ledger = Ledger(call.output, "tokenize", overwrite=settings.run.overwrite)
+    ledger = call.ledger()
     outputs_of(settings.shape, source.request)
     call.progress.begin("Loading the tokenizer", None)
     if (name := name_of(tokenizer)) is None:

@@ -1,31 +1,36 @@
 """Run a task over the partitions that have no receipt yet."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tokenmill.flows.call import Call
-from tokenmill.flows.runner import Task, W, run_bag
+from tokenmill.flows.on_worker import Task, W
+from tokenmill.flows.runner import run_bag
 from tokenmill.tasks.read import spool
 from tokenmill.tasks.read.partition import Partition
 from tokenmill.tasks.read.records import too_many_bad_records
 from tokenmill.tasks.store.ledger import Ledger
 from tokenmill.tasks.store.receipts import Receipt
+from tokenmill.tasks.store.shelves import DiskList
 
 
 class Done(NamedTuple):
-    receipts: list[Receipt]  # every partition's, in order
+    receipts: Sequence[Receipt]  # every partition's, in order
     reused: int  # how many of them an earlier run wrote
 
 
 def run_missing(
     call: Call, ledger: Ledger, name: str, task: Task[W, Receipt], key_of: Callable[[W], str], partitions: Iterable[W]
 ) -> Done:
-    receipts: dict[int, Receipt] = {}
+    receipts, progress = DiskList[Receipt](call.shelves), call.progress
     reused, bad, most_bad = 0, 0, call.settings.run.max_bad_records
 
     def accept(partition: W, receipt: Receipt) -> None:
         nonlocal bad
+        ledger.check_claim()
         receipts[partition.index] = receipt
+        progress.partitions += 1
+        progress.skipped.update(receipt["skipped"])
         if isinstance(partition, Partition) and (file := partition.pieces[0].file).format == spool.FORMAT:
             ledger.folder.remove(file.name)
         if (bad := bad + len(receipt["bad_records"])) > most_bad:
@@ -37,11 +42,11 @@ def run_missing(
             if receipt := ledger.reusable(key_of(partition)):
                 accept(partition, receipt)
                 reused += 1
-                call.progress.reused_bytes += partition.size
+                progress.reused_bytes += partition.size
             else:
                 ledger.reopen()
                 yield partition
 
-    for partition, receipt in run_bag(call.cluster, name, task, missing(), call.progress):
+    for partition, receipt in run_bag(call.cluster, name, task, missing()):
         accept(partition, receipt)
-    return Done([receipts[index] for index in range(len(receipts))], reused)
+    return Done(receipts, reused)

@@ -1,5 +1,6 @@
 """The `shuffle` flow: spread the rows by a random key, and sort each pile."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -12,23 +13,27 @@ from tokenmill.tasks.derive.job import DeriveJob
 from tokenmill.tasks.derive.shuffle import PILE_COST, respread_rows, sort_pile, spread_rows
 from tokenmill.tasks.room import WORKING_BYTES
 from tokenmill.tasks.settings import ShuffleSettings
-from tokenmill.tasks.store.manifest import read_manifest
+from tokenmill.tasks.store.manifest import listed
+from tokenmill.tasks.store.receipts import Receipt
+from tokenmill.tasks.store.shelves import DiskList
+from tokenmill.tasks.store.stored import ShardEntry
 
 
 def run(call: Call) -> Summary:
-    pile_bytes = min(call.settings.run.partition_size, _weight(call))
-    plan = derivation_of(call, held_bytes=max(int(pile_bytes * PILE_COST) - WORKING_BYTES, 0))
+    plan = derivation_of(call, held_bytes=partial(_held_bytes, call.settings.run.partition_size))
     seed = call.settings[ShuffleSettings].seed
     if call.settings.run.dry_run:
         return plan.dry_summary()
     job = plan.job(seed)
     key = job.key([job.key_of(stretch) for stretch in plan.stretches()])
+    call.claim(plan.ledger)
     plan.begin("Spreading")
     return plan.finish_dataset(_finished_before(plan, key) or _shuffle(plan, job, seed), plan.source.schema, key=key)
 
 
-def _weight(call: Call) -> int:
-    return sum(size for shard in read_manifest(call.source)["shards"] for _, size in shard["row_groups"])
+def _held_bytes(partition_size: int, shards: Sequence[ShardEntry]) -> int:
+    pile_bytes = min(partition_size, sum(size for shard in shards for _, size in shard["row_groups"]))
+    return max(int(pile_bytes * PILE_COST) - WORKING_BYTES, 0)
 
 
 def _finished_before(plan: Derivation, key: str) -> Done | None:
@@ -36,8 +41,12 @@ def _finished_before(plan: Derivation, key: str) -> Done | None:
     old = plan.ledger.manifest
     if not old or old["key"] != key:
         return None
-    receipts = [receipt for name in old["receipts"] if (receipt := plan.ledger.reusable(name))]
-    return Done(receipts, len(receipts)) if len(receipts) == len(old["receipts"]) else None
+    receipts = DiskList[Receipt](plan.call.shelves)
+    for receipt in map(plan.ledger.reusable, listed(plan.ledger.folder, "receipts")):
+        if not receipt:
+            return None
+        receipts.append(receipt)
+    return Done(receipts, len(receipts))
 
 
 def _shuffle(plan: Derivation, job: DeriveJob, seed: int) -> Done:

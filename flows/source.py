@@ -14,6 +14,7 @@ from tokenmill.tasks.read.partition import Partition, Rows
 from tokenmill.tasks.read.plan import check_files, check_flags, plan_files
 from tokenmill.tasks.read.request import Request, request_of
 from tokenmill.tasks.read.spool import spool
+from tokenmill.tasks.read.stamps import check_unchanged
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.store.folder import Folder
 
@@ -35,12 +36,16 @@ class Source:
         return sum(file.size for file in self.files) if self.files else None
 
     @property
-    def fingerprints(self) -> list[dict[str, Any]]:
-        return [{"path": file.path, "bytes": file.size, "stamp": file.stamp} for file in self.files]
+    def fingerprints(self) -> Iterator[dict[str, Any]]:
+        return ({"path": file.path, "bytes": file.size, "stamp": file.stamp} for file in self.files)
 
     @property
     def is_remote(self) -> bool:
         return not all(is_local(file.url) for file in self.files)
+
+    def check_unchanged(self) -> None:
+        """Each task has checked its own files. This finds one that changed after it was read."""
+        check_unchanged(self.files, remote=self.is_remote)
 
 
 def paths_of(source: Any) -> list[str] | None:

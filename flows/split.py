@@ -9,7 +9,6 @@ from tokenmill.tasks.derive.split import Share, shares_of, split_stretch
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.settings import SplitSettings
 from tokenmill.tasks.store.folder import HIDDEN, Folder
-from tokenmill.tasks.store.ledger import Ledger
 from tokenmill.tasks.store.manifest import SETTINGS, read_manifest
 from tokenmill.tasks.store.receipts import total
 from tokenmill.tasks.store.stored import DOCUMENT_LENGTHS
@@ -26,9 +25,12 @@ def run(call: Call) -> Summary:
     warnings = [PACKED] * (DOCUMENT_LENGTHS in first.source.schema.names)
     if call.settings.run.dry_run:
         return first.dry_summary(warnings)
+    for plan in plans.values():
+        call.claim(plan.ledger)
     # All the old splits go before any new one is written, since the two would overlap.
     for folder in stale:
-        Ledger(folder, "split", overwrite=True).discard()
+        with (ledger := call.ledger(folder)).claimed(call.progress.say):
+            ledger.discard()
         folder.remove_tree(HIDDEN if len(folder.list()) > 1 else "")
     for plan in plans.values():
         plan.begin("Splitting")

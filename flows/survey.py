@@ -27,13 +27,13 @@ def survey(call: Call, source: Source) -> Surveyed:
     if left := request.settings.limit:
         # One at a time, so that nothing past the limit is read, or can fail the run.
         for partition in partitions:
-            [(_, (records, labels))] = run_bag(cluster, "survey", task, [replace(partition, limit=left)], progress)
+            [(_, (records, labels))] = run_bag(cluster, "survey", task, [replace(partition, limit=left)])
             kept.append(replace(partition, limit=left) if records == left else partition)
             seen, left = seen | labels, left - records
             if not left:
                 break
     elif request.settings.label:
-        for partition, (_, labels) in run_bag(cluster, "survey", task, partitions, progress):
+        for partition, (_, labels) in run_bag(cluster, "survey", task, partitions):
             kept.append(partition)
             seen |= labels
         kept.sort(key=lambda partition: partition.index)

@@ -1,6 +1,6 @@
 """The `tokenize` flow: run the partitions that have no receipt, and write the manifest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,6 @@ from tokenmill.flows.resume import run_missing
 from tokenmill.flows.survey import survey
 from tokenmill.flows.warnings import skipped_warnings, unsplit_files
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
-from tokenmill.tasks.store.check import summary_of
 from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.store.manifest import TOKENIZER
 from tokenmill.tasks.store.receipts import Receipt, totals_of
@@ -27,6 +26,7 @@ def run(call: Call) -> Summary:
     source, ledger, facts = plan.source, plan.ledger, plan.tokenizer
     if facts.engine_reason:
         progress.say(f"Using the reference engine: {facts.engine_reason}.")
+    call.claim(ledger)
     partitions, labels, size = survey(call, source)
     job = Job(source.request, facts, plan.layout, labels, ledger.folder, plan.settings)
 
@@ -35,6 +35,8 @@ def run(call: Call) -> Summary:
     for name in (TOKENIZER_FILE, CONFIG_FILE):
         ledger.put(f"{TOKENIZER}/{name}", (plan.scratch / name).read_bytes())
     receipts, reused = run_missing(call, ledger, "tokenize", partial(tokenize_partition, job), job.key_of, partitions)
+    if reused < len(receipts):
+        source.check_unchanged()
 
     manifest = _manifest(plan, job, receipts, ledger.settle(receipts) or [write_empty_shard(ledger.folder, job.schema)])
     warnings = [
@@ -43,13 +45,11 @@ def run(call: Call) -> Summary:
         *_warnings(manifest["totals"], ledger.folder),
         *unsplit_files(call, source, receipts),
     ]
-    ledger.complete(
-        manifest, call.facts(reused=reused, warnings=warnings, engine=facts.engine, reason=facts.engine_reason)
-    )
-    return summary_of(ledger.folder, manifest)
+    engine = {"engine": facts.engine, "reason": facts.engine_reason}
+    return call.complete(ledger, manifest, reused=reused, warnings=warnings, **engine)
 
 
-def _manifest(plan: Plan, job: Job, receipts: list[Receipt], shards: list[dict[str, Any]]) -> dict[str, Any]:
+def _manifest(plan: Plan, job: Job, receipts: Sequence[Receipt], shards: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {
         "settings": plan.recorded,
         "tokenizer": plan.recorded["tokenizer"],
@@ -64,7 +64,7 @@ def _manifest(plan: Plan, job: Job, receipts: list[Receipt], shards: list[dict[s
         "classes": job.labels and job.labels.classes,
         "totals": dict.fromkeys(COUNTS, 0) | totals_of(receipts, shards),
         "inputs": plan.source.fingerprints,
-        "receipts": [receipt["key"] for receipt in receipts],
+        "receipts": (receipt["key"] for receipt in receipts),
         "shards": shards,
     }
 

@@ -1,6 +1,6 @@
 """The `train` flow: count on the cluster, select the words that fit, and merge in one process."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -21,7 +21,7 @@ from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.read.memory import MEMORY
 from tokenmill.tasks.settings import CountSettings
-from tokenmill.tasks.store.check import changed_files, summary_of
+from tokenmill.tasks.store.check import changed_files
 from tokenmill.tasks.store.parts import keep_part, new_sink, parts_ending, write_part
 from tokenmill.tasks.store.receipts import Receipt, digest_of, totals_of, write_receipt
 from tokenmill.tasks.units import MB, KiB, plural
@@ -45,6 +45,7 @@ def run(call: Call) -> Summary:
         return call.dry_summary(partitions, source.size, warnings=source.notes, **engine) | {
             "word_table": plan.word_table
         }
+    call.claim(ledger)
     _compile_once(call, plan)
     counted = _count(call, plan)
     totals: dict[str, Any] = dict.fromkeys(("records", "text_bytes", "cut_words", "weighted_bytes"), 0)
@@ -54,12 +55,12 @@ def run(call: Call) -> Summary:
 
     key = digest_of([receipt["key"] for receipt in counted.receipts], plan.word_table)
     selection = ledger.reusable(key) or _select(call, plan, counted.receipts, key)
-    ledger.settle([*counted.receipts, selection])
+    ledger.settle(counted.receipts, selection)
     if not selection["counts"]["kept_words"]:
         raise _no_words(selection, totals)
 
     key, old = digest_of(key, plan.blueprint.digest, [file.found_in for file in source.files]), ledger.manifest
-    if old and old["key"] == key and not any(changed_files(folder, old)):
+    if old and old["key"] == key and not any(changed_files(folder, old["files"])):
         trained, files = old["trained"], old["files"]
     else:
         trained = _merge(call, plan, counted.receipts, selection)
@@ -73,13 +74,12 @@ def run(call: Call) -> Summary:
         "key": key,
         "trained": trained,
         "totals": totals,
+        "files": files,
         "inputs": source.fingerprints,
     }
-    manifest |= {"files": files, "shards": []}
     warnings = chain(source.notes, skipped_warnings(totals, folder), _warnings(plan, totals), trained["warnings"])
     warnings = chain(warnings, unsplit_files(call, source, counted.receipts))
-    ledger.complete(manifest, call.facts(reused=counted.reused, warnings=warnings, **engine))
-    return summary_of(folder, manifest)
+    return call.complete(ledger, manifest, reused=counted.reused, warnings=warnings, **engine)
 
 
 def _compile_once(call: Call, plan: TrainPlan) -> None:
@@ -97,10 +97,13 @@ def _count(call: Call, plan: TrainPlan) -> Done:
     call.progress.begin("Counting", size)
     plan.ledger.begin(plan.recorded, size, FILES)
     task = Remote("count", "count_partition", plan.job)
-    return run_missing(call, plan.ledger, "count", task, plan.job.key_of, partitions)
+    done = run_missing(call, plan.ledger, "count", task, plan.job.key_of, partitions)
+    if done.reused < len(done.receipts):
+        plan.source.check_unchanged()
+    return done
 
 
-def _select(call: Call, plan: TrainPlan, counted: list[Receipt], key: str) -> Receipt:
+def _select(call: Call, plan: TrainPlan, counted: Sequence[Receipt], key: str) -> Receipt:
     """Two passes over the summed counts, which Dask holds meanwhile: one for the threshold, and one to apply it."""
     folder, progress = call.output, call.progress
     spreads = [part for receipt in counted for part in parts_ending(receipt["parts"], ".arrow") if part["rows"]]
@@ -108,18 +111,18 @@ def _select(call: Call, plan: TrainPlan, counted: list[Receipt], key: str) -> Re
     size = sum(pile.size for pile in piles)
     with new_sink(folder) as sink, Held(call.cluster, Remote("count", "add_up", folder), piles) as held:
         progress.begin("Adding up", size)
-        census = sum(held.map(Remote("select", "census_of", words_are_bytes(plan.job.splitting)), progress), Census())
+        census = sum(held.map(Remote("select", "census_of", words_are_bytes(plan.job.splitting))), Census())
         selection = census.selection(plan.word_table)
         progress.begin("Selecting", size)
         sink.write(pa.schema([("word", pa.binary()), ("count", pa.int64())]).serialize())
-        for batch in held.map(Remote("select", "select", selection["threshold"]), progress):
+        for batch in held.map(Remote("select", "select", selection["threshold"])):
             sink.write(batch.serialize())
     chars = orjson.dumps({"chars": census.chars.tolist(), "counts": census.char_counts.tolist()})
     parts = [keep_part(folder, sink, ".arrows"), write_part(folder, chars, ".json")]
     return write_receipt(folder, key, (), 0, counts=selection, parts=parts)
 
 
-def _merge(call: Call, plan: TrainPlan, counted: list[Receipt], selection: Receipt) -> dict[str, Any]:
+def _merge(call: Call, plan: TrainPlan, counted: Sequence[Receipt], selection: Receipt) -> dict[str, Any]:
     cluster, progress, kept = call.cluster, call.progress, selection["counts"]["kept_bytes"]
     vocab_size = min(plan.blueprint.rules.vocab_size, kept)
     check_merge_fits(call, kept, vocab_size)

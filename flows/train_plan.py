@@ -37,7 +37,7 @@ class TrainPlan:
 
 def plan_of(call: Call) -> TrainPlan:
     settings, cluster, given = _reading_counts(call.settings), call.cluster, call.settings[VocabSettings]
-    ledger = Ledger(call.output, "train", overwrite=settings.run.overwrite)
+    ledger = call.ledger()
     call.progress.begin("Loading the recipe", None)
     name, blueprint = _blueprint_of(call)
     source = open_source(call.source, settings, call.output)

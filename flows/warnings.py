@@ -1,7 +1,7 @@
 """Warnings about the input, for every flow that reads text."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenmill.flows.call import Call
@@ -19,7 +19,7 @@ def skipped_warnings(totals: dict[str, Any], folder: Folder) -> Iterator[str]:
         yield f"Skipped {plural(count, 'bad record')}, listed in {folder}/{SKIPPED}."
 
 
-def unsplit_files(call: Call, source: Source, receipts: list[Receipt]) -> Iterator[str]:
+def unsplit_files(call: Call, source: Source, receipts: Sequence[Receipt]) -> Iterator[str]:
     """Warn of a file that one worker had to read while others had nothing to do."""
     partitions_of = Counter(path for receipt in receipts for path in receipt["inputs"])
     fair_share = sum(receipt["counts"].get("text_bytes", 0) for receipt in receipts) / max(call.cluster.most_workers, 2)

@@ -13,6 +13,10 @@ class InputError(TokenmillError, ValueError):
     """A wrong call or bad input, which a rerun will not cure. The command exits with 2."""
 
 
+class StorageError(TokenmillError):
+    """A failure to read or write that may pass by itself, so its partition is tried again."""
+
+
 @contextmanager
 def refusing(message: str) -> Iterator[None]:
     """Turn a failure of `tokenizers` or transformers into bad input, with its cause at the {} in the message.

@@ -1,18 +1,27 @@
 """Files on a disk or behind a URL. Credentials are used here, and go no further."""
 
+import errno
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import IO, Any
+from itertools import islice
+from typing import IO, Any, TypeVar
 
 import fsspec
 
-from tokenmill.tasks.errors import InputError, TokenmillError
+from tokenmill.tasks import s3
+from tokenmill.tasks.errors import InputError, StorageError, TokenmillError
 from tokenmill.tasks.units import MiB
 
+T = TypeVar("T")
+U = TypeVar("U")
+
 BLOCK_BYTES = 8 * MiB  # s3fs would buffer 50 MiB
+REQUESTS_AT_ONCE = 10  # botocore's pool of connections
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_local(url: str) -> bool:
@@ -42,9 +51,22 @@ def filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     try:
         # A cached listing would hide what other clients have written since.
         system, path = fsspec.url_to_fs(url, **{"use_listings_cache": False, **options})
+        if s3.is_s3(system):
+            s3.make_patient(system)
     except (ImportError, ValueError, TypeError) as error:
         raise InputError(f"{redacted(url)}: {redacted(str(error))}. Check the URL and --storage-option.") from None
     return system, path
+
+
+def concurrently(function: Callable[[T], U], items: Iterable[T], *, remote: bool) -> Iterator[U]:
+    """`map` for small requests, which on a network are mostly waiting."""
+    if not remote:
+        yield from map(function, items)
+        return
+    items = iter(items)
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        while batch := list(islice(items, 5 * REQUESTS_AT_ONCE)):
+            yield from pool.map(function, batch)
 
 
 @contextmanager
@@ -66,7 +88,25 @@ def naming(url: str) -> Iterator[None]:
         if isinstance(error, FileNotFoundError | NotADirectoryError | FileExistsError):
             cause = "not found" if isinstance(error, FileNotFoundError) else "a file is where a folder should be"
             raise InputError(f"{redacted(url)}: {cause}. Check the path, and that all workers can reach it.") from None
-        raise TokenmillError(f"{redacted(url)}: {cause}. Once that is mended, rerun the command to resume.") from None
+        if (number := getattr(error, "errno", None)) in NO_ROOM:
+            raise _full(url, cause) from None
+        kind = TokenmillError if number == errno.EROFS else StorageError
+        raise kind(f"{redacted(url)}: {cause}. Once that is mended, rerun the command to resume.") from None
+
+
+@contextmanager
+def naming_a_full_disk(scratch: os.PathLike[str] | str) -> Iterator[None]:
+    """For code that writes to a scratch folder, or through libraries, and so not under `naming`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise _full(str(error.filename or scratch), os.strerror(error.errno)) from None
+
+
+def _full(place: str, cause: str) -> TokenmillError:
+    return TokenmillError(f"{redacted(place)}: {cause}. Make room there, and rerun the command to resume.")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ WORKING_BYTES = 100 * MB
 WORST_COST = 16
 
 # How a task tells whoever runs it the input bytes and the tokens that it has done so far.
+# It is also the sign of life that keeps its worker from being restarted, and raises if the run has been stopped.
 Report = Callable[[int, int], None]
 
 

@@ -145,7 +145,13 @@ class RunSettings(Group):
     workers: PositiveInt | None = setting(None, "N", "Local workers. Default: as many as cores and --memory allow.")
     worker_memory: Size | None = setting(None, "SIZE", "Each local worker's limit. Default: its share of --memory.")
     scheduler: str | None = setting(None, "ADDRESS", "Run on this Dask scheduler in place of a local cluster.")
-    spill_dir: Path | None = setting(None, "DIR", "Where local workers spill. Default: the temporary folder.")
+    cluster_timeout: PositiveInt | None = setting(
+        None, "SECONDS", "How long to wait for your cluster. Default: 30 for its scheduler, and 600 for a worker."
+    )
+    stall_timeout: PositiveInt = setting(900, "SECONDS", "Restart a worker that makes no progress for this long.")
+    spill_dir: Path | None = setting(
+        None, "DIR", "Where the driver and local workers spill. Default: the temporary folder."
+    )
     dashboard: Dashboard = setting(
         "127.0.0.1:8787", "ADDRESS", "Where the local cluster serves Dask's dashboard, or off."
     )

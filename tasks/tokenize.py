@@ -19,6 +19,7 @@ from tokenmill.tasks.read.labels import Labels, LabelsSeen, labels_seen
 from tokenmill.tasks.read.partition import Partition
 from tokenmill.tasks.read.records import PIECE, RecordReader, sequence_column
 from tokenmill.tasks.read.request import Request
+from tokenmill.tasks.read.stamps import unchanged
 from tokenmill.tasks.read.typed import LABEL, POSITION, kept_column
 from tokenmill.tasks.resident import resident
 from tokenmill.tasks.room import Report, Room
@@ -34,7 +35,7 @@ OUTPUT_REVISION = 1  # raise it when a change alters any shard's bytes, so that 
 
 COUNTED_IDS = 2**20  # at a time
 COUNTS = (
-    *("records", "rows", "tokens", "text_bytes"),
+    *("records", "rows", "tokens", "text_bytes", "text_tokens"),
     *("truncated_records", "truncated_tokens", "unknown_tokens", "spelled_special_tokens"),
 )
 
@@ -73,15 +74,16 @@ class Job:
 
 
 def tokenize_partition(job: Job, partition: Partition, room: Room, report: Report) -> Receipt:
-    mill = Mill(
-        job, _encoder_of(job), RecordReader(partition, job.request, room, job.settings.run.max_bad_records), room
-    )
+    reader = RecordReader(partition, job.request, room, job.settings.run.max_bad_records)
+    mill = Mill(job, _encoder_of(job), reader, room)
+    reader.on_read = lambda done_bytes: report(done_bytes, mill.counts["tokens"])
 
     def counted(batch: pa.RecordBatch, tokens: int) -> tuple[pa.RecordBatch, int]:
-        report(mill.reader.done_bytes, mill.counts["tokens"])
+        reader.on_read(reader.done_bytes)
         return batch, tokens
 
-    shards = write_shards(job.folder, partition.index, job.schema, starmap(counted, mill.rows()), job.shard_bytes)
+    with unchanged(partition):
+        shards = write_shards(job.folder, partition.index, job.schema, starmap(counted, mill.rows()), job.shard_bytes)
     return write_receipt(
         job.folder,
         job.key_of(partition),
@@ -98,13 +100,13 @@ def survey_partition(
     request: Request, most_bad_records: int, partition: Partition, room: Room, report: Report
 ) -> tuple[int, LabelsSeen]:
     """The count of records and the labels, for the settings that must know them before anything is written."""
-    reader = RecordReader(partition, request, room, most_bad_records)
+    reader = RecordReader(partition, request, room, most_bad_records, on_read=lambda done: report(done, 0))
 
     def labels(batch: pa.RecordBatch) -> pa.StringArray:
-        report(reader.done_bytes, 0)
         return batch[LABEL] if request.settings.label else pa.array([], pa.string())
 
-    seen = labels_seen(map(labels, reader.batches()))
+    with unchanged(partition):
+        seen = labels_seen(map(labels, reader.batches()))
     return reader.records, seen
 
 
@@ -159,6 +161,7 @@ class Mill:
     def _count_text(self, texts: pa.StringArray, tokens: Tokens) -> None:
         facts = self._job.tokenizer
         self.counts["text_bytes"] += pc.sum(pc.binary_length(texts), min_count=0).as_py()
+        self.counts["text_tokens"] += len(tokens.ids)
         if facts.unknown and (unknown := _count_of([facts.unknown[1]], tokens.ids)):
             self.counts["unknown_tokens"] += unknown
             if not facts.split_special:

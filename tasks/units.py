@@ -1,7 +1,11 @@
-"""Sizes and counts as people read them."""
+"""Sizes, counts and text as people read them."""
+
+import re
 
 KB, MB, GB = 10**3, 10**6, 10**9
 KiB, MiB = 2**10, 2**20
+
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def format_bytes(size: float) -> str:
@@ -20,3 +24,15 @@ def format_seconds(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_count(count: float) -> str:
+    for unit, name in ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K")):
+        if count >= unit * 0.9995:
+            return f"{count / unit:.3g}{name}"
+    return f"{count:.0f}"
+
+
+def printable(text: str) -> str:
+    """With what could drive a terminal, or reorder the text around it, spelt out as JSON would."""
+    return UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)

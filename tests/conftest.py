@@ -27,6 +27,14 @@ def client(tmp_path_factory):
         yield client
 
 
+@pytest.fixture(scope="session")
+def endpoint(tmp_path_factory):
+    from servers import seaweedfs
+
+    with seaweedfs(tmp_path_factory.mktemp("weed")) as url:
+        yield url
+
+
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"

@@ -3,10 +3,8 @@
 import functools
 import itertools
 import json
-import os
 import pydoc_data.topics
 import random
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +28,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 T5 = "google-t5/t5-small"
 XLMR = "FacebookAI/xlm-roberta-base"
 
+OF_THE_RUN = ("run.json", "memory.json")
 PAD, BOS, EOS, UNK = range(4)
 WORDS = [f"w{number}" for number in range(100)]
 PROSE = list(pydoc_data.topics.topics.values())
@@ -104,12 +103,10 @@ def shard_bytes(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
-def die_on_two(marker, partition, room, report):
-    if partition.index == 2 and not (marker and marker.exists()):
-        if marker:
-            marker.touch()
-        os.kill(os.getpid(), signal.SIGKILL)
-    return partition.index
+def files_under(folder):
+    """All but the two that describe the last run."""
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name not in OF_THE_RUN)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def spilled_bytes(dask_worker):

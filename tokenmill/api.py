@@ -128,7 +128,7 @@ def run(job: Output, *, client: Any = None, **settings: Any) -> dict[str, Any]:
     """Run a job file, and return the summary. The keywords override the run settings at its top."""
     from tokenmill.job import run_job
 
-    summary = run_job(os.fspath(job), client, settings, count_caller=False)
+    summary = run_job(os.fspath(job), client, settings, is_command=False)
     for warning in summary["warnings"]:
         warnings.warn(warning, stacklevel=2)
     return summary

@@ -1,6 +1,7 @@
 """The `tokenmill` command. Its flags come from the settings, and the rest is imported only when it runs."""
 
 import io
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -68,19 +69,14 @@ def run(job: str, **options: Any) -> None:
     """Run a job file's steps in order, on one cluster. The flags override the settings at its top."""
     from tokenmill.job import run_job
 
-    _warn(run_job(job, None, options, count_caller=True))
+    run_job(job, None, options, is_command=True)
 
 
 def _execute(command: str, source: Any, output: str, options: dict[str, Any], **arguments: Any) -> None:
     settings = Settings.parse({name: value for name, value in options.items() if value != ()}, command)
     from tokenmill.execute import execute
 
-    _warn(execute(settings, source, output, None, True, **arguments))
-
-
-def _warn(summary: dict[str, Any]) -> None:
-    for warning in summary["warnings"]:
-        display.say(f"Warning: {warning}")
+    execute(settings, source, output, None, True, **arguments)
 
 
 def _dataset_command(function: Callable[..., None]) -> click.Command:
@@ -101,7 +97,7 @@ def status(path: str, storage_option: tuple[str, ...], json: bool) -> None:
     from tokenmill.tasks.store.check import status_of
 
     facts = status_of(_folder(path, storage_option))
-    display.print_json(facts) if json else print(display.describe_status(facts))
+    display.print_json(facts) if json else display.show(display.describe_status(facts))
     sys.exit(0 if facts["complete"] else 1)
 
 
@@ -125,7 +121,7 @@ def verify(path: str, storage_option: tuple[str, ...], json: bool) -> None:
         )
     if not json:
         held = f"{plural(totals['shards'], 'shard')}, {plural(totals['rows'], 'row')}"
-        print(f"{folder} is sound: {'a tokenizer' if manifest['kind'] == 'train' else held}.")
+        display.show(f"{folder} is sound: {'a tokenizer' if manifest['kind'] == 'train' else held}.")
 
 
 @_dataset_command
@@ -140,7 +136,17 @@ def inspect(path: str, storage_option: tuple[str, ...], json: bool, rows: int, s
     if json:
         display.print_json({"start": start, "rows": found})
     else:
-        print("\n".join(display.describe_rows(found, start, None if full else display.SHOWN_CHARS)))
+        display.show("\n".join(display.describe_rows(found, start, None if full else display.SHOWN_CHARS)))
+
+
+@_dataset_command
+@click.option("--output", metavar="FILE", help="A path or a URL. Default: NAME-report.html, in the working folder.")
+def report(path: str, storage_option: tuple[str, ...], json: bool, output: str | None) -> None:
+    """Write one HTML page on a dataset: totals, lengths, inputs, memory and samples. Prints the page's path."""
+    from tokenmill.report import write_report
+
+    place = write_report(folder := _folder(path, storage_option), output)
+    display.print_json({"output": str(folder), "report": place}) if json else display.show(place)
 
 
 def _fail(message: str, code: int) -> NoReturn:
@@ -152,6 +158,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # rows can hold any character, whatever the locale
     stop_quietly_on_signals()
+    if not (is_debugging := os.environ.get("TOKENMILL_DEBUG")):
+        logging.disable()  # Dask logs a traceback for much that the command explains or overcomes
     try:
         cli(prog_name="tokenmill", standalone_mode=False)
     except click.ClickException as error:
@@ -160,6 +168,6 @@ def main() -> None:
     except (click.Abort, KeyboardInterrupt):
         _fail("Stopped. Rerun the command to resume.", 1)
     except TokenmillError as error:
-        if os.environ.get("TOKENMILL_DEBUG"):
+        if is_debugging:
             raise
         _fail(f"Error: {error}", 2 if isinstance(error, InputError) else 1)

@@ -8,7 +8,7 @@ from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.files import absolute
 from tokenmill.tasks.store.check import summary_of
 from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.manifest import read_manifest
+from tokenmill.tasks.store.manifest import listed, read_manifest
 
 if TYPE_CHECKING:
     import datasets
@@ -36,7 +36,7 @@ class Dataset:
     @property
     def files(self) -> list[str]:
         """The shards, in input order."""
-        return [f"{self._folder}/{shard['name']}" for shard in self._manifest["shards"]]
+        return [f"{self._folder}/{shard['name']}" for shard in listed(self._folder, "shards")]
 
     @property
     def classes(self) -> list[str] | None:
@@ -52,7 +52,7 @@ class Dataset:
             raise TokenmillError("to_hf() needs the datasets library. Run: pip install datasets") from None
         import pyarrow.parquet as pq
 
-        shards = self._manifest["shards"]
+        shards = list(listed(self._folder, "shards"))
         if not len(self):  # the library refuses files with no rows
             with self._folder.reading(shards[0]["name"]) as handle:
                 return datasets.Dataset(pq.read_table(handle))

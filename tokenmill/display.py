@@ -1,4 +1,7 @@
-"""Results in words. They are plain text, so that a log reads as well as a terminal."""
+"""Results in words. They are plain text, so that a log reads as well as a terminal.
+
+All output goes through `say` or `show`, since a record, a column or a file name can hold a terminal's commands.
+"""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -9,20 +12,25 @@ import orjson
 from tokenmill.tasks.errors import listing
 from tokenmill.tasks.setting_types import flag_of, format_setting
 from tokenmill.tasks.settings import changed_settings
-from tokenmill.tasks.units import format_bytes, format_seconds, plural
+from tokenmill.tasks.units import format_bytes, format_seconds, plural, printable
 
 SHOWN_CHARS = 400
 NAME_WIDTH = 12
+OVERCOME = {"retries": "retries:", "workers_lost": "lost workers:"}
 
 Facts = Mapping[str, Any]
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def show(text: str) -> None:
+    print(printable(text), flush=True)
 
 
 def print_json(value: Any) -> None:
-    print(orjson.dumps(value, default=str).decode(), flush=True)
+    show(orjson.dumps(value, default=str).decode())
 
 
 def _table(title: str, rows: Mapping[str, str]) -> str:
@@ -76,15 +84,18 @@ def describe(command: str, facts: Facts) -> str:
     ceiling = f" of {format_bytes(facts['memory_bytes'])}" if facts["memory_bytes"] else " on this machine"
     rows |= {
         "engine": facts["engine"],
+        "overcame": ", ".join(f"{what} {facts[name]:,}" for name, what in OVERCOME.items() if facts[name]),
         "memory": f"{format_bytes(facts['peak_memory_bytes'])}{ceiling} at the peak",
     }
     return _table(f"Wrote {facts['output']} in {format_seconds(facts['seconds'])}", rows)
 
 
+def describe_settings(recorded: Facts) -> str:
+    return ", ".join(f"{flag_of(name)} {format_setting(value)}" for name, value in changed_settings(recorded).items())
+
+
 def describe_status(facts: Facts) -> str:
-    settings = ", ".join(
-        f"{flag_of(name)} {format_setting(value)}" for name, value in changed_settings(facts["settings"]).items()
-    )
+    settings = describe_settings(facts["settings"])
     if facts["complete"]:
         return _table(f"{facts['output']} is complete", _contents(facts["kind"], facts) | {"settings": settings})
     whole = f" of {format_bytes(facts['input_bytes'])}" if facts["input_bytes"] else ""

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill import display
-from tokenmill.execute import Executor, executor
+from tokenmill.execute import Executor, conclude, executor
 from tokenmill.flows import plan, train_plan
 from tokenmill.flows.call import Call, Summary
 from tokenmill.flows.derive import PADDED, check_documents, derivation_of
@@ -16,16 +15,16 @@ from tokenmill.tasks.files import absolute
 from tokenmill.tasks.settings import SplitSettings
 from tokenmill.tasks.shape.layout import outputs_of
 from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.ledger import Ledger
 from tokenmill.tasks.store.manifest import NO_DATASET
 from tokenmill.tasks.units import plural
 
+SUMMED = ("partitions", "partitions_reused", "retries", "workers_lost", "seconds")
 Makers = dict[str, Step]  # by the folder that each will write
 
 
-def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, count_caller: bool) -> Summary:
-    job, summaries = read_job(path, overrides), list[Summary]()
-    with executor(job.run, client, count_caller=count_caller) as ready:
+def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command: bool) -> Summary:
+    job, summaries = read_job(path, overrides, has_client=client is not None), list[Summary]()
+    with executor(job.run, client, is_command=is_command) as ready:
         makers: Makers = {}
         for step in job.steps:
             with at(step.place):
@@ -43,9 +42,7 @@ def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, count_calle
                 f"Dry run: the checks of {plural(len(job.steps), 'step')} passed, and nothing was written."
             )
         summary = _summary_of(summaries) | {"peak_memory_bytes": ready.progress.meter.peak}
-    if job.run.json_:
-        display.print_json(summary)
-    return summary
+    return conclude(summary, job.run, is_command=is_command)
 
 
 def _call_of(ready: Executor, step: Step, makers: Makers) -> Call:
@@ -97,8 +94,7 @@ def _check_dataset_step(call: Call, step: Step, makers: Makers) -> None:
 
 
 def _check_output(call: Call, folder: Folder) -> None:
-    settings = call.settings
-    Ledger(folder, settings.command, overwrite=settings.run.overwrite).check_settings(settings.recorded())
+    call.ledger(folder).check_settings(call.settings.recorded())
 
 
 def _summary_of(steps: list[Summary]) -> Summary:
@@ -106,7 +102,7 @@ def _summary_of(steps: list[Summary]) -> Summary:
     last = steps[-1] if steps else {"dry_run": True}
     return {
         **{name: last[name] for name in ("dry_run", "output", "records", "rows", "tokens", "skipped") if name in last},
-        **{name: sum(step[name] for step in steps) for name in ("partitions", "partitions_reused", "seconds")},
+        **{name: sum(step[name] for step in steps) for name in SUMMED},
         "engine": next((step["engine"] for step in reversed(steps) if step["engine"]), None),
         "warnings": [warning for step in steps for warning in step["warnings"]],
         "steps": steps,

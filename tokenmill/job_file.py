@@ -22,7 +22,11 @@ ARGUMENTS = {
     "pack": (),
     "export": (),
 }
-OF_THE_JOB = ("memory", "workers", "worker_memory", "scheduler", "spill_dir", "dashboard", "dry_run", "json", "quiet")
+OF_LOCAL_CLUSTER = ("workers", "worker_memory")
+OF_THE_JOB = (
+    *(*OF_LOCAL_CLUSTER, "memory", "scheduler", "cluster_timeout", "stall_timeout", "spill_dir", "dashboard"),
+    *("dry_run", "json", "quiet"),
+)
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 
 
@@ -80,7 +84,7 @@ def at(place: str) -> Iterator[None]:
         raise InputError(f"{place}: {error}") from None
 
 
-def read_job(path: str, overrides: Mapping[str, Any]) -> Job:
+def read_job(path: str, overrides: Mapping[str, Any], *, has_client: bool = False) -> Job:
     """`overrides` are run settings, which win over the file's."""
     document, name = _document(path), redacted(path)
     with at(name):
@@ -93,6 +97,8 @@ def read_job(path: str, overrides: Mapping[str, Any]) -> Job:
         overrides = {
             key: value for key, value in overrides.items() if value is not None and value is not False and value != ()
         }
+        if has_client or "scheduler" in overrides:  # so that a laptop's file runs on a cluster as it is
+            shared = {key: value for key, value in shared.items() if key not in (*OF_LOCAL_CLUSTER, "scheduler")}
         run = RunSettings.pick(shared | overrides | {"json_": overrides.get("json", shared.get("json"))})
     steps: list[Step] = []
     for number, entry in enumerate(document["steps"], 1):

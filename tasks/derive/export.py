@@ -33,7 +33,7 @@ def export_stretch(job: DeriveJob, target: Target, stretch: Stretch, room: Room,
     [shard], lengths = stretch.shards, list[Ints]()
 
     def ids() -> Iterator[Ints]:
-        for rows in job.source.groups(shard, room, ["input_ids"]):
+        for rows in job.source.groups(shard, room, report, ["input_ids"]):
             tokens = tokens_of(rows["input_ids"])
             lengths.append(tokens.lengths.astype("<i4"))
             yield tokens.ids.astype(target.dtype, copy=False)

@@ -53,7 +53,7 @@ def pack_stretch(job: DeriveJob, settings: PackSettings, stretch: Stretch, room:
 
     def documents(shards: Iterable[ShardEntry], *, is_own: bool = True) -> Iterator[Tokens]:
         for shard in shards:
-            for rows in job.source.groups(shard, room, ["input_ids"]):
+            for rows in job.source.groups(shard, room, report, ["input_ids"]):
                 tokens = tokens_of(rows["input_ids"])
                 seen.update(records=len(rows) * is_own, empty=int(np.sum(tokens.lengths == 0)) * is_own)
                 yield tokens

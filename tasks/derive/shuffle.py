@@ -24,7 +24,7 @@ PILE_COST = 2.5  # its batches, the same joined, and the rows on their way out
 def spread_rows(job: DeriveJob, seed: int, stretch: Stretch, room: Room, report: Report) -> Receipt:
     def keyed() -> Iterator[pa.RecordBatch]:
         start = stretch.first_row
-        for rows in job.source.groups(stretch.shards[0], room):
+        for rows in job.source.groups(stretch.shards[0], room, report):
             # No two rows get the same key, so the order does not depend on how they are gathered.
             yield rows.append_column(KEY, pa.array(scrambled(np.arange(start, start + len(rows)), seed)))
             start += len(rows)
@@ -33,7 +33,8 @@ def spread_rows(job: DeriveJob, seed: int, stretch: Stretch, room: Room, report:
 
 
 def respread_rows(job: DeriveJob, pile: Pile, room: Room, report: Report) -> Receipt:
-    return write_receipt(job.output, pile.key, (), 0, parts=_spreads(job, read_pile(job.output, pile), pile.depth + 1))
+    batches = read_pile(job.output, pile, report)
+    return write_receipt(job.output, pile.key, (), 0, parts=_spreads(job, batches, pile.depth + 1))
 
 
 def _spreads(job: DeriveJob, batches: Iterable[pa.RecordBatch], depth: int) -> list[Part]:
@@ -45,7 +46,7 @@ def _spreads(job: DeriveJob, batches: Iterable[pa.RecordBatch], depth: int) -> l
 
 def sort_pile(job: DeriveJob, pile: Pile, room: Room, report: Report) -> Receipt:
     batches, weight = list[pa.RecordBatch](), 0
-    for batch in read_pile(job.output, pile):
+    for batch in read_pile(job.output, pile, report):
         weight += weight_of(batch)
         batches += [batch] if room.fits(int(weight * PILE_COST)) else []  # read on, to ask for enough at once
     room.require(int(weight * PILE_COST), f"sorting {format_bytes(weight)} of rows")

@@ -53,5 +53,5 @@ def split_stretch(job: DeriveJob, share: Share, stretch: Stretch, room: Room, re
             left &= ~drawn
         return rows.filter(left if share.is_rest else drawn)
 
-    batches = filter(len, map(chosen, job.source.groups(stretch.shards[0], room)))
+    batches = filter(len, map(chosen, job.source.groups(stretch.shards[0], room, report)))
     return job.receipt(job.key_of(stretch), stretch.size, job.write(stretch.index, job.source.schema, batches))

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import platform
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -32,14 +33,27 @@ def cache_folder() -> Path:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
-        folder = _private_folder() / name[:16]
-        folder.mkdir(exist_ok=True)
+        return _writable_copy(folder)
     return folder
+
+
+def _writable_copy(folder: Path) -> Path:
+    """Numba reads only a cache that it could write to, and one that comes in an image is read-only."""
+    if not (copy := _private_folder() / folder.name).exists():
+        with tempfile.TemporaryDirectory(dir=copy.parent) as parent, suppress(OSError):  # another may be first
+            for path in filter(Path.is_file, folder.rglob("*")):
+                (target := Path(parent, "copy", path.relative_to(folder))).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, target)
+            Path(parent, "copy").rename(copy)
+    copy.mkdir(exist_ok=True)
+    return copy
 
 
 def _processor() -> list[str | None]:
     """Without asking LLVM, which the driver never loads."""
     found = [platform.machine(), os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")]
+    if None not in found:  # the kernels are for that processor, whichever this is
+        return found
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         found += (
             line for line in takewhile(str.strip, lines) if line.startswith(("model", "flags", "Features", "CPU part"))

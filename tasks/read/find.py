@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +11,9 @@ from tokenmill.tasks.files import File, absolute, filesystem, is_local, naming, 
 from tokenmill.tasks.read.chunks import peek
 from tokenmill.tasks.read.formats import FORMATS, format_by_content, format_by_name
 from tokenmill.tasks.read.request import Request
+from tokenmill.tasks.read.stamps import Info, info_of, stamp_of
 from tokenmill.tasks.units import plural
 
-Info = Mapping[str, Any]
-
-STAMP_KEYS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "created")
 PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog|citation)\b.*", re.IGNORECASE)
 SAVED_DATASET_FILES = ("dataset_info.json", "state.json")
 
@@ -65,7 +62,7 @@ def _find(url: str, request: Request, options: Mapping[str, Any], output: str | 
         shown = redacted(file_url).encode(errors="backslashreplace").decode()  # a name need not be UTF-8
         if info["size"] is None:
             raise InputError(f"{shown}: the server does not tell its size. Download it first.")
-        return File(shown, name, info["size"], _stamp(file_url, info), format, file_url, options, shown_input)
+        return File(shown, name, info["size"], stamp_of(file_url, info), format, file_url, options, shown_input)
 
     if is_local(url) and os.path.exists(url) and not (os.path.isfile(url) or os.path.isdir(url)):
         raise InputError(f"{url} is a pipe or a device, which workers cannot share. Write it to a file first.")
@@ -73,7 +70,7 @@ def _find(url: str, request: Request, options: Mapping[str, Any], output: str | 
         if output and url.startswith(f"{output}/"):
             raise InputError(f"{redacted(url)} is inside the output folder. Choose another --output.")
         name = redacted(url).rpartition("/")[2]
-        file = file_at(name, url, _local_info(url) if is_local(url) else system.info(path), "")
+        file = file_at(name, url, info_of(url, options), "")
         return Found([replace(file, format=chosen or format_by_name(name) or _sniff(file, request))], [])
 
     # A folder is a glob of everything in it.
@@ -117,7 +114,7 @@ def _walk(system: Any, path: str, local: bool, is_glob: bool) -> Iterator[tuple[
         if local and not os.path.lexists(match):
             continue
         if not is_folder:
-            yield match, _local_info(match) if local else info
+            yield match, info_of(match, {}) if local else info
         elif "**" in path and is_glob:
             continue  # its files match by themselves, if they are meant
         elif local:
@@ -137,24 +134,7 @@ def _walk_local(folder: str, parents: frozenset[str]) -> Iterator[tuple[str, Inf
         if os.path.isdir(path):
             yield from _walk_local(path, parents | {real})
         elif os.path.isfile(path) or (format_by_name(path) and not os.path.exists(path)):
-            yield path, _local_info(path)  # a broken link to data is an error
-
-
-def _local_info(path: str) -> Info:
-    with naming(path):
-        status = os.stat(path)
-    return {"size": status.st_size, "mtime": str(status.st_mtime_ns)}
-
-
-def _stamp(url: str, info: Info) -> str:
-    """Not ctime or the inode: mounting a volume anew changes those, and a rerun would redo everything."""
-    # A file whose server gives no stamp may have changed each time.
-    stamp = str(next((info[key] for key in STAMP_KEYS if key in info), None) or os.urandom(8).hex())
-    if is_local(url):
-        with suppress(OSError):  # SQLite commits to its log and leaves the database file as it is
-            log = os.stat(f"{url}-wal")
-            stamp += f"+{log.st_size}@{log.st_mtime_ns}" if log.st_size else ""
-    return stamp
+            yield path, info_of(path, {})  # a broken link to data is an error
 
 
 def _sniff(file: File, request: Request) -> str:

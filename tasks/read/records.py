@@ -1,7 +1,7 @@
 """Read a partition as batches of good records, and account for every other one."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypedDict
@@ -48,6 +48,7 @@ class RecordReader:
     room: Room
     most_bad_records: int
     in_memory: Iterator[Rows] | None = None  # to read in place of a spooled file
+    on_read: Callable[[int], None] = lambda done_bytes: None  # also while every record is being skipped
     records: int = 0
     done_bytes: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
@@ -76,6 +77,7 @@ class RecordReader:
 
     def _screen(self, piece: int, before: int, item: tuple[pa.RecordBatch, int]) -> pa.RecordBatch:
         batch, self.done_bytes = item[0], before + item[1]
+        self.on_read(self.done_bytes)
         if self.partition.limit is not None:
             batch = batch.slice(0, self.partition.limit - self.records)
         self.records += len(batch)

@@ -1,18 +1,18 @@
 """Look at a dataset without changing it: how far it has come, and whether it is sound."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow.parquet as pq
 
 from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.ledger import read_receipts
-from tokenmill.tasks.store.manifest import MANIFEST, RUN, read_settings, read_versioned
+from tokenmill.tasks.store.manifest import MANIFEST, RUN, listed, read_settings, read_versioned
 from tokenmill.tasks.store.parts import PARTS, path_of
-from tokenmill.tasks.store.receipts import total
+from tokenmill.tasks.store.receipts import read_receipts
 
 
-def summary_of(folder: Folder, manifest: dict[str, Any]) -> dict[str, Any]:
+def summary_of(folder: Folder, manifest: Mapping[str, Any]) -> dict[str, Any]:
     """The dataset's totals, and the facts of the run that last completed it."""
     return {
         "output": str(folder),
@@ -26,18 +26,16 @@ def status_of(folder: Folder) -> dict[str, Any]:
     saved = read_settings(folder)
     if manifest := read_versioned(folder, MANIFEST):
         return {"complete": True, "kind": saved["kind"], **summary_of(folder, manifest), "settings": saved["settings"]}
-    receipts = [receipt for receipt, _ in read_receipts(folder).values() if receipt["inputs"]]
+    counts, skipped = Counter(records=0, rows=0, tokens=0, partitions_done=0, input_bytes_done=0), Counter[str]()
+    for receipt in (receipt for receipt, _ in read_receipts(folder) if receipt["inputs"]):
+        counts.update(receipt["counts"], partitions_done=1, input_bytes_done=receipt["input_bytes"])
+        skipped.update(receipt["skipped"])
     return {
         "complete": False,
         "kind": saved["kind"],
         "output": str(folder),
-        "records": 0,
-        "rows": 0,
-        "tokens": 0,
-        **total(receipt["counts"] for receipt in receipts),
-        "skipped": total(receipt["skipped"] for receipt in receipts),
-        "partitions_done": len(receipts),
-        "input_bytes_done": sum(receipt["input_bytes"] for receipt in receipts),
+        **counts,
+        "skipped": dict(skipped),
         "input_bytes": saved["input_bytes"],
         "settings": saved["settings"],
     }
@@ -45,8 +43,8 @@ def status_of(folder: Folder) -> dict[str, Any]:
 
 def problems_of(folder: Folder, manifest: dict[str, Any]) -> Iterator[str]:
     """Reads every byte of every shard."""
-    yield from changed_files(folder, manifest)
-    shards, parts = manifest["shards"], folder.list(PARTS)
+    shards, parts = list(listed(folder, "shards")), folder.list(PARTS)
+    yield from changed_files(folder, [*shards, *manifest.get("files", ())])
     for part in (shard["records"] for shard in shards if "records" in shard):
         if part["name"] not in parts or not folder.checksum(path_of(part)).startswith(part["name"].partition(".")[0]):
             yield f"{path_of(part)} is missing, or does not match its checksum"
@@ -58,9 +56,9 @@ def problems_of(folder: Folder, manifest: dict[str, Any]) -> Iterator[str]:
             yield f"the shards have {found:,} {count}, and the manifest says {manifest['totals'][count]:,}"
 
 
-def changed_files(folder: Folder, manifest: dict[str, Any]) -> Iterator[str]:
+def changed_files(folder: Folder, files: Iterable[dict[str, Any]]) -> Iterator[str]:
     entries = folder.list()
-    for shard in (*manifest["shards"], *manifest.get("files", ())):
+    for shard in files:
         name = shard["name"]
         if name not in entries:
             yield f"{name} is missing"

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -10,8 +10,9 @@ from typing import IO, Any, NamedTuple
 
 import orjson
 
+from tokenmill.tasks import s3
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.files import BLOCK_BYTES, filesystem, is_local, naming, redacted
+from tokenmill.tasks.files import BLOCK_BYTES, concurrently, filesystem, is_local, naming, redacted
 
 # Hidden, because `datasets` takes even files that start with an underscore for data.
 HIDDEN = ".tokenmill"
@@ -35,6 +36,10 @@ class Folder:
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.url_of(name), self.options)
 
+    @property
+    def is_remote(self) -> bool:
+        return not is_local(self.url)
+
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}".rstrip("/")
 
@@ -46,17 +51,20 @@ class Folder:
         with naming(self.url_of(name)):
             yield filesystem(self.url_of(name), self.options)
 
-    def list(self, name: str = "") -> dict[str, Entry]:
-        """What lies directly in a subfolder, which need not exist."""
+    def scan(self, name: str = "") -> Iterator[tuple[str, Entry]]:
+        """What lies directly in a subfolder, which need not exist. A disk's or S3's listing is never held whole."""
         with self._at(name) as (system, path), suppress(FileNotFoundError):
-            entries = {info["name"].rstrip("/"): info for info in system.ls(path, detail=True)}
-            if entries.pop(path, {}).get("size"):
-                raise NotADirectoryError
-            return {
-                found.rpartition("/")[2]: Entry(info["size"], _time_of(info), info["type"] == "directory")
-                for found, info in entries.items()
-            }
-        return {}
+            if not self.is_remote:
+                yield from _scan_disk(path)
+                return
+            for info in s3.listing_of(system, path) if s3.is_s3(system) else system.ls(path, detail=True):
+                if (found := info["name"].rstrip("/")) != path:
+                    yield found.rpartition("/")[2], Entry(info["size"], _time_of(info), info["type"] == "directory")
+                elif info["size"]:
+                    raise NotADirectoryError
+
+    def list(self, name: str = "") -> dict[str, Entry]:
+        return dict(self.scan(name))
 
     @contextmanager
     def reading(self, name: str, block_bytes: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
@@ -85,15 +93,15 @@ class Folder:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
-        """Only for temporary names: others go through `write` or `move`."""
+        """A reader could see half of it, so what must be whole goes through `write` or `move`."""
         with self._at(name) as (system, path):
-            if is_local(self.url):
+            if not self.is_remote:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             with system.open(path, "wb", block_size=BLOCK_BYTES) as handle:
                 yield handle
 
     def write(self, name: str, data: bytes) -> None:
-        if not is_local(self.url):
+        if self.is_remote:
             with self._at(name) as (system, path):
                 system.pipe_file(path, data)
             return
@@ -106,7 +114,7 @@ class Folder:
 
     def move(self, source: str, name: str) -> None:
         with self._at(source) as (system, old), self._at(name) as (_, new):
-            if not is_local(self.url):
+            if self.is_remote:
                 system.cp_file(old, new)
                 system.rm_file(old)
                 return
@@ -126,9 +134,27 @@ class Folder:
         with self._at(name) as (system, path), suppress(FileNotFoundError):
             system.rm_file(path)
 
+    def remove_all(self, names: Iterable[str]) -> None:
+        for _ in concurrently(self.remove, names, remote=self.is_remote):
+            pass
+
+    def remove_if_empty(self, name: str) -> None:
+        if not self.is_remote:
+            with suppress(OSError):
+                os.rmdir(self.url_of(name))
+
     def remove_tree(self, name: str) -> None:
+        self.remove_all(f"{name}/{found}".lstrip("/") for found, entry in self.scan(name) if not entry.is_folder)
         with self._at(name) as (system, path), suppress(FileNotFoundError):
             system.rm(path, recursive=True)
+
+
+def _scan_disk(path: str) -> Iterator[tuple[str, Entry]]:
+    with os.scandir(path) as entries:
+        for entry in entries:
+            with suppress(FileNotFoundError):  # it has just been renamed
+                status = entry.stat(follow_symlinks=entry.is_file())
+                yield entry.name, Entry(status.st_size, status.st_mtime, entry.is_dir(follow_symlinks=False))
 
 
 def _time_of(info: Mapping[str, Any]) -> float:

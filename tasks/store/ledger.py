@@ -4,69 +4,93 @@ A run can be killed between any two steps here. Nothing is trusted but a receipt
 """
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from itertools import chain, islice
 from typing import Any
 
-import orjson
-
-from tokenmill.tasks.errors import InputError, listing
+from tokenmill.tasks.errors import InputError, TokenmillError, listing
 from tokenmill.tasks.setting_types import flag_of, format_setting
 from tokenmill.tasks.settings import default_of
-from tokenmill.tasks.store.folder import HIDDEN, TEMPORARY, Entry, Folder
-from tokenmill.tasks.store.manifest import MANIFEST, RUN, SETTINGS, SKIPPED, TOKENIZER, read_versioned, write_versioned
-from tokenmill.tasks.store.parts import PARTS, path_of
-from tokenmill.tasks.store.receipts import RECEIPTS, Receipt, parts_of, receipt_name
-from tokenmill.tasks.store.shards import SHARD_NAME, Shard, ending_of, shard_name
+from tokenmill.tasks.store.claim import Claim
+from tokenmill.tasks.store.folder import HIDDEN, TEMPORARY, Folder
+from tokenmill.tasks.store.manifest import (
+    MANIFEST,
+    MEMORY_USE,
+    RUN,
+    SETTINGS,
+    SKIPPED,
+    TOKENIZER,
+    read_versioned,
+    write_manifest,
+    write_settings,
+)
+from tokenmill.tasks.store.parts import PARTS
+from tokenmill.tasks.store.receipts import RECEIPTS, Receipt, parts_of, read_receipts
+from tokenmill.tasks.store.settle import Found, by_ending, keep_only, place_shards, shards_in
+from tokenmill.tasks.store.shards import Shard, ending_of
+from tokenmill.tasks.store.shelves import DiskMap, Shelves
 from tokenmill.tasks.units import plural
 
-
-def shards_in(folder: Folder) -> dict[str, Entry]:
-    return {name: entry for name, entry in folder.list().items() if SHARD_NAME.fullmatch(name)}
-
-
-def read_receipts(folder: Folder) -> dict[str, tuple[Receipt, float]]:
-    """Each receipt by its key, with the time at which it was written."""
-    receipts = {}
-    for name, entry in folder.list(RECEIPTS).items():
-        with suppress(InputError):  # a damaged receipt only means that its partition is done again
-            if receipt := folder.read_json(f"{RECEIPTS}/{name}"):
-                receipts[name.removesuffix(".json")] = receipt, entry.modified
-    return receipts
-
-
-def _by_ending(names: Collection[str]) -> dict[str, list[str]]:
-    found = defaultdict(list)
-    for name in names:
-        found[SHARD_NAME.sub(r"\1", name)].append(name)
-    return found
+LIBRARIES = ("tokenmill", "tokenizers", "pyarrow")  # whose versions decide the output's bytes
 
 
 class Ledger:
-    def __init__(self, folder: Folder, kind: str, *, overwrite: bool) -> None:
-        """Looks, and changes nothing."""
-        self.folder, self._kind, self._is_open = folder, kind, False
-        entries = folder.list()
-        theirs = [name for name in entries if not name.startswith(".") and name != "lost+found"]
-        if theirs and HIDDEN not in entries:
+    def __init__(self, folder: Folder, kind: str, shelves: Shelves, *, overwrite: bool) -> None:
+        """Looks, and changes nothing. All that does needs the claim."""
+        self.folder, self._kind, self._shelves, self._overwrite = folder, kind, shelves, overwrite
+        self._claim: Claim | None = None
+        self._is_open = False
+        theirs = (name for name, _ in folder.scan() if not name.startswith(".") and name != "lost+found")
+        if (some := sorted(islice(theirs, 1000))) and not folder.list(HIDDEN):
             raise InputError(
-                f"{folder} holds files that are not tokenmill's: {listing(theirs, 5)}. "
+                f"{folder} holds files that are not tokenmill's: {listing(some, 5)}. "
                 "Choose an empty or new folder for --output."
             )
-        self._saved = None if overwrite else read_versioned(folder, SETTINGS)
-        self._receipts = read_receipts(folder) if self._saved else {}
-        self.manifest = read_versioned(folder, MANIFEST) if self._saved else None
-        if not self._receipts and not self.manifest:
-            self._saved = None  # that run finished nothing, so its settings bind nobody
+        self._receipts = DiskMap[tuple[Receipt, float]](shelves)
+        self._shards, self._part_sizes = DiskMap[Found](shelves), DiskMap[int](shelves)
+        self._whole = DiskMap[bool](shelves)  # by ending, as many partitions may have the same shard
+        self._saved, self.manifest = self._look()
         if self._saved and self._saved["kind"] != kind:
             raise InputError(
                 f"{folder} holds the output of tokenmill {self._saved['kind']}. "
                 "Choose another --output, or pass --overwrite to replace it."
             )
-        self._shards, self._parts = shards_in(folder), folder.list(PARTS) if self._saved else {}
-        self._names = _by_ending(self._shards)
+
+    def _look(self) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+        """The saved settings and the manifest. A run that finished nothing has no settings that bind anybody."""
+        if self._overwrite or not (saved := read_versioned(self.folder, SETTINGS)):
+            return None, None
+        old, self._receipts = self._receipts, DiskMap(self._shelves)
+
+        def is_known(key: str, written: float) -> bool:
+            if (entry := old.get(key)) and entry[1] == written:
+                self._receipts[key] = entry
+            return bool(entry and entry[1] == written)
+
+        for receipt, written in read_receipts(self.folder, is_known):
+            self._receipts[receipt["key"]] = receipt, written
+        manifest = read_versioned(self.folder, MANIFEST)
+        return (saved, manifest) if manifest or any(self._receipts.values()) else (None, None)
+
+    @contextmanager
+    def claimed(self, say: Callable[[str], None]) -> Iterator[str]:
+        """Keep other runs out. Yields the name of a file that only this run has."""
+        with Claim(self.folder, say) as self._claim:
+            saved, self.manifest = self._look()
+            if saved != self._saved:
+                raise TokenmillError(f"Another run wrote {self.folder} while this one made its checks. Rerun this one.")
+            self.folder.remove_tree(TEMPORARY)  # what a dead run left may be what fills the disk
+            if saved:
+                self._shards = by_ending(self.folder, self._shelves)
+                for name, entry in self.folder.scan(PARTS):
+                    self._part_sizes[name] = entry.size
+            yield self._claim.path
+
+    def check_claim(self, *, look: bool = False) -> None:
+        assert self._claim
+        self._claim.check(look=look)
 
     @property
     def saved_settings(self) -> dict[str, Any]:
@@ -99,16 +123,15 @@ class Ledger:
         if not self._saved:
             self.discard()
         document = {"kind": self._kind, "settings": settings, "input_bytes": input_bytes, "files": list(files)}
-        write_versioned(self.folder, SETTINGS, document)
+        write_settings(self.folder, document)
 
     def discard(self) -> None:
         """Remove the old output, and nothing else."""
         self.reopen()
-        for name in (*self._old_files(), *self._shards, SETTINGS, SKIPPED, RUN):
-            self.folder.remove(name)
+        self.folder.remove_all(chain(self._old_files(), (name for name, _ in shards_in(self.folder))))
+        self.folder.remove_all((SETTINGS, SKIPPED, RUN, MEMORY_USE))
         for name in (RECEIPTS, PARTS, TOKENIZER):
             self.folder.remove_tree(name)
-        self._shards, self._names = {}, {}
 
     def put(self, name: str, data: bytes) -> dict[str, Any]:
         """Write a small file of the output, unless it is there already. Returns its entry for the manifest."""
@@ -120,68 +143,46 @@ class Ledger:
     def _old_files(self) -> list[str]:
         with suppress(InputError):
             named = (read_versioned(self.folder, SETTINGS) or {}).get("files", ())
-            return [name for name in self.folder.list() if name in named]
+            return [name for name, _ in self.folder.scan() if name in named]
         return []
 
     def reopen(self) -> None:
         """Call before the first change to the shards."""
+        self.check_claim(look=not self._is_open)
         if not self._is_open:
             self.folder.remove(MANIFEST)
         self._is_open = True
 
     def reusable(self, key: str) -> Receipt | None:
-        receipt, written = self._receipts.get(key, (None, 0))
-        if not receipt or not all(self._is_whole(shard, written) for shard in receipt["shards"]):
+        if not (entry := self._receipts.get(key)):
             return None
-        sizes = (self._parts.get(part["name"], Entry(-1, 0)).size == part["bytes"] for part in parts_of(receipt))
-        return receipt if all(sizes) else None
+        receipt, written = entry
+        has_parts = all(self._part_sizes.get(part["name"]) == part["bytes"] for part in parts_of(receipt))
+        return receipt if has_parts and all(self._is_whole(shard, written) for shard in receipt["shards"]) else None
 
     def _is_whole(self, shard: Shard, written: float) -> bool:
-        names = self._names.get(ending_of(shard), [])
-        # Reading every shard would make a rerun as slow as the disk, so only those touched since are read.
-        return bool(names) and all(
-            self._shards[name].size == shard["bytes"]
-            and (self._shards[name].modified <= written or self.folder.checksum(name) == shard["sha256"])
-            for name in names
-        )
+        if (is_whole := self._whole.get(ending := f"{ending_of(shard)}/")) is None:
+            # Reading every shard would make a rerun as slow as the disk, so only those touched since are read.
+            verdicts = {
+                size == shard["bytes"] and (modified <= written or self.folder.checksum(name) == shard["sha256"])
+                for name, size, modified in self._shards.values(ending)
+            }
+            is_whole = self._whole[ending] = verdicts == {True}
+        return is_whole
 
-    def settle(self, receipts: list[Receipt]) -> list[dict[str, Any]]:
+    def settle(self, receipts: Sequence[Receipt], *more: Receipt) -> Sequence[dict[str, Any]]:
         """Give each shard the name of its place, drop all else that is ours, and list the shards in order."""
-        shards: list[dict[str, Any]] = [
-            {"name": shard_name(index, number, shard), **shard}
-            for index, receipt in enumerate(receipts)
-            for number, shard in enumerate(receipt["shards"])
-        ]
-        wanted, present = {shard["name"] for shard in shards}, set(shards_in(self.folder))
-        if wanted != present:
-            self.reopen()
-        spare, placed = _by_ending(present - wanted), _by_ending(present & wanted)
-        for name in sorted(wanted - present):
-            ending = SHARD_NAME.sub(r"\1", name)
-            if spare[ending]:
-                self.folder.move(spare[ending].pop(), name)
-            elif placed[ending]:  # two inputs with the same content
-                self.folder.copy(placed[ending][0], name)
-            else:
-                raise InputError(f"{self.folder}/{name} was written but is not there. Do all workers share the output?")
-            placed[ending].append(name)
-        for name in (name for names in spare.values() for name in names):
-            self.folder.remove(name)
-        kept = {receipt_name(receipt["key"]) for receipt in receipts}
-        kept |= {path_of(part) for receipt in receipts for part in parts_of(receipt)}
-        for name in (f"{place}/{name}" for place in (RECEIPTS, PARTS) for name in self.folder.list(place)):
-            if name not in kept:
-                self.folder.remove(name)
-        if bad := [record for receipt in receipts for record in receipt["bad_records"]]:
-            self.folder.write(SKIPPED, b"".join(orjson.dumps(record) + b"\n" for record in bad))
-        else:
-            self.folder.remove(SKIPPED)
+        self.check_claim(look=True)
+        shards = place_shards(self.folder, self._shelves, receipts, self.reopen)
+        keep_only(self.folder, self._shelves, chain(receipts, more))
         return shards
 
-    def complete(self, manifest: dict[str, Any], run: dict[str, Any]) -> None:
+    def complete(self, manifest: Mapping[str, Any], run: Mapping[str, Any], memory_use: Mapping[str, Any]) -> None:
+        self.check_claim(look=True)
         self.folder.write_json(RUN, run)
-        versions = {name: version(name) for name in ("tokenmill", "tokenizers", "pyarrow")}
-        write_versioned(self.folder, MANIFEST, {"kind": self._kind, "versions": versions, **manifest})
+        self.folder.write_json(MEMORY_USE, memory_use)
+        versions = {name: version(name) for name in LIBRARIES}
+        write_manifest(self.folder, {"kind": self._kind, "versions": versions, **manifest})
         self.folder.remove_tree(TEMPORARY)
 
 

@@ -3,9 +3,12 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypedDict, cast
 
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.files import concurrently
 from tokenmill.tasks.read.partition import Partition
 from tokenmill.tasks.store.folder import HIDDEN, Folder
 from tokenmill.tasks.store.parts import Part
@@ -30,6 +33,21 @@ def write_receipt(folder: Folder, key: str, inputs: Iterable[str], input_bytes: 
     receipt = cast(Receipt, {"key": key, "inputs": list(inputs), "input_bytes": input_bytes, **empty, **found})
     folder.write_json(receipt_name(key), receipt)
     return receipt
+
+
+def read_receipts(
+    folder: Folder, is_known: Callable[[str, float], bool] = lambda key, written: False
+) -> Iterator[tuple[Receipt, float]]:
+    """Each with the time at which it was written."""
+
+    def read(item: tuple[str, float]) -> tuple[Receipt, float] | None:
+        with suppress(InputError):  # a damaged receipt only means that its partition is done again
+            receipt = folder.read_json(receipt_name(item[0]))
+            return (cast(Receipt, receipt), item[1]) if isinstance(receipt, dict) and "key" in receipt else None
+        return None
+
+    found = ((name.removesuffix(".json"), entry.modified) for name, entry in folder.scan(RECEIPTS))
+    return filter(None, concurrently(read, (item for item in found if not is_known(*item)), remote=folder.is_remote))
 
 
 def parts_of(receipt: Receipt) -> list[Part]:

@@ -11,13 +11,13 @@ from tokenizers import Tokenizer
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.manifest import TOKENIZER, read_manifest
+from tokenmill.tasks.store.manifest import TOKENIZER, listed, read_manifest
 from tokenmill.tasks.units import plural
 
 
-def batches_of(folder: Folder, manifest: dict[str, Any], start: int = 0) -> Iterator[pa.RecordBatch]:
+def batches_of(folder: Folder, start: int = 0) -> Iterator[pa.RecordBatch]:
     """The rows from `start` on, a row group at a time. Earlier row groups are not read."""
-    for shard in manifest["shards"]:
+    for shard in listed(folder, "shards"):
         if start >= shard["rows"]:
             start -= shard["rows"]
             continue
@@ -30,14 +30,17 @@ def batches_of(folder: Folder, manifest: dict[str, Any], start: int = 0) -> Iter
                 start = max(start - rows, 0)
 
 
+def tokenizer_of(folder: Folder) -> Tokenizer:
+    with folder.reading(f"{TOKENIZER}/{TOKENIZER_FILE}") as handle:
+        return Tokenizer.from_buffer(handle.read())
+
+
 def read_decoded(folder: Folder, start: int, count: int) -> list[dict[str, Any]]:
     manifest = read_manifest(folder)
     if start and start >= (rows := manifest["totals"]["rows"]):
         raise InputError(f"--start {start} is past the end: {folder} has {plural(rows, 'row')}, counted from 0.")
-    with folder.reading(f"{TOKENIZER}/{TOKENIZER_FILE}") as handle:
-        tokenizer = Tokenizer.from_buffer(handle.read())
     try:
-        return decoded_rows(batches_of(folder, manifest, start), count, tokenizer, manifest["classes"])
+        return decoded_rows(batches_of(folder, start), count, tokenizer_of(folder), manifest["classes"])
     except pa.ArrowException as error:
         raise InputError(f"{folder} has a damaged shard ({error}). Find it with: tokenmill verify") from None
 

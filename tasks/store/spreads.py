@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from tokenmill.tasks.arrays import Ints, offsets_of
 from tokenmill.tasks.errors import TokenmillError
+from tokenmill.tasks.room import Report
 from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.store.parts import Part, keep_part, new_sink, path_of
 from tokenmill.tasks.store.receipts import digest_of
@@ -57,8 +58,10 @@ def write_spread(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: int) -
     return keep_part(folder, sink, ".arrow") | {"rows": len(rows), "weight": weight_of(rows)}
 
 
-def read_pile(folder: Folder, pile: Pile) -> Iterator[pa.RecordBatch]:
-    for spread in pile.spreads:
+def read_pile(folder: Folder, pile: Pile, report: Report) -> Iterator[pa.RecordBatch]:
+    size = pile.size
+    for number, spread in enumerate(pile.spreads):
+        report(size * number // len(pile.spreads), 0)
         with folder.reading(path_of(spread), READ_BYTES) as handle:
             try:
                 reader = pa.ipc.open_file(handle, options=pa.ipc.IpcReadOptions(use_threads=False))

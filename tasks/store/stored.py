@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.room import UNLIMITED, Room
+from tokenmill.tasks.room import Report, Room
 from tokenmill.tasks.store.folder import Folder
+from tokenmill.tasks.store.manifest import listed
 from tokenmill.tasks.store.parts import path_of
 from tokenmill.tasks.store.shards import RECORD
 from tokenmill.tasks.units import KiB, format_bytes
@@ -35,7 +36,7 @@ class Stored:
 
     @classmethod
     def of(cls, folder: Folder, manifest: dict[str, Any]) -> Self:
-        with opened(folder, manifest["shards"][0]) as parquet:
+        with opened(folder, next(listed(folder, "shards"))) as parquet:
             return cls(folder, parquet.schema_arrow.remove_metadata(), tuple(manifest["kept"]), manifest["is_padded"])
 
     @property
@@ -50,7 +51,7 @@ class Stored:
         return sum(pc.sum(mask.flatten(), min_count=0).as_py() for mask in masks)
 
     def groups(
-        self, shard: ShardEntry, room: Room = UNLIMITED, columns: Sequence[str] | None = None
+        self, shard: ShardEntry, room: Room, report: Report, columns: Sequence[str] | None = None
     ) -> Iterator[pa.RecordBatch]:
         """With all columns, that includes RECORD, if the shard has it."""
         with ExitStack() as stack:
@@ -58,6 +59,7 @@ class Stored:
             has_records = columns is None and "records" in shard
             records = stack.enter_context(self.folder.reading(path_of(shard["records"]))) if has_records else None
             for number, (rows, size) in enumerate(shard["row_groups"]):
+                report(shard["bytes"] * number // len(shard["row_groups"]), 0)
                 room.require(size * READ_COST, f"rows of {format_bytes(size)}")
                 if records:
                     hashes = pa.array(np.frombuffer(records.read(4 * rows), np.uint32))

@@ -42,7 +42,7 @@ def assemble(blueprint: Blueprint, tokens: list[str], merges: list[tuple[int, in
     config |= {"model": model | {"vocab": vocab}, "added_tokens": [], "decoder": _decoder(blueprint.config, rules)}
     tokenizer = Tokenizer.from_buffer(orjson.dumps(config))
     tokenizer.add_tokens([AddedToken(**token) for token in added.values()])
-    tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
+    (folder / TOKENIZER_FILE).write_text(tokenizer.to_str(), encoding="utf-8")
 
     extras = _with_roles(blueprint, [token for token, entry in added.items() if entry["special"]])
     (folder / CONFIG_FILE).write_bytes(orjson.dumps(extras, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS))

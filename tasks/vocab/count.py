@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import partial
+from typing import Any
 
 import numpy as np
 import orjson
@@ -16,6 +17,7 @@ from tokenmill.tasks.encode.cache import is_compiled
 from tokenmill.tasks.encode.compiled.spans import Spans
 from tokenmill.tasks.read.partition import Partition
 from tokenmill.tasks.read.records import PIECE, RecordReader, sequence_column
+from tokenmill.tasks.read.stamps import unchanged
 from tokenmill.tasks.read.typed import POSITION, kept_column
 from tokenmill.tasks.resident import resident
 from tokenmill.tasks.room import Report, Room
@@ -60,8 +62,15 @@ class Spreader:
 
 
 def count_partition(job: CountJob, partition: Partition, room: Room, report: Report) -> Receipt:
+    with unchanged(partition):
+        found = _count(job, partition, room, report)
+    return write_receipt(job.folder, job.key_of(partition), partition.paths, partition.size, **found)
+
+
+def _count(job: CountJob, partition: Partition, room: Room, report: Report) -> dict[str, Any]:
     splitter = resident(("splitter", job.splitting, job.engine), partial(_splitter_of, job))
     reader = RecordReader(partition, job.request, room, job.settings.run.max_bad_records)
+    reader.on_read = lambda done_bytes: report(done_bytes, 0)
     spreader, counts, splitter.cut_words = Spreader(job.folder, 0), Counter[str](), 0
     excerpts, samples = defaultdict[str, Excerpts](Excerpts), dict[str, str]()
     file_weights = np.array(job.weights_of(partition), np.int64)
@@ -81,18 +90,13 @@ def count_partition(job: CountJob, partition: Partition, room: Room, report: Rep
                 excerpts[samples.setdefault(file.found_in, file.path)].see(
                     data[bounds[0] : bounds[-1]], bounds - bounds[0]
                 )
-        report(reader.done_bytes, 0)
     sampled = {path: {"bytes": seen.size, "texts": seen.texts} for path, seen in excerpts.items()}
-    return write_receipt(
-        job.folder,
-        job.key_of(partition),
-        partition.paths,
-        partition.size,
-        counts={"records": reader.records, "cut_words": -(-splitter.cut_words // job.unit), **counts},
-        skipped=dict(reader.skipped),
-        bad_records=reader.bad_records,
-        parts=[write_part(job.folder, orjson.dumps(sampled), ".json"), *spreader.flush()],
-    )
+    return {
+        "counts": {"records": reader.records, "cut_words": -(-splitter.cut_words // job.unit), **counts},
+        "skipped": dict(reader.skipped),
+        "bad_records": reader.bad_records,
+        "parts": [write_part(job.folder, orjson.dumps(sampled), ".json"), *spreader.flush()],
+    }
 
 
 def _splitter_of(job: CountJob) -> Splitter:
@@ -122,14 +126,14 @@ def _counts_in(batch: pa.RecordBatch, reader: RecordReader) -> Ints:
 
 def respread_words(folder: Folder, pile: Pile, room: Room, report: Report) -> Receipt:
     spreader = Spreader(folder, pile.depth + 1)
-    for batch in read_pile(folder, pile):
+    for batch in read_pile(folder, pile, report):
         spreader.add(spans_of(batch), batch["count"].to_numpy(), by_word=True)
     return write_receipt(folder, pile.key, (), 0, parts=spreader.flush())
 
 
-def add_up(folder: Folder, pile: Pile) -> pa.Table:
+def add_up(folder: Folder, pile: Pile, report: Report) -> pa.Table:
     """Each of a pile's words once. As a table, since Dask knows the size of one."""
-    batches = list(read_pile(folder, pile))
+    batches = list(read_pile(folder, pile, report))
     table = WordCounts(sum(map(len, batches)) + 1, sum(batch["word"].nbytes for batch in batches))
     while batches:
         batch = batches.pop()

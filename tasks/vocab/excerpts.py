@@ -45,16 +45,13 @@ def _around(text: Bytes, at: int) -> str:
 
 def samples_of(folder: Folder, counted: Sequence[Receipt], inputs: Mapping[str, str]) -> dict[str, list[str]]:
     """Excerpts from across each input. `inputs` says which one each file was found in."""
-    receipts = defaultdict(list)
+    parts = defaultdict(list)
     for receipt in counted:
         for name in {inputs[path] for path in receipt["inputs"]}:
-            receipts[name].append(receipt)
-    samples, share = {}, max(SAMPLED_EXCERPTS // max(len(receipts), 1), LEAST_EXCERPTS)
+            parts[name].append(path_of(*parts_ending(receipt["parts"], ".json")))
+    samples, share = {}, max(SAMPLED_EXCERPTS // max(len(parts), 1), LEAST_EXCERPTS)
     for name in dict.fromkeys(inputs.values()):
-        saved = (
-            folder.read_json(path_of(*parts_ending(receipt["parts"], ".json")))
-            for receipt in _evenly(receipts[name], SAMPLED_PARTITIONS)
-        )
+        saved = map(folder.read_json, _evenly(parts[name], SAMPLED_PARTITIONS))
         seen = [entry for entries in saved for path, entry in entries.items() if inputs[path] == name]
         size = sum(entry["bytes"] for entry in seen) or 1
         wanted = min(share, MOST_EXCERPTS * len(seen))

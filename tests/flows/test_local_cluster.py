@@ -43,9 +43,9 @@ def test_a_run_listens_on_loopback_serves_its_dashboard_and_leaves_nothing_behin
     with midway([*words, "--memory", "1.5GB", "--spill-dir", tmp_path / "spill"], out) as (driver, family):
         sockets = [socket for process in family for socket in process.net_connections() if socket.status == "LISTEN"]
         assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
-        link = next(match[0] for line in driver.stderr if (match := re.search(r"http://127.0.0.1:\d+/status", line)))
+        link = next(match[0] for line in driver.stderr if (match := re.search(r"http://127.0.0.1:\d+/tokenmill", line)))
         with urllib.request.urlopen(link) as page:
-            assert b"Dask" in page.read()
+            assert b"2 workers" in page.read()
         assert driver.wait() == 0
     assert not any(process.is_running() for process in family)
     assert not os.listdir(tmp_path / "spill")

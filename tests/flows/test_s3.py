@@ -3,68 +3,29 @@
 import gzip
 import json
 import os
-import socket
-import subprocess
-import time
-from contextlib import ExitStack, suppress
 
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import s3fs
+from servers import faulty_proxy, free_ports
 from support import PROSE, WORDS, cli, read, shard_bytes
 
 import tokenmill
-from tokenmill import InputError
+from tokenmill import InputError, TokenmillError
+from tokenmill.tasks.store.claim import Claim
+from tokenmill.tasks.store.folder import Folder
 
 pytestmark = pytest.mark.services
 
 KEY, SECRET = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
-IDENTITIES = [
-    {
-        "name": "user",
-        "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
-        "actions": ["Admin", "Read", "List", "Write"],
-    },
-    {"name": "anonymous", "actions": ["Read:public", "List:public"]},
-]
 TEXTS = [f"{WORDS[n % 100]} {WORDS[n // 100]}" for n in range(2000)]
 
 
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-
-
-@pytest.fixture(scope="module")
-def endpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("weed")
-    (folder / "s3.json").write_text(json.dumps({"identities": IDENTITIES}))
-    names = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
-    flags = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.peers=none", "-master.telemetry=false", "-volume.max=100"]
-    flags += ["-master.volumeSizeLimitMB=64", "-s3.port.iceberg=0", *(f"{name}={port}" for name, port in ports.items())]
-    url = f"http://127.0.0.1:{ports['-s3.port']}"
-    with (
-        (folder / "log").open("w") as log,
-        subprocess.Popen(
-            ["weed", "server", "-dir=.", "-s3", "-s3.config=s3.json", *flags], cwd=folder, stderr=log
-        ) as weed,
-    ):
-        try:
-            for _ in range(600):
-                assert weed.poll() is None, (folder / "log").read_text()[-2000:]
-                with suppress(OSError), socket.create_connection(("127.0.0.1", ports["-s3.port"])):
-                    break
-                time.sleep(0.1)
-            listening = [link for link in psutil.Process(weed.pid).net_connections() if link.status == "LISTEN"]
-            assert {link.laddr.ip for link in listening} == {"127.0.0.1"}
-            for name in ("private", "public"):
-                s3fs.S3FileSystem(endpoint_url=url).mkdir(name)
-            yield url
-        finally:
-            weed.kill()
+@pytest.fixture
+def proxy(endpoint):
+    with faulty_proxy(endpoint) as proxy:
+        yield proxy
 
 
 @pytest.fixture
@@ -199,3 +160,76 @@ def test_a_job_and_both_loaders_give_on_s3_what_they_give_on_a_disk(s3, endpoint
     for name in ("tok", "splits/test", "shuffled"):
         assert stored(s3, f"{root}/{name}") == shard_bytes(tmp_path / name)
     assert s3.cat_file(f"{root}/export/data-path.txt").startswith(f"{root}/export/part-".encode())
+
+
+def failing(faults, method, part):
+    """These faults, in turn, for the requests of one kind."""
+    return lambda asked, path: faults.pop(0) if faults and asked == method and part in path else None
+
+
+@pytest.mark.parametrize(
+    ("faults", "method", "part"),
+    [
+        (["cut"], "GET", "/in/z.txt"),
+        ([503, 503], "GET", "/in/z.txt"),
+        ([503, "drop"], "PUT", "/tmp/"),
+        ([500], "PUT", "manifest.json"),
+    ],
+)
+def test_a_cut_body_and_a_passing_error_are_retried(s3, proxy, root, run, monkeypatch, faults, method, part):
+    monkeypatch.setattr("tokenmill.tasks.read.plan.CHECKED_FILES", 1)  # so that a worker meets the fault
+    s3.pipe({f"{root}/in/{name}.txt": lines(TEXTS) for name in "az"})
+    proxy.fault = failing(left := list(faults), method, part)
+    data = run(f"{root}/in", output=f"{root}/out", storage_option={"endpoint_url": proxy.url})
+    assert (len(data), left) == (4000, [])
+    assert data.summary["retries"] == faults.count(503)  # s3fs and aiohttp repeat the others, or they come too late
+
+
+def test_a_refusal_stops_the_run_at_once(s3, proxy, root, run, monkeypatch):
+    monkeypatch.setattr("tokenmill.tasks.read.plan.CHECKED_FILES", 1)
+    s3.pipe({f"{root}/in/{name}.txt": lines(TEXTS) for name in "az"})
+    proxy.fault = failing(left := [403] * 9, "GET", "/in/z.txt")
+    with pytest.raises(InputError, match=r"z.txt: AccessDenied. Check the credentials"):
+        run(f"{root}/in", output=f"{root}/out", storage_option={"endpoint_url": proxy.url})
+    assert len(left) == 8
+
+
+def test_an_outage_is_waited_out_for_longer_than_botocore_would(s3, proxy, root, monkeypatch):
+    monkeypatch.setattr("tokenmill.tasks.s3.LONGEST_PAUSE_SECONDS", 0.01)
+    s3.pipe_file(f"{root}/a", b"here")
+    folder = Folder(root, {"endpoint_url": proxy.url, "config_kwargs": {"retries": {"max_attempts": 0}}})
+    assert folder.read("a") == b"here"
+    proxy.fault = failing(left := [503, "drop"] * 20, "GET", "/a")
+    assert (folder.read("a"), left) == (b"here", [])
+
+
+@pytest.mark.parametrize("is_there", [True, False])
+def test_an_outage_that_does_not_end_stops_the_run(proxy, root, monkeypatch, is_there):
+    monkeypatch.setenv("TOKENMILL_RETRY_SECONDS", "1")
+    proxy.fault = lambda *_: 503
+    folder = Folder(root, {"endpoint_url": proxy.url if is_there else f"http://127.0.0.1:{free_ports(1)[0]}"})
+    with pytest.raises(TokenmillError, match=r"(status 503|Could not connect.*) \(tried for \d+ s\)") as failure:
+        folder.list()
+    assert not isinstance(failure.value, InputError)
+
+
+def test_a_folder_is_listed_past_one_page(s3, endpoint, root):
+    s3.pipe({f"{root}/{number}": b"x" for number in range(1100)} | {f"{root}/inner/file": b"x"})
+    found = Folder(root, {"endpoint_url": endpoint}).list()
+    assert (len(found), found["inner"].is_folder, found["7"].size) == (1101, True, 1)
+
+
+def test_a_second_run_is_refused_on_s3(s3, endpoint, root, run, lines_file):
+    options = {"endpoint_url": endpoint}
+    with Claim(Folder(root, options), print), pytest.raises(InputError, match="being written by another run"):
+        run(lines_file, output=root, storage_option=options)
+    assert len(run(lines_file, output=root, storage_option=options)) == 1000
+
+
+def test_an_object_that_is_replaced_during_the_run_stops_it(s3, proxy, root, run):
+    s3.pipe_file(f"{root}/in.txt", lines(TEXTS))
+    proxy.fault = lambda _, path: (
+        s3.pipe_file(f"{root}/in.txt", lines(TEXTS[::-1])) and None if "/tmp/" in path else None
+    )
+    with pytest.raises(TokenmillError, match="in.txt changed during the run"):
+        run(f"{root}/in.txt", output=f"{root}/out", storage_option={"endpoint_url": proxy.url})

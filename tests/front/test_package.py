@@ -23,6 +23,8 @@ def test_the_wheel_holds_every_module_under_one_name(tmp_path):
         for path in ROOT.glob(f"tokenmill/{glob}")
     }
     wanted |= {
-        f"tokenmill/{path.relative_to(ROOT)}" for name in ("flows", "tasks") for path in ROOT.glob(f"{name}/**/*.py")
+        f"tokenmill/{path.relative_to(ROOT)}"
+        for glob in ("flows/**/*.py", "flows/pages/*.html", "tasks/**/*.py")
+        for path in ROOT.glob(glob)
     }
     assert held == wanted

@@ -22,7 +22,7 @@ from tokenmill.feed.settings import ColumnSettings, FeedSettings, feed_settings
 from tokenmill.tasks.arrays import cut_by_weight, offsets_of
 from tokenmill.tasks.errors import InputError, did_you_mean, listing
 from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.manifest import read_manifest
+from tokenmill.tasks.store.manifest import listed, read_manifest
 from tokenmill.tasks.store.receipts import digest_of
 from tokenmill.tasks.store.stored import Stored, opened, read_group
 from tokenmill.tasks.units import MiB, plural
@@ -66,7 +66,7 @@ def load(
 class DatasetLoader(Loader):
     def __init__(self, folder: Folder, settings: FeedSettings, columns: ColumnSettings) -> None:
         manifest = read_manifest(folder)
-        shards = manifest["shards"]
+        shards = list(listed(folder, "shards"))
         data = f"{plural(manifest['totals']['rows'], 'row')} ({digest_of([shard['sha256'] for shard in shards])[:16]})"
         super().__init__(settings, {"dataset": data, **settings.model_dump(exclude={"rank", "steps"})})
         self._folder, self._names = folder, [shard["name"] for shard in shards]

@@ -1,0 +1,243 @@
+"""Faults at seeded moments in tokenize, train and shuffle, on a disk and on S3. The output must not show them.
+
+    drill.py [SEED] [FAULTS]
+
+It needs `weed` on the PATH, as `make test-services` installs it, and `unshare`, to mount a small disk of its own.
+The seed fixes the kinds of fault and their triggers. Where each lands also depends on the machine's pace.
+"""
+
+import hashlib
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy-secret")
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+import fsspec
+import psutil
+from harness import Verdicts, command, corpus, fresh, measure
+from servers import faulty_proxy, seaweedfs
+from support import OF_THE_RUN
+from tokenizer_files import tokenizer_file
+
+HANG_SECONDS, STOP_SECONDS = 300, 10
+KILL_WORKER, KILL_DRIVER, SIGTERM = "kill -9 a worker", "kill -9 the driver", "SIGTERM"
+OUTAGE, FULL_DISK = "S3 outage", "full disk"
+
+
+@dataclass
+class Case:
+    """One command on one kind of storage."""
+
+    words: list[Any]
+    system: Any  # it reaches the storage past the proxy
+    root: str
+    kinds: list[str]
+
+    def command(self, name: str) -> list[str]:
+        return command(*self.words, "--output", f"{self.root}/{name}")
+
+    def receipts(self, name: str) -> int:
+        with suppress(FileNotFoundError):
+            return len(self.system.ls(f"{self.root}/{name}/.tokenmill/receipts"))
+        return 0
+
+    def take(self, name: str) -> dict[str, str]:
+        """The checksum of every file, hidden ones too. The folder is then removed."""
+        paths = [path for path in self.system.find(f"{self.root}/{name}") if not path.endswith(OF_THE_RUN)]
+        found = {
+            path.partition(f"/{name}/")[2]: hashlib.sha256(self.system.cat_file(path)).hexdigest() for path in paths
+        }
+        self.system.rm(f"{self.root}/{name}", recursive=True)
+        return found
+
+
+class Run:
+    def __init__(self, words: list[str]) -> None:
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.driver = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=self._log)
+        self.has_full_disk = False
+
+    def family(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return psutil.Process(self.driver.pid).children(recursive=True)
+        return []
+
+    def workers(self) -> Iterator[psutil.Process]:
+        for process in self.family():
+            with suppress(psutil.Error):
+                if "spawn_main" in " ".join(process.cmdline()):
+                    yield process
+
+    def lasts(self, seconds: float, until: Callable[[], bool] = lambda: False) -> bool:
+        """Whether it still runs after that wait."""
+        end = time.monotonic() + seconds
+        while self.driver.poll() is None and time.monotonic() < end and not until():
+            time.sleep(0.05)
+        return self.driver.poll() is None
+
+    def log(self) -> str:
+        self._log.seek(0)
+        return self._log.read()
+
+
+@dataclass
+class Drill:
+    rng: random.Random
+    proxy: Any
+    disk: Path
+    faults: Counter[str] = field(default_factory=Counter)
+    problems: list[str] = field(default_factory=list)
+    slowest_stop: float = 0
+
+    def finish_despite(self, case: Case, kinds: list[str], stride: int) -> None:
+        """Run the command to its end, as a scheduler would: again whenever a fault has stopped it."""
+        run = Run(case.command("drilled"))
+        while kinds:
+            goal = case.receipts("drilled") + self.rng.randint(1, 2 * stride)
+            # By time as well, so that faults also land in the start and in stages that leave no receipts.
+            wait = self.rng.uniform(0.5, 4) if self.rng.random() < 0.15 else self.rng.uniform(6, 14)
+            if not run.lasts(wait, lambda goal=goal: case.receipts("drilled") >= goal):
+                if self.is_complete(run):
+                    return
+                run = Run(case.command("drilled"))
+            elif (is_stopped := self.strike(kinds[-1], run)) is None:
+                kinds.insert(0, kinds.pop())
+            else:
+                self.faults[kinds.pop()] += 1
+                run = Run(case.command("drilled")) if is_stopped else run
+        for _ in range(3):
+            if run.lasts(HANG_SECONDS):
+                self.problems.append(f"A run hung:\n{run.log()}")
+                run.driver.kill()
+            elif self.is_complete(run):
+                return
+            run = Run(case.command("drilled"))
+        sys.exit("\n".join(self.problems))
+
+    def is_complete(self, run: Run) -> bool:
+        """For a run that has ended by itself, which only a full disk may make it do early."""
+        is_explained = run.has_full_disk and "Make room there" in run.log().splitlines()[-1]
+        if "Traceback" in run.log() or (run.driver.returncode and not is_explained):
+            self.problems.append(f"A run ended with {run.driver.returncode}:\n{run.log()}")
+        return run.driver.returncode == 0
+
+    def strike(self, kind: str, run: Run) -> bool | None:
+        """Whether the fault was one that stops the run. None if there was nothing to strike."""
+        if kind == KILL_WORKER:
+            with suppress(IndexError, psutil.Error):
+                self.rng.choice(list(run.workers())).kill()
+                return False
+            return None
+        if kind == OUTAGE:
+            fault, met = self.rng.choice([500, 503, "drop"]), []
+            self.proxy.fault = lambda *_: met.append(1) or fault
+            run.lasts(self.rng.choice([1, 2, 3, 4, 20]))
+            self.proxy.fault = lambda *_: None
+            return False if met else None
+        if kind == FULL_DISK:
+            run.has_full_disk = True
+            with (self.disk / "ballast").open("wb", 0) as ballast:
+                run.lasts(self.rng.uniform(2, 5), lambda: fill(ballast))
+            (self.disk / "ballast").unlink()
+            return False
+        family, started = run.family(), time.monotonic()
+        run.driver.kill() if kind == KILL_DRIVER else run.driver.terminate()
+        run.driver.wait(HANG_SECONDS)
+        self.slowest_stop = max(self.slowest_stop, time.monotonic() - started)
+        if "Traceback" in run.log():
+            self.problems.append(f"{kind} gave a traceback:\n{run.log()}")
+        while living := [process for process in family if is_alive(process)]:
+            if time.monotonic() - started > 2 * STOP_SECONDS:
+                self.problems.append(f"{kind} left {living}")
+                break
+            time.sleep(0.05)
+        return True
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def fill(ballast: Any) -> bool:
+    for size in (2**24, 2**12):
+        with suppress(OSError):
+            while True:
+                ballast.write(bytes(size))
+    return False
+
+
+def cases_of(disk: Path, endpoint: str) -> Iterator[tuple[str, Case]]:
+    gpt2, local = tokenizer_file("GPT-2"), fsspec.filesystem("file")
+    remote = fsspec.filesystem("s3", endpoint_url=endpoint, use_listings_cache=False)
+    remote.put_file(str(text := corpus("prose")), "private/prose.jsonl")
+    run = [
+        "--workers",
+        2,
+        "--memory",
+        "2GB",
+        "--partition-size",
+        "1MB",
+        "--spill-dir",
+        disk / "spill",
+        "--dashboard",
+        "off",
+    ]
+    for place, system, root, source, own in (
+        ("a disk", local, str(disk), text, FULL_DISK),
+        ("S3", remote, "s3://private", "s3://private/prose.jsonl", OUTAGE),
+    ):
+        measure(command("tokenize", source, "--tokenizer", gpt2, *run, "--output", f"{root}/ids"))
+        for words in (
+            ["tokenize", source, "--tokenizer", gpt2],
+            ["train", source, "--vocab-size", 20_000],
+            ["shuffle", f"{root}/ids", "--seed", 1],
+        ):
+            kinds = [KILL_WORKER, own, KILL_DRIVER, KILL_WORKER, SIGTERM, own]
+            yield f"{words[0]} on {place}", Case([*words, *run], system, root, kinds)
+
+
+def main(seed: int = 0, faults: int = 108) -> None:
+    (disk := fresh("drill-disk")).mkdir(parents=True)
+    (server := fresh("drill-s3")).mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400m", "tmpfs", disk], check=True)
+    with seaweedfs(server) as endpoint, faulty_proxy(endpoint) as proxy, Verdicts() as verdict:
+        os.environ["AWS_ENDPOINT_URL"] = proxy.url
+        drill = Drill(random.Random(seed), proxy, disk)
+        for name, case in cases_of(disk, endpoint):
+            measure(case.command("clean"))
+            receipts, clean = case.receipts("clean"), case.take("clean")
+            kinds = [case.kinds[number % len(case.kinds)] for number in range(-(-faults // 6))]
+            drill.rng.shuffle(kinds)
+            stride = max(receipts // len(kinds), 1)
+            while left := len(kinds):
+                drill.finish_despite(case, kinds, stride)
+                found = case.take("drilled")
+                wrong = sorted(path for path in clean | found if clean.get(path) != found.get(path))
+                claim = f"{name}: {len(clean)} files equal the clean run's after {left - len(kinds)} faults"
+                verdict(f"{claim} {wrong[:5] or ''}", not wrong)
+        print(*drill.problems, sep="\n", end="")
+        verdict(f"{drill.faults.total()} faults: {dict(drill.faults)}", drill.faults.total() >= faults)
+        verdict(
+            "no hang, traceback or stray process, and no run stopped but by a signal or a full disk", not drill.problems
+        )
+        verdict(f"the slowest stop took {drill.slowest_stop:.1f} s", drill.slowest_stop < STOP_SECONDS)
+
+
+if __name__ == "__main__":
+    if not os.environ.get("DRILL_HAS_MOUNTS"):  # the disk goes with this process, and no other sees it
+        inner = ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv]
+        os.execvpe("unshare", inner, os.environ | {"DRILL_HAS_MOUNTS": "1"})
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,32 @@
+# From the root of a clone: docker build --file deploy/Dockerfile --tag tokenmill:0.1.0 .
+# It needs BuildKit, which sets TARGETARCH.
+
+FROM python:3.11-slim AS python
+ENV PATH=/opt/tokenmill/bin:$PATH TOKENMILL_CACHE=/opt/tokenmill/kernels PYTHONUNBUFFERED=1
+
+# The kernels are compiled for a family of processors, since the machine that builds is not the one that runs.
+FROM python AS for-amd64
+ARG CPU=x86-64-v3
+ENV NUMBA_CPU_NAME=$CPU NUMBA_CPU_FEATURES=""
+FROM python AS for-arm64
+ENV NUMBA_CPU_NAME=generic NUMBA_CPU_FEATURES=""
+
+FROM for-$TARGETARCH AS build
+COPY . /source
+# Such as pyarrow==27.0.0: another pyarrow makes a rerun write every shard again.
+ARG PINS=""
+RUN python -m venv /opt/tokenmill && pip install --no-cache-dir /source $PINS
+# The cache goes by the times of the source files, and a layer keeps only whole seconds of those.
+RUN find /opt/tokenmill -path '*/site-packages/tokenmill/*.py' -exec touch --date=2000-01-01 {} + \
+    && python -m compileall -q /opt/tokenmill/lib/python*/site-packages/tokenmill
+# These cover every kind of model. Another tokenizer may cost each new pod some seconds, unless it is named here.
+ARG TOKENIZERS="openai-community/gpt2 google-bert/bert-base-multilingual-uncased FacebookAI/xlm-roberta-base"
+RUN python /source/deploy/compile_kernels.py $TOKENIZERS && chmod -R a+rX /opt/tokenmill/kernels
+
+FROM for-$TARGETARCH
+RUN useradd --uid 10001 --create-home tokenmill
+COPY --from=build /opt/tokenmill /opt/tokenmill
+USER 10001:10001
+WORKDIR /home/tokenmill
+ENTRYPOINT ["tokenmill"]
+CMD ["--help"]

@@ -1,0 +1,54 @@
+# The text of the job file: --set-file job=job.yaml
+job: ""
+
+# single: one pod, with a local cluster inside it.
+# cluster: a scheduler and workers that stay until the release is removed, and a pod for each run.
+# operator: a DaskJob, for which the Dask operator starts and ends a cluster.
+mode: single
+
+schedule:
+  cron: ""  # empty: run once, and again at each upgrade
+  kind: CronJob  # or CronWorkflow, for Argo Workflows 3.6 or later
+  timeZone: Etc/UTC
+  suspend: false
+
+retries: 5  # each one resumes
+deadlineSeconds: 0  # for a run with its retries; 0 is none
+
+image:
+  repository: tokenmill  # built from deploy/Dockerfile
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Each is the pod's request and its limit. --memory and Dask's limits follow from them.
+driver: {cpu: 2, memory: 4Gi}
+scheduler: {cpu: 1, memory: 1Gi}
+workers: {count: 4, cpu: 1, memory: 1Gi}
+
+spill:
+  size: 10Gi
+  storageClass: ""  # empty: the node's disk
+
+credentials:
+  secret: ""  # its keys become variables, such as AWS_ACCESS_KEY_ID and HF_TOKEN
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}  # such as eks.amazonaws.com/role-arn
+
+env: {}  # for the job file's ${NAME}, or such as AWS_ENDPOINT_URL
+volumes: []  # for data on a disk that the driver and all workers share
+volumeMounts: []
+workingDir: ""  # for relative paths in the job file
+
+networkPolicy:
+  enabled: true
+  monitoring: []  # the peers that may reach the dashboard and /metrics, as in a NetworkPolicy's `from`
+
+podLabels: {}
+podAnnotations: {}
+# For all pods. `workers` may have its own of these three, as for spot nodes.
+nodeSelector: {}
+tolerations: []
+affinity: {}

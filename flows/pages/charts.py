@@ -1,0 +1,88 @@
+"""The geometry of the report's charts, which its template draws as SVG."""
+
+import math
+from bisect import bisect
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.tasks.units import format_bytes, format_count, format_seconds
+
+MOST_BARS = 40
+SKEW = 8  # of the longest row over the median, from which bars grow in width
+
+
+class Bar(NamedTuple):
+    x: float
+    y: float
+    width: float
+    title: str
+
+
+@dataclass
+class Chart:
+    most_x: float
+    most_y: float
+    x_ticks: list[tuple[float, str]] = field(default_factory=list)
+    y_ticks: list[tuple[float, str]] = field(default_factory=list)
+    bars: list[Bar] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    left, right, top, bottom = 70, 980, 10, 190
+
+    def x(self, value: float) -> float:
+        return round(self.left + (self.right - self.left) * value / self.most_x, 1)
+
+    def y(self, value: float) -> float:
+        return round(self.bottom - (self.bottom - self.top) * value / self.most_y, 1)
+
+    def label_y(self, show: Callable[[float], str]) -> None:
+        self.y_ticks = [(self.y(value), show(value)) for value in _round_values(self.most_y, 4)]
+
+
+def _round_values(most: float, wanted: int, unit: int = 1) -> Iterable[int]:
+    power = 10 ** max(math.floor(math.log10(most / unit / wanted)), 0)
+    step = unit * next(power * times for times in (1, 2, 5, 10) if most / unit / (power * times) <= wanted)
+    return range(0, int(most) + 1, step)
+
+
+def percentile(lengths: Counter[int], share: float) -> int:
+    values = sorted(lengths)
+    return values[int(np.searchsorted(np.cumsum([lengths[value] for value in values]), share * lengths.total()))]
+
+
+def histogram(lengths: Counter[int]) -> Chart:
+    edges = _edges(min(lengths), percentile(lengths, 0.5), max(lengths))
+    rows = np.histogram(list(lengths), edges, weights=list(lengths.values()))[0].tolist()
+    chart = Chart(len(rows), max(rows))
+    chart.label_y(format_count)
+    every = -(-len(edges) // 14)
+    chart.x_ticks = [(chart.x(at), f"{edge:,}") for at, edge in enumerate(edges) if not at % every]
+    for at, ((low, high), held) in enumerate(zip(pairwise(edges), rows, strict=True)):
+        span = f"{low:,}" if high == low + 1 else f"{low:,} to {high - 1:,}"
+        y = min(chart.y(held), chart.bottom - bool(held))  # so that one row among millions shows
+        chart.bars.append(Bar(chart.x(at) + 1, y, chart.x(at + 1) - chart.x(at) - 2, f"{span} tokens: {held:,} rows"))
+    return chart
+
+
+def _edges(least: int, median: int, most: int) -> list[int]:
+    if most <= max(SKEW * median, MOST_BARS):
+        width = 2 ** math.ceil(math.log2(max((most + 1) / MOST_BARS, 1)))
+        return list(range(0, most + width + 1, width))
+    growing = [0, 1, *(times << shift for shift in range(most.bit_length()) for times in (2, 3))]
+    return growing[bisect(growing, least) - 1 : bisect(growing, most) + 1]
+
+
+def memory_chart(history: Mapping[str, Sequence[float]], names: Sequence[str], ceiling: int | None) -> Chart:
+    seconds, peak = history["seconds"], max(max(history[name]) for name in names)
+    # A ceiling that is far above would flatten the line.
+    chart = Chart(max(seconds[-1], 1), max(ceiling if ceiling and ceiling < 4 * peak else 0, peak, 1) * 1.05)
+    chart.label_y(format_bytes)
+    unit = 3600 if chart.most_x > 4 * 3600 else 60 if chart.most_x > 100 else 1
+    chart.x_ticks = [(chart.x(at), format_seconds(at)) for at in _round_values(chart.most_x, 8, unit)]
+    for name in names:
+        chart.lines.append(" ".join(f"{chart.x(x)},{chart.y(y)}" for x, y in zip(seconds, history[name], strict=True)))
+    return chart

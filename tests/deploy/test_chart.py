@@ -1,0 +1,172 @@
+"""Every mode of the chart, against a real API server. No pod runs."""
+
+import json
+import subprocess
+from itertools import product
+
+import pytest
+import yaml
+from kube import CHART, NAMESPACE, TOOLS, api_server, container_of, helm, of_kind, pods_in, render
+from processes import wait_for
+
+from tokenmill.flows.local import CONFIG
+
+pytestmark = pytest.mark.deploy
+
+SCHEDULES = {"once": {}, **{kind: {"cron": "0 2 * * *", "kind": kind} for kind in ("CronJob", "CronWorkflow")}}
+MODES = list(product(("single", "cluster", "operator"), SCHEDULES))
+EVERYTHING = {
+    "deadlineSeconds": 3_000_000,
+    "image": {"repository": "example.test/tokenmill", "tag": "7", "pullSecrets": ["pull"]},
+    "driver": {"cpu": 1.5, "memory": "2.5G"},
+    "workers": {"count": 40, "cpu": "900m", "memory": "1536Mi", "nodeSelector": {"pool": "spot"}},
+    "spill": {"size": "1Ti", "storageClass": "fast"},
+    "credentials": {"secret": "keys"},
+    "serviceAccount": {"name": "own", "annotations": {"eks.amazonaws.com/role-arn": "arn"}},
+    "env": {"DATA": "s3://bucket", "VOCAB_SIZE": 1_000_000, "TMPDIR": "/data/tmp"},
+    "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "corpus"}}],
+    "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+    "workingDir": "/data",
+    "networkPolicy": {"monitoring": [{"namespaceSelector": {"matchLabels": {"name": "prometheus"}}}]},
+    "podAnnotations": {"a": "b"},
+    "podLabels": {"azure.workload.identity/use": "true"},
+    "nodeSelector": {"pool": "steady"},
+    "tolerations": [{"key": "spot", "operator": "Exists"}],
+    "affinity": {"podAffinity": {}},
+}
+# Argo's own definition comes in no package, so this one takes anything, and the models in `hera` check the fields.
+ARGO = """
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: cronworkflows.argoproj.io}
+spec:
+  group: argoproj.io
+  scope: Namespaced
+  names: {kind: CronWorkflow, plural: cronworkflows}
+  versions:
+    - {name: v1alpha1, served: true, storage: true,
+       schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}
+"""
+THROUGH_HERA = """
+import json, sys
+from hera.workflows.models import CronWorkflow
+print(CronWorkflow.model_validate(json.load(sys.stdin)).model_dump_json(by_alias=True, exclude_unset=True))
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("kubernetes")) as server:
+        [definition] = TOOLS.glob("dask/dask_kubernetes/operator/deployment/helm/*/crds/daskjob.yaml")
+        server.kubectl("create", objects=[yaml.safe_load(definition.read_text()), yaml.safe_load(ARGO)])
+        wait_for(lambda: not server.kubectl("get", "daskjobs,cronworkflows", check=False).returncode)
+        server.kubectl("create", "namespace", NAMESPACE)
+        levels = [f"pod-security.kubernetes.io/{what}=restricted" for what in ("enforce", "warn")]
+        server.kubectl("label", "namespace", NAMESPACE, *levels)
+        yield server
+
+
+def dry_run(server, objects, **options):
+    flags = ["--dry-run=server", "--validate=strict", "--warnings-as-errors"]
+    return server.kubectl("create", *flags, objects=objects, **options)
+
+
+def as_pods(specs):
+    return [{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": specs[name]} for name in specs]
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING], ids=["defaults", "everything"])
+@pytest.mark.parametrize(("mode", "schedule"), MODES)
+def test_the_server_takes_every_object_and_every_embedded_pod(server, tmp_path, mode, schedule, values):
+    release = "a-release-with-the-longest-name-that-helm-allows-it-1" if values else "nightly"
+    objects = render(tmp_path, release, mode=mode, schedule=SCHEDULES[schedule], **values)
+    pods, submits = pods_in(objects), mode == "operator" and schedule != "once"
+    assert pods.keys() == {"driver", *["scheduler", "worker"] * (mode != "single"), *["submit"] * submits}
+    pools = {name: pod.get("nodeSelector", {}).get("pool") for name, pod in pods.items()}
+    assert not values or pools == {name: "spot" if name == "worker" else "steady" for name in pods}
+    embedded = [json.loads(of_kind(objects, "ConfigMap")[0]["data"]["daskjob.json"])] if submits else []
+    dry_run(server, [*objects, *embedded, *as_pods(pods)])
+
+    for flow in of_kind(objects, "CronWorkflow"):
+        command = [TOOLS / "venv/bin/python", "-c", THROUGH_HERA]
+        assert json.loads(subprocess.check_output(command, input=json.dumps(flow), text=True)) == flow
+    text = json.dumps(objects)
+    assert not any(word in text for word in ("NodePort", "LoadBalancer", "hostPort", "hostNetwork", '"Ingress",'))
+    assert [rule.get("ports") for rule in of_kind(objects, "NetworkPolicy")[0]["spec"]["ingress"]] == [
+        None,
+        *[[{"port": 8787, "protocol": "TCP"}]] * bool(values),
+    ]
+
+
+def test_the_dry_run_can_fail(server, tmp_path):
+    pods = pods_in(render(tmp_path, mode="operator", volumeMounts=[{"name": "missing", "mountPath": "/x"}]))
+    assert "Not found" in dry_run(server, as_pods(pods), check=False).stderr
+
+
+@pytest.mark.parametrize("mode", ["single", "cluster", "operator"])
+def test_a_release_installs_upgrades_and_goes(server, tmp_path, mode):
+    for job in ("steps: [a]", "steps: [b]"):
+        words = ["upgrade", "--install", mode, CHART, "--kubeconfig", server.config]
+        done = helm(tmp_path, *words, values={"job": job, "mode": mode, "workers": {"count": len(job)}})
+        assert done.returncode == 0, done.stderr
+    runs = ["get", "jobs,daskjobs", "--output", "name", "--selector", f"app.kubernetes.io/instance={mode}"]
+    assert server.kubectl(*runs).stdout.split("/")[1] == f"{mode}-tokenmill-2\n"
+    subprocess.run(["helm", "uninstall", mode, "--namespace", NAMESPACE, "--kubeconfig", server.config], check=True)
+    assert not server.kubectl(*runs).stdout
+
+
+def test_limits_follow_from_the_pods_and_dask_is_set_as_it_is_locally(tmp_path):
+    objects = render(tmp_path, mode="cluster", driver={"memory": "2G"}, workers={"memory": "1.5Gi"})
+    commands = {name: pod["containers"][0]["command"] for name, pod in pods_in(objects).items()}
+    assert "--memory=1800000000" in commands["driver"]
+    assert f"--memory-limit={int(1.5 * 2**30 * 0.9 - 1e8)}" in commands["worker"]
+    for name, value in (CONFIG | {"distributed.scheduler.allowed-failures": 3}).items():
+        found = yaml.safe_load(of_kind(objects, "ConfigMap")[0]["data"]["dask.yaml"])
+        for key in name.split("."):
+            found = found[key]
+        assert found == value
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"job": ""}, "--set-file job="),
+        ({"job": "job.yaml"}, "not its name"),
+        ({"mode": "dask"}, "mode"),
+        ({"worker": {"count": 2}}, "worker"),
+        ({"workers": {"memory": "2GB"}}, "memory"),
+        ({"driver": {"memory": "256Mi"}}, "driver.memory is 256Mi"),
+        ({"schedule": {"cron": "nightly"}}, "cron"),
+    ],
+)
+def test_wrong_values_are_refused(tmp_path, values, message):
+    done = helm(tmp_path, "template", "x", CHART, values={"job": "steps: []"} | values)
+    assert (done.returncode, message in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(("end", "code"), [("Successful", 0), ("Failed", 1), ("Running", 1), ("SIGTERM", 1)])
+def test_a_schedule_starts_a_daskjob_with_its_own_rights_and_ends_as_that_does(server, tmp_path, end, code):
+    objects = render(tmp_path, end.lower(), mode="operator", schedule=SCHEDULES["CronJob"])
+    server.kubectl("create", objects=objects)
+    pod, name, account = pods_in(objects)["submit"], f"{end.lower()}-tokenmill", tmp_path / "account"
+    account.mkdir()
+    (account / "token").write_text(server.kubectl("create", "token", pod["serviceAccountName"]).stdout.strip())
+    (account / "namespace").write_text(NAMESPACE)
+    (account / "ca.crt").write_bytes(server.authority.read_bytes())
+    command, options = container_of(
+        pod,
+        tmp_path / "pod",
+        "127.0.0.2",
+        of_kind(objects, "ConfigMap")[0]["data"],
+        hosts={"/var/run/secrets/kubernetes.io/serviceaccount": account},
+        env={"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(server.port)},
+    )
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as submit:
+        assert submit.stdout.readline().startswith(f"Started the DaskJob {name}")
+        if end == "SIGTERM":
+            submit.terminate()
+            wait_for(lambda: server.kubectl("get", "daskjob", name, check=False).returncode)
+        else:  # as the operator would. No runner's pod is there, so a running one has lost it.
+            status = json.dumps({"status": {"jobStatus": end}})
+            server.kubectl("patch", "daskjob", name, "--subresource=status", "--type=merge", "--patch", status)
+        assert submit.wait() == code

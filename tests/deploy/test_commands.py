@@ -1,0 +1,154 @@
+"""What the chart, the image and the DAG would run, really run."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import urllib.request
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import s3fs
+from distributed import Client
+from kube import ROOT, TOOLS, container_of, of_kind, pods_in, render
+from processes import wait_for
+from support import GPT2, PROSE, cli, shard_bytes
+
+pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
+
+JOB = """
+memory: 2GB
+workers: 1
+partition-size: 60KB
+steps:
+  - train: {input: "${DATA}/in", vocab-size: 2000, output: "${OUT}/tok"}
+  - tokenize: {input: "${DATA}/in", append-eos: true, output: "${OUT}/ids"}
+  - shuffle: {output: "${OUT}/shuffled"}
+"""
+FOLDERS = ("tok", "ids", "shuffled")
+
+
+@pytest.fixture(scope="module")
+def laptop(tmp_path_factory):
+    """The job file, its input, and its output when it runs here."""
+    folder = tmp_path_factory.mktemp("laptop")
+    (folder / "in").mkdir()
+    for number in range(12):
+        (folder / f"in/{number}.txt").write_text("".join(f"{number} {text}" for text in PROSE))
+    (folder / "job.yaml").write_text(JOB)
+    cli("run", folder / "job.yaml", env=os.environ | {"DATA": str(folder), "OUT": str(folder)}, check=True)
+    return folder
+
+
+@contextmanager
+def started(command, options, log):
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True, **options) as pod,
+    ):
+        try:
+            yield pod
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(pod.pid, signal.SIGKILL)
+
+
+def passes_probes(spec, address):
+    [container] = spec["containers"]
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    with suppress(OSError):
+        for probe in (container[name]["httpGet"] for name in ("readinessProbe", "livenessProbe")):
+            urllib.request.urlopen(f"http://{address}:{ports[probe['port']]}{probe['path']}").close()
+        return True
+    return False
+
+
+@pytest.mark.parametrize("mode", ["single", "cluster", "operator"])
+def test_the_rendered_commands_give_the_laptops_bytes_from_s3_to_s3(endpoint, laptop, tmp_path, mode):
+    s3 = s3fs.S3FileSystem(endpoint_url=endpoint, use_listings_cache=False)
+    s3.pipe({f"private/{mode}/in/{path.name}": path.read_bytes() for path in (laptop / "in").iterdir()})
+    env = {"DATA": f"s3://private/{mode}", "OUT": f"s3://private/{mode}", "AWS_ENDPOINT_URL": endpoint}
+    objects = render(tmp_path, job=JOB, mode=mode, env=env, credentials={"secret": "keys"})
+    specs, files = pods_in(objects), of_kind(objects, "ConfigMap")[0]["data"]
+    services = [item["metadata"]["name"] for item in of_kind(objects, "Service")]
+    services += (f"{item['metadata']['name']}-scheduler" for item in of_kind(objects, "DaskJob"))  # the operator's
+    hosts = dict.fromkeys(services, "127.0.0.3")
+    secret = {key: os.environ[key] for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+
+    def receipts(folder):
+        return len(s3.find(f"private/{mode}/{folder}/.tokenmill/receipts"))
+
+    with ExitStack() as pods:
+
+        def start(role, number):
+            given = secret if "envFrom" in specs[role]["containers"][0] else {}
+            given = given | {"DASK_WORKER_NAME": f"w{number}"} if mode == "operator" else given
+            folder, address = tmp_path / f"{role}-{number}", f"127.0.0.{number}"
+            container = container_of(specs[role], folder, address, files, hosts=hosts, env=given)
+            pod = pods.enter_context(started(*container, folder / "log"))
+            if role != "driver":
+                wait_for(lambda: passes_probes(specs[role], address))
+            return pod
+
+        driver = start("driver", 2)  # first, since pods start in any order
+        if mode != "single":
+            start("scheduler", 3)
+            lost, _ = start("worker", 4), start("worker", 5)
+            wait_for(lambda: receipts("ids") >= 10 or driver.poll() is not None, 300)
+            os.killpg(lost.pid, signal.SIGKILL)
+            start("worker", 6)
+        code, log = driver.wait(), (tmp_path / "driver-2/log").read_text()
+        assert code == 0, log
+        if mode != "single":
+            assert json.loads(log.splitlines()[-1])["workers_lost"] == 1
+            with Client("tcp://127.0.0.3:8786", set_as_default=False) as client:
+                done = client.run(lambda dask_worker: dask_worker.state.executed_count)
+            assert {address.split(":")[1] for address, tasks in done.items() if tasks} == {"//127.0.0.5", "//127.0.0.6"}
+            with urllib.request.urlopen("http://127.0.0.3:8787/tokenmill") as page:
+                assert page.read().count(b"Complete") == 3
+    for folder in FOLDERS:
+        stored = {Path(path).name: s3.cat_file(path) for path in s3.ls(f"private/{mode}/{folder}") if s3.isfile(path)}
+        assert stored == shard_bytes(laptop / folder)
+
+
+def test_the_images_kernels_serve_from_a_folder_that_cannot_be_written(tmp_path, lines_file):
+    """The Dockerfile's step that compiles, with its variables. No image is built."""
+    recipe = (ROOT / "deploy/Dockerfile").read_text()
+    names, cpu = (shlex.split(re.search(rf"ARG {name}=(.*)", recipe)[1])[0] for name in ("TOKENIZERS", "CPU"))
+    cpu = cpu if os.uname().machine == "x86_64" else "generic"
+    env = os.environ | {"TOKENMILL_CACHE": str(cache := tmp_path / "kernels"), "TMPDIR": str(tmp_path)}
+    env |= {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""}
+    subprocess.run([sys.executable, ROOT / "deploy/compile_kernels.py", *names.split()], env=env, check=True)
+
+    read_only = 'mount --bind "$0" "$0" && mount -o remount,ro,bind "$0" && exec "$@"'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", read_only, cache, sys.executable, "-m", "tokenmill"]
+    for words in (["tokenize", "--tokenizer", GPT2], ["train", "--vocab-size", "300"]):
+        subprocess.run([*command, *words, lines_file, "--output", tmp_path / words[0]], env=env, check=True)
+    [copy] = tmp_path.glob("tokenmill-cache-*")
+    compiled = [{path.relative_to(folder) for path in folder.rglob("*.nbc")} for folder in (cache, copy)]
+    assert compiled[0] == compiled[1] != set()
+
+
+def test_the_dag_runs_in_airflow_and_does_not_retry_bad_input(laptop, tmp_path):
+    env = os.environ | {
+        "AIRFLOW_HOME": str(tmp_path),
+        "AIRFLOW__CORE__DAGS_FOLDER": str(ROOT / "deploy/airflow"),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "TOKENMILL_JOB": str(laptop / "job.yaml"),
+        "OUT": str(tmp_path),
+    }
+
+    def airflow(*words, **more):
+        command = [TOOLS / "venv/bin/airflow", *words]
+        return subprocess.run(command, env=env | more, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+    assert (done := airflow("db", "migrate")).returncode == 0, done.stdout
+    assert (done := airflow("dags", "test", "tokenmill", DATA=str(laptop))).returncode == 0, done.stdout
+    assert all(shard_bytes(tmp_path / folder) == shard_bytes(laptop / folder) for folder in FOLDERS)
+    done = airflow("dags", "test", "tokenmill", DATA=str(tmp_path / "missing"))
+    assert (done.returncode, "Exit code 2" in done.stdout, "up_for_retry" in done.stdout) == (1, True, False)

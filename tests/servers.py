@@ -1,0 +1,107 @@
+"""Real servers on loopback: SeaweedFS for S3, and a proxy before it that fails on request."""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import psutil
+import s3fs
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextmanager
+def serving(command, port, log, host="127.0.0.1", **options):
+    """A process, once its port answers. It must listen on loopback alone."""
+    with (
+        log.open("w") as file,
+        subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, **options) as server,
+    ):
+        try:
+            for _ in range(900):
+                assert server.poll() is None, log.read_text()[-2000:]
+                with suppress(OSError), socket.create_connection((host, port)):
+                    break
+                time.sleep(0.1)
+            links = psutil.Process(server.pid).net_connections()
+            assert {link.laddr.ip for link in links if link.status == "LISTEN"} == {host}
+            yield server
+        finally:
+            server.kill()
+
+
+@contextmanager
+def seaweedfs(folder):
+    """Yields the endpoint. It has the buckets `private` and `public`, and takes the environment's dummy keys."""
+    keys = {"accessKey": os.environ["AWS_ACCESS_KEY_ID"], "secretKey": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    identities = [
+        {"name": "user", "credentials": [keys], "actions": ["Admin", "Read", "List", "Write"]},
+        {"name": "anonymous", "actions": ["Read:public", "List:public"]},
+    ]
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+    names = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    flags = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.peers=none", "-master.telemetry=false", "-volume.max=100"]
+    flags += ["-master.volumeSizeLimitMB=64", "-s3.port.iceberg=0", *(f"{name}={port}" for name, port in ports.items())]
+    command = ["weed", "server", "-dir=.", "-s3", "-s3.config=s3.json", *flags]
+    with serving(command, ports["-s3.port"], folder / "log", cwd=folder):
+        url = f"http://127.0.0.1:{ports['-s3.port']}"
+        for name in ("private", "public"):
+            s3fs.S3FileSystem(endpoint_url=url).mkdir(name)
+        yield url
+
+
+class _Relay(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fault = self.server.fault(self.command, self.path)
+        self.close_connection = fault in ("drop", "cut")
+        if isinstance(fault, int):
+            code = {403: "AccessDenied", 503: "ServiceUnavailable"}.get(fault, "InternalError")
+            error = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            self.answer(fault, [("Content-Length", len(error))], b"" if self.command == "HEAD" else error)
+        elif fault != "drop":
+            upstream = http.client.HTTPConnection(self.server.upstream)
+            try:
+                headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
+                upstream.request(self.command, self.path, body, headers)
+                reply = upstream.getresponse()
+                data = reply.read()
+            finally:
+                upstream.close()
+            headers = [(name, value) for name, value in reply.getheaders() if name != "Transfer-Encoding"]
+            headers += [("Content-Length", len(data))] * (reply.getheader("Content-Length") is None)
+            self.answer(reply.status, headers, data[: len(data) // 2] if fault == "cut" else data)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def answer(self, status, headers, data):
+        self.send_response_only(status)
+        for header in headers:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(data)
+
+
+@contextmanager
+def faulty_proxy(endpoint):
+    """Set its `fault(method, path)` to return a status, "drop" for the connection, "cut" for the body, or None."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Relay) as proxy:
+        proxy.upstream, proxy.url = endpoint.removeprefix("http://"), f"http://127.0.0.1:{proxy.server_port}"
+        proxy.fault, proxy.handle_error, proxy.block_on_close = lambda *_: None, lambda *_: None, False
+        threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()
