@@ -189,7 +189,7 @@ def cases_of(disk: Path, endpoint: str) -> Iterator[tuple[str, Case]]:
         "--memory",
         "2GB",
         "--partition-size",
-        "1MB",
+        "2MB",
         "--spill-dir",
         disk / "spill",
         "--dashboard",

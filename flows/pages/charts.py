@@ -72,7 +72,7 @@ def _edges(least: int, median: int, most: int) -> list[int]:
     if most <= max(SKEW * median, MOST_BARS):
         width = 2 ** math.ceil(math.log2(max((most + 1) / MOST_BARS, 1)))
         return list(range(0, most + width + 1, width))
-    growing = [0, 1, *(times << shift for shift in range(most.bit_length()) for times in (2, 3))]
+    growing = sorted({0, *(round(2 ** (step / 2)) for step in range(2 * most.bit_length() + 1))})
     return growing[bisect(growing, least) - 1 : bisect(growing, most) + 1]
 
 

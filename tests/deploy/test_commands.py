@@ -23,11 +23,11 @@ pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
 JOB = """
 memory: 2GB
 workers: 1
-partition-size: 60KB
+partition-size: 250KB
 steps:
   - train: {input: "${DATA}/in", vocab-size: 2000, output: "${OUT}/tok"}
   - tokenize: {input: "${DATA}/in", append-eos: true, output: "${OUT}/ids"}
-  - shuffle: {output: "${OUT}/shuffled"}
+  - shuffle: {partition-size: 1MB, output: "${OUT}/shuffled"}
 """
 FOLDERS = ("tok", "ids", "shuffled")
 
@@ -98,7 +98,7 @@ def test_the_rendered_commands_give_the_laptops_bytes_from_s3_to_s3(endpoint, la
         if mode != "single":
             start("scheduler", 3)
             lost, _ = start("worker", 4), start("worker", 5)
-            wait_for(lambda: receipts("ids") >= 10 or driver.poll() is not None, 300)
+            wait_for(lambda: receipts("tok") >= 4 or driver.poll() is not None, 300)
             os.killpg(lost.pid, signal.SIGKILL)
             start("worker", 6)
         code, log = driver.wait(), (tmp_path / "driver-2/log").read_text()
