@@ -80,7 +80,12 @@ def tree_pss(root: psutil.Process) -> int:
 
 
 def measure(
-    command: Sequence[object], *, check: bool = True, sample_seconds: float = SAMPLE_SECONDS, after_output: bool = False
+    command: Sequence[object],
+    *,
+    check: bool = True,
+    sample_seconds: float = SAMPLE_SECONDS,
+    after_output: bool = False,
+    most_seconds: float = float("inf"),
 ) -> Run:
     """Wall time, and the peak of PSS summed over the process tree. `after_output` starts at its first print."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
@@ -88,6 +93,11 @@ def measure(
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors)
         root = psutil.Process(process.pid)
         while process.poll() is None:
+            if time.perf_counter() - started > most_seconds:
+                check = False
+                for member in (*root.children(recursive=True), root):
+                    with suppress(psutil.Error):
+                        member.kill()
             if not after_output or os.fstat(output.fileno()).st_size:
                 peak = max(peak, tree_pss(root))
             with suppress(subprocess.TimeoutExpired):

@@ -1,6 +1,6 @@
 """The whole command beside datatrove, with GPT-2 and two workers; a second worker's gain; and the time to start.
 
-datatrove takes a quarter of an hour and 14 GB for `code`.
+datatrove needs over a quarter of an hour and 14 GB for `code`, so it is stopped once it has taken too long to matter.
 """
 
 import subprocess
@@ -13,6 +13,15 @@ from harness import DATA, GPT2, Run, Verdicts, both_corpora, corpus, fresh, meas
 from tokenizer_files import tokenizer_file
 
 SAMPLE_SECONDS = 0.5  # sampling takes from the two cores that are being timed
+MOST_RATIO = 21
+ENCODE = """
+import sys, time, orjson, tokenmill
+encoder, lines = tokenmill.Encoder(sys.argv[1]), open(sys.argv[2], "rb")
+started = time.perf_counter()
+for _ in range(200):
+    encoder.encode([orjson.loads(line)["text"] for line in lines.readlines(2**20)])
+print(time.perf_counter() - started)
+"""
 DATATROVE = """
 import sys
 from datatrove.executor import LocalPipelineExecutor
@@ -26,13 +35,16 @@ LocalPipelineExecutor([JsonlReader(source), writer], tasks=2, workers=2, logging
 
 
 def halves(paths: list[Path]) -> Path:
-    """datatrove gives each worker whole files, so it gets two of the same size."""
+    """datatrove gives each worker whole files, so it gets two of the same size.
+
+    Each has half of each corpus, in one stretch. If both held the longest files of `code`, it would pass 24 GB.
+    """
     (folder := fresh("halves")).mkdir()
     with (folder / "a.jsonl").open("wb") as first, (folder / "b.jsonl").open("wb") as second:
         for path in paths:
             with path.open("rb") as lines:
-                for line in lines:
-                    min(first, second, key=lambda file: file.tell()).write(line)
+                first.writelines(lines.readlines(path.stat().st_size // 2))
+                second.writelines(lines)
     return folder
 
 
@@ -40,6 +52,17 @@ def ours(source: Path, workers: int = 2, rounds: int = 3) -> Run:
     words = [source, "--tokenizer", GPT2, "--append-eos", "--workers", workers, "--memory", "1.5GB"]
     runs = [measure(tokenize(*words, "--output", fresh("out")), sample_seconds=SAMPLE_SECONDS) for _ in range(rounds)]
     return sorted(runs, key=lambda run: run.seconds)[rounds // 2]
+
+
+def machine_gain(source: Path) -> float:
+    """The most that a second worker could give here: two cores of a virtual machine may be one real one."""
+    command = [sys.executable, "-c", ENCODE, tokenizer_file("GPT-2"), source / "a.jsonl"]
+
+    def pace(processes: int) -> float:
+        running = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(processes)]
+        return sum(1 / float(process.communicate()[0]) for process in running)
+
+    return median(pace(2) / pace(1) for _ in range(3))
 
 
 def seconds_to_help() -> float:
@@ -62,17 +85,28 @@ def main() -> None:
             if name == "code":
                 one = ours(source, 1)
                 gain = (one.seconds - start) / (run.seconds - start)
+                print(
+                    f"       two processes that share nothing get {machine_gain(source):.2f} times the work of one done"
+                )
                 verdict(f"one worker {one}: less the start, two are {gain:.2f} times as fast", gain >= 1.7)
-            theirs = measure(
-                [datatrove, "-c", DATATROVE, source, tokenizer_file("GPT-2"), fresh("peer")], sample_seconds=2
-            )
+            peer = [datatrove, "-c", DATATROVE, source, tokenizer_file("GPT-2"), fresh("peer")]
+            theirs = measure(peer, sample_seconds=2, most_seconds=MOST_RATIO * run.seconds)
             print(f"       {name}: tokenmill {run}   datatrove {theirs}")
-            tokens = sum(path.stat().st_size for path in DATA.glob("peer/*.ds")) // 2
-            verdict(f"both wrote {tokens:,} tokens", tokens == run.summary["tokens"])
-            verdict(
-                f"{theirs.seconds / run.seconds:.1f} times as fast, under 1.5 GB",
-                theirs.seconds >= wanted * run.seconds and run.peak_bytes <= 1.5e9,
+            tokens, ratio = (
+                sum(path.stat().st_size for path in DATA.glob("peer/*.ds")) // 2,
+                theirs.seconds / run.seconds,
             )
+            if theirs.code:
+                share, newest = (
+                    tokens / run.summary["tokens"],
+                    max(path.stat().st_mtime for path in DATA.glob("peer/*.ds")),
+                )
+                verdict(
+                    f"datatrove was stopped at {share:.0%} of the tokens, and still writing", time.time() - newest < 120
+                )
+            else:
+                verdict(f"both wrote {tokens:,} tokens", tokens == run.summary["tokens"])
+            verdict(f"at least {ratio:.1f} times as fast, under 1.5 GB", ratio >= wanted and run.peak_bytes <= 1.5e9)
 
 
 if __name__ == "__main__":

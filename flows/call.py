@@ -45,7 +45,8 @@ class Call:
             check_cluster(self.cluster)  # while the old output is still whole
 
     def complete(self, ledger: Ledger, manifest: Mapping[str, Any], **facts: Any) -> Summary:
-        ledger.complete(manifest, self.facts(**facts), self.progress.meter.history())
+        run = self.facts(**facts)
+        ledger.complete(manifest, run, {"ceiling": run["memory_bytes"], **self.progress.meter.history()})
         return summary_of(ledger.folder, manifest)
 
     def facts(

@@ -66,7 +66,7 @@ def run(call: Call) -> Summary:
         trained = _merge(call, plan, counted.receipts, selection)
         files = [ledger.put(name, (call.cluster.scratch / name).read_bytes()) for name in FILES]
     totals |= _selection_totals(plan, selection, totals) | {
-        name: trained[name] for name in trained.keys() - {"warnings"}
+        name: value for name, value in trained.items() if name != "warnings"
     }
     totals |= {"rows": totals["records"] - sum(totals["skipped"].values()), "tokens": trained["vocab_size"]}
     manifest = {

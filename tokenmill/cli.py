@@ -88,6 +88,8 @@ def _dataset_command(function: Callable[..., None]) -> click.Command:
 def _folder(path: str, storage_option: tuple[str, ...]) -> "Folder":
     from tokenmill.dataset import folder_at
 
+    if os.path.isfile(path):
+        raise InputError(f"{path} is a file. Name the dataset's folder.")
     return folder_at(path, RunSettings.pick({"storage_option": storage_option}).storage_option)
 
 

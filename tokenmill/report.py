@@ -1,12 +1,11 @@
 """`tokenmill report`: one HTML page on a complete output."""
 
-import os
 from typing import Any
 
 from tokenmill import display
 from tokenmill.flows.pages import charts, render
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.files import absolute, is_local, is_within, redacted
+from tokenmill.tasks.files import absolute, is_within, redacted
 from tokenmill.tasks.store.check import summary_of
 from tokenmill.tasks.store.folder import Folder
 from tokenmill.tasks.store.manifest import MEMORY_USE, NO_DATASET, read_manifest
@@ -18,10 +17,10 @@ PERCENTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
 def write_report(folder: Folder, output: str | None) -> str:
     """Returns where it is."""
     url = absolute(output or f"{str(folder).rpartition('/')[2]}-report.html")
-    if is_within(url, folder.url) and not (output and url.endswith(".html")):
-        raise InputError(f"The report would lie among the shards of {folder}. Name another place with --output.")
-    if is_local(url) and os.path.isdir(url):
-        raise InputError(f"--output {url} is a folder. Name the file, as in {url}/report.html.")
+    if is_within(url, folder.url):
+        raise InputError(f"Readers of {folder} would take a report in it for data. Name another place with --output.")
+    if not redacted(url).lower().endswith((".html", ".htm")):
+        raise InputError(f"--output {redacted(url)}: the report is one file, whose name must end in .html.")
     page, (parent, _, name) = _page_of(folder), url.rpartition("/")
     with Folder(parent, folder.options).writing(name) as handle:
         handle.write(page.encode())
@@ -46,13 +45,13 @@ def _page_of(folder: Folder) -> str:
         sample=sample,
         lengths=lengths,
         inputs=counts_by_input(folder) if kind == "tokenize" else {},
-        memory=_memory_of(folder.read_json(MEMORY_USE), summary),
+        memory=_memory_of(folder.read_json(MEMORY_USE)),
     )
 
 
-def _memory_of(history: dict[str, list[float]] | None, summary: dict[str, Any]) -> dict[str, Any] | None:
+def _memory_of(history: dict[str, Any] | None) -> dict[str, Any] | None:
     if not history or not history["seconds"]:
         return None
     names = [name for name in ("local", "cluster") if name == "local" or any(history[name])]
-    chart = charts.memory_chart(history, names, summary.get("memory_bytes"))
-    return {"chart": chart, "peaks": {name: max(history[name]) for name in names}}
+    chart = charts.memory_chart(history, names, ceiling := history.get("ceiling"))
+    return {"chart": chart, "ceiling": ceiling, "peaks": {name: max(history[name]) for name in names}}

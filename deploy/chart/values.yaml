@@ -7,7 +7,7 @@ job: ""
 mode: single
 
 schedule:
-  cron: ""  # empty: run once, and again at each upgrade
+  cron: ""  # such as "0 2 * * *"; empty: run once, and again at each upgrade
   kind: CronJob  # or CronWorkflow, for Argo Workflows 3.6 or later
   timeZone: Etc/UTC
   suspend: false
@@ -22,6 +22,7 @@ image:
   pullSecrets: []
 
 # Each is the pod's request and its limit. --memory and Dask's limits follow from them.
+# Sizes are spelt as in Kubernetes: 4Gi or 4G. A worker is one thread, so raise their count and not their cpu.
 driver: {cpu: 2, memory: 4Gi}
 scheduler: {cpu: 1, memory: 1Gi}
 workers: {count: 4, cpu: 1, memory: 1Gi}

@@ -180,7 +180,8 @@ class Ledger:
     def complete(self, manifest: Mapping[str, Any], run: Mapping[str, Any], memory_use: Mapping[str, Any]) -> None:
         self.check_claim(look=True)
         self.folder.write_json(RUN, run)
-        self.folder.write_json(MEMORY_USE, memory_use)
+        if self._is_open:  # else this run had nothing to do
+            self.folder.write_json(MEMORY_USE, memory_use)
         versions = {name: version(name) for name in LIBRARIES}
         write_manifest(self.folder, {"kind": self._kind, "versions": versions, **manifest})
         self.folder.remove_tree(TEMPORARY)

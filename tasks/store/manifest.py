@@ -111,6 +111,8 @@ def _list_of(name: str, items: Iterable[Any]) -> Iterator[bytes]:
 def read_settings(folder: Folder) -> dict[str, Any]:
     if document := read_versioned(folder, SETTINGS):
         return document
+    if not any(folder.scan()):
+        raise InputError(f"{folder} is not a tokenmill dataset: there is nothing there. Check the path.")
     remedy = (
         f"Name one of its splits, such as {folder}/train" if (folder / "train").read(SETTINGS) else "Check the path"
     )

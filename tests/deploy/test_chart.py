@@ -132,6 +132,9 @@ def test_limits_follow_from_the_pods_and_dask_is_set_as_it_is_locally(tmp_path):
     [
         ({"job": ""}, "--set-file job="),
         ({"job": "job.yaml"}, "not its name"),
+        ({"job": "# ${A}\nsteps: $${B} ${C:-c} ${DATA}"}, "uses ${DATA}"),
+        ({"image": {"repository": "example.test:5000/tokenmill:7"}}, "image.tag"),
+        ({"schedule": {"kind": "CronWorkflow"}}, "schedule.cron"),
         ({"mode": "dask"}, "mode"),
         ({"worker": {"count": 2}}, "worker"),
         ({"workers": {"memory": "2GB"}}, "memory"),

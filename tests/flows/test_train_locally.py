@@ -34,7 +34,8 @@ def test_the_same_tokenizer_for_any_workers_and_after_a_kill(tmp_path, out, pres
         os.killpg(driver.pid, signal.SIGKILL)
     summary = json.loads(cli(*words, "--output", out, "--workers", 2, "--json", check=True).stdout)
     assert 0 < summary["partitions_reused"] < summary["partitions"]
-    assert (out / "tokenizer.json").read_bytes() == (tmp_path / "clean/tokenizer.json").read_bytes()
+    for name in ("tokenizer.json", ".tokenmill/manifest.json"):
+        assert (out / name).read_bytes() == (tmp_path / "clean" / name).read_bytes()
 
 
 def test_dask_spills_the_summed_counts_and_the_result_is_the_same(client, tmp_path, monkeypatch):

@@ -70,8 +70,18 @@ def test_the_page_goes_to_the_working_folder_and_never_among_the_shards(run, tmp
     run({"text": [""]}, on_empty="skip")
     assert json.loads(cli("report", out, "--json", cwd=tmp_path, check=True).stdout)["report"] == f"{out}-report.html"
     assert "1 empty" in (tmp_path / "out-report.html").read_text()
-    refusal = cli("report", out, cwd=out)
-    assert (refusal.returncode, "--output" in refusal.stderr) == (2, True)
+    (corpus := tmp_path / "corpus.jsonl").write_text("mine")
+    for flags in ([], ["--output", out / "report.html"], ["--output", corpus]):
+        refusal = cli("report", out, *flags, cwd=out)
+        assert (refusal.returncode, "--output" in refusal.stderr) == (2, True)
+    assert corpus.read_text() == "mine"
+
+
+def test_a_rerun_with_nothing_to_do_keeps_the_memory_of_the_real_run(run, lines_file, out):
+    run(lines_file)
+    before = (out / ".tokenmill/memory.json").read_bytes()
+    run(lines_file)
+    assert (out / ".tokenmill/memory.json").read_bytes() == before
 
 
 def test_names_and_text_cannot_drive_the_terminal(run, tmp_path, out, words_json):

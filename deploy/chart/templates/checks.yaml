@@ -1,0 +1,17 @@
+{{- /* Mistakes that the schema cannot see, and that would otherwise show only in a pod. */}}
+{{- if not (contains "steps" .Values.job) }}
+{{- fail "`job` must be the text of a job file, and not its name. Add --set-file job=job.yaml." }}
+{{- end }}
+{{- $settings := regexReplaceAll `(?m)(^|\s)#.*$|\$\$\{` .Values.job "" }}
+{{- range regexFindAll `\$\{\w+\}` $settings -1 }}
+{{- $name := trimAll "${}" . }}
+{{- if not (or (hasKey $.Values.env $name) $.Values.credentials.secret (has $name (list "HOME" "TMPDIR" "POD_NAME"))) }}
+{{- fail (printf "The job file uses %s, which nothing sets. Add --set env.%s=..." . $name) }}
+{{- end }}
+{{- end }}
+{{- if regexMatch `:[^/]*$` .Values.image.repository }}
+{{- fail "image.repository ends in a tag. Give that as image.tag." }}
+{{- end }}
+{{- if and (ne .Values.schedule.kind "CronJob") (not .Values.schedule.cron) }}
+{{- fail "schedule.kind is set, and no schedule. Add schedule.cron." }}
+{{- end }}
