@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,15 +85,18 @@ def measure(
     check: bool = True,
     sample_seconds: float = SAMPLE_SECONDS,
     after_output: bool = False,
-    most_seconds: float = float("inf"),
+    until: Callable[[], bool] = lambda: False,
 ) -> Run:
-    """Wall time, and the peak of PSS summed over the process tree. `after_output` starts at its first print."""
+    """Wall time, and the peak of PSS summed over the process tree.
+
+    `after_output` starts at its first print, and `until` ends the command early.
+    """
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.perf_counter(), 0
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors)
         root = psutil.Process(process.pid)
         while process.poll() is None:
-            if time.perf_counter() - started > most_seconds:
+            if until():
                 check = False
                 for member in (*root.children(recursive=True), root):
                     with suppress(psutil.Error):

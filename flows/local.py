@@ -8,6 +8,7 @@ from tokenmill.tasks.errors import TokenmillError
 from tokenmill.tasks.units import MiB
 
 LOOPBACK = "127.0.0.1"
+TRIES = 3  # a worker that is killed as it starts fails the whole cluster
 
 CONFIG = {
     # Most of a worker's limit is spoken for by its task, so the results that it holds go to disk early.
@@ -38,19 +39,25 @@ def start_local_cluster(workers: int, limit: int, dashboard: str, spill_dir: Pat
     shown = dashboard != "off"
     # Given no address, Dask would serve HTTP on every interface.
     address = dashboard if shown else f"{LOOPBACK}:0"
-    try:
-        cluster = LocalCluster(
-            n_workers=workers,
-            threads_per_worker=1,
-            processes=True,
-            host=LOOPBACK,
-            scheduler_kwargs={"dashboard": shown, "dashboard_address": address},
-            worker_dashboard_address=None,
-            memory_limit=limit,
-            local_directory=str(spill_dir),
-        )
-    except RuntimeError as error:
-        raise TokenmillError(f"The local cluster did not start: {error}. Check --dashboard and --spill-dir.") from None
+    for tries_left in reversed(range(TRIES)):
+        try:
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                processes=True,
+                host=LOOPBACK,
+                scheduler_kwargs={"dashboard": shown, "dashboard_address": address},
+                worker_dashboard_address=None,
+                memory_limit=limit,
+                local_directory=str(spill_dir),
+            )
+            break
+        except RuntimeError as error:
+            if not tries_left:
+                cause = str(error).rstrip(".")
+                raise TokenmillError(
+                    f"The local cluster did not start: {cause}. Check --dashboard and --spill-dir."
+                ) from None
 
     @on_leaving.callback
     def keep_nannies_from_restarting_workers() -> None:

@@ -8,11 +8,12 @@ import signal
 import subprocess
 import sys
 import urllib.request
+from contextlib import suppress
 
 import psutil
 import pytest
 from processes import is_gone, midway, wait_for
-from support import GPT2, PROSE, backend, cli, read_rows, shard_bytes, word_tokenizer, write_jsonl
+from support import GPT2, PROSE, backend, cli, command, read_rows, shard_bytes, word_tokenizer, write_jsonl
 
 import tokenmill
 from tokenmill import InputError
@@ -78,6 +79,18 @@ def test_a_killed_worker_is_replaced(job, out):
         next(process for process in family if "spawn_main" in " ".join(process.cmdline())).kill()
         assert driver.wait() == 0
     assert shard_bytes(out) == clean
+
+
+def test_a_worker_that_is_killed_as_it_starts_is_replaced(lines_file, words_json, out):
+    def workers():
+        with suppress(psutil.Error):
+            return [child for child in driver.children(recursive=True) if "spawn_main" in " ".join(child.cmdline())]
+
+    words = command("tokenize", lines_file, "--tokenizer", words_json, "--output", out, "--quiet")
+    with psutil.Popen(words) as driver:
+        wait_for(workers)
+        workers()[0].kill()
+        assert driver.wait() == 0
 
 
 def test_a_script_needs_no_main_guard_and_may_have_any_neighbours(tmp_path, words_json, lines_file):
