@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from dask.utils import key_split
 from tornado.web import RequestHandler
 
 from tokenmill.flows.progress import COMPLETE, STOPPED, Reading
@@ -51,6 +52,7 @@ def _record(last: dict[str, tuple[Reading, float]], reading: dict[str, Any]) -> 
     last[reading["output"]] = Reading(**reading), time.monotonic()
     if len(last) > KEPT_STEPS:
         del last[next(iter(last))]
+    key_split.cache_clear()  # it would keep the keys of 100,000 finished tasks
 
 
 def workers_on(scheduler: Any) -> list[WorkerRow]:
