@@ -31,7 +31,7 @@ def run(call: Call) -> Summary:
     for folder in stale:
         with (ledger := call.ledger(folder)).claimed(call.progress.say):
             ledger.discard()
-        folder.remove_tree(HIDDEN if len(folder.list()) > 1 else "")
+        folder.remove_tree(HIDDEN if folder.list().keys() - {HIDDEN} else "")
     for plan in plans.values():
         plan.begin("Splitting")
     splits = {name: _split(name, plan, shares[name]) for name, plan in plans.items()}

@@ -99,6 +99,13 @@ def test_other_fractions_leave_no_old_split_behind(derive, numbered, tmp_path):
         tokenmill.open(tmp_path / "split")
 
 
+def test_dropping_an_old_split_leaves_the_users_file_in_it(derive, numbered, tmp_path):
+    derive("split", numbered.data, fraction={"test": 0.5})
+    (notes := tmp_path / "split/test/notes.txt").write_text("mine")
+    derive("split", numbered.data, fraction={"dev": 0.3}, overwrite=True)
+    assert list(notes.parent.iterdir()) == [notes]
+
+
 def test_overwrite_never_removes_the_source(derive, numbered, tmp_path):
     source = derive("split", numbered.data, fraction={"test": 0.5})["test"]
     (tmp_path / "link").symlink_to(tmp_path / "split/test")
