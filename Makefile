@@ -12,7 +12,7 @@ test: .venv/installed-dev
 
 # The tests that need PyTorch, Chromium or an S3 server. They start and stop the server themselves, on loopback.
 test-services: .venv/installed-services .services/bin/weed
-	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m services
+	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m services --numprocesses 2 --dist loadfile
 
 # The chart on a real API server, its commands as processes, and the DAG in Airflow. All listen on loopback.
 test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed
