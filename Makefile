@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-services test-deploy lint
+.PHONY: demo keywords test test-services test-deploy lint
 
 # The demo's corpus is the source of Python's standard library, which every machine that gets this far has.
 demo: .venv/installed
@@ -17,6 +17,10 @@ test-services: .venv/installed-services .services/bin/weed
 # The chart on a real API server, its commands as processes, and the DAG in Airflow. All listen on loopback.
 test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed
 	PATH="$(CURDIR)/.deploy/tools/bin:$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m deploy
+
+# The typed keywords of the Python functions, after a change to the settings.
+keywords: .venv/installed
+	$(BIN)/python -m tokenmill.write_keywords
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ from harness import DATA, Verdicts, corpus, documents, fresh, tokenize
 from tokenizer_files import tokenizer_file
 
 PARTITION_BYTES = 600
-FLAT_BYTES = 20e6  # 200 bytes a partition, where one receipt takes over 2,000
+FLAT_BYTES = 50e6  # 500 bytes a partition, where one receipt takes over 2,000
 
 
 def write_lines(path: Path, partitions: int) -> None:

@@ -23,11 +23,11 @@ import pyarrow.json
 import pyarrow.parquet as pq
 from harness import BERT, DATA, Verdicts, both_corpora, documents, fresh, measure, tokenize
 
-from tokenmill.flows.source import open_source
-from tokenmill.tasks.read.records import RecordReader
-from tokenmill.tasks.room import UNLIMITED
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import UNLIMITED
+from tokenmill.tasks.pipeline.reader import RecordReader
+from tokenmill.tasks.pipeline.source import open_source
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.store.folder import Folder
 
 CEILING = 10**9
 COPIES = 17  # of 180 MB
@@ -82,7 +82,7 @@ def ours(path: Path) -> Iterable[Any]:
     settings, nowhere = Settings.parse({}), Folder(str(DATA / "out"))
     source = open_source(path, settings, nowhere)
     for partition in source.partitions(settings.run.partition_size, nowhere):
-        yield from RecordReader(partition, source.request, UNLIMITED, 0).batches()
+        yield from RecordReader(partition, source.spec, UNLIMITED).batches()
 
 
 def speed(reader: Callable[[Path], Iterable[Any]], path: Path, size: int) -> str:

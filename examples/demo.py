@@ -25,3 +25,11 @@ data = tokenmill.tokenize(
 )
 print(data, flush=True)
 subprocess.run([sys.executable, "-m", "tokenmill", "inspect", sys.argv[1], "--rows", "2"], check=True)
+print(f"""
+What to try next, after `source .venv/bin/activate`:
+  tokenmill report {sys.argv[1]}
+      writes one HTML page on this dataset.
+  tokenmill tokenize YOUR_FILES --tokenizer openai-community/gpt2 --output out --dry-run
+      estimates a run on your own corpus, and writes nothing.
+  docs/tutorial.md
+      goes from a raw file to a falling loss in ten minutes.""")

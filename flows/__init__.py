@@ -1,1 +1,1 @@
-"""Dask: the cluster, the routine that runs a bag on it, and one module for each flow."""
+"""The flows, one module for each command. Each plans its partitions, and runs a task over them as Dask bags."""

@@ -2,31 +2,37 @@
 
 from functools import partial
 
-from tokenmill.flows.call import Call, Summary
-from tokenmill.flows.derive import check_documents, derivation_of
-from tokenmill.flows.resume import run_missing
-from tokenmill.tasks.derive.pack import pack_stretch, packed_schema, plan_pack
+import pyarrow as pa
+
+from tokenmill.flows.planning.derive import check_documents, derivation_of
+from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.flows.runtime.resume import run_missing
+from tokenmill.tasks.dataset.receipts import total
+from tokenmill.tasks.dataset.summary import DryRun, Summary
+from tokenmill.tasks.derive.pack import pack_shards, packed_columns, plan_pack, pooled_bytes
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.settings import PackSettings
-from tokenmill.tasks.store.receipts import total
-from tokenmill.tasks.store.stored import DOCUMENT_LENGTHS
+from tokenmill.tasks.shape.columns import Role
 
 
-def run(call: Call) -> Summary:
-    plan, settings = derivation_of(call), call.settings[PackSettings]
-    warnings, names = check_documents(plan), plan.source.schema.names
-    if DOCUMENT_LENGTHS in names and DOCUMENT_LENGTHS not in plan.source.kept:
+def run(context: FlowContext) -> Summary | DryRun:
+    """Pack the dataset's documents into rows of one length."""
+    settings = context.settings[PackSettings]
+    plan = derivation_of(context, extra_bytes=lambda source, _: pooled_bytes(source, settings))
+    warnings = check_documents(plan)
+    if plan.source.is_packed:
         raise InputError(f"{plan.source.folder} is packed already. Pack the dataset that it was made from.")
-    schema = packed_schema(plan.source)
-    if dropped := [name for name in names if name not in (*schema.names, "attention_mask")]:
+    lost = (column for column in plan.source.columns if not column.survives_packing)
+    if dropped := [column.name for column in lost if column.role is not Role.MASK]:  # that one is all ones
         warnings.append(f"A packed row holds many documents, so these columns are left out: {listing(dropped)}.")
-    if call.settings.run.dry_run:
-        return plan.dry_summary(warnings)
-    job = plan.job(settings.length, settings.strategy)
-    call.claim(plan.ledger)
+    if context.settings.run.dry_run:
+        return plan.dry_run(warnings)
+    spec = plan.spec(settings.length, settings.strategy)
+    context.claim(plan.ledger)
     plan.begin("Packing")
-    task, stretches = partial(pack_stretch, job, settings), plan_pack(plan.shards, settings)
-    done = run_missing(call, plan.ledger, "pack", task, job.key_of, stretches)
+    task = partial(pack_shards, spec, settings)
+    done = run_missing(context, plan.ledger, "pack", task, spec.key_of, plan_pack(plan.shards, settings))
     counts = total(receipt["counts"] for receipt in done.receipts)
     waste = 1 - counts["tokens"] / (counts["rows"] * settings.length) if counts.get("rows") else 0.0
-    return plan.finish_dataset(done, schema, warnings, kept=[], classes=None, totals={"waste": waste})
+    schema = pa.schema(column.field for column in packed_columns(plan.source))
+    return plan.finish_dataset(done, schema, warnings, {"kept": [], "classes": None, "totals": {"waste": waste}})

@@ -1,55 +1,57 @@
 """The `tokenize` flow: run the partitions that have no receipt, and write the manifest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
-from tokenmill.flows.call import Call, Summary
-from tokenmill.flows.dry_run import dry_run
-from tokenmill.flows.plan import Plan, plan_of
-from tokenmill.flows.resume import run_missing
-from tokenmill.flows.survey import survey
-from tokenmill.flows.warnings import skipped_warnings, unsplit_files
+from tokenmill.flows.planning.dry_run import dry_run
+from tokenmill.flows.planning.survey import survey_input
+from tokenmill.flows.planning.tokenize import TokenizePlan, plan_tokenize
+from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_files
+from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.flows.runtime.resume import run_missing_of_source
+from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, ManifestLists
+from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS, totals_of
+from tokenmill.tasks.dataset.shards import write_empty_shard
+from tokenmill.tasks.dataset.summary import DryRun, Summary, Totals
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
-from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.manifest import TOKENIZER
-from tokenmill.tasks.store.receipts import Receipt, totals_of
-from tokenmill.tasks.store.shards import write_empty_shard
-from tokenmill.tasks.tokenize import COUNTS, Job, tokenize_partition
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.pipeline.rows import TokenizeSpec
+from tokenmill.tasks.tokenize import tokenize_partition
 from tokenmill.tasks.units import plural
 
 
-def run(call: Call) -> Summary:
-    plan, progress = plan_of(call), call.progress
-    if call.settings.run.dry_run:
-        return dry_run(plan, progress)
-    source, ledger, facts = plan.source, plan.ledger, plan.tokenizer
-    if facts.engine_reason:
-        progress.say(f"Using the reference engine: {facts.engine_reason}.")
-    call.claim(ledger)
-    partitions, labels, size = survey(call, source)
-    job = Job(source.request, facts, plan.layout, labels, ledger.folder, plan.settings)
+def run(context: FlowContext) -> Summary | DryRun:
+    """Tokenize the input into the output folder."""
+    plan = plan_tokenize(context)
+    if context.settings.run.dry_run:
+        return dry_run(context, plan)
+    source, ledger, tokenizer = plan.source, plan.ledger, plan.tokenizer
+    if tokenizer.engine_reason:
+        context.progress.say(f"Using the reference engine: {tokenizer.engine_reason}.")
+    context.claim(ledger)
+    surveyed = survey_input(context, source, "Tokenizing")
+    spec = TokenizeSpec(surveyed.spec, tokenizer, plan.layout, surveyed.labels)
 
-    progress.begin("Tokenizing", size)
-    ledger.begin(plan.recorded, size)
+    ledger.begin(plan.recorded, surveyed.size)
     for name in (TOKENIZER_FILE, CONFIG_FILE):
-        ledger.put(f"{TOKENIZER}/{name}", (plan.scratch / name).read_bytes())
-    receipts, reused = run_missing(call, ledger, "tokenize", partial(tokenize_partition, job), job.key_of, partitions)
-    if reused < len(receipts):
-        source.check_unchanged()
+        ledger.put(f"{TOKENIZER}/{name}", (context.pool.scratch / name).read_bytes())
+    task = partial(tokenize_partition, spec, ledger.folder)
+    done = run_missing_of_source(context, ledger, source, "tokenize", task, spec.key_of, surveyed.partitions)
 
-    manifest = _manifest(plan, job, receipts, ledger.settle(receipts) or [write_empty_shard(ledger.folder, job.schema)])
+    shards = ledger.settle(done.receipts) or [write_empty_shard(ledger.folder, spec.schema)]
+    totals = totals_of(done.receipts, shards, at_least=TOKENIZE_COUNTS)
     warnings = [
         *source.notes,
-        *(labels.warnings if labels else ()),
-        *_warnings(manifest["totals"], ledger.folder),
-        *unsplit_files(call, source, receipts),
+        *(surveyed.labels.warnings if surveyed.labels else ()),
+        *_warnings(totals, ledger.folder),
+        *unsplit_files(context, source, done.receipts),
     ]
-    engine = {"engine": facts.engine, "reason": facts.engine_reason}
-    return call.complete(ledger, manifest, reused=reused, warnings=warnings, **engine)
+    lists = ManifestLists(shards, (receipt["key"] for receipt in done.receipts), source.entries)
+    facts = context.facts(warnings, done.reused, tokenizer.engine, tokenizer.engine_reason)
+    return context.complete(ledger, _manifest(plan, spec, totals), lists, facts)
 
 
-def _manifest(plan: Plan, job: Job, receipts: Sequence[Receipt], shards: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _manifest(plan: TokenizePlan, spec: TokenizeSpec, totals: Totals) -> Manifest:
     return {
         "settings": plan.recorded,
         "tokenizer": plan.recorded["tokenizer"],
@@ -58,18 +60,15 @@ def _manifest(plan: Plan, job: Job, receipts: Sequence[Receipt], shards: Sequenc
         "vocab_size": plan.tokenizer.vocab_size,
         "is_padded": plan.layout.pad_id is not None,
         "has_separator": plan.layout.special_count > 0,
-        "columns": {field.name: str(field.type) for field in job.schema},
-        "splits": 0,  # that these rows have been through
-        "kept": [name for name, _ in job.request.kept],
-        "classes": job.labels and job.labels.classes,
-        "totals": dict.fromkeys(COUNTS, 0) | totals_of(receipts, shards),
-        "inputs": plan.source.fingerprints,
-        "receipts": (receipt["key"] for receipt in receipts),
-        "shards": shards,
+        "columns": {field.name: str(field.type) for field in spec.schema},
+        "splits": 0,
+        "kept": [name for name, _ in spec.records.kept],
+        "classes": list(spec.labels.classes) if spec.labels and spec.labels.classes is not None else None,
+        "totals": totals,
     }
 
 
-def _warnings(totals: dict[str, Any], folder: Folder) -> Iterator[str]:
+def _warnings(totals: Totals, folder: Folder) -> Iterator[str]:
     if count := totals["spelled_special_tokens"]:
         yield (
             f"The text spells {plural(count, 'special token')}, encoded as such, as transformers does. "

@@ -1,156 +1,179 @@
 """The `train` flow: count on the cluster, select the words that fit, and merge in one process."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
-from typing import Any
+from dataclasses import replace
 
 import orjson
-import pyarrow as pa
 
-from tokenmill.flows.budget import LOADING_BYTES
-from tokenmill.flows.call import Call, Summary
-from tokenmill.flows.child import in_child, tell
-from tokenmill.flows.exchange import piles_of
-from tokenmill.flows.held import Held
-from tokenmill.flows.resume import Done, run_missing
-from tokenmill.flows.survey import survey
-from tokenmill.flows.train_plan import TrainPlan, check_merge_fits, plan_of
-from tokenmill.flows.warnings import skipped_warnings, unsplit_files
-from tokenmill.tasks.encode.cache import is_compiled
+from tokenmill.flows.planning.survey import survey_input
+from tokenmill.flows.planning.train import TrainPlan, check_merge_fits, plan_train
+from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_files
+from tokenmill.flows.runtime.budget import LOADING_BYTES
+from tokenmill.flows.runtime.child import in_child, tell
+from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.flows.runtime.resume import Completed, run_missing_of_source
+from tokenmill.flows.runtime.sort import plan_bucket_ranges
+from tokenmill.flows.runtime.spilled import SpilledResults
+from tokenmill.tasks.dataset.check import changed_files
+from tokenmill.tasks.dataset.manifest import Manifest, ManifestLists
+from tokenmill.tasks.dataset.parts import keep_part, new_sink, parts_ending, write_part
+from tokenmill.tasks.dataset.receipts import Receipt, digest_of, totals_of, write_receipt
+from tokenmill.tasks.dataset.summary import DryRun, Summary, Totals, Trained
+from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.read.memory import MEMORY
 from tokenmill.tasks.settings import CountSettings
-from tokenmill.tasks.store.check import changed_files
-from tokenmill.tasks.store.parts import keep_part, new_sink, parts_ending, write_part
-from tokenmill.tasks.store.receipts import Receipt, digest_of, totals_of, write_receipt
 from tokenmill.tasks.units import MB, KiB, plural
 from tokenmill.tasks.vocab.blueprint import words_are_bytes
-from tokenmill.tasks.vocab.census import Census
+from tokenmill.tasks.vocab.census import SCHEMA, Census
 from tokenmill.tasks.vocab.excerpts import samples_of
+from tokenmill.tasks.vocab.lazy import LazyFunction
 from tokenmill.tasks.vocab.limits import LARGEST_TOTAL, LONGEST_WORD_BYTES, merging_bytes
-from tokenmill.tasks.vocab.remote import Remote
 
-PILE_BYTES = 24 * MB
+RANGE_BYTES = 24 * MB  # of counts, that one task adds up
 FILES = (TOKENIZER_FILE, CONFIG_FILE)
 
 
-def run(call: Call) -> Summary:
-    plan, folder = plan_of(call), call.output
-    source, ledger, engine = plan.source, plan.ledger, {"engine": plan.job.engine, "reason": plan.engine_reason}
-    if call.settings.run.dry_run:
-        partitions = (
-            sum(1 for _ in source.partitions(call.settings.run.partition_size, folder)) if source.files else None
-        )
-        return call.dry_summary(partitions, source.size, warnings=source.notes, **engine) | {
-            "word_table": plan.word_table
-        }
-    call.claim(ledger)
-    _compile_once(call, plan)
-    counted = _count(call, plan)
-    totals: dict[str, Any] = dict.fromkeys(("records", "text_bytes", "cut_words", "weighted_bytes"), 0)
-    totals |= totals_of(counted.receipts)
-    if totals.pop("weighted_bytes") >= LARGEST_TOTAL:
-        raise InputError("The counts add up to more than 64 bits hold. Scale down the counts or the weights.")
+def run(context: FlowContext) -> Summary | DryRun:
+    """Train a tokenizer on the input, and save it in the output folder."""
+    plan = plan_train(context)
+    if context.settings.run.dry_run:
+        return _dry_run(context, plan)
+    source, ledger = plan.source, plan.ledger
+    context.claim(ledger)
+    _compile_once(context, plan)
+    counted = _count(context, plan)
+    totals = _counted_totals(counted.receipts)
 
-    key = digest_of([receipt["key"] for receipt in counted.receipts], plan.word_table)
-    selection = ledger.reusable(key) or _select(call, plan, counted.receipts, key)
+    selection_key = digest_of([receipt["key"] for receipt in counted.receipts], plan.word_table)
+    selection = ledger.receipts.reusable(selection_key) or _select(context, plan, counted.receipts, selection_key)
     ledger.settle(counted.receipts, selection)
     if not selection["counts"]["kept_words"]:
         raise _no_words(selection, totals)
 
-    key, old = digest_of(key, plan.blueprint.digest, [file.found_in for file in source.files]), ledger.manifest
-    if old and old["key"] == key and not any(changed_files(folder, old["files"])):
+    key = digest_of(selection_key, plan.blueprint.digest, [file.found_in for file in source.files])
+    old = ledger.manifest
+    if old and old["key"] == key and not any(changed_files(context.output, old["files"])):
         trained, files = old["trained"], old["files"]
     else:
-        trained = _merge(call, plan, counted.receipts, selection)
-        files = [ledger.put(name, (call.cluster.scratch / name).read_bytes()) for name in FILES]
-    totals |= _selection_totals(plan, selection, totals) | {
-        name: value for name, value in trained.items() if name != "warnings"
-    }
-    totals |= {"rows": totals["records"] - sum(totals["skipped"].values()), "tokens": trained["vocab_size"]}
-    manifest = {
-        "settings": plan.recorded,
-        "key": key,
-        "trained": trained,
-        "totals": totals,
-        "files": files,
-        "inputs": source.fingerprints,
-    }
-    warnings = chain(source.notes, skipped_warnings(totals, folder), _warnings(plan, totals), trained["warnings"])
-    warnings = chain(warnings, unsplit_files(call, source, counted.receipts))
-    return call.complete(ledger, manifest, reused=counted.reused, warnings=warnings, **engine)
+        trained = _merge(context, plan, counted.receipts, selection)
+        files = [ledger.put(name, (context.pool.scratch / name).read_bytes()) for name in FILES]
+
+    totals = _final_totals(plan, totals, selection, trained)
+    manifest: Manifest = {"settings": plan.recorded, "key": key, "trained": trained, "totals": totals, "files": files}
+    warnings = [
+        *source.notes,
+        *skipped_warnings(totals, context.output),
+        *_warnings(plan, totals),
+        *trained["warnings"],
+        *unsplit_files(context, source, counted.receipts),
+    ]
+    facts = context.facts(warnings, counted.reused, plan.spec.engine, plan.engine_reason)
+    return context.complete(ledger, manifest, ManifestLists(inputs=source.entries), facts)
 
 
-def _compile_once(call: Call, plan: TrainPlan) -> None:
+def _dry_run(context: FlowContext, plan: TrainPlan) -> DryRun:
+    source = plan.source
+    partitions = source.partitions(context.settings.run.partition_size, context.output)
+    count = sum(1 for _ in partitions) if source.files else None
+    facts = context.facts(source.notes, engine=plan.spec.engine, engine_reason=plan.engine_reason)
+    return {**context.dry_run(count, source.size, facts), "word_table": plan.word_table}
+
+
+def _compile_once(context: FlowContext, plan: TrainPlan) -> None:
     """Fill this machine's cache, so that no worker has to compile or probe."""
-    if not is_compiled((plan.job.splitting, plan.job.engine)):
-        call.progress.begin("Compiling", None)
-        call.cluster.make_room(LOADING_BYTES)
-        in_child("compiles", call.cluster.scratch, Remote("train", "warm_up", plan.job.splitting, plan.job.engine))
+    splitting, engine = plan.spec.splitting, plan.spec.engine
+    if not is_compiled((splitting, engine)):
+        context.progress.begin("Compiling", None)
+        context.progress.say_once(compiling_notice())
+        context.pool.free_up(LOADING_BYTES)
+        in_child("compiles", context.pool.scratch, LazyFunction("train", "warm_up", splitting, engine))
 
 
-def _count(call: Call, plan: TrainPlan) -> Done:
+def _count(context: FlowContext, plan: TrainPlan) -> Completed:
     if plan.engine_reason:
-        call.progress.say(f"Counting on the reference engine: {plan.engine_reason}.")
-    partitions, _, size = survey(call, plan.source)
-    call.progress.begin("Counting", size)
-    plan.ledger.begin(plan.recorded, size, FILES)
-    task = Remote("count", "count_partition", plan.job)
-    done = run_missing(call, plan.ledger, "count", task, plan.job.key_of, partitions)
-    if done.reused < len(done.receipts):
-        plan.source.check_unchanged()
-    return done
+        context.progress.say(f"Counting on the reference engine: {plan.engine_reason}.")
+    surveyed = survey_input(context, plan.source, "Counting")
+    spec = replace(plan.spec, records=surveyed.spec)
+    plan.ledger.begin(plan.recorded, surveyed.size, FILES)
+    task = LazyFunction("count", "count_partition", spec)
+    return run_missing_of_source(context, plan.ledger, plan.source, "count", task, spec.key_of, surveyed.partitions)
 
 
-def _select(call: Call, plan: TrainPlan, counted: Sequence[Receipt], key: str) -> Receipt:
+def _counted_totals(counted: Sequence[Receipt]) -> Totals:
+    if sum(receipt["counts"].get("weighted_bytes", 0) for receipt in counted) >= LARGEST_TOTAL:
+        raise InputError("The counts add up to more than 64 bits hold. Scale down the counts or the weights.")
+    return totals_of(counted, at_least=("records", "text_bytes", "cut_words"), without=("weighted_bytes",))
+
+
+def _select(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], key: str) -> Receipt:
     """Two passes over the summed counts, which Dask holds meanwhile: one for the threshold, and one to apply it."""
-    folder, progress = call.output, call.progress
-    spreads = [part for receipt in counted for part in parts_ending(receipt["parts"], ".arrow") if part["rows"]]
-    piles = piles_of(call, plan.ledger, spreads, PILE_BYTES, Remote("count", "respread_words", folder))
-    size = sum(pile.size for pile in piles)
-    with new_sink(folder) as sink, Held(call.cluster, Remote("count", "add_up", folder), piles) as held:
+    folder, progress = context.output, context.progress
+    bucket_files = [part for receipt in counted for part in parts_ending(receipt["parts"], ".arrow") if part["rows"]]
+    rebucket = LazyFunction("count", "rebucket_words", folder)
+    ranges = plan_bucket_ranges(context, plan.ledger, bucket_files, RANGE_BYTES, rebucket)
+    size = sum(buckets.size for buckets in ranges)
+    with SpilledResults(context.pool, "add-up", LazyFunction("count", "add_up", folder), ranges) as sums:
         progress.begin("Adding up", size)
-        census = sum(held.map(Remote("select", "census_of", words_are_bytes(plan.job.splitting))), Census())
+        census_of = LazyFunction("select", "census_of", words_are_bytes(plan.spec.splitting))
+        census = sum((part for _, part in sums.map("census", census_of)), Census())
         selection = census.selection(plan.word_table)
         progress.begin("Selecting", size)
-        sink.write(pa.schema([("word", pa.binary()), ("count", pa.int64())]).serialize())
-        for batch in held.map(Remote("select", "select", selection["threshold"])):
-            sink.write(batch.serialize())
+        # The words arrive in any order, and wait on disk for their turn.
+        waiting = [context.pool.scratch / f"selected-{buckets.index}" for buckets in ranges]
+        for buckets, words in sums.map("select", LazyFunction("select", "select", selection["threshold"])):
+            waiting[buckets.index].write_bytes(words.serialize())
+    with new_sink(folder) as sink:
+        sink.write(SCHEMA.serialize())
+        for path in waiting:
+            sink.write(path.read_bytes())
+            path.unlink()
     chars = orjson.dumps({"chars": census.chars.tolist(), "counts": census.char_counts.tolist()})
     parts = [keep_part(folder, sink, ".arrows"), write_part(folder, chars, ".json")]
     return write_receipt(folder, key, (), 0, counts=selection, parts=parts)
 
 
-def _merge(call: Call, plan: TrainPlan, counted: Sequence[Receipt], selection: Receipt) -> dict[str, Any]:
-    cluster, progress, kept = call.cluster, call.progress, selection["counts"]["kept_bytes"]
-    vocab_size = min(plan.blueprint.rules.vocab_size, kept)
-    check_merge_fits(call, kept, vocab_size)
+def _merge(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], selection: Receipt) -> Trained:
+    pool, progress = context.pool, context.progress
+    kept_bytes = selection["counts"]["kept_bytes"]
+    vocab_size = min(plan.blueprint.rules.vocab_size, kept_bytes)
+    check_merge_fits(context, kept_bytes, vocab_size)
     plan.ledger.reopen()
-    cluster.make_room(merging_bytes(kept, vocab_size))
-    inputs = {file.path: file.found_in for file in plan.source.files} or {MEMORY: MEMORY}
-    samples = {} if call.settings[CountSettings].counts else samples_of(call.output, counted, inputs)
+    pool.free_up(merging_bytes(kept_bytes, vocab_size))
+    inputs = {file.path: file.found_in for file in plan.source.files} or {path: path for path in plan.source.paths}
+    samples = {} if context.settings[CountSettings].counts else samples_of(context.output, counted, inputs)
     progress.begin("Merging", plan.blueprint.rules.vocab_size, "tokens")
     progress.start(0)
-    train = Remote(
-        "train", "train", plan.blueprint, call.output, selection, plan.job.unit, samples, cluster.scratch, tell
-    )
-    trained: dict[str, Any] = in_child("merges", cluster.scratch, train, lambda tokens: progress.update(0, tokens, 0))
+    arguments = (plan.blueprint, context.output, selection, plan.spec.unit, samples, pool.scratch, tell)
+    train = LazyFunction("train", "train", *arguments)
+    trained: Trained = in_child("merges", pool.scratch, train, lambda tokens: progress.update(0, tokens, 0))
     return trained
 
 
-def _selection_totals(plan: TrainPlan, selection: Receipt, totals: dict[str, Any]) -> dict[str, Any]:
-    counts = selection["counts"]
-    is_whole, unit = counts["kept_words"] == counts["words"] and counts["threshold"] == 1, plan.job.unit
-    return counts | {
-        "exact": is_whole and not totals["cut_words"],
-        "threshold": 1 if is_whole else counts["threshold"] / unit if unit > 1 else counts["threshold"],
+def _final_totals(plan: TrainPlan, counted: Totals, selection: Receipt, trained: Trained) -> Totals:
+    counts, unit = selection["counts"], plan.spec.unit
+    is_whole = counts["kept_words"] == counts["words"] and counts["threshold"] == 1
+    threshold = counts["threshold"] / unit if unit > 1 else counts["threshold"]
+    return {
+        **counted,
+        "threshold": 1 if is_whole else threshold,
+        "words": counts["words"],
+        "word_bytes": counts["word_bytes"],
+        "kept_words": counts["kept_words"],
+        "kept_bytes": counts["kept_bytes"],
+        "exact": is_whole and not counted["cut_words"],
         "share_kept": counts["kept_bytes"] / counts["word_bytes"],
         "word_table": plan.word_table,
+        "alphabet_size": trained["alphabet_size"],
+        "bytes_per_token": trained["bytes_per_token"],
+        "merges": trained["merges"],
+        "vocab_size": trained["vocab_size"],
+        "rows": counted["records"] + counted.get("added_by_map", 0) - sum(counted["skipped"].values()),
+        "tokens": trained["vocab_size"],
     }
 
 
-def _no_words(selection: Receipt, totals: dict[str, Any]) -> InputError:
+def _no_words(selection: Receipt, totals: Totals) -> InputError:
     if selection["counts"]["words"]:
         return InputError("--word-table is too small to keep any word. Give at least 1MB.")
     return InputError(
@@ -158,14 +181,19 @@ def _no_words(selection: Receipt, totals: dict[str, Any]) -> InputError:
     )
 
 
-def _warnings(plan: TrainPlan, totals: dict[str, Any]) -> Iterator[str]:
+def _warnings(plan: TrainPlan, totals: Totals) -> Iterator[str]:
     size, rules = totals["vocab_size"], plan.blueprint.rules
     if size < rules.vocab_size:
-        limits = ["--min-frequency"] * (rules.min_frequency > 1) + ["--max-token-length"] * bool(rules.max_token_length)
-        limits += ["--word-table"] * (totals["threshold"] != 1)
+        is_limiting = {
+            "--min-frequency": rules.min_frequency > 1,
+            "--max-token-length": bool(rules.max_token_length),
+            "--word-table": totals["threshold"] != 1,
+        }
+        limits = " or ".join(flag for flag, limits in is_limiting.items() if limits)
+        remedy = f"Give more text, or relax {limits}" if limits else "Give more text"
         yield (
             f"The vocabulary could not be filled: it has {size:,} of {rules.vocab_size:,} tokens, as no pair is left "
-            f"to merge. Give more text{', or relax ' * bool(limits)}{' or '.join(limits)}."
+            f"to merge. {remedy}."
         )
     if totals["alphabet_size"] > rules.vocab_size:
         yield (

@@ -1,10 +1,10 @@
-"""The sample behind `--dry-run`."""
+"""The task of `--dry-run`: a sample of the input, taken through the real stages."""
 
+import os
 import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,58 +12,77 @@ import pyarrow as pa
 from tokenizers import Tokenizer
 
 from tokenmill.tasks.arrays import Ints
-from tokenmill.tasks.encode.encoder import Encoder
-from tokenmill.tasks.encode.load import TOKENIZER_FILE
+from tokenmill.tasks.dataset.receipts import total
+from tokenmill.tasks.dataset.rows import decoded_rows
+from tokenmill.tasks.dataset.shards import RECORD, write_shards
+from tokenmill.tasks.encode.kinds import encoder_for
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.read.partition import Partition
-from tokenmill.tasks.read.records import RecordReader
-from tokenmill.tasks.room import OutOfRoom, Room
-from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.receipts import total
-from tokenmill.tasks.store.rows import decoded_rows
-from tokenmill.tasks.store.shards import RECORD, write_shards
-from tokenmill.tasks.tokenize import Job, Mill
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import OutOfMemory, TaskMemory
+from tokenmill.tasks.pipeline.reader import RecordReader
+from tokenmill.tasks.pipeline.rows import CountedRows, RowPipeline, TokenizeSpec
+from tokenmill.tasks.pipeline.survey import probe_reader
+from tokenmill.tasks.sources.partition import Partition
 
 SHOWN_ROWS = 3
 PERCENTILES = (0, 50, 90, 99, 100)
 
 
-def sample_partitions(job: Job, partitions: Sequence[Partition], scratch: Path, room: Room) -> dict[str, Any]:
-    """Run the first batch of each partition through the real stages, into a folder that is thrown away."""
-    saved = (scratch / TOKENIZER_FILE).read_bytes()
-    encoder = Encoder(saved, job.tokenizer.engine, split_special=job.tokenizer.split_special)
-    encoder.encode(pa.array(["loads the kernels"]))
-    counts, skipped, lengths, shown = [], [], list[Ints]([np.empty(0, np.int64)]), list[pa.RecordBatch]()
+def sample_partitions(
+    spec: TokenizeSpec, tokenizer_json: bytes, needs_probe: bool, partitions: Sequence[Partition], memory: TaskMemory
+) -> dict[str, Any]:
+    """Run the first batch of each partition into a folder that is thrown away, and describe the rows."""
+    encoder = encoder_for(spec.tokenizer, lambda: tokenizer_json)
+    if not spec.records.renderer.gives_ids:
+        encoder.encode(pa.array(["loads the kernels"]), spec.tokenizer.dtype, memory)
+    if needs_probe:
+        probes = (probe_reader(RecordReader(partition, spec.records, memory)) for partition in partitions)
+        spec = replace(spec, records=next(filter(None, probes), spec.records))
+    counts, skipped = [], []
+    lengths: list[Ints] = [np.empty(0, np.int64)]
+    shown: list[pa.RecordBatch] = []
 
-    def show(item: tuple[pa.RecordBatch, int]) -> tuple[pa.RecordBatch, int]:
+    def show(rows: CountedRows) -> CountedRows:
         if sum(map(len, shown)) < SHOWN_ROWS:
-            shown.append(item[0].slice(0, SHOWN_ROWS).drop_columns(RECORD))
-        return item
+            shown.append(rows[0].slice(0, SHOWN_ROWS).drop_columns(RECORD))
+        return rows
 
-    with tempfile.TemporaryDirectory(dir=scratch) as output:
+    with tempfile.TemporaryDirectory(prefix="tokenmill-", dir=_spill_dir(spec)) as output:
         for partition in partitions:
             try:
-                reader = RecordReader(partition, job.request, room, job.settings.run.max_bad_records)
-                next(reader.batches(), None)
+                first_batch = _first_batch_of(RecordReader(partition, spec.records, memory))
                 started = time.perf_counter()
-                first = replace(partition, limit=reader.records or None)
-                reader = RecordReader(first, job.request, room, job.settings.run.max_bad_records)
-                mill = Mill(job, encoder, reader, room, lengths.append)
-                shards = write_shards(
-                    Folder(output), partition.index, job.schema, map(show, mill.rows()), job.shard_bytes
-                )
-            except OutOfRoom as lack:
+                pipeline = RowPipeline(spec, encoder, RecordReader(first_batch, spec.records, memory), lengths.append)
+                rows = map(show, pipeline.rows())
+                shards = write_shards(Folder(output), partition.index, spec.schema, rows, spec.shard_bytes)
+            except OutOfMemory as lack:
                 raise InputError(
                     f"The memory is too small to sample {lack.what} in {partition}. Raise --memory."
                 ) from None
-            costs = {"output_bytes": sum(shard["bytes"] for shard in shards), "input_bytes": reader.done_bytes}
-            counts.append(mill.totals() | costs | {"microseconds": int((time.perf_counter() - started) * 1e6)})
-            skipped.append(mill.skipped())
+            costs = {
+                "output_bytes": sum(shard["bytes"] for shard in shards),
+                "input_bytes": pipeline.reader.done_bytes,
+                "microseconds": int((time.perf_counter() - started) * 1e6),
+            }
+            counts.append(pipeline.totals() | costs)
+            skipped.append(pipeline.skipped())
     all_lengths = np.concatenate(lengths)
-    spread = np.percentile(all_lengths, PERCENTILES, method="nearest").tolist() if len(all_lengths) else []
+    percentiles = np.percentile(all_lengths, PERCENTILES, method="nearest").tolist() if len(all_lengths) else []
     return {
         **total(counts),
         "skipped": total(skipped),
-        "length_percentiles": dict(zip(map(str, PERCENTILES), spread, strict=False)),
-        "first_rows": decoded_rows(shown, SHOWN_ROWS, Tokenizer.from_buffer(saved)),
+        "length_percentiles": dict(zip(map(str, PERCENTILES), percentiles, strict=False)),
+        "first_rows": decoded_rows(shown, SHOWN_ROWS, Tokenizer.from_buffer(tokenizer_json)),
     }
+
+
+def _spill_dir(spec: TokenizeSpec) -> str | None:
+    """A worker on another machine may not have that folder."""
+    folder = spec.records.settings.run.spill_dir
+    return folder if folder and os.path.isdir(folder) else None
+
+
+def _first_batch_of(reader: RecordReader) -> Partition:
+    """The reader's partition, limited to the records that give its first batch."""
+    next(reader.batches(), None)
+    return replace(reader.partition, limit=reader.records or None)

@@ -5,7 +5,7 @@ import json
 import os
 import shlex
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,10 +14,20 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    PlainValidator,
     ValidationError,
 )
 
 from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.sources.kinds import FORMATS
+from tokenmill.tasks.transform.condition import parse_condition
+from tokenmill.tasks.transform.function import UserFunction, user_function
+
+
+class Takes(NamedTuple):
+    """In a setting's annotation: the type of its keyword in Python, which is wider than the parsed value's."""
+
+    source: str
 
 
 def setting(default: Any, metavar: str | None, help: str, *, repeatable: bool = False) -> Any:
@@ -32,6 +42,8 @@ def flag_of(keyword: str) -> str:
 def format_setting(value: Any) -> str:
     if isinstance(value, dict) and value.keys() == {"name", "sha256"}:
         return f"{value['name']} ({value['sha256'][:12]})"
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return ", ".join(map(format_setting, value))
     if isinstance(value, dict):
         value = [f"{name}={item}".removeprefix("=") for name, item in value.items()]
     if isinstance(value, list | tuple):
@@ -110,22 +122,57 @@ def _as_options(value: Any) -> Any:
     return options
 
 
-Words = Annotated[tuple[str, ...], BeforeValidator(_as_words)]
+def _as_format(value: str) -> str:
+    if value != "auto" and value not in FORMATS:
+        raise ValueError(f"input should be one of: {', '.join(['auto', *FORMATS])}")
+    return value
+
+
+def _as_conditions(words: tuple[str, ...]) -> tuple[str, ...]:
+    for word in words:
+        parse_condition(word)
+    return words
+
+
+def _as_functions(value: Any) -> tuple[UserFunction, ...]:
+    return tuple(map(user_function, value if isinstance(value, list | tuple) else [value]))
+
+
+Words = Annotated[tuple[str, ...], BeforeValidator(_as_words), Takes("str | Sequence[str]")]
+NamedWords = Annotated[Words, Takes("str | Sequence[str] | Mapping[str, str]")]
 Emitted = Annotated[
-    tuple[Literal["attention_mask", "token_type_ids", "length", "labels"], ...], BeforeValidator(_as_comma_list)
+    tuple[Literal["attention_mask", "token_type_ids", "length", "labels"], ...],
+    BeforeValidator(_as_comma_list),
+    Takes("str | Sequence[str]"),
 ]
-Lengths = Annotated[dict[str, Annotated[int, Field(gt=0, lt=2**31)]], BeforeValidator(_as_lengths)]
+Lengths = Annotated[
+    dict[str, Annotated[int, Field(gt=0, lt=2**31)]], BeforeValidator(_as_lengths), Takes("int | Mapping[str, int]")
+]
 Factors = Annotated[
-    tuple[tuple[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]], ...], BeforeValidator(_as_factors)
+    tuple[tuple[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]], ...],
+    BeforeValidator(_as_factors),
+    Takes("Mapping[str, float] | str | Sequence[str]"),
 ]
-Chars = Annotated[str, BeforeValidator(_as_chars)]
+Chars = Annotated[str, BeforeValidator(_as_chars), Takes("Collection[str]")]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
-Size = Annotated[ByteSize, Field(gt=0), AfterValidator(int)]
-Path = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
-Options = Annotated[dict[str, Any], BeforeValidator(_as_options), Field(repr=False)]
-Dashboard = Annotated[str, BeforeValidator(_as_dashboard)]
+Size = Annotated[ByteSize, Field(gt=0), AfterValidator(int), Takes("int | str")]
+Path = Annotated[
+    str,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    Takes("str | PathLike[str]"),
+]
+Options = Annotated[dict[str, Any], BeforeValidator(_as_options), Field(repr=False), Takes("Mapping[str, Any]")]
+Dashboard = Annotated[str, BeforeValidator(_as_dashboard), Takes("str | int")]
 Codec = Annotated[str, AfterValidator(_as_codec)]
 Delimiter = Annotated[str, AfterValidator(_as_delimiter)]
+FormatName = Annotated[str, AfterValidator(_as_format)]
+Conditions = Annotated[Words, AfterValidator(_as_conditions)]
+Functions = Annotated[
+    tuple[UserFunction, ...],
+    PlainValidator(_as_functions),
+    Takes("Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str]"),
+]
+Version = Annotated[str, BeforeValidator(str), Takes("str | int")]
 
 
 class Group(BaseModel):

@@ -4,25 +4,38 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, create_model, field_serializer
 
 from tokenmill.tasks.errors import InputError, did_you_mean
+from tokenmill.tasks.render.kinds import RENDERERS
 from tokenmill.tasks.setting_types import (
     Chars,
     Codec,
+    Conditions,
     Dashboard,
     Delimiter,
     Emitted,
     Factors,
+    FormatName,
+    Functions,
     Group,
     Lengths,
+    NamedWords,
     Options,
     Path,
     Seed,
     Size,
+    Takes,
+    Version,
     Words,
+    flag_of,
+    format_setting,
     setting,
 )
+from tokenmill.tasks.sources.kinds import FORMATS
+from tokenmill.tasks.transform.condition import Condition, parse_condition
+from tokenmill.tasks.transform.fingerprint import fingerprint_of_text
+from tokenmill.tasks.transform.function import UserFunction
 from tokenmill.tasks.units import MB
 
 G = TypeVar("G", bound=Group)
@@ -31,7 +44,7 @@ G = TypeVar("G", bound=Group)
 class ReadSettings(Group):
     """Reading"""
 
-    text: Words = setting(
+    text: NamedWords = setting(
         ("text",),
         "[NAME=]COLUMN_OR_TEMPLATE",
         "The column to encode, or a template such as '{title} {text}'. Repeat it for several texts.",
@@ -41,8 +54,8 @@ class ReadSettings(Group):
     keep: Words = setting((), "COLUMN", "A column to copy into each row. Repeatable.", repeatable=True)
     label: str | None = setting(None, "COLUMN", "A class or a score, written as the number `labels`.")
     limit: PositiveInt | None = setting(None, "N", "Read only the first N records.")
-    format: Literal["auto", "text", "jsonl", "csv", "tsv", "parquet", "arrow", "sqlite"] = setting(
-        "auto", None, "The format of the files, where their names do not tell."
+    format: FormatName = setting(
+        "auto", "|".join(["auto", *FORMATS]), "The format of the files, where their names do not tell."
     )
     encoding: Codec = setting("utf-8", "NAME", "The encoding of files that have no byte order mark.")
     delimiter: Delimiter | None = setting(None, "CHAR", "What separates CSV cells. Default: found from the header.")
@@ -55,12 +68,52 @@ class ReadSettings(Group):
     )
     on_bad_record: Literal["stop", "skip"] = setting("stop", None, "For records that cannot be read or encoded.")
 
+    @property
+    def names_columns(self) -> bool:
+        """Whether `text` or `keep` differs from its default."""
+        return self.text != ("text",) or bool(self.keep)
+
+
+class TransformSettings(Group):
+    """Filtering and changing records"""
+
+    where: Conditions = setting(
+        (), "'COLUMN OP VALUE'", "Keep only the records for which this holds. Repeatable.", repeatable=True
+    )
+    map: Functions = setting(
+        (),
+        "FILE.py:FUNCTION",
+        "Your function from a batch to a batch, or MODULE:FUNCTION. Repeatable.",
+        repeatable=True,
+    )
+    batch_format: Literal["dict", "pandas", "arrow"] = setting("dict", None, "What a --map function gets.")
+    map_version: Version | None = setting(None, "TEXT", "What a rerun compares, in place of the functions' code.")
+
+    @property
+    def conditions(self) -> list[Condition]:
+        """The conditions of `--where`, parsed."""
+        return [parse_condition(text) for text in self.where]
+
+    @field_serializer("map")
+    def _recorded(self, functions: tuple[UserFunction, ...]) -> list[dict[str, str]]:
+        version = None if self.map_version is None else fingerprint_of_text(self.map_version)
+        return [{"name": function.name, "sha256": version or function.fingerprint} for function in functions]
+
+
+_RENDERER_FLAGS: dict[str, Any] = {
+    name: (str | None, setting(None, "COLUMN", help)) for name, help in RENDERERS.items()
+}
+RenderSettings = create_model("RenderSettings", __base__=Group, __doc__="Other kinds of record", **_RENDERER_FLAGS)
+
 
 class ShapeSettings(Group):
     """Shaping rows"""
 
     max_length: Lengths = setting(
         {}, "[NAME=]N", "The most ids in a row, special tokens included. Repeat it for several texts.", repeatable=True
+    )
+    min_length: Lengths = setting(
+        {}, "[NAME=]N", "Skip records with fewer ids than this, special tokens included.", repeatable=True
     )
     overflow: Literal["truncate", "window", "drop"] = setting("truncate", None, "For records over --max-length.")
     stride: NonNegativeInt = setting(0, "N", "How many tokens neighbouring windows share.")
@@ -103,7 +156,9 @@ class CountSettings(Group):
     """Counting"""
 
     weight: Factors = setting((), "GLOB=FACTOR", "Count these files so many times over. Repeatable.", repeatable=True)
-    counts: bool = setting(False, None, "The input is a table with the columns word and count.")
+    counts: Annotated[bool, Takes("bool | str | PathLike[str] | list[str]")] = setting(
+        False, None, "The input is a table with the columns word and count."
+    )
 
 
 class ShuffleSettings(Group):
@@ -184,14 +239,18 @@ class Command(NamedTuple):
 _NO_TEXT = ("engine", "max_bad_records")
 _NO_RUN = tuple(keywords_of(RunSettings).keys() - {*_NO_TEXT, "storage_option"})
 COMMANDS = {
-    "tokenize": Command((ReadSettings, ShapeSettings, RunSettings)),
-    "train": Command((VocabSettings, CountSettings, ReadSettings, RunSettings), ("keep", "label")),
+    "tokenize": Command((ReadSettings, TransformSettings, RenderSettings, ShapeSettings, RunSettings)),
+    "train": Command((VocabSettings, CountSettings, ReadSettings, TransformSettings, RunSettings), ("keep", "label")),
     "shuffle": Command((ShuffleSettings, RunSettings), _NO_TEXT),
     "split": Command((SplitSettings, RunSettings), _NO_TEXT),
     "pack": Command((PackSettings, RunSettings), _NO_TEXT),
     "export": Command((ExportSettings, RunSettings), _NO_TEXT),
     "run": Command((RunSettings,)),
-    "stream": Command((ReadSettings, ShapeSettings, RunSettings), _NO_RUN),
+    "stream": Command((ReadSettings, TransformSettings, RenderSettings, ShapeSettings, RunSettings), _NO_RUN),
+    "read": Command(
+        (ReadSettings, TransformSettings, RunSettings),
+        (*(name for name in _NO_RUN if name != "partition_size"), "engine", "text_pair", "label", "map_version"),
+    ),
 }
 
 
@@ -223,6 +282,17 @@ class Settings:
         return self[ReadSettings]
 
     @property
+    def transform(self) -> TransformSettings:
+        """The settings of `--where` and `--map`."""
+        return self[TransformSettings]
+
+    @property
+    def renderers(self) -> dict[str, str]:
+        """The renderers whose flags were given, each with its column."""
+        groups = (group for group in self.groups if isinstance(group, RenderSettings))
+        return {name: column for group in groups for name, column in group if column is not None}
+
+    @property
     def shape(self) -> ShapeSettings:
         return self[ShapeSettings]
 
@@ -241,6 +311,23 @@ class Settings:
 def changed_settings(recorded: Mapping[str, Any]) -> dict[str, Any]:
     """Recorded settings less the defaults, so that a setting which a later release adds changes nothing."""
     return {name: value for name, value in recorded.items() if default_of(name) != value}
+
+
+def comparable_settings(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """What two runs must have in common to give the same rows."""
+    return {name: comparable(value) for name, value in changed_settings(recorded).items()}
+
+
+def comparable(value: Any) -> Any:
+    """A recorded value, less the name of a tokenizer or a function, which is the same whatever it is called."""
+    if isinstance(value, list):
+        return [comparable(item) for item in value]
+    return value["sha256"] if isinstance(value, dict) and value.keys() == {"name", "sha256"} else value
+
+
+def describe_settings(recorded: Mapping[str, Any]) -> str:
+    """The recorded settings that are not defaults, as flags."""
+    return ", ".join(f"{flag_of(name)} {format_setting(value)}" for name, value in changed_settings(recorded).items())
 
 
 def default_of(name: str) -> Any:

@@ -13,11 +13,11 @@ from types import SimpleNamespace
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from tokenmill.flows.source import open_source
-from tokenmill.tasks.read.records import RecordReader
-from tokenmill.tasks.room import UNLIMITED
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import UNLIMITED
+from tokenmill.tasks.pipeline.reader import RecordReader
+from tokenmill.tasks.pipeline.source import open_source
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.store.folder import Folder
 
 GPT2 = "openai-community/gpt2"
 ROBERTA = "FacebookAI/roberta-base"
@@ -121,21 +121,23 @@ def cli(*words, **options):
     return subprocess.run(command(*words), capture_output=True, text=True, **options)
 
 
-def read(source, spool=None, room=UNLIMITED, **options):
+def read(source, spool=None, memory=UNLIMITED, **options):
     """Plan and read a source as a run does, in this process."""
     settings, folder = Settings.parse(options), Folder(str(spool or "/nowhere"))
     opened = open_source(source, settings, folder)
     result = SimpleNamespace(rows=[], records=0, skipped={}, bad=[], partitions=[], notes=opened.notes, batch_bytes=0)
+    result.added = 0
     for partition in opened.partitions(settings.run.partition_size, folder):
-        reader = RecordReader(partition, opened.request, room, settings.run.max_bad_records)
+        reader = RecordReader(partition, opened.spec, memory)
         for batch in reader.batches():
             result.rows += batch.to_pylist()
             result.batch_bytes = max(result.batch_bytes, batch.nbytes)
         result.partitions.append(partition)
         result.records += reader.records
+        result.added += reader.added
         result.bad += reader.bad_records
         result.skipped = dict(reader.skipped + type(reader.skipped)(result.skipped))
-    assert result.records == len(result.rows) + sum(result.skipped.values())
+    assert result.records + result.added == len(result.rows) + sum(result.skipped.values())
     result.texts = [row["sequence:0"] for row in result.rows]
     result.kept = lambda name: [row[f"kept:{name}"] for row in result.rows]
     return result

@@ -10,12 +10,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tokenmill.api import export, pack, run, shuffle, split, tokenize, train
+    from tokenmill.api import export, pack, read, run, shuffle, split, tokenize, train
     from tokenmill.dataset import Dataset, open
     from tokenmill.encoder import Encoder
     from tokenmill.feed.from_dataset import load
     from tokenmill.feed.from_text import stream
     from tokenmill.tasks.errors import InputError, TokenmillError
+    from tokenmill.tasks.sources.sql import sql
 
 __all__ = [
     "Dataset",
@@ -26,19 +27,22 @@ __all__ = [
     "load",
     "open",
     "pack",
+    "read",
     "run",
     "shuffle",
     "split",
+    "sql",
     "stream",
     "tokenize",
     "train",
 ]
 
 _HOMES = {
-    **dict.fromkeys(("tokenize", "train", "shuffle", "split", "pack", "export", "run"), "api"),
+    **dict.fromkeys(("tokenize", "train", "shuffle", "split", "pack", "export", "run", "read"), "api"),
     **dict.fromkeys(("Dataset", "open"), "dataset"),
     **dict.fromkeys(("InputError", "TokenmillError"), "tasks.errors"),
     "Encoder": "encoder",
+    "sql": "tasks.sources.sql",
     "load": "feed.from_dataset",
     "stream": "feed.from_text",
 }

@@ -17,7 +17,7 @@ from tokenmill.tasks.settings import RunSettings, Settings
 from tokenmill.tasks.units import plural
 
 if TYPE_CHECKING:
-    from tokenmill.tasks.store.folder import Folder
+    from tokenmill.tasks.io.folder import Folder
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -76,7 +76,7 @@ def _execute(command: str, source: Any, output: str, options: dict[str, Any], **
     settings = Settings.parse({name: value for name, value in options.items() if value != ()}, command)
     from tokenmill.execute import execute
 
-    execute(settings, source, output, None, True, **arguments)
+    execute(settings, source, output, None, arguments, is_command=True)
 
 
 def _dataset_command(function: Callable[..., None]) -> click.Command:
@@ -96,7 +96,7 @@ def _folder(path: str, storage_option: tuple[str, ...]) -> "Folder":
 @_dataset_command
 def status(path: str, storage_option: tuple[str, ...], json: bool) -> None:
     """Show what a dataset holds, or how far its run has come. Exits with 1 if it is not complete."""
-    from tokenmill.tasks.store.check import status_of
+    from tokenmill.tasks.dataset.check import status_of
 
     facts = status_of(_folder(path, storage_option))
     display.print_json(facts) if json else display.show(display.describe_status(facts))
@@ -106,8 +106,8 @@ def status(path: str, storage_option: tuple[str, ...], json: bool) -> None:
 @_dataset_command
 def verify(path: str, storage_option: tuple[str, ...], json: bool) -> None:
     """Check every shard against the manifest. Exits with 1 if any is wrong."""
-    from tokenmill.tasks.store.check import problems_of
-    from tokenmill.tasks.store.manifest import read_manifest
+    from tokenmill.tasks.dataset.check import problems_of
+    from tokenmill.tasks.dataset.manifest import read_manifest
 
     folder = _folder(path, storage_option)
     manifest = read_manifest(folder, any_kind=True)
@@ -132,7 +132,7 @@ def verify(path: str, storage_option: tuple[str, ...], json: bool) -> None:
 @click.option("--full", is_flag=True, help="Show long rows whole.")
 def inspect(path: str, storage_option: tuple[str, ...], json: bool, rows: int, start: int, full: bool) -> None:
     """Show rows, with their ids decoded back to text."""
-    from tokenmill.tasks.store.rows import read_decoded
+    from tokenmill.tasks.dataset.rows import read_decoded
 
     found = read_decoded(_folder(path, storage_option), start, rows)
     if json:
@@ -145,7 +145,7 @@ def inspect(path: str, storage_option: tuple[str, ...], json: bool, rows: int, s
 @click.option("--output", metavar="FILE", help="A path or a URL. Default: NAME-report.html, in the working folder.")
 def report(path: str, storage_option: tuple[str, ...], json: bool, output: str | None) -> None:
     """Write one HTML page on a dataset: totals, lengths, inputs, memory and samples. Prints the page's path."""
-    from tokenmill.report import write_report
+    from tokenmill.flows.monitor.report import write_report
 
     place = write_report(folder := _folder(path, storage_option), output)
     display.print_json({"output": str(folder), "report": place}) if json else display.show(place)

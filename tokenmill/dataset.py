@@ -1,21 +1,45 @@
 """A complete dataset, as Python sees it."""
 
+import operator
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
-from tokenmill.tasks.errors import InputError, TokenmillError
-from tokenmill.tasks.files import absolute
-from tokenmill.tasks.store.check import summary_of
-from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.manifest import listed, read_manifest
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.tasks.dataset.check import summary_of
+from tokenmill.tasks.dataset.manifest import listed_shards, read_manifest
+from tokenmill.tasks.dataset.row_index import RowIndex
+from tokenmill.tasks.dataset.stored import StoredDataset
+from tokenmill.tasks.dataset.summary import Summary
+from tokenmill.tasks.errors import InputError, TokenmillError, did_you_mean, listing
+from tokenmill.tasks.io.files import absolute
+from tokenmill.tasks.io.folder import Folder
 
 if TYPE_CHECKING:
+    import dask.bag
+    import dask.dataframe
     import datasets
+    import pandas
+
+Row = dict[str, Any]
+
+ITERATED_ROWS = 256  # that are turned into Python objects at a time
 
 
 class Dataset:
-    """What `tokenmill.open` and the flows return. It holds no rows in memory."""
+    """A tokenized dataset, which `tokenmill.open` and the flows return. It reads its rows only when asked for them.
+
+    Example:
+        >>> data = tokenmill.open("out")
+        >>> data.columns
+        ['input_ids', 'id']
+        >>> data[0]["id"], data[1:3]["id"]
+        (0, [1, 2])
+    """
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -23,44 +47,162 @@ class Dataset:
         self._summary = summary_of(folder, self._manifest)
 
     def __len__(self) -> int:
-        return int(self._summary["rows"])
+        return self._summary["rows"]
 
     def __repr__(self) -> str:
-        return f"<tokenmill.Dataset at {self._folder}: {len(self):,} rows of {', '.join(self._manifest['columns'])}>"
+        return f"<tokenmill.Dataset at {self._folder}: {len(self):,} rows of {', '.join(self.columns)}>"
+
+    def _repr_html_(self) -> str:
+        from tokenmill.flows.monitor.preview import preview_of
+
+        return preview_of(self._folder, self._manifest)
+
+    def __iter__(self) -> Iterator[Row]:
+        for batch in self._rows.batches():
+            for start in range(0, len(batch), ITERATED_ROWS):
+                yield from batch.slice(start, ITERATED_ROWS).to_pylist()
+
+    @overload
+    def __getitem__(self, key: str) -> list[Any]: ...
+    @overload
+    def __getitem__(self, key: SupportsIndex | slice | Iterable[int]) -> Row: ...
+    def __getitem__(self, key: str | SupportsIndex | slice | Iterable[int]) -> Row | list[Any]:
+        """As in `datasets`: a number gives a row, a slice or a list gives a dict of columns, and a name a column."""
+        if isinstance(key, str):
+            cells: list[Any] = self._column(key).to_pylist()
+            return cells
+        if isinstance(key, slice):
+            numbers: Iterable[int] = range(len(self))[key]
+        elif isinstance(key, Iterable):
+            numbers = [self._row_number(number) for number in key]
+        else:
+            row: Row = self._rows.take([self._row_number(key)]).to_pylist()[0]
+            return row
+        columns: Row = self._rows.take(numbers).to_pydict()
+        return columns
 
     @property
-    def summary(self) -> dict[str, Any]:
+    def columns(self) -> list[str]:
+        """The names of the columns."""
+        return list(self._manifest["columns"])
+
+    @property
+    def summary(self) -> Summary:
         """The object that `--json` prints: the totals, and the facts of the run that completed the dataset."""
         return self._summary
 
     @property
     def files(self) -> list[str]:
         """The shards, in input order."""
-        return [f"{self._folder}/{shard['name']}" for shard in listed(self._folder, "shards")]
+        return [f"{self._folder}/{shard['name']}" for shard in listed_shards(self._folder)]
 
     @property
     def classes(self) -> list[str] | None:
         """The name of each number in `labels`, if `label` was a column of names."""
-        classes: list[str] | None = self._manifest["classes"]
-        return classes
+        return self._manifest["classes"]
+
+    def to_numpy(self, column: str = "input_ids") -> np.typing.NDArray[Any]:
+        """One column, in memory. Integers come as int64, and lists of one length as a matrix.
+
+        Example:
+            >>> tokenmill.open("out").to_numpy("id")[:3]
+            array([0, 1, 2])
+        """
+        cells = self._column(column)
+        if not pa.types.is_list(cells.type):
+            return _as_numpy(cells)
+        lengths = np.unique(pc.list_value_length(cells).fill_null(0))
+        if len(lengths) > 1:
+            raise InputError(
+                f"The rows of {column!r} have from {lengths[0]:,} to {lengths[-1]:,} items, so they make no matrix. "
+                "Tokenize with max_length and pad, or use tokenmill.load, which pads each batch."
+            )
+        return _as_numpy(pc.list_flatten(cells)).reshape(len(self), lengths[0] if len(lengths) else 0)
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """All the rows, in memory. A cell of ids is a NumPy array.
+
+        Example:
+            >>> list(tokenmill.open("out").to_pandas().columns)
+            ['input_ids', 'id']
+        """
+        return pa.Table.from_batches(self._rows.batches(), self._rows.dataset.schema).to_pandas()
+
+    def to_bag(self) -> "dask.bag.Bag":
+        """The rows as a Dask Bag of dicts, in order, with a partition for each row group.
+
+        Example:
+            >>> tokenmill.open("out").to_bag().pluck("id").take(3)
+            (0, 1, 2)
+        """
+        from tokenmill.flows.read import bag_of_rows
+
+        return bag_of_rows(self._rows.dataset, self._rows.groups())
+
+    def to_dask(self) -> "dask.dataframe.DataFrame":
+        """The rows as a Dask DataFrame, in order, with a partition for each shard.
+
+        Example:
+            >>> int(tokenmill.open("out").to_dask()["id"].min().compute())
+            0
+        """
+        from tokenmill.flows.read import frame_of_rows
+
+        return frame_of_rows(self._rows.dataset, self._urls)
 
     def to_hf(self) -> "datasets.Dataset":
-        """The rows as a `datasets.Dataset`, which that library copies to its cache and maps from there."""
+        """The rows as a `datasets.Dataset`, which that library copies to its cache and maps from there.
+
+        Example:
+            >>> tokenmill.open("out").to_hf().column_names
+            ['input_ids', 'id']
+        """
         try:
             import datasets
         except ImportError:
             raise TokenmillError("to_hf() needs the datasets library. Run: pip install datasets") from None
-        import pyarrow.parquet as pq
-
-        shards = list(listed(self._folder, "shards"))
         if not len(self):  # the library refuses files with no rows
-            with self._folder.reading(shards[0]["name"]) as handle:
-                return datasets.Dataset(pq.read_table(handle))
-        urls, options = [self._folder.url_of(shard["name"]) for shard in shards], dict(self._folder.options) or None
-        return datasets.load_dataset("parquet", data_files=urls, split="train", storage_options=options)
+            return datasets.Dataset(self._rows.dataset.schema.empty_table())
+        options = dict(self._folder.options) or None
+        return datasets.load_dataset("parquet", data_files=self._urls, split="train", storage_options=options)
+
+    @cached_property
+    def _rows(self) -> RowIndex:
+        return RowIndex(StoredDataset.of(self._folder, self._manifest))
+
+    @property
+    def _urls(self) -> list[str]:
+        return [self._folder.url_of(shard["name"]) for shard in listed_shards(self._folder)]
+
+    def _row_number(self, key: Any) -> int:
+        number = operator.index(key)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"There is no row {number:,}: the dataset has {len(self):,}, counted from 0.")
+        return number % len(self)
+
+    def _column(self, name: str) -> pa.ChunkedArray:
+        if name not in self.columns:
+            columns = listing(self.columns)
+            raise InputError(
+                f"{self._folder} has no column {name!r}. It has: {columns}.{did_you_mean(name, self.columns)}"
+            )
+        kind = self._rows.dataset.schema.field(name).type
+        return pa.chunked_array([batch[name] for batch in self._rows.batches([name])], kind)
+
+
+def open(path: str | os.PathLike[str], *, storage_option: Mapping[str, Any] | None = None) -> Dataset:
+    """Open a complete dataset. Raises InputError for a folder that is none, or whose run has not finished.
+
+    Example:
+        >>> data = tokenmill.open("out")
+        >>> len(data) == data.summary["rows"]
+        True
+    """
+    return Dataset(folder_at(path, storage_option or {}))
 
 
 def folder_at(path: str | os.PathLike[str] | Dataset, options: Mapping[str, Any]) -> Folder:
+    """The folder that a path, a URL or a Dataset stands for."""
     if isinstance(path, Dataset):
         return path._folder
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
@@ -68,6 +210,11 @@ def folder_at(path: str | os.PathLike[str] | Dataset, options: Mapping[str, Any]
     return Folder(absolute(os.fspath(path)), options)
 
 
-def open(path: str | os.PathLike[str], *, storage_option: Mapping[str, Any] | None = None) -> Dataset:
-    """Open a complete dataset. Raises InputError for a folder that is none, or whose run has not finished."""
-    return Dataset(folder_at(path, storage_option or {}))
+def as_input(source: Any) -> Any:
+    """A Dataset that is passed as raw input, as for `ids=`, is read as its Parquet files."""
+    return source._urls if isinstance(source, Dataset) else source
+
+
+def _as_numpy(cells: pa.ChunkedArray) -> np.typing.NDArray[Any]:
+    array: np.typing.NDArray[Any] = cells.to_numpy()
+    return array.astype(np.int64) if array.dtype.kind in "iu" and array.dtype != np.uint64 else array

@@ -10,8 +10,7 @@ from typing import Any
 import orjson
 
 from tokenmill.tasks.errors import listing
-from tokenmill.tasks.setting_types import flag_of, format_setting
-from tokenmill.tasks.settings import changed_settings
+from tokenmill.tasks.settings import describe_settings
 from tokenmill.tasks.units import format_bytes, format_seconds, plural, printable
 
 SHOWN_CHARS = 400
@@ -42,6 +41,7 @@ def _accounts(facts: Facts) -> dict[str, str]:
     cut = facts.get("truncated_records")
     return {
         "records": f"{facts['records']:,}" + (f" (skipped: {skipped})" if skipped else ""),
+        "added": f"{facts['added_by_map']:,} by --map" if facts.get("added_by_map") else "",
         "rows": f"{facts['rows']:,}",
         "tokens": f"{facts['tokens']:,}",
         "unfilled": f"{facts['waste']:.2%} of the rows' length" if "waste" in facts else "",
@@ -88,10 +88,6 @@ def describe(command: str, facts: Facts) -> str:
         "memory": f"{format_bytes(facts['peak_memory_bytes'])}{ceiling} at the peak",
     }
     return _table(f"Wrote {facts['output']} in {format_seconds(facts['seconds'])}", rows)
-
-
-def describe_settings(recorded: Facts) -> str:
-    return ", ".join(f"{flag_of(name)} {format_setting(value)}" for name, value in changed_settings(recorded).items())
 
 
 def describe_status(facts: Facts) -> str:

@@ -1,5 +1,6 @@
 """The engine by itself, in the caller's process."""
 
+import logging
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,13 +14,16 @@ from tokenmill.tasks.encode import encoder
 from tokenmill.tasks.encode.facts import prepare_tokenizer
 from tokenmill.tasks.encode.load import TOKENIZER_FILE, name_of, save_object
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.read.cells import as_text
+from tokenmill.tasks.render.text import renderer
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.shape.rows import wrapped
+from tokenmill.tasks.sources.cells import as_text
 from tokenmill.tasks.units import MiB
 
 SLICE_BYTES = 8 * MiB
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+
+log = logging.getLogger("tokenmill")
 
 
 class Encoder:
@@ -30,6 +34,11 @@ class Encoder:
         special_tokens: Whether `encode` puts the tokenizer's special tokens around each text, unless it is told.
         split_special_tokens: Encode text that spells a special token as plain text.
         engine: "compiled" refuses a tokenizer that "auto" would leave to the reference.
+
+    Example:
+        >>> encoder = tokenmill.Encoder("openai-community/gpt2")
+        >>> encoder.encode(["Hello world"]).to_pylist()
+        [[15496, 995]]
     """
 
     def __init__(
@@ -44,7 +53,7 @@ class Encoder:
         with tempfile.TemporaryDirectory(prefix="tokenmill-") as path:
             if (name := name_of(tokenizer)) is None:
                 save_object(tokenizer, Path(path))
-            facts = prepare_tokenizer(name, Path(path), settings)
+            facts = prepare_tokenizer(name, Path(path), settings, renderer("text", settings), log.warning)
             self.__setstate__((Path(path, TOKENIZER_FILE).read_bytes(), facts, special_tokens))
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -52,7 +61,7 @@ class Encoder:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._saved, self._facts, self._special_tokens = state
-        self._encoder = encoder.Encoder(self._saved, self._facts.engine, split_special=self._facts.split_special)
+        self._encoder = encoder.TextEncoder(self._saved, self._facts.engine, split_special=self._facts.split_special)
         self._lock = threading.Lock()
 
     @property
@@ -78,7 +87,7 @@ class Encoder:
             with self._lock:
                 tokens, refused = self._encoder.encode(part, facts.dtype)
             if refused:
-                raise InputError(f"Text {done + refused[0]}: {encoder.UNCUTTABLE}.")
+                raise InputError(f"Text {done + min(refused)}: {refused[min(refused)]}.")
             done, ids = done + len(part), ids + len(tokens.ids) + len(part) * (len(template) - 1)
             if ids >= 2**31:
                 raise InputError("The texts give more ids than an Arrow list array holds. Encode fewer at a time.")
@@ -104,7 +113,7 @@ def _as_arrow(texts: Any) -> pa.Array | pa.ChunkedArray:
                 pa.array([text], pa.string(), from_pandas=True)
             except (pa.ArrowException, UnicodeError):
                 raise InputError(
-                    f"Text {number} is {text!r:.60}, where a string of valid Unicode belongs. Mend it."
+                    f"Text {number} is {text!r:.60}, where a string of valid Unicode belongs. Fix it."
                 ) from None
         raise
 
@@ -122,4 +131,4 @@ def _check_unicode(texts: pa.StringArray, first: int) -> None:
     faults: dict[int, str] = {}
     as_text("text", texts, faults)
     if faults:
-        raise InputError(f"Text {first + min(faults)} is not valid UTF-8. Mend it.")
+        raise InputError(f"Text {first + min(faults)} is not valid UTF-8. Fix it.")

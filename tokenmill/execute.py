@@ -1,74 +1,101 @@
-"""Run flows for the command and for Python: with a cluster, a memory meter, live progress and a summary."""
+"""Run flows for the command and for Python: with a worker pool, a memory meter, live progress and a summary."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from distributed import Client
+
 from tokenmill import display
 from tokenmill.dataset import folder_at
-from tokenmill.flows.call import Call, Summary
-from tokenmill.flows.cluster import Cluster, cluster_for
-from tokenmill.flows.machine import Meter
-from tokenmill.flows.progress import COMPLETE, STOPPED, Progress
+from tokenmill.flows.monitor.meter import MemoryMeter
+from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, Progress
+from tokenmill.flows.runtime.collections import client_for, default_client
+from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.flows.runtime.pool import WorkerPool, pool_for
 from tokenmill.live import live_progress
+from tokenmill.tasks.dataset.summary import DryRun, Summary
+from tokenmill.tasks.io.disk_index import DiskIndex
+from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.settings import COMMANDS, ReadSettings, RunSettings, Settings
-from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.shelves import Shelves
+
+UNUSED_CLIENT = "A default Dask client exists, but this run uses a local cluster of its own. Pass client= to use yours."
 
 
 @dataclass(frozen=True)
 class Executor:
-    cluster: Cluster
-    shelves: Shelves
+    """Runs one flow, or the steps of a job, on one pool."""
+
+    pool: WorkerPool
+    disk_index: DiskIndex
 
     @property
     def progress(self) -> Progress:
-        return self.cluster.progress
+        """Where the flows say how far they have come."""
+        return self.pool.progress
 
-    def call(self, settings: Settings, source: Any, output: Any, **arguments: Any) -> Call:
+    def context(self, settings: Settings, source: Any, output: Any, arguments: Mapping[str, Any]) -> FlowContext:
+        """All that a flow is given."""
         if ReadSettings not in COMMANDS[settings.command].groups:
             source = folder_at(source, settings.run.storage_option)
-        return Call(settings, source, output_folder(output, settings.run), arguments, self.cluster, self.shelves)
+        return FlowContext(settings, source, output_folder(output, settings.run), arguments, self.pool, self.disk_index)
 
-    def run(self, call: Call) -> Summary:
-        settings, end = call.settings, STOPPED
-        self.progress.begin_step(settings.command, str(call.output))
+    def run(self, context: FlowContext) -> Summary | DryRun:
+        """Run the module in `flows/` that has the command's name."""
+        settings = context.settings
+        self.progress.begin_step(settings.command, str(context.output))
+        last_stage = STOPPED
         try:
-            with call.claims, live_progress(self.progress, quiet=settings.run.quiet):
-                summary: Summary = import_module(f"tokenmill.flows.{settings.command}").run(call)
-            end = COMPLETE
+            with context.claims, live_progress(self.progress, quiet=settings.run.quiet):
+                result: Summary | DryRun = import_module(f"tokenmill.flows.{settings.command}").run(context)
+            last_stage = COMPLETE
         finally:
-            self.cluster.end_step(end)
+            self.pool.end_step(last_stage)
         if not settings.run.quiet:
-            display.say(display.describe(settings.command, summary))
-        return summary
+            display.say(display.describe(settings.command, result))
+        return result
 
 
 def output_folder(output: Any, run: RunSettings) -> Folder:
+    """The output, with the storage options that are meant for it."""
     return folder_at(output, run.output_storage_option or run.storage_option)
 
 
 @contextmanager
-def executor(run: RunSettings, client: Any, *, is_command: bool) -> Iterator[Executor]:
-    with Meter(count_caller=is_command) as meter:
+def executor(run: RunSettings, client: Client | None, *, is_command: bool) -> Iterator[Executor]:
+    """An executor whose local cluster, if it starts one, ends with the block."""
+    with MemoryMeter(count_caller=is_command) as meter:
         progress = Progress(meter, say=(lambda _: None) if run.quiet else display.say)
-        with cluster_for(run, client, progress) as cluster, Shelves(cluster.scratch) as shelves:
-            yield Executor(cluster, shelves)
+        if client is None and not run.scheduler and default_client():
+            progress.say(UNUSED_CLIENT)
+        with pool_for(run, client, progress) as pool, DiskIndex(pool.scratch) as disk_index:
+            yield Executor(pool, disk_index)
 
 
-def execute(settings: Settings, source: Any, output: Any, client: Any, is_command: bool, **arguments: Any) -> Summary:
-    """One flow on a cluster of its own."""
+def execute(
+    settings: Settings,
+    source: Any,
+    output: Any,
+    client: Client | None,
+    arguments: Mapping[str, Any],
+    *,
+    is_command: bool,
+) -> Summary | DryRun:
+    """Run one flow, and conclude it."""
+    if client is None and not settings.run.scheduler:
+        client = client_for(source, settings.run)
     with executor(settings.run, client, is_command=is_command) as ready:
-        summary = ready.run(ready.call(settings, source, output, **arguments))
-    return conclude(summary, settings.run, is_command=is_command)
+        result = ready.run(ready.context(settings, source, output, arguments))
+    conclude(result, settings.run, is_command=is_command)
+    return result
 
 
-def conclude(summary: Summary, run: RunSettings, *, is_command: bool) -> Summary:
-    """The JSON comes last, so it is also the last line of a log that holds both streams."""
-    for warning in summary["warnings"] if is_command else ():
-        display.say(f"Warning: {warning}")
+def conclude(result: Summary | DryRun, run: RunSettings, *, is_command: bool) -> None:
+    """Print the warnings and the JSON. That comes last, so it is also the last line of a log of both streams."""
+    if is_command:
+        for warning in result["warnings"]:
+            display.say(f"Warning: {warning}")
     if run.json_:
-        display.print_json(summary)
-    return summary
+        display.print_json(result)

@@ -1,55 +1,64 @@
 """Run a job file: check every step, and then run them in order on one cluster."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final, cast
 
 from tokenmill.execute import Executor, conclude, executor
-from tokenmill.flows import plan, train_plan
-from tokenmill.flows.call import Call, Summary
-from tokenmill.flows.derive import PADDED, check_documents, derivation_of
-from tokenmill.flows.source import open_source
-from tokenmill.job_file import Step, at, read_job
+from tokenmill.flows.planning.derive import PADDED, check_documents, derivation_of
+from tokenmill.flows.planning.tokenize import plan_tokenize
+from tokenmill.flows.planning.train import plan_train
+from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.job_file import Job, Step, at, read_job
+from tokenmill.tasks.dataset.manifest import NO_DATASET
+from tokenmill.tasks.dataset.summary import Summary
 from tokenmill.tasks.derive.split import REST, shares_of
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.files import absolute
+from tokenmill.tasks.io.files import absolute
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.pipeline.source import open_source
 from tokenmill.tasks.settings import SplitSettings
 from tokenmill.tasks.shape.layout import outputs_of
-from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.manifest import NO_DATASET
 from tokenmill.tasks.units import plural
 
-SUMMED = ("partitions", "partitions_reused", "retries", "workers_lost", "seconds")
+SUMMED: Final = ("partitions", "partitions_reused", "retries", "workers_lost", "seconds")
 Makers = dict[str, Step]  # by the folder that each will write
 
 
 def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command: bool) -> Summary:
-    job, summaries = read_job(path, overrides, has_client=client is not None), list[Summary]()
+    """Run a job file. `overrides` are run settings, which win over the file's."""
+    job = read_job(path, overrides, has_client=client is not None)
+    summaries: list[Summary] = []
     with executor(job.run, client, is_command=is_command) as ready:
-        makers: Makers = {}
-        for step in job.steps:
-            with at(step.place):
-                # The first step's own checks come before any work anyway.
-                if makers or job.run.dry_run:
-                    check = _check_text_step if step.reads_text else _check_dataset_step
-                    check(_call_of(ready, step, makers), step, makers)
-                makers |= dict.fromkeys(_folders_of(step), step)
+        makers = _check_steps(ready, job)
+        if job.run.dry_run:
+            steps = plural(len(job.steps), "step")
+            ready.progress.say(f"Dry run: the checks of {steps} passed, and nothing was written.")
         for number, step in enumerate(() if job.run.dry_run else job.steps, 1):
             ready.progress.say(f"Step {number} of {len(job.steps)}: {step.settings.command}")
             with at(step.place):
-                summaries.append({"command": step.settings.command, **ready.run(_call_of(ready, step, makers))})
-        if job.run.dry_run:
-            ready.progress.say(
-                f"Dry run: the checks of {plural(len(job.steps), 'step')} passed, and nothing was written."
-            )
-        summary = _summary_of(summaries) | {"peak_memory_bytes": ready.progress.meter.peak}
-    return conclude(summary, job.run, is_command=is_command)
+                result = cast(Summary, ready.run(_context_of(ready, step, makers)))
+            summaries.append({"command": step.settings.command, **result})
+        summary = _summary_of(summaries, ready.progress.meter.peak)
+    conclude(summary, job.run, is_command=is_command)
+    return summary
 
 
-def _call_of(ready: Executor, step: Step, makers: Makers) -> Call:
+def _check_steps(ready: Executor, job: Job) -> Makers:
+    makers: Makers = {}
+    for step in job.steps:
+        with at(step.place):
+            # The first step's own checks come before any work anyway.
+            if makers or job.run.dry_run:
+                check = _check_text_step if step.reads_text else _check_dataset_step
+                check(_context_of(ready, step, makers), step, makers)
+            makers |= dict.fromkeys(_folders_of(step), step)
+    return makers
+
+
+def _context_of(ready: Executor, step: Step, makers: Makers) -> FlowContext:
     source = step.inputs if step.reads_text else step.inputs[0]
-    return ready.call(
-        step.settings, source, step.output, **step.arguments, is_trained_by_job=_waits_for_tokenizer(step, makers)
-    )
+    arguments = {**step.arguments, "is_trained_by_job": _waits_for_tokenizer(step, makers)}
+    return ready.context(step.settings, source, step.output, arguments)
 
 
 def _waits_for_tokenizer(step: Step, makers: Makers) -> bool:
@@ -62,27 +71,27 @@ def _folders_of(step: Step) -> list[str]:
     return [f"{absolute(step.output)}/{name}" for name in shares_of(dict(step.settings[SplitSettings].fraction), 0)]
 
 
-def _check_text_step(call: Call, step: Step, makers: Makers) -> None:
+def _check_text_step(context: FlowContext, step: Step, makers: Makers) -> None:
     """Make the step's own checks, as far as what it reads is there already."""
     is_tokenize = step.settings.command == "tokenize"
     if any(absolute(name) in makers for name in step.inputs):
         return
     if not _waits_for_tokenizer(step, makers):
-        (plan if is_tokenize else train_plan).plan_of(call)
+        (plan_tokenize if is_tokenize else plan_train)(context)
     elif is_tokenize:
-        outputs_of(step.settings.shape, open_source(call.source, step.settings, call.output).request)
-        _check_output(call, call.output)
+        outputs_of(step.settings.shape, open_source(context.source, step.settings, context.output).spec.renderer)
+        _check_output(context, context.output)
 
 
-def _check_dataset_step(call: Call, step: Step, makers: Makers) -> None:
+def _check_dataset_step(context: FlowContext, step: Step, makers: Makers) -> None:
     command, joins_rows = step.settings.command, step.settings.command in ("pack", "export")
-    folder = call.output / REST if command == "split" else call.output
+    folder = context.output / REST if command == "split" else context.output
     if not (maker := makers.get(absolute(step.inputs[0]))):
-        derivation = derivation_of(call, folder)
+        derivation = derivation_of(context, folder)
         if joins_rows:
             check_documents(derivation)
         return
-    _check_output(call, folder)
+    _check_output(context, folder)
     if (kind := maker.settings.command) in NO_DATASET:
         raise InputError(f"{step.inputs[0]} will hold {NO_DATASET[kind]}, and no dataset. Set `input`.")
     while maker and not maker.reads_text:
@@ -93,17 +102,19 @@ def _check_dataset_step(call: Call, step: Step, makers: Makers) -> None:
         raise InputError(PADDED.format(command))
 
 
-def _check_output(call: Call, folder: Folder) -> None:
-    call.ledger(folder).check_settings(call.settings.recorded())
+def _check_output(context: FlowContext, folder: Folder) -> None:
+    context.ledger(folder).check_settings(context.settings.recorded())
 
 
-def _summary_of(steps: list[Summary]) -> Summary:
+def _summary_of(steps: list[Summary], peak_memory_bytes: int) -> Summary:
     """The counts of the last step's output, and the sums of the work."""
-    last = steps[-1] if steps else {"dry_run": True}
-    return {
+    last: Mapping[str, object] = steps[-1] if steps else {"dry_run": True}
+    summary = {
         **{name: last[name] for name in ("dry_run", "output", "records", "rows", "tokens", "skipped") if name in last},
         **{name: sum(step[name] for step in steps) for name in SUMMED},
         "engine": next((step["engine"] for step in reversed(steps) if step["engine"]), None),
         "warnings": [warning for step in steps for warning in step["warnings"]],
         "steps": steps,
+        "peak_memory_bytes": peak_memory_bytes,
     }
+    return cast(Summary, summary)

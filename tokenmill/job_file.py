@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from tokenmill.tasks.errors import InputError, did_you_mean, listing
-from tokenmill.tasks.files import absolute, filesystem, is_within, naming, redacted
+from tokenmill.tasks.io.files import absolute, filesystem, is_within, naming, redacted
 from tokenmill.tasks.settings import RunSettings, Settings, keywords, keywords_of
 
 # Each step's keys beside its settings, `input` and `output`.
@@ -104,7 +104,7 @@ def read_job(path: str, overrides: Mapping[str, Any], *, has_client: bool = Fals
     for number, entry in enumerate(document["steps"], 1):
         place = f"{name}, step {number}" + (f" (line {entry.line})" if isinstance(entry, _Keys) else "")
         with at(place):
-            steps.append(_step(place, entry, shared, overrides, steps))
+            steps.append(_step(place, entry, shared, overrides, steps, os.path.dirname(absolute(path))))
     return Job(run, steps)
 
 
@@ -118,11 +118,13 @@ def _document(path: str) -> Any:
         mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it is not text"
         place = f"{redacted(path)}, line {mark.line + 1}" if mark else redacted(path)
         raise InputError(
-            f"{place}: {cause}. Mend the YAML; a value with braces, brackets or a colon needs quotes."
+            f"{place}: {cause}. Fix the YAML; a value with braces, brackets or a colon needs quotes."
         ) from None
 
 
-def _step(place: str, entry: Any, shared: dict[str, Any], overrides: Mapping[str, Any], before: list[Step]) -> Step:
+def _step(
+    place: str, entry: Any, shared: dict[str, Any], overrides: Mapping[str, Any], before: list[Step], folder: str
+) -> Step:
     if not isinstance(entry, dict) or len(entry) != 1 or not isinstance(next(iter(entry.values())), dict):
         raise InputError("A step is a command with its keys indented under it, as in `- pack: {length: 2048, ...}`.")
     [(command, keys)] = entry.items()
@@ -143,6 +145,10 @@ def _step(place: str, entry: Any, shared: dict[str, Any], overrides: Mapping[str
         if not keys.get(key):
             raise InputError(f"{command} needs the key {key!r}.")
 
+    if functions := keys.get("map"):
+        keys["map"] = [
+            _located(str(name), folder) for name in (functions if isinstance(functions, list) else [functions])
+        ]
     inputs = keys.pop("input")
     inputs = tuple(map(str, inputs if isinstance(inputs, list) else [inputs]))
     output, arguments = str(keys.pop("output")), {key: str(keys.pop(key)) for key in ARGUMENTS[command] if key in keys}
@@ -154,6 +160,13 @@ def _step(place: str, entry: Any, shared: dict[str, Any], overrides: Mapping[str
         if is_within(absolute(output), other) or is_within(other, absolute(output)):
             raise InputError(f"An earlier step writes {other}, which overlaps. Give each step an output of its own.")
     return step
+
+
+def _located(function: str, folder: str) -> str:
+    """A FILE.py that is not in the working folder may lie beside the job file, as it does in the chart's pods."""
+    file = function.rpartition(":")[0]
+    is_beside = file.endswith(".py") and not os.path.exists(file) and os.path.isfile(os.path.join(folder, file))
+    return os.path.join(folder, function) if is_beside else function
 
 
 def _keywords(keys: Mapping[Any, Any]) -> dict[str, Any]:

@@ -11,15 +11,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tokenmill.flows.progress import Progress, Reading
+from tokenmill.flows.monitor.progress import Progress, Snapshot
 
 BAR_SECONDS, LINE_SECONDS = 0.2, 10.0
 
 
-def _bar(reading: Reading) -> Table:
+def _bar(snapshot: Snapshot) -> Table:
     row = Table.grid(padding=(0, 1))
-    bar = ProgressBar(total=None if reading.share is None else 1, completed=reading.share or 0, width=20)
-    row.add_row(Text(reading.stage), bar, Text(str(reading)))
+    bar = ProgressBar(total=None if snapshot.share is None else 1, completed=snapshot.share or 0, width=20)
+    row.add_row(Text(snapshot.stage), bar, Text(str(snapshot)))
     return row
 
 
@@ -29,14 +29,14 @@ def live_progress(progress: Progress, *, quiet: bool) -> Iterator[None]:
 
     def log_lines() -> None:
         while not stop.wait(LINE_SECONDS):
-            reading = progress.reading()
-            progress.say(f"{reading.stage}: {reading}")
+            snapshot = progress.snapshot()
+            progress.say(f"{snapshot.stage}: {snapshot}")
 
     with ExitStack() as stack:
         if not quiet and (console.is_interactive or _has_widgets(console)):
             live = Live(
                 console=console,
-                get_renderable=lambda: _bar(progress.reading()),
+                get_renderable=lambda: _bar(progress.snapshot()),
                 refresh_per_second=1 / BAR_SECONDS,
                 transient=True,
                 redirect_stdout=False,

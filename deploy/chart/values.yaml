@@ -1,5 +1,7 @@
 # The text of the job file: --set-file job=job.yaml
 job: ""
+# Python files to put beside it, for its `map:` keys. --set-file code.clean=clean.py becomes clean.py.
+code: {}
 
 # single: one pod, with a local cluster inside it.
 # cluster: a scheduler and workers that stay until the release is removed, and a pod for each run.

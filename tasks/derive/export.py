@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.tasks.arrays import Ints, offsets_of, tokens_of
-from tokenmill.tasks.derive.job import DeriveJob, Stretch
-from tokenmill.tasks.room import Report, Room
-from tokenmill.tasks.store.parts import new_sink
-from tokenmill.tasks.store.receipts import Receipt
-from tokenmill.tasks.store.shards import Shard, shard_name
+from tokenmill.tasks.dataset.parts import new_sink
+from tokenmill.tasks.dataset.receipts import Receipt
+from tokenmill.tasks.dataset.shards import Shard, shard_name
+from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.shape.columns import INPUT_IDS
 
 MEGATRON_MAGIC, MEGATRON_VERSION, MEGATRON_CODES = b"MMIDIDX\0\0", 1, {"<u2": 8, "<i4": 4}
 
@@ -29,26 +30,28 @@ class Target:
         return "<u2" if self.vocab_size <= 65_536 else "<u4"
 
 
-def export_stretch(job: DeriveJob, target: Target, stretch: Stretch, room: Room, report: Report) -> Receipt:
-    [shard], lengths = stretch.shards, list[Ints]()
+def export_shards(
+    spec: DeriveSpec, target: Target, partition: ShardRange, memory: TaskMemory, report: ReportProgress
+) -> Receipt:
+    [shard], lengths = partition.shards, list[Ints]()
 
     def ids() -> Iterator[Ints]:
-        for rows in job.source.groups(shard, room, report, ["input_ids"]):
-            tokens = tokens_of(rows["input_ids"])
+        for rows in spec.source.groups(shard, memory, report, [INPUT_IDS.name]):
+            tokens = tokens_of(rows[INPUT_IDS.name])
             lengths.append(tokens.lengths.astype("<i4"))
             yield tokens.ids.astype(target.dtype, copy=False)
 
     def write(suffix: str, blocks: Iterable[Ints | bytes]) -> Shard:
-        with new_sink(job.output) as sink:
+        with new_sink(spec.output) as sink:
             for block in blocks:
                 sink.write(block if isinstance(block, bytes) else block.data)
         ending = shard["sha256"][:16] + suffix
         file = Shard(rows=0, tokens=0, bytes=sink.size, sha256=sink.digest.hexdigest(), ending=ending)
-        job.output.move(sink.name, shard_name(stretch.index, 0, file))
+        spec.output.move(sink.name, shard_name(partition.index, 0, file))
         return file
 
     if not shard["tokens"]:  # neither tool can map an empty file
-        return job.receipt(job.key_of(stretch), stretch.size, [], shard["rows"], skipped={"empty": shard["rows"]})
+        return spec.receipt(spec.key_of(partition), partition.size, [], shard["rows"], skipped={"empty": shard["rows"]})
     if target.format == "megatron":
         files = [write(".bin", ids()), write(".idx", _megatron_index(lengths, target.dtype))]
     else:
@@ -57,7 +60,7 @@ def export_stretch(job: DeriveJob, target: Target, stretch: Stretch, room: Room,
         ends = (bounds[1:] for bounds in _bounds(lengths))
         files = [write(".ds", ids()), write(".ds.index", ends), write(".ds.metadata", [metadata])]
     files[0]["rows"], files[0]["tokens"] = shard["rows"], shard["tokens"]
-    return job.receipt(job.key_of(stretch), stretch.size, files)
+    return spec.receipt(spec.key_of(partition), partition.size, files)
 
 
 def _bounds(lengths: Iterable[Ints]) -> Iterator[Ints]:

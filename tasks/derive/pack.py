@@ -3,151 +3,196 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.arrays import Ints, Tokens, cut_by_weight, offsets_of, tokens_of
+from tokenmill.tasks.arrays import Ints, cut_by_weight, offsets_of, tokens_of
+from tokenmill.tasks.dataset.receipts import Receipt
+from tokenmill.tasks.dataset.shards import ShardEntry
+from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.derive.best_fit import place
-from tokenmill.tasks.derive.job import DeriveJob, Stretch
-from tokenmill.tasks.room import Report, Room
+from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.settings import PackSettings
-from tokenmill.tasks.shape.rows import BATCH_BYTES, Excerpts
-from tokenmill.tasks.store.receipts import Receipt
-from tokenmill.tasks.store.stored import DOCUMENT_LENGTHS, ShardEntry, Stored
+from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, INPUT_IDS, Column, Role
+from tokenmill.tasks.shape.rows import BATCH_BYTES, TokenSlices
 from tokenmill.tasks.units import MB
 
-# Best fit chooses among this much at a time, and holds it twice while it is joined.
-POOL_BYTES, DOCUMENT_BYTES = 40 * MB, 150
+POOL_BYTES = 40 * MB  # of ids, among which best fit chooses at a time. They are held twice while they are joined.
+DOCUMENT_BYTES = 150  # what placing a document costs
 
 
-def packed_schema(source: Stored) -> pa.Schema:
-    """Of the other columns, only those that follow from the ids have a meaning in a packed row."""
-    emitted = {"length": pa.int32(), "labels": pa.list_(pa.int32())}
-    fields = [
-        field for field in source.schema if emitted.get(field.name) == field.type and field.name not in source.kept
-    ]
-    return pa.schema([source.schema.field("input_ids"), (DOCUMENT_LENGTHS, pa.list_(pa.int32())), *fields])
+class Documents(NamedTuple):
+    """Some documents back to back. Document i runs from `offsets[i]` to `offsets[i + 1]` in each per-token column."""
+
+    values: dict[str, Ints]
+    offsets: Ints
+
+    @property
+    def size(self) -> int:
+        """The number of tokens."""
+        return int(self.offsets[-1])
+
+    def cut(self, start: int, end: int) -> "Documents":
+        """Some of the tokens, with the borders that lie among them. No document is left empty."""
+        first, last = np.searchsorted(self.offsets, [start, end])
+        offsets = np.unique(np.r_[start, self.offsets[first:last], end]) - start
+        return Documents({name: values[start:end] for name, values in self.values.items()}, offsets)
 
 
-def plan_pack(shards: Sequence[ShardEntry], settings: PackSettings) -> Iterator[Stretch]:
-    """Shards that are added at the end leave all but the last partition as it was."""
+def packed_columns(source: StoredDataset) -> list[Column]:
+    """The columns of the packed dataset, with the ids first."""
+    ids, *others = (column for column in source.columns if column.survives_packing)
+    return [ids, DOCUMENT_LENGTHS, *others]
+
+
+def pooled_bytes(source: StoredDataset, settings: PackSettings) -> int:
+    """What best fit holds of the columns other than the ids, beyond a task's usual buffers."""
+    ids, *others = (column.type.value_type.byte_width for column in packed_columns(source) if column.is_per_token)
+    return 2 * POOL_BYTES * sum(others) // ids if settings.strategy == "best-fit" else 0
+
+
+def plan_pack(shards: Sequence[ShardEntry], settings: PackSettings) -> Iterator[ShardRange]:
+    """The partitions. Shards that are added at the end leave all but the last as they were."""
     if settings.strategy == "best-fit":
-        weights = np.array(
-            [sum(size + DOCUMENT_BYTES * rows for rows, size in shard["row_groups"]) for shard in shards]
-        )
-        for index, (start, end) in enumerate(cut_by_weight(weights, 4 * POOL_BYTES)):
-            yield Stretch(index, tuple(shards[start:end]), sum(shard["bytes"] for shard in shards[start:end]))
+        weights = [sum(size + DOCUMENT_BYTES * rows for rows, size in shard["row_groups"]) for shard in shards]
+        for index, (start, end) in enumerate(cut_by_weight(np.array(weights), 4 * POOL_BYTES)):
+            yield ShardRange(index, tuple(shards[start:end]), sum(shard["bytes"] for shard in shards[start:end]))
         return
     # A partition writes the rows that start in its shard, and reads on to finish the last.
     starts = [0, *accumulate(shard["tokens"] for shard in shards)]
     for index, shard in enumerate(shards):
-        end, wanted = index + 1, starts[index + 1] + -starts[index + 1] % settings.length
-        while end < len(shards) and starts[end] < wanted and starts[index] + -starts[index] % settings.length < wanted:
+        skipped = -starts[index] % settings.length
+        last_row_end = starts[index + 1] + -starts[index + 1] % settings.length
+        has_rows = starts[index] + skipped < last_row_end
+        end = index + 1
+        while has_rows and end < len(shards) and starts[end] < last_row_end:
             end += 1
-        yield Stretch(index, tuple(shards[index:end]), shard["bytes"], skipped_tokens=-starts[index] % settings.length)
+        yield ShardRange(index, tuple(shards[index:end]), shard["bytes"], skipped_tokens=skipped)
 
 
-def pack_stretch(job: DeriveJob, settings: PackSettings, stretch: Stretch, room: Room, report: Report) -> Receipt:
-    schema, length, seen = packed_schema(job.source), settings.length, Counter[str]()
+def pack_shards(
+    spec: DeriveSpec, settings: PackSettings, partition: ShardRange, memory: TaskMemory, report: ReportProgress
+) -> Receipt:
+    """The task of `pack`."""
+    columns = packed_columns(spec.source)
+    names = [column.name for column in columns if column.is_per_token]
+    seen = Counter[str]()
 
-    def documents(shards: Iterable[ShardEntry], *, is_own: bool = True) -> Iterator[Tokens]:
+    def documents_in(shards: Iterable[ShardEntry], *, is_own: bool = True) -> Iterator[Documents]:
         for shard in shards:
-            for rows in job.source.groups(shard, room, report, ["input_ids"]):
-                tokens = tokens_of(rows["input_ids"])
-                seen.update(records=len(rows) * is_own, empty=int(np.sum(tokens.lengths == 0)) * is_own)
-                yield tokens
+            for rows in spec.source.groups(shard, memory, report, names):
+                ids = tokens_of(rows[INPUT_IDS.name])
+                if is_own:
+                    seen.update(records=len(rows), empty=int(np.sum(ids.lengths == 0)))
+                yield Documents({name: tokens_of(rows[name]).ids for name in names}, ids.offsets)
 
     batches: Iterator[pa.RecordBatch]
     if settings.strategy == "best-fit":
-        batches = chain.from_iterable(_fitted(schema, pool, length) for pool in _pools(documents(stretch.shards)))
+        pools = _pools(documents_in(partition.shards))
+        batches = chain.from_iterable(_fitted(columns, pool, settings.length) for pool in pools)
     else:
-        own = stretch.shards[0]["tokens"]
-        rest = _head(documents(stretch.shards[1:], is_own=False), (stretch.skipped_tokens - own) % length)
-        batches = _concatenated(schema, chain(documents(stretch.shards[:1]), rest), stretch.skipped_tokens, length)
-    shards = job.write(stretch.index, schema, batches)
-    return job.receipt(
-        job.key_of(stretch), stretch.size, shards, seen["records"], skipped=dict(+Counter(empty=seen["empty"]))
-    )
+        own, *following = partition.shards
+        borrowed = (partition.skipped_tokens - own["tokens"]) % settings.length
+        groups = chain(documents_in([own]), _head(documents_in(following, is_own=False), borrowed))
+        batches = _concatenated(columns, groups, partition.skipped_tokens, settings.length)
+    shards = spec.write(partition.index, pa.schema(column.field for column in columns), batches)
+    skipped = dict(+Counter(empty=seen["empty"]))
+    return spec.receipt(spec.key_of(partition), partition.size, shards, seen["records"], skipped)
 
 
-def _cut(tokens: Tokens, start: int, end: int) -> Tokens:
-    """Some of the ids, with the borders that lie among them. No document is left empty."""
-    first, last = np.searchsorted(tokens.offsets, [start, end])
-    return Tokens(tokens.ids[start:end], np.unique(np.r_[start, tokens.offsets[first:last], end]) - start)
+def _joined(parts: Sequence[Documents]) -> Documents:
+    values = {name: np.concatenate([part.values[name] for part in parts]) for name in parts[0].values}
+    return Documents(values, offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])))
 
 
-def _joined(parts: Sequence[Tokens]) -> Tokens:
-    return Tokens(
-        np.concatenate([part.ids for part in parts]), offsets_of(np.concatenate([part.lengths for part in parts]))
-    )
-
-
-def _head(groups: Iterator[Tokens], count: int) -> Iterator[Tokens]:
-    while count and (tokens := next(groups, None)):
-        yield _cut(tokens, 0, taken := min(count, len(tokens.ids)))
+def _head(groups: Iterator[Documents], count: int) -> Iterator[Documents]:
+    while count and (documents := next(groups, None)):
+        taken = min(count, documents.size)
+        yield documents.cut(0, taken)
         count -= taken
 
 
-def _concatenated(schema: pa.Schema, groups: Iterable[Tokens], skip: int, length: int) -> Iterator[pa.RecordBatch]:
-    step = max(BATCH_BYTES // 4 // length, 1) * length
+def _rows_in_a_batch(length: int) -> int:
+    return max(BATCH_BYTES // 4 // length, 1)
 
-    def rows(tokens: Tokens) -> pa.RecordBatch:
-        ends: Ints = np.r_[np.arange(0, len(tokens.ids), length), len(tokens.ids)]
-        borders = np.union1d(tokens.offsets, ends)
-        return _batch(schema, tokens.ids, np.diff(borders), np.searchsorted(borders, ends))
 
-    held: list[Tokens] = []
-    for tokens in groups:
-        start, skip = min(skip, len(tokens.ids)), max(skip - len(tokens.ids), 0)
-        while start < len(tokens.ids):
-            end = min(start + step - (size := sum(len(part.ids) for part in held)), len(tokens.ids))
-            held.append(_cut(tokens, start, end))
-            if size + end - start == step:
-                yield rows(_joined(held))
-                held.clear()
+def _concatenated(
+    columns: Sequence[Column], groups: Iterable[Documents], skip: int, length: int
+) -> Iterator[pa.RecordBatch]:
+    step = _rows_in_a_batch(length) * length
+
+    def rows(documents: Documents) -> pa.RecordBatch:
+        ends: Ints = np.r_[np.arange(0, documents.size, length), documents.size]
+        borders = np.union1d(documents.offsets, ends)
+        return _batch(columns, Documents(documents.values, borders), np.searchsorted(borders, ends))
+
+    waiting: list[Documents] = []
+    for documents in groups:
+        start = min(skip, documents.size)
+        skip -= start
+        while start < documents.size:
+            missing = step - sum(part.size for part in waiting)
+            end = min(start + missing, documents.size)
+            waiting.append(documents.cut(start, end))
+            if end - start == missing:
+                yield rows(_joined(waiting))
+                waiting.clear()
             start = end
-    if held:
-        yield rows(_joined(held))
+    if waiting:
+        yield rows(_joined(waiting))
 
 
-def _pools(groups: Iterable[Tokens]) -> Iterator[Tokens]:
-    held, size = list[Tokens](), 0
+def _pools(groups: Iterable[Documents]) -> Iterator[Documents]:
+    waiting: list[Documents] = []
+    size = 0
 
-    def release() -> Tokens:
-        pool = _joined(held)
-        held.clear()
+    def release() -> Documents:
+        pool = _joined(waiting)
+        waiting.clear()
         return pool
 
-    for tokens in groups:
-        held.append(tokens)
-        if (size := size + tokens.ids.nbytes + DOCUMENT_BYTES * len(tokens.offsets)) >= POOL_BYTES:
+    for documents in groups:
+        waiting.append(documents)
+        size += documents.values[INPUT_IDS.name].nbytes + DOCUMENT_BYTES * len(documents.offsets)
+        if size >= POOL_BYTES:
             size = 0
             yield release()
-    if held:
+    if waiting:
         yield release()
 
 
-def _fitted(schema: pa.Schema, pool: Tokens, length: int) -> Iterator[pa.RecordBatch]:
+def _fitted(columns: Sequence[Column], pool: Documents, length: int) -> Iterator[pa.RecordBatch]:
     """Rows come in the order of their first pieces, and pieces in the order of the documents."""
-    if not len(pool.ids):
+    if not pool.size:
         return
     placed = place(pool.offsets, length)
     starts, lengths, rows = np.array(placed)[:, np.argsort(placed.starts)]
     _, firsts, rows = np.unique(rows, return_index=True, return_inverse=True)
     order = np.argsort(firsts[rows], kind="stable")
-    pieces, ends = Excerpts(pool.ids, starts[order], lengths[order]), offsets_of(np.bincount(rows)[np.argsort(firsts)])
-    step = max(BATCH_BYTES // 4 // length, 1)
+    ends = offsets_of(np.bincount(rows)[np.argsort(firsts)])
+    step = _rows_in_a_batch(length)
     for first in range(0, len(firsts), step):
         bounds = ends[first : first + step + 1]
-        part = pieces.rows(bounds[0], bounds[-1])
-        yield _batch(schema, part.flatten(), part.lengths, bounds - bounds[0])
+        pieces = order[bounds[0] : bounds[-1]]
+        values = {
+            name: TokenSlices(flat, starts[pieces], lengths[pieces]).flatten() for name, flat in pool.values.items()
+        }
+        yield _batch(columns, Documents(values, offsets_of(lengths[pieces])), bounds - bounds[0])
 
 
-def _batch(schema: pa.Schema, ids: Ints, lengths: Ints, bounds: Ints) -> pa.RecordBatch:
+def _batch(columns: Sequence[Column], documents: Documents, bounds: Ints) -> pa.RecordBatch:
     """Row n has the documents from `bounds[n]` to `bounds[n + 1]`."""
-    offsets = offsets_of(lengths)[bounds].astype(np.int32)
-    rows = pa.ListArray.from_arrays(offsets, ids)
-    documents = pa.ListArray.from_arrays(bounds.astype(np.int32), lengths.astype(np.int32))
-    columns = {"input_ids": rows, DOCUMENT_LENGTHS: documents, "labels": rows, "length": pa.array(np.diff(offsets))}
-    return pa.record_batch([columns[field.name].cast(field.type) for field in schema], schema=schema)
+    offsets = documents.offsets[bounds].astype(np.int32)
+
+    def array_of(column: Column) -> pa.Array:
+        if column.is_per_token:
+            return pa.ListArray.from_arrays(offsets, documents.values[column.name])
+        if column.role is Role.DOCUMENTS:
+            return pa.ListArray.from_arrays(bounds.astype(np.int32), np.diff(documents.offsets))
+        return pa.array(np.diff(offsets))
+
+    schema = pa.schema(column.field for column in columns)
+    return pa.record_batch([array_of(column).cast(column.type) for column in columns], schema=schema)

@@ -6,52 +6,54 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import cell_sizes, coalesce, cut_by_weight, scrambled
-from tokenmill.tasks.derive.job import DeriveJob, Stretch
-from tokenmill.tasks.room import Report, Room
+from tokenmill.tasks.dataset.parts import Part
+from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
+from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.shape.rows import BATCH_BYTES
-from tokenmill.tasks.store.parts import Part
-from tokenmill.tasks.store.receipts import Receipt, write_receipt
-from tokenmill.tasks.store.spreads import Pile, read_pile, weight_of, write_spread
+from tokenmill.tasks.sort.buckets import BucketRange, read_buckets, weight_of, write_bucket_file
 from tokenmill.tasks.units import MiB, format_bytes
 
 KEY = ".key"
-SPREAD_BYTES = (
+BUCKET_FILE_BYTES = (
     20 * MiB
 )  # held twice while they are joined, and 8 bytes a row are the key, so sorting at most doubles it
-PILE_COST = 2.5  # its batches, the same joined, and the rows on their way out
+SORT_COST = 2.5  # its batches, the same joined, and the rows on their way out
 
 
-def spread_rows(job: DeriveJob, seed: int, stretch: Stretch, room: Room, report: Report) -> Receipt:
+def bucket_rows(
+    spec: DeriveSpec, seed: int, partition: ShardRange, memory: TaskMemory, report: ReportProgress
+) -> Receipt:
     def keyed() -> Iterator[pa.RecordBatch]:
-        start = stretch.first_row
-        for rows in job.source.groups(stretch.shards[0], room, report):
+        start = partition.first_row
+        for rows in spec.source.groups(partition.shards[0], memory, report):
             # No two rows get the same key, so the order does not depend on how they are gathered.
             yield rows.append_column(KEY, pa.array(scrambled(np.arange(start, start + len(rows)), seed)))
             start += len(rows)
 
-    return write_receipt(job.output, job.key_of(stretch), (), 0, parts=_spreads(job, keyed(), 0))
+    return write_receipt(spec.output, spec.key_of(partition), (), 0, parts=_bucket_files(spec, keyed(), 0))
 
 
-def respread_rows(job: DeriveJob, pile: Pile, room: Room, report: Report) -> Receipt:
-    batches = read_pile(job.output, pile, report)
-    return write_receipt(job.output, pile.key, (), 0, parts=_spreads(job, batches, pile.depth + 1))
+def rebucket_rows(spec: DeriveSpec, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> Receipt:
+    batches = read_buckets(spec.output, buckets, report)
+    return write_receipt(spec.output, buckets.key, (), 0, parts=_bucket_files(spec, batches, buckets.depth + 1))
 
 
-def _spreads(job: DeriveJob, batches: Iterable[pa.RecordBatch], depth: int) -> list[Part]:
-    def spread(rows: pa.RecordBatch) -> Part:
-        return write_spread(job.output, rows, rows[KEY].to_numpy(), depth)
+def _bucket_files(spec: DeriveSpec, batches: Iterable[pa.RecordBatch], depth: int) -> list[Part]:
+    def bucket_file(rows: pa.RecordBatch) -> Part:
+        return write_bucket_file(spec.output, rows, rows[KEY].to_numpy(), depth)
 
-    return list(map(spread, coalesce(batches, SPREAD_BYTES)))
+    return list(map(bucket_file, coalesce(batches, BUCKET_FILE_BYTES)))
 
 
-def sort_pile(job: DeriveJob, pile: Pile, room: Room, report: Report) -> Receipt:
+def sort_buckets(spec: DeriveSpec, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> Receipt:
     batches, weight = list[pa.RecordBatch](), 0
-    for batch in read_pile(job.output, pile, report):
+    for batch in read_buckets(spec.output, buckets, report):
         weight += weight_of(batch)
-        batches += [batch] if room.fits(int(weight * PILE_COST)) else []  # read on, to ask for enough at once
-    room.require(int(weight * PILE_COST), f"sorting {format_bytes(weight)} of rows")
-    shards = job.write(pile.index, job.source.schema, _sorted(batches)) if batches else []
-    return job.receipt(job.key(pile.key), 0, shards)
+        batches += [batch] if memory.fits(int(weight * SORT_COST)) else []  # read on, to ask for enough at once
+    memory.require(int(weight * SORT_COST), f"sorting {format_bytes(weight)} of rows")
+    shards = spec.write(buckets.index, spec.source.schema, _sorted(batches)) if batches else []
+    return spec.receipt(spec.key(buckets.key), 0, shards)
 
 
 def _sorted(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

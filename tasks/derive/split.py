@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import checksums_of, scrambled, tokens_of
-from tokenmill.tasks.derive.job import DeriveJob, Stretch
+from tokenmill.tasks.dataset.receipts import Receipt, digest_of
+from tokenmill.tasks.dataset.shards import RECORD
+from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.room import Report, Room
-from tokenmill.tasks.store.receipts import Receipt, digest_of
-from tokenmill.tasks.store.shards import RECORD
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.shape.columns import INPUT_IDS
 
 REST = "train"
 
@@ -43,15 +44,19 @@ def shares_of(fractions: Mapping[str, float], seed: int, earlier_splits: int = 0
     }
 
 
-def split_stretch(job: DeriveJob, share: Share, stretch: Stretch, room: Room, report: Report) -> Receipt:
+def split_shards(
+    spec: DeriveSpec, share: Share, partition: ShardRange, memory: TaskMemory, report: ReportProgress
+) -> Receipt:
     def chosen(rows: pa.RecordBatch) -> pa.RecordBatch:
         is_packed = RECORD not in rows.schema.names
-        hashes = checksums_of([tokens_of(rows["input_ids"])]) if is_packed else rows[RECORD].to_numpy()
+        hashes = checksums_of([tokens_of(rows[INPUT_IDS.name])]) if is_packed else rows[RECORD].to_numpy()
         left = np.ones(len(rows), np.bool_)
         for seed, chance in share.draws:
             drawn = left & ((scrambled(hashes, seed) >> 11) / 2**53 < chance)
             left &= ~drawn
         return rows.filter(left if share.is_rest else drawn)
 
-    batches = filter(len, map(chosen, job.source.groups(stretch.shards[0], room, report)))
-    return job.receipt(job.key_of(stretch), stretch.size, job.write(stretch.index, job.source.schema, batches))
+    batches = filter(len, map(chosen, spec.source.groups(partition.shards[0], memory, report)))
+    return spec.receipt(
+        spec.key_of(partition), partition.size, spec.write(partition.index, spec.source.schema, batches)
+    )

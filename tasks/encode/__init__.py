@@ -1,1 +1,4 @@
-"""From Arrow strings to token ids, equal to those of `tokenizers`."""
+"""Stage 4, encoding: from Arrow strings to token ids, equal to those of `tokenizers`.
+
+`protocol` says what an encoder must provide, and `kinds` chooses one.
+"""

@@ -66,6 +66,14 @@ def is_compiled(kernels: object) -> bool:
     return _marker(kernels).exists()
 
 
+def compiling_notice() -> str:
+    """What a run tells the user before it compiles."""
+    return (
+        "Compiling the tokenizer's kernels for this processor, which takes up to half a minute. "
+        f"Later runs skip this, since the result is kept in {cache_folder().parent}."
+    )
+
+
 @contextmanager
 def compiling(kernels: object) -> Iterator[None]:
     """Of the workers that start together on a machine, one compiles, and the others wait and load its work."""

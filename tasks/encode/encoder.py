@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import orjson
@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, cut_by_weight, offsets_of, string_buffers
 from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES, PIECE_BYTES, Cutter, Uncuttable
+from tokenmill.tasks.encode.protocol import Encoded
 from tokenmill.tasks.encode.reference import ReferenceEngine, reference_of
 from tokenmill.tasks.errors import TokenmillError
-from tokenmill.tasks.room import UNLIMITED, Room
+from tokenmill.tasks.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.units import KiB, MiB, format_bytes
 
 GROUP_BYTES = {"reference": 192 * KiB, "compiled": 448 * KiB}
@@ -31,12 +32,7 @@ class Engine(Protocol):
         """The ids of each text, with no special tokens around them."""
 
 
-class Encoded(NamedTuple):
-    tokens: Tokens
-    refused: list[int]  # the texts that have too long a stretch with no safe cut, and so no ids
-
-
-class Encoder:
+class TextEncoder:
     """Not for sharing between threads: the compiled engine keeps a cache."""
 
     def __init__(self, tokenizer_json: bytes, engine: str, *, split_special: bool = False) -> None:
@@ -52,13 +48,15 @@ class Encoder:
 
             self._engine = CompiledEngine(config, split_special=split_special)
 
-    def encode(self, texts: pa.StringArray, dtype: str = "uint32", room: Room = UNLIMITED) -> Encoded:
+    def encode(self, texts: pa.StringArray, dtype: str = "uint32", memory: TaskMemory = UNLIMITED) -> Encoded:
         data, offsets = string_buffers(texts)
         self._unchecked_bytes += len(data)
         if self._engine is not self._reference and len(data) and self._unchecked_bytes >= SPOT_CHECK_EVERY_BYTES:
             self._unchecked_bytes = 0
             self._spot_check(spot_of(data))
-        ids, lengths, refused = [np.empty(0, dtype)], np.zeros(len(texts), np.int64), []
+        ids = [np.empty(0, dtype)]
+        lengths = np.zeros(len(texts), np.int64)
+        refused = {}
         sizes = np.diff(offsets)
         for start, end in cut_by_weight(sizes + TEXT_OVERHEAD_BYTES, self._group_bytes):
             group = data[offsets[start] : offsets[end]]
@@ -68,21 +66,21 @@ class Encoder:
                 lengths[start:end] = tokens.lengths
                 continue
             try:
-                pieces = [piece.astype(dtype) for piece in self._encode_in_pieces(group, room)]
+                pieces = [piece.astype(dtype) for piece in self._encode_in_pieces(group, memory)]
             except Uncuttable:
-                refused.append(start)
+                refused[start] = UNCUTTABLE
             else:
                 ids += pieces
                 lengths[start] = sum(map(len, pieces))
         return Encoded(Tokens(np.concatenate(ids), offsets_of(lengths)), refused)
 
-    def _encode_in_pieces(self, text: Bytes, room: Room) -> Iterator[Ints]:
+    def _encode_in_pieces(self, text: Bytes, memory: TaskMemory) -> Iterator[Ints]:
         cuts = [(0, 0), *self._cutter.cuts(text.data)]
         ends = [cut for _, cut in cuts[1:]] + [len(text)]
         longest = max(self._normalized_bytes(text[lead:end]) for (lead, _), end in zip(cuts, ends, strict=True))
         # The text and its ids stay in memory meanwhile.
         needed = longest * ENGINE_FACTOR[self._name] + 5 * len(text)
-        room.require(needed, f"a text of {format_bytes(len(text))} with no safe cut for {format_bytes(longest)}")
+        memory.require(needed, f"a text of {format_bytes(len(text))} with no safe cut for {format_bytes(longest)}")
         for (lead, cut), end in zip(cuts, ends, strict=True):
             # The leading character is encoded twice: alone, to learn how many ids to drop, and with its piece.
             both = np.concatenate([text[lead:cut], text[lead:end]])

@@ -9,18 +9,20 @@ from typing import Any
 
 import orjson
 
-from tokenmill.tasks.encode.cache import is_compiled
+from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.encode.compiled.recipe import NotCovered, kernels_of, recipe_of
 from tokenmill.tasks.encode.config import Config, dtype_for, steps_of, vocab_of
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named, usual_token
 from tokenmill.tasks.encode.reference import normalizer_of
 from tokenmill.tasks.encode.template import Template, template_of
 from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.settings import Settings
 
 # Memory of the loaded reference for each entry of its vocabulary, by model.
 ENTRY_BYTES = {"BPE": 900, "Unigram": 1250}
 OTHER_ENTRY_BYTES = 300
+NO_ENGINE = "none"  # for ids that are given
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class TokenizerFacts:
     template: Template
     pad_id: int | None
     eos_id: int | None
+    appended_eos_id: int | None  # under --append-eos
     special_ids: tuple[int, ...]  # but for the unknown token, which the model also gives by itself
     unknown: tuple[str, int] | None
     split_special: bool
@@ -39,7 +42,9 @@ class TokenizerFacts:
     reference_bytes: int
 
 
-def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> TokenizerFacts:
+def prepare_tokenizer(
+    name: str | None, folder: Path, settings: Settings, renderer: Renderer, say: Callable[[str], None]
+) -> TokenizerFacts:
     """Leave the tokenizer's final files in `folder`, where an object's were saved already, and compile for it.
 
     This belongs in a process of its own: neither transformers nor the compiler gives its memory back.
@@ -69,10 +74,15 @@ def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> Tok
     extras["tokenizer_class"] = "PreTrainedTokenizerFast"
     (folder / CONFIG_FILE).write_bytes(orjson.dumps(extras, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS))
 
-    template = template_of(config, pair=settings.read.text_pair is not None, special_tokens=not shape.no_special_tokens)
-    engine, reason = choose_engine(partial(recipe_of, config), settings.run.engine)
+    # Ids that are given have their special tokens already.
+    adds_special = not shape.no_special_tokens and not renderer.gives_ids
+    template = template_of(config, pair=renderer.is_pair, special_tokens=adds_special)
+    if renderer.gives_ids:
+        engine, reason = NO_ENGINE, None
+    else:
+        engine, reason = choose_engine(partial(recipe_of, config), settings.run.engine)
     if engine == "compiled":
-        _compile_once(config)
+        _compile_once(config, say)
     largest = max(*vocab.values(), *(slot.token_id for slot in template))
     return TokenizerFacts(
         digest=hashlib.sha256(saved).hexdigest(),
@@ -81,6 +91,7 @@ def prepare_tokenizer(name: str | None, folder: Path, settings: Settings) -> Tok
         template=template,
         pad_id=vocab.get(pad or ""),
         eos_id=vocab.get(eos or ""),
+        appended_eos_id=vocab.get(eos or "") if shape.append_eos else None,
         special_ids=tuple(token_id for token, token_id in specials.items() if token != unknown),
         unknown=(unknown, vocab[unknown]) if unknown in vocab else None,
         split_special=split_special,
@@ -125,9 +136,10 @@ def choose_engine(check_covered: Callable[[], object], wanted: str) -> tuple[str
     return "compiled", None
 
 
-def _compile_once(config: Config) -> None:
+def _compile_once(config: Config, say: Callable[[str], None]) -> None:
     """Fill this machine's cache, so that no worker has to compile or probe."""
     if not is_compiled(kernels_of(config)):
         from tokenmill.tasks.encode.compiled.engine import CompiledEngine
 
+        say(compiling_notice())
         CompiledEngine(config)

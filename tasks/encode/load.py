@@ -10,7 +10,7 @@ import orjson
 from tokenizers import Tokenizer
 
 from tokenmill.tasks.errors import InputError, refusing
-from tokenmill.tasks.files import filesystem, is_local, naming, redacted
+from tokenmill.tasks.io.files import filesystem, is_local, naming, redacted
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 OTHER_FILES = (CONFIG_FILE, "config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")

@@ -1,15 +1,17 @@
 """The shape of the rows, worked out and checked before anything is read."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from tokenmill.tasks.encode.facts import TokenizerFacts
 from tokenmill.tasks.encode.template import Slot, Template
 from tokenmill.tasks.errors import InputError, listing
-from tokenmill.tasks.read.request import Request
-from tokenmill.tasks.settings import ShapeSettings
+from tokenmill.tasks.render.protocol import Renderer
+from tokenmill.tasks.settings import ReadSettings, Settings, ShapeSettings
+from tokenmill.tasks.shape.columns import ATTENTION_MASK, COLUMNS, INPUT_IDS, Column
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Output:
     prefix: str
     sequences: tuple[int, ...]  # which of the record's texts fill it: one, or a pair
     max_length: int | None
+    min_length: int = 0
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Layout:
     overflow: str
     stride: int
     pad_id: int | None  # None for no padding
-    types: tuple[tuple[str, pa.DataType], ...]  # of each output's columns
+    columns: tuple[Column, ...]  # that each output has
 
     @property
     def special_count(self) -> int:
@@ -40,16 +43,18 @@ class Layout:
 
     @property
     def fields(self) -> list[pa.Field]:
-        return [pa.field(output.prefix + name, kind) for output in self.outputs for name, kind in self.types]
+        return [replace(column, prefix=output.prefix).field for output in self.outputs for column in self.columns]
 
 
-def outputs_of(shape: ShapeSettings, request: Request) -> tuple[Output, ...]:
-    """The checks that need no tokenizer, so that they come at once."""
-    names = [text.name for text in request.texts]
-    for name in shape.max_length.keys() - {"", *names}:
-        raise InputError(f"--max-length names {name!r}, but the texts are: {listing(names)}.")
-    lengths = [shape.max_length.get(name, shape.max_length.get("")) for name in names]
-    if shape.overflow == "window" and len(request.sequences) > 1:
+def outputs_of(shape: ShapeSettings, renderer: Renderer) -> tuple[Output, ...]:
+    """The rows' columns of ids. This makes the checks that need no tokenizer, so that they come at once."""
+    names = renderer.names
+    lengths = _length_of_each(names, shape.max_length, "--max-length")
+    minimums = [least or 0 for least in _length_of_each(names, shape.min_length, "--min-length")]
+    for least, most in zip(minimums, lengths, strict=True):
+        if most and least > most:
+            raise InputError(f"--min-length {least} is over --max-length {most}, so no row could have it. Lower it.")
+    if shape.overflow == "window" and renderer.sequence_count > 1:
         raise InputError("--overflow window takes one text. Join the texts with a template, or truncate them.")
     if shape.stride and shape.overflow != "window":
         raise InputError("--stride is the overlap of windows. Add --overflow window, or drop it.")
@@ -58,33 +63,35 @@ def outputs_of(shape: ShapeSettings, request: Request) -> tuple[Output, ...]:
     if shape.pad and not all(lengths):
         raise InputError("--pad needs a length for every text. Add --max-length N.")
     if len(names) == 1:
-        return (Output("", tuple(range(len(request.sequences))), lengths[0]),)
-    return tuple(Output(f"{name}_", (index,), lengths[index]) for index, name in enumerate(names))
+        return (Output("", tuple(range(renderer.sequence_count)), lengths[0], minimums[0]),)
+    return tuple(Output(f"{name}_", (index,), lengths[index], minimums[index]) for index, name in enumerate(names))
 
 
-def layout_of(shape: ShapeSettings, request: Request, tokenizer: TokenizerFacts) -> Layout:
+def _length_of_each(names: tuple[str, ...], given: Mapping[str, int], flag: str) -> list[int | None]:
+    for name in given.keys() - {"", *names}:
+        raise InputError(f"{flag} names {name!r}, but the texts are: {listing(names)}.")
+    return [given.get(name, given.get("")) for name in names]
+
+
+def layout_of(settings: Settings, renderer: Renderer, tokenizer: TokenizerFacts) -> Layout:
+    """The layout that the settings ask for. Raises InputError if the tokenizer cannot give it."""
+    shape = settings.shape
     if shape.pad and tokenizer.pad_id is None:
         raise InputError(
             "--pad needs a pad token, and this tokenizer has none. Name one with --pad-token, such as its EOS."
         )
-    types = {
-        "input_ids": pa.list_(pa.type_for_alias(tokenizer.dtype)),
-        "attention_mask": pa.list_(pa.int8()),
-        "token_type_ids": pa.list_(pa.int8()),
-        "length": pa.int32(),
-        "labels": pa.list_(pa.int32()),
-    }
-    emitted = {"input_ids", *shape.emit, *(["attention_mask"] if shape.pad else [])}
+    ids = replace(INPUT_IDS, type=pa.list_(pa.type_for_alias(tokenizer.dtype)))
+    emitted = {*shape.emit, ATTENTION_MASK.kind} if shape.pad else set(shape.emit)
     layout = Layout(
-        outputs=outputs_of(shape, request),
+        outputs=outputs_of(shape, renderer),
         template=_with_eos(tokenizer) if shape.append_eos else tokenizer.template,
         overflow=shape.overflow,
         stride=shape.stride,
         pad_id=tokenizer.pad_id if shape.pad else None,
-        types=tuple((name, kind) for name, kind in types.items() if name in emitted),
+        columns=(ids, *(column for column in COLUMNS if column.kind in emitted)),
     )
     _check_lengths(layout)
-    _check_names(layout, request)
+    _check_names(layout, settings.read)
     return layout
 
 
@@ -101,7 +108,7 @@ def _check_lengths(layout: Layout) -> None:
     for output in layout.outputs:
         places = sorted(slot.sequence for slot in layout.template if slot.sequence is not None)
         if places != list(range(len(output.sequences))):
-            raise InputError("The tokenizer's template does not hold each text once. Mend its post-processor.")
+            raise InputError("The tokenizer's template does not hold each text once. Fix its post-processor.")
         usable = layout.usable(output)
         if usable < len(output.sequences):
             raise InputError(
@@ -115,8 +122,8 @@ def _check_lengths(layout: Layout) -> None:
             )
 
 
-def _check_names(layout: Layout, request: Request) -> None:
-    label = ["labels"] if request.settings.label else []
-    names = Counter([*(field.name for field in layout.fields), *label, *dict.fromkeys(request.settings.keep)])
+def _check_names(layout: Layout, read: ReadSettings) -> None:
+    label = ["labels"] if read.label else []
+    names = Counter([*(field.name for field in layout.fields), *label, *dict.fromkeys(read.keep)])
     for name in (name for name, count in names.items() if count > 1):
         raise InputError(f"Two columns would be named {name!r}. Drop one from --keep, --emit or --label.")

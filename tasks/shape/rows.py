@@ -1,7 +1,8 @@
 """Cut and wrap each record's ids into rows. However far padding and windows multiply them, a batch stays bounded."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,25 +10,25 @@ import pyarrow as pa
 
 from tokenmill.tasks.arrays import Flags, Ints, Tokens, cell_sizes, cut_by_weight, offsets_of
 from tokenmill.tasks.encode.template import Template
-from tokenmill.tasks.room import UNLIMITED, Room
+from tokenmill.tasks.memory import UNLIMITED, TaskMemory
+from tokenmill.tasks.shape.columns import INPUT_IDS, RowParts
 from tokenmill.tasks.shape.layout import Layout, Output
 from tokenmill.tasks.units import MiB
 
 BATCH_BYTES = 2 * MiB
 PLANNED_ROWS = 65_536  # at a time, at some 100 bytes each
-IGNORED_LABEL = -100
 SCRATCH_BYTES_PER_TOKEN = 1  # a mask, while a row is put together
 
 
-class Excerpts(NamedTuple):
+class TokenSlices(NamedTuple):
     """For each row, which of a text's ids it takes."""
 
     ids: Ints
     starts: Ints
     lengths: Ints
 
-    def rows(self, start: int, end: int) -> "Excerpts":
-        return Excerpts(self.ids, self.starts[start:end], self.lengths[start:end])
+    def rows(self, start: int, end: int) -> "TokenSlices":
+        return TokenSlices(self.ids, self.starts[start:end], self.lengths[start:end])
 
     def flatten(self) -> Ints:
         flat: Ints = pa.LargeListViewArray.from_arrays(self.starts, self.lengths, self.ids).flatten().to_numpy()
@@ -37,26 +38,26 @@ class Excerpts(NamedTuple):
 @dataclass
 class Shaper:
     layout: Layout
-    room: Room = UNLIMITED
+    memory: TaskMemory = UNLIMITED
     truncated_tokens: int = 0
     truncated_records: int = 0
-    dropped_records: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
 
     def rows(
         self, sequences: Sequence[Tokens], extras: Mapping[str, pa.Array], wanted: Flags
     ) -> Iterator[tuple[pa.RecordBatch, int]]:
         """The wanted records' rows, with `extras` repeated for each. A batch comes with its count of tokens."""
         layout = self.layout
-        kept, counts = self._fit(sequences, wanted)
+        kept, counts = self._fit(sequences, self._long_enough(sequences, wanted))
         firsts = offsets_of(counts)
         extra_bytes = sum(map(cell_sizes, extras.values()), np.zeros(len(wanted), np.int64))
-        token_bytes = sum(kind.value_type.byte_width for _, kind in layout.types if pa.types.is_list(kind))
+        token_bytes = sum(column.type.value_type.byte_width for column in layout.columns if column.is_per_token)
         for first in range(0, firsts[-1], PLANNED_ROWS):
             rows = np.arange(first, min(first + PLANNED_ROWS, firsts[-1]))
             records = np.searchsorted(firsts, rows, "right") - 1
             skipped = (rows - firsts[records]) * self._step
             excerpts = [
-                Excerpts(
+                TokenSlices(
                     tokens.ids,
                     tokens.offsets[records] + skipped,
                     np.minimum(most[records], tokens.lengths[records] - skipped),
@@ -66,7 +67,9 @@ class Shaper:
             widths = sum(self._widths(output, excerpts) for output in layout.outputs)
             longest = int(np.max(widths))
             held = sum(tokens.ids.nbytes for tokens in sequences)
-            self.room.require(held + longest * (token_bytes + SCRATCH_BYTES_PER_TOKEN), f"a row of {longest:,} tokens")
+            self.memory.require(
+                held + longest * (token_bytes + SCRATCH_BYTES_PER_TOKEN), f"a row of {longest:,} tokens"
+            )
             for start, end in cut_by_weight(widths * token_bytes + extra_bytes[records] + 8, BATCH_BYTES):
                 yield self._batch([part.rows(start, end) for part in excerpts], extras, records[start:end])
 
@@ -74,6 +77,16 @@ class Shaper:
     def _step(self) -> int:
         layout = self.layout
         return layout.usable(layout.outputs[0]) - layout.stride if layout.overflow == "window" else 0
+
+    def _long_enough(self, sequences: Sequence[Tokens], wanted: Flags) -> Flags:
+        """The wanted records that reach `--min-length`, which like `--max-length` counts the special tokens."""
+        is_short = np.zeros(len(wanted), np.bool_)
+        for output in self.layout.outputs:
+            if output.min_length:
+                lengths = sum(sequences[index].lengths for index in output.sequences) + self.layout.special_count
+                is_short |= lengths < output.min_length
+        self.skipped += Counter(too_short=int(np.count_nonzero(wanted & is_short)))
+        return wanted & ~is_short
 
     def _fit(self, sequences: Sequence[Tokens], wanted: Flags) -> tuple[list[Ints], Ints]:
         """How many ids of each text fit a row, and how many rows each record gives."""
@@ -87,20 +100,20 @@ class Shaper:
         if self.layout.overflow == "window":
             return kept, wanted + -(-over // self._step)
         if self.layout.overflow == "drop":
-            self.dropped_records += int(np.count_nonzero(over))
+            self.skipped += Counter(too_long=int(np.count_nonzero(over)))
             return kept, (wanted & (over == 0)).astype(np.int64)
         self.truncated_tokens += int(over.sum())
         self.truncated_records += int(np.count_nonzero(over))
         return kept, wanted.astype(np.int64)
 
-    def _widths(self, output: Output, excerpts: Sequence[Excerpts]) -> Ints:
+    def _widths(self, output: Output, excerpts: Sequence[TokenSlices]) -> Ints:
         if self.layout.pad_id is not None:
             return np.full(len(excerpts[0].lengths), output.max_length)
         specials = np.full(len(excerpts[0].lengths), self.layout.special_count)
         return sum((excerpts[index].lengths for index in output.sequences), specials)
 
     def _batch(
-        self, excerpts: Sequence[Excerpts], extras: Mapping[str, pa.Array], records: Ints
+        self, excerpts: Sequence[TokenSlices], extras: Mapping[str, pa.Array], records: Ints
     ) -> tuple[pa.RecordBatch, int]:
         columns, tokens = dict[str, pa.Array](), 0
         for output in self.layout.outputs:
@@ -115,8 +128,8 @@ def wrapped(tokens: Tokens, template: Template) -> pa.ListArray:
     output, kind = Output("", (0,), None), pa.list_(pa.from_numpy_dtype(tokens.ids.dtype))
     if len(template) == 1:
         return pa.ListArray.from_arrays(pa.array(tokens.offsets, pa.int32()), tokens.ids)
-    layout = Layout((output,), template, "truncate", 0, None, (("input_ids", kind),))
-    return _columns(layout, output, [Excerpts(tokens.ids, tokens.offsets[:-1], tokens.lengths)])[0]["input_ids"]
+    layout = Layout((output,), template, "truncate", 0, None, (replace(INPUT_IDS, type=kind),))
+    return _columns(layout, output, [TokenSlices(tokens.ids, tokens.offsets[:-1], tokens.lengths)])[0][INPUT_IDS.name]
 
 
 def truncate_pair(first: Ints, second: Ints, usable: int) -> list[Ints]:
@@ -126,42 +139,30 @@ def truncate_pair(first: Ints, second: Ints, usable: int) -> list[Ints]:
     return [np.where(first > second, longer, shorter), np.where(first > second, shorter, longer)]
 
 
-def _columns(layout: Layout, output: Output, texts: Sequence[Excerpts]) -> tuple[dict[str, pa.Array], int]:
-    """A row is a few runs: one for each slot of the template, then the padding. Columns repeat a value a run."""
-    slots, count = layout.template, len(texts[0].lengths)
-    runs = np.ones((count, len(slots) + 1), np.int64)
+def _columns(layout: Layout, output: Output, texts: Sequence[TokenSlices]) -> tuple[dict[str, pa.Array], int]:
+    """One output's columns, and the count of its tokens."""
+    parts = _row_parts(layout, output, texts)
+    offsets = pa.array(offsets_of(parts.runs.sum(axis=1)), pa.int32())
+    columns = {}
+    for column in layout.columns:
+        assert column.make
+        values = column.make(parts)
+        array = pa.ListArray.from_arrays(offsets, values) if column.is_per_token else pa.array(values, column.type)
+        columns[output.prefix + column.kind] = array
+    return columns, int(parts.lengths.sum())
+
+
+def _row_parts(layout: Layout, output: Output, texts: Sequence[TokenSlices]) -> RowParts:
+    slots = layout.template
+    runs = np.ones((len(texts[0].lengths), len(slots) + 1), np.int64)
     for place, slot in enumerate(slots):
         if slot.sequence is not None:
             runs[:, place] = texts[slot.sequence].lengths
-    lengths = runs[:, :-1].sum(axis=1)
-    runs[:, -1] = 0 if layout.pad_id is None or output.max_length is None else output.max_length - lengths
-
-    def by_run(values: Sequence[int], padding: int, dtype: np.typing.DTypeLike) -> Ints:
-        return np.repeat(np.tile(np.array([*values, padding], dtype), count), runs.ravel())
-
+    parts = RowParts(texts[0].ids, slots, runs)
+    runs[:, -1] = 0 if layout.pad_id is None or output.max_length is None else output.max_length - parts.lengths
     if len(slots) == 1 and layout.pad_id is None:
-        ids = texts[0].flatten()
-    else:
-        ids = by_run([slot.token_id for slot in slots], layout.pad_id or 0, texts[0].ids.dtype)
-        for index, text in enumerate(texts):
-            ids[by_run([slot.sequence == index for slot in slots], False, bool)] = text.flatten()
-
-    def labels() -> Ints:
-        copy = ids.astype(np.int32)
-        copy[by_run([False] * len(slots), True, bool)] = IGNORED_LABEL
-        return copy
-
-    makers: dict[str, Callable[[], Ints]] = {
-        "input_ids": lambda: ids,
-        "attention_mask": lambda: by_run([1] * len(slots), 0, np.int8),
-        "token_type_ids": lambda: by_run([slot.type_id for slot in slots], 0, np.int8),
-        "labels": labels,
-    }
-    offsets = pa.array(offsets_of(runs.sum(axis=1)), pa.int32())
-    columns = {
-        output.prefix + name: pa.array(lengths, kind)
-        if name == "length"
-        else pa.ListArray.from_arrays(offsets, makers[name]())
-        for name, kind in layout.types
-    }
-    return columns, int(lengths.sum())
+        return parts._replace(ids=texts[0].flatten())
+    ids = parts.by_run([slot.token_id for slot in slots], layout.pad_id or 0, texts[0].ids.dtype)
+    for index, text in enumerate(texts):
+        ids[parts.by_run([slot.sequence == index for slot in slots], False, bool)] = text.flatten()
+    return parts._replace(ids=ids)

@@ -8,12 +8,12 @@ from typing import Any
 import orjson
 from tokenizers import trainers
 
+from tokenmill.tasks.dataset.receipts import digest_of
 from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, added_spellings, ends_in_bytes, steps_of
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named
 from tokenmill.tasks.encode.reference import EMPTY_MODEL, normalizer_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.settings import Settings, VocabSettings
-from tokenmill.tasks.store.receipts import digest_of
 
 SPECIAL = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 AFFIXES = ("continuing_subword_prefix", "end_of_word_suffix")

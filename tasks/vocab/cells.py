@@ -24,7 +24,7 @@ BORDER = 2**31 - 1  # before and after each word
 BLOCK_BITS = 8
 
 
-class Cells(NamedTuple):
+class WordCells(NamedTuple):
     ids: Ints
     # Neighbouring words mostly share their count, so that is kept once for a run of them.
     run_ends: Ints
@@ -32,7 +32,7 @@ class Cells(NamedTuple):
     first_runs: Ints  # by block of cells
 
 
-def cells_of(batches: Iterable[pa.RecordBatch], most_cells: int, char_ids: Ints, *, as_bytes: bool) -> Cells:
+def cells_of(batches: Iterable[pa.RecordBatch], most_cells: int, char_ids: Ints, *, as_bytes: bool) -> WordCells:
     ids, size = np.empty(most_cells + 1, np.int32), 1
     ids[0], run_ends, run_counts = BORDER, [np.ones(1, np.int32)], [np.zeros(1, np.int64)]
     for batch in filter(len, batches):
@@ -43,7 +43,7 @@ def cells_of(batches: Iterable[pa.RecordBatch], most_cells: int, char_ids: Ints,
         run_counts.append(counts[last])
     ends = np.concatenate(run_ends)
     first_runs = np.searchsorted(ends, np.arange(0, size, 2**BLOCK_BITS, dtype=np.int32), "right").astype(np.int32)
-    return Cells(ids[:size], ends, np.concatenate(run_counts), first_runs)
+    return WordCells(ids[:size], ends, np.concatenate(run_counts), first_runs)
 
 
 @kernel
@@ -76,7 +76,7 @@ def join(ids: Ints, left: int, right: int, end: int, token: int) -> None:
 
 
 @inline
-def count_at(cells: Cells, at: int) -> int:
+def count_at(cells: WordCells, at: int) -> int:
     run = i64(cells.first_runs[at >> BLOCK_BITS])
     while cells.run_ends[run] <= at:
         run += 1

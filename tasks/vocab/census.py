@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 
 from tokenmill.tasks.arrays import Ints
+
+SCHEMA = pa.schema([("word", pa.binary()), ("count", pa.int64())])  # of every table of words
 
 # Every integer to 1,024, then steps of at most 0.2%, so that a histogram over them stays small.
 THRESHOLDS = np.array([*range(1, 512), *(top << shift for shift in range(53) for top in range(512, 1024))])

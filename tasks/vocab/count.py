@@ -1,11 +1,10 @@
-"""Count a partition's words into spreads, and add up the counts of a pile."""
+"""Count a partition's words into bucket files, and add up the counts of a range of buckets."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import partial
-from typing import Any
 
 import numpy as np
 import orjson
@@ -13,22 +12,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.arrays import Ints, string_buffers
+from tokenmill.tasks.dataset.parts import Part, write_part
+from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.encode.cache import is_compiled
 from tokenmill.tasks.encode.compiled.spans import Spans
-from tokenmill.tasks.read.partition import Partition
-from tokenmill.tasks.read.records import PIECE, RecordReader, sequence_column
-from tokenmill.tasks.read.stamps import unchanged
-from tokenmill.tasks.read.typed import POSITION, kept_column
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.pipeline.convert import kept_column
+from tokenmill.tasks.pipeline.reader import PIECE, RecordReader, sequence_column
 from tokenmill.tasks.resident import resident
-from tokenmill.tasks.room import Report, Room
 from tokenmill.tasks.settings import CountSettings
-from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.parts import Part, write_part
-from tokenmill.tasks.store.receipts import Receipt, write_receipt
-from tokenmill.tasks.store.spreads import Pile, read_pile, write_spread
+from tokenmill.tasks.sort.buckets import BucketRange, read_buckets, write_bucket_file
+from tokenmill.tasks.sources.partition import Partition
+from tokenmill.tasks.sources.stamps import unchanged
 from tokenmill.tasks.units import MiB
-from tokenmill.tasks.vocab.excerpts import Excerpts
-from tokenmill.tasks.vocab.job import CountJob
+from tokenmill.tasks.vocab.excerpts import TextSample
+from tokenmill.tasks.vocab.spec import CountSpec
 from tokenmill.tasks.vocab.splitter import Splitter
 from tokenmill.tasks.vocab.train import warm_up
 from tokenmill.tasks.vocab.word_counts import WordCounts, keys_of, size_of, spans_of
@@ -39,13 +38,13 @@ AS_FLOAT = re.compile(r"\d+\.00?|\d+(\.\d+)?[eE]\+?\d{1,2}")  # but not 1.000, w
 NOT_A_COUNT = "its count is not a whole number of zero or more, in at most 18 digits. Correct it"
 
 
-class Spreader:
-    """Counts in a bounded table, which is written out as a spread whenever it is full."""
+class BucketedCounter:
+    """Counts in a bounded table, which is written out as a bucket file whenever it is full."""
 
     def __init__(self, folder: Folder, depth: int) -> None:
         self._folder, self._depth = folder, depth
         self._table: WordCounts | None = None
-        self._spreads: list[Part] = []
+        self._bucket_files: list[Part] = []
 
     def add(self, words: Spans, weights: Ints, *, by_word: bool = False) -> None:
         if self._table and not self._table.has_room(words):
@@ -54,33 +53,45 @@ class Spreader:
         self._table.add(words, weights, by_word=by_word)
 
     def flush(self) -> list[Part]:
-        """Returns all the spreads so far."""
+        """Returns all the bucket files so far."""
         if self._table:
             batch, self._table = self._table.as_batch(), None
-            self._spreads.append(write_spread(self._folder, batch, keys_of(batch), self._depth))
-        return self._spreads
+            self._bucket_files.append(write_bucket_file(self._folder, batch, keys_of(batch), self._depth))
+        return self._bucket_files
 
 
-def count_partition(job: CountJob, partition: Partition, room: Room, report: Report) -> Receipt:
+def count_partition(spec: CountSpec, partition: Partition, memory: TaskMemory, report: ReportProgress) -> Receipt:
+    """The task that counts one partition's words."""
+    reader = RecordReader(partition, spec.records, memory, on_read=lambda done_bytes: report(done_bytes, 0))
     with unchanged(partition):
-        found = _count(job, partition, room, report)
-    return write_receipt(job.folder, job.key_of(partition), partition.paths, partition.size, **found)
+        counts, parts = _count(spec, reader)
+    return write_receipt(
+        spec.folder,
+        spec.key_of(partition),
+        partition.paths,
+        partition.size,
+        counts=counts,
+        skipped=reader.skipped,
+        bad_records=reader.bad_records,
+        parts=parts,
+    )
 
 
-def _count(job: CountJob, partition: Partition, room: Room, report: Report) -> dict[str, Any]:
-    splitter = resident(("splitter", job.splitting, job.engine), partial(_splitter_of, job))
-    reader = RecordReader(partition, job.request, room, job.settings.run.max_bad_records)
-    reader.on_read = lambda done_bytes: report(done_bytes, 0)
-    spreader, counts, splitter.cut_words = Spreader(job.folder, 0), Counter[str](), 0
-    excerpts, samples = defaultdict[str, Excerpts](Excerpts), dict[str, str]()
-    file_weights = np.array(job.weights_of(partition), np.int64)
+def _count(spec: CountSpec, reader: RecordReader) -> tuple[dict[str, int], list[Part]]:
+    partition = reader.partition
+    splitter = resident(("splitter", spec.splitting, spec.engine), partial(_splitter_of, spec))
+    counter, counts, splitter.cut_words = BucketedCounter(spec.folder, 0), Counter[str](), 0
+    excerpts, samples = defaultdict[str, TextSample](TextSample), dict[str, str]()
+    file_weights = np.array(spec.weights_of(partition), np.int64)
     for batch in reader.batches():
         pieces = batch[PIECE].to_numpy()
-        times = _counts_in(batch, reader) if job.settings[CountSettings].counts else np.ones(len(batch), np.int64)
-        for index in range(len(job.request.sequences)):
+        times = (
+            _counts_in(batch, reader) if spec.records.settings[CountSettings].counts else np.ones(len(batch), np.int64)
+        )
+        for index in range(spec.records.renderer.sequence_count):
             data, offsets = string_buffers(batch[sequence_column(index)])
             for words in splitter.words(data, offsets, times * file_weights[pieces]):
-                spreader.add(*words)
+                counter.add(*words)
             counts["text_bytes"] += len(data)
             # In floats, which cannot wrap.
             counts["weighted_bytes"] += int(np.sum(np.diff(offsets) * times.astype(float) * file_weights[pieces]))
@@ -91,18 +102,14 @@ def _count(job: CountJob, partition: Partition, room: Room, report: Report) -> d
                     data[bounds[0] : bounds[-1]], bounds - bounds[0]
                 )
     sampled = {path: {"bytes": seen.size, "texts": seen.texts} for path, seen in excerpts.items()}
-    return {
-        "counts": {"records": reader.records, "cut_words": -(-splitter.cut_words // job.unit), **counts},
-        "skipped": dict(reader.skipped),
-        "bad_records": reader.bad_records,
-        "parts": [write_part(job.folder, orjson.dumps(sampled), ".json"), *spreader.flush()],
-    }
+    parts = [write_part(spec.folder, orjson.dumps(sampled), ".json"), *counter.flush()]
+    return {**reader.counts(), "cut_words": -(-splitter.cut_words // spec.unit), **counts}, parts
 
 
-def _splitter_of(job: CountJob) -> Splitter:
-    if not is_compiled((job.splitting, job.engine)):  # on a machine other than the driver's
-        warm_up(job.splitting, job.engine)
-    return Splitter(job.splitting, job.engine)
+def _splitter_of(spec: CountSpec) -> Splitter:
+    if not is_compiled((spec.splitting, spec.engine)):  # on a machine other than the driver's
+        warm_up(spec.splitting, spec.engine)
+    return Splitter(spec.splitting, spec.engine)
 
 
 def _runs(values: Ints) -> Iterator[tuple[int, int]]:
@@ -120,20 +127,20 @@ def _counts_in(batch: pa.RecordBatch, reader: RecordReader) -> Ints:
         if number is not None and number < 10**18 and number == int(number):
             counts[row] = int(number)
         else:
-            reader.reject(batch[PIECE][row].as_py(), [batch[POSITION][row].as_py()], [NOT_A_COUNT])
+            reader.reject_rows(batch, {row: NOT_A_COUNT})
     return counts
 
 
-def respread_words(folder: Folder, pile: Pile, room: Room, report: Report) -> Receipt:
-    spreader = Spreader(folder, pile.depth + 1)
-    for batch in read_pile(folder, pile, report):
-        spreader.add(spans_of(batch), batch["count"].to_numpy(), by_word=True)
-    return write_receipt(folder, pile.key, (), 0, parts=spreader.flush())
+def rebucket_words(folder: Folder, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> Receipt:
+    counter = BucketedCounter(folder, buckets.depth + 1)
+    for batch in read_buckets(folder, buckets, report):
+        counter.add(spans_of(batch), batch["count"].to_numpy(), by_word=True)
+    return write_receipt(folder, buckets.key, (), 0, parts=counter.flush())
 
 
-def add_up(folder: Folder, pile: Pile, report: Report) -> pa.Table:
-    """Each of a pile's words once. As a table, since Dask knows the size of one."""
-    batches = list(read_pile(folder, pile, report))
+def add_up(folder: Folder, buckets: BucketRange, report: ReportProgress) -> pa.Table:
+    """Each of the range's words once. As a table, since Dask knows the size of one."""
+    batches = list(read_buckets(folder, buckets, report))
     table = WordCounts(sum(map(len, batches)) + 1, sum(batch["word"].nbytes for batch in batches))
     while batches:
         batch = batches.pop()

@@ -7,9 +7,9 @@ from typing import TypeVar
 import numpy as np
 
 from tokenmill.tasks.arrays import Bytes, Ints
-from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.parts import parts_ending, path_of
-from tokenmill.tasks.store.receipts import Receipt
+from tokenmill.tasks.dataset.parts import parts_ending, path_of
+from tokenmill.tasks.dataset.receipts import Receipt
+from tokenmill.tasks.io.folder import Folder
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ SAMPLED_PARTITIONS = 16  # of each input
 SAMPLED_EXCERPTS, LEAST_EXCERPTS = 2000, 16  # for all inputs together, and for each
 
 
-class Excerpts:
+class TextSample:
     """One for every so many bytes of the text, so that the mean of their tokens per byte is that of the whole."""
 
     def __init__(self) -> None:

@@ -19,6 +19,6 @@ def merging_bytes(table_bytes: int, vocab_size: int) -> int:
     return PROCESS_BYTES + max(merging, vocab_size * ASSEMBLING_TOKEN_BYTES)
 
 
-def word_table_for(room_bytes: int, vocab_size: int) -> int:
-    size = (room_bytes - PROCESS_BYTES - vocab_size * MERGING_TOKEN_BYTES) // TABLE_FACTOR
+def word_table_for(free_bytes: int, vocab_size: int) -> int:
+    size = (free_bytes - PROCESS_BYTES - vocab_size * MERGING_TOKEN_BYTES) // TABLE_FACTOR
     return max(min(size // MB * MB, LARGEST_WORD_TABLE), MB)

@@ -16,7 +16,7 @@ from tokenmill.tasks.encode.compiled.words import WordTable, has_room, number_wo
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.units import MB
 from tokenmill.tasks.vocab.blueprint import Rules
-from tokenmill.tasks.vocab.cells import BORDER, Cells, after, before, count_at, join
+from tokenmill.tasks.vocab.cells import BORDER, WordCells, after, before, count_at, join
 from tokenmill.tasks.vocab.pair_heap import push
 from tokenmill.tasks.vocab.pair_index import (
     AHEAD,
@@ -52,7 +52,7 @@ SPELLING_BYTES_A_TOKEN, LEAST_SPELLING_BYTES = 100, 30 * MB
 GO_ON, REFILL, FINISHED, TOO_LONG = range(4)
 
 
-class Tokens(NamedTuple):
+class Vocabulary(NamedTuple):
     spellings: WordTable
     in_cells: Flags
     prefix: Bytes
@@ -64,7 +64,7 @@ class Merged(NamedTuple):
 
 
 def merge(
-    cells: Cells, first: list[str], rules: Rules, unit: int, report: Callable[[int], None], most_pairs: int = 0
+    cells: WordCells, first: list[str], rules: Rules, unit: int, report: Callable[[int], None], most_pairs: int = 0
 ) -> Merged:
     """`first` is the vocabulary so far, and `unit` what one occurrence counts. `most_pairs` affects only the speed."""
     most = len(first) + max(min(rules.vocab_size - len(first), len(cells.ids)), 0)
@@ -90,10 +90,10 @@ def merge(
     return Merged([text[start:end].tobytes().decode() for start, end in bounds], [divmod(key, 2**32) for key in merges])
 
 
-def _tokens_of(first: list[str], most: int, prefix: str) -> Tokens:
+def _tokens_of(first: list[str], most: int, prefix: str) -> Vocabulary:
     room = max(SPELLING_BYTES_A_TOKEN * most, LEAST_SPELLING_BYTES)
     spellings = word_table_of([token.encode() for token in first], most - len(first), room)
-    return Tokens(spellings, np.zeros(most, np.bool_), np.frombuffer(bytearray(prefix.encode()), np.uint8))
+    return Vocabulary(spellings, np.zeros(most, np.bool_), np.frombuffer(bytearray(prefix.encode()), np.uint8))
 
 
 @kernel
@@ -116,7 +116,14 @@ def _restore(table: PairTable, keys: Ints, rests: Ints) -> None:
 
 @kernel
 def _merge(
-    cells: Cells, table: PairTable, tally: Tally, tokens: Tokens, known: int, most: int, least_count: int, made: Ints
+    cells: WordCells,
+    table: PairTable,
+    tally: Tally,
+    tokens: Vocabulary,
+    known: int,
+    most: int,
+    least_count: int,
+    made: Ints,
 ) -> tuple[int, int, int]:
     """Returns what to do next, how many merges are in `made`, and the size of the vocabulary."""
     count = 0
@@ -144,7 +151,7 @@ def _merge(
 
 
 @inline
-def _spell(tokens: Tokens, known: int, left: int, right: int) -> int:
+def _spell(tokens: Vocabulary, known: int, left: int, right: int) -> int:
     """The id of the two tokens as one, which is `known` if it is new. EMPTY if there is no room to spell it."""
     text, offsets, prefix = tokens.spellings.text, tokens.spellings.offsets, tokens.prefix
     first, second = text[offsets[left] : offsets[left + 1]], text[offsets[right] : offsets[right + 1]]
@@ -160,7 +167,7 @@ def _spell(tokens: Tokens, known: int, left: int, right: int) -> int:
 
 
 @inline
-def _join_all(cells: Cells, places: Ints, left: int, right: int, token: int, table: PairTable, tally: Tally) -> int:
+def _join_all(cells: WordCells, places: Ints, left: int, right: int, token: int, table: PairTable, tally: Tally) -> int:
     """Merge from left to right, and lower the counts of the pairs that this breaks. `places` keeps those merged."""
     ids, merged, touched, last_end = cells.ids, 0, 0, 0
     for number in range(len(places)):

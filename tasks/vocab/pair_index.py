@@ -11,7 +11,7 @@ import numpy as np
 from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.machine import prefetch
-from tokenmill.tasks.vocab.cells import BORDER, Cells, after, before, count_at
+from tokenmill.tasks.vocab.cells import BORDER, WordCells, after, before, count_at
 from tokenmill.tasks.vocab.pair_heap import outranks, push, replace_best
 from tokenmill.tasks.vocab.pair_table import (
     EMPTY,
@@ -83,7 +83,7 @@ def _left_row(ids: Ints, at: int, longest: int) -> int:
 
 
 @inline
-def _tally(cells: Cells, places: Ints, both_sides: bool, tally: Tally) -> int:
+def _tally(cells: WordCells, places: Ints, both_sides: bool, tally: Tally) -> int:
     touched = 0
     for number in range(len(places)):
         prefetch(cells.ids, places[min(number + AHEAD, len(places) - 1)])
@@ -96,7 +96,7 @@ def _tally(cells: Cells, places: Ints, both_sides: bool, tally: Tally) -> int:
 
 
 @kernel
-def add_pairs_of(token: int, places: Ints, both_sides: bool, cells: Cells, table: PairTable, tally: Tally) -> bool:
+def add_pairs_of(token: int, places: Ints, both_sides: bool, cells: WordCells, table: PairTable, tally: Tally) -> bool:
     """`places` are all those of the token, in order. False if the table is full, and must be filled anew."""
     touched, fits = _tally(cells, places, both_sides, tally), True
     for row in tally.touched[:touched]:
@@ -124,7 +124,7 @@ def _place(table: PairTable, tally: Tally, row: int, at: int) -> None:
         tally.rows[row, CURSOR] += 1
 
 
-def fill(table: PairTable, cells: Cells, tally: Tally, tokens: int) -> None:
+def fill(table: PairTable, cells: WordCells, tally: Tally, tokens: int) -> None:
     """Fill a third of the table with the best pairs, which leaves the rest for those that merges will make."""
     ends = np.zeros(tokens + 1, np.int64)
     _count_places(cells.ids, ends[1:])
@@ -158,7 +158,7 @@ def _sort_places(ids: Ints, cursors: Ints, by_token: Ints) -> None:
 
 
 @kernel
-def _set_floor(cells: Cells, by_token: Ints, ends: Ints, most: int, table: PairTable, tally: Tally) -> None:
+def _set_floor(cells: WordCells, by_token: Ints, ends: Ints, most: int, table: PairTable, tally: Tally) -> None:
     """With its numbers negated, the heap holds the best pairs so far and shows the worst of them."""
     heap = table.heap
     for token in range(len(ends) - 1):
@@ -176,6 +176,6 @@ def _set_floor(cells: Cells, by_token: Ints, ends: Ints, most: int, table: PairT
 
 
 @kernel
-def _add_all(cells: Cells, by_token: Ints, ends: Ints, table: PairTable, tally: Tally) -> None:
+def _add_all(cells: WordCells, by_token: Ints, ends: Ints, table: PairTable, tally: Tally) -> None:
     for token in range(len(ends) - 1):
         add_pairs_of(token, by_token[ends[token] : ends[token + 1]], False, cells, table, tally)

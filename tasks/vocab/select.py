@@ -13,8 +13,8 @@ from tokenmill.tasks.encode.compiled.kernel import i64, kernel
 from tokenmill.tasks.encode.compiled.spans import Spans
 from tokenmill.tasks.encode.compiled.unicode import CODE_POINTS
 from tokenmill.tasks.encode.compiled.utf8 import read_unit
-from tokenmill.tasks.vocab.census import LAST, NOT_FIRST, PLACES, THRESHOLDS, Census
-from tokenmill.tasks.vocab.word_counts import SCHEMA, keys_of, spans_of
+from tokenmill.tasks.vocab.census import LAST, NOT_FIRST, PLACES, SCHEMA, THRESHOLDS, Census
+from tokenmill.tasks.vocab.word_counts import keys_of, spans_of
 
 
 def census_of(as_bytes: bool, table: pa.Table) -> Census:

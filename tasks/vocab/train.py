@@ -3,17 +3,17 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer
 
+from tokenmill.tasks.dataset.parts import parts_ending, path_of
+from tokenmill.tasks.dataset.receipts import Receipt
+from tokenmill.tasks.dataset.summary import Trained
 from tokenmill.tasks.encode.cache import compiling
 from tokenmill.tasks.encode.config import Config
-from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.parts import parts_ending, path_of
-from tokenmill.tasks.store.receipts import Receipt
+from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.vocab.alphabet import alphabet_of
 from tokenmill.tasks.vocab.assemble import assemble, flaws_of
 from tokenmill.tasks.vocab.blueprint import Blueprint, Rules, words_are_bytes
@@ -32,7 +32,7 @@ def train(
     samples: Mapping[str, list[str]],
     scratch: Path,
     report: Callable[[int], None],
-) -> dict[str, Any]:
+) -> Trained:
     """Leave the files in `scratch`, and return what the summary says of them."""
     words, chars = (path_of(*parts_ending(selection["parts"], suffix)) for suffix in (".arrows", ".json"))
     found, as_bytes = folder.read_json(chars), words_are_bytes(blueprint.splitting)

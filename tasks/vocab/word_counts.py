@@ -8,8 +8,7 @@ from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, kernel
 from tokenmill.tasks.encode.compiled.machine import load_u64
 from tokenmill.tasks.encode.compiled.spans import END, Spans, from_words
 from tokenmill.tasks.encode.compiled.words import FIRST_BYTES, empty_word_table, has_room, number_words
-
-SCHEMA = pa.schema([("word", pa.binary()), ("count", pa.int64())])
+from tokenmill.tasks.vocab.census import SCHEMA
 
 
 class WordCounts:

@@ -9,7 +9,7 @@ import yaml
 from kube import CHART, NAMESPACE, TOOLS, api_server, container_of, helm, of_kind, pods_in, render
 from processes import wait_for
 
-from tokenmill.flows.local import CONFIG
+from tokenmill.flows.runtime.local import CONFIG
 
 pytestmark = pytest.mark.deploy
 
@@ -135,6 +135,8 @@ def test_limits_follow_from_the_pods_and_dask_is_set_as_it_is_locally(tmp_path):
         ({"job": "# ${A}\nsteps: $${B} ${C:-c} ${DATA}"}, "uses ${DATA}"),
         ({"image": {"repository": "example.test:5000/tokenmill:7"}}, "image.tag"),
         ({"schedule": {"kind": "CronWorkflow"}}, "schedule.cron"),
+        ({"job": "steps: [tokenize: {map: clean.py:join}]"}, "--set-file code.clean=clean.py"),
+        ({"code": {"submit": "pass"}}, "code"),
         ({"mode": "dask"}, "mode"),
         ({"worker": {"count": 2}}, "worker"),
         ({"workers": {"memory": "2GB"}}, "memory"),

@@ -26,9 +26,10 @@ workers: 1
 partition-size: 250KB
 steps:
   - train: {input: "${DATA}/in", vocab-size: 2000, output: "${OUT}/tok"}
-  - tokenize: {input: "${DATA}/in", append-eos: true, output: "${OUT}/ids"}
+  - tokenize: {input: "${DATA}/in", map: "clean.py:lower", append-eos: true, output: "${OUT}/ids"}
   - shuffle: {partition-size: 1MB, output: "${OUT}/shuffled"}
 """
+CODE = "def lower(batch):\n    return {'text': [text.lower() for text in batch['text']]}\n"
 FOLDERS = ("tok", "ids", "shuffled")
 
 
@@ -40,6 +41,7 @@ def laptop(tmp_path_factory):
     for number in range(12):
         (folder / f"in/{number}.txt").write_text("".join(f"{number} {text}" for text in PROSE))
     (folder / "job.yaml").write_text(JOB)
+    (folder / "clean.py").write_text(CODE)
     cli("run", folder / "job.yaml", env=os.environ | {"DATA": str(folder), "OUT": str(folder)}, check=True)
     return folder
 
@@ -72,7 +74,7 @@ def test_the_rendered_commands_give_the_laptops_bytes_from_s3_to_s3(endpoint, la
     s3 = s3fs.S3FileSystem(endpoint_url=endpoint, use_listings_cache=False)
     s3.pipe({f"private/{mode}/in/{path.name}": path.read_bytes() for path in (laptop / "in").iterdir()})
     env = {"DATA": f"s3://private/{mode}", "OUT": f"s3://private/{mode}", "AWS_ENDPOINT_URL": endpoint}
-    objects = render(tmp_path, job=JOB, mode=mode, env=env, credentials={"secret": "keys"})
+    objects = render(tmp_path, job=JOB, code={"clean": CODE}, mode=mode, env=env, credentials={"secret": "keys"})
     specs, files = pods_in(objects), of_kind(objects, "ConfigMap")[0]["data"]
     services = [item["metadata"]["name"] for item in of_kind(objects, "Service")]
     services += (f"{item['metadata']['name']}-scheduler" for item in of_kind(objects, "DaskJob"))  # the operator's

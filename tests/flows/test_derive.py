@@ -12,8 +12,8 @@ from support import EOS, WORDS, cli, flat, read_rows, shard_bytes, word_tokenize
 
 import tokenmill
 from tokenmill import InputError
+from tokenmill.tasks.dataset.check import problems_of
 from tokenmill.tasks.derive.best_fit import best_fit, place
-from tokenmill.tasks.store.check import problems_of
 
 
 @pytest.fixture

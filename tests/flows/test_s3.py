@@ -13,8 +13,8 @@ from support import PROSE, WORDS, cli, read, shard_bytes
 
 import tokenmill
 from tokenmill import InputError, TokenmillError
-from tokenmill.tasks.store.claim import Claim
-from tokenmill.tasks.store.folder import Folder
+from tokenmill.tasks.dataset.claim import Claim
+from tokenmill.tasks.io.folder import Folder
 
 pytestmark = pytest.mark.services
 
@@ -177,7 +177,7 @@ def failing(faults, method, part):
     ],
 )
 def test_a_cut_body_and_a_passing_error_are_retried(s3, proxy, root, run, monkeypatch, faults, method, part):
-    monkeypatch.setattr("tokenmill.tasks.read.plan.CHECKED_FILES", 1)  # so that a worker meets the fault
+    monkeypatch.setattr("tokenmill.tasks.sources.plan.CHECKED_FILES", 1)  # so that a worker meets the fault
     s3.pipe({f"{root}/in/{name}.txt": lines(TEXTS) for name in "az"})
     proxy.fault = failing(left := list(faults), method, part)
     data = run(f"{root}/in", output=f"{root}/out", storage_option={"endpoint_url": proxy.url})
@@ -186,7 +186,7 @@ def test_a_cut_body_and_a_passing_error_are_retried(s3, proxy, root, run, monkey
 
 
 def test_a_refusal_stops_the_run_at_once(s3, proxy, root, run, monkeypatch):
-    monkeypatch.setattr("tokenmill.tasks.read.plan.CHECKED_FILES", 1)
+    monkeypatch.setattr("tokenmill.tasks.sources.plan.CHECKED_FILES", 1)
     s3.pipe({f"{root}/in/{name}.txt": lines(TEXTS) for name in "az"})
     proxy.fault = failing(left := [403] * 9, "GET", "/in/z.txt")
     with pytest.raises(InputError, match=r"z.txt: AccessDenied. Check the credentials"):
@@ -195,7 +195,7 @@ def test_a_refusal_stops_the_run_at_once(s3, proxy, root, run, monkeypatch):
 
 
 def test_an_outage_is_waited_out_for_longer_than_botocore_would(s3, proxy, root, monkeypatch):
-    monkeypatch.setattr("tokenmill.tasks.s3.LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("tokenmill.tasks.io.s3.LONGEST_PAUSE_SECONDS", 0.01)
     s3.pipe_file(f"{root}/a", b"here")
     folder = Folder(root, {"endpoint_url": proxy.url, "config_kwargs": {"retries": {"max_attempts": 0}}})
     assert folder.read("a") == b"here"

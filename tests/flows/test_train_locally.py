@@ -41,7 +41,7 @@ def test_the_same_tokenizer_for_any_workers_and_after_a_kill(tmp_path, out, pres
 def test_dask_spills_the_summed_counts_and_the_result_is_the_same(client, tmp_path, monkeypatch):
     rng = random.Random(0)
     (path := tmp_path / "in.txt").write_text("\n".join(str(rng.getrandbits(60)) for _ in range(200_000)))
-    monkeypatch.setattr("tokenmill.flows.train.PILE_BYTES", 1_000_000)
+    monkeypatch.setattr("tokenmill.flows.train.RANGE_BYTES", 1_000_000)
     settings = {"vocab_size": 500, "word_table": "100KB", "quiet": True}
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": str(tmp_path / "spill")}
     with (

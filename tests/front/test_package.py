@@ -24,7 +24,7 @@ def test_the_wheel_holds_every_module_under_one_name(tmp_path):
     }
     wanted |= {
         f"tokenmill/{path.relative_to(ROOT)}"
-        for glob in ("flows/**/*.py", "flows/pages/*.html", "tasks/**/*.py")
+        for glob in ("flows/**/*.py", "flows/monitor/pages/*.html", "tasks/**/*.py")
         for path in ROOT.glob(glob)
     }
     assert held == wanted

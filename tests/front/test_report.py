@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 from support import WORDS, cli, words
 
-from tokenmill.flows.machine import MOST_SPANS, _History
-from tokenmill.flows.pages import charts
-from tokenmill.tasks.store import profile
-from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.manifest import read_manifest
+from tokenmill.flows.monitor.meter import MOST_SPANS, _History
+from tokenmill.flows.monitor.pages import charts
+from tokenmill.tasks.dataset import profile
+from tokenmill.tasks.dataset.manifest import read_manifest
+from tokenmill.tasks.io.folder import Folder
 
 ESCAPES = "\x1b]0;title\x07\x9b31m\u202e"
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Ints, scrambled
-from tokenmill.tasks.store.receipts import digest_of
+from tokenmill.tasks.dataset.receipts import digest_of
 
 T = TypeVar("T")
 

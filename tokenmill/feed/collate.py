@@ -9,69 +9,82 @@ import pyarrow as pa
 
 from tokenmill.tasks.arrays import Flags, Ints, offsets_of, tokens_of
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.shape.rows import IGNORED_LABEL
-from tokenmill.tasks.store.stored import DOCUMENT_LENGTHS
+from tokenmill.tasks.shape.columns import ATTENTION_MASK, LABELS, LENGTH, Column, Role, causal_labels
 from tokenmill.tasks.units import format_bytes
 
 Batch = dict[str, Any]
 
+POSITION_IDS = "position_ids"
 MOST_CELLS = 2**26  # of a batch that is mostly padding
 
 
 @dataclass(frozen=True)
 class Collate:
-    schema: pa.Schema  # of the columns to read
-    kept: tuple[str, ...]
-    emit: tuple[str, ...]  # to make, where they are not stored
+    """Turns rows into a batch, going by the declaration of each column."""
+
+    columns: tuple[Column, ...]  # those to read
+    emit: tuple[str, ...]  # those to make, where they are not stored
     pad_id: int
     is_single: bool  # each batch is one row, without the axis of rows
 
     @cached_property
-    def _prefixes(self) -> list[str]:
-        names = (name for name in self.schema.names if name not in self.kept)
-        return [name.removesuffix("input_ids") for name in names if name.endswith("input_ids")]
+    def schema(self) -> pa.Schema:
+        """Of the rows that it takes."""
+        return pa.schema(column.field for column in self.columns)
 
     def __call__(self, rows: pa.RecordBatch | None) -> Batch:
+        """None stands for no rows."""
         if rows is None:
             rows = pa.RecordBatch.from_pylist([], self.schema)
-        stored, batch = dict(zip(rows.schema.names, rows.columns, strict=True)), Batch()
-        kept = {name: stored.pop(name) for name in self.kept}
-        for prefix in self._prefixes:
-            batch |= {prefix + name: array for name, array in self._text(prefix, stored).items()}
-        batch |= {name: _plain(cells) for name, cells in (stored | kept).items()}
+        batch: Batch = {}
+        for ids in (column for column in self.columns if column.role is Role.IDS):
+            batch |= {ids.prefix + kind: array for kind, array in self._text(ids, rows).items()}
+        for column in self.columns:
+            if column.role in (Role.LENGTH, Role.RECORD):
+                batch[column.name] = _plain(rows[column.name])
         return {name: array[0] for name, array in batch.items()} if self.is_single and len(rows) else batch
 
-    def _text(self, prefix: str, stored: dict[str, pa.Array]) -> Batch:
-        """Takes its columns out of `stored`."""
-        tokens = tokens_of(stored.pop(f"{prefix}input_ids"))
-        lengths = tokens.lengths
-        if (cells := len(lengths) * int(lengths.max(initial=0))) > MOST_CELLS and cells > 2 * len(tokens.ids):
-            raise InputError(
-                f"A row of {lengths.max():,} tokens would pad a batch to {format_bytes(8 * cells)} a column. "
-                "Cut the rows with max_length, pack them, or lower batch_size."
-            )
-        filled = np.arange(lengths.max(initial=0), dtype=np.int32) < lengths[:, None]
-        batch = {"input_ids": _padded(tokens.ids, filled, self.pad_id)}
-        for name, padding in (("attention_mask", 0), ("token_type_ids", 0), ("labels", IGNORED_LABEL)):
-            if isinstance(stored.get(prefix + name), pa.ListArray):
-                batch[name] = _padded(tokens_of(stored.pop(prefix + name)).ids, filled, padding)
+    def _text(self, ids: Column, rows: pa.RecordBatch) -> Batch:
+        """The padded arrays that go with one column of ids, by their kinds."""
+        filled = _filled_cells(tokens_of(rows[ids.name]).lengths)
+        batch: Batch = {}
+        for column in (column for column in self.columns if column.prefix == ids.prefix):
+            if column.is_per_token:
+                padding = self.pad_id if column is ids else column.padding
+                batch[column.kind] = _padded(tokens_of(rows[column.name]).ids, filled, padding)
+            elif column.role is Role.DOCUMENTS:
+                batch[POSITION_IDS] = _padded(_positions(tokens_of(rows[column.name]).ids), filled, 0)
         # By position, since the pad token may be the EOS, which is to be learnt.
-        if "attention_mask" not in batch:
-            batch["attention_mask"] = filled.astype(np.int64)
-        if "labels" in self.emit and "labels" not in batch:
-            batch["labels"] = np.where(batch["attention_mask"], batch["input_ids"], IGNORED_LABEL)
-        if "length" in self.emit:
-            batch["length"] = batch["attention_mask"].sum(axis=1)
-        if DOCUMENT_LENGTHS in stored:
-            documents = tokens_of(stored.pop(DOCUMENT_LENGTHS)).ids
-            positions = np.arange(len(tokens.ids)) - np.repeat(offsets_of(documents)[:-1], documents)
-            batch["position_ids"] = _padded(positions, filled, 0)
+        if ATTENTION_MASK.kind not in batch:
+            batch[ATTENTION_MASK.kind] = filled.astype(np.int64)
+        if LABELS.kind in self.emit and LABELS.kind not in batch:
+            batch[LABELS.kind] = causal_labels(batch[ids.kind], batch[ATTENTION_MASK.kind] == 0, np.int64)
+        if LENGTH.kind in self.emit:
+            batch[LENGTH.kind] = batch[ATTENTION_MASK.kind].sum(axis=1)
         return batch
 
 
 def pad_id_of(pad_id: int | None, eos_id: int | None) -> int:
     """Any id serves, since the mask hides it."""
     return next(choice for choice in (pad_id, eos_id, 0) if choice is not None)
+
+
+def _filled_cells(lengths: Ints) -> Flags:
+    """Which cells of the padded matrix hold a token."""
+    longest = int(lengths.max(initial=0))
+    cells = len(lengths) * longest
+    if cells > MOST_CELLS and cells > 2 * lengths.sum():
+        raise InputError(
+            f"A row of {longest:,} tokens would pad a batch to {format_bytes(8 * cells)} a column. "
+            "Cut the rows with max_length, pack them, or lower batch_size."
+        )
+    return np.arange(longest, dtype=np.int32) < lengths[:, None]
+
+
+def _positions(document_lengths: Ints) -> Ints:
+    """Each token's place in its document."""
+    starts = offsets_of(document_lengths)
+    return np.arange(starts[-1]) - np.repeat(starts[:-1], document_lengths)
 
 
 def _padded(values: Ints, filled: Flags, padding: int) -> Ints:

@@ -20,11 +20,11 @@ from tokenmill.feed.loader import Loader, log
 from tokenmill.feed.passes import Position, Worker
 from tokenmill.feed.settings import ColumnSettings, FeedSettings, feed_settings
 from tokenmill.tasks.arrays import cut_by_weight, offsets_of
+from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, read_manifest
+from tokenmill.tasks.dataset.receipts import digest_of
+from tokenmill.tasks.dataset.stored import StoredDataset, opened, read_group
 from tokenmill.tasks.errors import InputError, did_you_mean, listing
-from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.store.manifest import listed, read_manifest
-from tokenmill.tasks.store.receipts import digest_of
-from tokenmill.tasks.store.stored import Stored, opened, read_group
+from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.units import MiB, plural
 
 WINDOW_BYTES = 64 * MiB  # one is in use while the next is read and then joined, so three at the peak
@@ -53,6 +53,11 @@ def load(
         drop_last: Give only full batches. The default is True with several ranks, and else False.
         emit: "labels" or "length", to make them if the dataset has none.
         keep: Which of the dataset's kept columns to include.
+
+    Example:
+        >>> loader = tokenmill.load("out", batch_size=8, shuffle=True, emit="labels")
+        >>> sorted(next(iter(loader)))
+        ['attention_mask', 'input_ids', 'labels']
     """
     settings = feed_settings(
         batch_size=batch_size, shuffle=shuffle, seed=seed, rank=rank, world_size=world_size, drop_last=drop_last
@@ -66,11 +71,11 @@ def load(
 class DatasetLoader(Loader):
     def __init__(self, folder: Folder, settings: FeedSettings, columns: ColumnSettings) -> None:
         manifest = read_manifest(folder)
-        shards = list(listed(folder, "shards"))
+        shards = list(listed_shards(folder))
         data = f"{plural(manifest['totals']['rows'], 'row')} ({digest_of([shard['sha256'] for shard in shards])[:16]})"
         super().__init__(settings, {"dataset": data, **settings.model_dump(exclude={"rank", "steps"})})
         self._folder, self._names = folder, [shard["name"] for shard in shards]
-        self._collate = _collate_of(Stored.of(folder, manifest), manifest, columns, settings)
+        self._collate = _collate_of(StoredDataset.of(folder, manifest), manifest, columns, settings)
         groups = (
             (n, number, *group) for n, shard in enumerate(shards) for number, group in enumerate(shard["row_groups"])
         )
@@ -122,7 +127,7 @@ class DatasetLoader(Loader):
                 del rows, order
 
     def _read(self, group: Any, epoch: int, start: int, end: int) -> pa.RecordBatch:
-        with opened(self._folder, {"name": self._names[group["shard"]]}) as parquet:
+        with opened(self._folder, self._names[group["shard"]]) as parquet:
             rows = read_group(parquet, int(group["number"]), self._collate.schema.names)
         if start <= 0 and len(rows) <= end:
             return rows
@@ -135,7 +140,7 @@ class DatasetLoader(Loader):
         return rows.take(order[max(start, 0) : end])
 
 
-def _collate_of(stored: Stored, manifest: dict[str, Any], columns: ColumnSettings, settings: FeedSettings) -> Collate:
+def _collate_of(stored: StoredDataset, manifest: Manifest, columns: ColumnSettings, settings: FeedSettings) -> Collate:
     for name in (name for name in columns.keep if name not in stored.kept):
         remedy = did_you_mean(name, stored.kept) or " Keep it when you tokenize."
         raise InputError(f"{stored.folder} has no kept column {name!r}. It has: {listing(stored.kept)}.{remedy}")
@@ -147,7 +152,6 @@ def _collate_of(stored: Stored, manifest: dict[str, Any], columns: ColumnSetting
         and not pa.types.is_list(stored.schema.field("labels").type)
     ):
         raise InputError(f"{stored.folder} has a class or a score as its `labels`. Drop emit='labels'.")
-    schema = pa.schema(field for field in stored.schema if field.name in columns.keep or field.name not in stored.kept)
-    emit = tuple(name for name in columns.emit if name not in schema.names)
-    pad_id = pad_id_of(manifest["pad_id"], manifest["eos_id"])
-    return Collate(schema, tuple(dict.fromkeys(columns.keep)), emit, pad_id, settings.batch_size is None)
+    wanted = tuple(column for column in stored.columns if column.name in columns.keep or column.name not in stored.kept)
+    emit = tuple(name for name in columns.emit if all(column.name != name for column in wanted))
+    return Collate(wanted, emit, pad_id_of(manifest["pad_id"], manifest["eos_id"]), settings.batch_size is None)

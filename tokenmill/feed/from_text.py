@@ -3,44 +3,43 @@
 import tempfile
 from collections import Counter
 from collections.abc import Generator, Iterator
-from functools import partial
 from itertools import count, islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.dataset import as_input
 from tokenmill.feed.blocks import ROW_BYTES, Block, cuts, one_ahead, permutation
 from tokenmill.feed.collate import Batch, Collate, pad_id_of
 from tokenmill.feed.loader import Loader, log
 from tokenmill.feed.passes import CURSOR, Position, Worker
-from tokenmill.feed.raw import Portion, RawInput, dealt
+from tokenmill.feed.raw import RawInput, StridedPartition, share_of
 from tokenmill.feed.settings import FeedSettings, feed_settings
-from tokenmill.flows.child import in_child
-from tokenmill.tasks.encode.encoder import Encoder
-from tokenmill.tasks.encode.facts import prepare_tokenizer
-from tokenmill.tasks.encode.load import TOKENIZER_FILE, name_of, save_object
+from tokenmill.flows.planning.tokenizer import load_tokenizer
+from tokenmill.keywords import StreamKeywords
+from tokenmill.tasks.encode.kinds import encoder_for
+from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.read.records import too_many_bad_records
-from tokenmill.tasks.resident import resident
-from tokenmill.tasks.room import UNLIMITED
+from tokenmill.tasks.pipeline.reader import too_many_bad_records
+from tokenmill.tasks.pipeline.rows import RowPipeline, TokenizeSpec
 from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.shape.columns import columns_of
 from tokenmill.tasks.shape.layout import layout_of, outputs_of
-from tokenmill.tasks.store.folder import Folder
-from tokenmill.tasks.tokenize import Job, Mill
 from tokenmill.tasks.units import MiB
 
 BLOCK_BYTES = 24 * MiB  # of rows, when shuffling; three at the peak, beside the engine
 
 TOLD = {
     "bad_record": "skips bad records",
+    "too_short": "drops records that are too short",
     "too_long": "drops records that are too long",
     "truncated_records": "truncates records",
     "spelled_special_tokens": "meets text that spells special tokens, and encodes it as those",
 }
 
-Place = tuple[int, int, int]  # a portion of this lane, a batch of its records, and a batch of their rows
+Place = tuple[int, int, int]  # a partition of this lane, a batch of its records, and a batch of their rows
 
 
 def stream(
@@ -54,7 +53,7 @@ def stream(
     world_size: int = 1,
     drop_last: bool = False,
     steps: int | None = None,
-    **settings: Any,
+    **settings: Unpack[StreamKeywords],
 ) -> "TextLoader":
     """The batches of `load`, straight from raw input, with no cluster and nothing written.
 
@@ -66,8 +65,13 @@ def stream(
         rank: Which of `world_size` processes this is.
         drop_last: Give only full batches.
         steps: Make each pass this many full batches, going round the input as often as that takes.
-        **settings: The reading and shaping flags of `tokenmill tokenize`, `engine`, `max_bad_records` and
-            `storage_option`.
+        **settings: The flags of `tokenmill tokenize` that read, filter and shape, and `engine`, `max_bad_records`
+            and `storage_option`. A `map` function runs in the process that iterates the loader.
+
+    Example:
+        >>> loader = tokenmill.stream("corpus/", tokenizer="openai-community/gpt2", max_length=16, batch_size=4)
+        >>> next(iter(loader))["input_ids"].shape
+        (4, 16)
     """
     feed = feed_settings(
         batch_size=batch_size,
@@ -78,7 +82,7 @@ def stream(
         drop_last=drop_last,
         steps=steps,
     )
-    return TextLoader(source, tokenizer, feed, Settings.parse(settings, "stream"))
+    return TextLoader(as_input(source), tokenizer, feed, Settings.parse(settings, "stream"))
 
 
 class TextLoader(Loader):
@@ -86,19 +90,13 @@ class TextLoader(Loader):
 
     def __init__(self, source: Any, tokenizer: Any, feed: FeedSettings, settings: Settings) -> None:
         self._input = raw = RawInput(source, settings)
-        outputs_of(settings.shape, raw.request)
+        outputs_of(settings.shape, raw.spec.renderer)
         with tempfile.TemporaryDirectory(prefix="tokenmill-") as path:
-            if (name := name_of(tokenizer)) is None:
-                save_object(tokenizer, Path(path))
-            facts = in_child("loads the tokenizer", Path(path), partial(prepare_tokenizer, name, Path(path), settings))
+            facts = load_tokenizer(tokenizer, raw.spec, Path(path), log.warning)
             self._tokenizer = Path(path, TOKENIZER_FILE).read_bytes()
-        self._job = Job(
-            raw.request, facts, layout_of(settings.shape, raw.request, facts), raw.labels, Folder(""), settings
-        )
-        kept = tuple(name for name, _ in raw.request.kept)
-        self._collate = Collate(
-            self._job.schema, kept, (), pad_id_of(facts.pad_id, facts.eos_id), feed.batch_size is None
-        )
+        self._spec = TokenizeSpec(raw.spec, facts, layout_of(settings, raw.spec.renderer, facts), raw.labels)
+        columns = columns_of(self._spec.schema, [name for name, _ in raw.spec.kept])
+        self._collate = Collate(columns, (), pad_id_of(facts.pad_id, facts.eos_id), feed.batch_size is None)
         self.classes = list(raw.labels.classes) if raw.labels and raw.labels.classes else None
         self.counts = Counter[str]()  #: of all that this process has read so far
         identity = {"input": raw.identity, "tokenizer": facts.digest[:16]}
@@ -132,13 +130,13 @@ class TextLoader(Loader):
 
     def _blocks(self, epoch: int, lane: int, lanes: int, cursor: tuple[int, ...]) -> Generator[Block, None, None]:
         feed = self._settings
-        first_round, portion, records, rows, skip = cursor
+        first_round, partition, records, rows, skip = cursor
         for turn in count(first_round) if feed.steps else [0]:
             is_empty = True
             # A lane that has no row of its own in a round takes those of all, so that it can make its steps.
-            for hands in (1, 0) if feed.steps else (1,):
-                portions = self._portions(epoch, turn, lane * hands, lanes * hands)
-                for place, block in self._joined(self._rows(portions, (portion, records, rows))):
+            for is_own in (1, 0) if feed.steps else (1,):
+                strided = self._strided(epoch, turn, lane * is_own, lanes * is_own)
+                for place, block in self._joined(self._rows(strided, (partition, records, rows))):
                     order = (
                         permutation(len(block), feed.seed, epoch, turn, feed.rank, lane, place)
                         if feed.shuffle
@@ -151,42 +149,44 @@ class TextLoader(Loader):
                     break
             if is_empty and feed.steps:
                 raise InputError("The input gives no rows, so no steps can be made. Check it, and the settings.")
-            portion = records = rows = 0
+            partition = records = rows = 0
 
-    def _portions(self, epoch: int, turn: int, lane: int, lanes: int) -> Iterator[Portion]:
+    def _strided(self, epoch: int, turn: int, lane: int, lanes: int) -> Iterator[StridedPartition]:
         """Of all the input, if there are no lanes."""
         feed, size = self._settings, self._input.size
-        portions: Iterator[Portion] = map(Portion, self._input.partitions())
+        strided: Iterator[StridedPartition] = map(StridedPartition, self._input.partitions())
         if feed.shuffle:
-            listed = list(portions)
-            portions = (listed[n] for n in permutation(len(listed), feed.seed, epoch))
+            listed = list(strided)
+            strided = (listed[n] for n in permutation(len(listed), feed.seed, epoch))
         if not lanes:
-            return portions
-        own = dealt(dealt(portions, feed.rank, feed.world_size, size), lane, lanes, size / feed.world_size)
+            return strided
+        own = share_of(share_of(strided, feed.rank, feed.world_size, size), lane, lanes, size / feed.world_size)
         if not (feed.shuffle and turn):
             return own
         # Ranks go round at different times, so each keeps its share for the epoch.
         listed = list(own)
         return (listed[n] for n in permutation(len(listed), feed.seed, epoch, turn))
 
-    def _rows(self, portions: Iterator[Portion], start: Place) -> Iterator[tuple[Place, pa.RecordBatch]]:
+    def _rows(self, strided: Iterator[StridedPartition], start: Place) -> Iterator[tuple[Place, pa.RecordBatch]]:
         """What lies before `start` is not tokenized."""
-        facts, bad = self._job.tokenizer, 0
-        encoder = resident(facts, partial(Encoder, self._tokenizer, facts.engine, split_special=facts.split_special))
-        for number, (partition, offset, stride) in islice(enumerate(portions), start[0], None):
-            mill, seen = Mill(self._job, encoder, self._input.reader(partition), UNLIMITED), 0
+        encoder = encoder_for(self._spec.tokenizer, lambda: self._tokenizer)
+        bad = 0
+        for number, (partition, offset, stride) in islice(enumerate(strided), start[0], None):
+            pipeline, seen = RowPipeline(self._spec, encoder, self._input.reader(partition)), 0
             accounted = Counter[str]()
-            for batch_number, batch in enumerate(mill.reader.batches()):
+            for batch_number, batch in enumerate(pipeline.reader.batches()):
                 if (number, batch_number) >= start[:2]:
                     own = batch if stride == 1 else batch.take(np.arange((offset - seen) % stride, len(batch), stride))
-                    for rows_number, (rows, _) in enumerate(mill.rows_of(own)):
-                        self._account(mill, accounted)
+                    for rows_number, (rows, _) in enumerate(pipeline.rows_of(own)):
+                        self._account(pipeline, accounted)
                         if (place := (number, batch_number, rows_number)) >= start:
                             yield place, rows.select(self._collate.schema.names)
                 seen += len(batch)
-            self._account(mill, accounted)
-            if (bad := bad + len(mill.reader.bad_records)) > (most := self._job.settings.run.max_bad_records):
-                raise too_many_bad_records(most, mill.reader.bad_records[-1])
+            self._account(pipeline, accounted)
+            if (bad := bad + len(pipeline.reader.bad_records)) > (
+                most := self._spec.records.settings.run.max_bad_records
+            ):
+                raise too_many_bad_records(most, pipeline.reader.bad_records[-1])
 
     def _joined(self, batches: Iterator[tuple[Place, pa.RecordBatch]]) -> Iterator[tuple[Place, pa.RecordBatch]]:
         for place, first in batches:
@@ -197,9 +197,9 @@ class TextLoader(Loader):
             held = [pa.concat_batches(held)]
             yield place, held.pop()
 
-    def _account(self, mill: Mill, accounted: Counter[str]) -> None:
+    def _account(self, pipeline: RowPipeline, accounted: Counter[str]) -> None:
         """Add what is new to `counts`, and say once of each kind of loss that it happens."""
-        new = Counter(mill.totals() | mill.skipped()) - accounted
+        new = Counter(pipeline.totals() | pipeline.skipped()) - accounted
         for name in (name for name in TOLD if new[name] and not self.counts[name]):
             log.warning(f"The stream {TOLD[name]}. Its counts[{name!r}] says how many.")
         accounted += new

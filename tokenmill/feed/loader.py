@@ -9,6 +9,7 @@ from tokenmill.feed.collate import Batch
 from tokenmill.feed.passes import Passes, Position, Worker
 from tokenmill.feed.settings import FeedSettings
 from tokenmill.tasks.errors import InputError, TokenmillError
+from tokenmill.tasks.settings import comparable, default_of
 
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset
@@ -72,8 +73,10 @@ class Loader(ABC):
         """The next pass goes on from that place, and later ones are whole."""
         if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
             raise InputError("That is no state of a loader of this release. Pass what state_dict() returned.")
-        changed = (name for name, value in self._identity.items() if state.get(name) != value)
-        if changes := "".join(f"\n  {name}: was {state.get(name)}, now {self._identity[name]}" for name in changed):
+        # A state from an earlier release lacks the settings that were added since, and so had their defaults.
+        saved = {name: state.get(name, default_of(name)) for name in self._identity}
+        changed = (name for name, value in self._identity.items() if comparable(saved[name]) != comparable(value))
+        if changes := "".join(f"\n  {name}: was {saved[name]}, now {self._identity[name]}" for name in changed):
             raise InputError(
                 f"The state is of other batches:{changes}\nResume as it was saved, or start an epoch with set_epoch()."
             )

@@ -1,35 +1,35 @@
-"""Raw input as a stream reads it: with no cluster and no folder, in portions that can be dealt out and shuffled."""
+"""Raw input as a stream reads it: with no cluster and no folder, in partitions that can be shared out and shuffled."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import pyarrow as pa
-
-from tokenmill.flows.source import open_source
+from tokenmill.tasks.dataset.receipts import digest_of
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.files import File, naming
-from tokenmill.tasks.read import spool
-from tokenmill.tasks.read.labels import Labels, LabelsSeen, labels_of, labels_seen
-from tokenmill.tasks.read.memory import MEMORY, read_memory
-from tokenmill.tasks.read.partition import Partition, Piece, Rows
-from tokenmill.tasks.read.plan import plan_files
-from tokenmill.tasks.read.records import RecordReader
-from tokenmill.tasks.read.typed import LABEL
-from tokenmill.tasks.room import UNLIMITED
+from tokenmill.tasks.io.files import naming
+from tokenmill.tasks.memory import UNLIMITED
+from tokenmill.tasks.pipeline.reader import RecordReader
+from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
+from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.pipeline.survey import probe, survey
+from tokenmill.tasks.render.labels import Labels
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.store.receipts import digest_of
+from tokenmill.tasks.sources.kinds import IN_MEMORY
+from tokenmill.tasks.sources.partition import Partition, RawBatch
+from tokenmill.tasks.sources.plan import plan_files
+from tokenmill.tasks.sources.spool import placeholder
+from tokenmill.tasks.sources.streams import open_stream
 from tokenmill.tasks.units import MB, plural
+
+T = TypeVar("T")
 
 # Small, so that a shuffled block mixes many places. A larger corpus gets larger ones, to bound their list.
 PARTITION_BYTES, MOST_PARTITIONS = 2 * MB, 20_000
-PARTITIONS_A_HAND = 8  # with fewer, one more or less is too uneven a share
+PARTITIONS_A_SHARE = 8  # with fewer, one more or less is too uneven a share
 HASHED_FILES, HASHED_BYTES = 8, 65_536
-IN_MEMORY = Partition(0, (Piece(File(MEMORY, MEMORY, 0, "", spool.FORMAT, ""), 0),))
 
 
-class Portion(NamedTuple):
+class StridedPartition(NamedTuple):
     """Every `stride`-th record of a partition."""
 
     partition: Partition
@@ -38,60 +38,81 @@ class Portion(NamedTuple):
 
 
 class RawInput:
-    def __init__(self, source: Any, settings: Settings) -> None:
-        self._most_bad = settings.run.max_bad_records
-        opened = open_source(source, settings, None)
-        self.request, self.files, self.notes, self.size = opened.request, opened.files, opened.notes, opened.size or 0
-        self._data = None if self.files else source
-        # Checking the columns has begun an iterator. Anything else is read anew for each pass.
-        self._begun = opened.rows if isinstance(source, Iterator) else None
-        self._plan: list[Partition] | None = None if self.files else [replace(IN_MEMORY, limit=settings.read.limit)]
-        self.identity = _identity_of(self.files, source)
+    """A stream's input, which can be read again for each pass unless it is an iterator."""
+
+    def __init__(self, data: Any, settings: Settings) -> None:
+        if is_dask_collection(data):
+            from tokenmill.flows.runtime.collections import ItemsInOrder, as_bag
+
+            data = ItemsInOrder(as_bag(data))
+        source = open_source(data, settings, None)
+        self.spec = source.spec
+        self.notes = source.notes
+        self.size = source.size or 0
+        self.identity = _identity_of(source, data)
         self.labels: Labels | None = None
+        self._files = source.files
+        self._kind = source.kind
+        self._data = None if source.files else data
+        # Checking the columns has begun an iterator. Anything else is opened anew for each pass.
+        self._begun = source.batches if isinstance(data, Iterator) else None
+        whole = Partition(0, (placeholder(source.kind.path),), settings.read.limit)
+        self._plan = None if source.files else [whole]
         if settings.read.label and self._begun:
             raise InputError(
                 "label= reads the input twice, to find the classes, and an iterator allows once. Pass a table."
             )
-        if settings.read.label or (settings.read.limit and self.files):
-            self._survey()
+        if source.needs_probe:
+            self.spec, _ = probe(self.spec, self.partitions(), self._run_here)
+        if settings.read.label or (settings.read.limit and source.files):
+            self._plan, self.labels = survey(self.spec, self.partitions(), self._run_here)
+            self.size = sum(partition.size for partition in self._plan)
 
     def partitions(self) -> Iterator[Partition]:
-        """Planned as they are asked for, the first time."""
+        """The partitions. The first time, they are planned as they are asked for."""
         if self._plan is not None:
             yield from self._plan
             return
         plan = []
-        for partition in plan_files(
-            self.files, self.request, max(PARTITION_BYTES, self.size // MOST_PARTITIONS), roughly=True
-        ):
+        size = max(PARTITION_BYTES, self.size // MOST_PARTITIONS)
+        for partition in plan_files(self._files, self.spec.request, size, roughly=True):
             plan.append(partition)
             yield partition
         self._plan = plan
 
     def reader(self, partition: Partition) -> RecordReader:
-        return RecordReader(partition, self.request, UNLIMITED, self._most_bad, None if self.files else self._rows())
+        """A reader of one of the partitions."""
+        return RecordReader(partition, self.spec, UNLIMITED, None if self._files else self._batches())
 
-    def _rows(self) -> Iterator[Rows]:
-        rows, self._begun = self._begun, None
-        return rows or read_memory(self._data, self.request)[1]
+    def _batches(self) -> Iterator[RawBatch]:
+        begun, self._begun = self._begun, None
+        return begun or open_stream(self._kind, self._data, self.spec.request).batches
 
-    def _survey(self) -> None:
-        """Find the classes, and the partitions that hold the first `limit` records."""
-        label, left, seen, plan = self.request.settings.label, self.request.settings.limit, LabelsSeen(), []
-        for partition in self.partitions():
-            plan.append(replace(partition, limit=left))
-            reader = self.reader(plan[-1])
-            seen |= labels_seen(batch[LABEL] if label else pa.array([], pa.string()) for batch in reader.batches())
-            if left and not (left := left - reader.records):
-                break
-        self._plan, self.labels = plan, labels_of(label, seen) if label else None
-        self.size = sum(partition.size for partition in plan)
+    def _run_here(
+        self, function: Callable[[RecordReader], T], spec: RecordSpec, partitions: Iterable[Partition]
+    ) -> Iterator[tuple[Partition, T]]:
+        for partition in partitions:
+            batches = None if self._files else self._borrowed_batches()
+            yield partition, function(RecordReader(partition, spec, UNLIMITED, batches))
+
+    def _borrowed_batches(self) -> Iterator[RawBatch]:
+        """What is drawn from an iterator here is kept, for the first pass to start with."""
+        if (rest := self._begun) is None:
+            yield from self._batches()
+            return
+        drawn: list[RawBatch] = []
+        self._begun = chain(drawn, rest)
+        for batch in rest:
+            drawn.append(batch)
+            yield batch
 
 
-def _identity_of(files: list[File], source: Any) -> str:
+def _identity_of(source: Source, data: Any) -> str:
     """Not by the time of a file, so that a copy on another machine is the same input."""
-    if not files:
-        column = next(iter(source.values())) if isinstance(source, Mapping) else source
+    if not (files := source.files):
+        if source.kind is not IN_MEMORY:
+            return f"{source.kind.path} ({digest_of(getattr(data, 'identity', ''))[:16]})"
+        column = next(iter(data.values())) if isinstance(data, Mapping) else data
         return f"{plural(len(column), 'record')} in memory" if isinstance(column, Sized) else "an iterator"
     heads = []
     for file in files[:: len(files) // HASHED_FILES + 1]:
@@ -100,14 +121,18 @@ def _identity_of(files: list[File], source: Any) -> str:
     return f"{plural(len(files), 'file')} ({digest_of([(file.name, file.size) for file in files], heads)[:16]})"
 
 
-def dealt(portions: Iterable[Portion], hand: int, hands: int, size: float) -> Iterator[Portion]:
-    """One of several even shares: whole portions if there are enough, and else some records of each."""
-    portions = iter(portions)
-    first = list(islice(portions, PARTITIONS_A_HAND * hands if hands > 1 else 0))
-    is_fine = all(portion.partition.size / portion.stride <= size / hands / 4 for portion in first)
-    if hands == 1 or (len(first) == PARTITIONS_A_HAND * hands and is_fine):
-        return islice(chain(first, portions), hand, None, hands)
+def share_of(
+    partitions: Iterable[StridedPartition], share: int, shares: int, size: float
+) -> Iterator[StridedPartition]:
+    """One of several even shares: whole partitions if there are enough, and else some records of each."""
+    partitions = iter(partitions)
+    if shares == 1:
+        return partitions
+    first = list(islice(partitions, PARTITIONS_A_SHARE * shares))
+    are_small = all(one.partition.size / one.stride <= size / shares / 4 for one in first)
+    if len(first) == PARTITIONS_A_SHARE * shares and are_small:
+        return islice(chain(first, partitions), share, None, shares)
     return (
-        Portion(partition, offset + hand * stride, stride * hands)
-        for partition, offset, stride in chain(first, portions)
+        StridedPartition(partition, offset + share * stride, stride * shares)
+        for partition, offset, stride in chain(first, partitions)
     )

@@ -1,4 +1,4 @@
-# What tokenmill gives its own local cluster, in flows/local.py, which has the reasons.
+# What tokenmill gives its own local cluster, in flows/runtime/local.py, which has the reasons.
 distributed:
   worker:
     memory: {target: 0.04, spill: 0.7, pause: false, terminate: 0.95}

@@ -9,6 +9,12 @@
 {{- fail (printf "The job file uses %s, which nothing sets. Add --set env.%s=..." . $name) }}
 {{- end }}
 {{- end }}
+{{- range regexFindAll `(?m)(^|[\s"'\[,])[\w-]+\.py:\w` $settings -1 }}
+{{- $name := regexReplaceAll `^[\s"'\[,]|\.py:\w$` . "" }}
+{{- if not (or (hasKey $.Values.code $name) $.Values.workingDir) }}
+{{- fail (printf "The job file uses %s.py, which no pod has. Add --set-file code.%s=%s.py" $name $name $name) }}
+{{- end }}
+{{- end }}
 {{- if regexMatch `:[^/]*$` .Values.image.repository }}
 {{- fail "image.repository ends in a tag. Give that as image.tag." }}
 {{- end }}

@@ -6,6 +6,9 @@ metadata:
     {{- include "tokenmill.labels" . | nindent 4 }}
 data:
   job.yaml: {{ toJson .Values.job }}
+  {{- range $name, $text := .Values.code }}
+  {{ $name }}.py: {{ toJson $text }}
+  {{- end }}
   dask.yaml: {{ .Files.Get "files/dask.yaml" | toJson }}
   {{- if include "tokenmill.submits" . }}
   submit.py: {{ .Files.Get "files/submit.py" | toJson }}

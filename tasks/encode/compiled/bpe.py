@@ -12,7 +12,7 @@ from tokenmill.tasks.encode.compiled.merging import (
     SHORT_WORD,
     WIDTH,
     Chain,
-    Rows,
+    ShortWords,
     copy_row,
     empty_chain,
     empty_rows,
@@ -76,7 +76,7 @@ def encode_bpe(bpe: Bpe, text: Bytes, offsets: Ints, out: Tokens) -> None:
 
 
 @kernel
-def _encode(bpe: Bpe, text: Bytes, offsets: Ints, rows: Rows, owners: Ints, chain: Chain, out: Tokens) -> None:
+def _encode(bpe: Bpe, text: Bytes, offsets: Ints, rows: ShortWords, owners: Ints, chain: Chain, out: Tokens) -> None:
     size, filled = i64(out.offsets[0]), 0
     for word in range(len(offsets) - 1):
         start, end = i64(offsets[word]), i64(offsets[word + 1])
@@ -101,7 +101,7 @@ def _encode(bpe: Bpe, text: Bytes, offsets: Ints, rows: Rows, owners: Ints, chai
 
 
 @inline
-def _finish(bpe: Bpe, rows: Rows, owners: Ints, out: Tokens, size: int) -> int:
+def _finish(bpe: Bpe, rows: ShortWords, owners: Ints, out: Tokens, size: int) -> int:
     """Merge the rows that are waiting, and write them out. Each is a word, or a part of one."""
     merge_rows(bpe.ranks, rows, len(owners))
     for row in range(len(owners)):

@@ -19,7 +19,7 @@ SHORT_WORD = WIDTH - 3  # symbols: a row has NO_SYMBOL on both sides of them, an
 NO_TURN = NO_RANK * WIDTH
 
 
-class Rows(NamedTuple):
+class ShortWords(NamedTuple):
     """Short words, a row each. Symbols stay where they are."""
 
     symbols: Ints
@@ -37,8 +37,8 @@ class Chain(NamedTuple):
     heap: Ints  # rank << 32 | position
 
 
-def empty_rows() -> Rows:
-    return Rows(
+def empty_rows() -> ShortWords:
+    return ShortWords(
         np.empty(ROWS * WIDTH, np.int32),
         np.full(ROWS * WIDTH, NO_TURN, np.int32),
         np.empty(ROWS, np.int64),
@@ -53,7 +53,7 @@ def empty_chain(longest: int) -> Chain:
 
 
 @inline
-def start_row(ranks: Ranks, rows: Rows, row: int, count: int) -> None:
+def start_row(ranks: Ranks, rows: ShortWords, row: int, count: int) -> None:
     """Its symbols have been written from its second cell on."""
     base = row * WIDTH
     rows.symbols[base] = rows.symbols[base + count + 1] = NO_SYMBOL
@@ -63,7 +63,7 @@ def start_row(ranks: Ranks, rows: Rows, row: int, count: int) -> None:
 
 
 @inline
-def merge_rows(ranks: Ranks, rows: Rows, busy: int) -> None:
+def merge_rows(ranks: Ranks, rows: ShortWords, busy: int) -> None:
     while busy:
         # Two loops, so that a word's end is no branch.
         still = 0
@@ -78,7 +78,7 @@ def merge_rows(ranks: Ranks, rows: Rows, busy: int) -> None:
 
 
 @inline
-def _merge_once(ranks: Ranks, rows: Rows, row: int, turn: int) -> None:
+def _merge_once(ranks: Ranks, rows: ShortWords, row: int, turn: int) -> None:
     base, at = row * WIDTH, turn % WIDTH
     gone = lowest_bit(rows.alive[row] & ~low_bits(at + 1))
     alive = rows.alive[row] = rows.alive[row] ^ (1 << gone)
@@ -88,12 +88,12 @@ def _merge_once(ranks: Ranks, rows: Rows, row: int, turn: int) -> None:
 
 
 @inline
-def _queue(ranks: Ranks, rows: Rows, base: int, left: int, right: int) -> None:
+def _queue(ranks: Ranks, rows: ShortWords, base: int, left: int, right: int) -> None:
     rows.turns[base + left] = rank_of(ranks, rows.symbols[base + left], rows.symbols[base + right]) * WIDTH + left
 
 
 @inline
-def copy_row(rows: Rows, row: int, ids: Ints, size: int) -> int:
+def copy_row(rows: ShortWords, row: int, ids: Ints, size: int) -> int:
     alive = rows.alive[row] & low_bits(highest_bit(rows.alive[row])) & ~1  # less the two NO_SYMBOLs
     while alive:
         ids[size], size, alive = rows.symbols[row * WIDTH + lowest_bit(alive)], size + 1, alive & (alive - 1)

@@ -30,7 +30,7 @@ class NotCovered(Exception):
     """The message names the part of the tokenizer that has no kernel."""
 
 
-class Step(NamedTuple):
+class StageCall(NamedTuple):
     """A stage by its name in `stages`, and its keywords."""
 
     stage: str
@@ -40,8 +40,8 @@ class Step(NamedTuple):
 class Recipe(NamedTuple):
     """The way from text to words."""
 
-    normalizing: tuple[Step, ...]
-    splitting: tuple[Step, ...]
+    normalizing: tuple[StageCall, ...]
+    splitting: tuple[StageCall, ...]
 
 
 def words_recipe_of(config: Config) -> Recipe:
@@ -53,10 +53,10 @@ def words_recipe_of(config: Config) -> Recipe:
     # The reference tells a text's first word by its offset in the text as it was, which earlier steps can move.
     if any(step.get("prepend_scheme") == "first" for step in splitters[0 if steps_of(config["normalizer"]) else 1 :]):
         raise NotCovered("Metaspace that marks only the first word, after another step")
-    normalizing: list[Step] = []
+    normalizing: list[StageCall] = []
     for is_charwise, group in groupby(steps_of(config["normalizer"]), _is_charwise):
         steps = list(group)
-        normalizing += [Step("normalize", {"steps": steps})] if is_charwise else map(_normalizing, steps)
+        normalizing += [StageCall("normalize", {"steps": steps})] if is_charwise else map(_normalizing, steps)
     return Recipe(tuple(normalizing), tuple(part for step in splitters for part in _splitting(step)))
 
 
@@ -103,38 +103,38 @@ def _is_charwise(step: Config) -> bool:
     return step["type"] in CHARWISE_NORMALIZERS or len(step.get("pattern", {}).get("String", "")) == 1
 
 
-def _normalizing(step: Config) -> Step:
+def _normalizing(step: Config) -> StageCall:
     match step:
         case {"type": "Prepend", "prepend": str(mark)} if mark:
-            return Step("mark_spaces", {"mark": mark, "prefix": "every", "spaces": "none"})
+            return StageCall("mark_spaces", {"mark": mark, "prefix": "every", "spaces": "none"})
         case {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": str(mark)} if len(mark) == 1:
-            return Step("mark_spaces", {"mark": mark, "prefix": "never", "spaces": "runs"})
+            return StageCall("mark_spaces", {"mark": mark, "prefix": "never", "spaces": "runs"})
         case {"type": "Strip", "strip_left": left, "strip_right": right}:
-            return Step("strip", {"left": left, "right": right})
+            return StageCall("strip", {"left": left, "right": right})
     raise NotCovered(f"this {step['type']} normalizer")
 
 
-def _splitting(step: Config) -> Iterator[Step]:
+def _splitting(step: Config) -> Iterator[StageCall]:
     match step:
         case {"type": "ByteLevel", "add_prefix_space": prefix_space, "use_regex": use_regex}:
-            yield from [Step("mark_spaces", {"mark": " ", "prefix": "always", "spaces": "none"})] * prefix_space
-            yield from [Step("split_words", {"scanner": "gpt2"})] * use_regex
+            yield from [StageCall("mark_spaces", {"mark": " ", "prefix": "always", "spaces": "none"})] * prefix_space
+            yield from [StageCall("split_words", {"scanner": "gpt2"})] * use_regex
         case {"type": "Metaspace", "replacement": mark, "prepend_scheme": prefix, "split": split}:
-            yield Step("mark_spaces", {"mark": mark, "prefix": prefix, "spaces": "each"})
-            yield from [Step("split_before", {"mark": mark})] * split
+            yield StageCall("mark_spaces", {"mark": mark, "prefix": prefix, "spaces": "each"})
+            yield from [StageCall("split_before", {"mark": mark})] * split
         case {"type": "Split"} if name := pattern_name(step):
-            yield Step("split_words", {"scanner": name})
+            yield StageCall("split_words", {"scanner": name})
         case {"type": "Digits", "individual_digits": individual}:
-            yield Step("split_words", {"scanner": "digit" if individual else "digits"})
+            yield StageCall("split_words", {"scanner": "digit" if individual else "digits"})
         case {"type": "Punctuation", "behavior": "Isolated"}:
-            yield Step("split_words", {"scanner": "punctuation"})
+            yield StageCall("split_words", {"scanner": "punctuation"})
         case {"type": kind} if kind in SCANNERS:
-            yield Step("split_words", {"scanner": SCANNERS[kind]})
+            yield StageCall("split_words", {"scanner": SCANNERS[kind]})
         case _:
             raise NotCovered(f"this {step['type']} pre-tokenizer")
 
 
-def _harmless_splitting(model: Config) -> Iterator[Step]:
+def _harmless_splitting(model: Config) -> Iterator[StageCall]:
     """Llama 2 takes a whole text for one word, which no cache would meet twice. So split it where no merge can."""
     lefts = {left for left, right in model["merges"] if right.startswith(METASPACE)}
     stands_for_others = any(re.search("<0x..>$", left) or left.endswith(model["unk_token"] or "\0") for left in lefts)
@@ -142,4 +142,6 @@ def _harmless_splitting(model: Config) -> Iterator[Step]:
     has_every_byte = model["byte_fallback"] and model["vocab"].keys() >= set(BYTE_TOKENS)
     may_meet = bool(lefts) and model["unk_token"] is None and not has_every_byte
     if METASPACE in model["vocab"] and not (model["ignore_merges"] or stands_for_others or may_meet):
-        yield Step("split_before", {"mark": METASPACE, "unless_after": "".join(sorted({left[-1] for left in lefts}))})
+        yield StageCall(
+            "split_before", {"mark": METASPACE, "unless_after": "".join(sorted({left[-1] for left in lefts}))}
+        )

@@ -6,7 +6,7 @@ from functools import partial
 from tokenmill.tasks.arrays import Bytes, Ints
 from tokenmill.tasks.encode.compiled.added import build_added, find_added
 from tokenmill.tasks.encode.compiled.normalize import Normalizer
-from tokenmill.tasks.encode.compiled.recipe import Recipe, Step
+from tokenmill.tasks.encode.compiled.recipe import Recipe, StageCall
 from tokenmill.tasks.encode.compiled.rewrite import mark_spaces, strip
 from tokenmill.tasks.encode.compiled.spans import Spans, whole
 from tokenmill.tasks.encode.compiled.split import split_before, split_words
@@ -43,5 +43,5 @@ class Stages:
         return spans
 
 
-def _stage_of(step: Step) -> Stage:
+def _stage_of(step: StageCall) -> Stage:
     return Normalizer(**step.options) if step.stage == "normalize" else partial(FUNCTIONS[step.stage], **step.options)

@@ -17,13 +17,13 @@ from tokenmill.tasks.encode.compiled.recipe import NotCovered, recipe_of
 from tokenmill.tasks.encode.compiled.stages import Stages
 from tokenmill.tasks.encode.compiled.unicode import every_char
 from tokenmill.tasks.encode.config import token_of
-from tokenmill.tasks.encode.encoder import Encoder
+from tokenmill.tasks.encode.encoder import TextEncoder
 
 COVERED = [GPT2, ROBERTA, SMOL, BERT, CASED_BERT, MINILM, T5, XLMR, *TRAINED]
 
 
 def assert_same_ids(reference, texts, split_special=False):
-    encoder = Encoder(reference.to_str().encode(), "compiled", split_special=split_special)
+    encoder = TextEncoder(reference.to_str().encode(), "compiled", split_special=split_special)
     reference.encode_special_tokens = split_special
     ours = id_lists(encoder.encode(pa.array(texts, pa.string())).tokens)
     for text, ids, theirs in zip(
@@ -122,7 +122,7 @@ def test_words_that_differ_only_late_are_told_apart():
 def test_a_full_cache_starts_over(name, monkeypatch):
     monkeypatch.setattr(engine, "WordCache", lambda *args: word_cache.WordCache(*args, 64, 400))
     reference = family(name)
-    encoder = Encoder(reference.to_str().encode(), "compiled")
+    encoder = TextEncoder(reference.to_str().encode(), "compiled")
     for text in tricky_texts(3, 500):
         assert encoder.encode(pa.array([text])).tokens.ids.tolist() == reference.encode(text, None, False, False).ids
 
@@ -133,7 +133,7 @@ def test_a_disagreement_with_the_reference_fails_the_run(monkeypatch):
         engine.CompiledEngine, "encode", lambda *args: (t := encode(*args))._replace(ids=np.flip(t.ids))
     )
     with pytest.raises(TokenmillError, match="--engine reference"):
-        Encoder(backend(GPT2).to_str().encode(), "compiled").encode(pa.array(PROSE[:3]))
+        TextEncoder(backend(GPT2).to_str().encode(), "compiled").encode(pa.array(PROSE[:3]))
 
 
 @pytest.mark.parametrize(

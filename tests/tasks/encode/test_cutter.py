@@ -12,8 +12,8 @@ from tokenizers import pre_tokenizers as p
 
 from tokenmill.tasks.encode.config import SPLIT_PATTERNS
 from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES, Cutter
-from tokenmill.tasks.encode.encoder import Encoder
-from tokenmill.tasks.room import OutOfRoom, Room
+from tokenmill.tasks.encode.encoder import TextEncoder
+from tokenmill.tasks.memory import OutOfMemory, TaskMemory
 
 
 def split_then_bytes(name):
@@ -50,7 +50,7 @@ def tokenizer_of(name):
 def assert_pieces_change_nothing(name, texts, sizes, engine="reference"):
     reference = tokenizer_of(name)
     whole = [encoding.ids for encoding in reference.encode_batch_fast(texts, add_special_tokens=False)]
-    encoder = Encoder(reference.to_str().encode(), engine)
+    encoder = TextEncoder(reference.to_str().encode(), engine)
     for size in sizes:
         encoder._cutter.piece_bytes = encoder._group_bytes = size
         for text, ids, wanted in zip(texts, id_lists(encoder.encode(pa.array(texts)).tokens), whole, strict=True):
@@ -91,12 +91,12 @@ def test_a_step_that_can_see_far_forbids_every_cut():
 
 @pytest.mark.parametrize("engine", ["compiled", "reference"])
 def test_a_word_of_50_mb_is_refused_and_its_neighbours_are_not(engine):
-    encoder = Encoder(backend(GPT2).to_str().encode(), engine)
+    encoder = TextEncoder(backend(GPT2).to_str().encode(), engine)
     tokens, refused = encoder.encode(pa.array(["a", "x" * 50_000_000, "b"]))
     assert (id_lists(tokens), refused) == ([[64], [], [65]], [1])
 
 
 def test_a_long_stretch_under_the_limit_asks_for_room():
-    encoder = Encoder(backend(GPT2).to_str().encode(), "reference")
-    with pytest.raises(OutOfRoom, match="no safe cut"):
-        encoder.encode(pa.array(["x" * (LONGEST_STRETCH_BYTES // 2)]), room=Room(300e6))
+    encoder = TextEncoder(backend(GPT2).to_str().encode(), "reference")
+    with pytest.raises(OutOfMemory, match="no safe cut"):
+        encoder.encode(pa.array(["x" * (LONGEST_STRETCH_BYTES // 2)]), memory=TaskMemory(300e6))

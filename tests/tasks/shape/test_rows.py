@@ -22,8 +22,8 @@ from support import (
 )
 
 from tokenmill import InputError
+from tokenmill.tasks.dataset.shards import ROW_GROUP_BYTES
 from tokenmill.tasks.shape.rows import truncate_pair
-from tokenmill.tasks.store.shards import ROW_GROUP_BYTES
 
 SENTENCES = [line.strip() for line in "\n".join(PROSE[:20]).split(". ")][:150]
 
@@ -193,3 +193,16 @@ def test_gpt2_has_no_pad_token(run):
 def test_dirty_labels_get_a_warning(run, labels, warning):
     with pytest.warns(UserWarning, match=warning):
         assert run({"text": ["w1"] * 3, "y": labels}, label="y").summary["classes"] == sorted(labels)
+
+
+def test_short_records_are_skipped_by_their_whole_length_with_special_tokens(run):
+    texts = {"text": [words(1), words(2), words(5)]}
+    data = run(texts, tokenizer=word_tokenizer("<s> $A"), min_length=3, max_length=4, overflow="window")
+    assert ([len(ids) for ids in data["input_ids"]], data.summary["skipped"]) == ([3, 4, 3], {"too_short": 1})
+
+
+def test_each_text_may_have_its_own_least_length(run):
+    data = run({"q": [words(1), words(2)], "a": [words(9), words(1)]}, text=["q", "a"], min_length={"q": 2})
+    assert data["a_input_ids"] == [word_ids(0, 1)]
+    with pytest.raises(InputError, match="--min-length 5 is over --max-length 4"):
+        run({"text": ["w1"]}, min_length=5, max_length=4)

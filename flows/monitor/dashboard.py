@@ -1,0 +1,46 @@
+"""On the scheduler: the tokenmill page of Dask's dashboard, and the setting up of all that runs there."""
+
+from contextlib import suppress
+from typing import Any
+
+from dask.utils import key_split
+from tornado.ioloop import PeriodicCallback
+from tornado.web import RequestHandler
+
+from tokenmill.flows.monitor.metrics import serve_metrics
+from tokenmill.flows.monitor.status import EXTENSION, record, steps_on, workers_on
+
+PAGE = "tokenmill"
+SHOWN_WORKERS = 200
+CLEANING_MILLISECONDS = 1000
+
+
+class _Page(RequestHandler):
+    def initialize(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+
+    def get(self) -> None:
+        from tokenmill.flows.monitor.pages import render
+
+        steps, workers = steps_on(self._scheduler), workers_on(self._scheduler)
+        self.write(render("dashboard", steps=steps, workers=workers, shown=SHOWN_WORKERS))
+
+
+def install(dask_scheduler: Any) -> None:
+    """The driver runs this as it connects, so a scheduler needs no configuration."""
+    is_installed = EXTENSION in dask_scheduler.extensions
+    last = dask_scheduler.extensions.setdefault(EXTENSION, {})
+    serve_metrics(dask_scheduler)
+    if is_installed:
+        return
+    dask_scheduler.handlers["tokenmill_record"] = lambda snapshot: record(last, snapshot)
+    # Dask's cache of split keys would otherwise keep those of 100,000 finished tasks.
+    cleaning = PeriodicCallback(key_split.cache_clear, CLEANING_MILLISECONDS)
+    dask_scheduler.periodic_callbacks["tokenmill-cleaning"] = cleaning
+    cleaning.start()
+    application = dask_scheduler.http_application
+    application.add_handlers(".*", [(f".*/{PAGE}", _Page, {"scheduler": dask_scheduler})])
+    # Dask has no hook for its navigation bar. If this misses, the page is still there.
+    with suppress(Exception):
+        status = application.applications[0].applications["/status"].application.handlers[0]
+        status._func.args[1]["pages"].insert(1, PAGE)

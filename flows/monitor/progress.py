@@ -1,0 +1,130 @@
+"""How far a run has come. Flows write it, and whatever displays it takes a snapshot."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tokenmill.flows.monitor.meter import MemoryMeter
+from tokenmill.tasks.io import s3
+from tokenmill.tasks.units import format_bytes, format_seconds
+
+COMPLETE, STOPPED = "Complete", "Stopped"
+
+
+class Snapshot(NamedTuple):
+    """One moment of a step. The terminal, the dashboard and Prometheus all show this."""
+
+    command: str
+    output: str
+    seconds: float
+    stage: str
+    unit: str | None  # what the stage counts, if not bytes
+    done: int
+    total: int | None
+    seconds_left: float | None
+    partitions: int
+    tokens: int
+    tokens_per_second: float | None
+    memory_bytes: int
+    retries: int
+    workers_lost: int
+    skipped: dict[str, int]
+
+    @property
+    def share(self) -> float | None:
+        return 1 if self.stage == COMPLETE else min(self.done / self.total, 1) if self.total else None
+
+    @property
+    def amount(self) -> str:
+        if self.unit:
+            return f"{self.done:,} of {self.total:,} {self.unit}"
+        whole = f" of {format_bytes(self.total)}" if self.total else ""
+        return format_bytes(self.done) + whole if self.done or whole else ""
+
+    def __str__(self) -> str:
+        counts = {"skipped": sum(self.skipped.values()), "retried": self.retries, "workers lost": self.workers_lost}
+        figures = (
+            self.amount,
+            self.tokens_per_second and f"{self.tokens_per_second / 1e6:.1f}M tokens/s",
+            f"memory {format_bytes(self.memory_bytes)}",
+            *(f"{name} {count:,}" for name, count in counts.items() if count),
+            self.seconds_left is not None and f"{format_seconds(self.seconds_left)} left",
+        )
+        return ", ".join(filter(None, figures))  # type: ignore[arg-type]
+
+
+@dataclass
+class Progress:
+    meter: MemoryMeter
+    say: Callable[[str], None]
+    on_stage: Callable[[], None] = lambda: None
+    _running: dict[int, tuple[int, int]] = field(default_factory=dict)  # by partition: bytes and tokens
+    _said: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.begin_step("", "")
+
+    def say_once(self, text: str) -> None:
+        """Say something, unless an earlier step of the job has."""
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
+
+    def begin_step(self, command: str, output: str) -> None:
+        self._command, self._output, self._started = command, output, time.monotonic()
+        self.retries, self.workers_lost, self.skipped = 0, 0, Counter[str]()
+        self._earlier_requests = s3.retry_count()
+        self.meter.begin_history()
+        self.begin("Starting", None)
+
+    def begin(self, stage: str, total: int | None, unit: str | None = None) -> None:
+        self.stage, self._total, self._unit, self.reused_bytes, self.partitions = stage, total, unit, 0, 0
+        self._first: tuple[float, int, int] | None = None  # the time of the first report, and `_done` then
+        self._running, self._finished = {}, (0, 0)
+        self.on_stage()
+
+    def start(self, partition: int) -> None:
+        self._running[partition] = (0, 0)
+
+    def update(self, partition: int, done_bytes: int, tokens: int, retries: int = 0) -> None:
+        self.retries += retries
+        if partition in self._running:  # a report can arrive after the result
+            self._running[partition] = (done_bytes, tokens)
+            self._first = self._first or (time.monotonic(), *self._done())
+
+    def finish(self, partition: int, done_bytes: int, tokens: int, retries: int = 0) -> None:
+        self.retries += retries
+        self._running.pop(partition, None)
+        self._finished = (self._finished[0] + done_bytes, self._finished[1] + tokens)
+        self._first = self._first or (time.monotonic(), *self._done())
+
+    def _done(self) -> tuple[int, int]:
+        """The bytes and tokens of this run's own work."""
+        parts = [self._finished, *self._running.copy().values()]
+        return sum(part[0] for part in parts), sum(part[1] for part in parts)
+
+    def snapshot(self) -> Snapshot:
+        now, (work, tokens), total = time.monotonic(), self._done(), self._total
+        done, is_running = work + self.reused_bytes, self.stage not in (COMPLETE, STOPPED)
+        # Rates count from the first report, since the cluster's start says nothing of them.
+        since, work_before, tokens_before = self._first or (now, work, tokens)
+        has_pace = is_running and work > work_before and now > since
+        return Snapshot(
+            command=self._command,
+            output=self._output,
+            seconds=now - self._started,
+            stage=self.stage,
+            unit=self._unit,
+            done=done,
+            total=total,
+            seconds_left=max(total - done, 0) * (now - since) / (work - work_before) if total and has_pace else None,
+            partitions=self.partitions,
+            tokens=tokens,
+            tokens_per_second=(tokens - tokens_before) / (now - since) if has_pace and tokens > tokens_before else None,
+            memory_bytes=self.meter.now,
+            retries=self.retries + s3.retry_count() - self._earlier_requests,
+            workers_lost=self.workers_lost,
+            skipped=dict(self.skipped),
+        )

@@ -1,0 +1,129 @@
+"""What the flows that read a dataset share: their checks, and how their output begins and ends."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import pyarrow as pa
+
+from tokenmill.flows.runtime.budget import memory_needs
+from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.flows.runtime.resume import Completed
+from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, ManifestLists, listed_shards, read_manifest
+from tokenmill.tasks.dataset.receipts import totals_of
+from tokenmill.tasks.dataset.shards import ShardEntry, write_empty_shard
+from tokenmill.tasks.dataset.stored import StoredDataset
+from tokenmill.tasks.dataset.summary import DryRun, Summary, Totals
+from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
+from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.disk_index import DiskList
+from tokenmill.tasks.io.files import is_within
+from tokenmill.tasks.io.folder import Folder
+
+# What a manifest says of its rows, and so of any made from them.
+INHERITED = ("tokenizer", "pad_id", "eos_id", "vocab_size", "is_padded", "has_separator", "classes", "kept", "splits")
+PADDED = "{} takes no padded data, as the padding would pass for text. Tokenize without --pad."
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """A call that has passed every check. Nothing has been written yet."""
+
+    context: FlowContext
+    manifest: Manifest  # the source's
+    source: StoredDataset
+    shards: Sequence[ShardEntry]  # those that have rows
+    size: int
+    ledger: Ledger
+
+    def partitions(self) -> Iterator[ShardRange]:
+        return (ShardRange(index, (shard,), shard["bytes"]) for index, shard in enumerate(self.shards))
+
+    def spec(self, *context: object) -> DeriveSpec:
+        return DeriveSpec(self.source, self.ledger.folder, self.context.settings.run.partition_size, context)
+
+    def dry_run(self, warnings: Iterable[str] = ()) -> DryRun:
+        """The result of a dry run."""
+        return self.context.dry_run(len(self.shards), self.size, self.context.facts(warnings))
+
+    def begin(self, stage: str, files: Iterable[str] = ()) -> None:
+        self.context.progress.begin(stage, self.size)
+        self.ledger.begin(
+            {**self.context.settings.recorded(), "source": str(self.source.folder)}, self.size, list(files)
+        )
+        for name in (f"{TOKENIZER}/{TOKENIZER_FILE}", f"{TOKENIZER}/{CONFIG_FILE}"):
+            with self.source.folder.reading(name) as handle:
+                self.ledger.put(name, handle.read())
+
+    def finish_dataset(
+        self, done: Completed, schema: pa.Schema, warnings: Iterable[str] = (), changes: Manifest | None = None
+    ) -> Summary:
+        """Put the shards in place, and `finish`."""
+        shards = self.ledger.settle(done.receipts) or [write_empty_shard(self.ledger.folder, schema)]
+        columns = {field.name: str(field.type).replace("<element:", "<item:") for field in schema}
+        return self.finish(done, shards, warnings, {"columns": columns, **(changes or {})})
+
+    def finish(
+        self, done: Completed, shards: Sequence[ShardEntry], warnings: Iterable[str], changes: Manifest
+    ) -> Summary:
+        """Write the manifest: what it inherits from the source's, with these changes."""
+        inherited = cast(Manifest, {name: self.manifest.get(name) for name in INHERITED})
+        totals: Totals = {
+            **totals_of(done.receipts, shards, at_least=("records", "rows", "tokens")),
+            "input_bytes": self.size,
+            **changes.get("totals", {}),
+        }
+        manifest: Manifest = {
+            **inherited,
+            "settings": self.context.settings.recorded(),
+            "source": str(self.source.folder),
+            **changes,
+            "totals": totals,
+        }
+        warnings = warnings if totals["rows"] else [*warnings, f"{self.ledger.folder} has no rows."]
+        lists = ManifestLists(shards, (receipt["key"] for receipt in done.receipts))
+        return self.context.complete(self.ledger, manifest, lists, self.context.facts(warnings, done.reused))
+
+
+def derivation_of(
+    context: FlowContext,
+    output: Folder | None = None,
+    extra_bytes: Callable[[StoredDataset, Sequence[ShardEntry]], int] = lambda source, shards: 0,
+) -> Derivation:
+    """Make the checks. `extra_bytes` says what a task needs for these shards beyond its usual buffers."""
+    source, output, run = context.source, output or context.output, context.settings.run
+    manifest = read_manifest(source)
+    check_apart(source, output)
+    ledger = context.ledger(output)
+    ledger.check_settings(context.settings.recorded())
+    if not run.prune and (old := ledger.saved_settings.get("source", str(source))) != str(source):
+        raise InputError(
+            f"{output} was made from {old}. Pass --prune to make it from {source}, or choose another --output."
+        )
+    shards = DiskList[ShardEntry](context.disk_index, (shard for shard in listed_shards(source) if shard["rows"]))
+    stored = StoredDataset.of(source, manifest)
+    remote = source.is_remote or output.is_remote
+    needs = memory_needs(reference_bytes=extra_bytes(stored, shards), compiled=False, remote=remote, files=len(shards))
+    context.pool.size_for(needs)
+    return Derivation(context, manifest, stored, shards, sum(shard["bytes"] for shard in shards), ledger)
+
+
+def check_apart(source: Folder, output: Folder) -> None:
+    if is_within(output.url, source.url):
+        raise InputError(f"{output} is, or is inside, the dataset that is being read. Choose another --output.")
+
+
+def check_documents(plan: Derivation) -> list[str]:
+    """For flows that put rows back to back. Returns warnings."""
+    command, source = plan.context.settings.command, plan.source
+    if source.is_padded:
+        raise InputError(f"{source.folder}: {PADDED.format(command)}")
+    if source.id_columns != ["input_ids"]:
+        raise InputError(
+            f"{source.folder} has several texts in a row, and {command} takes one. Join them with a template."
+        )
+    if plan.manifest["has_separator"]:
+        return []
+    return ["The documents have no separator, so a model cannot tell where one ends. Tokenize with --append-eos."]

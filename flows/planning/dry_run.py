@@ -1,0 +1,93 @@
+"""`tokenize --dry-run`: plan the run, try a sample of it, and scale that up. The output is not touched."""
+
+from bisect import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, islice
+from typing import Any
+
+from tokenmill.flows.planning.tokenize import TokenizePlan
+from tokenmill.flows.runtime.budget import task_bytes_in
+from tokenmill.flows.runtime.child import in_child
+from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.flows.runtime.resume import run_on_source
+from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS
+from tokenmill.tasks.dataset.summary import DryRun
+from tokenmill.tasks.encode.load import TOKENIZER_FILE
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import UNLIMITED, ReportProgress, TaskMemory
+from tokenmill.tasks.pipeline.rows import TokenizeSpec
+from tokenmill.tasks.sample import sample_partitions
+from tokenmill.tasks.sources.partition import BATCH_BYTES, Partition
+
+SAMPLES = 24  # of a batch each
+STARTUP_SECONDS = 4  # of a local cluster and its workers
+
+Sampler = Callable[[Sequence[Partition], TaskMemory], dict[str, Any]]
+
+
+def dry_run(context: FlowContext, plan: TokenizePlan) -> DryRun:
+    """The estimates for the whole input, and the sample that they come from."""
+    source, budget, limit = plan.source, context.pool.budget, context.settings.read.limit
+    context.progress.begin("Sampling", None)
+    step, scratch = context.settings.run.partition_size, Folder(str(context.pool.scratch))
+    # A stream may have no end, so only its start is looked at.
+    partitions = places = list(islice(source.partitions(step, scratch), None if source.files else 2))
+    is_whole = bool(source.files) or (source.bag is None and len(partitions) < 2)
+    if source.size and len(partitions) < SAMPLES:  # a finer plan gives more places to sample
+        places = list(source.partitions(min(max(source.size // SAMPLES, BATCH_BYTES), step), scratch))
+    sample: dict[str, Any] = dict.fromkeys((*TOKENIZE_COUNTS, "input_bytes", "output_bytes", "microseconds"), 0)
+    sample |= _sample(context, plan, [replace(places[0], limit=limit)] if limit and places else _evenly(places))
+
+    size = sum(partition.size for partition in partitions)
+    workers = min(budget.workers if budget else 1, len(partitions))
+    scale = min(size / max(sample["input_bytes"], 1), (limit or float("inf")) / max(sample["records"], 1))
+    seconds = STARTUP_SECONDS + sample.pop("microseconds") / 1e6 * scale / max(workers, 1)
+
+    def estimate(name: str) -> int | None:
+        return round(sample[name] * scale) if is_whole else None
+
+    facts = context.facts(source.notes, engine=plan.tokenizer.engine, engine_reason=plan.tokenizer.engine_reason)
+    return {
+        **context.dry_run(len(partitions) if is_whole else None, size if is_whole else None, facts),
+        "records": estimate("records"),
+        "rows": estimate("rows"),
+        "tokens": estimate("tokens"),
+        "output_bytes": estimate("output_bytes"),
+        "seconds": round(seconds) if is_whole else None,
+        "skipped": {reason: round(count * scale) for reason, count in sample["skipped"].items() if source.bag is None},
+        "files": len(source.files),
+        "workers": workers,
+        "sample": sample,
+    }
+
+
+def _sample(context: FlowContext, plan: TokenizePlan, partitions: list[Partition]) -> dict[str, Any]:
+    """The user's code runs on a worker, which has a memory limit. Otherwise a child process starts sooner."""
+    pool, source = context.pool, plan.source
+    spec = TokenizeSpec(source.spec, plan.tokenizer, plan.layout, None)
+    sampler = partial(sample_partitions, spec, (pool.scratch / TOKENIZER_FILE).read_bytes(), source.needs_probe)
+    # A stream is spooled to this machine's scratch folder, which the user's own workers may not see.
+    can_be_reached = source.batches is None or not pool.is_theirs
+    if pool.user_code and can_be_reached and partitions:
+        task = partial(_sample_on_worker, sampler, partitions[1:] if source.bag is None else [])
+        [(_, sample)] = run_on_source(context, source, "sample", task, partitions[:1])
+        return sample
+    memory = TaskMemory(task_bytes_in(pool.budget.limit(1), 1, pool.budget.needs)) if pool.budget else UNLIMITED
+    return in_child("samples the input", pool.scratch, partial(sampler, partitions, memory))
+
+
+def _sample_on_worker(
+    sampler: Sampler, others: list[Partition], first: Partition, memory: TaskMemory, report: ReportProgress
+) -> dict[str, Any]:
+    return sampler([first, *others], memory)
+
+
+def _evenly(partitions: list[Partition]) -> list[Partition]:
+    """Partitions at even steps through the bytes of the input, or all of them if they are few."""
+    if len(partitions) <= SAMPLES:
+        return partitions
+    ends = list(accumulate(partition.size for partition in partitions))
+    places = (min(bisect(ends, ends[-1] * step // SAMPLES), len(ends) - 1) for step in range(SAMPLES))
+    return [partitions[place] for place in dict.fromkeys(places)]

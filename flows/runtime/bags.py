@@ -1,0 +1,105 @@
+"""The one routine by which every flow maps a task over a bag of partitions, and tries the failed ones again."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Generic
+
+from distributed import KilledWorker
+
+from tokenmill.flows.runtime.pool import WorkerPool
+from tokenmill.flows.runtime.retries import TRIES, FailureStreak, describe_failure, final_error, may_pass
+from tokenmill.flows.runtime.waves import Upstream, Waves
+from tokenmill.flows.runtime.worker import Success, T, W
+from tokenmill.tasks.memory import OutOfMemory
+
+BACKLOG = 1000  # partitions in flight, which cost the scheduler about 10 KB each
+
+
+def run_bag(
+    pool: WorkerPool,
+    name: str,
+    task: Callable[..., T],
+    partitions: Iterable[W],
+    *,
+    upstream: Upstream | None = None,
+    backlog: int = BACKLOG,
+) -> Iterator[tuple[W, T]]:
+    """Call `task(partition, memory, report)` on the workers, and yield the results in the order in which they end.
+
+    With an `upstream` bag, the task gets that bag's partition of the same index as a fourth argument.
+
+    A partition that fails waits until the rest are done, and is then tried again. One that is too large for its
+    worker, or kills it, runs alone, and on a local cluster in one worker that has all the memory.
+    """
+    partitions = iter(partitions)
+    if not (first := list(islice(partitions, pool.worker_limit))):
+        return
+    pool.client(len(first))
+    attempts = _Attempts[W, T](Waves(pool, name, task, upstream, backlog, FailureStreak()))
+    yield from attempts.run(chain(first, partitions))
+    for _ in range(TRIES - 1):
+        yield from attempts.retry([partition for partition, failure in attempts.failed if may_pass(failure)])
+
+    too_large = [entry for entry in attempts.failed if isinstance(entry[1], OutOfMemory | KilledWorker)]
+    is_widened = bool(too_large) and pool.widen()
+    for partition, failure in too_large:
+        # Dask blames a death on every task that the worker held, so each gets a try by itself.
+        if is_widened or isinstance(failure, KilledWorker):
+            yield from attempts.retry([partition])
+    if attempts.failed:
+        raise final_error(pool, attempts.failed)
+
+
+def check_cluster(pool: WorkerPool) -> None:
+    """Run a task that does nothing, which takes a worker that passes every check."""
+    list(run_bag(pool, "check", _do_nothing, [_Check()]))
+
+
+@dataclass
+class _Attempts(Generic[W, T]):
+    waves: Waves[W, T]
+    failed: list[tuple[W, Exception]] = field(default_factory=list)
+
+    def run(self, partitions: Iterator[W]) -> Iterator[tuple[W, T]]:
+        progress = self.waves.pool.progress
+        for partition, outcome in self.waves.outcomes(partitions):
+            if isinstance(outcome, Success):
+                progress.finish(partition.index, partition.size, outcome.tokens, outcome.retries)
+                self.waves.streak.add_success()
+                yield partition, outcome.result
+            else:
+                progress.finish(partition.index, 0, 0)
+                self._add_failure(partition, outcome)
+
+    def retry(self, partitions: list[W]) -> Iterator[tuple[W, T]]:
+        if not partitions:
+            return
+        indices = {partition.index for partition in partitions}
+        self.failed = [entry for entry in self.failed if entry[0].index not in indices]
+        self.waves.pool.progress.retries += len(partitions)
+        yield from self.run(iter(partitions))
+
+    def _add_failure(self, partition: W, failure: Exception) -> None:
+        pool, streak = self.waves.pool, self.waves.streak
+        self.failed.append((partition, failure))
+        if isinstance(failure, OutOfMemory):
+            return
+        if streak.add_failure(time.monotonic()):
+            name = str(partition)
+            cause = describe_failure(failure)
+            pool.progress.say(f"{name[0].upper()}{name[1:]} failed and will be retried after the others: {cause}.")
+        if streak.is_hopeless:
+            raise final_error(pool, self.failed, "The partitions that were done are kept.")
+
+
+class _Check:
+    index = size = 0
+
+    def __str__(self) -> str:
+        return "the check of the cluster"
+
+
+def _do_nothing(*_: object) -> None:
+    pass

@@ -1,0 +1,103 @@
+"""From a memory ceiling to workers and their limits. Policy only: nothing here starts a process."""
+
+import math
+from dataclasses import dataclass
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.memory import WORKING_BYTES
+from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.units import GB, MB, plural
+
+DEFAULT_SHARE = 0.7  # of the memory that is free
+KILL_SHARE = 0.95  # of its limit, at which the nanny restarts a worker
+
+DRIVER_BYTES = 240 * MB  # this process with Arrow and a batch (150), and the scheduler's with the dashboard (90)
+BARE_WORKER_BYTES = 165 * MB  # Python, Dask, Arrow, and the pandas that Arrow imports
+NUMBA_BYTES = 105 * MB
+ENGINE_BYTES = 70 * MB  # the word cache (54) and the tables
+FILE_BYTES = 2000  # for each input file, in the driver's listing, or for each shard in the plan of a shuffle
+LOADING_BYTES = 800 * MB  # for the process that loads a tokenizer, whose size is not known until it has
+USER_CODE_BYTES = 60 * MB  # a batch as Python objects, before and after a user's function. Its own needs come on top.
+COLLECTION_BYTES = 60 * MB  # dask.dataframe and the user's graph, in the scheduler
+REMOTE_BYTES = 70 * MB  # s3fs and its buffers, in each process that opens a URL
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    """What a job's processes hold before they read anything."""
+
+    worker_bytes: int
+    driver_bytes: int = DRIVER_BYTES
+    startup_bytes: int = 0  # the peak before there are workers
+    thread_bytes: int = 0  # the part of `worker_bytes` that each further thread needs again
+
+
+def memory_needs(
+    *,
+    reference_bytes: int,
+    compiled: bool,
+    remote: bool,
+    files: int = 0,
+    user_code: bool = False,
+    collection: bool = False,
+) -> MemoryNeeds:
+    """What a flow needs, from the size of its tokenizer and from what else it uses."""
+    thread = reference_bytes + compiled * ENGINE_BYTES + user_code * USER_CODE_BYTES
+    # transformers builds a tokenizer more than once as it loads it.
+    return MemoryNeeds(
+        BARE_WORKER_BYTES + compiled * NUMBA_BYTES + remote * REMOTE_BYTES + thread,
+        DRIVER_BYTES + remote * REMOTE_BYTES + collection * COLLECTION_BYTES + files * FILE_BYTES,
+        startup_bytes=300 * MB + files * FILE_BYTES + reference_bytes * 3 // 2,
+        thread_bytes=thread,
+    )
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    ceiling: int
+    workers: int  # at most
+    needs: MemoryNeeds
+    fixed_limit: int | None = None
+
+    def limit(self, workers: int) -> int:
+        """Each worker's limit, when there are this many."""
+        return self.fixed_limit or (self.ceiling - self.needs.driver_bytes) // workers
+
+    def remedy(self, free_bytes: int) -> str:
+        """The flags with which one worker has this much room."""
+        limit = limit_for(self.needs, free_bytes)
+        ceiling = f"--memory {flag_value(self.needs.driver_bytes + limit + MB * 10)}"
+        return f"--workers 1 --worker-memory {flag_value(limit, MB)} {ceiling}" if self.fixed_limit else ceiling
+
+
+def limit_for(needs: MemoryNeeds, free_bytes: int, threads: int = 1) -> int:
+    return math.ceil((needs.worker_bytes + (threads - 1) * needs.thread_bytes + threads * free_bytes) / KILL_SHARE)
+
+
+def task_bytes_in(limit: int, threads: int, needs: MemoryNeeds, kill_share: float = KILL_SHARE) -> float:
+    """What one task may use, on a worker with this limit."""
+    return (limit * kill_share - needs.worker_bytes - (threads - 1) * needs.thread_bytes) / threads
+
+
+def flag_value(size: int, step: int = 50 * MB) -> str:
+    """A size rounded up, as a flag takes it."""
+    size = math.ceil(size / step) * step
+    return f"{size / GB:g}GB" if size >= GB else f"{size // MB}MB"
+
+
+def budget_of(run: RunSettings, needs: MemoryNeeds, *, cores: int, free_bytes: int) -> MemoryBudget:
+    least = limit_for(needs, WORKING_BYTES)
+    if run.worker_memory and run.worker_memory < least:
+        raise InputError(f"--worker-memory is too small for this tokenizer. Give at least {flag_value(least)}.")
+    each = run.worker_memory or least
+    smallest = max(needs.driver_bytes + each * (run.workers or 1), needs.startup_bytes)
+    ceiling = run.memory or max(int(free_bytes * DEFAULT_SHARE), min(smallest, free_bytes))
+    if ceiling < smallest:
+        cause = f"--memory {flag_value(ceiling, MB)}" if run.memory else f"The free memory, {flag_value(ceiling, MB)},"
+        fewer = ", or fewer --workers" if (run.workers or 1) > 1 else ""
+        raise InputError(
+            f"{cause} is too small for this tokenizer and {plural(run.workers or 1, 'worker')}. "
+            f"Use --memory {flag_value(smallest)}{fewer}."
+        )
+    workers = run.workers or min(cores, (ceiling - needs.driver_bytes) // each)
+    return MemoryBudget(ceiling, workers, needs, run.worker_memory)

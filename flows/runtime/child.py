@@ -1,0 +1,193 @@
+"""Run a function in a process of its own, which never outlives this one.
+
+It is a plain subprocess, where multiprocessing would run the caller's unguarded script again. It has its own
+process group, so Ctrl-C reaches the driver alone. It ends, with all that it started, when its standard input
+closes, and the system closes that even after `kill -9`.
+"""
+
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import cache
+from importlib import import_module
+from multiprocessing import resource_tracker
+from pathlib import Path
+from typing import IO, Any, Self, TypeVar, cast
+
+import psutil
+
+from tokenmill.tasks.errors import TokenmillError
+from tokenmill.tasks.io.files import naming_a_full_disk
+
+T = TypeVar("T")
+
+LOG_TAIL_BYTES = 1500
+LEAVING_SECONDS = 5
+ONE_THREAD = {
+    "TOKENIZERS_PARALLELISM": "false",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",  # Arrow's own allocator keeps what it has freed
+}
+
+# In the child: what to do before its own children are killed.
+on_leaving = ExitStack()
+
+
+class ChildProcess:
+    def __init__(self, purpose: str, scratch: Path, imports: Sequence[str] = ()) -> None:
+        """It loads `imports` while it waits for its function. If the driver dies, it also removes `scratch`."""
+        self._purpose, self._log = purpose, scratch / f"{os.urandom(4).hex()}.log"
+        self._is_called = False
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-c",
+                    f"from {__name__} import serve; serve()",
+                    scratch,
+                    _script_folder(),
+                    *imports,
+                ],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env={**os.environ, **ONE_THREAD, "PYTHONPATH": _import_path()},
+                start_new_session=True,
+            )
+        assert self._process.stdin
+        assert self._process.stdout
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+
+    def call(self, function: Callable[[], T], on_news: Callable[[Any], None] | None = None) -> T:
+        """Once only. What the function has started lives on until `close`."""
+        with suppress(BrokenPipeError):  # the missing reply will say why
+            pickle.dump(function, self._requests)
+            self._requests.flush()
+        self._is_called = True
+        while True:
+            try:
+                kind, value = pickle.load(self._replies)
+            except (EOFError, pickle.UnpicklingError):
+                raise self._failure() from None
+            if kind == "error":
+                raise value
+            if kind == "result":
+                return cast(T, value)
+            if on_news:
+                on_news(value)
+
+    def check(self) -> None:
+        if self._process.poll() is not None:
+            raise self._failure()
+
+    def _failure(self) -> TokenmillError:
+        code, tail = self._process.wait(), self._log.read_bytes()[-LOG_TAIL_BYTES:].decode(errors="replace").strip()
+        cause = "was killed, perhaps for lack of memory" if code == -signal.SIGKILL else f"ended with code {code}"
+        last_words = f"\nIts log ends:\n{tail}" if tail and code > 0 else ""
+        return TokenmillError(f"The process that {self._purpose} {cause}. Rerun the command to resume.{last_words}")
+
+    def close(self) -> None:
+        try:
+            with suppress(BrokenPipeError), self._requests:
+                if not self._is_called:
+                    self._process.kill()
+                self._requests.write(b"bye")
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(LEAVING_SECONDS)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._replies.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _import_path() -> str:
+    """The caller's, but for its script's folder, where a file such as tokenize.py would hide the standard one."""
+    here = os.path.dirname(sys.modules["tokenmill"].__path__[0])
+    return os.pathsep.join(path for number, path in enumerate(sys.path) if number or os.path.abspath(path) == here)
+
+
+def _script_folder() -> str:
+    return os.path.abspath(sys.path[0])
+
+
+def in_child(purpose: str, scratch: Path, function: Callable[[], T], on_news: Callable[[Any], None] | None = None) -> T:
+    """For work whose memory would never come back to this process."""
+    with ChildProcess(purpose, scratch) as child:
+        return child.call(function, on_news)
+
+
+def without_torch(function: Callable[[], T]) -> T:
+    """In the child: transformers loads PyTorch wherever it finds it, which takes 1.5 s and 200 MB for nothing."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    return function()
+
+
+def tell(news: object, kind: str = "news") -> None:
+    """In the child: pass something to the `on_news` of its parent."""
+    _to_parent().write(pickle.dumps((kind, news)))
+    _to_parent().flush()
+
+
+@cache
+def _to_parent() -> IO[bytes]:
+    return os.fdopen(os.dup(1), "wb")
+
+
+def serve() -> None:
+    _to_parent()
+    os.dup2(2, 1)  # whatever a library prints goes to the log
+    scratch = Path(sys.argv[1])
+    # The user's functions may need the modules beside their script. Coming last, those can hide no other.
+    sys.path.append(sys.argv[2])
+    for module in sys.argv[3:]:
+        import_module(module)
+    requests = os.fdopen(os.dup(0), "rb")
+    if not requests.peek(1):
+        _leave(requests, scratch)
+    function = pickle.load(requests)
+    threading.Thread(target=_leave, args=(requests, scratch)).start()
+    try:
+        try:
+            with naming_a_full_disk(scratch):
+                result = function()
+            tell(result, "result")
+        except TokenmillError as error:
+            tell(error, "error")
+    except BaseException:  # a panic in Rust is no Exception
+        traceback.print_exc()
+        os._exit(1)
+    threading.Event().wait()
+
+
+def _leave(requests: IO[bytes], scratch: Path) -> None:
+    orphaned = not requests.read(1)
+    signal.alarm(LEAVING_SECONDS)
+    on_leaving.close()
+    # multiprocessing's tracker is spared for last, as it frees the semaphores that the others held.
+    tracker = resource_tracker._resource_tracker
+    children = [child for child in psutil.Process().children() if child.pid != tracker._pid]  # type: ignore[attr-defined]
+    for child in children:
+        with suppress(psutil.Error):
+            child.kill()
+    psutil.wait_procs(children)
+    with suppress(Exception):
+        tracker._stop()  # type: ignore[attr-defined]
+    if orphaned:
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)

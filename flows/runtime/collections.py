@@ -1,0 +1,111 @@
+"""The user's Dask collections as input: a Bag, a DataFrame or a Series, or delayed frames."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dask.bag import Bag, from_delayed
+from dask.delayed import Delayed, delayed
+from distributed import Client, futures_of, get_worker
+
+from tokenmill.flows.runtime.worker import T, Task
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.files import naming_a_full_disk
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.pipeline.bags import run_on_items
+from tokenmill.tasks.pipeline.source import Source, is_dask_collection
+from tokenmill.tasks.pipeline.spec import record_spec
+from tokenmill.tasks.settings import RunSettings, Settings
+from tokenmill.tasks.sources.partition import Partition
+from tokenmill.tasks.sources.plan import check_flags
+from tokenmill.tasks.sources.request import ReadRequest
+
+
+def open_collection(collection: Any, settings: Settings) -> Source:
+    """The collection as a source. Nothing of it is computed."""
+    spec = record_spec(settings, keeps_empty=True)
+    check_flags(settings.read, ())
+    return Source(spec, bag=as_bag(_with_wanted_columns(collection, spec.request)))
+
+
+def as_bag(collection: Any) -> Bag:
+    """A bag with the collection's partitions. An item of it is a text, a dict, a list of either, or a frame."""
+    if isinstance(collection, Bag):
+        return collection
+    parts = collection if isinstance(collection, list | tuple) else [collection]
+    if len(parts) == 1 and _is_frame(parts[0]):
+        parts = parts[0].to_delayed()
+    if not all(isinstance(part, Delayed) for part in parts):
+        raise InputError(
+            "Of Dask's collections, tokenmill reads one Bag, one DataFrame, one Series, or a list of delayed frames. "
+            "Convert this one, or join several with concat."
+        )
+    bag: Bag = from_delayed([delayed(_as_items)(part) for part in parts])
+    return bag
+
+
+def on_items(
+    task: Task[Partition, T],
+    request: ReadRequest,
+    partition: Partition,
+    memory: TaskMemory,
+    report: ReportProgress,
+    items: Iterable[Any],
+) -> T:
+    """On a worker: run a task on one partition of a bag."""
+    parent = get_worker().local_directory
+    with naming_a_full_disk(parent), tempfile.TemporaryDirectory(prefix="tokenmill-", dir=parent) as scratch:
+        return run_on_items(task, request, partition, items, Folder(scratch), memory, report)
+
+
+@dataclass(frozen=True)
+class ItemsInOrder:
+    """For `stream`: a collection's items, computed one partition at a time."""
+
+    bag: Bag
+
+    def __iter__(self) -> Iterator[Any]:
+        # With no client, a bag would start a pool of processes for each partition.
+        scheduler = None if default_client() or futures_of(self.bag) else "synchronous"
+        for partition in self.bag.to_delayed():
+            yield from partition.compute(scheduler=scheduler)
+
+
+def client_for(data: Any, run: RunSettings) -> Client | None:
+    """The client for a run that names no cluster. Only a collection goes to the user's own unasked."""
+    if not is_dask_collection(data):
+        return None
+    if futures := futures_of(data):  # it is persisted, and no other cluster can reach its partitions
+        client: Client = futures[0].client
+        return client
+    return None if run.workers or run.worker_memory else default_client()
+
+
+def default_client() -> Client | None:
+    """The client that Dask would use, if it is one that we can use too."""
+    try:
+        client: Client = Client.current()
+    except ValueError:
+        return None
+    return client if client.status == "running" and not client.asynchronous else None
+
+
+def _is_frame(collection: Any) -> bool:
+    """Whether it is a Dask DataFrame or Series. Importing their classes would load pandas."""
+    return type(collection).__module__.startswith("dask.dataframe") and hasattr(type(collection), "map_partitions")
+
+
+def _with_wanted_columns(collection: Any, request: ReadRequest) -> Any:
+    """Choosing a DataFrame's columns here lets Dask skip reading the others."""
+    if not _is_frame(collection) or collection.ndim == 1 or request.reads_all:
+        return collection
+    present = list(map(str, collection.columns))
+    nested = [name for name in request.columns if name.partition(".")[0] in present]
+    request.require_columns("The Dask DataFrame", dict.fromkeys([*present, *nested]))
+    return collection[[name for name in collection.columns if request.reads(str(name))]]
+
+
+def _as_items(partition: Any) -> list[Any]:
+    return [partition]

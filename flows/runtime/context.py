@@ -1,0 +1,78 @@
+"""What every flow is given, and how it reports on its run."""
+
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from tokenmill.flows.monitor.progress import Progress
+from tokenmill.flows.runtime.bags import check_cluster
+from tokenmill.flows.runtime.pool import WorkerPool
+from tokenmill.tasks.dataset.check import summary_of
+from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.manifest import Manifest, ManifestLists
+from tokenmill.tasks.dataset.summary import DryRun, RunFacts, Summary
+from tokenmill.tasks.io.disk_index import DiskIndex
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.settings import Settings
+
+
+@dataclass(frozen=True)
+class FlowContext:
+    """One command, with its arguments and the pool that it runs on."""
+
+    settings: Settings
+    source: Any  # what the user passed as input, or the Folder of a dataset
+    output: Folder
+    arguments: Mapping[str, Any]  # those that are no settings, such as the tokenizer
+    pool: WorkerPool
+    disk_index: DiskIndex
+    started: float = field(default_factory=time.monotonic)
+    claims: ExitStack = field(default_factory=ExitStack)  # whoever runs the flow closes it
+
+    @property
+    def progress(self) -> Progress:
+        """Where the flow says how far it has come."""
+        return self.pool.progress
+
+    def ledger(self, folder: Folder | None = None) -> Ledger:
+        """Look at the output, or at another folder that this flow writes."""
+        overwrite = self.settings.run.overwrite
+        return Ledger(folder or self.output, self.settings.command, self.disk_index, overwrite=overwrite)
+
+    def claim(self, ledger: Ledger) -> None:
+        """Keep other runs out of a folder. Call it once the checks have passed, and before the first write."""
+        path = self.claims.enter_context(ledger.claimed(self.progress.say))
+        self.pool.requirements = self.pool.requirements._replace(output=ledger.folder, claim=path)
+        if self.pool.is_theirs and self.settings.run.overwrite:
+            check_cluster(self.pool)  # while the old output is still whole
+
+    def complete(self, ledger: Ledger, manifest: Manifest, lists: ManifestLists, facts: RunFacts) -> Summary:
+        """Write the manifest, which makes the output complete."""
+        memory_use = {"ceiling": facts["memory_bytes"], **self.progress.meter.history()}
+        ledger.complete(manifest, lists, facts, memory_use)
+        return summary_of(ledger.folder, manifest)
+
+    def facts(
+        self, warnings: Iterable[str], reused: int = 0, engine: str | None = None, engine_reason: str | None = None
+    ) -> RunFacts:
+        """The facts of this run so far."""
+        now = self.progress.snapshot()
+        return {
+            "partitions_reused": reused,
+            "engine": engine,
+            "engine_reason": engine_reason,
+            "workers": self.pool.most_workers,
+            "workers_lost": now.workers_lost,
+            "retries": now.retries,
+            "memory_bytes": self.pool.budget.ceiling if self.pool.budget else None,
+            "peak_memory_bytes": self.progress.meter.peak,
+            "seconds": round(time.monotonic() - self.started, 2),
+            "warnings": list(warnings),
+        }
+
+    def dry_run(self, partitions: int | None, input_bytes: int | None, facts: RunFacts) -> DryRun:
+        """The result of a dry run that has no estimates."""
+        plan = {"dry_run": True, "output": str(self.output), "partitions": partitions, "input_bytes": input_bytes}
+        return cast(DryRun, {**plan, "records": None, "rows": None, "tokens": None, "skipped": {}, **facts})

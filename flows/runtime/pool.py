@@ -1,0 +1,245 @@
+"""Where tasks run: on a local cluster, started when the first task needs it, or on the user's own."""
+
+import os
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from dask.system import CPU_COUNT
+from distributed import Client
+from distributed.client import ClosedClientError
+from distributed.comm.addressing import get_address_host
+from distributed.comm.core import CommClosedError
+
+from tokenmill.flows.monitor.dashboard import PAGE
+from tokenmill.flows.monitor.progress import Progress
+from tokenmill.flows.runtime.budget import (
+    DEFAULT_SHARE,
+    MemoryBudget,
+    MemoryNeeds,
+    budget_of,
+    flag_value,
+    limit_for,
+    task_bytes_in,
+)
+from tokenmill.flows.runtime.child import ChildProcess
+from tokenmill.flows.runtime.local import start_local_cluster
+from tokenmill.flows.runtime.machine import free_memory
+from tokenmill.flows.runtime.supervisor import LOST, Supervisor
+from tokenmill.flows.runtime.worker import WorkerRequirements
+from tokenmill.tasks.errors import InputError, TokenmillError
+from tokenmill.tasks.io.files import naming, naming_a_full_disk, redacted
+from tokenmill.tasks.memory import WORKING_BYTES
+from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.units import format_bytes, format_seconds, plural
+from tokenmill.tasks.versions import own_versions
+
+CONNECT_SECONDS = 30
+WORKERLESS_SECONDS = 600
+
+
+class WorkerPool:
+    def __init__(self, run: RunSettings, client: Client | None, scratch: Path, progress: Progress) -> None:
+        _check_choice_of_cluster(run, client)
+        self.scratch = scratch  # a local folder that goes when the run ends
+        self.needs = MemoryNeeds(0)
+        self.progress, self.requirements = progress, WorkerRequirements(own_versions(), run.stall_timeout)
+        self._run, self._theirs = run, client
+        self._free_bytes = free_memory()
+        self._stack = ExitStack()
+        self._client: Client | None = None
+        self._supervisor: Supervisor | None = None
+        self._host: ChildProcess | None = None
+        self._next_host: ChildProcess | None = None
+        self._workers, self._limit = 0, 0
+        self._workerless_since: float | None = None
+        self.most_workers = 0  # that ran at once
+        self.budget: MemoryBudget | None = None
+        self.user_code = ""  # in words, if the current flow runs any
+        self.spares_results = False  # the current flow reads a collection, whose partitions the workers may hold
+
+    @property
+    def is_theirs(self) -> bool:
+        return bool(self._theirs or self._run.scheduler)
+
+    @property
+    def ceiling(self) -> int:
+        """For all that runs on this machine."""
+        return self.budget.ceiling if self.budget else self._run.memory or int(self._free_bytes * DEFAULT_SHARE)
+
+    @property
+    def worker_limit(self) -> int:
+        """The most workers that a local cluster may have. It is 1 for the user's own, which starts no worker."""
+        return self.budget.workers if self.budget else 1
+
+    def prepare(self) -> None:
+        """Have the process for a local cluster load Dask, which takes a second that can pass during other work."""
+        if not (self.is_theirs or self._host or self._next_host):
+            imports = ["distributed", "tokenmill.flows.monitor.dashboard"]
+            imports += ["distributed.dashboard.scheduler"] * (self._run.dashboard != "off")
+            self._next_host = ChildProcess("hosts the cluster", self.scratch, imports)
+
+    def size_for(self, needs: MemoryNeeds) -> None:
+        """Call before a flow's first task. Workers stay from the last flow if they have room for both."""
+        if self.is_theirs:
+            self.needs = needs
+            return
+        self.budget = budget_of(self._run, needs, cores=CPU_COUNT, free_bytes=self._free_bytes)
+        # What a flow has loaded stays in its workers.
+        both = replace(needs, worker_bytes=max(needs.worker_bytes, self.needs.worker_bytes))
+        if self._workers and limit_for(both, WORKING_BYTES) <= self._limit <= self.budget.limit(self._workers):
+            self.needs = both
+        else:
+            self.release()
+            self.needs = needs
+
+    def free_up(self, size: int) -> None:
+        """End the local workers, unless a process of this size fits beside them."""
+        if self.needs.driver_bytes + self._workers * (self.needs.worker_bytes + WORKING_BYTES) + size > self.ceiling:
+            self.release()
+
+    def release(self) -> None:
+        """End the local cluster. The next task starts another."""
+        if self._host:
+            self._stack.close()
+            self._host, self._client, self._supervisor, self._workers, self._limit = None, None, None, 0, 0
+
+    def client(self, tasks: int) -> Client:
+        """A client for at least this many tasks at once, as far as the budget allows."""
+        if self.budget and self._workers < (workers := min(tasks, self.budget.workers)):
+            self._start(self.budget, workers)
+        elif self._client is None:
+            link = self._use(self._theirs or self._connect(str(self._run.scheduler))).dashboard_link
+            self.progress.say(f"Running on your cluster. Dashboard: {link.removesuffix('/status')}/{PAGE}")
+        assert self._client
+        return self._client
+
+    def threads(self) -> int:
+        """How many tasks can run at once, which changes as workers come and go. Raises if the cluster is of no use."""
+        assert self._supervisor
+        if self._host:
+            self._host.check()
+        self._supervisor.spares_results = self.spares_results and self.is_theirs
+        self._supervisor.check()
+        workers = self._supervisor.workers
+        self.most_workers = max(self.most_workers, len(workers))
+        if not workers:
+            self._wait_for_workers()
+            return 0
+        self._workerless_since = None
+        for limit, threads in {(info["memory_limit"], info["nthreads"]) for info in workers.values()}:
+            if limit and task_bytes_in(limit, threads, self.needs) < 0:
+                raise InputError(
+                    f"A worker has a memory limit of {format_bytes(limit)} for {plural(threads, 'thread')}, which is "
+                    f"too small for this step. Give each {flag_value(limit_for(self.needs, WORKING_BYTES, threads))}."
+                )
+        return sum(info["nthreads"] for info in workers.values())
+
+    def _wait_for_workers(self) -> None:
+        seconds = self._run.cluster_timeout or WORKERLESS_SECONDS
+        if self._workerless_since is None:
+            self._workerless_since = time.monotonic()
+            if not self._host:
+                self.progress.say(f"Waiting up to {format_seconds(seconds)} for a worker.")
+        elif time.monotonic() - self._workerless_since > seconds:
+            raise TokenmillError(
+                f"The cluster has had no worker for {format_seconds(seconds)}. "
+                "Start some, or raise --cluster-timeout, and rerun."
+            )
+
+    @property
+    def stalls(self) -> Counter[str]:
+        """How often each partition's worker was restarted for lack of progress, by the partition's name."""
+        return self._supervisor.stalls if self._supervisor else Counter()
+
+    def end_step(self, stage: str) -> None:
+        self.progress.stage, self.requirements = stage, self.requirements._replace(output=None, claim="")
+        self.user_code, self.spares_results = "", False
+        self.stalls.clear()
+        if self._supervisor:
+            self._supervisor.tell_now()
+
+    def widen(self) -> bool:
+        """Give all the memory to one worker. False if that gains nothing."""
+        if not self.budget or self.budget.limit(1) <= self._limit:
+            return False
+        self._start(self.budget, 1)
+        return True
+
+    def remedy(self, free_bytes: int) -> str:
+        if self.budget:
+            return f"Rerun with {self.budget.remedy(free_bytes)}"
+        return f"Rerun on workers with a memory limit of {flag_value(limit_for(self.needs, free_bytes))} a thread"
+
+    def _start(self, budget: MemoryBudget, workers: int) -> None:
+        self.release()
+        limit = self._limit = budget.limit(workers)
+        start = partial(start_local_cluster, workers, limit, self._run.dashboard, self.scratch)
+        self.prepare()
+        self._host, self._next_host = self._next_host, None
+        assert self._host
+        address, dashboard = self._stack.enter_context(self._host).call(start)
+        self._use(self._connect(address))
+        self._workers = workers
+        ceiling = format_bytes(budget.ceiling)
+        link = f" Dashboard: {dashboard}/{PAGE}" if dashboard else ""
+        self.progress.say(
+            f"{plural(workers, 'worker')} of up to {format_bytes(limit)}, under a memory ceiling of {ceiling}.{link}"
+        )
+
+    def _use(self, client: Client) -> Client:
+        supervisor = Supervisor(client, self.progress, self._run.stall_timeout, is_local=bool(self._host))
+        self._client, self._supervisor = client, self._stack.enter_context(supervisor)
+        return client
+
+    def _connect(self, address: str) -> Client:
+        seconds = (self._run.scheduler and self._run.cluster_timeout) or CONNECT_SECONDS
+        try:
+            client: Client = Client(address, timeout=seconds, set_as_default=False)
+        except OSError:
+            raise TokenmillError(
+                f"No Dask scheduler has answered at {redacted(address)} in {format_seconds(seconds)}. "
+                "Check --scheduler, or raise --cluster-timeout."
+            ) from None
+        self._stack.callback(client.close)
+        return client
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._stack:
+            if self._next_host:
+                self._next_host.close()
+
+
+@contextmanager
+def pool_for(run: RunSettings, client: Client | None, progress: Progress) -> Iterator[WorkerPool]:
+    with naming(parent := os.path.abspath(run.spill_dir or tempfile.gettempdir())):
+        os.makedirs(parent, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="tokenmill-", dir=parent, ignore_cleanup_errors=True)
+    with scratch as path, naming_a_full_disk(path), WorkerPool(run, client, Path(path), progress) as pool:
+        try:
+            yield pool
+        except (ClosedClientError, CommClosedError):
+            raise TokenmillError(LOST) from None
+
+
+def _check_choice_of_cluster(run: RunSettings, client: object) -> None:
+    if client is not None and (not isinstance(client, Client) or client.asynchronous or client.status != "running"):
+        raise InputError("client= takes a running, synchronous distributed.Client. For an address, use scheduler=.")
+    if run.scheduler:
+        try:
+            get_address_host(run.scheduler)
+        except ValueError as error:  # a client that has failed on it would hang as Python exits
+            raise InputError(f"--scheduler {redacted(run.scheduler)}: {error}. Give tcp://HOST:PORT.") from None
+    if client is not None and run.scheduler:
+        raise InputError("client= and scheduler= both name a cluster. Give one of them.")
+    if (client is not None or run.scheduler) and (run.workers or run.worker_memory):
+        raise InputError("--workers and --worker-memory size a local cluster, and yours keeps its own size. Drop them.")

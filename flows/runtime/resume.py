@@ -1,0 +1,132 @@
+"""Run a task over the partitions that have no receipt yet."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from tokenmill.flows.runtime.bags import BACKLOG, run_bag
+from tokenmill.flows.runtime.collections import on_items
+from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.flows.runtime.worker import Descriptor, T, Task, W
+from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.receipts import Receipt, read_receipt
+from tokenmill.tasks.io.disk_index import DiskList
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.pipeline.reader import too_many_bad_records
+from tokenmill.tasks.pipeline.source import Source
+from tokenmill.tasks.sources import spool
+from tokenmill.tasks.sources.partition import Partition
+from tokenmill.tasks.sources.stamps import check_unchanged
+from tokenmill.tasks.units import MB
+
+SPOOLED_BYTES = 128 * MB  # of a stream, that may wait in the output folder beyond two partitions a thread
+
+
+class Completed(NamedTuple):
+    """The outcome of a pass over all the partitions."""
+
+    receipts: Sequence[Receipt]  # every partition's, in order
+    reused: int  # how many of them an earlier run wrote
+
+
+def run_missing(
+    context: FlowContext,
+    ledger: Ledger,
+    name: str,
+    task: Task[W, Receipt],
+    key_of: Callable[[W], str],
+    partitions: Iterable[W],
+    backlog: int = BACKLOG,
+) -> Completed:
+    """Run the task on each partition whose key has no reusable receipt."""
+    tally = _Tally(context, ledger)
+
+    def missing() -> Iterator[W]:
+        for partition in partitions:
+            if receipt := ledger.receipts.reusable(key_of(partition)):
+                tally.add(partition, receipt, is_reused=True)
+                context.progress.reused_bytes += partition.size
+            else:
+                ledger.reopen()
+                yield partition
+
+    for partition, receipt in run_bag(context.pool, name, task, missing(), backlog=backlog):
+        tally.add(partition, receipt, is_reused=False)
+    return Completed(tally.receipts, tally.reused)
+
+
+def run_missing_of_source(
+    context: FlowContext,
+    ledger: Ledger,
+    source: Source,
+    name: str,
+    task: Task[Partition, Receipt],
+    key_of: Callable[[Partition], str],
+    partitions: Iterable[Partition],
+) -> Completed:
+    """`run_missing` for the flows that read text, from any kind of source."""
+    if source.bag is None:
+        done = run_missing(context, ledger, name, task, key_of, partitions, _backlog_of(context, source))
+        if done.reused < len(done.receipts):
+            check_unchanged(source.files)  # each task has checked its own, but one may have changed since
+        return done
+    # The key of a bag's partition follows from its content, so only its worker can look for its receipt.
+    ledger.reopen()
+    ledger.remove_broken_receipts()
+    tally = _Tally(context, ledger)
+    resuming = partial(_unless_done, task, key_of, ledger.folder)
+    for partition, receipt in run_on_source(context, source, name, resuming, partitions):
+        tally.add(partition, receipt, is_reused=ledger.receipts.reusable(receipt["key"]) is not None)
+    return Completed(tally.receipts, tally.reused)
+
+
+def run_on_source(
+    context: FlowContext, source: Source, name: str, task: Task[Partition, T], partitions: Iterable[Partition]
+) -> Iterator[tuple[Partition, T]]:
+    """`run_bag` over some of a source's partitions. Those of a Dask collection are computed where the task runs."""
+    backlog = _backlog_of(context, source)
+    if source.bag is None:
+        return run_bag(context.pool, name, task, partitions, backlog=backlog)
+    with_items = partial(on_items, task, source.spec.request)
+    return run_bag(context.pool, name, with_items, partitions, upstream=lambda _: source.bag, backlog=backlog)
+
+
+def _backlog_of(context: FlowContext, source: Source) -> int:
+    if source.bag is not None:
+        return int(source.bag.npartitions)
+    return BACKLOG if source.files else min(SPOOLED_BYTES // context.settings.run.partition_size, BACKLOG)
+
+
+def _unless_done(
+    task: Task[Partition, Receipt],
+    key_of: Callable[[Partition], str],
+    folder: Folder,
+    partition: Partition,
+    memory: TaskMemory,
+    report: ReportProgress,
+) -> Receipt:
+    return read_receipt(folder, key_of(partition)) or task(partition, memory, report)
+
+
+class _Tally:
+    """Collects the receipts as they come, and stops the run once it has too many bad records."""
+
+    def __init__(self, context: FlowContext, ledger: Ledger) -> None:
+        self._context = context
+        self._ledger = ledger
+        self._bad_records = 0
+        self.receipts = DiskList[Receipt](context.disk_index)
+        self.reused = 0
+
+    def add(self, partition: Descriptor, receipt: Receipt, *, is_reused: bool) -> None:
+        self._ledger.check_claim()
+        self.receipts[partition.index] = receipt
+        self.reused += is_reused
+        self._context.progress.partitions += 1
+        self._context.progress.skipped.update(receipt["skipped"])
+        if isinstance(partition, Partition):
+            spool.remove_files(partition, self._ledger.folder)
+        self._bad_records += len(receipt["bad_records"])
+        if self._bad_records > (most := self._context.settings.run.max_bad_records):
+            raise too_many_bad_records(most, receipt["bad_records"][-1])

@@ -1,0 +1,107 @@
+"""What a partition's failure means: whether to try it again, when to stop trying, and what to tell the user."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from distributed import KilledWorker
+
+from tokenmill.flows.runtime.pool import WorkerPool
+from tokenmill.flows.runtime.worker import Descriptor
+from tokenmill.tasks.errors import InputError, StorageError, TokenmillError
+from tokenmill.tasks.io import s3
+from tokenmill.tasks.io.files import redacted
+from tokenmill.tasks.memory import OutOfMemory
+from tokenmill.tasks.user_code import UserCodeError, is_raised_by_tokenmill, user_traceback
+
+TRIES = 3
+MOST_STALLS = 2
+HOPELESS_FAILURES = 10
+LONGEST_REST_SECONDS = 15
+NAMED = 5  # of the other partitions that failed
+
+
+class Stalled(Exception):
+    """The partition's worker was restarted for lack of progress, each time."""
+
+
+@dataclass
+class FailureStreak:
+    """Failures with no success between them. Resting after each keeps an outage from failing every partition."""
+
+    count: int = 0
+    started: float = 0
+    seconds: float = 0
+    rest_until: float = 0
+    follows_success: bool = False  # the last outcome was one
+
+    def add_success(self) -> None:
+        """End the streak."""
+        self.count, self.seconds, self.rest_until, self.follows_success = 0, 0, 0, True
+
+    def add_failure(self, now: float) -> bool:
+        """Returns whether it is the first since the last rest, and so worth a line in the log."""
+        if not self.count:
+            self.started = now
+        is_news = now >= self.rest_until
+        self.count += 1
+        self.follows_success = False
+        self.seconds = now - self.started
+        self.rest_until = now + min(1 + self.seconds, LONGEST_REST_SECONDS)
+        return is_news
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether so much has failed for so long that the run should stop."""
+        return self.count >= HOPELESS_FAILURES and self.seconds >= s3.retry_seconds()
+
+
+def raise_if_fatal(partition: Descriptor, failure: Exception, *, has_upstream: bool) -> None:
+    """Stop the run for a failure that no second try could fix."""
+    if isinstance(failure, TokenmillError):
+        if not isinstance(failure, StorageError):
+            raise failure
+    elif has_upstream and failure.__traceback__ and may_pass(failure) and not is_raised_by_tokenmill(failure):
+        subject = f"Computing partition {partition.index} of the collection"
+        raise UserCodeError(f"{subject} raised an exception:\n\n{user_traceback(failure)}")
+
+
+def may_pass(failure: Exception) -> bool:
+    """Whether the same try could end otherwise."""
+    return not isinstance(failure, OutOfMemory | KilledWorker | Stalled)
+
+
+def describe_failure(failure: Exception) -> str:
+    """Its cause, to follow a colon."""
+    if isinstance(failure, KilledWorker):
+        return "its worker died each time, most likely at its memory limit"
+    if isinstance(failure, Stalled):
+        return "it stopped making progress each time"
+    return str(failure).rpartition(". ")[0] if isinstance(failure, StorageError) else redacted(repr(failure))
+
+
+def final_error(
+    pool: WorkerPool, failed: Sequence[tuple[Descriptor, Exception]], kept: str = "The other partitions are kept."
+) -> TokenmillError:
+    """The error with which a run gives up on these partitions."""
+    # Lack of memory comes last, and then the greatest, so that one rerun has enough for all.
+    partition, failure = max(failed, key=lambda entry: getattr(entry[1], "needed_bytes", float("inf")))
+    if isinstance(failure, OutOfMemory):
+        remedy = pool.remedy(failure.needed_bytes)
+        return InputError(f"The memory is too small for {failure.what} in {partition}. {remedy}. {kept}")
+    message = f"Gave up on {partition}: {describe_failure(failure)}. {_remedy_for(failure, pool.user_code)}. {kept}"
+    if others := [str(other) for other, _ in failed if other is not partition]:
+        more = [f"and {len(others) - NAMED:,} more"] if len(others) > NAMED else []
+        message += "\n  ".join([" These failed too:", *others[:NAMED], *more])
+    error = TokenmillError(message)
+    error.__cause__ = failure
+    return error
+
+
+def _remedy_for(failure: Exception, user_code: str) -> str:
+    if isinstance(failure, KilledWorker) and user_code:
+        return f"That limit also holds for {user_code}. Make it use less memory, or rerun with more"
+    if isinstance(failure, KilledWorker):
+        return "Rerun with more memory"
+    if isinstance(failure, Stalled):
+        return f"If {user_code or 'it'} is only slow, raise --stall-timeout"
+    return "Once that is fixed, rerun the command to resume"

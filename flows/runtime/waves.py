@@ -1,0 +1,157 @@
+"""Submit partitions to the cluster as Dask bags, a wave at a time, and collect their outcomes.
+
+The scheduler remembers every bag, so waves are few and large. The next one is sent while the last is still running.
+Dask queues the tasks, which keeps the workers' memory flat and lets an adaptive cluster see the backlog.
+"""
+
+import queue
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic
+
+from dask.bag import Bag
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Task, TaskRef
+from distributed import Client, Future, futures_of
+
+from tokenmill.flows.runtime.pool import WorkerPool
+from tokenmill.flows.runtime.retries import MOST_STALLS, FailureStreak, Stalled, raise_if_fatal
+from tokenmill.flows.runtime.supervisor import LOST
+from tokenmill.flows.runtime.worker import OnWorker, Outcome, T, W
+from tokenmill.tasks.errors import TokenmillError
+
+POLL_SECONDS = 1.0
+DRAW_SECONDS = 0.5  # for one wave, since planning a large CSV file or spooling a stream takes time
+
+# Gives the bag whose partition i is passed to the task of the descriptor with index i. A local cluster can be
+# replaced during a run, so it is asked anew for each wave.
+Upstream = Callable[[Client], Bag]
+
+
+def bag_of(name: str, function: Callable[..., Any], partitions: Sequence[W], upstream: Bag | None = None) -> Bag:
+    """A bag with one task for each descriptor.
+
+    `from_sequence(...).map(function)` would give the scheduler two tasks for each, in an arbitrary order.
+    """
+    name = f"{name}-{uuid.uuid4().hex}"  # Dask would answer an equal name with the old result
+    tasks: dict[Any, Task] = {}
+    for number, partition in enumerate(partitions):
+        data = [] if upstream is None else [TaskRef((upstream.name, partition.index))]
+        tasks[name, number] = Task((name, number), function, partition, *data)
+    if upstream is None:
+        priority = partial(_earliest_first, [partition.index for partition in partitions])
+        graph = HighLevelGraph.from_collections(name, MaterializedLayer(tasks, {"priority": priority}))
+    else:
+        graph = HighLevelGraph.from_collections(name, tasks, [upstream])  # type: ignore[list-item]
+    return Bag(graph, name, len(partitions))
+
+
+def _earliest_first(indices: list[int], key: tuple[str, int]) -> int:
+    return -indices[key[1]]
+
+
+@dataclass
+class Waves(Generic[W, T]):
+    """One attempt at some partitions."""
+
+    pool: WorkerPool
+    name: str
+    task: Callable[..., T]
+    upstream: Upstream | None
+    backlog: int  # how many partitions may be in flight while all goes well
+    streak: FailureStreak
+    _running: dict["Future[Outcome[T]]", W] = field(default_factory=dict)
+    _finished: "queue.SimpleQueue[Future[Outcome[T]]]" = field(default_factory=queue.SimpleQueue)
+
+    def outcomes(self, partitions: Iterator[W]) -> Iterator[tuple[W, Outcome[T]]]:
+        """Each partition with its result or its failure, in the order in which they end."""
+        client = self.pool.client(1)
+        topic = f"{self.name}-{uuid.uuid4().hex}"
+        on_worker: OnWorker[W, T] = OnWorker(self.task, self.pool.needs, self.pool.requirements, topic)
+        client.subscribe_topic(topic, lambda event: self.pool.progress.update(*event[1]))
+        has_more = True
+        try:
+            while self._running or has_more:
+                size = self._next_wave_size()
+                wave, has_more = self._draw(partitions, size) if has_more else ([], False)
+                if wave:
+                    self._submit(client, on_worker, wave)
+                wants_more = has_more and len(wave) < size
+                yield from self._collect(wait=not wants_more and bool(self._running or has_more))
+        finally:
+            with suppress(Exception):  # the cluster may be why we are leaving
+                client.unsubscribe_topic(topic)
+                for future in self._running:
+                    future.release()
+
+    def _next_wave_size(self) -> int:
+        threads = self.pool.threads()
+        in_flight = len(self._running)
+        if time.monotonic() < self.streak.rest_until:
+            return 0
+        if self.upstream:  # its partitions may share work, as after a shuffle, which a second wave would repeat
+            return self.backlog
+        # Until a task succeeds, only enough are sent to keep the workers busy, so that an outage fails few.
+        enough = 2 * threads + 1
+        most = max(self.backlog, enough) if self.streak.follows_success else enough
+        return most - in_flight if in_flight < max(most // 2, enough - 1, 1) else 0
+
+    def _draw(self, partitions: Iterator[W], size: int) -> tuple[list[W], bool]:
+        """Up to `size` partitions, and whether more may follow."""
+        wave: list[W] = []
+        deadline = time.monotonic() + DRAW_SECONDS
+        while len(wave) < size and (self.upstream or time.monotonic() < deadline):
+            if (partition := next(partitions, None)) is None:
+                return wave, False
+            wave.append(partition)
+        return wave, True
+
+    def _submit(self, client: Client, on_worker: OnWorker[W, T], wave: list[W]) -> None:
+        upstream = self.upstream(client) if self.upstream else None
+        bag = bag_of(self.name, on_worker, wave, upstream)
+        # Optimizing fuses our task with those that make its data, so that the data never leaves their worker.
+        persisted = client.persist(bag, optimize_graph=upstream is not None)
+        futures = {future.key: future for future in futures_of(persisted)}
+        for number, partition in enumerate(wave):
+            future = futures[bag.name, number]
+            self._running[future] = partition
+            self.pool.progress.start(partition.index)
+            future.add_done_callback(self._finished.put)
+
+    def _collect(self, *, wait: bool) -> Iterator[tuple[W, Outcome[T]]]:
+        ready = []
+        with suppress(queue.Empty):
+            ready.append(self._finished.get(wait, POLL_SECONDS))
+            ready += (self._finished.get() for _ in range(self._finished.qsize()))
+        stalled = {label for label, count in self.pool.stalls.copy().items() if count >= MOST_STALLS}
+        for future in list(self._running) if stalled else ():
+            if str(self._running[future]) in stalled:
+                future.release()
+                yield self._running.pop(future), Stalled()
+        for future in ready:
+            if future in self._running:
+                partition = self._running.pop(future)
+                outcome = _outcome_of(future)
+                if isinstance(outcome, Exception):
+                    raise_if_fatal(partition, outcome, has_upstream=self.upstream is not None)
+                yield partition, outcome
+
+
+def _outcome_of(future: "Future[Outcome[T]]") -> Outcome[T]:
+    try:
+        if future.status == "error":  # `result` would add our own frames to the traceback
+            failure: Exception = future.exception()
+            return failure.with_traceback(future.traceback())
+        outcome: Outcome[T] = future.result()
+    except CancelledError:
+        raise TokenmillError(LOST) from None
+    except Exception as error:
+        return error
+    finally:
+        future.release()  # else a finished task would run again if its worker died
+    return outcome

@@ -1,0 +1,133 @@
+"""What runs around each task on its worker: checks before it, and signs of life while it lasts."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import dask
+from distributed import Worker, get_worker
+
+from tokenmill.flows.runtime.budget import KILL_SHARE, MemoryNeeds, task_bytes_in
+from tokenmill.tasks.errors import InputError, TokenmillError
+from tokenmill.tasks.io import s3
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import UNLIMITED, OutOfMemory, ReportProgress, TaskMemory
+from tokenmill.tasks.versions import check_versions, own_versions
+
+
+class Descriptor(Protocol):
+    """A partition of any kind: a small descriptor, never data. Its `str` names it in messages."""
+
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+
+T = TypeVar("T")
+W = TypeVar("W", bound=Descriptor)
+Task = Callable[[W, TaskMemory, ReportProgress], T]
+
+REPORT_SECONDS = 0.25
+STALLED = "tokenmill_stalled"  # in a worker's heartbeat: its tasks that have been silent for too long
+
+_deadlines: dict[tuple[str, str], float] = {}  # for the next sign of life, by worker and task
+
+
+class WorkerRequirements(NamedTuple):
+    """What a worker must have in common with the driver. One that joins midway is held to it too."""
+
+    versions: dict[str, str]
+    stall_seconds: float
+    output: Folder | None = None
+    claim: str = ""  # a file in the output
+
+
+@lru_cache(16)
+def _check_reach(worker: str, output: Folder, claim: str) -> None:
+    """A worker with a disk of its own would write there, and see no error."""
+    try:
+        if output.read(claim) is not None:
+            return
+    except TokenmillError as error:
+        raise type(error)(f"The worker {worker} cannot reach the output. {error}") from None
+    raise InputError(
+        f"The worker {worker} cannot reach the output: it does not see what the driver wrote to {output}. "
+        "Give --output a shared disk that has the same path everywhere, or a URL."
+    )
+
+
+@contextmanager
+def supervised(label: str, requirements: WorkerRequirements) -> Iterator[Callable[[], None]]:
+    """Yields what the task calls to show that it is alive. That also ends a task which the driver has given up."""
+    worker = get_worker()
+    key, state = (worker.address, label), worker.state.tasks[worker.get_current_task()]
+
+    def pulse() -> None:
+        _deadlines[key] = time.monotonic() + requirements.stall_seconds
+        if state.state == "cancelled":
+            raise CancelledError
+
+    worker.metrics[STALLED] = _stalled_on
+    try:
+        pulse()
+        check_versions(f"The worker {worker.address}", own_versions(), requirements.versions)
+        if requirements.output:
+            _check_reach(worker.address, requirements.output, requirements.claim)
+        yield pulse
+    finally:
+        _deadlines.pop(key, None)
+
+
+def _stalled_on(worker: Worker) -> list[str]:
+    now = time.monotonic()
+    return [label for (address, label), due in _deadlines.copy().items() if address == worker.address and due < now]
+
+
+@dataclass(frozen=True)
+class Success(Generic[T]):
+    result: T
+    tokens: int
+    retries: int
+
+
+Outcome: TypeAlias = Success[T] | Exception
+
+
+@dataclass
+class OnWorker(Generic[W, T]):
+    """A task, told how much memory its worker has and where to report."""
+
+    task: Callable[..., T]
+    needs: MemoryNeeds
+    requirements: WorkerRequirements
+    topic: str  # of the events by which it reports its progress
+
+    def __call__(self, partition: W, *data: object) -> Outcome[T]:
+        worker, last, tokens = get_worker(), time.monotonic(), 0
+
+        def report(done_bytes: int, done_tokens: int) -> None:
+            nonlocal last, tokens
+            pulse()
+            tokens = done_tokens
+            if time.monotonic() - last > REPORT_SECONDS:
+                last = time.monotonic()
+                worker.log_event(self.topic, (partition.index, done_bytes, tokens, s3.take_retries()))
+
+        try:
+            with supervised(str(partition), self.requirements) as pulse:
+                return Success(self.task(partition, self._memory(worker), report, *data), tokens, s3.take_retries())
+        except (TokenmillError, OutOfMemory, CancelledError) as error:
+            # As a result, it puts no traceback in the cluster's log, and its frames keep no record alive.
+            return type(error)(*error.args)
+
+    def _memory(self, worker: Worker) -> TaskMemory:
+        if not (limit := worker.memory_manager.memory_limit):
+            return UNLIMITED
+        share = dask.config.get("distributed.worker.memory.terminate") or KILL_SHARE
+        return TaskMemory(task_bytes_in(limit, worker.state.nthreads, self.needs, share))

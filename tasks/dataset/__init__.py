@@ -1,0 +1,1 @@
+"""Stage 6, the dataset on disk: shards, receipts and the manifest."""

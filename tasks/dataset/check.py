@@ -1,0 +1,80 @@
+"""Look at a dataset without changing it: how far it has come, and whether it is sound."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+import pyarrow.parquet as pq
+
+from tokenmill.tasks.dataset.manifest import (
+    RUN,
+    FileEntry,
+    Manifest,
+    find_manifest,
+    listed_shards,
+    read_settings,
+)
+from tokenmill.tasks.dataset.parts import PARTS, path_of
+from tokenmill.tasks.dataset.receipts import read_receipts
+from tokenmill.tasks.dataset.shards import ShardEntry
+from tokenmill.tasks.dataset.summary import Summary
+from tokenmill.tasks.io.folder import Folder
+
+
+def summary_of(folder: Folder, manifest: Manifest) -> Summary:
+    """The dataset's totals, and the facts of the run that last completed it."""
+    facts = folder.read_json(RUN) or {}
+    return cast(Summary, {"output": str(folder), **manifest["totals"], "classes": manifest.get("classes"), **facts})
+
+
+def status_of(folder: Folder) -> dict[str, Any]:
+    saved = read_settings(folder)
+    if manifest := find_manifest(folder):
+        return {"complete": True, "kind": saved["kind"], **summary_of(folder, manifest), "settings": saved["settings"]}
+    counts, skipped = Counter(records=0, rows=0, tokens=0, partitions_done=0, input_bytes_done=0), Counter[str]()
+    for receipt in (receipt for receipt, _ in read_receipts(folder) if receipt["inputs"]):
+        counts.update(receipt["counts"], partitions_done=1, input_bytes_done=receipt["input_bytes"])
+        skipped.update(receipt["skipped"])
+    return {
+        "complete": False,
+        "kind": saved["kind"],
+        "output": str(folder),
+        **counts,
+        "skipped": dict(skipped),
+        "input_bytes": saved["input_bytes"],
+        "settings": saved["settings"],
+    }
+
+
+def problems_of(folder: Folder, manifest: Manifest) -> Iterator[str]:
+    """Reads every byte of every shard."""
+    shards, parts = list(listed_shards(folder)), folder.list(PARTS)
+    yield from changed_files(folder, [*shards, *manifest.get("files", ())])
+    for part in (shard["records"] for shard in shards if "records" in shard):
+        if part["name"] not in parts or not folder.checksum(path_of(part)).startswith(part["name"].partition(".")[0]):
+            yield f"{path_of(part)} is missing, or does not match its checksum"
+    for name in sorted(folder.list().keys() - {shard["name"] for shard in shards}):
+        if name.endswith(".parquet") and not name.startswith(".") and shards:
+            yield f"{name} is not in the manifest, but readers of the folder would take it for data"
+    for count in ("rows", "tokens") if shards else ():
+        if (found := sum(shard[count] for shard in shards)) != manifest["totals"][count]:
+            yield f"the shards have {found:,} {count}, and the manifest says {manifest['totals'][count]:,}"
+
+
+def changed_files(folder: Folder, files: Iterable[ShardEntry | FileEntry]) -> Iterator[str]:
+    entries = folder.list()
+    for shard in files:
+        name = shard["name"]
+        if name not in entries:
+            yield f"{name} is missing"
+        elif entries[name].size != shard["bytes"]:
+            yield f"{name} has {entries[name].size:,} bytes, and the manifest says {shard['bytes']:,}"
+        elif folder.checksum(name) != shard["sha256"]:
+            yield f"{name} does not match its checksum"
+        elif name.endswith(".parquet") and (rows := _rows_of(folder, name)) != shard.get("rows"):
+            yield f"{name} has {rows:,} rows, and the manifest says {shard.get('rows'):,}"
+
+
+def _rows_of(folder: Folder, name: str) -> int:
+    with folder.reading(name) as handle:
+        return int(pq.read_metadata(handle).num_rows)

@@ -1,0 +1,154 @@
+"""One run at a time in a folder, on any storage whose listings are up to date.
+
+A run writes its claim and then looks for others, so of two that start together at least one sees the other. It
+writes the claim anew every few seconds. A claim is dead once its process is gone, or when it has not changed for a
+minute. Only the storage's clock is compared with itself.
+"""
+
+import os
+import random
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from tokenmill.tasks.errors import InputError, TokenmillError
+from tokenmill.tasks.io.folder import HIDDEN, Folder
+from tokenmill.tasks.units import format_seconds
+
+BEAT_SECONDS, LEASE_SECONDS = 5.0, 60.0
+RELEASE_SECONDS = 3  # an outage must not hold up a run that is told to stop
+
+# All is in the name, which is whole even on a full disk.
+NAME = re.compile(r"claim-(?P<host>.*)-(?P<machine>\w+)-(?P<pid>\d+)-(?P<born>\d+)-\w+")
+
+_held: set[str] = set()  # by this process
+
+
+class Claim:
+    def __init__(self, folder: Folder, say: Callable[[str], None]) -> None:
+        self._folder, self._say = folder, say
+        host = re.sub(r"[^\w.-]", "_", socket.gethostname())
+        self._name = f"claim-{host}-{_machine()}-{os.getpid()}-{_birth(os.getpid())}-{os.urandom(4).hex()}"
+        self.path = f"{HIDDEN}/{self._name}"
+        self._is_lost, self._renewed, self._stop = False, 0.0, threading.Event()
+        self._keeper = threading.Thread(target=self._keep, name="tokenmill-claim", daemon=True)
+
+    def __enter__(self) -> Self:
+        _held.add(self._name)
+        self._keeper.start()
+        try:
+            if self._contend():  # it may have started in the same instant, and stepped back as we do
+                self._folder.remove(self.path)
+                time.sleep(random.uniform(0, 0.5))
+                if rival := self._contend():
+                    raise InputError(
+                        f"{self._folder} is being written by another run: process {rival['pid']} on {rival['host']}. "
+                        "Let it end, stop it, or choose another --output."
+                    )
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _held.discard(self._name)
+        self._stop.set()
+        self._keeper.join(RELEASE_SECONDS)
+
+    def check(self, *, look: bool = False) -> None:
+        """`look` asks the storage, and does not go by the last beat."""
+        if self._is_lost or (look and self._name not in self._folder.list(HIDDEN)):
+            raise TokenmillError(
+                f"This run has lost its claim on {self._folder}: another run took it for dead, or the folder was "
+                "removed. Once no other is running, rerun the command to resume."
+            )
+
+    def _write(self) -> None:
+        try:
+            with self._folder.writing(self.path) as handle:
+                handle.write(f"{time.time()}\n".encode())
+        except TokenmillError:
+            # An empty claim lets the run go on to remove what fills the disk.
+            if self._folder.is_remote or self._name not in self._folder.list(HIDDEN):
+                raise
+
+    def _contend(self) -> re.Match[str] | None:
+        """A living rival, if there is one. Dead ones are removed."""
+        self._write()
+        entries = self._folder.list(HIDDEN)
+        now, listed = entries[self._name].modified if self._name in entries else 0, time.monotonic()
+        for rival in filter(None, map(NAME.fullmatch, entries.keys() - {self._name})):
+            left = LEASE_SECONDS - max(now - entries[rival[0]].modified, 0) - (time.monotonic() - listed)
+            if _lives_here(rival, left > 0) if rival["machine"] == _machine() else self._beats(rival, left):
+                return rival
+            self._folder.remove(f"{HIDDEN}/{rival[0]}")
+        self._write()
+        self._renewed = time.time()
+        return None
+
+    def _beats(self, rival: re.Match[str], seconds: float) -> bool:
+        path, end = f"{HIDDEN}/{rival[0]}", time.monotonic() + seconds
+        first = seen = self._folder.read(path)
+        if seconds > 0:
+            self._say(f"A run on {rival['host']} has claimed the output. Waiting up to {format_seconds(seconds)}.")
+        while seen is not None and seen == first and time.monotonic() < end:
+            time.sleep(BEAT_SECONDS / 5)
+            self._write()
+            seen = self._folder.read(path)
+        return seen not in (first, None)
+
+    def _keep(self) -> None:
+        while not self._stop.wait(BEAT_SECONDS):
+            with suppress(TokenmillError):  # the run's own writes will say what is wrong
+                if self._renewed and not self._is_lost:
+                    self._renew()
+        with suppress(TokenmillError):
+            self._folder.remove(self.path)
+            self._folder.remove_if_empty(HIDDEN)
+
+    def _renew(self) -> None:
+        self._is_lost = self._name not in self._folder.list(HIDDEN)
+        if not self._is_lost:
+            self._write()
+            # A write that was held up for so long may have brought back a claim that another run had removed.
+            if time.time() - self._renewed > LEASE_SECONDS:
+                self._is_lost = any(map(NAME.fullmatch, self._folder.list(HIDDEN).keys() - {self._name}))
+            self._renewed = time.time()
+
+
+def _lives_here(rival: re.Match[str], is_fresh: bool) -> bool:
+    """A process that has outlived its run, such as a notebook's, may have failed to remove the claim."""
+    if (pid := int(rival["pid"])) == os.getpid():
+        return rival[0] in _held
+    try:
+        status = psutil.Process(pid).status()
+        is_same = status != psutil.STATUS_ZOMBIE and _birth(pid) == int(rival["born"])
+    except (psutil.NoSuchProcess, FileNotFoundError):
+        # Where /proc hides the processes of other users, a signal still finds them.
+        return is_fresh and psutil.pid_exists(pid)
+    except (psutil.AccessDenied, PermissionError):
+        return is_fresh
+    return is_same and (is_fresh or status == psutil.STATUS_STOPPED)
+
+
+def _birth(pid: int) -> int:
+    """It tells a process from a later one with its id. Linux has it in ticks, which setting the clock cannot move."""
+    if psutil.LINUX:
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+    return int(psutil.Process(pid).create_time())
+
+
+def _machine() -> str:
+    """The same for two processes only if each can see the other, which those of two containers cannot."""
+    marks = [socket.gethostname()]
+    with suppress(OSError):
+        marks += Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")
+    return sha256(repr(marks).encode()).hexdigest()[:12]

@@ -1,0 +1,204 @@
+"""The files that describe a dataset. `settings.json` is written first, and `manifest.json` last.
+
+The manifest's long lists come at its end, an item to a line, so that neither writer nor reader has to hold them.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import takewhile
+from typing import Any, NamedTuple, TypedDict, cast
+
+import orjson
+
+from tokenmill.tasks.dataset.shards import ShardEntry
+from tokenmill.tasks.dataset.summary import Totals, Trained
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.folder import HIDDEN, Folder
+from tokenmill.tasks.units import KiB
+
+FORMAT_VERSION = 1
+
+SETTINGS = f"{HIDDEN}/settings.json"
+MANIFEST = f"{HIDDEN}/manifest.json"
+RUN = f"{HIDDEN}/run.json"
+MEMORY_USE = f"{HIDDEN}/memory.json"
+SKIPPED = f"{HIDDEN}/skipped.jsonl"
+TOKENIZER = f"{HIDDEN}/tokenizer"
+
+BLOCK_BYTES = 256 * KiB
+LISTS = ("shards", "receipts", "inputs")  # the fields of ManifestLists
+NO_DATASET = {"train": "a trained tokenizer", "export": "an export"}
+
+
+class FileEntry(TypedDict):
+    """A file of the output that is no shard, such as `tokenizer.json`."""
+
+    name: str
+    bytes: int
+    sha256: str
+
+
+class InputEntry(TypedDict):
+    """An input file, as it was when it was read."""
+
+    path: str
+    bytes: int
+    stamp: str
+
+
+class Manifest(TypedDict, total=False):
+    """The head of `manifest.json`. Which keys it has depends on its kind."""
+
+    format_version: int
+    kind: str  # the command that wrote it
+    versions: dict[str, str]
+    settings: dict[str, Any]
+    totals: Totals
+    # What the rows are. A dataset that is made from another inherits these.
+    tokenizer: dict[str, str]  # its name and SHA-256
+    pad_id: int | None
+    eos_id: int | None
+    vocab_size: int
+    is_padded: bool
+    has_separator: bool
+    classes: list[str] | None
+    kept: list[str]
+    splits: int  # how many times these rows have been split
+    columns: dict[str, str]
+    source: str  # the dataset that it was made from
+    key: str  # of a whole shuffle or training, by which a rerun knows that nothing is left to do
+    trained: Trained
+    files: list[FileEntry]
+
+
+class ManifestLists(NamedTuple):
+    """The long lists at the end of `manifest.json`. They are written as they are drawn."""
+
+    shards: Iterable[ShardEntry] = ()
+    receipts: Iterable[str] = ()
+    inputs: Iterable[InputEntry] = ()
+
+
+class SavedSettings(TypedDict):
+    """`settings.json`, less its format version."""
+
+    kind: str
+    settings: dict[str, Any]
+    input_bytes: int | None
+    files: list[str]  # those that will stand beside the shards
+
+
+def find_manifest(folder: Folder) -> Manifest | None:
+    """The manifest's head, or None if the output is not complete."""
+    return cast("Manifest | None", _read_versioned(folder, MANIFEST))
+
+
+def find_settings(folder: Folder) -> SavedSettings | None:
+    """The saved settings, or None if no run has begun there."""
+    return cast("SavedSettings | None", _read_versioned(folder, SETTINGS))
+
+
+def listed_shards(folder: Folder) -> Iterator[ShardEntry]:
+    """The manifest's shards, in order."""
+    return _listed(folder, "shards")
+
+
+def listed_receipts(folder: Folder) -> Iterator[str]:
+    """The keys of the manifest's receipts, in order."""
+    return _listed(folder, "receipts")
+
+
+def _read_versioned(folder: Folder, name: str) -> dict[str, Any] | None:
+    """Of the manifest, all but its LISTS."""
+    document = (name == MANIFEST and _head(folder)) or folder.read_json(name)
+    if document is None:
+        return None
+    if not isinstance(document, dict) or "format_version" not in document:
+        raise folder.damaged(name)
+    if document["format_version"] != FORMAT_VERSION:
+        raise InputError(
+            f"{folder} is in format version {document['format_version']}, and this tokenmill reads version "
+            f"{FORMAT_VERSION}. Upgrade tokenmill."
+        )
+    return {key: value for key, value in document.items() if key not in LISTS}
+
+
+def _listed(folder: Folder, name: str) -> Iterator[Any]:
+    """The items of one of the manifest's LISTS."""
+    lines = _lines(folder)
+    is_laid_out = _opening(name) in lines and (line := next(lines, b"")).rstrip(b",").endswith((b"}", b'"', b"]"))
+    if not is_laid_out:  # another program has saved it, and it is still JSON
+        read_manifest(folder, any_kind=True)
+        yield from folder.read_json(MANIFEST).get(name, ())
+        return
+    while not line.startswith(b"  ]"):
+        try:
+            item = orjson.loads(line.rstrip(b","))
+        except ValueError:
+            raise folder.damaged(MANIFEST) from None
+        yield item
+        line = next(lines, b"")
+
+
+def _head(folder: Folder) -> dict[str, Any] | None:
+    with suppress(InputError, ValueError):
+        head = b"".join(takewhile(_opening(LISTS[0]).__ne__, _lines(folder)))
+        document = orjson.loads(head.removesuffix(b",") + b"}")
+        return document if "totals" in document else None
+    return None
+
+
+def _opening(name: str) -> bytes:
+    return b'  "%s": [' % name.encode()
+
+
+def _lines(folder: Folder) -> Iterator[bytes]:
+    """fsspec's own `readline` copies a block for each line."""
+    with folder.reading(MANIFEST, BLOCK_BYTES) as handle:
+        rest = b""
+        while block := handle.read(BLOCK_BYTES):
+            *lines, rest = (rest + block).split(b"\n")
+            yield from lines
+        yield rest
+
+
+def write_settings(folder: Folder, document: SavedSettings) -> None:
+    folder.write_json(SETTINGS, {"format_version": FORMAT_VERSION, **document})
+
+
+def write_manifest(folder: Folder, manifest: Manifest, lists: ManifestLists) -> None:
+    """Write the manifest, which appears whole or not at all."""
+    head = {"format_version": FORMAT_VERSION, **manifest}
+    with folder.writing(temporary := folder.temporary_name()) as handle:
+        handle.write(orjson.dumps(head, option=orjson.OPT_INDENT_2).removesuffix(b"\n}"))
+        for name, items in zip(LISTS, lists, strict=True):
+            handle.writelines(_list_of(name, items))
+        handle.write(b"\n}\n")
+    folder.move(temporary, MANIFEST)
+
+
+def _list_of(name: str, items: Iterable[Any]) -> Iterator[bytes]:
+    yield b",\n" + _opening(name)
+    for number, item in enumerate(items):
+        yield b"," * bool(number) + b"\n    " + orjson.dumps(item)
+    yield b"\n  ]"
+
+
+def read_settings(folder: Folder) -> SavedSettings:
+    if document := find_settings(folder):
+        return document
+    if not any(folder.scan()):
+        raise InputError(f"{folder} is not a tokenmill dataset: there is nothing there. Check the path.")
+    remedy = (
+        f"Name one of its splits, such as {folder}/train" if (folder / "train").read(SETTINGS) else "Check the path"
+    )
+    raise InputError(f"{folder} is not a tokenmill dataset: it has no {SETTINGS}. {remedy}.")
+
+
+def read_manifest(folder: Folder, *, any_kind: bool = False) -> Manifest:
+    if manifest := find_manifest(folder):
+        if not any_kind and manifest["kind"] in NO_DATASET:
+            raise InputError(f"{folder} holds {NO_DATASET[manifest['kind']]}, and no dataset. Check the path.")
+        return manifest
+    read_settings(folder)
+    raise InputError(f"{folder} is not complete. Rerun the command that started it, and it will resume.")

@@ -1,0 +1,59 @@
+"""Parts: the hidden files that a partition leaves for a later step or a later run, such as its word counts."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO, NotRequired, TypedDict
+
+from tokenmill.tasks.io.folder import HIDDEN, Folder
+
+PARTS = f"{HIDDEN}/parts"
+
+
+class Part(TypedDict):
+    name: str
+    bytes: int
+    rows: NotRequired[int]
+    weight: NotRequired[int]  # about what its rows take in memory
+
+
+class Sink:
+    """A file under a temporary name, with its checksum so far."""
+
+    closed = False
+
+    def __init__(self, name: str, handle: IO[bytes]) -> None:
+        self.name, self._handle = name, handle
+        self.digest, self.size = hashlib.sha256(), 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._handle.write(data)
+        self.digest.update(data)
+        self.size += memoryview(data).nbytes
+
+
+@contextmanager
+def new_sink(folder: Folder) -> Iterator[Sink]:
+    with folder.writing(name := folder.temporary_name()) as handle:
+        yield Sink(name, handle)
+
+
+def keep_part(folder: Folder, sink: Sink, suffix: str) -> Part:
+    """Name a closed sink by its content, so that a task which runs twice leaves the same files."""
+    part = Part(name=f"{sink.digest.hexdigest()[:32]}{suffix}", bytes=sink.size)
+    folder.move(sink.name, path_of(part))
+    return part
+
+
+def write_part(folder: Folder, data: bytes, suffix: str) -> Part:
+    with new_sink(folder) as sink:
+        sink.write(data)
+    return keep_part(folder, sink, suffix)
+
+
+def parts_ending(parts: Iterable[Part], suffix: str) -> list[Part]:
+    return [part for part in parts if part["name"].endswith(suffix)]
+
+
+def path_of(part: Part) -> str:
+    return f"{PARTS}/{part['name']}"

@@ -1,0 +1,94 @@
+"""What a report tells beyond the totals: the rows' lengths and text, from a sample, and each input's share."""
+
+from collections import Counter, defaultdict
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from tokenizers import Tokenizer
+
+from tokenmill.tasks.arrays import Ints, offsets_of, tokens_of
+from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
+from tokenmill.tasks.dataset.receipts import read_receipts
+from tokenmill.tasks.dataset.rows import tokenizer_of
+from tokenmill.tasks.dataset.stored import StoredDataset, row_groups_of
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.units import MB
+
+SAMPLED_BYTES, SAMPLED_GROUPS = 256 * MB, 500  # of row groups, which are read one at a time
+LONG_ROW_BYTES = 16 * MB  # such a row has a shard to itself, so the manifest knows its length
+SHOWN_ROWS, SHOWN_TOKENS = 6, 120
+MOST_INPUTS = 40
+
+
+class Excerpt(NamedTuple):
+    row: int
+    column: str
+    length: int
+    text: str
+    is_cut: bool
+
+
+class Sample(NamedTuple):
+    rows: int
+    lengths: dict[str, Counter[int]]  # by column of ids, without padding
+    excerpts: list[Excerpt]
+
+
+def sample_of(folder: Folder, manifest: Manifest) -> Sample:
+    """Row groups at even steps through the dataset, or all of a small one."""
+    stored, tokenizer, sums = StoredDataset.of(folder, manifest), tokenizer_of(folder), Counter[str]()
+    for group in row_groups_of(folder):
+        sums.update(groups=1, size=group.size)
+    step = max(-(-sums["size"] // SAMPLED_BYTES), -(-sums["groups"] // SAMPLED_GROUPS), 1)
+    groups = list(islice(row_groups_of(folder), 0, None, step))
+    *starts, rows = offsets_of(np.array([group.rows for group in groups], np.int64)).tolist()
+    shown = sorted({rows * number // SHOWN_ROWS for number in range(SHOWN_ROWS)})
+    sample = Sample(rows, {name: Counter() for name in stored.id_columns}, [])
+    masks = stored.mask_columns
+    tokens = {shard["name"]: shard["tokens"] for shard in listed_shards(folder) if shard["rows"] == 1}
+    for group, start in zip(groups, starts, strict=True):
+        if group.shard in tokens and group.size > LONG_ROW_BYTES and len(stored.id_columns) == 1 and not masks:
+            sample.lengths[stored.id_columns[0]][tokens[group.shard]] += 1
+            continue
+        batch = stored.read(group, [*stored.id_columns, *masks.values()])
+        lengths = {name: _lengths(batch, name, masks.get(name)) for name in stored.id_columns}
+        for name, found in lengths.items():
+            sample.lengths[name].update(found.tolist())
+        for row in (row - start for row in shown if start <= row < start + group.rows):
+            sample.excerpts.extend(
+                _excerpt(tokenizer, group.first_row + row, name, batch[name][row].values[: found[row]])
+                for name, found in lengths.items()
+            )
+    return sample
+
+
+def _lengths(batch: pa.RecordBatch, column: str, mask: str | None) -> Ints:
+    tokens = tokens_of(batch[mask or column])
+    return np.diff(offsets_of(tokens.ids.astype(np.int64))[tokens.offsets]) if mask else tokens.lengths
+
+
+def _excerpt(tokenizer: Tokenizer, row: int, column: str, ids: pa.Array) -> Excerpt:
+    text = tokenizer.decode(ids[:SHOWN_TOKENS].to_pylist(), skip_special_tokens=False)
+    return Excerpt(row, column, len(ids), text, len(ids) > SHOWN_TOKENS)
+
+
+def counts_by_input(folder: Folder) -> dict[str, Counter[str]]:
+    """By file, or by folder once there are too many. Small files that shared a partition count under their folder."""
+    found = defaultdict[str, Counter[str]](Counter)
+    depth = None  # how many parts of a path are kept, once that is limited
+    for receipt, _ in read_receipts(folder):
+        parts = zip(*(path.split("/") for path in receipt["inputs"]), strict=False)
+        shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, parts)]
+        found[_place(shared, len(receipt["inputs"]) > 1, depth)].update(receipt["counts"])
+        while len(found) > MOST_INPUTS:
+            depth = max(place.removesuffix("/*").count("/") for place in found)
+            finer, found = found, defaultdict(Counter)
+            for place, counts in finer.items():
+                found[_place(place.removesuffix("/*").split("/"), place.endswith("/*"), depth)].update(counts)
+    return dict(sorted(found.items()))
+
+
+def _place(parts: list[str], is_folder: bool, depth: int | None) -> str:
+    return "/".join(parts[:depth]) + "/*" * (is_folder or len(parts[:depth]) < len(parts))

@@ -1,0 +1,137 @@
+"""A receipt records that a partition is done, and what came of it. It is written after the partition's shards."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TypedDict, cast
+
+from tokenmill.tasks.dataset.parts import Part
+from tokenmill.tasks.dataset.shards import Shard
+from tokenmill.tasks.dataset.summary import Totals
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.files import concurrently
+from tokenmill.tasks.io.folder import HIDDEN, Folder
+from tokenmill.tasks.sources.partition import Partition
+
+RECEIPTS = f"{HIDDEN}/receipts"
+
+
+TOKENIZE_COUNTS = (
+    *("records", "rows", "tokens", "text_bytes", "text_tokens"),
+    *("truncated_records", "truncated_tokens", "unknown_tokens", "spelled_special_tokens"),
+)
+
+
+class BadRecord(TypedDict):
+    """A line of `skipped.jsonl`."""
+
+    file: str
+    position: str
+    reason: str
+
+
+class Receipt(TypedDict):
+    key: str
+    inputs: list[str]
+    input_bytes: int
+    counts: dict[str, int]
+    skipped: dict[str, int]
+    bad_records: list[BadRecord]
+    shards: list[Shard]
+    parts: list[Part]
+
+
+def write_receipt(
+    folder: Folder,
+    key: str,
+    inputs: Iterable[str],
+    input_bytes: int,
+    *,
+    counts: Mapping[str, int] | None = None,
+    skipped: Mapping[str, int] | None = None,
+    bad_records: Sequence[BadRecord] = (),
+    shards: Sequence[Shard] = (),
+    parts: Sequence[Part] = (),
+) -> Receipt:
+    """Record that a partition is done."""
+    receipt: Receipt = {
+        "key": key,
+        "inputs": list(inputs),
+        "input_bytes": input_bytes,
+        "counts": dict(counts or {}),
+        "skipped": dict(skipped or {}),
+        "bad_records": list(bad_records),
+        "shards": list(shards),
+        "parts": list(parts),
+    }
+    folder.write_json(receipt_name(key), receipt)
+    return receipt
+
+
+def read_receipt(folder: Folder, key: str) -> Receipt | None:
+    """None if it is missing or damaged, which only means that its partition is done again."""
+    with suppress(InputError):
+        receipt = folder.read_json(receipt_name(key))
+        return cast(Receipt, receipt) if isinstance(receipt, dict) and "key" in receipt else None
+    return None
+
+
+def read_receipts(
+    folder: Folder, is_known: Callable[[str, float], bool] = lambda key, written: False
+) -> Iterator[tuple[Receipt, float]]:
+    """Each with the time at which it was written."""
+
+    def read(item: tuple[str, float]) -> tuple[Receipt, float] | None:
+        receipt = read_receipt(folder, item[0])
+        return (receipt, item[1]) if receipt else None
+
+    found = ((name.removesuffix(".json"), entry.modified) for name, entry in folder.scan(RECEIPTS))
+    return filter(None, concurrently(read, (item for item in found if not is_known(*item)), remote=folder.is_remote))
+
+
+def parts_of(receipt: Receipt) -> list[Part]:
+    return [*receipt["parts"], *(shard["records"] for shard in receipt["shards"] if "records" in shard)]
+
+
+def receipt_name(key: str) -> str:
+    return f"{RECEIPTS}/{key}.json"
+
+
+def key_of(partition: Partition, context: str) -> str:
+    """What a partition's output depends on, beside the dataset's settings. Its place in the input is not part."""
+    pieces = [(p.file.path, p.file.size, p.file.stamp, p.start, p.end, p.keys) for p in partition.pieces]
+    return digest_of(pieces, partition.limit, context)
+
+
+def digest_of(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, default=bytes.hex, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def totals_of(
+    receipts: Sequence[Receipt],
+    shards: Sequence[Shard] = (),
+    *,
+    at_least: Iterable[str] = (),
+    without: Iterable[str] = (),
+) -> Totals:
+    """The sums of the receipts. The counts in `at_least` are there even if no receipt has them."""
+    counts = dict.fromkeys(at_least, 0) | total(receipt["counts"] for receipt in receipts)
+    for name in without:
+        counts.pop(name, None)
+    return {
+        **cast(Totals, counts),
+        "skipped": total(receipt["skipped"] for receipt in receipts),
+        "partitions": len(receipts),
+        "shards": len(shards),
+        "input_bytes": sum(receipt["input_bytes"] for receipt in receipts),
+        "output_bytes": sum(shard["bytes"] for shard in shards),
+    }
+
+
+def total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    sums: Counter[str] = Counter()
+    for count in counts:
+        sums.update(count)
+    return dict(sums)

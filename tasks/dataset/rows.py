@@ -1,0 +1,62 @@
+"""Read a dataset's rows back, and decode them for people."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tokenizers import Tokenizer
+
+from tokenmill.tasks.dataset.manifest import TOKENIZER, listed_shards, read_manifest
+from tokenmill.tasks.encode.load import TOKENIZER_FILE
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.units import plural
+
+
+def batches_of(folder: Folder, start: int = 0) -> Iterator[pa.RecordBatch]:
+    """The rows from `start` on, a row group at a time. Earlier row groups are not read."""
+    for shard in listed_shards(folder):
+        if start >= shard["rows"]:
+            start -= shard["rows"]
+            continue
+        with folder.reading(shard["name"]) as handle:
+            parquet = pq.ParquetFile(handle)
+            for group in range(parquet.num_row_groups):
+                rows = parquet.metadata.row_group(group).num_rows
+                if start < rows:
+                    yield from parquet.read_row_group(group, use_threads=False).slice(start).to_batches()
+                start = max(start - rows, 0)
+
+
+def tokenizer_of(folder: Folder) -> Tokenizer:
+    with folder.reading(f"{TOKENIZER}/{TOKENIZER_FILE}") as handle:
+        return Tokenizer.from_buffer(handle.read())
+
+
+def read_decoded(folder: Folder, start: int, count: int) -> list[dict[str, Any]]:
+    manifest = read_manifest(folder)
+    if start and start >= (rows := manifest["totals"]["rows"]):
+        raise InputError(f"--start {start} is past the end: {folder} has {plural(rows, 'row')}, counted from 0.")
+    try:
+        return decoded_rows(batches_of(folder, start), count, tokenizer_of(folder), manifest["classes"])
+    except pa.ArrowException as error:
+        raise InputError(f"{folder} has a damaged shard ({error}). Find it with: tokenmill verify") from None
+
+
+def decoded_rows(
+    batches: Iterable[pa.RecordBatch], count: int, tokenizer: Tokenizer, classes: Sequence[str] | None = None
+) -> list[dict[str, Any]]:
+    """Each row's columns, and beside each column of ids its text, with special tokens and without padding."""
+    rows = (batch.slice(index, 1).to_pylist()[0] for batch in batches for index in range(len(batch)))
+    return [{"columns": row, "decoded": _decoded(row, tokenizer, classes)} for row in islice(rows, count)]
+
+
+def _decoded(row: Mapping[str, Any], tokenizer: Tokenizer, classes: Sequence[str] | None) -> dict[str, str]:
+    decoded = {}
+    for name, ids in row.items():
+        if name.endswith("input_ids") and isinstance(ids, list):
+            mask = row.get(name.removesuffix("input_ids") + "attention_mask", ())
+            decoded[name] = tokenizer.decode(ids[: sum(mask) if mask else None], skip_special_tokens=False)
+    return decoded | ({"labels": classes[row["labels"]]} if classes else {})

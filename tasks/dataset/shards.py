@@ -1,0 +1,153 @@
+"""Write a partition's rows as Parquet shards.
+
+A shard's name is its place in the input and the start of its checksum. So sorted names give input order, a name
+never stands for two contents, and a shard can be found again when new inputs have moved its place.
+"""
+
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import NotRequired, TypedDict
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.tasks.dataset.long_row import long_columns, write_long_row
+from tokenmill.tasks.dataset.parts import Part, Sink, keep_part, new_sink
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.units import MiB
+
+ROW_GROUP_BYTES = 4 * MiB  # in memory; small, so that a loader can hold many at once
+
+SHARD_NAME = re.compile(r"part-\d{7,}-\d{5,}-([0-9a-f]{16}\.(?:parquet|bin|idx|ds|ds\.index|ds\.metadata))")
+# A column of batches that goes to a part, not to the shard: the hash of each row's text, which `split` goes by.
+RECORD = ".record"
+
+
+class Shard(TypedDict):
+    rows: int
+    tokens: int
+    bytes: int
+    sha256: str
+    row_groups: NotRequired[list[tuple[int, int]]]  # the rows of each, and its bytes in memory
+    records: NotRequired[Part]  # a uint32 for each row
+    ending: NotRequired[str]  # for an export, whose files share a stem
+
+
+class ShardEntry(Shard):
+    """A shard as the manifest lists it."""
+
+    name: str
+
+
+def ending_of(shard: Shard) -> str:
+    """The part of its name that does not depend on its place."""
+    return shard.get("ending") or f"{shard['sha256'][:16]}.parquet"
+
+
+def shard_name(partition: int, number: int, shard: Shard) -> str:
+    return f"part-{partition:07d}-{0 if 'ending' in shard else number:05d}-{ending_of(shard)}"
+
+
+def write_shards(
+    folder: Folder, partition: int, schema: pa.Schema, batches: Iterable[tuple[pa.RecordBatch, int]], shard_bytes: int
+) -> list[Shard]:
+    """Each batch comes with its count of tokens. A shard ends once it has `shard_bytes`. No rows give no shard."""
+    with ExitStack() as stack:
+        writer = _Writer(folder, partition, schema, stack)
+        for batch, tokens in batches:
+            writer.add(batch, tokens, shard_bytes)
+            del batch  # it may be one long row, and the next may be another
+        writer.finish()
+    return writer.shards
+
+
+def write_empty_shard(folder: Folder, schema: pa.Schema) -> ShardEntry:
+    """For a dataset with no rows, so that readers still find its columns. Returns the manifest's entry."""
+    with ExitStack() as stack:
+        writer = _Writer(folder, 0, schema, stack)
+        writer.begin()
+        writer.finish()
+    return {"name": shard_name(0, 0, writer.shards[0]), **writer.shards[0]}
+
+
+class _Writer:
+    def __init__(self, folder: Folder, partition: int, schema: pa.Schema, stack: ExitStack) -> None:
+        self._folder, self._partition, self._schema, self._stack = folder, partition, schema, stack
+        self._open: tuple[Sink, pq.ParquetWriter] | None = None
+        self._held: list[pa.RecordBatch] = []
+        self._held_bytes = self._tokens = 0
+        self._groups: list[tuple[int, int]] = []
+        self._records: Sink | None = None
+        self.shards: list[Shard] = []
+
+    def add(self, batch: pa.RecordBatch, tokens: int, shard_bytes: int) -> None:
+        if is_long := len(batch) == 1 and long_columns(pa.Table.from_batches([batch])):
+            self.finish()
+        if RECORD in batch.schema.names:
+            self._records = self._records or self._new_sink()
+            self._records.write(batch[RECORD].to_numpy().data)
+            batch = batch.drop_columns(RECORD)
+        if is_long:
+            sink, self._groups, self._tokens = self._new_sink(), [(1, batch.nbytes)], tokens
+            write_long_row(sink.write, pa.Table.from_batches([batch], self._schema))
+            self._publish(sink)
+            return
+        self._held.append(batch)
+        self._held_bytes += batch.nbytes
+        self._tokens += tokens
+        if self._held_bytes >= ROW_GROUP_BYTES and self._write_group().size >= shard_bytes:
+            self.finish()
+
+    def begin(self) -> tuple[Sink, pq.ParquetWriter]:
+        if not self._open:
+            sink = self._new_sink()
+            self._open = sink, self._stack.enter_context(_parquet_writer(sink, self._schema))
+        return self._open
+
+    def finish(self) -> None:
+        if self._held:
+            self._write_group()
+        if self._open:
+            self._publish(self._open[0])
+
+    def _new_sink(self) -> Sink:
+        return self._stack.enter_context(new_sink(self._folder))
+
+    def _write_group(self) -> Sink:
+        sink, parquet = self.begin()
+        table = pa.Table.from_batches(self._held, self._schema)
+        self._held, self._held_bytes = [], 0
+        parquet.write_table(table, row_group_size=len(table))
+        self._groups.append((len(table), table.nbytes))
+        return sink
+
+    def _publish(self, sink: Sink) -> None:
+        self._stack.close()
+        shard = Shard(
+            rows=sum(rows for rows, _ in self._groups),
+            tokens=self._tokens,
+            bytes=sink.size,
+            sha256=sink.digest.hexdigest(),
+        )
+        shard["row_groups"] = self._groups
+        if self._records:
+            shard["records"] = keep_part(self._folder, self._records, ".records")
+        self._folder.move(sink.name, shard_name(self._partition, len(self.shards), shard))
+        self.shards.append(shard)
+        self._open, self._records, self._groups, self._tokens = None, None, [], 0
+
+
+def _parquet_writer(sink: Sink, schema: pa.Schema) -> pq.ParquetWriter:
+    lists = {f"{field.name}.list.element": field.type.value_type for field in schema if pa.types.is_list(field.type)}
+    # Grouping the bytes of ids by significance makes them a quarter smaller, and zstd faster on them.
+    split = [path for path, kind in lists.items() if kind in (pa.uint16(), pa.uint32(), pa.int32())]
+    return pq.ParquetWriter(
+        sink,
+        schema,
+        compression="zstd",
+        compression_level=1,
+        use_dictionary=[path for path, kind in lists.items() if kind == pa.int8()],
+        column_encoding=dict.fromkeys(split, "BYTE_STREAM_SPLIT"),
+        write_statistics=False,
+    )

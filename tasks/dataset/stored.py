@@ -1,0 +1,127 @@
+"""A complete dataset, as a worker or a loader reads it: a row group at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
+from tokenmill.tasks.dataset.parts import path_of
+from tokenmill.tasks.dataset.shards import RECORD, ShardEntry
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.shape.columns import ATTENTION_MASK, Column, Role, columns_of
+from tokenmill.tasks.units import KiB, format_bytes
+
+READ_COST = 11  # of a row group's bytes: Parquet widens each id to 4 bytes, adds two levels, and grows by doubling
+READ_AHEAD_BYTES = 64 * KiB
+
+
+class RowGroup(NamedTuple):
+    """Where one row group lies."""
+
+    shard: str
+    number: int  # within the shard
+    first_row: int  # within the dataset
+    rows: int
+    size: int  # in memory
+
+
+def row_groups_of(folder: Folder) -> Iterator[RowGroup]:
+    """Every row group of a dataset, in order, as its manifest lists them."""
+    first_row = 0
+    for shard in listed_shards(folder):
+        for number, (rows, size) in enumerate(shard["row_groups"]):
+            yield RowGroup(shard["name"], number, first_row, rows, size)
+            first_row += rows
+
+
+@dataclass(frozen=True)
+class StoredDataset:
+    """Small enough to send with each task: it does not list the shards."""
+
+    folder: Folder
+    schema: pa.Schema
+    kept: tuple[str, ...]
+    is_padded: bool
+
+    @classmethod
+    def of(cls, folder: Folder, manifest: Manifest) -> Self:
+        with opened(folder, next(listed_shards(folder))["name"]) as parquet:
+            return cls(folder, parquet.schema_arrow.remove_metadata(), tuple(manifest["kept"]), manifest["is_padded"])
+
+    @cached_property
+    def columns(self) -> tuple[Column, ...]:
+        """The declaration of each column."""
+        return columns_of(self.schema, self.kept)
+
+    @property
+    def id_columns(self) -> list[str]:
+        """The names of the columns of ids: one, or one for each text."""
+        return [column.name for column in self.columns if column.role is Role.IDS]
+
+    @property
+    def mask_columns(self) -> dict[str, str]:
+        """For each column of ids, the name of the mask that hides its padding. It is empty without padding."""
+        ids = (column for column in self.columns if column.role is Role.IDS and self.is_padded)
+        return {column.name: column.prefix + ATTENTION_MASK.kind for column in ids}
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a row holds many documents."""
+        return any(column.role is Role.DOCUMENTS for column in self.columns)
+
+    def tokens_in(self, rows: pa.RecordBatch) -> int:
+        """The tokens in some rows, without padding."""
+        if not self.is_padded:
+            return sum(len(rows[name].flatten()) for name in self.id_columns)
+        return sum(pc.sum(rows[name].flatten(), min_count=0).as_py() for name in self.mask_columns.values())
+
+    def read(self, group: RowGroup, columns: Sequence[str] | None = None) -> pa.RecordBatch:
+        """The rows of one row group."""
+        with opened(self.folder, group.shard) as parquet:
+            return read_group(parquet, group.number, columns)
+
+    def groups(
+        self, shard: ShardEntry, memory: TaskMemory, report: ReportProgress, columns: Sequence[str] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """With all columns, that includes RECORD, if the shard has it."""
+        with ExitStack() as stack:
+            parquet = stack.enter_context(opened(self.folder, shard["name"]))
+            has_records = columns is None and "records" in shard
+            records = stack.enter_context(self.folder.reading(path_of(shard["records"]))) if has_records else None
+            for number, (rows, size) in enumerate(shard["row_groups"]):
+                report(shard["bytes"] * number // len(shard["row_groups"]), 0)
+                memory.require(size * READ_COST, f"rows of {format_bytes(size)}")
+                if records:
+                    hashes = pa.array(np.frombuffer(records.read(4 * rows), np.uint32))
+                    yield read_group(parquet, number, columns).append_column(RECORD, hashes)
+                else:
+                    yield read_group(parquet, number, columns)
+
+
+@contextmanager
+def opened(folder: Folder, shard: str) -> Iterator[pq.ParquetFile]:
+    with ExitStack() as stack:
+        try:
+            handle = stack.enter_context(folder.reading(shard, READ_AHEAD_BYTES))
+        except InputError as error:
+            raise InputError(f"{error} If a run has changed the dataset meanwhile, open it again.") from None
+        try:
+            yield pq.ParquetFile(handle, pre_buffer=False)
+        except (pa.ArrowInvalid, OSError) as error:
+            if isinstance(error, OSError) and error.errno:  # the storage has failed, not the file
+                raise
+            raise InputError(f"{folder}/{shard} cannot be read ({str(error).strip()}). Run: tokenmill verify") from None
+
+
+def read_group(parquet: pq.ParquetFile, number: int, columns: Sequence[str] | None) -> pa.RecordBatch:
+    [batch] = parquet.read_row_group(number, columns, use_threads=False).combine_chunks().to_batches()
+    return batch.replace_schema_metadata()

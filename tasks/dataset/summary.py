@@ -1,0 +1,96 @@
+"""The summary that every command returns, and its two halves: the output's totals, and the facts of the run."""
+
+from typing import Any, TypedDict
+
+
+class Trained(TypedDict):
+    """What merging found."""
+
+    vocab_size: int
+    alphabet_size: int
+    merges: int
+    bytes_per_token: dict[str, float | None]
+    warnings: list[str]
+
+
+class Totals(TypedDict, total=False):
+    """The counts of an output, which are the same for every run that gives it. Each command has its own share."""
+
+    records: int
+    added_by_map: int
+    rows: int
+    tokens: int
+    skipped: dict[str, int]
+    partitions: int
+    shards: int
+    input_bytes: int
+    output_bytes: int
+    text_bytes: int
+    # tokenize
+    text_tokens: int
+    truncated_records: int
+    truncated_tokens: int
+    unknown_tokens: int
+    spelled_special_tokens: int
+    # pack
+    waste: float
+    # train
+    vocab_size: int
+    alphabet_size: int
+    merges: int
+    bytes_per_token: dict[str, float | None]
+    exact: bool
+    words: int
+    word_bytes: int
+    cut_words: int
+    word_table: int
+    threshold: float
+    kept_words: int
+    kept_bytes: int
+    share_kept: float
+
+
+class _Facts(TypedDict):
+    partitions_reused: int
+    engine: str | None
+    engine_reason: str | None
+    workers: int
+    workers_lost: int
+    retries: int
+    memory_bytes: int | None
+    peak_memory_bytes: int
+    warnings: list[str]
+
+
+class RunFacts(_Facts):
+    """What differs between runs that give the same output."""
+
+    seconds: float
+
+
+class Summary(Totals, RunFacts, total=False):
+    """The object that `--json` prints."""
+
+    output: str
+    classes: list[str] | None
+    splits: dict[str, "Summary"]  # of `split`
+    command: str  # of a job's step
+    steps: list["Summary"]  # of a job
+
+
+class DryRun(_Facts, total=False):
+    """What a dry run returns. A count is an estimate, or None if nothing is known of it."""
+
+    dry_run: bool
+    output: str
+    seconds: float | None
+    files: int
+    partitions: int | None
+    input_bytes: int | None
+    records: int | None
+    rows: int | None
+    tokens: int | None
+    output_bytes: int | None
+    skipped: dict[str, int]
+    sample: dict[str, Any]  # of `tokenize`
+    word_table: int  # of `train`

@@ -1,0 +1,38 @@
+"""The encoder for `--ids`, which only checks the ids against the vocabulary."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.arrays import Tokens, offsets_of, tokens_of
+from tokenmill.tasks.encode.protocol import Encoded
+from tokenmill.tasks.memory import TaskMemory
+
+
+@dataclass(frozen=True)
+class GivenIds:
+    """Passes ids on, and refuses a row that holds one from outside the vocabulary."""
+
+    vocab_size: int
+    appended_eos_id: int | None  # a row that ends with it loses it here, so that `--append-eos` leaves it with one
+
+    def encode(self, sequences: pa.ListArray, dtype: str, memory: TaskMemory) -> Encoded:
+        """The same ids, as `dtype`."""
+        tokens = tokens_of(sequences)
+        places = np.flatnonzero((tokens.ids < 0) | (tokens.ids >= self.vocab_size))
+        rows, firsts = np.unique(np.searchsorted(tokens.offsets, places, "right") - 1, return_index=True)
+        refused = {
+            row: f"the id {token_id} is not in the vocabulary, whose ids run from 0 to {self.vocab_size - 1}. "
+            "Name the --tokenizer that made the ids"
+            for row, token_id in zip(rows.tolist(), tokens.ids[places[firsts]].tolist(), strict=True)
+        }
+        tokens = self._without_eos(tokens)
+        return Encoded(Tokens(tokens.ids.astype(dtype), tokens.offsets), refused)
+
+    def _without_eos(self, tokens: Tokens) -> Tokens:
+        if self.appended_eos_id is None or not len(tokens.ids):
+            return tokens
+        lasts = tokens.offsets[1:] - 1
+        has_eos = (tokens.lengths > 0) & (tokens.ids[lasts] == self.appended_eos_id)
+        return Tokens(np.delete(tokens.ids, lasts[has_eos]), offsets_of(tokens.lengths - has_eos))

@@ -1,0 +1,20 @@
+"""Which encoder a run uses: the tokenizer on one of its two engines, or only a check of ids that are given."""
+
+from collections.abc import Callable
+
+from tokenmill.tasks.encode.encoder import TextEncoder
+from tokenmill.tasks.encode.facts import NO_ENGINE, TokenizerFacts
+from tokenmill.tasks.encode.given_ids import GivenIds
+from tokenmill.tasks.encode.protocol import SequenceEncoder
+from tokenmill.tasks.resident import resident
+
+
+def encoder_for(facts: TokenizerFacts, read_tokenizer: Callable[[], bytes]) -> SequenceEncoder:
+    """This thread's encoder. `read_tokenizer` gives `tokenizer.json`, and is called only if one has to be built."""
+    if facts.engine == NO_ENGINE:
+        return GivenIds(facts.vocab_size, facts.appended_eos_id)
+
+    def build() -> TextEncoder:
+        return TextEncoder(read_tokenizer(), facts.engine, split_special=facts.split_special)
+
+    return resident((facts.digest, facts.engine, facts.split_special), build)

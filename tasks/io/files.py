@@ -1,0 +1,128 @@
+"""Files on a disk or behind a URL. Credentials are used here, and go no further."""
+
+import errno
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import IO, Any, TypeVar
+
+import fsspec
+
+from tokenmill.tasks.errors import InputError, StorageError, TokenmillError
+from tokenmill.tasks.io import s3
+from tokenmill.tasks.units import MiB
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+BLOCK_BYTES = 8 * MiB  # s3fs would buffer 50 MiB
+REQUESTS_AT_ONCE = 10  # botocore's pool of connections
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url
+
+
+def absolute(url: str) -> str:
+    url = url.removeprefix("file://")
+    return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url.rstrip("/")
+
+
+def is_within(url: str, folder: str) -> bool:
+    """Whether it is that folder or lies inside it, by whatever links."""
+    url, folder = (os.path.realpath(place) if is_local(place) else place for place in (url, folder))
+    return f"{url}/".startswith(f"{folder}/")
+
+
+def redacted(text: str) -> str:
+    """Text with the user, password and query taken out of each URL in it."""
+    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+def filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path within it."""
+    if is_local(url):
+        return fsspec.filesystem("file"), url
+    try:
+        # A cached listing would hide what other clients have written since.
+        system, path = fsspec.url_to_fs(url, **{"use_listings_cache": False, **options})
+        if s3.is_s3(system):
+            s3.make_patient(system)
+    except (ImportError, ValueError, TypeError) as error:
+        raise InputError(f"{redacted(url)}: {redacted(str(error))}. Check the URL and --storage-option.") from None
+    return system, path
+
+
+def concurrently(function: Callable[[T], U], items: Iterable[T], *, remote: bool) -> Iterator[U]:
+    """`map` for small requests, which on a network are mostly waiting."""
+    if not remote:
+        yield from map(function, items)
+        return
+    items = iter(items)
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        while batch := list(islice(items, 5 * REQUESTS_AT_ONCE)):
+            yield from pool.map(function, batch)
+
+
+@contextmanager
+def naming(url: str) -> Iterator[None]:
+    """Turn a failure of storage into an error that says where. It is never taken for a bad record."""
+    try:
+        yield
+    except Exception as error:
+        # botocore's and aiohttp's errors pass through fsspec as they are.
+        remote = not is_local(url) and type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
+        if isinstance(error, ValueError) and "range requests" in str(error):
+            raise InputError(f"{redacted(url)}: the server cannot send part of a file. Download it first.") from None
+        if not isinstance(error, OSError) and not remote:
+            raise
+        cause = redacted(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+        if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+            remedy = "the permissions" if is_local(url) else "the credentials, or pass --storage-option anon=true"
+            raise InputError(f"{redacted(url)}: {cause}. Check {remedy}.") from None
+        if isinstance(error, FileNotFoundError | NotADirectoryError | FileExistsError):
+            cause = "not found" if isinstance(error, FileNotFoundError) else "a file is where a folder should be"
+            raise InputError(f"{redacted(url)}: {cause}. Check the path, and that all workers can reach it.") from None
+        if (number := getattr(error, "errno", None)) in NO_ROOM:
+            raise _full(url, cause) from None
+        kind = TokenmillError if number == errno.EROFS else StorageError
+        raise kind(f"{redacted(url)}: {cause}. Once that is fixed, rerun the command to resume.") from None
+
+
+@contextmanager
+def naming_a_full_disk(scratch: os.PathLike[str] | str) -> Iterator[None]:
+    """For code that writes to a scratch folder, or through libraries, and so not under `naming`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise _full(str(error.filename or scratch), os.strerror(error.errno)) from None
+
+
+def _full(place: str, cause: str) -> TokenmillError:
+    return TokenmillError(f"{redacted(place)}: {cause}. Make room there, and rerun the command to resume.")
+
+
+@dataclass(frozen=True)
+class File:
+    path: str  # as shown and stored
+    name: str  # relative to the input that it was found in
+    size: int
+    stamp: str  # changes when the content does
+    format: str
+    url: str = field(repr=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    found_in: str = field(default="", compare=False)  # the input, as shown
+
+    def open(self, block_bytes: int = BLOCK_BYTES) -> IO[bytes]:
+        if is_local(self.url):
+            return open(self.url, "rb")
+        system, path = filesystem(self.url, self.options)
+        handle: IO[bytes] = system.open(path, "rb", block_size=block_bytes)
+        return handle

@@ -1,0 +1,166 @@
+"""A dataset's folder, on a disk or behind a URL. A file appears in it whole or not at all."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import IO, Any, NamedTuple
+
+import orjson
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io import s3
+from tokenmill.tasks.io.files import BLOCK_BYTES, concurrently, filesystem, is_local, naming, redacted
+
+# Hidden, because `datasets` takes even files that start with an underscore for data.
+HIDDEN = ".tokenmill"
+TEMPORARY = f"{HIDDEN}/tmp"
+
+
+class Entry(NamedTuple):
+    size: int
+    modified: float
+    is_folder: bool = False
+
+
+@dataclass(frozen=True)
+class Folder:
+    url: str = field(repr=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return redacted(self.url)
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.url_of(name), self.options)
+
+    @property
+    def is_remote(self) -> bool:
+        return not is_local(self.url)
+
+    def url_of(self, name: str) -> str:
+        return f"{self.url}/{name}".rstrip("/")
+
+    def temporary_name(self) -> str:
+        return f"{TEMPORARY}/{os.urandom(8).hex()}"
+
+    @contextmanager
+    def _at(self, name: str) -> Iterator[tuple[Any, str]]:
+        with naming(self.url_of(name)):
+            yield filesystem(self.url_of(name), self.options)
+
+    def scan(self, name: str = "") -> Iterator[tuple[str, Entry]]:
+        """What lies directly in a subfolder, which need not exist. A disk's or S3's listing is never held whole."""
+        with self._at(name) as (system, path), suppress(FileNotFoundError):
+            if not self.is_remote:
+                yield from _scan_disk(path)
+                return
+            for info in s3.listing_of(system, path) if s3.is_s3(system) else system.ls(path, detail=True):
+                if (found := info["name"].rstrip("/")) != path:
+                    yield found.rpartition("/")[2], Entry(info["size"], _time_of(info), info["type"] == "directory")
+                elif info["size"]:
+                    raise NotADirectoryError
+
+    def list(self, name: str = "") -> dict[str, Entry]:
+        return dict(self.scan(name))
+
+    @contextmanager
+    def reading(self, name: str, block_bytes: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
+        with self._at(name) as (system, path), system.open(path, "rb", block_size=block_bytes) as handle:
+            yield handle
+
+    def read(self, name: str) -> bytes | None:
+        with self._at(name) as (system, path), suppress(FileNotFoundError):
+            data: bytes = system.cat_file(path)
+            return data
+        return None
+
+    def read_json(self, name: str) -> Any:
+        data = self.read(name)
+        try:
+            return None if data is None else orjson.loads(data)
+        except ValueError:
+            raise self.damaged(name) from None
+
+    def damaged(self, name: str) -> InputError:
+        """The error for one of the folder's own files that cannot be understood."""
+        return InputError(f"{self}/{name} is damaged. Rerun the command with --overwrite.")
+
+    def checksum(self, name: str) -> str:
+        digest = hashlib.sha256()
+        with self.reading(name) as handle:
+            while block := handle.read(BLOCK_BYTES):
+                digest.update(block)
+        return digest.hexdigest()
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        """A reader could see half of it, so what must be whole goes through `write` or `move`."""
+        with self._at(name) as (system, path):
+            if not self.is_remote:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            with system.open(path, "wb", block_size=BLOCK_BYTES) as handle:
+                yield handle
+
+    def write(self, name: str, data: bytes) -> None:
+        if self.is_remote:
+            with self._at(name) as (system, path):
+                system.pipe_file(path, data)
+            return
+        with self.writing(temporary := self.temporary_name()) as handle:
+            handle.write(data)
+        self.move(temporary, name)
+
+    def write_json(self, name: str, value: Any) -> None:
+        self.write(name, orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+
+    def move(self, source: str, name: str) -> None:
+        with self._at(source) as (system, old), self._at(name) as (_, new):
+            if self.is_remote:
+                system.cp_file(old, new)
+                system.rm_file(old)
+                return
+            os.makedirs(os.path.dirname(new), exist_ok=True)
+            with open(old, "rb") as handle:
+                os.fsync(handle.fileno())  # else a power cut could leave the name with no content
+            os.replace(old, new)
+
+    def copy(self, source: str, name: str) -> None:
+        temporary = self.temporary_name()
+        with self.reading(source) as old, self.writing(temporary) as new:
+            while block := old.read(BLOCK_BYTES):
+                new.write(block)
+        self.move(temporary, name)
+
+    def remove(self, name: str) -> None:
+        with self._at(name) as (system, path), suppress(FileNotFoundError):
+            system.rm_file(path)
+
+    def remove_all(self, names: Iterable[str]) -> None:
+        for _ in concurrently(self.remove, names, remote=self.is_remote):
+            pass
+
+    def remove_if_empty(self, name: str) -> None:
+        if not self.is_remote:
+            with suppress(OSError):
+                os.rmdir(self.url_of(name))
+
+    def remove_tree(self, name: str) -> None:
+        self.remove_all(f"{name}/{found}".lstrip("/") for found, entry in self.scan(name) if not entry.is_folder)
+        with self._at(name) as (system, path), suppress(FileNotFoundError):
+            system.rm(path, recursive=True)
+
+
+def _scan_disk(path: str) -> Iterator[tuple[str, Entry]]:
+    with os.scandir(path) as entries:
+        for entry in entries:
+            with suppress(FileNotFoundError):  # it has just been renamed
+                status = entry.stat(follow_symlinks=entry.is_file())
+                yield entry.name, Entry(status.st_size, status.st_mtime, entry.is_dir(follow_symlinks=False))
+
+
+def _time_of(info: Mapping[str, Any]) -> float:
+    time = info.get("mtime") or info.get("LastModified") or 0
+    return time.timestamp() if isinstance(time, datetime) else time if isinstance(time, int | float) else 0

@@ -1,0 +1,85 @@
+"""What s3fs lacks for a long run: patience with an outage, and a listing that comes a page at a time."""
+
+import errno
+import os
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakSet
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.units import format_seconds
+
+RETRY_SECONDS = 60  # botocore alone gives up after about 7
+FIRST_CONTACT_SECONDS = 5  # a server that has never answered is more likely misspelt than down
+LONGEST_PAUSE_SECONDS = 8
+PASSING_STATUSES = (429, 500, 502, 503, 504)
+
+_retries = Counter[str]()  # how many this process has made, and how many of those a task has reported
+_patient_clients: WeakSet[Any] = WeakSet()
+
+
+def is_s3(system: Any) -> bool:
+    return hasattr(system, "call_s3")
+
+
+def retry_seconds() -> float:
+    given = os.environ.get("TOKENMILL_RETRY_SECONDS") or str(RETRY_SECONDS)
+    if not given.isdecimal():
+        raise InputError(f"TOKENMILL_RETRY_SECONDS is {given!r}. Give a whole number of seconds.")
+    return int(given)
+
+
+def retry_count() -> int:
+    """How many requests this process has repeated."""
+    return _retries["made"]
+
+
+def take_retries() -> int:
+    """On a worker: how many requests it has repeated that no task has reported yet."""
+    count = _retries["made"] - _retries["reported"]
+    _retries["reported"] += count
+    return count
+
+
+def make_patient(system: Any) -> None:
+    """Each request is retried by itself, so an outage costs neither a long read nor an upload in parts."""
+    if system.s3 not in _patient_clients:
+        system.s3.meta.events.register("needs-retry.s3", _Patience().pause, unique_id=__name__)
+        _patient_clients.add(system.s3)
+
+
+class _Patience:
+    def __init__(self) -> None:
+        self._seconds, self._has_answered = retry_seconds(), False
+
+    def pause(self, response: Any, caught_exception: Any, request_dict: Any, **_: Any) -> float | None:
+        """botocore asks this after every attempt. None means no retry."""
+        self._has_answered |= response is not None
+        if response is not None and response[0].status_code not in PASSING_STATUSES:
+            return None
+        now = time.monotonic()
+        waited: float = now - request_dict["context"].setdefault("tokenmill_first_failure", now)
+        if waited >= (self._seconds if self._has_answered else min(self._seconds, FIRST_CONTACT_SECONDS)):
+            cause = caught_exception or f"The server answers with status {response[0].status_code}"
+            # s3fs would repeat botocore's own error up to 25 times.
+            raise OSError(errno.EIO, f"{str(cause).rstrip('.')} (tried for {format_seconds(waited)})")
+        _retries["made"] += 1
+        return random.uniform(0.5, 1) * min(1 + waited / 2, LONGEST_PAUSE_SECONDS)
+
+
+def listing_of(system: Any, path: str) -> Iterator[dict[str, Any]]:
+    """What `system.ls(path, detail=True)` gives for a folder."""
+    bucket, key, _ = system.split_path(path)
+    query = {"Bucket": bucket, "Prefix": key and f"{key}/", "Delimiter": "/"}
+    while True:
+        page = system.call_s3("list_objects_v2", **query, **system.req_kw)
+        for folder in page.get("CommonPrefixes", ()):
+            yield {"name": f"{bucket}/{folder['Prefix']}", "size": 0, "type": "directory"}
+        for file in page.get("Contents", ()):
+            yield {"name": f"{bucket}/{file['Key']}", "size": file["Size"], "type": "file", **file}
+        if not page.get("IsTruncated"):
+            return
+        query["ContinuationToken"] = page["NextContinuationToken"]

@@ -1,0 +1,47 @@
+"""The memory that one task may use.
+
+Ordinary batches have fixed budgets and always fit. A single large record cannot be batched, so each stage
+asks for what it is about to allocate. The answer never changes the output: the flow gives a refused partition
+to a larger worker, or stops the run with a ceiling that works.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tokenmill.tasks.units import MB, format_bytes
+
+# One batch being read (15), a group of pieces in the reference engine (35), its rows (20), a row group (30).
+WORKING_BYTES = 100 * MB
+# What a byte of a record can cost by the time it is written, if it turns out to be a token.
+WORST_COST = 16
+
+# How a task tells whoever runs it the input bytes and the tokens that it has done so far.
+# It is also the sign of life that keeps its worker from being restarted, and raises if the run has been stopped.
+ReportProgress = Callable[[int, int], None]
+
+
+class OutOfMemory(Exception):
+    def __init__(self, needed_bytes: int, what: str) -> None:
+        super().__init__(needed_bytes, what)
+        self.needed_bytes = needed_bytes
+        self.what = what
+
+
+@dataclass(frozen=True)
+class TaskMemory:
+    free_bytes: float = float("inf")
+
+    def fits(self, size: int) -> bool:
+        return size <= max(self.free_bytes, WORKING_BYTES)
+
+    def require(self, size: int, what: str) -> None:
+        if not self.fits(size):
+            raise OutOfMemory(size, what)
+
+    def require_for_record(self, size: int, cost: int) -> None:
+        """`cost` is for reading each byte. A refusal asks for enough to get through the later stages too."""
+        if not self.fits(size * cost):
+            raise OutOfMemory(size * WORST_COST, f"a record of {format_bytes(size)}")
+
+
+UNLIMITED = TaskMemory()

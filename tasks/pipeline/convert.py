@@ -1,0 +1,54 @@
+"""Convert a raw batch's cells to Arrow arrays of fixed types: the renderer's inputs, the kept columns and the label."""
+
+from dataclasses import replace
+
+from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.sources.cells import as_kept, as_text
+from tokenmill.tasks.sources.objects import find_column
+from tokenmill.tasks.sources.partition import Cells, RawBatch
+from tokenmill.tasks.sources.request import SOURCE, missing_column
+
+LABEL = "label"
+
+
+def input_column(name: str) -> str:
+    """The name of a renderer's input in a converted batch."""
+    return f"text:{name}"
+
+
+def kept_column(name: str) -> str:
+    """The name of a kept column in a converted batch."""
+    return f"kept:{name}"
+
+
+def with_source(spec: RecordSpec, path: str, batch: RawBatch) -> RawBatch:
+    """The batch with each record's file and position as a column, if that is to be kept."""
+    if SOURCE not in spec.settings.read.keep or batch.is_converted:
+        return batch
+    places = [f"{path}:{batch.unit} {position}" for position in batch.positions.tolist()]
+    return replace(batch, columns={**batch.columns, SOURCE: places})
+
+
+def converted(spec: RecordSpec, batch: RawBatch) -> RawBatch:
+    """A cell that does not fit its column's type gives its record a fault."""
+    if batch.is_converted:
+        return batch
+    faults = dict(batch.faults)
+    columns = {}
+    for name, convert in spec.renderer.inputs.items():
+        columns[input_column(name)] = convert(name, cells_of(spec, batch, name), faults)
+    for name, kind in spec.kept:
+        columns[kept_column(name)] = as_kept(name, cells_of(spec, batch, name), kind, faults)
+    if label := spec.settings.read.label:
+        columns[LABEL] = as_text(label, cells_of(spec, batch, label), faults)
+    return replace(batch, columns=columns, faults=faults, is_converted=True)
+
+
+def cells_of(spec: RecordSpec, batch: RawBatch, name: str) -> Cells:
+    """A column that the settings name. A source has checked for it already, and a user's function has not."""
+    cells = find_column(batch.columns, name)
+    if cells is not None:
+        return cells
+    place = f"The result of {batch.made_by}" if batch.made_by else "The input"
+    hint = "" if batch.has_own_positions else " A function that changes the number of rows must return that column."
+    raise missing_column(place, name, spec.request.flags.get(name, "--keep"), batch.columns, hint)

@@ -1,0 +1,184 @@
+"""Stages 1 to 3: read a partition as batches of rendered records, and account for every other record."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.tasks.arrays import Flags, coalesce
+from tokenmill.tasks.dataset.receipts import BadRecord
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.memory import TaskMemory
+from tokenmill.tasks.pipeline.convert import LABEL, converted, input_column, with_source
+from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.sources import spool
+from tokenmill.tasks.sources.batches import bounded
+from tokenmill.tasks.sources.kinds import FORMATS
+from tokenmill.tasks.sources.partition import BATCH_BYTES, BLANK, Partition, Piece, RawBatch
+from tokenmill.tasks.sources.protocol import PieceReader
+from tokenmill.tasks.user_code import UserCodeError
+
+PIECE, POSITION = "piece", "position"
+
+
+def sequence_column(index: int) -> str:
+    """The name of a rendered sequence in the reader's batches."""
+    return f"sequence:{index}"
+
+
+def too_many_bad_records(most: int, last: BadRecord) -> InputError:
+    """The error for a run that has passed `--max-bad-records`."""
+    return InputError(
+        f"More than {most:,} records are bad. One is at {last['file']}, {last['position']}: {last['reason']}. "
+        "To skip more of them, raise --max-bad-records."
+    )
+
+
+@dataclass
+class RecordReader:
+    """Reads one partition once. Afterwards, `records + added` is the good records and the `skipped` ones together.
+
+    Batches pass through `map` and not through loops, since a loop's variable would keep each form of a long record
+    alive while the next is made.
+    """
+
+    partition: Partition
+    spec: RecordSpec
+    memory: TaskMemory
+    in_memory: Iterator[RawBatch] | None = None  # to read in place of a spooled file
+    on_read: Callable[[int], None] = lambda done_bytes: None  # also called while every record is being skipped
+    records: int = 0
+    added: int = 0  # by the user's functions
+    done_bytes: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    bad_records: list[BadRecord] = field(default_factory=list)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """Good records, with their sequences, kept columns and label, and each one's piece and position."""
+        return coalesce(chain.from_iterable(map(self._rendered, range(len(self.partition.pieces)))), BATCH_BYTES)
+
+    def transformed(self) -> Iterator[RawBatch]:
+        """Stages 1 and 2 alone. The batches have no faults, and may be empty."""
+        for number in range(len(self.partition.pieces)):
+            yield from map(partial(self._without_faults, number), self._transformed(number))
+
+    def raw(self, number: int) -> Iterator[RawBatch]:
+        """Stage 1 alone: a piece's records, as far as the partition's limit allows."""
+        piece = self.partition.pieces[number]
+        before = self.done_bytes
+        batches = self.in_memory or _source_of(piece).read(piece, self.spec.request, self.memory)
+        counted = map(partial(self._count, piece.file.path, before), batches)
+        while self.records != self.partition.limit:
+            try:
+                yield next(counted)
+            except StopIteration:
+                break
+        self.done_bytes = before + piece.size
+
+    def counts(self) -> dict[str, int]:
+        """What the receipt says of the records."""
+        return {"records": self.records} | ({"added_by_map": self.added} if self.spec.function_names else {})
+
+    def reject_rows(self, batch: pa.RecordBatch, causes: Mapping[int, str]) -> None:
+        """For later stages: treat these rows of one of `batches()` as bad records."""
+        for row, cause in sorted(causes.items()):
+            self._reject(batch[PIECE][row].as_py(), [batch[POSITION][row].as_py()], [cause])
+
+    def _count(self, path: str, before: int, batch: RawBatch) -> RawBatch:
+        self.done_bytes = before + batch.done_bytes
+        self.on_read(self.done_bytes)
+        if self.partition.limit is not None:
+            batch = batch.slice(0, self.partition.limit - self.records)
+        self.records += batch.size
+        return with_source(self.spec, path, batch)
+
+    def _transformed(self, number: int) -> Iterator[RawBatch]:
+        if not self.spec.transforms:
+            return self.raw(number)
+        return chain.from_iterable(map(partial(self._transform, number), self.raw(number)))
+
+    def _transform(self, number: int, batch: RawBatch) -> Iterator[RawBatch]:
+        for transform in self.spec.transforms:
+            batch = self._without_faults(number, batch)
+            if not (before := batch.size):
+                break
+            try:
+                batch = transform.apply(batch)
+            except UserCodeError as error:
+                [place] = self._locate(number, batch.positions[:1].tolist())
+                path = self.partition.pieces[number].file.path
+                where = f"Partition {self.partition.index}, in the batch that starts at {path}, {place}"
+                raise UserCodeError(f"{where}: {error}") from None
+            self.skipped += Counter({transform.reason: max(before - batch.size, 0)})
+            self.added += max(batch.size - before, 0)
+        return bounded(batch)
+
+    def _rendered(self, number: int) -> Iterator[pa.RecordBatch]:
+        batches = map(partial(converted, self.spec), self._transformed(number))
+        return map(partial(self._render, number), batches)
+
+    def _render(self, number: int, batch: RawBatch) -> pa.RecordBatch:
+        columns = dict(batch.columns)
+        inputs = {name: columns.pop(input_column(name)) for name in self.spec.renderer.inputs}
+        faults = dict(batch.faults)
+        if self.spec.request.skip_empty:
+            for row in np.flatnonzero(_are_empty(inputs)).tolist():
+                faults.setdefault(row, BLANK)
+        if LABEL in columns:
+            for row in np.flatnonzero(pc.equal(pc.utf8_trim_whitespace(columns[LABEL]), "")).tolist():
+                faults.setdefault(row, f"the label {self.spec.settings.read.label!r} is empty. Give the record one")
+        is_good = self._screen(number, replace(batch, faults=faults))
+
+        sequences = {sequence_column(index): array for index, array in enumerate(self.spec.renderer.render(inputs))}
+        places = {POSITION: pa.array(batch.positions, pa.int64()), PIECE: np.full(batch.size, number, np.int32)}
+        records = pa.record_batch(sequences | columns | places)
+        return records.filter(is_good) if faults else records
+
+    def _without_faults(self, number: int, batch: RawBatch) -> RawBatch:
+        return batch.take(np.flatnonzero(self._screen(number, batch)).tolist()) if batch.faults else batch
+
+    def _screen(self, number: int, batch: RawBatch) -> Flags:
+        """Account for the records that have a fault, and say which ones have none."""
+        bad = sorted(row for row, cause in batch.faults.items() if cause != BLANK)
+        self.skipped += Counter(empty=len(batch.faults) - len(bad))
+        if bad:
+            origin = "" if batch.has_own_positions else f"in what {batch.made_by} made of the batch that starts here, "
+            self._reject(number, batch.positions[bad].tolist(), [origin + batch.faults[row] for row in bad])
+        is_good = np.ones(batch.size, np.bool_)
+        is_good[list(batch.faults)] = False
+        return is_good
+
+    def _reject(self, number: int, positions: list[int], causes: list[str]) -> None:
+        """Stop at the first of these records, or list them all as skipped."""
+        path = self.partition.pieces[number].file.path
+        if self.spec.settings.read.on_bad_record == "stop":
+            [place] = self._locate(number, positions[:1])
+            raise InputError(f"{path}, {place}: {causes[0]}, or pass --on-bad-record skip.")
+        most = self.spec.settings.run.max_bad_records
+        self.skipped["bad_record"] += len(positions)
+        for place, cause in zip(self._locate(number, positions[: most + 1]), causes, strict=False):
+            self.bad_records.append({"file": path, "position": place, "reason": cause.rpartition(". ")[0]})
+        if self.skipped["bad_record"] > most:
+            raise too_many_bad_records(most, self.bad_records[-1])
+
+    def _locate(self, number: int, positions: list[int]) -> list[str]:
+        piece = self.partition.pieces[number]
+        return _source_of(piece).locate(piece, self.spec.request, positions)
+
+
+def _source_of(piece: Piece) -> PieceReader:
+    return spool if piece.file.format == spool.FORMAT else FORMATS[piece.file.format].load()
+
+
+def _are_empty(inputs: Mapping[str, pa.Array]) -> Flags:
+    lengths = [
+        pc.list_value_length(array) if pa.types.is_list(array.type) else pc.binary_length(array)
+        for array in inputs.values()
+    ]
+    is_empty: Flags = np.sum([length.to_numpy() for length in lengths], axis=0) == 0
+    return is_empty

@@ -1,0 +1,116 @@
+"""What the user passed as input, checked and ready to be planned: files, a record stream or a Dask collection."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from tokenmill.tasks.dataset.manifest import InputEntry
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.files import File, is_local
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.pipeline.convert import converted, with_source
+from tokenmill.tasks.pipeline.spec import RecordSpec, record_spec
+from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.sources.find import find_files
+from tokenmill.tasks.sources.kinds import IN_MEMORY, StreamKind
+from tokenmill.tasks.sources.partition import Partition, RawBatch
+from tokenmill.tasks.sources.plan import check_files, check_flags, plan_files
+from tokenmill.tasks.sources.spool import placeholder, spool
+from tokenmill.tasks.sources.streams import open_stream, stream_kind_of
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input. It has `files`, or `batches`, or a `bag`."""
+
+    spec: RecordSpec
+    files: list[File] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # warnings for the user
+    kind: StreamKind = IN_MEMORY  # unless it is files
+    batches: Iterator[RawBatch] | None = None  # of a record stream, which can be read once
+    bag: Any = None  # a Dask collection, as a Bag
+
+    @property
+    def paths(self) -> list[str]:
+        """What receipts call its parts."""
+        return [file.path for file in self.files] or [self.kind.path]
+
+    @property
+    def size(self) -> int | None:
+        """In bytes. Only files have one."""
+        return sum(file.size for file in self.files) if self.files else None
+
+    @property
+    def entries(self) -> Iterator[InputEntry]:
+        """What the manifest lists of its files."""
+        return ({"path": file.path, "bytes": file.size, "stamp": file.stamp} for file in self.files)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether any file is behind a URL."""
+        return not all(is_local(file.url) for file in self.files)
+
+    @property
+    def needs_probe(self) -> bool:
+        """Whether the spec depends on records that only a worker can get, from a bag or through a user's function."""
+        settings = self.spec.settings
+        if self.bag is not None:
+            return bool(settings.read.keep or settings.transform.where)
+        return bool(settings.read.keep and settings.transform.map)
+
+    def partitions(self, size: int, folder: Folder) -> Iterator[Partition]:
+        """Partitions of about `size` bytes, made as they are asked for. A stream is spooled to `folder`."""
+        if self.bag is not None:
+            # A bag keeps its own partitions. Their bytes are not known, so each counts as one.
+            pieces = (placeholder(self.kind.path, 1, (index,)) for index in range(self.bag.npartitions))
+            return (Partition(index, (piece,)) for index, piece in enumerate(pieces))
+        if self.batches is None:
+            return plan_files(self.files, self.spec.request, size)
+        batches = self.batches
+        if not self.spec.transforms:  # converted batches are cheaper to write and to read
+            batches = map(partial(with_source, self.spec, self.kind.path), batches)
+            batches = map(partial(converted, self.spec), batches)
+        return spool(batches, self.kind.path, size, folder)
+
+
+def open_source(data: Any, settings: Settings, output: Folder | None) -> Source:
+    """Find the files or start the stream, and check that it has the columns which the settings name."""
+    if (paths := _paths_of(data)) is None:
+        kind = stream_kind_of(data)
+        spec = record_spec(settings, keeps_empty=kind.keeps_empty)
+        check_flags(settings.read, ())
+        types, batches = open_stream(kind, data, spec.request)
+        return Source(spec.for_input([types]), kind=kind, batches=batches)
+    spec = record_spec(settings, keeps_empty=False)
+    found = find_files(paths, spec.request, settings.run.storage_option, output.url if output else None)
+    check_flags(settings.read, {file.format for file in found.files})
+    heads, notes = check_files(found.files, spec.request)
+    return Source(spec.for_input(heads), found.files, found.notes + notes)
+
+
+def is_dask_collection(data: Any) -> bool:
+    """Whether it is a Dask collection, or a list of them. This does not import Dask."""
+    items = data if isinstance(data, list | tuple) else [data]
+    return bool(items) and all(hasattr(type(item), "__dask_graph__") for item in items)
+
+
+def _paths_of(data: Any) -> list[str] | None:
+    items = data if isinstance(data, list | tuple) else [data]
+    if not items:
+        raise InputError("There is no input. Pass paths, or data such as a frame, a series or an iterator.")
+    if not all(isinstance(item, str | os.PathLike) for item in items):
+        return None
+    paths = [os.fspath(item) for item in items]
+    for path in paths:
+        is_text = "\0" in path or (
+            ("\n" in path or len(path) > 500) and "://" not in path[:20] and not os.path.lexists(path)
+        )
+        if not path or is_text or (" " in path and "://" not in path and not _is_path_like(path)):
+            raise InputError(f"{path!r:.80} is no file. A string is a path: pass texts as iter(texts) or a Series.")
+    return paths
+
+
+def _is_path_like(text: str) -> bool:
+    return os.path.lexists(text) or "/" in text or "*" in text or bool(os.path.splitext(text)[1][1:].isalnum())

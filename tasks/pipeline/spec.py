@@ -1,0 +1,110 @@
+"""What to do with each record, worked out from the settings and from the columns of the input."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.render.kinds import DEFAULT, load_renderer
+from tokenmill.tasks.render.protocol import Renderer
+from tokenmill.tasks.setting_types import flag_of
+from tokenmill.tasks.settings import Settings, comparable_settings
+from tokenmill.tasks.sources.request import SOURCE, ReadRequest
+from tokenmill.tasks.transform.kinds import transforms_of
+from tokenmill.tasks.transform.protocol import Transform
+
+ColumnTypes = Mapping[str, pa.DataType]
+
+
+@dataclass(frozen=True)
+class RecordSpec:
+    """The first three stages of a run. It is small, and is sent with each task."""
+
+    settings: Settings
+    request: ReadRequest
+    renderer: Renderer
+    kept: tuple[tuple[str, pa.DataType], ...] = ()  # typed once the input has been looked at
+    input_columns: tuple[str, ...] = ()  # as far as they are known, if all are read
+
+    @cached_property
+    def transforms(self) -> list[Transform]:
+        """In the order in which they run."""
+        decode = self.request.reads_all or self.settings.command == "read"
+        return transforms_of(self.settings.transform, self.input_columns, decode=decode)
+
+    @property
+    def function_names(self) -> list[str]:
+        """The names of the user's functions, for messages."""
+        return [function.name for function in self.settings.transform.map]
+
+    @property
+    def identity(self) -> list[Any]:
+        """What the transforms add to the key of a receipt. It is empty without them."""
+        changed = comparable_settings(self.settings.transform.model_dump(mode="json"))
+        return [changed, self.input_columns] if changed else []
+
+    def for_input(self, heads: Sequence[ColumnTypes]) -> "RecordSpec":
+        """The spec for an input whose files, or first records, have these columns."""
+        names = dict.fromkeys(name for head in heads for name in head if not _is_nested(name, head))
+        return replace(self, input_columns=tuple(names) if self.request.reads_all else ()).with_kept_types(heads)
+
+    def with_kept_types(self, heads: Sequence[ColumnTypes]) -> "RecordSpec":
+        """The spec whose kept columns have types that suit all these heads."""
+        return replace(self, kept=tuple((name, _common_type(name, heads)) for name, _ in self.kept))
+
+
+def record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
+    """Check the settings that need no look at the input. `keeps_empty` is the source's default for `--on-empty`."""
+    read = settings.read
+    if read.table and read.query:
+        raise InputError("--table and --query both say what to read. Give one of them.")
+    flag, renderer = _renderer_of(settings)
+    tested = [condition.column for condition in settings.transform.conditions]
+    if SOURCE in (*renderer.inputs, read.label, *tested):
+        raise InputError(f"{SOURCE} stands for each record's file and position, and goes only with --keep.")
+
+    flags = dict.fromkeys(renderer.inputs, flag)
+    for name in read.keep:
+        flags.setdefault(name, "--keep")
+    if read.label and read.label not in renderer.inputs:
+        flags[read.label] = "--label"
+    for name in tested:
+        flags.setdefault(name, "--where")
+    flags.pop(SOURCE, None)
+
+    # Rows of several texts usually have to stay in line with labels that are kept elsewhere.
+    on_empty = read.on_empty or ("keep" if keeps_empty or len(renderer.names) > 1 else "skip")
+    reads_all = bool(settings.transform.map) or (settings.command == "read" and not read.names_columns)
+    request = ReadRequest(read, tuple(renderer.inputs), flags, on_empty == "skip", reads_all)
+    return RecordSpec(settings, request, renderer, tuple((name, pa.string()) for name in dict.fromkeys(read.keep)))
+
+
+def _renderer_of(settings: Settings) -> tuple[str, Renderer]:
+    """With the flag that chose it."""
+    chosen = settings.renderers
+    if not chosen:
+        return flag_of(DEFAULT), load_renderer(DEFAULT).renderer(DEFAULT, settings)
+    has_text = settings.read.text != (DEFAULT,) or settings.read.text_pair is not None
+    flags = list(map(flag_of, [*chosen, DEFAULT] if has_text else chosen))
+    if len(flags) > 1:
+        raise InputError(f"{' and '.join(flags)} both say what to tokenize. Give one of them.")
+    [(name, column)] = chosen.items()
+    return flags[0], load_renderer(name).renderer(column, settings)
+
+
+def _is_nested(name: str, head: ColumnTypes) -> bool:
+    return "." in name and name.rpartition(".")[0] in head
+
+
+def _common_type(name: str, heads: Sequence[ColumnTypes]) -> pa.DataType:
+    schemas = [pa.schema([(name, head[name])]) for head in heads if name != SOURCE and name in head]
+    if not schemas:
+        return pa.string()
+    try:
+        kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        return pa.string()
+    return pa.string() if kind == pa.null() else kind

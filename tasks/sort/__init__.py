@@ -1,0 +1,1 @@
+"""Sorting rows that do not fit in memory."""

@@ -1,0 +1,143 @@
+"""Turn the cells that formats give into Arrow columns of one fixed type, or say why a cell does not fit."""
+
+import datetime
+import decimal
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from tokenmill.tasks.sources.partition import Cells
+
+Faults = dict[int, str]
+
+NOT_UNICODE = "is not valid UTF-8. Name the file's --encoding (Excel's is often cp1252), or fix the record"
+HALF_A_PAIR = "holds half of a surrogate pair, which is no character. Fix the record"
+
+LIST_DEPTH = 4  # deeper lists are kept as JSON text
+
+_STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
+_SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
+ARROW_REFUSALS = (pa.ArrowException, UnicodeError, OverflowError)
+
+
+class CellError(Exception):
+    """The message continues a sentence that starts with the column's name."""
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """The type that a kept column is written as, whatever its layout in memory."""
+    if pa.types.is_dictionary(kind):
+        return plain_type(kind.value_type)
+    if kind in _STRINGS:
+        return pa.string() if kind in _STRINGS[:3] else pa.binary()
+    return kind
+
+
+def plain_array(array: pa.Array) -> pa.Array:
+    """The array in its `plain_type`."""
+    kind = plain_type(array.type)
+    # A slice of a large array may lie past where 32-bit offsets reach, so it is copied to the start.
+    return array if array.type == kind else pa.concat_arrays([array]).cast(kind)
+
+
+def type_of(values: Iterable[Any], depth: int = 0) -> pa.DataType:
+    """The type for a column of Python values. Objects and mixed values are kept as JSON text, which loses nothing."""
+    values = [value for value in values if value is not None]
+    kinds = {type(value) for value in values}
+    if not kinds:
+        return pa.null()
+    if kinds == {list} and depth < LIST_DEPTH:
+        items = type_of((item for value in values for item in value), depth + 1)
+        return pa.list_(pa.string() if items == pa.null() else items)
+    if kinds == {int, float}:
+        return pa.float64()
+    if kinds == {int} and not all(-(2**63) <= value < 2**63 for value in values):
+        return pa.uint64() if all(0 <= value < 2**64 for value in values) else pa.string()
+    if len(kinds) == 1 and isinstance(values[0], datetime.date | datetime.time):
+        return pa.array(values[:1]).type
+    return _SCALARS.get(kinds.pop(), pa.string()) if len(kinds) == 1 else pa.string()
+
+
+def as_text(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
+    """Null becomes the empty string, and a number its digits."""
+    array = _convert(name, cells, pa.string(), text_of, faults)
+    return array.fill_null("") if array.null_count else array
+
+
+def as_kept(name: str, cells: Cells, kind: pa.DataType, faults: Faults) -> pa.Array:
+    return _convert(name, cells, kind, partial(_kept_of, kind), faults)
+
+
+def _convert(name: str, cells: Cells, kind: pa.DataType, convert: Callable[[Any], Any], faults: Faults) -> pa.Array:
+    with suppress(*ARROW_REFUSALS):
+        if isinstance(cells, list):
+            if kind == pa.string():  # Arrow checks strings, but would round 1.5 to fit an integer
+                return pa.array(cells, kind)
+        elif plain_type(cells.type) == kind or (kind == pa.string() and cells.type in _STRINGS):
+            # A slice of a large array may lie past where 32-bit offsets reach, so it is copied to the start.
+            array = (cells if cells.type == kind else pa.concat_arrays([cells])).cast(kind)
+            array.validate(full=True)  # Parquet readers let invalid UTF-8 through
+            return array
+    values = []
+    for row, cell in enumerate(python_cells(cells)):
+        try:
+            values.append(None if cell is None else convert(cell))
+        except CellError as error:
+            faults.setdefault(row, f"{name!r} {error}")
+            values.append(None)
+    return pa.array(values, kind)
+
+
+def python_cells(cells: Cells) -> list[Any]:
+    """The cells as Python values. Arrow's strings come as bytes, since they may not be valid UTF-8."""
+    if isinstance(cells, list):
+        return cells
+    values: list[Any] = (cells.cast(pa.large_binary()) if plain_type(cells.type) == pa.string() else cells).to_pylist()
+    return values
+
+
+def text_of(cell: Any) -> bytes:
+    """One cell as UTF-8. Raises CellError if it is no text, number or date."""
+    try:
+        match cell:
+            case str():
+                return cell.encode()
+            case bytes() | bytearray():
+                cell.decode()
+                return bytes(cell)
+            case bool():
+                return b"true" if cell else b"false"
+            case float() if math.isnan(cell):  # how pandas spells null
+                return b""
+            case int() | float() | decimal.Decimal() | datetime.date() | datetime.time():
+                return str(cell).encode()
+    except UnicodeError as error:
+        raise CellError(HALF_A_PAIR if isinstance(error, UnicodeEncodeError) else NOT_UNICODE) from None
+    if isinstance(cell, dict):
+        raise CellError("holds an object where text should be. Name one of its fields, as in --text outer.inner")
+    raise CellError(f"holds a {type(cell).__name__} where text should be. Name a column of text, or fix the record")
+
+
+def _kept_of(kind: pa.DataType, cell: Any) -> Any:
+    if cell is None:
+        return None
+    if pa.types.is_list(kind) and isinstance(cell, list):
+        return [_kept_of(kind.value_type, item) for item in cell]
+    if kind == pa.string() and not isinstance(cell, list | dict):
+        return text_of(cell)
+    if type(cell) is int and kind == pa.int64() and -(2**63) <= cell < 2**63:
+        return cell
+    with suppress(*ARROW_REFUSALS, TypeError, ValueError):
+        if kind == pa.string():
+            return orjson.dumps(cell, default=str)
+        stored = pa.scalar(cell, kind).as_py()
+        if stored == cell or stored != stored:  # NaN is equal to nothing
+            return stored
+    raise CellError(
+        f"holds {cell!r:.60}, but the first records make it a column of {kind}. Fix the record, or do not --keep it"
+    )

@@ -1,0 +1,108 @@
+"""Arrow IPC, as a file (Feather) or as a stream (what `datasets` saves), split between record batches."""
+
+import io
+import mmap
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, starmap
+from typing import IO
+
+import pyarrow as pa
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.files import BLOCK_BYTES, File, is_local, naming
+from tokenmill.tasks.memory import WORKING_BYTES, TaskMemory
+from tokenmill.tasks.sources.batches import raw_batches_of_arrow
+from tokenmill.tasks.sources.formats.arrow_messages import Contents, Message, contents_of, messages_of, unpacked_bytes
+from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES
+from tokenmill.tasks.sources.objects import arrow_fields
+from tokenmill.tasks.sources.partition import Piece, RawBatch
+from tokenmill.tasks.sources.protocol import Head
+from tokenmill.tasks.sources.protocol import locate_rows as locate
+from tokenmill.tasks.sources.request import ReadRequest
+from tokenmill.tasks.units import format_bytes
+
+__all__ = ["head", "locate", "read", "split"]
+
+
+class _Stream:
+    """Chosen messages of a file, as a stream for pyarrow. A local file is mapped, so a batch may be of any size."""
+
+    closed = False
+
+    def __init__(
+        self, file: File, handle: IO[bytes], schema: bytes, messages: Iterable[Message], memory: TaskMemory
+    ) -> None:
+        self._handle, self._messages, self._memory = handle, iter(messages), memory
+        self._map = mmap.mmap(handle.fileno(), 0, prot=mmap.PROT_READ) if is_local(file.url) else None
+        self._schema = io.BytesIO(schema)
+        self.at = self._end = 0
+
+    def read(self, size: int) -> bytes | memoryview:
+        if data := self._schema.read(size):
+            return data
+        if size and self.at == self._end and (message := next(self._messages, None)):
+            self.at, self._end = message.start, message.end
+            stored = message.end - message.start
+            held = unpacked_bytes(self._handle, message) + (stored if message.packed_at or not self._map else 0)
+            # The batch before is still in use while this one is read.
+            self._memory.require(2 * held + WORKING_BYTES * (held > BLOCK_BYTES), f"a batch of {format_bytes(held)}")
+        start, self.at = self.at, min(self.at + size, self._end)
+        if self._map:
+            return memoryview(self._map)[start : self.at]
+        self._handle.seek(start)
+        return self._handle.read(self.at - start)
+
+    def forget(self) -> None:
+        """Mapped pages count as our memory until we hand them back."""
+        if self._map:
+            self._map.madvise(mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def _opened(file: File, block_bytes: int) -> Iterator[tuple[IO[bytes], Contents]]:
+    with naming(file.url), file.open(block_bytes) as handle:
+        try:
+            yield handle, contents_of(handle, file.size)
+        except InputError:
+            raise
+        except (ValueError, struct.error, pa.ArrowException) as error:
+            raise InputError(f"{file.path} is not a whole Arrow IPC file: {error}. Fetch it again.") from None
+
+
+def head(file: File, request: ReadRequest) -> Head:
+    with _opened(file, PEEK_BYTES) as (_, contents):
+        return Head(arrow_fields(pa.ipc.open_stream(contents.schema).schema))
+
+
+def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
+    """A piece's keys are the count of rows before it, and the ranges of the dictionaries before it."""
+    with _opened(file, PEEK_BYTES) as (handle, contents):
+        cut, rows, dictionaries = contents.start, 0, []
+        keys: tuple[int, tuple[tuple[int, int], ...]] = (0, ())
+        for message in messages_of(handle, contents.start, contents.end):
+            if message.rows is None:
+                dictionaries.append((message.start, message.end))
+                continue
+            if rows > keys[0] and message.start - cut >= size:
+                yield Piece(file, message.start - cut, cut, message.start, keys)
+                cut, keys = message.start, (rows, tuple(dictionaries))
+            rows += message.rows
+        yield Piece(file, contents.end - cut, cut, contents.end, keys)
+
+
+def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
+    with _opened(piece.file, BLOCK_BYTES) as (handle, contents):
+        schema = pa.ipc.open_stream(contents.schema).schema
+        request.require_columns(piece.file.path, arrow_fields(schema))
+        wanted = [at for at, name in enumerate(schema.names) if request.reads(name)]
+        rows_before, dictionaries = piece.keys or (0, ())
+        start, end = piece.start or contents.start, piece.end or contents.end
+        first = contents.dictionaries or list(starmap(Message, dictionaries))
+        messages = chain(first, (message for message in messages_of(handle, start, end) if message not in first))
+        stream = _Stream(piece.file, handle, contents.schema, messages, memory)
+        batches = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False))
+        for rows in raw_batches_of_arrow(batches, request, rows_before, lambda _: stream.at - start):
+            yield rows
+            stream.forget()

@@ -1,0 +1,151 @@
+"""A text file as chunks of UTF-8, whatever its compression and encoding."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.files import BLOCK_BYTES, File, naming
+from tokenmill.tasks.sources.partition import BATCH_BYTES, Piece
+from tokenmill.tasks.sources.request import ReadRequest
+from tokenmill.tasks.units import KiB, MiB
+
+PEEK_BYTES = 64 * KiB
+LINE_COUNT_BYTES = 256 * MiB  # past this, a message gives a byte offset and does not stop to count lines
+
+# Each raises on a stream that is cut off, and reads on through concatenated ones.
+DECOMPRESSORS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
+    "gzip": (rb"\x1f\x8b\x08", gzip.open),
+    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda raw: pa.CompressedInputStream(raw, "zstd")),
+    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2.open),
+    "xz": (rb"\xfd7zXZ\x00", lzma.open),
+}
+# The UTF-32 mark starts with the UTF-16 one, so it comes first.
+BYTE_ORDER_MARKS = {
+    name: "\ufeff".encode(name) for name in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+}
+
+# Undecodable bytes become invalid UTF-8, so that they fail their own record and no other.
+codecs.register_error("tokenmill.mark", lambda error: ("\udcff", error.end))
+
+
+class Chunk(NamedTuple):
+    data: bytes
+    offset: int  # in the file, or in the decoded stream if the file is not plain
+    done_bytes: int  # of the file, since the start of the range
+
+
+class _Raw(io.RawIOBase):
+    """Names its own failures, so that a broken disk is not taken for a broken archive."""
+
+    def __init__(self, file: File, handle: IO[bytes]) -> None:
+        self._file, self._handle = file, handle
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        with naming(self._file.url):
+            return self._handle.read(size)
+
+
+def compression_of(head: bytes) -> str | None:
+    return next((name for name, (magic, _) in DECOMPRESSORS.items() if re.match(magic, head)), None)
+
+
+def is_plain(file: File, request: ReadRequest) -> bool:
+    """Whether the file is UTF-8 as it lies, so that reading can start anywhere."""
+    with naming(file.url), file.open(PEEK_BYTES) as handle:
+        head = handle.read(PEEK_BYTES)
+    return not compression_of(head) and _encoding_of(file, head, request)[0] == "utf-8"
+
+
+def peek(file: File, request: ReadRequest) -> bytes:
+    """The first bytes of the text."""
+    return next(chunks_of(file, request, size=PEEK_BYTES), Chunk(b"", 0, 0)).data
+
+
+def chunks_of(
+    file: File, request: ReadRequest, start: int = 0, end: int | None = None, size: int = BATCH_BYTES
+) -> Iterator[Chunk]:
+    """Only a plain file takes a range."""
+    with naming(file.url), file.open(BLOCK_BYTES if size == BATCH_BYTES else size) as handle:
+        if start == 0 and end is None:
+            yield from _decoded(file, request, handle, size)
+            return
+        at = start or (3 if handle.read(3) == codecs.BOM_UTF8 else 0)
+        end = file.size if end is None else end
+        handle.seek(at)
+        while at < end and (data := handle.read(min(size, end - at))):
+            yield Chunk(data, at, at + len(data) - start)
+            at += len(data)
+
+
+def _decoded(file: File, request: ReadRequest, handle: IO[bytes], size: int) -> Iterator[Chunk]:
+    blocks = _decompressed(file, handle, size)
+    data = next(blocks, b"")
+    encoding, offset = _encoding_of(file, data, request)
+    decoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)("tokenmill.mark")
+    data = data[offset:]
+    while data:
+        following = next(blocks, b"")
+        if decoder:
+            data = decoder.decode(data, final=not following).encode(errors="surrogatepass")
+        if data:
+            yield Chunk(data, offset, handle.tell())
+        data, offset = following, offset + len(data)
+
+
+def _decompressed(file: File, handle: IO[bytes], size: int) -> Iterator[bytes]:
+    compression = compression_of(handle.read(16))
+    handle.seek(0)
+    raw = _Raw(file, handle)
+    try:
+        with DECOMPRESSORS[compression][1](raw) if compression else raw as stream:
+            while data := stream.read(size):
+                yield data
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if "too much memory" in str(error):
+            raise InputError(
+                f"{file.path} was compressed with a window of over 128 MiB, which would take that much of a worker. "
+                "Pipe it through: zstd -dc --long=31 | zstd"
+            ) from None
+        raise InputError(
+            f"{file.path}, byte {handle.tell():,}: the {compression} stream is cut off or damaged ({error}). "
+            "Fetch the file again, or leave it out."
+        ) from None
+
+
+def _encoding_of(file: File, head: bytes, request: ReadRequest) -> tuple[str, int]:
+    """The encoding, and the length of the byte order mark."""
+    for name, mark in BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return name, len(mark)
+    encoding = request.settings.encoding
+    # Latin text in UTF-16 is also valid UTF-8, with a NUL at every other byte.
+    even, odd = head[:4096:2], head[1:4096:2]
+    for name, zeros, letters in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
+        if encoding == "utf-8" and zeros.count(0) > max(len(zeros) // 2, 3) and letters.count(0) <= len(letters) // 20:
+            raise InputError(f"{file.path} looks like UTF-16 with no byte order mark. Pass --encoding {name}.")
+    return {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(encoding, encoding), 0
+
+
+def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
+    """Positions are byte offsets, which a worker knows without reading what lies before its piece."""
+    waiting, lines, count = sorted({at for at in positions if at <= LINE_COUNT_BYTES}, reverse=True), {}, 1
+    for chunk in chunks_of(piece.file, request) if waiting else ():
+        while waiting and waiting[-1] < chunk.offset + len(chunk.data):
+            at = waiting.pop()
+            lines[at] = count + chunk.data.count(b"\n", 0, max(at - chunk.offset, 0))
+        if not waiting:
+            break
+        count += chunk.data.count(b"\n")
+    return [f"line {lines[at]} (byte {at})" if at in lines else f"byte {at}" for at in positions]

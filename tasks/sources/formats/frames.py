@@ -1,0 +1,127 @@
+"""Find whole records in chunks of text, and split a file between records. A scanner knows where records end."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.io.files import File
+from tokenmill.tasks.memory import TaskMemory
+from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, Chunk, chunks_of, is_plain
+from tokenmill.tasks.sources.partition import BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Piece
+from tokenmill.tasks.sources.request import ReadRequest
+
+# Called with each chunk in turn, it gives the offsets just past the records that end there.
+Scanner = Callable[[bytes], Ints]
+
+
+class Frame(NamedTuple):
+    records: list[bytes]  # with their line ends
+    positions: Ints
+    done_bytes: int
+    faults: dict[int, str]
+
+
+def line_ends(chunk: bytes) -> Ints:
+    return np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n")) + 1
+
+
+class _OpenRecord:
+    """A record that spans chunks. Once it is too long to hold, it is only measured."""
+
+    def __init__(self, position: int, memory: TaskMemory, cost: int) -> None:
+        self.position, self.size = position, 0
+        self._memory, self._cost = memory, cost
+        self._parts: list[bytes] = []
+
+    @property
+    def too_long(self) -> bool:
+        return self.size > LONGEST_RECORD_BYTES
+
+    def add(self, data: bytes) -> None:
+        self.size += len(data)
+        self._parts.append(data)
+        if self.too_long or not self._memory.fits(self.size * self._cost):
+            self._parts.clear()
+
+    def take(self) -> bytes:
+        self._memory.require_for_record(self.size, self._cost)
+        parts, self._parts = self._parts, []
+        return b"".join(parts)
+
+
+def frames_of(chunks: Iterable[Chunk], scanner: Scanner, memory: TaskMemory, cost: int) -> Iterator[Frame]:
+    """`cost` is the memory that parsing takes for each byte of a record.
+
+    No variable here holds a long record, so its bytes are freed as soon as it is parsed.
+    """
+    record, done = None, 0
+    for data, offset, done in chunks:
+        record = record or _OpenRecord(offset, memory, cost)
+        ends, reported = scanner(data), record.too_long
+        record.add(data[: ends[0]] if len(ends) else data)
+        if record.too_long and not reported:
+            yield Frame([b""], np.array([record.position]), done, {0: TOO_LONG})
+        if not len(ends):
+            continue
+        first = None if record.too_long else record
+        for start in range(0, len(ends), BATCH_ROWS):
+            bounds = ends[start : start + BATCH_ROWS + 1]
+            yield _frame(first, [data[a:b] for a, b in pairwise(bounds.tolist())], bounds[:-1] + offset, done)
+            first = None
+        record = _OpenRecord(offset + int(ends[-1]), memory, cost)
+        record.add(data[ends[-1] :])
+    if record and record.size and not record.too_long:
+        yield _frame(record, [], np.empty(0, np.int64), done)
+
+
+def _frame(first: _OpenRecord | None, records: list[bytes], positions: Ints, done_bytes: int) -> Frame:
+    if first:
+        records, positions = [first.take(), *records], np.concatenate([[first.position], positions])
+    return Frame(records, positions, done_bytes, {})
+
+
+def split_by_seeking(file: File, request: ReadRequest, size: int, scanner_of: Callable[[], Scanner]) -> Iterator[Piece]:
+    """For formats in which a fresh scanner finds a true end wherever it starts."""
+
+    def cuts() -> Iterator[int]:
+        cut = 0
+        while (start := (cut // size + 1) * size - 1) < file.size:
+            scanner = scanner_of()
+            for data, offset, scanned in chunks_of(file, request, start, file.size, PEEK_BYTES):
+                if len(ends := scanner(data)):
+                    yield (cut := offset + int(ends[0]))
+                    break
+                if scanned > LONGEST_RECORD_BYTES:
+                    return
+            else:
+                return
+
+    return _pieces(file, request, cuts())
+
+
+def split_by_scanning(file: File, request: ReadRequest, size: int, scanner: Scanner) -> Iterator[Piece]:
+    """For formats with quotes, where only a scan from the start can tell the end of a record from text like it."""
+
+    def cuts() -> Iterator[int]:
+        cut = last_end = 0
+        for data, offset, _ in chunks_of(file, request):
+            if len(ends := scanner(data) + offset):
+                last_end = int(ends[-1])
+            while last_end >= cut + size:
+                yield (cut := int(ends[np.searchsorted(ends, cut + size)]))
+            if offset - last_end > LONGEST_RECORD_BYTES:
+                return
+
+    return _pieces(file, request, cuts())
+
+
+def _pieces(file: File, request: ReadRequest, cuts: Iterator[int]) -> Iterator[Piece]:
+    start = 0
+    for cut in cuts if is_plain(file, request) else ():
+        if cut < file.size:
+            yield Piece(file, cut - start, start, cut)
+            start = cut
+    yield Piece(file, file.size - start, start)

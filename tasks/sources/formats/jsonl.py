@@ -1,0 +1,208 @@
+"""JSON Lines, and also a JSON array or a series of pretty-printed objects. The content tells which."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, Literal
+
+import numpy as np
+import orjson
+
+from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.errors import InputError, listing
+from tokenmill.tasks.io.files import File
+from tokenmill.tasks.memory import OutOfMemory, TaskMemory
+from tokenmill.tasks.sources.cells import NOT_UNICODE, type_of
+from tokenmill.tasks.sources.formats.chunks import chunks_of, locate, peek
+from tokenmill.tasks.sources.formats.frames import Frame, frames_of, line_ends, split_by_scanning, split_by_seeking
+from tokenmill.tasks.sources.objects import field_of, fields_of
+from tokenmill.tasks.sources.partition import BLANK, SAMPLE_BYTES, SAMPLE_ROWS, Piece, RawBatch
+from tokenmill.tasks.sources.protocol import Head
+from tokenmill.tasks.sources.request import ReadRequest
+
+__all__ = ["head", "locate", "read", "split"]
+
+COST = 7  # the record, the parser's copy, a Python string of up to 4 bytes a character, and its UTF-8
+MISNAMED_RUN = 100
+
+JsonLayout = Literal["lines", "array", "objects"]
+
+
+class ValueEnds:
+    """In an array, a record ends with the bracket or comma after it. A top-level object ends with its brace."""
+
+    def __init__(self, layout: JsonLayout, depth: int = 0) -> None:
+        self.depth = depth
+        self._in_array = layout == "array"
+        self._in_string = self._escaping = False
+
+    def __call__(self, chunk: bytes) -> Ints:
+        # Blank out the escapes that could pass for a quote or for an escape. Offsets stay as they are.
+        chunk = (b" " + chunk[1:] if self._escaping else chunk).replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+        self._escaping = chunk.endswith(b"\\")
+        at = np.flatnonzero(np.frombuffer(chunk.translate(_IS_MARK), np.bool_))
+        marks = np.frombuffer(chunk, np.uint8)[at]
+        in_string = (np.cumsum(marks == ord('"')) + self._in_string) % 2 == 1
+        steps = np.where(in_string, 0, _STEPS[marks])
+        depths = np.cumsum(steps) + self.depth
+        if len(at):
+            self._in_string, self.depth = bool(in_string[-1]), int(depths[-1])
+        ends = (depths == 0) & (steps < 0)
+        if self._in_array:
+            ends |= (depths == 1) & ((steps > 0) | ((marks == ord(",")) & ~in_string))
+        return np.asarray(at[ends] + 1)
+
+
+_IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
+_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
+
+
+def _layout_of(file: File, request: ReadRequest) -> JsonLayout:
+    first, _, rest = peek(file, request).lstrip().partition(b"\n")
+    if first.startswith(b"["):
+        with suppress(ValueError):
+            return "lines" if isinstance(orjson.loads(first), list) and rest.strip() else "array"
+        return "array"
+    return "objects" if first.strip() == b"{" else "lines"
+
+
+def head(file: File, request: ReadRequest) -> Head:
+    values: dict[str, list[Any]] = {}
+    count = 0
+    with suppress(OutOfMemory):  # a long record is for a worker to read
+        for objects, frame in _objects_of(Piece(file, file.size), request, TaskMemory(0)):
+            for record in objects[: SAMPLE_ROWS - count]:
+                for name, value in fields_of(record):
+                    values.setdefault(name, []).append(value)
+            count += len(objects)
+            if count >= SAMPLE_ROWS or frame.positions.max(initial=0) >= SAMPLE_BYTES:
+                break
+    return Head({name: type_of(cells) for name, cells in values.items()} or None, is_sparse=True)
+
+
+def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
+    if (layout := _layout_of(file, request)) == "lines":
+        return split_by_seeking(file, request, size, lambda: line_ends)
+    return split_by_scanning(file, request, size, ValueEnds(layout))
+
+
+def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
+    @cache
+    def check_names() -> None:
+        if there := head(piece.file, request).columns:
+            request.require_columns(piece.file.path, there, is_sparse=True)
+
+    def rows(parsed: tuple[list[dict[str, Any]], Frame]) -> RawBatch:
+        objects, frame = parsed
+        if request.reads_all:
+            return RawBatch(_all_columns(objects), frame.positions, frame.done_bytes, frame.faults)
+        columns = {
+            name: [field_of(record, name) for record in objects] if "." in name else [r.get(name) for r in objects]
+            for name in request.columns
+        }
+        # A record may lack a field. If the whole start of a file lacks it, it is misnamed.
+        if any(all(cell is None for cell in cells) for cells in columns.values()):
+            check_names()
+        misnamed = _misnamed(objects, request) if None in columns[request.text_columns[0]] else {}
+        return RawBatch(columns, frame.positions, frame.done_bytes, misnamed | frame.faults)
+
+    return map(rows, _objects_of(piece, request, memory))
+
+
+def _all_columns(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for record in objects for name in record)
+    return {name: [record.get(name) for record in objects] for name in names}
+
+
+def _misnamed(objects: list[dict[str, Any]], request: ReadRequest) -> dict[int, str]:
+    """Records that would pass for empty: one whose text is under a near name, or a whole batch with other fields."""
+    wanted = {name.partition(".")[0] for name in request.text_columns} | set(request.text_columns)
+    lacking = [row for row, record in enumerate(objects) if record and wanted.isdisjoint(record)]
+    if len(lacking) < max(len(objects), MISNAMED_RUN):
+        folded = {name.casefold() for name in wanted}
+        lacking = [row for row in lacking if any(name.strip().casefold() in folded for name in objects[row])]
+    name = request.text_columns[0]
+    return {row: f"the record has no {name!r}, but has {listing(objects[row], 5)}. Rename the field" for row in lacking}
+
+
+def _objects_of(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[tuple[list[dict[str, Any]], Frame]]:
+    layout = _layout_of(piece.file, request)
+    chunks = chunks_of(piece.file, request, piece.start, piece.end)
+    if layout == "lines":
+        yield from map(_parse_lines, frames_of(chunks, line_ends, memory, COST))
+        return
+    scanner = ValueEnds(layout, depth=int(layout == "array" and piece.start > 0 and not _is_past_array(piece, request)))
+    yield from map(partial(_parse_values, piece, request, layout), frames_of(chunks, scanner, memory, COST))
+    if piece.end is None and scanner.depth:
+        raise InputError(f"{piece.file.path} ends inside a JSON value, so it is cut off. Fetch the file again.")
+
+
+def _is_past_array(piece: Piece, request: ReadRequest) -> bool:
+    return next(chunks_of(piece.file, request, piece.start - 1, piece.start)).data == b"]"
+
+
+def _loads(record: bytes) -> Any:
+    try:
+        return orjson.loads(record)
+    except orjson.JSONDecodeError as error:
+        if "depth" in error.msg:
+            raise RecursionError from None
+        # Python's own parser also takes NaN, and half a surrogate pair in a field that nobody asked for.
+        return json.loads(record.decode())
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return f"the record {NOT_UNICODE}"
+    if isinstance(error, json.JSONDecodeError):
+        return f"the record is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1}). Fix it"
+    if isinstance(error, RecursionError):
+        return "the record is nested more than 1,024 levels deep. Flatten it"
+    return f"the record is not valid JSON ({error}). Fix it"
+
+
+def _as_objects(values: list[Any], faults: dict[int, str]) -> list[dict[str, Any]]:
+    for row, value in enumerate(values):
+        if type(value) is not dict:
+            faults.setdefault(row, 'the record is not a JSON object. Write it as {"text": ...}')
+            values[row] = {}
+    return values
+
+
+def _parse_lines(frame: Frame) -> tuple[list[dict[str, Any]], Frame]:
+    values = []
+    for row, line in enumerate(frame.records):
+        try:
+            values.append(_loads(line))
+        except (ValueError, RecursionError) as error:
+            frame.faults.setdefault(row, _cause(error) if line.strip() else BLANK)
+            values.append({})
+    return _as_objects(values, frame.faults), frame._replace(records=[])
+
+
+def _parse_values(
+    piece: Piece, request: ReadRequest, layout: JsonLayout, frame: Frame
+) -> tuple[list[dict[str, Any]], Frame]:
+    def refusal(position: int, cause: str) -> InputError:
+        # After a fault of syntax nobody can tell where the next record starts, so it cannot be skipped.
+        return InputError(f"{piece.file.path}, {locate(piece, request, [position])[0]}: {cause}.")
+
+    if frame.faults:
+        raise refusal(frame.positions[0], frame.faults[0])
+    values, positions = list[Any](), []
+    for record, position in zip(frame.records, frame.positions.tolist(), strict=True):
+        position += len(record) - len(record := record.lstrip())
+        if layout == "array" and record[-1:] in b"[,]":
+            record = record[:-1]
+        if not record:
+            continue
+        try:
+            value = _loads(record)
+        except (UnicodeError, RecursionError) as error:
+            frame.faults[len(values)], value = _cause(error), {}
+        except ValueError as error:
+            raise refusal(position, _cause(error)) from None
+        values.append({"text": value} if isinstance(value, str) else value)
+        positions.append(position)
+    return _as_objects(values, frame.faults), frame._replace(records=[], positions=np.array(positions, np.int64))

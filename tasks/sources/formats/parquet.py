@@ -1,0 +1,87 @@
+"""Parquet, split between row groups and streamed within them. Only the wanted columns are read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.tasks.arrays import coalesce
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.files import File, naming
+from tokenmill.tasks.memory import TaskMemory
+from tokenmill.tasks.sources.batches import raw_batches_of_arrow
+from tokenmill.tasks.sources.formats.parquet_pages import page_costs
+from tokenmill.tasks.sources.objects import arrow_fields
+from tokenmill.tasks.sources.partition import BATCH_BYTES, Piece, RawBatch
+from tokenmill.tasks.sources.protocol import Head
+from tokenmill.tasks.sources.protocol import locate_rows as locate
+from tokenmill.tasks.sources.request import ReadRequest
+from tokenmill.tasks.units import format_bytes
+
+__all__ = ["head", "locate", "read", "split"]
+
+# pyarrow batches by rows, and no statistic tells how long the next ones are. So take few, and join them.
+STEP_ROWS = 64
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[tuple[pq.ParquetFile, IO[bytes]]]:
+    with naming(file.url), file.open() as handle:
+        try:
+            # Without both of these, pyarrow reads a whole column chunk before it gives the first row.
+            yield pq.ParquetFile(handle, pre_buffer=False, buffer_size=BATCH_BYTES), handle
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+                raise  # the storage failed; pyarrow's complaints about the content have no number
+            cause = str(error).strip().rstrip(".")
+            raise InputError(f"{file.path} is not a whole Parquet file: {cause}. Fetch it again.") from None
+
+
+def _column_chunks(group: Any, request: ReadRequest) -> list[Any]:
+    chunks = (group.column(index) for index in range(group.num_columns))
+    prefixes = tuple(f"{name}." for name in request.columns)
+    return [chunk for chunk in chunks if request.reads_all or f"{chunk.path_in_schema}.".startswith(prefixes)]
+
+
+def head(file: File, request: ReadRequest) -> Head:
+    with _opened(file) as (parquet, _):
+        return Head(arrow_fields(parquet.schema_arrow))
+
+
+def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
+    with _opened(file) as (parquet, _):
+        groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+    weights = [sum(chunk.total_uncompressed_size for chunk in _column_chunks(group, request)) for group in groups]
+    start = weight = 0
+    total = max(sum(weights), 1)
+    for end in range(1, len(groups) + 1):
+        weight += weights[end - 1]
+        if weight >= size or end == len(groups):
+            yield Piece(file, file.size * weight // total, start, end)
+            start, weight = end, 0
+
+
+def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
+    with _opened(piece.file) as (parquet, handle):
+        request.require_columns(piece.file.path, arrow_fields(parquet.schema_arrow))
+        counts = [parquet.metadata.row_group(index).num_rows for index in range(parquet.num_row_groups)]
+        groups = range(len(counts))[piece.start : piece.end]
+        batches = (batch for group in groups for batch in _batches_of(parquet, handle, group, request, memory))
+        first, count = sum(counts[: piece.start]), max(sum(counts[piece.start : piece.end]), 1)
+        yield from raw_batches_of_arrow(
+            coalesce(batches, BATCH_BYTES), request, first, lambda rows: piece.size * rows // count
+        )
+
+
+def _batches_of(
+    parquet: pq.ParquetFile, handle: IO[bytes], group: int, request: ReadRequest, memory: TaskMemory
+) -> Iterator[pa.RecordBatch]:
+    costs = [page_costs(handle, chunk) for chunk in _column_chunks(parquet.metadata.row_group(group), request)]
+    held, row = sum(cost.held_bytes for cost in costs), sum(cost.row_bytes for cost in costs)
+    memory.require(held + 3 * row, f"Parquet pages of {format_bytes(max(cost.page_bytes for cost in costs))}")
+    step = min(max(4 * BATCH_BYTES // max(row, 1), 1), STEP_ROWS)
+    names = request.wanted(parquet.schema_arrow.names)
+    batches: Iterator[pa.RecordBatch] = parquet.iter_batches(step, [group], names, use_threads=False)
+    return batches

@@ -1,0 +1,215 @@
+"""SQLite. A table is split into ranges of its real keys. A view or a query has none, and is one piece."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenmill.tasks.errors import InputError, TokenmillError, did_you_mean, listing
+from tokenmill.tasks.io.files import File, is_local
+from tokenmill.tasks.memory import WORKING_BYTES, OutOfMemory, TaskMemory
+from tokenmill.tasks.sources.cells import type_of
+from tokenmill.tasks.sources.partition import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    LONGEST_RECORD_BYTES,
+    SAMPLE_ROWS,
+    TOO_LONG,
+    Piece,
+    RawBatch,
+)
+from tokenmill.tasks.sources.protocol import Head, locate_rows
+from tokenmill.tasks.sources.request import ReadRequest
+from tokenmill.tasks.units import format_bytes
+
+COST = 4  # SQLite's copy of a cell, Python's, and Arrow's while it grows
+SIZING_ROWS = 200  # at the start of each piece, to learn how long rows are there
+ROW_OVERHEAD_BYTES = 32
+
+Key = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Relation:
+    """What to read, as SQL."""
+
+    source: str  # a quoted table or view, or the user's query
+    columns: list[str]
+    keys: list[str]  # quoted, or none
+    has_rowid: bool = False
+
+    def select(self, columns: Sequence[str], after: Key = (), through: Key = ()) -> tuple[str, Key]:
+        keys = ", ".join(self.keys)
+        bounds = [
+            f"({keys}) {sign} ({', '.join('?' * len(key))})" for sign, key in ((">", after), ("<=", through)) if key
+        ]
+        where = f" WHERE {' AND '.join(bounds)}" if bounds else ""
+        order = f" ORDER BY {keys}" if keys else ""
+        return f"SELECT {', '.join(columns)} FROM {self.source}{where}{order}", after + through
+
+
+def _quoted(name: str) -> str:
+    # In double quotes, a name that does not exist would pass for a string.
+    return "`" + name.replace("`", "``") + "`"
+
+
+@contextmanager
+def _opened(file: File, request: ReadRequest, longest_cell: int) -> Iterator[tuple[sqlite3.Connection, Relation]]:
+    if not is_local(file.url):
+        raise InputError(f"{file.path}: SQLite reads only local files. Copy it to a disk that all workers share.")
+    try:
+        # Read-only, but not immutable: that would miss the rows still in the write-ahead log.
+        with closing(
+            sqlite3.connect(f"{Path(file.url).as_uri()}?mode=ro", uri=True, timeout=30, check_same_thread=False)
+        ) as db:
+            db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, longest_cell)
+            yield db, _relation_of(db, file, request)
+    except sqlite3.Error as error:
+        if any(name in getattr(error, "sqlite_errorname", "") for name in ("IOERR", "BUSY", "FULL")):
+            raise TokenmillError(f"{file.path}: {error}. Once that is fixed, rerun the command to resume.") from None
+        remedy = "Check --query" if request.settings.query else "Check that it is a whole SQLite database"
+        raise InputError(f"{file.path}: {error}. {remedy}.") from None
+
+
+def _relation_of(db: sqlite3.Connection, file: File, request: ReadRequest) -> Relation:
+    if query := request.settings.query:
+        source = f"({query.strip().rstrip(';')}\n)"
+        return Relation(source, _names(db.execute(f"SELECT * FROM {source} LIMIT 0")), [])
+    listed = (
+        "SELECT name, type FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite!_%' ESCAPE '!'"
+    )
+    tables = dict(db.execute(listed))
+    wanted = request.settings.table or (next(iter(tables)) if len(tables) == 1 else None)
+    name = next((name for name in tables if wanted and name.lower() == wanted.lower()), None)
+    if name is None:
+        cause = f"has no table {wanted!r}" if wanted else "does not hold exactly one table"
+        remedy = did_you_mean(wanted or "", tables) or " Name one with --table."
+        raise InputError(f"{file.path} {cause}. Its tables are: {listing(tables)}.{remedy}")
+    source = _quoted(name)
+    columns = _names(db.execute(f"SELECT * FROM {source} LIMIT 0"))
+    if tables[name] == "view":
+        return Relation(source, columns, [])
+    for rowid in (alias for alias in ("rowid", "_rowid_", "oid") if alias not in map(str.lower, columns)):
+        with suppress(sqlite3.OperationalError):  # the table is WITHOUT ROWID
+            db.execute(f"SELECT {rowid} FROM {source} LIMIT 0")
+            return Relation(source, columns, [rowid], has_rowid=True)
+        primary = db.execute("SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk", (name,))
+        return Relation(source, columns, [_quoted(key) for (key,) in primary])
+    return Relation(source, columns, [])
+
+
+def _names(cursor: sqlite3.Cursor) -> list[str]:
+    return [column[0] for column in cursor.description]
+
+
+def _wanted(file: File, request: ReadRequest, relation: Relation) -> list[str]:
+    """SQL ignores the case of a name, and so do we."""
+    spelling = {name.lower(): name for name in request.columns}
+    request.require_columns(file.path, [spelling.get(name.lower(), name) for name in relation.columns])
+    return [_quoted(name) for name in request.wanted(relation.columns)]
+
+
+def _size_of(row: Sequence[Any]) -> int:
+    return ROW_OVERHEAD_BYTES + sum([len(cell) for cell in row if type(cell) in (bytes, bytearray)])
+
+
+def head(file: File, request: ReadRequest) -> Head:
+    with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
+        names = request.wanted(relation.columns)
+        wanted = _wanted(file, request, relation)
+        # Only types matter, so cells stand in for their kind and no text is loaded.
+        kinds = {"integer": 0, "real": 0.0, "text": "", "blob": b"", "null": None}
+        rows: list[Key] = []
+        if request.settings.keep:
+            with suppress(sqlite3.DataError):
+                rows += islice(db.execute(*relation.select([f"typeof({name})" for name in wanted])), SAMPLE_ROWS)
+    return Head({name: type_of(kinds[row[at]] for row in rows) for at, name in enumerate(names)})
+
+
+def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
+    with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
+        wanted, after, start, left = _wanted(file, request, relation), (), 0, file.size
+        while relation.keys:
+            count = max(size // _mean_row_bytes(db, *relation.select(wanted, after), size), 1)
+            sql, bounds = relation.select(relation.keys, after)
+            last = db.execute(f"{sql} LIMIT 2 OFFSET {count - 1}", bounds).fetchall()
+            if len(last) < 2:
+                break
+            yield Piece(file, min(size, left), start, keys=(after, last[0]))
+            after, start, left = last[0], start + count, max(left - size, 0)
+        yield Piece(file, left, start, keys=(after, ()))
+
+
+def split_roughly(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
+    """Equal ranges of rowids, if they have few gaps. That takes two lookups, however large the table is."""
+    with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
+        ends = (f"SELECT {end}({key}) FROM {relation.source}" for key in relation.keys for end in ("min", "max"))
+        low, high = (db.execute(sql).fetchone()[0] or 0 for sql in ends) if relation.has_rowid else (0, file.size)
+    if high - low >= file.size:  # more rowids than bytes
+        return split(file, request, size)
+    count = min(-(-file.size // size), high - low + 1)
+    bounds: list[Key] = [(), *((low - 1 + (high - low + 1) * n // count,) for n in range(1, count)), ()]
+    return (Piece(file, file.size // count, keys=keys) for keys in pairwise(bounds))
+
+
+def _mean_row_bytes(db: sqlite3.Connection, sql: str, bounds: Key, size: int) -> int:
+    total = count = 0
+    db.text_factory = bytes
+    try:
+        for row in islice(db.execute(sql, bounds), SIZING_ROWS):
+            total, count = total + _size_of(row), count + 1
+            if total >= size:
+                break
+    except sqlite3.DataError:  # a cell too long for the driver to look at
+        total, count = total + size, count + 1
+    finally:
+        db.text_factory = str
+    return max(total // max(count, 1), 1)
+
+
+def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
+    longest = int(min(max(memory.free_bytes, WORKING_BYTES) / COST, LONGEST_RECORD_BYTES))
+    with _opened(piece.file, request, longest) as (db, relation):
+        columns = _wanted(piece.file, request, relation) + (relation.keys if relation.has_rowid else [])
+        names = request.wanted(relation.columns)
+        # Later stages check the UTF-8, cell by cell. A user's function must be able to tell text from a blob.
+        db.text_factory = text_type = bytearray if request.reads_all else bytes
+        held: list[Key] = []
+        unit = "rowid" if relation.has_rowid else "row"
+        count = done = size = 0
+
+        def release() -> RawBatch:
+            cells = [list(column) for column in zip(*held, strict=True)]
+            numbers = np.arange(count - len(held), count) + piece.start + 1
+            held.clear()
+            positions = np.array(cells.pop()) if relation.has_rowid else numbers
+            columns = dict(zip(names, cells, strict=True))
+            return RawBatch(columns, positions, min(done, piece.size), {}, unit, text_type)
+
+        try:
+            for row in db.execute(*relation.select(columns, *piece.keys)):
+                held.append(row)
+                count, size = count + 1, size + _size_of(row)
+                del row
+                if size >= BATCH_BYTES or len(held) == BATCH_ROWS:
+                    done, size = done + size, 0
+                    yield release()
+        except sqlite3.DataError:
+            # SQLite refuses a long cell without telling its length, and cannot step past it.
+            if longest < LONGEST_RECORD_BYTES:
+                raise OutOfMemory(LONGEST_RECORD_BYTES * COST, f"a cell of over {format_bytes(longest)}") from None
+            raise InputError(f"{piece.file.path}, just after row {piece.start + count}: {TOO_LONG}.") from None
+        if held:
+            yield release()
+
+
+def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
+    with _opened(piece.file, request, WORKING_BYTES // COST) as (_, relation):
+        return (
+            [f"rowid {rowid}" for rowid in positions] if relation.has_rowid else locate_rows(piece, request, positions)
+        )

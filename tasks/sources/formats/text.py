@@ -1,0 +1,83 @@
+"""Plain text, as the one column `text`. A record is a line, a paragraph or the whole file."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.io.files import File
+from tokenmill.tasks.memory import TaskMemory
+from tokenmill.tasks.sources.formats.chunks import chunks_of, locate, peek
+from tokenmill.tasks.sources.formats.frames import Frame, Scanner, frames_of, line_ends, split_by_seeking
+from tokenmill.tasks.sources.partition import Piece, RawBatch
+from tokenmill.tasks.sources.protocol import Head
+from tokenmill.tasks.sources.request import ReadRequest
+
+__all__ = ["head", "locate", "read", "split"]
+
+COST = 4  # the record, the same less its line end, and Arrow's copy while it grows
+BLANKS = b" \t\r"
+
+
+class ParagraphEnds:
+    """A paragraph ends with a blank line. Further blank lines come out as records, which the reader drops."""
+
+    def __init__(self, *, at_line_start: bool) -> None:
+        self._before = b"\n" if at_line_start else b"x"  # stands for the line so far
+
+    def __call__(self, chunk: bytes) -> Ints:
+        text = self._before + chunk
+        self._before = b"\n" if text.rstrip(BLANKS).endswith(b"\n") else b"x"
+        return np.array([match.end(1) - 1 for match in re.finditer(rb"\n(?=([ \t\r]*+\n))", text)], np.int64)
+
+
+def head(file: File, request: ReadRequest) -> Head:
+    start = peek(file, request) if request.settings.split_by != "file" else b""
+    note = f"{file.path} has carriage returns and no line feeds, so it is read as one line. Convert its line ends."
+    return Head({"text": pa.string()}, (note,) if start.count(b"\r") > 1 and b"\n" not in start else ())
+
+
+def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
+    if request.settings.split_by == "file":
+        return iter([Piece(file, file.size)])
+    return split_by_seeking(file, request, size, lambda: _scanner(request, at_line_start=False))
+
+
+def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
+    if request.settings.split_by == "file" and not piece.file.size:
+        return iter([RawBatch({"text": [b""]}, np.zeros(1, np.int64), 0, text_type=bytes)])
+    request.require_columns(piece.file.path, ["text"])
+    chunks = chunks_of(piece.file, request, piece.start, piece.end)
+    frames = frames_of(chunks, _scanner(request, at_line_start=True), memory, COST)
+    return map(partial(_rows, request), frames)
+
+
+def _scanner(request: ReadRequest, *, at_line_start: bool) -> Scanner:
+    scanners: dict[str, Callable[[bytes], Ints]] = {
+        "line": line_ends,
+        "paragraph": ParagraphEnds(at_line_start=at_line_start),
+        "file": lambda _: np.empty(0, np.int64),
+    }
+    return scanners[request.settings.split_by]
+
+
+def _rows(request: ReadRequest, frame: Frame) -> RawBatch:
+    texts, positions, split_by = frame.records, frame.positions, request.settings.split_by
+    if split_by == "line":
+        texts = [line[:-2] if line.endswith(b"\r\n") else line.removesuffix(b"\n") for line in texts]
+        if request.skip_empty:
+            texts = [b"" if line.isspace() and not line.strip(b" \t") else line for line in texts]
+    elif split_by == "paragraph" and not frame.faults:
+        rows = [row for row, text in enumerate(texts) if text.strip(BLANKS + b"\n")]
+        texts, positions = [_paragraph(texts[row]) for row in rows], positions[rows]
+    return RawBatch({"text": texts}, positions, frame.done_bytes, frame.faults, text_type=bytes)
+
+
+def _paragraph(record: bytes) -> bytes:
+    """Its lines joined by LF, without the blank one after them."""
+    record = record.replace(b"\r\n", b"\n")
+    end = record.find(b"\n", len(record.rstrip(BLANKS + b"\n")))
+    return record if end < 0 else record[:end]

@@ -1,0 +1,74 @@
+"""The tables of sources. A new file format or record stream is one module and one line here.
+
+The tables name their modules, and do not import them, so that `tokenmill --help` does not have to load Arrow.
+"""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+if TYPE_CHECKING:
+    from tokenmill.tasks.sources.protocol import Format, RecordStream
+
+MEMORY = "<memory>"
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+
+
+class FormatKind(NamedTuple):
+    """A file format: its module in `formats/`, how its files are recognized, and the settings that only it obeys."""
+
+    module: str
+    suffixes: tuple[str, ...]
+    magic: bytes = b""  # what its files start with
+    settings: tuple[str, ...] = ()
+
+    def load(self) -> "Format":
+        """Import the module."""
+        return cast("Format", import_module(f"{__package__}.formats.{self.module}"))
+
+
+class StreamKind(NamedTuple):
+    """A Python object that the driver reads from start to end: its module in this folder, and how it is named."""
+
+    module: str
+    path: str  # stands for a file's path in receipts and in the list of bad records
+    subject: str  # starts a sentence about it
+    keeps_empty: bool = False  # the default of --on-empty
+
+    def load(self) -> "RecordStream":
+        """Import the module."""
+        return cast("RecordStream", import_module(f"{__package__}.{self.module}"))
+
+
+# The keys are the choices of --format.
+FORMATS = {
+    "text": FormatKind("text", (".txt", ".text", ".md", ".rst"), settings=("split_by",)),
+    "jsonl": FormatKind("jsonl", (".jsonl", ".ndjson", ".json"), b'{"'),
+    "csv": FormatKind("csv", (".csv",), settings=("delimiter", "no_quotes")),
+    "tsv": FormatKind("csv", (".tsv", ".tab"), settings=("delimiter", "no_quotes")),
+    "parquet": FormatKind("parquet", (".parquet", ".pq"), b"PAR1"),
+    "arrow": FormatKind("arrow", (".arrow", ".arrows", ".feather", ".ipc"), b"ARROW1"),
+    "sqlite": FormatKind("sqlite", (".sqlite", ".sqlite3", ".db"), b"SQLite format 3\0", ("table", "query")),
+}
+
+# Rows of data in memory usually have to stay in line with labels that are kept elsewhere.
+IN_MEMORY = StreamKind("in_memory", MEMORY, "The data in memory", keeps_empty=True)
+
+# The first that accepts an object reads it. IN_MEMORY accepts everything, so it stays last.
+STREAMS = (
+    StreamKind("sql", "<query>", "The query"),
+    IN_MEMORY,
+)
+
+
+def format_by_name(name: str) -> str | None:
+    """The format that a file's suffix stands for, under any suffix of compression."""
+    stem, suffix = os.path.splitext(name.lower())
+    if suffix in COMPRESSED_SUFFIXES:
+        suffix = os.path.splitext(stem)[1]
+    return next((format for format, kind in FORMATS.items() if suffix in kind.suffixes), None)
+
+
+def format_by_content(head: bytes) -> str | None:
+    """The format that a file's first bytes stand for."""
+    return next((format for format, kind in FORMATS.items() if kind.magic and head.startswith(kind.magic)), None)

@@ -1,0 +1,62 @@
+"""Nested fields by dotted name, in Python objects and in Arrow structs. A name that itself has a dot comes first."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from tokenmill.tasks.sources.cells import plain_type
+from tokenmill.tasks.sources.partition import Cells, Columns
+
+LISTED_DEPTH = 8
+
+
+def fields_of(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in record.items():
+        yield f"{prefix}{name}", value
+        if isinstance(value, dict) and prefix.count(".") < LISTED_DEPTH:
+            yield from fields_of(value, f"{prefix}{name}.")
+
+
+def field_of(record: Any, name: str) -> Any:
+    if not isinstance(record, Mapping):
+        return None
+    if name in record:
+        return record[name]
+    outer, dot, inner = name.partition(".")
+    return field_of(record.get(outer), inner) if dot else None
+
+
+def arrow_fields(fields: Iterable[pa.Field], prefix: str = "") -> dict[str, pa.DataType]:
+    types = {}
+    for field in fields:
+        types[prefix + field.name] = plain_type(field.type)
+        if pa.types.is_struct(field.type):
+            types |= arrow_fields(field.type, f"{prefix}{field.name}.")
+    return types
+
+
+def arrow_field(columns: Mapping[str, pa.Array], name: str) -> pa.Array:
+    if name in columns:
+        return columns[name]
+    outer = max((column for column in columns if name.startswith(f"{column}.")), key=len)
+    struct = columns[outer]
+    return arrow_field(dict(zip(struct.type.names, struct.flatten(), strict=True)), name[len(outer) + 1 :])
+
+
+def find_column(columns: Columns, name: str) -> Cells | None:
+    """A column, or a field that is nested in one. None if there is neither."""
+    if name in columns:
+        return columns[name]
+    outer = next((column for column in columns if name.startswith(f"{column}.")), None)
+    if outer is None:
+        return None
+    cells = columns[outer]
+    if isinstance(cells, list):
+        return [field_of({outer: cell}, name) for cell in cells]
+    return arrow_field({outer: cells}, name) if name in arrow_fields([pa.field(outer, cells.type)]) else None
+
+
+def arrow_columns(batch: pa.RecordBatch, names: Iterable[str]) -> dict[str, pa.Array]:
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    return {name: arrow_field(columns, name) for name in names}

@@ -1,0 +1,101 @@
+"""The nouns of reading: a partition is some pieces of files, and a source reads a piece as raw batches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.io.files import File
+from tokenmill.tasks.units import MiB
+
+BATCH_BYTES = 1 * MiB
+BATCH_ROWS = 16_384  # a row costs some 200 bytes of Python objects, however short its text
+SAMPLE_ROWS, SAMPLE_BYTES = 1000, 4 * MiB
+
+LONGEST_RECORD_BYTES = 256 * MiB
+TOO_LONG = f"the record is over the limit of {LONGEST_RECORD_BYTES // MiB} MiB. Split it into smaller records"
+BLANK = "blank"  # as a fault: a line that is no record, and counts as empty
+
+Cells: TypeAlias = list[Any] | pa.Array | pa.ChunkedArray
+Columns: TypeAlias = Mapping[str, Cells]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A range of one file, in the format's own unit. With no end, it runs to the end of the file."""
+
+    file: File
+    size: int  # in bytes of the file
+    start: int = 0
+    end: int | None = None
+    keys: tuple[Any, ...] = ()  # for formats that are ranged by key
+
+
+@dataclass(frozen=True)
+class Partition:
+    index: int
+    pieces: tuple[Piece, ...]
+    limit: int | None = None  # read only this many records
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+    @property
+    def paths(self) -> list[str]:
+        return [piece.file.path for piece in self.pieces]
+
+    def __str__(self) -> str:
+        others = f" and {len(self.pieces) - 1:,} more files" if len(self.pieces) > 1 else ""
+        return f"partition {self.index} ({self.pieces[0].file.path}{others})"
+
+
+@dataclass(frozen=True)
+class RawBatch:
+    """Some records as a source gives them: about BATCH_BYTES of them, or one long record."""
+
+    columns: Columns
+    positions: Ints  # where each record is in its file
+    done_bytes: int  # of the piece, so far
+    faults: Mapping[int, str] = field(default_factory=dict)  # for each bad row, the cause and the remedy
+    unit: str = "byte"  # of the positions
+    text_type: type = str  # a format that leaves its text undecoded gives bytes, or bytearray if it has blobs too
+    made_by: str = ""  # the user's function that changed it last
+    has_own_positions: bool = True  # until a function changes the number of rows
+    is_converted: bool = False  # its columns are those of `pipeline.convert`
+
+    @property
+    def size(self) -> int:
+        """The number of records."""
+        return len(self.positions)
+
+    def slice(self, start: int, end: int) -> "RawBatch":
+        """The records from `start` up to `end`."""
+        if start == 0 and end >= self.size:
+            return self
+        columns = {name: cells[start:end] for name, cells in self.columns.items()}
+        faults = {row - start: cause for row, cause in self.faults.items() if start <= row < end}
+        return replace(self, columns=columns, positions=self.positions[start:end], faults=faults)
+
+    def take(self, rows: list[int]) -> "RawBatch":
+        """The records with these numbers, which are in rising order."""
+        if len(rows) == self.size:
+            return self
+        columns = {name: _take(cells, rows) for name, cells in self.columns.items()}
+        faults = {new: self.faults[old] for new, old in enumerate(rows) if old in self.faults}
+        return replace(self, columns=columns, positions=self.positions[rows], faults=faults)
+
+
+def row_count(columns: Columns) -> int:
+    """The length of the columns, or 0 if there is none."""
+    return len(next(iter(columns.values()), ()))
+
+
+def _take(cells: Cells, rows: list[int]) -> Cells:
+    if isinstance(cells, list):
+        return [cells[row] for row in rows]
+    if cells.type in (pa.string_view(), pa.binary_view()):  # Arrow cannot take from these
+        cells = cells.cast(pa.string() if cells.type == pa.string_view() else pa.binary())
+    return cells.take(pa.array(rows, pa.int64()))

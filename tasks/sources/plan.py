@@ -1,0 +1,78 @@
+"""Plan files into partitions. The plan follows from the files and the settings alone."""
+
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+import pyarrow as pa
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.files import File
+from tokenmill.tasks.setting_types import flag_of
+from tokenmill.tasks.settings import ReadSettings
+from tokenmill.tasks.sources.formats import sqlite
+from tokenmill.tasks.sources.kinds import FORMATS
+from tokenmill.tasks.sources.partition import Partition, Piece
+from tokenmill.tasks.sources.request import ReadRequest
+
+CHECKED_FILES = 100  # before work starts; the others are checked as they are read
+# A small corpus has a partition for each file, so that a new or changed file leaves the others' shards alone.
+UNGROUPED_FILES = 100
+FILES_IN_A_GROUP = 2000  # on average, however small they are
+
+
+def check_files(files: Sequence[File], request: ReadRequest) -> tuple[list[Mapping[str, pa.DataType]], list[str]]:
+    """Refuse missing columns. Returns the columns of the first files, and notes for the user."""
+    heads = []
+    notes: list[str] = []
+    for file in files[:CHECKED_FILES]:
+        head = FORMATS[file.format].load().head(file, request)
+        notes += head.notes
+        if head.columns is not None:
+            request.require_columns(file.path, head.columns, is_sparse=head.is_sparse)
+            heads.append(head.columns)
+    if heads:
+        request.require_columns(files[0].path, dict.fromkeys(name for columns in heads for name in columns))
+    return heads, notes
+
+
+def check_flags(settings: ReadSettings, formats: Collection[str]) -> None:
+    """Refuse a flag that no input can obey, such as a query on Parquet, which would be ignored in silence."""
+    obeyed = {name for format in formats for name in FORMATS[format].settings}
+    for format, kind in FORMATS.items():
+        for name in kind.settings:
+            if name not in obeyed and getattr(settings, name) != ReadSettings.model_fields[name].default:
+                raise InputError(
+                    f"{flag_of(name)} is for {format} files, and no input is one. Drop it, or pass --format."
+                )
+
+
+def plan_files(files: Sequence[File], request: ReadRequest, size: int, *, roughly: bool = False) -> Iterator[Partition]:
+    """Lazily, since finding the borders in a large CSV file or table takes a pass over it.
+
+    `roughly` spares a table that pass, at the price of uneven partitions.
+    """
+    return (Partition(index, pieces) for index, pieces in enumerate(_groups(files, request, size, roughly)))
+
+
+def _groups(files: Iterable[File], request: ReadRequest, size: int, roughly: bool) -> Iterator[tuple[Piece, ...]]:
+    group: list[Piece] = []
+    weight = 0
+    for number, file in enumerate(files):
+        # The text in Parquet can be far larger than the file.
+        if file.size > size or file.format == "sqlite" or (file.format == "parquet" and file.size > size // 4):
+            if group:
+                yield tuple(group)
+            group, weight = [], 0
+            split = sqlite.split_roughly if roughly and file.format == "sqlite" else FORMATS[file.format].load().split
+            yield from ((piece,) for piece in split(file, request, size))
+            continue
+        group.append(Piece(file, file.size))
+        share = max(file.size, size // FILES_IN_A_GROUP)
+        weight += share
+        # A group ends where a hash of the name says, so that one new file does not regroup the rest.
+        ends_here = zlib.crc32(file.name.encode(errors="surrogateescape")) * 0x9E3779B1 % 2**32 < 2**32 * share / size
+        if number < UNGROUPED_FILES or ends_here or weight >= 4 * size:
+            yield tuple(group)
+            group, weight = [], 0
+    if group:
+        yield tuple(group)

@@ -1,0 +1,49 @@
+"""Which columns a source has to read from each record."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from tokenmill.tasks.errors import InputError, did_you_mean, listing
+from tokenmill.tasks.settings import ReadSettings
+
+SOURCE = "_source"  # a column that every input has: each record's file and position
+SPARSE_FLAGS = ("--keep", "--where")  # a JSON record may lack their columns
+
+
+@dataclass(frozen=True)
+class ReadRequest:
+    """What the later stages ask of a source."""
+
+    settings: ReadSettings
+    text_columns: tuple[str, ...]  # those that the renderer reads
+    flags: Mapping[str, str]  # for each column that a setting names, that setting's flag
+    skip_empty: bool
+    reads_all: bool = False  # a user's function may need any column, and may make those that the settings name
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The columns that the settings name. A dotted name may stand for a nested field."""
+        return list(self.flags)
+
+    def wanted(self, present: Iterable[str]) -> list[str]:
+        """The columns to read from an input that has the `present` ones."""
+        return list(present) if self.reads_all else self.columns
+
+    def reads(self, column: str) -> bool:
+        """Whether a column, or a field nested in it, is wanted."""
+        return self.reads_all or any(f"{name}.".startswith(f"{column}.") for name in self.columns)
+
+    def require_columns(self, place: str, present: Collection[str], hint: str = "", *, is_sparse: bool = False) -> None:
+        """Refuse an input that lacks a column which it has to provide."""
+        if self.reads_all:
+            return
+        for name, flag in self.flags.items():
+            if name not in present and not (is_sparse and flag in SPARSE_FLAGS):
+                raise missing_column(place, name, flag, present, hint)
+
+
+def missing_column(place: str, name: str, flag: str, present: Collection[str], hint: str = "") -> InputError:
+    """The error for a column that `flag` names and `place` lacks."""
+    remedy = did_you_mean(name, present) or f" Name one of them with {flag}."
+    return InputError(f"{place} has no column {name!r}. Its columns are: {listing(present)}.{remedy}{hint}")

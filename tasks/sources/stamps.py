@@ -1,0 +1,67 @@
+"""A file's size and stamp stand for its content: a rerun goes by them, and a run checks that they still hold."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tokenmill.tasks.errors import TokenmillError
+from tokenmill.tasks.io.files import File, concurrently, filesystem, is_local, naming
+from tokenmill.tasks.sources import spool
+from tokenmill.tasks.sources.partition import Partition
+
+Info = Mapping[str, Any]
+
+STAMP_KEYS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "created")
+UNKNOWN = "?"
+
+
+def info_of(url: str, options: Mapping[str, Any]) -> Info:
+    with naming(url):
+        if is_local(url):
+            status = os.stat(url)
+            return {"size": status.st_size, "mtime": str(status.st_mtime_ns)}
+        system, path = filesystem(url, options)
+        info: Info = system.info(path)
+        return info
+
+
+def stamp_of(url: str, info: Info) -> str:
+    """Not ctime or the inode: mounting a volume anew changes those, and a rerun would redo everything."""
+    # A file whose server gives no stamp may have changed each time.
+    stamp = str(next((info[key] for key in STAMP_KEYS if key in info), None) or UNKNOWN + os.urandom(8).hex())
+    if is_local(url):
+        with suppress(OSError):  # SQLite commits to its log and leaves the database file as it is
+            log = os.stat(f"{url}-wal")
+            stamp += f"+{log.st_size}@{log.st_mtime_ns}" if log.st_size else ""
+    return stamp
+
+
+def check_unchanged(files: Sequence[File]) -> None:
+    """Raise if a file is no longer as it was when it was found."""
+    remote = not all(is_local(file.url) for file in files)
+    for file in filter(None, concurrently(_if_changed, files, remote=remote)):
+        raise TokenmillError(
+            f"{file.path} changed during the run, so its rows could mix two versions. "
+            "Once it is at rest, rerun the command, which reads it again."
+        )
+
+
+def _if_changed(file: File) -> File | None:
+    info = info_of(file.url, file.options)
+    # Some stores quote an ETag in one kind of answer and not in another.
+    stamps = {stamp.strip('"') for stamp in (file.stamp, stamp_of(file.url, info))}
+    is_same = len(stamps) == 1 or any(stamp.startswith(UNKNOWN) for stamp in stamps)
+    return None if is_same and info["size"] == file.size else file
+
+
+@contextmanager
+def unchanged(partition: Partition) -> Iterator[None]:
+    """Around reading it. A file that is rewritten meanwhile can fail in any way, and the change is then the cause."""
+    files = [piece.file for piece in partition.pieces if piece.file.format != spool.FORMAT]
+    try:
+        yield
+    except Exception:
+        check_unchanged(files)
+        raise
+    check_unchanged(files)

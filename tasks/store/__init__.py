@@ -1,1 +1,0 @@
-"""The dataset on disk: shards, receipts and the manifest."""

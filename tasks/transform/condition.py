@@ -1,0 +1,56 @@
+"""The text of a `--where` condition, parsed. Settings are checked with this, so it imports nothing heavy."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+INTEGER = re.compile(r"[+-]?\d{1,100}", re.ASCII)
+CONDITION = re.compile(r"(?P<column>[^=!<>]+)(?P<operator>==|!=|<=|>=|<|>|=)(?P<value>.+)", re.DOTALL)
+QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
+LOOKS_COMPOUND = re.compile(r"^['\"]|[=<>]|\s(and|or|&&?|\|\|?)\s", re.IGNORECASE)
+CONSTANTS = {"true": True, "false": False, "null": None}
+
+Value = bool | int | float | str | None
+
+
+class Condition(NamedTuple):
+    """A comparison of one column with a constant."""
+
+    column: str
+    operator: str
+    value: Value
+
+    def reads(self, columns: Collection[str]) -> bool:
+        """Whether its column is one of these, or is nested in one."""
+        return any(f"{self.column}.".startswith(f"{name}.") for name in columns)
+
+
+def parse_condition(text: str) -> Condition:
+    """Raises ValueError with the remedy."""
+    match = CONDITION.fullmatch(text.strip())
+    if not match:
+        raise ValueError('give COLUMN OP VALUE, such as "lang == en", where OP is one of == != < <= > >=')
+    operator = "==" if match["operator"] == "=" else match["operator"]
+    value = _parse_value(match["value"].strip())
+    if (value is None or isinstance(value, bool)) and operator not in ("==", "!="):
+        raise ValueError("true, false and null go only with == and !=")
+    return Condition(match["column"].strip(), operator, value)
+
+
+def parse_number(text: str) -> int | float | None:
+    """None if the text is no number. An integer stays exact."""
+    if INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if NUMBER.fullmatch(text) else None
+
+
+def _parse_value(text: str) -> Value:
+    if QUOTED.fullmatch(text):
+        return text[1:-1]
+    if LOOKS_COMPOUND.search(text):
+        raise ValueError("give one comparison, and repeat --where for more; if all of that is the value, quote it")
+    if text.lower() in CONSTANTS:
+        return CONSTANTS[text.lower()]
+    number = parse_number(text)
+    return text if number is None else number

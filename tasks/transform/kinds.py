@@ -1,0 +1,24 @@
+"""The transforms that the settings ask for, in the order in which they run."""
+
+from collections.abc import Collection
+
+from tokenmill.tasks.settings import TransformSettings
+from tokenmill.tasks.transform.decode import Decode
+from tokenmill.tasks.transform.map import Map
+from tokenmill.tasks.transform.protocol import Transform
+from tokenmill.tasks.transform.where import Where
+
+
+def transforms_of(settings: TransformSettings, input_columns: Collection[str], *, decode: bool) -> list[Transform]:
+    """A condition runs before the functions, unless its column is not in the input and so must be made by one.
+
+    `decode` asks for Python values in every column, which the functions need anyway.
+    """
+    early = [condition for condition in settings.conditions if not settings.map or condition.reads(input_columns)]
+    late = [condition for condition in settings.conditions if condition not in early]
+    return [
+        *map(Where, early),
+        *([Decode(tuple(input_columns))] if decode else []),
+        *(Map(function, settings.batch_format) for function in settings.map),
+        *map(Where, late),
+    ]

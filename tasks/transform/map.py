@@ -1,0 +1,80 @@
+"""`--map`: call the user's function on each batch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.sources.partition import Cells, Columns, RawBatch, row_count
+from tokenmill.tasks.sources.tables import columns_of_records, is_frame, whole_columns
+from tokenmill.tasks.transform.function import UserFunction
+from tokenmill.tasks.user_code import UserCodeError, running_user_code
+
+
+@dataclass(frozen=True)
+class Map:
+    """If the number of rows is unchanged, the function's columns are merged into the batch. Else they replace it."""
+
+    function: UserFunction
+    batch_format: str
+    reason = "dropped_by_map"
+
+    def apply(self, batch: RawBatch) -> RawBatch:
+        """What the function makes of the batch."""
+        name = self.function.name
+        argument = BATCH_FORMATS[self.batch_format](batch.columns)
+        with running_user_code(f"The function {name}"):
+            result = self.function.load()(argument)
+        try:
+            columns = _columns_of(result)
+        except (InputError, pa.ArrowException) as error:
+            raise UserCodeError(f"The function {name} returned no valid batch. {error}") from None
+        count = row_count(columns)
+        if count == batch.size:
+            return replace(batch, columns={**batch.columns, **columns}, made_by=name)
+        # Nobody knows which record a row came from, so each gets the position of the batch.
+        positions = np.full(count, batch.positions[0])
+        return replace(batch, columns=columns, positions=positions, made_by=name, has_own_positions=False)
+
+
+def as_lists(columns: Columns) -> dict[str, list[Any]]:
+    """New lists, so that a function may change them."""
+    return {name: list(cells) if isinstance(cells, list) else cells.to_pylist() for name, cells in columns.items()}
+
+
+def _as_arrow(columns: Columns) -> pa.Table:
+    arrays = {}
+    for name, cells in columns.items():
+        try:
+            arrays[name] = pa.array(cells) if isinstance(cells, list) else cells
+        except (pa.ArrowException, UnicodeError, OverflowError) as error:
+            raise InputError(f"Arrow cannot hold the column {name!r} ({error}). Use --batch-format dict.") from None
+    return pa.table(arrays)
+
+
+def _as_pandas(columns: Columns) -> Any:
+    import pandas
+
+    def series(cells: Cells) -> Any:
+        # By default pandas turns integers with a null among them into floats, which rounds large ones.
+        if not isinstance(cells, list):
+            return cells.to_pandas(integer_object_nulls=True)
+        is_nullable_integer = {type(cell) for cell in cells} == {int, type(None)}
+        return pandas.array(cells) if is_nullable_integer else cells
+
+    return pandas.DataFrame({name: series(cells) for name, cells in columns.items()})
+
+
+BATCH_FORMATS: dict[str, Callable[[Columns], Any]] = {"dict": as_lists, "pandas": _as_pandas, "arrow": _as_arrow}
+
+
+def _columns_of(result: Any) -> Columns:
+    if isinstance(result, list) and all(isinstance(record, Mapping) for record in result):
+        return columns_of_records(result) if result else {}
+    if isinstance(result, Mapping) or is_frame(result):
+        return whole_columns(result)
+    kind = "None" if result is None else f"a {type(result).__name__}"
+    raise InputError(f"It returned {kind}. Return a dict of lists, a pandas DataFrame or an Arrow table.")

@@ -1,0 +1,77 @@
+"""`--where`: keep the records for which a condition holds."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.sources.cells import CellError, python_cells, text_of
+from tokenmill.tasks.sources.objects import find_column
+from tokenmill.tasks.sources.partition import RawBatch
+from tokenmill.tasks.sources.request import missing_column
+from tokenmill.tasks.transform.condition import Condition, Value, parse_number
+
+OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Where:
+    """As in SQL, a missing value fails every comparison, except `== null`."""
+
+    condition: Condition
+    reason = "filtered"
+
+    def apply(self, batch: RawBatch) -> RawBatch:
+        """The records that pass, and with a fault those that cannot be compared."""
+        name, _, value = self.condition
+        cells = find_column(batch.columns, name)
+        if cells is None and batch.made_by:
+            raise missing_column(f"The result of {batch.made_by}", name, "--where", batch.columns)
+        if isinstance(value, float) and getattr(cells, "type", None) == pa.float32():
+            value = float(np.float32(value))  # else 0.1 would not equal itself
+        kept: list[int] = []
+        faults: dict[int, str] = {}
+        for row, cell in enumerate([None] * batch.size if cells is None else python_cells(cells)):
+            try:
+                if self._holds(cell, value):
+                    kept.append(row)
+            except CellError as error:
+                faults[row] = f"{name!r} {error}"
+                kept.append(row)
+        return replace(batch, faults=faults).take(kept)
+
+    def _holds(self, cell: Any, value: Value) -> bool:
+        compare = OPERATORS[self.condition.operator]
+        if cell is None or (isinstance(cell, float) and np.isnan(cell)):
+            return value is None and compare(None, None)
+        if value is None:
+            is_null = cell in ("", b"")  # CSV has no other way to spell it
+            return compare(is_null, True)
+        if isinstance(cell, list | tuple | dict):
+            raise CellError(f"holds a {type(cell).__name__}, which --where cannot compare. Name a plain field")
+        if isinstance(value, str):
+            return compare(text_of(cell).decode(), value)
+        if isinstance(cell, int | float | Decimal):
+            return compare(float(cell) if isinstance(cell, Decimal) else cell, value)
+        return self._holds_for_text(text_of(cell).decode().strip(), value)
+
+    def _holds_for_text(self, text: str, value: bool | int | float) -> bool:
+        """Text is read as the kind of value that it is compared with."""
+        if not text:
+            return False
+        parsed = BOOLEANS.get(text.lower()) if isinstance(value, bool) else parse_number(text)
+        if parsed is None and self.condition.operator not in ("==", "!="):
+            raise CellError(f"holds {text!r:.40}, and --where compares it with a number. Fix the record")
+        return OPERATORS[self.condition.operator](parsed, value)

@@ -1,0 +1,12 @@
+"""The steps that need Numba, by name. The driver sends these, so that it never loads 105 MB that it has no use for."""
+
+from importlib import import_module
+from typing import Any
+
+
+class LazyFunction:
+    def __init__(self, module: str, function: str, *first: Any) -> None:
+        self._module, self.__name__, self._first = module, function, first
+
+    def __call__(self, *rest: Any) -> Any:
+        return getattr(import_module(f"{__package__}.{self._module}"), self.__name__)(*self._first, *rest)

@@ -1,0 +1,93 @@
+"""What the workers need to know to count a partition's words. This does not load Numba."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import NamedTuple
+
+from tokenmill.tasks.dataset.receipts import digest_of, key_of
+from tokenmill.tasks.encode.compiled.recipe import NotCovered, words_recipe_of
+from tokenmill.tasks.encode.config import Config, ends_in_bytes
+from tokenmill.tasks.errors import InputError, listing
+from tokenmill.tasks.io.files import File, absolute
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.settings import CountSettings, changed_settings
+from tokenmill.tasks.sources.partition import Partition
+from tokenmill.tasks.vocab.blueprint import added_words, words_are_bytes
+
+COUNTS_REVISION = 1  # raise it when a change alters the words or their keys, so that a rerun does not mix old and new
+FRACTIONAL_UNIT = 1000
+
+
+class Weight(NamedTuple):
+    glob: tuple[str, ...]  # by part of a path
+    from_here: tuple[str, ...]  # the same, after the working folder
+    factor: float
+
+    def applies_to(self, file: File) -> bool:
+        """The glob is the whole path of the file or of a folder, or else the last parts of one within the input."""
+        path = _parts(file.path)
+        if any(_matches(path[:end], self.from_here) for end in range(1, len(path) + 1)):
+            return True
+        ends = range(len(path) - len(_parts(file.name)), len(path) + 1)
+        return any(_matches(path[:end], ("**", *self.glob)) for end in ends)
+
+
+@dataclass(frozen=True)
+class CountSpec:
+    records: RecordSpec
+    splitting: Config
+    engine: str
+    folder: Folder
+    weights: tuple[Weight, ...]
+
+    @property
+    def unit(self) -> int:
+        """What one occurrence counts. Counts stay integers, so that their sums do not depend on the order."""
+        return 1 if all(weight.factor % 1 == 0 for weight in self.weights) else FRACTIONAL_UNIT
+
+    def weights_of(self, partition: Partition) -> list[int]:
+        factors = (next((w.factor for w in self.weights if w.applies_to(piece.file)), 1) for piece in partition.pieces)
+        return [round(factor * self.unit) for factor in factors]
+
+    def key_of(self, partition: Partition) -> str:
+        return key_of(partition, digest_of(self._context, self.weights_of(partition)))
+
+    @cached_property
+    def _context(self) -> str:
+        read = changed_settings(self.records.settings.read.model_dump(mode="json") | {"on_bad_record": "stop"})
+        return digest_of(
+            COUNTS_REVISION, self.splitting, read, self.records.settings[CountSettings].counts, *self.records.identity
+        )
+
+
+def globs_of(weights: Sequence[tuple[str, float]], files: Sequence[File]) -> tuple[Weight, ...]:
+    found = tuple(Weight(_parts(glob), _parts(absolute(glob)), factor) for glob, factor in weights)
+    for (glob, factor), weight in zip(weights, found, strict=True):
+        if not any(map(weight.applies_to, files)):
+            names = listing((file.name for file in files), 5)
+            raise InputError(f"--weight {glob!r} matches none of the input files, which are: {names}. Check the glob.")
+        if not 1 / FRACTIONAL_UNIT <= factor <= 1e6:
+            raise InputError(f"--weight {glob}={factor:g}: give a factor from 0.001 to 1000000.")
+    return found
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    return tuple(filter(None, path.split("/")))
+
+
+def _matches(path: Sequence[str], glob: Sequence[str]) -> bool:
+    if not glob or not path:
+        return not glob and not path
+    if glob[0] == "**":
+        return _matches(path, glob[1:]) or _matches(path[1:], glob) or len(glob) == 1
+    return (path[0] == glob[0] or fnmatchcase(path[0], glob[0])) and _matches(path[1:], glob[1:])
+
+
+def check_covered(splitting: Config) -> None:
+    """Raises NotCovered if the compiled engine cannot count for this tokenizer."""
+    words_recipe_of(splitting)
+    if added_words(splitting) is None or ends_in_bytes(splitting) != words_are_bytes(splitting):
+        raise NotCovered("counting these added tokens")

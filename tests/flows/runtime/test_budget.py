@@ -1,0 +1,65 @@
+import re
+
+import pytest
+
+from tokenmill import InputError
+from tokenmill.flows.runtime.budget import budget_of, memory_needs, task_bytes_in
+from tokenmill.flows.runtime.machine import free_memory
+from tokenmill.tasks.memory import WORKING_BYTES
+from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.units import GB, MB
+
+NEEDS = memory_needs(reference_bytes=45 * MB, compiled=True, remote=False)
+
+
+def budget(cores=8, free=16 * GB, **options):
+    return budget_of(RunSettings.pick(options), NEEDS, cores=cores, free_bytes=free)
+
+
+@pytest.mark.parametrize(("memory", "workers"), [("1GB", 1), ("1.5GB", 2), ("3GB", 5), ("100GB", 8)])
+def test_workers_follow_from_the_ceiling_and_stay_inside_it(memory, workers):
+    plan = budget(memory=memory)
+    assert plan.workers == workers
+    assert NEEDS.driver_bytes + workers * plan.limit(workers) <= plan.ceiling
+    assert task_bytes_in(plan.limit(workers), 1, NEEDS) >= WORKING_BYTES
+
+
+def test_the_default_is_a_share_of_what_is_free_or_all_of_it_if_the_job_needs_that():
+    assert budget().ceiling == pytest.approx(11.2 * GB)
+    assert budget(free=900 * MB).workers == 1
+    with pytest.raises(InputError, match="The free memory"):
+        budget(free=400 * MB)
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 4}, {"workers": 2, "worker_memory": "2GB"}])
+def test_a_refusal_names_a_ceiling_that_works(options):
+    with pytest.raises(InputError, match="--memory 300MB is too small") as refusal:
+        budget(memory="300MB", **options)
+    figure = re.search(r"Use --memory ([\d.]+[MG]B)", str(refusal.value))[1]
+    assert budget(memory=figure, **options).workers == options.get("workers", 1)
+
+
+def test_a_limit_too_small_for_a_worker_is_refused():
+    with pytest.raises(InputError, match="--worker-memory is too small"):
+        budget(worker_memory="200MB")
+
+
+@pytest.mark.parametrize(
+    ("groups", "folder", "limit", "usage", "cache"),
+    [
+        ("0::/pod/app", "sys/fs/cgroup/pod", "memory.max", "memory.current", "inactive_file"),
+        (
+            "4:memory:/docker/abc\n0::/",
+            "sys/fs/cgroup/memory",
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            "total_inactive_file",
+        ),
+    ],
+)
+def test_free_memory_is_within_the_cgroups_above_us(tmp_path, groups, folder, limit, usage, cache):
+    files = {"proc/self/cgroup": groups, f"{folder}/{limit}": "1000", f"{folder}/{usage}": "700"}
+    for name, text in (files | {f"{folder}/memory.stat": f"{cache} 500\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert free_memory(tmp_path) == 800

@@ -1,0 +1,38 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from tokenmill.tasks.render.kinds import DEFAULT, RENDERERS, load_renderer
+from tokenmill.tasks.sources.kinds import FORMATS, STREAMS
+from tokenmill.write_keywords import PATH, keywords_source
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = """
+import tokenmill
+data = tokenmill.tokenize("in", tokenizer="x", output="out", max_length={"q": 3}, memory="1GB", map=len)
+rows: int = data.summary["rows"] + len(tokenmill.pack(data, output="packed", length=8))
+estimate: int | None = tokenmill.tokenize("in", tokenizer="x", output="out", dry_run=True)["rows"]
+tokenmill.tokenize("in", tokenizer="x", output="out", max_len=3)
+tokenmill.stream("in", tokenizer="x", overflow="windows")
+tokenmill.pack(data, output="packed")
+data.summary["row"]
+"""
+
+
+def test_the_typed_keywords_follow_the_settings():
+    assert PATH.read_text() == keywords_source(), "run: make keywords"
+
+
+def test_mypy_finds_the_wrong_calls_of_a_program_and_no_others():
+    done = subprocess.run([sys.executable, "-m", "mypy", "-c", PROGRAM], cwd=ROOT, capture_output=True, text=True)
+    errors = [line for line in done.stdout.splitlines() if ": error:" in line]
+    assert [line.partition(": error:")[0] for line in errors] == [f"<string>:{line}" for line in (6, 7, 8, 9)]
+
+
+def test_every_module_in_the_tables_has_its_protocols_functions():
+    """The tables name their modules, so mypy cannot check this."""
+    for kind in FORMATS.values():
+        assert all(callable(getattr(kind.load(), name)) for name in ("head", "split", "read", "locate"))
+    for kind in STREAMS:
+        assert all(callable(getattr(kind.load(), name)) for name in ("accepts", "read"))
+    assert all(callable(load_renderer(name).renderer) for name in (DEFAULT, *RENDERERS))

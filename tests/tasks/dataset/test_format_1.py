@@ -1,0 +1,142 @@
+"""What was stored in format version 1 opens in every later release. Never make tests/stored/1 anew.
+
+`dataset` and `counts` were written by commit acfd5a7. The rest were written by 0bbe286, in the folder /data.
+"""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support import cli, flat, read_rows
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+import tokenmill
+from tokenmill.tasks.dataset.check import problems_of
+from tokenmill.tasks.dataset.manifest import read_manifest
+from tokenmill.tasks.io.folder import Folder
+
+pytestmark = pytest.mark.filterwarnings("ignore:Skipped 1 bad record", "ignore:A packed row holds")
+
+STORED = Path(__file__).parents[2] / "stored/1"
+COLUMNS = json.loads((STORED / "columns.json").read_text())  # what both folders were made from, in memory
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "stored")
+
+
+@pytest.fixture
+def as_then(stored, monkeypatch):
+    """The copy has the paths and times that its files had, since receipts go by those."""
+    for path in (stored / "corpus").iterdir():
+        os.utime(path, ns=(10**18, 10**18))
+    monkeypatch.setattr("tokenmill.tasks.sources.find.redacted", lambda url: url.replace(str(stored), "/data"))
+    monkeypatch.chdir(stored)
+
+
+def expected_ids():
+    tokenizer = Tokenizer.from_file(str(STORED / "counts/tokenizer.json"))
+    return [[*tokenizer.encode(text).ids, 0] for text in COLUMNS["text"]]
+
+
+@pytest.mark.parametrize("name", ["dataset", "counts"])
+def test_both_folders_verify_and_have_a_report(stored, tmp_path, name):
+    folder = Folder(str(stored / name))
+    manifest = read_manifest(folder, any_kind=True)
+    assert (manifest["format_version"], list(problems_of(folder, manifest))) == (1, [])
+    cli("report", stored / name, "--output", tmp_path / "page.html", check=True)
+    assert "Records" in (tmp_path / "page.html").read_text()
+
+
+def test_the_dataset_opens_loads_and_splits(stored, client, out):
+    data = tokenmill.open(stored / "dataset")
+    assert [(row["id"], row["input_ids"]) for row in read_rows(data)] == list(enumerate(expected_ids()))
+    assert [row["input_ids"].tolist() for row in tokenmill.load(data, batch_size=None)] == expected_ids()
+    splits = tokenmill.split(data, fraction={"test": 0.5}, output=out, client=client, quiet=True)
+    assert sorted(row["id"] for split in splits.values() for row in read_rows(split)) == COLUMNS["id"]
+
+
+def test_the_dataset_resumes(stored, client):
+    settings = {"tokenizer": stored / "counts", "keep": "id", "append_eos": True, "client": client, "quiet": True}
+    data = tokenmill.tokenize(COLUMNS, output=stored / "dataset", **settings)
+    assert [row["input_ids"] for row in read_rows(data)] == expected_ids()
+
+
+def test_the_counts_give_another_vocabulary_with_no_new_count(stored, client):
+    settings = {"output": stored / "counts", "vocab_size": 290, "word_table": "1MB", "client": client, "quiet": True}
+    trained = tokenmill.train(COLUMNS, **settings)
+    assert json.loads((stored / "counts/.tokenmill/run.json").read_text())["partitions_reused"] == 1
+    stock = Tokenizer(models.BPE())
+    stock.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    options = {"special_tokens": ["<|endoftext|>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    stock.train_from_iterator(COLUMNS["text"], trainers.BpeTrainer(vocab_size=290, show_progress=False, **options))
+    assert trained.get_vocab() == stock.get_vocab()
+
+
+@pytest.mark.parametrize("name", ["labelled", "packed", "best-fit", "shuffled", "splits/train", "splits/test"])
+def test_each_dataset_verifies_and_loads(stored, name):
+    folder = Folder(str(stored / name))
+    assert list(problems_of(folder, read_manifest(folder))) == []
+    data = tokenmill.open(stored / name)
+    loaded = [row["input_ids"].tolist() for row in tokenmill.load(data, batch_size=None)]
+    assert loaded == [row["input_ids"] for row in read_rows(data)] != []
+
+
+def test_the_packed_and_the_split_dataset_hold_every_id(stored):
+    def ids(name):
+        return [row["input_ids"] for row in read_rows(tokenmill.open(stored / name))]
+
+    assert flat(ids("packed")) == flat(expected_ids())
+    assert sorted(ids("splits/train") + ids("splits/test")) == sorted(expected_ids())
+
+
+def test_the_unfinished_run_resumes(as_then, client):
+    settings = {"keep": "id", "append_eos": True, "emit": "labels,length", "on_bad_record": "skip", "quiet": True}
+    data = tokenmill.tokenize("corpus", tokenizer="counts", output="unfinished", client=client, **settings)
+    assert data.summary["partitions_reused"] == 2
+    assert [row["input_ids"] for row in read_rows(data)] == expected_ids()
+    assert read_rows(data) == read_rows(tokenmill.open("labelled"))
+
+
+def test_the_unfinished_count_resumes(as_then, client):
+    settings = {"vocab_size": 280, "word_table": "1MB", "on_bad_record": "skip", "client": client, "quiet": True}
+    trained = tokenmill.train("corpus", output="unfinished-counts", **settings)
+    assert json.loads(Path("unfinished-counts/.tokenmill/run.json").read_text())["partitions_reused"] == 2
+    assert trained.get_vocab() == Tokenizer.from_file("counts/tokenizer.json").get_vocab()
+
+
+def test_the_job_file_finds_its_work_done(as_then, client):
+    summary = tokenmill.run("job.yaml", client=client, prune=True, quiet=True)
+    assert summary["partitions_reused"] == summary["partitions"] == 6
+
+
+@pytest.mark.parametrize(
+    ("command", "source", "name", "settings"),
+    [
+        ("pack", "labelled", "packed", {"length": 32}),
+        ("pack", "labelled", "best-fit", {"length": 64, "strategy": "best-fit"}),
+        ("shuffle", "dataset", "shuffled", {"seed": 1}),
+    ],
+)
+def test_a_derived_dataset_is_reused_and_is_what_a_fresh_run_writes(as_then, client, command, source, name, settings):
+    settings = settings | {"client": client, "quiet": True}
+    summary = getattr(tokenmill, command)(source, output=name, prune=True, **settings).summary
+    assert summary["partitions_reused"] == summary["partitions"]
+    fresh = getattr(tokenmill, command)(source, output="fresh", **settings)
+    assert read_rows(fresh) == read_rows(tokenmill.open(name))
+
+
+def test_the_splits_are_reused(as_then, client):
+    splits = tokenmill.split("dataset", output="splits", fraction={"test": 0.5}, prune=True, client=client, quiet=True)
+    assert [split.summary["partitions_reused"] for split in splits.values()] == [1, 1]
+
+
+@pytest.mark.parametrize("line", (STORED / "loader-states.jsonl").read_text().splitlines(), ids=range(4))
+def test_a_loader_goes_on_from_its_state(as_then, line):
+    saved = json.loads(line)
+    loader = getattr(tokenmill, saved["function"])(saved["source"], **saved["keywords"])
+    loader.load_state_dict(saved["state"])
+    assert [{name: array.tolist() for name, array in batch.items()} for batch in loader] == saved["rest"] != []

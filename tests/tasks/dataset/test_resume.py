@@ -1,0 +1,187 @@
+"""A rerun does only what is missing, and ends with the bytes of a fresh run."""
+
+import json
+import os
+import shutil
+
+import pytest
+from support import WORDS, read_rows, shard_bytes, word_tokenizer, words, write_jsonl
+
+import tokenmill
+from tokenmill import InputError
+from tokenmill.tasks.dataset.ledger import Ledger
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    folder = tmp_path / "corpus"
+    folder.mkdir()
+    for number, name in enumerate("bdf"):
+        (folder / f"{name}.txt").write_text(f"{words(number + 1)}\n" * 10)
+    return folder
+
+
+@pytest.fixture
+def rerun(run, out, tmp_path):
+    """Run again, check the result against a fresh run, and return how many partitions were redone."""
+
+    def rerun(source, **settings):
+        summary = run(source, **settings).summary
+        fresh = run(source, **settings | {"output": tmp_path / "fresh", "overwrite": True})
+        assert shard_bytes(out) == shard_bytes(tmp_path / "fresh")
+        assert (out / ".tokenmill/manifest.json").read_bytes() == (
+            tmp_path / "fresh/.tokenmill/manifest.json"
+        ).read_bytes()
+        assert sorted(os.listdir(out / ".tokenmill")) == sorted(os.listdir(tmp_path / "fresh/.tokenmill"))
+        assert len(os.listdir(out / ".tokenmill/receipts")) <= fresh.summary["partitions"]
+        return summary["partitions"] - summary["partitions_reused"]
+
+    return rerun
+
+
+def test_an_input_that_sorts_last_leaves_earlier_shards_alone(run, rerun, corpus):
+    before = {file: os.stat(file).st_mtime_ns for file in run(corpus).files}
+    assert rerun(corpus) == 0
+    (corpus / "z.txt").write_text("w9\n")
+    assert rerun(corpus) == 1
+    assert before == {file: os.stat(file).st_mtime_ns for file in before}
+
+
+def test_new_changed_and_reordered_inputs_redo_only_their_partitions(run, rerun, corpus):
+    run(corpus)
+    (corpus / "a.txt").write_text("w9\n")
+    (corpus / "d.txt").write_text("w8\n")
+    assert rerun(corpus) == 2
+    assert rerun(sorted(corpus.iterdir(), reverse=True)) == 0
+
+
+def test_inputs_with_the_same_content_each_get_a_shard(run, rerun, corpus):
+    run(corpus)
+    shutil.copy(corpus / "b.txt", corpus / "a.txt")
+    assert rerun(corpus) == 1
+
+
+def test_a_vanished_input_stops_a_rerun_unless_it_is_pruned(run, rerun, corpus, out):
+    run(corpus)
+    before = shard_bytes(out)
+    (corpus / "d.txt").unlink()
+    with pytest.raises(InputError, match=r"d.txt.*--prune"):
+        run(corpus)
+    assert (shard_bytes(out), len(tokenmill.open(out))) == (before, 30)
+    assert rerun(corpus, prune=True) == 0
+
+
+def test_other_settings_are_refused_with_both_values(run, rerun, corpus):
+    run(corpus, max_length=2)
+    with pytest.raises(
+        InputError, match=r"(?s)--tokenizer: was.*--max-length: was 2, now 3.*--partition-size.*--overwrite"
+    ):
+        run(corpus, max_length=3, partition_size=9, tokenizer=word_tokenizer("<s> $A"))
+    assert rerun(corpus, max_length=2, engine="reference", text="text") == 0
+    assert rerun(corpus, max_length=3, overwrite=True) == 3
+
+
+def test_an_overwrite_that_fails_its_checks_leaves_the_dataset_whole(run, corpus, out):
+    run(corpus)
+    with pytest.raises(InputError):
+        run(corpus, overwrite=True, max_length=4, pad=True, pad_token="missing")
+    assert len(read_rows(tokenmill.open(out))) == 30
+
+
+@pytest.mark.parametrize("damage", ["missing shard", "short shard", "flipped bit", "missing receipt", "torn receipt"])
+def test_damage_costs_one_partition(run, rerun, corpus, out, damage):
+    run(corpus)
+    shard, receipt = next(out.glob("*.parquet")), next(out.glob(".tokenmill/receipts/*"))
+    data = shard.read_bytes()
+    {
+        "missing shard": shard.unlink,
+        "short shard": lambda: shard.write_bytes(data[:-1]),
+        "flipped bit": lambda: shard.write_bytes(data[:9] + bytes([data[9] ^ 1]) + data[10:]),
+        "missing receipt": receipt.unlink,
+        "torn receipt": lambda: receipt.write_text("{"),
+    }[damage]()
+    assert rerun(corpus) == 1
+
+
+def test_a_bad_record_leaves_no_manifest_and_the_mended_input_resumes(run, rerun, corpus, out):
+    run(corpus)
+    (corpus / "c.txt").write_bytes(b"w1\n" * 400_000 + b"\xff")
+    with pytest.raises(InputError, match=r"c.txt, line 400001"):
+        run(corpus)
+    with pytest.raises(InputError, match="not complete"):
+        tokenmill.open(out)
+    (corpus / "c.txt").write_text("w1\n")
+    assert rerun(corpus) == 1
+
+
+def test_a_death_among_the_renames_is_mended(run, rerun, corpus, monkeypatch):
+    run(corpus)
+    (corpus / "a.txt").write_text("w9\n")
+    settle, moves = Ledger.settle, []
+
+    def dying_move(folder, source, name):
+        if moves:
+            raise KeyboardInterrupt
+        moves.append(os.rename(folder.url_of(source), folder.url_of(name)))
+
+    def dying_settle(ledger, receipts):
+        monkeypatch.setattr(type(ledger.folder), "move", dying_move)
+        return settle(ledger, receipts)
+
+    monkeypatch.setattr(Ledger, "settle", dying_settle)
+    with pytest.raises(KeyboardInterrupt):
+        run(corpus)
+    monkeypatch.undo()
+    assert rerun(corpus) == 0
+
+
+def test_data_in_memory_resumes_by_content(run, rerun):
+    texts = [WORDS[n % 100] for n in range(40_000)]
+    assert run({"text": texts}, partition_size=1).summary["partitions"] == 3
+    assert rerun({"text": [*texts[:-1], "w0"]}, partition_size=1) == 1
+    assert rerun({"text": texts[:20_000]}, partition_size=1) == 1
+
+
+def test_a_new_class_renumbers_the_old_rows(run, rerun, tmp_path):
+    first = write_jsonl(tmp_path / "1.jsonl", [{"text": "w1", "y": "pos"}])
+    second = write_jsonl(tmp_path / "2.jsonl", [{"text": "w1", "y": "neg"}])
+    run(first, label="y")
+    assert rerun([first, second], label="y") == 2
+
+
+def test_files_that_are_not_ours_are_refused_or_left_alone(run, corpus, out):
+    out.mkdir()
+    (out / "notes.parquet").write_text("mine")
+    with pytest.raises(InputError, match="not tokenmill's: 'notes.parquet'"):
+        run(corpus, overwrite=True)
+    (out / "notes.parquet").unlink()
+    run(corpus)
+    (out / "notes.parquet").write_text("mine")
+    run(corpus, overwrite=True, max_length=1)
+    assert (out / "notes.parquet").read_text() == "mine"
+
+
+def test_a_later_format_is_refused(run, corpus, out):
+    run(corpus)
+    manifest = out / ".tokenmill/manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
+        tokenmill.open(out)
+
+
+@pytest.mark.filterwarnings("ignore:Skipped 1 bad record")
+def test_a_run_that_stopped_at_a_bad_record_goes_on_by_skipping_it(run, rerun, corpus):
+    run(corpus)
+    (corpus / "c.txt").write_bytes(b"w1\n\xff")
+    with pytest.raises(InputError, match="pass --on-bad-record skip"):
+        run(corpus)
+    assert rerun(corpus, on_bad_record="skip") == 1
+    with pytest.raises(InputError, match="--on-bad-record: was skip, now stop"):
+        run(corpus)
+
+
+def test_a_run_that_finished_nothing_does_not_bind_the_settings(run, tmp_path):
+    (tmp_path / "in.txt").write_bytes(b"caf\xe9")
+    with pytest.raises(InputError, match="--encoding"):
+        run(tmp_path / "in.txt")
+    assert len(run(tmp_path / "in.txt", encoding="cp1252")) == 1

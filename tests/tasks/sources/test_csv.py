@@ -1,0 +1,107 @@
+import csv
+import io
+import random
+
+import pytest
+from support import read
+
+from tokenmill import InputError
+from tokenmill.tasks.sources.formats import frames
+from tokenmill.tasks.sources.formats.csv import Dialect, RowEnds
+
+
+@pytest.fixture
+def file(tmp_path):
+    def file(text, name="in.csv"):
+        (tmp_path / name).write_bytes(text.encode(errors="surrogateescape"))
+        return tmp_path / name
+
+    return file
+
+
+def test_every_cell_is_literal_text(file):
+    cells = ["NA", "null", "None", "nan", "007"]
+    found = read(file("\ufefftext,id\n" + "".join(f"{cell},{cell}\n" for cell in cells)), keep="id")
+    assert found.texts == found.kept("id") == cells
+
+
+@pytest.mark.parametrize("size", [1, 7, 64, 1000, 100_000, 10**7])
+def test_quoted_lines_that_look_like_rows(file, size):
+    texts = ["".join(f"{n},row\n" for n in range(50)), 'say "hi"', "é" * 200_000, '5" nail', "cr\r\nlf", "nul\0"]
+    cells = [text if text == '5" nail' else '"' + text.replace('"', '""') + '"' for text in texts]
+    path = file("id,text\r\n" + "\r\n".join(f"{n},{cell}" for n, cell in enumerate(cells)))
+    assert read(path, partition_size=size).texts == texts
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_end_where_pythons_parser_ends_them_in_chunks_of_any_size(seed):
+    rng = random.Random(seed)
+    text, spaced = "".join(rng.choices('a",\n ', weights=[2, 4, 2, 2, 2], k=400)) + 'a"\n', seed % 2 == 0
+    lines, wanted = io.StringIO(text), []
+    for _ in csv.reader(iter(lines.readline, ""), skipinitialspace=spaced):
+        wanted.append(lines.tell())
+    scanner, at, ends = RowEnds(Dialect(",", "\n", True, spaced)), 0, []
+    while at < len(text):
+        size = rng.randint(1, 1 + seed)
+        ends += (scanner(text[at : at + size].encode()) + at).tolist()
+        at += size
+    assert ends == wanted
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id;text\n1;a, b\n2;c\n",
+        'id, text\n1, "a, b"\n2,  c\n',
+        "id\ttext\n1\ta, b\n2\tc\n",
+        "sep=|\nid|text\n1|a, b\n2|c",
+        'ID, Text \n1,"a, b"\n2,c\n',
+        'My export,\n\nid,text\n1,"a, b"\n\n,\n2,c\n',
+        'id,text\r1,"a, b"\r2,c\r',
+        '"id","text",\n"1","a, b",\n"2","c",\n',
+        'id,text\n1,"a, b",\n2,c,,\n',
+    ],
+)
+@pytest.mark.parametrize("size", [1, 1000])
+def test_files_as_people_save_them(file, text, size):
+    found = read(file(text), keep="id", partition_size=size)
+    assert (found.texts, found.kept("id")) == (["a, b", "c"], ["1", "2"])
+
+
+def test_a_title_is_reported_and_a_row_of_data_is_never_taken_for_the_header(file):
+    assert "1 row above the header" in read(file("Export\nid,text\n1,a\n")).notes[0]
+    with pytest.raises(InputError, match="no column 'text'. Its columns are: 'id', 'body'"):
+        read(file("id,body\n1,text\n2,a;b;c\n"))
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"), [("2,b,c", "3 cells"), ("2", "1 cell,"), ('2,"b" c', "quote"), ("2,\udcff", "UTF-8")]
+)
+def test_a_bad_row_stops_the_run_or_costs_only_itself(file, row, cause):
+    path = file(f"id,text\n1,a\n{row}\n3,z\n")
+    with pytest.raises(InputError, match=rf"in.csv, line 3 .*{cause}"):
+        read(path)
+    found = read(path, on_bad_record="skip")
+    assert (found.texts, found.skipped) == (["a", "z"], {"bad_record": 1})
+
+
+@pytest.mark.parametrize("rest", ["3,c\n" * 10, '3,"c"\n' * 10, "3,c\n" * 10**6], ids=["open", "closed later", "long"])
+def test_a_quote_that_never_closes_does_not_swallow_the_file(file, rest, monkeypatch):
+    monkeypatch.setattr(frames, "LONGEST_RECORD_BYTES", 2_000_000)
+    with pytest.raises(InputError, match=r"line 3 .*quote.*--no-quotes"):
+        read(file('id,text\n1,a\n2,"b\n' + rest), on_bad_record="skip", partition_size=100)
+
+
+def test_a_file_that_does_not_quote(file):
+    path = file('text\tn\n"Hi," she said\t1\n"open\t2\n', "in.tsv")
+    assert read(path, no_quotes=True, partition_size=1).texts == ['"Hi," she said', '"open']
+
+
+def test_a_column_named_twice_is_refused(file):
+    with pytest.raises(InputError, match="2 columns named 'text'"):
+        read(file("text,text\na,b\n"))
+
+
+def test_several_texts_keep_empty_rows_but_not_blank_lines(file):
+    found = read(file("q,a\nx,y\n,\n\n"), text=["q", "a"])
+    assert (found.texts, found.skipped) == (["x", ""], {"empty": 1})

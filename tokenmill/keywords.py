@@ -1,0 +1,278 @@
+"""The keywords of each function, for editors and type checkers. None stands for the default.
+
+`make keywords` writes this file from `tasks/settings.py`. Do not edit it.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, Required, TypedDict
+
+
+class TokenizeKeywords(TypedDict, total=False):
+    """The settings of `tokenmill.tokenize`."""
+
+    text: str | Sequence[str] | Mapping[str, str] | None
+    text_pair: str | None
+    keep: str | Sequence[str] | None
+    label: str | None
+    limit: int | None
+    format: str | None
+    encoding: str | None
+    delimiter: str | None
+    no_quotes: bool | None
+    split_by: Literal["line", "paragraph", "file"] | None
+    table: str | None
+    query: str | None
+    on_empty: Literal["skip", "keep"] | None
+    on_bad_record: Literal["stop", "skip"] | None
+    where: str | Sequence[str] | None
+    map: Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
+    batch_format: Literal["dict", "pandas", "arrow"] | None
+    map_version: str | int | None
+    ids: str | None
+    max_length: int | Mapping[str, int] | None
+    min_length: int | Mapping[str, int] | None
+    overflow: Literal["truncate", "window", "drop"] | None
+    stride: int | None
+    pad: bool | None
+    pad_token: str | None
+    append_eos: bool | None
+    eos_token: str | None
+    no_special_tokens: bool | None
+    split_special_tokens: bool | None
+    emit: str | Sequence[str] | None
+    memory: int | str | None
+    workers: int | None
+    worker_memory: int | str | None
+    scheduler: str | None
+    cluster_timeout: int | None
+    stall_timeout: int | None
+    spill_dir: str | PathLike[str] | None
+    dashboard: str | int | None
+    partition_size: int | str | None
+    engine: Literal["auto", "compiled", "reference"] | None
+    storage_option: Mapping[str, Any] | None
+    output_storage_option: Mapping[str, Any] | None
+    max_bad_records: int | None
+    overwrite: bool | None
+    prune: bool | None
+    quiet: bool | None
+    json: bool | None
+
+
+class TrainKeywords(TypedDict, total=False):
+    """The settings of `tokenmill.train`."""
+
+    vocab_size: int | None
+    min_frequency: int | None
+    special_tokens: str | Sequence[str] | None
+    limit_alphabet: int | None
+    initial_alphabet: Collection[str] | None
+    continuing_subword_prefix: str | None
+    end_of_word_suffix: str | None
+    max_token_length: int | None
+    word_table: int | str | None
+    weight: Mapping[str, float] | str | Sequence[str] | None
+    counts: bool | str | PathLike[str] | list[str] | None
+    text: str | Sequence[str] | Mapping[str, str] | None
+    text_pair: str | None
+    limit: int | None
+    format: str | None
+    encoding: str | None
+    delimiter: str | None
+    no_quotes: bool | None
+    split_by: Literal["line", "paragraph", "file"] | None
+    table: str | None
+    query: str | None
+    on_empty: Literal["skip", "keep"] | None
+    on_bad_record: Literal["stop", "skip"] | None
+    where: str | Sequence[str] | None
+    map: Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
+    batch_format: Literal["dict", "pandas", "arrow"] | None
+    map_version: str | int | None
+    memory: int | str | None
+    workers: int | None
+    worker_memory: int | str | None
+    scheduler: str | None
+    cluster_timeout: int | None
+    stall_timeout: int | None
+    spill_dir: str | PathLike[str] | None
+    dashboard: str | int | None
+    partition_size: int | str | None
+    engine: Literal["auto", "compiled", "reference"] | None
+    storage_option: Mapping[str, Any] | None
+    output_storage_option: Mapping[str, Any] | None
+    max_bad_records: int | None
+    overwrite: bool | None
+    prune: bool | None
+    quiet: bool | None
+    json: bool | None
+
+
+class ShuffleKeywords(TypedDict, total=False):
+    """The settings of `tokenmill.shuffle`."""
+
+    seed: int | None
+    memory: int | str | None
+    workers: int | None
+    worker_memory: int | str | None
+    scheduler: str | None
+    cluster_timeout: int | None
+    stall_timeout: int | None
+    spill_dir: str | PathLike[str] | None
+    dashboard: str | int | None
+    partition_size: int | str | None
+    storage_option: Mapping[str, Any] | None
+    output_storage_option: Mapping[str, Any] | None
+    overwrite: bool | None
+    prune: bool | None
+    quiet: bool | None
+    json: bool | None
+
+
+class SplitKeywords(TypedDict, total=False):
+    """The settings of `tokenmill.split`."""
+
+    fraction: Required[Mapping[str, float] | str | Sequence[str]]
+    seed: int | None
+    memory: int | str | None
+    workers: int | None
+    worker_memory: int | str | None
+    scheduler: str | None
+    cluster_timeout: int | None
+    stall_timeout: int | None
+    spill_dir: str | PathLike[str] | None
+    dashboard: str | int | None
+    partition_size: int | str | None
+    storage_option: Mapping[str, Any] | None
+    output_storage_option: Mapping[str, Any] | None
+    overwrite: bool | None
+    prune: bool | None
+    quiet: bool | None
+    json: bool | None
+
+
+class PackKeywords(TypedDict, total=False):
+    """The settings of `tokenmill.pack`."""
+
+    length: Required[int]
+    strategy: Literal["concat", "best-fit"] | None
+    memory: int | str | None
+    workers: int | None
+    worker_memory: int | str | None
+    scheduler: str | None
+    cluster_timeout: int | None
+    stall_timeout: int | None
+    spill_dir: str | PathLike[str] | None
+    dashboard: str | int | None
+    partition_size: int | str | None
+    storage_option: Mapping[str, Any] | None
+    output_storage_option: Mapping[str, Any] | None
+    overwrite: bool | None
+    prune: bool | None
+    quiet: bool | None
+    json: bool | None
+
+
+class ExportKeywords(TypedDict, total=False):
+    """The settings of `tokenmill.export`."""
+
+    to: Required[Literal["megatron", "datatrove"]]
+    memory: int | str | None
+    workers: int | None
+    worker_memory: int | str | None
+    scheduler: str | None
+    cluster_timeout: int | None
+    stall_timeout: int | None
+    spill_dir: str | PathLike[str] | None
+    dashboard: str | int | None
+    partition_size: int | str | None
+    storage_option: Mapping[str, Any] | None
+    output_storage_option: Mapping[str, Any] | None
+    overwrite: bool | None
+    prune: bool | None
+    quiet: bool | None
+    json: bool | None
+
+
+class RunKeywords(TypedDict, total=False):
+    """The settings of `tokenmill.run`."""
+
+    memory: int | str | None
+    workers: int | None
+    worker_memory: int | str | None
+    scheduler: str | None
+    cluster_timeout: int | None
+    stall_timeout: int | None
+    spill_dir: str | PathLike[str] | None
+    dashboard: str | int | None
+    partition_size: int | str | None
+    engine: Literal["auto", "compiled", "reference"] | None
+    storage_option: Mapping[str, Any] | None
+    output_storage_option: Mapping[str, Any] | None
+    max_bad_records: int | None
+    overwrite: bool | None
+    prune: bool | None
+    quiet: bool | None
+    json: bool | None
+
+
+class StreamKeywords(TypedDict, total=False):
+    """The settings of `tokenmill.stream`."""
+
+    text: str | Sequence[str] | Mapping[str, str] | None
+    text_pair: str | None
+    keep: str | Sequence[str] | None
+    label: str | None
+    limit: int | None
+    format: str | None
+    encoding: str | None
+    delimiter: str | None
+    no_quotes: bool | None
+    split_by: Literal["line", "paragraph", "file"] | None
+    table: str | None
+    query: str | None
+    on_empty: Literal["skip", "keep"] | None
+    on_bad_record: Literal["stop", "skip"] | None
+    where: str | Sequence[str] | None
+    map: Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
+    batch_format: Literal["dict", "pandas", "arrow"] | None
+    map_version: str | int | None
+    ids: str | None
+    max_length: int | Mapping[str, int] | None
+    min_length: int | Mapping[str, int] | None
+    overflow: Literal["truncate", "window", "drop"] | None
+    stride: int | None
+    pad: bool | None
+    pad_token: str | None
+    append_eos: bool | None
+    eos_token: str | None
+    no_special_tokens: bool | None
+    split_special_tokens: bool | None
+    emit: str | Sequence[str] | None
+    engine: Literal["auto", "compiled", "reference"] | None
+    storage_option: Mapping[str, Any] | None
+    max_bad_records: int | None
+
+
+class ReadKeywords(TypedDict, total=False):
+    """The settings of `tokenmill.read`."""
+
+    text: str | Sequence[str] | Mapping[str, str] | None
+    keep: str | Sequence[str] | None
+    limit: int | None
+    format: str | None
+    encoding: str | None
+    delimiter: str | None
+    no_quotes: bool | None
+    split_by: Literal["line", "paragraph", "file"] | None
+    table: str | None
+    query: str | None
+    on_empty: Literal["skip", "keep"] | None
+    on_bad_record: Literal["stop", "skip"] | None
+    where: str | Sequence[str] | None
+    map: Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
+    batch_format: Literal["dict", "pandas", "arrow"] | None
+    partition_size: int | str | None
+    storage_option: Mapping[str, Any] | None
+    max_bad_records: int | None

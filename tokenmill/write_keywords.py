@@ -1,0 +1,51 @@
+"""Write `keywords.py` from the settings, so that editors and mypy know each keyword. Run it with `make keywords`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from tokenmill.tasks.setting_types import Takes
+from tokenmill.tasks.settings import COMMANDS, keywords
+
+PATH = Path(__file__).with_name("keywords.py")
+HEADER = '''"""The keywords of each function, for editors and type checkers. None stands for the default.
+
+`make keywords` writes this file from `tasks/settings.py`. Do not edit it.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, Required, TypedDict
+'''
+
+
+def keywords_source() -> str:
+    """The text of `keywords.py`."""
+    return HEADER + "".join(f"\n\n{''.join(_class_lines(command))}" for command in COMMANDS)
+
+
+def _class_lines(command: str) -> Iterator[str]:
+    yield f"class {command.capitalize()}Keywords(TypedDict, total=False):\n"
+    yield f'    """The settings of `tokenmill.{command}`."""\n\n'
+    for name, field in keywords(command).items():
+        if name == "dry_run":  # it decides what a function returns, so it is a parameter of its own
+            continue
+        kind = _type_of(Annotated[field.annotation, None, *field.metadata])
+        yield f"    {name}: Required[{kind}]\n" if field.is_required() else f"    {name}: {kind} | None\n"
+
+
+def _type_of(annotation: Any) -> str:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        marks = [mark.source for mark in arguments if isinstance(mark, Takes)]
+        return marks[-1] if marks else _type_of(arguments[0])
+    if origin in (Union, UnionType):
+        return " | ".join(_type_of(choice) for choice in arguments if choice is not NoneType)
+    if origin is Literal:
+        return f"Literal{list(arguments)}".replace("'", '"')
+    return str(annotation.__name__)
+
+
+if __name__ == "__main__":
+    PATH.write_text(keywords_source())
