@@ -28,8 +28,12 @@ def running_user_code(subject: str) -> Iterator[None]:
 
 def user_traceback(error: BaseException) -> str:
     """An exception as Python prints it, less the frames of tokenmill and Dask."""
-    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _package(frame) not in OURS]
-    stack = "".join(traceback.StackSummary.extract(frames).format())
+    frames = [
+        traceback.FrameSummary(_file_of(frame), line, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if _package(frame) not in OURS
+    ]
+    stack = "".join(traceback.format_list(frames))
     message = "".join(traceback.format_exception_only(error)).rstrip()[:SHOWN_CHARS]
     return f"Traceback (most recent call last):\n{stack}{message}" if stack else message
 
@@ -37,6 +41,12 @@ def user_traceback(error: BaseException) -> str:
 def is_raised_by_tokenmill(error: BaseException) -> bool:
     """Whether any of tokenmill's code is in its traceback."""
     return any(_package(frame) == "tokenmill" for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _file_of(frame: FrameType) -> str:
+    """cloudpickle drops the name of a function's file, but keeps that of its module."""
+    name = frame.f_code.co_filename
+    return str(frame.f_globals.get("__file__", name)) if name == "<dynamic-code>" else name
 
 
 def _package(frame: FrameType) -> str:

@@ -28,7 +28,7 @@ class GivenIds:
             for row, token_id in zip(rows.tolist(), tokens.ids[places[firsts]].tolist(), strict=True)
         }
         tokens = self._without_eos(tokens)
-        return Encoded(Tokens(tokens.ids.astype(dtype), tokens.offsets), refused)
+        return Encoded(Tokens(tokens.ids.astype(dtype), tokens.offsets.astype(np.int64)), refused)
 
     def _without_eos(self, tokens: Tokens) -> Tokens:
         if self.appended_eos_id is None or not len(tokens.ids):

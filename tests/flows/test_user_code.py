@@ -77,9 +77,8 @@ def test_the_command_takes_a_file_and_shows_its_traceback(client, corpus, words_
 def test_a_job_file_finds_the_function_beside_it_and_train_uses_it_too(client, corpus, tmp_path):
     (tmp_path / "shout.py").write_text("def shout(batch):\n    return {'text': ['HEY'] * len(batch['id'])}\n")
     step = f"input: {corpus}, map: 'shout.py:shout', where: 'id < 5'"
-    (tmp_path / "job.yaml").write_text(
-        f"steps: [train: {{{step}, vocab-size: 259, output: {tmp_path}/tok}}, tokenize: {{{step}, output: {tmp_path}/ids}}]"
-    )
+    train = f"train: {{{step}, vocab-size: 259, output: {tmp_path}/tok}}"
+    (tmp_path / "job.yaml").write_text(f"steps: [{train}, tokenize: {{{step}, output: {tmp_path}/ids}}]")
     summary = tokenmill.run(tmp_path / "job.yaml", client=client, quiet=True)
     assert [step["rows"] for step in summary["steps"]] == [5, 5]
     assert tokenmill.open(tmp_path / "ids")["input_ids"] == [[258]] * 5

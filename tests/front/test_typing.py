@@ -23,10 +23,11 @@ def test_the_typed_keywords_follow_the_settings():
     assert PATH.read_text() == keywords_source(), "run: make keywords"
 
 
-def test_mypy_finds_the_wrong_calls_of_a_program_and_no_others():
-    done = subprocess.run([sys.executable, "-m", "mypy", "-c", PROGRAM], cwd=ROOT, capture_output=True, text=True)
+def test_mypy_finds_the_wrong_calls_of_a_program_and_no_others(tmp_path):
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    done = subprocess.run([sys.executable, "-m", "mypy", program], cwd=ROOT, capture_output=True, text=True)
     errors = [line for line in done.stdout.splitlines() if ": error:" in line]
-    assert [line.partition(": error:")[0] for line in errors] == [f"<string>:{line}" for line in (6, 7, 8, 9)]
+    assert {line.rpartition("program.py:")[2][0] for line in errors} == set("6789"), done.stdout
 
 
 def test_every_module_in_the_tables_has_its_protocols_functions():

@@ -121,7 +121,7 @@ import pathlib, sys, faults
 from tokenmill.tasks.io import folder
 from tokenmill.tasks.dataset import ledger
 from tokenmill.tasks.io import disk_index
-with shelves.Shelves(pathlib.Path(sys.argv[1]).parent) as held:
+with disk_index.DiskIndex(pathlib.Path(sys.argv[1]).parent) as held:
     account = ledger.Ledger(folder.Folder(sys.argv[1]), "tokenize", held, overwrite=False)
     faults.limit_files(0)
     with account.claimed(print):

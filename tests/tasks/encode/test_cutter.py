@@ -93,7 +93,7 @@ def test_a_step_that_can_see_far_forbids_every_cut():
 def test_a_word_of_50_mb_is_refused_and_its_neighbours_are_not(engine):
     encoder = TextEncoder(backend(GPT2).to_str().encode(), engine)
     tokens, refused = encoder.encode(pa.array(["a", "x" * 50_000_000, "b"]))
-    assert (id_lists(tokens), refused) == ([[64], [], [65]], [1])
+    assert (id_lists(tokens), list(refused)) == ([[64], [], [65]], [1])
 
 
 def test_a_long_stretch_under_the_limit_asks_for_room():

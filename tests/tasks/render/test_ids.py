@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 from formats import write
-from support import BERT, EOS, hub, read, word_ids, word_tokenizer, words
+from support import BERT, EOS, backend, hub, read, word_ids, word_tokenizer, words
 
 from tokenmill import InputError
 
@@ -13,7 +13,7 @@ IDS = [[4, 5, 6], [7]]
 @pytest.mark.parametrize("format", ["jsonl", "parquet", "memory", "csv", "sqlite"])
 def test_ids_are_read_as_lists_or_as_json_text(tmp_path, format):
     cells = map(json.dumps, IDS) if format in ("csv", "sqlite") else IDS
-    assert read(write(format, tmp_path, [{"x": cell} for cell in cells]), tmp_path, ids="x").texts == IDS
+    assert read(write(format, tmp_path, [{"x": cell} for cell in cells]), tmp_path / "spool", ids="x").texts == IDS
 
 
 @pytest.mark.parametrize("cell", ["words", [1.5], [True], [1, None], 7, [[1]], [2**70]])
@@ -37,10 +37,10 @@ def test_an_id_outside_the_vocabulary_is_a_bad_record(run, wrong):
 
 
 def test_ids_from_a_function_equal_those_of_transformers(run):
-    def encode(batch):
-        from transformers import AutoTokenizer
+    tokenizer = backend(BERT)
 
-        return AutoTokenizer.from_pretrained(BERT)(batch["text"])
+    def encode(batch):
+        return {"input_ids": [encoding.ids for encoding in tokenizer.encode_batch(batch["text"])]}
 
     texts = ["Hello world", "Grüß Gott"]
     data = run({"text": texts}, map=encode, ids="input_ids", tokenizer=hub(BERT))

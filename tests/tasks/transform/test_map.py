@@ -21,7 +21,7 @@ JOINS = {
 @pytest.mark.parametrize("batch_format", JOINS)
 def test_a_function_gets_every_column_and_its_own_are_merged_in(tmp_path, format, batch_format):
     source = write(format, tmp_path, RECORDS)
-    found = read(source, tmp_path, map=JOINS[batch_format], batch_format=batch_format, keep="name")
+    found = read(source, tmp_path / "spool", map=JOINS[batch_format], batch_format=batch_format, keep="name")
     assert (found.texts, found.kept("name")) == (JOINED, [record["name"] for record in RECORDS])
 
 

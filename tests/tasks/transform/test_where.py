@@ -34,7 +34,7 @@ RECORDS = [
     ],
 )
 def test_every_format_gives_the_same_records(tmp_path, format, where, wanted):
-    found = read(write(format, tmp_path, RECORDS), tmp_path, where=where)
+    found = read(write(format, tmp_path, RECORDS), tmp_path / "spool", where=where)
     assert ("".join(found.texts), found.skipped) == (wanted, {"filtered": 4 - len(wanted)})
 
 
