@@ -26,6 +26,7 @@ from tokenmill.flows.runtime.worker import OnWorker, Outcome, T, W
 from tokenmill.tasks.errors import TokenmillError
 
 POLL_SECONDS = 1.0
+GATHERED, GATHER_SECONDS = 100, 0.2  # with a long backlog, results are left to pile up, and fetched together
 DRAW_SECONDS = 0.5  # for one wave, since planning a large CSV file or spooling a stream takes time
 
 # Gives the bag whose partition i is passed to the task of the descriptor with index i. A local cluster can be
@@ -82,7 +83,7 @@ class Waves(Generic[W, T]):
                 if wave:
                     self._submit(client, on_worker, wave)
                 wants_more = has_more and len(wave) < size
-                yield from self._collect(wait=not wants_more and bool(self._running or has_more))
+                yield from self._collect(client, wait=not wants_more and bool(self._running or has_more))
         finally:
             with suppress(Exception):  # the cluster may be why we are leaving
                 client.unsubscribe_topic(topic)
@@ -123,23 +124,41 @@ class Waves(Generic[W, T]):
             self.pool.progress.start(partition.index)
             future.add_done_callback(self._finished.put)
 
-    def _collect(self, *, wait: bool) -> Iterator[tuple[W, Outcome[T]]]:
-        ready = []
-        with suppress(queue.Empty):
-            ready.append(self._finished.get(wait, POLL_SECONDS))
-            ready += (self._finished.get() for _ in range(self._finished.qsize()))
+    def _collect(self, client: Client, *, wait: bool) -> Iterator[tuple[W, Outcome[T]]]:
+        ready = [future for future in self._take_finished(wait) if future in self._running]
         stalled = {label for label, count in self.pool.stalls.copy().items() if count >= MOST_STALLS}
         for future in list(self._running) if stalled else ():
-            if str(self._running[future]) in stalled:
+            if future not in ready and str(self._running[future]) in stalled:
                 future.release()
                 yield self._running.pop(future), Stalled()
-        for future in ready:
-            if future in self._running:
-                partition = self._running.pop(future)
-                outcome = _outcome_of(future)
-                if isinstance(outcome, Exception):
-                    raise_if_fatal(partition, outcome, has_upstream=self.upstream is not None)
-                yield partition, outcome
+        for future, outcome in zip(ready, _outcomes_of(client, ready), strict=True):
+            partition = self._running.pop(future)
+            if isinstance(outcome, Exception):
+                raise_if_fatal(partition, outcome, has_upstream=self.upstream is not None)
+            yield partition, outcome
+
+    def _take_finished(self, wait: bool) -> "list[Future[Outcome[T]]]":
+        try:
+            first = self._finished.get(wait, POLL_SECONDS)
+        except queue.Empty:
+            return []
+        if self.upstream:  # its results may be large, so the driver holds one at a time
+            return [first]
+        if len(self._running) > GATHERED and self._finished.qsize() < GATHERED:
+            time.sleep(GATHER_SECONDS)
+        return [first, *(self._finished.get() for _ in range(min(self._finished.qsize(), GATHERED)))]
+
+
+def _outcomes_of(client: Client, futures: "list[Future[Outcome[T]]]") -> list[Outcome[T]]:
+    """Fetch the results in one request, unless a task has failed."""
+    try:
+        if futures and all(future.status == "finished" for future in futures):
+            with suppress(Exception):  # one has failed since, and asking for each tells which
+                return list(client.gather(futures))
+        return [_outcome_of(future) for future in futures]
+    finally:
+        for future in futures:
+            future.release()  # else a finished task would run again if its worker died
 
 
 def _outcome_of(future: "Future[Outcome[T]]") -> Outcome[T]:
@@ -152,6 +171,4 @@ def _outcome_of(future: "Future[Outcome[T]]") -> Outcome[T]:
         raise TokenmillError(LOST) from None
     except Exception as error:
         return error
-    finally:
-        future.release()  # else a finished task would run again if its worker died
     return outcome

@@ -8,7 +8,7 @@ import dask.bag as db
 import dask.dataframe as dd
 import pandas as pd
 import pytest
-from distributed import Client, Future
+from distributed import Client
 from formats import FORMATS, write
 from support import files_under, numbered_text, read_rows, word_tokenizer
 
@@ -50,8 +50,8 @@ def test_the_text_stays_on_the_worker_that_makes_it(run, client, monkeypatch):
     def note(batch):
         return {"mapped_in": [os.getpid()] * len(batch["text"])}
 
-    fetched, result = [], Future.result
-    monkeypatch.setattr(Future, "result", lambda future: fetched.append(result(future)) or fetched[-1])
+    fetched, gather = [], client.gather
+    monkeypatch.setattr(client, "gather", lambda futures: fetched.append(gather(futures)) or fetched[-1])
     bag = db.from_sequence(range(91, 97), partition_size=1).map(texts).flatten()
     data = run(bag, map=note, keep=["made_in", "mapped_in"])
     assert data["made_in"] == data["mapped_in"]
