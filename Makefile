@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start hundreds of processes, and without bytecode each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo keywords test test-services test-deploy lint
+.PHONY: demo drill keywords test test-services test-deploy lint
 
 # The demo's corpus is the source of Python's standard library, which every machine that gets this far has.
 demo: .venv/installed
@@ -17,6 +19,10 @@ test-services: .venv/installed-services .services/bin/weed
 # The chart on a real API server, its commands as processes, and the DAG in Airflow. All listen on loopback.
 test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed
 	PATH="$(CURDIR)/.deploy/tools/bin:$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m deploy
+
+# Faults at seeded moments in real runs. It takes about half an hour, and builds its corpus with apt-get.
+drill: .venv/installed-dev .services/bin/weed
+	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/python benchmarks/drill.py
 
 # The typed keywords of the Python functions, after a change to the settings.
 keywords: .venv/installed

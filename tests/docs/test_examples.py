@@ -1,0 +1,130 @@
+"""The examples in the manual and in the docstrings.
+
+The tutorial runs just as it is written. The others run in this process and on the shared cluster, which saves each
+call the five seconds that it takes to start.
+"""
+
+import doctest
+import inspect
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pages import PAGES, ROOT, blocks_of, write_inputs
+from support import GPT2
+
+import tokenmill
+from tokenmill import execute
+from tokenmill.cli import cli
+from tokenmill.feed.loader import Loader
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # so little text fills no large vocabulary
+
+TUTORIAL = ROOT / "docs/tutorial.md"
+DOCUMENTED = [
+    *(getattr(tokenmill, name) for name in tokenmill.__all__ if inspect.isfunction(getattr(tokenmill, name))),
+    tokenmill.Dataset,
+    tokenmill.Encoder,
+    Loader,
+]
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory, client):
+    write_inputs(folder := tmp_path_factory.mktemp("inputs"))
+    settings = {"tokenizer": GPT2, "append_eos": True, "keep": "id", "client": client}
+    tokenmill.tokenize(folder / "corpus", output=folder / "out", **settings)
+    return folder
+
+
+@pytest.fixture
+def workplace(inputs, tmp_path, client, monkeypatch):
+    real = execute.executor
+
+    def on_the_shared_cluster(run, _, *, is_command):
+        return real(run.model_copy(update={"workers": None, "worker_memory": None}), client, is_command=is_command)
+
+    for module in ("tokenmill.execute", "tokenmill.job"):
+        monkeypatch.setattr(f"{module}.executor", on_the_shared_cluster)
+    monkeypatch.setattr("tokenmill.flows.planning.tokenizer.in_child", lambda why, scratch, run, say: run.args[0]())
+    monkeypatch.setattr("tokenmill.flows.planning.tokenizer.tell", lambda news: None)
+    monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "work"))
+
+
+def run_commands(code):
+    for line in filter(None, code.replace("\\\n", " ").splitlines()):
+        words = shlex.split(line, comments=True)
+        while words and "=" in words[0]:
+            name, _, value = words.pop(0).partition("=")
+            pytest.MonkeyPatch().setenv(name, value)
+        assert words[0] == "tokenmill", f"mark this block as not run: {line}"
+        try:
+            cli.main(words[1:], standalone_mode=False)
+        except SystemExit as end:
+            if end.code:
+                raise
+
+
+@pytest.mark.usefixtures("workplace")
+@pytest.mark.parametrize("page", [page for page in PAGES if page != TUTORIAL], ids=lambda page: page.name)
+def test_a_pages_examples_run_and_print_what_it_shows(page, capsys):
+    namespace = {"__name__": "__main__"}
+    for block in blocks_of(page):
+        capsys.readouterr()
+        if block.file:
+            Path(block.file).write_text(block.code)
+        elif block.language == "sh":
+            run_commands(block.code)
+        else:
+            exec(compile(block.code, page.name, "exec"), namespace)
+            assert block.output in (None, capsys.readouterr().out)
+
+
+@pytest.mark.usefixtures("workplace")
+@pytest.mark.parametrize("thing", DOCUMENTED, ids=lambda thing: thing.__name__)
+def test_a_public_name_has_an_example_that_runs(thing):
+    import sqlite3
+
+    runner = doctest.DocTestRunner()
+    for test in doctest.DocTestFinder().find(thing, globs={"tokenmill": tokenmill, "sqlite3": sqlite3}):
+        runner.run(test)
+    assert (runner.failures, runner.tries > 0) == (0, True)
+
+
+@pytest.mark.services
+def test_the_tutorial_ends_with_a_falling_loss(tmp_path):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for block in blocks_of(TUTORIAL):
+        if block.file:
+            (tmp_path / block.file).write_text(block.code)
+        else:
+            shown = subprocess.check_output(["bash", "-ec", block.code], cwd=tmp_path, env=env, text=True)
+    losses = list(map(float, re.findall(r"loss (\S+)", shown)))
+    assert losses[0] == pytest.approx(7.6, abs=0.15)
+    assert losses[-1] == pytest.approx(6, abs=0.6)
+
+
+def test_the_architecture_pages_source_and_renderer_each_take_one_module_and_one_line(tmp_path):
+    page = ROOT / "docs/architecture.md"
+    for name in ("tokenmill", "flows", "tasks"):
+        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True)
+    places = {"pairs.py": ("sources/formats", "sources", "FORMATS"), "shout.py": ("render", "render", "RENDERERS")}
+    for block in blocks_of(page):
+        folder, stage, table = places[block.file]
+        (tmp_path / "tasks" / folder / block.file).write_text(block.code)
+        kinds = tmp_path / "tasks" / stage / "kinds.py"
+        kinds.write_text(kinds.read_text().replace(f"{table} = {{\n", f"{table} = {{\n{block.output}"))
+    (tmp_path / "in.pairs").write_text("a=one\nb=two\n")
+    program = """
+from support import read
+found = read("in.pairs", shout="text", keep="key", partition_size=4)
+print(found.texts, found.kept("key"), len(found.partitions))
+"""
+    env = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT / 'tests'}"}
+    shown = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=env, text=True)
+    assert shown == "['ONE', 'TWO'] ['a', 'b'] 2\n"
