@@ -14,6 +14,7 @@ DATA_PATH = "data-path.txt"  # the prefixes, for Megatron's --data-path
 
 
 def run(context: FlowContext) -> Summary | DryRun:
+    """Write the dataset in Megatron's or datatrove's format."""
     plan, to = derivation_of(context), context.settings[ExportSettings].to
     warnings = check_documents(plan)
     if context.settings.run.dry_run:

@@ -41,7 +41,10 @@ def _sorting_bytes(partition_size: int, source: StoredDataset, shards: Sequence[
 
 
 def _finished_before(plan: Derivation, key: str) -> Completed | None:
-    """A complete shuffle has dropped its bucket files, so it is known by its manifest."""
+    """The receipts of an identical shuffle that is already complete, or None.
+
+    A complete shuffle has removed its bucket files, so it is recognized by the key in its manifest.
+    """
     old = plan.ledger.manifest
     if not old or old["key"] != key:
         return None

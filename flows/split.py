@@ -18,6 +18,7 @@ PACKED = "The dataset is packed, so parts of one document can land in different 
 
 
 def run(context: FlowContext) -> Summary | DryRun:
+    """Split the dataset by record, into one dataset for each split."""
     settings = context.settings[SplitSettings]
     shares = shares_of(dict(settings.fraction), settings.seed, read_manifest(context.source)["splits"])
     plans = {name: derivation_of(context, context.output / name) for name in shares}
@@ -43,7 +44,7 @@ def run(context: FlowContext) -> Summary | DryRun:
 
 
 def _other_splits(context: FlowContext, shares: dict[str, Share]) -> list[Folder]:
-    """Those of an earlier run, which this one does not make."""
+    """The folders of the splits that an earlier run made, and this one does not."""
     if HIDDEN in (names := context.output.list()):
         raise InputError(
             f"{context.output} is an output of its own, and the splits would lie inside it. Choose another."

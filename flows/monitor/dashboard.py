@@ -27,7 +27,10 @@ class _Page(RequestHandler):
 
 
 def install(dask_scheduler: Any) -> None:
-    """The driver runs this as it connects, so a scheduler needs no configuration."""
+    """Add tokenmill's page, metrics and snapshot handler to a scheduler.
+
+    The driver runs this as it connects, so a scheduler needs no configuration.
+    """
     is_installed = EXTENSION in dask_scheduler.extensions
     last = dask_scheduler.extensions.setdefault(EXTENSION, {})
     serve_metrics(dask_scheduler)

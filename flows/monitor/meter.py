@@ -11,7 +11,10 @@ MOST_SPANS = 400
 
 
 def _memory_of(process: psutil.Process) -> int:
-    """PSS, which divides each shared page among its users. Only Linux has it."""
+    """A process's PSS, which divides each shared page among its users.
+
+    Only Linux has it, so elsewhere this is the RSS.
+    """
     try:
         return int(process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss)
     except psutil.Error:
@@ -19,7 +22,7 @@ def _memory_of(process: psutil.Process) -> int:
 
 
 class _History:
-    """Its spans double in length whenever there are too many."""
+    """The peak memory of each span of time. The spans double in length whenever there are too many."""
 
     def __init__(self, started: float) -> None:
         self._started, self.seconds = started, SAMPLE_SECONDS
@@ -50,6 +53,7 @@ class MemoryMeter:
         self.begin_history()
 
     def begin_history(self) -> None:
+        """Start a new, empty history, as each step of a job does."""
         self._history = _History(time.monotonic())
 
     def history(self) -> dict[str, Any]:

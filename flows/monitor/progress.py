@@ -34,10 +34,12 @@ class Snapshot(NamedTuple):
 
     @property
     def share(self) -> float | None:
+        """The fraction of the stage that is done, or None if its total is not known."""
         return 1 if self.stage == COMPLETE else min(self.done / self.total, 1) if self.total else None
 
     @property
     def amount(self) -> str:
+        """How much of the stage is done, in words, such as "1.2 GB of 4 GB"."""
         if self.unit:
             return f"{self.done:,} of {self.total:,} {self.unit}"
         whole = f" of {format_bytes(self.total)}" if self.total else ""
@@ -57,6 +59,8 @@ class Snapshot(NamedTuple):
 
 @dataclass
 class Progress:
+    """The counters of the current step, which flows update and displays read through `snapshot`."""
+
     meter: MemoryMeter
     say: Callable[[str], None]
     on_stage: Callable[[], None] = lambda: None
@@ -73,6 +77,7 @@ class Progress:
             self.say(text)
 
     def begin_step(self, command: str, output: str) -> None:
+        """Reset the counters for a new command, or for the next step of a job."""
         self._command, self._output, self._started = command, output, time.monotonic()
         self.retries, self.workers_lost, self.skipped = 0, 0, Counter[str]()
         self._earlier_requests = s3.retry_count()
@@ -80,21 +85,25 @@ class Progress:
         self.begin("Starting", None)
 
     def begin(self, stage: str, total: int | None, unit: str | None = None) -> None:
+        """Start a stage of the step. `total` is its size, in bytes unless `unit` names something else."""
         self.stage, self._total, self._unit, self.reused_bytes, self.partitions = stage, total, unit, 0, 0
         self._first: tuple[float, int, int] | None = None  # the time of the first report, and `_done` then
         self._running, self._finished = {}, (0, 0)
         self.on_stage()
 
     def start(self, partition: int) -> None:
+        """Record that a partition has been submitted."""
         self._running[partition] = (0, 0)
 
     def update(self, partition: int, done_bytes: int, tokens: int, retries: int = 0) -> None:
+        """Record how far a running partition has come, and add the requests that it has retried."""
         self.retries += retries
         if partition in self._running:  # a report can arrive after the result
             self._running[partition] = (done_bytes, tokens)
             self._first = self._first or (time.monotonic(), *self._done())
 
     def finish(self, partition: int, done_bytes: int, tokens: int, retries: int = 0) -> None:
+        """Record that a partition has ended, and add its bytes and tokens to the stage's totals."""
         self.retries += retries
         self._running.pop(partition, None)
         self._finished = (self._finished[0] + done_bytes, self._finished[1] + tokens)
@@ -106,6 +115,7 @@ class Progress:
         return sum(part[0] for part in parts), sum(part[1] for part in parts)
 
     def snapshot(self) -> Snapshot:
+        """The current state of the step, with its rate and the time left."""
         now, (work, tokens), total = time.monotonic(), self._done(), self._total
         done, is_running = work + self.reused_bytes, self.stage not in (COMPLETE, STOPPED)
         # Rates count from the first report, since the cluster's start says nothing of them.

@@ -15,7 +15,7 @@ PERCENTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
 
 
 def write_report(folder: Folder, output: str | None) -> str:
-    """Returns where it is."""
+    """Write the report on a folder to `output`, or else to the working folder, and return its path or URL."""
     url = absolute(output or f"{str(folder).rpartition('/')[2]}-report.html")
     if is_within(url, folder.url):
         raise InputError(f"Readers of {folder} would take a report in it for data. Name another place with --output.")

@@ -11,16 +11,20 @@ KEPT_STEPS = 20
 
 
 class StepStatus(NamedTuple):
+    """The last snapshot of a step, and how many seconds ago it arrived."""
+
     snapshot: Snapshot
     age: float
 
     @property
     def is_silent(self) -> bool:
-        """Its driver was killed, or is cut off."""
+        """Whether snapshots of an unfinished step have stopped arriving, as when its driver is killed or cut off."""
         return self.age > SILENT_SECONDS and self.snapshot.stage not in (COMPLETE, STOPPED)
 
 
 class WorkerRow(NamedTuple):
+    """One worker's state, as the dashboard and the metrics show it."""
+
     name: str
     status: str
     tasks: int
@@ -30,6 +34,7 @@ class WorkerRow(NamedTuple):
 
     @property
     def share(self) -> float:
+        """The fraction of its memory limit that the worker uses, or 0 if it has no limit."""
         return self.memory_bytes / self.limit_bytes if self.limit_bytes else 0
 
 
@@ -50,7 +55,7 @@ def record(last: dict[str, tuple[Snapshot, float]], snapshot: dict[str, Any]) ->
 
 
 def workers_on(scheduler: Any) -> list[WorkerRow]:
-    """The fullest first."""
+    """The scheduler's workers, those nearest to their memory limit first."""
     rows = (
         WorkerRow(
             str(worker.name),

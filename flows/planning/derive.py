@@ -22,14 +22,14 @@ from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.io.files import is_within
 from tokenmill.tasks.io.folder import Folder
 
-# What a manifest says of its rows, and so of any made from them.
+# The keys of a manifest that describe its rows, and so also hold for any dataset that is made from them.
 INHERITED = ("tokenizer", "pad_id", "eos_id", "vocab_size", "is_padded", "has_separator", "classes", "kept", "splits")
 PADDED = "{} takes no padded data, as the padding would pass for text. Tokenize without --pad."
 
 
 @dataclass(frozen=True)
 class Derivation:
-    """A call that has passed every check. Nothing has been written yet."""
+    """The plan of a flow that reads a dataset, once every check has passed. Nothing has been written yet."""
 
     context: FlowContext
     manifest: Manifest  # the source's
@@ -39,9 +39,11 @@ class Derivation:
     ledger: Ledger
 
     def partitions(self) -> Iterator[ShardRange]:
+        """One partition for each shard of the source that has rows."""
         return (ShardRange(index, (shard,), shard["bytes"]) for index, shard in enumerate(self.shards))
 
     def spec(self, *context: object) -> DeriveSpec:
+        """The spec to send with each task. `context` is whatever else decides the output, such as a seed."""
         return DeriveSpec(self.source, self.ledger.folder, self.context.settings.run.partition_size, context)
 
     def dry_run(self, warnings: Iterable[str] = ()) -> DryRun:
@@ -49,6 +51,7 @@ class Derivation:
         return self.context.dry_run(len(self.shards), self.size, self.context.facts(warnings))
 
     def begin(self, stage: str, files: Iterable[str] = ()) -> None:
+        """Start the stage, save the settings in the output, and copy the source's tokenizer there."""
         self.context.progress.begin(stage, self.size)
         self.ledger.begin(
             {**self.context.settings.recorded(), "source": str(self.source.folder)}, self.size, list(files)
@@ -92,7 +95,10 @@ def derivation_of(
     output: Folder | None = None,
     extra_bytes: Callable[[StoredDataset, Sequence[ShardEntry]], int] = lambda source, shards: 0,
 ) -> Derivation:
-    """Make the checks. `extra_bytes` says what a task needs for these shards beyond its usual buffers."""
+    """Check the source and the output, size the pool, and return the plan.
+
+    `extra_bytes` says what a task needs for these shards beyond its usual buffers.
+    """
     source, output, run = context.source, output or context.output, context.settings.run
     manifest = read_manifest(source)
     check_apart(source, output)
@@ -111,12 +117,13 @@ def derivation_of(
 
 
 def check_apart(source: Folder, output: Folder) -> None:
+    """Raise InputError if the output is the source, or lies inside it."""
     if is_within(output.url, source.url):
         raise InputError(f"{output} is, or is inside, the dataset that is being read. Choose another --output.")
 
 
 def check_documents(plan: Derivation) -> list[str]:
-    """For flows that put rows back to back. Returns warnings."""
+    """Refuse a source whose rows cannot be put back to back, as `pack` and `export` do. Returns warnings."""
     command, source = plan.context.settings.command, plan.source
     if source.is_padded:
         raise InputError(f"{source.folder}: {PADDED.format(command)}")

@@ -64,7 +64,10 @@ def dry_run(context: FlowContext, plan: TokenizePlan) -> DryRun:
 
 
 def _sample(context: FlowContext, plan: TokenizePlan, partitions: list[Partition]) -> dict[str, Any]:
-    """The user's code runs on a worker, which has a memory limit. Otherwise a child process starts sooner."""
+    """Run the sample on a worker if it runs the user's code, since a worker has a memory limit.
+
+    Otherwise it runs in a child process, which starts sooner.
+    """
     pool, source = context.pool, plan.source
     spec = TokenizeSpec(source.spec, plan.tokenizer, plan.layout, None)
     sampler = partial(sample_partitions, spec, (pool.scratch / TOKENIZER_FILE).read_bytes(), source.needs_probe)

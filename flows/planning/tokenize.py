@@ -17,7 +17,7 @@ from tokenmill.tasks.shape.layout import Layout, layout_of, outputs_of
 
 @dataclass(frozen=True)
 class TokenizePlan:
-    """A call that has passed every check. The tokenizer's files are in the pool's scratch folder."""
+    """The plan of `tokenize`, once every check has passed. The tokenizer's files are in the pool's scratch folder."""
 
     source: Source
     tokenizer: TokenizerFacts
@@ -27,7 +27,7 @@ class TokenizePlan:
 
 
 def plan_tokenize(context: FlowContext) -> TokenizePlan:
-    """Make the checks, the quick ones first. Nothing is written."""
+    """Make the checks, the quick ones first, and return the plan. Nothing is written."""
     settings, pool = context.settings, context.pool
     source = open_input(context, settings)
     ledger = context.ledger()

@@ -27,6 +27,8 @@ SUM_TABLE_BYTES = 40 * MB  # beyond a task's usual working memory: a range of bu
 
 @dataclass(frozen=True)
 class TrainPlan:
+    """The plan of `train`, once every check has passed."""
+
     source: Source
     blueprint: Blueprint
     spec: CountSpec
@@ -37,7 +39,7 @@ class TrainPlan:
 
 
 def plan_train(context: FlowContext) -> TrainPlan:
-    """Make the checks. Nothing is written."""
+    """Make the checks, and return the plan. Nothing is written."""
     settings, pool, given = _reading_counts(context.settings), context.pool, context.settings[VocabSettings]
     ledger = context.ledger()
     context.progress.begin("Loading the recipe", None)
@@ -71,6 +73,7 @@ def plan_train(context: FlowContext) -> TrainPlan:
 
 
 def check_merge_fits(context: FlowContext, table_bytes: int, vocab_size: int) -> None:
+    """Raise InputError if merging this many bytes of words into this many tokens would exceed the memory ceiling."""
     if (needed := context.pool.needs.driver_bytes + merging_bytes(table_bytes, vocab_size)) > context.pool.ceiling:
         words = f" from {format_bytes(table_bytes)} of words" if table_bytes else ""
         raise InputError(
@@ -89,7 +92,7 @@ def _reading_counts(settings: Settings) -> Settings:
 
 
 def _blueprint_of(context: FlowContext) -> tuple[str, Blueprint]:
-    """With what to call it."""
+    """The name to record for the recipe, and its blueprint."""
     own, like, preset, trainer = map(context.arguments.get, ("tokenizer", "like", "preset", "trainer"))
     if sum(choice is not None for choice in (own, like, preset)) > 1:
         raise InputError("--like, --preset and tokenizer= each give the recipe. Give one of them.")

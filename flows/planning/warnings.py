@@ -15,6 +15,7 @@ UNSPLIT_RECORDS = 100  # a partition with fewer is large because its records are
 
 
 def skipped_warnings(totals: Totals, folder: Folder) -> Iterator[str]:
+    """Warn of any bad records that were skipped, and say where they are listed."""
     if count := totals["skipped"].get("bad_record"):
         yield f"Skipped {plural(count, 'bad record')}, listed in {folder}/{SKIPPED}."
 

@@ -53,7 +53,7 @@ def run_bag(
 
 
 def check_cluster(pool: WorkerPool) -> None:
-    """Run a task that does nothing, which takes a worker that passes every check."""
+    """Check the cluster by running an empty task, which succeeds only on a worker that passes every check."""
     list(run_bag(pool, "check", _do_nothing, [_Check()]))
 
 

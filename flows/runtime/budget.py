@@ -24,7 +24,7 @@ REMOTE_BYTES = 70 * MB  # s3fs and its buffers, in each process that opens a URL
 
 @dataclass(frozen=True)
 class MemoryNeeds:
-    """What a job's processes hold before they read anything."""
+    """The memory that a flow's processes hold before they read anything."""
 
     worker_bytes: int
     driver_bytes: int = DRIVER_BYTES
@@ -54,6 +54,8 @@ def memory_needs(
 
 @dataclass(frozen=True)
 class MemoryBudget:
+    """How a memory ceiling is divided between the driver and the local workers."""
+
     ceiling: int
     workers: int  # at most
     needs: MemoryNeeds
@@ -64,13 +66,14 @@ class MemoryBudget:
         return self.fixed_limit or (self.ceiling - self.needs.driver_bytes) // workers
 
     def remedy(self, free_bytes: int) -> str:
-        """The flags with which one worker has this much room."""
+        """The flags that would give one worker this much memory for its task."""
         limit = limit_for(self.needs, free_bytes)
         ceiling = f"--memory {flag_value(self.needs.driver_bytes + limit + MB * 10)}"
         return f"--workers 1 --worker-memory {flag_value(limit, MB)} {ceiling}" if self.fixed_limit else ceiling
 
 
 def limit_for(needs: MemoryNeeds, free_bytes: int, threads: int = 1) -> int:
+    """The memory limit that a worker needs so that each of its threads has `free_bytes` for a task."""
     return math.ceil((needs.worker_bytes + (threads - 1) * needs.thread_bytes + threads * free_bytes) / KILL_SHARE)
 
 
@@ -86,6 +89,7 @@ def flag_value(size: int, step: int = 50 * MB) -> str:
 
 
 def budget_of(run: RunSettings, needs: MemoryNeeds, *, cores: int, free_bytes: int) -> MemoryBudget:
+    """The budget for these settings on this machine. Raises InputError if the ceiling is too small."""
     least = limit_for(needs, WORKING_BYTES)
     if run.worker_memory and run.worker_memory < least:
         raise InputError(f"--worker-memory is too small for this tokenizer. Give at least {flag_value(least)}.")

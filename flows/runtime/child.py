@@ -42,8 +42,13 @@ on_leaving = ExitStack()
 
 
 class ChildProcess:
+    """A subprocess that runs one function. `purpose` completes "The process that ..." in error messages."""
+
     def __init__(self, purpose: str, scratch: Path, imports: Sequence[str] = ()) -> None:
-        """It loads `imports` while it waits for its function. If the driver dies, it also removes `scratch`."""
+        """Start the child, which loads `imports` while it waits for its function.
+
+        If the driver dies, the child also removes `scratch`.
+        """
         self._purpose, self._log = purpose, scratch / f"{os.urandom(4).hex()}.log"
         self._is_called = False
         with self._log.open("wb") as log:
@@ -68,7 +73,10 @@ class ChildProcess:
         self._requests, self._replies = self._process.stdin, self._process.stdout
 
     def call(self, function: Callable[[], T], on_news: Callable[[Any], None] | None = None) -> T:
-        """Once only. What the function has started lives on until `close`."""
+        """Run a function in the child, and return its result.
+
+        Call it only once. Whatever the function has started keeps running until `close`.
+        """
         with suppress(BrokenPipeError):  # the missing reply will say why
             pickle.dump(function, self._requests)
             self._requests.flush()
@@ -86,6 +94,7 @@ class ChildProcess:
                 on_news(value)
 
     def check(self) -> None:
+        """Raise TokenmillError if the child has ended."""
         if self._process.poll() is not None:
             raise self._failure()
 
@@ -96,6 +105,7 @@ class ChildProcess:
         return TokenmillError(f"The process that {self._purpose} {cause}. Rerun the command to resume.{last_words}")
 
     def close(self) -> None:
+        """Ask the child to exit, and then kill whatever is left of its process group."""
         try:
             with suppress(BrokenPipeError), self._requests:
                 if not self._is_called:
@@ -117,7 +127,7 @@ class ChildProcess:
 
 
 def _import_path() -> str:
-    """The caller's, but for its script's folder, where a file such as tokenize.py would hide the standard one."""
+    """The caller's import path, less its script's folder, where a tokenize.py would hide the standard module."""
     here = os.path.dirname(sys.modules["tokenmill"].__path__[0])
     return os.pathsep.join(path for number, path in enumerate(sys.path) if number or os.path.abspath(path) == here)
 
@@ -127,13 +137,19 @@ def _script_folder() -> str:
 
 
 def in_child(purpose: str, scratch: Path, function: Callable[[], T], on_news: Callable[[Any], None] | None = None) -> T:
-    """For work whose memory would never come back to this process."""
+    """Run a function in a new child process, and return its result.
+
+    Use it for work that would never give its memory back to this process.
+    """
     with ChildProcess(purpose, scratch) as child:
         return child.call(function, on_news)
 
 
 def without_torch(function: Callable[[], T]) -> T:
-    """In the child: transformers loads PyTorch wherever it finds it, which takes 1.5 s and 200 MB for nothing."""
+    """In the child: call a function with the import of PyTorch blocked.
+
+    Otherwise transformers loads PyTorch wherever it finds it, which takes 1.5 s and 200 MB for nothing.
+    """
     sys.modules["torch"] = None  # type: ignore[assignment]
     return function()
 
@@ -150,6 +166,7 @@ def _to_parent() -> IO[bytes]:
 
 
 def serve() -> None:
+    """The child's entry point: read a function from standard input, run it, and send back the result."""
     _to_parent()
     os.dup2(2, 1)  # whatever a library prints goes to the log
     scratch = Path(sys.argv[1])

@@ -74,7 +74,10 @@ class ItemsInOrder:
 
 
 def client_for(data: Any, run: RunSettings) -> Client | None:
-    """The client for a run that names no cluster. Only a collection goes to the user's own unasked."""
+    """The client for a run that names no cluster, or None for a local cluster.
+
+    Only a Dask collection runs on the user's own cluster without being asked to.
+    """
     if not is_dask_collection(data):
         return None
     if futures := futures_of(data):  # it is persisted, and no other cluster can reach its partitions

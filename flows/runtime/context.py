@@ -37,7 +37,7 @@ class FlowContext:
         return self.pool.progress
 
     def ledger(self, folder: Folder | None = None) -> Ledger:
-        """Look at the output, or at another folder that this flow writes."""
+        """The ledger of the output, or of another folder that this flow writes."""
         overwrite = self.settings.run.overwrite
         return Ledger(folder or self.output, self.settings.command, self.disk_index, overwrite=overwrite)
 

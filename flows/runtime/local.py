@@ -30,7 +30,10 @@ CONFIG = {
 
 
 def start_local_cluster(workers: int, limit: int, dashboard: str, spill_dir: Path) -> tuple[str, str | None]:
-    """Returns the scheduler's address and the dashboard's. The cluster lasts as long as this process."""
+    """Start a local cluster, and return the scheduler's address and the dashboard's.
+
+    The cluster lasts as long as this process.
+    """
     import dask
     from distributed import LocalCluster
     from distributed.core import Status

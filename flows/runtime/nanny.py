@@ -6,5 +6,8 @@ from typing import Any
 
 
 def kill_worker(dask_worker: Any) -> None:
-    """The nanny then starts another. After Dask's own, gentle restart of a busy worker, it often closes instead."""
+    """Kill a nanny's worker, so that the nanny starts another.
+
+    After Dask's own, gentle restart of a busy worker, the nanny often closes instead.
+    """
     os.kill(dask_worker.pid, signal.SIGKILL)

@@ -45,6 +45,8 @@ WORKERLESS_SECONDS = 600
 
 
 class WorkerPool:
+    """The workers that flows run on: a local cluster sized to the memory budget, or the user's cluster."""
+
     def __init__(self, run: RunSettings, client: Client | None, scratch: Path, progress: Progress) -> None:
         _check_choice_of_cluster(run, client)
         self.scratch = scratch  # a local folder that goes when the run ends
@@ -66,27 +68,32 @@ class WorkerPool:
 
     @property
     def is_theirs(self) -> bool:
+        """Whether the cluster is the user's own, and not a local one."""
         return bool(self._theirs or self._run.scheduler)
 
     @property
     def ceiling(self) -> int:
-        """For all that runs on this machine."""
+        """The memory ceiling in bytes, for all that runs on this machine."""
         return self.budget.ceiling if self.budget else self._run.memory or int(self._free_bytes * DEFAULT_SHARE)
 
     @property
     def worker_limit(self) -> int:
-        """The most workers that a local cluster may have. It is 1 for the user's own, which starts no worker."""
+        """The most workers that a local cluster may have. It is 1 on the user's cluster, where no worker is started."""
         return self.budget.workers if self.budget else 1
 
     def prepare(self) -> None:
-        """Have the process for a local cluster load Dask, which takes a second that can pass during other work."""
+        """Start the local cluster's process early, so that the second it takes to import Dask overlaps other work."""
         if not (self.is_theirs or self._host or self._next_host):
             imports = ["distributed", "tokenmill.flows.monitor.dashboard"]
             imports += ["distributed.dashboard.scheduler"] * (self._run.dashboard != "off")
             self._next_host = ChildProcess("hosts the cluster", self.scratch, imports)
 
     def size_for(self, needs: MemoryNeeds) -> None:
-        """Call before a flow's first task. Workers stay from the last flow if they have room for both."""
+        """Set the memory budget for a flow.
+
+        Call it before the flow's first task. The last flow's workers are kept if they have enough memory for both
+        flows.
+        """
         if self.is_theirs:
             self.needs = needs
             return
@@ -159,6 +166,7 @@ class WorkerPool:
         return self._supervisor.stalls if self._supervisor else Counter()
 
     def end_step(self, stage: str) -> None:
+        """Publish a step's last stage to the dashboard, and clear the state that belonged to that step."""
         self.progress.stage, self.requirements = stage, self.requirements._replace(output=None, claim="")
         self.user_code, self.spares_results = "", False
         self.stalls.clear()
@@ -173,6 +181,7 @@ class WorkerPool:
         return True
 
     def remedy(self, free_bytes: int) -> str:
+        """The advice, for an error message, on how to give one task this much memory."""
         if self.budget:
             return f"Rerun with {self.budget.remedy(free_bytes)}"
         return f"Rerun on workers with a memory limit of {flag_value(limit_for(self.needs, free_bytes))} a thread"
@@ -221,6 +230,7 @@ class WorkerPool:
 
 @contextmanager
 def pool_for(run: RunSettings, client: Client | None, progress: Progress) -> Iterator[WorkerPool]:
+    """A pool with a new scratch folder. The folder and any local cluster end with the block."""
     with naming(parent := os.path.abspath(run.spill_dir or tempfile.gettempdir())):
         os.makedirs(parent, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix="tokenmill-", dir=parent, ignore_cleanup_errors=True)

@@ -39,7 +39,7 @@ class FailureStreak:
         self.count, self.seconds, self.rest_until, self.follows_success = 0, 0, 0, True
 
     def add_failure(self, now: float) -> bool:
-        """Returns whether it is the first since the last rest, and so worth a line in the log."""
+        """Count a failure. Returns whether it is the first since the last rest, and so worth a line in the log."""
         if not self.count:
             self.started = now
         is_news = now >= self.rest_until
@@ -66,12 +66,12 @@ def raise_if_fatal(partition: Descriptor, failure: Exception, *, has_upstream: b
 
 
 def may_pass(failure: Exception) -> bool:
-    """Whether the same try could end otherwise."""
+    """Whether the failure may be transient, so that the same attempt could succeed next time."""
     return not isinstance(failure, OutOfMemory | KilledWorker | Stalled)
 
 
 def describe_failure(failure: Exception) -> str:
-    """Its cause, to follow a colon."""
+    """The cause of a failure in words, to follow a colon in a message."""
     if isinstance(failure, KilledWorker):
         return "its worker died each time, most likely at its memory limit"
     if isinstance(failure, Stalled):

@@ -1,6 +1,6 @@
 """From bucket files to ranges of buckets that each fit a task. The plan follows from the files' sizes alone.
 
-One round serves 256 tasks' worth of rows, and each further round 256 times as much.
+One round of bucketing handles as many rows as 256 tasks can hold, and each further round 256 times as many.
 """
 
 from collections import defaultdict
@@ -30,7 +30,10 @@ def plan_bucket_ranges(
     range_bytes: int,
     rebucket: Task[BucketRange, Receipt],
 ) -> list[BucketRange]:
-    """In the order of their keys. `rebucket` writes a range's rows as bucket files of the next depth."""
+    """Divide bucket files into bucket ranges of about `range_bytes`, in the order of their keys.
+
+    `rebucket` is the task that writes a range that is too large as bucket files of the next depth.
+    """
     level: dict[Prefix, list[Part]] = {(): list(bucket_files)}
     ready: list[tuple[Prefix, BucketRange]] = []
     while level:

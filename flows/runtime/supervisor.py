@@ -32,6 +32,8 @@ LOST = "The connection to the cluster was lost. Rerun the command to resume."
 
 
 class Supervisor:
+    """Watches a cluster in the background for as long as its `with` block lasts."""
+
     def __init__(self, client: Client, progress: Progress, stall_seconds: float, *, is_local: bool) -> None:
         self._client: Any = client  # on its own loop its methods are coroutines, which its types do not say
         self._progress, self._stall_seconds, self._is_local = progress, stall_seconds, is_local
@@ -60,11 +62,12 @@ class Supervisor:
                 self._client.sync(self._finish_errands, callback_timeout=NOTICE_SECONDS + FAREWELL_SECONDS)
 
     def check(self) -> None:
+        """Raise the error that the background watch has found, if there is one."""
         if self._failure:
             raise self._failure
 
     def tell_now(self) -> None:
-        """For the end of a step, which the next look may never see."""
+        """Send a snapshot to the scheduler at once, since the next periodic one may miss the end of a step."""
         with suppress(Exception):  # the cluster may be why it has ended
             self._client.sync(self._tell, callback_timeout=FAREWELL_SECONDS)
 
@@ -139,7 +142,10 @@ class Supervisor:
         return None
 
     def _is_asleep(self, info: Info) -> bool:
-        """One that holds results, which may be someone else's, is spared unless the run cannot do without it."""
+        """Whether a worker is paused and runs nothing.
+
+        One that holds results, which may be someone else's, counts only if the run cannot do without it.
+        """
         tasks = info["metrics"].get("task_counts", {})
         if info["status"] != "paused" or tasks.get("executing"):
             return False
@@ -147,7 +153,7 @@ class Supervisor:
         return bool(is_needed or not tasks.get("memory"))
 
     def _send(self, errand: Awaitable[None]) -> None:
-        """For what a stuck worker could hold up."""
+        """Run a request in the background, since a stuck worker could hold it up."""
         self._errands.add(task := asyncio.ensure_future(errand))
         task.add_done_callback(self._errands.discard)
 

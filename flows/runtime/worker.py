@@ -23,10 +23,12 @@ class Descriptor(Protocol):
     """A partition of any kind: a small descriptor, never data. Its `str` names it in messages."""
 
     @property
-    def index(self) -> int: ...
+    def index(self) -> int:
+        """The partition's number within its pass."""
 
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The partition's share of the stage's progress, usually in bytes."""
 
 
 T = TypeVar("T")
@@ -50,7 +52,7 @@ class WorkerRequirements(NamedTuple):
 
 @lru_cache(16)
 def _check_reach(worker: str, output: Folder, claim: str) -> None:
-    """A worker with a disk of its own would write there, and see no error."""
+    """Check that this worker sees the output. One with a disk of its own would write there, and see no error."""
     try:
         if output.read(claim) is not None:
             return
@@ -64,7 +66,11 @@ def _check_reach(worker: str, output: Folder, claim: str) -> None:
 
 @contextmanager
 def supervised(label: str, requirements: WorkerRequirements) -> Iterator[Callable[[], None]]:
-    """Yields what the task calls to show that it is alive. That also ends a task which the driver has given up."""
+    """Check the worker, and watch the task in the block for stalls.
+
+    It yields a function that the task calls to show that it is alive. That call also ends a task which the driver has
+    given up.
+    """
     worker = get_worker()
     key, state = (worker.address, label), worker.state.tasks[worker.get_current_task()]
 
@@ -91,6 +97,8 @@ def _stalled_on(worker: Worker) -> list[str]:
 
 @dataclass(frozen=True)
 class Success(Generic[T]):
+    """A task's result, with its count of tokens and the S3 retries that it has not reported yet."""
+
     result: T
     tokens: int
     retries: int
@@ -109,6 +117,7 @@ class OnWorker(Generic[W, T]):
     topic: str  # of the events by which it reports its progress
 
     def __call__(self, partition: W, *data: object) -> Outcome[T]:
+        """Run the task on one partition. An expected error is returned as the outcome, and not raised."""
         worker, last, tokens = get_worker(), time.monotonic(), 0
 
         def report(done_bytes: int, done_tokens: int) -> None:

@@ -26,4 +26,5 @@ def _environment() -> Environment:
 
 
 def render(page: str, **values: Any) -> str:
+    """The HTML of the template named `page`, filled with these values."""
     return _environment().get_template(f"{page}.html").render(nonce=secrets.token_hex(16), **values)

@@ -13,10 +13,12 @@ import numpy as np
 from tokenmill.tasks.units import format_bytes, format_count, format_seconds
 
 MOST_BARS = 40
-SKEW = 8  # of the longest row over the median, from which bars grow in width
+SKEW = 8  # once the longest row is this many times the median, each bar covers more lengths than the last
 
 
 class Bar(NamedTuple):
+    """One bar of a histogram, in SVG coordinates, with its tooltip."""
+
     x: float
     y: float
     width: float
@@ -25,6 +27,8 @@ class Bar(NamedTuple):
 
 @dataclass
 class Chart:
+    """The ticks, bars and lines of one chart, in SVG coordinates."""
+
     most_x: float
     most_y: float
     x_ticks: list[tuple[float, str]] = field(default_factory=list)
@@ -34,12 +38,15 @@ class Chart:
     left, right, top, bottom = 70, 980, 10, 190
 
     def x(self, value: float) -> float:
+        """The horizontal SVG coordinate of a value."""
         return round(self.left + (self.right - self.left) * value / self.most_x, 1)
 
     def y(self, value: float) -> float:
+        """The vertical SVG coordinate of a value."""
         return round(self.bottom - (self.bottom - self.top) * value / self.most_y, 1)
 
     def label_y(self, show: Callable[[float], str]) -> None:
+        """Put ticks at round values on the vertical axis, labelled by `show`."""
         self.y_ticks = [(self.y(value), show(value)) for value in _round_values(self.most_y, 4)]
 
 
@@ -50,11 +57,13 @@ def _round_values(most: float, wanted: int, unit: int = 1) -> Iterable[int]:
 
 
 def percentile(lengths: Counter[int], share: float) -> int:
+    """The smallest length that at least this share of the rows do not exceed. `share` is from 0 to 1."""
     values = sorted(lengths)
     return values[int(np.searchsorted(np.cumsum([lengths[value] for value in values]), share * lengths.total()))]
 
 
 def histogram(lengths: Counter[int]) -> Chart:
+    """A bar chart of row lengths, from the number of rows of each length."""
     edges = _edges(min(lengths), percentile(lengths, 0.5), max(lengths))
     rows = np.histogram(list(lengths), edges, weights=list(lengths.values()))[0].tolist()
     chart = Chart(len(rows), max(rows))
@@ -77,6 +86,7 @@ def _edges(least: int, median: int, most: int) -> list[int]:
 
 
 def memory_chart(history: Mapping[str, Sequence[float]], names: Sequence[str], ceiling: int | None) -> Chart:
+    """A line chart of memory over time, with a line for each of the history's series in `names`."""
     seconds, peak = history["seconds"], max(max(history[name]) for name in names)
     # A ceiling that is far above would flatten the line.
     chart = Chart(max(seconds[-1], 1), max(ceiling if ceiling and ceiling < 4 * peak else 0, peak, 1) * 1.05)
