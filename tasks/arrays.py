@@ -16,24 +16,26 @@ Flags = NDArray[np.bool_]
 
 
 def offsets_of(lengths: Ints | Sequence[int]) -> Ints:
+    """The running sums of some lengths, starting with 0, as in an Arrow list array."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 class Tokens(NamedTuple):
-    """The ids of text i are `ids[offsets[i] : offsets[i + 1]]`."""
+    """The ids of several texts, back to back. The ids of text i are `ids[offsets[i] : offsets[i + 1]]`."""
 
     ids: Ints
     offsets: Ints
 
     @property
     def lengths(self) -> Ints:
+        """The number of ids of each text."""
         return np.diff(self.offsets)
 
 
 def tokens_of(lists: pa.ListArray) -> Tokens:
-    """Nothing is copied but the offsets."""
+    """The values and offsets of an Arrow list array. Nothing is copied but the offsets."""
     offsets = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int32)
     return Tokens(lists.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
 

@@ -21,6 +21,8 @@ ReportProgress = Callable[[int, int], None]
 
 
 class OutOfMemory(Exception):
+    """A task needs `needed_bytes` for `what`, which is more than its worker can give it."""
+
     def __init__(self, needed_bytes: int, what: str) -> None:
         super().__init__(needed_bytes, what)
         self.needed_bytes = needed_bytes
@@ -29,17 +31,24 @@ class OutOfMemory(Exception):
 
 @dataclass(frozen=True)
 class TaskMemory:
+    """The bytes that one task may use. WORKING_BYTES always fit, however small `free_bytes` is."""
+
     free_bytes: float = float("inf")
 
     def fits(self, size: int) -> bool:
+        """Whether the task may use this many bytes."""
         return size <= max(self.free_bytes, WORKING_BYTES)
 
     def require(self, size: int, what: str) -> None:
+        """Raise OutOfMemory unless the task may use this many bytes. `what` names their use in the message."""
         if not self.fits(size):
             raise OutOfMemory(size, what)
 
     def require_for_record(self, size: int, cost: int) -> None:
-        """`cost` is for reading each byte. A refusal asks for enough to get through the later stages too."""
+        """Raise OutOfMemory unless the task can read a record of this size, at `cost` bytes of memory for each byte.
+
+        A refusal asks for enough to get through the later stages too.
+        """
         if not self.fits(size * cost):
             raise OutOfMemory(size * WORST_COST, f"a record of {format_bytes(size)}")
 

@@ -10,7 +10,7 @@ _thread = threading.local()
 
 
 def resident(key: object, build: Callable[[], T]) -> T:
-    """A thread keeps one thing, and drops it before it builds another."""
+    """This thread's object for `key`, built if need be. A thread keeps one, and drops it before it builds another."""
     if getattr(_thread, "key", None) != key:
         _thread.key = _thread.value = None
         _thread.value, _thread.key = build(), key

@@ -31,15 +31,17 @@ class Takes(NamedTuple):
 
 
 def setting(default: Any, metavar: str | None, help: str, *, repeatable: bool = False) -> Any:
+    """Declare a setting, with its default and what its flag shows in `--help`."""
     return Field(default, description=help, json_schema_extra={"metavar": metavar, "repeatable": repeatable})
 
 
 def flag_of(keyword: str) -> str:
-    """Two things are recorded that no one flag gives."""
+    """The flag for a keyword. "recipe" and "source" stay as they are, since no single flag gives them."""
     return keyword if keyword in ("recipe", "source") else "--" + keyword.replace("_", "-")
 
 
 def format_setting(value: Any) -> str:
+    """A recorded setting's value, as a message shows it."""
     if isinstance(value, dict) and value.keys() == {"name", "sha256"}:
         return f"{value['name']} ({value['sha256'][:12]})"
     if isinstance(value, list) and value and isinstance(value[0], dict):
@@ -176,6 +178,8 @@ Version = Annotated[str, BeforeValidator(str), Takes("str | int")]
 
 
 class Group(BaseModel):
+    """The base of every group of settings: a frozen pydantic model that refuses unknown fields."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     @classmethod

@@ -232,6 +232,8 @@ def keywords_of(group: type[Group]) -> dict[str, Any]:
 
 
 class Command(NamedTuple):
+    """The groups of settings that a command takes, and those of their keywords that it does not."""
+
     groups: tuple[type[Group], ...]
     unused: tuple[str, ...] = ()
 
@@ -255,19 +257,21 @@ COMMANDS = {
 
 
 def keywords(command: str) -> dict[str, Any]:
+    """The declaration of each keyword that a command takes."""
     groups, unused = COMMANDS[command]
     return {name: field for group in groups for name, field in keywords_of(group).items() if name not in unused}
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Those of one call, by group: `settings[PackSettings].length`."""
+    """The settings of one command, by group: `settings[PackSettings].length`."""
 
     command: str
     groups: tuple[Group, ...]
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], command: str = "tokenize") -> Self:
+        """Check a command's options, and sort them into groups. An unknown or invalid one raises InputError."""
         known = keywords(command)
         for name in options.keys() - known.keys():
             raise InputError(f"There is no setting {name!r}.{did_you_mean(str(name), known)}")
@@ -279,6 +283,7 @@ class Settings:
 
     @property
     def read(self) -> ReadSettings:
+        """The settings for reading the input."""
         return self[ReadSettings]
 
     @property
@@ -294,10 +299,12 @@ class Settings:
 
     @property
     def shape(self) -> ShapeSettings:
+        """The settings for shaping rows."""
         return self[ShapeSettings]
 
     @property
     def run(self) -> RunSettings:
+        """The settings for running, such as the memory ceiling and the cluster."""
         return self[RunSettings]
 
     def recorded(self) -> dict[str, Any]:
@@ -331,7 +338,7 @@ def describe_settings(recorded: Mapping[str, Any]) -> str:
 
 
 def default_of(name: str) -> Any:
-    """As it is recorded. Commands that share a name share its default."""
+    """A setting's default, in the form in which it is recorded. Commands that share a name share its default."""
     fields = (group.model_fields.get(name) for command in COMMANDS.values() for group in command.groups)
     default = next((field.default for field in fields if field and not field.is_required()), None)
     return list(default) if isinstance(default, tuple) else default

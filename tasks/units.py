@@ -9,6 +9,7 @@ UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def format_bytes(size: float) -> str:
+    """A size in decimal units, to three digits, such as "1.23 GB"."""
     for unit, name in ((10**12, "TB"), (GB, "GB"), (MB, "MB"), (KB, "KB")):
         if size >= unit * 0.9995:
             return f"{size / unit:.3g} {name}"
@@ -16,6 +17,7 @@ def format_bytes(size: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    """A duration such as "45 s", "12 min" or "2 h 5 min"."""
     if seconds < 100:
         return f"{seconds:.0f} s"
     hours, minutes = divmod(round(seconds / 60), 60)
@@ -23,10 +25,12 @@ def format_seconds(seconds: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
+    """A count with its noun, such as "1 row" or "1,200 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def format_count(count: float) -> str:
+    """A count to three digits, such as "1.23M"."""
     for unit, name in ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K")):
         if count >= unit * 0.9995:
             return f"{count / unit:.3g}{name}"
@@ -34,5 +38,5 @@ def format_count(count: float) -> str:
 
 
 def printable(text: str) -> str:
-    """With what could drive a terminal, or reorder the text around it, spelt out as JSON would."""
+    """The text with JSON's escapes for the characters that could drive a terminal, or reorder the text around them."""
     return UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)

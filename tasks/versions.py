@@ -11,7 +11,7 @@ LIBRARIES = ("tokenmill", "tokenizers", "pyarrow")
 
 @cache
 def own_versions() -> dict[str, str]:
-    """Those that this process has."""
+    """The version of each of LIBRARIES that this process has."""
     return {name: version(name) for name in LIBRARIES}
 
 

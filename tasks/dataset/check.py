@@ -28,6 +28,7 @@ def summary_of(folder: Folder, manifest: Manifest) -> Summary:
 
 
 def status_of(folder: Folder) -> dict[str, Any]:
+    """What `tokenmill status` shows: the summary of a complete output, or the counts so far of an unfinished one."""
     saved = read_settings(folder)
     if manifest := find_manifest(folder):
         return {"complete": True, "kind": saved["kind"], **summary_of(folder, manifest), "settings": saved["settings"]}
@@ -47,7 +48,7 @@ def status_of(folder: Folder) -> dict[str, Any]:
 
 
 def problems_of(folder: Folder, manifest: Manifest) -> Iterator[str]:
-    """Reads every byte of every shard."""
+    """Describe each way in which a folder differs from its manifest. This reads every byte of every shard."""
     shards, parts = list(listed_shards(folder)), folder.list(PARTS)
     yield from changed_files(folder, [*shards, *manifest.get("files", ())])
     for part in (shard["records"] for shard in shards if "records" in shard):
@@ -62,6 +63,7 @@ def problems_of(folder: Folder, manifest: Manifest) -> Iterator[str]:
 
 
 def changed_files(folder: Folder, files: Iterable[ShardEntry | FileEntry]) -> Iterator[str]:
+    """Describe each of these files that is missing, or whose size, checksum or row count differs from its entry."""
     entries = folder.list()
     for shard in files:
         name = shard["name"]

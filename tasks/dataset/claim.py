@@ -26,13 +26,15 @@ from tokenmill.tasks.units import format_seconds
 BEAT_SECONDS, LEASE_SECONDS = 5.0, 60.0
 RELEASE_SECONDS = 3  # an outage must not hold up a run that is told to stop
 
-# All is in the name, which is whole even on a full disk.
+# The file's name holds all the facts, since a name is written whole even on a full disk.
 NAME = re.compile(r"claim-(?P<host>.*)-(?P<machine>\w+)-(?P<pid>\d+)-(?P<born>\d+)-\w+")
 
 _held: set[str] = set()  # by this process
 
 
 class Claim:
+    """A lease on an output folder, held and renewed for as long as its `with` block lasts."""
+
     def __init__(self, folder: Folder, say: Callable[[str], None]) -> None:
         self._folder, self._say = folder, say
         host = re.sub(r"[^\w.-]", "_", socket.gethostname())
@@ -64,7 +66,7 @@ class Claim:
         self._keeper.join(RELEASE_SECONDS)
 
     def check(self, *, look: bool = False) -> None:
-        """`look` asks the storage, and does not go by the last beat."""
+        """Raise if the claim has been lost. With `look`, ask the storage instead of trusting the last renewal."""
         if self._is_lost or (look and self._name not in self._folder.list(HIDDEN)):
             raise TokenmillError(
                 f"This run has lost its claim on {self._folder}: another run took it for dead, or the folder was "
@@ -125,7 +127,10 @@ class Claim:
 
 
 def _lives_here(rival: re.Match[str], is_fresh: bool) -> bool:
-    """A process that has outlived its run, such as a notebook's, may have failed to remove the claim."""
+    """Whether a claim made on this machine is still in force.
+
+    A living process is not proof: one that has outlived its run, such as a notebook's, may have failed to remove it.
+    """
     if (pid := int(rival["pid"])) == os.getpid():
         return rival[0] in _held
     try:
@@ -140,14 +145,17 @@ def _lives_here(rival: re.Match[str], is_fresh: bool) -> bool:
 
 
 def _birth(pid: int) -> int:
-    """It tells a process from a later one with its id. Linux has it in ticks, which setting the clock cannot move."""
+    """A process's start time, which tells it from a later process with the same id.
+
+    Linux gives it in ticks, which setting the clock cannot move.
+    """
     if psutil.LINUX:
         return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
     return int(psutil.Process(pid).create_time())
 
 
 def _machine() -> str:
-    """The same for two processes only if each can see the other, which those of two containers cannot."""
+    """An id that two processes share only if each can see the other, which those of two containers cannot."""
     marks = [socket.gethostname()]
     with suppress(OSError):
         marks += Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")

@@ -42,8 +42,10 @@ from tokenmill.tasks.versions import own_versions
 
 
 class Ledger:
+    """An output folder's saved settings, receipts and manifest, and the steps that take it from begun to complete."""
+
     def __init__(self, folder: Folder, kind: str, disk_index: DiskIndex, *, overwrite: bool) -> None:
-        """Looks, and changes nothing. All that does needs the claim."""
+        """Read the folder, and change nothing. Every method that changes it needs the claim."""
         self.folder, self._kind, self._disk_index, self._overwrite = folder, kind, disk_index, overwrite
         self._claim: Claim | None = None
         self._is_open = False
@@ -62,7 +64,7 @@ class Ledger:
             )
 
     def _look(self) -> tuple[SavedSettings | None, Manifest | None]:
-        """The saved settings and the manifest. A run that finished nothing has no settings that bind anybody."""
+        """The saved settings and the manifest. The settings of a run that finished no partition are ignored."""
         if self._overwrite or not (saved := find_settings(self.folder)):
             return None, None
         self.receipts.read_receipts()
@@ -82,15 +84,20 @@ class Ledger:
             yield self._claim.path
 
     def check_claim(self, *, look: bool = False) -> None:
+        """Raise if this run has lost its claim. With `look`, ask the storage instead of trusting the last renewal."""
         assert self._claim
         self._claim.check(look=look)
 
     @property
     def saved_settings(self) -> dict[str, Any]:
+        """The settings of the earlier run that this one resumes, or an empty dict."""
         return dict(self._saved["settings"]) if self._saved else {}
 
     def check_settings(self, settings: Mapping[str, Any]) -> None:
-        """A run that stopped at a bad record may go on by skipping it. Nothing else may change."""
+        """Raise InputError if the settings differ from the saved ones.
+
+        The one change allowed is that a run which stopped at a bad record may go on by skipping it.
+        """
         saved = {name: default_of(name) for name in settings} | self.saved_settings if self._saved else settings
         changes = [
             f"\n  {flag_of(name)}: was {format_setting(saved.get(name))}, now {format_setting(value)}"
@@ -104,6 +111,7 @@ class Ledger:
             )
 
     def check_inputs(self, paths: Collection[str]) -> None:
+        """Raise InputError if the output holds rows of an input that is not among `paths`."""
         before = {path for receipt in self.receipts for path in receipt["inputs"]}
         if vanished := sorted(before.difference(paths)):
             raise InputError(
@@ -112,7 +120,11 @@ class Ledger:
             )
 
     def begin(self, settings: Mapping[str, Any], input_bytes: int | None, files: Collection[str] = ()) -> None:
-        """Call once every check has passed: only now does an old output go. `files` will stand beside the shards."""
+        """Save the settings, and remove an old output that is not being resumed.
+
+        Call it once every check has passed, so that a refused run leaves the old output whole. `files` names the files
+        that will stand beside the shards.
+        """
         if not self._saved:
             self.discard()
         document = SavedSettings(kind=self._kind, settings=dict(settings), input_bytes=input_bytes, files=list(files))
@@ -141,14 +153,14 @@ class Ledger:
         return []
 
     def reopen(self) -> None:
-        """Call before the first change to the shards."""
+        """Mark the output as incomplete by removing its manifest. Call it before the first change to the shards."""
         self.check_claim(look=not self._is_open)
         if not self._is_open:
             self.folder.remove(MANIFEST)
         self._is_open = True
 
     def remove_broken_receipts(self) -> None:
-        """Remove those that cannot be reused, so that a worker may trust any receipt that it finds."""
+        """Remove the receipts that cannot be reused, so that a worker may trust any receipt that it finds."""
         keys = (name.removesuffix(".json") for name, _ in self.folder.scan(RECEIPTS))
         self.folder.remove_all([receipt_name(key) for key in keys if not self.receipts.reusable(key)])
 

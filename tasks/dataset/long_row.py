@@ -41,6 +41,7 @@ def long_columns(table: pa.Table) -> dict[str, Ints]:
 
 
 def write_long_row(write: Callable[[bytes], None], row: pa.Table) -> None:
+    """Write a table of one row as a Parquet file, passing its bytes to `write` a page at a time."""
     long = long_columns(row)
     stand_in = pa.table(
         [pa.array([[]], f.type) if f.name in long else row[f.name] for f in row.schema], schema=row.schema

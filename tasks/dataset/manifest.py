@@ -72,7 +72,7 @@ class Manifest(TypedDict, total=False):
 
 
 class ManifestLists(NamedTuple):
-    """The long lists at the end of `manifest.json`. They are written as they are drawn."""
+    """The long lists at the end of `manifest.json`. Each item is written as it is iterated."""
 
     shards: Iterable[ShardEntry] = ()
     receipts: Iterable[str] = ()
@@ -109,7 +109,7 @@ def listed_receipts(folder: Folder) -> Iterator[str]:
 
 
 def _read_versioned(folder: Folder, name: str) -> dict[str, Any] | None:
-    """Of the manifest, all but its LISTS."""
+    """Read a JSON file, and check its format version. The manifest's LISTS are left out."""
     document = (name == MANIFEST and _head(folder)) or folder.read_json(name)
     if document is None:
         return None
@@ -163,6 +163,7 @@ def _lines(folder: Folder) -> Iterator[bytes]:
 
 
 def write_settings(folder: Folder, document: SavedSettings) -> None:
+    """Write `settings.json`, with the format version."""
     folder.write_json(SETTINGS, {"format_version": FORMAT_VERSION, **document})
 
 
@@ -185,6 +186,7 @@ def _list_of(name: str, items: Iterable[Any]) -> Iterator[bytes]:
 
 
 def read_settings(folder: Folder) -> SavedSettings:
+    """The saved settings. Raises InputError if the folder is not an output of tokenmill."""
     if document := find_settings(folder):
         return document
     if not any(folder.scan()):
@@ -196,6 +198,7 @@ def read_settings(folder: Folder) -> SavedSettings:
 
 
 def read_manifest(folder: Folder, *, any_kind: bool = False) -> Manifest:
+    """The manifest's head. Raises InputError if the output is not complete, or, without `any_kind`, not a dataset."""
     if manifest := find_manifest(folder):
         if not any_kind and manifest["kind"] in NO_DATASET:
             raise InputError(f"{folder} holds {NO_DATASET[manifest['kind']]}, and no dataset. Check the path.")

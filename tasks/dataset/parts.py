@@ -11,6 +11,8 @@ PARTS = f"{HIDDEN}/parts"
 
 
 class Part(TypedDict):
+    """A part, as a receipt lists it."""
+
     name: str
     bytes: int
     rows: NotRequired[int]
@@ -27,6 +29,7 @@ class Sink:
         self.digest, self.size = hashlib.sha256(), 0
 
     def write(self, data: bytes | memoryview) -> None:
+        """Append bytes to the file, and update its checksum and size."""
         self._handle.write(data)
         self.digest.update(data)
         self.size += memoryview(data).nbytes
@@ -34,6 +37,7 @@ class Sink:
 
 @contextmanager
 def new_sink(folder: Folder) -> Iterator[Sink]:
+    """Open a sink in the folder. It is closed when the block ends."""
     with folder.writing(name := folder.temporary_name()) as handle:
         yield Sink(name, handle)
 
@@ -46,14 +50,17 @@ def keep_part(folder: Folder, sink: Sink, suffix: str) -> Part:
 
 
 def write_part(folder: Folder, data: bytes, suffix: str) -> Part:
+    """Write bytes as a part, named by their checksum."""
     with new_sink(folder) as sink:
         sink.write(data)
     return keep_part(folder, sink, suffix)
 
 
 def parts_ending(parts: Iterable[Part], suffix: str) -> list[Part]:
+    """The parts whose names end with this suffix."""
     return [part for part in parts if part["name"].endswith(suffix)]
 
 
 def path_of(part: Part) -> str:
+    """A part's path within the output folder."""
     return f"{PARTS}/{part['name']}"

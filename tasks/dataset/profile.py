@@ -23,6 +23,8 @@ MOST_INPUTS = 40
 
 
 class Excerpt(NamedTuple):
+    """The start of one row's ids, decoded for the report."""
+
     row: int
     column: str
     length: int
@@ -31,13 +33,15 @@ class Excerpt(NamedTuple):
 
 
 class Sample(NamedTuple):
+    """The lengths of the sampled rows, and excerpts from a few of them."""
+
     rows: int
     lengths: dict[str, Counter[int]]  # by column of ids, without padding
     excerpts: list[Excerpt]
 
 
 def sample_of(folder: Folder, manifest: Manifest) -> Sample:
-    """Row groups at even steps through the dataset, or all of a small one."""
+    """Sample row groups at even steps through the dataset, or all of a small one."""
     stored, tokenizer, sums = StoredDataset.of(folder, manifest), tokenizer_of(folder), Counter[str]()
     for group in row_groups_of(folder):
         sums.update(groups=1, size=group.size)
@@ -75,7 +79,10 @@ def _excerpt(tokenizer: Tokenizer, row: int, column: str, ids: pa.Array) -> Exce
 
 
 def counts_by_input(folder: Folder) -> dict[str, Counter[str]]:
-    """By file, or by folder once there are too many. Small files that shared a partition count under their folder."""
+    """The receipts' counts, summed by input file, or by folder once there are too many files.
+
+    Small files that shared a partition count under their folder.
+    """
     found = defaultdict[str, Counter[str]](Counter)
     depth = None  # how many parts of a path are kept, once that is limited
     for receipt, _ in read_receipts(folder):

@@ -33,6 +33,8 @@ class BadRecord(TypedDict):
 
 
 class Receipt(TypedDict):
+    """The record of one finished partition: its key, its inputs, its counts and the files that it wrote."""
+
     key: str
     inputs: list[str]
     input_bytes: int
@@ -71,7 +73,7 @@ def write_receipt(
 
 
 def read_receipt(folder: Folder, key: str) -> Receipt | None:
-    """None if it is missing or damaged, which only means that its partition is done again."""
+    """The receipt with this key. None if it is missing or damaged, which only means that its partition is redone."""
     with suppress(InputError):
         receipt = folder.read_json(receipt_name(key))
         return cast(Receipt, receipt) if isinstance(receipt, dict) and "key" in receipt else None
@@ -81,7 +83,10 @@ def read_receipt(folder: Folder, key: str) -> Receipt | None:
 def read_receipts(
     folder: Folder, is_known: Callable[[str, float], bool] = lambda key, written: False
 ) -> Iterator[tuple[Receipt, float]]:
-    """Each with the time at which it was written."""
+    """The folder's receipts, each with the time at which it was written.
+
+    Those that `is_known` accepts, by their key and time, are skipped without being read.
+    """
 
     def read(item: tuple[str, float]) -> tuple[Receipt, float] | None:
         receipt = read_receipt(folder, item[0])
@@ -92,20 +97,26 @@ def read_receipts(
 
 
 def parts_of(receipt: Receipt) -> list[Part]:
+    """All the parts that a receipt lists, including the record hashes of its shards."""
     return [*receipt["parts"], *(shard["records"] for shard in receipt["shards"] if "records" in shard)]
 
 
 def receipt_name(key: str) -> str:
+    """The path, within the output folder, of the receipt with this key."""
     return f"{RECEIPTS}/{key}.json"
 
 
 def key_of(partition: Partition, context: str) -> str:
-    """What a partition's output depends on, beside the dataset's settings. Its place in the input is not part."""
+    """The key of a partition's receipt: a hash of its pieces, its limit and `context`.
+
+    That is all that its output depends on, beside the dataset's settings. Its place in the input is left out.
+    """
     pieces = [(p.file.path, p.file.size, p.file.stamp, p.start, p.end, p.keys) for p in partition.pieces]
     return digest_of(pieces, partition.limit, context)
 
 
 def digest_of(*facts: object) -> str:
+    """A stable hash of some JSON values or bytes, as 32 hexadecimal digits."""
     return hashlib.sha256(json.dumps(facts, default=bytes.hex, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -131,6 +142,7 @@ def totals_of(
 
 
 def total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """Sum several dicts of counts, key by key."""
     sums: Counter[str] = Counter()
     for count in counts:
         sums.update(count)

@@ -11,7 +11,10 @@ from tokenmill.tasks.dataset.stored import RowGroup, StoredDataset, row_groups_o
 
 
 class RowIndex:
-    """It keeps the last row group that it read, so that neighbouring rows cost no more reads."""
+    """Reads a dataset's rows by number.
+
+    It keeps the last row group that it read, so that neighbouring rows cost no more reads.
+    """
 
     def __init__(self, dataset: StoredDataset) -> None:
         self.dataset = dataset

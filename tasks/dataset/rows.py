@@ -31,11 +31,13 @@ def batches_of(folder: Folder, start: int = 0) -> Iterator[pa.RecordBatch]:
 
 
 def tokenizer_of(folder: Folder) -> Tokenizer:
+    """The tokenizer that is saved with a dataset."""
     with folder.reading(f"{TOKENIZER}/{TOKENIZER_FILE}") as handle:
         return Tokenizer.from_buffer(handle.read())
 
 
 def read_decoded(folder: Folder, start: int, count: int) -> list[dict[str, Any]]:
+    """Up to `count` rows from `start` on, with their ids decoded, for `tokenmill inspect`."""
     manifest = read_manifest(folder)
     if start and start >= (rows := manifest["totals"]["rows"]):
         raise InputError(f"--start {start} is past the end: {folder} has {plural(rows, 'row')}, counted from 0.")

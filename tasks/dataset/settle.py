@@ -16,6 +16,7 @@ ShardFile = tuple[str, int, float]  # a file's name, size and time
 
 
 def shards_in(folder: Folder) -> Iterator[tuple[str, Entry]]:
+    """The name and the entry of each file in a folder that is named like a shard."""
     return ((name, entry) for name, entry in folder.scan() if SHARD_NAME.fullmatch(name))
 
 
@@ -29,16 +30,16 @@ class ShardFiles:
         return self._files.values()
 
     def add_all(self, folder: Folder) -> None:
-        """Add those that the folder has now."""
+        """Add the shards that the folder has now."""
         for name, entry in shards_in(folder):
             self._files[self._key(name)] = name, entry.size, entry.modified
 
     def ending_in(self, ending: str) -> Iterator[ShardFile]:
-        """Those whose names have this ending, and so the same content."""
+        """The shards whose names have this ending, and so the same content."""
         return self._files.values(f"{ending}/")
 
     def pop(self, name: str) -> ShardFile | None:
-        """Forget the one with this name, and return it."""
+        """Forget the shard with this name, and return it, or None if it is not known."""
         return self._files.pop(self._key(name))
 
     @staticmethod

@@ -25,6 +25,8 @@ RECORD = ".record"
 
 
 class Shard(TypedDict):
+    """A shard as a receipt lists it. It has no name, since that depends on its place in the dataset."""
+
     rows: int
     tokens: int
     bytes: int
@@ -41,18 +43,22 @@ class ShardEntry(Shard):
 
 
 def ending_of(shard: Shard) -> str:
-    """The part of its name that does not depend on its place."""
+    """The part of a shard's name that does not depend on its place."""
     return shard.get("ending") or f"{shard['sha256'][:16]}.parquet"
 
 
 def shard_name(partition: int, number: int, shard: Shard) -> str:
+    """The file name of a partition's shard with this number."""
     return f"part-{partition:07d}-{0 if 'ending' in shard else number:05d}-{ending_of(shard)}"
 
 
 def write_shards(
     folder: Folder, partition: int, schema: pa.Schema, batches: Iterable[tuple[pa.RecordBatch, int]], shard_bytes: int
 ) -> list[Shard]:
-    """Each batch comes with its count of tokens. A shard ends once it has `shard_bytes`. No rows give no shard."""
+    """Write a partition's batches as Parquet shards, and return those.
+
+    Each batch comes with its count of tokens. A shard ends once it has `shard_bytes`. No rows give no shard.
+    """
     with ExitStack() as stack:
         writer = _Writer(folder, partition, schema, stack)
         for batch, tokens in batches:
@@ -63,7 +69,7 @@ def write_shards(
 
 
 def write_empty_shard(folder: Folder, schema: pa.Schema) -> ShardEntry:
-    """For a dataset with no rows, so that readers still find its columns. Returns the manifest's entry."""
+    """Write a shard with no rows, so that readers of an empty dataset find its columns. Returns its manifest entry."""
     with ExitStack() as stack:
         writer = _Writer(folder, 0, schema, stack)
         writer.begin()

@@ -45,7 +45,7 @@ def row_groups_of(folder: Folder) -> Iterator[RowGroup]:
 
 @dataclass(frozen=True)
 class StoredDataset:
-    """Small enough to send with each task: it does not list the shards."""
+    """A dataset's folder and schema. It does not list the shards, so it is small enough to send with each task."""
 
     folder: Folder
     schema: pa.Schema
@@ -54,6 +54,7 @@ class StoredDataset:
 
     @classmethod
     def of(cls, folder: Folder, manifest: Manifest) -> Self:
+        """The dataset that a manifest describes. The schema is read from its first shard."""
         with opened(folder, next(listed_shards(folder))["name"]) as parquet:
             return cls(folder, parquet.schema_arrow.remove_metadata(), tuple(manifest["kept"]), manifest["is_padded"])
 
@@ -92,7 +93,7 @@ class StoredDataset:
     def groups(
         self, shard: ShardEntry, memory: TaskMemory, report: ReportProgress, columns: Sequence[str] | None = None
     ) -> Iterator[pa.RecordBatch]:
-        """With all columns, that includes RECORD, if the shard has it."""
+        """A shard's rows, a row group at a time. Without `columns`, they include RECORD if the shard has it."""
         with ExitStack() as stack:
             parquet = stack.enter_context(opened(self.folder, shard["name"]))
             has_records = columns is None and "records" in shard
@@ -109,6 +110,7 @@ class StoredDataset:
 
 @contextmanager
 def opened(folder: Folder, shard: str) -> Iterator[pq.ParquetFile]:
+    """Open a shard as a Parquet file. A missing or damaged one raises InputError."""
     with ExitStack() as stack:
         try:
             handle = stack.enter_context(folder.reading(shard, READ_AHEAD_BYTES))
@@ -123,5 +125,6 @@ def opened(folder: Folder, shard: str) -> Iterator[pq.ParquetFile]:
 
 
 def read_group(parquet: pq.ParquetFile, number: int, columns: Sequence[str] | None) -> pa.RecordBatch:
+    """One row group as a single batch, without the schema's metadata."""
     [batch] = parquet.read_row_group(number, columns, use_threads=False).combine_chunks().to_batches()
     return batch.replace_schema_metadata()

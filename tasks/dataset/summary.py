@@ -14,7 +14,7 @@ class Trained(TypedDict):
 
 
 class Totals(TypedDict, total=False):
-    """The counts of an output, which are the same for every run that gives it. Each command has its own share."""
+    """The counts of an output, which are the same for every run that gives it. Each command fills in only some."""
 
     records: int
     added_by_map: int

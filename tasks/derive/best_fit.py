@@ -7,18 +7,23 @@ import numpy as np
 
 from tokenmill.tasks.arrays import Ints, offsets_of
 
-# Waste up to this is not worth further cuts, nor is a gap under this share of a row.
+# Waste of up to SPARE_SHARE plus SPARE_ROWS is not worth further cuts, nor is a gap under LEAST_GAP of a row.
 SPARE_SHARE, SPARE_ROWS, LEAST_GAP = 0.002, 16, 1 / 32
 
 
 class Pieces(NamedTuple):
+    """Documents, or parts of them: where each starts among the tokens, its length, and the row that it goes to."""
+
     starts: Ints
     lengths: Ints
     rows: Ints
 
 
 def place(offsets: Ints, capacity: int) -> Pieces:
-    """A document that is too long gives full rows and a rest. Some of those rows then fill the gaps of others."""
+    """Assign documents to rows of `capacity` tokens, cutting those that are longer than a row.
+
+    Such a document gives full rows and a rest. Some of those full rows are then cut up to fill the gaps of others.
+    """
     counts = -(-np.diff(offsets) // capacity)
     documents = np.repeat(np.arange(len(counts)), counts)
     starts = offsets[documents] + (np.arange(len(documents)) - offsets_of(counts)[documents]) * capacity
@@ -28,7 +33,10 @@ def place(offsets: Ints, capacity: int) -> Pieces:
 
 
 def _poured(pieces: Pieces, loose: Ints, capacity: int) -> Pieces:
-    """Pour `loose` pieces into the largest gaps. Documents of about half a row leave many that nothing whole fits."""
+    """Cut up `loose` pieces to fill the largest gaps.
+
+    Documents of about half a row leave many gaps that no whole piece fits.
+    """
     gaps = capacity - np.bincount(pieces.rows, pieces.lengths).astype(np.int64)
     widest = np.argsort(-gaps, kind="stable")[: np.count_nonzero(gaps >= capacity * LEAST_GAP)]
     excess = int(gaps.sum() / capacity - SPARE_SHARE * len(gaps)) - SPARE_ROWS

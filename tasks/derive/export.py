@@ -19,12 +19,15 @@ MEGATRON_MAGIC, MEGATRON_VERSION, MEGATRON_CODES = b"MMIDIDX\0\0", 1, {"<u2": 8,
 
 @dataclass(frozen=True)
 class Target:
+    """The format to export to, and what it needs to know of the tokenizer."""
+
     format: str
     vocab_size: int
     tokenizer_name: str
 
     @property
     def dtype(self) -> str:
+        """The NumPy type in which that format stores the ids of this vocabulary."""
         if self.format == "megatron":
             return "<u2" if self.vocab_size < 65_500 else "<i4"
         return "<u2" if self.vocab_size <= 65_536 else "<u4"
@@ -33,6 +36,7 @@ class Target:
 def export_shards(
     spec: DeriveSpec, target: Target, partition: ShardRange, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
+    """The task of `export`: write one shard's ids and their index in the target's format."""
     [shard], lengths = partition.shards, list[Ints]()
 
     def ids() -> Iterator[Ints]:

@@ -24,6 +24,8 @@ SORT_COST = 2.5  # its batches, the same joined, and the rows on their way out
 def bucket_rows(
     spec: DeriveSpec, seed: int, partition: ShardRange, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
+    """The first task of `shuffle`: give each row of a shard a random key, and write the rows as bucket files."""
+
     def keyed() -> Iterator[pa.RecordBatch]:
         start = partition.first_row
         for rows in spec.source.groups(partition.shards[0], memory, report):
@@ -35,6 +37,7 @@ def bucket_rows(
 
 
 def rebucket_rows(spec: DeriveSpec, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> Receipt:
+    """The task that divides a bucket range that is too large into new bucket files, by the next byte of the keys."""
     batches = read_buckets(spec.output, buckets, report)
     return write_receipt(spec.output, buckets.key, (), 0, parts=_bucket_files(spec, batches, buckets.depth + 1))
 
@@ -47,6 +50,7 @@ def _bucket_files(spec: DeriveSpec, batches: Iterable[pa.RecordBatch], depth: in
 
 
 def sort_buckets(spec: DeriveSpec, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> Receipt:
+    """The last task of `shuffle`: sort a bucket range's rows by their keys, and write them as shards."""
     batches, weight = list[pa.RecordBatch](), 0
     for batch in read_buckets(spec.output, buckets, report):
         weight += weight_of(batch)

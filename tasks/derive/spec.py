@@ -22,7 +22,7 @@ class ShardRange:
     shards: tuple[ShardEntry, ...]
     size: int  # in bytes of the files
     first_row: int = 0  # in the dataset, for shuffling
-    skipped_tokens: int = 0  # that end the last row of the partition before, for packing
+    skipped_tokens: int = 0  # for packing: its first tokens, which complete the previous partition's last row
 
     def __str__(self) -> str:
         return f"partition {self.index} ({self.shards[0]['name']})"
@@ -30,15 +30,19 @@ class ShardRange:
 
 @dataclass(frozen=True)
 class DeriveSpec:
+    """What each task that reads a dataset is sent: the source, the output, and all that decides the output."""
+
     source: StoredDataset
     output: Folder
     partition_size: int
     context: Any  # whatever else decides the output
 
     def key(self, *facts: object) -> str:
+        """A receipt's key: a hash of these facts and of all else that decides the output."""
         return digest_of(OUTPUT_REVISION, pa.__version__, self.partition_size, self.context, *facts)
 
     def key_of(self, partition: ShardRange) -> str:
+        """The key of a shard range's receipt, which follows from the content of its shards."""
         return self.key(
             [(shard["sha256"], shard.get("records")) for shard in partition.shards],
             partition.first_row,
@@ -46,6 +50,7 @@ class DeriveSpec:
         )
 
     def write(self, index: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> list[Shard]:
+        """Write batches as the shards of the partition with this index."""
         counted = map(lambda rows: (rows, self.source.tokens_in(rows)), batches)  # noqa: C417  (holds no batch)
         return write_shards(self.output, index, schema, counted, 2 * self.partition_size)
 
@@ -57,7 +62,7 @@ class DeriveSpec:
         records: int | None = None,
         skipped: dict[str, int] | None = None,
     ) -> Receipt:
-        """`records` are the rows that were read, if they are not those written."""
+        """Write a partition's receipt. `records` is the number of rows read, if that differs from those written."""
         rows, tokens = sum(shard["rows"] for shard in shards), sum(shard["tokens"] for shard in shards)
         counts = {"records": rows if records is None else records, "rows": rows, "tokens": tokens}
         return write_receipt(

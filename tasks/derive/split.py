@@ -1,4 +1,7 @@
-"""Keep the rows of one split. A record's side follows from its text alone, so equal records share it, and for good."""
+"""Keep the rows of one split.
+
+A record's split follows from its text alone, so equal records share it, and it does not change as the dataset grows.
+"""
 
 import re
 from collections.abc import Mapping
@@ -20,13 +23,18 @@ REST = "train"
 
 
 class Share(NamedTuple):
-    """Each split in turn draws from the records that are left. So a split that is added last leaves the others be."""
+    """Which records belong to one split.
+
+    Each split in turn draws from the records that are left, so a split that is added last does not change those drawn
+    before it.
+    """
 
     draws: tuple[tuple[int, float], ...]  # the seed and the chance of each split up to this one
     is_rest: bool = False
 
 
 def shares_of(fractions: Mapping[str, float], seed: int, earlier_splits: int = 0) -> dict[str, Share]:
+    """Each split's share by its name, with `train` as the rest. Raises InputError for bad names or fractions."""
     for name in (name for name in fractions if not re.fullmatch(r"\w[\w.-]*", name)):
         raise InputError(f"--fraction {name!r}: a split's name is that of its folder. Use letters, digits, _ and -.")
     total, others = fsum(fractions.values()), [name for name in fractions if name != REST]
@@ -47,6 +55,8 @@ def shares_of(fractions: Mapping[str, float], seed: int, earlier_splits: int = 0
 def split_shards(
     spec: DeriveSpec, share: Share, partition: ShardRange, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
+    """The task of `split`: write those rows of one shard that belong to this share."""
+
     def chosen(rows: pa.RecordBatch) -> pa.RecordBatch:
         is_packed = RECORD not in rows.schema.names
         hashes = checksums_of([tokens_of(rows[INPUT_IDS.name])]) if is_packed else rows[RECORD].to_numpy()

@@ -50,7 +50,7 @@ def _writable_copy(folder: Path) -> Path:
 
 
 def _processor() -> list[str | None]:
-    """Without asking LLVM, which the driver never loads."""
+    """What identifies this processor, found without asking LLVM, which the driver never loads."""
     found = [platform.machine(), os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")]
     if None not in found:  # the kernels are for that processor, whichever this is
         return found
@@ -76,7 +76,10 @@ def compiling_notice() -> str:
 
 @contextmanager
 def compiling(kernels: object) -> Iterator[None]:
-    """Of the workers that start together on a machine, one compiles, and the others wait and load its work."""
+    """Hold this machine's compile lock for the block, unless these kernels are cached already.
+
+    Of the workers that start together on a machine, one compiles, and the others wait and load its work.
+    """
     if is_compiled(kernels):
         yield
         return
@@ -92,7 +95,7 @@ def _marker(kernels: object) -> Path:
 
 
 def _private_folder() -> Path:
-    """One that all of this user's processes find. Kernels are code, so nobody else may write to it."""
+    """A folder that all of this user's processes find. Kernels are code, so nobody else may write to it."""
     folder = Path(tempfile.gettempdir()) / f"tokenmill-cache-{os.getuid()}"
     folder.mkdir(0o700, exist_ok=True)
     status = folder.lstat()

@@ -33,6 +33,7 @@ def bytes_of(token: str) -> bytes:
 
 
 def token_of(spelling: bytes) -> str:
+    """The byte-level token that stands for these bytes."""
     return spelling.decode("latin-1").translate(BYTE_ALPHABET)
 
 
@@ -59,13 +60,14 @@ def steps_of(component: Config | None) -> list[Config]:
 
 
 def vocab_of(config: Config) -> dict[str, int]:
-    """With the added tokens."""
+    """The id of each token, including the added tokens."""
     entries = config["model"]["vocab"]
     vocab = entries if isinstance(entries, dict) else {piece: index for index, (piece, _) in enumerate(entries)}
     return vocab | {token["content"]: token["id"] for token in config["added_tokens"]}
 
 
 def dtype_for(ids: Iterable[int]) -> str:
+    """The name of the smaller of uint16 and uint32 that holds all these ids."""
     return "uint16" if max(ids) < 2**16 else "uint32"
 
 

@@ -78,6 +78,8 @@ def _may_start_piece(char: str) -> bool:
 
 
 class Cutter:
+    """Finds cuts about every `piece_bytes` that are safe for one tokenizer."""
+
     def __init__(self, config: Config, tokenizer: Tokenizer, piece_bytes: int = PIECE_BYTES) -> None:
         self.piece_bytes = piece_bytes
         self._normalizer, self._splitter = tokenizer.normalizer, tokenizer.pre_tokenizer
@@ -89,7 +91,10 @@ class Cutter:
         self._bpe_tokens = _tokens_of_plain_bpe(config["model"], splitters)
 
     def cuts(self, text: memoryview, longest: int = LONGEST_STRETCH_BYTES) -> list[tuple[int, int]]:
-        """Each cut as where its leading character starts and where it ends. Raises Uncuttable."""
+        """The safe cuts of a text, each as the start and the end of the character before it.
+
+        Raises Uncuttable if the text runs for more than `longest` bytes without one.
+        """
         cuts, last, window = [], 0, self.piece_bytes
         while window < len(text):
             if cut := self._first_cut(text, window) if self._local else None:

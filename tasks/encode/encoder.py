@@ -28,12 +28,14 @@ UNCUTTABLE = (
 
 
 class Engine(Protocol):
+    """What the compiled engine and the reference engine both provide."""
+
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
         """The ids of each text, with no special tokens around them."""
 
 
 class TextEncoder:
-    """Not for sharing between threads: the compiled engine keeps a cache."""
+    """Encodes texts on one engine. Not for sharing between threads: the compiled engine keeps a cache."""
 
     def __init__(self, tokenizer_json: bytes, engine: str, *, split_special: bool = False) -> None:
         config = orjson.loads(tokenizer_json)
@@ -49,6 +51,11 @@ class TextEncoder:
             self._engine = CompiledEngine(config, split_special=split_special)
 
     def encode(self, texts: pa.StringArray, dtype: str = "uint32", memory: TaskMemory = UNLIMITED) -> Encoded:
+        """The ids of each text, with no special tokens around them.
+
+        A long text is encoded in pieces, and refused if it has no safe cuts. The compiled engine is checked against the
+        reference on a small sample now and then.
+        """
         data, offsets = string_buffers(texts)
         self._unchecked_bytes += len(data)
         if self._engine is not self._reference and len(data) and self._unchecked_bytes >= SPOT_CHECK_EVERY_BYTES:
@@ -88,7 +95,10 @@ class TextEncoder:
             yield tokens.ids[2 * tokens.offsets[1] :]
 
     def _normalized_bytes(self, piece: Bytes) -> int:
-        """About, and at least its own. Only a long piece can outgrow the working memory."""
+        """About a piece's size once normalized, and at least its own.
+
+        Only a long piece is measured, since only that can outgrow the working memory.
+        """
         if not self._normalizer or len(piece) <= self._group_bytes:
             return len(piece)
         parts = (
@@ -109,6 +119,7 @@ def spot_of(data: Bytes) -> Bytes:
 
 
 def disagreement(sample: Bytes) -> TokenmillError:
+    """The error for a text on which the two engines give different results."""
     return TokenmillError(
         f"The compiled engine and the reference disagree on the text {sample.tobytes().decode()!r}. This is a fault "
         "in tokenmill. Rerun with --engine reference --overwrite, and please report it."

@@ -27,8 +27,10 @@ NO_ENGINE = "none"  # for ids that are given
 
 @dataclass(frozen=True)
 class TokenizerFacts:
+    """A small description of a tokenizer: its hash, its special ids, its template and its engine."""
+
     digest: str
-    vocab_size: int  # the largest id, and one
+    vocab_size: int  # the largest id plus one
     dtype: str
     template: Template
     pad_id: int | None
@@ -124,7 +126,7 @@ def _role(
 
 
 def choose_engine(check_covered: Callable[[], object], wanted: str) -> tuple[str, str | None]:
-    """With the reason, if it is the reference and nobody asked for that."""
+    """The engine to use, and the reason if it is the reference and nobody asked for that."""
     if wanted == "reference":
         return "reference", None
     try:

@@ -29,13 +29,13 @@ USUAL_SPELLINGS = {
 
 
 def usual_token(role: str, specials: Container[str]) -> str | None:
-    """A special token with a usual spelling has its role, if it is the only one."""
+    """The special token that has a usual spelling for this role, or None unless there is exactly one."""
     usual = [token for token in USUAL_SPELLINGS[role] if token in specials]
     return usual[0] if len(usual) == 1 else None
 
 
 def name_of(tokenizer: Any) -> str | None:
-    """None for an object."""
+    """The name or path by which a tokenizer was given, or None if it was given as an object."""
     return os.fspath(tokenizer) if isinstance(tokenizer, str | os.PathLike) else None
 
 

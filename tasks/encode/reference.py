@@ -32,15 +32,19 @@ def reference_of(config: Config) -> Tokenizer:
 
 
 def normalizer_of(steps: Sequence[Config]) -> Any:
+    """The `tokenizers` normalizer that runs these steps in order."""
     normalizer = {"type": "Sequence", "normalizers": steps}
     return Tokenizer.from_buffer(orjson.dumps({"model": EMPTY_MODEL, "normalizer": normalizer})).normalizer
 
 
 class ReferenceEngine:
+    """Encodes with a `tokenizers.Tokenizer`."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
+        """The ids of each text, with no special tokens around them."""
         buffer = data.tobytes()
         texts = [buffer[start:end].decode() for start, end in pairwise(offsets.tolist())]
         with refusing("The tokenizer cannot encode this corpus: {}. Check that its model has an unknown token."):

@@ -10,6 +10,8 @@ from tokenmill.tasks.errors import refusing
 
 
 class Slot(NamedTuple):
+    """One place in a template: a text or a special token, with its type id."""
+
     sequence: int | None  # 0 or 1 for a text, None for a special token
     token_id: int
     type_id: int
@@ -22,6 +24,7 @@ STAND_INS = {"a": 2**31 - 2, "b": 2**31 - 1}
 
 
 def template_of(config: Config, *, pair: bool, special_tokens: bool) -> Template:
+    """The template of a tokenizer's post-processor, for one text or for a pair."""
     model = {"type": "WordLevel", "vocab": STAND_INS, "unk_token": "a"}
     probe = Tokenizer.from_buffer(orjson.dumps({"model": model, "post_processor": config["post_processor"]}))
     with refusing("The tokenizer's post-processor fails: {}. Check the special tokens in its template."):

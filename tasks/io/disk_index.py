@@ -17,7 +17,10 @@ CACHE_BYTES = 2 * MiB  # for all lists and maps together; a small run never reac
 
 
 class DiskIndex:
-    """Values are stored as JSON, so a tuple comes back as a list."""
+    """The on-disk index: a temporary SQLite database that holds each `DiskMap` and `DiskList` as a table.
+
+    Values are stored as JSON, so a tuple comes back as a list.
+    """
 
     def __init__(self, scratch: Path) -> None:
         self._scratch, self._numbers = scratch, count()
@@ -27,12 +30,14 @@ class DiskIndex:
         self.execute("BEGIN")  # and never commit: the file goes with the run
 
     def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        """Run one SQL statement. A failure of the disk raises TokenmillError."""
         try:
             return self._database.execute(statement, values)
         except sqlite3.OperationalError as error:
             raise TokenmillError(f"{self._scratch}: {error}. Make room there, or set --spill-dir.") from None
 
     def new_table(self) -> str:
+        """Create an empty table of keys and values, and return its name."""
         self.execute(f"CREATE TABLE {(name := f'table_{next(self._numbers)}')} (key PRIMARY KEY, value)")
         return name
 
@@ -56,24 +61,28 @@ class _Table(Generic[V]):
 
 
 class DiskMap(_Table[V]):
+    """A map with string keys, kept in the on-disk index."""
+
     def __setitem__(self, key: str, value: V) -> None:
         self._put(key, value)
 
     def get(self, key: str) -> V | None:
+        """The value of a key, or None."""
         return next((value for _, value in self._between(key, key)), None)
 
     def pop(self, key: str) -> V | None:
+        """Remove a key, and return its value, or None if it was not there."""
         value = self.get(key)
         self._execute(f"DELETE FROM {self._table} WHERE key = ?", key)
         return value
 
     def values(self, prefix: str = "") -> Iterator[V]:
-        """Of the keys that start so, in their order."""
+        """The values whose keys start with `prefix`, in the order of their keys."""
         return (value for _, value in self._between(prefix, f"{prefix}\U0010ffff"))
 
 
 class DiskList(_Table[V], Sequence[V]):
-    """It may be filled in any order, and is read once it has no gaps."""
+    """A list that is kept in the on-disk index. It may be filled in any order, and is read once it has no gaps."""
 
     def __init__(self, disk_index: DiskIndex, items: Iterable[V] = ()) -> None:
         super().__init__(disk_index)
@@ -82,6 +91,7 @@ class DiskList(_Table[V], Sequence[V]):
             self.append(item)
 
     def append(self, item: V) -> None:
+        """Add an item at the end."""
         self[self._length] = item
 
     def __setitem__(self, index: int, item: V) -> None:

@@ -25,16 +25,18 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_local(url: str) -> bool:
+    """Whether this is a local path, and not a URL."""
     return "://" not in url
 
 
 def absolute(url: str) -> str:
+    """A path or a `file://` URL as an absolute path, or another URL without its last slash."""
     url = url.removeprefix("file://")
     return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url.rstrip("/")
 
 
 def is_within(url: str, folder: str) -> bool:
-    """Whether it is that folder or lies inside it, by whatever links."""
+    """Whether a path or a URL is that folder or lies inside it, once symbolic links are resolved."""
     url, folder = (os.path.realpath(place) if is_local(place) else place for place in (url, folder))
     return f"{url}/".startswith(f"{folder}/")
 
@@ -96,7 +98,10 @@ def naming(url: str) -> Iterator[None]:
 
 @contextmanager
 def naming_a_full_disk(scratch: os.PathLike[str] | str) -> Iterator[None]:
-    """For code that writes to a scratch folder, or through libraries, and so not under `naming`."""
+    """Turn a full disk into an error that says where.
+
+    It is for code that writes to a scratch folder, or through libraries, and so not under `naming`.
+    """
     try:
         yield
     except OSError as error:
@@ -111,6 +116,8 @@ def _full(place: str, cause: str) -> TokenmillError:
 
 @dataclass(frozen=True)
 class File:
+    """An input file, as it was when it was found, and what is needed to open it."""
+
     path: str  # as shown and stored
     name: str  # relative to the input that it was found in
     size: int
@@ -121,6 +128,7 @@ class File:
     found_in: str = field(default="", compare=False)  # the input, as shown
 
     def open(self, block_bytes: int = BLOCK_BYTES) -> IO[bytes]:
+        """Open the file for reading bytes. Behind a URL, it is fetched `block_bytes` at a time."""
         if is_local(self.url):
             return open(self.url, "rb")
         system, path = filesystem(self.url, self.options)

@@ -20,6 +20,8 @@ TEMPORARY = f"{HIDDEN}/tmp"
 
 
 class Entry(NamedTuple):
+    """A file or a subfolder in a listing."""
+
     size: int
     modified: float
     is_folder: bool = False
@@ -27,6 +29,8 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Folder:
+    """A folder and its storage options. Its methods take names relative to it, and its `str` hides credentials."""
+
     url: str = field(repr=False)
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
@@ -38,12 +42,15 @@ class Folder:
 
     @property
     def is_remote(self) -> bool:
+        """Whether the folder is behind a URL."""
         return not is_local(self.url)
 
     def url_of(self, name: str) -> str:
+        """The full path or URL of a name in the folder."""
         return f"{self.url}/{name}".rstrip("/")
 
     def temporary_name(self) -> str:
+        """A new, random name in the folder's temporary subfolder."""
         return f"{TEMPORARY}/{os.urandom(8).hex()}"
 
     @contextmanager
@@ -64,20 +71,24 @@ class Folder:
                     raise NotADirectoryError
 
     def list(self, name: str = "") -> dict[str, Entry]:
+        """What `scan` finds, as a dict by name."""
         return dict(self.scan(name))
 
     @contextmanager
     def reading(self, name: str, block_bytes: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
+        """Open a file for reading bytes."""
         with self._at(name) as (system, path), system.open(path, "rb", block_size=block_bytes) as handle:
             yield handle
 
     def read(self, name: str) -> bytes | None:
+        """A file's bytes, or None if it does not exist."""
         with self._at(name) as (system, path), suppress(FileNotFoundError):
             data: bytes = system.cat_file(path)
             return data
         return None
 
     def read_json(self, name: str) -> Any:
+        """A file parsed as JSON, or None if it does not exist. Raises InputError if it is not JSON."""
         data = self.read(name)
         try:
             return None if data is None else orjson.loads(data)
@@ -89,6 +100,7 @@ class Folder:
         return InputError(f"{self}/{name} is damaged. Rerun the command with --overwrite.")
 
     def checksum(self, name: str) -> str:
+        """A file's SHA-256, in hexadecimal."""
         digest = hashlib.sha256()
         with self.reading(name) as handle:
             while block := handle.read(BLOCK_BYTES):
@@ -97,7 +109,10 @@ class Folder:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
-        """A reader could see half of it, so what must be whole goes through `write` or `move`."""
+        """Open a file for writing bytes.
+
+        A reader could see half of it, so a file that must appear whole goes through `write` or `move`.
+        """
         with self._at(name) as (system, path):
             if not self.is_remote:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -105,6 +120,7 @@ class Folder:
                 yield handle
 
     def write(self, name: str, data: bytes) -> None:
+        """Write a file, which appears whole or not at all."""
         if self.is_remote:
             with self._at(name) as (system, path):
                 system.pipe_file(path, data)
@@ -114,9 +130,11 @@ class Folder:
         self.move(temporary, name)
 
     def write_json(self, name: str, value: Any) -> None:
+        """Write a value as indented JSON, which appears whole or not at all."""
         self.write(name, orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 
     def move(self, source: str, name: str) -> None:
+        """Rename a file, replacing any that has the new name. Behind a URL, this copies it and removes the old one."""
         with self._at(source) as (system, old), self._at(name) as (_, new):
             if self.is_remote:
                 system.cp_file(old, new)
@@ -128,6 +146,7 @@ class Folder:
             os.replace(old, new)
 
     def copy(self, source: str, name: str) -> None:
+        """Copy a file within the folder. The copy appears whole or not at all."""
         temporary = self.temporary_name()
         with self.reading(source) as old, self.writing(temporary) as new:
             while block := old.read(BLOCK_BYTES):
@@ -135,19 +154,23 @@ class Folder:
         self.move(temporary, name)
 
     def remove(self, name: str) -> None:
+        """Remove a file, if it exists."""
         with self._at(name) as (system, path), suppress(FileNotFoundError):
             system.rm_file(path)
 
     def remove_all(self, names: Iterable[str]) -> None:
+        """Remove these files, several at once behind a URL."""
         for _ in concurrently(self.remove, names, remote=self.is_remote):
             pass
 
     def remove_if_empty(self, name: str) -> None:
+        """Remove a subfolder on a disk, if it is empty. Behind a URL, this does nothing."""
         if not self.is_remote:
             with suppress(OSError):
                 os.rmdir(self.url_of(name))
 
     def remove_tree(self, name: str) -> None:
+        """Remove a subfolder and all that it holds, if it exists."""
         self.remove_all(f"{name}/{found}".lstrip("/") for found, entry in self.scan(name) if not entry.is_folder)
         with self._at(name) as (system, path), suppress(FileNotFoundError):
             system.rm(path, recursive=True)

@@ -22,10 +22,12 @@ _patient_clients: WeakSet[Any] = WeakSet()
 
 
 def is_s3(system: Any) -> bool:
+    """Whether an fsspec file system is that of s3fs."""
     return hasattr(system, "call_s3")
 
 
 def retry_seconds() -> float:
+    """How long to keep retrying during an outage. TOKENMILL_RETRY_SECONDS overrides the default."""
     given = os.environ.get("TOKENMILL_RETRY_SECONDS") or str(RETRY_SECONDS)
     if not given.isdecimal():
         raise InputError(f"TOKENMILL_RETRY_SECONDS is {given!r}. Give a whole number of seconds.")
@@ -45,7 +47,10 @@ def take_retries() -> int:
 
 
 def make_patient(system: Any) -> None:
-    """Each request is retried by itself, so an outage costs neither a long read nor an upload in parts."""
+    """Make an S3 file system retry its requests through an outage.
+
+    Each request is retried by itself, so an outage costs neither a long read nor an upload in parts.
+    """
     if system.s3 not in _patient_clients:
         system.s3.meta.events.register("needs-retry.s3", _Patience().pause, unique_id=__name__)
         _patient_clients.add(system.s3)

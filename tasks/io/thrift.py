@@ -7,7 +7,7 @@ TRUE, FALSE, BYTE, I16, I32, I64, DOUBLE, BINARY, LIST, STRUCT = 1, 2, 3, 4, 5, 
 
 
 class Struct:
-    """Values by field number. A list is the type of its items, and the items."""
+    """A Thrift struct, indexed by field number. A list is held as the type of its items, and the items."""
 
     def __init__(self, *fields: tuple[int, int, Any]) -> None:
         """Each field as its number, its type and its value."""
@@ -27,7 +27,7 @@ class Struct:
 
 
 def decode(data: bytes, at: int = 0, kind: int = STRUCT) -> tuple[Any, int]:
-    """A value, and where it ends. Raises LookupError on anything else."""
+    """Decode the value at `at`, and return it with where it ends. Raises LookupError if the bytes are no such value."""
     if kind in (I16, I32, I64):
         zigzag, at = _decode_varint(data, at)
         return (zigzag >> 1) ^ -(zigzag & 1), at
@@ -53,6 +53,7 @@ def decode(data: bytes, at: int = 0, kind: int = STRUCT) -> tuple[Any, int]:
 
 
 def encode(value: Any, kind: int = STRUCT) -> bytes:
+    """The bytes of a value of this Thrift type."""
     if kind in (I16, I32, I64):
         return varint(value << 1 ^ value >> 63)
     if kind in (BYTE, DOUBLE, BINARY):
@@ -71,6 +72,7 @@ def encode(value: Any, kind: int = STRUCT) -> bytes:
 
 
 def varint(number: int) -> bytes:
+    """A non-negative integer as a varint: seven bits to a byte, the lowest first."""
     groups = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
     return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
 

@@ -30,7 +30,7 @@ def with_source(spec: RecordSpec, path: str, batch: RawBatch) -> RawBatch:
 
 
 def converted(spec: RecordSpec, batch: RawBatch) -> RawBatch:
-    """A cell that does not fit its column's type gives its record a fault."""
+    """The batch as Arrow arrays of fixed types. A cell that does not fit its column's type gives its record a fault."""
     if batch.is_converted:
         return batch
     faults = dict(batch.faults)
@@ -45,7 +45,11 @@ def converted(spec: RecordSpec, batch: RawBatch) -> RawBatch:
 
 
 def cells_of(spec: RecordSpec, batch: RawBatch, name: str) -> Cells:
-    """A column that the settings name. A source has checked for it already, and a user's function has not."""
+    """The cells of a column that the settings name.
+
+    Raises InputError if it is missing. A source has checked for the column already, but the result of a user's function
+    may lack it.
+    """
     cells = find_column(batch.columns, name)
     if cells is not None:
         return cells

@@ -42,7 +42,10 @@ class TokenizeSpec:
 
     @property
     def shard_bytes(self) -> int:
-        """Only a file that cannot be split comes near this, and so its shards are of the same order as others."""
+        """The size at which a shard ends.
+
+        Only a file that cannot be split comes near it, and so its shards are of the same order as others.
+        """
         return 2 * self.records.settings.run.partition_size
 
     @property
@@ -124,7 +127,7 @@ class RowPipeline:
         return sequences, is_wanted
 
     def _other_columns(self, records: pa.RecordBatch) -> dict[str, pa.Array]:
-        """Those with one value for each record, which all its rows get."""
+        """The columns with one value for each record, which is repeated in all its rows."""
         spec = self._spec
         columns = {"labels": spec.labels.encode(records[LABEL])} if spec.labels else {}
         columns |= {name: records[kept_column(name)] for name, _ in spec.records.kept}

@@ -34,12 +34,12 @@ class Source:
 
     @property
     def paths(self) -> list[str]:
-        """What receipts call its parts."""
+        """The names by which receipts list its files, or one stand-in name if it has none."""
         return [file.path for file in self.files] or [self.kind.path]
 
     @property
     def size(self) -> int | None:
-        """In bytes. Only files have one."""
+        """The total bytes of its files, or None if it is not files."""
         return sum(file.size for file in self.files) if self.files else None
 
     @property

@@ -31,7 +31,7 @@ class RecordSpec:
 
     @cached_property
     def transforms(self) -> list[Transform]:
-        """In the order in which they run."""
+        """The transforms, in the order in which they run."""
         decode = self.request.reads_all or self.settings.command == "read"
         return transforms_of(self.settings.transform, self.input_columns, decode=decode)
 
@@ -83,7 +83,7 @@ def record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
 
 
 def _renderer_of(settings: Settings) -> tuple[str, Renderer]:
-    """With the flag that chose it."""
+    """The flag that chose the renderer, and the renderer."""
     chosen = settings.renderers
     if not chosen:
         return flag_of(DEFAULT), load_renderer(DEFAULT).renderer(DEFAULT, settings)

@@ -22,7 +22,10 @@ def renderer(column: str, settings: Settings) -> Renderer:
 
 
 def as_ids(name: str, cells: Cells, faults: Faults) -> pa.ListArray:
-    """Null becomes the empty list. The encode stage checks the ids against the vocabulary."""
+    """Convert cells to lists of ids.
+
+    Null becomes the empty list. The encode stage checks the ids against the vocabulary.
+    """
     with suppress(*ARROW_REFUSALS):
         array = pa.array(cells) if isinstance(cells, list) else cells
         holds_integers = hasattr(array, "values") and pa.types.is_integer(array.type.value_type)

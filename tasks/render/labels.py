@@ -17,6 +17,8 @@ NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 @dataclass(frozen=True)
 class LabelsSeen:
+    """What is known of the labels so far: whether all are integers, whether all are numbers, and their names."""
+
     integers: bool = True
     numbers: bool = True
     names: frozenset[str] = frozenset()  # up to one more than MOST_CLASSES
@@ -27,6 +29,7 @@ class LabelsSeen:
 
 
 def labels_seen(arrays: Iterable[pa.StringArray]) -> LabelsSeen:
+    """Look through arrays of labels, ignoring the whitespace around each."""
     seen = LabelsSeen()
     for array in arrays:
         names = pc.unique(pc.utf8_trim_whitespace(array))
@@ -37,6 +40,8 @@ def labels_seen(arrays: Iterable[pa.StringArray]) -> LabelsSeen:
 
 @dataclass(frozen=True)
 class Labels:
+    """How labels become numbers: parsed as `dtype`, or numbered by their place in `classes`."""
+
     dtype: str
     classes: tuple[str, ...] | None = None  # sorted; a class's number is its place here
 
@@ -53,6 +58,7 @@ class Labels:
         return []
 
     def encode(self, array: pa.StringArray) -> pa.Array:
+        """The number of each label."""
         names = pc.utf8_trim_whitespace(array)
         if self.classes is None:
             return pc.ascii_ltrim(names, "+").cast(self.dtype)
@@ -60,6 +66,7 @@ class Labels:
 
 
 def labels_of(column: str, seen: LabelsSeen) -> Labels:
+    """Keep the labels as numbers if all are, and else make them classes. Too many classes raise InputError."""
     if seen.numbers:
         return Labels("int64" if seen.integers else "float32")
     if len(seen.names) > MOST_CLASSES:

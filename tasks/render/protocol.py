@@ -35,4 +35,4 @@ class RendererModule(Protocol):
     """A module in this folder that makes one kind of renderer."""
 
     def renderer(self, column: str, settings: Settings) -> Renderer:
-        """`column` is the value of the renderer's flag. Raises InputError if the settings do not suit it."""
+        """Make the renderer. `column` is its flag's value. Raises InputError if the settings do not suit it."""

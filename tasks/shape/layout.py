@@ -26,6 +26,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Layout:
+    """How ids become rows: the columns, the special tokens, and the handling of overflow and padding."""
+
     outputs: tuple[Output, ...]
     template: Template
     overflow: str
@@ -35,6 +37,7 @@ class Layout:
 
     @property
     def special_count(self) -> int:
+        """How many special tokens the template adds to a row."""
         return sum(slot.sequence is None for slot in self.template)
 
     def usable(self, output: Output) -> int:
@@ -43,6 +46,7 @@ class Layout:
 
     @property
     def fields(self) -> list[pa.Field]:
+        """The Arrow fields of all the outputs' columns."""
         return [replace(column, prefix=output.prefix).field for output in self.outputs for column in self.columns]
 
 

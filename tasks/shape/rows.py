@@ -28,15 +28,19 @@ class TokenSlices(NamedTuple):
     lengths: Ints
 
     def rows(self, start: int, end: int) -> "TokenSlices":
+        """The slices of the rows from `start` up to `end`."""
         return TokenSlices(self.ids, self.starts[start:end], self.lengths[start:end])
 
     def flatten(self) -> Ints:
+        """The ids of all the slices, back to back."""
         flat: Ints = pa.LargeListViewArray.from_arrays(self.starts, self.lengths, self.ids).flatten().to_numpy()
         return flat
 
 
 @dataclass
 class Shaper:
+    """Makes rows by a layout, and counts the records that it truncates or skips."""
+
     layout: Layout
     memory: TaskMemory = UNLIMITED
     truncated_tokens: int = 0

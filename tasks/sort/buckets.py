@@ -29,6 +29,8 @@ ORDINARY_BYTES = 64 * MiB  # a file that weighs more holds a long row, and is no
 
 @dataclass(frozen=True)
 class BucketRange:
+    """A partition of a sort: the same consecutive buckets from each of some bucket files."""
+
     index: int
     files: tuple[Part, ...]
     numbers: range  # of the buckets
@@ -36,11 +38,12 @@ class BucketRange:
 
     @property
     def size(self) -> int:
-        """The weight to expect, since keys are even."""
+        """The weight to expect of its rows, since keys are evenly distributed."""
         return sum(file["weight"] for file in self.files) * len(self.numbers) // BUCKETS
 
     @property
     def key(self) -> str:
+        """A hash of its files and buckets, for the key of a receipt."""
         return digest_of([file["name"] for file in self.files], self.numbers.start, self.numbers.stop)
 
     def __str__(self) -> str:
@@ -48,10 +51,12 @@ class BucketRange:
 
 
 def weight_of(rows: pa.RecordBatch) -> int:
+    """About how many bytes of memory it takes to hold these rows and sort or hash them."""
     return int(rows.nbytes) + ROW_WEIGHT * len(rows)
 
 
 def write_bucket_file(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: int) -> Part:
+    """Write rows as a bucket file, by byte `depth` of their keys, counted from the highest."""
     buckets = (keys >> np.uint64(56 - 8 * depth)).astype(np.uint8)
     order, bounds = np.argsort(buckets, kind="stable"), offsets_of(np.bincount(buckets, minlength=BUCKETS))
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
@@ -62,7 +67,10 @@ def write_bucket_file(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: i
 
 
 def read_buckets(folder: Folder, buckets: BucketRange, report: ReportProgress) -> Iterator[pa.RecordBatch]:
-    """It takes a few small reads from each file, so behind a URL several files are read at once."""
+    """The rows of a bucket range.
+
+    It takes a few small reads from each file, so behind a URL several files are read at once.
+    """
     size, read = buckets.size, partial(_buckets_of, folder, buckets.numbers)
     if folder.is_remote and all(file["weight"] < ORDINARY_BYTES for file in buckets.files):
         parts: Iterator[Iterable[pa.RecordBatch]] = concurrently(

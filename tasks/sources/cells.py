@@ -26,7 +26,7 @@ ARROW_REFUSALS = (pa.ArrowException, UnicodeError, OverflowError)
 
 
 class CellError(Exception):
-    """The message continues a sentence that starts with the column's name."""
+    """A cell does not fit its column. The message continues a sentence that starts with the column's name."""
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -64,12 +64,19 @@ def type_of(values: Iterable[Any], depth: int = 0) -> pa.DataType:
 
 
 def as_text(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
-    """Null becomes the empty string, and a number its digits."""
+    """Convert cells to strings, entering those that do not fit in `faults`.
+
+    Null becomes the empty string, and a number its digits.
+    """
     array = _convert(name, cells, pa.string(), text_of, faults)
     return array.fill_null("") if array.null_count else array
 
 
 def as_kept(name: str, cells: Cells, kind: pa.DataType, faults: Faults) -> pa.Array:
+    """Convert the cells of a kept column to its type.
+
+    One that does not fit becomes null, and is entered in `faults`.
+    """
     return _convert(name, cells, kind, partial(_kept_of, kind), faults)
 
 

@@ -20,11 +20,14 @@ SAVED_DATASET_FILES = ("dataset_info.json", "state.json")
 
 @dataclass(frozen=True)
 class Found:
+    """The files to read, and the names of those that were left out."""
+
     files: list[File]
     left_out: list[str]
 
     @property
     def notes(self) -> list[str]:
+        """A warning about the files that were left out, if any were."""
         if not self.left_out:
             return []
         kinds = "hidden, starting with _, of no known format, or a README or the like"
@@ -34,7 +37,10 @@ class Found:
 
 
 def find_files(inputs: Sequence[str], request: ReadRequest, options: Mapping[str, Any], output: str | None) -> Found:
-    """Inputs keep the order given. Within a folder or a glob, files are sorted by path."""
+    """Find the files of these paths, folders, globs and URLs.
+
+    Inputs keep the order given. Within a folder or a glob, files are sorted by path.
+    """
     files: dict[str, File] = {}
     left_out: list[str] = []
     for url in map(absolute, inputs):

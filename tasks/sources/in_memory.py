@@ -17,7 +17,7 @@ _last_begun: deque[Any] = deque(maxlen=1)
 
 
 def accepts(data: Any) -> bool:
-    """Everything that no other source takes, so that `read` can say why it is no input."""
+    """Accept everything that no other source takes, so that `read` can say why it is no input."""
     return True
 
 
@@ -35,7 +35,10 @@ def read(data: Any, request: ReadRequest) -> Iterator[Columns]:
 
 
 def _claim(iterator: Iterator[Any]) -> None:
-    """A call that failed has used up the start of its iterator, and a second would lose that in silence."""
+    """Refuse an iterator that was read before.
+
+    A call that failed has used up its start, and a second call would silently lose those records.
+    """
     if any(iterator is other for other in (*_begun, *_last_begun)):
         raise InputError("An earlier call has already read from this iterator, so its start is gone. Pass a fresh one.")
     try:

@@ -12,6 +12,7 @@ LISTED_DEPTH = 8
 
 
 def fields_of(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each field of a record and of the dicts nested in it, as its dotted name and its value."""
     for name, value in record.items():
         yield f"{prefix}{name}", value
         if isinstance(value, dict) and prefix.count(".") < LISTED_DEPTH:
@@ -19,6 +20,7 @@ def fields_of(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def field_of(record: Any, name: str) -> Any:
+    """The value of a record's field by its dotted name, or None if it is missing."""
     if not isinstance(record, Mapping):
         return None
     if name in record:
@@ -28,6 +30,7 @@ def field_of(record: Any, name: str) -> Any:
 
 
 def arrow_fields(fields: Iterable[pa.Field], prefix: str = "") -> dict[str, pa.DataType]:
+    """The plain type of each Arrow field and of those nested in structs, by dotted name."""
     types = {}
     for field in fields:
         types[prefix + field.name] = plain_type(field.type)
@@ -37,6 +40,7 @@ def arrow_fields(fields: Iterable[pa.Field], prefix: str = "") -> dict[str, pa.D
 
 
 def arrow_field(columns: Mapping[str, pa.Array], name: str) -> pa.Array:
+    """A column, or a field nested in a struct column, by its dotted name. It must exist."""
     if name in columns:
         return columns[name]
     outer = max((column for column in columns if name.startswith(f"{column}.")), key=len)
@@ -58,5 +62,6 @@ def find_column(columns: Columns, name: str) -> Cells | None:
 
 
 def arrow_columns(batch: pa.RecordBatch, names: Iterable[str]) -> dict[str, pa.Array]:
+    """The named columns or nested fields of a batch."""
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     return {name: arrow_field(columns, name) for name in names}

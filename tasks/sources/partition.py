@@ -1,4 +1,4 @@
-"""The nouns of reading: a partition is some pieces of files, and a source reads a piece as raw batches."""
+"""The units of input: a partition is some pieces of files, and a source reads a piece as raw batches."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -35,16 +35,20 @@ class Piece:
 
 @dataclass(frozen=True)
 class Partition:
+    """The input of one task: some pieces of files."""
+
     index: int
     pieces: tuple[Piece, ...]
     limit: int | None = None  # read only this many records
 
     @property
     def size(self) -> int:
+        """The bytes of all its pieces."""
         return sum(piece.size for piece in self.pieces)
 
     @property
     def paths(self) -> list[str]:
+        """The path of each piece's file."""
         return [piece.file.path for piece in self.pieces]
 
     def __str__(self) -> str:

@@ -47,9 +47,10 @@ def check_flags(settings: ReadSettings, formats: Collection[str]) -> None:
 
 
 def plan_files(files: Sequence[File], request: ReadRequest, size: int, *, roughly: bool = False) -> Iterator[Partition]:
-    """Lazily, since finding the borders in a large CSV file or table takes a pass over it.
+    """Split and group files into partitions of about `size` bytes.
 
-    `roughly` spares a table that pass, at the price of uneven partitions.
+    They are made lazily, since finding the borders in a large CSV file or table takes a pass over it. `roughly` spares
+    a table that pass, at the price of uneven partitions.
     """
     return (Partition(index, pieces) for index, pieces in enumerate(_groups(files, request, size, roughly)))
 

@@ -76,7 +76,10 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
 
 
 def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
-    """A piece of a Dask collection has the number of its partition as its key, and counts its own rows."""
+    """Describe positions by their row.
+
+    A piece of a Dask collection has the number of its partition as its key, and counts its own rows.
+    """
     partition = "".join(f"partition {number}, " for number in piece.keys)
     return [f"{partition}row {position}" for position in positions]
 

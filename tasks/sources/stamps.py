@@ -17,6 +17,7 @@ UNKNOWN = "?"
 
 
 def info_of(url: str, options: Mapping[str, Any]) -> Info:
+    """A file's size and the facts that its stamp is made from, as the disk or the server gives them now."""
     with naming(url):
         if is_local(url):
             status = os.stat(url)
@@ -27,7 +28,10 @@ def info_of(url: str, options: Mapping[str, Any]) -> Info:
 
 
 def stamp_of(url: str, info: Info) -> str:
-    """Not ctime or the inode: mounting a volume anew changes those, and a rerun would redo everything."""
+    """A text that changes when a file does, such as its ETag or its modification time.
+
+    It is not the ctime or the inode: mounting a volume anew changes those, and a rerun would redo everything.
+    """
     # A file whose server gives no stamp may have changed each time.
     stamp = str(next((info[key] for key in STAMP_KEYS if key in info), None) or UNKNOWN + os.urandom(8).hex())
     if is_local(url):
@@ -57,7 +61,11 @@ def _if_changed(file: File) -> File | None:
 
 @contextmanager
 def unchanged(partition: Partition) -> Iterator[None]:
-    """Around reading it. A file that is rewritten meanwhile can fail in any way, and the change is then the cause."""
+    """Check, after a block that reads a partition, that its files have not changed.
+
+    The check also follows a failure, since a file that is rewritten meanwhile can fail in any way, and the change is
+    then the cause.
+    """
     files = [piece.file for piece in partition.pieces if piece.file.format != spool.FORMAT]
     try:
         yield

@@ -22,11 +22,12 @@ def _library_of(value: Any) -> str:
 
 
 def is_frame(value: Any) -> bool:
-    """Of any library. This asks the class, since a lazy frame works to answer for itself."""
+    """Whether a value is a frame of any library. This asks its class, since asking a lazy frame makes it compute."""
     return hasattr(type(value), "columns") or (hasattr(type(value), "column_names") and isinstance(value, Sized))
 
 
 def is_column(value: Any) -> bool:
+    """Whether a value is a pandas or Polars series, or an Arrow or NumPy array."""
     is_series = _library_of(value) in ("pandas", "polars") and hasattr(type(value), "dtype")
     return is_series or isinstance(value, pa.Array | pa.ChunkedArray | np.ndarray)
 

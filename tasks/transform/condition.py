@@ -27,7 +27,7 @@ class Condition(NamedTuple):
 
 
 def parse_condition(text: str) -> Condition:
-    """Raises ValueError with the remedy."""
+    """Parse `COLUMN OP VALUE`. Raises ValueError with the remedy."""
     match = CONDITION.fullmatch(text.strip())
     if not match:
         raise ValueError('give COLUMN OP VALUE, such as "lang == en", where OP is one of == != < <= > >=')
@@ -39,7 +39,7 @@ def parse_condition(text: str) -> Condition:
 
 
 def parse_number(text: str) -> int | float | None:
-    """None if the text is no number. An integer stays exact."""
+    """The number that a text spells, or None. An integer stays exact."""
     if INTEGER.fullmatch(text):
         return int(text)
     return float(text) if NUMBER.fullmatch(text) else None

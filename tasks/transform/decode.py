@@ -11,7 +11,7 @@ from tokenmill.tasks.sources.partition import Cells, RawBatch
 
 @dataclass(frozen=True)
 class Decode:
-    """It drops no record, but one that is not valid UTF-8 becomes a bad one."""
+    """The transform that decodes text. It drops no record, but one that is not valid UTF-8 becomes a bad one."""
 
     input_columns: tuple[str, ...]  # a batch of JSON may lack some, which are then filled with nulls
     reason = ""

@@ -18,7 +18,7 @@ CONSTANTS = (str, bytes, int, float, complex, range, PurePath, type(None))
 
 
 def fingerprint_of_source(source: bytes, path: Path, name: str) -> str:
-    """For a function that is named in a file: the whole file counts. Raises ValueError if it is not Python."""
+    """The hash of a function that is named in a file. The whole file counts. Raises ValueError if it is not Python."""
     try:
         tree = ast.parse(source)
     except SyntaxError as error:
@@ -27,7 +27,7 @@ def fingerprint_of_source(source: bytes, path: Path, name: str) -> str:
 
 
 def fingerprint_of_callable(function: Any) -> str:
-    """For an object: its bytecode counts, with the plain values and the helpers from its own module that it uses."""
+    """The hash of a callable: its bytecode, and the plain values and the helpers from its own module that it uses."""
     inner = function.func if isinstance(function, partial) else function
     walker = _Walker(getattr(inspect.unwrap(inner), "__module__", None))
     return fingerprint_of_text(repr(walker.describe(function)))

@@ -36,7 +36,7 @@ class UserFunction:
 
 
 def user_function(value: Any) -> UserFunction:
-    """From a callable, or from the text of the flag. Raises ValueError with the remedy."""
+    """Make a `UserFunction` from a callable, or from the text of the flag. Raises ValueError with the remedy."""
     if callable(value):
         return _from_callable(value)
     place, _, name = str(value).rpartition(":")

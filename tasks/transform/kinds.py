@@ -10,7 +10,9 @@ from tokenmill.tasks.transform.where import Where
 
 
 def transforms_of(settings: TransformSettings, input_columns: Collection[str], *, decode: bool) -> list[Transform]:
-    """A condition runs before the functions, unless its column is not in the input and so must be made by one.
+    """The transforms for these settings, in the order in which they run.
+
+    A condition runs before the functions, unless its column is not in the input and so must be made by one.
 
     `decode` asks for Python values in every column, which the functions need anyway.
     """

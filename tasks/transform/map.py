@@ -16,7 +16,10 @@ from tokenmill.tasks.user_code import UserCodeError, running_user_code
 
 @dataclass(frozen=True)
 class Map:
-    """If the number of rows is unchanged, the function's columns are merged into the batch. Else they replace it."""
+    """The transform that calls a user's function.
+
+    If the number of rows is unchanged, the function's columns are merged into the batch. Else they replace it.
+    """
 
     function: UserFunction
     batch_format: str
@@ -41,7 +44,7 @@ class Map:
 
 
 def as_lists(columns: Columns) -> dict[str, list[Any]]:
-    """New lists, so that a function may change them."""
+    """The columns as new Python lists, so that a function may change them."""
     return {name: list(cells) if isinstance(cells, list) else cells.to_pylist() for name, cells in columns.items()}
 
 

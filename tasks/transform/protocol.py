@@ -13,4 +13,7 @@ class Transform(Protocol):
         """Under which key of the summary's `skipped` the dropped records are counted."""
 
     def apply(self, batch: RawBatch) -> RawBatch:
-        """The batch is never empty and has no faults. A fault in the result makes that record a bad one."""
+        """Transform one batch.
+
+        The batch is never empty and has no faults. A fault in the result makes that record a bad one.
+        """

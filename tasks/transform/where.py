@@ -28,7 +28,10 @@ BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 @dataclass(frozen=True)
 class Where:
-    """As in SQL, a missing value fails every comparison, except `== null`."""
+    """The transform that filters by a condition.
+
+    As in SQL, a missing value fails every comparison, except `== null`.
+    """
 
     condition: Condition
     reason = "filtered"

@@ -14,12 +14,18 @@ LEFT_OUT = -1
 
 
 class Alphabet(NamedTuple):
+    """The first tokens, and the id that each character starts with at each place in a word."""
+
     tokens: list[str]
     ids: Ints  # by code point or byte * PLACES + place, or LEFT_OUT
 
 
 def alphabet_of(rules: Rules, chars: Ints, counts: Ints, *, as_bytes: bool) -> Alphabet:
-    """`chars` are counted over all the words, so sampling loses none. The reference breaks its ties at random."""
+    """Choose the alphabet from the characters' counts.
+
+    `chars` are counted over all the words, so sampling loses none. Ties go by the character, where the reference breaks
+    them at random.
+    """
     spell = BYTE_ALPHABET.__getitem__ if as_bytes else chr
     found = sorted((spell(entry // PLACES), entry % PLACES, entry) for entry in chars.tolist())
     weights = Counter[str]()

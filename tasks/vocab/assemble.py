@@ -23,7 +23,7 @@ from tokenmill.tasks.vocab.blueprint import (
 
 
 def assemble(blueprint: Blueprint, tokens: list[str], merges: list[tuple[int, int]], folder: Path) -> Tokenizer:
-    """Save the two files that `AutoTokenizer` loads."""
+    """Build the trained tokenizer, save it as the two files that `AutoTokenizer` loads, and return it."""
     config, rules = copy.deepcopy(dict(blueprint.config)), blueprint.rules
     model, vocab = config["model"], {token: number for number, token in enumerate(tokens)}
     added = {token["content"]: token for token in config["added_tokens"]}

@@ -36,6 +36,8 @@ class Rules:
 
 @dataclass(frozen=True)
 class Blueprint:
+    """An untrained tokenizer, and the rules by which to train it."""
+
     config: Config  # tokenizer.json with no vocabulary
     extras: Config  # tokenizer_config.json
     splitting: Config  # the part that decides the words, as a tokenizer.json of its own
@@ -43,10 +45,12 @@ class Blueprint:
 
     @property
     def digest(self) -> str:
+        """A hash of its configuration and its rules."""
         return digest_of(self.config, self.extras, asdict(self.rules))
 
 
 def trainer_options(trainer: Any) -> dict[str, Any]:
+    """The options of a `BpeTrainer` or a `WordPieceTrainer`, as plain data. Any other trainer raises InputError."""
     if not isinstance(trainer, trainers.BpeTrainer | trainers.WordPieceTrainer):
         raise InputError(
             f"trainer= is a {type(trainer).__name__}. Only a BpeTrainer or a WordPieceTrainer is supported."
@@ -58,7 +62,10 @@ def trainer_options(trainer: Any) -> dict[str, Any]:
 
 
 def make_blueprint(name: str | None, folder: Path, trainer: Config, settings: Settings, is_own: bool) -> Blueprint:
-    """`folder` holds the tokenizer, unless it has a name. One that `is_own` is trained just as the reference would."""
+    """Make the blueprint from a tokenizer, a trainer's options and the settings.
+
+    `folder` holds the tokenizer, unless it has a name. One that `is_own` is trained just as the reference would.
+    """
     if name is not None:
         save_named(name, folder, settings.run.storage_option, "--like")
     config = orjson.loads((folder / TOKENIZER_FILE).read_bytes())
@@ -97,7 +104,10 @@ def _without_id(token: Config) -> dict[str, Any]:
 
 
 def _specials(config: Config, trainer: Config, given: VocabSettings, is_own: bool) -> Iterator[dict[str, Any]]:
-    """In the order of their ids. A later one replaces an earlier one's options, and keeps its place."""
+    """The special tokens, in the order of their ids.
+
+    A later entry for a token replaces an earlier one's options, and keeps its place.
+    """
     yield from ({"content": token, **SPECIAL} for token in given.special_tokens)
     yield from trainer.get("special_tokens", ())
     if not is_own:
@@ -108,6 +118,7 @@ def _specials(config: Config, trainer: Config, given: VocabSettings, is_own: boo
 
 
 def processors_of(config: Config) -> list[Any]:
+    """A tokenizer's post-processor as a list of steps."""
     processor = config["post_processor"]
     return processor.get("processors", [processor]) if processor else []
 
@@ -122,12 +133,16 @@ def named_tokens(config: Config) -> Iterator[str]:
 
 
 def is_byte_level(config: Config) -> bool:
+    """Whether a tokenizer's normalizer or pre-tokenizer has a ByteLevel step."""
     steps = (*steps_of(config["normalizer"]), *steps_of(config["pre_tokenizer"]))
     return any(step["type"] == "ByteLevel" for step in steps)
 
 
 def added_words(splitting: Config) -> dict[int, str] | None:
-    """The reference counts an added token as a word. By id, or None if its word can take in the spaces around it."""
+    """The spelling of each added token by its id, since the reference counts an added token as a word.
+
+    None if any of those words can take in the spaces around it.
+    """
     groups = added_spellings(splitting, normalizer_of(steps_of(splitting["normalizer"])))
     if any(token["lstrip"] or token["rstrip"] for token in splitting["added_tokens"]):
         return None

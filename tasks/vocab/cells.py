@@ -25,6 +25,8 @@ BLOCK_BITS = 8
 
 
 class WordCells(NamedTuple):
+    """The cells of all the words, and each word's count."""
+
     ids: Ints
     # Neighbouring words mostly share their count, so that is kept once for a run of them.
     run_ends: Ints
@@ -33,6 +35,7 @@ class WordCells(NamedTuple):
 
 
 def cells_of(batches: Iterable[pa.RecordBatch], most_cells: int, char_ids: Ints, *, as_bytes: bool) -> WordCells:
+    """Lay out batches of words and counts as cells, with each character's id from `char_ids`."""
     ids, size = np.empty(most_cells + 1, np.int32), 1
     ids[0], run_ends, run_counts = BORDER, [np.ones(1, np.int32)], [np.zeros(1, np.int64)]
     for batch in filter(len, batches):
@@ -61,22 +64,26 @@ def _lay_out(words: Spans, char_ids: Ints, as_bytes: bool, ids: Ints, size: int,
 
 @inline
 def after(ids: Ints, at: int) -> int:
+    """The first cell of the token after the one that starts at `at`."""
     return at + max(-i64(ids[at + 1]), 1)
 
 
 @inline
 def before(ids: Ints, at: int) -> int:
+    """The first cell of the token before the one that starts at `at`."""
     return at - max(-i64(ids[at - 1]), 1)
 
 
 @inline
 def join(ids: Ints, left: int, right: int, end: int, token: int) -> None:
+    """Merge the tokens that start at `left` and `right`, and end before `end`, into `token`."""
     ids[left] = token
     ids[left + 1] = ids[right] = ids[end - 1] = left - end
 
 
 @inline
 def count_at(cells: WordCells, at: int) -> int:
+    """The count of the word that this cell belongs to."""
     run = i64(cells.first_runs[at >> BLOCK_BITS])
     while cells.run_ends[run] <= at:
         run += 1

@@ -18,6 +18,8 @@ PLACES, NOT_FIRST, LAST = 4, 1, 2
 
 @dataclass(frozen=True)
 class Census:
+    """How many words and bytes each threshold keeps, and the characters' counts. Those of bucket ranges add up."""
+
     # By the highest of THRESHOLDS at which a word is kept.
     words: Ints = field(default_factory=lambda: np.zeros(len(THRESHOLDS), np.int64))
     sizes: Ints = field(default_factory=lambda: np.zeros(len(THRESHOLDS), np.int64))

@@ -47,13 +47,14 @@ class BucketedCounter:
         self._bucket_files: list[Part] = []
 
     def add(self, words: Spans, weights: Ints, *, by_word: bool = False) -> None:
+        """Count words, as `WordCounts.add` does. The table is written out first if they do not fit."""
         if self._table and not self._table.has_room(words):
             self.flush()
         self._table = self._table or WordCounts(max(TABLE_WORDS, len(words.starts)), max(TABLE_BYTES, size_of(words)))
         self._table.add(words, weights, by_word=by_word)
 
     def flush(self) -> list[Part]:
-        """Returns all the bucket files so far."""
+        """Write out the table, and return all the bucket files so far."""
         if self._table:
             batch, self._table = self._table.as_batch(), None
             self._bucket_files.append(write_bucket_file(self._folder, batch, keys_of(batch), self._depth))
@@ -132,6 +133,7 @@ def _counts_in(batch: pa.RecordBatch, reader: RecordReader) -> Ints:
 
 
 def rebucket_words(folder: Folder, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> Receipt:
+    """The task that counts a bucket range that is too large into new bucket files, by the next byte of the keys."""
     counter = BucketedCounter(folder, buckets.depth + 1)
     for batch in read_buckets(folder, buckets, report):
         counter.add(spans_of(batch), batch["count"].to_numpy(), by_word=True)
@@ -139,7 +141,7 @@ def rebucket_words(folder: Folder, buckets: BucketRange, memory: TaskMemory, rep
 
 
 def add_up(folder: Folder, buckets: BucketRange, report: ReportProgress) -> pa.Table:
-    """Each of the range's words once. As a table, since Dask knows the size of one."""
+    """Each of the range's words once, with the sum of its counts. It is a table, since Dask knows the size of one."""
     batches = list(read_buckets(folder, buckets, report))
     table = WordCounts(sum(map(len, batches)) + 1, sum(batch["word"].nbytes for batch in batches))
     while batches:

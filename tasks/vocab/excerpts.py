@@ -19,13 +19,14 @@ SAMPLED_EXCERPTS, LEAST_EXCERPTS = 2000, 16  # for all inputs together, and for 
 
 
 class TextSample:
-    """One for every so many bytes of the text, so that the mean of their tokens per byte is that of the whole."""
+    """Excerpts at even steps through the bytes of a text, so that their mean tokens per byte is that of the whole."""
 
     def __init__(self) -> None:
         self.texts: list[str] = []
         self.size, self._step = 0, 1
 
     def see(self, data: Bytes, offsets: Ints) -> None:
+        """Take excerpts from more texts, and thin out the earlier ones if there would be too many."""
         while self.size + len(data) > MOST_EXCERPTS * self._step:
             self.texts, self._step = self.texts[::2], 2 * self._step
         for at in range(-self.size % self._step, len(data), self._step):

@@ -15,10 +15,12 @@ TABLE_FACTOR = 14
 
 
 def merging_bytes(table_bytes: int, vocab_size: int) -> int:
+    """The peak memory of the process that merges this many bytes of words into this many tokens."""
     merging = table_bytes * TABLE_FACTOR + vocab_size * MERGING_TOKEN_BYTES
     return PROCESS_BYTES + max(merging, vocab_size * ASSEMBLING_TOKEN_BYTES)
 
 
 def word_table_for(free_bytes: int, vocab_size: int) -> int:
+    """The most bytes of words that can be merged in this much memory, from 1 MB to LARGEST_WORD_TABLE."""
     size = (free_bytes - PROCESS_BYTES - vocab_size * MERGING_TOKEN_BYTES) // TABLE_FACTOR
     return max(min(size // MB * MB, LARGEST_WORD_TABLE), MB)

@@ -53,12 +53,16 @@ GO_ON, REFILL, FINISHED, TOO_LONG = range(4)
 
 
 class Vocabulary(NamedTuple):
+    """The tokens so far: their spellings, which of them have stood in the cells, and the continuing prefix."""
+
     spellings: WordTable
     in_cells: Flags
     prefix: Bytes
 
 
 class Merged(NamedTuple):
+    """The trained tokens in the order of their ids, and the merges, as pairs of ids in the order of their ranks."""
+
     tokens: list[str]
     merges: list[tuple[int, int]]
 
@@ -66,7 +70,10 @@ class Merged(NamedTuple):
 def merge(
     cells: WordCells, first: list[str], rules: Rules, unit: int, report: Callable[[int], None], most_pairs: int = 0
 ) -> Merged:
-    """`first` is the vocabulary so far, and `unit` what one occurrence counts. `most_pairs` affects only the speed."""
+    """Merge the most frequent pair again and again, until the vocabulary is full or no pair qualifies.
+
+    `first` is the vocabulary so far, and `unit` what one occurrence counts. `most_pairs` affects only the speed.
+    """
     most = len(first) + max(min(rules.vocab_size - len(first), len(cells.ids)), 0)
     tokens, known = _tokens_of(first, most, rules.continuing_subword_prefix or ""), len(first)
     longest = BORDER if rules.max_token_length is None else min(rules.max_token_length, BORDER)

@@ -33,18 +33,21 @@ WEIGHT, CURSOR = 0, 1  # of a row: first how many places it has, then where the 
 
 
 class Tally(NamedTuple):
+    """Scratch space for summing the pairs of one token, with a row for each neighbour and side."""
+
     rows: Ints  # by 2 * the neighbour's id + its side; all zero between uses
     touched: Ints
     longest: int  # `max_token_length`
 
 
 def empty_tally(tokens: int, longest: int) -> Tally:
+    """An empty tally for a vocabulary of up to this many tokens."""
     return Tally(np.zeros((2 * tokens, 2), np.int64), np.empty(2 * tokens, np.int32), longest)
 
 
 @inline
 def note(tally: Tally, touched: int, row: int, count: int) -> int:
-    """Returns how many rows have now been touched."""
+    """Add one place and its count to a row, and return how many rows have now been touched."""
     if row == NO_ROW:
         return touched
     if not tally.rows[row, CURSOR]:
@@ -62,13 +65,17 @@ def key_at(row: int, left: int, right: int) -> int:
 
 @inline
 def clear(tally: Tally, touched: int) -> None:
+    """Set the rows that were touched back to zero."""
     for row in tally.touched[:touched]:
         tally.rows[row, WEIGHT] = tally.rows[row, CURSOR] = 0
 
 
 @inline
 def _row(ids: Ints, left: int, side: int, longest: int) -> int:
-    """Of the pair that starts at `left`. As in the reference, a pair of two characters counts whatever the limit."""
+    """The tally's row for the pair that starts at `left`, or NO_ROW.
+
+    As in the reference, a pair of two characters counts whatever the limit on length.
+    """
     right = after(ids, left)
     if ids[right] == BORDER or (longest < BORDER and after(ids, right) - left >= max(longest, 3)):
         return NO_ROW
@@ -77,7 +84,10 @@ def _row(ids: Ints, left: int, side: int, longest: int) -> int:
 
 @inline
 def _left_row(ids: Ints, at: int, longest: int) -> int:
-    """A left neighbour of the same token has this pair on its right."""
+    """The tally's row for the pair that ends with the token at `at`, or NO_ROW.
+
+    If the left neighbour is the same token, the pair is left out, since that neighbour counts it on its right.
+    """
     left = before(ids, at)
     return NO_ROW if ids[left] == BORDER or ids[left] == ids[at] else _row(ids, left, LEFT, longest)
 
@@ -97,7 +107,10 @@ def _tally(cells: WordCells, places: Ints, both_sides: bool, tally: Tally) -> in
 
 @kernel
 def add_pairs_of(token: int, places: Ints, both_sides: bool, cells: WordCells, table: PairTable, tally: Tally) -> bool:
-    """`places` are all those of the token, in order. False if the table is full, and must be filled anew."""
+    """Add a token's pairs that are above the floor to the table.
+
+    `places` are all those of the token, in order. False if the table is full, and must be filled anew.
+    """
     touched, fits = _tally(cells, places, both_sides, tally), True
     for row in tally.touched[:touched]:
         if is_above_floor(table, tally.rows[row, WEIGHT], key_at(row, token, token)):

@@ -19,6 +19,8 @@ PAIRS, PLACES, FLOOR_COUNT, FLOOR_KEY = range(4)  # of `state`
 
 
 class PairTable(NamedTuple):
+    """A hash table of pairs, with the places of each, and a heap that finds the best."""
+
     slots: Ints
     shift: np.uint64
     places: Ints  # a pair stands at places[start:stop], in order, or did so once
@@ -27,6 +29,7 @@ class PairTable(NamedTuple):
 
 
 def empty_pair_table(most_pairs: int, most_places: int) -> PairTable:
+    """A table for at least this many pairs and places. `pair_index.fill` must fill it before it is used."""
     bits = (3 * most_pairs // 2).bit_length()
     slots, places = np.empty((2**bits, 4), np.int64), np.empty(most_places, np.int32)
     return PairTable(slots, np.uint64(64 - bits), places, empty_heap(2**bits * 2 // 3), np.zeros(4, np.int64))
@@ -34,11 +37,13 @@ def empty_pair_table(most_pairs: int, most_places: int) -> PairTable:
 
 @inline
 def key_of(left: int, right: int) -> int:
+    """A pair of ids as one integer."""
     return i64(left) << 32 | i64(right)
 
 
 @inline
 def home_of(table: PairTable, key: int) -> int:
+    """The first slot to try for a key."""
     return i64((np.uint64(key) * SPREAD) >> table.shift)
 
 
@@ -53,11 +58,13 @@ def slot_of(table: PairTable, key: int) -> int:
 
 @inline
 def is_above_floor(table: PairTable, count: int, key: int) -> bool:
+    """Whether a pair outranks the floor, and so belongs in the table."""
     return outranks(count, key, table.state[FLOOR_COUNT], table.state[FLOOR_KEY])
 
 
 @inline
 def has_room(table: PairTable, places: int) -> bool:
+    """Whether the table can take one more pair with this many places."""
     return i64(table.state[PAIRS]) < len(table.heap.entries) - 1 and i64(table.state[PLACES]) + places <= len(
         table.places
     )
@@ -77,7 +84,7 @@ def add_pair(table: PairTable, key: int, count: int, places: int) -> int:
 
 @inline
 def take_best(table: PairTable) -> int:
-    """The slot of the best pair, or EMPTY if none is above the floor."""
+    """Take the best pair off the heap, and return its slot, or EMPTY if none is above the floor."""
     heap = table.heap
     while heap.size[0]:
         key = heap.entries[0, 1]

@@ -6,6 +6,7 @@ from tokenmill.tasks.encode.config import SPLIT_PATTERNS
 
 
 def gpt2() -> Tokenizer:
+    """GPT-2's recipe: byte-level BPE, with `<|endoftext|>`."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
@@ -14,6 +15,7 @@ def gpt2() -> Tokenizer:
 
 
 def llama3() -> Tokenizer:
+    """Llama 3's recipe: byte-level BPE with its split pattern, and `<|begin_of_text|>` before each text."""
     tokenizer, bos = Tokenizer(models.BPE(ignore_merges=True)), "<|begin_of_text|>"
     split = pre_tokenizers.Split(Regex(SPLIT_PATTERNS["llama3"]), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
@@ -24,6 +26,7 @@ def llama3() -> Tokenizer:
 
 
 def bert() -> Tokenizer:
+    """Uncased BERT's recipe: WordPiece, with `[CLS]` and `[SEP]` around each text."""
     tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.BertNormalizer()
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()

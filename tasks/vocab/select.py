@@ -18,6 +18,7 @@ from tokenmill.tasks.vocab.word_counts import keys_of, spans_of
 
 
 def census_of(as_bytes: bool, table: pa.Table) -> Census:
+    """The census of one bucket range's words and summed counts."""
     batch = _batch_of(table)
     words, steps = spans_of(batch), np.searchsorted(THRESHOLDS, _highest_thresholds(batch), "right") - 1
     char_counts = np.zeros((256 if as_bytes else CODE_POINTS) * PLACES, np.int64)
@@ -28,7 +29,10 @@ def census_of(as_bytes: bool, table: pa.Table) -> Census:
 
 
 def select(threshold: int, table: pa.Table) -> pa.RecordBatch:
-    """In order of count, since the merge step stores a count once for a run of words that share it."""
+    """The words that this threshold keeps, with the counts to train on.
+
+    They come in order of count, since the merge step stores a count once for a run of words that share it.
+    """
     batch = _batch_of(table)
     kept = np.flatnonzero(_highest_thresholds(batch) >= threshold)
     counts = np.maximum(batch["count"].to_numpy()[kept], threshold)
@@ -45,7 +49,7 @@ def _batch_of(table: pa.Table) -> pa.RecordBatch:
 
 def _highest_thresholds(batch: pa.RecordBatch) -> Ints:
     counts = batch["count"].to_numpy()
-    chance = (keys_of(batch).astype(np.uint32) + 1.0) / 2**32  # the high bits are alike within a pile
+    chance = (keys_of(batch).astype(np.uint32) + 1.0) / 2**32  # the high bits are alike within a bucket range
     highest: Ints = np.maximum(counts, np.minimum(counts / chance, THRESHOLDS[-2]).astype(np.int64))
     return highest
 

@@ -22,12 +22,17 @@ FRACTIONAL_UNIT = 1000
 
 
 class Weight(NamedTuple):
+    """One `--weight`: a glob, and how many times over the files that it matches are counted."""
+
     glob: tuple[str, ...]  # by part of a path
     from_here: tuple[str, ...]  # the same, after the working folder
     factor: float
 
     def applies_to(self, file: File) -> bool:
-        """The glob is the whole path of the file or of a folder, or else the last parts of one within the input."""
+        """Whether the glob matches this file.
+
+        The glob is the whole path of the file or of a folder, or else the last parts of one within the input.
+        """
         path = _parts(file.path)
         if any(_matches(path[:end], self.from_here) for end in range(1, len(path) + 1)):
             return True
@@ -37,6 +42,8 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True)
 class CountSpec:
+    """All that decides a partition's word counts, and the folder that they go to. It is sent with each task."""
+
     records: RecordSpec
     splitting: Config
     engine: str
@@ -49,10 +56,12 @@ class CountSpec:
         return 1 if all(weight.factor % 1 == 0 for weight in self.weights) else FRACTIONAL_UNIT
 
     def weights_of(self, partition: Partition) -> list[int]:
+        """What one occurrence counts in each of a partition's pieces. The first weight that matches applies."""
         factors = (next((w.factor for w in self.weights if w.applies_to(piece.file)), 1) for piece in partition.pieces)
         return [round(factor * self.unit) for factor in factors]
 
     def key_of(self, partition: Partition) -> str:
+        """The key of the partition's receipt."""
         return key_of(partition, digest_of(self._context, self.weights_of(partition)))
 
     @cached_property
@@ -64,6 +73,7 @@ class CountSpec:
 
 
 def globs_of(weights: Sequence[tuple[str, float]], files: Sequence[File]) -> tuple[Weight, ...]:
+    """Parse the values of `--weight`. Raises InputError for a glob that matches no file, or a factor out of range."""
     found = tuple(Weight(_parts(glob), _parts(absolute(glob)), factor) for glob, factor in weights)
     for (glob, factor), weight in zip(weights, found, strict=True):
         if not any(map(weight.applies_to, files)):

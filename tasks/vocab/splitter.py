@@ -24,12 +24,17 @@ LONGEST_STRETCH_BYTES = 448 * KiB  # with no safe cut: what the reference can sp
 
 
 class Words(NamedTuple):
+    """The words of some texts, with each text's weight."""
+
     spans: Spans
     weights: Ints  # one for the words up to each END
 
 
 class Splitter:
-    """Not for sharing between threads. `cut_words` sums the weights of the words that it has had to cut."""
+    """Splits texts into words, as a tokenizer's normalizer and pre-tokenizer do.
+
+    Not for sharing between threads. `cut_words` sums the weights of the words that it has had to cut.
+    """
 
     def __init__(self, splitting: Config, engine: str) -> None:
         self._reference = Tokenizer.from_buffer(orjson.dumps(splitting))
@@ -40,7 +45,7 @@ class Splitter:
         self.cut_words = 0
 
     def words(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[Words]:
-        """Each text has a weight."""
+        """The words of some texts, a bounded group at a time. `weights` has one weight for each text."""
         if self._stages and len(data):
             self._spot_check(spot_of(data))
         split = self._compiled if self._stages else self._by_reference

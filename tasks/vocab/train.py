@@ -1,4 +1,4 @@
-"""From the selected words to the tokenizer's files. This runs in a process of its own, once the workers have gone."""
+"""From the selected words to the tokenizer's files. This runs in a process of its own."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -33,7 +33,7 @@ def train(
     scratch: Path,
     report: Callable[[int], None],
 ) -> Trained:
-    """Leave the files in `scratch`, and return what the summary says of them."""
+    """Train on the selected words, leave the tokenizer's files in `scratch`, and return the facts for the summary."""
     words, chars = (path_of(*parts_ending(selection["parts"], suffix)) for suffix in (".arrows", ".json"))
     found, as_bytes = folder.read_json(chars), words_are_bytes(blueprint.splitting)
     alphabet = alphabet_of(blueprint.rules, np.array(found["chars"]), np.array(found["counts"]), as_bytes=as_bytes)

@@ -12,21 +12,24 @@ from tokenmill.tasks.vocab.census import SCHEMA
 
 
 class WordCounts:
+    """Counts up to `most_words` distinct words, of `most_bytes` in all."""
+
     def __init__(self, most_words: int, most_bytes: int) -> None:
         self._table, self._counts = empty_word_table(most_words, most_bytes), np.zeros(most_words, np.int64)
         self.known = 0
 
     def has_room(self, words: Spans) -> bool:
+        """Whether these words fit, even if all of them are new."""
         return has_room(self._table, self.known, len(words.starts), size_of(words))
 
     def add(self, words: Spans, weights: Ints, *, by_word: bool = False) -> None:
-        """A weight for each word, or else for the words up to each END."""
+        """Count words. There is a weight for each word under `by_word`, and else for the words up to each END."""
         numbers = np.empty(len(words.starts), np.int32)
         self.known = number_words(self._table, self.known, words, numbers)
         _add(self._counts, numbers, weights.astype(np.int64), by_word)
 
     def as_batch(self) -> pa.RecordBatch:
-        """It shares this table's memory."""
+        """The words whose counts are not zero, with those counts. The batch may share this table's memory."""
         table, counts = self._table, self._counts[: self.known]
         words = pa.Array.from_buffers(pa.binary(), self.known, [None, *map(pa.py_buffer, (table.offsets, table.text))])
         batch = pa.record_batch([words, counts], schema=SCHEMA)
@@ -43,11 +46,12 @@ def _add(counts: Ints, numbers: Ints, weights: Ints, by_word: bool) -> None:
 
 
 def size_of(words: Spans) -> int:
-    """An END takes no bytes, as it starts where it ends."""
+    """The bytes of all these words. An END takes none, as it starts where it ends."""
     return int(words.ends.sum() - words.starts.sum())
 
 
 def spans_of(batch: pa.RecordBatch) -> Spans:
+    """A batch's column `word` as spans."""
     return from_words(*string_buffers(batch["word"]))
 
 

@@ -16,6 +16,8 @@ from tokenmill.tasks.encode.compiled.utf8 import char_before, read_char, run_end
 
 
 class AddedTokens(NamedTuple):
+    """A tokenizer's added tokens and their options, as arrays that a kernel can search."""
+
     trie: Trie  # spelling -> index in the arrays below
     ids: Ints
     lstrip: Flags
@@ -29,7 +31,7 @@ class AddedTokens(NamedTuple):
 
 
 def build_added(tokens: Mapping[str, Mapping[str, Any]], *, split_special: bool) -> AddedTokens:
-    """`tokens` maps each spelling to its entry in `tokenizer.json`."""
+    """Build the tables for some added tokens. `tokens` maps each spelling to its entry in `tokenizer.json`."""
     spellings, entries = [spelling.encode() for spelling in tokens], list(tokens.values())
     opens = np.zeros(256, np.bool_)
     opens[[spelling[0] for spelling in spellings]] = True
@@ -48,6 +50,7 @@ def build_added(tokens: Mapping[str, Mapping[str, Any]], *, split_special: bool)
 
 
 def find_added(added: AddedTokens, spans: Spans) -> Spans:
+    """Split the spans at each added token, which becomes a TOKEN span."""
     found = blank(spans.text, 2 * len(spans.text) + len(spans.starts))
     return first(found, _find_added(added, spans, found))
 

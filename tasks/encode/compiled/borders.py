@@ -16,7 +16,7 @@ SEEN = 60  # of the 64 bytes, so that the character after each is in sight too
 
 @inline
 def gpt2_starts(classes: Ints, text: Bytes, at: int, end: int) -> int:
-    """The starts of the words after the one that starts at `at`, as far as they are sure."""
+    """A bit for each byte after `at` at which a word surely starts, by GPT-2's pattern. A word must start at `at`."""
     letters, digits, spaces, odd = _kinds(classes, text, at, end, 0, LETTER | NUMBER | OTHER)
     blanks = bytes_between(text, at, BLANK, BLANK)
     changes = (letters ^ (letters << 1)) | (digits ^ (digits << 1)) | (spaces ^ (spaces << 1))
@@ -25,6 +25,7 @@ def gpt2_starts(classes: Ints, text: Bytes, at: int, end: int) -> int:
 
 @inline
 def llama3_starts(classes: Ints, text: Bytes, at: int, end: int) -> int:
+    """As `gpt2_starts`, for the pattern of Llama 3 and Qwen: a bit for each byte at which a word surely starts."""
     odd = bytes_between(text, at, ZERO, NINE) | bytes_between(text, at, LF, CR)
     letters, digits, spaces, odd = _kinds(classes, text, at, end, odd, LETTER)
     symbols = ~(letters | digits | spaces)

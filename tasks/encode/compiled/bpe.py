@@ -29,6 +29,8 @@ from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, bytes_of
 
 
 class Bpe(NamedTuple):
+    """A BPE model, as the tables that its kernel reads."""
+
     is_byte_level: bool
     unit_ids: Ints  # by byte or by code point, or MISSING
     fallback_ids: Ints  # by byte, for the characters that have no id
@@ -41,6 +43,7 @@ class Bpe(NamedTuple):
 
 
 def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> Bpe:
+    """Build the tables from the `model` of a `tokenizer.json`."""
     vocab = model["vocab"]
     ids = np.array([(vocab[a], vocab[b], vocab[a + b]) for a, b in model["merges"]], np.int64).reshape(-1, 3)
     if is_byte_level:
@@ -71,6 +74,7 @@ def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> Bpe:
 
 
 def encode_bpe(bpe: Bpe, text: Bytes, offsets: Ints, out: Tokens) -> None:
+    """Write the ids of each word in `text` to `out`."""
     chain = empty_chain(int((offsets[1:] - offsets[:-1]).max(initial=0)))
     _encode(bpe, text, offsets, empty_rows(), np.empty(ROWS, np.int64), chain, out)
 

@@ -25,12 +25,15 @@ NORMAL_FORMS = ("NFC", "NFD", "NFKC", "NFKD", "BertNormalizer")
 
 
 class CharMap(NamedTuple):
+    """A table of what a normalizer makes of each code point."""
+
     entries: Ints  # by code point
     pool: Bytes
     growth: int  # the most bytes that one byte becomes
 
 
 def char_map_of(steps: Sequence[Config]) -> CharMap:
+    """The table for these normalizer steps, from this machine's cache if it has been made before."""
     table = cached_table(orjson.dumps(steps).decode(), lambda: _probe(steps))
     entries, pool = table[: CODE_POINTS * 4].view(np.uint32), padded(table[CODE_POINTS * 4 :])
     by_width = (entries[:0x80], entries[0x80:0x800], entries[0x800:0x10000], entries[0x10000:])

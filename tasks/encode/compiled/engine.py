@@ -16,6 +16,8 @@ from tokenmill.tasks.encode.config import Config, dtype_for, ends_in_bytes, voca
 
 
 class CompiledEngine:
+    """Encodes with Numba kernels. Building one compiles them, unless they are cached."""
+
     def __init__(self, config: Config, *, split_special: bool = False) -> None:
         with compiling(kernels_of(config)):
             self._stages = Stages(config, recipe_of(config), split_special=split_special)
@@ -23,6 +25,7 @@ class CompiledEngine:
             self.encode(np.frombuffer(b"a", np.uint8), np.array([0, 1]))  # kernels compile when they are first called
 
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
+        """The ids of each text, with no special tokens around them."""
         return self._cache.encode(self._stages.words(data, offsets), len(offsets) - 1)
 
 

@@ -6,6 +6,7 @@ from tokenmill.tasks.encode.compiled.kernel import inline
 
 @inline
 def heap_push(heap: Ints, size: int, entry: int) -> int:
+    """Add an entry, and return the heap's new size."""
     at = size
     while at and heap[(at - 1) >> 1] > entry:
         heap[at], at = heap[(at - 1) >> 1], (at - 1) >> 1
@@ -15,6 +16,7 @@ def heap_push(heap: Ints, size: int, entry: int) -> int:
 
 @inline
 def heap_pop(heap: Ints, size: int) -> int:
+    """Remove the least entry, which is `heap[0]`, and return the heap's new size."""
     size -= 1
     entry, at, child = heap[size], 0, 1
     while child < size:

@@ -55,7 +55,7 @@ class _Compiler(compiler.CompilerBase):
         return [passes]
 
 
-# Without its runtime Numba counts no references, which costs two atomic operations an array a call.
+# Without its runtime Numba counts no references, which would cost two atomic operations per array in each call.
 OPTIONS = {"_nrt": False, "error_model": "numpy", "pipeline_class": _Compiler, "no_cfunc_wrapper": True}
 
 

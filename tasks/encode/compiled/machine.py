@@ -108,25 +108,25 @@ def _least(builder: Any, numbers: Any, at: Any) -> Any:
 
 @_emits(numba.int64, _least)
 def least_of_64(numbers: Ints, at: int) -> int:
-    """They are int32."""
+    """The least of the 64 int32 numbers from `at` on."""
 
 
 @_emits(numba.int64, lambda builder, bits: builder.cttz(bits, ir.IntType(1)(0)))
 def lowest_bit(bits: int) -> int:
-    """Its place, or 64 if there is none."""
+    """The place of the lowest set bit, or 64 if there is none."""
 
 
 @_emits(numba.int64, lambda builder, bits: builder.sub(I64(63), builder.ctlz(bits, ir.IntType(1)(0))))
 def highest_bit(bits: int) -> int:
-    """Its place, or -1 if there is none."""
+    """The place of the highest set bit, or -1 if there is none."""
 
 
 @inline
 def low_bits(count: int) -> int:
-    """So many ones, up to 63."""
+    """A mask of the lowest `count` bits, up to 63."""
     return ~(-1 << count)
 
 
 @_emits(numba.int64, lambda builder, bits: builder.ctpop(bits))
 def bit_count(bits: int) -> int:
-    """How many are set."""
+    """The number of set bits."""

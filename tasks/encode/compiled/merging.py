@@ -38,6 +38,7 @@ class Chain(NamedTuple):
 
 
 def empty_rows() -> ShortWords:
+    """Scratch space for merging ROWS short words at a time."""
     return ShortWords(
         np.empty(ROWS * WIDTH, np.int32),
         np.full(ROWS * WIDTH, NO_TURN, np.int32),
@@ -47,6 +48,7 @@ def empty_rows() -> ShortWords:
 
 
 def empty_chain(longest: int) -> Chain:
+    """Scratch space for merging one word of up to `longest` symbols."""
     ranks, before, after = np.empty((3, longest), np.int32)
     # The heap starts with a pair a symbol, and each merge takes one and adds at most two.
     return Chain(ranks, before, after, np.empty(2 * longest, np.int64))
@@ -54,7 +56,7 @@ def empty_chain(longest: int) -> Chain:
 
 @inline
 def start_row(ranks: Ranks, rows: ShortWords, row: int, count: int) -> None:
-    """Its symbols have been written from its second cell on."""
+    """Prepare a row for merging. The caller has written its `count` symbols from its second cell on."""
     base = row * WIDTH
     rows.symbols[base] = rows.symbols[base + count + 1] = NO_SYMBOL
     rows.alive[row], rows.busy[row] = low_bits(count + 2), row
@@ -64,6 +66,7 @@ def start_row(ranks: Ranks, rows: ShortWords, row: int, count: int) -> None:
 
 @inline
 def merge_rows(ranks: Ranks, rows: ShortWords, busy: int) -> None:
+    """Merge the first `busy` rows until none has a pair left to merge."""
     while busy:
         # Two loops, so that a word's end is no branch.
         still = 0
@@ -94,6 +97,7 @@ def _queue(ranks: Ranks, rows: ShortWords, base: int, left: int, right: int) -> 
 
 @inline
 def copy_row(rows: ShortWords, row: int, ids: Ints, size: int) -> int:
+    """Append a merged row's symbols to `ids` at `size`, and return the new size."""
     alive = rows.alive[row] & low_bits(highest_bit(rows.alive[row])) & ~1  # less the two NO_SYMBOLs
     while alive:
         ids[size], size, alive = rows.symbols[row * WIDTH + lowest_bit(alive)], size + 1, alive & (alive - 1)
@@ -102,7 +106,7 @@ def copy_row(rows: ShortWords, row: int, ids: Ints, size: int) -> int:
 
 @inline
 def merge_chain(ranks: Ranks, symbols: Ints, count: int, chain: Chain) -> int:
-    """The same merges in O(n log n), in place. Returns how many symbols are left."""
+    """Merge one long word in place, in O(n log n). Returns how many symbols are left."""
     size = 0
     for at in range(count):
         chain.before[at], chain.after[at], chain.ranks[at] = at - 1, at + 1, NO_RANK

@@ -23,6 +23,7 @@ def _second_parts() -> set[str]:
 
 
 def may_reorder_or_compose(char: str) -> bool:
+    """Whether Unicode normalization may reorder this character, or compose it with the one before."""
     first = unicodedata.normalize("NFKD", char)[0]
     return bool(unicodedata.combining(first)) or first in _second_parts()
 
@@ -32,10 +33,12 @@ def _is_jamo(char: str) -> bool:
 
 
 def may_extend_grapheme(char: str) -> bool:
+    """Whether this character may belong to the grapheme of the one before."""
     return unicodedata.category(char) in ("Mn", "Mc", "Me", "Cf", "Cn") or char in EXTENDERS or _is_jamo(char)
 
 
 def may_draw_next_into_grapheme(char: str) -> bool:
+    """Whether the next character may belong to this one's grapheme."""
     is_virama = unicodedata.combining(char) == 9
     return (
         char == "\r" or char in PREPENDED or is_virama or unicodedata.category(char) in ("Cf", "Cn") or _is_jamo(char)

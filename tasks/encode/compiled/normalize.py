@@ -25,7 +25,10 @@ CLUSTERS, CLUSTER_BYTES = 170_000, 2 * MiB
 
 
 class Clusters(NamedTuple):
-    """Cluster n becomes `results[offsets[n] : offsets[n + 1]]`, if n is under `answered`."""
+    """The clusters met so far, with the reference's answers.
+
+    Cluster n becomes `results[offsets[n] : offsets[n + 1]]`, if n is under `answered`.
+    """
 
     table: WordTable
     results: Bytes
@@ -34,12 +37,15 @@ class Clusters(NamedTuple):
 
 
 class Normalizer:
+    """The stage that normalizes spans, for steps that map each character or short cluster by itself."""
+
     def __init__(self, steps: Sequence[Config]) -> None:
         self._chars, self._reference = char_map_of(steps), normalizer_of(steps)
         self._forget(0)
         self._is_whole = True  # not while clusters lack their answers, which is how Ctrl-C could leave them
 
     def __call__(self, spans: Spans) -> Spans:
+        """The normalized spans. Clusters that are new are sent to the reference, and the pass is repeated."""
         if not self._is_whole:
             self._forget(0)
         while True:

@@ -11,11 +11,14 @@ MISSING = -1
 
 
 class PairMap(NamedTuple):
+    """An open-addressing hash table whose keys are pairs of 32-bit integers."""
+
     slots: NDArray[np.int64]  # key and value side by side, so that a lookup touches one cache line
     shift: np.uint64
 
 
 def empty_pair_map(most: int) -> PairMap:
+    """An empty table for up to `most` pairs."""
     bits = max(2 * most, 2).bit_length()  # under half full, since most lookups are for pairs that are not there
     return PairMap(np.full((2**bits, 2), MISSING, np.int64), np.uint64(64 - bits))
 
@@ -31,11 +34,13 @@ def _slot_of(pairs: PairMap, key: int) -> int:
 
 @inline
 def get_pair(pairs: PairMap, left: int, right: int) -> int:
+    """The value of a pair, or MISSING."""
     return i64(pairs.slots[_slot_of(pairs, i64(left) << 32 | i64(right)), 1])
 
 
 @inline
 def put_pair(pairs: PairMap, left: int, right: int, value: int) -> None:
+    """Set the value of a pair."""
     key = i64(left) << 32 | i64(right)
     slot = _slot_of(pairs, key)
     pairs.slots[slot, 0], pairs.slots[slot, 1] = key, value

@@ -14,6 +14,7 @@ LOWER_CASE, LONG_S = 0x20, ord("ſ")
 
 @inline
 def gpt2_word_end(classes: Ints, text: Bytes, at: int, end: int) -> int:
+    """Where the word that starts at `at` ends, by GPT-2's pattern."""
     stop = _contraction_end(text, at, end, 0)
     if stop > at:
         return stop
@@ -24,7 +25,10 @@ def gpt2_word_end(classes: Ints, text: Bytes, at: int, end: int) -> int:
 
 @inline
 def llama3_word_end(classes: Ints, text: Bytes, at: int, end: int, most_digits: int) -> int:
-    """Qwen's pattern is the same with one digit to a word."""
+    """Where the word that starts at `at` ends, by Llama 3's pattern.
+
+    Qwen's pattern is the same with one digit to a word.
+    """
     stop = _contraction_end(text, at, end, LOWER_CASE)
     if stop > at:
         return stop
@@ -37,6 +41,7 @@ def llama3_word_end(classes: Ints, text: Bytes, at: int, end: int, most_digits: 
 
 @inline
 def o200k_word_end(classes: Ints, text: Bytes, at: int, end: int) -> int:
+    """Where the word that starts at `at` ends, by the o200k pattern."""
     letters = _after_lead(classes, text, at)
     stop, capitals = _lower_case_end(classes, text, letters, end)
     if stop == letters and classes[read_char(text, at)[0]] & LOWER:

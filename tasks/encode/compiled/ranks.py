@@ -14,12 +14,15 @@ MOST_EVICTIONS = 500
 
 
 class Ranks(NamedTuple):
+    """The rank of each pair that a BPE merges, and the id that each merge gives."""
+
     slots: Ints  # the left id, the right id and the rank, in BPE_BITS each
     shift: np.uint64
     merged: Ints  # the new id, by rank
 
 
 def build_ranks(lefts: Ints, rights: Ints, merged: Ints) -> Ranks:
+    """Build the table from each merge's left, right and merged id, in the order of their ranks."""
     entries = (((lefts << BPE_BITS) | rights) << BPE_BITS) | np.arange(len(merged))
     bits = (9 * len(merged) // 4 + 1).bit_length()  # such a table must be under half full
     while True:
@@ -36,6 +39,7 @@ def _slots_of(ranks: Ranks, pair: int) -> tuple[int, int]:
 
 @inline
 def rank_of(ranks: Ranks, left: int, right: int) -> int:
+    """The rank of the merge of two ids, or NO_RANK."""
     pair = i64(left) << BPE_BITS | i64(right)
     first, second = _slots_of(ranks, pair)
     # Only the pair's own slot is left with nothing but a rank.

@@ -27,7 +27,10 @@ BPE_BITS = 21  # of an id or a rank, so that a merge fits one integer
 
 
 class NotCovered(Exception):
-    """The message names the part of the tokenizer that has no kernel."""
+    """The compiled engine does not cover a tokenizer.
+
+    The message names the part of the tokenizer that has no kernel.
+    """
 
 
 class StageCall(NamedTuple):
@@ -45,6 +48,7 @@ class Recipe(NamedTuple):
 
 
 def words_recipe_of(config: Config) -> Recipe:
+    """The stages from text to words for a tokenizer, whatever its model. Raises NotCovered if a step has no kernel."""
     added, splitters = config["added_tokens"], steps_of(config["pre_tokenizer"])
     if any(token["rstrip"] for token in added) and any(t["lstrip"] and t["content"][0].isspace() for t in added):
         raise NotCovered("added tokens that strip the space with which others start")

@@ -64,6 +64,7 @@ def _put(mark: Bytes, out: Spans, size: int) -> int:
 
 
 def strip(spans: Spans, *, left: bool, right: bool) -> Spans:
+    """Strip whitespace from the chosen ends of each span, and drop the spans that become empty."""
     out = blank(spans.text, len(spans.starts))
     return first(out, _strip(char_classes(), left, right, spans, out))
 

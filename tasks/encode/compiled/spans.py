@@ -15,7 +15,7 @@ SLACK = 80  # bytes after the text, so that a kernel can load a whole vector fro
 
 
 class Spans(NamedTuple):
-    """No stretch of text is empty, once it has passed a stage."""
+    """Ranges of one buffer of text. No stretch of text is empty, once it has passed a stage."""
 
     text: Bytes
     starts: Ints
@@ -23,6 +23,7 @@ class Spans(NamedTuple):
 
 
 def padded(data: Bytes) -> Bytes:
+    """A copy of the bytes with SLACK zeros after them."""
     text = np.empty(len(data) + SLACK, np.uint8)
     text[: len(data)], text[len(data) :] = data, 0
     return text
@@ -44,6 +45,7 @@ def from_words(data: Bytes, offsets: Ints) -> Spans:
 
 
 def from_bytes(words: Sequence[bytes]) -> Spans:
+    """A span for each of these words, and no END."""
     return from_words(np.frombuffer(b"".join(words), np.uint8), offsets_of([len(word) for word in words]))
 
 
@@ -59,5 +61,6 @@ def first(spans: Spans, count: int, size: int | None = None) -> Spans:
 
 @inline
 def push(out: Spans, count: int, start: int, end: int) -> int:
+    """Write a span at the index `count`, and return the new count."""
     out.starts[count], out.ends[count] = start, end
     return count + 1

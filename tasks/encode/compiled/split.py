@@ -27,6 +27,7 @@ CLASSES = {
 
 
 def split_words(spans: Spans, *, scanner: str) -> Spans:
+    """Split each span into words with the named scanner, which is one of PATTERNS or CLASSES."""
     words = _blank(spans)
     if scanner in CLASSES:
         return first(words, _split_by_class(char_classes(), *CLASSES[scanner], spans, words))

@@ -24,6 +24,8 @@ FUNCTIONS: dict[str, Callable[..., Spans]] = {
 
 
 class Stages:
+    """A recipe's stages in order, with those that find the tokenizer's added tokens."""
+
     def __init__(self, config: Config, recipe: Recipe, *, split_special: bool = False) -> None:
         raw, normalized = (
             [partial(find_added, build_added(tokens, split_special=split_special))] if tokens else []
@@ -37,6 +39,7 @@ class Stages:
         ]
 
     def words(self, data: Bytes, offsets: Ints) -> Spans:
+        """The words and added tokens of some texts, with an END after each text."""
         spans = whole(data, offsets)
         for stage in self._stages:
             spans = stage(spans)

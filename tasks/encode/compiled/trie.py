@@ -12,11 +12,14 @@ from tokenmill.tasks.encode.compiled.spans import Spans, from_bytes
 
 
 class Trie(NamedTuple):
+    """A trie over bytes, with an integer value for each token."""
+
     edges: PairMap  # (node, byte) -> node, from the root 0
     values: Ints  # by node, or MISSING where no token ends
 
 
 def build_trie(values: Mapping[bytes, int]) -> Trie:
+    """Build a trie from each token's bytes and value."""
     words, numbers = from_bytes(list(values)), np.array(list(values.values()), np.int64)
     # A first build with a node for every byte tells how few nodes the shared prefixes leave.
     nodes = len(words.text)
@@ -43,11 +46,13 @@ def _insert(trie: Trie, words: Spans, values: Ints) -> int:
 
 @inline
 def child_of(trie: Trie, node: int, byte: int) -> int:
+    """The node that this byte leads to, or MISSING."""
     return get_pair(trie.edges, node, byte)
 
 
 @inline
 def value_of(trie: Trie, node: int) -> int:
+    """The value of the token that ends at this node, or MISSING."""
     return i64(trie.values[node])
 
 

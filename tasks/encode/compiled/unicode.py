@@ -44,6 +44,7 @@ def every_char() -> Iterator[str]:
 
 
 def cached_table(name: str, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    """Load the named table from this machine's cache, or else make it and save it there."""
     path = cache_folder() / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.npy"
     try:
         table: NDArray[Any] = np.load(path)
@@ -57,6 +58,7 @@ def cached_table(name: str, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
 
 @cache
 def char_classes() -> Ints:
+    """The class bits of each code point, such as LETTER and WHITESPACE."""
     return cached_table("classes", _probe_classes)
 
 

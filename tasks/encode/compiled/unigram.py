@@ -17,6 +17,8 @@ UNKNOWN_PENALTY = 10.0  # below the lowest score
 
 
 class Unigram(NamedTuple):
+    """A Unigram model, as the tables that its kernel reads."""
+
     trie: Trie
     scores: NDArray[np.float64]
     unknown_id: int
@@ -33,6 +35,7 @@ class Paths(NamedTuple):
 
 
 def build_unigram(model: Mapping[str, Any]) -> Unigram:
+    """Build the tables from the `model` of a `tokenizer.json`."""
     ids = {piece.encode(): index for index, (piece, _) in enumerate(model["vocab"])}
     scores = np.array([score for _, score in model["vocab"]], np.float64)
     fallback = [ids.get(token.encode(), MISSING) if model["byte_fallback"] else MISSING for token in BYTE_TOKENS]
@@ -40,6 +43,7 @@ def build_unigram(model: Mapping[str, Any]) -> Unigram:
 
 
 def encode_unigram(model: Unigram, text: Bytes, offsets: Ints, out: Tokens) -> None:
+    """Write the ids of each word in `text` to `out`."""
     size = int(np.diff(offsets).max(initial=0)) + 1
     _encode(model, text, offsets, Paths(np.empty(size), np.empty(size, np.int32), np.empty(size, np.int32)), out)
 

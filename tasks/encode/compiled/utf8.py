@@ -47,6 +47,7 @@ def run_end(classes: Ints, text: Bytes, at: int, end: int, members: int) -> int:
 
 @inline
 def run_start(classes: Ints, text: Bytes, at: int, start: int, members: int) -> int:
+    """Where the run of characters in the classes `members` that ends at `at` starts, but not before `start`."""
     while at > start and classes[read_char(text, char_before(text, at))[0]] & members:
         at = char_before(text, at)
     return at

@@ -19,6 +19,8 @@ Model = Callable[[Bytes, Ints, Tokens], None]
 
 
 class WordCache:
+    """A model behind a cache of a fixed size, from words to their ids."""
+
     def __init__(
         self, model: Model, dtype: str, most_words: int = CACHE_WORDS, most_bytes: int = CACHE_TEXT_BYTES
     ) -> None:
@@ -30,6 +32,7 @@ class WordCache:
         self._is_whole = True  # not while words lack their ids, which is how Ctrl-C could leave them
 
     def encode(self, words: Spans, texts: int) -> Tokens:
+        """The ids of the `texts` texts that these words make up. Only new words go to the model."""
         count, size = len(words.starts), len(words.text)
         if count > self._most_words or size > self._most_bytes:
             return WordCache(self._model, self._dtype, max(count, 1), size).encode(words, texts)

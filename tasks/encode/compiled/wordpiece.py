@@ -10,6 +10,8 @@ from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, longest_match
 
 
 class WordPiece(NamedTuple):
+    """A WordPiece model, as the tables that its kernel reads."""
+
     opening: Trie
     continuing: Trie  # the tokens that start with "##", without it
     unknown_id: int
@@ -17,6 +19,7 @@ class WordPiece(NamedTuple):
 
 
 def build_wordpiece(model: Mapping[str, Any]) -> WordPiece:
+    """Build the tables from the `model` of a `tokenizer.json`."""
     vocab = {token.encode(): token_id for token, token_id in model["vocab"].items()}
     prefix = model["continuing_subword_prefix"].encode()
     continuing = {token[len(prefix) :]: token_id for token, token_id in vocab.items() if token.startswith(prefix)}
@@ -28,6 +31,7 @@ def build_wordpiece(model: Mapping[str, Any]) -> WordPiece:
 
 @kernel
 def encode_wordpiece(model: WordPiece, text: Bytes, offsets: Ints, out: Tokens) -> None:
+    """Write the ids of each word in `text` to `out`."""
     for word in range(len(offsets) - 1):
         ids = out.ids[out.offsets[word] :]
         count = _cover(model, text, i64(offsets[word]), i64(offsets[word + 1]), ids)

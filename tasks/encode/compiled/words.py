@@ -23,6 +23,8 @@ STRETCH = 256  # words
 
 
 class WordTable(NamedTuple):
+    """A hash table of a fixed size from words to their numbers, which also stores each word's bytes."""
+
     slots: NDArray[np.uint64]
     shift: np.uint64
     text: Bytes  # word n is text[offsets[n] : offsets[n + 1]]
@@ -30,7 +32,7 @@ class WordTable(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """Of a stretch of words."""
+    """Scratch space for the hash keys of up to STRETCH words."""
 
     heads: NDArray[np.uint64]
     tails: NDArray[np.uint64]
@@ -38,12 +40,14 @@ class Keys(NamedTuple):
 
 
 def empty_word_table(most_words: int, most_bytes: int) -> WordTable:
+    """An empty table for up to this many words and bytes."""
     bits = (3 * most_words // 2).bit_length()
     text, offsets = np.empty(most_bytes + SLACK, np.uint8), np.zeros(most_words + 1, np.int32)
     return WordTable(np.zeros((2**bits, 2), np.uint64), np.uint64(64 - bits), text, offsets)
 
 
 def word_table_of(distinct: Sequence[bytes], more_words: int = 0, more_bytes: int = 0) -> WordTable:
+    """A table that numbers these words in order, with room for `more_words` and `more_bytes`."""
     words = from_bytes(distinct)
     table = empty_word_table(len(distinct) + more_words + 1, len(words.text) + more_bytes)
     number_words(table, 0, words, np.empty(len(distinct), np.int32))
@@ -52,6 +56,7 @@ def word_table_of(distinct: Sequence[bytes], more_words: int = 0, more_bytes: in
 
 @portable
 def has_room(table: WordTable, known: int, words: int, size: int) -> bool:
+    """Whether a table that holds `known` words can take `words` more, of `size` bytes in all."""
     return known + words < len(table.offsets) and int(table.offsets[known]) + size + SLACK <= len(table.text)
 
 
@@ -66,7 +71,7 @@ def number_words(table: WordTable, known: int, words: Spans, numbers: Ints) -> i
 
 @kernel
 def _number_words(table: WordTable, known: int, words: Spans, numbers: Ints, keys: Keys) -> int:
-    """Most words are short, and in the first slot that they try. A stretch of those is done with no branch."""
+    """Most words are short, and in the first slot that they try. A run of those is done with no branch."""
     for first in range(0, len(words.starts), STRETCH):
         count, left = min(STRETCH, len(words.starts) - first), 0
         for at in range(count):
@@ -95,7 +100,7 @@ def _number_words(table: WordTable, known: int, words: Spans, numbers: Ints, key
 
 @inline
 def number_word(table: WordTable, known: int, text: Bytes, start: int, length: int) -> int:
-    """A new word is added, and gets the number `known`."""
+    """The word's number. A new word is added, and gets the number `known`."""
     return _find(table, known, _home(table, text, start, length), text, start, length)
 
 

@@ -72,12 +72,16 @@ def _opened(file: File, block_bytes: int) -> Iterator[tuple[IO[bytes], Contents]
 
 
 def head(file: File, request: ReadRequest) -> Head:
+    """The columns of the file's schema."""
     with _opened(file, PEEK_BYTES) as (_, contents):
         return Head(arrow_fields(pa.ipc.open_stream(contents.schema).schema))
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
-    """A piece's keys are the count of rows before it, and the ranges of the dictionaries before it."""
+    """Split the file between record batches, into pieces of about `size` bytes.
+
+    A piece's keys are the count of rows before it, and the ranges of the dictionaries before it.
+    """
     with _opened(file, PEEK_BYTES) as (handle, contents):
         cut, rows, dictionaries = contents.start, 0, []
         keys: tuple[int, tuple[tuple[int, int], ...]] = (0, ())
@@ -93,6 +97,7 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
+    """The wanted columns of the piece's record batches."""
     with _opened(piece.file, BLOCK_BYTES) as (handle, contents):
         schema = pa.ipc.open_stream(contents.schema).schema
         request.require_columns(piece.file.path, arrow_fields(schema))

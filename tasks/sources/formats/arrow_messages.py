@@ -17,6 +17,8 @@ RECORD_BATCH = 3  # a header's type
 
 
 class Message(NamedTuple):
+    """Where one message lies in the file, and how many rows it has."""
+
     start: int
     end: int
     rows: int | None = None  # only a batch has them
@@ -24,6 +26,8 @@ class Message(NamedTuple):
 
 
 class Contents(NamedTuple):
+    """A file's schema, and the range of bytes that holds its other messages."""
+
     schema: bytes  # as the first message of a stream
     start: int  # of the other messages
     end: int
@@ -31,7 +35,7 @@ class Contents(NamedTuple):
 
 
 def contents_of(handle: IO[bytes], size: int) -> Contents:
-    """The file format is a stream between a magic word and a footer."""
+    """Find a file's schema and messages. It is either a stream, or a stream between a magic word and a footer."""
     handle.seek(0)
     if handle.read(len(FILE_MAGIC)) != FILE_MAGIC:
         start = next(messages_of(handle, 0, size), Message(0, 0)).end
@@ -55,6 +59,7 @@ def contents_of(handle: IO[bytes], size: int) -> Contents:
 
 
 def messages_of(handle: IO[bytes], at: int, end: int) -> Iterator[Message]:
+    """The messages from `at` up to `end`. Raises ValueError if one is damaged or cut off."""
     while at < end:
         handle.seek(at)
         marker, length = struct.unpack("<4si", handle.read(8))
@@ -79,6 +84,7 @@ def messages_of(handle: IO[bytes], at: int, end: int) -> Iterator[Message]:
 
 
 def unpacked_bytes(handle: IO[bytes], message: Message) -> int:
+    """The size of a message's compressed buffers once they are decompressed, or 0 if it has none."""
     total = 0
     for at in message.packed_at:
         handle.seek(at)
@@ -96,7 +102,7 @@ class _Table:
         return int(struct.unpack_from(f"<{code}", self._data, at)[0])
 
     def place(self, field: int) -> int:
-        """0 for a field that is absent."""
+        """The offset of a field's value, or 0 if the field is absent."""
         slot = 4 + 2 * field
         offset = self._read("H", self._fields + slot) if slot < self._read("H", self._fields) else 0
         return offset and self._at + offset

@@ -38,6 +38,8 @@ codecs.register_error("tokenmill.mark", lambda error: ("\udcff", error.end))
 
 
 class Chunk(NamedTuple):
+    """Some consecutive bytes of a file's text, and where they lie."""
+
     data: bytes
     offset: int  # in the file, or in the decoded stream if the file is not plain
     done_bytes: int  # of the file, since the start of the range
@@ -58,6 +60,7 @@ class _Raw(io.RawIOBase):
 
 
 def compression_of(head: bytes) -> str | None:
+    """The compression that a file's first bytes show, or None."""
     return next((name for name, (magic, _) in DECOMPRESSORS.items() if re.match(magic, head)), None)
 
 
@@ -76,7 +79,7 @@ def peek(file: File, request: ReadRequest) -> bytes:
 def chunks_of(
     file: File, request: ReadRequest, start: int = 0, end: int | None = None, size: int = BATCH_BYTES
 ) -> Iterator[Chunk]:
-    """Only a plain file takes a range."""
+    """A file's text as UTF-8, about `size` bytes at a time. Only a plain file takes a range."""
     with naming(file.url), file.open(BLOCK_BYTES if size == BATCH_BYTES else size) as handle:
         if start == 0 and end is None:
             yield from _decoded(file, request, handle, size)
@@ -139,7 +142,10 @@ def _encoding_of(file: File, head: bytes, request: ReadRequest) -> tuple[str, in
 
 
 def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
-    """Positions are byte offsets, which a worker knows without reading what lies before its piece."""
+    """Describe positions by their line and byte.
+
+    Positions are byte offsets, which a worker knows without reading what lies before its piece.
+    """
     waiting, lines, count = sorted({at for at in positions if at <= LINE_COUNT_BYTES}, reverse=True), {}, 1
     for chunk in chunks_of(piece.file, request) if waiting else ():
         while waiting and waiting[-1] < chunk.offset + len(chunk.data):

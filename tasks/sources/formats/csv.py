@@ -33,13 +33,18 @@ csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD_BYTES))
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a file separates and quotes its cells."""
+
     delimiter: str
     newline: str
     quotes: bool
     spaced: bool = False  # spaces follow each delimiter, and are no part of the cell
 
     def parse(self, records: list[bytes]) -> Iterator[list[str]]:
-        """Cells come as Latin-1, one character a byte. Arrow checks the UTF-8 of those that are wanted."""
+        """Split records into cells.
+
+        Cells come as Latin-1, one character a byte. Arrow checks the UTF-8 of those that are wanted.
+        """
         lines = (record.decode("latin-1") for record in records)
         return csv.reader(
             lines,
@@ -86,6 +91,8 @@ class RowEnds:
 
 @dataclass(frozen=True)
 class Header:
+    """A file's header row: its dialect, its names, and the offset at which it ends."""
+
     dialect: Dialect
     names: list[str]
     indexes: dict[str, int]  # of the wanted columns
@@ -94,6 +101,7 @@ class Header:
 
 
 def head(file: File, request: ReadRequest) -> Head:
+    """The columns that the header names, all as strings."""
     if not (header := _header_of(file, request)):
         return Head(None)
     note = f"{file.path}: left out {plural(header.titles, 'row')} above the header."
@@ -101,12 +109,17 @@ def head(file: File, request: ReadRequest) -> Head:
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
+    """Split the file between rows, into pieces of about `size` bytes.
+
+    This scans it, since quotes can hide line ends.
+    """
     if not (header := _header_of(file, request)):
         return iter([Piece(file, file.size)])
     return split_by_scanning(file, request, size, RowEnds(header.dialect))
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
+    """The wanted columns of the piece's rows, as undecoded bytes."""
     if header := _header_of(piece.file, request):
         chunks = chunks_of(piece.file, request, piece.start, piece.end)
         yield from map(partial(_rows, piece, request, header), frames_of(chunks, RowEnds(header.dialect), memory, COST))
@@ -155,7 +168,7 @@ def _misfit(cells: list[str], header: Header) -> str:
 
 
 def _header_of(file: File, request: ReadRequest) -> Header | None:
-    """None for a file with nothing in it."""
+    """Find the file's header. None for a file with nothing in it."""
     text, offset, _ = next(chunks_of(file, request, size=HEADER_BYTES), Chunk(b"", 0, 0))
     if not text.strip():
         return None

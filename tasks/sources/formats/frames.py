@@ -18,6 +18,8 @@ Scanner = Callable[[bytes], Ints]
 
 
 class Frame(NamedTuple):
+    """A batch of whole records that are not parsed yet, with the byte offset of each."""
+
     records: list[bytes]  # with their line ends
     positions: Ints
     done_bytes: int
@@ -25,6 +27,7 @@ class Frame(NamedTuple):
 
 
 def line_ends(chunk: bytes) -> Ints:
+    """The scanner for lines: the offset just past each line feed."""
     return np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n")) + 1
 
 
@@ -53,7 +56,9 @@ class _OpenRecord:
 
 
 def frames_of(chunks: Iterable[Chunk], scanner: Scanner, memory: TaskMemory, cost: int) -> Iterator[Frame]:
-    """`cost` is the memory that parsing takes for each byte of a record.
+    """Gather chunks into frames of whole records.
+
+    `cost` is the memory that parsing takes for each byte of a record.
 
     No variable here holds a long record, so its bytes are freed as soon as it is parsed.
     """
@@ -84,7 +89,10 @@ def _frame(first: _OpenRecord | None, records: list[bytes], positions: Ints, don
 
 
 def split_by_seeking(file: File, request: ReadRequest, size: int, scanner_of: Callable[[], Scanner]) -> Iterator[Piece]:
-    """For formats in which a fresh scanner finds a true end wherever it starts."""
+    """Split a file by seeking to each multiple of `size`, and cutting at the next end of a record.
+
+    This suits formats in which a fresh scanner finds a true end wherever it starts.
+    """
 
     def cuts() -> Iterator[int]:
         cut = 0
@@ -103,7 +111,10 @@ def split_by_seeking(file: File, request: ReadRequest, size: int, scanner_of: Ca
 
 
 def split_by_scanning(file: File, request: ReadRequest, size: int, scanner: Scanner) -> Iterator[Piece]:
-    """For formats with quotes, where only a scan from the start can tell the end of a record from text like it."""
+    """Split a file into pieces of about `size` bytes by scanning all of it.
+
+    This suits formats with quotes, where only a scan from the start can tell the end of a record from text like it.
+    """
 
     def cuts() -> Iterator[int]:
         cut = last_end = 0

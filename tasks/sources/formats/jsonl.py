@@ -30,7 +30,10 @@ JsonLayout = Literal["lines", "array", "objects"]
 
 
 class ValueEnds:
-    """In an array, a record ends with the bracket or comma after it. A top-level object ends with its brace."""
+    """The scanner for JSON that is not one record to a line.
+
+    In an array, a record ends with the bracket or comma after it. A top-level object ends with its brace.
+    """
 
     def __init__(self, layout: JsonLayout, depth: int = 0) -> None:
         self.depth = depth
@@ -68,6 +71,7 @@ def _layout_of(file: File, request: ReadRequest) -> JsonLayout:
 
 
 def head(file: File, request: ReadRequest) -> Head:
+    """The fields of the file's first records, with their types."""
     values: dict[str, list[Any]] = {}
     count = 0
     with suppress(OutOfMemory):  # a long record is for a worker to read
@@ -82,12 +86,15 @@ def head(file: File, request: ReadRequest) -> Head:
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
+    """Split the file between records, into pieces of about `size` bytes."""
     if (layout := _layout_of(file, request)) == "lines":
         return split_by_seeking(file, request, size, lambda: line_ends)
     return split_by_scanning(file, request, size, ValueEnds(layout))
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
+    """The wanted fields of the piece's records. A field that a record lacks is null."""
+
     @cache
     def check_names() -> None:
         if there := head(piece.file, request).columns:

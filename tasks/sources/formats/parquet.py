@@ -46,11 +46,13 @@ def _column_chunks(group: Any, request: ReadRequest) -> list[Any]:
 
 
 def head(file: File, request: ReadRequest) -> Head:
+    """The columns of the file's schema."""
     with _opened(file) as (parquet, _):
         return Head(arrow_fields(parquet.schema_arrow))
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
+    """Split the file between row groups, into pieces whose wanted columns take about `size` bytes uncompressed."""
     with _opened(file) as (parquet, _):
         groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
     weights = [sum(chunk.total_uncompressed_size for chunk in _column_chunks(group, request)) for group in groups]
@@ -64,6 +66,7 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
+    """The wanted columns of the piece's row groups."""
     with _opened(piece.file) as (parquet, handle):
         request.require_columns(piece.file.path, arrow_fields(parquet.schema_arrow))
         counts = [parquet.metadata.row_group(index).num_rows for index in range(parquet.num_row_groups)]

@@ -14,12 +14,15 @@ UNCOMPRESSED_SIZE, COMPRESSED_SIZE, DATA_HEADER, DICTIONARY_HEADER, DATA_HEADER_
 
 
 class PageCosts(NamedTuple):
+    """The memory that reading one column chunk takes."""
+
     page_bytes: int  # the largest page
     held_bytes: int  # the reader's buffers
     row_bytes: int  # the mean, in the page where that is highest
 
 
 def page_costs(handle: IO[bytes], chunk: Any) -> PageCosts:
+    """Estimate a column chunk's costs from the headers of its pages, or from its size if it is small."""
     size = chunk.total_uncompressed_size
     whole = PageCosts(size, 3 * size, size // max(chunk.num_values, 1))
     is_small = size <= SMALL_CHUNK_BYTES

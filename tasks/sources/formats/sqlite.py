@@ -44,6 +44,7 @@ class Relation:
     has_rowid: bool = False
 
     def select(self, columns: Sequence[str], after: Key = (), through: Key = ()) -> tuple[str, Key]:
+        """The SQL and its parameters for the rows whose keys are over `after` and up to `through`, in key order."""
         keys = ", ".join(self.keys)
         bounds = [
             f"({keys}) {sign} ({', '.join('?' * len(key))})" for sign, key in ((">", after), ("<=", through)) if key
@@ -119,6 +120,7 @@ def _size_of(row: Sequence[Any]) -> int:
 
 
 def head(file: File, request: ReadRequest) -> Head:
+    """The wanted columns. If any column is kept, their types come from the first rows."""
     with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
         names = request.wanted(relation.columns)
         wanted = _wanted(file, request, relation)
@@ -132,6 +134,7 @@ def head(file: File, request: ReadRequest) -> Head:
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
+    """Split a table into ranges of keys of about `size` bytes. Without keys, it is one piece."""
     with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
         wanted, after, start, left = _wanted(file, request, relation), (), 0, file.size
         while relation.keys:
@@ -173,6 +176,7 @@ def _mean_row_bytes(db: sqlite3.Connection, sql: str, bounds: Key, size: int) ->
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
+    """The wanted columns of the rows in the piece's range of keys."""
     longest = int(min(max(memory.free_bytes, WORKING_BYTES) / COST, LONGEST_RECORD_BYTES))
     with _opened(piece.file, request, longest) as (db, relation):
         columns = _wanted(piece.file, request, relation) + (relation.keys if relation.has_rowid else [])
@@ -209,6 +213,7 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
 
 
 def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
+    """Describe positions by their rowid, or by their row number where there is none."""
     with _opened(piece.file, request, WORKING_BYTES // COST) as (_, relation):
         return (
             [f"rowid {rowid}" for rowid in positions] if relation.has_rowid else locate_rows(piece, request, positions)

@@ -23,7 +23,10 @@ BLANKS = b" \t\r"
 
 
 class ParagraphEnds:
-    """A paragraph ends with a blank line. Further blank lines come out as records, which the reader drops."""
+    """The scanner for paragraphs.
+
+    A paragraph ends with a blank line. Further blank lines come out as records, which the reader drops.
+    """
 
     def __init__(self, *, at_line_start: bool) -> None:
         self._before = b"\n" if at_line_start else b"x"  # stands for the line so far
@@ -35,18 +38,21 @@ class ParagraphEnds:
 
 
 def head(file: File, request: ReadRequest) -> Head:
+    """The one column `text`, and a warning if the file's lines end with carriage returns alone."""
     start = peek(file, request) if request.settings.split_by != "file" else b""
     note = f"{file.path} has carriage returns and no line feeds, so it is read as one line. Convert its line ends."
     return Head({"text": pa.string()}, (note,) if start.count(b"\r") > 1 and b"\n" not in start else ())
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
+    """Split the file between lines or paragraphs, into pieces of about `size` bytes, unless it is one record."""
     if request.settings.split_by == "file":
         return iter([Piece(file, file.size)])
     return split_by_seeking(file, request, size, lambda: _scanner(request, at_line_start=False))
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
+    """The piece's records, as undecoded bytes."""
     if request.settings.split_by == "file" and not piece.file.size:
         return iter([RawBatch({"text": [b""]}, np.zeros(1, np.int64), 0, text_type=bytes)])
     request.require_columns(piece.file.path, ["text"])
