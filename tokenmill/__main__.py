@@ -1,3 +1,5 @@
+"""Run the `tokenmill` command as `python -m tokenmill`."""
+
 from tokenmill.cli import main
 
 if __name__ == "__main__":

@@ -157,6 +157,7 @@ def _fail(message: str, code: int) -> NoReturn:
 
 
 def main() -> None:
+    """The command's entry point: run it, and turn errors and interrupts into a message and an exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # rows can hold any character, whatever the locale
     stop_quietly_on_signals()

@@ -21,14 +21,17 @@ Facts = Mapping[str, Any]
 
 
 def say(text: str) -> None:
+    """Print a message to standard error, with control characters escaped."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
 def show(text: str) -> None:
+    """Print a result to standard output, with control characters escaped."""
     print(printable(text), flush=True)
 
 
 def print_json(value: Any) -> None:
+    """Print a value to standard output as one line of JSON."""
     show(orjson.dumps(value, default=str).decode())
 
 
@@ -72,11 +75,12 @@ def _training(facts: Facts) -> dict[str, str]:
 
 
 def _contents(kind: str, facts: Facts) -> dict[str, str]:
-    """Its last row counts the partitions."""
+    """The summary's rows on what the output holds. The last of them counts the partitions."""
     return _training(facts) if kind == "train" else _accounts(facts) | {"shards": _shards(facts)}
 
 
 def describe(command: str, facts: Facts) -> str:
+    """The text that ends a command: its summary, or the result of its dry run."""
     if facts.get("dry_run"):
         return describe_dry_run(facts) if "sample" in facts else _describe_plan(facts)
     rows = _contents(command, facts)
@@ -91,6 +95,7 @@ def describe(command: str, facts: Facts) -> str:
 
 
 def describe_status(facts: Facts) -> str:
+    """The text of `tokenmill status`."""
     settings = describe_settings(facts["settings"])
     if facts["complete"]:
         return _table(f"{facts['output']} is complete", _contents(facts["kind"], facts) | {"settings": settings})
@@ -111,6 +116,7 @@ def _describe_plan(facts: Facts) -> str:
 
 
 def describe_dry_run(facts: Facts) -> str:
+    """The text of `tokenize --dry-run`: the estimates, the sample's counts and its first rows."""
     sample, reason = facts["sample"], facts["engine_reason"]
     names = {"0": "least", "50": "median", "100": "most"}
     spread = ", ".join(f"{names.get(share, f'{share}%')} {n:,}" for share, n in sample["length_percentiles"].items())
@@ -131,7 +137,10 @@ def describe_dry_run(facts: Facts) -> str:
 
 
 def describe_rows(rows: list[dict[str, Any]], start: int, most_chars: int | None = SHOWN_CHARS) -> Iterator[str]:
-    """Corpus text is shown quoted, so that its control characters cannot drive the terminal."""
+    """The text of each decoded row, numbered from `start`.
+
+    Corpus text is shown quoted, so that its control characters cannot drive the terminal.
+    """
 
     def short(text: str) -> str:
         return text if most_chars is None or len(text) <= most_chars else f"{text[:most_chars]}..."

@@ -66,19 +66,25 @@ class Encoder:
 
     @property
     def engine(self) -> str:
-        """Which one it runs on: "compiled" or "reference"."""
+        """The engine that it runs on: "compiled" or "reference"."""
         return str(self._facts.engine)
 
     @property
     def engine_reason(self) -> str | None:
-        """Why that is the reference, if it was not asked for."""
+        """Why it runs on the reference engine, if that was not asked for, and else None."""
         reason: str | None = self._facts.engine_reason
         return reason
 
     def encode(
         self, texts: pa.Array | pa.ChunkedArray | Iterable[str | None], *, special_tokens: bool | None = None
     ) -> pa.ListArray:
-        """A list of ids for each text, as `uint16`, or `uint32` if the vocabulary needs it. Null is the empty text."""
+        """A list of ids for each text, as `uint16`, or `uint32` if the vocabulary needs it. Null is the empty text.
+
+        Example:
+            >>> encoder = tokenmill.Encoder("openai-community/gpt2")
+            >>> encoder.encode(["Hello world", None]).to_pylist()
+            [[15496, 995], []]
+        """
         facts, wraps = self._facts, self._special_tokens if special_tokens is None else special_tokens
         template = tuple(slot for slot in facts.template if wraps or slot.sequence is not None)
         parts, done, ids = [], 0, 0

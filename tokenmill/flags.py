@@ -26,6 +26,7 @@ def _option(name: str, field: Any) -> click.Option:
 
 
 def with_settings(command: str, *only: str) -> Decorator:
+    """A decorator that adds a command's settings to a Click command as flags, or just those named in `only`."""
     fields = keywords(command)
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
@@ -40,6 +41,7 @@ class GroupedCommand(click.Command):
     """Lists its flags under the heading of their group of settings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Write the flags to the help, in one section for each group."""
         headings = {name: group.__doc__ for group in COMMANDS[str(self.name)].groups for name in keywords_of(group)}
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):

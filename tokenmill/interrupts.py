@@ -12,6 +12,7 @@ RETRY_SECONDS = 0.05
 
 
 def stop_quietly_on_signals() -> None:
+    """Make SIGINT and SIGTERM silence the logs and raise KeyboardInterrupt. A signal that is ignored stays so."""
     for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)

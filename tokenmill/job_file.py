@@ -32,6 +32,8 @@ VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 
 @dataclass(frozen=True)
 class Step:
+    """One command of a job file. `place` says where in the file it stands, for messages."""
+
     place: str
     settings: Settings
     inputs: tuple[str, ...]
@@ -40,11 +42,14 @@ class Step:
 
     @property
     def reads_text(self) -> bool:
+        """Whether the step reads raw input, and not a dataset."""
         return self.settings.command in ("tokenize", "train")
 
 
 @dataclass(frozen=True)
 class Job:
+    """A parsed job file: the run settings at its top, and its steps in order."""
+
     run: RunSettings
     steps: list[Step]
 
@@ -78,6 +83,7 @@ _Yaml.add_constructor(
 
 @contextmanager
 def at(place: str) -> Iterator[None]:
+    """Put `place` before the message of any InputError that the block raises."""
     try:
         yield
     except InputError as error:
@@ -85,7 +91,7 @@ def at(place: str) -> Iterator[None]:
 
 
 def read_job(path: str, overrides: Mapping[str, Any], *, has_client: bool = False) -> Job:
-    """`overrides` are run settings, which win over the file's."""
+    """Read and check a job file. `overrides` are run settings, which win over the file's."""
     document, name = _document(path), redacted(path)
     with at(name):
         if not isinstance(document, dict) or not isinstance(document.get("steps"), list) or not document["steps"]:
@@ -174,7 +180,10 @@ def _keywords(keys: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _expanded(value: Any) -> Any:
-    """After parsing, so that a variable's value is never taken for YAML."""
+    """A value with its environment variables filled in.
+
+    This comes after parsing, so that a variable's value is never taken for YAML.
+    """
     if isinstance(value, dict):
         return {_expanded(key): _expanded(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -25,6 +25,7 @@ def _bar(snapshot: Snapshot) -> Table:
 
 @contextmanager
 def live_progress(progress: Progress, *, quiet: bool) -> Iterator[None]:
+    """Show the progress for as long as the block lasts, unless `quiet` is set."""
     console, stop = Console(stderr=True), threading.Event()
 
     def log_lines() -> None:

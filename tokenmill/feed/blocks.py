@@ -17,6 +17,8 @@ ROW_BYTES = 24  # what shuffling a row costs, beside its own bytes
 
 
 class Block(NamedTuple):
+    """Rows that are in memory together, and the order in which to give them out."""
+
     rows: pa.RecordBatch
     order: Ints
     start: int = 0  # how many of them have been given out before
@@ -31,20 +33,25 @@ class Cut(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of rows."""
         return sum(len(chosen) for _, chosen in self.parts)
 
     def rows(self) -> pa.RecordBatch:
+        """Gather the rows into one Arrow batch."""
         taken = [rows.take(chosen) for rows, chosen in self.parts]
         return taken[0] if len(taken) == 1 else pa.concat_batches(taken)
 
 
 def permutation(count: int, *seeds: object) -> Ints:
-    """By our own hash, since NumPy does not promise the same stream in its next release."""
+    """A random order of `count` items that follows from the seeds.
+
+    It uses our own hash, since NumPy does not promise the same stream in its next release.
+    """
     return np.argsort(scrambled(np.arange(count), int(digest_of(*seeds)[:16], 16)))
 
 
 def cuts(blocks: Iterator[Block], sizes: Iterable[int]) -> Iterator[Cut]:
-    """The last is short if the blocks run out."""
+    """Cut the blocks' rows into batches of these sizes. The last is short if the blocks run out."""
     block, at = None, 0
     for size in sizes:
         parts: list[tuple[pa.RecordBatch, Ints]] = []

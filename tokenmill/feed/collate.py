@@ -29,7 +29,7 @@ class Collate:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        """Of the rows that it takes."""
+        """The schema of the rows that it takes."""
         return pa.schema(column.field for column in self.columns)
 
     def __call__(self, rows: pa.RecordBatch | None) -> Batch:
@@ -65,7 +65,7 @@ class Collate:
 
 
 def pad_id_of(pad_id: int | None, eos_id: int | None) -> int:
-    """Any id serves, since the mask hides it."""
+    """The id to pad with: the pad token's, else the EOS, else 0. Any id serves, since the mask hides it."""
     return next(choice for choice in (pad_id, eos_id, 0) if choice is not None)
 
 

@@ -1,6 +1,6 @@
 """`tokenmill.load`: batches from a dataset.
 
-An epoch puts the row groups in an order, and each rank takes an equal stretch of the rows in that order. A rank
+An epoch puts the row groups in an order, and each rank takes an equal range of the rows in that order. A rank
 reads a window of groups at a time, and shuffles the rows within it. So the place of any batch is arithmetic on the
 sizes of the groups, which the manifest has.
 """
@@ -69,6 +69,8 @@ def load(
 
 
 class DatasetLoader(Loader):
+    """The loader that `tokenmill.load` returns. Its length is the number of batches in an epoch, on each rank."""
+
     def __init__(self, folder: Folder, settings: FeedSettings, columns: ColumnSettings) -> None:
         manifest = read_manifest(folder)
         shards = list(listed_shards(folder))

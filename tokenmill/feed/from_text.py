@@ -86,6 +86,8 @@ def stream(
 
 
 class TextLoader(Loader):
+    """The loader that `tokenmill.stream` returns, which tokenizes as it is iterated."""
+
     _has_cursors = True
 
     def __init__(self, source: Any, tokenizer: Any, feed: FeedSettings, settings: Settings) -> None:
@@ -152,7 +154,7 @@ class TextLoader(Loader):
             partition = records = rows = 0
 
     def _strided(self, epoch: int, turn: int, lane: int, lanes: int) -> Iterator[StridedPartition]:
-        """Of all the input, if there are no lanes."""
+        """This lane's strided partitions for one round of the input, or those of all the input if `lanes` is 0."""
         feed, size = self._settings, self._input.size
         strided: Iterator[StridedPartition] = map(StridedPartition, self._input.partitions())
         if feed.shuffle:

@@ -54,7 +54,14 @@ class Loader(ABC):
         raise TypeError("A loader is iterated, not indexed. For a DataLoader, pass loader.torch().")
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. A state that has been loaded for that epoch stays."""
+        """Make the next pass this epoch. A state that has been loaded for that epoch stays.
+
+        Example:
+            >>> loader = tokenmill.load("out", batch_size=8, shuffle=True)
+            >>> loader.set_epoch(3)
+            >>> loader.state_dict()["epoch"]
+            3
+        """
         upcoming = self._passes.upcoming()
         self._passes.move_to(upcoming if upcoming.epoch == epoch else Position(epoch))
 
@@ -62,6 +69,13 @@ class Loader(ABC):
         """The place after the last batch, as plain data.
 
         Under a DataLoader with workers, pass `taken`: how many batches the loop has taken in this pass.
+
+        Example:
+            >>> loader = tokenmill.load("out", batch_size=8, shuffle=True)
+            >>> batch = next(iter(loader))
+            >>> state = loader.state_dict()
+            >>> state["epoch"], state["batches"]
+            (0, 1)
         """
         epoch, batches, cursors, first_lane = self._passes.position(taken)
         if batches and len(cursors) > 1 and self._settings.batch_size is None:
@@ -70,7 +84,16 @@ class Loader(ABC):
         return {"version": STATE_VERSION, "epoch": epoch, "batches": batches, **lanes, **self._identity}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass goes on from that place, and later ones are whole."""
+        """Make the next pass go on from a place that `state_dict` returned. Later passes are whole epochs.
+
+        Example:
+            >>> loader = tokenmill.load("out", batch_size=8, shuffle=True)
+            >>> batch = next(iter(loader))
+            >>> resumed = tokenmill.load("out", batch_size=8, shuffle=True)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> len(list(resumed)) == len(loader) - 1
+            True
+        """
         if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
             raise InputError("That is no state of a loader of this release. Pass what state_dict() returned.")
         # A state from an earlier release lacks the settings that were added since, and so had their defaults.
@@ -84,7 +107,15 @@ class Loader(ABC):
         self._passes.move_to(Position(state["epoch"], state["batches"], cursors, state.get("first_lane", 0)))
 
     def torch(self) -> "IterableDataset[Batch]":
-        """The same batches as tensors, for `DataLoader(..., batch_size=None)`. The two share their place."""
+        """The same batches as tensors, for `DataLoader(..., batch_size=None)`. The two share their place.
+
+        Example:
+            >>> from torch.utils.data import DataLoader  # doctest: +SKIP
+            >>> loader = tokenmill.load("out", batch_size=8)  # doctest: +SKIP
+            >>> batches = DataLoader(loader.torch(), batch_size=None, num_workers=2)  # doctest: +SKIP
+            >>> next(iter(batches))["input_ids"].dtype  # doctest: +SKIP
+            torch.int64
+        """
         try:
             from tokenmill.feed.tensors import TorchLoader
         except ImportError:

@@ -30,6 +30,8 @@ WORDS = LAYOUT.itemsize // 8
 
 
 class Position(NamedTuple):
+    """A place in the batches, from which a pass can start."""
+
     epoch: int
     batches: int = 0  # of that epoch, that are done
     cursors: tuple[tuple[int, ...], ...] = ()  # by lane
@@ -37,16 +39,21 @@ class Position(NamedTuple):
 
 
 class Worker(NamedTuple):
+    """One of a DataLoader's workers, or by default the caller's own process."""
+
     number: int = 0
     among: int = 0  # how many there are: none for a pass in the caller's own process
     seed: int = 0
 
     @property
     def lanes(self) -> int:
+        """How many lanes the pass has: one for each worker, and at least one."""
         return self.among or 1
 
 
 class Passes:
+    """A loader's place: where its next pass starts, and how many batches each worker has given in this one."""
+
     def __init__(self) -> None:
         self.memory: Any = np.zeros(WORDS, np.int64)  # or a tensor in shared memory
 
@@ -59,7 +66,7 @@ class Passes:
         return int(self._state["ticket"].max()) >> 32
 
     def move_to(self, position: Position) -> None:
-        """Where the next pass starts."""
+        """Set where the next pass starts."""
         state = self._state
         state["before"], state["epoch"], state["batches"] = self._latest, position.epoch, position.batches
         state["lanes"], state["first_lane"] = len(position.cursors), position.first_lane
@@ -67,6 +74,7 @@ class Passes:
             state["cursors"][lane] = cursor
 
     def upcoming(self) -> Position:
+        """Where the next pass starts."""
         return self._start_of(self._latest + 1)
 
     def begin(self, worker: Worker) -> tuple[int, Position]:
@@ -82,17 +90,22 @@ class Passes:
         return number, self._start_of(number)
 
     def gave(self, number: int, worker: Worker, cursor: tuple[int, ...]) -> None:
+        """Record that a worker has given one more batch of pass `number`, and its cursor after that batch."""
         state = self._state
         if state["ticket"][worker.number] >> 32 == number:  # an older pass may still be running
             state["recent"][worker.number, state["given"][worker.number] % RECENT, : len(cursor)] = cursor
             state["given"][worker.number] += 1
 
     def finish(self, number: int) -> None:
-        """Only the caller's own process knows when the loop has seen the end."""
+        """End a pass, so that the place is the start of the next epoch.
+
+        Only the caller's own process knows when the loop has seen the end.
+        """
         if number == self._latest > self._state["before"]:
             self.move_to(self.upcoming())
 
     def position(self, taken: int | None) -> Position:
+        """The place after `taken` batches of the current pass, or after all those given so far if that is None."""
         state, number = self._state, self._latest
         if number == state["before"] and (taken or 0) >= 0:
             return self.upcoming()

@@ -108,7 +108,10 @@ class RawInput:
 
 
 def _identity_of(source: Source, data: Any) -> str:
-    """Not by the time of a file, so that a copy on another machine is the same input."""
+    """Describe the input, for a saved state.
+
+    File times are left out, so that a copy on another machine is the same input.
+    """
     if not (files := source.files):
         if source.kind is not IN_MEMORY:
             return f"{source.kind.path} ({digest_of(getattr(data, 'identity', ''))[:16]})"

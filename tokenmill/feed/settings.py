@@ -7,6 +7,8 @@ from tokenmill.tasks.setting_types import Emitted, Group, Seed, Words
 
 
 class FeedSettings(Group):
+    """The settings that decide the size and the order of batches, and this rank's share of them."""
+
     batch_size: PositiveInt | None = None  # None for single rows
     shuffle: bool = False
     seed: Seed = 0
@@ -17,15 +19,19 @@ class FeedSettings(Group):
 
     @property
     def rows_a_step(self) -> int:
+        """The number of rows in a full batch, which is 1 for single rows."""
         return self.batch_size or 1
 
 
 class ColumnSettings(Group):
+    """The columns that `load` is to make, and the kept ones that it is to include."""
+
     emit: Emitted = ()
     keep: Words = ()
 
 
 def feed_settings(**options: object) -> FeedSettings:
+    """Check the keywords, and return them as settings. An invalid one raises InputError."""
     settings = FeedSettings.pick(options, spell=str)
     if settings.rank >= settings.world_size:
         raise InputError(

@@ -13,6 +13,8 @@ from tokenmill.feed.passes import Worker
 
 
 class TorchLoader(IterableDataset[Batch]):
+    """What `Loader.torch` returns: the loader's batches as tensors, with its place in shared memory."""
+
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         passes = loader._passes
@@ -33,17 +35,20 @@ class TorchLoader(IterableDataset[Batch]):
         return ({name: _tensor(value) for name, value in batch.items()} for batch in self._loader._pass(worker))
 
     def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch, as `Loader.set_epoch` does."""
         self._loader.set_epoch(epoch)
 
     def state_dict(self, taken: int | None = None) -> dict[str, Any]:
+        """The place after the last batch, as `Loader.state_dict` gives it."""
         return self._loader.state_dict(taken)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved place, as `Loader.load_state_dict` does."""
         self._loader.load_state_dict(state)
 
 
 def _tensor(value: Any) -> Any:
-    """What is no number stays as Python has it."""
+    """Numbers as a tensor. Any other value stays a Python object."""
     if not isinstance(value, np.ndarray | np.generic):
         return value
     return value.tolist() if value.dtype == object else torch.from_numpy(np.asarray(value))
