@@ -38,7 +38,9 @@ def blocks_of(page):
 def write_inputs(folder):
     paragraphs = [text for topic in PROSE for text in topic.split("\n\n") if len(text) > 200]
     texts = [f"{first}\n\n{second}" for first, second in zip(paragraphs[:200], paragraphs[200:400], strict=True)]
-    records = [{"id": n, "title": f"Topic {n}", "text": texts[n], "lang": "de" if n % 5 == 4 else "en"} for n in range(200)]
+    records = [
+        {"id": n, "title": f"Topic {n}", "text": texts[n], "lang": "de" if n % 5 == 4 else "en"} for n in range(200)
+    ]
     (folder / "corpus").mkdir()
     for number in range(2):
         write_jsonl(folder / f"corpus/{number}.jsonl", records[100 * number : 100 * number + 100])

@@ -147,7 +147,7 @@ def _rows(piece: Piece, request: ReadRequest, header: Header, frame: Frame) -> R
             cells, faults[row] = [], _cause(error)
         if len(cells) != width and (len(cells) < width or any(cells[width:])):
             if record.strip() or width > 1:
-                faults.setdefault(row, _misfit(cells, header) if "".join(cells).strip() else BLANK)
+                faults.setdefault(row, _wrong_width(cells, header) if "".join(cells).strip() else BLANK)
             cells = [""] * width
         rows.append(cells)
     columns = {name: [cells[index].encode("latin-1") for cells in rows] for name, index in header.indexes.items()}
@@ -160,7 +160,7 @@ def _cause(error: csv.Error) -> str:
     return "a quote is not closed at the end of its cell. Fix it, or pass --no-quotes if this file does not quote"
 
 
-def _misfit(cells: list[str], header: Header) -> str:
+def _wrong_width(cells: list[str], header: Header) -> str:
     return (
         f"the row has {plural(len(cells), 'cell')}, but the header has {len(header.names)}. "
         f"Quote the cells that hold {header.dialect.delimiter!r} or a line break, or pass the right --delimiter"
