@@ -1,8 +1,9 @@
 """Dask collections that we hand to the user: the records of any input, and the rows of a dataset."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from dask.bag import Bag, from_sequence
@@ -17,14 +18,14 @@ from tokenmill.tasks.pipeline.convert import cells_of
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
 from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.pipeline.survey import survey
+from tokenmill.tasks.pipeline.survey import run_here, survey
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.kinds import IN_MEMORY, StreamKind
 from tokenmill.tasks.sources.partition import Partition, RawBatch
 from tokenmill.tasks.sources.request import missing_column
 from tokenmill.tasks.sources.spool import placeholder
 from tokenmill.tasks.sources.stamps import unchanged
-from tokenmill.tasks.sources.streams import open_stream
+from tokenmill.tasks.sources.streams import column_types, open_stream
 from tokenmill.tasks.transform.map import as_lists
 from tokenmill.tasks.units import plural
 
@@ -44,7 +45,7 @@ def bag_of_records(data: Any, settings: Settings) -> Bag:
         source = open_collection(data, settings)
         return _flat(source.bag.map_partitions(partial(_records_of_items, source.spec)))
     source = open_source(data, settings, None)
-    _check_conditions(source)
+    _check_conditions(source.spec, source.paths[0])
     for note in source.notes:
         log.warning(note)
     spec = source.spec
@@ -83,21 +84,13 @@ def _rows_of(dataset: StoredDataset, group: RowGroup) -> list[Record]:
     return rows
 
 
-def _check_conditions(source: Source) -> None:
+def _check_conditions(spec: RecordSpec, place: str) -> None:
     """With all columns wanted, the source has not checked for any, and a misspelt one would filter out everything."""
-    spec = source.spec
-    if spec.input_columns and not spec.function_names:
-        for condition in spec.settings.transform.conditions:
-            if not condition.reads(spec.input_columns):
-                raise missing_column(source.paths[0], condition.column, "--where", spec.input_columns)
+    if spec.input_columns and spec.missing_columns and not spec.function_names:
+        raise missing_column(place, spec.missing_columns[0], "--where", spec.input_columns)
 
 
 def _partitions_of(source: Source) -> list[Partition]:
-    def run_here(
-        function: Callable[[RecordReader], Any], spec: RecordSpec, partitions: Iterable[Partition]
-    ) -> Iterator[tuple[Partition, Any]]:
-        return ((partition, function(RecordReader(partition, spec, UNLIMITED))) for partition in partitions)
-
     settings = source.spec.settings
     partitions = source.partitions(settings.run.partition_size, Folder(""))
     return survey(source.spec, partitions, run_here).partitions if settings.read.limit else list(partitions)
@@ -125,7 +118,12 @@ def _records_of_stream(spec: RecordSpec, kind: StreamKind, data: Any) -> Iterato
 
 
 def _records_of_items(spec: RecordSpec, items: Iterable[Any]) -> list[Iterator[Record]]:
-    return [_records_of_batches(spec, IN_MEMORY, batches_of_items(None, items, spec.request, None))]
+    batches = batches_of_items(None, items, spec.request, None)
+    if (first := next(batches, None)) is None:
+        return []
+    spec = spec.for_input([column_types(first.columns)])
+    _check_conditions(spec, "A partition of the collection")
+    return [_records_of_batches(spec, IN_MEMORY, chain([first], batches))]
 
 
 def _records_of_batches(spec: RecordSpec, kind: StreamKind, batches: Iterator[RawBatch]) -> Iterator[Record]:

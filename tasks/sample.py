@@ -21,7 +21,7 @@ from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import OutOfMemory, TaskMemory
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.rows import CountedRows, RowPipeline, TokenizeSpec
-from tokenmill.tasks.pipeline.survey import probe_reader
+from tokenmill.tasks.pipeline.survey import probe, run_here
 from tokenmill.tasks.sources.partition import Partition
 
 SHOWN_ROWS = 3
@@ -36,8 +36,8 @@ def sample_partitions(
     if not spec.records.renderer.gives_ids:
         encoder.encode(pa.array(["loads the kernels"]), spec.tokenizer.dtype, memory)
     if needs_probe:
-        probes = (probe_reader(RecordReader(partition, spec.records, memory)) for partition in partitions)
-        spec = replace(spec, records=next(filter(None, probes), spec.records))
+        probed, _ = probe(spec.records, iter(partitions), run_here)
+        spec = replace(spec, records=probed)
     counts, skipped = [], []
     lengths: list[Ints] = [np.empty(0, np.int64)]
     shown: list[pa.RecordBatch] = []

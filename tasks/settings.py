@@ -70,8 +70,8 @@ class ReadSettings(Group):
 
     @property
     def names_columns(self) -> bool:
-        """Whether `text` or `keep` differs from its default."""
-        return self.text != ("text",) or bool(self.keep)
+        """Whether `text` or `keep` was given."""
+        return "text" in self.model_fields_set or bool(self.keep)
 
 
 class TransformSettings(Group):

@@ -168,6 +168,8 @@ class Dataset:
 
     @cached_property
     def _rows(self) -> RowIndex:
+        if read_manifest(self._folder) != self._manifest:
+            raise InputError(f"A run has changed {self._folder} since it was opened. Open it again.")
         return RowIndex(StoredDataset.of(self._folder, self._manifest))
 
     @property
@@ -212,7 +214,11 @@ def folder_at(path: str | os.PathLike[str] | Dataset, options: Mapping[str, Any]
 
 def as_input(source: Any) -> Any:
     """A Dataset that is passed as raw input, as for `ids=`, is read as its Parquet files."""
-    return source._urls if isinstance(source, Dataset) else source
+    if not isinstance(source, Dataset):
+        return source
+    if source._manifest["is_padded"]:
+        raise InputError(f"{source._folder} is padded, and the padding would pass for text. Tokenize without pad.")
+    return source._urls
 
 
 def _as_numpy(cells: pa.ChunkedArray) -> np.typing.NDArray[Any]:

@@ -49,15 +49,28 @@ def as_bag(collection: Any) -> Bag:
 def on_items(
     task: Task[Partition, T],
     request: ReadRequest,
+    persisted: frozenset[Any],
     partition: Partition,
     memory: TaskMemory,
     report: ReportProgress,
     items: Iterable[Any],
 ) -> T:
     """On a worker: run a task on one partition of a bag."""
-    parent = get_worker().local_directory
+    worker = get_worker()
+    inputs = (other.key for other in worker.state.tasks[worker.get_current_task()].dependencies)
+    if any(_name_of(key) in persisted and isinstance(worker.data.get(key), Iterator) for key in inputs):
+        raise InputError(
+            "The bag was persisted with generators as its partitions, which can be read only once. "
+            "Call map_partitions(list) on it before persist()."
+        )
+    parent = worker.local_directory
     with naming_a_full_disk(parent), tempfile.TemporaryDirectory(prefix="tokenmill-", dir=parent) as scratch:
         return run_on_items(task, request, partition, items, Folder(scratch), memory, report)
+
+
+def persisted_names(bag: Bag) -> frozenset[Any]:
+    """The names of the persisted collections that a bag is made from."""
+    return frozenset(_name_of(future.key) for future in futures_of(bag))
 
 
 @dataclass(frozen=True)
@@ -93,6 +106,10 @@ def default_client() -> Client | None:
     except ValueError:
         return None
     return client if client.status == "running" and not client.asynchronous else None
+
+
+def _name_of(key: Any) -> Any:
+    return key[0] if isinstance(key, tuple) else key
 
 
 def _is_frame(collection: Any) -> bool:

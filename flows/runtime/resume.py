@@ -5,10 +5,11 @@ from functools import partial
 from typing import NamedTuple
 
 from tokenmill.flows.runtime.bags import BACKLOG, run_bag
-from tokenmill.flows.runtime.collections import on_items
+from tokenmill.flows.runtime.collections import on_items, persisted_names
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.worker import Descriptor, T, Task, W
 from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.manifest import MANIFEST
 from tokenmill.tasks.dataset.receipts import Receipt, read_receipt
 from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.io.folder import Folder
@@ -72,12 +73,14 @@ def run_missing_of_source(
             check_unchanged(source.files)  # each task has checked its own, but one may have changed since
         return done
     # The key of a bag's partition follows from its content, so only its worker can look for its receipt.
-    ledger.reopen()
     ledger.remove_broken_receipts()
     tally = _Tally(context, ledger)
     resuming = partial(_unless_done, task, key_of, ledger.folder)
     for partition, receipt in run_on_source(context, source, name, resuming, partitions):
-        tally.add(partition, receipt, is_reused=ledger.receipts.reusable(receipt["key"]) is not None)
+        is_reused = ledger.receipts.reusable(receipt["key"]) is not None
+        if not is_reused:
+            ledger.reopen()
+        tally.add(partition, receipt, is_reused=is_reused)
     return Completed(tally.receipts, tally.reused)
 
 
@@ -88,7 +91,7 @@ def run_on_source(
     backlog = _backlog_of(context, source)
     if source.bag is None:
         return run_bag(context.pool, name, task, partitions, backlog=backlog)
-    with_items = partial(on_items, task, source.spec.request)
+    with_items = partial(on_items, task, source.spec.request, persisted_names(source.bag))
     return run_bag(context.pool, name, with_items, partitions, upstream=lambda _: source.bag, backlog=backlog)
 
 
@@ -106,7 +109,10 @@ def _unless_done(
     memory: TaskMemory,
     report: ReportProgress,
 ) -> Receipt:
-    return read_receipt(folder, key_of(partition)) or task(partition, memory, report)
+    if receipt := read_receipt(folder, key_of(partition)):
+        return receipt
+    folder.remove(MANIFEST)  # only now is it known that the output changes
+    return task(partition, memory, report)
 
 
 class _Tally:

@@ -125,7 +125,13 @@ class Waves(Generic[W, T]):
             future.add_done_callback(self._finished.put)
 
     def _collect(self, client: Client, *, wait: bool) -> Iterator[tuple[W, Outcome[T]]]:
-        ready = [future for future in self._take_finished(wait) if future in self._running]
+        ready = []
+        for future in filter(self._running.__contains__, self._take_finished(wait)):
+            if future.done() and future.status != "lost":
+                ready.append(future)
+            else:  # its result has gone with its worker, and Dask runs it again
+                time.sleep(GATHER_SECONDS)  # until that has begun, the callback comes at once
+                future.add_done_callback(self._finished.put)
         stalled = {label for label, count in self.pool.stalls.copy().items() if count >= MOST_STALLS}
         for future in list(self._running) if stalled else ():
             if future not in ready and str(self._running[future]) in stalled:

@@ -39,6 +39,8 @@ class RowIndex:
         while start < len(rising):
             group = self._groups[bisect_right(self._groups, rising[start], key=attrgetter("first_row")) - 1]
             end = int(np.searchsorted(rising, group.first_row + group.rows))
+            if end == start:
+                raise IndexError(f"There is no row {rising[start]:,}.")
             batches.append(self._read(group).take(rising[start:end] - group.first_row))
             start = end
         return pa.Table.from_batches(batches, self.dataset.schema).take(np.argsort(order))

@@ -32,6 +32,7 @@ class Totals(TypedDict, total=False):
     truncated_tokens: int
     unknown_tokens: int
     spelled_special_tokens: int
+    padded_records: int  # under --ids, if there are any
     # pack
     waste: float
     # train

@@ -51,7 +51,7 @@ def batches_of_items(
     parts = columns_of_items(_computed(name, items), request)
     if (first := next(parts, None)) is None:
         return
-    request.require_columns(f"{name.capitalize()} of the collection", column_types(first), is_sparse=index != 0)
+    request.require_columns(f"{name.capitalize()} of the collection", column_types(first), is_sparse=True)
     for batch in raw_batches(chain([first], parts), request):
         yield replace(batch, unit=f"{name} row")
         if limit and batch.positions[-1] >= limit:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.cells import as_kept, as_text
-from tokenmill.tasks.sources.objects import find_column
+from tokenmill.tasks.sources.objects import find_in_any_case
 from tokenmill.tasks.sources.partition import Cells, RawBatch
 from tokenmill.tasks.sources.request import SOURCE, missing_column
 
@@ -50,7 +50,7 @@ def cells_of(spec: RecordSpec, batch: RawBatch, name: str) -> Cells:
     Raises InputError if it is missing. A source has checked for the column already, but the result of a user's function
     may lack it.
     """
-    cells = find_column(batch.columns, name)
+    cells = find_in_any_case(batch.columns, name)
     if cells is not None:
         return cells
     place = f"The result of {batch.made_by}" if batch.made_by else "The input"

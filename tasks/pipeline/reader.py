@@ -19,8 +19,9 @@ from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources import spool
 from tokenmill.tasks.sources.batches import bounded
 from tokenmill.tasks.sources.kinds import FORMATS
-from tokenmill.tasks.sources.partition import BATCH_BYTES, BLANK, Partition, Piece, RawBatch
+from tokenmill.tasks.sources.partition import BATCH_BYTES, BLANK, MISNAMED_RUN, Partition, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import PieceReader
+from tokenmill.tasks.sources.request import missing_column
 from tokenmill.tasks.user_code import UserCodeError
 
 PIECE, POSITION = "piece", "position"
@@ -55,6 +56,7 @@ class RecordReader:
     records: int = 0
     added: int = 0  # by the user's functions
     done_bytes: int = 0
+    first_columns: tuple[str, ...] = ()  # of a stream or a bag, whose batches hold only the wanted ones
     skipped: Counter[str] = field(default_factory=Counter)
     bad_records: list[BadRecord] = field(default_factory=list)
 
@@ -95,6 +97,7 @@ class RecordReader:
         if self.partition.limit is not None:
             batch = batch.slice(0, self.partition.limit - self.records)
         self.records += batch.size
+        self.first_columns = self.first_columns or batch.present or ()
         return with_source(self.spec, path, batch)
 
     def _transformed(self, number: int) -> Iterator[RawBatch]:
@@ -126,8 +129,11 @@ class RecordReader:
         columns = dict(batch.columns)
         inputs = {name: columns.pop(input_column(name)) for name in self.spec.renderer.inputs}
         faults = dict(batch.faults)
+        is_empty = _are_empty(inputs)
+        if batch.made_by and batch.size >= MISNAMED_RUN and is_empty.all():
+            self._check_text_columns(number, batch)
         if self.spec.request.skip_empty:
-            for row in np.flatnonzero(_are_empty(inputs)).tolist():
+            for row in np.flatnonzero(is_empty).tolist():
                 faults.setdefault(row, BLANK)
         if LABEL in columns:
             for row in np.flatnonzero(pc.equal(pc.utf8_trim_whitespace(columns[LABEL]), "")).tolist():
@@ -138,6 +144,14 @@ class RecordReader:
         places = {POSITION: pa.array(batch.positions, pa.int64()), PIECE: np.full(batch.size, number, np.int32)}
         records = pa.record_batch(sequences | columns | places)
         return records.filter(is_good) if faults else records
+
+    def _check_text_columns(self, number: int, batch: RawBatch) -> None:
+        """A column that was filled with nulls for a function, and came back so, is missing from this file."""
+        names = self.spec.request.text_columns
+        present = batch.present or ()
+        if all(name in self.spec.input_columns and name not in present for name in names):
+            path = self.partition.pieces[number].file.path
+            raise missing_column(path, names[0], self.spec.request.flags[names[0]], present)
 
     def _without_faults(self, number: int, batch: RawBatch) -> RawBatch:
         return batch.take(np.flatnonzero(self._screen(number, batch)).tolist()) if batch.faults else batch

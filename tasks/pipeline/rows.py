@@ -116,7 +116,9 @@ class RowPipeline:
         for array in self._sequences(records):
             tokens, refused = self._encoder.encode(array, self._spec.tokenizer.dtype, self.reader.memory)
             self.counts["text_tokens"] += len(tokens.ids)
-            if not self._spec.records.renderer.gives_ids:
+            if self._spec.records.renderer.gives_ids:
+                self._count_padded(tokens)
+            else:
                 self._count_text(array, tokens)
             self._see_lengths(tokens.lengths)
             sequences.append(tokens)
@@ -144,6 +146,14 @@ class RowPipeline:
                 self.counts["spelled_special_tokens"] += pc.sum(pc.count_substring(texts, facts.unknown[0])).as_py()
         if facts.special_ids and not facts.split_special:
             self.counts["spelled_special_tokens"] += _count_of(facts.special_ids, tokens.ids)
+
+    def _count_padded(self, tokens: Tokens) -> None:
+        """Given ids that end in two pad tokens have most likely been padded."""
+        facts = self._spec.tokenizer
+        pad_id = facts.eos_id if facts.pad_id is None else facts.pad_id
+        ends = tokens.offsets[1:][tokens.lengths > 1]
+        if count := int(np.count_nonzero((tokens.ids[ends - 1] == pad_id) & (tokens.ids[ends - 2] == pad_id))):
+            self.counts["padded_records"] += count
 
     def _count_rows(self, batch: pa.RecordBatch, tokens: int) -> CountedRows:
         self.counts.update(rows=len(batch), tokens=tokens)

@@ -28,12 +28,13 @@ class RecordSpec:
     renderer: Renderer
     kept: tuple[tuple[str, pa.DataType], ...] = ()  # typed once the input has been looked at
     input_columns: tuple[str, ...] = ()  # as far as they are known, if all are read
+    missing_columns: tuple[str, ...] = ()  # those that `--where` tests, and that the input lacks
 
     @cached_property
     def transforms(self) -> list[Transform]:
         """The transforms, in the order in which they run."""
         decode = self.request.reads_all or self.settings.command == "read"
-        return transforms_of(self.settings.transform, self.input_columns, decode=decode)
+        return transforms_of(self.settings.transform, self.input_columns, self.missing_columns, decode=decode)
 
     @property
     def function_names(self) -> list[str]:
@@ -44,12 +45,17 @@ class RecordSpec:
     def identity(self) -> list[Any]:
         """What the transforms add to the key of a receipt. It is empty without them."""
         changed = comparable_settings(self.settings.transform.model_dump(mode="json"))
-        return [changed, self.input_columns] if changed else []
+        return [changed, self.input_columns, self.missing_columns] if changed else []
 
     def for_input(self, heads: Sequence[ColumnTypes]) -> "RecordSpec":
         """The spec for an input whose files, or first records, have these columns."""
+        if not self.request.reads_all:
+            return self.with_kept_types(heads)
         names = dict.fromkeys(name for head in heads for name in head if not _is_nested(name, head))
-        return replace(self, input_columns=tuple(names) if self.request.reads_all else ()).with_kept_types(heads)
+        known = {name.casefold() for head in heads for name in head}
+        tested = (condition.column for condition in self.settings.transform.conditions)
+        missing = tuple(name for name in tested if name.casefold() not in known)
+        return replace(self, input_columns=tuple(names), missing_columns=missing).with_kept_types(heads)
 
     def with_kept_types(self, heads: Sequence[ColumnTypes]) -> "RecordSpec":
         """The spec whose kept columns have types that suit all these heads."""

@@ -5,7 +5,7 @@ the input for `--limit`, to find where it ends, and for `--label`, to find the c
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from operator import itemgetter
@@ -13,16 +13,18 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
-from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.memory import UNLIMITED, ReportProgress, TaskMemory
 from tokenmill.tasks.pipeline.convert import LABEL, cells_of
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.render.labels import Labels, LabelsSeen, labels_of, labels_seen
-from tokenmill.tasks.sources.partition import Partition
+from tokenmill.tasks.sources.partition import BATCH_BYTES, SAMPLE_ROWS, Partition, RawBatch
 from tokenmill.tasks.sources.stamps import unchanged
 from tokenmill.tasks.sources.streams import column_types
 
 T = TypeVar("T")
+
+PROBED_PARTITIONS = 20  # at most, of those that give a record
 
 
 class RunReaders(Protocol):
@@ -41,15 +43,42 @@ class Survey(NamedTuple):
     labels: Labels | None
 
 
+class Probed(NamedTuple):
+    """What the start of one partition shows."""
+
+    spec: RecordSpec  # with the input's columns, if they were not known
+    kept_types: dict[str, pa.DataType] | None  # None if no record got through the transforms
+    present: tuple[str, ...]  # the columns that its first records have
+    records: int
+    size: int  # the bytes that were read
+
+
 def probe(spec: RecordSpec, partitions: Iterator[Partition], run: RunReaders) -> tuple[RecordSpec, Iterator[Partition]]:
-    """The spec as the first good record makes it, and all the partitions again."""
-    tried = []
+    """The spec as the first records make it, and all the partitions again."""
+    tried: list[Partition] = []
+    results: list[Probed] = []
+    left = spec.settings.read.limit
     for partition in partitions:
         tried.append(partition)
-        [(_, probed)] = run(probe_reader, spec, [replace(partition, limit=spec.settings.read.limit)])
-        if probed:
-            return probed, chain(tried, partitions)
-    return spec, iter(tried)
+        [(_, probed)] = run(probe_reader, spec, [replace(partition, limit=left)])
+        results.append(probed)
+        spec = probed.spec
+        left = left and left - probed.records
+        if left == 0 or _is_enough([result for result in results if result.kept_types is not None]):
+            break
+    return spec_from(spec, results), chain(tried, partitions)
+
+
+def spec_from(spec: RecordSpec, results: Sequence[Probed]) -> RecordSpec:
+    """The spec with kept types that suit all these results. Raises InputError if a named column is in none."""
+    present = dict.fromkeys(name for result in results for name in result.present)
+    nested = [name for name in spec.request.columns if name.partition(".")[0] in present]
+    if present:
+        spec.request.require_columns("The collection", dict.fromkeys([*present, *nested]))
+    heads = [result.kept_types for result in results if result.kept_types]
+    # A column that is all null here keeps the type that the input gives it.
+    unseen = {name: kind for name, kind in spec.kept if all(head[name] == pa.null() for head in heads)}
+    return spec.with_kept_types([*heads, unseen])
 
 
 def survey(spec: RecordSpec, partitions: Iterable[Partition], run: RunReaders) -> Survey:
@@ -87,18 +116,34 @@ def with_reader(
         return function(RecordReader(partition, spec, memory, on_read=lambda done_bytes: report(done_bytes, 0)))
 
 
-def probe_reader(reader: RecordReader) -> RecordSpec | None:
-    """The spec with its kept columns typed by the first transformed batch. None if no record gets that far."""
+def probe_reader(reader: RecordReader) -> Probed:
+    """Read a partition up to the first batch that has a record left after the transforms."""
     spec = reader.spec
-    if spec.request.reads_all and not spec.input_columns:
-        first = next(replace(reader).raw(0), None)
-        spec = spec.for_input([column_types(first.columns)] if first else [])
-    for batch in replace(reader, spec=spec).transformed():
+    if spec.request.reads_all and not spec.input_columns and (first := next(replace(reader).raw(0), None)):
+        spec = spec.for_input([column_types(first.columns)])
+    reader = replace(reader, spec=spec)
+    for batch in reader.transformed():
         if batch.size:
             types = column_types({name: cells_of(spec, batch, name) for name, _ in spec.kept})
-            # A column that is all null here keeps the type that the input gives it.
-            return spec.with_kept_types([dict(spec.kept) | {n: t for n, t in types.items() if t != pa.null()}])
-    return None
+            return Probed(spec, types, reader.first_columns, reader.records, reader.done_bytes)
+    return Probed(spec, None, reader.first_columns, reader.records, reader.done_bytes)
+
+
+def run_here(
+    function: Callable[[RecordReader], T],
+    spec: RecordSpec,
+    partitions: Iterable[Partition],
+    open_batches: Callable[[], Iterator[RawBatch] | None] = lambda: None,
+) -> Iterator[tuple[Partition, T]]:
+    """A `RunReaders` in this process. `open_batches` gives the records of a stream that is not spooled."""
+    for partition in partitions:
+        yield partition, function(RecordReader(partition, spec, UNLIMITED, open_batches()))
+
+
+def _is_enough(results: Sequence[Probed]) -> bool:
+    records = sum(result.records for result in results)
+    size = sum(result.size for result in results)
+    return records >= SAMPLE_ROWS or size >= BATCH_BYTES // 2 or len(results) >= PROBED_PARTITIONS
 
 
 def _survey_reader(reader: RecordReader) -> tuple[int, LabelsSeen]:

@@ -62,7 +62,14 @@ class Labels:
         names = pc.utf8_trim_whitespace(array)
         if self.classes is None:
             return pc.ascii_ltrim(names, "+").cast(self.dtype)
-        return pc.index_in(names, pa.array(self.classes, pa.string())).cast(self.dtype)
+        numbers = pc.index_in(names, pa.array(self.classes, pa.string()))
+        if numbers.null_count:
+            name = names.filter(numbers.is_null())[0].as_py()
+            raise InputError(
+                f"The label {name!r:.60} was not there when the input was read to find the classes. "
+                "Make your function or collection give the same labels each time."
+            )
+        return numbers.cast(self.dtype)
 
 
 def labels_of(column: str, seen: LabelsSeen) -> Labels:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import orjson
 import pyarrow as pa
 
@@ -43,6 +44,17 @@ def plain_array(array: pa.Array) -> pa.Array:
     kind = plain_type(array.type)
     # A slice of a large array may lie past where 32-bit offsets reach, so it is copied to the start.
     return array if array.type == kind else pa.concat_arrays([array]).cast(kind)
+
+
+def plain_value(cell: Any) -> Any:
+    """A value with every NumPy array and number in it replaced by Python's own."""
+    if isinstance(cell, np.generic | np.ndarray):
+        return plain_value(cell.tolist()) if cell.dtype == object else cell.tolist()
+    if isinstance(cell, dict):
+        return {name: plain_value(item) for name, item in cell.items()}
+    if isinstance(cell, list) and cell and type(cell[0]) not in (int, float, str):  # spares long lists of ids
+        return [plain_value(item) for item in cell]
+    return cell
 
 
 def type_of(values: Iterable[Any], depth: int = 0) -> pa.DataType:

@@ -59,7 +59,7 @@ def columns_of_items(items: Iterable[Any], request: ReadRequest) -> Iterator[Col
             continue
         for record in item if isinstance(item, list) else [item]:
             # A copy, since a generator may fill one dict again and again.
-            records.append(dict(record) if isinstance(record, Mapping) else {request.text_columns[0]: record})
+            records.append(dict(record) if isinstance(record, Mapping) else {request.bare_column: record})
             size += size_of(record)
             if size >= BATCH_BYTES or len(records) >= BATCH_ROWS:
                 yield columns_of_records(records)

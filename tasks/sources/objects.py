@@ -61,6 +61,14 @@ def find_column(columns: Columns, name: str) -> Cells | None:
     return arrow_field({outer: cells}, name) if name in arrow_fields([pa.field(outer, cells.type)]) else None
 
 
+def find_in_any_case(columns: Columns, name: str) -> Cells | None:
+    """`find_column`, or else the only column with that name in another case, as a CSV header may have it."""
+    if (cells := find_column(columns, name)) is not None:
+        return cells
+    alike = [column for column in columns if column.casefold() == name.strip().casefold()]
+    return columns[alike[0]] if len(alike) == 1 else None
+
+
 def arrow_columns(batch: pa.RecordBatch, names: Iterable[str]) -> dict[str, pa.Array]:
     """The named columns or nested fields of a batch."""
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))

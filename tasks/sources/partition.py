@@ -12,6 +12,7 @@ from tokenmill.tasks.units import MiB
 
 BATCH_BYTES = 1 * MiB
 BATCH_ROWS = 16_384  # a row costs some 200 bytes of Python objects, however short its text
+MISNAMED_RUN = 100  # so many records in a row with no text column are not empty, but have it under another name
 SAMPLE_ROWS, SAMPLE_BYTES = 1000, 4 * MiB
 
 LONGEST_RECORD_BYTES = 256 * MiB
@@ -68,6 +69,7 @@ class RawBatch:
     text_type: type = str  # a format that leaves its text undecoded gives bytes, or bytearray if it has blobs too
     made_by: str = ""  # the user's function that changed it last
     has_own_positions: bool = True  # until a function changes the number of rows
+    present: tuple[str, ...] | None = None  # the columns that the input had, if others were filled with nulls
     is_converted: bool = False  # its columns are those of `pipeline.convert`
 
     @property

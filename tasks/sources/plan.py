@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
-from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.setting_types import flag_of
 from tokenmill.tasks.settings import ReadSettings
@@ -22,7 +22,7 @@ FILES_IN_A_GROUP = 2000  # on average, however small they are
 
 def check_files(files: Sequence[File], request: ReadRequest) -> tuple[list[Mapping[str, pa.DataType]], list[str]]:
     """Refuse missing columns. Returns the columns of the first files, and notes for the user."""
-    heads = []
+    heads, paths = [], []
     notes: list[str] = []
     for file in files[:CHECKED_FILES]:
         head = FORMATS[file.format].load().head(file, request)
@@ -30,8 +30,13 @@ def check_files(files: Sequence[File], request: ReadRequest) -> tuple[list[Mappi
         if head.columns is not None:
             request.require_columns(file.path, head.columns, is_sparse=head.is_sparse)
             heads.append(head.columns)
+            paths.append(file.path)
     if heads:
         request.require_columns(files[0].path, dict.fromkeys(name for columns in heads for name in columns))
+    for name in request.text_columns if request.reads_all else ():
+        lacking = [path for path, columns in zip(paths, heads, strict=True) if name not in columns]
+        if 0 < len(lacking) < len(paths):
+            notes.append(f"These files lack the column {name!r}, so it is null for them: {listing(lacking, 5)}.")
     return heads, notes
 
 

@@ -26,6 +26,11 @@ class ReadRequest:
         """The columns that the settings name. A dotted name may stand for a nested field."""
         return list(self.flags)
 
+    @property
+    def bare_column(self) -> str:
+        """The name of the one column of a series, or of an iterable of texts."""
+        return "text" if self.reads_all else self.text_columns[0]
+
     def wanted(self, present: Iterable[str]) -> list[str]:
         """The columns to read from an input that has the `present` ones."""
         return list(present) if self.reads_all else self.columns

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.sources.batches import numbered_batches
-from tokenmill.tasks.sources.cells import plain_type, type_of
+from tokenmill.tasks.sources.cells import plain_type, plain_value, type_of
 from tokenmill.tasks.sources.kinds import STREAMS, StreamKind
 from tokenmill.tasks.sources.objects import arrow_fields, fields_of, find_column
 from tokenmill.tasks.sources.partition import SAMPLE_ROWS, Cells, Columns, RawBatch, row_count
@@ -44,7 +43,8 @@ def raw_batches(parts: Iterator[Columns], request: ReadRequest) -> Iterator[RawB
     for columns in parts:
         if count := row_count(columns):
             wanted = {name: _column_or_nulls(columns, name) for name in request.wanted(columns)}
-            yield from map(_detached, numbered_batches(wanted, done, 0))
+            for batch in numbered_batches(wanted, done, 0):
+                yield replace(_detached(batch), present=tuple(columns))
         done += count
 
 
@@ -57,7 +57,7 @@ def column_types(columns: Columns) -> dict[str, pa.DataType]:
             continue
         values: dict[str, list[Any]] = {name: []}
         for cell in cells[:SAMPLE_ROWS]:
-            for field, value in fields_of({name: _plain(cell)}):
+            for field, value in fields_of({name: plain_value(cell)}):
                 values.setdefault(field, []).append(value)
         types |= {field: type_of(found) for field, found in values.items()}
     return types
@@ -74,15 +74,13 @@ def _column_or_nulls(columns: Columns, name: str) -> Cells:
     return [None] * row_count(columns) if cells is None else cells
 
 
-def _plain(cell: Any) -> Any:
-    return cell.tolist() if isinstance(cell, np.generic | np.ndarray) else cell
-
-
 def _detached(batch: RawBatch) -> RawBatch:
     """Arrow would leave a UTF-8 copy inside each of the caller's strings, for as long as they live."""
 
     def copies(cells: list[Any]) -> list[Any]:
-        return [(cell + " ")[:-1] if isinstance(cell, str) and not cell.isascii() else _plain(cell) for cell in cells]
+        return [
+            (cell + " ")[:-1] if isinstance(cell, str) and not cell.isascii() else plain_value(cell) for cell in cells
+        ]
 
     columns = {name: copies(cells) if isinstance(cells, list) else cells for name, cells in batch.columns.items()}
     return replace(batch, columns=columns)

@@ -37,7 +37,7 @@ def slices_of(table: Any, request: ReadRequest) -> Iterator[Columns]:
     if is_column(table):
         if len(request.text_columns) > 1 and not request.reads_all:
             raise InputError("A series is one column, but --text names several. Pass a frame or a dict of columns.")
-        return _slices({request.text_columns[0]: table}, request)
+        return _slices({request.bare_column: table}, request)
     if isinstance(table, Mapping):
         return _slices(table, request)
     if not (library := _library_of(table)) or not isinstance(table, Sized):

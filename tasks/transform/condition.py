@@ -1,7 +1,6 @@
 """The text of a `--where` condition, parsed. Settings are checked with this, so it imports nothing heavy."""
 
 import re
-from collections.abc import Collection
 from typing import NamedTuple
 
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -20,10 +19,6 @@ class Condition(NamedTuple):
     column: str
     operator: str
     value: Value
-
-    def reads(self, columns: Collection[str]) -> bool:
-        """Whether its column is one of these, or is nested in one."""
-        return any(f"{self.column}.".startswith(f"{name}.") for name in columns)
 
 
 def parse_condition(text: str) -> Condition:

@@ -22,7 +22,9 @@ class Decode:
         columns: dict[str, Cells] = {name: [None] * batch.size for name in self.input_columns}
         for name, cells in batch.columns.items():
             columns[name] = _decoded(name, cells, batch.text_type, faults)
-        return replace(batch, columns=columns, faults=faults, text_type=str)
+        return replace(
+            batch, columns=columns, faults=faults, text_type=str, present=batch.present or tuple(batch.columns)
+        )
 
 
 def _decoded(name: str, cells: Cells, text_type: type, faults: Faults) -> Cells:

@@ -1,20 +1,22 @@
 """A hash of a function's code, by which a rerun notices that the function has changed.
 
-Comments, layout and the file's place do not count. Neither does the code of other modules.
+Comments, layout and the file's place do not count. Neither does the code of installed packages.
 """
 
 import ast
+import copyreg
 import dis
 import hashlib
-import inspect
-import re
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-CONSTANTS = (str, bytes, int, float, complex, range, PurePath, type(None))
+CONSTANTS = (str, int, float, complex, range, PurePath, type(None))
+DEEPEST = 50
 
 
 def fingerprint_of_source(source: bytes, path: Path, name: str) -> str:
@@ -27,10 +29,16 @@ def fingerprint_of_source(source: bytes, path: Path, name: str) -> str:
 
 
 def fingerprint_of_callable(function: Any) -> str:
-    """The hash of a callable: its bytecode, and the plain values and the helpers from its own module that it uses."""
-    inner = function.func if isinstance(function, partial) else function
-    walker = _Walker(getattr(inspect.unwrap(inner), "__module__", None))
-    return fingerprint_of_text(repr(walker.describe(function)))
+    """For an object: its bytecode counts, with the values and the user's other functions that it refers to."""
+    return _Walker().digest(function)
+
+
+def is_users_module(name: str | None) -> bool:
+    """Whether a module is the user's own: a script, a notebook, or a file that is not installed."""
+    if name is None or name.partition(".")[0] in ("tokenmill", *sys.stdlib_module_names):
+        return name is None
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    return not path.startswith((f"{sys.prefix}/lib", f"{sys.base_prefix}/lib")) and "-packages/" not in path
 
 
 def fingerprint_of_text(text: str) -> str:
@@ -39,59 +47,67 @@ def fingerprint_of_text(text: str) -> str:
 
 
 class _Walker:
-    """Describes values as nested lists of strings that are the same in every process."""
+    """Hashes a value by its parts, in a way that is the same in every process. A pickle would not be."""
 
-    def __init__(self, module: str | None) -> None:
-        self._module = module
-        self._path: list[int] = []  # the values that are being described, since one may refer to itself
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[Any, str]] = {}  # each value is kept alive, so that its id stays its own
 
-    def describe(self, value: Any) -> Any:
+    def digest(self, value: Any, depth: int = 0) -> str:
+        if isinstance(value, bytes | bytearray):
+            return hashlib.sha256(value).hexdigest()
         if isinstance(value, CONSTANTS):
             return repr(value)
-        if id(value) in self._path:
-            return "recursion"
-        self._path.append(id(value))
-        description = self._describe_object(value)
-        self._path.pop()
-        return description
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, "itself"
+            parts = [self.digest(part, depth + 1) for part in _parts_of(value)] if depth < DEEPEST else []
+            ordered = sorted(parts) if isinstance(value, set | frozenset) else parts
+            self._seen[id(value)] = value, fingerprint_of_text(repr([type(value).__name__, ordered]))
+        return self._seen[id(value)][1]
 
-    def _describe_object(self, value: Any) -> Any:
-        match value:
-            case list() | tuple():
-                return [self.describe(item) for item in value]
-            case set() | frozenset():
-                return sorted(repr(self.describe(item)) for item in value)
-            case dict():
-                return self.describe(list(value.items()))
-            case re.Pattern():
-                return self.describe([value.pattern, value.flags])
-            case ModuleType():
-                return value.__name__
-            case partial():
-                return self.describe([value.func, value.args, value.keywords])
-            case MethodType():
-                return self.describe([value.__func__, value.__self__])
-            case CodeType():
-                return self.describe([value.co_code, value.co_names, value.co_consts])
-            case FunctionType() if value.__module__ == self._module:
-                return self._describe_function(value)
-            case type() if value.__module__ == self._module:
-                members = {name: member for name, member in vars(value).items() if name != "__slotnames__"}
-                return self.describe([value.__bases__, members])
-        if type(value).__module__ == self._module:
-            return self.describe([type(value), getattr(value, "__dict__", None)])
-        if callable(value) and hasattr(value, "__wrapped__"):
-            return self.describe(value.__wrapped__)
-        return getattr(value, "__qualname__", None) if inspect.isroutine(value) else type(value).__qualname__
 
-    def _describe_function(self, function: FunctionType) -> Any:
-        captured = []
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # the variable has no value yet
-                captured.append(cell.cell_contents)
-        names = _names_in(function.__code__)
-        used = {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
-        return self.describe([function.__code__, function.__defaults__, function.__kwdefaults__, captured, used])
+def _parts_of(value: Any) -> Iterable[Any]:
+    match value:
+        case list() | tuple() | set() | frozenset():
+            return value
+        case dict():
+            return [part for item in value.items() for part in item]
+        case ModuleType():
+            return [value.__name__]
+        case MethodType():
+            return [value.__func__, value.__self__]
+        case CodeType():
+            return [value.co_code, value.co_names, value.co_consts]
+        case FunctionType():
+            return _parts_of_function(value)
+        case type() if is_users_module(value.__module__):
+            return [value.__bases__, {name: member for name, member in vars(value).items() if name != "__slotnames__"}]
+        case type():
+            return [value.__qualname__]
+        case property():
+            return [value.fget]
+        case cached_property():
+            return [value.func]
+    if callable(value) and hasattr(value, "__wrapped__"):
+        return [value.__wrapped__]
+    try:
+        # What pickle would save of it.
+        reduce = copyreg.dispatch_table.get(type(value))
+        recipe = reduce(value) if reduce else value.__reduce_ex__(4)
+    except Exception:
+        return []
+    return [recipe] if isinstance(recipe, str) else [list(one) if isinstance(one, Iterator) else one for one in recipe]
+
+
+def _parts_of_function(function: FunctionType) -> list[Any]:
+    captured = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the variable has no value yet
+            captured.append(cell.cell_contents)
+    if not is_users_module(function.__module__):  # it may still wrap a function of the user's
+        return [function.__qualname__, *filter(callable, captured)]
+    names = sorted(_names_in(function.__code__) & function.__globals__.keys())
+    used = {name: function.__globals__[name] for name in names}
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, captured, used]
 
 
 def _names_in(code: CodeType) -> set[str]:

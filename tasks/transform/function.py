@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from tokenmill.tasks.errors import InputError, did_you_mean
-from tokenmill.tasks.transform.fingerprint import fingerprint_of_callable, fingerprint_of_source
+from tokenmill.tasks.transform.fingerprint import fingerprint_of_callable, fingerprint_of_source, is_users_module
 
 CACHED_FUNCTIONS = 8  # in each worker, so that a model which a function loads is loaded once
 SPEC_REMEDY = "give FILE.py:FUNCTION or MODULE:FUNCTION, or in Python the function itself"
@@ -58,9 +58,8 @@ def _pickled(function: Function, module: ModuleType | None) -> bytes:
     """A function from the user's own module is sent with its code, since workers may not have that module."""
     import cloudpickle
 
-    path = getattr(module, "__file__", None)
-    is_installed = not path or path.startswith((sys.prefix, sys.base_prefix)) or "site-packages" in path
-    if module and not is_installed and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+    is_own = module is not None and is_users_module(module.__name__)
+    if module and is_own and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
         cloudpickle.register_pickle_by_value(module)
         try:
             with suppress(Exception):  # it uses a global such as a lock, so workers must import the module
@@ -78,7 +77,7 @@ def _pickled(function: Function, module: ModuleType | None) -> bytes:
 def _from_file(path: Path, name: str) -> UserFunction:
     """The file's text goes with each task, so it also reaches workers that share no disk with the driver."""
     source = _read(path)
-    load = partial(_run_source, source, str(path), name)
+    load = partial(_run_source, source, str(path), name, str(path.parent), "")
     return UserFunction(f"{path.name}:{name}", fingerprint_of_source(source, path, name), load)
 
 
@@ -96,6 +95,10 @@ def _from_module(module: str, name: str) -> UserFunction:
     path = Path(origin or "")
     source = _read(path) if path.suffix == ".py" else b""
     load = partial(_import, module, folder, name)
+    if source and path.is_relative_to(folder) and "-packages/" not in str(path):
+        # A worker that has imported it before would go on with the old code, so its text is sent as a file's is.
+        package = module if path.stem == "__init__" else module.rpartition(".")[0]
+        load = partial(_run_source, source, str(path), name, folder, package)
     return UserFunction(f"{module}:{name}", fingerprint_of_source(source, path, name), load)
 
 
@@ -120,10 +123,11 @@ def _unpickle(data: bytes) -> Function:
 
 
 @lru_cache(CACHED_FUNCTIONS)
-def _run_source(source: bytes, path: str, name: str) -> Function:
-    _add_to_import_path(os.path.dirname(path))
+def _run_source(source: bytes, path: str, name: str, folder: str, package: str) -> Function:
+    _add_to_import_path(folder)
     module = ModuleType(f"_map_{Path(path).stem}")
     module.__file__ = path
+    module.__package__ = package
     sys.modules[module.__name__] = module  # dataclasses look their module up there
     # So that a traceback shows the lines where the file itself is not.
     linecache.cache[path] = (len(source), None, source.decode(errors="replace").splitlines(keepends=True), path)

@@ -9,14 +9,16 @@ from tokenmill.tasks.transform.protocol import Transform
 from tokenmill.tasks.transform.where import Where
 
 
-def transforms_of(settings: TransformSettings, input_columns: Collection[str], *, decode: bool) -> list[Transform]:
+def transforms_of(
+    settings: TransformSettings, input_columns: Collection[str], made_columns: Collection[str], *, decode: bool
+) -> list[Transform]:
     """The transforms for these settings, in the order in which they run.
 
-    A condition runs before the functions, unless its column is not in the input and so must be made by one.
+    A condition runs before the functions, unless its column is among the `made_columns`, which the input lacks.
 
     `decode` asks for Python values in every column, which the functions need anyway.
     """
-    early = [condition for condition in settings.conditions if not settings.map or condition.reads(input_columns)]
+    early = [condition for condition in settings.conditions if not settings.map or condition.column not in made_columns]
     late = [condition for condition in settings.conditions if condition not in early]
     return [
         *map(Where, early),

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.sources.cells import plain_value
 from tokenmill.tasks.sources.partition import Cells, Columns, RawBatch, row_count
 from tokenmill.tasks.sources.tables import columns_of_records, is_frame, whole_columns
 from tokenmill.tasks.transform.function import UserFunction
@@ -76,8 +77,17 @@ BATCH_FORMATS: dict[str, Callable[[Columns], Any]] = {"dict": as_lists, "pandas"
 
 def _columns_of(result: Any) -> Columns:
     if isinstance(result, list) and all(isinstance(record, Mapping) for record in result):
-        return columns_of_records(result) if result else {}
+        return _plain(columns_of_records(result)) if result else {}
+    if isinstance(result, Mapping) and not result:  # it could mean either
+        raise InputError("It returned an empty dict. Return the batch to keep its rows, or [] to drop them.")
     if isinstance(result, Mapping) or is_frame(result):
-        return whole_columns(result)
+        return _plain(whole_columns(result))
     kind = "None" if result is None else f"a {type(result).__name__}"
     raise InputError(f"It returned {kind}. Return a dict of lists, a pandas DataFrame or an Arrow table.")
+
+
+def _plain(columns: Columns) -> Columns:
+    """pandas holds a nested list as a NumPy array, and a model's scores are NumPy numbers."""
+    return {
+        name: list(map(plain_value, cells)) if isinstance(cells, list) else cells for name, cells in columns.items()
+    }

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.sources.cells import CellError, python_cells, text_of
-from tokenmill.tasks.sources.objects import find_column
+from tokenmill.tasks.sources.objects import find_in_any_case
 from tokenmill.tasks.sources.partition import RawBatch
 from tokenmill.tasks.sources.request import missing_column
 from tokenmill.tasks.transform.condition import Condition, Value, parse_number
@@ -39,7 +39,7 @@ class Where:
     def apply(self, batch: RawBatch) -> RawBatch:
         """The records that pass, and with a fault those that cannot be compared."""
         name, _, value = self.condition
-        cells = find_column(batch.columns, name)
+        cells = find_in_any_case(batch.columns, name)
         if cells is None and batch.made_by:
             raise missing_column(f"The result of {batch.made_by}", name, "--where", batch.columns)
         if isinstance(value, float) and getattr(cells, "type", None) == pa.float32():
@@ -57,11 +57,12 @@ class Where:
 
     def _holds(self, cell: Any, value: Value) -> bool:
         compare = OPERATORS[self.condition.operator]
-        if cell is None or (isinstance(cell, float) and np.isnan(cell)):
-            return value is None and compare(None, None)
-        if value is None:
-            is_null = cell in ("", b"")  # CSV has no other way to spell it
+        # An empty cell is the only way in which CSV can spell a missing value.
+        is_null = cell in (None, "", b"") or (isinstance(cell, float) and np.isnan(cell))
+        if value in (None, "") and self.condition.operator in ("==", "!="):
             return compare(is_null, True)
+        if is_null or value is None:
+            return False
         if isinstance(cell, list | tuple | dict):
             raise CellError(f"holds a {type(cell).__name__}, which --where cannot compare. Name a plain field")
         if isinstance(value, str):

@@ -58,11 +58,10 @@ def workplace(inputs, tmp_path, client, monkeypatch):
 
 def run_commands(code):
     for line in filter(None, code.replace("\\\n", " ").splitlines()):
-        words = shlex.split(line, comments=True)
-        while words and "=" in words[0]:
-            name, _, value = words.pop(0).partition("=")
-            pytest.MonkeyPatch().setenv(name, value)
-        assert words[0] == "tokenmill", f"mark this block as not run: {line}"
+        words = shlex.split(line.partition(" > ")[0], comments=True)
+        if words[0] != "tokenmill":
+            subprocess.run(["bash", "-ec", line], check=True)
+            continue
         try:
             cli.main(words[1:], standalone_mode=False)
         except SystemExit as end:

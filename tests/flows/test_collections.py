@@ -103,7 +103,8 @@ def test_an_exception_in_a_frames_own_graph_shows_its_traceback(run):
     ("collection", "settings", "message"),
     [
         (COLLECTIONS["frame"], {"text": "txt"}, "The Dask DataFrame has no column 'txt'"),
-        (COLLECTIONS["bag of dicts"], {"where": "idd > 1"}, "Partition 0 of the collection has no column 'idd'"),
+        (COLLECTIONS["bag of dicts"], {"where": "idd > 1"}, "The collection has no column 'idd'"),
+        (lambda: COLLECTIONS["bag of dicts"]().filter(lambda one: one["id"] > 50), {"keep": "idd"}, "no column 'idd'"),
         (
             lambda: db.from_sequence(["w1", "w2", {"text": ["w3"]}], npartitions=3),
             {},
@@ -127,6 +128,25 @@ def test_a_collection_runs_on_the_default_client_or_on_that_of_its_futures(run, 
     assert run(client.persist(bag), client=None, overwrite=True)["input_ids"] == IDS
 
 
+def test_kept_types_suit_the_first_records_of_several_partitions(run):
+    records = [{"text": "w1", "x": 1}, {"text": "w1", "x": 0.5, "y": 5}]
+    data = run(db.from_sequence(records, npartitions=2), keep=["x", "y"])
+    assert (data["x"], data["y"]) == ([1.0, 0.5], [None, 5])
+
+
+def test_a_bag_that_was_persisted_as_generators_is_refused(run, client):
+    bag = client.persist(COLLECTIONS["bag of dicts"]().map_partitions(lambda part: (one for one in part)))
+    with pytest.raises(InputError, match="persisted with generators"):
+        run(bag.map(dict), keep="id")
+
+
+def test_a_rerun_that_fails_before_it_changes_anything_leaves_the_dataset_complete(run, out):
+    run(COLLECTIONS["bag of texts"]())
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        run(COLLECTIONS["bag of texts"]().map(lambda text: 1 / 0))
+    assert tokenmill.open(out)["input_ids"] == IDS
+
+
 def test_train_counts_a_bag_as_it_counts_a_list(client, tmp_path):
     settings = {"vocab_size": 300, "client": client, "quiet": True}
     from_bag = tokenmill.train(COLLECTIONS["bag of texts"](), output=tmp_path / "a", **settings)
@@ -147,6 +167,8 @@ def test_read_gives_any_input_as_a_bag_of_dicts(tmp_path, format):
 
 def test_read_takes_a_collection_and_skips_blank_lines(tmp_path):
     assert tokenmill.read(COLLECTIONS["frame"]()).compute(scheduler="sync") == RECORDS
+    with pytest.raises(InputError, match="no column 'idd'"):
+        tokenmill.read(COLLECTIONS["frame"](), where="idd > 1").compute(scheduler="sync")
     (tmp_path / "in.txt").write_text("a\n\nb\n")
     assert tokenmill.read(tmp_path).compute(scheduler="sync") == [{"text": "a"}, {"text": "b"}]
 

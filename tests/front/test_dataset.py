@@ -58,3 +58,10 @@ def test_the_notebook_view_decodes_the_ids_and_escapes_the_text(run):
     assert "&lt;script&gt;" in page
     assert "<script>" not in page
     assert "<b>" not in page
+
+
+def test_a_dataset_that_a_run_has_changed_asks_to_be_opened_again(run):
+    data = run({"text": ["w1"] * 20})
+    run({"text": ["w1"] * 5})
+    with pytest.raises(InputError, match="Open it again"):
+        data[-1]

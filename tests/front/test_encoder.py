@@ -95,7 +95,11 @@ def test_processes_that_start_together_compile_once(tmp_path):
         "import sys, tokenmill; tokenmill.Encoder(sys.argv[1]);"
         "from tokenmill.tasks.encode.compiled.bpe import _encode; print(len(_encode.stats.cache_misses))"
     )
-    options = {"stdout": subprocess.PIPE, "env": os.environ | {"TOKENMILL_CACHE": str(tmp_path / "cache")}}
+    env = os.environ | {"TOKENMILL_CACHE": str(tmp_path / "cache")}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": env}
     words = [sys.executable, "-c", code, tmp_path / "bpe.json"]
     with subprocess.Popen(words, **options) as first, subprocess.Popen(words, **options) as second:
-        assert sorted(int(process.communicate()[0]) for process in (first, second)) == [0, 1]
+        outputs = [process.communicate() for process in (first, second)]
+    assert sorted(int(misses) for misses, _ in outputs) == [0, 1]
+    assert any(b"Compiling the tokenizer's kernels" in errors for _, errors in outputs)
+    assert subprocess.run(words, **options).stderr == b""

@@ -1,8 +1,9 @@
 """Raw input as a stream reads it: with no cluster and no folder, in partitions that can be shared out and shuffled."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import partial
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from tokenmill.tasks.dataset.receipts import digest_of
 from tokenmill.tasks.errors import InputError
@@ -10,8 +11,7 @@ from tokenmill.tasks.io.files import naming
 from tokenmill.tasks.memory import UNLIMITED
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
-from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.pipeline.survey import probe, survey
+from tokenmill.tasks.pipeline.survey import probe, run_here, survey
 from tokenmill.tasks.render.labels import Labels
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.kinds import IN_MEMORY
@@ -20,8 +20,6 @@ from tokenmill.tasks.sources.plan import plan_files
 from tokenmill.tasks.sources.spool import placeholder
 from tokenmill.tasks.sources.streams import open_stream
 from tokenmill.tasks.units import MB, plural
-
-T = TypeVar("T")
 
 # Small, so that a shuffled block mixes many places. A larger corpus gets larger ones, to bound their list.
 PARTITION_BYTES, MOST_PARTITIONS = 2 * MB, 20_000
@@ -62,10 +60,11 @@ class RawInput:
             raise InputError(
                 "label= reads the input twice, to find the classes, and an iterator allows once. Pass a table."
             )
+        run = run_here if source.files else partial(run_here, open_batches=self._borrowed_batches)
         if source.needs_probe:
-            self.spec, _ = probe(self.spec, self.partitions(), self._run_here)
+            self.spec, _ = probe(self.spec, self.partitions(), run)
         if settings.read.label or (settings.read.limit and source.files):
-            self._plan, self.labels = survey(self.spec, self.partitions(), self._run_here)
+            self._plan, self.labels = survey(self.spec, self.partitions(), run)
             self.size = sum(partition.size for partition in self._plan)
 
     def partitions(self) -> Iterator[Partition]:
@@ -87,13 +86,6 @@ class RawInput:
     def _batches(self) -> Iterator[RawBatch]:
         begun, self._begun = self._begun, None
         return begun or open_stream(self._kind, self._data, self.spec.request).batches
-
-    def _run_here(
-        self, function: Callable[[RecordReader], T], spec: RecordSpec, partitions: Iterable[Partition]
-    ) -> Iterator[tuple[Partition, T]]:
-        for partition in partitions:
-            batches = None if self._files else self._borrowed_batches()
-            yield partition, function(RecordReader(partition, spec, UNLIMITED, batches))
 
     def _borrowed_batches(self) -> Iterator[RawBatch]:
         """What is drawn from an iterator here is kept, for the first pass to start with."""

@@ -178,9 +178,9 @@ def _header_of(file: File, request: ReadRequest) -> Header | None:
     candidates = [header for dialect in dialects for header in _candidates(text, offset, dialect)]
     for header in candidates:
         if indexes := _indexes_of(file, header.names, request.columns):
-            return _with_indexes(file, header, request, indexes)
+            return _with_every_column(file, header) if request.reads_all else replace(header, indexes=indexes)
     if request.reads_all and candidates:
-        return _with_indexes(file, max(candidates, key=partial(_likeness, text)), request, {})
+        return _with_every_column(file, max(candidates, key=partial(_likeness, text)))
     if request.reads_all:
         return None
     likeliest = max(candidates, key=lambda row: (len(row.names) > 1, -row.titles, len(row.names)), default=None)
@@ -190,9 +190,8 @@ def _header_of(file: File, request: ReadRequest) -> Header | None:
     raise AssertionError("a row that has every column is a header")
 
 
-def _with_indexes(file: File, header: Header, request: ReadRequest, indexes: dict[str, int]) -> Header:
-    others = _indexes_of(file, header.names, list(filter(None, header.names))) if request.reads_all else None
-    return replace(header, indexes=(others or {}) | indexes)
+def _with_every_column(file: File, header: Header) -> Header:
+    return replace(header, indexes=_indexes_of(file, header.names, list(filter(None, header.names))) or {})
 
 
 def _likeness(text: bytes, header: Header) -> tuple[bool, bool, int, int]:

@@ -17,14 +17,13 @@ from tokenmill.tasks.sources.cells import NOT_UNICODE, type_of
 from tokenmill.tasks.sources.formats.chunks import chunks_of, locate, peek
 from tokenmill.tasks.sources.formats.frames import Frame, frames_of, line_ends, split_by_scanning, split_by_seeking
 from tokenmill.tasks.sources.objects import field_of, fields_of
-from tokenmill.tasks.sources.partition import BLANK, SAMPLE_BYTES, SAMPLE_ROWS, Piece, RawBatch
+from tokenmill.tasks.sources.partition import BLANK, MISNAMED_RUN, SAMPLE_BYTES, SAMPLE_ROWS, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import Head
 from tokenmill.tasks.sources.request import ReadRequest
 
 __all__ = ["head", "locate", "read", "split"]
 
 COST = 7  # the record, the parser's copy, a Python string of up to 4 bytes a character, and its UTF-8
-MISNAMED_RUN = 100
 
 JsonLayout = Literal["lines", "array", "objects"]
 

@@ -55,3 +55,11 @@ def test_a_dataset_can_be_shaped_again(run, tmp_path):
 def test_ids_and_text_exclude_each_other(tmp_path):
     with pytest.raises(InputError, match="--ids and --text both say what to tokenize"):
         read({"x": [[4]]}, tmp_path, ids="x", text="body")
+
+
+def test_padded_ids_are_refused_as_a_dataset_and_warned_of_otherwise(run, tmp_path):
+    padded = run({"text": ["w1"]}, max_length=4, pad=True)
+    with pytest.raises(InputError, match="is padded"):
+        run(padded, ids="input_ids", output=tmp_path / "again")
+    with pytest.warns(UserWarning, match="The ids of 1 record end in pad tokens"):
+        run(padded.files, ids="input_ids", output=tmp_path / "again")

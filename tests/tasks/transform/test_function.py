@@ -1,10 +1,15 @@
+import argparse
+import datetime
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
 from functools import partial
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from tokenmill import InputError
@@ -65,6 +70,23 @@ def test_captured_values_count():
         assert len({user_function(make(end)).fingerprint for end in "aab"}) == 2
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: argparse.Namespace(size=n),
+        lambda n: datetime.date(2020, 1, n),
+        lambda n: np.arange(5000) * n,
+        lambda n: pd.Series([n]),
+        lambda n: re.compile("a" * n).sub,
+        lambda n: ("{}" * n).format,
+        lambda n: np.vectorize(lambda text: text * n),
+        lambda n: type("Rule", (), {"size": property(lambda self: n)})(),
+    ],
+)
+def test_captured_objects_of_any_kind_count(make):
+    assert len({user_function(lambda batch, value=make(n): value).fingerprint for n in (1, 1, 2)}) == 2  # noqa: B008
+
+
 def test_the_fingerprint_is_the_same_in_every_process():
     code = f"{SOURCE}\nfrom tokenmill.tasks.transform.function import user_function\nprint(user_function(clean))"
     runs = [
@@ -89,6 +111,8 @@ def test_a_module_is_found_in_the_working_folder_or_among_the_installed_ones(tmp
         (tmp_path / path).write_text(SOURCE)
     for name in ("my_code:clean", "my_package.inner:clean"):
         assert user_function(name).load()({"text": ["a b"]}) == {"text": ["b"]}
+    (tmp_path / "my_package/inner.py").write_text(SOURCE.replace('"a", ', ""))
+    assert user_function("my_package.inner:clean").load()({"text": ["a b"]}) == {"text": ["a b"]}
     assert user_function("copy:deepcopy").load()({"text": ["a"]}) == {"text": ["a"]}
     with pytest.raises(InputError, match="has no function 'claen'. Did you mean 'clean'"):
         user_function("my_code:claen").load()

@@ -1,3 +1,6 @@
+import uuid
+
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -75,7 +78,7 @@ def test_pandas_does_not_round_integers_beside_a_null(tmp_path):
         ({"text": ["a", ""] * 4}, ["a"] * 4, 3, {"empty": 4}),
         ([{"text": "a"}, {"text": "b"}], ["a", "b"], 0, {"dropped_by_map": 3}),
         ({"text": []}, [], 0, {"dropped_by_map": 5}),
-        ({}, [], 0, {"dropped_by_map": 5}),
+        ([], [], 0, {"dropped_by_map": 5}),
         (pd.DataFrame(), [], 0, {"dropped_by_map": 5}),
     ],
 )
@@ -120,6 +123,7 @@ def test_the_source_column_passes_through_the_function(tmp_path):
     [
         (None, "It returned None"),
         ("text", "It returned a str"),
+        ({}, "It returned an empty dict"),
         ({"text": "abcde"}, "'text' is a str"),
         ({"text": ["a"], "name": []}, "differ in length"),
         ({"txt": ["a"] * 5}, "The result of <lambda> has no column 'text'.*Did you mean 'txt'"),
@@ -141,3 +145,36 @@ def test_an_exception_shows_the_users_traceback_and_none_of_ours(tmp_path):
     assert message.startswith(f"Partition 0, in the batch that starts at {tmp_path}/in.jsonl, line 1 ")
     assert 'in clean\n    return {"text": batch["missing"]}' in message
     assert (message.count("  File "), message.splitlines()[-1]) == (1, "KeyError: 'missing'")
+
+
+def test_a_file_that_lacks_the_text_column_does_not_pass_for_empty(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"text": "x"}])
+    write_jsonl(tmp_path / "b.jsonl", [{"content": "y"}] * 2)
+    assert "lack the column 'text'" in read(tmp_path, map=dict).notes[0]
+    write_jsonl(tmp_path / "b.jsonl", [{"content": "y"}] * 200)
+    with pytest.raises(InputError, match="b.jsonl has no column 'text'. Its columns are: 'content'"):
+        read(tmp_path, map=dict)
+    either = read(tmp_path, map=lambda b: {"text": [x or y for x, y in zip(b["text"], b["content"], strict=True)]})
+    assert either.texts == ["x", *"y" * 200]
+
+
+def test_nested_values_and_numpy_numbers_come_through_whole(tmp_path):
+    path = write("parquet", tmp_path, [{"text": "a", "tags": [1, 2], "meta": {"e": list(range(2000))}}])
+    found = read(path, map=lambda frame: frame, batch_format="pandas", keep=["tags", "meta"])
+    assert (found.kept("tags"), found.kept("meta")) == ([[1, 2]], [{"e": list(range(2000))}])
+    assert read(path, map=lambda batch: {"score": [np.float32(2)]}, where="score > 1").texts == ["a"]
+
+
+def test_a_header_in_another_case_is_one_column(tmp_path):
+    (path := tmp_path / "in.csv").write_text("Text,Lang\nsecret,en\nother,de\n")
+    assert read(path, map=lambda batch: {"Text": [",".join(batch)]}, where="lang == en").texts == ["Text,Lang"]
+
+
+@pytest.mark.parametrize("make", [pd.Series, iter])
+def test_bare_texts_come_as_the_column_text(tmp_path, make):
+    assert read(make(["a"]), tmp_path, map=lambda batch: {"clean": batch["text"]}, text="clean").texts == ["a"]
+
+
+def test_a_label_that_differs_on_the_second_pass_stops_the_run(run):
+    with pytest.raises(InputError, match="was not there when the input was read to find the classes"):
+        run({"text": ["w1"]}, map=lambda batch: {"kind": [f"k{uuid.uuid4()}"]}, label="kind")

@@ -28,6 +28,8 @@ RECORDS = [
         ("score == null", "d"),
         ("score != NULL", "abc"),
         ("lang = en", "ac"),
+        ("score != x", "abc"),  # an empty cell of CSV is missing too
+        ("score == ''", "d"),
         ("lang == 'New York'", "d"),
         ("lang == New York", "d"),
         (["lang != de", "score > 9.5"], "c"),
@@ -102,3 +104,9 @@ def test_a_condition_runs_before_the_function_unless_that_makes_its_column(tmp_p
     assert (found.texts, found.skipped) == (["c"], {"filtered": 3})
     with pytest.raises(InputError, match="The result of measure has no column 'triple'"):
         read(path, map=measure, where=["triple > 100", "lang == en"])
+
+
+def test_a_nested_field_that_the_function_adds_is_tested_after_it(tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "a", "meta": {"x": 1}}, {"text": "b", "meta": {"x": 2}}])
+    found = read(path, map=lambda batch: {"meta": [{"y": meta["x"]} for meta in batch["meta"]]}, where="meta.y > 1")
+    assert found.texts == ["b"]
