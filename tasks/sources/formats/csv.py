@@ -194,11 +194,15 @@ def _with_every_column(file: File, header: Header) -> Header:
     return replace(header, indexes=_indexes_of(file, header.names, list(filter(None, header.names))) or {})
 
 
-def _likeness(text: bytes, header: Header) -> tuple[bool, bool, int, int]:
-    """How likely a row is to be the header, when no column's name can tell. Most rows should have its width."""
+def _likeness(text: bytes, header: Header) -> tuple[bool, bool, bool, int, int]:
+    """How likely a row is to be the header, when no column's name can tell."""
     widths = [len(names) for names, _, _ in _first_rows(text, header.dialect) if names]
     width = len(header.names)
-    return 2 * widths.count(width) > len(widths), width > 1, -header.titles, width
+    is_usual_width = 2 * widths.count(width) > len(widths)
+    # A spreadsheet pads a title with empty cells. A header may leave only its first and its last cells empty.
+    named = [place for place, name in enumerate(header.names) if name and place]
+    has_no_gaps = bool(named) and len(named) == named[-1]
+    return is_usual_width, width > 1, has_no_gaps, -header.titles, width
 
 
 def _candidates(text: bytes, offset: int, dialect: Dialect) -> Iterator[Header]:

@@ -45,6 +45,9 @@ def test_sqlite_text_and_blobs_stay_apart(tmp_path):
     [
         "title,body\nA,x\nB,y\n",
         "title;body\nA;x\nB;y\n",
+        "An export,\n,\ntitle,body\nA,x\nB,y\n",
+        "Head,,Rest\ntitle,n,body\nA,1,x\nB,2,y\n",
+        ",title,body,\n0,A,x,\n1,B,y,\n",
         "An export\n\ntitle\tbody\nA\tx\nB\ty\n",
         "\ufefftitle, body\r\nA, x\r\n\r\nB, y\r\n",
     ],
