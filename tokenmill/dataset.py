@@ -74,7 +74,7 @@ class Dataset:
         if isinstance(key, slice):
             numbers: Iterable[int] = range(len(self))[key]
         elif isinstance(key, Iterable):
-            numbers = [self._row_number(number) for number in key]
+            numbers = self._row_numbers(list(key))
         else:
             row: Row = self._rows.take([self._row_number(key)]).to_pylist()[0]
             return row
@@ -176,7 +176,17 @@ class Dataset:
     def _urls(self) -> list[str]:
         return [self._folder.url_of(shard["name"]) for shard in listed_shards(self._folder)]
 
+    def _row_numbers(self, keys: list[Any]) -> list[int]:
+        if len(keys) == len(self) and all(isinstance(key, bool | np.bool_) for key in keys):
+            return [number for number, is_wanted in enumerate(keys) if is_wanted]
+        return [self._row_number(key) for key in keys]
+
     def _row_number(self, key: Any) -> int:
+        if isinstance(key, bool) or not hasattr(key, "__index__"):
+            raise TypeError(
+                f"A Dataset takes a row number, a slice, a list of numbers, a mask of all its rows or the name of a "
+                f"column, and got {key!r:.40}."
+            )
         number = operator.index(key)
         if not -len(self) <= number < len(self):
             raise IndexError(f"There is no row {number:,}: the dataset has {len(self):,}, counted from 0.")

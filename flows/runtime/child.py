@@ -21,6 +21,7 @@ from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar, cast
 
+import cloudpickle
 import psutil
 
 from tokenmill.tasks.errors import TokenmillError
@@ -78,7 +79,7 @@ class ChildProcess:
         Call it only once. Whatever the function has started keeps running until `close`.
         """
         with suppress(BrokenPipeError):  # the missing reply will say why
-            pickle.dump(function, self._requests)
+            cloudpickle.dump(function, self._requests)
             self._requests.flush()
         self._is_called = True
         while True:

@@ -1,5 +1,6 @@
 """What a partition's failure means: whether to try it again, when to stop trying, and what to tell the user."""
 
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -76,7 +77,11 @@ def describe_failure(failure: Exception) -> str:
         return "its worker died each time, most likely at its memory limit"
     if isinstance(failure, Stalled):
         return "it stopped making progress each time"
-    return str(failure).rpartition(". ")[0] if isinstance(failure, StorageError) else redacted(repr(failure))
+    if isinstance(failure, StorageError):
+        return str(failure).rpartition(". ")[0]
+    frames = traceback.extract_tb(failure.__traceback__)
+    place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+    return redacted(repr(failure)) + place
 
 
 def final_error(

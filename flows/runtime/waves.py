@@ -23,7 +23,7 @@ from tokenmill.flows.runtime.pool import WorkerPool
 from tokenmill.flows.runtime.retries import MOST_STALLS, FailureStreak, Stalled, raise_if_fatal
 from tokenmill.flows.runtime.supervisor import LOST
 from tokenmill.flows.runtime.worker import OnWorker, Outcome, T, W
-from tokenmill.tasks.errors import TokenmillError
+from tokenmill.tasks.errors import InputError, TokenmillError
 
 POLL_SECONDS = 1.0
 GATHERED, GATHER_SECONDS = 100, 0.2  # with a long backlog, results are left to pile up, and fetched together
@@ -116,7 +116,15 @@ class Waves(Generic[W, T]):
         upstream = self.upstream(client) if self.upstream else None
         bag = bag_of(self.name, on_worker, wave, upstream)
         # Optimizing fuses our task with those that make its data, so that the data never leaves their worker.
-        persisted = client.persist(bag, optimize_graph=upstream is not None)
+        try:
+            persisted = client.persist(bag, optimize_graph=upstream is not None)
+        except TypeError as error:  # how Dask reports a graph that it cannot pickle
+            if upstream is None or not error.__cause__:
+                raise
+            raise InputError(
+                f"The collection cannot be sent to the workers ({error.__cause__}). "
+                "Open connections, files and locks inside its functions."
+            ) from None
         futures = {future.key: future for future in futures_of(persisted)}
         for number, partition in enumerate(wave):
             future = futures[bag.name, number]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.cells import as_kept, as_text
 from tokenmill.tasks.sources.objects import find_in_any_case
@@ -54,5 +55,9 @@ def cells_of(spec: RecordSpec, batch: RawBatch, name: str) -> Cells:
     if cells is not None:
         return cells
     place = f"The result of {batch.made_by}" if batch.made_by else "The input"
-    hint = "" if batch.has_own_positions else " A function that changes the number of rows must return that column."
-    raise missing_column(place, name, spec.request.flags.get(name, "--keep"), batch.columns, hint)
+    if not batch.has_own_positions:
+        raise InputError(
+            f"{place} has no column {name!r}. Its columns are: {listing(batch.columns)}. "
+            "A function that changes the number of rows must return that column."
+        )
+    raise missing_column(place, name, spec.request.flags.get(name, "--keep"), batch.columns)

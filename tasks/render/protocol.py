@@ -17,7 +17,7 @@ Converter = Callable[[str, Cells, Faults], pa.Array]
 
 @dataclass(frozen=True)
 class Renderer:
-    """Which columns to read, and how to make sequences of them. It is pickled, so its functions are no lambdas."""
+    """Which columns to read, and how to make sequences of them. It is sent to the workers with each task."""
 
     inputs: Mapping[str, Converter]
     render: Callable[[Mapping[str, pa.Array]], list[pa.Array]]  # from the converted inputs to one array a sequence

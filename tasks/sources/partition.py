@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Ints
@@ -72,6 +73,9 @@ class RawBatch:
     present: tuple[str, ...] | None = None  # the columns that the input had, if others were filled with nulls
     is_converted: bool = False  # its columns are those of `pipeline.convert`
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "positions", np.asarray(self.positions, np.int64))  # a format may give a list
+
     @property
     def size(self) -> int:
         """The number of records."""
@@ -86,8 +90,8 @@ class RawBatch:
         return replace(self, columns=columns, positions=self.positions[start:end], faults=faults)
 
     def take(self, rows: list[int]) -> "RawBatch":
-        """The records with these numbers, which are in rising order."""
-        if len(rows) == self.size:
+        """The records with these numbers, in that order."""
+        if rows == list(range(self.size)):
             return self
         columns = {name: _take(cells, rows) for name, cells in self.columns.items()}
         faults = {new: self.faults[old] for new, old in enumerate(rows) if old in self.faults}

@@ -51,4 +51,8 @@ class ReadRequest:
 def missing_column(place: str, name: str, flag: str, present: Collection[str], hint: str = "") -> InputError:
     """The error for a column that `flag` names and `place` lacks."""
     remedy = did_you_mean(name, present) or f" Name one of them with {flag}."
+    if flag == "--keep" and "," in name:
+        remedy = " Repeat --keep for each column."
+    elif flag == "--text" and "input_ids" in present:
+        remedy += " To use the ids that it has, pass --ids input_ids."
     return InputError(f"{place} has no column {name!r}. Its columns are: {listing(present)}.{remedy}{hint}")

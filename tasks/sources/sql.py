@@ -53,8 +53,9 @@ def sql(query: str, connection: Callable[[], Any] | str) -> SqlQuery:
     is_url = isinstance(connection, str) and "://" in connection
     is_factory = callable(connection) and not hasattr(connection, "cursor")  # a sqlite3 connection is callable too
     if not is_url and not is_factory:
+        given = "text that is no URL" if isinstance(connection, str) else f"a {type(connection).__name__}"
         raise InputError(
-            f"sql() got a {type(connection).__name__} as its connection. Pass a function that opens one, such as "
+            f"sql() got {given} as its second argument, the connection. Pass a function that opens one, such as "
             "lambda: sqlite3.connect(path), or a URL such as sqlite:///docs.sqlite."
         )
     return SqlQuery(query, connection)

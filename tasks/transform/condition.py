@@ -8,7 +8,7 @@ INTEGER = re.compile(r"[+-]?\d{1,100}", re.ASCII)
 CONDITION = re.compile(r"(?P<column>[^=!<>]+)(?P<operator>==|!=|<=|>=|<|>|=)(?P<value>.+)", re.DOTALL)
 QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 LOOKS_COMPOUND = re.compile(r"^['\"]|[=<>]|\s(and|or|&&?|\|\|?)\s", re.IGNORECASE)
-CONSTANTS = {"true": True, "false": False, "null": None}
+CONSTANTS = {"true": True, "false": False, "null": None, "None": None}
 
 Value = bool | int | float | str | None
 
@@ -24,7 +24,7 @@ class Condition(NamedTuple):
 def parse_condition(text: str) -> Condition:
     """Parse `COLUMN OP VALUE`. Raises ValueError with the remedy."""
     match = CONDITION.fullmatch(text.strip())
-    if not match:
+    if not match or match["value"][0] in "=<>":
         raise ValueError('give COLUMN OP VALUE, such as "lang == en", where OP is one of == != < <= > >=')
     operator = "==" if match["operator"] == "=" else match["operator"]
     value = _parse_value(match["value"].strip())
@@ -45,7 +45,8 @@ def _parse_value(text: str) -> Value:
         return text[1:-1]
     if LOOKS_COMPOUND.search(text):
         raise ValueError("give one comparison, and repeat --where for more; if all of that is the value, quote it")
-    if text.lower() in CONSTANTS:
-        return CONSTANTS[text.lower()]
+    for spelling in (text, text.lower()):
+        if spelling in CONSTANTS:
+            return CONSTANTS[spelling]
     number = parse_number(text)
     return text if number is None else number

@@ -30,7 +30,7 @@ class Map:
         """What the function makes of the batch."""
         name = self.function.name
         argument = BATCH_FORMATS[self.batch_format](batch.columns)
-        with running_user_code(f"The function {name}"):
+        with running_user_code(f"The function {name}, which got {DESCRIPTIONS[self.batch_format]},"):
             result = self.function.load()(argument)
         try:
             columns = _columns_of(result)
@@ -38,6 +38,7 @@ class Map:
             raise UserCodeError(f"The function {name} returned no valid batch. {error}") from None
         count = row_count(columns)
         if count == batch.size:
+            batch = batch.take(_rows_behind(result, count))
             return replace(batch, columns={**batch.columns, **columns}, made_by=name)
         # Nobody knows which record a row came from, so each gets the position of the batch.
         positions = np.full(count, batch.positions[0])
@@ -73,6 +74,15 @@ def _as_pandas(columns: Columns) -> Any:
 
 
 BATCH_FORMATS: dict[str, Callable[[Columns], Any]] = {"dict": as_lists, "pandas": _as_pandas, "arrow": _as_arrow}
+DESCRIPTIONS = {"dict": "a dict of lists", "pandas": "a DataFrame", "arrow": "an Arrow table"}
+
+
+def _rows_behind(result: Any, count: int) -> list[int]:
+    """The record of each row. If a function has sorted a pandas frame, its index tells."""
+    index = getattr(result, "index", None)
+    is_ours = getattr(index, "dtype", None) == np.int64 and getattr(index, "name", None) is None
+    rows: list[int] = np.asarray(index).tolist() if is_ours else []
+    return rows if sorted(rows) == list(range(count)) else list(range(count))
 
 
 def _columns_of(result: Any) -> Columns:
@@ -83,7 +93,9 @@ def _columns_of(result: Any) -> Columns:
     if isinstance(result, Mapping) or is_frame(result):
         return _plain(whole_columns(result))
     kind = "None" if result is None else f"a {type(result).__name__}"
-    raise InputError(f"It returned {kind}. Return a dict of lists, a pandas DataFrame or an Arrow table.")
+    raise InputError(
+        f"It returned {kind}. Return columns by name, as in {{'text': texts}}, or a DataFrame or an Arrow table."
+    )
 
 
 def _plain(columns: Columns) -> Columns:

@@ -3,12 +3,14 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.sources.cells import CellError, python_cells, text_of
 from tokenmill.tasks.sources.objects import find_in_any_case
 from tokenmill.tasks.sources.partition import RawBatch
@@ -66,10 +68,20 @@ class Where:
         if isinstance(cell, list | tuple | dict):
             raise CellError(f"holds a {type(cell).__name__}, which --where cannot compare. Name a plain field")
         if isinstance(value, str):
-            return compare(text_of(cell).decode(), value)
+            return compare(*self._with_text(cell, value))
         if isinstance(cell, int | float | Decimal):
             return compare(float(cell) if isinstance(cell, Decimal) else cell, value)
         return self._holds_for_text(text_of(cell).decode().strip(), value)
+
+    def _with_text(self, cell: Any, value: str) -> tuple[Any, Any]:
+        """A cell and a value that is text, as two things of one kind."""
+        if isinstance(cell, date):
+            return _as_times(cell, value)
+        if isinstance(cell, int | float | Decimal) and self.condition.operator not in ("==", "!="):
+            raise InputError(
+                f"--where compares {self.condition.column!r}, which holds numbers, with {value!r}. Give a number."
+            )
+        return text_of(cell).decode(), value
 
     def _holds_for_text(self, text: str, value: bool | int | float) -> bool:
         """Text is read as the kind of value that it is compared with."""
@@ -79,3 +91,14 @@ class Where:
         if parsed is None and self.condition.operator not in ("==", "!="):
             raise CellError(f"holds {text!r:.40}, and --where compares it with a number. Fix the record")
         return OPERATORS[self.condition.operator](parsed, value)
+
+
+def _as_times(cell: date, value: str) -> tuple[datetime, datetime]:
+    """A date is its midnight. A time with no zone is in the zone of the other."""
+    try:
+        bound = datetime.fromisoformat(value)
+    except ValueError:
+        raise InputError(f"--where compares times with {value!r}. Give a form such as 2020-01-31T12:00.") from None
+    moment = cell if isinstance(cell, datetime) else datetime.combine(cell, time())
+    zone = moment.tzinfo or bound.tzinfo
+    return moment.replace(tzinfo=zone), bound.replace(tzinfo=bound.tzinfo or zone)

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import threading
 
 import dask
 import dask.bag as db
@@ -18,6 +19,7 @@ from tokenmill import InputError
 RECORDS = [{"id": n, "text": numbered_text(n)} for n in range(120)]
 TEXTS = [record["text"] for record in RECORDS]
 IDS = [word_tokenizer().encode(text).ids for text in TEXTS]
+LOCK = threading.Lock()
 FRAME = pd.DataFrame(RECORDS)
 
 COLLECTIONS = {
@@ -110,6 +112,7 @@ def test_an_exception_in_a_frames_own_graph_shows_its_traceback(run):
             {},
             "partition 2, row 1: 'text' holds",
         ),
+        (lambda: db.from_sequence(TEXTS).map(lambda text, lock=LOCK: text), {}, "cannot be sent to the workers .*lock"),
         (lambda: db.from_sequence(TEXTS).count(), {}, "Of Dask's collections"),
     ],
 )

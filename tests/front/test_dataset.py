@@ -35,6 +35,13 @@ def test_slices_and_lists_give_columns_as_in_datasets(data):
         data["input_id"]
 
 
+def test_a_mask_chooses_rows_and_other_keys_are_refused(data):
+    assert data[data.to_numpy("id") > 100]["id"] == data[[n > 100 for n in range(103)]]["id"] == [101, 102]
+    for key in ([True, False], 1.0, ["id"]):
+        with pytest.raises(TypeError, match="takes a row number"):
+            data[key]
+
+
 def test_to_pandas_and_to_numpy(data, run):
     frame = data.to_pandas()
     assert (list(frame.columns), frame["id"].tolist()) == (data.columns, data.to_numpy("id").tolist())

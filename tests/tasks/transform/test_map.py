@@ -181,3 +181,9 @@ def test_bare_texts_come_as_the_column_text(tmp_path, make):
 def test_a_label_that_differs_on_the_second_pass_stops_the_run(run):
     with pytest.raises(InputError, match="was not there when the input was read to find the classes"):
         run({"text": ["w1"]}, map=lambda batch: {"kind": [f"k{uuid.uuid4()}"]}, label="kind")
+
+
+def test_a_sorted_frame_is_merged_by_its_index(tmp_path):
+    path = write("jsonl", tmp_path, [{"id": n, "text": text} for n, text in enumerate("cab")])
+    found = read(path, map=lambda frame: frame.sort_values("text")[["text"]], batch_format="pandas", keep="id")
+    assert (found.texts, found.kept("id")) == (["a", "b", "c"], [1, 2, 0])

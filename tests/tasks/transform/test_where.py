@@ -1,5 +1,6 @@
 import operator
 import random
+from datetime import datetime
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -26,7 +27,7 @@ RECORDS = [
         ("score == 1e1", "b"),
         ("score != 10", "ac"),
         ("score == null", "d"),
-        ("score != NULL", "abc"),
+        ("score != None", "abc"),
         ("lang = en", "ac"),
         ("score != x", "abc"),  # an empty cell of CSV is missing too
         ("score == ''", "d"),
@@ -82,9 +83,10 @@ def test_text_that_is_no_number_is_a_bad_record_and_not_filtered_in_silence(tmp_
     ("where", "message"),
     [
         ("score", "give COLUMN OP VALUE"),
-        ("score >=", "give COLUMN OP VALUE|give one comparison"),
+        ("score >=", "give COLUMN OP VALUE"),
         ("lang == en and score > 1", "repeat --where"),
-        ("score <> 1", "give one comparison"),
+        ("score <> 1", "OP is one of"),
+        ("score >= 0,5", "holds numbers, with '0,5'"),
         ("score > true", "only with == and !="),
         ("scor > 1", "no column 'scor'.*Did you mean 'score'"),
     ],
@@ -110,3 +112,21 @@ def test_a_nested_field_that_the_function_adds_is_tested_after_it(tmp_path):
     path = write_jsonl(tmp_path / "in.jsonl", [{"text": "a", "meta": {"x": 1}}, {"text": "b", "meta": {"x": 2}}])
     found = read(path, map=lambda batch: {"meta": [{"y": meta["x"]} for meta in batch["meta"]]}, where="meta.y > 1")
     assert found.texts == ["b"]
+
+
+@pytest.mark.parametrize("zone", [None, "UTC"])
+@pytest.mark.parametrize(
+    ("where", "wanted"),
+    [
+        ("at >= 2020-01-01T00:00:00", "abc"),
+        ("at > 2020-01-01 06:00", "bc"),
+        ("at == 2020-01-01", "a"),
+        ("day > 2020-01-01", "c"),
+    ],
+)
+def test_times_compare_as_times(tmp_path, zone, where, wanted):
+    times = pa.array([datetime(2020, 1, 1), datetime(2020, 1, 1, 12), datetime(2021, 1, 1)], pa.timestamp("s", zone))
+    pq.write_table(
+        pa.table({"text": list("abc"), "at": times, "day": times.cast(pa.date32())}), tmp_path / "in.parquet"
+    )
+    assert "".join(read(tmp_path / "in.parquet", where=where).texts) == wanted
