@@ -136,7 +136,7 @@ def test_limits_follow_from_the_pods_and_dask_is_set_as_it_is_locally(tmp_path):
         ({"image": {"repository": "example.test:5000/tokenmill:7"}}, "image.tag"),
         ({"schedule": {"kind": "CronWorkflow"}}, "schedule.cron"),
         ({"job": "steps: [tokenize: {map: clean.py:join}]"}, "--set-file code.clean=clean.py"),
-        ({"code": {"submit": "pass"}}, "code"),
+        ({"code": {"submit": "pass"}}, "submit"),
         ({"mode": "dask"}, "mode"),
         ({"worker": {"count": 2}}, "worker"),
         ({"workers": {"memory": "2GB"}}, "memory"),

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
-from urllib.request import HTTPSHandler, ProxyHandler, ReadRequest, build_opener
+from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 ENDS = ("Successful", "Failed")
 POLL_SECONDS = 2
@@ -32,7 +32,7 @@ class DaskJobs:
         """None if there is no such object."""
         token = (self._account / "token").read_text()  # anew each time, as it expires
         headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
-        request = ReadRequest(
+        request = Request(
             f"{self._urls[kind]}/{name}", json.dumps(body).encode() if body else None, headers, method=method
         )
         try:
