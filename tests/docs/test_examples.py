@@ -19,7 +19,7 @@ from pages import PAGES, ROOT, blocks_of, write_inputs
 from support import GPT2
 
 import tokenmill
-from tokenmill import execute
+from tokenmill import execute, job
 from tokenmill.cli import cli
 from tokenmill.feed.loader import Loader
 
@@ -49,8 +49,8 @@ def workplace(inputs, tmp_path, client, monkeypatch):
     def on_the_shared_cluster(run, _, *, is_command):
         return real(run.model_copy(update={"workers": None, "worker_memory": None}), client, is_command=is_command)
 
-    for module in ("tokenmill.execute", "tokenmill.job"):
-        monkeypatch.setattr(f"{module}.executor", on_the_shared_cluster)
+    for module in (execute, job):
+        monkeypatch.setattr(module, "executor", on_the_shared_cluster)
     monkeypatch.setattr("tokenmill.flows.planning.tokenizer.in_child", lambda why, scratch, run, say: run.args[0]())
     monkeypatch.setattr("tokenmill.flows.planning.tokenizer.tell", lambda news: None)
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "work"))
