@@ -30,7 +30,7 @@ def clean(line):
     return dict(id=record["id"], text=record["text"].replace("\\t", "    "))
 
 tcp.from_frames = counting
-bag = dask.bag.read_text(sys.argv[1], blocksize="32MB").map(clean)
+bag = dask.bag.read_text(sys.argv[1], blocksize="16MB").map(clean)
 data = tokenmill.tokenize(bag, tokenizer={GPT2!r}, keep="id", output=sys.argv[2], memory={CEILING})
 print(json.dumps(data.summary | dict(received=received)))
 """
@@ -60,7 +60,8 @@ def main() -> None:
     path, output = corpus("code"), fresh("out")
     with Verdicts() as verdict:
         run = measure([sys.executable, "-c", BAG, path, output], sample_seconds=0.2)
-        verdict(f"{run.summary['tokens']:,} tokens: {run}, under 2 GB", run.peak_bytes <= CEILING)
+        claim = f"{run.summary['tokens']:,} tokens: {run}, under 2 GB, with {run.summary['workers_lost']} workers lost"
+        verdict(claim, run.peak_bytes <= CEILING and not run.summary["workers_lost"])
         received = run.summary["received"]
         verdict(f"the driver received {received / 1e6:.2f} MB of {path.stat().st_size / 1e6:,.0f}", 0 < received < 2e6)
         with path.open() as lines:
@@ -73,15 +74,16 @@ def main() -> None:
         same = [row == encode(short[key].replace("\t", "    ")) for key, row in firsts if key in short]
         verdict(f"{len(same)} of them were compared with transformers, and are equal", bool(same) and all(same))
 
-        clean, output = shards_of(output), fresh("out")
+        clean, partitions = shards_of(output), run.summary["partitions"]
+        output = fresh("out")
         with subprocess.Popen([sys.executable, "-c", BAG, path, output], stderr=subprocess.DEVNULL) as driver:
-            while len(list(output.glob(".tokenmill/receipts/*"))) < len(clean) // 2 and driver.poll() is None:
+            while len(list(output.glob(".tokenmill/receipts/*"))) < partitions // 2 and driver.poll() is None:
                 time.sleep(0.1)
             driver.kill()
         run = measure([sys.executable, "-c", BAG, path, output], sample_seconds=0.2)
         reused = run.summary["partitions_reused"]
-        claim = f"after kill -9, a rerun reused {reused} of {len(clean)} partitions, and wrote the same shards: {run}"
-        verdict(claim, reused >= len(clean) // 2 and shards_of(output) == clean)
+        claim = f"after kill -9, a rerun reused {reused} of {partitions} partitions, and wrote the same shards: {run}"
+        verdict(claim, partitions // 2 <= reused < partitions and shards_of(output) == clean)
 
         run = measure([sys.executable, "-c", ADAPTIVE, path, fresh("out")], sample_seconds=1)
         verdict(f"adapt(1, 8) reached {run.summary['workers']} workers", run.summary["workers"] == 8)
