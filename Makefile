@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and without bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo drill keywords test test-services test-deploy lint
+.PHONY: demo drill keywords test test-services test-heavy test-deploy lint
 
 # The demo's corpus is the source of Python's standard library, which every machine that gets this far has.
 demo: .venv/installed
@@ -15,6 +15,10 @@ test: .venv/installed-dev
 # The tests that need PyTorch, Chromium or an S3 server. They start and stop the server themselves, on loopback.
 test-services: .venv/installed-services .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m services --numprocesses 2 --dist loadfile
+
+# The tests that train models with transformers, and those that kill and restart `train`.
+test-heavy: .venv/installed-services
+	$(BIN)/pytest -m heavy --numprocesses 2 --dist loadfile
 
 # The chart on a real API server, its commands as processes, and the DAG in Airflow. All listen on loopback.
 test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed

@@ -14,6 +14,7 @@ from support import PROSE, cli, spilled_bytes, write_jsonl
 import tokenmill
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("preset", ["gpt2", "bert"])
 def test_the_same_tokenizer_for_any_workers_and_after_a_kill(tmp_path, out, preset):
     path = write_jsonl(tmp_path / "in.jsonl", [{"text": f"{n} {text}"} for n in range(5) for text in PROSE])
