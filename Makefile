@@ -16,7 +16,7 @@ test: .venv/installed-dev
 test-services: .venv/installed-services .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m services --numprocesses 2 --dist loadfile
 
-# The tests that train models with transformers, and those that kill and restart `train`.
+# The tests with heavy peers (transformers' models, Megatron, datatrove), and those that kill and restart `train`.
 test-heavy: .venv/installed-services
 	$(BIN)/pytest -m heavy --numprocesses 2 --dist loadfile
 
