@@ -30,7 +30,7 @@ def run(context: FlowContext) -> Summary | DryRun:
         context.progress.say(f"Using the reference engine: {tokenizer.engine_reason}.")
     context.claim(ledger)
     surveyed = survey_input(context, source, "Tokenizing")
-    spec = TokenizeSpec(surveyed.spec, tokenizer, plan.layout, surveyed.labels)
+    spec = TokenizeSpec(surveyed.spec, tokenizer, plan.layout, surveyed.labels, ledger.revision)
 
     ledger.begin(plan.recorded, surveyed.size)
     for name in (TOKENIZER_FILE, CONFIG_FILE):
@@ -38,7 +38,7 @@ def run(context: FlowContext) -> Summary | DryRun:
     task = partial(tokenize_partition, spec, ledger.folder)
     done = run_missing_of_source(context, ledger, source, "tokenize", task, spec.key_of, surveyed.partitions)
 
-    shards = ledger.settle(done.receipts) or [write_empty_shard(ledger.folder, spec.schema)]
+    shards = ledger.settle(done.receipts) or [write_empty_shard(ledger.folder, spec.schema, ledger.revision)]
     totals = totals_of(done.receipts, shards, at_least=TOKENIZE_COUNTS)
     warnings = [
         *source.notes,

@@ -221,6 +221,10 @@ class RunSettings(Group):
     max_bad_records: NonNegativeInt = setting(1000, "N", "Give up when more records than this were skipped as bad.")
     overwrite: bool = setting(False, None, "Replace what is in the output folder.")
     prune: bool = setting(False, None, "Drop the rows of inputs that have vanished since the last run.")
+    keep_missing: bool = setting(False, None, "Keep the rows of input files that have vanished since the last run.")
+    keep_versions: Annotated[int, Field(ge=0, le=1000)] | None = setting(
+        None, "N", "How many earlier versions of the output to keep. Default: as on the last run, or 0."
+    )
     dry_run: bool = setting(False, None, "Check and describe the run, but write nothing.")
     quiet: bool = setting(False, None, "Show no progress and no summary.")
     json_: bool = setting(False, None, "Print the summary to standard output as one JSON object.")
@@ -238,8 +242,8 @@ class Command(NamedTuple):
     unused: tuple[str, ...] = ()
 
 
-_NO_TEXT = ("engine", "max_bad_records")
-_NO_RUN = tuple(keywords_of(RunSettings).keys() - {*_NO_TEXT, "storage_option"})
+_NO_TEXT = ("engine", "max_bad_records", "keep_missing")
+_NO_RUN = tuple(keywords_of(RunSettings).keys() - {"engine", "max_bad_records", "storage_option"})
 COMMANDS = {
     "tokenize": Command((ReadSettings, TransformSettings, RenderSettings, ShapeSettings, RunSettings)),
     "train": Command((VocabSettings, CountSettings, ReadSettings, TransformSettings, RunSettings), ("keep", "label")),

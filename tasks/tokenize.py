@@ -33,7 +33,7 @@ def tokenize_partition(
 
     with unchanged(partition):
         rows = starmap(reported, pipeline.rows())
-        shards = write_shards(folder, partition.index, spec.schema, rows, spec.shard_bytes)
+        shards = write_shards(folder, partition.index, spec.schema, rows, spec.shard_bytes, spec.revision)
     return write_receipt(
         folder,
         spec.key_of(partition),

@@ -56,6 +56,8 @@ class TokenizeKeywords(TypedDict, total=False):
     max_bad_records: int | None
     overwrite: bool | None
     prune: bool | None
+    keep_missing: bool | None
+    keep_versions: int | None
     quiet: bool | None
     json: bool | None
 
@@ -105,6 +107,8 @@ class TrainKeywords(TypedDict, total=False):
     max_bad_records: int | None
     overwrite: bool | None
     prune: bool | None
+    keep_missing: bool | None
+    keep_versions: int | None
     quiet: bool | None
     json: bool | None
 
@@ -126,6 +130,7 @@ class ShuffleKeywords(TypedDict, total=False):
     output_storage_option: Mapping[str, Any] | None
     overwrite: bool | None
     prune: bool | None
+    keep_versions: int | None
     quiet: bool | None
     json: bool | None
 
@@ -148,6 +153,7 @@ class SplitKeywords(TypedDict, total=False):
     output_storage_option: Mapping[str, Any] | None
     overwrite: bool | None
     prune: bool | None
+    keep_versions: int | None
     quiet: bool | None
     json: bool | None
 
@@ -170,6 +176,7 @@ class PackKeywords(TypedDict, total=False):
     output_storage_option: Mapping[str, Any] | None
     overwrite: bool | None
     prune: bool | None
+    keep_versions: int | None
     quiet: bool | None
     json: bool | None
 
@@ -191,6 +198,7 @@ class ExportKeywords(TypedDict, total=False):
     output_storage_option: Mapping[str, Any] | None
     overwrite: bool | None
     prune: bool | None
+    keep_versions: int | None
     quiet: bool | None
     json: bool | None
 
@@ -213,6 +221,8 @@ class RunKeywords(TypedDict, total=False):
     max_bad_records: int | None
     overwrite: bool | None
     prune: bool | None
+    keep_missing: bool | None
+    keep_versions: int | None
     quiet: bool | None
     json: bool | None
 

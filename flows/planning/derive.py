@@ -44,7 +44,8 @@ class Derivation:
 
     def spec(self, *context: object) -> DeriveSpec:
         """The spec to send with each task. `context` is whatever else decides the output, such as a seed."""
-        return DeriveSpec(self.source, self.ledger.folder, self.context.settings.run.partition_size, context)
+        partition_size = self.context.settings.run.partition_size
+        return DeriveSpec(self.source, self.ledger.folder, partition_size, context, self.ledger.revision)
 
     def dry_run(self, warnings: Iterable[str] = ()) -> DryRun:
         """The result of a dry run."""
@@ -64,7 +65,8 @@ class Derivation:
         self, done: Completed, schema: pa.Schema, warnings: Iterable[str] = (), changes: Manifest | None = None
     ) -> Summary:
         """Put the shards in place, and `finish`."""
-        shards = self.ledger.settle(done.receipts) or [write_empty_shard(self.ledger.folder, schema)]
+        ledger = self.ledger
+        shards = ledger.settle(done.receipts) or [write_empty_shard(ledger.folder, schema, ledger.revision)]
         columns = {field.name: str(field.type).replace("<element:", "<item:") for field in schema}
         return self.finish(done, shards, warnings, {"columns": columns, **(changes or {})})
 

@@ -30,7 +30,7 @@ from tokenmill.tasks.dataset.parts import PARTS
 from tokenmill.tasks.dataset.receipt_index import ReceiptIndex
 from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, receipt_name
 from tokenmill.tasks.dataset.settle import keep_only, place_shards, shards_in
-from tokenmill.tasks.dataset.shards import ShardEntry
+from tokenmill.tasks.dataset.shards import REVISION, ShardEntry
 from tokenmill.tasks.dataset.summary import RunFacts
 from tokenmill.tasks.errors import InputError, TokenmillError, listing
 from tokenmill.tasks.io.disk_index import DiskIndex
@@ -93,6 +93,11 @@ class Ledger:
         """The settings of the earlier run that this one resumes, or an empty dict."""
         return dict(self._saved["settings"]) if self._saved else {}
 
+    @property
+    def revision(self) -> int:
+        """The revision of the layout that this run writes: that of the run which it resumes, or else the latest."""
+        return self._saved.get("revision", 1) if self._saved else REVISION
+
     def check_settings(self, settings: Mapping[str, Any]) -> None:
         """Raise InputError if the settings differ from the saved ones.
 
@@ -128,6 +133,8 @@ class Ledger:
         if not self._saved:
             self.discard()
         document = SavedSettings(kind=self._kind, settings=dict(settings), input_bytes=input_bytes, files=list(files))
+        if self.revision > 1:
+            document["revision"] = self.revision
         write_settings(self.folder, document)
 
     def discard(self) -> None:

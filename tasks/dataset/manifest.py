@@ -6,7 +6,7 @@ The manifest's long lists come at its end, an item to a line, so that neither wr
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import orjson
 
@@ -86,6 +86,7 @@ class SavedSettings(TypedDict):
     settings: dict[str, Any]
     input_bytes: int | None
     files: list[str]  # those that will stand beside the shards
+    revision: NotRequired[int]  # of the output's layout, which is 1 without it
 
 
 def find_manifest(folder: Folder) -> Manifest | None:

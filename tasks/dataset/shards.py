@@ -19,6 +19,11 @@ from tokenmill.tasks.units import MiB
 
 ROW_GROUP_BYTES = 4 * MiB  # in memory; small, so that a loader can hold many at once
 
+# How an output is laid out. It keeps the revision that it was begun with, so that a rerun reuses its shards.
+#   1  Ids are stored as BYTE_STREAM_SPLIT, and each of the first 100 input files has a partition of its own.
+#   2  Ids are stored in a way that every reader of Parquet knows, and small files share partitions.
+REVISION = 2
+
 SHARD_NAME = re.compile(r"part-\d{7,}-\d{5,}-([0-9a-f]{16}\.(?:parquet|bin|idx|ds|ds\.index|ds\.metadata))")
 # A column of batches that goes to a part, not to the shard: the hash of each row's text, which `split` goes by.
 RECORD = ".record"
@@ -53,7 +58,12 @@ def shard_name(partition: int, number: int, shard: Shard) -> str:
 
 
 def write_shards(
-    folder: Folder, partition: int, schema: pa.Schema, batches: Iterable[tuple[pa.RecordBatch, int]], shard_bytes: int
+    folder: Folder,
+    partition: int,
+    schema: pa.Schema,
+    batches: Iterable[tuple[pa.RecordBatch, int]],
+    shard_bytes: int,
+    revision: int = REVISION,
 ) -> list[Shard]:
     """Write a partition's batches as Parquet shards, and return those.
 
@@ -68,7 +78,7 @@ def write_shards(
     return writer.shards
 
 
-def write_empty_shard(folder: Folder, schema: pa.Schema) -> ShardEntry:
+def write_empty_shard(folder: Folder, schema: pa.Schema, revision: int = REVISION) -> ShardEntry:
     """Write a shard with no rows, so that readers of an empty dataset find its columns. Returns its manifest entry."""
     with ExitStack() as stack:
         writer = _Writer(folder, 0, schema, stack)

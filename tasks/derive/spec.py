@@ -11,8 +11,6 @@ from tokenmill.tasks.dataset.shards import Shard, ShardEntry, write_shards
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.folder import Folder
 
-OUTPUT_REVISION = 1  # raise it when a change alters any output's bytes, so that a rerun does not mix old and new
-
 
 @dataclass(frozen=True)
 class ShardRange:
@@ -36,10 +34,11 @@ class DeriveSpec:
     output: Folder
     partition_size: int
     context: Any  # whatever else decides the output
+    revision: int
 
     def key(self, *facts: object) -> str:
         """A receipt's key: a hash of these facts and of all else that decides the output."""
-        return digest_of(OUTPUT_REVISION, pa.__version__, self.partition_size, self.context, *facts)
+        return digest_of(self.revision, pa.__version__, self.partition_size, self.context, *facts)
 
     def key_of(self, partition: ShardRange) -> str:
         """The key of a shard range's receipt, which follows from the content of its shards."""
@@ -52,7 +51,7 @@ class DeriveSpec:
     def write(self, index: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> list[Shard]:
         """Write batches as the shards of the partition with this index."""
         counted = map(lambda rows: (rows, self.source.tokens_in(rows)), batches)  # noqa: C417  (holds no batch)
-        return write_shards(self.output, index, schema, counted, 2 * self.partition_size)
+        return write_shards(self.output, index, schema, counted, 2 * self.partition_size, self.revision)
 
     def receipt(
         self,

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from tokenmill.tasks.arrays import Flags, Ints, Tokens, checksums_of, string_buffers, tokens_of
 from tokenmill.tasks.dataset.receipts import key_of
-from tokenmill.tasks.dataset.shards import RECORD
+from tokenmill.tasks.dataset.shards import RECORD, REVISION
 from tokenmill.tasks.encode.facts import TokenizerFacts
 from tokenmill.tasks.encode.protocol import SequenceEncoder
 from tokenmill.tasks.pipeline.convert import LABEL, kept_column
@@ -25,7 +25,6 @@ from tokenmill.tasks.shape.layout import Layout
 from tokenmill.tasks.shape.rows import Shaper
 from tokenmill.tasks.sources.partition import Partition
 
-OUTPUT_REVISION = 1  # raise it when a change alters any shard's bytes, so that a rerun does not mix old and new
 COUNTED_IDS = 2**20  # at a time
 
 CountedRows = tuple[pa.RecordBatch, int]  # a batch of rows, and its tokens without padding
@@ -39,6 +38,7 @@ class TokenizeSpec:
     tokenizer: TokenizerFacts
     layout: Layout
     labels: Labels | None
+    revision: int = REVISION
 
     @property
     def shard_bytes(self) -> int:
@@ -66,7 +66,7 @@ class TokenizeSpec:
         shape = (self.layout.template, self.layout.pad_id, self.tokenizer.split_special)
         # What was done with no bad record in it is the same whether they would have been skipped or not.
         settings = comparable_settings(self.records.settings.recorded() | {"on_bad_record": "stop"})
-        versions = (OUTPUT_REVISION, pa.__version__)  # pyarrow's is in each shard
+        versions = (self.revision, pa.__version__)  # pyarrow's is in each shard
         facts = [versions, settings, self.tokenizer.digest, shape, types, classes, *self.records.identity]
         return json.dumps(facts, sort_keys=True)
 
