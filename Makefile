@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and without bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo drill keywords test test-services test-heavy test-deploy lint
+.PHONY: demo drill keywords test test-services test-heavy test-readers test-deploy lint
 
 # The demo's corpus is the source of Python's standard library, which every machine that gets this far has.
 demo: .venv/installed
@@ -19,6 +19,10 @@ test-services: .venv/installed-services .services/bin/weed
 # The tests with heavy peers (transformers' models, Megatron, datatrove), and those that kill and restart `train`.
 test-heavy: .venv/installed-services
 	$(BIN)/pytest -m heavy --numprocesses 2 --dist loadfile
+
+# The output in Spark 3.5 and 4, fastparquet, pyarrow 15, DuckDB, Polars and datasets. Spark needs Java 17.
+test-readers: .venv/installed-dev $(foreach name,spark3 spark4 fastparquet pyarrow15,scratch/readers/$(name)/installed)
+	$(BIN)/pytest -m readers
 
 # The chart on a real API server, its commands as processes, and the DAG in Airflow. All listen on loopback.
 test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed
@@ -51,6 +55,16 @@ $(BIN)/python:
 
 .venv/installed-services: .venv/installed-dev
 	$(BIN)/pip install --quiet --editable '.[dev,services]'
+	touch $@
+
+READER_spark3 := 'pyspark==3.5.*'
+READER_spark4 := 'pyspark==4.*'
+READER_fastparquet := fastparquet
+READER_pyarrow15 := 'pyarrow==15.*' 'numpy<2'
+
+scratch/readers/%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(READER_$*)
 	touch $@
 
 .services/bin/weed:

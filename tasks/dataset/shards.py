@@ -7,7 +7,7 @@ never stands for two contents, and a shard can be found again when new inputs ha
 import re
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,7 +21,7 @@ ROW_GROUP_BYTES = 4 * MiB  # in memory; small, so that a loader can hold many at
 
 # How an output is laid out. It keeps the revision that it was begun with, so that a rerun reuses its shards.
 #   1  Ids are stored as BYTE_STREAM_SPLIT, and each of the first 100 input files has a partition of its own.
-#   2  Ids are stored in a way that every reader of Parquet knows, and small files share partitions.
+#   2  Ids are stored as PLAIN, which every reader of Parquet knows, and small files share partitions.
 REVISION = 2
 
 SHARD_NAME = re.compile(r"part-\d{7,}-\d{5,}-([0-9a-f]{16}\.(?:parquet|bin|idx|ds|ds\.index|ds\.metadata))")
@@ -70,7 +70,7 @@ def write_shards(
     Each batch comes with its count of tokens. A shard ends once it has `shard_bytes`. No rows give no shard.
     """
     with ExitStack() as stack:
-        writer = _Writer(folder, partition, schema, stack)
+        writer = _Writer(folder, partition, schema, revision, stack)
         for batch, tokens in batches:
             writer.add(batch, tokens, shard_bytes)
             del batch  # it may be one long row, and the next may be another
@@ -81,15 +81,16 @@ def write_shards(
 def write_empty_shard(folder: Folder, schema: pa.Schema, revision: int = REVISION) -> ShardEntry:
     """Write a shard with no rows, so that readers of an empty dataset find its columns. Returns its manifest entry."""
     with ExitStack() as stack:
-        writer = _Writer(folder, 0, schema, stack)
+        writer = _Writer(folder, 0, schema, revision, stack)
         writer.begin()
         writer.finish()
     return {"name": shard_name(0, 0, writer.shards[0]), **writer.shards[0]}
 
 
 class _Writer:
-    def __init__(self, folder: Folder, partition: int, schema: pa.Schema, stack: ExitStack) -> None:
+    def __init__(self, folder: Folder, partition: int, schema: pa.Schema, revision: int, stack: ExitStack) -> None:
         self._folder, self._partition, self._schema, self._stack = folder, partition, schema, stack
+        self._revision = revision
         self._open: tuple[Sink, pq.ParquetWriter] | None = None
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = self._tokens = 0
@@ -106,7 +107,7 @@ class _Writer:
             batch = batch.drop_columns(RECORD)
         if is_long:
             sink, self._groups, self._tokens = self._new_sink(), [(1, batch.nbytes)], tokens
-            write_long_row(sink.write, pa.Table.from_batches([batch], self._schema))
+            write_long_row(sink.write, pa.Table.from_batches([batch], self._schema), self._revision)
             self._publish(sink)
             return
         self._held.append(batch)
@@ -118,7 +119,8 @@ class _Writer:
     def begin(self) -> tuple[Sink, pq.ParquetWriter]:
         if not self._open:
             sink = self._new_sink()
-            self._open = sink, self._stack.enter_context(_parquet_writer(sink, self._schema))
+            parquet = pq.ParquetWriter(sink, self._schema, **parquet_options(self._schema, self._revision))
+            self._open = sink, self._stack.enter_context(parquet)
         return self._open
 
     def finish(self) -> None:
@@ -154,16 +156,12 @@ class _Writer:
         self._open, self._records, self._groups, self._tokens = None, None, [], 0
 
 
-def _parquet_writer(sink: Sink, schema: pa.Schema) -> pq.ParquetWriter:
+def parquet_options(schema: pa.Schema, revision: int = REVISION) -> dict[str, Any]:
+    """The keywords with which pyarrow writes a shard that has these columns."""
     lists = {f"{field.name}.list.element": field.type.value_type for field in schema if pa.types.is_list(field.type)}
-    # Grouping the bytes of ids by significance makes them a quarter smaller, and zstd faster on them.
-    split = [path for path, kind in lists.items() if kind in (pa.uint16(), pa.uint32(), pa.int32())]
-    return pq.ParquetWriter(
-        sink,
-        schema,
-        compression="zstd",
-        compression_level=1,
-        use_dictionary=[path for path, kind in lists.items() if kind == pa.int8()],
-        column_encoding=dict.fromkeys(split, "BYTE_STREAM_SPLIT"),
-        write_statistics=False,
-    )
+    masks = [path for path, kind in lists.items() if kind == pa.int8()]
+    ids = [path for path, kind in lists.items() if kind in (pa.uint16(), pa.uint32(), pa.int32())]
+    options = {"compression": "zstd", "compression_level": 1, "use_dictionary": masks, "write_statistics": False}
+    if revision == 1:
+        return options | {"column_encoding": dict.fromkeys(ids, "BYTE_STREAM_SPLIT")}
+    return options | {"data_page_version": "1.0"}  # fastparquet cannot read lists from pages of version 2

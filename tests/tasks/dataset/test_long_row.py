@@ -1,0 +1,93 @@
+"""The Parquet that we write by hand, fuzzed against three readers, and the encodings of each revision."""
+
+import io
+import random
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import polars
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tokenmill.tasks.dataset import long_row
+from tokenmill.tasks.dataset.shards import write_shards
+from tokenmill.tasks.io.folder import Folder
+
+STORED = Path(__file__).parents[2] / "stored/1"
+OTHER_CELLS = [
+    pa.array(["text"]),
+    pa.array([None], pa.string()),
+    pa.array([-(2**63)]),
+    pa.array([0.5]),
+    pa.array([True]),
+    pa.array([{"a": 1, "b": ["x", None]}]),
+    pa.array([[[1], []]]),
+    pa.array([[1, None] * 20], pa.list_(pa.int32())),
+    pa.array([None], pa.list_(pa.uint16())),
+    pa.array([[]], pa.list_(pa.int8())),
+]
+
+
+def random_row(rng):
+    """Lengths lie around the borders of varints, and there may be more columns than a short Thrift list holds."""
+    numbers = np.random.default_rng(rng.getrandbits(32))
+
+    def long_list():
+        dtype = rng.choice(["int8", "uint16", "int32", "uint32"])
+        size = rng.choice([2, 9, 64, 128, 8192]) + rng.randint(0, 2)
+        values = numbers.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, size, dtype, endpoint=True)
+        return pa.array([values if rng.random() < 0.7 else values[:1].repeat(size)], pa.list_(pa.type_for_alias(dtype)))
+
+    cells = [long_list() for _ in range(rng.randint(1, 4))] + rng.choices(OTHER_CELLS, k=rng.choice([0, 3, 16]))
+    rng.shuffle(cells)
+    return pa.table({f"{rng.choice(['c', 'é ', 'a.b', 'x' * 130])}{n}": cell for n, cell in enumerate(cells)})
+
+
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 1500), marks=pytest.mark.heavy)], ids=str)
+def test_random_rows_read_back_in_pyarrow_duckdb_and_polars(tmp_path, monkeypatch, seeds):
+    monkeypatch.setattr(long_row, "LONG_ROW_VALUES", 1)
+    with duckdb.connect() as database:
+        for seed in seeds:
+            rng, path = random.Random(seed), tmp_path / f"{seed}.parquet"
+            monkeypatch.setattr(long_row, "CHUNK_VALUES", rng.choice([63, 64, 2**18]))
+            monkeypatch.setattr(long_row, "PAGE_VALUES", rng.choice([63, 64, 2**28]))
+            row = random_row(rng)
+            with path.open("wb") as file:
+                long_row.write_long_row(file.write, row, rng.choice([1, 2]))
+            assert pq.read_table(path).equals(row), seed
+            assert polars.read_parquet(path).equals(polars.from_arrow(row)), seed
+            assert pa.table(database.sql(f"FROM '{path}'")).cast(row.schema).equals(row), seed
+
+
+def test_a_long_row_is_not_held_again_while_it_is_written():
+    ids = np.random.default_rng(0).integers(0, 2**16, 4_000_000, np.uint16)
+    row, file, held = pa.table({"input_ids": pa.array([ids], pa.list_(pa.uint16()))}), io.BytesIO(), []
+    before = pa.total_allocated_bytes()
+
+    def write(data):
+        held.append(len(data) + pa.total_allocated_bytes() - before)
+        file.write(data)
+
+    long_row.write_long_row(write, row, 2)
+    assert pq.read_table(file).equals(row)
+    assert max(held) < ids.nbytes / 8
+
+
+@pytest.mark.parametrize("length", [5, long_row.LONG_ROW_VALUES + 1])
+@pytest.mark.parametrize(("revision", "encoding"), [(1, "BYTE_STREAM_SPLIT"), (2, "PLAIN")])
+def test_each_revision_has_its_encoding(tmp_path, length, revision, encoding):
+    rows = pa.record_batch({"input_ids": pa.array([np.zeros(length, np.uint16)], pa.list_(pa.uint16()))})
+    write_shards(Folder(str(tmp_path)), 0, rows.schema, [(rows, length)], 10**9, revision)
+    [path] = tmp_path.glob("*.parquet")
+    assert set(pq.read_metadata(path).row_group(0).column(0).encodings) == {"RLE", encoding}
+
+
+def test_revision_1_gives_the_bytes_of_the_release(tmp_path):
+    stored = min(STORED.glob("labelled/*.parquet"))
+    table = pq.read_table(stored)
+    fields = ((f.name, pa.list_(f.type.value_type) if pa.types.is_list(f.type) else f.type) for f in table.schema)
+    table = table.cast(pa.schema(fields))  # Parquet has renamed the items of lists
+    write_shards(Folder(str(tmp_path)), 0, table.schema, [(table.to_batches()[0], 1)], 10**9, 1)
+    assert (tmp_path / stored.name).read_bytes() == stored.read_bytes()
