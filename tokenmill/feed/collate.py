@@ -83,8 +83,10 @@ def _filled_cells(lengths: Ints) -> Flags:
 
 def _positions(document_lengths: Ints) -> Ints:
     """Each token's place in its document."""
-    starts = offsets_of(document_lengths)
-    return np.arange(starts[-1]) - np.repeat(starts[:-1], document_lengths)
+    starts = offsets_of(document_lengths).astype(np.int32)
+    positions = np.arange(starts[-1], dtype=np.int32)
+    positions -= np.repeat(starts[:-1], document_lengths)
+    return positions
 
 
 def _padded(values: Ints, filled: Flags, padding: int) -> Ints:

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.dataset import Dataset, folder_at
-from tokenmill.feed.blocks import ROW_BYTES, Block, cuts, one_ahead, permutation
+from tokenmill.feed.blocks import ROW_BYTES, Block, Cut, cuts, one_ahead, permutation
 from tokenmill.feed.collate import Batch, Collate, pad_id_of
 from tokenmill.feed.loader import Loader, log
 from tokenmill.feed.passes import Position, Worker
@@ -110,8 +110,11 @@ class DatasetLoader(Loader):
 
         blocks = one_ahead(self._blocks(start.epoch, first, row_at(start.batches), last))
         sizes = (row_at(step + 1) - row_at(step) for step in steps)
-        for cut in islice(cuts(blocks, sizes), worker.number, None, worker.lanes):
-            yield self._collate(cut.rows() if cut.parts else None), ()
+        # A loop's variable would keep the last batch's window alive while the next one is read.
+        yield from map(self._batch_of, islice(cuts(blocks, sizes), worker.number, None, worker.lanes))
+
+    def _batch_of(self, cut: Cut) -> tuple[Batch, tuple[int, ...]]:
+        return self._collate(cut.rows() if cut.parts else None), ()
 
     def _blocks(self, epoch: int, first: int, resume: int, last: int) -> Generator[Block, None, None]:
         """The epoch's rows from `first` to `last`, less the windows that end before `resume`."""
