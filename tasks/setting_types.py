@@ -16,12 +16,16 @@ from pydantic import (
     Field,
     PlainValidator,
     ValidationError,
+    ValidationInfo,
+    field_validator,
 )
 
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.sources.kinds import FORMATS
 from tokenmill.tasks.transform.condition import parse_condition
 from tokenmill.tasks.transform.function import UserFunction, user_function
+
+MOST_DIGITS = 19  # a longer number fits neither a manifest's JSON nor a kernel's integers
 
 
 class Takes(NamedTuple):
@@ -89,9 +93,21 @@ def _as_chars(value: Any) -> Any:
 def _as_codec(name: str) -> str:
     try:
         "".encode(name)
-    except LookupError:
-        raise ValueError("there is no such encoding; try utf-8, utf-16, cp1252 or latin-1") from None
+        # Codecs such as idna are not for files: they cannot go on after a bad byte.
+        codecs.getincrementaldecoder(name)("backslashreplace").decode(b"", final=True)
+    except (LookupError, ValueError):
+        raise ValueError("there is no such encoding of text files; try utf-8, utf-16, cp1252 or latin-1") from None
     return codecs.lookup(name).name.removesuffix("-sig")
+
+
+def _as_path(value: Any) -> Any:
+    from tokenmill.tasks.io.files import check_path  # `--help` does not have to load fsspec
+
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    try:
+        return check_path(path) if isinstance(path, str) else path
+    except InputError:
+        raise ValueError("a path cannot hold a NUL or half of a surrogate pair; remove it") from None
 
 
 def _as_delimiter(value: str) -> str:
@@ -158,11 +174,7 @@ Factors = Annotated[
 Chars = Annotated[str, BeforeValidator(_as_chars), Takes("Collection[str]")]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Size = Annotated[ByteSize, Field(gt=0), AfterValidator(int), Takes("int | str")]
-Path = Annotated[
-    str,
-    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
-    Takes("str | PathLike[str]"),
-]
+Path = Annotated[str, BeforeValidator(_as_path), Takes("str | PathLike[str]")]
 Options = Annotated[dict[str, Any], BeforeValidator(_as_options), Field(repr=False), Takes("Mapping[str, Any]")]
 Dashboard = Annotated[str, BeforeValidator(_as_dashboard), Takes("str | int")]
 Codec = Annotated[str, AfterValidator(_as_codec)]
@@ -181,6 +193,13 @@ class Group(BaseModel):
     """The base of every group of settings: a frozen pydantic model that refuses unknown fields."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @field_validator("*")
+    @classmethod
+    def _check_digits(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, int) and value >= 10**MOST_DIGITS and info.field_name != "seed":  # it has 64 bits
+            raise ValueError(f"the number is too large; give one of at most {MOST_DIGITS} digits")
+        return value
 
     @classmethod
     def pick(cls, options: Mapping[str, Any], spell: Callable[[str], str] = flag_of) -> Self:

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt, create_model, field_serializer
 
-from tokenmill.tasks.errors import InputError, did_you_mean
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.foreign_keywords import advice_for
 from tokenmill.tasks.render.kinds import RENDERERS
 from tokenmill.tasks.setting_types import (
     Chars,
@@ -60,6 +61,9 @@ class ReadSettings(Group):
     encoding: Codec = setting("utf-8", "NAME", "The encoding of files that have no byte order mark.")
     delimiter: Delimiter | None = setting(None, "CHAR", "What separates CSV cells. Default: found from the header.")
     no_quotes: bool = setting(False, None, "Quotes in a CSV or TSV file are ordinary characters.")
+    quote_escape: Literal["double", "backslash"] | None = setting(
+        None, None, "How a quoted CSV or TSV cell holds a quote: doubled, or after a backslash as Spark writes it."
+    )
     split_by: Literal["line", "paragraph", "file"] = setting("line", None, "What one record of a text file is.")
     table: str | None = setting(None, "NAME", "The SQLite table or view. Default: the only one.")
     query: str | None = setting(None, "SQL", "A SQLite query to read in place of a table.")
@@ -278,7 +282,7 @@ class Settings:
         """Check a command's options, and sort them into groups. An unknown or invalid one raises InputError."""
         known = keywords(command)
         for name in options.keys() - known.keys():
-            raise InputError(f"There is no setting {name!r}.{did_you_mean(str(name), known)}")
+            raise InputError(f"There is no setting {name!r}.{advice_for(str(name), known)}")
         options = {**options, "json_": options.get("json")}
         return cls(command, tuple(group.pick(options) for group in COMMANDS[command].groups))
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import yaml
 
-from tokenmill.tasks.errors import InputError, did_you_mean, listing
-from tokenmill.tasks.io.files import absolute, filesystem, is_within, naming, redacted
+from tokenmill.tasks.errors import InputError, listing
+from tokenmill.tasks.foreign_keywords import advice_for
+from tokenmill.tasks.io.files import absolute, check_path, filesystem, is_within, naming, real_place, redacted
 from tokenmill.tasks.settings import RunSettings, Settings, keywords, keywords_of
 
 # Each step's keys beside its settings, `input` and `output`.
@@ -27,6 +28,7 @@ OF_THE_JOB = (
     *(*OF_LOCAL_CLUSTER, "memory", "scheduler", "cluster_timeout", "stall_timeout", "spill_dir", "dashboard"),
     *("dry_run", "json", "quiet"),
 )
+DEEPEST = 30
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 
 
@@ -98,7 +100,7 @@ def read_job(path: str, overrides: Mapping[str, Any], *, has_client: bool = Fals
             raise InputError("A job file needs `steps:`, a list such as `- tokenize: {input: ..., output: ...}`.")
         shared = _keywords({key: value for key, value in document.items() if key != "steps"})
         for key in {*shared, *overrides} - keywords_of(RunSettings).keys():
-            remedy = did_you_mean(key, keywords_of(RunSettings)) or " Other settings go in their step."
+            remedy = advice_for(key, keywords_of(RunSettings)) or " Other settings go in their step."
             raise InputError(f"{key!r} is no setting of the whole job.{remedy}")
         overrides = {
             key: value for key, value in overrides.items() if value is not None and value is not False and value != ()
@@ -119,13 +121,28 @@ def _document(path: str) -> Any:
         system, place = filesystem(url, {})
         text = system.cat_file(place)
     try:
-        return yaml.load(text, _Yaml)
+        document = yaml.load(text, _Yaml)
+        is_too_deep = _is_too_deep(document)
+    except RecursionError:
+        is_too_deep = True
     except yaml.YAMLError as error:
         mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it is not text"
         place = f"{redacted(path)}, line {mark.line + 1}" if mark else redacted(path)
         raise InputError(
             f"{place}: {cause}. Fix the YAML; a value with braces, brackets or a colon needs quotes."
         ) from None
+    if is_too_deep:
+        raise InputError(f"{redacted(path)}: its lists or mappings are nested over {DEEPEST} deep. Check its brackets.")
+    return document
+
+
+def _is_too_deep(document: Any) -> bool:
+    """This goes a level at a time, since an alias can make a list hold itself."""
+    level = [document]
+    for _ in range(DEEPEST):
+        nested = {id(value): value for value in level if isinstance(value, dict | list)}
+        level = [item for value in nested.values() for item in (value.values() if isinstance(value, dict) else value)]
+    return bool(level)
 
 
 def _step(
@@ -141,7 +158,7 @@ def _step(
         if key in OF_THE_JOB:
             raise InputError(f"{key!r} is a setting of the whole job. Move it to the top of the file.")
         if key not in (choices := [*known, *ARGUMENTS[command], "input", "output"]):
-            raise InputError(f"{command} has no key {key!r}.{did_you_mean(key, choices)}")
+            raise InputError(f"{command} has no key {key!r}.{advice_for(key, choices)}")
     last = before[-1] if before else None
     if "input" not in keys and command not in ("tokenize", "train") and last:
         keys["input"] = f"{last.output}/train" if last.settings.command == "split" else last.output
@@ -162,10 +179,41 @@ def _step(
     step = Step(place, Settings.parse(options, command), inputs, output, arguments)
     if len(inputs) > 1 and not step.reads_text:
         raise InputError(f"{command} reads one dataset, and `input` names {len(inputs)}.")
-    for other in (absolute(other.output) for other in before):
-        if is_within(absolute(output), other) or is_within(other, absolute(output)):
-            raise InputError(f"An earlier step writes {other}, which overlaps. Give each step an output of its own.")
+    for name in (*inputs, output, *arguments.values()):
+        check_path(name)
+    for earlier in before:
+        _check_overlap(earlier, step)
     return step
+
+
+def _check_overlap(earlier: Step, step: Step) -> None:
+    """Refuse an output that would replace what an earlier step writes or reads, or that a rerun would read."""
+    if is_within(step.output, earlier.output) or is_within(earlier.output, step.output):
+        other = redacted(absolute(earlier.output))
+        raise InputError(f"An earlier step writes {other}, which overlaps. Give each step an output of its own.")
+    for name in earlier.inputs:
+        if is_within(name, step.output):
+            raise InputError(
+                f"An earlier step reads {redacted(name)}, which this would replace. Choose another output."
+            )
+        if earlier.reads_text and _is_read_with(step, name):
+            raise InputError(
+                f"The output lies in {redacted(name)}, so an earlier step would read it as input. "
+                "Move it out of that folder."
+            )
+
+
+def _is_read_with(step: Step, folder: str) -> bool:
+    """Whether the step's output exists already, at a place where a reader of that folder finds it."""
+    if not is_within(step.output, folder):
+        return False
+    inner = real_place(step.output).removeprefix(real_place(folder))
+    if "/." in inner or "/_" in inner:
+        return False
+    run = step.settings.run
+    with naming(url := absolute(step.output)):
+        system, path = filesystem(url, run.output_storage_option or run.storage_option)
+        return bool(system.exists(path))
 
 
 def _located(function: str, folder: str) -> str:

@@ -20,6 +20,7 @@ class TokenizeKeywords(TypedDict, total=False):
     encoding: str | None
     delimiter: str | None
     no_quotes: bool | None
+    quote_escape: Literal["double", "backslash"] | None
     split_by: Literal["line", "paragraph", "file"] | None
     table: str | None
     query: str | None
@@ -83,6 +84,7 @@ class TrainKeywords(TypedDict, total=False):
     encoding: str | None
     delimiter: str | None
     no_quotes: bool | None
+    quote_escape: Literal["double", "backslash"] | None
     split_by: Literal["line", "paragraph", "file"] | None
     table: str | None
     query: str | None
@@ -239,6 +241,7 @@ class StreamKeywords(TypedDict, total=False):
     encoding: str | None
     delimiter: str | None
     no_quotes: bool | None
+    quote_escape: Literal["double", "backslash"] | None
     split_by: Literal["line", "paragraph", "file"] | None
     table: str | None
     query: str | None
@@ -275,6 +278,7 @@ class ReadKeywords(TypedDict, total=False):
     encoding: str | None
     delimiter: str | None
     no_quotes: bool | None
+    quote_escape: Literal["double", "backslash"] | None
     split_by: Literal["line", "paragraph", "file"] | None
     table: str | None
     query: str | None

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -23,22 +24,50 @@ BLOCK_BYTES = 8 * MiB  # s3fs would buffer 50 MiB
 REQUESTS_AT_ONCE = 10  # botocore's pool of connections
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
+LOCAL_SCHEME = re.compile(r"^(file://(localhost(?=/))?|local://)")
+SCHEME_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
+CHAIN = re.compile(r"^\w+::|::\w+://")  # of file systems, as in simplecache::s3://bucket/key
+# Surrogates from DC80 to DCFF stand for the bytes of a name that is not UTF-8.
+IMPOSSIBLE_CHARACTER = re.compile(r"[\x00\ud800-\udc7f\udd00-\udfff]")
+
 
 def is_local(url: str) -> bool:
     """Whether this is a local path, and not a URL."""
     return "://" not in url
 
 
+def check_path(url: str) -> str:
+    """Return the path or URL, or raise InputError if it holds a character that no file's name can."""
+    if found := IMPOSSIBLE_CHARACTER.search(url):
+        raise InputError(f"{redacted(url)!r:.200}: a path cannot hold the character {found[0]!r}. Remove it.")
+    return url
+
+
 def absolute(url: str) -> str:
     """A path or a `file://` URL as an absolute path, or another URL without its last slash."""
-    url = url.removeprefix("file://")
-    return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url.rstrip("/")
+    url = LOCAL_SCHEME.sub("", check_path(url))
+    if not is_local(url):
+        return url.rstrip("/")
+    path = os.path.expanduser(url)
+    # After a link, `..` is the parent of the link's target, which `abspath` cannot know.
+    if ".." in path.split("/") and os.path.realpath(path) != os.path.realpath(os.path.abspath(path)):
+        return os.path.realpath(path)
+    return os.path.abspath(path)
+
+
+def real_place(url: str) -> str:
+    """One spelling for all the paths or URLs that lead to a place. It is for comparing them, and not for opening."""
+    url = absolute(url)
+    if is_local(url):
+        return os.path.realpath(url)
+    scheme, _, path = url.partition("://")
+    scheme = scheme.rpartition("::")[2].lower()  # a cache in front of a store is no other place
+    return f"{SCHEME_ALIASES.get(scheme, scheme)}://{posixpath.normpath(path.lstrip('/'))}"
 
 
 def is_within(url: str, folder: str) -> bool:
-    """Whether a path or a URL is that folder or lies inside it, once symbolic links are resolved."""
-    url, folder = (os.path.realpath(place) if is_local(place) else place for place in (url, folder))
-    return f"{url}/".startswith(f"{folder}/")
+    """Whether a path or a URL is that folder or lies inside it, however the two are spelt or linked."""
+    return f"{real_place(url)}/".startswith(f"{real_place(folder).rstrip('/')}/")
 
 
 def redacted(text: str) -> str:
@@ -47,17 +76,28 @@ def redacted(text: str) -> str:
 
 
 def filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    """The fsspec file system of a URL, and the path within it."""
+    """The fsspec file system of a URL, and the path within it. A `::` in a name is part of that name."""
     if is_local(url):
         return fsspec.filesystem("file"), url
+    # A cached listing would hide what other clients have written since.
+    defaults = {"use_listings_cache": False, **(s3.OPTIONS if url.startswith(s3.SCHEMES) else {})}
+    unchained = url if CHAIN.search(url) else url.partition("::")[0]
     try:
-        # A cached listing would hide what other clients have written since.
-        system, path = fsspec.url_to_fs(url, **{"use_listings_cache": False, **options})
+        system, path = fsspec.url_to_fs(unchained, **{**defaults, **options})
+        if unchained != url:
+            path = system._strip_protocol(url)
         if s3.is_s3(system):
-            s3.make_patient(system)
+            system = s3.shared(system)
     except (ImportError, ValueError, TypeError) as error:
         raise InputError(f"{redacted(url)}: {redacted(str(error))}. Check the URL and --storage-option.") from None
     return system, path
+
+
+def forget_listings(url: str) -> None:
+    """Make the next look at a URL a fresh one. The Hub's file systems keep their listings, whatever they are told."""
+    if url.startswith("hf://"):
+        system, _ = filesystem(url, {})
+        system.clear_instance_cache()  # there is one for each thread
 
 
 def concurrently(function: Callable[[T], U], items: Iterable[T], *, remote: bool) -> Iterator[U]:
@@ -126,6 +166,7 @@ class File:
     url: str = field(repr=False)
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     found_in: str = field(default="", compare=False)  # the input, as shown
+    path_columns: tuple[tuple[str, str | None], ...] = ()  # wanted columns whose values its folders give, as in lang=en
 
     def open(self, block_bytes: int = BLOCK_BYTES) -> IO[bytes]:
         """Open the file for reading bytes. Behind a URL, it is fetched `block_bytes` at a time."""

@@ -1,24 +1,45 @@
-"""What s3fs lacks for a long run: patience with an outage, and a listing that comes a page at a time."""
+"""What s3fs lacks for a long run: one client, patience with an outage, and a listing that comes a page at a time."""
 
 import errno
 import os
 import random
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakSet
 
+from fsspec.utils import tokenize
+
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.units import format_seconds
 
+SCHEMES = ("s3://", "s3a://")
+OPTIONS = {"fixed_upload_size": True}  # Cloudflare R2 refuses an upload whose parts differ in size
 RETRY_SECONDS = 60  # botocore alone gives up after about 7
 FIRST_CONTACT_SECONDS = 5  # a server that has never answered is more likely misspelt than down
 LONGEST_PAUSE_SECONDS = 8
 PASSING_STATUSES = (429, 500, 502, 503, 504)
 
 _retries = Counter[str]()  # how many this process has made, and how many of those a task has reported
-_patient_clients: WeakSet[Any] = WeakSet()
+
+
+class _Clients:
+    """The S3 file systems of this process, by their options."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """Start afresh. A forked process can use neither its parent's connections nor a lock that was held."""
+        self.lock = threading.Lock()
+        self.systems: dict[str, Any] = {}
+        self.patient: WeakSet[Any] = WeakSet()
+
+
+_clients = _Clients()
+os.register_at_fork(after_in_child=_clients.forget)
 
 
 def is_s3(system: Any) -> bool:
@@ -46,14 +67,18 @@ def take_retries() -> int:
     return count
 
 
-def make_patient(system: Any) -> None:
-    """Make an S3 file system retry its requests through an outage.
+def shared(system: Any) -> Any:
+    """This process's one S3 file system with the options of `system`, which retries its requests through an outage.
 
-    Each request is retried by itself, so an outage costs neither a long read nor an upload in parts.
+    Some releases of fsspec keep a file system for each thread, and each has a client with its own connections. Each
+    request is retried by itself, so an outage costs neither a long read nor an upload in parts.
     """
-    if system.s3 not in _patient_clients:
-        system.s3.meta.events.register("needs-retry.s3", _Patience().pause, unique_id=__name__)
-        _patient_clients.add(system.s3)
+    with _clients.lock:  # the client is made on first use, and threads would race to make it
+        system = _clients.systems.setdefault(tokenize(sorted(system.storage_options.items())), system)
+        if system.s3 not in _clients.patient:
+            system.s3.meta.events.register("needs-retry.s3", _Patience().pause, unique_id=__name__)
+            _clients.patient.add(system.s3)
+    return system
 
 
 class _Patience:

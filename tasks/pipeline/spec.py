@@ -67,6 +67,8 @@ def record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
     read = settings.read
     if read.table and read.query:
         raise InputError("--table and --query both say what to read. Give one of them.")
+    if read.no_quotes and read.quote_escape:
+        raise InputError("--no-quotes says that no cell is quoted, and --quote-escape that some are. Give one of them.")
     flag, renderer = _renderer_of(settings)
     tested = [condition.column for condition in settings.transform.conditions]
     if SOURCE in (*renderer.inputs, read.label, *tested):

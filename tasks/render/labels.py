@@ -1,9 +1,11 @@
 """Labels become numbers. Which numbers depends on all of them, so the whole input is looked at first."""
 
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +15,9 @@ from tokenmill.tasks.errors import InputError, listing
 MOST_CLASSES = 100_000
 INTEGER = r"^[+-]?\d{1,18}$"
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+COMMA_NUMBER = r"[+-]?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),\d+([eE][+-]?\d+)?|[+-]?\d{1,3}(,\d{3})+(\.\d+)?"
+# As people write them: with any script's digits, with separators, or with a sign of a unit.
+WRITTEN_NUMBER = r"[-+\u2212($€£¥ ]*\d[\d.,'\u2019\s]*[-%)$€£¥]?"
 
 
 @dataclass(frozen=True)
@@ -49,13 +54,7 @@ class Labels:
     def warnings(self) -> list[str]:
         """Signs that dirty values have become classes of their own."""
         names = self.classes or ()
-        words = [name for name in names if not re.match(NUMBER, name)]
-        folded = Counter(name.casefold() for name in names)
-        if 0 < 2 * len(words) < len(names):
-            return [f"The labels are numbers but for {listing(words, 5)}, so all were taken for names and renumbered."]
-        if twins := [name for name in names if folded[name.casefold()] > 1]:
-            return [f"These labels differ only in case, and are different classes: {listing(twins, 6)}."]
-        return []
+        return [*_notes_on_numbers(names), *_notes_on_twins(names)]
 
     def encode(self, array: pa.StringArray) -> pa.Array:
         """The number of each label."""
@@ -73,12 +72,53 @@ class Labels:
 
 
 def labels_of(column: str, seen: LabelsSeen) -> Labels:
-    """Keep the labels as numbers if all are, and else make them classes. Too many classes raise InputError."""
+    """Keep the labels as numbers if all are, and else make them classes.
+
+    Raises InputError for too many classes, and for numbers with commas, which can be read in several ways.
+    """
     if seen.numbers:
         return Labels("int64" if seen.integers else "float32")
+    others = sorted(name for name in seen.names if not _is_number(name))
+    if others and all(re.fullmatch(COMMA_NUMBER, name) for name in others):
+        raise InputError(
+            f"--label {column!r} holds numbers with a decimal comma or thousands commas: {listing(others, 3)}. "
+            "Write them as 3.5 or 1234, in the file or with a --map function. If they are classes, add a letter."
+        )
     if len(seen.names) > MOST_CLASSES:
         raise InputError(
             f"--label {column!r} has over {MOST_CLASSES:,} values, and not all are numbers: {listing(seen.names, 3)}. "
             "Name a column of classes or scores, or copy this one with --keep."
         )
     return Labels("int64", tuple(sorted(seen.names)))
+
+
+def _is_number(name: str) -> bool:
+    return bool(re.match(NUMBER, name, re.ASCII))
+
+
+def _notes_on_numbers(names: Sequence[str]) -> list[str]:
+    odd = [name for name in names if not _is_number(name)]
+    words = [name for name in odd if not re.fullmatch(WRITTEN_NUMBER, name)]
+    if 0 < 2 * len(words) < len(names):
+        return [f"The labels are numbers but for {listing(words, 5)}, so all were taken for names and renumbered."]
+    if odd and not words:
+        return [f"Labels such as {listing(odd, 3)} are not plain numbers, so all were taken for names and renumbered."]
+    return []
+
+
+def _notes_on_twins(names: Sequence[str]) -> list[str]:
+    notes = []
+    if twins := _twins(names, str.casefold):
+        notes.append(f"These labels differ only in case, and are different classes: {listing(twins, 6)}.")
+    if twins := _twins(names, partial(unicodedata.normalize, "NFKC")):
+        spelt = ", ".join(f"{name!a:.80}" for name in twins[:6])  # they look the same unless they are escaped
+        notes.append(
+            f"These labels differ only in their Unicode form, such as a composed or a decomposed accent, and are "
+            f"different classes: {spelt}. To merge them, normalize them in the file or with a --map function."
+        )
+    return notes
+
+
+def _twins(names: Sequence[str], fold: Callable[[str], str]) -> list[str]:
+    counts = Counter(map(fold, names))
+    return [name for name in names if counts[fold(name)] > 1]

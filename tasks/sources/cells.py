@@ -97,7 +97,7 @@ def _convert(name: str, cells: Cells, kind: pa.DataType, convert: Callable[[Any]
         if isinstance(cells, list):
             if kind == pa.string():  # Arrow checks strings, but would round 1.5 to fit an integer
                 return pa.array(cells, kind)
-        elif plain_type(cells.type) == kind or (kind == pa.string() and cells.type in _STRINGS):
+        elif _is_castable(cells.type, kind):
             # A slice of a large array may lie past where 32-bit offsets reach, so it is copied to the start.
             array = (cells if cells.type == kind else pa.concat_arrays([cells])).cast(kind)
             array.validate(full=True)  # Parquet readers let invalid UTF-8 through
@@ -110,6 +110,22 @@ def _convert(name: str, cells: Cells, kind: pa.DataType, convert: Callable[[Any]
             faults.setdefault(row, f"{name!r} {error}")
             values.append(None)
     return pa.array(values, kind)
+
+
+def _is_castable(given: pa.DataType, kind: pa.DataType) -> bool:
+    """Whether a cast loses nothing. Arrow would drop the fields of a struct that `kind` lacks."""
+    if pa.types.is_struct(given) and pa.types.is_struct(kind):
+        return all(field.name in kind.names and _is_castable(field.type, kind[field.name].type) for field in given)
+    return bool(plain_type(given) == kind or (kind == pa.string() and given in _STRINGS))
+
+
+def _is_same(stored: Any, cell: Any) -> bool:
+    """Whether a value came through Arrow unchanged, but for nulls in the fields that it lacked."""
+    if isinstance(stored, dict) and isinstance(cell, dict):
+        return all(_is_same(stored.get(name), cell.get(name)) for name in stored.keys() | cell.keys())
+    if isinstance(stored, list) and isinstance(cell, list):
+        return len(stored) == len(cell) and all(map(_is_same, stored, cell))
+    return bool(stored == cell or stored != stored)  # NaN is equal to nothing
 
 
 def python_cells(cells: Cells) -> list[Any]:
@@ -155,7 +171,7 @@ def _kept_of(kind: pa.DataType, cell: Any) -> Any:
         if kind == pa.string():
             return orjson.dumps(cell, default=str)
         stored = pa.scalar(cell, kind).as_py()
-        if stored == cell or stored != stored:  # NaN is equal to nothing
+        if _is_same(stored, cell):
             return stored
     raise CellError(
         f"holds {cell!r:.60}, but the first records make it a column of {kind}. Fix the record, or do not --keep it"

@@ -11,7 +11,10 @@ if TYPE_CHECKING:
     from tokenmill.tasks.sources.protocol import Format, RecordStream
 
 MEMORY = "<memory>"
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
+# A folder's files of these kinds are read only on request. Earlier releases left them out, so a folder may well hold
+# their unpacked copies too.
+ON_REQUEST_SUFFIXES = (".lz4",)
 
 
 class FormatKind(NamedTuple):
@@ -23,8 +26,10 @@ class FormatKind(NamedTuple):
     settings: tuple[str, ...] = ()
 
     def load(self) -> "Format":
-        """Import the module."""
-        return cast("Format", import_module(f"{__package__}.formats.{self.module}"))
+        """Import the module, and add what all formats share."""
+        from tokenmill.tasks.sources.any_format import AnyFormat
+
+        return AnyFormat(cast("Format", import_module(f"{__package__}.formats.{self.module}")))
 
 
 class StreamKind(NamedTuple):
@@ -44,8 +49,8 @@ class StreamKind(NamedTuple):
 FORMATS = {
     "text": FormatKind("text", (".txt", ".text", ".md", ".rst"), settings=("split_by",)),
     "jsonl": FormatKind("jsonl", (".jsonl", ".ndjson", ".json"), b'{"'),
-    "csv": FormatKind("csv", (".csv",), settings=("delimiter", "no_quotes")),
-    "tsv": FormatKind("csv", (".tsv", ".tab"), settings=("delimiter", "no_quotes")),
+    "csv": FormatKind("csv", (".csv",), settings=("delimiter", "no_quotes", "quote_escape")),
+    "tsv": FormatKind("csv", (".tsv", ".tab"), settings=("delimiter", "no_quotes", "quote_escape")),
     "parquet": FormatKind("parquet", (".parquet", ".pq"), b"PAR1"),
     "arrow": FormatKind("arrow", (".arrow", ".arrows", ".feather", ".ipc"), b"ARROW1"),
     "sqlite": FormatKind("sqlite", (".sqlite", ".sqlite3", ".db"), b"SQLite format 3\0", ("table", "query")),

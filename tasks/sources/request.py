@@ -1,7 +1,7 @@
 """Which columns a source has to read from each record."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tokenmill.tasks.errors import InputError, did_you_mean, listing
@@ -30,6 +30,12 @@ class ReadRequest:
     def bare_column(self) -> str:
         """The name of the one column of a series, or of an iterable of texts."""
         return "text" if self.reads_all else self.text_columns[0]
+
+    def without(self, names: Collection[str]) -> "ReadRequest":
+        """The same request, less these columns."""
+        text_columns = tuple(name for name in self.text_columns if name not in names)
+        flags = {name: flag for name, flag in self.flags.items() if name not in names}
+        return replace(self, text_columns=text_columns, flags=flags)
 
     def wanted(self, present: Iterable[str]) -> list[str]:
         """The columns to read from an input that has the `present` ones."""

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tokenmill.tasks.errors import InputError, TokenmillError, listing
+from tokenmill.tasks.errors import InputError, StorageError, TokenmillError, listing
 from tokenmill.tasks.io.files import redacted
 from tokenmill.tasks.sources.batches import size_of
+from tokenmill.tasks.sources.formats.sqlite import may_pass
 from tokenmill.tasks.sources.partition import BATCH_BYTES, BATCH_ROWS, Columns
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.user_code import running_user_code
@@ -151,4 +152,6 @@ def _failing_as(kind: type[TokenmillError], remedy: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        if may_pass(error):
+            raise StorageError(f"The database failed: {cause}. Once that is fixed, rerun to resume.") from None
         raise kind(f"The database failed: {redacted(cause)}. {remedy}.") from None

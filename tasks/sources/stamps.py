@@ -6,13 +6,13 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tokenmill.tasks.errors import TokenmillError
-from tokenmill.tasks.io.files import File, concurrently, filesystem, is_local, naming
+from tokenmill.tasks.io.files import File, concurrently, filesystem, forget_listings, is_local, naming
 from tokenmill.tasks.sources import spool
 from tokenmill.tasks.sources.partition import Partition
 
 Info = Mapping[str, Any]
 
-STAMP_KEYS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "created")
+STAMP_KEYS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "created", "blob_id")  # the last is the Hub's
 UNKNOWN = "?"
 
 
@@ -56,7 +56,10 @@ def _if_changed(file: File) -> File | None:
     # Some stores quote an ETag in one kind of answer and not in another.
     stamps = {stamp.strip('"') for stamp in (file.stamp, stamp_of(file.url, info))}
     is_same = len(stamps) == 1 or any(stamp.startswith(UNKNOWN) for stamp in stamps)
-    return None if is_same and info["size"] == file.size else file
+    if is_same and info["size"] == file.size:
+        return None
+    forget_listings(file.url)  # so that a rerun on this worker sees what the driver sees
+    return file
 
 
 @contextmanager

@@ -126,7 +126,8 @@ class TextLoader(Loader):
             log.warning("Each pass starts at the start of the input, so it repeats the last. Pass shuffle=True.")
         sizes = repeat(feed.rows_a_step)
         steps = len(range(start.batches + worker.number, feed.steps, lanes)) if feed.steps else None
-        for cut in cuts(one_ahead(self._blocks(start.epoch, lane, lanes, cursor)), islice(sizes, steps)):
+        blocks = self._blocks(start.epoch, lane, lanes, cursor)
+        for cut in cuts(blocks if self._input.needs_callers_thread else one_ahead(blocks), islice(sizes, steps)):
             if cut.size == feed.rows_a_step or not feed.drop_last:
                 yield self._collate(cut.rows()), cut.cursor
 

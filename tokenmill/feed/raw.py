@@ -19,6 +19,7 @@ from tokenmill.tasks.sources.partition import Partition, RawBatch
 from tokenmill.tasks.sources.plan import plan_files
 from tokenmill.tasks.sources.spool import placeholder
 from tokenmill.tasks.sources.streams import open_stream
+from tokenmill.tasks.sources.tables import is_column, is_frame
 from tokenmill.tasks.units import MB, plural
 
 # Small, so that a shuffled block mixes many places. A larger corpus gets larger ones, to bound their list.
@@ -39,6 +40,8 @@ class RawInput:
     """A stream's input, which can be read again for each pass unless it is an iterator."""
 
     def __init__(self, data: Any, settings: Settings) -> None:
+        # A generator may hold what only its own thread can use, such as a sqlite3 connection.
+        self.needs_callers_thread = _is_lazy(data)
         if is_dask_collection(data):
             from tokenmill.flows.runtime.collections import ItemsInOrder, as_bag
 
@@ -97,6 +100,12 @@ class RawInput:
         for batch in rest:
             drawn.append(batch)
             yield batch
+
+
+def _is_lazy(data: Any) -> bool:
+    """Whether drawing records from it runs the user's code."""
+    is_stored = isinstance(data, str | list | tuple | Mapping) or is_frame(data) or is_column(data)
+    return isinstance(data, Iterable) and not is_stored and not is_dask_collection(data)
 
 
 def _identity_of(source: Source, data: Any) -> str:

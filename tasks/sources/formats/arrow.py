@@ -25,6 +25,8 @@ from tokenmill.tasks.units import format_bytes
 
 __all__ = ["head", "locate", "read", "split"]
 
+FEATHER_1_MAGIC = b"FEA1"
+
 
 class _Stream:
     """Chosen messages of a file, as a stream for pyarrow. A local file is mapped, so a batch may be of any size."""
@@ -63,6 +65,11 @@ class _Stream:
 @contextmanager
 def _opened(file: File, block_bytes: int) -> Iterator[tuple[IO[bytes], Contents]]:
     with naming(file.url), file.open(block_bytes) as handle:
+        if handle.read(len(FEATHER_1_MAGIC)) == FEATHER_1_MAGIC:
+            raise InputError(
+                f"{file.path} is in version 1 of Feather, which cannot be read in parts. "
+                "Convert it with pyarrow.feather: write_feather(read_table(OLD), NEW)."
+            )
         try:
             yield handle, contents_of(handle, file.size)
         except InputError:

@@ -27,6 +27,7 @@ DECOMPRESSORS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
     "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda raw: pa.CompressedInputStream(raw, "zstd")),
     "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2.open),
     "xz": (rb"\xfd7zXZ\x00", lzma.open),
+    "lz4": (rb"\x04\x22\x4d\x18", lambda raw: pa.CompressedInputStream(raw, "lz4")),
 }
 # The UTF-32 mark starts with the UTF-16 one, so it comes first.
 BYTE_ORDER_MARKS = {

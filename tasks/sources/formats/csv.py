@@ -10,13 +10,13 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.memory import TaskMemory
-from tokenmill.tasks.sources.formats.chunks import Chunk, chunks_of, locate
+from tokenmill.tasks.sources.formats.chunks import Chunk, chunks_of, is_plain, locate
+from tokenmill.tasks.sources.formats.csv_dialect import Dialect, RowEnds
 from tokenmill.tasks.sources.formats.frames import Frame, frames_of, split_by_scanning
-from tokenmill.tasks.sources.partition import BLANK, LONGEST_RECORD_BYTES, Piece, RawBatch
+from tokenmill.tasks.sources.partition import BLANK, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import Head
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.units import KiB, plural
@@ -26,67 +26,10 @@ __all__ = ["head", "locate", "read", "split"]
 COST = 7  # the record, the same as a string, the parser's 4 bytes a character, and the cell
 HEADER_BYTES = 256 * KiB
 HEADER_ROWS = 20  # how far down the header may be
-QUOTE = ord('"')
-
-csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD_BYTES))
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """How a file separates and quotes its cells."""
-
-    delimiter: str
-    newline: str
-    quotes: bool
-    spaced: bool = False  # spaces follow each delimiter, and are no part of the cell
-
-    def parse(self, records: list[bytes]) -> Iterator[list[str]]:
-        """Split records into cells.
-
-        Cells come as Latin-1, one character a byte. Arrow checks the UTF-8 of those that are wanted.
-        """
-        lines = (record.decode("latin-1") for record in records)
-        return csv.reader(
-            lines,
-            delimiter=self.delimiter,
-            quotechar='"' if self.quotes else None,
-            skipinitialspace=self.spaced,
-            strict=True,
-        )
-
-
-class RowEnds:
-    """Line ends outside quotes, found without a loop over the text.
-
-    An even run of quotes changes nothing. An odd run at the start of a cell opens or closes a quote. An odd run
-    anywhere else, as in `5" nail`, can only close one. So a place is quoted if an odd number of the second
-    kind came after the last of the third kind.
-    """
-
-    def __init__(self, dialect: Dialect) -> None:
-        self._dialect = dialect
-        self._spaces = re.compile(f"(?<=[{re.escape(dialect.delimiter + dialect.newline)}]) +".encode())
-        self._before = dialect.newline.encode()  # a few bytes that lead to the state in which the last chunk ended
-
-    def __call__(self, chunk: bytes) -> Ints:
-        before, text = self._before, self._before + chunk
-        if self._dialect.spaced:  # a cell starts after them, just as after the delimiter
-            text = self._spaces.sub(lambda spaces: self._dialect.delimiter.encode() * len(spaces[0]), text)
-        body = text.rstrip(b'"')  # the last run may go on in the next chunk
-        data = np.frombuffer(body, np.uint8)
-        delimiter, newline = ord(self._dialect.delimiter), ord(self._dialect.newline)
-        quotes = np.flatnonzero(data == QUOTE) if self._dialect.quotes else np.empty(0, np.int64)
-        firsts = np.flatnonzero(np.diff(quotes, prepend=-2) > 1)
-        odd_runs = quotes[firsts[np.diff(firsts, append=len(quotes)) % 2 == 1]]
-        toggles = np.isin(data[odd_runs - 1], (delimiter, newline))
-        count = np.cumsum(toggles)
-        quoted = np.append(False, (count - np.maximum.accumulate(np.where(toggles, 0, count))) % 2 == 1)
-
-        opener = bytes([newline, QUOTE]) if quoted[-1] else b""
-        self._before = opener + body[-1:] + text[len(body) :][: 2 - (len(text) - len(body)) % 2]
-        lines = np.flatnonzero(data == newline)
-        ends: Ints = lines[(lines >= len(before)) & ~quoted[np.searchsorted(odd_runs, lines)]] + 1 - len(before)
-        return ends
+LONGEST_LONE_CELL = 100  # in lines, for a TSV file of one column, where no tab shows that a line is a row
+TAIL_BYTES = 4 * KiB
+TOTAL_ROW = re.compile(rb"\W*(grand )?(totals?|sum)[^a-z\x80-\xff]*[0-9][^a-z\x80-\xff]*", re.IGNORECASE)
+BACKSLASH_REMEDY = 'Pass --quote-escape backslash if the file writes a quote as \\", as Spark does'
 
 
 @dataclass(frozen=True)
@@ -104,8 +47,22 @@ def head(file: File, request: ReadRequest) -> Head:
     """The columns that the header names, all as strings."""
     if not (header := _header_of(file, request)):
         return Head(None)
-    note = f"{file.path}: left out {plural(header.titles, 'row')} above the header."
-    return Head(dict.fromkeys([*header.names, *header.indexes], pa.string()), (note,) if header.titles else ())
+    notes = [f"{file.path}: left out {plural(header.titles, 'row')} above the header."] if header.titles else []
+    if len(header.names) > 1 and TOTAL_ROW.fullmatch(last := _last_line(file, request)):
+        notes.append(
+            f"{file.path} ends with {last.decode()!r:.60}, which is read as a record. Delete it if it is a sum."
+        )
+    return Head(dict.fromkeys([*header.names, *header.indexes], pa.string()), tuple(notes))
+
+
+def _last_line(file: File, request: ReadRequest) -> bytes:
+    """The last line with text in it, or nothing if it would take a pass over a large file to find it."""
+    if file.size > TAIL_BYTES and not is_plain(file, request):
+        return b""
+    start = max(file.size - TAIL_BYTES, 0)
+    chunks = chunks_of(file, request, start, size=HEADER_BYTES)
+    tail = next(chunks, Chunk(b"", 0, 0)).data.rstrip()
+    return tail.splitlines()[-1] if tail and not next(chunks, None) else b""
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
@@ -126,45 +83,78 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
 
 
 def _rows(piece: Piece, request: ReadRequest, header: Header, frame: Frame) -> RawBatch:
-    def refusal(position: int, cause: str) -> InputError:
+    def refusal(position: int, cause: str, remedy: str) -> InputError:
         # Skipping this record would take with it every row that its quote has swallowed.
-        return InputError(
-            f"{piece.file.path}, {locate(piece, request, [position])[0]}: {cause}. "
-            "Close the quote, or pass --no-quotes if this file does not quote its cells."
-        )
+        return InputError(f"{piece.file.path}, {locate(piece, request, [position])[0]}: {cause}. {remedy}.")
 
+    close = "Close the quote, or pass --no-quotes if this file does not quote its cells"
     if frame.faults:
-        raise refusal(frame.positions[0], "the record is over 256 MiB, so a quote in it is probably never closed")
+        raise refusal(
+            frame.positions[0], "the record is over 256 MiB, so a quote in it is probably never closed", close
+        )
     first = int(np.searchsorted(frame.positions, header.end))
     records, positions, width = frame.records[first:], frame.positions[first:], len(header.names)
-    parsed, rows, faults = header.dialect.parse(records), [], {}
+    dialect, newline = header.dialect, header.dialect.newline.encode()
+    # Many TSV files quote nothing, so two stray quotes can pass for one long cell.
+    doubts_quotes = dialect.delimiter == "\t" and dialect.quotes and not request.settings.quote_escape
+    parsed, rows, faults = dialect.parse(records), [], {}
     for row, record in enumerate(records):
         try:
             cells = next(parsed)
         except csv.Error as error:
-            if header.dialect.newline.encode() in record.rstrip(b"\r\n"):
-                raise refusal(positions[row], "a quote opens here and is not closed at the end of a cell") from None
-            cells, faults[row] = [], _cause(error)
-        if len(cells) != width and (len(cells) < width or any(cells[width:])):
+            if newline in record.rstrip(b"\r\n"):
+                cause = "a quote opens here and is not closed at the end of a cell"
+                raise refusal(positions[row], cause, _remedy(record, dialect, close)) from None
+            cells, faults[row] = [], _cause(error, record, dialect)
+        is_misfit = len(cells) != width and (len(cells) < width or any(cells[width:]))
+        if (is_misfit or doubts_quotes) and (lines := _swallowed_rows(record, header)):
+            cause = f"a quote opens here and closes {plural(lines, 'line')} later, but those lines look like rows"
+            remedy = "Pass --no-quotes if they are rows, or --quote-escape double if they are one cell"
+            raise refusal(positions[row], cause, _remedy(record, dialect, close) if is_misfit else remedy)
+        if is_misfit:
             if record.strip() or width > 1:
-                faults.setdefault(row, _wrong_width(cells, header) if "".join(cells).strip() else BLANK)
+                faults.setdefault(row, _wrong_width(cells, header, record) if "".join(cells).strip() else BLANK)
             cells = [""] * width
         rows.append(cells)
     columns = {name: [cells[index].encode("latin-1") for cells in rows] for name, index in header.indexes.items()}
     return RawBatch(columns, positions, frame.done_bytes, faults, text_type=bytes)
 
 
-def _cause(error: csv.Error) -> str:
+def _swallowed_rows(record: bytes, header: Header) -> int:
+    """How many lines follow the record's first, if they would be rows were its quotes ordinary characters. Else 0."""
+    newline, delimiter = header.dialect.newline.encode(), header.dialect.delimiter.encode()
+    count = record.count(newline, 0, -1)
+    if not count:
+        return 0
+    delimiters = len(header.names) - 1
+    if not delimiters:
+        is_prose = any(mark in record for mark in (b'""', b"\n\n", b"\n\r\n", delimiter))
+        return 0 if is_prose or count < LONGEST_LONE_CELL else count
+    lines = (line[0] for line in re.finditer(b"[^%s]+" % newline, record))
+    if next(lines).count(delimiter) != delimiters:
+        return 0
+    votes, is_full = 0, False
+    for line in (line for line in lines if line != b"\r"):
+        is_full = line.count(delimiter) == delimiters
+        votes += 1 if is_full and not line.startswith(delimiter) else -1  # code is indented with tabs
+    return count if is_full and votes > 0 else 0
+
+
+def _remedy(record: bytes, dialect: Dialect, usual: str) -> str:
+    return BACKSLASH_REMEDY if b'\\"' in record and dialect.quotes and not dialect.backslashes else usual
+
+
+def _cause(error: csv.Error, record: bytes, dialect: Dialect) -> str:
     if "new-line" in str(error):
         return "a cell that is not quoted holds a carriage return. Quote the cell"
-    return "a quote is not closed at the end of its cell. Fix it, or pass --no-quotes if this file does not quote"
+    remedy = _remedy(record, dialect, "Fix it, or pass --no-quotes if this file does not quote")
+    return f"a quote is not closed at the end of its cell. {remedy}"
 
 
-def _wrong_width(cells: list[str], header: Header) -> str:
-    return (
-        f"the row has {plural(len(cells), 'cell')}, but the header has {len(header.names)}. "
-        f"Quote the cells that hold {header.dialect.delimiter!r} or a line break, or pass the right --delimiter"
-    )
+def _wrong_width(cells: list[str], header: Header, record: bytes) -> str:
+    usual = f"Quote the cells that hold {header.dialect.delimiter!r} or a line break, or pass the right --delimiter"
+    remedy = _remedy(record, header.dialect, usual)
+    return f"the row has {plural(len(cells), 'cell')}, but the header has {len(header.names)}. {remedy}"
 
 
 def _header_of(file: File, request: ReadRequest) -> Header | None:
@@ -174,7 +164,10 @@ def _header_of(file: File, request: ReadRequest) -> Header | None:
         return None
     settings, newline = request.settings, "\r" if b"\r" in text and b"\n" not in text else "\n"
     delimiters = settings.delimiter or ("\t,;|" if file.format == "tsv" else ",;\t|")
-    dialects = [Dialect(delimiter, newline, not settings.no_quotes) for delimiter in delimiters]
+    backslashes = settings.quote_escape == "backslash"
+    dialects = [
+        Dialect(delimiter, newline, not settings.no_quotes, backslashes=backslashes) for delimiter in delimiters
+    ]
     candidates = [header for dialect in dialects for header in _candidates(text, offset, dialect)]
     for header in candidates:
         if indexes := _indexes_of(file, header.names, request.columns):

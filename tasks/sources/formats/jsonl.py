@@ -1,6 +1,7 @@
 """JSON Lines, and also a JSON array or a series of pretty-printed objects. The content tells which."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
@@ -24,6 +25,11 @@ from tokenmill.tasks.sources.request import ReadRequest
 __all__ = ["head", "locate", "read", "split"]
 
 COST = 7  # the record, the parser's copy, a Python string of up to 4 bytes a character, and its UTF-8
+CR_BETWEEN_OBJECTS = re.compile(rb"\}[ \t]*\r\s*\{")  # no single JSON value holds this
+BY_COLUMNS = (
+    "the file holds a table column by column, as DataFrame.to_json() does by default. "
+    'Write one object for each row, as to_json(orient="records", lines=True) does'
+)
 
 JsonLayout = Literal["lines", "array", "objects"]
 
@@ -66,7 +72,8 @@ def _layout_of(file: File, request: ReadRequest) -> JsonLayout:
         with suppress(ValueError):
             return "lines" if isinstance(orjson.loads(first), list) and rest.strip() else "array"
         return "array"
-    return "objects" if first.strip() == b"{" else "lines"
+    ends_lines_with_cr = not rest and CR_BETWEEN_OBJECTS.search(first)
+    return "objects" if first.strip() == b"{" or ends_lines_with_cr else "lines"
 
 
 def head(file: File, request: ReadRequest) -> Head:
@@ -111,6 +118,8 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         if any(all(cell is None for cell in cells) for cells in columns.values()):
             check_names()
         misnamed = _misnamed(objects, request) if None in columns[request.text_columns[0]] else {}
+        if piece.start == 0 and len(objects) == 1 and _is_table(objects[0], request.text_columns[0]):
+            misnamed[0] = BY_COLUMNS
         return RawBatch(columns, frame.positions, frame.done_bytes, misnamed | frame.faults)
 
     return map(rows, _objects_of(piece, request, memory))
@@ -119,6 +128,14 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
 def _all_columns(objects: list[dict[str, Any]]) -> dict[str, list[Any]]:
     names = dict.fromkeys(name for record in objects for name in record)
     return {name: [record.get(name) for record in objects] for name in names}
+
+
+def _is_table(record: dict[str, Any], text_column: str) -> bool:
+    """Whether each field of a record is a whole column, as an object from the rows' labels to their values."""
+    texts = record.get(text_column)
+    if not isinstance(texts, dict) or (len(record) == 1 and not all(map(str.isdecimal, texts))):
+        return False
+    return all(isinstance(column, dict) and column.keys() == texts.keys() for column in record.values())
 
 
 def _misnamed(objects: list[dict[str, Any]], request: ReadRequest) -> dict[int, str]:
@@ -161,6 +178,8 @@ def _loads(record: bytes) -> Any:
 def _cause(error: Exception) -> str:
     if isinstance(error, UnicodeError):
         return f"the record {NOT_UNICODE}"
+    if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data" and error.doc[error.pos - 1] == "\r":
+        return "the line holds several records, with only a carriage return between them. End each with a line feed"
     if isinstance(error, json.JSONDecodeError):
         return f"the record is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1}). Fix it"
     if isinstance(error, RecursionError):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.tasks.errors import InputError, TokenmillError, did_you_mean, listing
+from tokenmill.tasks.errors import InputError, StorageError, TokenmillError, did_you_mean, listing
 from tokenmill.tasks.io.files import File, is_local
 from tokenmill.tasks.memory import WORKING_BYTES, OutOfMemory, TaskMemory
 from tokenmill.tasks.sources.cells import type_of
@@ -30,6 +30,8 @@ from tokenmill.tasks.units import format_bytes
 COST = 4  # SQLite's copy of a cell, Python's, and Arrow's while it grows
 SIZING_ROWS = 200  # at the start of each piece, to learn how long rows are there
 ROW_OVERHEAD_BYTES = 32
+BUSY_SECONDS = 30  # how long to wait for a writer's lock
+PASSING_ERRORS = ("SQLITE_BUSY", "SQLITE_IOERR", "SQLITE_LOCKED", "SQLITE_PROTOCOL")
 
 Key = tuple[Any, ...]
 
@@ -54,6 +56,15 @@ class Relation:
         return f"SELECT {', '.join(columns)} FROM {self.source}{where}{order}", after + through
 
 
+def may_pass(error: Exception) -> bool:
+    """Whether an error says that a SQLite database is busy or that its disk failed, so that a retry may work."""
+    return _name_of(error).startswith(PASSING_ERRORS)
+
+
+def _name_of(error: Exception) -> str:
+    return str(getattr(error, "sqlite_errorname", ""))
+
+
 def _quoted(name: str) -> str:
     # In double quotes, a name that does not exist would pass for a string.
     return "`" + name.replace("`", "``") + "`"
@@ -66,13 +77,16 @@ def _opened(file: File, request: ReadRequest, longest_cell: int) -> Iterator[tup
     try:
         # Read-only, but not immutable: that would miss the rows still in the write-ahead log.
         with closing(
-            sqlite3.connect(f"{Path(file.url).as_uri()}?mode=ro", uri=True, timeout=30, check_same_thread=False)
+            sqlite3.connect(
+                f"{Path(file.url).as_uri()}?mode=ro", uri=True, timeout=BUSY_SECONDS, check_same_thread=False
+            )
         ) as db:
             db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, longest_cell)
             yield db, _relation_of(db, file, request)
     except sqlite3.Error as error:
-        if any(name in getattr(error, "sqlite_errorname", "") for name in ("IOERR", "BUSY", "FULL")):
-            raise TokenmillError(f"{file.path}: {error}. Once that is fixed, rerun the command to resume.") from None
+        if may_pass(error) or _name_of(error) == "SQLITE_FULL":
+            kind = StorageError if may_pass(error) else TokenmillError
+            raise kind(f"{file.path}: {error}. Once that is fixed, rerun the command to resume.") from None
         remedy = "Check --query" if request.settings.query else "Check that it is a whole SQLite database"
         raise InputError(f"{file.path}: {error}. {remedy}.") from None
 
@@ -96,9 +110,12 @@ def _relation_of(db: sqlite3.Connection, file: File, request: ReadRequest) -> Re
     if tables[name] == "view":
         return Relation(source, columns, [])
     for rowid in (alias for alias in ("rowid", "_rowid_", "oid") if alias not in map(str.lower, columns)):
-        with suppress(sqlite3.OperationalError):  # the table is WITHOUT ROWID
+        try:
             db.execute(f"SELECT {rowid} FROM {source} LIMIT 0")
             return Relation(source, columns, [rowid], has_rowid=True)
+        except sqlite3.OperationalError as error:
+            if may_pass(error):  # any other means that the table is WITHOUT ROWID
+                raise
         primary = db.execute("SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk", (name,))
         return Relation(source, columns, [_quoted(key) for (key,) in primary])
     return Relation(source, columns, [])

@@ -66,3 +66,9 @@ def test_a_file_that_is_cut_off(tmp_path, new, keep):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(InputError, match="not a whole Arrow IPC file"):
         read(path)
+
+
+def test_version_1_of_feather_is_named(tmp_path):
+    (tmp_path / "in.feather").write_bytes(b"FEA1" + bytes(100) + b"FEA1")  # pyarrow is dropping its writer
+    with pytest.raises(InputError, match="version 1 of Feather.*write_feather"):
+        read(tmp_path)

@@ -7,7 +7,7 @@ from support import read
 
 from tokenmill import InputError
 from tokenmill.tasks.sources.formats import frames
-from tokenmill.tasks.sources.formats.csv import Dialect, RowEnds
+from tokenmill.tasks.sources.formats.csv_dialect import Dialect, RowEnds
 
 
 @pytest.fixture
@@ -105,3 +105,43 @@ def test_a_column_named_twice_is_refused(file):
 def test_several_texts_keep_empty_rows_but_not_blank_lines(file):
     found = read(file("q,a\nx,y\n,\n\n"), text=["q", "a"])
     assert (found.texts, found.skipped) == (["x", ""], {"empty": 1})
+
+
+@pytest.mark.parametrize("size", [5000, 10**6])
+@pytest.mark.parametrize("names", [["id", "text"], ["text", "id"], ["id", "text", "n"], ["text"]])
+def test_two_stray_quotes_in_a_tsv_do_not_swallow_the_rows_between_them(file, names, size):
+    texts = ["a", '"opens', *["plain"] * 4999, 'closes"', "z"]
+    rows = [names, *([text if name == "text" else "1" for name in names] for text in texts)]
+    path = file("".join("\t".join(row) + "\n" for row in rows), "in.tsv")
+    with pytest.raises(InputError, match="line 3 .*closes 5,000 lines later.*--no-quotes.*--quote-escape double"):
+        read(path, partition_size=size, on_bad_record="skip")
+    assert read(path, partition_size=size, no_quotes=True).texts == texts
+    assert len(read(path, partition_size=size, quote_escape="double").texts) == 3
+
+
+def test_rows_between_quotes_in_different_columns_are_not_skipped_as_one_record(file):
+    with pytest.raises(InputError, match="line 2 .*look like rows.*--no-quotes"):
+        read(file('id,text\n"1,a\n2,b\n3,c"\n'), on_bad_record="skip")
+
+
+def test_a_tsv_that_quotes_prose_and_code_needs_no_flag(file):
+    texts = ["two\nlines", "def f():\n\treturn 1", "a\tb\nc\td", "para\n\n" * 200]
+    assert read(file("id\ttext\n" + "".join(f'1\t"{text}"\n' for text in texts), "in.tsv")).texts == texts
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+@pytest.mark.parametrize("cell", [r'"say \"hi\", ok"', '"ends \\"\nwith\\""', r'"a\",b"'])
+def test_quotes_as_spark_escapes_them(file, cell, size):
+    path = file(f'id,text\n1,{cell}\n2,C:\\new\\\n3,"a\\\\,b\\\\"\n')
+    with pytest.raises(InputError, match="line [23] .*--quote-escape backslash"):
+        read(path, partition_size=size)
+    wanted = [cell[1:-1].replace('\\"', '"'), "C:\\new\\", "a\\,b\\"]
+    assert read(path, quote_escape="backslash", partition_size=size).texts == wanted
+
+
+@pytest.mark.parametrize("rows", [2, 2000])
+def test_a_last_row_that_looks_like_a_sum_is_read_with_a_warning(file, rows):
+    text = "text,count\n" + "word,2\n" * rows
+    found = read(file(f"{text}Total,{2 * rows}\n\n"))
+    assert (found.texts[-1], "Delete it if it is a sum" in found.notes[0]) == ("Total", True)
+    assert read(file(f"{text}Total recall,3\n")).notes == []

@@ -1,6 +1,7 @@
 import json
 import random
 
+import pandas as pd
 import pytest
 from support import read, tricky_texts, write_jsonl
 
@@ -118,4 +119,21 @@ def test_text_under_another_name_does_not_pass_for_empty(path):
         read(path)
     write_jsonl(path, [{"text": "a"}] + [{"content": "long " * 200}] * 3000)
     with pytest.raises(InputError, match="has no 'text', but has 'content'"):
+        read(path)
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_lines_that_end_in_cr_alone(path, size):
+    path.write_text("".join(json.dumps(record) + "\r" for record in RECORDS), newline="")
+    assert read(path, partition_size=size).texts == TEXTS
+    path.write_text('{"text": "a"}\n{"text": "b"}\r{"text": "c"}\n', newline="")
+    with pytest.raises(InputError, match="line 2 .*only a carriage return"):
+        read(path, partition_size=size)
+
+
+@pytest.mark.parametrize("indent", [0, 2])
+@pytest.mark.parametrize("columns", [{"text": ["a", "b"]}, {"id": [1, 2], "text": ["a", "b"]}])
+def test_a_frame_that_pandas_wrote_by_columns_names_the_orientation(path, columns, indent):
+    pd.DataFrame(columns).to_json(path, indent=indent)
+    with pytest.raises(InputError, match='column by column.*orient="records"'):
         read(path)

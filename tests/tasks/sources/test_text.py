@@ -17,6 +17,7 @@ COMPRESSORS = {
     "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
     "bz2": bz2.compress,
     "xz": lzma.compress,
+    "lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
 }
 
 

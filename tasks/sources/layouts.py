@@ -1,0 +1,80 @@
+"""What the layout of a folder says about its files: which are no data, which are stale, and which are splits."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Container, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import orjson
+
+from tokenmill.tasks.errors import InputError, listing
+from tokenmill.tasks.io.files import File
+
+PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog|citation)\b.*", re.IGNORECASE)
+DATASET_CARDS = ("dataset_infos.json", "dataset_info.json")
+STATE, SPLITS = "state.json", "dataset_dict.json"
+SAVED_DATASET_FILES = ("dataset_info.json", STATE)
+SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")
+SPLIT_NAME = re.compile(r"(?:^|[/_.=-])(train|validation|valid|val|dev|test)(?=[/_.-])", re.IGNORECASE)
+
+
+def is_bookkeeping(path: str, paths: Container[str]) -> bool:
+    """Whether `datasets` keeps this file beside the rows that it saves. Its cache files would repeat them."""
+    folder, _, name = path.rpartition("/")
+    is_saved = all(f"{folder}/{mark}" in paths for mark in SAVED_DATASET_FILES)
+    return name == SPLITS or (is_saved and (name in SAVED_DATASET_FILES or name.startswith("cache-")))
+
+
+def stale_files(system: Any, paths: Collection[str]) -> set[str]:
+    """The Arrow files that an earlier `save_to_disk` left in a folder, and that the latest one does not list."""
+    read_json = cache(lambda path: _json_at(system, path))
+    arrows: dict[str, set[str]] = {}
+    for folder, _, name in (path.rpartition("/") for path in paths if path.endswith(".arrow")):
+        arrows.setdefault(folder, set()).add(name)
+    stale = set()
+    for folder, names in arrows.items():
+        if any(map(SAVED_SHARD.fullmatch, names)):
+            stale |= {f"{folder}/{name}" for name in _stale_names(folder, names, paths, read_json)}
+    return stale
+
+
+def _stale_names(folder: str, names: set[str], paths: Container[str], read_json: Callable[[str], Any]) -> set[str]:
+    parent, _, split = folder.rpartition("/")
+    try:
+        if f"{parent}/{SPLITS}" in paths and split not in read_json(f"{parent}/{SPLITS}")["splits"]:
+            return names
+        listed = {entry["filename"] for entry in read_json(f"{folder}/{STATE}")["_data_files"]}
+    except (LookupError, TypeError):  # these files are not those of `datasets`
+        return set()
+    if f"{folder}/{STATE}" in paths and (missing := sorted(listed - names)):
+        raise InputError(f"{folder}/{STATE} lists {listing(missing, 3)}, which is not there. Copy the dataset again.")
+    return names - listed if names & listed else set()  # a glob of stale files alone means them
+
+
+def _json_at(system: Any, path: str) -> Any:
+    with suppress(FileNotFoundError, ValueError):
+        return orjson.loads(system.cat_file(path))
+    return None
+
+
+def paperwork_among(files: Sequence[File]) -> set[str]:
+    """The names of the files that describe the data beside them, such as a README."""
+    cards = {file.name for file in files if os.path.basename(file.name) in DATASET_CARDS}
+    others = [file for file in files if file.name not in cards]
+    if all(file.format == "text" for file in others):
+        return cards if others else set()  # among other text, a README may well be part of the corpus
+    texts = (file.name for file in others if file.format == "text")
+    return cards | {name for name in texts if PAPERWORK.fullmatch(os.path.basename(name))}
+
+
+def notes_on_splits(files: Sequence[File]) -> list[str]:
+    """A warning if one input's files are named as several splits, such as train and test."""
+    splits = {found[1].lower() for file in files if (found := SPLIT_NAME.search(file.name))}
+    if "train" not in splits or len(splits) < 2:
+        return []
+    return [
+        f"{files[0].found_in} holds the splits {listing(sorted(splits))}, which are read as one, since there is no "
+        "--splits flag yet. To keep them apart, run the command once for each, with its folder or files as the input."
+    ]

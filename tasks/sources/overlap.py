@@ -1,0 +1,100 @@
+"""Inputs that overlap the output or each other. Both go by where a path really leads."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from tokenmill.tasks.errors import InputError, listing
+from tokenmill.tasks.io.files import File, is_local, is_within, real_place, redacted
+from tokenmill.tasks.units import plural
+
+
+class OutputGuard:
+    """Keeps a run from reading its own output, and from replacing its input. With no output, it allows everything."""
+
+    def __init__(self, output: str | None) -> None:
+        self._output = output or ""
+        self._entrance = cache(self._entrance_of)  # a folder is looked at once, however many files it has
+
+    def check_input(self, url: str) -> None:
+        """Refuse a file or a folder that the user named, if it is the output or lies in it."""
+        if not self._output or not is_within(url, self._output):
+            return
+        if is_within(self._output, url):
+            raise InputError(
+                f"The input {redacted(url)} and the output {redacted(self._output)} are the same folder. "
+                "Choose another --output."
+            )
+        raise InputError(f"{redacted(url)} is inside the output folder. Choose another --output.")
+
+    def is_output(self, url: str) -> bool:
+        """Whether a file was found by going down into the output folder, which may lie within an input."""
+        if not self._output or not (entrance := self._entrance(os.path.dirname(url))):
+            return False
+        return not os.path.islink(entrance) or _entry(entrance) == _entry(self._output)
+
+    def check_found(self, url: str) -> None:
+        """Refuse a file that a link brings in from the output. It was meant as input, and the run could remove it."""
+        if not self._output:
+            return
+        link = self._entrance(os.path.dirname(url))
+        if link or (os.path.islink(url) and is_within(url, self._output)):
+            raise InputError(f"{link or url} is a link into the output folder. Remove it, or choose another --output.")
+
+    def _entrance_of(self, folder: str) -> str:
+        """The first folder on this path that is in the output, or nothing if the path does not end there."""
+        if not is_within(folder, self._output):
+            return ""
+        parent = os.path.dirname(folder)
+        return (parent != folder and self._entrance(parent)) or folder
+
+
+def without_repeats(files: Sequence[File]) -> tuple[list[File], list[str]]:
+    """Drop each file that is another of these under a second path. Returns the others, and warnings."""
+    real_folder = cache(real_place)
+    by_place = defaultdict[tuple[str, int], list[File]](list)
+    for file in files:
+        place = real_place(file.url) if os.path.islink(file.url) else _entry(file.url, real_folder)
+        # On S3, `a//b` and `a/b` can be two objects.
+        by_place[place, 0 if is_local(file.url) else hash(file.stamp.strip('"'))].append(file)
+
+    repeats: list[str] = []
+    twins: list[str] = []
+    for group in (group for group in by_place.values() if len(group) > 1):
+        kept = _files_to_keep(group)
+        repeats += [file.path for file in group if file not in kept]
+        twins += [file.path for file in kept if len(kept) > 1]
+    notes = []
+    if repeats:
+        notes.append(f"Left out {plural(len(repeats), 'path')} to files that are read already: {listing(repeats, 5)}.")
+    if twins:
+        notes.append(f"These are links to the same content, and each of them is read: {listing(twins, 6)}.")
+    dropped = set(repeats)
+    return [file for file in files if file.path not in dropped], notes
+
+
+def _files_to_keep(group: list[File]) -> list[File]:
+    """Of the paths that lead to one file, the first input's most direct one.
+
+    Caches such as the Hub's store equal files once, and link each name to that copy. Those names are all kept.
+    """
+    first_input = group[0].found_in
+    ranked = sorted(group, key=lambda file: (file.found_in != first_input, _links_on_the_way(file.url)))
+    if not all(os.path.islink(file.url) for file in group):
+        return ranked[:1]
+    by_entry: dict[str, File] = {}
+    for file in ranked:
+        by_entry.setdefault(_entry(file.url), file)
+    return list(by_entry.values())
+
+
+def _links_on_the_way(url: str) -> int:
+    parts = url.split("/")
+    return sum(os.path.islink("/".join(parts[: count + 1])) for count in range(len(parts)))
+
+
+def _entry(url: str, real_folder: Callable[[str], str] = real_place) -> str:
+    """The real place of a name itself, even if it is a link to another."""
+    folder, name = os.path.split(url)
+    return os.path.join(real_folder(folder), name)

@@ -1,0 +1,105 @@
+"""List the files under a folder or a glob, on a disk or behind a URL."""
+
+import glob
+import os
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.files import naming
+from tokenmill.tasks.sources.kinds import format_by_name
+from tokenmill.tasks.sources.stamps import Info, info_of
+
+
+@dataclass
+class Listing:
+    """The files that were found, by their paths, and the folders that a glob was not allowed to look into."""
+
+    files: dict[str, Info] = field(default_factory=dict)
+    closed: list[str] = field(default_factory=list)
+
+
+def split_glob(system: Any, path: str) -> tuple[str, str]:
+    """The folder that a path starts with, and the pattern after it, if there is one.
+
+    A folder that exists stands for itself, even if it has a name such as `[set A]`.
+    """
+    if system.isdir(path):
+        return path, ""
+    parts = path.split("/")
+    for count, part in enumerate(parts):
+        if "*" in part or (glob.has_magic(part) and not system.isdir("/".join(parts[: count + 1]))):
+            if misplaced := [name for name in parts[count:] if "**" in name and name != "**"]:
+                raise InputError(f"{misplaced[0]!r} is no valid glob. Put ** between slashes, as in **/*.txt.")
+            return "/".join(parts[:count]).rstrip("/"), "/".join(parts[count:])
+    return path, ""
+
+
+def list_remote(system: Any, root: str, pattern: str) -> Listing:
+    """The files of an fsspec file system that lie under `root`, or match the pattern there."""
+    listing = Listing()
+    matches = system.glob(f"{glob.escape(root)}/{pattern}", detail=True) if pattern else {root: {"type": "directory"}}
+    for match, info in matches.items():
+        if info["type"] != "directory":
+            listing.files[match] = info
+        elif "**" not in pattern:  # with it, a folder's files match by themselves if they are meant
+            inside = system.find(match, detail=True)
+            listing.files |= {name: info for name, info in inside.items() if not name.endswith("/")}
+    return listing
+
+
+def list_local(root: str, pattern: str) -> Listing:
+    """The files on a disk that lie under `root`, or match the pattern there. Unlike fsspec, this follows links."""
+    listing = Listing()
+    matches = [root or "/"]
+    for part in pattern.split("/") if pattern else ():
+        folders = filter(os.path.isdir, matches)
+        matches = list(dict.fromkeys(path for folder in folders for path in _matches(folder, part, listing)))
+    if pattern.endswith("**"):
+        matches = [path for folder in matches for path in _matches(folder, "*", listing)]
+    for match in matches:
+        if not os.path.isdir(match):
+            if os.path.isfile(match) or (pattern and not os.path.exists(match)):  # a broken link is an error
+                listing.files[match] = info_of(match, {})
+        elif "**" not in pattern:
+            _add_folder(match, frozenset(), listing)
+    return listing
+
+
+def _matches(folder: str, part: str, listing: Listing) -> list[str]:
+    """What one part of a glob matches in a folder."""
+    if part == "**":
+        return _folders_under(folder, frozenset(), listing)
+    literal = os.path.join(folder, part)
+    if "*" not in part and os.path.lexists(literal):
+        return [literal]
+    if not glob.has_magic(part):
+        return []
+    try:
+        names = os.listdir(folder)
+    except PermissionError:
+        listing.closed.append(folder)
+        return []
+    return [os.path.join(folder, name) for name in names if fnmatchcase(name, part)]
+
+
+def _folders_under(folder: str, parents: frozenset[str], listing: Listing) -> list[str]:
+    real = os.path.realpath(folder)
+    if real in parents:
+        return []
+    inner = filter(os.path.isdir, _matches(folder, "*", listing))
+    return [folder, *(path for child in inner for path in _folders_under(child, parents | {real}, listing))]
+
+
+def _add_folder(folder: str, parents: frozenset[str], listing: Listing) -> None:
+    real = os.path.realpath(folder)
+    if real in parents:
+        return
+    with naming(folder):
+        names = os.listdir(folder)
+    for path in (os.path.join(folder, name) for name in names):
+        if os.path.isdir(path):
+            _add_folder(path, parents | {real}, listing)
+        elif os.path.isfile(path) or (format_by_name(path) and not os.path.exists(path)):
+            listing.files[path] = info_of(path, {})  # a broken link to data is an error

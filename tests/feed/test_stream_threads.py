@@ -1,0 +1,38 @@
+"""Sources that only the thread which opened them may use."""
+
+import sqlite3
+from contextlib import closing
+
+import pandas as pd
+import pytest
+from support import flat, ids_in, word_tokenizer
+
+import tokenmill
+
+COUNT = 300
+QUERY = "SELECT id, text FROM documents"
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.tasks.sources.in_memory.BATCH_ROWS", 50)
+    with closing(sqlite3.connect(tmp_path / "in.db")) as db:
+        pd.DataFrame({"id": range(COUNT), "text": "w1"}).to_sql("documents", db)
+    return tmp_path / "in.db"
+
+
+def streamed(source):
+    return flat(ids_in(tokenmill.stream(source, tokenizer=word_tokenizer(), keep="id", engine="reference")))
+
+
+def test_a_generator_that_opens_a_connection(path):
+    def records():
+        with closing(sqlite3.connect(path)) as db:
+            yield from ({"id": number, "text": text} for number, text in db.execute(QUERY))
+
+    assert streamed(records()) == list(range(COUNT))
+
+
+def test_chunks_from_the_callers_connection(path):
+    with closing(sqlite3.connect(path)) as db:
+        assert streamed(pd.read_sql(QUERY, db, chunksize=50)) == list(range(COUNT))
