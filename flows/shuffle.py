@@ -28,7 +28,7 @@ def run(context: FlowContext) -> Summary | DryRun:
     if context.settings.run.dry_run:
         return plan.dry_run()
     spec = plan.spec(seed)
-    key = spec.key([spec.key_of(partition) for partition in plan.partitions()])
+    key = spec.key(map(spec.key_of, plan.partitions()))
     context.claim(plan.ledger)
     plan.begin("Spreading")
     done = _finished_before(plan, key) or _shuffle(plan, spec, seed)
@@ -45,11 +45,11 @@ def _finished_before(plan: Derivation, key: str) -> Completed | None:
 
     A complete shuffle has removed its bucket files, so it is recognized by the key in its manifest.
     """
-    old = plan.ledger.manifest
+    old = plan.ledger.finished_manifest()
     if not old or old["key"] != key:
         return None
     receipts = DiskList[Receipt](plan.context.disk_index)
-    for receipt in map(plan.ledger.receipts.reusable, listed_receipts(plan.ledger.folder)):
+    for receipt in map(plan.ledger.reusable, listed_receipts(plan.ledger.output)):
         if not receipt:
             return None
         receipts.append(receipt)
@@ -61,8 +61,8 @@ def _shuffle(plan: Derivation, spec: DeriveSpec, seed: int) -> Completed:
     starts = accumulate((shard["rows"] for shard in plan.shards), initial=0)
     partitions = (replace(one, first_row=start) for one, start in zip(plan.partitions(), starts, strict=False))
     bucketed = run_missing(context, ledger, "bucket", partial(bucket_rows, spec, seed), spec.key_of, partitions)
-    files = [part for receipt in bucketed.receipts for part in receipt["parts"]]
+    files = (part for receipt in bucketed.receipts for part in receipt["parts"])
     ranges = plan_bucket_ranges(context, ledger, files, spec.partition_size, partial(rebucket_rows, spec))
-    context.progress.begin("Shuffling", sum(buckets.size for buckets in ranges))
+    context.progress.begin("Shuffling", ranges.size)
     task = partial(sort_buckets, spec)
     return run_missing(context, ledger, "shuffle", task, lambda buckets: spec.key(buckets.key), ranges)

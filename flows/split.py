@@ -5,8 +5,8 @@ from typing import Final, cast
 
 from tokenmill.flows.planning.derive import Derivation, check_apart, derivation_of
 from tokenmill.flows.runtime.context import FlowContext
-from tokenmill.flows.runtime.resume import run_missing
-from tokenmill.tasks.dataset.manifest import SETTINGS, read_manifest
+from tokenmill.flows.runtime.resume import Completed, run_missing
+from tokenmill.tasks.dataset.manifest import SETTINGS, Manifest, read_manifest
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.derive.split import Share, shares_of, split_shards
 from tokenmill.tasks.errors import InputError
@@ -22,20 +22,26 @@ def run(context: FlowContext) -> Summary | DryRun:
     settings = context.settings[SplitSettings]
     shares = shares_of(dict(settings.fraction), settings.seed, read_manifest(context.source)["splits"])
     plans = {name: derivation_of(context, context.output / name) for name in shares}
-    stale, first = _other_splits(context, shares), next(iter(plans.values()))
+    first = next(iter(plans.values()))
+    may_drop = context.settings.run.overwrite or any(plan.ledger.is_overwriting for plan in plans.values())
+    stale = _other_splits(context, shares, may_drop=may_drop)
     warnings = [PACKED] if first.source.is_packed else []
     if context.settings.run.dry_run:
         return first.dry_run(warnings)
     for plan in plans.values():
         context.claim(plan.ledger)
-    # All the old splits go before any new one is written, since the two would overlap.
+    for plan in plans.values():
+        plan.begin("Splitting")
+    done = {name: _split(name, plan, shares[name]) for name, plan in plans.items()}
+    # Old and new splits would overlap, so none changes until all the new ones are written.
     for folder in stale:
         with (ledger := context.ledger(folder)).claimed(context.progress.say):
             ledger.discard()
         folder.remove_tree(HIDDEN if folder.list().keys() - {HIDDEN} else "")
-    for plan in plans.values():
-        plan.begin("Splitting")
-    splits = {name: _split(name, plan, shares[name]) for name, plan in plans.items()}
+    changes: Manifest = {"splits": first.manifest["splits"] + 1}
+    splits = {
+        name: plan.finish_dataset(done[name], plan.source.schema, changes=changes) for name, plan in plans.items()
+    }
     warnings += (warning for split in splits.values() for warning in split["warnings"])
     totals = {name: sum(split[name] for split in splits.values()) for name in SUMMED}
     facts = context.facts(warnings, sum(split["partitions_reused"] for split in splits.values()))
@@ -43,7 +49,7 @@ def run(context: FlowContext) -> Summary | DryRun:
     return cast(Summary, {**summary, "splits": splits})
 
 
-def _other_splits(context: FlowContext, shares: dict[str, Share]) -> list[Folder]:
+def _other_splits(context: FlowContext, shares: dict[str, Share], *, may_drop: bool) -> list[Folder]:
     """The folders of the splits that an earlier run made, and this one does not."""
     if HIDDEN in (names := context.output.list()):
         raise InputError(
@@ -53,17 +59,15 @@ def _other_splits(context: FlowContext, shares: dict[str, Share]) -> list[Folder
     stale = [folder for folder in folders if (folder.read_json(SETTINGS) or {}).get("kind") == "split"]
     for folder in stale:
         check_apart(context.source, folder)
-    if stale and not context.settings.run.overwrite:
+    if stale and not may_drop:
         raise InputError(
             f"{stale[0]} is a split of another run. Choose another --output, or pass --overwrite to drop it."
         )
     return stale
 
 
-def _split(name: str, plan: Derivation, share: Share) -> Summary:
+def _split(name: str, plan: Derivation, share: Share) -> Completed:
     spec = plan.spec(share)
     plan.context.progress.begin(f"Splitting off {name}", plan.size)
-    done = run_missing(
-        plan.context, plan.ledger, "split", partial(split_shards, spec, share), spec.key_of, plan.partitions()
-    )
-    return plan.finish_dataset(done, plan.source.schema, changes={"splits": plan.manifest["splits"] + 1})
+    task = partial(split_shards, spec, share)
+    return run_missing(plan.context, plan.ledger, "split", task, spec.key_of, plan.partitions())

@@ -1,6 +1,7 @@
 """The `tokenize` flow: run the partitions that have no receipt, and write the manifest."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from tokenmill.flows.planning.dry_run import dry_run
@@ -16,6 +17,7 @@ from tokenmill.tasks.dataset.summary import DryRun, Summary, Totals
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.rows import TokenizeSpec
+from tokenmill.tasks.render.labels import Labels, LabelsSeen, labels_of
 from tokenmill.tasks.tokenize import tokenize_partition
 from tokenmill.tasks.units import plural
 
@@ -29,26 +31,49 @@ def run(context: FlowContext) -> Summary | DryRun:
     if tokenizer.engine_reason:
         context.progress.say(f"Using the reference engine: {tokenizer.engine_reason}.")
     context.claim(ledger)
-    surveyed = survey_input(context, source, "Tokenizing")
-    spec = TokenizeSpec(surveyed.spec, tokenizer, plan.layout, surveyed.labels, ledger.revision)
+    plan.kept.check_whole(ledger)
+    ledger.begin(plan.recorded, source.size)
+    surveyed = survey_input(context, ledger, source, "Tokenizing")
+    spec = TokenizeSpec(surveyed.spec, tokenizer, plan.layout, _labels_of(plan, surveyed.labels), ledger.revision)
+    plan.kept.check_alike({"columns": _columns_of(spec)})
 
-    ledger.begin(plan.recorded, surveyed.size)
     for name in (TOKENIZER_FILE, CONFIG_FILE):
         ledger.put(f"{TOKENIZER}/{name}", (context.pool.scratch / name).read_bytes())
     task = partial(tokenize_partition, spec, ledger.folder)
     done = run_missing_of_source(context, ledger, source, "tokenize", task, spec.key_of, surveyed.partitions)
 
-    shards = ledger.settle(done.receipts) or [write_empty_shard(ledger.folder, spec.schema, ledger.revision)]
-    totals = totals_of(done.receipts, shards, at_least=TOKENIZE_COUNTS)
+    receipts = plan.kept.merged_with(done.receipts, context.disk_index)
+    shards = ledger.settle(receipts, surveyed.receipts)
+    shards = shards or [write_empty_shard(ledger.folder, spec.schema, ledger.revision)]
+    totals = totals_of(receipts, shards, at_least=TOKENIZE_COUNTS) | plan.kept.totals
     warnings = [
         *source.notes,
-        *(surveyed.labels.warnings if surveyed.labels else ()),
-        *_warnings(totals, ledger.folder),
+        *(spec.labels.warnings if spec.labels else ()),
+        *_warnings(totals, ledger.output),
         *unsplit_files(context, source, done.receipts),
     ]
-    lists = ManifestLists(shards, (receipt["key"] for receipt in done.receipts), source.entries)
-    facts = context.facts(warnings, done.reused, tokenizer.engine, tokenizer.engine_reason)
+    lists = ManifestLists(shards, (receipt["key"] for receipt in receipts), plan.kept.inputs or source.entries)
+    facts = context.facts(warnings, done.reused + len(plan.kept.receipts), tokenizer.engine, tokenizer.engine_reason)
     return context.complete(ledger, _manifest(plan, spec, totals), lists, facts)
+
+
+def _labels_of(plan: TokenizePlan, seen: LabelsSeen | None) -> Labels | None:
+    """Rows that are carried over cannot be renumbered, so with those a new class gets the next free number."""
+    if seen is None:
+        return None
+    column, old = str(plan.source.spec.settings.read.label), plan.kept.manifest
+    if not plan.kept.receipts:
+        return labels_of(column, seen)
+    if old["classes"] is None:
+        labels = labels_of(column, replace(seen, integers=seen.integers and old["columns"]["labels"] == "int64"))
+        plan.kept.check_alike({"classes": list(labels.classes) if labels.classes else None})
+        return labels
+    labels = labels_of(column, replace(seen, integers=False, numbers=False))
+    return replace(labels, classes=tuple(dict.fromkeys([*old["classes"], *(labels.classes or ())])))
+
+
+def _columns_of(spec: TokenizeSpec) -> dict[str, str]:
+    return {field.name: str(field.type) for field in spec.schema}
 
 
 def _manifest(plan: TokenizePlan, spec: TokenizeSpec, totals: Totals) -> Manifest:
@@ -60,7 +85,7 @@ def _manifest(plan: TokenizePlan, spec: TokenizeSpec, totals: Totals) -> Manifes
         "vocab_size": plan.tokenizer.vocab_size,
         "is_padded": plan.layout.pad_id is not None,
         "has_separator": plan.layout.special_count > 0,
-        "columns": {field.name: str(field.type) for field in spec.schema},
+        "columns": _columns_of(spec),
         "splits": 0,
         "kept": [name for name, _ in spec.records.kept],
         "classes": list(spec.labels.classes) if spec.labels and spec.labels.classes is not None else None,

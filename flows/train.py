@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import orjson
 
-from tokenmill.flows.planning.survey import survey_input
+from tokenmill.flows.planning.survey import Surveyed, survey_input
 from tokenmill.flows.planning.train import TrainPlan, check_merge_fits, plan_train
 from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_files
 from tokenmill.flows.runtime.budget import LOADING_BYTES
@@ -41,18 +42,21 @@ def run(context: FlowContext) -> Summary | DryRun:
         return _dry_run(context, plan)
     source, ledger = plan.source, plan.ledger
     context.claim(ledger)
+    plan.kept.check_whole(ledger)
+    ledger.begin(plan.recorded, source.size, FILES)
     _compile_once(context, plan)
-    counted = _count(context, plan)
-    totals = _counted_totals(counted.receipts)
+    surveyed = survey_input(context, ledger, source, "Counting")
+    counted = _count(context, plan, surveyed)
+    totals = _counted_totals(counted.receipts) | plan.kept.totals
 
-    selection_key = digest_of([receipt["key"] for receipt in counted.receipts], plan.word_table)
-    selection = ledger.receipts.reusable(selection_key) or _select(context, plan, counted.receipts, selection_key)
-    ledger.settle(counted.receipts, selection)
+    selection_key = digest_of((receipt["key"] for receipt in counted.receipts), plan.word_table)
+    selection = ledger.reusable(selection_key) or _select(context, plan, counted.receipts, selection_key)
+    ledger.settle(counted.receipts, chain([selection], surveyed.receipts))
     if not selection["counts"]["kept_words"]:
         raise _no_words(selection, totals)
 
     key = digest_of(selection_key, plan.blueprint.digest, [file.found_in for file in source.files])
-    old = ledger.manifest
+    old = ledger.finished_manifest()
     if old and old["key"] == key and not any(changed_files(context.output, old["files"])):
         trained, files = old["trained"], old["files"]
     else:
@@ -69,7 +73,7 @@ def run(context: FlowContext) -> Summary | DryRun:
         *unsplit_files(context, source, counted.receipts),
     ]
     facts = context.facts(warnings, counted.reused, plan.spec.engine, plan.engine_reason)
-    return context.complete(ledger, manifest, ManifestLists(inputs=source.entries), facts)
+    return context.complete(ledger, manifest, ManifestLists(inputs=plan.kept.inputs or source.entries), facts)
 
 
 def _dry_run(context: FlowContext, plan: TrainPlan) -> DryRun:
@@ -90,14 +94,13 @@ def _compile_once(context: FlowContext, plan: TrainPlan) -> None:
         in_child("compiles", context.pool.scratch, LazyFunction("train", "warm_up", splitting, engine))
 
 
-def _count(context: FlowContext, plan: TrainPlan) -> Completed:
+def _count(context: FlowContext, plan: TrainPlan, surveyed: Surveyed) -> Completed:
     if plan.engine_reason:
         context.progress.say(f"Counting on the reference engine: {plan.engine_reason}.")
-    surveyed = survey_input(context, plan.source, "Counting")
     spec = replace(plan.spec, records=surveyed.spec)
-    plan.ledger.begin(plan.recorded, surveyed.size, FILES)
     task = LazyFunction("count", "count_partition", spec)
-    return run_missing_of_source(context, plan.ledger, plan.source, "count", task, spec.key_of, surveyed.partitions)
+    done = run_missing_of_source(context, plan.ledger, plan.source, "count", task, spec.key_of, surveyed.partitions)
+    return Completed(plan.kept.merged_with(done.receipts, context.disk_index), done.reused + len(plan.kept.receipts))
 
 
 def _counted_totals(counted: Sequence[Receipt]) -> Totals:
@@ -108,10 +111,10 @@ def _counted_totals(counted: Sequence[Receipt]) -> Totals:
 
 def _select(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], key: str) -> Receipt:
     """Two passes over the summed counts, which Dask holds meanwhile: one for the threshold, and one to apply it."""
-    folder, progress = context.output, context.progress
-    bucket_files = [part for receipt in counted for part in parts_ending(receipt["parts"], ".arrow") if part["rows"]]
+    folder, progress = plan.ledger.folder, context.progress
+    bucket_files = (part for receipt in counted for part in parts_ending(receipt["parts"], ".arrow") if part["rows"])
     rebucket = LazyFunction("count", "rebucket_words", folder)
-    ranges = plan_bucket_ranges(context, plan.ledger, bucket_files, RANGE_BYTES, rebucket)
+    ranges = list(plan_bucket_ranges(context, plan.ledger, bucket_files, RANGE_BYTES, rebucket))
     size = sum(buckets.size for buckets in ranges)
     with SpilledResults(context.pool, "add-up", LazyFunction("count", "add_up", folder), ranges) as sums:
         progress.begin("Adding up", size)
@@ -134,17 +137,18 @@ def _select(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], k
 
 
 def _merge(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], selection: Receipt) -> Trained:
-    pool, progress = context.pool, context.progress
+    pool, progress, folder = context.pool, context.progress, plan.ledger.folder
     kept_bytes = selection["counts"]["kept_bytes"]
     vocab_size = min(plan.blueprint.rules.vocab_size, kept_bytes)
     check_merge_fits(context, kept_bytes, vocab_size)
-    plan.ledger.reopen()
+    plan.ledger.note_work()
     pool.free_up(merging_bytes(kept_bytes, vocab_size))
     inputs = {file.path: file.found_in for file in plan.source.files} or {path: path for path in plan.source.paths}
-    samples = {} if context.settings[CountSettings].counts else samples_of(context.output, counted, inputs)
+    inputs |= dict.fromkeys(plan.kept.missing, "missing inputs")
+    samples = {} if context.settings[CountSettings].counts else samples_of(folder, counted, inputs)
     progress.begin("Merging", plan.blueprint.rules.vocab_size, "tokens")
     progress.start(0)
-    arguments = (plan.blueprint, context.output, selection, plan.spec.unit, samples, pool.scratch, tell)
+    arguments = (plan.blueprint, folder, selection, plan.spec.unit, samples, pool.scratch, tell)
     train = LazyFunction("train", "train", *arguments)
     trained: Trained = in_child("merges", pool.scratch, train, lambda tokens: progress.update(0, tokens, 0))
     return trained

@@ -35,6 +35,22 @@ def endpoint(tmp_path_factory):
         yield url
 
 
+@pytest.fixture(scope="session", autouse=True)
+def tokenizers_load_in_this_process():
+    """A child process costs each call a second. The tests of the command, which runs by itself, still have one."""
+
+    def in_this_process(purpose, folder, function, say):
+        listeners.append(say)
+        return function()
+
+    listeners = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tokenmill.flows.planning.tokenizer.in_child", in_this_process)
+        patch.setattr("tokenmill.flows.planning.tokenizer.without_torch", lambda function: function())
+        patch.setattr("tokenmill.flows.planning.tokenizer.tell", lambda news: listeners[-1](news))
+        yield
+
+
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"

@@ -85,6 +85,12 @@ def _dataset_command(function: Callable[..., None]) -> click.Command:
     )
 
 
+def _latest(path: str, storage_option: tuple[str, ...]) -> "Folder":
+    from tokenmill.tasks.dataset.history import current_folder
+
+    return current_folder(_folder(path, storage_option))
+
+
 def _folder(path: str, storage_option: tuple[str, ...]) -> "Folder":
     from tokenmill.dataset import folder_at
 
@@ -134,7 +140,7 @@ def inspect(path: str, storage_option: tuple[str, ...], json: bool, rows: int, s
     """Show rows, with their ids decoded back to text."""
     from tokenmill.tasks.dataset.rows import read_decoded
 
-    found = read_decoded(_folder(path, storage_option), start, rows)
+    found = read_decoded(_latest(path, storage_option), start, rows)
     if json:
         display.print_json({"start": start, "rows": found})
     else:

@@ -1,5 +1,6 @@
 """A complete dataset, as Python sees it."""
 
+import glob
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,12 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.dataset.check import summary_of
+from tokenmill.tasks.dataset.history import current_folder, find_version, version_folder
+from tokenmill.tasks.dataset.locate import located_urls
 from tokenmill.tasks.dataset.manifest import listed_shards, read_manifest
 from tokenmill.tasks.dataset.row_index import RowIndex
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import Summary
 from tokenmill.tasks.errors import InputError, TokenmillError, did_you_mean, listing
-from tokenmill.tasks.io.files import absolute
+from tokenmill.tasks.io.files import absolute, redacted
 from tokenmill.tasks.io.folder import Folder
 
 if TYPE_CHECKING:
@@ -41,8 +44,9 @@ class Dataset:
         (0, [1, 2])
     """
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, version: int | None = None) -> None:
+        self._output = folder
+        folder = version_folder(folder, version)
         self._manifest = read_manifest(folder)
         self._summary = summary_of(folder, self._manifest)
 
@@ -50,7 +54,7 @@ class Dataset:
         return self._summary["rows"]
 
     def __repr__(self) -> str:
-        return f"<tokenmill.Dataset at {self._folder}: {len(self):,} rows of {', '.join(self.columns)}>"
+        return f"<tokenmill.Dataset at {self._output}: {len(self):,} rows of {', '.join(self.columns)}>"
 
     def _repr_html_(self) -> str:
         from tokenmill.flows.monitor.preview import preview_of
@@ -92,9 +96,14 @@ class Dataset:
         return self._summary
 
     @property
+    def version(self) -> int:
+        """Which version of the folder this is. The first is 1, and each rerun that changes the rows adds one."""
+        return self._summary["version"]
+
+    @property
     def files(self) -> list[str]:
         """The shards, in input order."""
-        return [f"{self._folder}/{shard['name']}" for shard in listed_shards(self._folder)]
+        return list(map(redacted, self._urls))
 
     @property
     def classes(self) -> list[str] | None:
@@ -148,7 +157,7 @@ class Dataset:
         """
         from tokenmill.flows.read import frame_of_rows
 
-        return frame_of_rows(self._rows.dataset, self._urls)
+        return frame_of_rows(self._rows.dataset, self._patterns)
 
     def to_hf(self) -> "datasets.Dataset":
         """The rows as a `datasets.Dataset`, which that library copies to its cache and maps from there.
@@ -163,18 +172,30 @@ class Dataset:
             raise TokenmillError("to_hf() needs the datasets library. Run: pip install datasets") from None
         if not len(self):  # the library refuses files with no rows
             return datasets.Dataset(self._rows.dataset.schema.empty_table())
-        options = dict(self._folder.options) or None
-        return datasets.load_dataset("parquet", data_files=self._urls, split="train", storage_options=options)
+        options = dict(self._output.options) or None
+        return datasets.load_dataset("parquet", data_files=self._patterns, split="train", storage_options=options)
+
+    @property
+    def _folder(self) -> Folder:
+        """The folder that describes this version now, or else the latest version's."""
+        return find_version(self._output, self.version) or current_folder(self._output)
 
     @cached_property
     def _rows(self) -> RowIndex:
-        if read_manifest(self._folder) != self._manifest:
-            raise InputError(f"A run has changed {self._folder} since it was opened. Open it again.")
-        return RowIndex(StoredDataset.of(self._folder, self._manifest))
+        folder = self._folder
+        if read_manifest(folder) != self._manifest:
+            raise InputError(f"A run has changed {self._output} since it was opened. Open it again.")
+        return RowIndex(StoredDataset.of(folder, self._manifest))
 
     @property
     def _urls(self) -> list[str]:
-        return [self._folder.url_of(shard["name"]) for shard in listed_shards(self._folder)]
+        folder = self._folder
+        return located_urls(folder, (shard["name"] for shard in listed_shards(folder)))
+
+    @property
+    def _patterns(self) -> list[str]:
+        """For libraries that take every name for a glob."""
+        return list(map(glob.escape, self._urls))
 
     def _row_numbers(self, keys: list[Any]) -> list[int]:
         if len(keys) == len(self) and all(isinstance(key, bool | np.bool_) for key in keys):
@@ -196,30 +217,46 @@ class Dataset:
         if name not in self.columns:
             columns = listing(self.columns)
             raise InputError(
-                f"{self._folder} has no column {name!r}. It has: {columns}.{did_you_mean(name, self.columns)}"
+                f"{self._output} has no column {name!r}. It has: {columns}.{did_you_mean(name, self.columns)}"
             )
         kind = self._rows.dataset.schema.field(name).type
         return pa.chunked_array([batch[name] for batch in self._rows.batches([name])], kind)
 
 
-def open(path: str | os.PathLike[str], *, storage_option: Mapping[str, Any] | None = None) -> Dataset:
+def open(
+    path: str | os.PathLike[str], *, version: int | None = None, storage_option: Mapping[str, Any] | None = None
+) -> Dataset:
     """Open a complete dataset. Raises InputError for a folder that is none, or whose run has not finished.
+
+    Args:
+        path: Its folder, on a disk or behind a URL.
+        version: An earlier version that `keep_versions` has kept. The default is the latest.
+        storage_option: The fsspec options for a URL.
 
     Example:
         >>> data = tokenmill.open("out")
         >>> len(data) == data.summary["rows"]
         True
     """
-    return Dataset(folder_at(path, storage_option or {}))
+    return Dataset(folder_at(path, storage_option or {}), version)
 
 
 def folder_at(path: str | os.PathLike[str] | Dataset, options: Mapping[str, Any]) -> Folder:
     """The folder that a path, a URL or a Dataset stands for."""
     if isinstance(path, Dataset):
-        return path._folder
+        return path._output
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise InputError(f"{path!r} is no folder for a dataset. Give a path or a URL.")
     return Folder(absolute(os.fspath(path)), options)
+
+
+def dataset_folder(
+    path: str | os.PathLike[str] | Dataset, options: Mapping[str, Any], version: int | None = None
+) -> Folder:
+    """The folder to read a dataset from: that of this version, else that of a Dataset's own, else the latest's."""
+    if isinstance(path, Dataset) and version is None:
+        return path._folder
+    return version_folder(folder_at(path, options), version)
 
 
 def as_input(source: Any) -> Any:
@@ -227,7 +264,7 @@ def as_input(source: Any) -> Any:
     if not isinstance(source, Dataset):
         return source
     if source._manifest["is_padded"]:
-        raise InputError(f"{source._folder} is padded, and the padding would pass for text. Tokenize without pad.")
+        raise InputError(f"{source._output} is padded, and the padding would pass for text. Tokenize without pad.")
     return source._urls
 
 

@@ -87,6 +87,8 @@ def describe(command: str, facts: Facts) -> str:
     rows[next(reversed(rows))] += f", {facts['partitions_reused']:,} reused" if facts["partitions_reused"] else ""
     ceiling = f" of {format_bytes(facts['memory_bytes'])}" if facts["memory_bytes"] else " on this machine"
     rows |= {
+        "kept": f"the rows of {plural(missing, 'missing input')}" if (missing := facts.get("missing_inputs")) else "",
+        "version": str(facts["version"]) if facts.get("keep_versions") else "",
         "engine": facts["engine"],
         "overcame": ", ".join(f"{what} {facts[name]:,}" for name, what in OVERCOME.items() if facts[name]),
         "memory": f"{format_bytes(facts['peak_memory_bytes'])}{ceiling} at the peak",
@@ -98,11 +100,22 @@ def describe_status(facts: Facts) -> str:
     """The text of `tokenmill status`."""
     settings = describe_settings(facts["settings"])
     if facts["complete"]:
-        return _table(f"{facts['output']} is complete", _contents(facts["kind"], facts) | {"settings": settings})
+        replacing = "has been begun. If its run has stopped, rerun the command to resume."
+        rows = _contents(facts["kind"], facts) | {
+            "version": _versions(facts),
+            "replacement": replacing if facts["is_being_replaced"] else "",
+            "settings": settings,
+        }
+        return _table(f"{facts['output']} is complete", rows)
     whole = f" of {format_bytes(facts['input_bytes'])}" if facts["input_bytes"] else ""
     done = f"{plural(facts['partitions_done'], 'partition')}, {format_bytes(facts['input_bytes_done'])}{whole}"
     title = f"{facts['output']} is not complete. If its run has stopped, rerun the command to resume."
     return _table(title, {"done": done} | _accounts(facts) | {"settings": settings})
+
+
+def _versions(facts: Facts) -> str:
+    *earlier, latest = facts["versions"]
+    return f"{latest} (also kept: {', '.join(map(str, earlier))})" if earlier else str(latest)
 
 
 def _describe_plan(facts: Facts) -> str:

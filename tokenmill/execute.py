@@ -9,7 +9,7 @@ from typing import Any
 from distributed import Client
 
 from tokenmill import display
-from tokenmill.dataset import folder_at
+from tokenmill.dataset import dataset_folder, folder_at
 from tokenmill.flows.monitor.meter import MemoryMeter
 from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, Progress
 from tokenmill.flows.runtime.collections import client_for, default_client
@@ -39,7 +39,7 @@ class Executor:
     def context(self, settings: Settings, source: Any, output: Any, arguments: Mapping[str, Any]) -> FlowContext:
         """All that a flow is given."""
         if ReadSettings not in COMMANDS[settings.command].groups:
-            source = folder_at(source, settings.run.storage_option)
+            source = dataset_folder(source, settings.run.storage_option)
         return FlowContext(settings, source, output_folder(output, settings.run), arguments, self.pool, self.disk_index)
 
     def run(self, context: FlowContext) -> Summary | DryRun:

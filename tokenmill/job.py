@@ -103,7 +103,7 @@ def _check_dataset_step(context: FlowContext, step: Step, makers: Makers) -> Non
 
 
 def _check_output(context: FlowContext, folder: Folder) -> None:
-    context.ledger(folder).check_settings(context.settings.recorded())
+    context.ledger(folder).earlier.check_settings(context.settings.recorded())
 
 
 def _summary_of(steps: list[Summary], peak_memory_bytes: int) -> Summary:

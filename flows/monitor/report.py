@@ -4,6 +4,7 @@ from typing import Any
 
 from tokenmill.flows.monitor.pages import charts, render
 from tokenmill.tasks.dataset.check import summary_of
+from tokenmill.tasks.dataset.history import current_folder
 from tokenmill.tasks.dataset.manifest import MEMORY_USE, NO_DATASET, read_manifest
 from tokenmill.tasks.dataset.profile import counts_by_input, sample_of
 from tokenmill.tasks.errors import InputError
@@ -21,7 +22,7 @@ def write_report(folder: Folder, output: str | None) -> str:
         raise InputError(f"Readers of {folder} would take a report in it for data. Name another place with --output.")
     if not redacted(url).lower().endswith((".html", ".htm")):
         raise InputError(f"--output {redacted(url)}: the report is one file, whose name must end in .html.")
-    page, (parent, _, name) = _page_of(folder), url.rpartition("/")
+    page, (parent, _, name) = _page_of(current_folder(folder)), url.rpartition("/")
     with Folder(parent, folder.options).writing(name) as handle:
         handle.write(page.encode())
     return redacted(url)

@@ -10,6 +10,7 @@ from tokenmill.flows.runtime.budget import memory_needs
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import Completed
 from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, ManifestLists, listed_shards, read_manifest
 from tokenmill.tasks.dataset.receipts import totals_of
 from tokenmill.tasks.dataset.shards import ShardEntry, write_empty_shard
@@ -20,7 +21,7 @@ from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.io.files import is_within
-from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.io.folder import HIDDEN, Folder
 
 # The keys of a manifest that describe its rows, and so also hold for any dataset that is made from them.
 INHERITED = ("tokenizer", "pad_id", "eos_id", "vocab_size", "is_padded", "has_separator", "classes", "kept", "splits")
@@ -54,9 +55,8 @@ class Derivation:
     def begin(self, stage: str, files: Iterable[str] = ()) -> None:
         """Start the stage, save the settings in the output, and copy the source's tokenizer there."""
         self.context.progress.begin(stage, self.size)
-        self.ledger.begin(
-            {**self.context.settings.recorded(), "source": str(self.source.folder)}, self.size, list(files)
-        )
+        settings = {**self.context.settings.recorded(), "source": str(output_of(self.source.folder))}
+        self.ledger.begin(settings, self.size, list(files))
         for name in (f"{TOKENIZER}/{TOKENIZER_FILE}", f"{TOKENIZER}/{CONFIG_FILE}"):
             with self.source.folder.reading(name) as handle:
                 self.ledger.put(name, handle.read())
@@ -83,11 +83,11 @@ class Derivation:
         manifest: Manifest = {
             **inherited,
             "settings": self.context.settings.recorded(),
-            "source": str(self.source.folder),
+            "source": str(output_of(self.source.folder)),
             **changes,
             "totals": totals,
         }
-        warnings = warnings if totals["rows"] else [*warnings, f"{self.ledger.folder} has no rows."]
+        warnings = warnings if totals["rows"] else [*warnings, f"{self.ledger.output} has no rows."]
         lists = ManifestLists(shards, (receipt["key"] for receipt in done.receipts))
         return self.context.complete(self.ledger, manifest, lists, self.context.facts(warnings, done.reused))
 
@@ -105,22 +105,20 @@ def derivation_of(
     manifest = read_manifest(source)
     check_apart(source, output)
     ledger = context.ledger(output)
-    ledger.check_settings(context.settings.recorded())
-    if not run.prune and (old := ledger.saved_settings.get("source", str(source))) != str(source):
-        raise InputError(
-            f"{output} was made from {old}. Pass --prune to make it from {source}, or choose another --output."
-        )
+    ledger.earlier.check_settings(context.settings.recorded())
+    if not run.prune:
+        ledger.earlier.check_source(str(output_of(source)))
     shards = DiskList[ShardEntry](context.disk_index, (shard for shard in listed_shards(source) if shard["rows"]))
     stored = StoredDataset.of(source, manifest)
     remote = source.is_remote or output.is_remote
-    needs = memory_needs(reference_bytes=extra_bytes(stored, shards), compiled=False, remote=remote, files=len(shards))
+    needs = memory_needs(reference_bytes=extra_bytes(stored, shards), compiled=False, remote=remote)
     context.pool.size_for(needs)
     return Derivation(context, manifest, stored, shards, sum(shard["bytes"] for shard in shards), ledger)
 
 
 def check_apart(source: Folder, output: Folder) -> None:
     """Raise InputError if the output is the source, or lies inside it."""
-    if is_within(output.url, source.url):
+    if is_within(output.url, output_of(source).url) or is_within(source.url, output.url_of(HIDDEN)):
         raise InputError(f"{output} is, or is inside, the dataset that is being read. Choose another --output.")
 
 

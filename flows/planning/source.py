@@ -1,10 +1,16 @@
-"""Open a flow's input, and size the pool for it."""
+"""Open a flow's input, fit it to what the output has already, and size the pool for it."""
+
+from dataclasses import replace
 
 from tokenmill.flows.runtime.budget import memory_needs
 from tokenmill.flows.runtime.collections import open_collection
 from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.missing import KeptPartitions, kept_partitions
+from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
 from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.sources.plan import ungrouped_files
 
 
 def open_input(context: FlowContext, settings: Settings) -> Source:
@@ -12,6 +18,29 @@ def open_input(context: FlowContext, settings: Settings) -> Source:
     if is_dask_collection(context.source):
         return open_collection(context.source, settings)
     return open_source(context.source, settings, context.output)
+
+
+def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple[Source, KeptPartitions]:
+    """Account for inputs that have vanished since the last run, and plan the others as the output has them."""
+    run = context.settings.run
+    kept = KeptPartitions()
+    if run.keep_missing:
+        _check_keep_missing(source)
+        kept = kept_partitions(ledger, list(source.entries), context.disk_index)
+    if not run.prune and not kept.manifest:
+        ledger.earlier.check_inputs(source.paths)
+    ungrouped = ungrouped_files(len(source.files), ledger.revision, keep_missing=run.keep_missing)
+    return replace(source, ungrouped=ungrouped, unread=kept.covered, notes=[*source.notes, *kept.notes]), kept
+
+
+def _check_keep_missing(source: Source) -> None:
+    settings = source.spec.settings
+    if settings.run.prune:
+        raise InputError("--prune drops the rows of missing inputs, and --keep-missing keeps them. Give one of them.")
+    if settings.read.limit:
+        raise InputError("--limit takes the first records, which --keep-missing would add to. Give one of them.")
+    if not source.files:
+        raise InputError("--keep-missing knows an input by its path, and this input is no file. Drop the flag.")
 
 
 def size_pool_for(context: FlowContext, source: Source, *, tokenizer_bytes: int, compiled: bool) -> None:

@@ -1,19 +1,26 @@
 """Run the probe and the survey on the workers, for the settings that need them."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial, reduce
 from itertools import chain, islice
+from operator import or_
 from typing import NamedTuple
 
 from tokenmill.flows.runtime.context import FlowContext
-from tokenmill.flows.runtime.resume import run_on_source
+from tokenmill.flows.runtime.resume import for_each_receipt, run_on_source
 from tokenmill.flows.runtime.worker import T
+from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.receipts import SURVEYED, Receipt
+from tokenmill.tasks.io.disk_index import DiskList
+from tokenmill.tasks.io.files import concurrently
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.source import Source
 from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.pipeline.survey import probe, survey, with_reader
-from tokenmill.tasks.render.labels import Labels
+from tokenmill.tasks.pipeline.stored_plan import StoredPlan
+from tokenmill.tasks.pipeline.survey import probe, up_to_limit, with_reader
+from tokenmill.tasks.render.labels import LabelsSeen
 from tokenmill.tasks.sources.partition import Partition
+from tokenmill.tasks.survey import SurveySpec, labels_in, survey_partition
 
 
 class Surveyed(NamedTuple):
@@ -21,33 +28,63 @@ class Surveyed(NamedTuple):
 
     spec: RecordSpec
     partitions: Iterable[Partition]
-    labels: Labels | None
-    size: int | None  # in bytes, if that is known
+    labels: LabelsSeen | None = None
+    receipts: Sequence[Receipt] = ()  # of the survey, for a rerun
 
 
-def survey_input(context: FlowContext, source: Source, next_stage: str) -> Surveyed:
+def survey_input(context: FlowContext, ledger: Ledger, source: Source, next_stage: str) -> Surveyed:
     """Probe and survey the input as far as the settings require, and then begin the progress of the main pass."""
+    read = source.spec.settings.read
+    partitions = source.partitions(context.settings.run.partition_size, ledger.folder)
+    total, unit = (source.size, None) if source.bag is None else (source.bag.npartitions, "partitions")
+    context.progress.begin("Surveying", total, unit)
+    surveyed = _probe(context, source, partitions) if source.needs_probe else Surveyed(source.spec, partitions)
+    if read.limit or read.label:
+        context.progress.begin("Surveying", None if read.limit else total, None if read.limit else unit)
+        plan = StoredPlan(context.disk_index, source.files, ledger.folder)
+        surveyed = _survey(context, ledger, source, surveyed, plan)
+        total = plan.size
+        ledger.save_input_bytes(None if unit else total)
+    context.progress.begin(next_stage, total, unit)
+    return surveyed
 
+
+def _probe(context: FlowContext, source: Source, partitions: Iterator[Partition]) -> Surveyed:
     def run(
         function: Callable[[RecordReader], T], spec: RecordSpec, partitions: Iterable[Partition]
     ) -> Iterator[tuple[Partition, T]]:
         return run_on_source(context, source, "survey", partial(with_reader, function, spec), partitions)
 
-    spec, read = source.spec, source.spec.settings.read
-    partitions = source.partitions(context.settings.run.partition_size, context.output)
-    total, unit = (source.size, None) if source.bag is None else (source.bag.npartitions, "partitions")
-    context.progress.begin("Surveying", total, unit)
-    if source.needs_probe:
-        if not read.limit:  # a probe needs one worker, and starting the others later would start the cluster twice
-            first = list(islice(partitions, context.pool.worker_limit))
-            context.pool.client(len(first))
-            partitions = chain(first, partitions)
-        spec, partitions = probe(spec, partitions, run)
-    surveyed = Surveyed(spec, partitions, None, source.size)
-    if read.limit or read.label:
-        context.progress.begin("Surveying", None if read.limit else total, None if read.limit else unit)
-        kept, labels = survey(spec, partitions, run)
-        total = sum(partition.size for partition in kept)
-        surveyed = Surveyed(spec, kept, labels, None if unit else total)
-    context.progress.begin(next_stage, total, unit)
-    return surveyed
+    # A probe needs one worker, and starting the others later would start the cluster twice.
+    if not source.spec.settings.read.limit:
+        first = list(islice(partitions, context.pool.worker_limit))
+        context.pool.client(len(first))
+        partitions = chain(first, partitions)
+    return Surveyed(*probe(source.spec, partitions, run))
+
+
+def _survey(context: FlowContext, ledger: Ledger, source: Source, probed: Surveyed, plan: StoredPlan) -> Surveyed:
+    """Survey the partitions that have no receipt of a survey, and add all those within the limit to `plan`."""
+    read, spec = probed.spec.settings.read, SurveySpec(probed.spec, ledger.folder)
+    receipts = DiskList[Receipt](context.disk_index)
+
+    def add(partition: Partition, receipt: Receipt, is_reused: bool) -> None:
+        receipts[partition.index] = receipt
+
+    def survey(partitions: Iterable[Partition]) -> None:
+        task = partial(survey_partition, spec)
+        for_each_receipt(context, ledger, source, "survey", task, spec.key_of, partitions, add)
+
+    def records_in(partition: Partition) -> int:
+        survey([partition])
+        return receipts[partition.index]["counts"][SURVEYED]
+
+    if read.limit:
+        for partition in up_to_limit(probed.partitions, read.limit, records_in):
+            plan.add(partition)
+    else:
+        survey(map(plan.add, probed.partitions))
+    if not read.label:
+        return Surveyed(probed.spec, plan, None, receipts)
+    seen = concurrently(partial(labels_in, ledger.folder), receipts, remote=ledger.folder.is_remote)
+    return Surveyed(probed.spec, plan, reduce(or_, seen, LabelsSeen()), receipts)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.flows.planning.source import open_input, size_pool_for
+from tokenmill.flows.planning.source import fit_to_output, open_input, size_pool_for
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.runtime.budget import DRIVER_BYTES, LOADING_BYTES
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.missing import KeptPartitions
 from tokenmill.tasks.encode.facts import TokenizerFacts
 from tokenmill.tasks.encode.load import name_of
 from tokenmill.tasks.io.files import redacted
@@ -23,6 +24,7 @@ class TokenizePlan:
     tokenizer: TokenizerFacts
     layout: Layout
     ledger: Ledger
+    kept: KeptPartitions
     recorded: dict[str, Any]  # the settings, as the output stores them
 
 
@@ -46,8 +48,8 @@ def plan_tokenize(context: FlowContext) -> TokenizePlan:
     # A tokenizer that a job trains changes with its corpus, which is no change of settings.
     has_same_name = ledger.saved_settings.get("tokenizer", {}).get("name") == name
     is_retrained = has_same_name and context.arguments.get("is_trained_by_job")
-    ledger.check_settings(settings.recorded() if is_retrained else recorded)
-    if not settings.run.prune:
-        ledger.check_inputs(source.paths)
+    ledger.earlier.check_settings(settings.recorded() if is_retrained else recorded)
+    source, kept = fit_to_output(context, source, ledger)
+    kept.check_alike({"tokenizer": recorded["tokenizer"]})
     size_pool_for(context, source, tokenizer_bytes=facts.reference_bytes, compiled=facts.engine == "compiled")
-    return TokenizePlan(source, facts, layout, ledger, recorded)
+    return TokenizePlan(source, facts, layout, ledger, kept, recorded)

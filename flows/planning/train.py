@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tokenmill.flows.planning.source import open_input, size_pool_for
+from tokenmill.flows.planning.source import fit_to_output, open_input, size_pool_for
 from tokenmill.flows.runtime.budget import LOADING_BYTES, flag_value
 from tokenmill.flows.runtime.child import in_child, without_torch
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.missing import KeptPartitions
 from tokenmill.tasks.dataset.receipts import digest_of
 from tokenmill.tasks.encode.facts import choose_engine
 from tokenmill.tasks.encode.load import name_of, save_object
@@ -34,6 +35,7 @@ class TrainPlan:
     spec: CountSpec
     engine_reason: str | None
     ledger: Ledger
+    kept: KeptPartitions
     recorded: dict[str, Any]
     word_table: int
 
@@ -51,9 +53,8 @@ def plan_train(context: FlowContext) -> TrainPlan:
     everything = context.settings.recorded()
     counting = {name: value for name, value in everything.items() if name not in VocabSettings.model_fields}
     counting["recipe"] = {"name": name, "sha256": digest_of(blueprint.splitting)}
-    ledger.check_settings(counting)
-    if not settings.run.prune:
-        ledger.check_inputs(source.paths)
+    ledger.earlier.check_settings(counting)
+    source, kept = fit_to_output(context, source, ledger)
 
     size_pool_for(context, source, tokenizer_bytes=SUM_TABLE_BYTES, compiled=True)
     free_bytes = pool.ceiling - pool.needs.driver_bytes
@@ -67,9 +68,9 @@ def plan_train(context: FlowContext) -> TrainPlan:
     # A small corpus has few words and few tokens. What the bound misses is refused once the words are known.
     most = LARGEST_WORD_TABLE if source.size is None else source.size
     check_merge_fits(context, min(given.word_table or 0, most), min(blueprint.rules.vocab_size, most))
-    spec = CountSpec(source.spec, blueprint.splitting, engine, context.output, globs)
+    spec = CountSpec(source.spec, blueprint.splitting, engine, ledger.folder, globs)
     recorded = everything | counting | {"vocab_size": blueprint.rules.vocab_size, "word_table": word_table}
-    return TrainPlan(source, blueprint, spec, reason, ledger, recorded, word_table)
+    return TrainPlan(source, blueprint, spec, reason, ledger, kept, recorded, word_table)
 
 
 def check_merge_fits(context: FlowContext, table_bytes: int, vocab_size: int) -> None:

@@ -10,9 +10,12 @@ from tokenmill.flows.monitor.progress import Progress
 from tokenmill.flows.runtime.bags import check_cluster
 from tokenmill.flows.runtime.pool import WorkerPool
 from tokenmill.tasks.dataset.check import summary_of
+from tokenmill.tasks.dataset.claim import Claim, claim_wait_seconds, is_claimed
+from tokenmill.tasks.dataset.history import is_swapping
 from tokenmill.tasks.dataset.ledger import Ledger
 from tokenmill.tasks.dataset.manifest import Manifest, ManifestLists
 from tokenmill.tasks.dataset.summary import DryRun, RunFacts, Summary
+from tokenmill.tasks.dataset.swap import swap
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.settings import Settings
@@ -37,22 +40,30 @@ class FlowContext:
         return self.pool.progress
 
     def ledger(self, folder: Folder | None = None) -> Ledger:
-        """The ledger of the output, or of another folder that this flow writes."""
-        overwrite = self.settings.run.overwrite
-        return Ledger(folder or self.output, self.settings.command, self.disk_index, overwrite=overwrite)
+        """The ledger of the output, or of another folder that this flow writes.
+
+        The checks are to see the folder at rest, so this first waits out another run if it may, and completes a swap.
+        """
+        run, folder = self.settings.run, folder or self.output
+        if not run.dry_run and (is_swapping(folder) or (claim_wait_seconds() and is_claimed(folder))):
+            with Claim(folder, self.progress.say):
+                if is_swapping(folder):
+                    swap(folder)
+        kind = self.settings.command
+        return Ledger(folder, kind, self.disk_index, overwrite=run.overwrite, keep_versions=run.keep_versions)
 
     def claim(self, ledger: Ledger) -> None:
         """Keep other runs out of a folder. Call it once the checks have passed, and before the first write."""
         path = self.claims.enter_context(ledger.claimed(self.progress.say))
-        self.pool.requirements = self.pool.requirements._replace(output=ledger.folder, claim=path)
+        self.pool.requirements = self.pool.requirements._replace(output=ledger.output, claim=path)
         if self.pool.is_theirs and self.settings.run.overwrite:
-            check_cluster(self.pool)  # while the old output is still whole
+            check_cluster(self.pool)  # before an unfinished run is discarded
 
     def complete(self, ledger: Ledger, manifest: Manifest, lists: ManifestLists, facts: RunFacts) -> Summary:
         """Write the manifest, which makes the output complete."""
         memory_use = {"ceiling": facts["memory_bytes"], **self.progress.meter.history()}
         ledger.complete(manifest, lists, facts, memory_use)
-        return summary_of(ledger.folder, manifest)
+        return summary_of(ledger.output, manifest)
 
     def facts(
         self, warnings: Iterable[str], reused: int = 0, engine: str | None = None, engine_reason: str | None = None

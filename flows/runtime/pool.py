@@ -175,7 +175,7 @@ class WorkerPool:
 
     def widen(self) -> bool:
         """Give all the memory to one worker. False if that gains nothing."""
-        if not self.budget or self.budget.limit(1) <= self._limit:
+        if not self.budget or (self.budget.limit(1) <= self._limit and self.needs == self.budget.needs):
             return False
         self._start(self.budget, 1)
         return True
@@ -188,6 +188,7 @@ class WorkerPool:
 
     def _start(self, budget: MemoryBudget, workers: int) -> None:
         self.release()
+        self.needs = budget.needs  # new workers hold nothing of an earlier flow
         limit = self._limit = budget.limit(workers)
         start = partial(start_local_cluster, workers, limit, self._run.dashboard, self.scratch)
         self.prepare()

@@ -9,7 +9,6 @@ from tokenmill.flows.runtime.collections import on_items, persisted_names
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.worker import Descriptor, T, Task, W
 from tokenmill.tasks.dataset.ledger import Ledger
-from tokenmill.tasks.dataset.manifest import MANIFEST
 from tokenmill.tasks.dataset.receipts import Receipt, read_receipt
 from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.io.folder import Folder
@@ -22,6 +21,8 @@ from tokenmill.tasks.sources.stamps import check_unchanged
 from tokenmill.tasks.units import MB
 
 SPOOLED_BYTES = 128 * MB  # of a stream, that may wait in the output folder beyond two partitions a thread
+
+TakeReceipt = Callable[[W, Receipt, bool], None]  # a partition, its receipt, and whether an earlier run wrote that
 
 
 class Completed(NamedTuple):
@@ -38,22 +39,10 @@ def run_missing(
     task: Task[W, Receipt],
     key_of: Callable[[W], str],
     partitions: Iterable[W],
-    backlog: int = BACKLOG,
 ) -> Completed:
     """Run the task on each partition whose key has no reusable receipt."""
     tally = _Tally(context, ledger)
-
-    def missing() -> Iterator[W]:
-        for partition in partitions:
-            if receipt := ledger.receipts.reusable(key_of(partition)):
-                tally.add(partition, receipt, is_reused=True)
-                context.progress.reused_bytes += partition.size
-            else:
-                ledger.reopen()
-                yield partition
-
-    for partition, receipt in run_bag(context.pool, name, task, missing(), backlog=backlog):
-        tally.add(partition, receipt, is_reused=False)
+    _for_each_receipt(context, ledger, name, task, key_of, partitions, tally.add, BACKLOG)
     return Completed(tally.receipts, tally.reused)
 
 
@@ -67,21 +56,35 @@ def run_missing_of_source(
     partitions: Iterable[Partition],
 ) -> Completed:
     """`run_missing` for the flows that read text, from any kind of source."""
+    tally = _Tally(context, ledger)
+    for_each_receipt(context, ledger, source, name, task, key_of, partitions, tally.add)
+    if tally.reused < len(tally.receipts):
+        check_unchanged(source.files)  # each task has checked its own, but one may have changed since
+    return Completed(tally.receipts, tally.reused)
+
+
+def for_each_receipt(
+    context: FlowContext,
+    ledger: Ledger,
+    source: Source,
+    name: str,
+    task: Task[Partition, Receipt],
+    key_of: Callable[[Partition], str],
+    partitions: Iterable[Partition],
+    take: TakeReceipt[Partition],
+) -> None:
+    """Pass each partition's receipt to `take`, in any order. The task runs on those that have none."""
     if source.bag is None:
-        done = run_missing(context, ledger, name, task, key_of, partitions, _backlog_of(context, source))
-        if done.reused < len(done.receipts):
-            check_unchanged(source.files)  # each task has checked its own, but one may have changed since
-        return done
+        _for_each_receipt(context, ledger, name, task, key_of, partitions, take, _backlog_of(context, source))
+        return
     # The key of a bag's partition follows from its content, so only its worker can look for its receipt.
     ledger.remove_broken_receipts()
-    tally = _Tally(context, ledger)
-    resuming = partial(_unless_done, task, key_of, ledger.folder)
+    resuming = partial(_unless_done, task, key_of, (ledger.folder, *ledger.receipt_folders))
     for partition, receipt in run_on_source(context, source, name, resuming, partitions):
-        is_reused = ledger.receipts.reusable(receipt["key"]) is not None
+        is_reused = ledger.reusable(receipt["key"]) is not None
         if not is_reused:
-            ledger.reopen()
-        tally.add(partition, receipt, is_reused=is_reused)
-    return Completed(tally.receipts, tally.reused)
+            ledger.note_work()
+        take(partition, receipt, is_reused)
 
 
 def run_on_source(
@@ -95,6 +98,29 @@ def run_on_source(
     return run_bag(context.pool, name, with_items, partitions, upstream=lambda _: source.bag, backlog=backlog)
 
 
+def _for_each_receipt(
+    context: FlowContext,
+    ledger: Ledger,
+    name: str,
+    task: Task[W, Receipt],
+    key_of: Callable[[W], str],
+    partitions: Iterable[W],
+    take: TakeReceipt[W],
+    backlog: int,
+) -> None:
+    def missing() -> Iterator[W]:
+        for partition in partitions:
+            if receipt := ledger.reusable(key_of(partition)):
+                take(partition, receipt, True)
+                context.progress.reused_bytes += partition.size
+            else:
+                ledger.note_work()
+                yield partition
+
+    for partition, receipt in run_bag(context.pool, name, task, missing(), backlog=backlog):
+        take(partition, receipt, False)
+
+
 def _backlog_of(context: FlowContext, source: Source) -> int:
     if source.bag is not None:
         return int(source.bag.npartitions)
@@ -104,15 +130,13 @@ def _backlog_of(context: FlowContext, source: Source) -> int:
 def _unless_done(
     task: Task[Partition, Receipt],
     key_of: Callable[[Partition], str],
-    folder: Folder,
+    folders: Sequence[Folder],
     partition: Partition,
     memory: TaskMemory,
     report: ReportProgress,
 ) -> Receipt:
-    if receipt := read_receipt(folder, key_of(partition)):
-        return receipt
-    folder.remove(MANIFEST)  # only now is it known that the output changes
-    return task(partition, memory, report)
+    receipts = (read_receipt(folder, key_of(partition)) for folder in dict.fromkeys(folders))
+    return next(filter(None, receipts), None) or task(partition, memory, report)
 
 
 class _Tally:
@@ -125,7 +149,7 @@ class _Tally:
         self.receipts = DiskList[Receipt](context.disk_index)
         self.reused = 0
 
-    def add(self, partition: Descriptor, receipt: Receipt, *, is_reused: bool) -> None:
+    def add(self, partition: Descriptor, receipt: Receipt, is_reused: bool) -> None:
         self._ledger.check_claim()
         self.receipts[partition.index] = receipt
         self.reused += is_reused

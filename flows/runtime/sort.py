@@ -1,69 +1,78 @@
 """From bucket files to ranges of buckets that each fit a task. The plan follows from the files' sizes alone.
 
-One round of bucketing handles as many rows as 256 tasks can hold, and each further round 256 times as many.
+One round of bucketing handles as many rows as 256 tasks can hold, and each further round 256 times as many. The plan
+lies in the on-disk index, so the driver holds neither the files nor the ranges.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from operator import attrgetter
-
-import numpy as np
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter, itemgetter
 
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import run_missing
 from tokenmill.flows.runtime.worker import Task
-from tokenmill.tasks.arrays import cut_by_weight
 from tokenmill.tasks.dataset.ledger import Ledger
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import Receipt
-from tokenmill.tasks.sort.buckets import BUCKETS, BucketRange
+from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
+from tokenmill.tasks.sort.buckets import BUCKETS, BucketFiles, BucketRange, groups_of, list_bucket_files
 
-Prefix = tuple[int, ...]  # the first bytes of some keys
 KEY_BYTES = 8
+
+Prefix = str  # the first bytes of some keys, in hexadecimal
+
+
+class BucketRanges:
+    """Bucket ranges in the order of their keys. They are numbered as they are iterated."""
+
+    def __init__(self, disk_index: DiskIndex) -> None:
+        self._ranges = DiskMap[tuple[Prefix, BucketFiles, int, int]](disk_index)
+        self.count = 0
+        self.size = 0
+
+    def add(self, prefix: Prefix, files: BucketFiles, width: int) -> None:
+        """Add all the buckets of some files whose keys start with `prefix`, `width` of them to a range."""
+        for start in range(0, BUCKETS, width):
+            end = min(start + width, BUCKETS)
+            self._ranges[f"{prefix}{start:02x}/{self.count:012}"] = prefix, files, start, end
+            self.count += 1
+        self.size += files["weight"]
+
+    def __iter__(self) -> Iterator[BucketRange]:
+        return (buckets for _, buckets in self.with_prefixes())
+
+    def with_prefixes(self) -> Iterator[tuple[Prefix, BucketRange]]:
+        """Each range, with the prefix of its first bucket's keys."""
+        for index, (prefix, files, start, end) in enumerate(self._ranges.values()):
+            yield f"{prefix}{start:02x}", BucketRange(index, files, range(start, end), len(prefix) // 2)
 
 
 def plan_bucket_ranges(
     context: FlowContext,
     ledger: Ledger,
-    bucket_files: Sequence[Part],
+    bucket_files: Iterable[Part],
     range_bytes: int,
     rebucket: Task[BucketRange, Receipt],
-) -> list[BucketRange]:
-    """Divide bucket files into bucket ranges of about `range_bytes`, in the order of their keys.
+) -> BucketRanges:
+    """Divide bucket files into bucket ranges of about `range_bytes`.
 
     `rebucket` is the task that writes a range that is too large as bucket files of the next depth.
     """
-    level: dict[Prefix, list[Part]] = {(): list(bucket_files)}
-    ready: list[tuple[Prefix, BucketRange]] = []
-    while level:
-        large: list[tuple[Prefix, BucketRange]] = []
-        for prefix, parts in level.items():
-            weight, rows = sum(part["weight"] for part in parts), sum(part["rows"] for part in parts)
-            if weight <= BUCKETS * range_bytes or rows <= BUCKETS or len(prefix) == KEY_BYTES - 1:
-                ready += _by_range(prefix, parts, max(BUCKETS * range_bytes // max(weight, 1), 1))
-            else:
-                large += _by_group(prefix, parts, BUCKETS * range_bytes)
-        level = defaultdict(list)
-        if large:
-            context.progress.begin("Sorting", sum(buckets.size for _, buckets in large))
-            done = run_missing(context, ledger, "rebucket", rebucket, attrgetter("key"), _numbered(large))
-            for (prefix, _), receipt in zip(large, done.receipts, strict=True):
-                level[prefix] += receipt["parts"]
-    return _numbered(sorted(ready, key=lambda item: item[0]))
-
-
-def _by_range(prefix: Prefix, parts: list[Part], width: int) -> Iterator[tuple[Prefix, BucketRange]]:
-    for start in range(0, BUCKETS if parts else 0, width):
-        yield (*prefix, start), BucketRange(0, tuple(parts), range(start, min(start + width, BUCKETS)), len(prefix))
-
-
-def _by_group(prefix: Prefix, parts: list[Part], group_bytes: int) -> Iterator[tuple[Prefix, BucketRange]]:
-    for start, end in cut_by_weight(np.array([part["weight"] for part in parts]), group_bytes):
-        group = tuple(parts[start:end])
-        for bucket in range(BUCKETS):
-            yield (*prefix, bucket), BucketRange(0, group, range(bucket, bucket + 1), len(prefix))
-
-
-def _numbered(ranges: list[tuple[Prefix, BucketRange]]) -> list[BucketRange]:
-    return [replace(buckets, index=index) for index, (_, buckets) in enumerate(ranges)]
+    round_bytes = BUCKETS * range_bytes
+    ready = BucketRanges(context.disk_index)
+    level: Iterable[tuple[Prefix, Part]] = (("", part) for part in bucket_files)
+    while True:
+        large = BucketRanges(context.disk_index)
+        for prefix, entries in groupby(level, itemgetter(0)):
+            files = list_bucket_files(ledger.folder, map(itemgetter(1), entries))
+            if files["weight"] <= round_bytes or files["rows"] <= BUCKETS or len(prefix) // 2 == KEY_BYTES - 1:
+                ready.add(prefix, files, max(round_bytes // max(files["weight"], 1), 1))
+                continue
+            for group in groups_of(ledger.folder, files, round_bytes):
+                large.add(prefix, group, 1)
+        if not large.count:
+            return ready
+        context.progress.begin("Sorting", large.size)
+        done = run_missing(context, ledger, "rebucket", rebucket, attrgetter("key"), large)
+        pairs = zip(large.with_prefixes(), done.receipts, strict=True)
+        level = ((prefix, part) for (prefix, _), receipt in pairs for part in receipt["parts"])

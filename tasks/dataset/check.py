@@ -6,8 +6,11 @@ from typing import Any, cast
 
 import pyarrow.parquet as pq
 
+from tokenmill.tasks.dataset.history import History, current_folder, is_swapping, version_numbers
+from tokenmill.tasks.dataset.locate import STAGING, output_of
 from tokenmill.tasks.dataset.manifest import (
     RUN,
+    SETTINGS,
     FileEntry,
     Manifest,
     find_manifest,
@@ -24,14 +27,23 @@ from tokenmill.tasks.io.folder import Folder
 def summary_of(folder: Folder, manifest: Manifest) -> Summary:
     """The dataset's totals, and the facts of the run that last completed it."""
     facts = folder.read_json(RUN) or {}
-    return cast(Summary, {"output": str(folder), **manifest["totals"], "classes": manifest.get("classes"), **facts})
+    summary = {"output": str(output_of(folder)), **manifest["totals"], "classes": manifest.get("classes")}
+    return cast(Summary, summary | History()._asdict() | facts)
 
 
 def status_of(folder: Folder) -> dict[str, Any]:
     """What `tokenmill status` shows: the summary of a complete output, or the counts so far of an unfinished one."""
-    saved = read_settings(folder)
-    if manifest := find_manifest(folder):
-        return {"complete": True, "kind": saved["kind"], **summary_of(folder, manifest), "settings": saved["settings"]}
+    current = current_folder(folder)
+    saved = read_settings(current)
+    if manifest := find_manifest(current):
+        return {
+            "complete": True,
+            "kind": saved["kind"],
+            **summary_of(current, manifest),
+            "versions": version_numbers(folder),
+            "is_being_replaced": (folder / STAGING).has(SETTINGS),
+            "settings": saved["settings"],
+        }
     counts, skipped = Counter(records=0, rows=0, tokens=0, partitions_done=0, input_bytes_done=0), Counter[str]()
     for receipt in (receipt for receipt, _ in read_receipts(folder) if receipt["inputs"]):
         counts.update(receipt["counts"], partitions_done=1, input_bytes_done=receipt["input_bytes"])
@@ -49,6 +61,9 @@ def status_of(folder: Folder) -> dict[str, Any]:
 
 def problems_of(folder: Folder, manifest: Manifest) -> Iterator[str]:
     """Describe each way in which a folder differs from its manifest. This reads every byte of every shard."""
+    if is_swapping(folder):
+        yield "its replacement is finished, but the run has not yet put it in place"
+        return
     shards, parts = list(listed_shards(folder)), folder.list(PARTS)
     yield from changed_files(folder, [*shards, *manifest.get("files", ())])
     for part in (shard["records"] for shard in shards if "records" in shard):

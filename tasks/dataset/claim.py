@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
+from itertools import count
 from pathlib import Path
 from typing import Self
 
@@ -32,6 +33,19 @@ NAME = re.compile(r"claim-(?P<host>.*)-(?P<machine>\w+)-(?P<pid>\d+)-(?P<born>\d
 _held: set[str] = set()  # by this process
 
 
+def claim_wait_seconds() -> int:
+    """How long to wait for another run on the same output to end, which TOKENMILL_CLAIM_WAIT_SECONDS sets."""
+    given = os.environ.get("TOKENMILL_CLAIM_WAIT_SECONDS") or "0"
+    if not given.isdecimal():
+        raise InputError(f"TOKENMILL_CLAIM_WAIT_SECONDS is {given!r}. Give a whole number of seconds.")
+    return int(given)
+
+
+def is_claimed(folder: Folder) -> bool:
+    """Whether a folder has a claim, living or dead."""
+    return any(map(NAME.fullmatch, folder.list(HIDDEN)))
+
+
 class Claim:
     """A lease on an output folder, held and renewed for as long as its `with` block lasts."""
 
@@ -47,14 +61,7 @@ class Claim:
         _held.add(self._name)
         self._keeper.start()
         try:
-            if self._contend():  # it may have started in the same instant, and stepped back as we do
-                self._folder.remove(self.path)
-                time.sleep(random.uniform(0, 0.5))
-                if rival := self._contend():
-                    raise InputError(
-                        f"{self._folder} is being written by another run: process {rival['pid']} on {rival['host']}. "
-                        "Let it end, stop it, or choose another --output."
-                    )
+            self._win()
         except BaseException:
             self.__exit__()
             raise
@@ -72,6 +79,25 @@ class Claim:
                 f"This run has lost its claim on {self._folder}: another run took it for dead, or the folder was "
                 "removed. Once no other is running, rerun the command to resume."
             )
+
+    def _win(self) -> None:
+        seconds = claim_wait_seconds()
+        deadline = time.monotonic() + seconds
+        for tries in count():
+            if not (rival := self._contend()):
+                return
+            self._folder.remove(self.path)
+            holder = f"{self._folder} is being written by another run: process {rival['pid']} on {rival['host']}."
+            if not tries:  # it may have started in the same instant, and stepped back as we do
+                time.sleep(random.uniform(0, 0.5))
+            elif not seconds:
+                raise InputError(f"{holder} Let it end, stop it, or choose another --output.")
+            elif time.monotonic() > deadline:
+                raise TokenmillError(f"{holder} It has not ended in {format_seconds(seconds)}. Rerun once it has.")
+            else:
+                if tries == 1:
+                    self._say(f"{holder} Waiting up to {format_seconds(seconds)} for it to end.")
+                time.sleep(random.uniform(0.5, 1) * BEAT_SECONDS)
 
     def _write(self) -> None:
         try:

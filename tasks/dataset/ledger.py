@@ -1,86 +1,124 @@
 """The driver's account of an output folder: what it may reuse, and how it becomes a complete dataset.
 
 A run can be killed between any two steps here. Nothing is trusted but a receipt whose shards are there.
+
+A first run writes into the output folder. Once that is finished, every later run writes into the staging folder
+inside it, and changes the output only by the final swap.
 """
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import Any
 
 from tokenmill.tasks.dataset.claim import Claim
+from tokenmill.tasks.dataset.earlier import OVERWRITING, EarlierRuns
+from tokenmill.tasks.dataset.history import History, history_of, is_swapping
+from tokenmill.tasks.dataset.locate import STAGING
 from tokenmill.tasks.dataset.manifest import (
     MANIFEST,
     MEMORY_USE,
     RUN,
-    SETTINGS,
-    SKIPPED,
     TOKENIZER,
     FileEntry,
     Manifest,
     ManifestLists,
     SavedSettings,
     find_manifest,
-    find_settings,
+    listed_shards,
+    read_settings,
     write_manifest,
     write_settings,
 )
 from tokenmill.tasks.dataset.parts import PARTS
-from tokenmill.tasks.dataset.receipt_index import ReceiptIndex
-from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, receipt_name
-from tokenmill.tasks.dataset.settle import keep_only, place_shards, shards_in
+from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, digest_of, receipt_name
+from tokenmill.tasks.dataset.settle import keep_only, place_shards
 from tokenmill.tasks.dataset.shards import REVISION, ShardEntry
 from tokenmill.tasks.dataset.summary import RunFacts
+from tokenmill.tasks.dataset.swap import (
+    GUARD,
+    data_files,
+    describing_files,
+    drop_versions,
+    list_obsolete,
+    remove_output,
+    swap,
+)
 from tokenmill.tasks.errors import InputError, TokenmillError, listing
-from tokenmill.tasks.io.disk_index import DiskIndex
+from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
 from tokenmill.tasks.io.folder import HIDDEN, TEMPORARY, Folder
-from tokenmill.tasks.setting_types import flag_of, format_setting
-from tokenmill.tasks.settings import comparable, default_of
-from tokenmill.tasks.units import plural
 from tokenmill.tasks.versions import own_versions
 
 
 class Ledger:
-    """An output folder's saved settings, receipts and manifest, and the steps that take it from begun to complete."""
+    """An output folder's saved settings, receipts and manifest, and the steps that take it from begun to complete.
 
-    def __init__(self, folder: Folder, kind: str, disk_index: DiskIndex, *, overwrite: bool) -> None:
+    Attributes:
+        output: The folder that the user named.
+        folder: Where this run's tasks write: the output, or its staging folder if the output is finished.
+        earlier: The runs that this one could resume, and the checks that choose among them.
+    """
+
+    def __init__(
+        self, output: Folder, kind: str, disk_index: DiskIndex, *, overwrite: bool, keep_versions: int | None = None
+    ) -> None:
         """Read the folder, and change nothing. Every method that changes it needs the claim."""
-        self.folder, self._kind, self._disk_index, self._overwrite = folder, kind, disk_index, overwrite
+        _check_is_ours(output)
+        self.output = output
+        self.folder = output / STAGING if output.has(MANIFEST) else output
+        self.earlier = EarlierRuns(output, disk_index, overwrite=overwrite)
+        self.earlier.check_kind(kind)
+        self._kind = kind
+        self._disk_index = disk_index
+        self._history = history_of(output)
+        self._keep_versions = self._history.keep_versions if keep_versions is None else keep_versions
+        self._wanted = DiskMap[bool](disk_index)  # the names of the new version's files
         self._claim: Claim | None = None
-        self._is_open = False
-        theirs = (name for name, _ in folder.scan() if not name.startswith(".") and name != "lost+found")
-        if (some := sorted(islice(theirs, 1000))) and not folder.list(HIDDEN):
-            raise InputError(
-                f"{folder} holds files that are not tokenmill's: {listing(some, 5)}. "
-                "Choose an empty or new folder for --output."
-            )
-        self.receipts = ReceiptIndex(folder, disk_index)
-        self._saved, self.manifest = self._look()
-        if self._saved and self._saved["kind"] != kind:
-            raise InputError(
-                f"{folder} holds the output of tokenmill {self._saved['kind']}. "
-                "Choose another --output, or pass --overwrite to replace it."
-            )
+        self._has_worked = False
+        self._has_only_sound_receipts = False
 
-    def _look(self) -> tuple[SavedSettings | None, Manifest | None]:
-        """The saved settings and the manifest. The settings of a run that finished no partition are ignored."""
-        if self._overwrite or not (saved := find_settings(self.folder)):
-            return None, None
-        self.receipts.read_receipts()
-        manifest = find_manifest(self.folder)
-        return (saved, manifest) if manifest or any(self.receipts) else (None, None)
+    @property
+    def receipt_folders(self) -> tuple[Folder, ...]:
+        """The folders whose receipts this run may reuse."""
+        return self.earlier.resumed.folders if self.earlier.resumed else ()
+
+    @property
+    def saved_settings(self) -> dict[str, Any]:
+        """The settings of the earlier run that this one resumes, or an empty dict."""
+        return dict(self.earlier.resumed.saved["settings"]) if self.earlier.resumed else {}
+
+    @property
+    def revision(self) -> int:
+        """The revision of the layout that this run writes: that of the run which it resumes, or else the latest."""
+        return self.earlier.resumed.saved.get("revision", 1) if self.earlier.resumed else REVISION
+
+    @property
+    def is_overwriting(self) -> bool:
+        """Whether this run replaces a finished output, and reuses nothing of it."""
+        return self.folder != self.output and self.output not in self.receipt_folders
+
+    def finished_manifest(self) -> Manifest | None:
+        """The manifest of the finished output that this run builds on, if there is one."""
+        return find_manifest(self.output) if self.output in self.receipt_folders else None
+
+    def reusable(self, key: str) -> Receipt | None:
+        """The receipt with this key, if its partition need not be done again."""
+        receipts = (self.earlier.indexes[folder].reusable(key) for folder in self.receipt_folders)
+        return next(filter(None, receipts), None)
 
     @contextmanager
     def claimed(self, say: Callable[[str], None]) -> Iterator[str]:
-        """Keep other runs out. Yields the name of a file that only this run has."""
-        with Claim(self.folder, say) as self._claim:
-            saved, self.manifest = self._look()
-            if saved != self._saved:
-                raise TokenmillError(f"Another run wrote {self.folder} while this one made its checks. Rerun this one.")
-            self.folder.remove_tree(TEMPORARY)  # what a dead run left may be what fills the disk
-            if saved:
-                self.receipts.list_files()
+        """Keep other runs out. Yields the name of a file in the output that only this run has."""
+        output = self.output
+        with Claim(output, say) as self._claim:
+            is_as_checked = output.has(MANIFEST) == (self.folder != output) and history_of(output) == self._history
+            if not is_as_checked or is_swapping(output) or self.earlier.have_changed():
+                raise TokenmillError(f"Another run wrote {output} while this one made its checks. Rerun this one.")
+            for folder in (output, output / STAGING):
+                folder.remove_tree(TEMPORARY)  # what a dead run left may be what fills the disk
+            for folder in self.receipt_folders:
+                self.earlier.indexes[folder].list_files()
             yield self._claim.path
 
     def check_claim(self, *, look: bool = False) -> None:
@@ -88,101 +126,110 @@ class Ledger:
         assert self._claim
         self._claim.check(look=look)
 
-    @property
-    def saved_settings(self) -> dict[str, Any]:
-        """The settings of the earlier run that this one resumes, or an empty dict."""
-        return dict(self._saved["settings"]) if self._saved else {}
-
-    @property
-    def revision(self) -> int:
-        """The revision of the layout that this run writes: that of the run which it resumes, or else the latest."""
-        return self._saved.get("revision", 1) if self._saved else REVISION
-
-    def check_settings(self, settings: Mapping[str, Any]) -> None:
-        """Raise InputError if the settings differ from the saved ones.
-
-        The one change allowed is that a run which stopped at a bad record may go on by skipping it.
-        """
-        saved = {name: default_of(name) for name in settings} | self.saved_settings if self._saved else settings
-        changes = [
-            f"\n  {flag_of(name)}: was {format_setting(saved.get(name))}, now {format_setting(value)}"
-            for name, value in settings.items()
-            if comparable(saved.get(name)) != comparable(value) and (name, value) != ("on_bad_record", "skip")
-        ]
-        if changes:
-            raise InputError(
-                f"{self.folder} was made with other settings:{''.join(changes)}\n"
-                "Use those, choose another --output, or pass --overwrite to replace it."
-            )
-
-    def check_inputs(self, paths: Collection[str]) -> None:
-        """Raise InputError if the output holds rows of an input that is not among `paths`."""
-        before = {path for receipt in self.receipts for path in receipt["inputs"]}
-        if vanished := sorted(before.difference(paths)):
-            raise InputError(
-                f"{self.folder} holds rows of {plural(len(vanished), 'input')} that this run does not have: "
-                f"{listing(vanished, 5)}. Bring them back, or pass --prune to drop their rows."
-            )
-
     def begin(self, settings: Mapping[str, Any], input_bytes: int | None, files: Collection[str] = ()) -> None:
-        """Save the settings, and remove an old output that is not being resumed.
+        """Save the settings, and remove an unfinished run that is not being resumed.
 
-        Call it once every check has passed, so that a refused run leaves the old output whole. `files` names the files
-        that will stand beside the shards.
+        Call it once every check has passed. `files` names the files that will stand beside the shards.
         """
-        if not self._saved:
+        self.check_claim(look=True)
+        if self.output / STAGING not in self.receipt_folders:
+            remove_output(self.output / STAGING)
+        if self.folder == self.output and not self.earlier.resumed:
             self.discard()
+        if self.is_overwriting:
+            self.folder.write(OVERWRITING, b"This replacement reuses nothing of the finished output.\n")
         document = SavedSettings(kind=self._kind, settings=dict(settings), input_bytes=input_bytes, files=list(files))
         if self.revision > 1:
             document["revision"] = self.revision
         write_settings(self.folder, document)
 
+    def save_input_bytes(self, input_bytes: int | None) -> None:
+        """Correct the size of the input in the saved settings, once a survey has found it."""
+        write_settings(self.folder, read_settings(self.folder) | {"input_bytes": input_bytes})
+
     def discard(self) -> None:
-        """Remove the old output, and nothing else."""
-        self.reopen()
-        self.folder.remove_all(chain(self._old_files(), (name for name, _ in shards_in(self.folder))))
-        self.folder.remove_all((SETTINGS, SKIPPED, RUN, MEMORY_USE))
+        """Remove the output with all its versions, and nothing else."""
+        output = self.output
+        self.check_claim(look=True)
+        remove_output(output / STAGING)
+        output.remove(MANIFEST)
+        drop_versions(output, 0)
+        output.remove_all(data_files(output))
+        for name in (GUARD, *describing_files(output)):
+            output.remove(name)
         for name in (RECEIPTS, PARTS, TOKENIZER):
-            self.folder.remove_tree(name)
+            output.remove_tree(name)
 
     def put(self, name: str, data: bytes) -> FileEntry:
         """Write a small file of the output, unless it is there already. Returns its entry for the manifest."""
         if self.folder.read(name) != data:
-            self.reopen()
+            self.check_claim()
             self.folder.write(name, data)
         return {"name": name, "bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
-    def _old_files(self) -> list[str]:
-        with suppress(InputError):
-            saved = find_settings(self.folder)
-            named = saved.get("files", []) if saved else []
-            return [name for name, _ in self.folder.scan() if name in named]
-        return []
-
-    def reopen(self) -> None:
-        """Mark the output as incomplete by removing its manifest. Call it before the first change to the shards."""
-        self.check_claim(look=not self._is_open)
-        if not self._is_open:
-            self.folder.remove(MANIFEST)
-        self._is_open = True
+    def note_work(self) -> None:
+        """Record that this run has something to do, so that its use of memory replaces the last run's."""
+        self.check_claim()
+        self._has_worked = True
 
     def remove_broken_receipts(self) -> None:
         """Remove the receipts that cannot be reused, so that a worker may trust any receipt that it finds."""
-        keys = (name.removesuffix(".json") for name, _ in self.folder.scan(RECEIPTS))
-        self.folder.remove_all([receipt_name(key) for key in keys if not self.receipts.reusable(key)])
+        for folder in () if self._has_only_sound_receipts else self.receipt_folders:
+            index = self.earlier.indexes[folder]
+            folder.remove_all(receipt_name(receipt["key"]) for receipt in index if not index.reusable(receipt["key"]))
+        self._has_only_sound_receipts = True
 
-    def settle(self, receipts: Sequence[Receipt], *more: Receipt) -> Sequence[ShardEntry]:
-        """Give each shard the name of its place, drop all else that is ours, and list the shards in order."""
+    def settle(self, receipts: Sequence[Receipt], others: Iterable[Receipt] = ()) -> Sequence[ShardEntry]:
+        """Give each shard the name of its place, drop all else that this run wrote, and list the shards in order.
+
+        `others` are further receipts for a rerun to find.
+        """
         self.check_claim(look=True)
-        shards = place_shards(self.folder, self._disk_index, receipts, self.reopen)
-        keep_only(self.folder, self._disk_index, chain(receipts, more))
+        shards = place_shards(self.folder, self._disk_index, receipts)
+        self._wanted = keep_only(self.folder, self._disk_index, chain(receipts, others))
         return shards
 
     def complete(self, manifest: Manifest, lists: ManifestLists, run: RunFacts, memory_use: Mapping[str, Any]) -> None:
-        """Write the facts of the run, and then the manifest, which makes the output complete."""
+        """Write the facts of the run, and then the manifest. If this is a replacement, swap it in."""
         self.check_claim(look=True)
-        self.folder.write_json(RUN, run)
-        if self._is_open:  # else this run had nothing to do
+        is_replacing = self.folder != self.output
+        manifest = {"kind": self._kind, "versions": own_versions(), **manifest}
+        version = self._history.version + (is_replacing and not self._is_unchanged(manifest, lists))
+        self.folder.write_json(RUN, {**run, **History(version, self._keep_versions)._asdict()})
+        if self._has_worked or not is_replacing:
             self.folder.write_json(MEMORY_USE, memory_use)
-        write_manifest(self.folder, {"kind": self._kind, "versions": own_versions(), **manifest}, lists)
-        self.folder.remove_tree(TEMPORARY)
+        if is_replacing:
+            list_obsolete(self.output, self._obsolete(manifest, lists))
+        write_manifest(self.folder, manifest, lists)
+        if is_replacing:
+            swap(self.output)
+        self.output.remove_tree(TEMPORARY)
+
+    def _is_unchanged(self, manifest: Manifest, lists: ManifestLists) -> bool:
+        with suppress(InputError):  # the old manifest is damaged
+            old = find_manifest(self.output) or {}
+            return _content_of(old, listed_shards(self.output)) == _content_of(manifest, lists.shards)
+        return False
+
+    def _obsolete(self, manifest: Manifest, lists: ManifestLists) -> Iterator[str]:
+        listed = (entry["name"] for entry in chain(lists.shards, manifest.get("files", ())))
+        for name in chain(listed, describing_files(self.folder), (MEMORY_USE, MANIFEST)):
+            self._wanted[name] = True
+        names = chain(data_files(self.output), describing_files(self.output))
+        return (name for name in names if not self._wanted.get(name))
+
+
+def _content_of(manifest: Manifest, shards: Iterable[ShardEntry]) -> str:
+    """A hash of all that a reader gets. An input that was only touched changes the manifest, but not this."""
+    tokenizer = manifest.get("tokenizer", {}).get("sha256")
+    facts = [manifest.get(name) for name in ("kind", "classes", "files", "pad_id", "eos_id")]
+    return digest_of(tokenizer, facts, iter(shards))
+
+
+def _check_is_ours(output: Folder) -> None:
+    theirs = (name for name, _ in output.scan() if not name.startswith(".") and name != "lost+found")
+    if (some := sorted(islice(theirs, 1000))) and not output.list(HIDDEN):
+        raise InputError(
+            f"{output} holds files that are not tokenmill's: {listing(some, 5)}. "
+            "Choose an empty or new folder for --output."
+        )

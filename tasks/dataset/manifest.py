@@ -3,7 +3,7 @@
 The manifest's long lists come at its end, an item to a line, so that neither writer nor reader has to hold them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple, NotRequired, TypedDict, cast
@@ -14,7 +14,6 @@ from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.summary import Totals, Trained
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.folder import HIDDEN, Folder
-from tokenmill.tasks.units import KiB
 
 FORMAT_VERSION = 1
 
@@ -25,7 +24,6 @@ MEMORY_USE = f"{HIDDEN}/memory.json"
 SKIPPED = f"{HIDDEN}/skipped.jsonl"
 TOKENIZER = f"{HIDDEN}/tokenizer"
 
-BLOCK_BYTES = 256 * KiB
 LISTS = ("shards", "receipts", "inputs")  # the fields of ManifestLists
 NO_DATASET = {"train": "a trained tokenizer", "export": "an export"}
 
@@ -74,7 +72,7 @@ class Manifest(TypedDict, total=False):
 class ManifestLists(NamedTuple):
     """The long lists at the end of `manifest.json`. Each item is written as it is iterated."""
 
-    shards: Iterable[ShardEntry] = ()
+    shards: Sequence[ShardEntry] = ()
     receipts: Iterable[str] = ()
     inputs: Iterable[InputEntry] = ()
 
@@ -109,6 +107,11 @@ def listed_receipts(folder: Folder) -> Iterator[str]:
     return _listed(folder, "receipts")
 
 
+def listed_inputs(folder: Folder) -> Iterator[InputEntry]:
+    """The manifest's input files, in order."""
+    return _listed(folder, "inputs")
+
+
 def _read_versioned(folder: Folder, name: str) -> dict[str, Any] | None:
     """Read a JSON file, and check its format version. The manifest's LISTS are left out."""
     document = (name == MANIFEST and _head(folder)) or folder.read_json(name)
@@ -126,7 +129,7 @@ def _read_versioned(folder: Folder, name: str) -> dict[str, Any] | None:
 
 def _listed(folder: Folder, name: str) -> Iterator[Any]:
     """The items of one of the manifest's LISTS."""
-    lines = _lines(folder)
+    lines = folder.lines(MANIFEST)
     is_laid_out = _opening(name) in lines and (line := next(lines, b"")).rstrip(b",").endswith((b"}", b'"', b"]"))
     if not is_laid_out:  # another program has saved it, and it is still JSON
         read_manifest(folder, any_kind=True)
@@ -143,7 +146,7 @@ def _listed(folder: Folder, name: str) -> Iterator[Any]:
 
 def _head(folder: Folder) -> dict[str, Any] | None:
     with suppress(InputError, ValueError):
-        head = b"".join(takewhile(_opening(LISTS[0]).__ne__, _lines(folder)))
+        head = b"".join(takewhile(_opening(LISTS[0]).__ne__, folder.lines(MANIFEST)))
         document = orjson.loads(head.removesuffix(b",") + b"}")
         return document if "totals" in document else None
     return None
@@ -151,16 +154,6 @@ def _head(folder: Folder) -> dict[str, Any] | None:
 
 def _opening(name: str) -> bytes:
     return b'  "%s": [' % name.encode()
-
-
-def _lines(folder: Folder) -> Iterator[bytes]:
-    """fsspec's own `readline` copies a block for each line."""
-    with folder.reading(MANIFEST, BLOCK_BYTES) as handle:
-        rest = b""
-        while block := handle.read(BLOCK_BYTES):
-            *lines, rest = (rest + block).split(b"\n")
-            yield from lines
-        yield rest
 
 
 def write_settings(folder: Folder, document: SavedSettings) -> None:

@@ -2,9 +2,13 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import IO, NotRequired, TypedDict
+from contextlib import AbstractContextManager, contextmanager
+from typing import IO, Any, NotRequired, TypedDict
 
+import orjson
+
+from tokenmill.tasks.dataset.locate import open_located, output_of
+from tokenmill.tasks.io.files import BLOCK_BYTES
 from tokenmill.tasks.io.folder import HIDDEN, Folder
 
 PARTS = f"{HIDDEN}/parts"
@@ -64,3 +68,18 @@ def parts_ending(parts: Iterable[Part], suffix: str) -> list[Part]:
 def path_of(part: Part) -> str:
     """A part's path within the output folder."""
     return f"{PARTS}/{part['name']}"
+
+
+def open_part(folder: Folder, part: Part, block_bytes: int = BLOCK_BYTES) -> AbstractContextManager[IO[bytes]]:
+    """Open a part for reading bytes. In a staging folder, it may be one that the finished output holds."""
+    return open_located(folder, path_of(part), block_bytes)
+
+
+def read_json_part(folder: Folder, part: Part) -> Any:
+    """A part parsed as JSON."""
+    with open_part(folder, part) as handle:
+        data = handle.read()
+    try:
+        return orjson.loads(data)
+    except ValueError:
+        raise output_of(folder).damaged(path_of(part)) from None

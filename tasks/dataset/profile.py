@@ -85,7 +85,7 @@ def counts_by_input(folder: Folder) -> dict[str, Counter[str]]:
     """
     found = defaultdict[str, Counter[str]](Counter)
     depth = None  # how many parts of a path are kept, once that is limited
-    for receipt, _ in read_receipts(folder):
+    for receipt in (receipt for receipt, _ in read_receipts(folder) if receipt["inputs"]):
         parts = zip(*(path.split("/") for path in receipt["inputs"]), strict=False)
         shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, parts)]
         found[_place(shared, len(receipt["inputs"]) > 1, depth)].update(receipt["counts"])

@@ -45,6 +45,11 @@ class ReceiptIndex:
         for name, entry in self._folder.scan(PARTS):
             self._part_sizes[name] = entry.size
 
+    def get(self, key: str) -> Receipt | None:
+        """The receipt with this key, whether or not its files are there."""
+        entry = self._receipts.get(key)
+        return entry[0] if entry else None
+
     def reusable(self, key: str) -> Receipt | None:
         """The receipt with this key, if its partition need not be done again."""
         if not (entry := self._receipts.get(key)):

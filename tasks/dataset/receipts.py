@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TypedDict, cast
 
+import orjson
+
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.shards import Shard
 from tokenmill.tasks.dataset.summary import Totals
@@ -16,7 +18,8 @@ from tokenmill.tasks.io.folder import HIDDEN, Folder
 from tokenmill.tasks.sources.partition import Partition
 
 RECEIPTS = f"{HIDDEN}/receipts"
-
+CHECKSUM = "checksum"  # a key of a receipt's file, which covers the others
+SURVEYED = "surveyed_records"  # the count that only a survey's receipt has
 
 TOKENIZE_COUNTS = (
     *("records", "rows", "tokens", "text_bytes", "text_tokens"),
@@ -68,7 +71,7 @@ def write_receipt(
         "shards": list(shards),
         "parts": list(parts),
     }
-    folder.write_json(receipt_name(key), receipt)
+    folder.write_json(receipt_name(key), {**receipt, CHECKSUM: _checksum_of(receipt)})
     return receipt
 
 
@@ -76,8 +79,33 @@ def read_receipt(folder: Folder, key: str) -> Receipt | None:
     """The receipt with this key. None if it is missing or damaged, which only means that its partition is redone."""
     with suppress(InputError):
         receipt = folder.read_json(receipt_name(key))
-        return cast(Receipt, receipt) if isinstance(receipt, dict) and "key" in receipt else None
+        if isinstance(receipt, dict) and receipt.get("key") == key:
+            checksum = receipt.pop(CHECKSUM, None)
+            is_sound = checksum == _checksum_of(receipt) if checksum else _adds_up(cast(Receipt, receipt))
+            return cast(Receipt, receipt) if is_sound else None
     return None
+
+
+def _checksum_of(receipt: object) -> str:
+    return hashlib.sha256(orjson.dumps(receipt, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
+
+
+def _adds_up(receipt: Receipt) -> bool:
+    """The check for a receipt with no checksum, as earlier releases wrote them: its counts are those of its shards."""
+    with suppress(LookupError, TypeError, AttributeError):
+        counts, shards = receipt["counts"], receipt["shards"]
+        parquet = [shard for shard in shards if "row_groups" in shard]
+        return (
+            receipt.keys() == Receipt.__annotations__.keys()
+            and all(counts.get(name, 0) == sum(shard[name] for shard in shards) for name in ("rows", "tokens"))
+            and all(shard["rows"] == sum(rows for rows, _ in shard["row_groups"]) for shard in parquet)
+        )
+    return False
+
+
+def is_survey(receipt: Receipt) -> bool:
+    """Whether a receipt is that of a survey, which only looks at its partition."""
+    return SURVEYED in receipt["counts"]
 
 
 def read_receipts(
@@ -116,8 +144,25 @@ def key_of(partition: Partition, context: str) -> str:
 
 
 def digest_of(*facts: object) -> str:
-    """A stable hash of some JSON values or bytes, as 32 hexadecimal digits."""
-    return hashlib.sha256(json.dumps(facts, default=bytes.hex, sort_keys=True).encode()).hexdigest()[:32]
+    """A stable hash of some JSON values or bytes, as 32 hexadecimal digits.
+
+    An iterator counts as the list of its items, and is never held whole.
+    """
+    digest = hashlib.sha256()
+    for text in _as_json(iter(facts)):
+        digest.update(text.encode())
+    return digest.hexdigest()[:32]
+
+
+def _as_json(value: object) -> Iterator[str]:
+    if not isinstance(value, Iterator):
+        yield json.dumps(value, default=bytes.hex, sort_keys=True)
+        return
+    yield "["
+    for number, item in enumerate(value):
+        yield ", " if number else ""
+        yield from _as_json(item)
+    yield "]"
 
 
 def totals_of(

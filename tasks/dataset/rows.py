@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
+from tokenmill.tasks.dataset.locate import open_located
 from tokenmill.tasks.dataset.manifest import TOKENIZER, listed_shards, read_manifest
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
@@ -21,7 +22,7 @@ def batches_of(folder: Folder, start: int = 0) -> Iterator[pa.RecordBatch]:
         if start >= shard["rows"]:
             start -= shard["rows"]
             continue
-        with folder.reading(shard["name"]) as handle:
+        with open_located(folder, shard["name"]) as handle:
             parquet = pq.ParquetFile(handle)
             for group in range(parquet.num_row_groups):
                 rows = parquet.metadata.row_group(group).num_rows

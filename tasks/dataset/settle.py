@@ -1,9 +1,10 @@
 """The last step before the manifest: make the files in a folder those that a fresh run would have left."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import orjson
 
+from tokenmill.tasks.dataset.locate import STAGING, output_of
 from tokenmill.tasks.dataset.manifest import SKIPPED
 from tokenmill.tasks.dataset.parts import PARTS, path_of
 from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, parts_of, receipt_name
@@ -29,6 +30,9 @@ class ShardFiles:
     def __iter__(self) -> Iterator[ShardFile]:
         return self._files.values()
 
+    def __contains__(self, name: str) -> bool:
+        return self._files.get(self._key(name)) is not None
+
     def add_all(self, folder: Folder) -> None:
         """Add the shards that the folder has now."""
         for name, entry in shards_in(folder):
@@ -47,16 +51,20 @@ class ShardFiles:
         return f"{name.rpartition('-')[2]}/{name}"
 
 
-def place_shards(
-    folder: Folder, disk_index: DiskIndex, receipts: Iterable[Receipt], before_change: Callable[[], None]
-) -> Sequence[ShardEntry]:
-    """Give each shard the name of its place, remove those that no receipt lists, and return the rest in order."""
+def place_shards(folder: Folder, disk_index: DiskIndex, receipts: Iterable[Receipt]) -> Sequence[ShardEntry]:
+    """Give each shard the name of its place, remove those that no receipt lists, and return the rest in order.
+
+    A staging folder leaves the finished output's shards where they are, and copies those that need another name.
+    """
     shards = DiskList[ShardEntry](disk_index)
     for index, receipt in enumerate(receipts):
         for number, shard in enumerate(receipt["shards"]):
             shards.append({"name": shard_name(index, number, shard), **shard})
-    spare = ShardFiles(disk_index)
+    output = output_of(folder)
+    spare, finished = ShardFiles(disk_index), ShardFiles(disk_index)
     spare.add_all(folder)
+    if folder != output:
+        finished.add_all(output)
     placed = DiskMap[str](disk_index)  # for each ending, a shard that is where it belongs
     missing = DiskList[ShardEntry](disk_index)
     for entry in shards:
@@ -64,24 +72,26 @@ def place_shards(
             placed[ending_of(entry)] = entry["name"]
         else:
             missing.append(entry)
-    if missing or any(spare):
-        before_change()
+    copies = DiskList[tuple[str, str]](disk_index)
     for entry in missing:
         name, ending = entry["name"], ending_of(entry)
         if found := next(spare.ending_in(ending), None):
             folder.move(found[0], name)
             spare.pop(found[0])
+            placed[ending] = name
         elif twin := placed.get(ending):  # two inputs with the same content
             folder.copy(twin, name)
-        else:
+        elif not (old := next(finished.ending_in(ending), None)):
             raise InputError(f"{folder}/{name} was written but is not there. Do all workers share the output?")
-        placed[ending] = name
+        elif name not in finished:
+            copies.append((old[0], f"{STAGING}/{name}"))
+    output.copy_all(copies)
     folder.remove_all(name for name, _, _ in spare)
     return shards
 
 
-def keep_only(folder: Folder, disk_index: DiskIndex, receipts: Iterable[Receipt]) -> None:
-    """Remove all other receipts and parts, and list these ones' bad records."""
+def keep_only(folder: Folder, disk_index: DiskIndex, receipts: Iterable[Receipt]) -> DiskMap[bool]:
+    """Remove all other receipts and parts, and list these ones' bad records. Returns the paths of what is kept."""
     kept, bad = DiskMap[bool](disk_index), []
     for receipt in receipts:
         bad += receipt["bad_records"]
@@ -93,3 +103,4 @@ def keep_only(folder: Folder, disk_index: DiskIndex, receipts: Iterable[Receipt]
         folder.write(SKIPPED, b"".join(orjson.dumps(record) + b"\n" for record in bad))
     else:
         folder.remove(SKIPPED)
+    return kept

@@ -1,7 +1,7 @@
 """A complete dataset, as a worker or a loader reads it: a row group at a time."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from tokenmill.tasks.dataset.locate import open_located
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
-from tokenmill.tasks.dataset.parts import path_of
+from tokenmill.tasks.dataset.parts import open_part
 from tokenmill.tasks.dataset.shards import RECORD, ShardEntry
-from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.shape.columns import ATTENTION_MASK, Column, Role, columns_of
@@ -87,8 +88,7 @@ class StoredDataset:
 
     def read(self, group: RowGroup, columns: Sequence[str] | None = None) -> pa.RecordBatch:
         """The rows of one row group."""
-        with opened(self.folder, group.shard) as parquet:
-            return read_group(parquet, group.number, columns)
+        return read_row_group(self.folder, group.shard, group.number, columns)
 
     def groups(
         self, shard: ShardEntry, memory: TaskMemory, report: ReportProgress, columns: Sequence[str] | None = None
@@ -97,7 +97,7 @@ class StoredDataset:
         with ExitStack() as stack:
             parquet = stack.enter_context(opened(self.folder, shard["name"]))
             has_records = columns is None and "records" in shard
-            records = stack.enter_context(self.folder.reading(path_of(shard["records"]))) if has_records else None
+            records = stack.enter_context(open_part(self.folder, shard["records"])) if has_records else None
             for number, (rows, size) in enumerate(shard["row_groups"]):
                 report(shard["bytes"] * number // len(shard["row_groups"]), 0)
                 memory.require(size * READ_COST, f"rows of {format_bytes(size)}")
@@ -113,15 +113,27 @@ def opened(folder: Folder, shard: str) -> Iterator[pq.ParquetFile]:
     """Open a shard as a Parquet file. A missing or damaged one raises InputError."""
     with ExitStack() as stack:
         try:
-            handle = stack.enter_context(folder.reading(shard, READ_AHEAD_BYTES))
+            handle = stack.enter_context(open_located(folder, shard, READ_AHEAD_BYTES))
         except InputError as error:
-            raise InputError(f"{error} If a run has changed the dataset meanwhile, open it again.") from None
+            raise InputError(
+                f"{error} If a run has replaced the dataset meanwhile, open it again. "
+                "A run with --keep-versions leaves the old version to its readers."
+            ) from None
         try:
             yield pq.ParquetFile(handle, pre_buffer=False)
         except (pa.ArrowInvalid, OSError) as error:
             if isinstance(error, OSError) and error.errno:  # the storage has failed, not the file
                 raise
             raise InputError(f"{folder}/{shard} cannot be read ({str(error).strip()}). Run: tokenmill verify") from None
+
+
+def read_row_group(folder: Folder, shard: str, number: int, columns: Sequence[str] | None) -> pa.RecordBatch:
+    """One row group of a shard. On S3 a swap can move a shard that is open, so a failure there gets a second try."""
+    if folder.is_remote:
+        with suppress(TokenmillError), opened(folder, shard) as parquet:
+            return read_group(parquet, number, columns)
+    with opened(folder, shard) as parquet:
+        return read_group(parquet, number, columns)
 
 
 def read_group(parquet: pq.ParquetFile, number: int, columns: Sequence[str] | None) -> pa.RecordBatch:

@@ -24,6 +24,7 @@ class Totals(TypedDict, total=False):
     partitions: int
     shards: int
     input_bytes: int
+    missing_inputs: int  # whose rows `--keep-missing` has kept, if there are any
     output_bytes: int
     text_bytes: int
     # tokenize
@@ -73,6 +74,8 @@ class Summary(Totals, RunFacts, total=False):
     """The object that `--json` prints."""
 
     output: str
+    version: int
+    keep_versions: int
     classes: list[str] | None
     splits: dict[str, "Summary"]  # of `split`
     command: str  # of a job's step

@@ -2,21 +2,27 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import orjson
 
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io import s3
 from tokenmill.tasks.io.files import BLOCK_BYTES, concurrently, filesystem, is_local, naming, redacted
+from tokenmill.tasks.units import KiB
 
 # Hidden, because `datasets` takes even files that start with an underscore for data.
 HIDDEN = ".tokenmill"
 TEMPORARY = f"{HIDDEN}/tmp"
+LINES_BYTES = 256 * KiB  # that are read at a time
+
+T = TypeVar("T")
 
 
 class Entry(NamedTuple):
@@ -87,6 +93,22 @@ class Folder:
             return data
         return None
 
+    def has(self, name: str) -> bool:
+        """Whether a file exists. Unlike fsspec's `exists`, this does not take a failure of the storage for a no."""
+        with self._at(name) as (system, path), suppress(FileNotFoundError):
+            system.info(path)
+            return True
+        return False
+
+    def lines(self, name: str) -> Iterator[bytes]:
+        """A file's lines, without their ends. fsspec's own `readline` copies a block for each line."""
+        with self.reading(name, LINES_BYTES) as handle:
+            rest = b""
+            while block := handle.read(LINES_BYTES):
+                *lines, rest = (rest + block).split(b"\n")
+                yield from lines
+            yield from [rest] if rest else []
+
     def read_json(self, name: str) -> Any:
         """A file parsed as JSON, or None if it does not exist. Raises InputError if it is not JSON."""
         data = self.read(name)
@@ -129,6 +151,12 @@ class Folder:
             handle.write(data)
         self.move(temporary, name)
 
+    def write_lines(self, name: str, lines: Iterable[bytes]) -> None:
+        """Write a file of any number of lines, which appears whole or not at all."""
+        with self.writing(temporary := self.temporary_name()) as handle:
+            handle.writelines(line + b"\n" for line in lines)
+        self.move(temporary, name)
+
     def write_json(self, name: str, value: Any) -> None:
         """Write a value as indented JSON, which appears whole or not at all."""
         self.write(name, orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
@@ -145,13 +173,30 @@ class Folder:
                 os.fsync(handle.fileno())  # else a power cut could leave the name with no content
             os.replace(old, new)
 
+    def move_all(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """Rename these files, several at once behind a URL."""
+        self._for_each(lambda pair: self.move(*pair), pairs)
+
     def copy(self, source: str, name: str) -> None:
-        """Copy a file within the folder. The copy appears whole or not at all."""
-        temporary = self.temporary_name()
-        with self.reading(source) as old, self.writing(temporary) as new:
-            while block := old.read(BLOCK_BYTES):
-                new.write(block)
-        self.move(temporary, name)
+        """Copy a file within the folder. The copy appears whole or not at all.
+
+        On a disk it is a hard link where that is possible, which is safe since no file is ever changed in place.
+        """
+        copy = name if self.is_remote else self.temporary_name()
+        with self._at(source) as (system, old), self._at(copy) as (_, new):
+            if self.is_remote:
+                system.cp_file(old, new)
+                return
+            os.makedirs(os.path.dirname(new), exist_ok=True)
+            try:
+                os.link(old, new)
+            except OSError:
+                shutil.copy2(old, new)
+        self.move(copy, name)
+
+    def copy_all(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """Copy these files, several at once behind a URL."""
+        self._for_each(lambda pair: self.copy(*pair), pairs)
 
     def remove(self, name: str) -> None:
         """Remove a file, if it exists."""
@@ -160,8 +205,7 @@ class Folder:
 
     def remove_all(self, names: Iterable[str]) -> None:
         """Remove these files, several at once behind a URL."""
-        for _ in concurrently(self.remove, names, remote=self.is_remote):
-            pass
+        self._for_each(self.remove, names)
 
     def remove_if_empty(self, name: str) -> None:
         """Remove a subfolder on a disk, if it is empty. Behind a URL, this does nothing."""
@@ -170,10 +214,23 @@ class Folder:
                 os.rmdir(self.url_of(name))
 
     def remove_tree(self, name: str) -> None:
-        """Remove a subfolder and all that it holds, if it exists."""
-        self.remove_all(f"{name}/{found}".lstrip("/") for found, entry in self.scan(name) if not entry.is_folder)
-        with self._at(name) as (system, path), suppress(FileNotFoundError):
-            system.rm(path, recursive=True)
+        """Remove a subfolder and all that it holds, if it exists. fsspec's own `rm` would take the name for a glob."""
+        tree, subfolders = self / name, []
+
+        def files() -> Iterator[str]:
+            for found, entry in tree.scan():
+                if entry.is_folder:
+                    subfolders.append(found)
+                else:
+                    yield found
+
+        tree.remove_all(files())
+        for subfolder in subfolders:
+            tree.remove_tree(subfolder)
+        self.remove_if_empty(name)
+
+    def _for_each(self, action: Callable[[T], None], items: Iterable[T]) -> None:
+        deque(concurrently(action, items, remote=self.is_remote), maxlen=0)
 
 
 def _scan_disk(path: str) -> Iterator[tuple[str, Entry]]:

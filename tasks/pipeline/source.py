@@ -16,7 +16,7 @@ from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.find import find_files
 from tokenmill.tasks.sources.kinds import IN_MEMORY, StreamKind
 from tokenmill.tasks.sources.partition import Partition, RawBatch
-from tokenmill.tasks.sources.plan import check_files, check_flags, plan_files
+from tokenmill.tasks.sources.plan import UNGROUPED_FILES, check_files, check_flags, plan_files
 from tokenmill.tasks.sources.spool import placeholder, spool
 from tokenmill.tasks.sources.streams import open_stream, stream_kind_of
 
@@ -31,6 +31,8 @@ class Source:
     kind: StreamKind = IN_MEMORY  # unless it is files
     batches: Iterator[RawBatch] | None = None  # of a record stream, which can be read once
     bag: Any = None  # a Dask collection, as a Bag
+    ungrouped: int = UNGROUPED_FILES  # how many files, from the first, get a partition of their own
+    unread: frozenset[str] = frozenset()  # the paths of files whose rows are carried over, and so get no partition
 
     @property
     def paths(self) -> list[str]:
@@ -67,7 +69,8 @@ class Source:
             pieces = (placeholder(self.kind.path, 1, (index,)) for index in range(self.bag.npartitions))
             return (Partition(index, (piece,)) for index, piece in enumerate(pieces))
         if self.batches is None:
-            return plan_files(self.files, self.spec.request, size)
+            files = [file for file in self.files if file.path not in self.unread]
+            return plan_files(files, self.spec.request, size, ungrouped=self.ungrouped)
         batches = self.batches
         if not self.spec.transforms:  # converted batches are cheaper to write and to read
             batches = map(partial(with_source, self.spec, self.kind.path), batches)

@@ -82,26 +82,36 @@ def spec_from(spec: RecordSpec, results: Sequence[Probed]) -> RecordSpec:
 
 
 def survey(spec: RecordSpec, partitions: Iterable[Partition], run: RunReaders) -> Survey:
-    """Read the input for `--limit` or `--label`."""
+    """Read the input for `--limit` or `--label`, one partition after another, and keep what it shows in memory."""
     settings = spec.settings.read
     seen = LabelsSeen()
-    kept = []
-    if left := settings.limit:
-        # One at a time, so that nothing past the limit is read, or can fail the run.
-        for partition in partitions:
-            limited = replace(partition, limit=left)
-            [(_, (records, labels))] = run(_survey_reader, spec, [limited])
-            kept.append(limited if records == left else partition)
-            seen |= labels
-            left -= records
-            if not left:
-                break
-    else:
-        for partition, (_, labels) in run(_survey_reader, spec, partitions):
-            kept.append(partition)
-            seen |= labels
-        kept.sort(key=lambda partition: partition.index)
+
+    def records_in(partition: Partition) -> int:
+        nonlocal seen
+        [(_, (records, labels))] = run(survey_reader, spec, [partition])
+        seen |= labels
+        return records
+
+    kept = list(up_to_limit(partitions, settings.limit, records_in))
     return Survey(kept, labels_of(settings.label, seen) if settings.label else None)
+
+
+def up_to_limit(
+    partitions: Iterable[Partition], limit: int | None, records_in: Callable[[Partition], int]
+) -> Iterator[Partition]:
+    """The partitions that hold the first `limit` records, or all.
+
+    They are counted one at a time, so that nothing past the limit is read, or can fail the run.
+    """
+    left = limit
+    for partition in partitions:
+        limited = replace(partition, limit=left)
+        records = records_in(limited)
+        if records == left:
+            yield limited
+            return
+        yield partition
+        left = left and left - records
 
 
 def with_reader(
@@ -146,7 +156,8 @@ def _is_enough(results: Sequence[Probed]) -> bool:
     return records >= SAMPLE_ROWS or size >= BATCH_BYTES // 2 or len(results) >= PROBED_PARTITIONS
 
 
-def _survey_reader(reader: RecordReader) -> tuple[int, LabelsSeen]:
+def survey_reader(reader: RecordReader) -> tuple[int, LabelsSeen]:
+    """Read a partition for its number of records and its labels."""
     seen = LabelsSeen()
     if reader.spec.settings.read.label:
         seen = labels_seen(map(itemgetter(LABEL), reader.batches()))
@@ -154,5 +165,5 @@ def _survey_reader(reader: RecordReader) -> tuple[int, LabelsSeen]:
         for number in range(len(reader.partition.pieces)):
             deque(reader.raw(number), maxlen=0)
     else:
-        deque(reader.batches(), maxlen=0)  # this finds a bad record while an old output is still whole
+        deque(reader.batches(), maxlen=0)  # this finds a bad record before any work is done
     return reader.records, seen

@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import TypedDict
 
 import numpy as np
+import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Ints, offsets_of
-from tokenmill.tasks.dataset.parts import Part, keep_part, new_sink, path_of
+from tokenmill.tasks.dataset.parts import Part, keep_part, new_sink, open_part, path_of
 from tokenmill.tasks.dataset.receipts import digest_of
 from tokenmill.tasks.errors import TokenmillError
 from tokenmill.tasks.io.files import concurrently
@@ -27,24 +29,35 @@ READ_BYTES = 64 * KiB  # a bucket is small, so reading ahead would fetch mostly 
 ORDINARY_BYTES = 64 * MiB  # a file that weighs more holds a long row, and is not read ahead of its turn
 
 
+class BucketFiles(TypedDict):
+    """Some bucket files. There may be one for each partition, so a temporary file lists them."""
+
+    listing: str  # that file's name
+    key: str  # a hash of their names
+    count: int
+    rows: int
+    weight: int
+    heaviest: int
+
+
 @dataclass(frozen=True)
 class BucketRange:
     """A partition of a sort: the same consecutive buckets from each of some bucket files."""
 
     index: int
-    files: tuple[Part, ...]
+    files: BucketFiles
     numbers: range  # of the buckets
     depth: int  # which byte of the keys those files go by
 
     @property
     def size(self) -> int:
         """The weight to expect of its rows, since keys are evenly distributed."""
-        return sum(file["weight"] for file in self.files) * len(self.numbers) // BUCKETS
+        return self.files["weight"] * len(self.numbers) // BUCKETS
 
     @property
     def key(self) -> str:
         """A hash of its files and buckets, for the key of a receipt."""
-        return digest_of([file["name"] for file in self.files], self.numbers.start, self.numbers.stop)
+        return digest_of(self.files["key"], self.numbers.start, self.numbers.stop)
 
     def __str__(self) -> str:
         return f"bucket range {self.index}"
@@ -66,25 +79,59 @@ def write_bucket_file(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: i
     return keep_part(folder, sink, ".arrow") | {"rows": len(rows), "weight": weight_of(rows)}
 
 
+def list_bucket_files(folder: Folder, parts: Iterable[Part]) -> BucketFiles:
+    """Write the list of some bucket files."""
+    files = BucketFiles(listing=folder.temporary_name(), key="", count=0, rows=0, weight=0, heaviest=0)
+
+    def lines() -> Iterator[bytes]:
+        for part in parts:
+            files["key"] = digest_of(files["key"], part["name"])
+            files["count"] += 1
+            files["rows"] += part["rows"]
+            files["weight"] += part["weight"]
+            files["heaviest"] = max(files["heaviest"], part["weight"])
+            yield orjson.dumps(part)
+
+    folder.write_lines(files["listing"], lines())
+    return files
+
+
+def groups_of(folder: Folder, files: BucketFiles, group_bytes: int) -> Iterator[BucketFiles]:
+    """The same files, in groups that weigh about `group_bytes`."""
+    parts = _listed(folder, files)
+
+    def group(first: Part) -> Iterator[Part]:
+        yield first
+        weight = first["weight"]
+        while weight < group_bytes and (part := next(parts, None)):
+            weight += part["weight"]
+            yield part
+
+    return (list_bucket_files(folder, group(first)) for first in parts)
+
+
+def _listed(folder: Folder, files: BucketFiles) -> Iterator[Part]:
+    return map(orjson.loads, folder.lines(files["listing"]))
+
+
 def read_buckets(folder: Folder, buckets: BucketRange, report: ReportProgress) -> Iterator[pa.RecordBatch]:
     """The rows of a bucket range.
 
     It takes a few small reads from each file, so behind a URL several files are read at once.
     """
     size, read = buckets.size, partial(_buckets_of, folder, buckets.numbers)
-    if folder.is_remote and all(file["weight"] < ORDINARY_BYTES for file in buckets.files):
-        parts: Iterator[Iterable[pa.RecordBatch]] = concurrently(
-            lambda one: list(read(one)), buckets.files, remote=True
-        )
+    files = _listed(folder, buckets.files)
+    if folder.is_remote and buckets.files["heaviest"] < ORDINARY_BYTES:
+        parts: Iterator[Iterable[pa.RecordBatch]] = concurrently(lambda one: list(read(one)), files, remote=True)
     else:
-        parts = map(read, buckets.files)
+        parts = map(read, files)
     for number, batches in enumerate(parts):
-        report(size * number // len(buckets.files), 0)
+        report(size * number // buckets.files["count"], 0)
         yield from batches
 
 
 def _buckets_of(folder: Folder, buckets: range, file: Part) -> Iterator[pa.RecordBatch]:
-    with folder.reading(path_of(file), READ_BYTES) as handle:
+    with open_part(folder, file, READ_BYTES) as handle:
         try:
             reader = pa.ipc.open_file(handle, options=pa.ipc.IpcReadOptions(use_threads=False))
             yield from filter(len, map(reader.get_batch, buckets))

@@ -15,7 +15,7 @@ from tokenmill.tasks.sources.partition import Partition, Piece
 from tokenmill.tasks.sources.request import ReadRequest
 
 CHECKED_FILES = 100  # before work starts; the others are checked as they are read
-# A small corpus has a partition for each file, so that a new or changed file leaves the others' shards alone.
+# A corpus of few files has a partition for each, so that a new or changed file leaves the others' shards alone.
 UNGROUPED_FILES = 100
 FILES_IN_A_GROUP = 2000  # on average, however small they are
 
@@ -51,16 +51,27 @@ def check_flags(settings: ReadSettings, formats: Collection[str]) -> None:
                 )
 
 
-def plan_files(files: Sequence[File], request: ReadRequest, size: int, *, roughly: bool = False) -> Iterator[Partition]:
+def ungrouped_files(count: int, revision: int, *, keep_missing: bool) -> int:
+    """How many of an output's `count` input files, from the first, get a partition of their own."""
+    if keep_missing:  # the rows of a file that is gone could not be told from those of one that has changed
+        return count
+    return UNGROUPED_FILES if revision == 1 or count <= UNGROUPED_FILES else 0
+
+
+def plan_files(
+    files: Sequence[File], request: ReadRequest, size: int, *, roughly: bool = False, ungrouped: int = UNGROUPED_FILES
+) -> Iterator[Partition]:
     """Split and group files into partitions of about `size` bytes.
 
     They are made lazily, since finding the borders in a large CSV file or table takes a pass over it. `roughly` spares
-    a table that pass, at the price of uneven partitions.
+    a table that pass, at the price of uneven partitions. The first `ungrouped` files share no partition.
     """
-    return (Partition(index, pieces) for index, pieces in enumerate(_groups(files, request, size, roughly)))
+    return (Partition(index, pieces) for index, pieces in enumerate(_groups(files, request, size, roughly, ungrouped)))
 
 
-def _groups(files: Iterable[File], request: ReadRequest, size: int, roughly: bool) -> Iterator[tuple[Piece, ...]]:
+def _groups(
+    files: Iterable[File], request: ReadRequest, size: int, roughly: bool, ungrouped: int
+) -> Iterator[tuple[Piece, ...]]:
     group: list[Piece] = []
     weight = 0
     for number, file in enumerate(files):
@@ -77,7 +88,7 @@ def _groups(files: Iterable[File], request: ReadRequest, size: int, roughly: boo
         weight += share
         # A group ends where a hash of the name says, so that one new file does not regroup the rest.
         ends_here = zlib.crc32(file.name.encode(errors="surrogateescape")) * 0x9E3779B1 % 2**32 < 2**32 * share / size
-        if number < UNGROUPED_FILES or ends_here or weight >= 4 * size:
+        if number < ungrouped or ends_here or weight >= 4 * size:
             yield tuple(group)
             group, weight = [], 0
     if group:

@@ -1,13 +1,13 @@
 """A small, even sample of the text, kept with its counts. The trained tokenizer is measured on it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from tokenmill.tasks.arrays import Bytes, Ints
-from tokenmill.tasks.dataset.parts import parts_ending, path_of
+from tokenmill.tasks.dataset.parts import Part, parts_ending, read_json_part
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.io.folder import Folder
 
@@ -46,13 +46,10 @@ def _around(text: Bytes, at: int) -> str:
 
 def samples_of(folder: Folder, counted: Sequence[Receipt], inputs: Mapping[str, str]) -> dict[str, list[str]]:
     """Excerpts from across each input. `inputs` says which one each file was found in."""
-    parts = defaultdict(list)
-    for receipt in counted:
-        for name in {inputs[path] for path in receipt["inputs"]}:
-            parts[name].append(path_of(*parts_ending(receipt["parts"], ".json")))
+    parts = _sampled_parts(counted, inputs)
     samples, share = {}, max(SAMPLED_EXCERPTS // max(len(parts), 1), LEAST_EXCERPTS)
     for name in dict.fromkeys(inputs.values()):
-        saved = map(folder.read_json, _evenly(parts[name], SAMPLED_PARTITIONS))
+        saved = (read_json_part(folder, part) for part in parts.get(name, ()))
         seen = [entry for entries in saved for path, entry in entries.items() if inputs[path] == name]
         size = sum(entry["bytes"] for entry in seen) or 1
         wanted = min(share, MOST_EXCERPTS * len(seen))
@@ -60,6 +57,23 @@ def samples_of(folder: Folder, counted: Sequence[Receipt], inputs: Mapping[str, 
             text for entry in seen for text in _evenly(entry["texts"], -(-wanted * entry["bytes"] // size), repeat=True)
         ]
     return samples
+
+
+def _sampled_parts(counted: Sequence[Receipt], inputs: Mapping[str, str]) -> dict[str, list[Part]]:
+    """For each input, the excerpts' parts of a few partitions at even steps through it."""
+
+    def names_of(receipt: Receipt) -> set[str]:
+        return {inputs[path] for path in receipt["inputs"]}
+
+    totals = Counter(name for receipt in counted for name in names_of(receipt))
+    chosen = {name: _evenly(range(total), SAMPLED_PARTITIONS) for name, total in totals.items()}
+    seen, parts = Counter[str](), defaultdict[str, list[Part]](list)
+    for receipt in counted:
+        for name in names_of(receipt):
+            if seen[name] in chosen[name]:
+                parts[name] += parts_ending(receipt["parts"], ".json")
+            seen[name] += 1
+    return parts
 
 
 def _evenly(items: Sequence[T], count: int, *, repeat: bool = False) -> list[T]:

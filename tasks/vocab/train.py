@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer
 
-from tokenmill.tasks.dataset.parts import parts_ending, path_of
+from tokenmill.tasks.dataset.parts import open_part, parts_ending, read_json_part
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.summary import Trained
 from tokenmill.tasks.encode.cache import compiling
@@ -34,11 +34,11 @@ def train(
     report: Callable[[int], None],
 ) -> Trained:
     """Train on the selected words, leave the tokenizer's files in `scratch`, and return the facts for the summary."""
-    words, chars = (path_of(*parts_ending(selection["parts"], suffix)) for suffix in (".arrows", ".json"))
-    found, as_bytes = folder.read_json(chars), words_are_bytes(blueprint.splitting)
+    words, chars = (parts_ending(selection["parts"], suffix)[0] for suffix in (".arrows", ".json"))
+    found, as_bytes = read_json_part(folder, chars), words_are_bytes(blueprint.splitting)
     alphabet = alphabet_of(blueprint.rules, np.array(found["chars"]), np.array(found["counts"]), as_bytes=as_bytes)
     size = selection["counts"]["kept_bytes"] + selection["counts"]["kept_words"]
-    with folder.reading(words) as handle:
+    with open_part(folder, words) as handle:
         cells = cells_of(pa.ipc.open_stream(handle), size, alphabet.ids, as_bytes=as_bytes)
     tokens, merges = merge(cells, alphabet.tokens, blueprint.rules, unit, report)
     del cells

@@ -6,23 +6,26 @@ sizes of the groups, which the manifest has.
 """
 
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.dataset import Dataset, folder_at
+from tokenmill.dataset import Dataset, dataset_folder
 from tokenmill.feed.blocks import ROW_BYTES, Block, Cut, cuts, one_ahead, permutation
 from tokenmill.feed.collate import Batch, Collate, pad_id_of
-from tokenmill.feed.loader import Loader, log
+from tokenmill.feed.loader import Loader, check_state, log
 from tokenmill.feed.passes import Position, Worker
 from tokenmill.feed.settings import ColumnSettings, FeedSettings, feed_settings
 from tokenmill.tasks.arrays import cut_by_weight, offsets_of
+from tokenmill.tasks.dataset.history import history_of, version_folders
+from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, read_manifest
 from tokenmill.tasks.dataset.receipts import digest_of
-from tokenmill.tasks.dataset.stored import StoredDataset, opened, read_group
+from tokenmill.tasks.dataset.shards import ShardEntry
+from tokenmill.tasks.dataset.stored import StoredDataset, read_row_group
 from tokenmill.tasks.errors import InputError, did_you_mean, listing
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.units import MiB, plural
@@ -41,6 +44,7 @@ def load(
     drop_last: bool | None = None,
     emit: str | Sequence[str] = (),
     keep: str | Sequence[str] = (),
+    version: int | None = None,
     storage_option: Mapping[str, Any] | None = None,
 ) -> "DatasetLoader":
     """Padded batches from a dataset, in bounded memory. Each pass is an epoch.
@@ -53,6 +57,7 @@ def load(
         drop_last: Give only full batches. The default is True with several ranks, and else False.
         emit: "labels" or "length", to make them if the dataset has none.
         keep: Which of the dataset's kept columns to include.
+        version: An earlier version that `keep_versions` has kept. The default is the latest, or that of a saved state.
 
     Example:
         >>> loader = tokenmill.load("out", batch_size=8, shuffle=True, emit="labels")
@@ -65,17 +70,45 @@ def load(
     if drop_last is None:
         settings = settings.model_copy(update={"drop_last": settings.world_size > 1})
     columns = ColumnSettings.pick({"emit": emit, "keep": keep}, spell=str)
-    return DatasetLoader(folder_at(dataset, storage_option or {}), settings, columns)
+    folder = dataset_folder(dataset, storage_option or {}, version)
+    return DatasetLoader(folder, settings, columns, is_pinned=version is not None)
 
 
 class DatasetLoader(Loader):
     """The loader that `tokenmill.load` returns. Its length is the number of batches in an epoch, on each rank."""
 
-    def __init__(self, folder: Folder, settings: FeedSettings, columns: ColumnSettings) -> None:
+    def __init__(
+        self, folder: Folder, settings: FeedSettings, columns: ColumnSettings, *, is_pinned: bool = False
+    ) -> None:
+        super().__init__(settings, {"dataset": None, **settings.model_dump(exclude={"rank", "steps"})})
+        self._columns = columns
+        self._is_pinned = is_pinned  # to the version that the user named
+        self._open(folder)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a place that `state_dict` returned, on the version that it was saved on, if that is kept.
+
+        Example:
+            >>> loader = tokenmill.load("out", batch_size=8, shuffle=True)
+            >>> loader.load_state_dict(tokenmill.load("out", batch_size=8, shuffle=True).state_dict())
+            >>> loader.version
+            1
+        """
+        saved = state.get("dataset") if isinstance(state, Mapping) else None
+        if saved and saved != self._identity["dataset"] and not self._is_pinned:
+            for folder in version_folders(output_of(self._folder)):
+                if _identity(read_manifest(folder, any_kind=True), listed_shards(folder)) == saved:
+                    check_state(state, self._identity | {"dataset": saved})
+                    self._open(folder)
+                    break
+        super().load_state_dict(state)
+
+    def _open(self, folder: Folder) -> None:
+        settings, columns = self._settings, self._columns
         manifest = read_manifest(folder)
         shards = list(listed_shards(folder))
-        data = f"{plural(manifest['totals']['rows'], 'row')} ({digest_of([shard['sha256'] for shard in shards])[:16]})"
-        super().__init__(settings, {"dataset": data, **settings.model_dump(exclude={"rank", "steps"})})
+        self.version = history_of(folder).version  #: of the dataset, which this loader stays on
+        self._identity["dataset"] = _identity(manifest, shards)
         self._folder, self._names = folder, [shard["name"] for shard in shards]
         self._collate = _collate_of(StoredDataset.of(folder, manifest), manifest, columns, settings)
         groups = (
@@ -97,7 +130,7 @@ class DatasetLoader(Loader):
         return self._steps
 
     def __repr__(self) -> str:
-        return f"<tokenmill loader of {self._folder}: {plural(self._steps, 'step')} an epoch>"
+        return f"<tokenmill loader of {output_of(self._folder)}: {plural(self._steps, 'step')} an epoch>"
 
     def _lane(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         """Every worker reads every window, since that makes the order the same for any number of them."""
@@ -132,8 +165,8 @@ class DatasetLoader(Loader):
                 del rows, order
 
     def _read(self, group: Any, epoch: int, start: int, end: int) -> pa.RecordBatch:
-        with opened(self._folder, self._names[group["shard"]]) as parquet:
-            rows = read_group(parquet, int(group["number"]), self._collate.schema.names)
+        shard = self._names[group["shard"]]
+        rows = read_row_group(self._folder, shard, int(group["number"]), self._collate.schema.names)
         if start <= 0 and len(rows) <= end:
             return rows
         # At a border. Which rows go to which rank, or are left over, changes with the epoch too.
@@ -143,6 +176,12 @@ class DatasetLoader(Loader):
             else np.arange(len(rows))
         )
         return rows.take(order[max(start, 0) : end])
+
+
+def _identity(manifest: Manifest, shards: Iterable[ShardEntry]) -> str:
+    """What a saved state knows its dataset by. It follows from the content, so a copy is the same dataset."""
+    digest = digest_of(shard["sha256"] for shard in shards)
+    return f"{plural(manifest['totals']['rows'], 'row')} ({digest[:16]})"
 
 
 def _collate_of(stored: StoredDataset, manifest: Manifest, columns: ColumnSettings, settings: FeedSettings) -> Collate:

@@ -94,15 +94,7 @@ class Loader(ABC):
             >>> len(list(resumed)) == len(loader) - 1
             True
         """
-        if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
-            raise InputError("That is no state of a loader of this release. Pass what state_dict() returned.")
-        # A state from an earlier release lacks the settings that were added since, and so had their defaults.
-        saved = {name: state.get(name, default_of(name)) for name in self._identity}
-        changed = (name for name, value in self._identity.items() if comparable(saved[name]) != comparable(value))
-        if changes := "".join(f"\n  {name}: was {saved[name]}, now {self._identity[name]}" for name in changed):
-            raise InputError(
-                f"The state is of other batches:{changes}\nResume as it was saved, or start an epoch with set_epoch()."
-            )
+        check_state(state, self._identity)
         cursors = tuple(map(tuple, state.get("cursors", ())))
         self._passes.move_to(Position(state["epoch"], state["batches"], cursors, state.get("first_lane", 0)))
 
@@ -121,3 +113,16 @@ class Loader(ABC):
         except ImportError:
             raise TokenmillError("torch() needs PyTorch. Run: pip install torch") from None
         return TorchLoader(self)
+
+
+def check_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    """Raise InputError unless the state was saved by a loader with this identity."""
+    if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
+        raise InputError("That is no state of a loader of this release. Pass what state_dict() returned.")
+    # A state from an earlier release lacks the settings that were added since, and so had their defaults.
+    saved = {name: state.get(name, default_of(name)) for name in identity}
+    changed = (name for name, value in identity.items() if comparable(saved[name]) != comparable(value))
+    if changes := "".join(f"\n  {name}: was {saved[name]}, now {identity[name]}" for name in changed):
+        raise InputError(
+            f"The state is of other batches:{changes}\nResume as it was saved, or start an epoch with set_epoch()."
+        )

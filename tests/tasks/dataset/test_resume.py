@@ -5,11 +5,11 @@ import os
 import shutil
 
 import pytest
-from support import WORDS, read_rows, shard_bytes, word_tokenizer, words, write_jsonl
+from kills import Killed, killed_at
+from support import WORDS, files_under, read_rows, shard_bytes, word_tokenizer, words, write_jsonl
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.tasks.dataset.ledger import Ledger
 
 
 @pytest.fixture
@@ -27,13 +27,10 @@ def rerun(run, out, tmp_path):
 
     def rerun(source, **settings):
         summary = run(source, **settings).summary
-        fresh = run(source, **settings | {"output": tmp_path / "fresh", "overwrite": True})
-        assert shard_bytes(out) == shard_bytes(tmp_path / "fresh")
-        assert (out / ".tokenmill/manifest.json").read_bytes() == (
-            tmp_path / "fresh/.tokenmill/manifest.json"
-        ).read_bytes()
+        shutil.rmtree(tmp_path / "fresh", ignore_errors=True)
+        run(source, **settings | {"output": tmp_path / "fresh"})
         assert sorted(os.listdir(out / ".tokenmill")) == sorted(os.listdir(tmp_path / "fresh/.tokenmill"))
-        assert len(os.listdir(out / ".tokenmill/receipts")) <= fresh.summary["partitions"]
+        assert files_under(out) == files_under(tmp_path / "fresh")
         return summary["partitions"] - summary["partitions_reused"]
 
     return rerun
@@ -104,35 +101,59 @@ def test_damage_costs_one_partition(run, rerun, corpus, out, damage):
 
 
 def test_a_bad_record_leaves_no_manifest_and_the_mended_input_resumes(run, rerun, corpus, out):
-    run(corpus)
-    (corpus / "c.txt").write_bytes(b"w1\n" * 400_000 + b"\xff")
-    with pytest.raises(InputError, match=r"c.txt, line 400001"):
+    (corpus / "z.txt").write_bytes(b"w1\n" * 400_000 + b"\xff")
+    with pytest.raises(InputError, match=r"z.txt, line 400001"):
         run(corpus)
     with pytest.raises(InputError, match="not complete"):
         tokenmill.open(out)
-    (corpus / "c.txt").write_text("w1\n")
+    (corpus / "z.txt").write_text("w1\n")
     assert rerun(corpus) == 1
 
 
-def test_a_death_among_the_renames_is_mended(run, rerun, corpus, monkeypatch):
+def test_a_death_among_the_renames_of_an_unfinished_output_is_mended(run, rerun, client, corpus, out):
     run(corpus)
+    (out / ".tokenmill/manifest.json").unlink()
     (corpus / "a.txt").write_text("w9\n")
-    settle, moves = Ledger.settle, []
-
-    def dying_move(folder, source, name):
-        if moves:
-            raise KeyboardInterrupt
-        moves.append(os.rename(folder.url_of(source), folder.url_of(name)))
-
-    def dying_settle(ledger, receipts):
-        monkeypatch.setattr(type(ledger.folder), "move", dying_move)
-        return settle(ledger, receipts)
-
-    monkeypatch.setattr(Ledger, "settle", dying_settle)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(Killed), killed_at(client, lambda method, name: "part-0000002" in name):
         run(corpus)
-    monkeypatch.undo()
     assert rerun(corpus) == 0
+
+
+@pytest.mark.parametrize("has_checksum", [True, False], ids=["now", "as released"])
+@pytest.mark.parametrize("where", ["counts", "shard", "both"])
+def test_a_receipt_whose_row_count_was_altered_is_not_trusted(run, rerun, corpus, out, where, has_checksum):
+    run(corpus)
+    (out / ".tokenmill/manifest.json").unlink()
+    path = next(out.glob(".tokenmill/receipts/*"))
+    receipt = json.loads(path.read_text())
+    receipt["counts"]["rows"] += where != "shard"
+    receipt["shards"][0]["rows"] += where != "counts"
+    path.write_text(json.dumps({key: value for key, value in receipt.items() if has_checksum or key != "checksum"}))
+    assert rerun(corpus) == 1
+
+
+@pytest.mark.parametrize("settings", [{"label": "y"}, {"limit": 3}, {"label": "y", "limit": 3}], ids=str)
+def test_a_rerun_does_not_survey_the_input_again(run, tmp_path, settings):
+    paths = [write_jsonl(tmp_path / f"{y}.jsonl", [{"text": "w1", "y": y}] * 2) for y in ("neg", "pos")]
+    wanted = read_rows(run(paths, **settings))
+    for path in paths:  # the same size and time, so only a run that read them would notice
+        status = path.stat()
+        path.write_text(path.read_text().replace('"w1"', "[11]"))
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert read_rows(run(paths, **settings)) == wanted
+
+
+def test_many_small_files_give_few_shards_unless_the_output_was_begun_otherwise(run, tmp_path, out, monkeypatch):
+    (corpus := tmp_path / "corpus").mkdir()
+    for number in range(388):
+        (corpus / f"{number:03}.txt").write_text(f"{WORDS[number % 100]}\n")
+    with monkeypatch.context() as as_released:
+        as_released.setattr("tokenmill.tasks.dataset.ledger.REVISION", 1)
+        assert run(corpus).summary["shards"] == 102
+    (out / ".tokenmill/manifest.json").unlink()
+    assert run(corpus).summary["partitions_reused"] == 102
+    data = run(corpus, overwrite=True)
+    assert (data.summary["shards"], data["input_ids"]) == (2, [[4 + number % 100] for number in range(388)])
 
 
 def test_data_in_memory_resumes_by_content(run, rerun):

@@ -1,0 +1,145 @@
+"""The earlier runs on an output folder, and which of them a new run goes on from.
+
+There can be two: the one that finished the output, and one that has begun to replace it.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tokenmill.tasks.dataset.locate import STAGING
+from tokenmill.tasks.dataset.manifest import MANIFEST, SavedSettings, find_settings
+from tokenmill.tasks.dataset.receipt_index import ReceiptIndex
+from tokenmill.tasks.dataset.receipts import is_survey
+from tokenmill.tasks.errors import InputError, listing
+from tokenmill.tasks.io.disk_index import DiskIndex
+from tokenmill.tasks.io.folder import HIDDEN, Folder
+from tokenmill.tasks.setting_types import flag_of, format_setting
+from tokenmill.tasks.settings import comparable, default_of
+from tokenmill.tasks.units import plural
+
+OVERWRITING = f"{HIDDEN}/overwriting"  # in the staging folder: this replacement reuses nothing of the finished output
+
+
+class EarlierRun(NamedTuple):
+    """A run's saved settings, and the folders whose receipts it may reuse."""
+
+    saved: SavedSettings
+    folders: tuple[Folder, ...]  # its own comes first
+    is_binding: bool  # it has work to lose, so a run that does not fit it is refused
+
+
+class EarlierRuns:
+    """The runs that a new one could resume, the likeliest first. Each check rules out those that do not fit."""
+
+    def __init__(self, output: Folder, disk_index: DiskIndex, *, overwrite: bool) -> None:
+        self._output = output
+        self._overwrite = overwrite
+        self.indexes = {folder: ReceiptIndex(folder, disk_index) for folder in (output, output / STAGING)}
+        self._found = self._runs = list(self._look())
+        self._refusal: str | None = None
+
+    @property
+    def resumed(self) -> EarlierRun | None:
+        """The run to go on from, or None to start from nothing."""
+        return self._runs[0] if self._runs else None
+
+    def have_changed(self) -> bool:
+        """Read the receipts again, and say whether a run has begun or ended since they were first read."""
+        return list(self._look()) != self._found
+
+    def check_kind(self, kind: str) -> None:
+        """Raise InputError if the output is another command's."""
+        self._narrow(
+            lambda run: run.saved["kind"] == kind,
+            lambda run: (
+                f"{self._output} holds the output of tokenmill {run.saved['kind']}. "
+                "Choose another --output, or pass --overwrite to replace it."
+            ),
+        )
+
+    def check_settings(self, settings: Mapping[str, Any]) -> None:
+        """Raise InputError if the settings differ from the saved ones."""
+        self._narrow(
+            lambda run: not _changes(run, settings),
+            lambda run: (
+                f"{self._output} was made with other settings:{_changes(run, settings)}\n"
+                "Use those, choose another --output, or pass --overwrite to replace it."
+            ),
+        )
+
+    def check_source(self, source: str) -> None:
+        """Raise InputError if the output was made from another dataset."""
+        self._narrow(
+            lambda run: run.saved["settings"].get("source", source) == source,
+            lambda run: (
+                f"{self._output} was made from {run.saved['settings']['source']}. "
+                f"Pass --prune to make it from {source}, or choose another --output."
+            ),
+        )
+
+    def check_inputs(self, paths: Collection[str]) -> None:
+        """Raise InputError if the output holds rows of an input that is not among `paths`."""
+
+        def vanished(run: EarlierRun) -> list[str]:
+            receipts = self.indexes[run.folders[-1]]
+            return sorted({path for receipt in receipts for path in receipt["inputs"]}.difference(paths))
+
+        def refusal(run: EarlierRun) -> str:
+            gone = vanished(run)
+            keep = ", or --keep-missing to keep them" if self._extends_finished(run) else ""
+            return (
+                f"{self._output} holds rows of {plural(len(gone), 'input')} that this run does not have: "
+                f"{listing(gone, 5)}. Bring them back, or pass --prune to drop their rows{keep}."
+            )
+
+        self._narrow(lambda run: not vanished(run), refusal)
+
+    def prefer_finished(self) -> None:
+        """Give up an overwrite that has been begun, if the finished output fits this run too."""
+        self._runs = [run for run in self._runs if self._extends_finished(run)] or self._runs
+
+    def _extends_finished(self, run: EarlierRun) -> bool:
+        return self._output in run.folders and self._output.has(MANIFEST)
+
+    def _narrow(self, fits: Callable[[EarlierRun], bool], refusal: Callable[[EarlierRun], str]) -> None:
+        fitting = []
+        for run in self._runs:
+            if fits(run):
+                fitting.append(run)
+            elif run.is_binding:
+                self._refusal = refusal(run)
+        self._runs = fitting
+        if not fitting and self._refusal:
+            raise InputError(self._refusal)
+
+    def _look(self) -> Iterator[EarlierRun]:
+        if self._overwrite:
+            return
+        output, staging = self._output, self._output / STAGING
+        if not output.has(MANIFEST):
+            yield from self._run_in(output)
+            return
+        finished = [run._replace(is_binding=True) for run in self._run_in(output)]
+        begun = self._run_in(staging)
+        if begun and not staging.has(OVERWRITING):
+            yield EarlierRun(begun[0].saved, (staging, output), is_binding=False)
+            yield from finished
+        else:
+            yield from begun + finished if begun and begun[0].is_binding else finished + begun
+
+    def _run_in(self, folder: Folder) -> list[EarlierRun]:
+        if not (saved := find_settings(folder)):
+            return []
+        self.indexes[folder].read_receipts()
+        has_work = not all(map(is_survey, self.indexes[folder]))
+        return [EarlierRun(saved, (folder,), has_work)]
+
+
+def _changes(run: EarlierRun, settings: Mapping[str, Any]) -> str:
+    """A line for each setting that differs. A run that stopped at a bad record may go on by skipping it."""
+    saved = {name: default_of(name) for name in settings} | run.saved["settings"]
+    return "".join(
+        f"\n  {flag_of(name)}: was {format_setting(saved[name])}, now {format_setting(value)}"
+        for name, value in settings.items()
+        if comparable(saved[name]) != comparable(value) and (name, value) != ("on_bad_record", "skip")
+    )

@@ -1,0 +1,79 @@
+"""An output's versions: their numbers, and the folder whose manifest describes each.
+
+The first finished output is version 1, and each rerun that changes it adds one. The number is a fact of the run, and
+not of the manifest, since a rerun must give the manifest of a fresh run.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from tokenmill.tasks.dataset.locate import STAGING, kept_folder, kept_numbers
+from tokenmill.tasks.dataset.manifest import MANIFEST, RUN, read_manifest
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.folder import Folder
+
+
+class History(NamedTuple):
+    """What `run.json` says of the versions."""
+
+    version: int = 1
+    keep_versions: int = 0
+
+
+def history_of(folder: Folder) -> History:
+    """The number of the version in a folder, and how many earlier ones its run was told to keep."""
+    facts: dict[str, int] = {}
+    with suppress(InputError):  # `--overwrite` is the remedy for a damaged file, and must get past it
+        facts = folder.read_json(RUN) or {}
+    return History(**{name: facts[name] for name in History._fields if name in facts})
+
+
+def is_complete(folder: Folder) -> bool:
+    """Whether a folder has a manifest."""
+    with suppress(InputError):  # S3 answers 403 for a missing file to a reader who may not list
+        return folder.has(MANIFEST)
+    return False
+
+
+def is_swapping(output: Folder) -> bool:
+    """Whether a replacement is finished, and has yet to take the output's place."""
+    return is_complete(output / STAGING)
+
+
+def current_folder(output: Folder) -> Folder:
+    """The folder that describes the latest finished version."""
+    return output / STAGING if is_swapping(output) else output
+
+
+def version_folders(output: Folder) -> Iterator[Folder]:
+    """The folder of each version that can be opened, the latest first."""
+    yield (current := current_folder(output))
+    latest = history_of(current).version
+    kept = (kept_folder(output, version) for version in reversed(kept_numbers(output)) if version < latest)
+    yield from filter(is_complete, kept)
+
+
+def version_numbers(output: Folder) -> list[int]:
+    """The versions that can be opened, the oldest first."""
+    return sorted(history_of(folder).version for folder in version_folders(output))
+
+
+def find_version(output: Folder, version: int) -> Folder | None:
+    """The folder that describes this version, or None if it is not kept."""
+    folders = (output / STAGING, kept_folder(output, version), output)
+    return next((folder for folder in folders if is_complete(folder) and history_of(folder).version == version), None)
+
+
+def version_folder(output: Folder, version: int | None) -> Folder:
+    """The folder that describes this version, or the latest. Raises InputError if it is not kept."""
+    if version is None:
+        return current_folder(output)
+    if type(version) is int and (folder := find_version(output, version)):
+        return folder
+    read_manifest(current_folder(output))
+    numbers = ", ".join(map(str, version_numbers(output)))
+    raise InputError(
+        f"{output} has no version {version!r:.40}. It has: {numbers}. Name one of those. "
+        "To keep earlier versions, write the dataset with --keep-versions."
+    )

@@ -1,0 +1,67 @@
+"""Find a shard or a part by its name, wherever in the output folder it lies now.
+
+A finished output is never changed in place. Its replacement is built in the staging folder, and what it replaces may
+be kept as an earlier version. Each of those is laid out like an output folder, but holds only the shards and parts
+that the output itself lacks. Their names follow from their content, so any file of the right name is the right file.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.files import BLOCK_BYTES
+from tokenmill.tasks.io.folder import HIDDEN, Folder
+
+STAGING = f"{HIDDEN}/next"
+VERSIONS = f"{HIDDEN}/versions"
+
+_INNER_FOLDER = re.compile(rf"/({re.escape(STAGING)}|{re.escape(VERSIONS)}/\d+)$")
+
+
+def output_of(folder: Folder) -> Folder:
+    """The output that a staging folder or a kept version belongs to. Any other folder is its own."""
+    return Folder(_INNER_FOLDER.sub("", folder.url), folder.options)
+
+
+def kept_folder(output: Folder, version: int) -> Folder:
+    """Where an earlier version of the output is kept."""
+    return output / f"{VERSIONS}/{version}"
+
+
+def kept_numbers(output: Folder) -> list[int]:
+    """The numbers of the kept versions' folders, the oldest first."""
+    return sorted(int(name) for name, _ in output.scan(VERSIONS) if name.isdecimal())
+
+
+@contextmanager
+def open_located(folder: Folder, name: str, block_bytes: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
+    """Open one of a folder's shards or parts for reading bytes."""
+    with ExitStack() as stack:
+        failures = []
+        for place in _places(folder):
+            try:
+                handle = stack.enter_context(place.reading(name, block_bytes))
+                break
+            except InputError as error:
+                failures.append(error)
+        else:
+            raise failures[0]
+        yield handle
+
+
+def located_urls(folder: Folder, shards: Iterable[str]) -> list[str]:
+    """The path or URL of each of a folder's shards."""
+    if folder == output_of(folder):
+        return [folder.url_of(name) for name in shards]
+    found = {name: place for place in _places(folder) for name, _ in place.scan()}
+    return [found.get(name, folder).url_of(name) for name in shards]
+
+
+def _places(folder: Folder) -> Iterator[Folder]:
+    """A file only ever moves forward through these, so a search that runs beside a swap cannot miss it."""
+    output = output_of(folder)
+    yield from dict.fromkeys([folder, output])
+    for version in kept_numbers(output):
+        yield kept_folder(output, version)

@@ -1,0 +1,55 @@
+"""The task of a survey: count one partition's records and find its labels. A receipt keeps both for a rerun."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import orjson
+from pydantic import TypeAdapter
+
+from tokenmill.tasks.dataset.parts import read_json_part, write_part
+from tokenmill.tasks.dataset.receipts import SURVEYED, Receipt, digest_of, key_of, write_receipt
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.pipeline.survey import survey_reader, with_reader
+from tokenmill.tasks.render.labels import LabelsSeen
+from tokenmill.tasks.settings import changed_settings
+from tokenmill.tasks.sources.partition import Partition
+
+SURVEY_REVISION = 1  # raise it when `LabelsSeen` changes, so that a rerun surveys again
+
+_LABELS_SEEN = TypeAdapter(LabelsSeen)
+
+
+@dataclass(frozen=True)
+class SurveySpec:
+    """All that decides a partition's survey, and the folder that its receipt goes to."""
+
+    records: RecordSpec
+    folder: Folder
+
+    def key_of(self, partition: Partition) -> str:
+        """The key of the partition's receipt."""
+        return key_of(partition, self._context)
+
+    @cached_property
+    def _context(self) -> str:
+        settings = self.records.settings
+        read = changed_settings(settings.read.model_dump(mode="json") | {"on_bad_record": "stop"})
+        kept_types = [str(kind) for _, kind in self.records.kept]  # they decide which records are bad
+        return digest_of("survey", SURVEY_REVISION, read, settings.renderers, kept_types, *self.records.identity)
+
+
+def survey_partition(spec: SurveySpec, partition: Partition, memory: TaskMemory, report: ReportProgress) -> Receipt:
+    """Survey the partition, and write its receipt."""
+    records, labels = with_reader(survey_reader, spec.records, partition, memory, report)
+    parts = []
+    if spec.records.settings.read.label:
+        parts.append(write_part(spec.folder, orjson.dumps(labels, default=sorted), ".labels"))
+    return write_receipt(spec.folder, spec.key_of(partition), (), 0, counts={SURVEYED: records}, parts=parts)
+
+
+def labels_in(folder: Folder, receipt: Receipt) -> LabelsSeen:
+    """The labels that a survey's receipt stands for."""
+    [part] = receipt["parts"]
+    return _LABELS_SEEN.validate_python(read_json_part(folder, part))

@@ -1,0 +1,123 @@
+"""`--keep-missing`: the rows of inputs that have been rotated away stay."""
+
+import pytest
+from support import WORDS, files_under, shard_bytes, word_tokenizer, write_jsonl
+
+import tokenmill
+from tokenmill import InputError
+
+
+@pytest.fixture
+def days(tmp_path):
+    """Writes the file of a day, with one record whose id is that day."""
+    (folder := tmp_path / "days").mkdir()
+
+    def write(*numbers, **fields):
+        for number in numbers:
+            record = {"id": number, "text": WORDS[number % 100], **fields}
+            write_jsonl(folder / f"{number:03}.jsonl", [record])
+        return folder
+
+    write.remove = lambda *numbers: [(folder / f"{number:03}.jsonl").unlink() for number in numbers]
+    write.folder = folder
+    return write
+
+
+@pytest.fixture
+def nightly(run, days):
+    return lambda **settings: run(days.folder, **{"keep": "id", "keep_missing": True} | settings)
+
+
+def test_rotated_rows_stay_in_their_place_night_after_night(nightly, days, out, tmp_path):
+    days(1, 2, 3)
+    nightly()
+    for gone, new in [(1, 4), (3, 5), (2, 6)]:
+        days.remove(gone)
+        days(new)
+        summary = nightly().summary
+    assert (summary["missing_inputs"], summary["partitions"], summary["partitions_reused"]) == (3, 6, 5)
+    assert (nightly()["id"], nightly().version) == ([1, 2, 3, 4, 5, 6], 4)
+
+    with pytest.raises(InputError, match=r"3 inputs that this run does not have.*--prune.*--keep-missing"):
+        nightly(keep_missing=False)
+    days(1, 2, 3)
+    nightly(output=tmp_path / "fresh")
+    assert shard_bytes(out) == shard_bytes(tmp_path / "fresh")
+    nightly()
+    assert files_under(out) == files_under(tmp_path / "fresh")
+
+
+def test_a_file_that_has_moved_is_not_there_twice(nightly, days):
+    days(1, 2)
+    nightly()
+    (days.folder / "archive").mkdir()
+    (days.folder / "001.jsonl").rename(days.folder / "archive/001.jsonl")
+    assert nightly()["id"] == [2, 1]
+    (days.folder / "002.jsonl").rename(days.folder / "renamed.jsonl")
+    with pytest.warns(UserWarning, match="renamed.jsonl has the size and the stamp of .*002.jsonl"):
+        nightly()
+
+
+def test_files_that_shared_a_partition_are_kept_together(nightly, days):
+    days(*range(110))
+    assert nightly(keep_missing=False).summary["shards"] == 1
+    days.remove(0)
+    days(110)
+    assert nightly()["id"] == list(range(111))
+    days(5, text="w1 w2")
+    with pytest.raises(InputError, match=r"005.jsonl has changed.*share a partition with those of '.*000.jsonl'"):
+        nightly()
+
+
+def test_a_new_class_does_not_renumber_the_kept_rows(nightly, days):
+    days(1, y="pos")
+    days(2, y="so-so")
+    nightly(label="y")
+    days.remove(1)
+    days(3, y="neg")
+    data = nightly(label="y")
+    assert (data.classes, data["labels"]) == (["pos", "so-so", "neg"], [0, 1, 2])
+
+
+@pytest.mark.parametrize("change", ["columns", "classes", "shard", "receipt"])
+def test_rows_that_cannot_be_kept_stop_the_run(nightly, days, out, change):
+    days(1, 2, y=0)
+    first = nightly(label="y").files[0]
+    days.remove(1)
+    days(3, y={"columns": 0.5, "classes": "pos"}.get(change, 0))
+    if change == "shard":
+        (out / first).write_bytes(b"")
+    for receipt in out.glob(".tokenmill/receipts/*") if change == "receipt" else ():
+        receipt.write_text(receipt.read_text().replace("001.jsonl", ""))
+    before = shard_bytes(out)
+    with pytest.raises(InputError, match=rf"(?=.*{change})(?=.*001.jsonl).*--prune"):
+        nightly(label="y")
+    assert shard_bytes(out) == before
+
+
+def test_a_retrained_tokenizer_cannot_keep_rows(client, days, tmp_path):
+    (job := tmp_path / "job.yaml").write_text(
+        f"keep_missing: true\nsteps:\n- train: {{input: {days.folder}, output: {tmp_path / 'tok'}, vocab_size: 258}}\n"
+        f"- tokenize: {{input: {days.folder}, output: {tmp_path / 'ids'}}}\n"
+    )
+    days(1, 2, text="ab ab")
+    tokenmill.run(job, client=client, quiet=True)
+    days.remove(1, 2)
+    days(3, text="cd cd")
+    summary = tokenmill.run(job, client=client, quiet=True)  # only the kept counts make "ab" the most frequent
+    assert [step["missing_inputs"] for step in summary["steps"]] == [2, 2]
+    days(4, text="cd cd cd")
+    with pytest.raises(InputError, match="changes the tokenizer of the dataset"):
+        tokenmill.run(job, client=client, quiet=True)
+
+
+@pytest.mark.parametrize(("settings", "cause"), [({"prune": True}, "--prune"), ({"limit": 1}, "--limit")])
+def test_flags_that_contradict_it_are_refused(nightly, days, settings, cause):
+    days(1)
+    with pytest.raises(InputError, match=f"{cause}.*Give one of them"):
+        nightly(**settings)
+
+
+def test_data_in_memory_is_refused(run):
+    with pytest.raises(InputError, match="this input is no file"):
+        run({"text": ["w1"]}, keep_missing=True, tokenizer=word_tokenizer())
