@@ -1,8 +1,9 @@
-"""Faults at seeded moments in tokenize, train and shuffle, on a disk and on S3. The output must not show them.
+"""Faults at seeded moments in every command, on a disk and on S3. The output must not show them.
 
     drill.py [SEED] [FAULTS]
 
 It needs `weed` on the PATH, as `make test-services` installs it, and `unshare`, to mount a small disk of its own.
+Each command is drilled as a first run, under --overwrite, and as a rerun on other input with --prune.
 The seed fixes the kinds of fault and their triggers. Where each lands also depends on the machine's pace.
 """
 
@@ -35,30 +36,72 @@ KILL_WORKER, KILL_DRIVER, SIGTERM = "kill -9 a worker", "kill -9 the driver", "S
 OUTAGE, FULL_DISK = "S3 outage", "full disk"
 
 
+FIRST_RUN, OVERWRITE, PRUNE = MODES = ("a first run", "--overwrite", "--prune")
+CASES = 2 * 6 * len(MODES)
+
+
 @dataclass
 class Case:
     """One command on one kind of storage."""
 
     words: list[Any]
+    old_words: list[Any]  # the same command on other input, which writes what is then replaced
     system: Any  # it reaches the storage past the proxy
-    root: str
+    output: str
     kinds: list[str]
+    mode: str = FIRST_RUN
+    old: list[set[str]] = field(default_factory=list)  # the names that a reader sees, in each folder of the output
+    new: list[set[str]] = field(default_factory=list)
 
-    def command(self, name: str) -> list[str]:
-        return command(*self.words, "--output", f"{self.root}/{name}")
+    @property
+    def folders(self) -> list[str]:
+        return [f"{self.output}/train", f"{self.output}/test"] if self.words[0] == "split" else [self.output]
 
-    def receipts(self, name: str) -> int:
+    def begin(self, mode: str) -> None:
+        self.mode = mode
+        if mode != FIRST_RUN:
+            size = "3MB" if mode == OVERWRITE else "2MB"
+            measure(command(*self.old_words, "--partition-size", size, "--output", self.output))
+            self.old = self.visible()
+
+    def command(self) -> list[str]:
+        """As a user would, this drops --overwrite once there is something to resume."""
+        starts_anew = self.mode == OVERWRITE and not self.receipts() and not self.is_swapping() and self.is_old()
+        flags = ["--overwrite"] * starts_anew + ["--prune"] * (self.mode == PRUNE)
+        return command(*self.words, "--partition-size", "2MB", *flags, "--output", self.output)
+
+    def names_in(self, folder: str) -> set[str]:
         with suppress(FileNotFoundError):
-            return len(self.system.ls(f"{self.root}/{name}/.tokenmill/receipts"))
-        return 0
+            return {path.rpartition("/")[2] for path in self.system.ls(folder)}
+        return set()
 
-    def take(self, name: str) -> dict[str, str]:
+    def receipts(self) -> int:
+        inner = ".tokenmill" if self.mode == FIRST_RUN else ".tokenmill/next/.tokenmill"
+        return sum(len(self.names_in(f"{folder}/{inner}/receipts")) for folder in self.folders)
+
+    def visible(self) -> list[set[str]]:
+        return [self.names_in(folder) - {".tokenmill"} for folder in self.folders]
+
+    def is_old(self) -> bool:
+        settings = (self.system.cat_file(f"{folder}/.tokenmill/settings.json") for folder in self.folders)
+        return all(b'"partition_size": 3000000' in text for text in settings)
+
+    def is_swapping(self) -> bool:
+        return any("manifest.json" in self.names_in(f"{folder}/.tokenmill/next/.tokenmill") for folder in self.folders)
+
+    def has_one_version(self) -> bool:
+        """Whether each folder is complete, with exactly the old files or exactly the new ones."""
+        is_complete = all("manifest.json" in self.names_in(f"{folder}/.tokenmill") for folder in self.folders)
+        versions = zip(self.visible(), self.old, self.new, strict=True)
+        return is_complete and all(names in (old, new) for names, old, new in versions)
+
+    def take(self) -> dict[str, str]:
         """The checksum of every file, hidden ones too. The folder is then removed."""
-        paths = [path for path in self.system.find(f"{self.root}/{name}") if not path.endswith(OF_THE_RUN)]
+        paths = [path for path in self.system.find(self.output) if not path.endswith(OF_THE_RUN)]
         found = {
-            path.partition(f"/{name}/")[2]: hashlib.sha256(self.system.cat_file(path)).hexdigest() for path in paths
+            path.partition("/drilled/")[2]: hashlib.sha256(self.system.cat_file(path)).hexdigest() for path in paths
         }
-        self.system.rm(f"{self.root}/{name}", recursive=True)
+        self.system.rm(self.output, recursive=True)
         return found
 
 
@@ -99,30 +142,39 @@ class Drill:
     faults: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
     slowest_stop: float = 0
+    stops_in_a_swap: int = 0
+
+    def start(self, case: Case) -> Run:
+        """Look at what the last run has left, and start the next."""
+        if case.mode != FIRST_RUN:
+            self.stops_in_a_swap += (is_swapping := case.is_swapping())
+            if not is_swapping and not case.has_one_version():
+                self.problems.append(f"{case.words[0]} under {case.mode} left neither the old output nor the new.")
+        return Run(case.command())
 
     def finish_despite(self, case: Case, kinds: list[str], stride: int) -> None:
         """Run the command to its end, as a scheduler would: again whenever a fault has stopped it."""
-        run = Run(case.command("drilled"))
+        run = self.start(case)
         while kinds:
-            goal = case.receipts("drilled") + self.rng.randint(1, 2 * stride)
+            goal = case.receipts() + self.rng.randint(1, 2 * stride)
             # By time as well, so that faults also land in the start and in stages that leave no receipts.
             wait = self.rng.uniform(0.5, 4) if self.rng.random() < 0.15 else self.rng.uniform(6, 14)
-            if not run.lasts(wait, lambda goal=goal: case.receipts("drilled") >= goal):
+            if not run.lasts(wait, lambda goal=goal: case.receipts() >= goal or case.is_swapping()):
                 if self.is_complete(run):
                     return
-                run = Run(case.command("drilled"))
+                run = self.start(case)
             elif (is_stopped := self.strike(kinds[-1], run)) is None:
                 kinds.insert(0, kinds.pop())
             else:
                 self.faults[kinds.pop()] += 1
-                run = Run(case.command("drilled")) if is_stopped else run
+                run = self.start(case) if is_stopped else run
         for _ in range(3):
             if run.lasts(HANG_SECONDS):
                 self.problems.append(f"A run hung:\n{run.log()}")
                 run.driver.kill()
             elif self.is_complete(run):
                 return
-            run = Run(case.command("drilled"))
+            run = self.start(case)
         sys.exit("\n".join(self.problems))
 
     def is_complete(self, run: Run) -> bool:
@@ -182,34 +234,32 @@ def fill(ballast: Any) -> bool:
 def cases_of(disk: Path, endpoint: str) -> Iterator[tuple[str, Case]]:
     gpt2, local = tokenizer_file("GPT-2"), fsspec.filesystem("file")
     remote = fsspec.filesystem("s3", endpoint_url=endpoint, use_listings_cache=False)
-    remote.put_file(str(text := corpus("prose")), "private/prose.jsonl")
-    run = [
-        "--workers",
-        2,
-        "--memory",
-        "2GB",
-        "--partition-size",
-        "2MB",
-        "--spill-dir",
-        disk / "spill",
-        "--dashboard",
-        "off",
-    ]
-    for place, system, root, source, own in (
-        ("a disk", local, str(disk), text, FULL_DISK),
-        ("S3", remote, "s3://private", "s3://private/prose.jsonl", OUTAGE),
-    ):
-        measure(command("tokenize", source, "--tokenizer", gpt2, *run, "--output", f"{root}/ids"))
-        for words in (
-            ["tokenize", source, "--tokenizer", gpt2],
-            ["train", source, "--vocab-size", 20_000],
-            ["shuffle", f"{root}/ids", "--seed", 1],
+    (texts := disk / "texts").mkdir()
+    lines = corpus("prose").read_bytes().splitlines(keepends=True)
+    for name, part in {"new": lines[::2], "both": lines[1::16], "old": lines[3::16]}.items():
+        (texts / f"{name}.jsonl").write_bytes(b"".join(part))
+        remote.put_file(str(texts / f"{name}.jsonl"), f"private/texts/{name}.jsonl")
+    run = ["--workers", 2, "--memory", "2GB", "--spill-dir", disk / "spill", "--dashboard", "off"]
+    for place, system, root, own in (("a disk", local, str(disk), FULL_DISK), ("S3", remote, "s3://private", OUTAGE)):
+        text = {age: [f"{root}/texts/{age}.jsonl", f"{root}/texts/both.jsonl"] for age in ("new", "old")}
+        ids = {age: [f"{root}/{age}-ids"] for age in text}
+        tokenize = ["--tokenizer", gpt2, "--append-eos"]
+        for age in text:
+            measure(command("tokenize", *text[age], *tokenize, *run, "--partition-size", "2MB", "--output", *ids[age]))
+        for name, sources, flags in (
+            ("tokenize", text, tokenize),
+            ("train", text, ["--vocab-size", 5000]),
+            ("shuffle", ids, ["--seed", 1]),
+            ("split", ids, ["--fraction", "test=0.2"]),
+            ("pack", ids, ["--length", 512]),
+            ("export", ids, ["--to", "megatron"]),
         ):
-            kinds = [KILL_WORKER, own, KILL_DRIVER, KILL_WORKER, SIGTERM, own]
-            yield f"{words[0]} on {place}", Case([*words, *run], system, root, kinds)
+            new, old = ([name, *sources[age], *flags, *run] for age in ("new", "old"))
+            kinds = [KILL_WORKER, own, KILL_DRIVER, KILL_WORKER, SIGTERM, own, KILL_DRIVER]
+            yield f"{name} on {place}", Case(new, old, system, f"{root}/drilled", kinds)
 
 
-def main(seed: int = 0, faults: int = 108) -> None:
+def main(seed: int = 0, faults: int = 300) -> None:
     (disk := fresh("drill-disk")).mkdir(parents=True)
     (server := fresh("drill-s3")).mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400m", "tmpfs", disk], check=True)
@@ -217,22 +267,26 @@ def main(seed: int = 0, faults: int = 108) -> None:
         os.environ["AWS_ENDPOINT_URL"] = proxy.url
         drill = Drill(random.Random(seed), proxy, disk)
         for name, case in cases_of(disk, endpoint):
-            measure(case.command("clean"))
-            receipts, clean = case.receipts("clean"), case.take("clean")
-            kinds = [case.kinds[number % len(case.kinds)] for number in range(-(-faults // 6))]
-            drill.rng.shuffle(kinds)
-            stride = max(receipts // len(kinds), 1)
-            while left := len(kinds):
-                drill.finish_despite(case, kinds, stride)
-                found = case.take("drilled")
-                wrong = sorted(path for path in clean | found if clean.get(path) != found.get(path))
-                claim = f"{name}: {len(clean)} files equal the clean run's after {left - len(kinds)} faults"
-                verdict(f"{claim} {wrong[:5] or ''}", not wrong)
+            measure(case.command())
+            receipts, case.new, clean = case.receipts(), case.visible(), case.take()
+            for mode in MODES:
+                kinds = [case.kinds[number % len(case.kinds)] for number in range(-(-faults // CASES))]
+                drill.rng.shuffle(kinds)
+                stride = max(receipts // len(kinds), 1)
+                while left := len(kinds):
+                    case.begin(mode)
+                    drill.finish_despite(case, kinds, stride)
+                    found = case.take()
+                    wrong = sorted(path for path in clean | found if clean.get(path) != found.get(path))
+                    claim = f"{name}, {mode}: {len(clean)} files equal the clean run's after {left - len(kinds)} faults"
+                    verdict(f"{claim} {wrong[:5] or ''}", not wrong)
         print(*drill.problems, sep="\n", end="")
         verdict(f"{drill.faults.total()} faults: {dict(drill.faults)}", drill.faults.total() >= faults)
         verdict(
-            "no hang, traceback or stray process, and no run stopped but by a signal or a full disk", not drill.problems
+            "no hang, traceback, stray process or broken output, and no run stopped but by a signal or a full disk",
+            not drill.problems,
         )
+        verdict(f"{drill.stops_in_a_swap} runs were stopped in the final swap", drill.stops_in_a_swap > 0)
         verdict(f"the slowest stop took {drill.slowest_stop:.1f} s", drill.slowest_stop < STOP_SECONDS)
 
 
