@@ -136,6 +136,16 @@ def naming(url: str) -> Iterator[None]:
         raise kind(f"{redacted(url)}: {cause}. Once that is fixed, rerun the command to resume.") from None
 
 
+def is_storage_failure(error: Exception) -> bool:
+    """Whether an error that came through pyarrow is the storage's fault, and not that of the file's content.
+
+    pyarrow's own complaints are plain OSErrors with no number, and a damaged offset makes a seek invalid.
+    """
+    if not isinstance(error, OSError):
+        return False
+    return type(error) is not OSError or error.errno not in (None, 0, errno.EINVAL)
+
+
 @contextmanager
 def naming_a_full_disk(scratch: os.PathLike[str] | str) -> Iterator[None]:
     """Turn a full disk into an error that says where.

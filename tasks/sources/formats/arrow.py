@@ -5,13 +5,14 @@ import mmap
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, starmap
 from typing import IO
 
 import pyarrow as pa
 
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.io.files import BLOCK_BYTES, File, is_local, naming
+from tokenmill.tasks.io.files import BLOCK_BYTES, File, is_local, is_storage_failure, naming
 from tokenmill.tasks.memory import WORKING_BYTES, TaskMemory
 from tokenmill.tasks.sources.batches import raw_batches_of_arrow
 from tokenmill.tasks.sources.formats.arrow_messages import Contents, Message, contents_of, messages_of, unpacked_bytes
@@ -26,6 +27,8 @@ from tokenmill.tasks.units import format_bytes
 __all__ = ["head", "locate", "read", "split"]
 
 FEATHER_1_MAGIC = b"FEA1"
+VIEWS_AT_ONCE = 256  # checking a view reads its text, which maps a page
+AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
 
 class _Stream:
@@ -74,7 +77,9 @@ def _opened(file: File, block_bytes: int) -> Iterator[tuple[IO[bytes], Contents]
             yield handle, contents_of(handle, file.size)
         except InputError:
             raise
-        except (ValueError, struct.error, pa.ArrowException) as error:
+        except (ValueError, OverflowError, OSError, struct.error, pa.ArrowException) as error:
+            if is_storage_failure(error):
+                raise
             raise InputError(f"{file.path} is not a whole Arrow IPC file: {error}. Fetch it again.") from None
 
 
@@ -115,6 +120,32 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         messages = chain(first, (message for message in messages_of(handle, start, end) if message not in first))
         stream = _Stream(piece.file, handle, contents.schema, messages, memory)
         batches = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False))
-        for rows in raw_batches_of_arrow(batches, request, rows_before, lambda _: stream.at - start):
+        checked = map(partial(_checked, stream), batches)
+        for rows in raw_batches_of_arrow(checked, request, rows_before, lambda _: stream.at - start):
             yield rows
             stream.forget()
+
+
+def _checked(stream: _Stream, batch: pa.RecordBatch) -> pa.RecordBatch:
+    """pyarrow trusts a batch's offsets, so a damaged one would crash the process or give other bytes as text."""
+    batch.validate()
+    for column in batch.columns:
+        cells = column.view(_as_bytes(column.type))
+        if cells.type != pa.binary_view():
+            cells.validate(full=True)
+            continue
+        for start in range(0, len(cells), VIEWS_AT_ONCE):
+            cells.slice(start, VIEWS_AT_ONCE).validate(full=True)
+            stream.forget()
+    return batch
+
+
+def _as_bytes(kind: pa.DataType) -> pa.DataType:
+    """The type with bytes in place of text, which a check does not read. Invalid UTF-8 is the fault of one record."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_as_bytes(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(_as_bytes(kind.value_type))
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _as_bytes(kind.value_type))
+    return AS_BYTES.get(kind, kind)

@@ -7,6 +7,8 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
 
+import pyarrow as pa
+
 FILE_MAGIC, CONTINUATION = b"ARROW1", b"\xff\xff\xff\xff"
 LONGEST_METADATA_BYTES = 2**26
 
@@ -46,11 +48,17 @@ def contents_of(handle: IO[bytes], size: int) -> Contents:
     if magic != FILE_MAGIC or not 0 < length <= min(size - 10, LONGEST_METADATA_BYTES):
         raise ValueError("its footer is missing")
     handle.seek(end := size - 10 - length)
-    footer = _Table(handle.read(length), 0)
+    tail = handle.read(length + 10)
+    pa.ipc.open_file(FILE_MAGIC + bytes(2) + tail)  # it verifies the footer, where damage could pass for no batches
+    footer = _Table(tail, 0)
     dictionaries, batches = (
         [Message(at, at + head + body) for at, head, body in footer.items(field, "qi4xq")] for field in BLOCKS
     )
-    start = min((message.start for message in dictionaries + batches), default=end)
+    blocks = sorted(dictionaries + batches)
+    bounds = [8, *(at for block in blocks for at in (block.start, block.end)), end]
+    if bounds != sorted(bounds):
+        raise ValueError("its footer is damaged")
+    start = blocks[0].start if blocks else end
     handle.seek(8)
     schema = handle.read(min(start - 8, LONGEST_METADATA_BYTES))
     if (message := schema.lstrip(b"\0")).startswith(CONTINUATION):

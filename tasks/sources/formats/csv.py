@@ -28,7 +28,7 @@ HEADER_BYTES = 256 * KiB
 HEADER_ROWS = 20  # how far down the header may be
 LONGEST_LONE_CELL = 100  # in lines, for a TSV file of one column, where no tab shows that a line is a row
 TAIL_BYTES = 4 * KiB
-TOTAL_ROW = re.compile(rb"\W*(grand )?(totals?|sum)[^a-z\x80-\xff]*[0-9][^a-z\x80-\xff]*", re.IGNORECASE)
+TOTAL_ROW = re.compile(rb"[^\w\x80-\xff]*(grand )?(totals?|sum)[^a-z\x80-\xff]*[0-9][^a-z\x80-\xff]*", re.IGNORECASE)
 BACKSLASH_REMEDY = 'Pass --quote-escape backslash if the file writes a quote as \\", as Spark does'
 
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from tokenmill.tasks.arrays import coalesce
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.io.files import File, naming
+from tokenmill.tasks.io.files import File, is_storage_failure, naming
 from tokenmill.tasks.memory import TaskMemory
 from tokenmill.tasks.sources.batches import raw_batches_of_arrow
 from tokenmill.tasks.sources.formats.parquet_pages import page_costs
@@ -31,10 +31,13 @@ def _opened(file: File) -> Iterator[tuple[pq.ParquetFile, IO[bytes]]]:
     with naming(file.url), file.open() as handle:
         try:
             # Without both of these, pyarrow reads a whole column chunk before it gives the first row.
-            yield pq.ParquetFile(handle, pre_buffer=False, buffer_size=BATCH_BYTES), handle
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
-            if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
-                raise  # the storage failed; pyarrow's complaints about the content have no number
+            yield (
+                pq.ParquetFile(handle, pre_buffer=False, buffer_size=BATCH_BYTES, page_checksum_verification=True),
+                handle,
+            )
+        except (pa.ArrowInvalid, pa.ArrowIndexError, pa.ArrowNotImplementedError, OSError, UnicodeDecodeError) as error:
+            if is_storage_failure(error):
+                raise
             cause = str(error).strip().rstrip(".")
             raise InputError(f"{file.path} is not a whole Parquet file: {cause}. Fetch it again.") from None
 
@@ -82,9 +85,22 @@ def _batches_of(
     parquet: pq.ParquetFile, handle: IO[bytes], group: int, request: ReadRequest, memory: TaskMemory
 ) -> Iterator[pa.RecordBatch]:
     costs = [page_costs(handle, chunk) for chunk in _column_chunks(parquet.metadata.row_group(group), request)]
+    if not costs:
+        raise pa.ArrowInvalid(f"row group {group} lacks the columns of the schema")
     held, row = sum(cost.held_bytes for cost in costs), sum(cost.row_bytes for cost in costs)
     memory.require(held + 3 * row, f"Parquet pages of {format_bytes(max(cost.page_bytes for cost in costs))}")
     step = min(max(4 * BATCH_BYTES // max(row, 1), 1), STEP_ROWS)
     names = request.wanted(parquet.schema_arrow.names)
-    batches: Iterator[pa.RecordBatch] = parquet.iter_batches(step, [group], names, use_threads=False)
-    return batches
+    stated, count = parquet.metadata.row_group(group).num_rows, 0
+
+    def counted(batch: pa.RecordBatch) -> pa.RecordBatch:
+        nonlocal count
+        count += len(batch)
+        for column in batch.columns:
+            if pa.types.is_dictionary(column.type):  # the reader does not check its indices, but this does
+                pa.DictionaryArray.from_arrays(column.indices, column.dictionary)
+        return batch
+
+    yield from map(counted, parquet.iter_batches(step, [group], names, use_threads=False))
+    if count != stated:  # pyarrow passes over a page whose header is damaged
+        raise pa.ArrowInvalid(f"row group {group} has {count:,} rows, where the footer says {stated:,}")

@@ -1,3 +1,5 @@
+import struct
+
 import datasets
 import polars as pl
 import pyarrow as pa
@@ -69,6 +71,14 @@ def test_a_file_that_is_cut_off(tmp_path, new, keep):
 
 
 def test_version_1_of_feather_is_named(tmp_path):
-    (tmp_path / "in.feather").write_bytes(b"FEA1" + bytes(100) + b"FEA1")  # pyarrow is dropping its writer
+    (tmp_path / "in.feather").write_bytes(b"FEA1" + bytes(100) + b"FEA1")
     with pytest.raises(InputError, match="version 1 of Feather.*write_feather"):
         read(tmp_path)
+
+
+def test_a_damaged_offset_is_refused_and_invalid_utf8_costs_only_its_record(tmp_path):
+    path = write(tmp_path / "in.arrow", pa.table({"text": pa.array([b"abc", b"\xff", b"z"]).view(pa.string())}))
+    assert read(path, on_bad_record="skip").texts == ["abc", "z"]
+    path.write_bytes(path.read_bytes().replace(struct.pack("<4i", 0, 3, 4, 5), struct.pack("<4i", 0, 2**30, 4, 5)))
+    with pytest.raises(InputError, match="not a whole Arrow IPC file"):
+        read(path, on_bad_record="skip")

@@ -87,3 +87,13 @@ def test_a_long_text_that_a_dictionary_repeats_comes_a_row_at_a_time(file):
     with open(path, "rb") as handle:
         assert page_costs(handle, pq.read_metadata(path).row_group(0).column(0)).row_bytes >= 2_500_000
     assert len(read(path).texts) == 40
+
+
+def test_a_damaged_page_is_neither_passed_over_nor_read(file):
+    path = file({"text": ["some text"]}, compression="none", use_dictionary=False, write_page_checksum=True)
+    whole = path.read_bytes()
+    of_another_kind = whole[:5] + b"\x02" + whole[6:]  # an index page, which readers skip
+    for damaged in (of_another_kind, whole.replace(b"some text", b"same text")):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match="not a whole Parquet file"):
+            read(path)
