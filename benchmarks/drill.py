@@ -1,6 +1,6 @@
 """Faults at seeded moments in every command, on a disk and on S3. The output must not show them.
 
-    drill.py [SEED] [FAULTS]
+    drill.py [SEED] [FAULTS] [COMMAND...]
 
 It needs `weed` on the PATH, as `make test-services` installs it, and `unshare`, to mount a small disk of its own.
 Each command is drilled as a first run, under --overwrite, and as a rerun on other input with --prune.
@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,7 +37,7 @@ OUTAGE, FULL_DISK = "S3 outage", "full disk"
 
 
 FIRST_RUN, OVERWRITE, PRUNE = MODES = ("a first run", "--overwrite", "--prune")
-CASES = 2 * 6 * len(MODES)
+COMMANDS = ("tokenize", "train", "shuffle", "split", "pack", "export")
 
 
 @dataclass
@@ -259,18 +259,21 @@ def cases_of(disk: Path, endpoint: str) -> Iterator[tuple[str, Case]]:
             yield f"{name} on {place}", Case(new, old, system, f"{root}/drilled", kinds)
 
 
-def main(seed: int = 0, faults: int = 300) -> None:
+def main(seed: int = 0, faults: int = 300, commands: Sequence[str] = COMMANDS) -> None:
     (disk := fresh("drill-disk")).mkdir(parents=True)
     (server := fresh("drill-s3")).mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400m", "tmpfs", disk], check=True)
     with seaweedfs(server) as endpoint, faulty_proxy(endpoint) as proxy, Verdicts() as verdict:
         os.environ["AWS_ENDPOINT_URL"] = proxy.url
         drill = Drill(random.Random(seed), proxy, disk)
+        share = -(-faults // (2 * len(commands) * len(MODES)))
         for name, case in cases_of(disk, endpoint):
+            if case.words[0] not in commands:
+                continue
             measure(case.command())
             receipts, case.new, clean = case.receipts(), case.visible(), case.take()
             for mode in MODES:
-                kinds = [case.kinds[number % len(case.kinds)] for number in range(-(-faults // CASES))]
+                kinds = [case.kinds[number % len(case.kinds)] for number in range(share)]
                 drill.rng.shuffle(kinds)
                 stride = max(receipts // len(kinds), 1)
                 while left := len(kinds):
@@ -294,4 +297,4 @@ if __name__ == "__main__":
     if not os.environ.get("DRILL_HAS_MOUNTS"):  # the disk goes with this process, and no other sees it
         inner = ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv]
         os.execvpe("unshare", inner, os.environ | {"DRILL_HAS_MOUNTS": "1"})
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), commands=sys.argv[3:] or COMMANDS)
