@@ -12,6 +12,7 @@ from tokenmill import display
 from tokenmill.dataset import dataset_folder, folder_at
 from tokenmill.flows.monitor.meter import MemoryMeter
 from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, Progress
+from tokenmill.flows.planning.folders import check_working_folders
 from tokenmill.flows.runtime.collections import client_for, default_client
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.pool import WorkerPool, pool_for
@@ -86,6 +87,9 @@ def execute(
     """Run one flow, and conclude it."""
     if client is None and not settings.run.scheduler:
         client = client_for(source, settings.run)
+    check_working_folders(settings.run, output_folder(output, settings.run))
+    if ReadSettings not in COMMANDS[settings.command].groups:
+        check_working_folders(settings.run, folder_at(source, {}))
     with executor(settings.run, client, is_command=is_command) as ready:
         result = ready.run(ready.context(settings, source, output, arguments))
     conclude(result, settings.run, is_command=is_command)

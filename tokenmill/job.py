@@ -5,6 +5,7 @@ from typing import Any, Final, cast
 
 from tokenmill.execute import Executor, conclude, executor
 from tokenmill.flows.planning.derive import PADDED, check_documents, derivation_of
+from tokenmill.flows.planning.folders import check_working_folders
 from tokenmill.flows.planning.tokenize import plan_tokenize
 from tokenmill.flows.planning.train import plan_train
 from tokenmill.flows.runtime.context import FlowContext
@@ -28,6 +29,10 @@ def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command:
     """Run a job file. `overrides` are run settings, which win over the file's."""
     job = read_job(path, overrides, has_client=client is not None)
     summaries: list[Summary] = []
+    for step in job.steps:
+        with at(step.place):
+            for dataset in [step.output] if step.reads_text else [step.output, *step.inputs]:
+                check_working_folders(job.run, Folder(absolute(dataset)))
     with executor(job.run, client, is_command=is_command) as ready:
         makers = _check_steps(ready, job)
         if job.run.dry_run:

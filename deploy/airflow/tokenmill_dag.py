@@ -13,6 +13,8 @@ from airflow.providers.standard.hooks.subprocess import SubprocessHook
 from airflow.sdk import DAG, BaseOperator, Param
 
 BAD_INPUT = 2
+# The last try's process may still hold the output. Without the wait, that would end this one as bad input.
+DEFAULT_ENV = {"TOKENMILL_CLAIM_WAIT_SECONDS": "600"}
 
 
 class TokenmillOperator(BaseOperator):
@@ -30,7 +32,7 @@ class TokenmillOperator(BaseOperator):
         if not os.path.isfile(job):
             raise AirflowFailException(f"There is no job file {job}. Set the parameter `job`, or TOKENMILL_JOB.")
         command = ["tokenmill", "run", job, *self.flags, "--json"]
-        code, last_line = self._hook.run_command(command, env=dict(os.environ), cwd=os.path.dirname(job))
+        code, last_line = self._hook.run_command(command, env=DEFAULT_ENV | dict(os.environ), cwd=os.path.dirname(job))
         if code:
             # A retry resumes, which does not cure bad input.
             raise (AirflowFailException if code == BAD_INPUT else AirflowException)(f"Exit code {code}: {last_line}")

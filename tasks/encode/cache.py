@@ -17,6 +17,12 @@ from pathlib import Path
 KERNEL_SOURCES = ("encode/compiled/*.py", "vocab/*.py", "encode/config.py", "arrays.py")
 
 
+def cache_home() -> Path:
+    """The folder that holds the cache of each installation."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return Path(os.environ.get("TOKENMILL_CACHE") or caches / "tokenmill")
+
+
 @cache
 def cache_folder() -> Path:
     """A folder for this installation and this kind of processor.
@@ -28,8 +34,7 @@ def cache_folder() -> Path:
     stamps = [(str(path), path.stat().st_mtime_ns, path.read_bytes()) for path in sources]
     versions = (sys.version, version("numba"), version("tokenizers"))
     name = hashlib.sha256(repr((stamps, versions, _processor())).encode()).hexdigest()
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    folder = Path(os.environ.get("TOKENMILL_CACHE") or home / "tokenmill") / name[:16]
+    folder = cache_home() / name[:16]
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):

@@ -18,6 +18,9 @@ from kube import ROOT, TOOLS, container_of, of_kind, pods_in, render
 from processes import wait_for
 from support import GPT2, PROSE, cli, shard_bytes
 
+from tokenmill.tasks.dataset.claim import Claim
+from tokenmill.tasks.io.folder import Folder
+
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
 
 JOB = """
@@ -150,7 +153,15 @@ def test_the_dag_runs_in_airflow_and_does_not_retry_bad_input(laptop, tmp_path):
         return subprocess.run(command, env=env | more, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
     assert (done := airflow("db", "migrate")).returncode == 0, done.stdout
-    assert (done := airflow("dags", "test", "tokenmill", DATA=str(laptop))).returncode == 0, done.stdout
+    # Another run holds the first output, until the DAG's run has said that it waits.
+    claim = Claim(Folder(str(tmp_path / FOLDERS[0])), print).__enter__()
+    command = [TOOLS / "venv/bin/airflow", "dags", "test", "tokenmill"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=env | {"DATA": str(laptop)}, **pipes) as dag:
+        has_waited = any("Waiting up to 10" in line for line in dag.stdout)
+        claim.__exit__()
+        log = dag.stdout.read()
+    assert (has_waited, dag.returncode) == (True, 0), log
     assert all(shard_bytes(tmp_path / folder) == shard_bytes(laptop / folder) for folder in FOLDERS)
     done = airflow("dags", "test", "tokenmill", DATA=str(tmp_path / "missing"))
     assert (done.returncode, "Exit code 2" in done.stdout, "up_for_retry" in done.stdout) == (1, True, False)

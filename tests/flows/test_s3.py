@@ -8,12 +8,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import s3fs
+from kills import Killed, killed_at
 from servers import faulty_proxy, free_ports
 from support import PROSE, WORDS, cli, read, shard_bytes
 
 import tokenmill
 from tokenmill import InputError, TokenmillError
 from tokenmill.tasks.dataset.claim import Claim
+from tokenmill.tasks.dataset.swap import GUARD
 from tokenmill.tasks.io.folder import Folder
 
 pytestmark = pytest.mark.services
@@ -72,8 +74,65 @@ def test_a_rerun_sees_what_another_client_added_and_replaced(s3, endpoint, root,
     assert (data.summary["partitions"], data.summary["partitions_reused"]) == (4, 2)
     rerun("fresh")
     assert stored(s3, f"{root}/out") == stored(s3, f"{root}/fresh")
-    assert not any(SECRET.encode() in s3.cat_file(path) for path in s3.find(f"{root}/out"))
     assert not s3.find(f"{root}/out/.tokenmill/tmp")
+
+
+def everything_in(s3, folder):
+    """The bytes of every file, and the cells and metadata of each shard, which zstd would hide from a search."""
+    files = [s3.cat_file(path) for path in s3.find(folder)]
+    tables = [pq.read_table(pa.BufferReader(data)) for data in files if data.startswith(b"PAR1")]
+    return b"".join([*files, *(repr((table.to_pylist(), table.schema.metadata)).encode() for table in tables)])
+
+
+def test_no_secret_is_stored_and_the_search_would_find_one(s3, endpoint, root, run):
+    options = {"storage_option": {"endpoint_url": endpoint, "secret": SECRET, "key": KEY}, "keep_versions": 1}
+    s3.pipe_file(f"{root}/in.jsonl", lines(json.dumps({"text": text, "y": "a"}) for text in TEXTS))
+    for length in (1, 2):
+        settings = {"keep": "_source", "label": "y", "max_length": length, "overwrite": True}
+        run(f"{root}/in.jsonl", output=f"{root}/out", **settings, **options)
+    found = everything_in(s3, f"{root}/out")
+    assert (SECRET.encode() in found, f"{root}/in.jsonl:byte 0".encode() in found) == (False, True)
+
+
+def test_a_name_with_brackets_leaves_the_dataset_that_it_would_match(s3, endpoint, root, run, lines_file):
+    options = {"storage_option": {"endpoint_url": endpoint}}
+    run(lines_file, output=f"{root}/ob1", **options)
+    before = s3.cat(s3.find(f"{root}/ob1"))
+    for _ in range(2):
+        data = run(lines_file, output=f"{root}/ob[1]", overwrite=True, **options)
+    assert (len(data[:]["input_ids"]), s3.cat(s3.find(f"{root}/ob1"))) == (1000, before)
+
+
+def test_a_replacement_leaves_the_old_version_whole_and_then_to_its_loader(s3, endpoint, root, run, client):
+    options, out = {"storage_option": {"endpoint_url": endpoint}}, f"{root}/out"
+    s3.pipe({f"{root}/in/{name}.txt": lines([word]) for name, word in zip("bcd", WORDS, strict=False)})
+    loader = tokenmill.load(run(f"{root}/in", output=out, keep_versions=1, **options), batch_size=None)
+    before = stored(s3, out)
+    s3.pipe({f"{root}/in/a.txt": b"\xff", f"{root}/in/c.txt": lines(["w9"])})
+    with pytest.raises(InputError, match="a.txt, line 1"):
+        run(f"{root}/in", output=out, overwrite=True, **options)
+    assert (stored(s3, out), len(tokenmill.open(out, **options))) == (before, 3)
+
+    s3.pipe_file(f"{root}/in/a.txt", lines(["w8"]))
+    with pytest.raises(Killed), killed_at(client, lambda method, url: url.endswith(GUARD)):
+        run(f"{root}/in", output=out, **options)
+    assert tokenmill.open(out, **options)["input_ids"] == [[12], [4], [13], [6]]
+    assert run(f"{root}/in", output=out, **options).summary["partitions_reused"] == 4
+    run(f"{root}/in", output=f"{root}/fresh", **options)
+    assert stored(s3, out) == stored(s3, f"{root}/fresh")
+    assert [row["input_ids"].tolist() for row in loader] == [[4], [5], [6]]
+
+
+def test_a_shard_that_is_moved_while_it_is_open_is_found_again(s3, proxy, root, run, lines_file):
+    data = run(lines_file, output=root, storage_option={"endpoint_url": proxy.url})
+    loader, [shard] = tokenmill.load(data, batch_size=None), data.files
+
+    def move(method, path):
+        if method == "GET" and path.endswith(".parquet") and s3.exists(shard):
+            s3.mv(shard, shard.replace("/part-", "/.tokenmill/versions/1/part-"))
+
+    proxy.fault = move
+    assert (len(list(loader)), s3.exists(shard)) == (1000, False)
 
 
 def test_a_run_that_stopped_resumes(s3, endpoint, root, run):

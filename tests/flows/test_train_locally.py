@@ -12,6 +12,7 @@ from processes import midway
 from support import PROSE, cli, spilled_bytes, write_jsonl
 
 import tokenmill
+from tokenmill.flows.runtime.local import CONFIG
 
 
 @pytest.mark.heavy
@@ -39,15 +40,14 @@ def test_the_same_tokenizer_for_any_workers_and_after_a_kill(tmp_path, out, pres
         assert (out / name).read_bytes() == (tmp_path / "clean" / name).read_bytes()
 
 
-def test_dask_spills_the_summed_counts_and_the_result_is_the_same(client, tmp_path, monkeypatch):
+def test_dask_spills_the_summed_counts_and_the_result_is_the_same(client, tmp_path):
     rng = random.Random(0)
-    (path := tmp_path / "in.txt").write_text("\n".join(str(rng.getrandbits(60)) for _ in range(200_000)))
-    monkeypatch.setattr("tokenmill.flows.train.RANGE_BYTES", 1_000_000)
+    (path := tmp_path / "in.txt").write_text("\n".join(str(rng.getrandbits(60)) for _ in range(1_200_000)))
     settings = {"vocab_size": 500, "word_table": "100KB", "quiet": True}
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": str(tmp_path / "spill")}
     with (
-        dask.config.set({"distributed.worker.memory.target": 0.001}),
-        LocalCluster(n_workers=1, threads_per_worker=1, memory_limit="1GB", **options) as tight,
+        dask.config.set(CONFIG),
+        LocalCluster(n_workers=1, threads_per_worker=1, memory_limit="550MB", **options) as tight,
         Client(tight, set_as_default=False) as spilling,
     ):
         trained = tokenmill.train(path, output=tmp_path / "a", client=spilling, **settings)

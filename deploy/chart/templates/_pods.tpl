@@ -51,6 +51,9 @@ containers:
       {{- $env := dict "HOME" "/spill" "TMPDIR" "/spill" "TOKENIZERS_PARALLELISM" "false" "ARROW_DEFAULT_MEMORY_POOL" "system" }}
       {{- if has .role (list "scheduler" "worker") }}
       {{- $_ := set $env "DASK_CONFIG" "/etc/tokenmill/dask.yaml" }}
+      {{- else }}
+      {{- /* The last run's pod may still be ending, and exit code 2 is never retried. */}}
+      {{- $_ := set $env "TOKENMILL_CLAIM_WAIT_SECONDS" "600" }}
       {{- end }}
       {{- range $name, $value := mergeOverwrite $env $values.env }}
       - {name: {{ $name | quote }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}}

@@ -60,6 +60,18 @@ def test_a_second_run_is_refused_while_the_first_lives_and_not_once_it_is_killed
     assert files_under(out) == before
 
 
+def test_a_scheduled_run_waits_for_the_holder_to_end(run, lines_file, out, quick, monkeypatch):
+    run(lines_file)
+    with holder(out, "elsewhere") as first:
+        monkeypatch.setenv("TOKENMILL_CLAIM_WAIT_SECONDS", "1")
+        with pytest.raises(TokenmillError, match="has not ended in 1 s") as failure:
+            run(lines_file)
+        assert not isinstance(failure.value, InputError)  # exit code 1, which a schedule retries
+        monkeypatch.setenv("TOKENMILL_CLAIM_WAIT_SECONDS", "60")
+        threading.Timer(1.5, first.kill).start()
+        assert run(lines_file).summary["partitions_reused"] == 1
+
+
 def test_a_run_that_is_suspended_still_lives(out, monkeypatch):
     monkeypatch.setattr(claim, "LEASE_SECONDS", 0)
     with holder(out) as first:
