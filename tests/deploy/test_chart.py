@@ -127,7 +127,7 @@ def test_limits_follow_from_the_pods_and_dask_is_set_as_it_is_locally(tmp_path):
         assert found == value
 
 
-@pytest.mark.parametrize("mode", ["job", "cluster"])
+@pytest.mark.parametrize("mode", ["single", "cluster"])
 def test_the_driver_waits_for_an_earlier_pods_claim(tmp_path, mode):
     env = pods_in(render(tmp_path, mode=mode))["driver"]["containers"][0]["env"]
     assert {"name": "TOKENMILL_CLAIM_WAIT_SECONDS", "value": "600"} in env
