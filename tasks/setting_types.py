@@ -26,6 +26,7 @@ from tokenmill.tasks.transform.condition import parse_condition
 from tokenmill.tasks.transform.function import UserFunction, user_function
 
 MOST_DIGITS = 19  # a longer number fits neither a manifest's JSON nor a kernel's integers
+LONGEST_WAIT = 10**9  # seconds, or 31 years; the system's timers overflow at about 290
 
 
 class Takes(NamedTuple):
@@ -173,6 +174,7 @@ Factors = Annotated[
 ]
 Chars = Annotated[str, BeforeValidator(_as_chars), Takes("Collection[str]")]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
+Seconds = Annotated[int, Field(gt=0, lt=10**MOST_DIGITS), AfterValidator(lambda seconds: min(seconds, LONGEST_WAIT))]
 Size = Annotated[ByteSize, Field(gt=0), AfterValidator(int), Takes("int | str")]
 Path = Annotated[str, BeforeValidator(_as_path), Takes("str | PathLike[str]")]
 Options = Annotated[dict[str, Any], BeforeValidator(_as_options), Field(repr=False), Takes("Mapping[str, Any]")]

@@ -24,6 +24,7 @@ from tokenmill.tasks.setting_types import (
     NamedWords,
     Options,
     Path,
+    Seconds,
     Seed,
     Size,
     Takes,
@@ -204,10 +205,10 @@ class RunSettings(Group):
     workers: PositiveInt | None = setting(None, "N", "Local workers. Default: as many as cores and --memory allow.")
     worker_memory: Size | None = setting(None, "SIZE", "Each local worker's limit. Default: its share of --memory.")
     scheduler: str | None = setting(None, "ADDRESS", "Run on this Dask scheduler in place of a local cluster.")
-    cluster_timeout: PositiveInt | None = setting(
+    cluster_timeout: Seconds | None = setting(
         None, "SECONDS", "How long to wait for your cluster. Default: 30 for its scheduler, and 600 for a worker."
     )
-    stall_timeout: PositiveInt = setting(900, "SECONDS", "Restart a worker that makes no progress for this long.")
+    stall_timeout: Seconds = setting(900, "SECONDS", "Restart a worker that makes no progress for this long.")
     spill_dir: Path | None = setting(
         None, "DIR", "Where the driver and local workers spill. Default: the temporary folder."
     )

@@ -1,5 +1,8 @@
 """Values that no run could use are refused by name."""
 
+import sys
+import threading
+
 import pytest
 from support import read
 
@@ -49,3 +52,8 @@ def test_another_librarys_keyword_names_ours(theirs, ours):
 
 def test_all_advice_is_about_keywords_that_exist():
     assert {ours for ours, _ in ADVICE.values()} <= {name for command in COMMANDS for name in keywords(command)}
+
+
+def test_a_timeout_that_means_for_ever_fits_the_systems_timers():
+    run = Settings.parse({"cluster_timeout": sys.maxsize, "stall_timeout": sys.maxsize}).run
+    assert max(run.cluster_timeout, run.stall_timeout) < threading.TIMEOUT_MAX
