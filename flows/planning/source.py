@@ -27,8 +27,8 @@ def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple
     if run.keep_missing:
         _check_keep_missing(source)
         kept = kept_partitions(ledger, list(source.entries), context.disk_index)
-    if not run.prune and not kept.manifest:
-        ledger.earlier.check_inputs(source.paths)
+    if not run.prune:
+        ledger.earlier.check_inputs([*source.paths, *kept.missing, *kept.moved])
     ungrouped = ungrouped_files(len(source.files), ledger.revision, keep_missing=run.keep_missing)
     return replace(source, ungrouped=ungrouped, unread=kept.covered, notes=[*source.notes, *kept.notes]), kept
 

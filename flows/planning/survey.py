@@ -21,6 +21,9 @@ from tokenmill.tasks.pipeline.survey import probe, up_to_limit, with_reader
 from tokenmill.tasks.render.labels import LabelsSeen
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.survey import SurveySpec, labels_in, survey_partition
+from tokenmill.tasks.units import KiB
+
+FEW_LABELS_BYTES = 32 * KiB  # of a partition's labels, up to which those of many partitions are fetched at once
 
 
 class Surveyed(NamedTuple):
@@ -86,5 +89,6 @@ def _survey(context: FlowContext, ledger: Ledger, source: Source, probed: Survey
         survey(map(plan.add, probed.partitions))
     if not read.label:
         return Surveyed(probed.spec, plan, None, receipts)
-    seen = concurrently(partial(labels_in, ledger.folder), receipts, remote=ledger.folder.is_remote)
+    are_few = all(part["bytes"] < FEW_LABELS_BYTES for receipt in receipts for part in receipt["parts"])
+    seen = concurrently(partial(labels_in, ledger.folder), receipts, remote=ledger.folder.is_remote and are_few)
     return Surveyed(probed.spec, plan, reduce(or_, seen, LabelsSeen()), receipts)

@@ -28,6 +28,7 @@ class KeptPartitions:
 
     receipts: Sequence[Receipt] = ()
     missing: Sequence[str] = ()  # the paths of the inputs that are gone
+    moved: Sequence[str] = ()  # the old paths of those that are now in another folder
     covered: frozenset[str] = frozenset()  # inputs that are still there, and whose rows are in those partitions
     inputs: Sequence[InputEntry] = ()  # all of them, each missing one in its old place
     manifest: Manifest = field(default_factory=Manifest)  # of the finished output
@@ -81,7 +82,8 @@ def kept_partitions(ledger: Ledger, present: Sequence[InputEntry], disk_index: D
     if missing and readable < manifest["totals"]["partitions"]:  # nothing tells whose rows the others stood for
         raise _damaged(ledger, list(missing))
     inputs = list(_in_old_places(before, now, missing))
-    return KeptPartitions(receipts, list(missing), frozenset(held & now.keys()), inputs, manifest, notes)
+    moved = [path for path in before if path not in now and path not in missing]
+    return KeptPartitions(receipts, list(missing), moved, frozenset(held & now.keys()), inputs, manifest, notes)
 
 
 def _missing(before: Entries, now: Entries) -> tuple[Entries, list[str]]:

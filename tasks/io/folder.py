@@ -191,7 +191,7 @@ class Folder:
             try:
                 os.link(old, new)
             except OSError:
-                shutil.copy2(old, new)
+                shutil.copyfile(old, new)
         self.move(copy, name)
 
     def copy_all(self, pairs: Iterable[tuple[str, str]]) -> None:

@@ -1,7 +1,7 @@
 """`--keep-missing`: the rows of inputs that have been rotated away stay."""
 
 import pytest
-from support import WORDS, files_under, shard_bytes, word_tokenizer, write_jsonl
+from support import WORDS, files_under, shard_bytes, write_jsonl
 
 import tokenmill
 from tokenmill import InputError
@@ -118,6 +118,10 @@ def test_flags_that_contradict_it_are_refused(nightly, days, settings, cause):
         nightly(**settings)
 
 
-def test_data_in_memory_is_refused(run):
+def test_data_in_memory_is_neither_kept_nor_dropped(run, nightly, days):
+    run({"text": ["w1"], "id": [0]}, keep="id")
+    days(1)
+    with pytest.raises(InputError, match="1 input that this run does not have: '<memory>'"):
+        nightly()
     with pytest.raises(InputError, match="this input is no file"):
-        run({"text": ["w1"]}, keep_missing=True, tokenizer=word_tokenizer())
+        run({"text": ["w1"]}, keep_missing=True)
