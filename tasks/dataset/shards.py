@@ -18,6 +18,9 @@ from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.units import MiB
 
 ROW_GROUP_BYTES = 4 * MiB  # in memory; small, so that a loader can hold many at once
+MOST_ROW_GROUPS = 1000  # in a shard. Padding compresses to almost nothing, but the footer is in memory until the end.
+MOST_HELD_BATCHES = 500  # each costs some KB, however few rows it has
+TRIM_EVERY_GROUPS = 8
 
 # How an output is laid out. It keeps the revision that it was begun with, so that a rerun reuses its shards.
 #   1  Ids are stored as BYTE_STREAM_SPLIT, and each of the first 100 input files has a partition of its own.
@@ -113,8 +116,14 @@ class _Writer:
         self._held.append(batch)
         self._held_bytes += batch.nbytes
         self._tokens += tokens
-        if self._held_bytes >= ROW_GROUP_BYTES and self._write_group().size >= shard_bytes:
-            self.finish()
+        # Revision 1 had neither limit, and both change the bytes.
+        is_limited = self._revision > 1
+        if self._held_bytes >= ROW_GROUP_BYTES:
+            sink = self._write_group()
+            if sink.size >= shard_bytes or (is_limited and len(self._groups) == MOST_ROW_GROUPS):
+                self.finish()
+        elif is_limited and len(self._held) == MOST_HELD_BATCHES:
+            self._held = [pa.concat_batches(self._held)]
 
     def begin(self) -> tuple[Sink, pq.ParquetWriter]:
         if not self._open:
@@ -138,6 +147,9 @@ class _Writer:
         self._held, self._held_bytes = [], 0
         parquet.write_table(table, row_group_size=len(table))
         self._groups.append((len(table), table.nbytes))
+        if len(self._groups) % TRIM_EVERY_GROUPS == 0:
+            # Each group's metadata pins the freed buffers around it in the heap, so the process would grow with each.
+            pa.default_memory_pool().release_unused()
         return sink
 
     def _publish(self, sink: Sink) -> None:

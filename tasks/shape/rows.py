@@ -32,9 +32,11 @@ class TokenSlices(NamedTuple):
         return TokenSlices(self.ids, self.starts[start:end], self.lengths[start:end])
 
     def flatten(self) -> Ints:
-        """The ids of all the slices, back to back."""
+        """The ids of all the slices, back to back. The result keeps little alive but itself."""
         flat: Ints = pa.LargeListViewArray.from_arrays(self.starts, self.lengths, self.ids).flatten().to_numpy()
-        return flat
+        # Arrow gives adjacent slices as a view, which would keep all that was truncated or dropped in memory.
+        is_small_view = 2 * len(flat) < len(self.ids) and np.may_share_memory(flat, self.ids)
+        return flat.copy() if is_small_view else flat
 
 
 @dataclass
