@@ -27,7 +27,9 @@ def run(context: FlowContext) -> Summary | DryRun:
         warnings.append(f"A packed row holds many documents, so these columns are left out: {listing(dropped)}.")
     if context.settings.run.dry_run:
         return plan.dry_run(warnings)
-    spec = plan.spec(settings.length, settings.strategy)
+    # Rows that were packed with the labels as they came are wrong, so their receipts must not match.
+    has_labels = any(column.role is Role.LABELS for column in plan.source.columns)
+    spec = plan.spec(settings.length, settings.strategy, *["first labels ignored"] * has_labels)
     context.claim(plan.ledger)
     plan.begin("Packing")
     task = partial(pack_shards, spec, settings)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -12,11 +13,11 @@ from tokenmill.tasks.arrays import Ints, cut_by_weight, offsets_of, tokens_of
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset
-from tokenmill.tasks.derive.best_fit import place
+from tokenmill.tasks.derive.best_fit import packed_rows
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.settings import PackSettings
-from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, INPUT_IDS, Column, Role
+from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, IGNORED_LABEL, INPUT_IDS, Column, Role
 from tokenmill.tasks.shape.rows import BATCH_BYTES, TokenSlices
 from tokenmill.tasks.units import MB
 
@@ -92,7 +93,7 @@ def pack_shards(
     batches: Iterator[pa.RecordBatch]
     if settings.strategy == "best-fit":
         pools = _pools(documents_in(partition.shards))
-        batches = chain.from_iterable(_fitted(columns, pool, settings.length) for pool in pools)
+        batches = chain.from_iterable(map(partial(_fitted, columns, settings.length), pools))
     else:
         own, *following = partition.shards
         borrowed = (partition.skipped_tokens - own["tokens"]) % settings.length
@@ -164,23 +165,10 @@ def _pools(groups: Iterable[Documents]) -> Iterator[Documents]:
         yield release()
 
 
-def _fitted(columns: Sequence[Column], pool: Documents, length: int) -> Iterator[pa.RecordBatch]:
-    """Rows come in the order of their first pieces, and pieces in the order of the documents."""
-    if not pool.size:
-        return
-    placed = place(pool.offsets, length)
-    starts, lengths, rows = np.array(placed)[:, np.argsort(placed.starts)]
-    _, firsts, rows = np.unique(rows, return_index=True, return_inverse=True)
-    order = np.argsort(firsts[rows], kind="stable")
-    ends = offsets_of(np.bincount(rows)[np.argsort(firsts)])
-    step = _rows_in_a_batch(length)
-    for first in range(0, len(firsts), step):
-        bounds = ends[first : first + step + 1]
-        pieces = order[bounds[0] : bounds[-1]]
-        values = {
-            name: TokenSlices(flat, starts[pieces], lengths[pieces]).flatten() for name, flat in pool.values.items()
-        }
-        yield _batch(columns, Documents(values, offsets_of(lengths[pieces])), bounds - bounds[0])
+def _fitted(columns: Sequence[Column], length: int, pool: Documents) -> Iterator[pa.RecordBatch]:
+    for starts, lengths, rows in packed_rows(pool.offsets, length, _rows_in_a_batch(length)):
+        values = {name: TokenSlices(flat, starts, lengths).flatten() for name, flat in pool.values.items()}
+        yield _batch(columns, Documents(values, offsets_of(lengths)), offsets_of(np.bincount(rows)))
 
 
 def _batch(columns: Sequence[Column], documents: Documents, bounds: Ints) -> pa.RecordBatch:
@@ -188,6 +176,11 @@ def _batch(columns: Sequence[Column], documents: Documents, bounds: Ints) -> pa.
     offsets = documents.offsets[bounds].astype(np.int32)
 
     def array_of(column: Column) -> pa.Array:
+        if column.role is Role.LABELS:
+            # A model would otherwise learn to predict a document's first token from the document before it.
+            labels = documents.values[column.name].copy()
+            labels[np.delete(documents.offsets, bounds)] = IGNORED_LABEL
+            return pa.ListArray.from_arrays(offsets, labels)
         if column.is_per_token:
             return pa.ListArray.from_arrays(offsets, documents.values[column.name])
         if column.role is Role.DOCUMENTS:

@@ -3,13 +3,17 @@
 import csv
 import operator
 import random
+import re
 import sqlite3
+from collections import Counter
 from contextlib import closing
-from itertools import islice
+from itertools import islice, pairwise
+from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
-from support import PROSE, WORDS, read_rows, word_tokenizer
+from support import EOS, PROSE, WORDS, read_rows, word_tokenizer, words
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tokenmill
@@ -109,9 +113,74 @@ def test_megatron_reads_the_export(exported):
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
     export, rows = exported
-    datasets = [IndexedDataset(prefix) for prefix in (export("megatron") / "data-path.txt").read_text().split()]
-    assert [dataset[n].tolist() for dataset in datasets for n in range(len(dataset))] == rows
-    assert datasets[2].document_indices.tolist() == [0, 1, 2, 3]
+    dataset = IndexedDataset((export("megatron") / "data-path.txt").read_text().strip())
+    assert [dataset[n].tolist() for n in range(len(dataset))] == rows
+    assert dataset.document_indices.tolist() == list(range(len(rows) + 1))
+
+
+@pytest.mark.parametrize("pairs", [1, 3])
+def test_megatron_splits_and_repeats_the_export_of_200_small_shards(run, client, tmp_path, monkeypatch, pairs):
+    from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+    from megatron.core.datasets.utils import get_blend_from_list
+
+    rng, length = random.Random(0), 32
+    (corpus := tmp_path / "in.txt").write_text(
+        "".join(" ".join(rng.choices(WORDS[10:], k=30)) + "\n" for _ in range(4000))
+    )
+    data = run(corpus, append_eos=True, partition_size=2400)
+    assert len(data.files) == 200
+    if pairs > 1:
+        monkeypatch.setattr("tokenmill.tasks.derive.export.PAIR_TOKENS", 35_000)
+    tokenmill.export(data, to="megatron", output=tmp_path / "megatron", client=client, quiet=True)
+    assert len(list(tmp_path.glob("megatron/*.bin"))) == pairs
+
+    tokenizer = SimpleNamespace(vocab_size=104, eod=EOS, pad=None, unique_identifiers={"name": "words"})
+    config = GPTDatasetConfig(
+        random_seed=0,
+        sequence_length=length,
+        blend=get_blend_from_list((tmp_path / "megatron/data-path.txt").read_text().split()),
+        split="98,1,1",
+        tokenizer=tokenizer,
+        path_to_cache=str(tmp_path / "cache"),
+        **dict.fromkeys(
+            ["reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"], False
+        ),
+    )
+    sizes = [3 * int(share * data.summary["tokens"]) // length for share in (0.98, 0.01, 0.01)]
+    splits = BlendedMegatronDatasetBuilder(GPTDataset, sizes, lambda: True, config).build()
+    assert all(len(split) >= size for split, size in zip(splits, sizes, strict=True))
+
+    # Five ids in a row tell a document from all others.
+    owners = {tuple(row["input_ids"][at : at + 5]): n for n, row in enumerate(read_rows(data)) for at in range(26)}
+    seen = [Counter() for _ in splits]
+    for split, size, counts in zip(splits, sizes, seen, strict=True):
+        for ids in (split[n]["tokens"].tolist() for n in range(size)):
+            counts.update(owners[five] for at in range(length) if (five := tuple(ids[at : at + 5])) in owners)
+    assert [round(len(counts) / 40) for counts in seen] == [98, 1, 1]
+    assert sum(map(len, seen)) == len(set().union(*seen)) == 4000
+    assert 2.5 < seen[0].total() / len(seen[0]) / 26 <= 3
+
+
+def test_the_recipe_for_flash_attention_keeps_packed_documents_apart(run, client, tmp_path):
+    from transformers import DataCollatorWithFlattening
+    from transformers.modeling_flash_attention_utils import _is_packed_sequence, prepare_fa_kwargs_from_position_ids
+
+    manual = (Path(__file__).parents[2] / "docs/feeding.md").read_text()
+    exec(re.search(r"^def as_one_row.*?(?=^\S)", manual, re.DOTALL | re.MULTILINE)[0], recipe := {})
+    data = run({"text": [words(n) for n in (4, 2, 6, 1, 3)]}, append_eos=True)
+    packed = tokenmill.pack(data, length=8, strategy="best-fit", output=tmp_path / "packed", client=client, quiet=True)
+    [batch] = tokenmill.load(packed, batch_size=3, emit="labels").torch()
+    assert not batch["attention_mask"].all()
+    assert not _is_packed_sequence(batch["position_ids"], 3), "transformers now finds documents in several rows"
+
+    row = recipe["as_one_row"](batch)
+    assert _is_packed_sequence(row["position_ids"], len(row["input_ids"]))
+    (borders, _), _ = prepare_fa_kwargs_from_position_ids(row["position_ids"])
+    documents = [{"input_ids": row["input_ids"][0, a:b].tolist()} for a, b in pairwise(borders)]
+    assert sorted(documents, key=str) == sorted(read_rows(data), key=str)
+    expected = DataCollatorWithFlattening()(documents)
+    assert {name: row[name].tolist() for name in row} == {name: expected[name].tolist() for name in expected}
 
 
 def test_datatrove_reads_the_export(exported):

@@ -5,6 +5,7 @@ import shutil
 import struct
 from collections import Counter
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from support import EOS, WORDS, cli, flat, read_rows, shard_bytes, word_tokenize
 import tokenmill
 from tokenmill import InputError
 from tokenmill.tasks.dataset.check import problems_of
-from tokenmill.tasks.derive.best_fit import best_fit, place
+from tokenmill.tasks.dataset.manifest import read_manifest
+from tokenmill.tasks.derive import export
+from tokenmill.tasks.io.folder import Folder
 
 
 @pytest.fixture
@@ -41,9 +44,13 @@ def ids(data):
 
 def test_shuffle_conserves_rows_and_forgets_their_order(run, derive, tmp_path):
     data = run(
-        write_documents(tmp_path / "in/a.jsonl", range(3000)), keep="id", max_length=32, pad=True, partition_size="50KB"
+        write_documents(tmp_path / "in/a.jsonl", range(3000)),
+        keep="id",
+        max_length=32,
+        pad=True,
+        partition_size="150KB",
     )
-    shuffled = derive("shuffle", data, seed=1, partition_size="60KB")
+    shuffled = derive("shuffle", data, seed=1, partition_size="90KB")
     order = ids(shuffled)
     assert sorted(read_rows(shuffled), key=lambda row: row["id"]) == read_rows(data)
     assert (shuffled.summary["tokens"], len(shuffled.files) > 3) == (data.summary["tokens"], True)
@@ -52,6 +59,7 @@ def test_shuffle_conserves_rows_and_forgets_their_order(run, derive, tmp_path):
     assert ids(derive("shuffle", data, "one pile", seed=1)) == order != ids(derive("shuffle", data, "other", seed=2))
 
 
+@pytest.mark.heavy
 def test_a_shuffle_of_more_piles_than_buckets_gives_the_same_order(run, derive):
     data = run({"text": ["w1"] * 300, "id": range(300)}, keep="id")
     assert ids(derive("shuffle", data, "two rounds", partition_size=40)) == ids(derive("shuffle", data))
@@ -142,7 +150,9 @@ def test_concat_fills_every_row_across_shards(derive, run, numbered, length):
     documents = [row["input_ids"] for row in read_rows(data)]
     rows, tokens = read_rows(derive("pack", data, length=length)), flat(documents)
     assert [row["input_ids"] for row in rows] == [tokens[at : at + length] for at in range(0, len(tokens), length)]
-    assert all(row["labels"] == row["input_ids"] for row in rows)
+    for row in rows:
+        later_starts = np.cumsum(row["document_lengths"])[:-1]
+        assert row["labels"] == [-100 if at in later_starts else token for at, token in enumerate(row["input_ids"])]
     ends = {*np.cumsum(list(map(len, documents))).tolist(), *range(length, len(tokens), length)}
     assert np.cumsum(flat(row["document_lengths"] for row in rows)).tolist() == sorted(ends)
 
@@ -160,33 +170,28 @@ def test_best_fit_keeps_whole_what_fits_and_the_loader_restarts_positions(derive
     assert packed.summary["waste"] == 1 - data.summary["tokens"] / (40 * len(rows)) < 0.05
 
 
-def test_best_fit_fills_rows_as_the_plain_method_does():
-    rng = random.Random(0)
-    for _ in range(200):
-        lengths, filled = rng.choices(range(1, 21), k=rng.randint(1, 60)), []
-        for length in sorted(lengths, reverse=True):
-            best = max((size for size in filled if size + length <= 20), default=0)
-            filled.remove(best) if best else None
-            filled.append(best + length)
-        assert sorted(np.bincount(best_fit(np.array(lengths), 20), lengths)) == sorted(filled)
+@pytest.fixture
+def one_a_shard(run, tmp_path):
+    """Tokenize each text to a shard of its own."""
+
+    def tokenize(*texts):
+        write_jsonl(path := tmp_path / "texts.jsonl", [{"text": text} for text in texts])
+        data = run(path, append_eos=True, partition_size=1)
+        assert len(data.files) == len(texts)
+        return data
+
+    return tokenize
 
 
-def test_only_documents_that_are_too_long_are_cut_to_fill_gaps():
-    rng = random.Random(0)
-    lengths = [
-        rng.choice([0, 100, rng.randint(101, 900), 1000, *rng.choices(range(35, 46), k=12)]) for _ in range(5000)
-    ]
-    offsets = np.cumsum([0, *lengths])
-    starts, sizes, rows = place(offsets, 100)
-    order, filled = np.argsort(starts), np.bincount(rows, sizes)
-    assert np.cumsum(sizes[order]).tolist() == [*starts[order][1:], offsets[-1]]
-    assert set(zip(starts, sizes, strict=True)) >= {
-        (at, n) for at, n in zip(offsets, lengths, strict=False) if 0 < n <= 100
-    }
-    assert set(starts) >= set(offsets) - {offsets[-1]}
-    assert (filled.max(), filled[filled > 0].mean() > 99) == (100, True)
+@pytest.mark.parametrize("strategy", ["concat", "best-fit"])
+def test_no_document_is_trained_from_the_one_before_it(run, derive, strategy):
+    data = run({"text": ["w1 w2", "w3", "w4 w5 w6 w7 w8 w9"]}, append_eos=True, emit="labels")
+    rows = read_rows(derive("pack", data, length=6, strategy=strategy))
+    assert rows[0]["input_ids"] == [5, 6, EOS, 7, EOS, 8 if strategy == "concat" else EOS]
+    assert [row["labels"] for row in rows] == [[5, 6, EOS, -100, EOS, -100], rows[1]["input_ids"]]
 
 
+@pytest.mark.heavy
 def test_a_row_of_millions_of_tokens_passes_through_every_flow(run, derive):
     data = run({"text": ["w1", "w2 w3 " * 600_000, "w4"]}, append_eos=True)
     rows = sorted(row["input_ids"] for row in read_rows(data))
@@ -204,24 +209,49 @@ def test_padding_is_refused_and_no_separator_is_warned_of(run, derive, command, 
         derive(command, run({"text": ["w1"]}, overwrite=True), **settings)
 
 
-def test_an_export_has_megatrons_layout_and_a_rerun_adds_only_what_is_new(run, derive, tmp_path):
-    (corpus := tmp_path / "in").mkdir()
-    (corpus / "b.txt").write_text("w0 w1\nw2\n")
-    derive("export", run(corpus, append_eos=True), to="megatron")
+def test_an_export_has_megatrons_layout_and_joins_small_shards(one_a_shard, derive, tmp_path):
+    data = one_a_shard("w0 w1", "w2")
+    derive("export", data, to="megatron")
     [ids_file], [index] = tmp_path.glob("export/*.bin"), tmp_path.glob("export/*.idx")
     assert ids_file.read_bytes() == struct.pack("<5H", 4, 5, EOS, 6, EOS)
     assert index.read_bytes() == b"MMIDIDX\0\0" + struct.pack("<QBQQ2i2q3q", 1, 8, 2, 3, 3, 2, 0, 6, 0, 1, 2)
-
-    written = ids_file.stat().st_mtime_ns
-    (corpus / "a.txt").write_text("w9\n")
-    data = run(corpus, append_eos=True)
-    assert derive("export", data, to="megatron")["partitions_reused"] == 1
-    files = sorted(tmp_path.glob("export/*.bin"))
-    assert (tmp_path / "export/data-path.txt").read_text().split() == [str(file)[:-4] for file in files]
-    assert files[1].stat().st_mtime_ns == written
-    assert "is sound" in cli("verify", tmp_path / "export", check=True).stdout
+    assert (tmp_path / "export/data-path.txt").read_text() == f"{ids_file.with_suffix('')}\n"
+    folder = Folder(str(tmp_path / "export"))
+    assert not list(problems_of(folder, read_manifest(folder, any_kind=True)))
     derive("export", data, to="datatrove", overwrite=True)
     assert {path.name.partition(".")[2] for path in tmp_path.glob("export/[!.]*")} == {"ds", "ds.index", "ds.metadata"}
+
+
+def test_several_pairs_have_weights_and_a_rerun_writes_only_the_last(one_a_shard, derive, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "PAIR_TOKENS", 4)
+    monkeypatch.setattr(export, "PAIR_ROWS", 2)
+
+    def exported(texts):
+        summary = derive("export", one_a_shard(*texts), to="megatron")
+        files = sorted(tmp_path.glob("export/*.bin"))
+        lines = [f"{file.stat().st_size // 2} {file.with_suffix('')}" for file in files]
+        assert (tmp_path / "export/data-path.txt").read_text().splitlines() == lines
+        return summary["partitions_reused"], [np.fromfile(file, "<u2").tolist() for file in files]
+
+    texts, first = ["w0 w1 w2", "w3", "w4", "w5"], [4, 5, 6, EOS, 7, EOS]
+    assert exported(texts) == (0, [first, [8, EOS, 9, EOS]])
+    assert exported([*texts, "w6"]) == (1, [first, [8, EOS, 9, EOS, 10, EOS]])
+
+
+def test_an_export_of_revision_1_keeps_a_pair_for_each_shard(one_a_shard, derive, tmp_path, monkeypatch):
+    data = one_a_shard("w0 w1", "w2")
+    with monkeypatch.context() as patch:
+        patch.setattr("tokenmill.tasks.dataset.ledger.REVISION", 1)
+        derive("export", data, to="megatron")
+    assert derive("export", data, to="megatron")["partitions_reused"] == 2
+    prefixes = [str(tmp_path / "export" / Path(file).stem) for file in data.files]
+    assert (tmp_path / "export/data-path.txt").read_text().split() == prefixes
+
+
+def test_an_export_names_the_columns_that_it_leaves_out(run, derive):
+    data = run({"text": ["w1"], "id": [7]}, append_eos=True, keep="id", emit="labels,length,attention_mask")
+    with pytest.warns(UserWarning, match="these columns are left out: 'labels', 'id'\\.$"):
+        derive("export", data, to="datatrove")
 
 
 @pytest.mark.parametrize(

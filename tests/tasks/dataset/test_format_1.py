@@ -110,7 +110,7 @@ def test_the_unfinished_count_resumes(as_then, client):
 
 def test_the_job_file_finds_its_work_done(as_then, client):
     summary = tokenmill.run("job.yaml", client=client, prune=True, quiet=True)
-    assert summary["partitions_reused"] == summary["partitions"] == 6
+    assert (summary["partitions_reused"], summary["partitions"]) == (3, 6)  # the packed labels were wrong
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,8 @@ def test_the_job_file_finds_its_work_done(as_then, client):
 def test_a_derived_dataset_is_reused_and_is_what_a_fresh_run_writes(as_then, client, command, source, name, settings):
     settings = settings | {"client": client, "quiet": True}
     summary = getattr(tokenmill, command)(source, output=name, prune=True, **settings).summary
-    assert summary["partitions_reused"] == summary["partitions"]
+    # The release packed labels that trained each document from the one before, so those rows are redone.
+    assert summary["partitions_reused"] == (0 if command == "pack" else summary["partitions"])
     fresh = getattr(tokenmill, command)(source, output="fresh", **settings)
     assert read_rows(fresh) == read_rows(tokenmill.open(name))
 
