@@ -13,19 +13,22 @@ from itertools import islice
 from tokenizers import Tokenizer
 
 from tokenmill.tasks.encode.config import Config, added_spellings, pattern_name, steps_of
+from tokenmill.tasks.encode.reference import vanishing_tokens
 from tokenmill.tasks.units import KiB, MiB
 
 PIECE_BYTES = 64 * KiB
 LONGEST_STRETCH_BYTES = 16 * MiB  # with no safe cut; the reference needs 2 GB for it
 TRIES = 50  # of each kind of place, in each PIECE_BYTES, so that a text with no safe cut is refused quickly
 
-# What may follow a cut, likeliest first: the start of a run of whitespace, punctuation, a Han character.
+# What may follow a cut, likeliest first: the start of a run of whitespace, punctuation, a Han character,
+# a dash, a curly quote or an ellipsis.
 PLACES = [
     re.compile(pattern)
     for pattern in (
         rb"(?<![ \t\r\n])[ \t\r\n]",
         rb"(?<![!-/:-@\[-`{-~])[!-&(-/:-@\[-`{-~]|\xe3\x80[\x81\x82]|\xef\xbc[\x81\x8c\x9f]",
         rb"[\xe4-\xe9]",
+        rb"\xe2\x80[\x90-\xa7]",
     )
 ]
 
@@ -77,6 +80,31 @@ def _may_start_piece(char: str) -> bool:
     return char in " \t\r\n" or "\u4e00" <= char <= "\u9fff" or unicodedata.category(char)[0] in "PS"
 
 
+def _has_leading_signs(splitters: list[Config]) -> bool:
+    """Whether a step has one of the patterns in which a sign can be the first character of a word of letters."""
+    return any(step["type"] == "Split" and pattern_name(step) not in (None, "gpt2") for step in splitters)
+
+
+def _depends_on_what_came_before(left: str, right: str) -> bool:
+    """Whether those patterns part these two characters only in some contexts.
+
+    A sign leads the letters after it unless it follows another sign or a space, and a letter may end a contraction. A
+    slash may belong to the line ends before it.
+    """
+    if right.isalpha():
+        return unicodedata.category(left)[0] != "N"
+    return left == "/" and right != " "
+
+
+def had_unsafe_cuts(config: Config) -> bool:
+    """Whether an earlier release could cut at such a place, which took a step that marks or splits words again."""
+    splitters = steps_of(config["pre_tokenizer"])
+    plain_bytes = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
+    active = [step for step in splitters if not plain_bytes.items() <= step.items()]
+    has_prefix = any(step["type"] == "Prepend" for step in steps_of(config["normalizer"]))
+    return _has_leading_signs(splitters) and (len(active) > 1 or has_prefix)
+
+
 class Cutter:
     """Finds cuts about every `piece_bytes` that are safe for one tokenizer."""
 
@@ -86,8 +114,10 @@ class Cutter:
         splitters = steps_of(config["pre_tokenizer"])
         self._local = all(map(_is_local_normalizer, steps_of(config["normalizer"])))
         self._local &= all(map(_is_local_splitter, splitters))
+        self._local &= not vanishing_tokens(config)  # the library can loop for ever on a piece
         # Each spelling ends in NUL here, so one search finds both a token that spans a cut and one that ends there.
         self._added = "".join(f"{token}\0" for group in added_spellings(config, self._normalizer) for token in group)
+        self._has_leading_signs = _has_leading_signs(splitters)
         self._bpe_tokens = _tokens_of_plain_bpe(config["model"], splitters)
 
     def cuts(self, text: memoryview, longest: int = LONGEST_STRETCH_BYTES) -> list[tuple[int, int]]:
@@ -136,6 +166,8 @@ class Cutter:
 
     def _may_part(self, left: str, right: str) -> bool:
         if left + right in self._added or left + "\0" in self._added:
+            return False
+        if self._has_leading_signs and _depends_on_what_came_before(left, right):
             return False
         return _may_end_piece(left) and _may_start_piece(right)
 

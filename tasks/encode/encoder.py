@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, cut_by_weight, offsets_of, string_buffers
 from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES, PIECE_BYTES, Cutter, Uncuttable
 from tokenmill.tasks.encode.protocol import Encoded
-from tokenmill.tasks.encode.reference import ReferenceEngine, reference_of
+from tokenmill.tasks.encode.reference import ReferenceEngine, reference_of, vanishing_tokens
 from tokenmill.tasks.errors import TokenmillError
 from tokenmill.tasks.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.units import KiB, MiB, format_bytes
@@ -43,7 +43,7 @@ class TextEncoder:
         tokenizer.encode_special_tokens = split_special
         self._name, self._group_bytes, self._unchecked_bytes = engine, GROUP_BYTES[engine], SPOT_CHECK_EVERY_BYTES
         self._cutter, self._normalizer = Cutter(config, tokenizer), tokenizer.normalizer
-        self._engine: Engine = ReferenceEngine(tokenizer)
+        self._engine: Engine = ReferenceEngine(tokenizer, vanishing_tokens(config))
         self._reference = self._engine
         if engine == "compiled":
             from tokenmill.tasks.encode.compiled.engine import CompiledEngine  # Numba costs 115 MB

@@ -12,8 +12,9 @@ import orjson
 from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.encode.compiled.recipe import NotCovered, kernels_of, recipe_of
 from tokenmill.tasks.encode.config import Config, dtype_for, steps_of, vocab_of
+from tokenmill.tasks.encode.cutter import had_unsafe_cuts
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named, usual_token
-from tokenmill.tasks.encode.reference import normalizer_of
+from tokenmill.tasks.encode.reference import normalizer_of, vanishing_tokens
 from tokenmill.tasks.encode.template import Template, template_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.render.protocol import Renderer
@@ -42,6 +43,7 @@ class TokenizerFacts:
     engine: str
     engine_reason: str | None  # why it is the reference, if nobody asked for that
     reference_bytes: int
+    is_corrected: bool = False  # an earlier release could give it other ids than the reference does
 
 
 def prepare_tokenizer(
@@ -100,7 +102,13 @@ def prepare_tokenizer(
         engine=engine,
         engine_reason=reason,
         reference_bytes=len(model["vocab"]) * ENTRY_BYTES.get(model["type"], OTHER_ENTRY_BYTES),
+        is_corrected=not renderer.gives_ids and is_corrected(config),
     )
+
+
+def is_corrected(config: Config) -> bool:
+    """Whether an earlier release could encode wrongly with this tokenizer, so that its work is not to be reused."""
+    return had_unsafe_cuts(config) or bool(vanishing_tokens(config))
 
 
 def _check_spellings(config: Config) -> None:

@@ -3,13 +3,14 @@
 import os
 import tempfile
 from collections.abc import Container, Mapping
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import orjson
 from tokenizers import Tokenizer
 
-from tokenmill.tasks.errors import InputError, refusing
+from tokenmill.tasks.errors import InputError, TokenmillError, refusing
 from tokenmill.tasks.io.files import filesystem, is_local, naming, redacted
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
@@ -100,9 +101,30 @@ def _auto_tokenizer(name: str, flag: str) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer
 
-    with refusing(f"{flag} {name}: it could not be loaded ({{}}). {REMEDY}"):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    try:
+        with refusing(f"{flag} {name}: it could not be loaded ({{}}). {REMEDY}"):
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except InputError as error:
+        if outage := _outage_behind(error.__context__):
+            remedy = "Rerun later, or give a folder from save_pretrained."
+            raise TokenmillError(f"{flag} {name}: the Hugging Face Hub {outage}. {remedy}") from None
+        raise
     # From a folder with a model's config and no vocabulary, transformers makes a tokenizer that knows no word.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"{flag} {name}: it holds no vocabulary. {REMEDY}")
     return tokenizer
+
+
+def _outage_behind(error: BaseException | None) -> str | None:
+    """How the Hub has failed, if that caused this error and may pass by itself. transformers raises only OSError."""
+    while error:
+        if status := getattr(getattr(error, "response", None), "status_code", None):
+            if status == HTTPStatus.TOO_MANY_REQUESTS:
+                return f"is limiting requests (HTTP {status})"
+            is_down = status == HTTPStatus.REQUEST_TIMEOUT or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+            return f"is not available (HTTP {status})" if is_down else None
+        # By name, since releases of huggingface_hub use different packages for HTTP.
+        if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
+            return f"cannot be reached ({type(error).__name__})"
+        error = error.__cause__
+    return None

@@ -9,7 +9,7 @@ import orjson
 from tokenizers import AddedToken, Tokenizer, models
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, offsets_of
-from tokenmill.tasks.encode.config import Config
+from tokenmill.tasks.encode.config import Config, steps_of
 from tokenmill.tasks.errors import refusing
 
 EMPTY_MODEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
@@ -37,17 +37,32 @@ def normalizer_of(steps: Sequence[Config]) -> Any:
     return Tokenizer.from_buffer(orjson.dumps({"model": EMPTY_MODEL, "normalizer": normalizer})).normalizer
 
 
-class ReferenceEngine:
-    """Encodes with a `tokenizers.Tokenizer`."""
+def vanishing_tokens(config: Config) -> list[str]:
+    """The added tokens that normalize to nothing.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    The library finds such a token between any two bytes. So it encodes ASCII a letter at a time, and fails on the rest.
+    """
+    tokens = [token["content"] for token in config["added_tokens"] if token["normalized"]]
+    if not tokens:
+        return []
+    normalizer = normalizer_of(steps_of(config["normalizer"]))
+    return [token for token in tokens if not normalizer.normalize_str(token)]
+
+
+class ReferenceEngine:
+    """Encodes with a `tokenizers.Tokenizer`. `vanishing` are its `vanishing_tokens`, for the message if it fails."""
+
+    def __init__(self, tokenizer: Tokenizer, vanishing: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
+        self._remedy = "Check that its model has an unknown token."
+        if vanishing:
+            self._remedy = f"Its added token {vanishing[0]!a} normalizes to nothing. Remove that token."
 
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
         """The ids of each text, with no special tokens around them."""
         buffer = data.tobytes()
         texts = [buffer[start:end].decode() for start, end in pairwise(offsets.tolist())]
-        with refusing("The tokenizer cannot encode this corpus: {}. Check that its model has an unknown token."):
+        with refusing(f"The tokenizer cannot encode this corpus: {{}}. {self._remedy}"):
             encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.uint32)
         return Tokens(ids, offsets_of([len(encoding) for encoding in encodings]))

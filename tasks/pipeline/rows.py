@@ -68,6 +68,8 @@ class TokenizeSpec:
         settings = comparable_settings(self.records.settings.recorded() | {"on_bad_record": "stop"})
         versions = (self.revision, pa.__version__)  # pyarrow's is in each shard
         facts = [versions, settings, self.tokenizer.digest, shape, types, classes, *self.records.identity]
+        if self.tokenizer.is_corrected:
+            facts.append("corrected ids")
         return json.dumps(facts, sort_keys=True)
 
 

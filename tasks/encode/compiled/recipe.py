@@ -15,6 +15,7 @@ from tokenmill.tasks.encode.config import (
     steps_of,
     vocab_of,
 )
+from tokenmill.tasks.encode.reference import vanishing_tokens
 
 # These map each character by itself, but for short clusters of them.
 CHARWISE_NORMALIZERS = {
@@ -52,6 +53,8 @@ def words_recipe_of(config: Config) -> Recipe:
     added, splitters = config["added_tokens"], steps_of(config["pre_tokenizer"])
     if any(token["rstrip"] for token in added) and any(t["lstrip"] and t["content"][0].isspace() for t in added):
         raise NotCovered("added tokens that strip the space with which others start")
+    if vanishing := vanishing_tokens(config):
+        raise NotCovered(f"the added token {vanishing[0]!a}, which normalizes to nothing")
     if any(step["type"] == "ByteLevel" for step in splitters[:-1]):
         raise NotCovered("pre-tokenizers after ByteLevel")
     # The reference tells a text's first word by its offset in the text as it was, which earlier steps can move.

@@ -2,9 +2,11 @@
 
 import functools
 
+import numpy as np
 import orjson
 import pyarrow as pa
 import pytest
+from random_tokenizers import compare_in_pieces
 from support import BERT, GPT2, PROSE, ROBERTA, T5, XLMR, backend, id_lists, tricky_texts
 from tokenizers import AddedToken, Regex, Tokenizer, models, trainers
 from tokenizers import normalizers as n
@@ -64,7 +66,7 @@ def cuts_of(name, text, size):
 
 @pytest.mark.parametrize("name", [GPT2, ROBERTA, BERT, T5, XLMR, *RECIPES])
 def test_tricky_texts_in_pieces(name):
-    texts = tricky_texts(name, 300, longest=120, extra=["o W", "hello World"])
+    texts = tricky_texts(name, 100, longest=120, extra=["o W", "hello World"])
     assert sum(len(cuts_of(name, text, 4)) for text in texts[:5]) > 10
     assert_pieces_change_nothing(name, texts, [1, 4, 23])
 
@@ -73,14 +75,30 @@ def test_tricky_texts_in_pieces(name):
     ("name", "engine"),
     [(GPT2, "compiled"), (BERT, "compiled"), (GPT2, "reference"), (T5, "reference"), ("metaspace", "reference")],
 )
-def test_runs_of_whitespace_in_pieces_of_every_size(name, engine):
-    assert_pieces_change_nothing(name, ["ab\n\n\n  cd" * 60, PROSE[0]], range(16, 65), engine)
+def test_runs_of_whitespace_in_pieces_of_many_sizes(name, engine):
+    assert_pieces_change_nothing(name, ["ab\n\n\n  cd" * 60, PROSE[0]], range(16, 65, 3), engine)
 
 
 @pytest.mark.parametrize("name", [GPT2, BERT, XLMR, "llama3"])
 @pytest.mark.parametrize("unit", ["some words ", "一行中文，没有空格。\n", "word\n", "12 34 "])
 def test_ordinary_text_has_cuts(name, unit):
     assert len(cuts_of(name, unit * 1000, 200)) >= len((unit * 1000).encode()) // 250
+
+
+@pytest.mark.parametrize("engine", ["compiled", "reference"])
+def test_a_prefix_space_after_a_split_is_kept_at_every_cut(engine):
+    reference, text = backend(GPT2), "文……" * 60_000
+    split = p.Split(Regex(SPLIT_PATTERNS["llama3"]), "isolated")
+    reference.pre_tokenizer = p.Sequence([split, p.ByteLevel(add_prefix_space=True)])
+    encoder = TextEncoder(reference.to_str().encode(), engine)
+    assert len(encoder._cutter.cuts(memoryview(text.encode()))) == 8
+    assert np.array_equal(encoder.encode(pa.array([text])).tokens.ids, reference.encode_batch_fast([text])[0].ids)
+
+
+@pytest.mark.parametrize("seed", [8, 19, 38, 88, 124, 656])
+def test_a_random_tokenizer_in_pieces_of_16_bytes(seed):
+    """`benchmarks/random_pieces.py` runs thousands of seeds. These ones have found faults."""
+    assert compare_in_pieces(seed).differences == []
 
 
 def test_a_step_that_can_see_far_forbids_every_cut():

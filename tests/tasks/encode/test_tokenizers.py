@@ -1,13 +1,16 @@
 """Every way of naming a tokenizer, on real workers."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from support import BERT, EOS, GPT2, MINILM, PROSE, ROBERTA, T5, backend, hub, read_rows, tricky_texts, word_tokenizer
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 import tokenmill
 from tokenmill import InputError
+from tokenmill.flows.planning import tokenize as planning
+from tokenmill.tasks.encode.config import SPLIT_PATTERNS
 
 pytestmark = pytest.mark.filterwarnings("ignore:The text spells")
 
@@ -82,6 +85,28 @@ def test_split_special_tokens_holds_on_a_worker(run, engine):
     assert ids == hub(ROBERTA)(text, split_special_tokens=True)["input_ids"]
     assert ids.index(EOS) == len(ids) - 1
     assert data.summary["spelled_special_tokens"] == 0
+
+
+def test_an_added_token_that_normalizes_to_nothing_gives_the_reference_ids_or_is_named():
+    reference = backend(BERT)
+    reference.add_tokens(["\u200b"])
+    encoder = tokenmill.Encoder(reference)
+    assert "'\\u200b', which normalizes to nothing" in encoder.engine_reason
+    assert encoder.encode(["hello world"]).to_pylist() == [reference.encode("hello world").ids]
+    with pytest.raises(InputError, match="normalizes to nothing. Remove that token"):
+        encoder.encode(["中文"])  # on which the reference panics
+
+
+@pytest.mark.parametrize("prefix_space", [False, True])
+def test_only_the_work_of_a_tokenizer_that_was_cut_wrongly_is_redone(run, monkeypatch, prefix_space):
+    tokenizer = word_tokenizer()
+    split = pre_tokenizers.Split(Regex(SPLIT_PATTERNS["llama3"]), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(prefix_space, use_regex=False)])
+    with monkeypatch.context() as as_released:
+        load = planning.load_tokenizer
+        as_released.setattr(planning, "load_tokenizer", lambda *args: replace(load(*args), is_corrected=False))
+        run({"text": ["w1"]}, tokenizer=tokenizer)
+    assert run({"text": ["w1"]}, tokenizer=tokenizer).summary["partitions_reused"] == (not prefix_space)
 
 
 def test_a_tokenizer_with_no_backend_is_refused(run):

@@ -1,0 +1,37 @@
+"""Random tokenizer configurations, in pieces of 16 bytes on both engines, against `tokenizers` on the whole text.
+
+random_pieces.py [COUNT [FIRST_SEED]]
+"""
+
+import os
+import resource
+import sys
+from collections import Counter
+from pathlib import Path
+
+from harness import Verdicts
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+os.environ.update(TOKENIZERS_PARALLELISM="false", RUST_BACKTRACE="0")
+
+MOST_BYTES = 4 * 10**9  # the library can allocate without end on an odd configuration
+
+
+def main() -> None:
+    from random_tokenizers import compare_in_pieces
+
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    count, first = [*map(int, sys.argv[1:]), *(2000, 0)[len(sys.argv) - 1 :]]
+    seen = Counter[str]()
+    for seed in range(first, first + count):
+        outcome = compare_in_pieces(seed)
+        seen.update(outcome.engines, cut=outcome.cuts > 0, wrong=bool(outcome.differences))
+        for difference in outcome.differences:
+            print(difference, flush=True)
+    print(f"The compiled engine covers {seen['compiled']:,}, and the sample text of {seen['cut']:,} has safe cuts.")
+    with Verdicts() as verdict:
+        verdict(f"{count - seen['wrong']:,} of {count:,} configurations give the reference's ids", not seen["wrong"])
+
+
+if __name__ == "__main__":
+    main()
