@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and without bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo drill keywords test test-services test-heavy test-readers test-deploy lint
+.PHONY: demo drill keywords shapes test test-services test-heavy test-readers test-deploy lint
 
 # The demo's corpus is the source of Python's standard library, which every machine that gets this far has.
 demo: .venv/installed
@@ -16,7 +16,7 @@ test: .venv/installed-dev
 test-services: .venv/installed-services .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m services --numprocesses 2 --dist loadfile
 
-# The tests with heavy peers (transformers' models, Megatron, datatrove), and those that kill and restart `train`.
+# The tests with heavy peers (transformers' models, Megatron, datatrove), and the slowest of the others.
 test-heavy: .venv/installed-services
 	$(BIN)/pytest -m heavy --numprocesses 2 --dist loadfile
 
@@ -31,6 +31,10 @@ test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed
 # Faults at seeded moments in real runs. It takes about half an hour, and builds its corpus with apt-get.
 drill: .venv/installed-dev .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/python benchmarks/drill.py
+
+# 200 seeded shapes of data through every command, each under a tight memory ceiling. It takes about half an hour.
+shapes: .venv/installed-dev
+	$(BIN)/python benchmarks/shapes.py
 
 # The typed keywords of the Python functions, after a change to the settings.
 keywords: .venv/installed
