@@ -6,6 +6,7 @@ from typing import Any, Final, cast
 from tokenmill.execute import Executor, conclude, executor
 from tokenmill.flows.planning.derive import PADDED, check_documents, derivation_of
 from tokenmill.flows.planning.folders import check_working_folders
+from tokenmill.flows.planning.source import open_input
 from tokenmill.flows.planning.tokenize import plan_tokenize
 from tokenmill.flows.planning.train import plan_train
 from tokenmill.flows.runtime.context import FlowContext
@@ -14,15 +15,14 @@ from tokenmill.tasks.dataset.manifest import NO_DATASET
 from tokenmill.tasks.dataset.summary import Summary
 from tokenmill.tasks.derive.split import REST, shares_of
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.io.files import absolute
+from tokenmill.tasks.io.files import absolute, real_place
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.source import open_source
 from tokenmill.tasks.settings import SplitSettings
 from tokenmill.tasks.shape.layout import outputs_of
 from tokenmill.tasks.units import plural
 
 SUMMED: Final = ("partitions", "partitions_reused", "retries", "workers_lost", "seconds")
-Makers = dict[str, Step]  # by the folder that each will write
+Makers = dict[str, Step]  # by the real place of the folder that each will write
 
 
 def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command: bool) -> Summary:
@@ -67,31 +67,31 @@ def _context_of(ready: Executor, step: Step, makers: Makers) -> FlowContext:
 
 
 def _waits_for_tokenizer(step: Step, makers: Makers) -> bool:
-    return any(absolute(name) in makers for name in step.arguments.values())
+    return any(real_place(name) in makers for name in step.arguments.values())
 
 
 def _folders_of(step: Step) -> list[str]:
     if step.settings.command != "split":
-        return [absolute(step.output)]
-    return [f"{absolute(step.output)}/{name}" for name in shares_of(dict(step.settings[SplitSettings].fraction), 0)]
+        return [real_place(step.output)]
+    return [f"{real_place(step.output)}/{name}" for name in shares_of(dict(step.settings[SplitSettings].fraction), 0)]
 
 
 def _check_text_step(context: FlowContext, step: Step, makers: Makers) -> None:
     """Make the step's own checks, as far as what it reads is there already."""
     is_tokenize = step.settings.command == "tokenize"
-    if any(absolute(name) in makers for name in step.inputs):
+    if any(real_place(name) in makers for name in step.inputs):
         return
     if not _waits_for_tokenizer(step, makers):
         (plan_tokenize if is_tokenize else plan_train)(context)
     elif is_tokenize:
-        outputs_of(step.settings.shape, open_source(context.source, step.settings, context.output).spec.renderer)
+        outputs_of(step.settings.shape, open_input(context, step.settings).spec.renderer)
         _check_output(context, context.output)
 
 
 def _check_dataset_step(context: FlowContext, step: Step, makers: Makers) -> None:
     command, joins_rows = step.settings.command, step.settings.command in ("pack", "export")
     folder = context.output / REST if command == "split" else context.output
-    if not (maker := makers.get(absolute(step.inputs[0]))):
+    if not (maker := makers.get(real_place(step.inputs[0]))):
         derivation = derivation_of(context, folder)
         if joins_rows:
             check_documents(derivation)
@@ -102,7 +102,7 @@ def _check_dataset_step(context: FlowContext, step: Step, makers: Makers) -> Non
     while maker and not maker.reads_text:
         if command == maker.settings.command == "pack":
             raise InputError(f"{step.inputs[0]} will be packed already. Pack the dataset that it is made from.")
-        maker = makers.get(absolute(maker.inputs[0]))
+        maker = makers.get(real_place(maker.inputs[0]))
     if joins_rows and maker and maker.settings.shape.pad:
         raise InputError(PADDED.format(command))
 

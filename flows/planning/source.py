@@ -7,6 +7,7 @@ from tokenmill.flows.runtime.collections import open_collection
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.tasks.dataset.ledger import Ledger
 from tokenmill.tasks.dataset.missing import KeptPartitions, kept_partitions
+from tokenmill.tasks.encode.cache import cache_folder
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
 from tokenmill.tasks.settings import Settings
@@ -17,7 +18,8 @@ def open_input(context: FlowContext, settings: Settings) -> Source:
     """The flow's input as a source, whichever kind it is."""
     if is_dask_collection(context.source):
         return open_collection(context.source, settings)
-    return open_source(context.source, settings, context.output)
+    working_folders = [str(context.pool.scratch), str(cache_folder())]
+    return open_source(context.source, settings, context.output, working_folders)
 
 
 def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple[Source, KeptPartitions]:

@@ -1,7 +1,7 @@
 """What the user passed as input, checked and ready to be planned: files, a record stream or a Dask collection."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -78,7 +78,7 @@ class Source:
         return spool(batches, self.kind.path, size, folder)
 
 
-def open_source(data: Any, settings: Settings, output: Folder | None) -> Source:
+def open_source(data: Any, settings: Settings, output: Folder | None, working_folders: Sequence[str] = ()) -> Source:
     """Find the files or start the stream, and check that it has the columns which the settings name."""
     if (paths := _paths_of(data)) is None:
         kind = stream_kind_of(data)
@@ -87,7 +87,9 @@ def open_source(data: Any, settings: Settings, output: Folder | None) -> Source:
         types, batches = open_stream(kind, data, spec.request)
         return Source(spec.for_input([types]), kind=kind, batches=batches)
     spec = record_spec(settings, keeps_empty=False)
-    found = find_files(paths, spec.request, settings.run.storage_option, output.url if output else None)
+    found = find_files(
+        paths, spec.request, settings.run.storage_option, output.url if output else None, working_folders
+    )
     check_flags(settings.read, {file.format for file in found.files})
     heads, notes = check_files(found.files, spec.request)
     return Source(spec.for_input(heads), found.files, found.notes + notes)

@@ -79,7 +79,7 @@ class _Input:
         for found, info in sorted(listed.files.items()):
             name = found[len(root) :].lstrip("/")
             url = f"{root_url}/{name}"
-            if self.guard.is_output(url) or is_bookkeeping(found, listed.files):
+            if self.guard.is_output(url) or self.guard.is_working_file(url) or is_bookkeeping(found, listed.files):
                 continue
             if found in stale:
                 outdated.append(name)
@@ -107,13 +107,19 @@ class _Input:
         return File(_shown(url), name, info["size"], stamp_of(url, info), format, url, self.options, _shown(self.url))
 
 
-def find_files(inputs: Sequence[str], request: ReadRequest, options: Mapping[str, Any], output: str | None) -> Found:
+def find_files(
+    inputs: Sequence[str],
+    request: ReadRequest,
+    options: Mapping[str, Any],
+    output: str | None,
+    working_folders: Sequence[str] = (),
+) -> Found:
     """Find the files of these paths, folders, globs and URLs.
 
     Inputs keep the order given. Within a folder or a glob, files are sorted by path. An input that is the output, or
-    lies in it, raises InputError.
+    lies in it, raises InputError. `working_folders` are the run's own, which may lie in an input and are passed over.
     """
-    guard = OutputGuard(output and absolute(output))
+    guard = OutputGuard(output and absolute(output), working_folders)
     files: dict[str, File] = {}
     left_out: list[str] = []
     warnings: list[str] = []

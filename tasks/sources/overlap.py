@@ -13,9 +13,10 @@ from tokenmill.tasks.units import plural
 class OutputGuard:
     """Keeps a run from reading its own output, and from replacing its input. With no output, it allows everything."""
 
-    def __init__(self, output: str | None) -> None:
+    def __init__(self, output: str | None, working_folders: Sequence[str] = ()) -> None:
         self._output = output or ""
         self._entrance = cache(self._entrance_of)  # a folder is looked at once, however many files it has
+        self._is_working = cache(lambda folder: any(is_within(folder, working) for working in working_folders))
 
     def check_input(self, url: str) -> None:
         """Refuse a file or a folder that the user named, if it is the output or lies in it."""
@@ -33,6 +34,10 @@ class OutputGuard:
         if not self._output or not (entrance := self._entrance(os.path.dirname(url))):
             return False
         return not os.path.islink(entrance) or _entry(entrance) == _entry(self._output)
+
+    def is_working_file(self, url: str) -> bool:
+        """Whether a file lies in a folder that the run spills to, or in its cache."""
+        return self._is_working(os.path.dirname(url))
 
     def check_found(self, url: str) -> None:
         """Refuse a file that a link brings in from the output. It was meant as input, and the run could remove it."""

@@ -59,6 +59,14 @@ def test_the_spill_folder_may_not_lie_in_a_dataset(run, lines_file, out, tmp_pat
     assert not (out / "spill").exists()
 
 
+def test_a_spill_folder_inside_an_input_is_not_read(run, tmp_path):
+    (corpus := tmp_path / "corpus").mkdir()
+    (corpus / "a.txt").write_text("w1\n")
+    (tmp_path / "link").symlink_to(corpus)
+    data = run(corpus, spill_dir=tmp_path / "link/spill")
+    assert (data["input_ids"], data.summary["partitions"], data.summary["warnings"]) == ([[5]], 1, [])
+
+
 def test_the_cache_may_not_lie_in_the_output(run, lines_file, out, monkeypatch):
     monkeypatch.setenv("TOKENMILL_CACHE", str(out / "cache"))
     with pytest.raises(InputError, match="TOKENMILL_CACHE .* is, or is inside"):

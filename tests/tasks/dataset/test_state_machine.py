@@ -15,7 +15,7 @@ import tokenmill
 from tokenmill import InputError
 from tokenmill.tasks.dataset.swap import GUARD
 
-SEEDS = int(os.environ.get("STATE_MACHINE_SEEDS", "3"))
+SEEDS = int(os.environ.get("TOKENMILL_HISTORY_SEEDS", "3"))
 STEPS = 30
 
 
