@@ -26,6 +26,8 @@ def main() -> None:
     for seed in range(first, first + count):
         outcome = compare_in_pieces(seed)
         seen.update(outcome.engines, cut=outcome.cuts > 0, wrong=bool(outcome.differences))
+        if (seed + 1) % 100 == 0:
+            print(f"Done up to seed {seed}.", flush=True)
         for difference in outcome.differences:
             print(difference, flush=True)
     print(f"The compiled engine covers {seen['compiled']:,}, and the sample text of {seen['cut']:,} has safe cuts.")

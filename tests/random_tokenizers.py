@@ -120,10 +120,13 @@ def random_case(seed):
     for spelling in rng.sample(SPELLINGS, rng.choice([0, 1, 3])):
         options = {name: rng.random() < 0.3 for name in ("lstrip", "rstrip", "normalized", "special", "single_word")}
         added[tokenizer.normalizer.normalize_str(spelling)] = AddedToken(spelling, **options)
+    is_vanishing = "" in added and added[""].normalized
+    if is_vanishing:  # tokenmill refuses it beside other normalized tokens
+        added = {spelling: token for spelling, token in added.items() if not (spelling and token.normalized)}
     units = [*UNITS, *(token.content for token in added.values())]
     alphabets = [[*FRAGMENTS, *units * 4], units, rng.sample(units, 5), rng.sample(units, 3)]
     texts = ["".join(rng.choices(alphabet, k=150)) for alphabet in alphabets for _ in range(3)]
-    if "" in added and added[""].normalized:  # the reference then fails on all but ASCII
+    if is_vanishing:  # the reference then fails on all but ASCII
         texts = [text.encode("ascii", "ignore").decode() for text in texts]
     normalized = map(tokenizer.normalizer.normalize_str, texts)
     words = [word for text in normalized for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text) if word]

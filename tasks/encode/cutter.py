@@ -18,6 +18,7 @@ from tokenmill.tasks.units import KiB, MiB
 
 PIECE_BYTES = 64 * KiB
 LONGEST_STRETCH_BYTES = 16 * MiB  # with no safe cut; the reference needs 2 GB for it
+NEUTRAL = "0"  # a character that normalizers join with no other
 TRIES = 50  # of each kind of place, in each PIECE_BYTES, so that a text with no safe cut is refused quickly
 
 # What may follow a cut, likeliest first: the start of a run of whitespace, punctuation, a Han character,
@@ -97,12 +98,14 @@ def _depends_on_what_came_before(left: str, right: str) -> bool:
 
 
 def had_unsafe_cuts(config: Config) -> bool:
-    """Whether an earlier release could cut at such a place, which took a step that marks or splits words again."""
+    """Whether an earlier release could cut where it changed the ids, which took one of these combinations of steps."""
     splitters = steps_of(config["pre_tokenizer"])
     plain_bytes = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
     active = [step for step in splitters if not plain_bytes.items() <= step.items()]
-    has_prefix = any(step["type"] == "Prepend" for step in steps_of(config["normalizer"]))
-    return _has_leading_signs(splitters) and (len(active) > 1 or has_prefix)
+    normalizers = steps_of(config["normalizer"])
+    has_prefix = any(step["type"] == "Prepend" for step in normalizers)
+    joins_spaces = any("Regex" in step.get("pattern", ()) for step in normalizers)
+    return (has_prefix and joins_spaces) or (_has_leading_signs(splitters) and (len(active) > 1 or has_prefix))
 
 
 class Cutter:
@@ -114,7 +117,7 @@ class Cutter:
         splitters = steps_of(config["pre_tokenizer"])
         self._local = all(map(_is_local_normalizer, steps_of(config["normalizer"])))
         self._local &= all(map(_is_local_splitter, splitters))
-        self._local &= not vanishing_tokens(config)  # the library can loop for ever on a piece
+        self._local &= not vanishing_tokens(config)  # such a token matches at every place
         # Each spelling ends in NUL here, so one search finds both a token that spans a cut and one that ends there.
         self._added = "".join(f"{token}\0" for group in added_spellings(config, self._normalizer) for token in group)
         self._has_leading_signs = _has_leading_signs(splitters)
@@ -149,11 +152,10 @@ class Cutter:
             return False
         alone, joined = left, left + right
         if self._normalizer:
+            # At the start of a text, a prefix can merge with `left` and hide what it becomes after other text.
+            if not (self._normalizes_apart(left, right) and self._normalizes_apart(NEUTRAL + left, right)):
+                return False
             alone, joined = self._normalizer.normalize_str(alone), self._normalizer.normalize_str(joined)
-            if not alone or len(joined) <= len(alone) or not joined.startswith(alone):
-                return False
-            if not self._may_part(alone[-1], joined[len(alone)]):
-                return False
         before, words = self._words(alone), self._words(joined)
         if words[: len(before)] == before:
             return True
@@ -163,6 +165,12 @@ class Cutter:
         first, second = before[0][-1], words[0][len(before[0])]
         known = f"\0{first}\0" in self._bpe_tokens and f"\0{second}\0" in self._bpe_tokens
         return known and first + second not in self._bpe_tokens
+
+    def _normalizes_apart(self, left: str, right: str) -> bool:
+        alone, joined = self._normalizer.normalize_str(left), self._normalizer.normalize_str(left + right)
+        if not alone or len(joined) <= len(alone) or not joined.startswith(alone):
+            return False
+        return self._may_part(alone[-1], joined[len(alone)])
 
     def _may_part(self, left: str, right: str) -> bool:
         if left + right in self._added or left + "\0" in self._added:

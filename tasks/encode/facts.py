@@ -119,6 +119,11 @@ def _check_spellings(config: Config) -> None:
                 f"The added tokens {other!r} and {token!r} normalize to the same text, so which id it gets is random. "
                 "Remove one of them."
             )
+    if seen and (vanishing := vanishing_tokens(config)):
+        raise InputError(
+            f"The added token {vanishing[0]!a} normalizes to nothing. Beside other added tokens that are normalized, "
+            "that makes `tokenizers` allocate memory without end on some texts. Remove that token."
+        )
 
 
 def _role(

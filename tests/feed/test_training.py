@@ -142,7 +142,6 @@ def test_megatron_splits_and_repeats_the_export_of_200_small_shards(run, client,
         blend=get_blend_from_list((tmp_path / "megatron/data-path.txt").read_text().split()),
         split="98,1,1",
         tokenizer=tokenizer,
-        path_to_cache=str(tmp_path / "cache"),
         **dict.fromkeys(
             ["reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"], False
         ),

@@ -14,7 +14,7 @@ import pytest
 from support import GPT2, backend, command
 
 CAP_BYTES = 800 * 10**6
-DOCUMENT = " information understanding" * 40_000  # 1 MB, in long words, which are quick to encode
+DOCUMENT = " information" * 85_000  # 1 MB, in long words, which are quick to encode
 DOCUMENTS, KEPT_TOKENS = 2400, 4096
 
 
@@ -49,13 +49,15 @@ def run_capped(words, folder):
 @pytest.fixture
 def job_file(tmp_path):
     """The input is one compressed file, and so one partition that a single task must stream."""
-    frame = pa.compress(f"{DOCUMENT}\n".encode(), "zstd", asbytes=True)
-    (tmp_path / "in.txt.zst").write_bytes(frame * DOCUMENTS)
+    two_lines = "".join(json.dumps({"text": DOCUMENT, "score": score}) + "\n" for score in (0, 1))
+    frame = pa.compress(two_lines.encode(), "zstd", asbytes=True)
+    (tmp_path / "in.jsonl.zst").write_bytes(frame * (DOCUMENTS // 2))
     backend(GPT2).save(str(tmp_path / "tokenizer.json"))
 
     def write(**more):
-        tokenize = {"input": f"{tmp_path}/in.txt.zst", "tokenizer": f"{tmp_path}/tokenizer.json", "append_eos": True}
-        tokenize |= {"max_length": KEPT_TOKENS, "output": f"{tmp_path}/ids", **more}
+        tokenize = {"input": f"{tmp_path}/in.jsonl.zst", "tokenizer": f"{tmp_path}/tokenizer.json"}
+        tokenize |= {"where": "score > 0", "append_eos": True, "max_length": KEPT_TOKENS}
+        tokenize |= {"output": f"{tmp_path}/ids", **more}
         steps = [{"tokenize": tokenize}, {"pack": {"length": 1024, "output": f"{tmp_path}/packed"}}]
         (tmp_path / "job.yaml").write_text(json.dumps({"steps": steps}))
         return tmp_path / "job.yaml"
@@ -66,8 +68,8 @@ def job_file(tmp_path):
 def test_a_job_stays_under_a_cap_of_a_third_of_its_input(job_file, tmp_path):
     summary = run_capped(["run", job_file(), "--memory", CAP_BYTES, "--dashboard", "127.0.0.1:0"], tmp_path)
     tokenized, packed = summary["steps"]
-    assert tokenized["text_bytes"] > 3 * CAP_BYTES
-    assert (tokenized["workers_lost"], packed["workers_lost"], packed["tokens"]) == (0, 0, DOCUMENTS * KEPT_TOKENS)
+    assert tokenized["records"] * len(DOCUMENT) > 3 * CAP_BYTES
+    assert (tokenized["workers_lost"], packed["workers_lost"], packed["tokens"]) == (0, 0, DOCUMENTS // 2 * KEPT_TOKENS)
     first_row = pq.ParquetFile(min(tmp_path.glob("packed/*.parquet"))).read_row_group(0)["input_ids"][0]
     assert first_row.as_py() == backend(GPT2).encode(DOCUMENT[:20_000]).ids[:1024]
 

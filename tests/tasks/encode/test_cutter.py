@@ -95,7 +95,7 @@ def test_a_prefix_space_after_a_split_is_kept_at_every_cut(engine):
     assert np.array_equal(encoder.encode(pa.array([text])).tokens.ids, reference.encode_batch_fast([text])[0].ids)
 
 
-@pytest.mark.parametrize("seed", [8, 19, 38, 88, 124, 656])
+@pytest.mark.parametrize("seed", [8, 19, 38, 88, 124, 1243])
 def test_a_random_tokenizer_in_pieces_of_16_bytes(seed):
     """`benchmarks/random_pieces.py` runs thousands of seeds. These ones have found faults."""
     assert compare_in_pieces(seed).differences == []

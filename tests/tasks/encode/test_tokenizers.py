@@ -95,6 +95,9 @@ def test_an_added_token_that_normalizes_to_nothing_gives_the_reference_ids_or_is
     assert encoder.encode(["hello world"]).to_pylist() == [reference.encode("hello world").ids]
     with pytest.raises(InputError, match="normalizes to nothing. Remove that token"):
         encoder.encode(["中文"])  # on which the reference panics
+    reference.add_tokens(["the"])  # the reference would now never return from the text "t"
+    with pytest.raises(InputError, match="allocate memory without end"):
+        tokenmill.Encoder(reference)
 
 
 @pytest.mark.parametrize("prefix_space", [False, True])
