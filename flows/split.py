@@ -6,6 +6,8 @@ from typing import Final, cast
 from tokenmill.flows.planning.derive import Derivation, check_apart, derivation_of
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import Completed, run_missing
+from tokenmill.tasks.dataset.check import summary_of
+from tokenmill.tasks.dataset.ledger import publish
 from tokenmill.tasks.dataset.manifest import SETTINGS, Manifest, read_manifest
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.derive.split import Share, shares_of, split_shards
@@ -33,15 +35,17 @@ def run(context: FlowContext) -> Summary | DryRun:
     for plan in plans.values():
         plan.begin("Splitting")
     done = {name: _split(name, plan, shares[name]) for name, plan in plans.items()}
-    # Old and new splits would overlap, so none changes until all the new ones are written.
+    changes: Manifest = {"splits": first.manifest["splits"] + 1}
+    manifests = {
+        name: plan.prepare_dataset(done[name], plan.source.schema, (), changes) for name, plan in plans.items()
+    }
+    # Old and new splits would overlap, so none changes until all the new ones are ready.
     for folder in stale:
         with (ledger := context.ledger(folder)).claimed(context.progress.say):
             ledger.discard()
         folder.remove_tree(HIDDEN if folder.list().keys() - {HIDDEN} else "")
-    changes: Manifest = {"splits": first.manifest["splits"] + 1}
-    splits = {
-        name: plan.finish_dataset(done[name], plan.source.schema, changes=changes) for name, plan in plans.items()
-    }
+    publish([plan.ledger for plan in plans.values()])
+    splits = {name: summary_of(context.output / name, manifest) for name, manifest in manifests.items()}
     warnings += (warning for split in splits.values() for warning in split["warnings"])
     totals = {name: sum(split[name] for split in splits.values()) for name in SUMMED}
     facts = context.facts(warnings, sum(split["partitions_reused"] for split in splits.values()))

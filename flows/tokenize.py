@@ -31,29 +31,31 @@ def run(context: FlowContext) -> Summary | DryRun:
     if tokenizer.engine_reason:
         context.progress.say(f"Using the reference engine: {tokenizer.engine_reason}.")
     context.claim(ledger)
-    plan.kept.check_whole(ledger)
+    plan.carried.check_whole(ledger)
     ledger.begin(plan.recorded, source.size)
     surveyed = survey_input(context, ledger, source, "Tokenizing")
     spec = TokenizeSpec(surveyed.spec, tokenizer, plan.layout, _labels_of(plan, surveyed.labels), ledger.revision)
-    plan.kept.check_alike({"columns": _columns_of(spec)})
+    plan.carried.check_alike({"columns": _columns_of(spec)})
 
     for name in (TOKENIZER_FILE, CONFIG_FILE):
         ledger.put(f"{TOKENIZER}/{name}", (context.pool.scratch / name).read_bytes())
     task = partial(tokenize_partition, spec, ledger.folder)
     done = run_missing_of_source(context, ledger, source, "tokenize", task, spec.key_of, surveyed.partitions)
 
-    receipts = plan.kept.merged_with(done.receipts, context.disk_index)
+    carried, notes = plan.carried.without_moved(done.receipts, context.disk_index)
+    receipts = carried.merged_with(done.receipts, context.disk_index)
     shards = ledger.settle(receipts, surveyed.receipts)
     shards = shards or [write_empty_shard(ledger.folder, spec.schema, ledger.revision)]
-    totals = totals_of(receipts, shards, at_least=TOKENIZE_COUNTS) | plan.kept.totals
+    totals = totals_of(receipts, shards, at_least=TOKENIZE_COUNTS) | carried.totals
     warnings = [
         *source.notes,
+        *notes,
         *(spec.labels.warnings if spec.labels else ()),
         *_warnings(totals, ledger.output),
         *unsplit_files(context, source, done.receipts),
     ]
-    lists = ManifestLists(shards, (receipt["key"] for receipt in receipts), plan.kept.inputs or source.entries)
-    facts = context.facts(warnings, done.reused + len(plan.kept.receipts), tokenizer.engine, tokenizer.engine_reason)
+    lists = ManifestLists(shards, (receipt["key"] for receipt in receipts), carried.inputs or source.entries)
+    facts = context.facts(warnings, done.reused + len(carried.receipts), tokenizer.engine, tokenizer.engine_reason)
     return context.complete(ledger, _manifest(plan, spec, totals), lists, facts)
 
 
@@ -61,12 +63,12 @@ def _labels_of(plan: TokenizePlan, seen: LabelsSeen | None) -> Labels | None:
     """Rows that are carried over cannot be renumbered, so with those a new class gets the next free number."""
     if seen is None:
         return None
-    column, old = str(plan.source.spec.settings.read.label), plan.kept.manifest
-    if not plan.kept.receipts:
+    column, old = str(plan.source.spec.settings.read.label), plan.carried.manifest
+    if not plan.carried.receipts:
         return labels_of(column, seen)
     if old["classes"] is None:
         labels = labels_of(column, replace(seen, integers=seen.integers and old["columns"]["labels"] == "int64"))
-        plan.kept.check_alike({"classes": list(labels.classes) if labels.classes else None})
+        plan.carried.check_alike({"classes": list(labels.classes) if labels.classes else None})
         return labels
     labels = labels_of(column, replace(seen, integers=False, numbers=False))
     return replace(labels, classes=tuple(dict.fromkeys([*old["classes"], *(labels.classes or ())])))

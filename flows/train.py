@@ -42,12 +42,14 @@ def run(context: FlowContext) -> Summary | DryRun:
         return _dry_run(context, plan)
     source, ledger = plan.source, plan.ledger
     context.claim(ledger)
-    plan.kept.check_whole(ledger)
+    plan.carried.check_whole(ledger)
     ledger.begin(plan.recorded, source.size, FILES)
     _compile_once(context, plan)
     surveyed = survey_input(context, ledger, source, "Counting")
-    counted = _count(context, plan, surveyed)
-    totals = _counted_totals(counted.receipts) | plan.kept.totals
+    done = _count(context, plan, surveyed)
+    carried, notes = plan.carried.without_moved(done.receipts, context.disk_index)
+    counted = Completed(carried.merged_with(done.receipts, context.disk_index), done.reused + len(carried.receipts))
+    totals = _counted_totals(counted.receipts) | carried.totals
 
     selection_key = digest_of((receipt["key"] for receipt in counted.receipts), plan.word_table)
     selection = ledger.reusable(selection_key) or _select(context, plan, counted.receipts, selection_key)
@@ -67,13 +69,14 @@ def run(context: FlowContext) -> Summary | DryRun:
     manifest: Manifest = {"settings": plan.recorded, "key": key, "trained": trained, "totals": totals, "files": files}
     warnings = [
         *source.notes,
+        *notes,
         *skipped_warnings(totals, context.output),
         *_warnings(plan, totals),
         *trained["warnings"],
         *unsplit_files(context, source, counted.receipts),
     ]
     facts = context.facts(warnings, counted.reused, plan.spec.engine, plan.engine_reason)
-    return context.complete(ledger, manifest, ManifestLists(inputs=plan.kept.inputs or source.entries), facts)
+    return context.complete(ledger, manifest, ManifestLists(inputs=carried.inputs or source.entries), facts)
 
 
 def _dry_run(context: FlowContext, plan: TrainPlan) -> DryRun:
@@ -99,8 +102,7 @@ def _count(context: FlowContext, plan: TrainPlan, surveyed: Surveyed) -> Complet
         context.progress.say(f"Counting on the reference engine: {plan.engine_reason}.")
     spec = replace(plan.spec, records=surveyed.spec)
     task = LazyFunction("count", "count_partition", spec)
-    done = run_missing_of_source(context, plan.ledger, plan.source, "count", task, spec.key_of, surveyed.partitions)
-    return Completed(plan.kept.merged_with(done.receipts, context.disk_index), done.reused + len(plan.kept.receipts))
+    return run_missing_of_source(context, plan.ledger, plan.source, "count", task, spec.key_of, surveyed.partitions)
 
 
 def _counted_totals(counted: Sequence[Receipt]) -> Totals:
@@ -144,7 +146,7 @@ def _merge(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], se
     plan.ledger.note_work()
     pool.free_up(merging_bytes(kept_bytes, vocab_size))
     inputs = {file.path: file.found_in for file in plan.source.files} or {path: path for path in plan.source.paths}
-    inputs |= dict.fromkeys(plan.kept.missing, "missing inputs")
+    inputs |= dict.fromkeys(plan.carried.missing, "missing inputs")
     samples = {} if context.settings[CountSettings].counts else samples_of(folder, counted, inputs)
     progress.begin("Merging", plan.blueprint.rules.vocab_size, "tokens")
     progress.start(0)

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from tokenmill.tasks.dataset.check import summary_of
 from tokenmill.tasks.dataset.history import current_folder, find_version, version_folder
 from tokenmill.tasks.dataset.locate import located_urls
-from tokenmill.tasks.dataset.manifest import listed_shards, read_manifest
+from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, read_manifest
 from tokenmill.tasks.dataset.row_index import RowIndex
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import Summary
@@ -46,6 +46,7 @@ class Dataset:
 
     def __init__(self, folder: Folder, version: int | None = None) -> None:
         self._output = folder
+        self._is_pinned = version is not None
         folder = version_folder(folder, version)
         self._manifest = read_manifest(folder)
         self._summary = summary_of(folder, self._manifest)
@@ -102,7 +103,7 @@ class Dataset:
 
     @property
     def files(self) -> list[str]:
-        """The shards, in input order."""
+        """The shards, in input order. URLs come without any credentials."""
         return list(map(redacted, self._urls))
 
     @property
@@ -177,13 +178,16 @@ class Dataset:
 
     @property
     def _folder(self) -> Folder:
-        """The folder that describes this version now, or else the latest version's."""
+        """The folder that describes this version now. If it is gone, and was not asked for by number, the latest's."""
+        if self._is_pinned:
+            return version_folder(self._output, self.version)
         return find_version(self._output, self.version) or current_folder(self._output)
 
     @cached_property
     def _rows(self) -> RowIndex:
-        folder = self._folder
-        if read_manifest(folder) != self._manifest:
+        folder = find_version(self._output, self.version)
+        # A folder that was removed and written again starts from version 1 too.
+        if not folder or _outline(read_manifest(folder)) != _outline(self._manifest):
             raise InputError(f"A run has changed {self._output} since it was opened. Open it again.")
         return RowIndex(StoredDataset.of(folder, self._manifest))
 
@@ -266,6 +270,12 @@ def as_input(source: Any) -> Any:
     if source._manifest["is_padded"]:
         raise InputError(f"{source._output} is padded, and the padding would pass for text. Tokenize without pad.")
     return source._urls
+
+
+def _outline(manifest: Manifest) -> list[Any]:
+    """What stays the same within a version, even if a rerun has met more records that it skipped."""
+    totals = manifest["totals"]
+    return [manifest["columns"], manifest["classes"], totals["rows"], totals["tokens"], totals["output_bytes"]]
 
 
 def _as_numpy(cells: pa.ChunkedArray) -> np.typing.NDArray[Any]:

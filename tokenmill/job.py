@@ -41,7 +41,7 @@ def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command:
         for number, step in enumerate(() if job.run.dry_run else job.steps, 1):
             ready.progress.say(f"Step {number} of {len(job.steps)}: {step.settings.command}")
             with at(step.place):
-                result = cast(Summary, ready.run(_context_of(ready, step, makers)))
+                result = cast(Summary, ready.run(_context_of(ready, job, step, makers)))
             summaries.append({"command": step.settings.command, **result})
         summary = _summary_of(summaries, ready.progress.meter.peak)
     conclude(summary, job.run, is_command=is_command)
@@ -55,14 +55,16 @@ def _check_steps(ready: Executor, job: Job) -> Makers:
             # The first step's own checks come before any work anyway.
             if makers or job.run.dry_run:
                 check = _check_text_step if step.reads_text else _check_dataset_step
-                check(_context_of(ready, step, makers), step, makers)
+                check(_context_of(ready, job, step, makers), step, makers)
             makers |= dict.fromkeys(_folders_of(step), step)
     return makers
 
 
-def _context_of(ready: Executor, step: Step, makers: Makers) -> FlowContext:
+def _context_of(ready: Executor, job: Job, step: Step, makers: Makers) -> FlowContext:
     source = step.inputs if step.reads_text else step.inputs[0]
-    arguments = {**step.arguments, "is_trained_by_job": _waits_for_tokenizer(step, makers)}
+    arguments: dict[str, Any] = {**step.arguments, "is_trained_by_job": _waits_for_tokenizer(step, makers)}
+    # They may lie in this step's input, where a rerun would find them.
+    arguments["later_outputs"] = [later.output for later in job.steps[job.steps.index(step) + 1 :]]
     return ready.context(step.settings, source, step.output, arguments)
 
 

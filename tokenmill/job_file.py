@@ -11,7 +11,7 @@ import yaml
 
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.foreign_keywords import advice_for
-from tokenmill.tasks.io.files import absolute, check_path, filesystem, is_within, naming, real_place, redacted
+from tokenmill.tasks.io.files import absolute, check_path, filesystem, is_within, naming, redacted
 from tokenmill.tasks.settings import RunSettings, Settings, keywords, keywords_of
 
 # Each step's keys beside its settings, `input` and `output`.
@@ -187,7 +187,7 @@ def _step(
 
 
 def _check_overlap(earlier: Step, step: Step) -> None:
-    """Refuse an output that would replace what an earlier step writes or reads, or that a rerun would read."""
+    """Refuse an output that would replace what an earlier step writes or reads."""
     if is_within(step.output, earlier.output) or is_within(earlier.output, step.output):
         other = redacted(absolute(earlier.output))
         raise InputError(f"An earlier step writes {other}, which overlaps. Give each step an output of its own.")
@@ -196,24 +196,6 @@ def _check_overlap(earlier: Step, step: Step) -> None:
             raise InputError(
                 f"An earlier step reads {redacted(name)}, which this would replace. Choose another output."
             )
-        if earlier.reads_text and _is_read_with(step, name):
-            raise InputError(
-                f"The output lies in {redacted(name)}, so an earlier step would read it as input. "
-                "Move it out of that folder."
-            )
-
-
-def _is_read_with(step: Step, folder: str) -> bool:
-    """Whether the step's output exists already, at a place where a reader of that folder finds it."""
-    if not is_within(step.output, folder):
-        return False
-    inner = real_place(step.output).removeprefix(real_place(folder))
-    if "/." in inner or "/_" in inner:
-        return False
-    run = step.settings.run
-    with naming(url := absolute(step.output)):
-        system, path = filesystem(url, run.output_storage_option or run.storage_option)
-        return bool(system.exists(path))
 
 
 def _located(function: str, folder: str) -> str:

@@ -9,7 +9,8 @@ import pyarrow as pa
 from tokenmill.flows.runtime.budget import memory_needs
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import Completed
-from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.check import summary_of
+from tokenmill.tasks.dataset.ledger import Ledger, publish
 from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, ManifestLists, listed_shards, read_manifest
 from tokenmill.tasks.dataset.receipts import totals_of
@@ -64,16 +65,32 @@ class Derivation:
     def finish_dataset(
         self, done: Completed, schema: pa.Schema, warnings: Iterable[str] = (), changes: Manifest | None = None
     ) -> Summary:
-        """Put the shards in place, and `finish`."""
-        ledger = self.ledger
-        shards = ledger.settle(done.receipts) or [write_empty_shard(ledger.folder, schema, ledger.revision)]
-        columns = {field.name: str(field.type).replace("<element:", "<item:") for field in schema}
-        return self.finish(done, shards, warnings, {"columns": columns, **(changes or {})})
+        """Prepare and publish a dataset."""
+        return self._publish(self.prepare_dataset(done, schema, warnings, changes))
 
     def finish(
         self, done: Completed, shards: Sequence[ShardEntry], warnings: Iterable[str], changes: Manifest
     ) -> Summary:
-        """Write the manifest: what it inherits from the source's, with these changes."""
+        """Prepare and publish an output whose files have been settled."""
+        return self._publish(self._prepare(done, shards, warnings, changes))
+
+    def prepare_dataset(
+        self, done: Completed, schema: pa.Schema, warnings: Iterable[str] = (), changes: Manifest | None = None
+    ) -> Manifest:
+        """Put the shards in order, and draft the manifest."""
+        ledger = self.ledger
+        shards = ledger.settle(done.receipts) or [write_empty_shard(ledger.folder, schema, ledger.revision)]
+        columns = {field.name: str(field.type).replace("<element:", "<item:") for field in schema}
+        return self._prepare(done, shards, warnings, {"columns": columns, **(changes or {})})
+
+    def _publish(self, manifest: Manifest) -> Summary:
+        publish([self.ledger])
+        return summary_of(self.ledger.output, manifest)
+
+    def _prepare(
+        self, done: Completed, shards: Sequence[ShardEntry], warnings: Iterable[str], changes: Manifest
+    ) -> Manifest:
+        """The manifest is what it inherits from the source's, with these changes."""
         inherited = cast(Manifest, {name: self.manifest.get(name) for name in INHERITED})
         totals: Totals = {
             **totals_of(done.receipts, shards, at_least=("records", "rows", "tokens")),
@@ -89,7 +106,8 @@ class Derivation:
         }
         warnings = warnings if totals["rows"] else [*warnings, f"{self.ledger.output} has no rows."]
         lists = ManifestLists(shards, (receipt["key"] for receipt in done.receipts))
-        return self.context.complete(self.ledger, manifest, lists, self.context.facts(warnings, done.reused))
+        self.context.prepare(self.ledger, manifest, lists, self.context.facts(warnings, done.reused))
+        return manifest
 
 
 def derivation_of(

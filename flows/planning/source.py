@@ -5,10 +5,10 @@ from dataclasses import replace
 from tokenmill.flows.runtime.budget import memory_needs
 from tokenmill.flows.runtime.collections import open_collection
 from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.tasks.dataset.carry_over import CarriedOver, carry_over
 from tokenmill.tasks.dataset.ledger import Ledger
-from tokenmill.tasks.dataset.missing import KeptPartitions, kept_partitions
 from tokenmill.tasks.encode.cache import cache_folder
-from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.plan import ungrouped_files
@@ -18,21 +18,27 @@ def open_input(context: FlowContext, settings: Settings) -> Source:
     """The flow's input as a source, whichever kind it is."""
     if is_dask_collection(context.source):
         return open_collection(context.source, settings)
-    working_folders = [str(context.pool.scratch), str(cache_folder())]
+    working_folders = [str(context.pool.scratch), str(cache_folder()), *context.arguments.get("later_outputs", ())]
     return open_source(context.source, settings, context.output, working_folders)
 
 
-def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple[Source, KeptPartitions]:
+def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple[Source, CarriedOver]:
     """Account for inputs that have vanished since the last run, and plan the others as the output has them."""
     run = context.settings.run
-    kept = KeptPartitions()
+    carried = CarriedOver()
     if run.keep_missing:
         _check_keep_missing(source)
-        kept = kept_partitions(ledger, list(source.entries), context.disk_index)
+        carried = carry_over(ledger, list(source.entries), context.disk_index)
+    notes = list(source.notes)
     if not run.prune:
-        ledger.earlier.check_inputs([*source.paths, *kept.missing, *kept.moved])
+        paths = [*source.paths, *carried.missing]
+        ledger.earlier.check_inputs(paths)
+        if gone := ledger.earlier.inputs_never_published(paths):
+            notes.append(
+                f"A run that did not finish had read {listing(gone, 5)}. That input is gone, so it has no rows."
+            )
     ungrouped = ungrouped_files(len(source.files), ledger.revision, keep_missing=run.keep_missing)
-    return replace(source, ungrouped=ungrouped, unread=kept.covered, notes=[*source.notes, *kept.notes]), kept
+    return replace(source, ungrouped=ungrouped, unread=carried.covered, notes=notes), carried
 
 
 def _check_keep_missing(source: Source) -> None:

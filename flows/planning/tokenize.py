@@ -7,8 +7,8 @@ from tokenmill.flows.planning.source import fit_to_output, open_input, size_pool
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.runtime.budget import DRIVER_BYTES, LOADING_BYTES
 from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.tasks.dataset.carry_over import CarriedOver
 from tokenmill.tasks.dataset.ledger import Ledger
-from tokenmill.tasks.dataset.missing import KeptPartitions
 from tokenmill.tasks.encode.facts import TokenizerFacts
 from tokenmill.tasks.encode.load import name_of
 from tokenmill.tasks.io.files import redacted
@@ -24,7 +24,7 @@ class TokenizePlan:
     tokenizer: TokenizerFacts
     layout: Layout
     ledger: Ledger
-    kept: KeptPartitions
+    carried: CarriedOver
     recorded: dict[str, Any]  # the settings, as the output stores them
 
 
@@ -49,7 +49,7 @@ def plan_tokenize(context: FlowContext) -> TokenizePlan:
     has_same_name = ledger.saved_settings.get("tokenizer", {}).get("name") == name
     is_retrained = has_same_name and context.arguments.get("is_trained_by_job")
     ledger.earlier.check_settings(settings.recorded() if is_retrained else recorded)
-    source, kept = fit_to_output(context, source, ledger)
-    kept.check_alike({"tokenizer": recorded["tokenizer"]})
+    source, carried = fit_to_output(context, source, ledger)
+    carried.check_alike({"tokenizer": recorded["tokenizer"]})
     size_pool_for(context, source, tokenizer_bytes=facts.reference_bytes, compiled=facts.engine == "compiled")
-    return TokenizePlan(source, facts, layout, ledger, kept, recorded)
+    return TokenizePlan(source, facts, layout, ledger, carried, recorded)

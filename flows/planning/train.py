@@ -8,8 +8,8 @@ from tokenmill.flows.planning.source import fit_to_output, open_input, size_pool
 from tokenmill.flows.runtime.budget import LOADING_BYTES, flag_value
 from tokenmill.flows.runtime.child import in_child, without_torch
 from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.tasks.dataset.carry_over import CarriedOver
 from tokenmill.tasks.dataset.ledger import Ledger
-from tokenmill.tasks.dataset.missing import KeptPartitions
 from tokenmill.tasks.dataset.receipts import digest_of
 from tokenmill.tasks.encode.facts import choose_engine
 from tokenmill.tasks.encode.load import name_of, save_object
@@ -35,7 +35,7 @@ class TrainPlan:
     spec: CountSpec
     engine_reason: str | None
     ledger: Ledger
-    kept: KeptPartitions
+    carried: CarriedOver
     recorded: dict[str, Any]
     word_table: int
 
@@ -48,13 +48,13 @@ def plan_train(context: FlowContext) -> TrainPlan:
     name, blueprint = _blueprint_of(context)
     source = open_input(context, settings)
     engine, reason = choose_engine(partial(check_covered, blueprint.splitting), settings.run.engine)
-    globs = globs_of(settings[CountSettings].weight, source.files)
 
     everything = context.settings.recorded()
     counting = {name: value for name, value in everything.items() if name not in VocabSettings.model_fields}
     counting["recipe"] = {"name": name, "sha256": digest_of(blueprint.splitting)}
     ledger.earlier.check_settings(counting)
-    source, kept = fit_to_output(context, source, ledger)
+    source, carried = fit_to_output(context, source, ledger)
+    globs = globs_of(settings[CountSettings].weight, source.files, carried.missing)
 
     size_pool_for(context, source, tokenizer_bytes=SUM_TABLE_BYTES, compiled=True)
     free_bytes = pool.ceiling - pool.needs.driver_bytes
@@ -70,7 +70,7 @@ def plan_train(context: FlowContext) -> TrainPlan:
     check_merge_fits(context, min(given.word_table or 0, most), min(blueprint.rules.vocab_size, most))
     spec = CountSpec(source.spec, blueprint.splitting, engine, ledger.folder, globs)
     recorded = everything | counting | {"vocab_size": blueprint.rules.vocab_size, "word_table": word_table}
-    return TrainPlan(source, blueprint, spec, reason, ledger, kept, recorded, word_table)
+    return TrainPlan(source, blueprint, spec, reason, ledger, carried, recorded, word_table)
 
 
 def check_merge_fits(context: FlowContext, table_bytes: int, vocab_size: int) -> None:

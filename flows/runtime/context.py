@@ -12,7 +12,7 @@ from tokenmill.flows.runtime.pool import WorkerPool
 from tokenmill.tasks.dataset.check import summary_of
 from tokenmill.tasks.dataset.claim import Claim, claim_wait_seconds, is_claimed
 from tokenmill.tasks.dataset.history import is_swapping
-from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.ledger import Ledger, publish
 from tokenmill.tasks.dataset.manifest import Manifest, ManifestLists
 from tokenmill.tasks.dataset.summary import DryRun, RunFacts, Summary
 from tokenmill.tasks.dataset.swap import swap
@@ -59,10 +59,15 @@ class FlowContext:
         if self.pool.is_theirs and self.settings.run.overwrite:
             check_cluster(self.pool)  # before an unfinished run is discarded
 
-    def complete(self, ledger: Ledger, manifest: Manifest, lists: ManifestLists, facts: RunFacts) -> Summary:
-        """Write the manifest, which makes the output complete."""
+    def prepare(self, ledger: Ledger, manifest: Manifest, lists: ManifestLists, facts: RunFacts) -> None:
+        """Write all that describes the output, so that only publishing it is left."""
         memory_use = {"ceiling": facts["memory_bytes"], **self.progress.meter.history()}
-        ledger.complete(manifest, lists, facts, memory_use)
+        ledger.prepare(manifest, lists, facts, memory_use)
+
+    def complete(self, ledger: Ledger, manifest: Manifest, lists: ManifestLists, facts: RunFacts) -> Summary:
+        """Prepare and publish the output."""
+        self.prepare(ledger, manifest, lists, facts)
+        publish([ledger])
         return summary_of(ledger.output, manifest)
 
     def facts(

@@ -42,7 +42,7 @@ def run_missing(
 ) -> Completed:
     """Run the task on each partition whose key has no reusable receipt."""
     tally = _Tally(context, ledger)
-    _for_each_receipt(context, ledger, name, task, key_of, partitions, tally.add, BACKLOG)
+    _resume_by_key(context, ledger, name, task, key_of, partitions, tally.add, BACKLOG)
     return Completed(tally.receipts, tally.reused)
 
 
@@ -75,7 +75,7 @@ def for_each_receipt(
 ) -> None:
     """Pass each partition's receipt to `take`, in any order. The task runs on those that have none."""
     if source.bag is None:
-        _for_each_receipt(context, ledger, name, task, key_of, partitions, take, _backlog_of(context, source))
+        _resume_by_key(context, ledger, name, task, key_of, partitions, take, _backlog_of(context, source))
         return
     # The key of a bag's partition follows from its content, so only its worker can look for its receipt.
     ledger.remove_broken_receipts()
@@ -98,7 +98,7 @@ def run_on_source(
     return run_bag(context.pool, name, with_items, partitions, upstream=lambda _: source.bag, backlog=backlog)
 
 
-def _for_each_receipt(
+def _resume_by_key(
     context: FlowContext,
     ledger: Ledger,
     name: str,

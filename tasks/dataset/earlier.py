@@ -94,6 +94,12 @@ class EarlierRuns:
 
         self._narrow(lambda run: not vanished(run), refusal)
 
+    def inputs_never_published(self, paths: Collection[str]) -> list[str]:
+        """The inputs that a stopped update had read, and that are not among `paths`."""
+        folders = self.resumed.folders[:-1] if self.resumed else ()
+        read = {path for folder in folders for receipt in self.indexes[folder] for path in receipt["inputs"]}
+        return sorted(read.difference(paths))
+
     def prefer_finished(self) -> None:
         """Give up an overwrite that has been begun, if the finished output fits this run too."""
         self._runs = [run for run in self._runs if self._extends_finished(run)] or self._runs

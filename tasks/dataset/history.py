@@ -23,10 +23,11 @@ class History(NamedTuple):
 
 def history_of(folder: Folder) -> History:
     """The number of the version in a folder, and how many earlier ones its run was told to keep."""
-    facts: dict[str, int] = {}
-    with suppress(InputError):  # `--overwrite` is the remedy for a damaged file, and must get past it
-        facts = folder.read_json(RUN) or {}
-    return History(**{name: facts[name] for name in History._fields if name in facts})
+    with suppress(InputError):  # a rerun is the remedy for a damaged file, and must get past it
+        if isinstance(facts := folder.read_json(RUN), dict):
+            return History(**{name: facts[name] for name in History._fields if name in facts})
+    kept = kept_numbers(folder)
+    return History(max(kept, default=0) + 1, len(kept))
 
 
 def is_complete(folder: Folder) -> bool:

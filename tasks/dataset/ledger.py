@@ -15,6 +15,7 @@ from typing import Any
 from tokenmill.tasks.dataset.claim import Claim
 from tokenmill.tasks.dataset.earlier import OVERWRITING, EarlierRuns
 from tokenmill.tasks.dataset.history import History, history_of, is_swapping
+from tokenmill.tasks.dataset.inventory import data_files, describing_files
 from tokenmill.tasks.dataset.locate import STAGING
 from tokenmill.tasks.dataset.manifest import (
     MANIFEST,
@@ -25,10 +26,10 @@ from tokenmill.tasks.dataset.manifest import (
     Manifest,
     ManifestLists,
     SavedSettings,
+    draft_manifest,
     find_manifest,
     listed_shards,
     read_settings,
-    write_manifest,
     write_settings,
 )
 from tokenmill.tasks.dataset.parts import PARTS
@@ -38,11 +39,9 @@ from tokenmill.tasks.dataset.shards import REVISION, ShardEntry
 from tokenmill.tasks.dataset.summary import RunFacts
 from tokenmill.tasks.dataset.swap import (
     GUARD,
-    data_files,
-    describing_files,
     drop_versions,
     list_obsolete,
-    remove_output,
+    remove_inner_folder,
     swap,
 )
 from tokenmill.tasks.errors import InputError, TokenmillError, listing
@@ -73,7 +72,8 @@ class Ledger:
         self._disk_index = disk_index
         self._history = history_of(output)
         self._keep_versions = self._history.keep_versions if keep_versions is None else keep_versions
-        self._wanted = DiskMap[bool](disk_index)  # the names of the new version's files
+        self._wanted: DiskMap[bool] | None = None  # the names of the new version's files, once it is settled
+        self._draft = ""  # of its manifest, once it is prepared
         self._claim: Claim | None = None
         self._has_worked = False
         self._has_only_sound_receipts = False
@@ -133,9 +133,11 @@ class Ledger:
         """
         self.check_claim(look=True)
         if self.output / STAGING not in self.receipt_folders:
-            remove_output(self.output / STAGING)
+            remove_inner_folder(self.output / STAGING)
         if self.folder == self.output and not self.earlier.resumed:
             self.discard()
+        if self.folder != self.output:
+            self.folder.remove_all(files)  # the swap would bring in those of a killed run, if this one wrote none
         if self.is_overwriting:
             self.folder.write(OVERWRITING, b"This replacement reuses nothing of the finished output.\n")
         document = SavedSettings(kind=self._kind, settings=dict(settings), input_bytes=input_bytes, files=list(files))
@@ -151,7 +153,7 @@ class Ledger:
         """Remove the output with all its versions, and nothing else."""
         output = self.output
         self.check_claim(look=True)
-        remove_output(output / STAGING)
+        remove_inner_folder(output / STAGING)
         output.remove(MANIFEST)
         drop_versions(output, 0)
         output.remove_all(data_files(output))
@@ -189,8 +191,8 @@ class Ledger:
         self._wanted = keep_only(self.folder, self._disk_index, chain(receipts, others))
         return shards
 
-    def complete(self, manifest: Manifest, lists: ManifestLists, run: RunFacts, memory_use: Mapping[str, Any]) -> None:
-        """Write the facts of the run, and then the manifest. If this is a replacement, swap it in."""
+    def prepare(self, manifest: Manifest, lists: ManifestLists, run: RunFacts, memory_use: Mapping[str, Any]) -> None:
+        """After `settle`, write the facts of the run and a draft of the manifest. No reader sees a change yet."""
         self.check_claim(look=True)
         is_replacing = self.folder != self.output
         manifest = {"kind": self._kind, "versions": own_versions(), **manifest}
@@ -200,8 +202,15 @@ class Ledger:
             self.folder.write_json(MEMORY_USE, memory_use)
         if is_replacing:
             list_obsolete(self.output, self._obsolete(manifest, lists))
-        write_manifest(self.folder, manifest, lists)
-        if is_replacing:
+        self._draft = draft_manifest(self.folder, manifest, lists)
+
+    def commit(self) -> None:
+        """Make the prepared version the one that tokenmill opens. It takes one rename."""
+        self.folder.move(self._draft, MANIFEST)
+
+    def finish(self) -> None:
+        """Swap a committed replacement in, and remove the temporary files."""
+        if self.folder != self.output:
             swap(self.output)
         self.output.remove_tree(TEMPORARY)
 
@@ -212,11 +221,21 @@ class Ledger:
         return False
 
     def _obsolete(self, manifest: Manifest, lists: ManifestLists) -> Iterator[str]:
+        assert self._wanted
+        wanted = self._wanted
         listed = (entry["name"] for entry in chain(lists.shards, manifest.get("files", ())))
         for name in chain(listed, describing_files(self.folder), (MEMORY_USE, MANIFEST)):
-            self._wanted[name] = True
+            wanted[name] = True
         names = chain(data_files(self.output), describing_files(self.output))
-        return (name for name in names if not self._wanted.get(name))
+        return (name for name in names if not wanted.get(name))
+
+
+def publish(ledgers: Sequence[Ledger]) -> None:
+    """Complete some prepared outputs that belong together, as nearly at once as storage allows."""
+    for ledger in ledgers:
+        ledger.commit()
+    for ledger in ledgers:
+        ledger.finish()
 
 
 def _content_of(manifest: Manifest, shards: Iterable[ShardEntry]) -> str:

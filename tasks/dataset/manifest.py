@@ -161,15 +161,15 @@ def write_settings(folder: Folder, document: SavedSettings) -> None:
     folder.write_json(SETTINGS, {"format_version": FORMAT_VERSION, **document})
 
 
-def write_manifest(folder: Folder, manifest: Manifest, lists: ManifestLists) -> None:
-    """Write the manifest, which appears whole or not at all."""
+def draft_manifest(folder: Folder, manifest: Manifest, lists: ManifestLists) -> str:
+    """Write the manifest under a temporary name, and return that. Renaming it makes the folder complete."""
     head = {"format_version": FORMAT_VERSION, **manifest}
     with folder.writing(temporary := folder.temporary_name()) as handle:
         handle.write(orjson.dumps(head, option=orjson.OPT_INDENT_2).removesuffix(b"\n}"))
         for name, items in zip(LISTS, lists, strict=True):
             handle.writelines(_list_of(name, items))
         handle.write(b"\n}\n")
-    folder.move(temporary, MANIFEST)
+    return temporary
 
 
 def _list_of(name: str, items: Iterable[Any]) -> Iterator[bytes]:

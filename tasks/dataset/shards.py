@@ -30,6 +30,7 @@ REVISION = 2
 SHARD_NAME = re.compile(r"part-\d{7,}-\d{5,}-([0-9a-f]{16}\.(?:parquet|bin|idx|ds|ds\.index|ds\.metadata))")
 # A column of batches that goes to a part, not to the shard: the hash of each row's text, which `split` goes by.
 RECORD = ".record"
+RECORDS_SUFFIX = ".records"  # of those parts
 
 
 class Shard(TypedDict):
@@ -162,7 +163,7 @@ class _Writer:
         )
         shard["row_groups"] = self._groups
         if self._records:
-            shard["records"] = keep_part(self._folder, self._records, ".records")
+            shard["records"] = keep_part(self._folder, self._records, RECORDS_SUFFIX)
         self._folder.move(sink.name, shard_name(self._partition, len(self.shards), shard))
         self.shards.append(shard)
         self._open, self._records, self._groups, self._tokens = None, None, [], 0

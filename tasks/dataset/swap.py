@@ -5,41 +5,19 @@ step here can be repeated, so the next run completes a swap that was cut short.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 from tokenmill.tasks.dataset.history import history_of, is_complete
+from tokenmill.tasks.dataset.inventory import data_files, describing_files
 from tokenmill.tasks.dataset.locate import STAGING, VERSIONS, kept_folder, kept_numbers
-from tokenmill.tasks.dataset.manifest import MANIFEST, MEMORY_USE, RUN, SETTINGS, SKIPPED, TOKENIZER, find_settings
+from tokenmill.tasks.dataset.manifest import MANIFEST, SETTINGS, TOKENIZER
 from tokenmill.tasks.dataset.parts import PARTS
 from tokenmill.tasks.dataset.receipts import RECEIPTS
-from tokenmill.tasks.dataset.settle import shards_in
-from tokenmill.tasks.dataset.shards import SHARD_NAME
-from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.dataset.shards import RECORDS_SUFFIX, SHARD_NAME
 from tokenmill.tasks.io.folder import HIDDEN, Folder
 
 OBSOLETE = f"{HIDDEN}/obsolete.txt"  # in the staging folder: the output's files that the replacement does not have
 # Other readers of Parquet look at no manifest. This file makes them fail, where they would mix two versions in silence.
 GUARD = "being-replaced-rerun-tokenmill-if-this-stays.parquet"
-
-
-def data_files(folder: Folder) -> Iterator[str]:
-    """The shards, parts and receipts in a folder. Receipts come last, since they vouch for the others."""
-    yield from (name for name, _ in shards_in(folder))
-    for place in (PARTS, RECEIPTS):
-        yield from (f"{place}/{name}" for name, _ in folder.scan(place))
-
-
-def describing_files(folder: Folder) -> list[str]:
-    """A folder's other files, whose names stay the same from version to version. The manifest comes last."""
-    beside_shards = []
-    with suppress(InputError):
-        saved = find_settings(folder)
-        named = saved.get("files", []) if saved else []
-        beside_shards = [name for name, _ in folder.scan() if name in named]
-    tokenizer = [f"{TOKENIZER}/{name}" for name, _ in folder.scan(TOKENIZER)]
-    hidden = {f"{HIDDEN}/{name}" for name in folder.list(HIDDEN)}
-    own = [name for name in (SKIPPED, MEMORY_USE, SETTINGS, RUN, MANIFEST) if name in hidden]
-    return [*beside_shards, *tokenizer, *own]
 
 
 def list_obsolete(output: Folder, names: Iterable[str]) -> None:
@@ -60,7 +38,7 @@ def swap(output: Folder) -> None:
         output.write(GUARD, b"tokenmill is replacing this folder. If its run has stopped, rerun the command.\n")
 
     if keeps_old:
-        shards = (name for name in _obsolete(staging) if SHARD_NAME.fullmatch(name) or name.endswith(".records"))
+        shards = (name for name in _obsolete(staging) if SHARD_NAME.fullmatch(name) or name.endswith(RECORDS_SUFFIX))
         output.move_all((name, f"{VERSIONS}/{old.version}/{name}") for name in shards if output.has(name))
     output.remove_all(_obsolete(staging))
     output.move_all((f"{STAGING}/{name}", name) for name in data_files(staging))
@@ -71,18 +49,18 @@ def swap(output: Folder) -> None:
     for place in (PARTS, RECEIPTS, TOKENIZER):
         output.remove_if_empty(place)
     drop_versions(output, new.keep_versions)
-    remove_output(staging)
+    remove_inner_folder(staging)
 
 
 def drop_versions(output: Folder, keep: int) -> None:
     """Remove all but the last `keep` earlier versions. The oldest go first, since no later one reads their files."""
     numbers = kept_numbers(output)
     for version in numbers[: max(len(numbers) - keep, 0)]:
-        remove_output(kept_folder(output, version))
+        remove_inner_folder(kept_folder(output, version))
     output.remove_if_empty(VERSIONS)
 
 
-def remove_output(folder: Folder) -> None:
+def remove_inner_folder(folder: Folder) -> None:
     """Remove a staging folder or a kept version. What a kill leaves of it does not pass for finished."""
     folder.remove(MANIFEST)
     folder.remove(SETTINGS)

@@ -11,6 +11,9 @@ from tokenmill.tasks.dataset.shards import Shard, ShardEntry, write_shards
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.folder import Folder
 
+# What a receipt gives as its input. The source's path would go stale, since a receipt is reused for equal shards.
+DATASET = "<dataset>"
+
 
 @dataclass(frozen=True)
 class ShardRange:
@@ -64,6 +67,4 @@ class DeriveSpec:
         """Write a partition's receipt. `records` is the number of rows read, if that differs from those written."""
         rows, tokens = sum(shard["rows"] for shard in shards), sum(shard["tokens"] for shard in shards)
         counts = {"records": rows if records is None else records, "rows": rows, "tokens": tokens}
-        return write_receipt(
-            self.output, key, [str(self.source.folder)], size, counts=counts, skipped=skipped, shards=shards
-        )
+        return write_receipt(self.output, key, [DATASET], size, counts=counts, skipped=skipped, shards=shards)

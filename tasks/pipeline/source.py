@@ -87,8 +87,9 @@ def open_source(data: Any, settings: Settings, output: Folder | None, working_fo
         types, batches = open_stream(kind, data, spec.request)
         return Source(spec.for_input([types]), kind=kind, batches=batches)
     spec = record_spec(settings, keeps_empty=False)
+    run, output_url = settings.run, output.url if output else None
     found = find_files(
-        paths, spec.request, settings.run.storage_option, output.url if output else None, working_folders
+        paths, spec.request, run.storage_option, output_url, working_folders, may_be_empty=run.keep_missing
     )
     check_flags(settings.read, {file.format for file in found.files})
     heads, notes = check_files(found.files, spec.request)

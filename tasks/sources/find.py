@@ -113,16 +113,20 @@ def find_files(
     options: Mapping[str, Any],
     output: str | None,
     working_folders: Sequence[str] = (),
+    *,
+    may_be_empty: bool = False,
 ) -> Found:
     """Find the files of these paths, folders, globs and URLs.
 
     Inputs keep the order given. Within a folder or a glob, files are sorted by path. An input that is the output, or
     lies in it, raises InputError. `working_folders` are the run's own, which may lie in an input and are passed over.
+    With `may_be_empty`, an input that has no file gives only a warning, as long as another has one.
     """
     guard = OutputGuard(output and absolute(output), working_folders)
     files: dict[str, File] = {}
     left_out: list[str] = []
     warnings: list[str] = []
+    empty: list[str] = []
     for url in map(absolute, inputs):
         forget_listings(url)
         with naming(url):
@@ -130,7 +134,10 @@ def find_files(
         if not found.files:
             remedy = " Name the --format." if found.left_out else ""
             cause = " ".join(found.notes) + remedy or "No file is there. Check the path."
-            raise InputError(f"{redacted(url)}: nothing to read. {cause}")
+            empty.append(f"{redacted(url)}: nothing to read. {cause}")
+            if not may_be_empty or len(empty) == len(inputs):
+                raise InputError(empty[0])
+            continue
         for file in found.files:
             if files.setdefault(file.path, file).url != file.url:
                 raise InputError(
@@ -139,7 +146,7 @@ def find_files(
         left_out += found.left_out
         warnings += found.warnings
     distinct, notes = without_repeats(list(files.values()))
-    return Found(with_path_columns(distinct, request), left_out, warnings + notes)
+    return Found(with_path_columns(distinct, request), left_out, empty + warnings + notes)
 
 
 def _shown(url: str) -> str:

@@ -72,8 +72,14 @@ class CountSpec:
         )
 
 
-def globs_of(weights: Sequence[tuple[str, float]], files: Sequence[File]) -> tuple[Weight, ...]:
-    """Parse the values of `--weight`. Raises InputError for a glob that matches no file, or a factor out of range."""
+def globs_of(
+    weights: Sequence[tuple[str, float]], files: Sequence[File], missing: Sequence[str] = ()
+) -> tuple[Weight, ...]:
+    """Parse the values of `--weight`. Raises InputError for a glob that matches no file, or a factor out of range.
+
+    `missing` are the paths of inputs that are gone, and whose counts are kept.
+    """
+    files = [*files, *(File(path, path, 0, "", "", "") for path in missing)]
     found = tuple(Weight(_parts(glob), _parts(absolute(glob)), factor) for glob, factor in weights)
     for (glob, factor), weight in zip(weights, found, strict=True):
         if not any(map(weight.applies_to, files)):

@@ -112,7 +112,7 @@ def test_a_kill_at_any_write_of_a_replacement_leaves_one_version_whole(run, clie
         ("pack", {"length": 4}, {"length": 5}),
         ("export", {"to": "megatron"}, {"to": "datatrove"}),
         ("split", {"fraction": {"test": 0.5}}, {"fraction": {"dev": 0.3}}),
-        ("train", {"vocab_size": 260}, {"vocab_size": 261, "preset": "llama3"}),
+        ("train", {"vocab_size": 260}, {"vocab_size": 261, "text": "name"}),
     ],
 )
 def test_every_command_keeps_its_output_until_the_next_is_written(client, numbered, tmp_path, command, first, second):
@@ -124,12 +124,50 @@ def test_every_command_keeps_its_output_until_the_next_is_written(client, number
 
     call("live", **first)
     before = files_under(tmp_path / "live")
-    # The last split is the last to be written, and the old splits are the first to go.
-    is_end = lambda method, name: name.endswith(("obsolete.txt", "test/.tokenmill/manifest.json"))  # noqa: E731
-    with pytest.raises(Killed), killed_at(client, is_end):
+    with pytest.raises(Killed), killed_at(client, lambda method, name: name.endswith("manifest.json")):
         call("live", overwrite=True, **second)
     assert files_under(tmp_path / "live").items() >= before.items()
     assert call("live", **second) == call("anew", **second)
+
+
+def test_no_split_changes_before_all_are_ready(client, numbered, out):
+    settings = {"output": out, "fraction": {"test": 0.5}, "client": client, "quiet": True}
+    before = {name: data["id"] for name, data in tokenmill.split(numbered.data, **settings).items()}
+    with pytest.raises(Killed), killed_at(client, lambda method, name: "/test/" in name and "obsolete" in name):
+        tokenmill.split(numbered.data, seed=2, overwrite=True, **settings)
+    assert {name: tokenmill.open(out / name)["id"] for name in before} == before
+    assert {name: data["id"] for name, data in tokenmill.split(numbered.data, **settings).items()} == before
+
+
+def test_the_tokenizer_of_a_killed_run_is_not_published_by_the_next(client, numbered, out):
+    settings = {"output": out, "client": client, "quiet": True}
+    tokenmill.train(numbered.text, vocab_size=260, **settings)
+    with pytest.raises(Killed), killed_at(client, lambda method, name: name.endswith("obsolete.txt")):
+        tokenmill.train(numbered.text, vocab_size=261, **settings)
+    assert tokenmill.train(numbered.text, vocab_size=260, **settings).get_vocab_size() == 260
+
+
+def test_a_dataset_never_gives_the_rows_of_another_version(run, corpus, out):
+    data = run(corpus, keep="id")
+    (corpus / "5.jsonl").write_text('{"text": ""}')
+    assert run(corpus, keep="id").summary["records"] == 11
+    assert data["id"] == ids_of(1, 3)
+    data, pinned = tokenmill.open(out), tokenmill.open(out, version=1)
+    (corpus / "1.jsonl").write_text((corpus / "1.jsonl").read_text().replace("w99", "w98"))
+    run(corpus, keep="id")
+    with pytest.raises(InputError, match="A run has changed"):
+        data[0]
+    with pytest.raises(InputError, match="has no version 1"):
+        tokenmill.load(pinned)
+
+
+def test_a_damaged_record_of_the_last_run_costs_no_version(run, corpus, out):
+    for number in (4, 5, 6):
+        add(corpus, number)
+        run(corpus, keep_versions=2)
+    (out / ".tokenmill/run.json").write_text("{")
+    run(corpus)
+    assert status_of(Folder(str(out)))["versions"] == [1, 2, 3]
 
 
 def test_the_last_versions_are_kept_and_share_their_shards(run, corpus, out):

@@ -5,39 +5,63 @@ Such a partition cannot be made again, so it is kept whole or the run stops.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from posixpath import basename
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from tokenmill.tasks.dataset.ledger import Ledger
 from tokenmill.tasks.dataset.manifest import InputEntry, Manifest, listed_inputs, listed_receipts
-from tokenmill.tasks.dataset.receipts import Receipt
+from tokenmill.tasks.dataset.parts import parts_ending
+from tokenmill.tasks.dataset.receipts import Receipt, digest_of
 from tokenmill.tasks.dataset.summary import Totals
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskList
 from tokenmill.tasks.settings import comparable
 
 DROP = "pass --prune in place of --keep-missing to drop the rows of all missing inputs"
+MOST_WARNINGS = 3
 
 Entries = dict[str, InputEntry]  # by path
 
 
 @dataclass(frozen=True)
-class KeptPartitions:
+class CarriedOver:
     """What a run carries over. It is empty unless inputs are missing and their rows are to stay."""
 
     receipts: Sequence[Receipt] = ()
     missing: Sequence[str] = ()  # the paths of the inputs that are gone
-    moved: Sequence[str] = ()  # the old paths of those that are now in another folder
     covered: frozenset[str] = frozenset()  # inputs that are still there, and whose rows are in those partitions
     inputs: Sequence[InputEntry] = ()  # all of them, each missing one in its old place
     manifest: Manifest = field(default_factory=Manifest)  # of the finished output
-    notes: Sequence[str] = ()
+    lookalikes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # new files of a missing one's size and time
 
     @property
     def totals(self) -> Totals:
         """What they add to the output's totals, beside their receipts."""
         return {"missing_inputs": len(self.missing)} if self.missing else {}
+
+    def without_moved(self, new_receipts: Iterable[Receipt], disk_index: DiskIndex) -> tuple[Self, list[str]]:
+        """Drop each missing input that has only moved, or its rows would be there twice. Also returns warnings.
+
+        A size and a time prove nothing, so a file counts as moved only if it has given the same rows again.
+        """
+        if not self.lookalikes:
+            return self, []
+        old, new = _contents_by_input(self.receipts), _contents_by_input(new_receipts)
+        moved, notes = set(), []
+        for path, others in self.lookalikes.items():
+            if same := next((other for other in others if new.get(other) == old[path]), None):
+                moved.add(path)
+                del new[same]
+            else:
+                notes.append(
+                    f"{others[0]} has the size and the stamp of {path}, which is gone. Their rows differ, so both are "
+                    "in the output. If it is the same file, its records are there twice."
+                )
+        receipts = DiskList(disk_index, (receipt for receipt in self.receipts if moved.isdisjoint(receipt["inputs"])))
+        missing = [path for path in self.missing if path not in moved]
+        inputs = [entry for entry in self.inputs if entry["path"] not in moved]
+        return replace(self, receipts=receipts, missing=missing, inputs=inputs), notes[:MOST_WARNINGS]
 
     def merged_with(self, receipts: Sequence[Receipt], disk_index: DiskIndex) -> Sequence[Receipt]:
         """These receipts and a run's own, in the order of their inputs."""
@@ -62,14 +86,15 @@ class KeptPartitions:
                 )
 
 
-def kept_partitions(ledger: Ledger, present: Sequence[InputEntry], disk_index: DiskIndex) -> KeptPartitions:
+def carry_over(ledger: Ledger, present: Sequence[InputEntry], disk_index: DiskIndex) -> CarriedOver:
     """The partitions of the finished output that hold rows of an input which is not among `present`."""
     ledger.earlier.prefer_finished()
     if not (manifest := ledger.finished_manifest()):
-        return KeptPartitions()
+        return CarriedOver()
     before = {entry["path"]: entry for entry in listed_inputs(ledger.output)}
     now = {entry["path"]: entry for entry in present}
-    missing, notes = _missing(before, now)
+    missing = {path: entry for path, entry in before.items() if path not in now}
+    lookalikes = _lookalikes(before, now)
     receipts = DiskList[Receipt](disk_index)
     held = set[str]()
     readable = 0
@@ -77,34 +102,42 @@ def kept_partitions(ledger: Ledger, present: Sequence[InputEntry], disk_index: D
         readable += 1
         if not missing.keys().isdisjoint(receipt["inputs"]):
             _check_unchanged(receipt, before, now, missing)
+            _check_not_moved(receipt, lookalikes)
             receipts.append(receipt)
             held.update(receipt["inputs"])
     if missing and readable < manifest["totals"]["partitions"]:  # nothing tells whose rows the others stood for
         raise _damaged(ledger, list(missing))
     inputs = list(_in_old_places(before, now, missing))
-    moved = [path for path in before if path not in now and path not in missing]
-    return KeptPartitions(receipts, list(missing), moved, frozenset(held & now.keys()), inputs, manifest, notes)
+    return CarriedOver(receipts, list(missing), frozenset(held & now.keys()), inputs, manifest, lookalikes)
 
 
-def _missing(before: Entries, now: Entries) -> tuple[Entries, list[str]]:
-    """The inputs that are gone, and warnings. One that has only moved is not gone, or its rows would be there twice."""
+def _lookalikes(before: Entries, now: Entries) -> dict[str, list[str]]:
     new = defaultdict[tuple[int, str], list[str]](list)
     for path, entry in now.items():
         if path not in before and entry["bytes"]:
             new[entry["bytes"], entry["stamp"]].append(path)
-    missing: Entries = {}
-    notes: list[str] = []
-    for path, entry in before.items():
-        alike = new.get((entry["bytes"], entry["stamp"]), [])
-        if path in now or basename(path) in map(basename, alike):
-            continue
-        missing[path] = entry
-        if alike and not notes:
-            notes.append(
-                f"{alike[0]} has the size and the stamp of {path}, which is gone. If it is that file under a new "
-                "name, its rows are now in the dataset twice."
+    marks = {path: (entry["bytes"], entry["stamp"]) for path, entry in before.items() if path not in now}
+    return {path: new[mark] for path, mark in marks.items() if mark in new}
+
+
+def _contents_by_input(receipts: Iterable[Receipt]) -> dict[str, str]:
+    """For each input, a hash of its shards or its word counts."""
+    contents: dict[str, str] = {}
+    for receipt in receipts:
+        path = receipt["inputs"][0]
+        shards = [shard["sha256"] for shard in receipt["shards"]]
+        contents[path] = digest_of(contents.get(path), shards, parts_ending(receipt["parts"], ".arrow"))
+    return contents
+
+
+def _check_not_moved(receipt: Receipt, lookalikes: Mapping[str, Sequence[str]]) -> None:
+    """The rows of a partition of several files cannot be compared with those of one."""
+    for path in receipt["inputs"]:
+        if path in lookalikes and len(receipt["inputs"]) > 1:
+            raise InputError(
+                f"{lookalikes[path][0]} has the size and the stamp of {path}, which is gone, so keeping those rows "
+                f"could double them. If it is that file, move it back, or {DROP}. If it is another, give it a new time."
             )
-    return missing, notes
 
 
 def _finished_receipts(ledger: Ledger, manifest: Manifest) -> Iterator[Receipt]:
@@ -121,7 +154,7 @@ def _check_unchanged(receipt: Receipt, before: Entries, now: Entries, missing: E
         if path not in missing and now.get(path) != before[path]:
             gone = [other for other in receipt["inputs"] if other in missing]
             raise InputError(
-                f"{path} has changed or moved, and its old rows share a partition with those of {listing(gone, 3)}, "
+                f"{path} has changed, and its old rows share a partition with those of {listing(gone, 3)}, "
                 f"which cannot be made again. Bring either back as it was, or {DROP}."
             )
 

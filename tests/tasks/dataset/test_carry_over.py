@@ -1,6 +1,9 @@
 """`--keep-missing`: the rows of inputs that have been rotated away stay."""
 
+import os
+
 import pytest
+from kills import Killed, killed_at
 from support import WORDS, files_under, shard_bytes, write_jsonl
 
 import tokenmill
@@ -54,8 +57,40 @@ def test_a_file_that_has_moved_is_not_there_twice(nightly, days):
     (days.folder / "001.jsonl").rename(days.folder / "archive/001.jsonl")
     assert nightly()["id"] == [2, 1]
     (days.folder / "002.jsonl").rename(days.folder / "renamed.jsonl")
-    with pytest.warns(UserWarning, match="renamed.jsonl has the size and the stamp of .*002.jsonl"):
+    data = nightly()
+    assert (data["id"], "missing_inputs" in data.summary) == ([1, 2], False)
+
+
+def test_another_file_of_the_same_name_size_and_time_is_no_move(nightly, days):
+    def arrive(day):
+        (folder := days.folder / f"day{day}").mkdir()
+        os.utime(write_jsonl(folder / "part.jsonl", [{"id": day, "text": "w1"}]), (1, 1))
+
+    arrive(1)
+    nightly()
+    (days.folder / "day1/part.jsonl").unlink()
+    arrive(2)
+    with pytest.warns(UserWarning, match="day2/part.jsonl has the size and the stamp of .*day1/part.jsonl"):
+        assert nightly()["id"] == [1, 2]
+
+
+def test_one_of_several_inputs_may_be_empty(run, days, tmp_path):
+    inputs = [days(1), write_jsonl(tmp_path / "other.jsonl", [{"id": 9, "text": "w1"}])]
+    run(inputs, keep="id")
+    days.remove(1)
+    with pytest.warns(UserWarning, match="days: nothing to read"):
+        assert run(inputs, keep="id", keep_missing=True)["id"] == [1, 9]
+
+
+def test_a_file_that_only_a_killed_run_has_read_is_named(nightly, days, client):
+    days(1)
+    nightly()
+    days(2)
+    with pytest.raises(Killed), killed_at(client, lambda method, name: name.endswith("obsolete.txt")):
         nightly()
+    days.remove(2)
+    with pytest.warns(UserWarning, match="did not finish had read '.*002.jsonl'"):
+        assert nightly()["id"] == [1]
 
 
 def test_files_that_shared_a_partition_are_kept_together(nightly, days):
@@ -64,6 +99,10 @@ def test_files_that_shared_a_partition_are_kept_together(nightly, days):
     days.remove(0)
     days(110)
     assert nightly()["id"] == list(range(111))
+    (days.folder / "001.jsonl").rename(moved := days.folder / "moved.jsonl")
+    with pytest.raises(InputError, match=r"moved.jsonl has the size and the stamp of .*001.jsonl.*double"):
+        nightly()
+    moved.unlink()
     days(5, text="w1 w2")
     with pytest.raises(InputError, match=r"005.jsonl has changed.*share a partition with those of '.*000.jsonl'"):
         nightly()
@@ -97,7 +136,8 @@ def test_rows_that_cannot_be_kept_stop_the_run(nightly, days, out, change):
 
 def test_a_retrained_tokenizer_cannot_keep_rows(client, days, tmp_path):
     (job := tmp_path / "job.yaml").write_text(
-        f"keep_missing: true\nsteps:\n- train: {{input: {days.folder}, output: {tmp_path / 'tok'}, vocab_size: 258}}\n"
+        "keep_missing: true\nsteps:\n"
+        f"- train: {{input: {days.folder}, output: {tmp_path / 'tok'}, vocab_size: 258, weight: 001*=1}}\n"
         f"- tokenize: {{input: {days.folder}, output: {tmp_path / 'ids'}}}\n"
     )
     days(1, 2, text="ab ab")
