@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import tokenmill
 from tokenmill import InputError
 from tokenmill.job_file import read_job
 
@@ -47,12 +48,14 @@ def test_a_step_does_not_replace_an_earlier_ones_input(job):
         job(two_steps("ids", "link"))
 
 
-def test_a_rerun_does_not_read_a_later_steps_output(job, tmp_path):
-    for name in ("_shuffled", "shuffled"):
-        (tmp_path / "in" / name).mkdir()
-    assert len(job(two_steps("ids", "link/_shuffled")).steps) == 2
-    with pytest.raises(InputError, match="step 2.*an earlier step would read it"):
-        job(two_steps("ids", "link/shuffled"))
+def test_a_rerun_does_not_read_a_later_steps_output(client, words_json, tmp_path):
+    (corpus := tmp_path / "corpus").mkdir()
+    (corpus / "a.txt").write_text("w1\n")
+    (path := tmp_path / "job.yaml").write_text(
+        f"steps:\n- tokenize: {{input: {corpus}, tokenizer: {words_json}, keep: text, output: {corpus}/ids}}\n"
+        f"- shuffle: {{output: {corpus}/shuffled}}\n"
+    )
+    assert [tokenmill.run(path, client=client, quiet=True)["rows"] for _ in range(2)] == [1, 1]
 
 
 @pytest.mark.parametrize("paths", [("a\0", "b"), ("a", "b", "in\0")])

@@ -164,4 +164,4 @@ def test_data_in_memory_is_neither_kept_nor_dropped(run, nightly, days):
     with pytest.raises(InputError, match="1 input that this run does not have: '<memory>'"):
         nightly()
     with pytest.raises(InputError, match="this input is no file"):
-        run({"text": ["w1"]}, keep_missing=True)
+        run({"text": ["w1"], "id": [0]}, keep="id", keep_missing=True)
