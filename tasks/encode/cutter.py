@@ -86,6 +86,11 @@ def _has_leading_signs(splitters: list[Config]) -> bool:
     return any(step["type"] == "Split" and pattern_name(step) not in (None, "gpt2") for step in splitters)
 
 
+def _splits_after_bytes(splitters: list[Config]) -> bool:
+    """Whether such a pattern sees the stand-ins for bytes, in which a space or a line end is a letter."""
+    return any(step["type"] == "ByteLevel" and _has_leading_signs(splitters[at:]) for at, step in enumerate(splitters))
+
+
 def _depends_on_what_came_before(left: str, right: str) -> bool:
     """Whether those patterns part these two characters only in some contexts.
 
@@ -117,6 +122,7 @@ class Cutter:
         splitters = steps_of(config["pre_tokenizer"])
         self._local = all(map(_is_local_normalizer, steps_of(config["normalizer"])))
         self._local &= all(map(_is_local_splitter, splitters))
+        self._local &= not _splits_after_bytes(splitters)
         self._local &= not vanishing_tokens(config)  # such a token matches at every place
         # Each spelling ends in NUL here, so one search finds both a token that spans a cut and one that ends there.
         self._added = "".join(f"{token}\0" for group in added_spellings(config, self._normalizer) for token in group)

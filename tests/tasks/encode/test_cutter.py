@@ -64,7 +64,7 @@ def cuts_of(name, text, size):
     return Cutter(orjson.loads(tokenizer.to_str()), tokenizer, size).cuts(memoryview(text.encode()))
 
 
-@pytest.mark.parametrize("name", [GPT2, ROBERTA, BERT, T5, XLMR, *RECIPES])
+@pytest.mark.parametrize("name", [GPT2, ROBERTA, BERT, T5, pytest.param(XLMR, marks=pytest.mark.heavy), *RECIPES])
 def test_tricky_texts_in_pieces(name):
     texts = tricky_texts(name, 100, longest=120, extra=["o W", "hello World"])
     assert sum(len(cuts_of(name, text, 4)) for text in texts[:5]) > 10
@@ -95,7 +95,7 @@ def test_a_prefix_space_after_a_split_is_kept_at_every_cut(engine):
     assert np.array_equal(encoder.encode(pa.array([text])).tokens.ids, reference.encode_batch_fast([text])[0].ids)
 
 
-@pytest.mark.parametrize("seed", [8, 19, 38, 88, 124, 1243])
+@pytest.mark.parametrize("seed", [8, 19, 38, 88, 124, 1243, 1427, 1773])
 def test_a_random_tokenizer_in_pieces_of_16_bytes(seed):
     """`benchmarks/random_pieces.py` runs thousands of seeds. These ones have found faults."""
     assert compare_in_pieces(seed).differences == []
