@@ -53,12 +53,13 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# Most modules of these packages are never imported, so compiling them all would take longer than it saves.
 .venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ .venv/installed
 
 .venv/installed-services: .venv/installed-dev
-	$(BIN)/pip install --quiet --editable '.[dev,services]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev,services]'
 	touch $@
 
 READER_spark3 := 'pyspark==3.5.*'

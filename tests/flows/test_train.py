@@ -239,9 +239,10 @@ def test_what_could_not_be_done_is_said(train, out):
         train(iter(["ab"]), vocab_size=1000)
     with pytest.warns(UserWarning, match="alone make 257 tokens, which is over --vocab-size"):
         train(iter(["ab"]), vocab_size=10)
+    finished = (out / "tokenizer.json").read_bytes()
     with pytest.raises(InputError, match="no words to train on, in 2 records"):
         train(iter(["", "  "]), vocab_size=1000, preset="bert", overwrite=True)
-    assert not (out / "tokenizer.json").exists()
+    assert (out / "tokenizer.json").read_bytes() == finished
 
 
 @pytest.mark.parametrize(

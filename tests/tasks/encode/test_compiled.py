@@ -142,7 +142,11 @@ def test_a_disagreement_with_the_reference_fails_the_run(monkeypatch):
     [
         (T5, lambda config: config["model"].update(unk_id=None), "Unigram"),
         (GPT2, lambda config: config["model"].update(end_of_word_suffix="</w>"), "end_of_word_suffix"),
-        (GPT2, lambda config: config.update(normalizer={"type": "Replace", "pattern": {"Regex": "a+"}}), "Replace"),
+        (
+            GPT2,
+            lambda config: config.update(normalizer={"type": "Replace", "pattern": {"Regex": "a+"}, "content": ""}),
+            "Replace",
+        ),
         ("llama3", lambda config: config["pre_tokenizer"]["pretokenizers"][0]["pattern"].update(Regex="."), "Split"),
         ("mistral", lambda config: config.update(normalizer={"type": "NFC"}), "first word"),
     ],
