@@ -295,6 +295,7 @@ def main(seed: int = 0, faults: int = 300, commands: Sequence[str] = COMMANDS) -
 
 if __name__ == "__main__":
     if not os.environ.get("DRILL_HAS_MOUNTS"):  # the disk goes with this process, and no other sees it
+        corpus("prose")  # apt cannot run in the namespace
         inner = ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv]
         os.execvpe("unshare", inner, os.environ | {"DRILL_HAS_MOUNTS": "1"})
     main(*map(int, sys.argv[1:3]), commands=sys.argv[3:] or COMMANDS)
