@@ -1,5 +1,6 @@
 """The `pack` flow."""
 
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
@@ -7,16 +8,18 @@ import pyarrow as pa
 from tokenmill.flows.planning.derive import check_documents, derivation_of
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import run_missing
+from tokenmill.tasks.dataset.manifest import read_manifest
 from tokenmill.tasks.dataset.receipts import total
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.derive.pack import pack_shards, packed_columns, plan_pack, pooled_bytes
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.settings import PackSettings
-from tokenmill.tasks.shape.columns import Role
+from tokenmill.tasks.shape.columns import Role, Task
 
 
 def run(context: FlowContext) -> Summary | DryRun:
     """Pack the dataset's documents into rows of one length."""
+    context = with_strategy(context)
     settings = context.settings[PackSettings]
     plan = derivation_of(context, extra_bytes=lambda source, _: pooled_bytes(source, settings))
     warnings = check_documents(plan)
@@ -38,3 +41,14 @@ def run(context: FlowContext) -> Summary | DryRun:
     waste = 1 - counts["tokens"] / (counts["rows"] * settings.length) if counts.get("rows") else 0.0
     schema = pa.schema(column.field for column in packed_columns(plan.source))
     return plan.finish_dataset(done, schema, warnings, {"kept": [], "classes": None, "totals": {"waste": waste}})
+
+
+def with_strategy(context: FlowContext) -> FlowContext:
+    """Masked data packs by best fit, since an answer must stay in one row with its prompt."""
+    settings = context.settings[PackSettings]
+    if read_manifest(context.source).get("task") != Task.MASKED or settings.strategy == "best-fit":
+        return context
+    if "strategy" in settings.model_fields_set:
+        raise InputError(f"{context.source} has loss masks, and --strategy concat would cut its rows. Drop the flag.")
+    fitting = settings.model_copy(update={"strategy": "best-fit"})
+    return replace(context, settings=replace(context.settings, groups=(fitting, context.settings.run)))

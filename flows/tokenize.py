@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
-from tokenmill.flows.planning.dry_run import dry_run
-from tokenmill.flows.planning.survey import survey_input
-from tokenmill.flows.planning.tokenize import TokenizePlan, plan_tokenize
-from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_files
+from tokenmill.flows.planning.dry_run import dry_run, summed
+from tokenmill.flows.planning.splits import other_splits, publish_splits, summary_of_splits
+from tokenmill.flows.planning.survey import Surveyed, survey_input
+from tokenmill.flows.planning.tokenize import WHOLE, TokenizePlan, plan_tokenize
+from tokenmill.flows.planning.warnings import fine_tuning_warnings, skipped_warnings, unsplit_files
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import run_missing_of_source
+from tokenmill.tasks.dataset.check import summary_of
 from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, ManifestLists
 from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS, totals_of
 from tokenmill.tasks.dataset.shards import write_empty_shard
@@ -18,23 +21,41 @@ from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.rows import TokenizeSpec
 from tokenmill.tasks.render.labels import Labels, LabelsSeen, labels_of
+from tokenmill.tasks.shape.columns import Task
+from tokenmill.tasks.shape.fit import check_something_to_train
 from tokenmill.tasks.tokenize import tokenize_partition
 from tokenmill.tasks.units import plural
 
 
 def run(context: FlowContext) -> Summary | DryRun:
-    """Tokenize the input into the output folder."""
-    plan = plan_tokenize(context)
+    """Tokenize the input into the output folder, or each of its splits into a folder there."""
+    plans = plan_tokenize(context)
+    ledgers = {name: plan.ledger for name, plan in plans.items()}
+    stale = [] if WHOLE in plans else other_splits(context, ledgers)
     if context.settings.run.dry_run:
-        return dry_run(context, plan)
+        return summed([dry_run(context, plan) for plan in plans.values()])
+    if reason := next(iter(plans.values())).tokenizer.engine_reason:
+        context.progress.say(f"Using the reference engine: {reason}.")
+    for plan in plans.values():
+        context.claim(plan.ledger)
+    for plan in plans.values():
+        plan.carried.check_whole(plan.ledger)
+        plan.ledger.begin(plan.recorded, plan.source.size)
+    surveys = {name: survey_input(context, plan.ledger, plan.source) for name, plan in plans.items()}
+    seen = reduce(or_, (surveyed.labels or LabelsSeen() for surveyed in surveys.values()))
+    labels = _labels_of(max(plans.values(), key=lambda plan: len(plan.carried.receipts)), seen)
+    manifests = {name: _tokenize(context, name, plan, surveys[name], labels) for name, plan in plans.items()}
+    publish_splits(context, ledgers.values(), stale)
+    return summary_of(context.output, manifests[WHOLE]) if WHOLE in plans else summary_of_splits(context, manifests)
+
+
+def _tokenize(
+    context: FlowContext, split: str, plan: TokenizePlan, surveyed: Surveyed, labels: Labels | None
+) -> Manifest:
+    """Write one dataset, so that only publishing it is left."""
     source, ledger, tokenizer = plan.source, plan.ledger, plan.tokenizer
-    if tokenizer.engine_reason:
-        context.progress.say(f"Using the reference engine: {tokenizer.engine_reason}.")
-    context.claim(ledger)
-    plan.carried.check_whole(ledger)
-    ledger.begin(plan.recorded, source.size)
-    surveyed = survey_input(context, ledger, source, "Tokenizing")
-    spec = TokenizeSpec(surveyed.spec, tokenizer, plan.layout, _labels_of(plan, surveyed.labels), ledger.revision)
+    context.progress.begin(f"Tokenizing {split}".strip(), surveyed.total, surveyed.unit)
+    spec = TokenizeSpec(surveyed.spec, tokenizer, plan.layout, labels, ledger.revision)
     plan.carried.check_alike({"columns": _columns_of(spec)})
 
     for name in (TOKENIZER_FILE, CONFIG_FILE):
@@ -47,30 +68,34 @@ def run(context: FlowContext) -> Summary | DryRun:
     shards = ledger.settle(receipts, surveyed.receipts)
     shards = shards or [write_empty_shard(ledger.folder, spec.schema, ledger.revision)]
     totals = totals_of(receipts, shards, at_least=TOKENIZE_COUNTS) | carried.totals
+    check_something_to_train(totals["rows"], totals["skipped"], context.settings)
     warnings = [
         *source.notes,
         *notes,
         *(spec.labels.warnings if spec.labels else ()),
         *_warnings(totals, ledger.output),
+        *fine_tuning_warnings(totals, tokenizer, context.settings),
         *unsplit_files(context, source, done.receipts),
     ]
     lists = ManifestLists(shards, (receipt["key"] for receipt in receipts), carried.inputs or source.entries)
     facts = context.facts(warnings, done.reused + len(carried.receipts), tokenizer.engine, tokenizer.engine_reason)
-    return context.complete(ledger, _manifest(plan, spec, totals), lists, facts)
+    manifest = _manifest(plan, spec, totals)
+    context.prepare(ledger, manifest, lists, facts)
+    return manifest
 
 
-def _labels_of(plan: TokenizePlan, seen: LabelsSeen | None) -> Labels | None:
+def _labels_of(plan: TokenizePlan, seen: LabelsSeen) -> Labels | None:
     """Rows that are carried over cannot be renumbered, so with those a new class gets the next free number."""
-    if seen is None:
+    settings, old = plan.source.spec.settings, plan.carried.manifest
+    if not settings.label_column:
         return None
-    column, old = str(plan.source.spec.settings.read.label), plan.carried.manifest
-    if not plan.carried.receipts:
-        return labels_of(column, seen)
+    if not plan.carried.receipts or settings.read.classes:
+        return labels_of(settings, seen)
     if old["classes"] is None:
-        labels = labels_of(column, replace(seen, integers=seen.integers and old["columns"]["labels"] == "int64"))
+        labels = labels_of(settings, replace(seen, integers=seen.integers and old["columns"]["labels"] != "float"))
         plan.carried.check_alike({"classes": list(labels.classes) if labels.classes else None})
         return labels
-    labels = labels_of(column, replace(seen, integers=False, numbers=False))
+    labels = labels_of(settings, replace(seen, integers=False, numbers=False))
     return replace(labels, classes=tuple(dict.fromkeys([*old["classes"], *(labels.classes or ())])))
 
 
@@ -79,20 +104,25 @@ def _columns_of(spec: TokenizeSpec) -> dict[str, str]:
 
 
 def _manifest(plan: TokenizePlan, spec: TokenizeSpec, totals: Totals) -> Manifest:
-    return {
+    manifest: Manifest = {
         "settings": plan.recorded,
         "tokenizer": plan.recorded["tokenizer"],
         "pad_id": plan.tokenizer.pad_id,
         "eos_id": plan.tokenizer.eos_id,
         "vocab_size": plan.tokenizer.vocab_size,
         "is_padded": plan.layout.pad_id is not None,
-        "has_separator": plan.layout.special_count > 0,
+        "has_separator": plan.layout.task is Task.MASKED or plan.layout.outputs[0].special_count > 0,
         "columns": _columns_of(spec),
         "splits": 0,
         "kept": [name for name, _ in spec.records.kept],
         "classes": list(spec.labels.classes) if spec.labels and spec.labels.classes is not None else None,
         "totals": totals,
     }
+    if plan.layout.task:
+        manifest["task"] = plan.layout.task.value
+    if plan.layout.outputs[0].pads_left:
+        manifest["pad_side"] = "left"
+    return manifest
 
 
 def _warnings(totals: Totals, folder: Folder) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Small tools for the NumPy and Arrow arrays that the stages pass to each other."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
@@ -32,6 +32,27 @@ class Tokens(NamedTuple):
     def lengths(self) -> Ints:
         """The number of ids of each text."""
         return np.diff(self.offsets)
+
+
+class TokenValues(NamedTuple):
+    """The ids of several texts, and by name any other arrays that have a value for each id."""
+
+    tokens: Tokens
+    values: Mapping[str, Ints] = {}
+
+    def sliced(self, starts: Ints, lengths: Ints) -> "TokenValues":
+        """Some of each text's tokens. `starts` count from the text's own start."""
+        starts = self.tokens.offsets[:-1] + starts
+        values = {name: gathered(array, starts, lengths) for name, array in self.values.items()}
+        return TokenValues(Tokens(gathered(self.tokens.ids, starts, lengths), offsets_of(lengths)), values)
+
+
+def gathered(values: Ints, starts: Ints, lengths: Ints) -> Ints:
+    """Ranges of an array, back to back. The result keeps little alive but itself."""
+    flat: Ints = pa.LargeListViewArray.from_arrays(starts, lengths, values).flatten().to_numpy()
+    # Arrow gives adjacent ranges as a view, which would keep all that was truncated or dropped in memory.
+    is_small_view = 2 * len(flat) < len(values) and np.may_share_memory(flat, values)
+    return flat.copy() if is_small_view else flat
 
 
 def tokens_of(lists: pa.ListArray) -> Tokens:

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,16 +13,20 @@ import pyarrow as pa
 from tokenizers import Tokenizer
 
 from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.dataset.decode import RowDecoder
 from tokenmill.tasks.dataset.receipts import total
-from tokenmill.tasks.dataset.rows import decoded_rows
 from tokenmill.tasks.dataset.shards import RECORD, write_shards
+from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.kinds import encoder_for
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import OutOfMemory, TaskMemory
+from tokenmill.tasks.pipeline.convert import LABEL
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.rows import CountedRows, RowPipeline, TokenizeSpec
 from tokenmill.tasks.pipeline.survey import probe, run_here
+from tokenmill.tasks.render.labels import labels_of, labels_seen
+from tokenmill.tasks.shape.columns import Task, columns_of
 from tokenmill.tasks.sources.partition import Partition
 
 SHOWN_ROWS = 3
@@ -34,10 +39,14 @@ def sample_partitions(
     """Run the first batch of each partition into a folder that is thrown away, and describe the rows."""
     encoder = encoder_for(spec.tokenizer, lambda: tokenizer_json)
     if not spec.records.renderer.gives_ids:
-        encoder.encode(pa.array(["loads the kernels"]), spec.tokenizer.dtype, memory)
+        BatchEncoder(spec.tokenizer, encoder, memory, Counter()).encode(pa.array(["loads the kernels"]))
     if needs_probe:
         probed, _ = probe(spec.records, iter(partitions), run_here)
         spec = replace(spec, records=probed)
+    if spec.layout.task is Task.WORD_LABELS:  # the rows cannot be made without numbers, so the sample's classes serve
+        firsts = (next(RecordReader(partition, spec.records, memory).batches(), None) for partition in partitions)
+        seen = labels_seen(batch[LABEL] for batch in firsts if batch)
+        spec = replace(spec, labels=labels_of(spec.records.settings, seen))
     counts, skipped = [], []
     lengths: list[Ints] = [np.empty(0, np.int64)]
     shown: list[pa.RecordBatch] = []
@@ -68,11 +77,14 @@ def sample_partitions(
             skipped.append(pipeline.skipped())
     all_lengths = np.concatenate(lengths)
     percentiles = np.percentile(all_lengths, PERCENTILES, method="nearest").tolist() if len(all_lengths) else []
+    columns = columns_of(spec.schema, [name for name, _ in spec.records.kept], spec.layout.task)
+    classes = spec.labels.classes if spec.labels else None
+    decoder = RowDecoder(Tokenizer.from_buffer(tokenizer_json), columns, spec.layout.task, classes)
     return {
         **total(counts),
         "skipped": total(skipped),
         "length_percentiles": dict(zip(map(str, PERCENTILES), percentiles, strict=False)),
-        "first_rows": decoded_rows(shown, SHOWN_ROWS, Tokenizer.from_buffer(tokenizer_json)),
+        "first_rows": decoder.rows(shown, SHOWN_ROWS),
     }
 
 

@@ -1,6 +1,7 @@
 """What settings are made of: how a value is parsed from a flag or a keyword, and how it is shown."""
 
 import codecs
+import datetime
 import json
 import os
 import shlex
@@ -72,6 +73,14 @@ def _as_words(value: Any) -> Any:
 
 def _as_comma_list(value: Any) -> Any:
     return sorted({part.strip() for word in _as_words(value) for part in word.split(",")} - {""})
+
+
+def _as_classes(value: Any) -> Any:
+    """A list keeps the commas in its names."""
+    names = [name.strip() for name in (value.split(",") if isinstance(value, str) else _as_words(value))]
+    if not all(names) or len(set(names)) < len(names):
+        raise ValueError("give each class once, with commas between them")
+    return names
 
 
 def _as_lengths(value: Any) -> Any:
@@ -159,8 +168,13 @@ def _as_functions(value: Any) -> tuple[UserFunction, ...]:
 
 Words = Annotated[tuple[str, ...], BeforeValidator(_as_words), Takes("str | Sequence[str]")]
 NamedWords = Annotated[Words, Takes("str | Sequence[str] | Mapping[str, str]")]
+Classes = Annotated[tuple[str, ...], BeforeValidator(_as_classes), Takes("str | Sequence[str] | Sequence[int]")]
+Date = Annotated[datetime.date, Takes("str | date")]
 Emitted = Annotated[
-    tuple[Literal["attention_mask", "token_type_ids", "length", "labels"], ...],
+    tuple[
+        Literal["attention_mask", "token_type_ids", "length", "labels", "offsets", "word_ids", "special_tokens_mask"],
+        ...,
+    ],
     BeforeValidator(_as_comma_list),
     Takes("str | Sequence[str]"),
 ]

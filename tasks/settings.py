@@ -4,16 +4,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveInt, create_model, field_serializer
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    create_model,
+    field_serializer,
+    model_serializer,
+)
 
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.foreign_keywords import advice_for
 from tokenmill.tasks.render.kinds import RENDERERS
 from tokenmill.tasks.setting_types import (
     Chars,
+    Classes,
     Codec,
     Conditions,
     Dashboard,
+    Date,
     Delimiter,
     Emitted,
     Factors,
@@ -55,6 +65,7 @@ class ReadSettings(Group):
     text_pair: str | None = setting(None, "COLUMN_OR_TEMPLATE", "The second text of a sentence pair.")
     keep: Words = setting((), "COLUMN", "A column to copy into each row. Repeatable.", repeatable=True)
     label: str | None = setting(None, "COLUMN", "A class or a score, written as the number `labels`.")
+    classes: Classes = setting((), "A,B,C", "The classes, numbered in this order. Default: all that occur, sorted.")
     limit: PositiveInt | None = setting(None, "N", "Read only the first N records.")
     format: FormatName = setting(
         "auto", "|".join(["auto", *FORMATS]), "The format of the files, where their names do not tell."
@@ -111,6 +122,27 @@ _RENDERER_FLAGS: dict[str, Any] = {
 RenderSettings = create_model("RenderSettings", __base__=Group, __doc__="Other kinds of record", **_RENDERER_FLAGS)
 
 
+class FineTuningSettings(Group):
+    """Fine-tuning"""
+
+    prompt: str | None = setting(None, "COLUMN", "What --completion or --chosen answers. It is not trained.")
+    rejected: str | None = setting(None, "COLUMN", "The worse answer, beside --chosen.")
+    word_labels: str | None = setting(None, "COLUMN", "A label for each of --words, put on the word's first token.")
+    train_on: Literal["assistant", "last", "all"] = setting(
+        "assistant", None, "Train on every answer of a conversation, on the last, or on all the text."
+    )
+    chat_template: Path | None = setting(
+        None, "FILE", "A Jinja file, or the name of one of the tokenizer's templates. Default: the tokenizer's."
+    )
+    chat_date: Date | None = setting(None, "YYYY-MM-DD", "What a chat template takes for today. Default: 2026-01-01.")
+    splits: bool = setting(False, None, "Write OUTPUT/train, validation and test, by the input's folder or file names.")
+
+    @model_serializer(mode="wrap")
+    def _recorded(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A template is recorded by its content, once the tokenizer has been loaded."""
+        return {name: value for name, value in dump(self).items() if name != "chat_template"}
+
+
 class ShapeSettings(Group):
     """Shaping rows"""
 
@@ -121,15 +153,20 @@ class ShapeSettings(Group):
         {}, "[NAME=]N", "Skip records with fewer ids than this, special tokens included.", repeatable=True
     )
     overflow: Literal["truncate", "window", "drop"] = setting("truncate", None, "For records over --max-length.")
+    truncate_side: Literal["right", "left"] = setting("right", None, "Which end of a long text is cut off.")
     stride: NonNegativeInt = setting(0, "N", "How many tokens neighbouring windows share.")
     pad: bool = setting(False, None, "Pad every row to --max-length, and emit attention_mask.")
+    pad_side: Literal["right", "left"] = setting("right", None, "Where --pad, and the loaders, put the padding.")
     pad_token: str | None = setting(None, "TOKEN", "The token to pad with. Default: the tokenizer's.")
     append_eos: bool = setting(False, None, "End each row with one end-of-sequence token.")
     eos_token: str | None = setting(None, "TOKEN", "The end-of-sequence token. Default: the tokenizer's.")
     no_special_tokens: bool = setting(False, None, "Leave out the tokens that the tokenizer puts around a text.")
     split_special_tokens: bool = setting(False, None, "Encode text that spells a special token as plain text.")
     emit: Emitted = setting(
-        (), "COLUMN,...", "More columns: attention_mask, token_type_ids, length, labels.", repeatable=True
+        (),
+        "COLUMN,...",
+        "More columns: attention_mask, token_type_ids, length, labels, offsets, word_ids, special_tokens_mask.",
+        repeatable=True,
     )
 
 
@@ -186,7 +223,7 @@ class PackSettings(Group):
 
     length: Annotated[int, Field(gt=0, le=2**20)] = setting(..., "N", "The most ids in a packed row.")
     strategy: Literal["concat", "best-fit"] = setting(
-        "concat", None, "Fill every row, or keep whole every document that fits."
+        "concat", None, "Fill every row, or keep whole every document that fits, as masked data always does."
     )
 
 
@@ -249,18 +286,22 @@ class Command(NamedTuple):
 
 _NO_TEXT = ("engine", "max_bad_records", "keep_missing")
 _NO_RUN = tuple(keywords_of(RunSettings).keys() - {"engine", "max_bad_records", "storage_option"})
+_NO_LABEL = ("label", "classes")
+_TOKENIZING = (ReadSettings, TransformSettings, RenderSettings, FineTuningSettings, ShapeSettings, RunSettings)
 COMMANDS = {
-    "tokenize": Command((ReadSettings, TransformSettings, RenderSettings, ShapeSettings, RunSettings)),
-    "train": Command((VocabSettings, CountSettings, ReadSettings, TransformSettings, RunSettings), ("keep", "label")),
+    "tokenize": Command(_TOKENIZING),
+    "train": Command(
+        (VocabSettings, CountSettings, ReadSettings, TransformSettings, RunSettings), ("keep", *_NO_LABEL)
+    ),
     "shuffle": Command((ShuffleSettings, RunSettings), _NO_TEXT),
     "split": Command((SplitSettings, RunSettings), _NO_TEXT),
     "pack": Command((PackSettings, RunSettings), _NO_TEXT),
     "export": Command((ExportSettings, RunSettings), _NO_TEXT),
     "run": Command((RunSettings,)),
-    "stream": Command((ReadSettings, TransformSettings, RenderSettings, ShapeSettings, RunSettings), _NO_RUN),
+    "stream": Command(_TOKENIZING, (*_NO_RUN, "splits")),
     "read": Command(
         (ReadSettings, TransformSettings, RunSettings),
-        (*(name for name in _NO_RUN if name != "partition_size"), "engine", "text_pair", "label", "map_version"),
+        (*(name for name in _NO_RUN if name != "partition_size"), *_NO_LABEL, "engine", "text_pair", "map_version"),
     ),
 }
 
@@ -305,6 +346,21 @@ class Settings:
         """The renderers whose flags were given, each with its column."""
         groups = (group for group in self.groups if isinstance(group, RenderSettings))
         return {name: column for group in groups for name, column in group if column is not None}
+
+    @property
+    def tuning(self) -> FineTuningSettings:
+        """The settings for fine-tuning. A command that has none gets their defaults."""
+        return next((group for group in self.groups if isinstance(group, FineTuningSettings)), FineTuningSettings())
+
+    @property
+    def label_column(self) -> str | None:
+        """The column whose values become numbers: one for each record, or one for each word."""
+        return self.read.label or self.tuning.word_labels
+
+    @property
+    def surveys_labels(self) -> bool:
+        """Whether the input has to be read once first, to find the classes."""
+        return bool(self.label_column) and not self.read.classes
 
     @property
     def shape(self) -> ShapeSettings:

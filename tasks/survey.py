@@ -37,14 +37,15 @@ class SurveySpec:
         settings = self.records.settings
         read = changed_settings(settings.read.model_dump(mode="json") | {"on_bad_record": "stop"})
         kept_types = [str(kind) for _, kind in self.records.kept]  # they decide which records are bad
-        return digest_of("survey", SURVEY_REVISION, read, settings.renderers, kept_types, *self.records.identity)
+        renderers = settings.renderers | changed_settings(settings.tuning.model_dump(mode="json"))
+        return digest_of("survey", SURVEY_REVISION, read, renderers, kept_types, *self.records.identity)
 
 
 def survey_partition(spec: SurveySpec, partition: Partition, memory: TaskMemory, report: ReportProgress) -> Receipt:
     """Survey the partition, and write its receipt."""
     records, labels = with_reader(survey_reader, spec.records, partition, memory, report)
     parts = []
-    if spec.records.settings.read.label:
+    if spec.records.settings.surveys_labels:
         parts.append(write_part(spec.folder, orjson.dumps(labels, default=sorted), ".labels"))
     return write_receipt(spec.folder, spec.key_of(partition), (), 0, counts={SURVEYED: records}, parts=parts)
 

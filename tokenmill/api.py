@@ -54,6 +54,7 @@ def tokenize(
     output: Path,
     client: "Client | None" = None,
     dry_run: Literal[False] = False,
+    splits: Literal[False] = False,
     **settings: Unpack[TokenizeKeywords],
 ) -> Dataset: ...
 @overload
@@ -63,7 +64,19 @@ def tokenize(
     tokenizer: Any,
     output: Path,
     client: "Client | None" = None,
+    dry_run: Literal[False] = False,
+    splits: Literal[True],
+    **settings: Unpack[TokenizeKeywords],
+) -> dict[str, Dataset]: ...
+@overload
+def tokenize(
+    source: Any,
+    *,
+    tokenizer: Any,
+    output: Path,
+    client: "Client | None" = None,
     dry_run: Literal[True],
+    splits: bool = False,
     **settings: Unpack[TokenizeKeywords],
 ) -> DryRun: ...
 @overload
@@ -74,6 +87,7 @@ def tokenize(
     output: Path,
     client: "Client | None" = None,
     dry_run: bool,
+    splits: Literal[False] = False,
     **settings: Unpack[TokenizeKeywords],
 ) -> Dataset | DryRun: ...
 @_taking_settings
@@ -84,8 +98,9 @@ def tokenize(
     output: Path,
     client: "Client | None" = None,
     dry_run: bool = False,
+    splits: bool = False,
     **settings: Unpack[TokenizeKeywords],
-) -> Dataset | DryRun:
+) -> Dataset | dict[str, Dataset] | DryRun:
     """Tokenize a corpus into a folder of Parquet shards, and return that dataset. Call it again to resume.
 
     Args:
@@ -96,6 +111,8 @@ def tokenize(
         output: The dataset's folder.
         client: A Dask client to run on, in place of a local cluster.
         dry_run: Write nothing, and return estimates as a dict.
+        splits: The source holds train, validation and test, as files with those names or as a dict. Returns each
+            split's dataset by its name.
         **settings: Each flag of `tokenmill tokenize`, with underscores for dashes.
 
     Raises:
@@ -106,8 +123,9 @@ def tokenize(
         >>> data = tokenmill.tokenize("corpus/", tokenizer="openai-community/gpt2", output="ids", memory="2GB")
         >>> first_ids = data[0]["input_ids"]
     """
-    folder, result = _call("tokenize", as_input(source), output, client, dry_run, settings, tokenizer=tokenizer)
-    return _dataset_or_estimates(folder, result)
+    options = {**settings, "splits": splits}
+    folder, result = _call("tokenize", as_input(source), output, client, dry_run, options, tokenizer=tokenizer)
+    return (_splits_or_estimates if splits else _dataset_or_estimates)(folder, result)
 
 
 @overload
@@ -281,10 +299,7 @@ def split(
         >>> sorted(splits)
         ['train', 'validation']
     """
-    folder, result = _call("split", dataset, output, client, dry_run, settings)
-    if "dry_run" in result:
-        return cast(DryRun, result)
-    return {name: Dataset(folder / name) for name in cast(Summary, result)["splits"]}
+    return _splits_or_estimates(*_call("split", dataset, output, client, dry_run, settings))
 
 
 @overload
@@ -434,3 +449,9 @@ def _call(
 
 def _dataset_or_estimates(folder: Folder, result: Summary | DryRun) -> Dataset | DryRun:
     return cast(DryRun, result) if "dry_run" in result else Dataset(folder)
+
+
+def _splits_or_estimates(folder: Folder, result: Summary | DryRun) -> dict[str, Dataset] | DryRun:
+    if "dry_run" in result:
+        return cast(DryRun, result)
+    return {name: Dataset(folder / name) for name in cast(Summary, result)["splits"]}

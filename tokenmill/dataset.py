@@ -3,7 +3,7 @@
 import glob
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.feed.collate import pad_id_of
+from tokenmill.feed.collator import Collator, with_borders
 from tokenmill.tasks.dataset.check import summary_of
 from tokenmill.tasks.dataset.history import current_folder, find_version, version_folder
 from tokenmill.tasks.dataset.locate import located_urls
@@ -108,7 +110,7 @@ class Dataset:
 
     @property
     def classes(self) -> list[str] | None:
-        """The name of each number in `labels`, if `label` was a column of names."""
+        """The name of each number in `labels`, if `label` or `word_labels` held names."""
         return self._manifest["classes"]
 
     def to_numpy(self, column: str = "input_ids") -> np.typing.NDArray[Any]:
@@ -163,6 +165,8 @@ class Dataset:
     def to_hf(self) -> "datasets.Dataset":
         """The rows as a `datasets.Dataset`, which that library copies to its cache and maps from there.
 
+        Packed rows gain `seq_lengths` and `position_ids`, by which trainers keep their documents apart.
+
         Example:
             >>> tokenmill.open("out").to_hf().column_names
             ['input_ids', 'id']
@@ -174,7 +178,19 @@ class Dataset:
         if not len(self):  # the library refuses files with no rows
             return datasets.Dataset(self._rows.dataset.schema.empty_table())
         options = dict(self._output.options) or None
-        return datasets.load_dataset("parquet", data_files=self._patterns, split="train", storage_options=options)
+        rows = datasets.load_dataset("parquet", data_files=self._patterns, split="train", storage_options=options)
+        return with_borders(rows, self._summary["tokens"] // len(self) + 1) if self._rows.dataset.is_packed else rows
+
+    def collator(self) -> Callable[[Sequence[Mapping[str, Any]]], dict[str, Any]]:
+        """A `data_collator` for transformers' `Trainer`, which turns rows of `to_hf()` into PyTorch tensors.
+
+        It pads each batch, and keeps the rows' `labels`. Rows with none get those of a language model. Packed rows are
+        joined into one, whose documents do not see each other.
+
+        Example:
+            >>> collate = tokenmill.open("out").collator()
+        """
+        return Collator.of(self._rows.dataset, pad_id_of(self._manifest["pad_id"], self._manifest["eos_id"]))
 
     @property
     def _folder(self) -> Folder:
@@ -269,6 +285,8 @@ def as_input(source: Any) -> Any:
         return source
     if source._manifest["is_padded"]:
         raise InputError(f"{source._output} is padded, and the padding would pass for text. Tokenize without pad.")
+    if source._manifest.get("task"):
+        raise InputError(f"{source._output} is fine-tuning data, whose labels would be lost. Tokenize its input again.")
     return source._urls
 
 

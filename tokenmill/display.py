@@ -3,9 +3,10 @@
 All output goes through `say` or `show`, since a record, a column or a file name can hold a terminal's commands.
 """
 
+import os
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TextIO
 
 import orjson
 
@@ -13,26 +14,36 @@ from tokenmill.tasks.errors import listing
 from tokenmill.tasks.settings import describe_settings
 from tokenmill.tasks.units import format_bytes, format_seconds, plural, printable
 
-SHOWN_CHARS = 400
+SHOWN_CHARS, SHOWN_PASSAGES = 400, 40
 NAME_WIDTH = 12
 OVERCOME = {"retries": "retries:", "workers_lost": "lost workers:"}
+# Around trained text, until it is printed. Quoting escapes these two wherever a corpus has them.
+TRAINED, END_TRAINED = "\ufdd0", "\ufdd1"
+COLOUR = {ord(TRAINED): "\x1b[32m", ord(END_TRAINED): "\x1b[0m"}
+BRACKETS = {ord(TRAINED): "⟦", ord(END_TRAINED): "⟧"}
 
 Facts = Mapping[str, Any]
 
 
 def say(text: str) -> None:
     """Print a message to standard error, with control characters escaped."""
-    print(printable(text), file=sys.stderr, flush=True)
+    print(_painted(printable(text), sys.stderr), file=sys.stderr, flush=True)
 
 
 def show(text: str) -> None:
     """Print a result to standard output, with control characters escaped."""
-    print(printable(text), flush=True)
+    print(_painted(printable(text), sys.stdout), flush=True)
 
 
 def print_json(value: Any) -> None:
     """Print a value to standard output as one line of JSON."""
-    show(orjson.dumps(value, default=str).decode())
+    print(printable(orjson.dumps(value, default=str).decode()), flush=True)
+
+
+def _painted(text: str, stream: TextIO) -> str:
+    """Trained text is green on a terminal, and between brackets elsewhere."""
+    has_colour = (stream.isatty() or os.environ.get("FORCE_COLOR")) and not os.environ.get("NO_COLOR")
+    return text.translate(COLOUR if has_colour else BRACKETS)
 
 
 def _table(title: str, rows: Mapping[str, str]) -> str:
@@ -47,6 +58,7 @@ def _accounts(facts: Facts) -> dict[str, str]:
         "added": f"{facts['added_by_map']:,} by --map" if facts.get("added_by_map") else "",
         "rows": f"{facts['rows']:,}",
         "tokens": f"{facts['tokens']:,}",
+        "trained": plural(facts["trained_tokens"], "token") if "trained_tokens" in facts else "",
         "unfilled": f"{facts['waste']:.2%} of the rows' length" if "waste" in facts else "",
         "splits": ", ".join(f"{name} {split['rows']:,}" for name, split in facts.get("splits", {}).items()),
         "unknown": plural(facts["unknown_tokens"], "token") if facts.get("unknown_tokens") else "",
@@ -167,6 +179,19 @@ def describe_rows(rows: list[dict[str, Any]], start: int, most_chars: int | None
                 f"{value[:12]!r}"[:-1] + ", ...]" if count and most_chars and len(value) > 12 else short(repr(value))
             )
             lines.append(f"  {name:<{width}}{count}{shown}")
-            if name in row["decoded"]:
+            if name in row.get("passages", ()):
+                lines.append(f"  {'':<{width}}{_quoted_passages(row['passages'][name], most_chars)}")
+            elif name in row["decoded"]:
                 lines.append(f"  {'':<{width}}{short(repr(row['decoded'][name]))}")
         yield "\n".join(lines)
+
+
+def _quoted_passages(passages: Sequence[Facts], most_chars: int | None) -> str:
+    """A long passage loses its middle, since its two ends show whether the mask is right."""
+    shown = []
+    for passage in passages[: SHOWN_PASSAGES if most_chars else None]:
+        text = repr(passage["text"] + '"')[1:-2]  # with that quote in it, the quotes around it are single ones
+        if most_chars and len(text) > most_chars // 2:
+            text = f"{text[: most_chars // 4]}...{text[-most_chars // 4 :]}"
+        shown.append(f"{TRAINED}{text}{END_TRAINED}" if passage["is_trained"] else text)
+    return f"'{''.join(shown)}'" + "..." * (len(shown) < len(passages))

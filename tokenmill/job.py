@@ -1,10 +1,11 @@
 """Run a job file: check every step, and then run them in order on one cluster."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Final, cast
 
 from tokenmill.execute import Executor, conclude, executor
-from tokenmill.flows.planning.derive import PADDED, check_documents, derivation_of
+from tokenmill.flows.pack import with_strategy
+from tokenmill.flows.planning.derive import PADDED, check_documents, check_task, derivation_of
 from tokenmill.flows.planning.folders import check_working_folders
 from tokenmill.flows.planning.source import open_input
 from tokenmill.flows.planning.tokenize import plan_tokenize
@@ -17,8 +18,10 @@ from tokenmill.tasks.derive.split import REST, shares_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import absolute, real_place
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.pipeline.spec import record_spec
 from tokenmill.tasks.settings import SplitSettings
-from tokenmill.tasks.shape.layout import outputs_of
+from tokenmill.tasks.shape.layout import check_shape
+from tokenmill.tasks.sources.splits import SPLITS, TRAIN
 from tokenmill.tasks.units import plural
 
 SUMMED: Final = ("partitions", "partitions_reused", "retries", "workers_lost", "seconds")
@@ -73,6 +76,8 @@ def _waits_for_tokenizer(step: Step, makers: Makers) -> bool:
 
 
 def _folders_of(step: Step) -> list[str]:
+    if step.settings.tuning.splits:
+        return [f"{real_place(step.output)}/{name}" for name in SPLITS]
     if step.settings.command != "split":
         return [real_place(step.output)]
     return [f"{real_place(step.output)}/{name}" for name in shares_of(dict(step.settings[SplitSettings].fraction), 0)]
@@ -86,19 +91,19 @@ def _check_text_step(context: FlowContext, step: Step, makers: Makers) -> None:
     if not _waits_for_tokenizer(step, makers):
         (plan_tokenize if is_tokenize else plan_train)(context)
     elif is_tokenize:
-        outputs_of(step.settings.shape, open_input(context, step.settings).spec.renderer)
-        _check_output(context, context.output)
+        check_shape(step.settings, open_input(context, step.settings).spec.renderer)
+        _check_output(context, context.output / TRAIN if step.settings.tuning.splits else context.output)
 
 
 def _check_dataset_step(context: FlowContext, step: Step, makers: Makers) -> None:
     command, joins_rows = step.settings.command, step.settings.command in ("pack", "export")
     folder = context.output / REST if command == "split" else context.output
     if not (maker := makers.get(real_place(step.inputs[0]))):
-        derivation = derivation_of(context, folder)
+        derivation = derivation_of(with_strategy(context) if command == "pack" else context, folder)
         if joins_rows:
             check_documents(derivation)
         return
-    _check_output(context, folder)
+    _check_output(context, folder, unless={"strategy"})  # the default strategy depends on the data
     if (kind := maker.settings.command) in NO_DATASET:
         raise InputError(f"{step.inputs[0]} will hold {NO_DATASET[kind]}, and no dataset. Set `input`.")
     while maker and not maker.reads_text:
@@ -107,10 +112,13 @@ def _check_dataset_step(context: FlowContext, step: Step, makers: Makers) -> Non
         maker = makers.get(real_place(maker.inputs[0]))
     if joins_rows and maker and maker.settings.shape.pad:
         raise InputError(PADDED.format(command))
+    if joins_rows and maker and maker.settings.command == "tokenize":
+        check_task(command, record_spec(maker.settings, keeps_empty=False).renderer.task, step.inputs[0])
 
 
-def _check_output(context: FlowContext, folder: Folder) -> None:
-    context.ledger(folder).earlier.check_settings(context.settings.recorded())
+def _check_output(context: FlowContext, folder: Folder, unless: Collection[str] = ()) -> None:
+    settings = {name: value for name, value in context.settings.recorded().items() if name not in unless}
+    context.ledger(folder).earlier.check_settings(settings)
 
 
 def _summary_of(steps: list[Summary], peak_memory_bytes: int) -> Summary:

@@ -161,7 +161,8 @@ def _step(
             raise InputError(f"{command} has no key {key!r}.{advice_for(key, choices)}")
     last = before[-1] if before else None
     if "input" not in keys and command not in ("tokenize", "train") and last:
-        keys["input"] = f"{last.output}/train" if last.settings.command == "split" else last.output
+        has_splits = last.settings.command == "split" or last.settings.tuning.splits
+        keys["input"] = f"{last.output}/train" if has_splits else last.output
     if command == "tokenize" and (trained := [step.output for step in before if step.settings.command == "train"]):
         keys.setdefault("tokenizer", trained[-1])
     for key in ("input", "output", *(["tokenizer"] if command == "tokenize" else [])):
@@ -172,6 +173,8 @@ def _step(
         keys["map"] = [
             _located(str(name), folder) for name in (functions if isinstance(functions, list) else [functions])
         ]
+    if template := keys.get("chat_template"):
+        keys["chat_template"] = _beside(str(template), folder)
     inputs = keys.pop("input")
     inputs = tuple(map(str, inputs if isinstance(inputs, list) else [inputs]))
     output, arguments = str(keys.pop("output")), {key: str(keys.pop(key)) for key in ARGUMENTS[command] if key in keys}
@@ -199,10 +202,14 @@ def _check_overlap(earlier: Step, step: Step) -> None:
 
 
 def _located(function: str, folder: str) -> str:
-    """A FILE.py that is not in the working folder may lie beside the job file, as it does in the chart's pods."""
-    file = function.rpartition(":")[0]
-    is_beside = file.endswith(".py") and not os.path.exists(file) and os.path.isfile(os.path.join(folder, file))
-    return os.path.join(folder, function) if is_beside else function
+    file, _, name = function.rpartition(":")
+    return f"{_beside(file, folder)}:{name}" if file.endswith(".py") else function
+
+
+def _beside(file: str, folder: str) -> str:
+    """A file that is not in the working folder may lie beside the job file, as it does in the chart's pods."""
+    is_beside = not os.path.exists(file) and os.path.isfile(os.path.join(folder, file))
+    return os.path.join(folder, file) if is_beside else file
 
 
 def _keywords(keys: Mapping[Any, Any]) -> dict[str, Any]:

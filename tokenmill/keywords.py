@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import date
 from os import PathLike
 from typing import Any, Literal, Required, TypedDict
 
@@ -15,6 +16,7 @@ class TokenizeKeywords(TypedDict, total=False):
     text_pair: str | None
     keep: str | Sequence[str] | None
     label: str | None
+    classes: str | Sequence[str] | Sequence[int] | None
     limit: int | None
     format: str | None
     encoding: str | None
@@ -31,11 +33,24 @@ class TokenizeKeywords(TypedDict, total=False):
     batch_format: Literal["dict", "pandas", "arrow"] | None
     map_version: str | int | None
     ids: str | None
+    chat: str | None
+    completion: str | None
+    chosen: str | None
+    target: str | None
+    words: str | None
+    prompt: str | None
+    rejected: str | None
+    word_labels: str | None
+    train_on: Literal["assistant", "last", "all"] | None
+    chat_template: str | PathLike[str] | None
+    chat_date: str | date | None
     max_length: int | Mapping[str, int] | None
     min_length: int | Mapping[str, int] | None
     overflow: Literal["truncate", "window", "drop"] | None
+    truncate_side: Literal["right", "left"] | None
     stride: int | None
     pad: bool | None
+    pad_side: Literal["right", "left"] | None
     pad_token: str | None
     append_eos: bool | None
     eos_token: str | None
@@ -236,6 +251,7 @@ class StreamKeywords(TypedDict, total=False):
     text_pair: str | None
     keep: str | Sequence[str] | None
     label: str | None
+    classes: str | Sequence[str] | Sequence[int] | None
     limit: int | None
     format: str | None
     encoding: str | None
@@ -252,11 +268,24 @@ class StreamKeywords(TypedDict, total=False):
     batch_format: Literal["dict", "pandas", "arrow"] | None
     map_version: str | int | None
     ids: str | None
+    chat: str | None
+    completion: str | None
+    chosen: str | None
+    target: str | None
+    words: str | None
+    prompt: str | None
+    rejected: str | None
+    word_labels: str | None
+    train_on: Literal["assistant", "last", "all"] | None
+    chat_template: str | PathLike[str] | None
+    chat_date: str | date | None
     max_length: int | Mapping[str, int] | None
     min_length: int | Mapping[str, int] | None
     overflow: Literal["truncate", "window", "drop"] | None
+    truncate_side: Literal["right", "left"] | None
     stride: int | None
     pad: bool | None
+    pad_side: Literal["right", "left"] | None
     pad_token: str | None
     append_eos: bool | None
     eos_token: str | None

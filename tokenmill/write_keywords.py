@@ -15,6 +15,7 @@ HEADER = '''"""The keywords of each function, for editors and type checkers. Non
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import date
 from os import PathLike
 from typing import Any, Literal, Required, TypedDict
 '''
@@ -29,7 +30,7 @@ def _class_lines(command: str) -> Iterator[str]:
     yield f"class {command.capitalize()}Keywords(TypedDict, total=False):\n"
     yield f'    """The settings of `tokenmill.{command}`."""\n\n'
     for name, field in keywords(command).items():
-        if name == "dry_run":  # it decides what a function returns, so it is a parameter of its own
+        if name in ("dry_run", "splits"):  # they decide what a function returns, so they are parameters of their own
             continue
         kind = _type_of(Annotated[field.annotation, None, *field.metadata])
         yield f"    {name}: Required[{kind}]\n" if field.is_required() else f"    {name}: {kind} | None\n"

@@ -1,14 +1,16 @@
 """A dataset's view in a notebook: its totals, its columns, and its first rows with their ids decoded."""
 
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from tokenizers import Tokenizer
 
 from tokenmill.flows.monitor.pages import render
+from tokenmill.tasks.dataset.decode import Passage, RowDecoder
 from tokenmill.tasks.dataset.manifest import Manifest
-from tokenmill.tasks.dataset.rows import batches_of, tokenizer_of
+from tokenmill.tasks.dataset.profile import excerpts_of
+from tokenmill.tasks.dataset.rows import batches_of, decoder_of
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.folder import Folder
 
@@ -19,30 +21,30 @@ class Cell(NamedTuple):
     """One value of the table."""
 
     value: str
-    decoded: str = ""
+    decoded: Sequence[Passage] = ()
 
 
 def preview_of(folder: Folder, manifest: Manifest) -> str:
     """A fragment of HTML, in which all of the dataset's text is escaped."""
-    dataset = StoredDataset.of(folder, manifest)
-    tokenizer = tokenizer_of(folder)
+    decoder = decoder_of(StoredDataset.of(folder, manifest), manifest)
     rows = (batch.slice(row, 1) for batch in batches_of(folder) for row in range(len(batch)))
-    table = [
-        [_cell(row[name][0], tokenizer if name in dataset.id_columns else None) for name in row.schema.names]
-        for row in islice(rows, SHOWN_ROWS)
-    ]
+    table = [_cells(row, decoder) for row in islice(rows, SHOWN_ROWS)]
     return render("preview", place=str(folder), manifest=manifest, rows=table)
 
 
-def _cell(scalar: pa.Scalar, tokenizer: Tokenizer | None) -> Cell:
+def _cells(row: pa.RecordBatch, decoder: RowDecoder) -> list[Cell]:
+    decoded = {
+        excerpt.column: excerpt.passages + [Passage("…", False)] * excerpt.is_cut
+        for excerpt in excerpts_of(decoder, row, 0, DECODED_TOKENS)
+    }
+    return [Cell(_value(row[name][0]), decoded.get(name, ())) for name in row.schema.names]
+
+
+def _value(scalar: pa.Scalar) -> str:
     if not isinstance(scalar, pa.ListScalar) or not scalar.is_valid:
-        return Cell(_short(scalar.as_py()))
+        return _short(scalar.as_py())
     items = ", ".join(map(_short, scalar.values[:SHOWN_ITEMS].to_pylist()))
-    value = f"[{items}, …] ({len(scalar):,})" if len(scalar) > SHOWN_ITEMS else f"[{items}]"
-    if tokenizer is None:
-        return Cell(value)
-    text = tokenizer.decode(scalar.values[:DECODED_TOKENS].to_pylist(), skip_special_tokens=False)
-    return Cell(value, f"{text}…" if len(scalar) > DECODED_TOKENS else text)
+    return f"[{items}, …] ({len(scalar):,})" if len(scalar) > SHOWN_ITEMS else f"[{items}]"
 
 
 def _short(value: Any) -> str:

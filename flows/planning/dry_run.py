@@ -1,18 +1,18 @@
 """`tokenize --dry-run`: plan the run, try a sample of it, and scale that up. The output is not touched."""
 
 from bisect import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, islice
-from typing import Any
+from typing import Any, cast
 
 from tokenmill.flows.planning.tokenize import TokenizePlan
 from tokenmill.flows.runtime.budget import task_bytes_in
 from tokenmill.flows.runtime.child import in_child
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import run_on_source
-from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS
+from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS, total
 from tokenmill.tasks.dataset.summary import DryRun
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.io.folder import Folder
@@ -23,6 +23,7 @@ from tokenmill.tasks.sources.partition import BATCH_BYTES, Partition
 
 SAMPLES = 24  # of a batch each
 STARTUP_SECONDS = 4  # of a local cluster and its workers
+SUMMED = ("files", "partitions", "input_bytes", "records", "rows", "tokens", "output_bytes", "seconds")
 
 Sampler = Callable[[Sequence[Partition], TaskMemory], dict[str, Any]]
 
@@ -61,6 +62,13 @@ def dry_run(context: FlowContext, plan: TokenizePlan) -> DryRun:
         "workers": workers,
         "sample": sample,
     }
+
+
+def summed(dry_runs: Sequence[DryRun]) -> DryRun:
+    """The estimates for several splits together, with the sample of the first."""
+    each: Sequence[Mapping[str, Any]] = dry_runs
+    sums = {name: None if any(one[name] is None for one in each) else sum(one[name] for one in each) for name in SUMMED}
+    return cast(DryRun, {**each[0], **sums, "skipped": total(one["skipped"] for one in each)})
 
 
 def _sample(context: FlowContext, plan: TokenizePlan, partitions: list[Partition]) -> dict[str, Any]:

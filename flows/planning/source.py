@@ -1,5 +1,7 @@
 """Open a flow's input, fit it to what the output has already, and size the pool for it."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tokenmill.flows.runtime.budget import memory_needs
@@ -12,6 +14,7 @@ from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.plan import ungrouped_files
+from tokenmill.tasks.sources.splits import files_by_split
 
 
 def open_input(context: FlowContext, settings: Settings) -> Source:
@@ -20,6 +23,20 @@ def open_input(context: FlowContext, settings: Settings) -> Source:
         return open_collection(context.source, settings)
     working_folders = [str(context.pool.scratch), str(cache_folder()), *context.arguments.get("later_outputs", ())]
     return open_source(context.source, settings, context.output, working_folders)
+
+
+def open_splits(context: FlowContext, settings: Settings) -> dict[str, Source]:
+    """A source for each split: the values of a dict such as a `DatasetDict`, or else the input's files by name."""
+    if isinstance(context.source, Mapping):
+        if not context.source or not all(re.fullmatch(r"[^\W_][\w.-]*", str(name)) for name in context.source):
+            raise InputError(f"splits: {listing(context.source)} cannot name folders. Use names such as 'train'.")
+        return {str(name): open_input(replace(context, source=data), settings) for name, data in context.source.items()}
+    source = open_input(context, settings)
+    if not source.files:
+        raise InputError(
+            "splits goes by the names of files. Pass files, or a dict such as {'train': ..., 'test': ...}."
+        )
+    return {name: replace(source, files=files) for name, files in files_by_split(source.files).items()}
 
 
 def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple[Source, CarriedOver]:

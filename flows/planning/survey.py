@@ -33,23 +33,24 @@ class Surveyed(NamedTuple):
     partitions: Iterable[Partition]
     labels: LabelsSeen | None = None
     receipts: Sequence[Receipt] = ()  # of the survey, for a rerun
+    total: int | None = None  # of the main pass, for its progress
+    unit: str | None = None
 
 
-def survey_input(context: FlowContext, ledger: Ledger, source: Source, next_stage: str) -> Surveyed:
-    """Probe and survey the input as far as the settings require, and then begin the progress of the main pass."""
+def survey_input(context: FlowContext, ledger: Ledger, source: Source) -> Surveyed:
+    """Probe and survey the input as far as the settings require."""
     read = source.spec.settings.read
     partitions = source.partitions(context.settings.run.partition_size, ledger.folder)
     total, unit = (source.size, None) if source.bag is None else (source.bag.npartitions, "partitions")
     context.progress.begin("Surveying", total, unit)
     surveyed = _probe(context, source, partitions) if source.needs_probe else Surveyed(source.spec, partitions)
-    if read.limit or read.label:
+    if read.limit or source.spec.settings.surveys_labels:
         context.progress.begin("Surveying", None if read.limit else total, None if read.limit else unit)
         plan = StoredPlan(context.disk_index, source.files, ledger.folder)
         surveyed = _survey(context, ledger, source, surveyed, plan)
         total = plan.size
         ledger.save_input_bytes(None if unit else total)
-    context.progress.begin(next_stage, total, unit)
-    return surveyed
+    return surveyed._replace(total=total, unit=unit)
 
 
 def _probe(context: FlowContext, source: Source, partitions: Iterator[Partition]) -> Surveyed:
@@ -87,7 +88,7 @@ def _survey(context: FlowContext, ledger: Ledger, source: Source, probed: Survey
             plan.add(partition)
     else:
         survey(map(plan.add, probed.partitions))
-    if not read.label:
+    if not probed.spec.settings.surveys_labels:
         return Surveyed(probed.spec, plan, None, receipts)
     are_few = all(part["bytes"] < FEW_LABELS_BYTES for receipt in receipts for part in receipt["parts"])
     seen = concurrently(partial(labels_in, ledger.folder), receipts, remote=ledger.folder.is_remote and are_few)

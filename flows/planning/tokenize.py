@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.flows.planning.source import fit_to_output, open_input, size_pool_for
+from tokenmill.flows.planning.source import fit_to_output, open_input, open_splits, size_pool_for
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.runtime.budget import DRIVER_BYTES, LOADING_BYTES
 from tokenmill.flows.runtime.context import FlowContext
@@ -13,7 +13,9 @@ from tokenmill.tasks.encode.facts import TokenizerFacts
 from tokenmill.tasks.encode.load import name_of
 from tokenmill.tasks.io.files import redacted
 from tokenmill.tasks.pipeline.source import Source
-from tokenmill.tasks.shape.layout import Layout, layout_of, outputs_of
+from tokenmill.tasks.shape.layout import Layout, check_shape, layout_of
+
+WHOLE = ""  # in place of a split's name, without --splits
 
 
 @dataclass(frozen=True)
@@ -28,28 +30,40 @@ class TokenizePlan:
     recorded: dict[str, Any]  # the settings, as the output stores them
 
 
-def plan_tokenize(context: FlowContext) -> TokenizePlan:
-    """Make the checks, the quick ones first, and return the plan. Nothing is written."""
+def plan_tokenize(context: FlowContext) -> dict[str, TokenizePlan]:
+    """Make the checks, the quick ones first, and return the plan of each split, or the one plan under WHOLE.
+
+    Nothing is written.
+    """
     settings, pool = context.settings, context.pool
-    source = open_input(context, settings)
-    ledger = context.ledger()
-    outputs_of(settings.shape, source.spec.renderer)
+    sources = open_splits(context, settings) if settings.tuning.splits else {WHOLE: open_input(context, settings)}
+    ledgers = {name: context.ledger(None if name == WHOLE else context.output / name) for name in sources}
+    spec = next(iter(sources.values())).spec
+    check_shape(settings, spec.renderer)
 
     context.progress.begin("Loading the tokenizer", None)
     pool.free_up(LOADING_BYTES)
     if not settings.run.dry_run and pool.ceiling >= DRIVER_BYTES + LOADING_BYTES:
         pool.prepare()
-    tokenizer = context.arguments["tokenizer"]
-    facts = load_tokenizer(tokenizer, source.spec, pool.scratch, context.progress.say_once)
-    layout = layout_of(settings, source.spec.renderer, facts)
+    facts = load_tokenizer(context.arguments["tokenizer"], spec, pool.scratch, context.progress.say_once)
+    layout = layout_of(settings, spec.renderer, facts)
 
+    plans = {name: _plan(context, sources[name], ledgers[name], facts, layout) for name in sources}
+    largest = max((plan.source for plan in plans.values()), key=lambda source: len(source.files))
+    size_pool_for(context, largest, tokenizer_bytes=facts.reference_bytes, compiled=facts.engine == "compiled")
+    return plans
+
+
+def _plan(context: FlowContext, source: Source, ledger: Ledger, facts: TokenizerFacts, layout: Layout) -> TokenizePlan:
+    tokenizer, settings = context.arguments["tokenizer"], context.settings.recorded()
+    if facts.chat:
+        settings["chat_template"] = facts.chat.recorded
     name = redacted(name_of(tokenizer) or getattr(tokenizer, "name_or_path", "") or "an object")
-    recorded = {"tokenizer": {"name": name, "sha256": facts.digest}, **settings.recorded()}
+    recorded = {"tokenizer": {"name": name, "sha256": facts.digest}, **settings}
     # A tokenizer that a job trains changes with its corpus, which is no change of settings.
     has_same_name = ledger.saved_settings.get("tokenizer", {}).get("name") == name
     is_retrained = has_same_name and context.arguments.get("is_trained_by_job")
-    ledger.earlier.check_settings(settings.recorded() if is_retrained else recorded)
+    ledger.earlier.check_settings({"chat_template": None} | (settings if is_retrained else recorded))
     source, carried = fit_to_output(context, source, ledger)
     carried.check_alike({"tokenizer": recorded["tokenizer"]})
-    size_pool_for(context, source, tokenizer_bytes=facts.reference_bytes, compiled=facts.engine == "compiled")
     return TokenizePlan(source, facts, layout, ledger, carried, recorded)

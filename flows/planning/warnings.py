@@ -7,8 +7,11 @@ from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.tasks.dataset.manifest import SKIPPED
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.summary import Totals
+from tokenmill.tasks.encode.facts import TokenizerFacts
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.source import Source
+from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.shape.fit import NOTHING_TO_TRAIN
 from tokenmill.tasks.units import plural
 
 UNSPLIT_RECORDS = 100  # a partition with fewer is large because its records are
@@ -18,6 +21,23 @@ def skipped_warnings(totals: Totals, folder: Folder) -> Iterator[str]:
     """Warn of any bad records that were skipped, and say where they are listed."""
     if count := totals["skipped"].get("bad_record"):
         yield f"Skipped {plural(count, 'bad record')}, listed in {folder}/{SKIPPED}."
+
+
+def fine_tuning_warnings(totals: Totals, tokenizer: TokenizerFacts, settings: Settings) -> Iterator[str]:
+    """Warn of what a model would not learn from the rows."""
+    if count := totals["skipped"].get(NOTHING_TO_TRAIN):
+        yield f"Skipped {plural(count, 'record')} with nothing to train: no answer, or none within --max-length."
+    if count := totals.get("unended_records"):
+        yield f"No EOS token ends {plural(count, 'answer')}, so a model would not learn to stop. Pass --append-eos."
+    if count := totals.get("left_out_messages"):
+        yield (
+            f"The chat template leaves out {plural(count, 'message')} or their tool calls. "
+            "To train on those, name a --chat-template that writes them."
+        )
+    if count := totals.get("words_without_tokens"):
+        yield f"No token is left of {plural(count, 'word')}, and so no label."
+    if tokenizer.chat and tokenizer.chat.prints_date and not settings.tuning.chat_date:
+        yield f"The chat template can print the date, and was told {tokenizer.chat.today}. Set it with --chat-date."
 
 
 def unsplit_files(context: FlowContext, source: Source, receipts: Sequence[Receipt]) -> Iterator[str]:

@@ -62,6 +62,8 @@ class Manifest(TypedDict, total=False):
     classes: list[str] | None
     kept: list[str]
     splits: int  # how many times these rows have been split
+    task: str  # of fine-tuning data: a value of `Task`
+    pad_side: str  # if it is "left"
     columns: dict[str, str]
     source: str  # the dataset that it was made from
     key: str  # of a whole shuffle or training, by which a rerun knows that nothing is left to do

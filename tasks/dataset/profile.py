@@ -1,24 +1,26 @@
 """What a report tells beyond the totals: the rows' lengths and text, from a sample, and each input's share."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from tokenizers import Tokenizer
 
 from tokenmill.tasks.arrays import Ints, offsets_of, tokens_of
+from tokenmill.tasks.dataset.decode import Passage, RowDecoder
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
 from tokenmill.tasks.dataset.receipts import read_receipts
-from tokenmill.tasks.dataset.rows import tokenizer_of
+from tokenmill.tasks.dataset.rows import decoder_of
 from tokenmill.tasks.dataset.stored import StoredDataset, row_groups_of
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, LABELS, Column, Role, Task
 from tokenmill.tasks.units import MB
 
 SAMPLED_BYTES, SAMPLED_GROUPS = 256 * MB, 500  # of row groups, which are read one at a time
 LONG_ROW_BYTES = 16 * MB  # such a row has a shard to itself, so the manifest knows its length
-SHOWN_ROWS, SHOWN_TOKENS = 6, 120
+SHOWN_ROWS, SHOWN_TOKENS, MASKED_TOKENS = 6, 120, 1000
 MOST_INPUTS = 40
 
 
@@ -28,7 +30,7 @@ class Excerpt(NamedTuple):
     row: int
     column: str
     length: int
-    text: str
+    passages: list[Passage]
     is_cut: bool
 
 
@@ -42,7 +44,9 @@ class Sample(NamedTuple):
 
 def sample_of(folder: Folder, manifest: Manifest) -> Sample:
     """Sample row groups at even steps through the dataset, or all of a small one."""
-    stored, tokenizer, sums = StoredDataset.of(folder, manifest), tokenizer_of(folder), Counter[str]()
+    stored, sums = StoredDataset.of(folder, manifest), Counter[str]()
+    decoder = decoder_of(stored, manifest)
+    labels = [column.name for column in stored.columns if column.role in (Role.LABELS, Role.TARGET) and stored.task]
     for group in row_groups_of(folder):
         sums.update(groups=1, size=group.size)
     step = max(-(-sums["size"] // SAMPLED_BYTES), -(-sums["groups"] // SAMPLED_GROUPS), 1)
@@ -56,15 +60,12 @@ def sample_of(folder: Folder, manifest: Manifest) -> Sample:
         if group.shard in tokens and group.size > LONG_ROW_BYTES and len(stored.id_columns) == 1 and not masks:
             sample.lengths[stored.id_columns[0]][tokens[group.shard]] += 1
             continue
-        batch = stored.read(group, [*stored.id_columns, *masks.values()])
+        batch = stored.read(group, [*stored.id_columns, *masks.values(), *labels])
         lengths = {name: _lengths(batch, name, masks.get(name)) for name in stored.id_columns}
         for name, found in lengths.items():
             sample.lengths[name].update(found.tolist())
         for row in (row - start for row in shown if start <= row < start + group.rows):
-            sample.excerpts.extend(
-                _excerpt(tokenizer, group.first_row + row, name, batch[name][row].values[: found[row]])
-                for name, found in lengths.items()
-            )
+            sample.excerpts.extend(excerpts_of(decoder, batch.slice(row, 1), group.first_row + row))
     return sample
 
 
@@ -73,9 +74,25 @@ def _lengths(batch: pa.RecordBatch, column: str, mask: str | None) -> Ints:
     return np.diff(offsets_of(tokens.ids.astype(np.int64))[tokens.offsets]) if mask else tokens.lengths
 
 
-def _excerpt(tokenizer: Tokenizer, row: int, column: str, ids: pa.Array) -> Excerpt:
-    text = tokenizer.decode(ids[:SHOWN_TOKENS].to_pylist(), skip_special_tokens=False)
-    return Excerpt(row, column, len(ids), text, len(ids) > SHOWN_TOKENS)
+def excerpts_of(decoder: RowDecoder, row: pa.RecordBatch, number: int, most: int = SHOWN_TOKENS) -> Iterator[Excerpt]:
+    """The start of each text of one row. Of masked data more is shown, since a prompt comes first."""
+    most = MASKED_TOKENS if decoder.task is Task.MASKED else most
+    for column in (column for column in decoder.columns if column.role in (Role.IDS, Role.TARGET)):
+        places = _token_places(row, column)
+        names = [column.name, *[LABELS.name] * (decoder.task in (Task.MASKED, Task.WORD_LABELS))]
+        start = {name: row[name][0].values[places.start :][: min(len(places), most)].to_pylist() for name in names}
+        yield Excerpt(number, column.name, len(places), decoder.passages(start, column), len(places) > most)
+
+
+def _token_places(row: pa.RecordBatch, column: Column) -> range:
+    """Where a row's tokens lie among its padding."""
+    mask, ids = column.prefix + ATTENTION_MASK.kind, row[column.name][0].values
+    if column.role is Role.TARGET:
+        return range(np.count_nonzero(ids.to_numpy() != IGNORED_LABEL))
+    if mask not in row.schema.names or not len(ids):
+        return range(len(ids))
+    are_tokens = row[mask][0].values.to_numpy()
+    return range(first := int(are_tokens.argmax()), first + np.count_nonzero(are_tokens))
 
 
 def counts_by_input(folder: Folder) -> dict[str, Counter[str]]:

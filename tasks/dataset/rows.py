@@ -1,15 +1,16 @@
 """Read a dataset's rows back, and decode them for people."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
+from tokenmill.tasks.dataset.decode import RowDecoder
 from tokenmill.tasks.dataset.locate import open_located
-from tokenmill.tasks.dataset.manifest import TOKENIZER, listed_shards, read_manifest
+from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, listed_shards, read_manifest
+from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.folder import Folder
@@ -37,29 +38,17 @@ def tokenizer_of(folder: Folder) -> Tokenizer:
         return Tokenizer.from_buffer(handle.read())
 
 
+def decoder_of(dataset: StoredDataset, manifest: Manifest) -> RowDecoder:
+    """The decoder of a dataset's rows."""
+    return RowDecoder(tokenizer_of(dataset.folder), dataset.columns, dataset.task, manifest["classes"])
+
+
 def read_decoded(folder: Folder, start: int, count: int) -> list[dict[str, Any]]:
     """Up to `count` rows from `start` on, with their ids decoded, for `tokenmill inspect`."""
     manifest = read_manifest(folder)
     if start and start >= (rows := manifest["totals"]["rows"]):
         raise InputError(f"--start {start} is past the end: {folder} has {plural(rows, 'row')}, counted from 0.")
     try:
-        return decoded_rows(batches_of(folder, start), count, tokenizer_of(folder), manifest["classes"])
+        return decoder_of(StoredDataset.of(folder, manifest), manifest).rows(batches_of(folder, start), count)
     except pa.ArrowException as error:
         raise InputError(f"{folder} has a damaged shard ({error}). Find it with: tokenmill verify") from None
-
-
-def decoded_rows(
-    batches: Iterable[pa.RecordBatch], count: int, tokenizer: Tokenizer, classes: Sequence[str] | None = None
-) -> list[dict[str, Any]]:
-    """Each row's columns, and beside each column of ids its text, with special tokens and without padding."""
-    rows = (batch.slice(index, 1).to_pylist()[0] for batch in batches for index in range(len(batch)))
-    return [{"columns": row, "decoded": _decoded(row, tokenizer, classes)} for row in islice(rows, count)]
-
-
-def _decoded(row: Mapping[str, Any], tokenizer: Tokenizer, classes: Sequence[str] | None) -> dict[str, str]:
-    decoded = {}
-    for name, ids in row.items():
-        if name.endswith("input_ids") and isinstance(ids, list):
-            mask = row.get(name.removesuffix("input_ids") + "attention_mask", ())
-            decoded[name] = tokenizer.decode(ids[: sum(mask) if mask else None], skip_special_tokens=False)
-    return decoded | ({"labels": classes[row["labels"]]} if classes else {})

@@ -20,6 +20,7 @@ class Totals(TypedDict, total=False):
     added_by_map: int
     rows: int
     tokens: int
+    trained_tokens: int  # of fine-tuning data
     skipped: dict[str, int]
     partitions: int
     shards: int
@@ -34,6 +35,9 @@ class Totals(TypedDict, total=False):
     unknown_tokens: int
     spelled_special_tokens: int
     padded_records: int  # under --ids, if there are any
+    left_out_messages: int  # these three for fine-tuning, if there are any
+    unended_records: int
+    words_without_tokens: int
     # pack
     waste: float
     # train
@@ -77,7 +81,7 @@ class Summary(Totals, RunFacts, total=False):
     version: int
     keep_versions: int
     classes: list[str] | None
-    splits: dict[str, "Summary"]  # of `split`
+    splits: dict[str, "Summary"]  # of `split`, and of `tokenize --splits`
     command: str  # of a job's step
     steps: list["Summary"]  # of a job
 

@@ -13,7 +13,7 @@ from tokenmill.tasks.dataset.parts import Sink, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt, digest_of
 from tokenmill.tasks.dataset.shards import Shard, ShardEntry, shard_name
 from tokenmill.tasks.dataset.stored import StoredDataset
-from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
+from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange, Written
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.shape.columns import INPUT_IDS
@@ -74,7 +74,7 @@ def export_shards(
     rows = sum(shard["rows"] for shard in partition.shards)
     tokens = sum(shard["tokens"] for shard in partition.shards)
     if not tokens:  # neither tool can map an empty file
-        return spec.receipt(spec.key_of(partition), partition.size, [], rows, skipped={"empty": rows})
+        return spec.receipt(spec.key_of(partition), partition.size, Written([]), rows, skipped={"empty": rows})
 
     write = partial(_write_file, spec.output, partition)
     # The index takes the lengths twice, and there may be more of them than memory holds.
@@ -97,7 +97,7 @@ def export_shards(
         files.append(write(".ds.metadata", [metadata.encode()]))
     spec.output.remove(spool.name)
     files[0]["rows"], files[0]["tokens"] = rows, tokens
-    return spec.receipt(spec.key_of(partition), partition.size, files)
+    return spec.receipt(spec.key_of(partition), partition.size, Written(files))
 
 
 def _ids_of(

@@ -9,16 +9,17 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.arrays import Ints, cut_by_weight, offsets_of, tokens_of
+from tokenmill.tasks.arrays import Ints, cut_by_weight, gathered, offsets_of, tokens_of
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.derive.best_fit import packed_rows
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
+from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.settings import PackSettings
-from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, IGNORED_LABEL, INPUT_IDS, Column, Role
-from tokenmill.tasks.shape.rows import BATCH_BYTES, TokenSlices
+from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, IGNORED_LABEL, INPUT_IDS, Column, Role, Task
+from tokenmill.tasks.shape.rows import BATCH_BYTES
 from tokenmill.tasks.units import MB
 
 POOL_BYTES = 40 * MB  # of ids, among which best fit chooses at a time. They are held twice while they are joined.
@@ -86,6 +87,11 @@ def pack_shards(
         for shard in shards:
             for rows in spec.source.groups(shard, memory, report, names):
                 ids = tokens_of(rows[INPUT_IDS.name])
+                if spec.source.task is Task.MASKED and (longest := int(ids.lengths.max())) > settings.length:
+                    raise InputError(
+                        f"{spec.source.folder}/{shard['name']} has a row of {longest:,} tokens, and packing never cuts "
+                        f"a conversation. Raise --length, or tokenize with --max-length {settings.length}."
+                    )
                 if is_own:
                     seen.update(records=len(rows), empty=int(np.sum(ids.lengths == 0)))
                 yield Documents({name: tokens_of(rows[name]).ids for name in names}, ids.offsets)
@@ -99,9 +105,9 @@ def pack_shards(
         borrowed = (partition.skipped_tokens - own["tokens"]) % settings.length
         groups = chain(documents_in([own]), _head(documents_in(following, is_own=False), borrowed))
         batches = _concatenated(columns, groups, partition.skipped_tokens, settings.length)
-    shards = spec.write(partition.index, pa.schema(column.field for column in columns), batches)
+    written = spec.write(partition.index, pa.schema(column.field for column in columns), batches)
     skipped = dict(+Counter(empty=seen["empty"]))
-    return spec.receipt(spec.key_of(partition), partition.size, shards, seen["records"], skipped)
+    return spec.receipt(spec.key_of(partition), partition.size, written, seen["records"], skipped)
 
 
 def _joined(parts: Sequence[Documents]) -> Documents:
@@ -167,7 +173,7 @@ def _pools(groups: Iterable[Documents]) -> Iterator[Documents]:
 
 def _fitted(columns: Sequence[Column], length: int, pool: Documents) -> Iterator[pa.RecordBatch]:
     for starts, lengths, rows in packed_rows(pool.offsets, length, _rows_in_a_batch(length)):
-        values = {name: TokenSlices(flat, starts, lengths).flatten() for name, flat in pool.values.items()}
+        values = {name: gathered(flat, starts, lengths) for name, flat in pool.values.items()}
         yield _batch(columns, Documents(values, offsets_of(lengths)), offsets_of(np.bincount(rows)))
 
 

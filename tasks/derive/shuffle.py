@@ -8,7 +8,7 @@ import pyarrow as pa
 from tokenmill.tasks.arrays import cell_sizes, coalesce, cut_by_weight, scrambled
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
-from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
+from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange, Written
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.shape.rows import BATCH_BYTES
 from tokenmill.tasks.sort.buckets import BucketRange, read_buckets, weight_of, write_bucket_file
@@ -56,8 +56,8 @@ def sort_buckets(spec: DeriveSpec, buckets: BucketRange, memory: TaskMemory, rep
         weight += weight_of(batch)
         batches += [batch] if memory.fits(int(weight * SORT_COST)) else []  # read on, to ask for enough at once
     memory.require(int(weight * SORT_COST), f"sorting {format_bytes(weight)} of rows")
-    shards = spec.write(buckets.index, spec.source.schema, _sorted(batches)) if batches else []
-    return spec.receipt(spec.key(buckets.key), 0, shards)
+    written = spec.write(buckets.index, spec.source.schema, _sorted(batches)) if batches else Written([])
+    return spec.receipt(spec.key(buckets.key), 0, written)
 
 
 def _sorted(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

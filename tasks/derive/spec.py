@@ -1,8 +1,9 @@
 """What these tasks share: the shards that one reads, and how it writes its rows."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -10,6 +11,7 @@ from tokenmill.tasks.dataset.receipts import Receipt, digest_of, write_receipt
 from tokenmill.tasks.dataset.shards import Shard, ShardEntry, write_shards
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.shape.columns import trained_tokens_in
 
 # What a receipt gives as its input. The source's path would go stale, since a receipt is reused for equal shards.
 DATASET = "<dataset>"
@@ -27,6 +29,13 @@ class ShardRange:
 
     def __str__(self) -> str:
         return f"partition {self.index} ({self.shards[0]['name']})"
+
+
+class Written(NamedTuple):
+    """What a task has written: its shards, and the counts that those do not hold."""
+
+    shards: list[Shard]
+    counts: Mapping[str, int] = {}
 
 
 @dataclass(frozen=True)
@@ -51,20 +60,28 @@ class DeriveSpec:
             partition.skipped_tokens,
         )
 
-    def write(self, index: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> list[Shard]:
+    def write(self, index: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Written:
         """Write batches as the shards of the partition with this index."""
-        counted = map(lambda rows: (rows, self.source.tokens_in(rows)), batches)  # noqa: C417  (holds no batch)
-        return write_shards(self.output, index, schema, counted, 2 * self.partition_size, self.revision)
+        counts = Counter[str]()
+
+        def counted(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
+            if self.source.task:
+                counts["trained_tokens"] += trained_tokens_in(rows, self.source.task)
+            return rows, self.source.tokens_in(rows)
+
+        shards = write_shards(self.output, index, schema, map(counted, batches), 2 * self.partition_size, self.revision)
+        return Written(shards, counts)
 
     def receipt(
         self,
         key: str,
         size: int,
-        shards: list[Shard],
+        written: Written,
         records: int | None = None,
         skipped: dict[str, int] | None = None,
     ) -> Receipt:
         """Write a partition's receipt. `records` is the number of rows read, if that differs from those written."""
+        shards = written.shards
         rows, tokens = sum(shard["rows"] for shard in shards), sum(shard["tokens"] for shard in shards)
-        counts = {"records": rows if records is None else records, "rows": rows, "tokens": tokens}
+        counts = {"records": rows if records is None else records, "rows": rows, "tokens": tokens, **written.counts}
         return write_receipt(self.output, key, [DATASET], size, counts=counts, skipped=skipped, shards=shards)

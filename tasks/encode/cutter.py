@@ -144,6 +144,10 @@ class Cutter:
                 raise Uncuttable
         return cuts
 
+    def word_count(self, text: str) -> int:
+        """Into how many words the tokenizer splits a text that has no added token."""
+        return len(self._words(self._normalizer.normalize_str(text) if self._normalizer else text))
+
     def _first_cut(self, text: memoryview, start: int) -> tuple[int, int] | None:
         for place in PLACES:
             for match in islice(place.finditer(text, start, start + self.piece_bytes), TRIES):

@@ -9,6 +9,7 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, cut_by_weight, offsets_of, string_buffers
+from tokenmill.tasks.encode.alignment import AlignedTokens
 from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES, PIECE_BYTES, Cutter, Uncuttable
 from tokenmill.tasks.encode.protocol import Encoded
 from tokenmill.tasks.encode.reference import ReferenceEngine, reference_of, vanishing_tokens
@@ -33,14 +34,20 @@ class Engine(Protocol):
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
         """The ids of each text, with no special tokens around them."""
 
+    def align(self, data: Bytes, offsets: Ints) -> AlignedTokens:
+        """The same ids, with their alignment."""
+
 
 class TextEncoder:
     """Encodes texts on one engine. Not for sharing between threads: the compiled engine keeps a cache."""
+
+    _is_aligned = False
 
     def __init__(self, tokenizer_json: bytes, engine: str, *, split_special: bool = False) -> None:
         config = orjson.loads(tokenizer_json)
         tokenizer = reference_of(config)
         tokenizer.encode_special_tokens = split_special
+        tokenizer.post_processor = None  # it could trim the offsets
         self._name, self._group_bytes, self._unchecked_bytes = engine, GROUP_BYTES[engine], SPOT_CHECK_EVERY_BYTES
         self._cutter, self._normalizer = Cutter(config, tokenizer), tokenizer.normalizer
         self._engine: Engine = ReferenceEngine(tokenizer, vanishing_tokens(config))
@@ -48,7 +55,7 @@ class TextEncoder:
         if engine == "compiled":
             from tokenmill.tasks.encode.compiled.engine import CompiledEngine  # Numba costs 115 MB
 
-            self._engine = CompiledEngine(config, split_special=split_special)
+            self._engine = CompiledEngine(config, split_special=split_special, is_aligned=self._is_aligned)
 
     def encode(self, texts: pa.StringArray, dtype: str = "uint32", memory: TaskMemory = UNLIMITED) -> Encoded:
         """The ids of each text, with no special tokens around them.
@@ -56,19 +63,12 @@ class TextEncoder:
         A long text is encoded in pieces, and refused if it has no safe cuts. The compiled engine is checked against the
         reference on a small sample now and then.
         """
-        data, offsets = string_buffers(texts)
-        self._unchecked_bytes += len(data)
-        if self._engine is not self._reference and len(data) and self._unchecked_bytes >= SPOT_CHECK_EVERY_BYTES:
-            self._unchecked_bytes = 0
-            self._spot_check(spot_of(data))
         ids = [np.empty(0, dtype)]
         lengths = np.zeros(len(texts), np.int64)
         refused = {}
-        sizes = np.diff(offsets)
-        for start, end in cut_by_weight(sizes + TEXT_OVERHEAD_BYTES, self._group_bytes):
-            group = data[offsets[start] : offsets[end]]
+        for start, end, group, bounds in self._groups(texts):
             if len(group) <= self._group_bytes:
-                tokens = self._engine.encode(group, offsets[start : end + 1] - offsets[start])
+                tokens = self._engine.encode(group, bounds)
                 ids.append(tokens.ids.astype(dtype, copy=False))
                 lengths[start:end] = tokens.lengths
                 continue
@@ -81,14 +81,31 @@ class TextEncoder:
                 lengths[start] = sum(map(len, pieces))
         return Encoded(Tokens(np.concatenate(ids), offsets_of(lengths)), refused)
 
-    def _encode_in_pieces(self, text: Bytes, memory: TaskMemory) -> Iterator[Ints]:
-        cuts = [(0, 0), *self._cutter.cuts(text.data)]
+    def _groups(self, texts: pa.StringArray) -> Iterator[tuple[int, int, Bytes, Ints]]:
+        """Ranges of the texts that an engine can take at once, or one long text, each with its bytes and offsets."""
+        data, offsets = string_buffers(texts)
+        self._unchecked_bytes += len(data)
+        if self._engine is not self._reference and len(data) and self._unchecked_bytes >= SPOT_CHECK_EVERY_BYTES:
+            self._unchecked_bytes = 0
+            self._spot_check(spot_of(data))
+        for start, end in cut_by_weight(np.diff(offsets) + TEXT_OVERHEAD_BYTES, self._group_bytes):
+            yield start, end, data[offsets[start] : offsets[end]], offsets[start : end + 1] - offsets[start]
+
+    def _cuts(self, text: Bytes) -> list[tuple[int, int]]:
+        return self._cutter.cuts(text.data)
+
+    def _pieces(self, text: Bytes, memory: TaskMemory) -> list[tuple[int, int, int]]:
+        """For each piece of a long text: where the character before it starts, where it starts, and where it ends."""
+        cuts = [(0, 0), *self._cuts(text)]
         ends = [cut for _, cut in cuts[1:]] + [len(text)]
         longest = max(self._normalized_bytes(text[lead:end]) for (lead, _), end in zip(cuts, ends, strict=True))
         # The text and its ids stay in memory meanwhile.
         needed = longest * ENGINE_FACTOR[self._name] + 5 * len(text)
         memory.require(needed, f"a text of {format_bytes(len(text))} with no safe cut for {format_bytes(longest)}")
-        for (lead, cut), end in zip(cuts, ends, strict=True):
+        return [(lead, cut, end) for (lead, cut), end in zip(cuts, ends, strict=True)]
+
+    def _encode_in_pieces(self, text: Bytes, memory: TaskMemory) -> Iterator[Ints]:
+        for lead, cut, end in self._pieces(text, memory):
             # The leading character is encoded twice: alone, to learn how many ids to drop, and with its piece.
             both = np.concatenate([text[lead:cut], text[lead:end]])
             tokens = self._engine.encode(both, np.array([0, cut - lead, len(both)]))

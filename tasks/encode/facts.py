@@ -9,16 +9,19 @@ from typing import Any
 
 import orjson
 
+from tokenmill.tasks.chat.source import ChatSource, chat_source_of
+from tokenmill.tasks.chat.spans import ChatRenderer, chat_renderer
 from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.encode.compiled.recipe import NotCovered, kernels_of, recipe_of
 from tokenmill.tasks.encode.config import Config, dtype_for, steps_of, vocab_of
 from tokenmill.tasks.encode.cutter import had_unsafe_cuts
-from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named, usual_token
+from tokenmill.tasks.encode.load import CONFIG_FILE, TARGET_FILE, TOKENIZER_FILE, save_named, usual_token
 from tokenmill.tasks.encode.reference import normalizer_of, vanishing_tokens
-from tokenmill.tasks.encode.template import Template, template_of
+from tokenmill.tasks.encode.template import Template, template_around, template_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.shape.columns import Task
 
 # Memory of the loaded reference for each entry of its vocabulary, by model.
 ENTRY_BYTES = {"BPE": 900, "Unigram": 1250}
@@ -44,6 +47,20 @@ class TokenizerFacts:
     engine_reason: str | None  # why it is the reference, if nobody asked for that
     reference_bytes: int
     is_corrected: bool = False  # an earlier release could give it other ids than the reference does
+    is_aligned: bool = False  # the run needs to know where each token comes from
+    target_template: Template | None = None  # under --target
+    chat: ChatSource | None = None  # if the records may be conversations, and there is a template
+
+    def chat_renderer(self) -> ChatRenderer:
+        """The renderer for conversations. Raises InputError if this tokenizer cannot serve them."""
+        if self.chat is None:
+            raise InputError(
+                "The records are conversations, and the tokenizer has no chat template. "
+                "Use the tokenizer of an instruction-tuned model, or pass --chat-template FILE."
+            )
+        if self.split_special:
+            raise InputError("A chat template writes special tokens as text. Drop --split-special-tokens.")
+        return chat_renderer(self.chat)
 
 
 def prepare_tokenizer(
@@ -54,7 +71,7 @@ def prepare_tokenizer(
     This belongs in a process of its own: neither transformers nor the compiler gives its memory back.
     """
     if name is not None:
-        save_named(name, folder, settings.run.storage_option)
+        save_named(name, folder, settings.run.storage_option, with_target=renderer.task is Task.TARGET)
     config = orjson.loads((folder / TOKENIZER_FILE).read_bytes())
     extras = orjson.loads((folder / CONFIG_FILE).read_bytes())
     model, shape = config["model"], settings.shape
@@ -72,6 +89,10 @@ def prepare_tokenizer(
     unknown = model["vocab"][model["unk_id"]][0] if model.get("unk_id") is not None else model.get("unk_token")
     split_special = extras["split_special_tokens"] = shape.split_special_tokens or "split_special_tokens" in extras
 
+    chat = chat_source_of(settings, extras) if renderer.task in (Task.MASKED, Task.PREFERENCE) else None
+    if chat and settings.tuning.chat_template:
+        extras["chat_template"] = chat.text  # so that the saved tokenizer prompts a model as it was trained
+
     saved = orjson.dumps({**config, "truncation": None, "padding": None})
     (folder / TOKENIZER_FILE).write_bytes(saved)
     # The generic class takes tokenizer.json as it is. A model's own class would rebuild parts of it.
@@ -85,10 +106,11 @@ def prepare_tokenizer(
         engine, reason = NO_ENGINE, None
     else:
         engine, reason = choose_engine(partial(recipe_of, config), settings.run.engine)
+    is_aligned = renderer.task is Task.MASKED or not {"offsets", "word_ids"}.isdisjoint(shape.emit)
     if engine == "compiled":
-        _compile_once(config, say)
+        _compile_once(config, say, is_aligned=is_aligned)
     largest = max(*vocab.values(), *(slot.token_id for slot in template))
-    return TokenizerFacts(
+    facts = TokenizerFacts(
         digest=hashlib.sha256(saved).hexdigest(),
         vocab_size=largest + 1,
         dtype=dtype_for([largest]),
@@ -103,7 +125,21 @@ def prepare_tokenizer(
         engine_reason=reason,
         reference_bytes=len(model["vocab"]) * ENTRY_BYTES.get(model["type"], OTHER_ENTRY_BYTES),
         is_corrected=not renderer.gives_ids and is_corrected(config),
+        is_aligned=is_aligned,
+        target_template=_target_template(config, folder, special_tokens=adds_special)
+        if renderer.task is Task.TARGET
+        else None,
+        chat=chat,
     )
+    if "chat" in settings.renderers or settings.tuning.chat_template:
+        facts.chat_renderer()  # a template that is missing or broken stops the run before it starts
+    return facts
+
+
+def _target_template(config: Config, folder: Path, *, special_tokens: bool) -> Template:
+    if special_tokens and (folder / TARGET_FILE).exists():
+        return template_around(*orjson.loads((folder / TARGET_FILE).read_bytes()))
+    return template_of(config, pair=False, special_tokens=special_tokens)
 
 
 def is_corrected(config: Config) -> bool:
@@ -151,10 +187,10 @@ def choose_engine(check_covered: Callable[[], object], wanted: str) -> tuple[str
     return "compiled", None
 
 
-def _compile_once(config: Config, say: Callable[[str], None]) -> None:
+def _compile_once(config: Config, say: Callable[[str], None], *, is_aligned: bool) -> None:
     """Fill this machine's cache, so that no worker has to compile or probe."""
-    if not is_compiled(kernels_of(config)):
+    if not is_compiled(kernels_of(config, is_aligned=is_aligned)):
         from tokenmill.tasks.encode.compiled.engine import CompiledEngine
 
         say(compiling_notice())
-        CompiledEngine(config)
+        CompiledEngine(config, is_aligned=is_aligned)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from tokenmill.tasks.encode.aligner import TextAligner
 from tokenmill.tasks.encode.encoder import TextEncoder
 from tokenmill.tasks.encode.facts import NO_ENGINE, TokenizerFacts
 from tokenmill.tasks.encode.given_ids import GivenIds
@@ -15,6 +16,7 @@ def encoder_for(facts: TokenizerFacts, read_tokenizer: Callable[[], bytes]) -> S
         return GivenIds(facts.vocab_size, facts.appended_eos_id)
 
     def build() -> TextEncoder:
-        return TextEncoder(read_tokenizer(), facts.engine, split_special=facts.split_special)
+        kind = TextAligner if facts.is_aligned else TextEncoder
+        return kind(read_tokenizer(), facts.engine, split_special=facts.split_special)
 
-    return resident((facts.digest, facts.engine, facts.split_special), build)
+    return resident((facts.digest, facts.engine, facts.split_special, facts.is_aligned), build)

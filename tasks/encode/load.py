@@ -1,5 +1,6 @@
 """Save any tokenizer the user names as the two files that the rest of tokenmill reads, and `AutoTokenizer` too."""
 
+import copy
 import os
 import tempfile
 from collections.abc import Container, Mapping
@@ -14,6 +15,7 @@ from tokenmill.tasks.errors import InputError, TokenmillError, refusing
 from tokenmill.tasks.io.files import filesystem, is_local, naming, redacted
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+TARGET_FILE = "target.json"  # the special ids before and after a target. It is no part of the saved tokenizer.
 OTHER_FILES = (CONFIG_FILE, "config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 CARRIED_OVER = ("model_input_names", "model_max_length", "chat_template", "split_special_tokens")
 REMEDY = "Give a Hub name, a folder from save_pretrained, or a tokenizer.json."
@@ -40,7 +42,7 @@ def name_of(tokenizer: Any) -> str | None:
     return os.fspath(tokenizer) if isinstance(tokenizer, str | os.PathLike) else None
 
 
-def save_object(tokenizer: Any, folder: Path) -> None:
+def save_object(tokenizer: Any, folder: Path, *, with_target: bool = False) -> None:
     """Save a `tokenizers.Tokenizer` or a transformers tokenizer, and leave it as it is."""
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     backend = getattr(backend, "_tokenizer", backend)  # as in ByteLevelBPETokenizer and its kin
@@ -63,9 +65,25 @@ def save_object(tokenizer: Any, folder: Path) -> None:
     if backend.encode_special_tokens:
         extras["split_special_tokens"] = True
     (folder / CONFIG_FILE).write_bytes(orjson.dumps(roles | extras))
+    (folder / TARGET_FILE).unlink(missing_ok=True)
+    if with_target and hasattr(tokenizer, "tgt_lang"):
+        (folder / TARGET_FILE).write_bytes(orjson.dumps(_around_target(copy.deepcopy(tokenizer))))
 
 
-def save_named(name: str, folder: Path, options: Mapping[str, Any], flag: str = "--tokenizer") -> None:
+def _around_target(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """A tokenizer for translation, such as NLLB's, gives a target other special tokens. This call changes it."""
+    if tokenizer.tgt_lang is None:
+        raise InputError(
+            "--target needs this tokenizer's target language. Load it with tgt_lang=, and pass or save that."
+        )
+    target = tokenizer(text_target="a", return_special_tokens_mask=True)
+    ids, is_special = target["input_ids"], target["special_tokens_mask"]
+    return ids[: is_special.index(0)], ids[len(ids) - is_special[::-1].index(0) :]
+
+
+def save_named(
+    name: str, folder: Path, options: Mapping[str, Any], flag: str = "--tokenizer", *, with_target: bool = False
+) -> None:
     """Save the tokenizer of a Hub name, a folder or a file. transformers keeps hundreds of MB after this."""
     url = name.removeprefix("file://")
     path, name = Path(url).expanduser() if is_local(url) else _fetched(url, options, folder), redacted(name)
@@ -80,21 +98,21 @@ def save_named(name: str, folder: Path, options: Mapping[str, Any], flag: str = 
         tokenizer = _auto_tokenizer(str(path) if path.is_dir() else name, flag)
     else:
         raise InputError(f"{flag} {name}: there is no such file or folder. {REMEDY}")
-    save_object(tokenizer, folder)
+    save_object(tokenizer, folder, with_target=with_target)
 
 
 def _fetched(url: str, options: Mapping[str, Any], folder: Path) -> Path:
     """A copy of a tokenizer.json, or of those files of a folder that a tokenizer is made from."""
-    copy = Path(tempfile.mkdtemp(dir=folder))
+    local = Path(tempfile.mkdtemp(dir=folder))
     with naming(url):
         system, path = filesystem(url.rstrip("/"), options)
         if system.isfile(path):
-            (copy / TOKENIZER_FILE).write_bytes(system.cat_file(path))
-            return copy / TOKENIZER_FILE
-        (copy / TOKENIZER_FILE).write_bytes(system.cat_file(f"{path}/{TOKENIZER_FILE}"))
+            (local / TOKENIZER_FILE).write_bytes(system.cat_file(path))
+            return local / TOKENIZER_FILE
+        (local / TOKENIZER_FILE).write_bytes(system.cat_file(f"{path}/{TOKENIZER_FILE}"))
         for name in (name for name in OTHER_FILES if system.isfile(f"{path}/{name}")):
-            (copy / name).write_bytes(system.cat_file(f"{path}/{name}"))
-    return copy
+            (local / name).write_bytes(system.cat_file(f"{path}/{name}"))
+    return local
 
 
 def _auto_tokenizer(name: str, flag: str) -> Any:

@@ -1,14 +1,15 @@
 """The reference engine: `tokenizers` itself. It takes every tokenizer, at about 2 MB/s."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import orjson
-from tokenizers import AddedToken, Tokenizer, models
+from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, offsets_of
+from tokenmill.tasks.encode.alignment import UNSURE, AlignedTokens
 from tokenmill.tasks.encode.config import Config, steps_of
 from tokenmill.tasks.errors import refusing
 
@@ -37,6 +38,25 @@ def normalizer_of(steps: Sequence[Config]) -> Any:
     return Tokenizer.from_buffer(orjson.dumps({"model": EMPTY_MODEL, "normalizer": normalizer})).normalizer
 
 
+def origin_finder(steps: Sequence[Config]) -> Callable[[str, str], Ints]:
+    """A function of a short text and its normal form, which gives for each byte of that the byte that it came from.
+
+    They are all UNSURE if the text would shift the offsets of what follows it.
+    """
+    tokenizer = Tokenizer(models.WordLevel({"": 0}, unk_token=""))
+    tokenizer.normalizer = normalizer_of(steps)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+
+    def find_origins(text: str, normal: str) -> Ints:
+        *chars, following = [start for start, _ in tokenizer.encode(f"{text}0").offsets] or [UNSURE]
+        widths = [len(char.encode()) for char in normal]
+        if len(chars) != len(normal) or following != len(text):
+            return np.full(sum(widths), UNSURE)
+        return np.repeat(offsets_of([len(char.encode()) for char in text])[chars], widths)
+
+    return find_origins
+
+
 def vanishing_tokens(config: Config) -> list[str]:
     """The added tokens that normalize to nothing.
 
@@ -60,9 +80,22 @@ class ReferenceEngine:
 
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
         """The ids of each text, with no special tokens around them."""
+        return _tokens_of(self._encodings(self._tokenizer.encode_batch_fast, data, offsets))
+
+    def align(self, data: Bytes, offsets: Ints) -> AlignedTokens:
+        """The same ids, with their alignment."""
+        encodings = self._encodings(self._tokenizer.encode_batch, data, offsets)
+        bounds = np.fromiter(chain.from_iterable(chain.from_iterable(one.offsets for one in encodings)), np.int32)
+        words = np.fromiter(chain.from_iterable(one.word_ids for one in encodings), np.int32)
+        return AlignedTokens(_tokens_of(encodings), np.column_stack([bounds.reshape(-1, 2), words]))
+
+    def _encodings(self, encode_batch: Callable[..., list[Any]], data: Bytes, offsets: Ints) -> list[Any]:
         buffer = data.tobytes()
         texts = [buffer[start:end].decode() for start, end in pairwise(offsets.tolist())]
         with refusing(f"The tokenizer cannot encode this corpus: {{}}. {self._remedy}"):
-            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.uint32)
-        return Tokens(ids, offsets_of([len(encoding) for encoding in encodings]))
+            return encode_batch(texts, add_special_tokens=False)
+
+
+def _tokens_of(encodings: Sequence[Any]) -> Tokens:
+    ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.uint32)
+    return Tokens(ids, offsets_of([len(encoding) for encoding in encodings]))

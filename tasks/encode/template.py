@@ -1,5 +1,6 @@
 """The special tokens that a tokenizer puts around a text or a pair, learnt by watching it do so."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import orjson
@@ -34,3 +35,8 @@ def template_of(config: Config, *, pair: bool, special_tokens: bool) -> Template
         Slot(sequences[token_id], 0, type_id) if token_id in sequences else Slot(None, token_id, type_id)
         for token_id, type_id in zip(encoding.ids, encoding.type_ids, strict=True)
     )
+
+
+def template_around(before: Sequence[int], after: Sequence[int]) -> Template:
+    """The template that puts these special tokens around one text."""
+    return (*(Slot(None, token, 0) for token in before), Slot(0, 0, 0), *(Slot(None, token, 0) for token in after))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.render.nested import as_texts
 from tokenmill.tasks.sources.cells import as_kept, as_text
 from tokenmill.tasks.sources.objects import find_in_any_case
 from tokenmill.tasks.sources.partition import Cells, RawBatch
@@ -38,10 +39,14 @@ def converted(spec: RecordSpec, batch: RawBatch) -> RawBatch:
     columns = {}
     for name, convert in spec.renderer.inputs.items():
         columns[input_column(name)] = convert(name, cells_of(spec, batch, name), faults)
+    for name, convert in spec.renderer.optional_inputs.items():
+        cells = find_in_any_case(batch.columns, name)
+        columns.setdefault(input_column(name), convert(name, [None] * batch.size if cells is None else cells, faults))
     for name, kind in spec.kept:
         columns[kept_column(name)] = as_kept(name, cells_of(spec, batch, name), kind, faults)
-    if label := spec.settings.read.label:
-        columns[LABEL] = as_text(label, cells_of(spec, batch, label), faults)
+    if label := spec.settings.label_column:
+        convert = as_text if spec.settings.read.label else as_texts
+        columns[LABEL] = convert(label, cells_of(spec, batch, label), faults)
     return replace(batch, columns=columns, faults=faults, is_converted=True)
 
 

@@ -16,6 +16,7 @@ from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.memory import TaskMemory
 from tokenmill.tasks.pipeline.convert import LABEL, converted, input_column, with_source
 from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.render.labels import label_faults
 from tokenmill.tasks.sources import spool
 from tokenmill.tasks.sources.batches import bounded
 from tokenmill.tasks.sources.kinds import FORMATS
@@ -25,11 +26,7 @@ from tokenmill.tasks.sources.request import missing_column
 from tokenmill.tasks.user_code import UserCodeError
 
 PIECE, POSITION = "piece", "position"
-
-
-def sequence_column(index: int) -> str:
-    """The name of a rendered sequence in the reader's batches."""
-    return f"sequence:{index}"
+RENDERED = "rendered:"  # starts the names of the renderer's arrays in the reader's batches
 
 
 def too_many_bad_records(most: int, last: BadRecord) -> InputError:
@@ -61,7 +58,7 @@ class RecordReader:
     bad_records: list[BadRecord] = field(default_factory=list)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """Good records, with their sequences, kept columns and label, and each one's piece and position."""
+        """Good records, with their rendered arrays, kept columns and label, and each one's piece and position."""
         return coalesce(chain.from_iterable(map(self._rendered, range(len(self.partition.pieces)))), BATCH_BYTES)
 
     def transformed(self) -> Iterator[RawBatch]:
@@ -126,8 +123,9 @@ class RecordReader:
         return map(partial(self._render, number), batches)
 
     def _render(self, number: int, batch: RawBatch) -> pa.RecordBatch:
-        columns = dict(batch.columns)
-        inputs = {name: columns.pop(input_column(name)) for name in self.spec.renderer.inputs}
+        columns, renderer = dict(batch.columns), self.spec.renderer
+        inputs = {name: columns.pop(input_column(name)) for name in renderer.inputs}
+        optional = {name: columns.pop(input_column(name)) for name in renderer.optional_inputs if name not in inputs}
         faults = dict(batch.faults)
         is_empty = _are_empty(inputs)
         if batch.made_by and batch.size >= MISNAMED_RUN and is_empty.all():
@@ -136,13 +134,12 @@ class RecordReader:
             for row in np.flatnonzero(is_empty).tolist():
                 faults.setdefault(row, BLANK)
         if LABEL in columns:
-            for row in np.flatnonzero(pc.equal(pc.utf8_trim_whitespace(columns[LABEL]), "")).tolist():
-                faults.setdefault(row, f"the label {self.spec.settings.read.label!r} is empty. Give the record one")
+            faults = label_faults(self.spec.settings, columns[LABEL], inputs) | faults
         is_good = self._screen(number, replace(batch, faults=faults))
 
-        sequences = {sequence_column(index): array for index, array in enumerate(self.spec.renderer.render(inputs))}
+        rendered = {f"{RENDERED}{index}": array for index, array in enumerate(renderer.render(inputs | optional))}
         places = {POSITION: pa.array(batch.positions, pa.int64()), PIECE: np.full(batch.size, number, np.int32)}
-        records = pa.record_batch(sequences | columns | places)
+        records = pa.record_batch(rendered | columns | places)
         return records.filter(is_good) if faults else records
 
     def _check_text_columns(self, number: int, batch: RawBatch) -> None:

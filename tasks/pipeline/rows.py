@@ -2,30 +2,41 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, starmap
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.tasks.arrays import Flags, Ints, Tokens, checksums_of, string_buffers, tokens_of
+from tokenmill.tasks.arrays import (
+    Ints,
+    cell_sizes,
+    checksums_of,
+    cut_by_weight,
+    string_buffers,
+    tokens_of,
+)
 from tokenmill.tasks.dataset.receipts import key_of
 from tokenmill.tasks.dataset.shards import RECORD, REVISION
+from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.facts import TokenizerFacts
 from tokenmill.tasks.encode.protocol import SequenceEncoder
 from tokenmill.tasks.pipeline.convert import LABEL, kept_column
-from tokenmill.tasks.pipeline.reader import RecordReader, sequence_column
+from tokenmill.tasks.pipeline.reader import RENDERED, RecordReader
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.render.labels import Labels
 from tokenmill.tasks.settings import comparable_settings
+from tokenmill.tasks.shape.columns import Task, trained_tokens_in
 from tokenmill.tasks.shape.layout import Layout
 from tokenmill.tasks.shape.rows import Shaper
 from tokenmill.tasks.sources.partition import Partition
+from tokenmill.tasks.units import MiB
 
-COUNTED_IDS = 2**20  # at a time
+RENDERED_BYTES = 2 * MiB  # of conversations at a time, with what their template may add to each
 
 CountedRows = tuple[pa.RecordBatch, int]  # a batch of rows, and its tokens without padding
 
@@ -51,7 +62,7 @@ class TokenizeSpec:
     @property
     def schema(self) -> pa.Schema:
         """The columns of the rows."""
-        label = [("labels", self.labels.dtype)] if self.labels else []
+        label = [("labels", self.labels.dtype)] if self.labels and self.records.settings.read.label else []
         return pa.schema([*self.layout.fields, *label, *self.records.kept])
 
     def key_of(self, partition: Partition) -> str:
@@ -63,13 +74,21 @@ class TokenizeSpec:
         # New input can change the kept types and the classes, and with them the rows of old input.
         types = [str(field.type) for field in self.schema]
         classes = self.labels and self.labels.classes
-        shape = (self.layout.template, self.layout.pad_id, self.tokenizer.split_special)
+        shape = (self.layout.outputs[0].template, self.layout.pad_id, self.tokenizer.split_special)
         # What was done with no bad record in it is the same whether they would have been skipped or not.
         settings = comparable_settings(self.records.settings.recorded() | {"on_bad_record": "stop"})
         versions = (self.revision, pa.__version__)  # pyarrow's is in each shard
         facts = [versions, settings, self.tokenizer.digest, shape, types, classes, *self.records.identity]
         if self.tokenizer.is_corrected:
             facts.append("corrected ids")
+        if self.layout.task:
+            tokenizer = self.tokenizer
+            facts += [
+                tokenizer.appended_eos_id,
+                tokenizer.target_template,
+                tokenizer.chat and tokenizer.chat.recorded["sha256"],
+            ]
+            facts.append(self.records.settings.tuning.chat_template is None)
         return json.dumps(facts, sort_keys=True)
 
 
@@ -96,8 +115,13 @@ class RowPipeline:
 
     def rows_of(self, records: pa.RecordBatch) -> Iterator[CountedRows]:
         """The rows of one of the reader's batches."""
-        sequences, is_wanted = self._encode(records)
-        return starmap(self._count_rows, self._shaper.rows(sequences, self._other_columns(records), is_wanted))
+        if not (chat := self._spec.tokenizer.chat) or not len(records):
+            return self._rows_of(records)
+        # A template can write a long preamble before each short record, but hardly one longer than itself.
+        weights = sum(map(cell_sizes, _rendered_arrays(records)), np.full(len(records), len(chat.text_for_tools)))
+        return chain.from_iterable(
+            self._rows_of(records[start:end]) for start, end in cut_by_weight(weights, RENDERED_BYTES)
+        )
 
     def totals(self) -> dict[str, int]:
         """The counts so far, for the receipt."""
@@ -109,60 +133,39 @@ class RowPipeline:
         """The records that gave no row so far, by reason."""
         return dict(self.reader.skipped + self._shaper.skipped)
 
-    def _sequences(self, records: pa.RecordBatch) -> list[pa.Array]:
-        return [records[sequence_column(index)] for index in range(self._spec.records.renderer.sequence_count)]
+    def _rows_of(self, records: pa.RecordBatch) -> Iterator[CountedRows]:
+        if not len(records):
+            return iter(())
+        spec, arrays = self._spec, _rendered_arrays(records)
+        others = {name: records[kept_column(name)] for name, _ in spec.records.kept}  # repeated in a record's rows
+        others[RECORD] = pa.array(checksums_of(list(map(_buffers_of, arrays))))
+        if spec.labels and spec.layout.task is Task.WORD_LABELS:
+            arrays.append(spec.labels.encode_lists(records[LABEL]))
+        elif spec.labels:
+            others = {"labels": spec.labels.encode(records[LABEL]), **others}
 
-    def _encode(self, records: pa.RecordBatch) -> tuple[list[Tokens], Flags]:
-        sequences = []
-        causes: dict[int, str] = {}
-        for array in self._sequences(records):
-            tokens, refused = self._encoder.encode(array, self._spec.tokenizer.dtype, self.reader.memory)
-            self.counts["text_tokens"] += len(tokens.ids)
-            if self._spec.records.renderer.gives_ids:
-                self._count_padded(tokens)
-            else:
-                self._count_text(array, tokens)
-            self._see_lengths(tokens.lengths)
-            sequences.append(tokens)
-            causes |= refused
-        self.reader.reject_rows(records, causes)
+        encoder = BatchEncoder(spec.tokenizer, self._encoder, self.reader.memory, self.counts)
+        sequences = spec.records.renderer.encode(arrays, encoder)
+        for texts in sequences:
+            self._see_lengths(texts.tokens.lengths)
+        self.reader.reject_rows(records, encoder.refused)
         is_wanted = np.ones(len(records), np.bool_)
-        is_wanted[list(causes)] = False
-        return sequences, is_wanted
-
-    def _other_columns(self, records: pa.RecordBatch) -> dict[str, pa.Array]:
-        """The columns with one value for each record, which is repeated in all its rows."""
-        spec = self._spec
-        columns = {"labels": spec.labels.encode(records[LABEL])} if spec.labels else {}
-        columns |= {name: records[kept_column(name)] for name, _ in spec.records.kept}
-        buffers_of = tokens_of if spec.records.renderer.gives_ids else string_buffers
-        columns[RECORD] = pa.array(checksums_of([buffers_of(array) for array in self._sequences(records)]))
-        return columns
-
-    def _count_text(self, texts: pa.StringArray, tokens: Tokens) -> None:
-        facts = self._spec.tokenizer
-        self.counts["text_bytes"] += pc.sum(pc.binary_length(texts), min_count=0).as_py()
-        if facts.unknown and (unknown := _count_of([facts.unknown[1]], tokens.ids)):
-            self.counts["unknown_tokens"] += unknown
-            if not facts.split_special:
-                self.counts["spelled_special_tokens"] += pc.sum(pc.count_substring(texts, facts.unknown[0])).as_py()
-        if facts.special_ids and not facts.split_special:
-            self.counts["spelled_special_tokens"] += _count_of(facts.special_ids, tokens.ids)
-
-    def _count_padded(self, tokens: Tokens) -> None:
-        """Given ids that end in two pad tokens have most likely been padded."""
-        facts = self._spec.tokenizer
-        pad_id = facts.eos_id if facts.pad_id is None else facts.pad_id
-        ends = tokens.offsets[1:][tokens.lengths > 1]
-        if count := int(np.count_nonzero((tokens.ids[ends - 1] == pad_id) & (tokens.ids[ends - 2] == pad_id))):
-            self.counts["padded_records"] += count
+        is_wanted[list(encoder.refused)] = False
+        return starmap(self._count_rows, self._shaper.rows(sequences, others, is_wanted))
 
     def _count_rows(self, batch: pa.RecordBatch, tokens: int) -> CountedRows:
         self.counts.update(rows=len(batch), tokens=tokens)
+        if task := self._spec.layout.task:
+            self.counts["trained_tokens"] += trained_tokens_in(batch, task)
         return batch, tokens
 
 
-def _count_of(wanted: Sequence[int], ids: Ints) -> int:
-    parts = (ids[start : start + COUNTED_IDS] for start in range(0, len(ids), COUNTED_IDS))
-    # Special ids lie close together, so two comparisons leave little to look up.
-    return sum(int(np.isin(part[(part >= min(wanted)) & (part <= max(wanted))], wanted).sum()) for part in parts)
+def _rendered_arrays(records: pa.RecordBatch) -> list[pa.Array]:
+    return [records[name] for name in records.schema.names if name.startswith(RENDERED)]
+
+
+def _buffers_of(array: pa.Array) -> tuple[np.typing.NDArray[Any], Ints]:
+    """What a record's hash is made from."""
+    if not pa.types.is_list(array.type):
+        return string_buffers(array)
+    return string_buffers(pc.binary_join(array, "\0")) if array.type.value_type == pa.string() else tokens_of(array)

@@ -8,10 +8,11 @@ from typing import Any
 import pyarrow as pa
 
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.render.kinds import DEFAULT, load_renderer
+from tokenmill.tasks.render.kinds import DEFAULT, OBEYED_BY, load_renderer
 from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.setting_types import flag_of
 from tokenmill.tasks.settings import Settings, comparable_settings
+from tokenmill.tasks.shape.columns import Task
 from tokenmill.tasks.sources.request import SOURCE, ReadRequest
 from tokenmill.tasks.transform.kinds import transforms_of
 from tokenmill.tasks.transform.protocol import Transform
@@ -71,36 +72,53 @@ def record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
         raise InputError("--no-quotes says that no cell is quoted, and --quote-escape that some are. Give one of them.")
     flag, renderer = _renderer_of(settings)
     tested = [condition.column for condition in settings.transform.conditions]
-    if SOURCE in (*renderer.inputs, read.label, *tested):
+    if SOURCE in (*renderer.inputs, settings.label_column, *tested):
         raise InputError(f"{SOURCE} stands for each record's file and position, and goes only with --keep.")
 
-    flags = dict.fromkeys(renderer.inputs, flag)
+    if read.classes and not settings.label_column:
+        raise InputError("--classes numbers the values of --label or --word-labels. Add one of them, or drop it.")
+
+    flags = dict.fromkeys(renderer.inputs, flag) | dict(renderer.flags)
     for name in read.keep:
         flags.setdefault(name, "--keep")
-    if read.label and read.label not in renderer.inputs:
-        flags[read.label] = "--label"
+    if (label := settings.label_column) and label not in renderer.inputs:
+        flags[label] = "--label" if read.label else "--word-labels"
     for name in tested:
         flags.setdefault(name, "--where")
     flags.pop(SOURCE, None)
 
     # Rows of several texts usually have to stay in line with labels that are kept elsewhere.
-    on_empty = read.on_empty or ("keep" if keeps_empty or len(renderer.names) > 1 else "skip")
+    has_several = len(renderer.names) > 1 and renderer.task is not Task.PREFERENCE
+    on_empty = read.on_empty or ("keep" if keeps_empty or has_several else "skip")
     reads_all = bool(settings.transform.map) or (settings.command == "read" and not read.names_columns)
-    request = ReadRequest(read, tuple(renderer.inputs), flags, on_empty == "skip", reads_all)
+    request = ReadRequest(
+        read,
+        tuple(renderer.inputs),
+        flags,
+        on_empty == "skip",
+        reads_all,
+        tuple(renderer.optional_inputs),
+        settings.tuning.splits,
+    )
     return RecordSpec(settings, request, renderer, tuple((name, pa.string()) for name in dict.fromkeys(read.keep)))
 
 
 def _renderer_of(settings: Settings) -> tuple[str, Renderer]:
     """The flag that chose the renderer, and the renderer."""
-    chosen = settings.renderers
-    if not chosen:
-        return flag_of(DEFAULT), load_renderer(DEFAULT).renderer(DEFAULT, settings)
-    has_text = settings.read.text != (DEFAULT,) or settings.read.text_pair is not None
-    flags = list(map(flag_of, [*chosen, DEFAULT] if has_text else chosen))
-    if len(flags) > 1:
-        raise InputError(f"{' and '.join(flags)} both say what to tokenize. Give one of them.")
+    chosen = settings.renderers or {DEFAULT: DEFAULT}
+    if len(chosen) > 1:
+        raise InputError(f"{' and '.join(map(flag_of, chosen))} both say what to tokenize. Give one of them.")
     [(name, column)] = chosen.items()
-    return flags[0], load_renderer(name).renderer(column, settings)
+    for group in (settings.read, settings.tuning):
+        for setting, value in group:
+            is_given = value != type(group).model_fields[setting].default
+            if is_given and name not in (obeying := OBEYED_BY.get(setting, (name,))):
+                if DEFAULT in obeying:
+                    raise InputError(f"{flag_of(name)} and --text both say what to tokenize. Give one of them.")
+                raise InputError(
+                    f"{flag_of(setting)} goes with {' or '.join(map(flag_of, obeying))}. Add that, or drop it."
+                )
+    return flag_of(name), load_renderer(name).renderer(column, settings)
 
 
 def _is_nested(name: str, head: ColumnTypes) -> bool:

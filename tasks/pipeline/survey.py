@@ -83,7 +83,7 @@ def spec_from(spec: RecordSpec, results: Sequence[Probed]) -> RecordSpec:
 
 def survey(spec: RecordSpec, partitions: Iterable[Partition], run: RunReaders) -> Survey:
     """Read the input for `--limit` or `--label`, one partition after another, and keep what it shows in memory."""
-    settings = spec.settings.read
+    settings = spec.settings
     seen = LabelsSeen()
 
     def records_in(partition: Partition) -> int:
@@ -92,8 +92,8 @@ def survey(spec: RecordSpec, partitions: Iterable[Partition], run: RunReaders) -
         seen |= labels
         return records
 
-    kept = list(up_to_limit(partitions, settings.limit, records_in))
-    return Survey(kept, labels_of(settings.label, seen) if settings.label else None)
+    kept = list(up_to_limit(partitions, settings.read.limit, records_in))
+    return Survey(kept, labels_of(settings, seen) if settings.label_column else None)
 
 
 def up_to_limit(
@@ -159,7 +159,7 @@ def _is_enough(results: Sequence[Probed]) -> bool:
 def survey_reader(reader: RecordReader) -> tuple[int, LabelsSeen]:
     """Read a partition for its number of records and its labels."""
     seen = LabelsSeen()
-    if reader.spec.settings.read.label:
+    if reader.spec.settings.surveys_labels:
         seen = labels_seen(map(itemgetter(LABEL), reader.batches()))
     elif reader.spec.transforms:  # the limit counts the records before them, so the user's code need not run
         for number in range(len(reader.partition.pieces)):

@@ -1,6 +1,5 @@
 """`--ids`: the column holds token ids already, as lists or as JSON text."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from tokenmill.tasks.render.protocol import Renderer
+from tokenmill.tasks.render.protocol import Renderer, as_they_are
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.cells import ARROW_REFUSALS, Faults, python_cells
 from tokenmill.tasks.sources.partition import Cells
@@ -18,7 +17,7 @@ IDS = pa.list_(pa.int64())
 
 def renderer(column: str, settings: Settings) -> Renderer:
     """The renderer that passes a column of ids on."""
-    return Renderer({column: as_ids}, _pass_on, gives_ids=True)
+    return Renderer({column: as_ids}, as_they_are, gives_ids=True)
 
 
 def as_ids(name: str, cells: Cells, faults: Faults) -> pa.ListArray:
@@ -52,7 +51,3 @@ def _ids_of(cell: Any) -> list[int] | None:
         return None
     are_integers = all(isinstance(item, int | np.integer) and type(item) is not bool for item in cell)
     return [int(item) for item in cell] if are_integers and all(abs(item) < 2**63 for item in cell) else None
-
-
-def _pass_on(columns: Mapping[str, pa.Array]) -> list[pa.Array]:
-    return list(columns.values())

@@ -3,14 +3,17 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.errors import InputError, listing
+from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.units import plural
 
 MOST_CLASSES = 100_000
 INTEGER = r"^[+-]?\d{1,18}$"
@@ -34,10 +37,10 @@ class LabelsSeen:
 
 
 def labels_seen(arrays: Iterable[pa.StringArray]) -> LabelsSeen:
-    """Look through arrays of labels, ignoring the whitespace around each."""
+    """Look through arrays of labels, or of lists of them, ignoring the whitespace around each."""
     seen = LabelsSeen()
     for array in arrays:
-        names = pc.unique(pc.utf8_trim_whitespace(array))
+        names = pc.unique(pc.utf8_trim_whitespace(array.flatten() if pa.types.is_list(array.type) else array))
         matches = (pc.all(pc.match_substring_regex(names, form), min_count=0).as_py() for form in (INTEGER, NUMBER))
         seen |= LabelsSeen(next(matches), next(matches), frozenset(names.to_pylist()))
     return seen
@@ -48,12 +51,13 @@ class Labels:
     """How labels become numbers: parsed as `dtype`, or numbered by their place in `classes`."""
 
     dtype: str
-    classes: tuple[str, ...] | None = None  # sorted; a class's number is its place here
+    classes: tuple[str, ...] | None = None  # a class's number is its place here
+    is_given: bool = False  # by `--classes`
 
     @property
     def warnings(self) -> list[str]:
         """Signs that dirty values have become classes of their own."""
-        names = self.classes or ()
+        names = () if self.is_given else self.classes or ()
         return [*_notes_on_numbers(names), *_notes_on_twins(names)]
 
     def encode(self, array: pa.StringArray) -> pa.Array:
@@ -70,23 +74,53 @@ class Labels:
             )
         return numbers.cast(self.dtype)
 
+    def encode_lists(self, lists: pa.ListArray) -> pa.ListArray:
+        """The number of each word's label."""
+        numbers = self.encode(lists.flatten())
+        if self.dtype != "int64" or pc.any(pc.greater_equal(pc.abs(numbers), 2**31)).as_py():
+            raise InputError("--word-labels holds numbers that are no class numbers. Use small integers, or names.")
+        return pa.ListArray.from_arrays(pc.subtract(lists.offsets, lists.offsets[0]), numbers.cast(pa.int32()))
 
-def labels_of(column: str, seen: LabelsSeen) -> Labels:
+
+def label_faults(settings: Settings, labels: pa.Array, inputs: Mapping[str, pa.Array]) -> dict[int, str]:
+    """The records whose label is empty or not among `--classes`, or that lack exactly one label for each word."""
+    column, classes, faults = settings.label_column, settings.read.classes, {}
+    rows = np.arange(len(labels))
+    if pa.types.is_list(labels.type):
+        [words] = inputs.values()
+        word_counts, counts = (pc.list_value_length(array).to_numpy() for array in (words, labels))
+        for row in np.flatnonzero(word_counts != counts).tolist():
+            cause = f"{column!r} has {plural(counts[row], 'label')} for {plural(word_counts[row], 'word')}"
+            faults[row] = f"{cause}. Give each word one"
+        rows, labels = np.repeat(rows, counts), labels.flatten()
+    names = pc.utf8_trim_whitespace(labels)
+    for row in rows[np.flatnonzero(pc.equal(names, ""))].tolist():
+        faults.setdefault(row, f"the label {column!r} is empty. Give the record one")
+    for place in np.flatnonzero(pc.invert(pc.is_in(names, pa.array(classes)))).tolist() if classes else ():
+        cause = f"the label {names[place].as_py()!r:.60} is not among --classes {listing(classes, 10)}"
+        faults.setdefault(int(rows[place]), f"{cause}. Add it there, fix the record")
+    return faults
+
+
+def labels_of(settings: Settings, seen: LabelsSeen) -> Labels:
     """Keep the labels as numbers if all are, and else make them classes.
 
     Raises InputError for too many classes, and for numbers with commas, which can be read in several ways.
     """
+    column = f"{'--label' if settings.read.label else '--word-labels'} {settings.label_column!r}"
+    if settings.read.classes:
+        return Labels("int64", settings.read.classes, is_given=True)
     if seen.numbers:
         return Labels("int64" if seen.integers else "float32")
     others = sorted(name for name in seen.names if not _is_number(name))
     if others and all(re.fullmatch(COMMA_NUMBER, name) for name in others):
         raise InputError(
-            f"--label {column!r} holds numbers with a decimal comma or thousands commas: {listing(others, 3)}. "
+            f"{column} holds numbers with a decimal comma or thousands commas: {listing(others, 3)}. "
             "Write them as 3.5 or 1234, in the file or with a --map function. If they are classes, add a letter."
         )
     if len(seen.names) > MOST_CLASSES:
         raise InputError(
-            f"--label {column!r} has over {MOST_CLASSES:,} values, and not all are numbers: {listing(seen.names, 3)}. "
+            f"{column} has over {MOST_CLASSES:,} values, and not all are numbers: {listing(seen.names, 3)}. "
             "Name a column of classes or scores, or copy this one with --keep."
         )
     return Labels("int64", tuple(sorted(seen.names)))

@@ -1,18 +1,33 @@
 """What the module of a renderer provides."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
 import pyarrow as pa
 
+from tokenmill.tasks.arrays import TokenValues
 from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.shape.columns import Task
 from tokenmill.tasks.sources.cells import Faults
 from tokenmill.tasks.sources.partition import Cells
+
+if TYPE_CHECKING:
+    from tokenmill.tasks.encode.batch import BatchEncoder
 
 # From a column's name and raw cells to an Arrow array of strings or of lists, with no nulls. A cell that does not
 # fit is entered in the faults, and makes its record a bad one. A record counts as empty if all of these are.
 Converter = Callable[[str, Cells, Faults], pa.Array]
+
+
+def encode_each(arrays: Sequence[pa.Array], encoder: "BatchEncoder") -> list[TokenValues]:
+    """The usual way from rendered arrays to sequences: each array is one."""
+    return [encoder.encode(array) for array in arrays]
+
+
+def as_they_are(columns: Mapping[str, pa.Array]) -> list[pa.Array]:
+    """The `render` of a renderer whose inputs need none."""
+    return list(columns.values())
 
 
 @dataclass(frozen=True)
@@ -20,14 +35,19 @@ class Renderer:
     """Which columns to read, and how to make sequences of them. It is sent to the workers with each task."""
 
     inputs: Mapping[str, Converter]
-    render: Callable[[Mapping[str, pa.Array]], list[pa.Array]]  # from the converted inputs to one array a sequence
+    render: Callable[[Mapping[str, pa.Array]], list[pa.Array]]  # from the converted inputs to the arrays to encode
     names: tuple[str, ...] = ("",)  # one for each `input_ids` column
     is_pair: bool = False  # two sequences share the one column
     gives_ids: bool = False  # the sequences are lists of ids, and not texts
+    # For fine-tuning, where sequences and their labels are made from several arrays, with the tokenizer at hand.
+    encode: Callable[[Sequence[pa.Array], "BatchEncoder"], list[TokenValues]] = encode_each
+    task: Task | None = None
+    optional_inputs: Mapping[str, Converter] = field(default_factory=dict)  # all null if the input lacks them
+    flags: Mapping[str, str] = field(default_factory=dict)  # for the inputs that another flag than its own names
 
     @property
     def sequence_count(self) -> int:
-        """How many arrays `render` returns."""
+        """How many sequences `encode` returns."""
         return len(self.names) + self.is_pair
 
 

@@ -1,7 +1,7 @@
 """The shape of the rows, worked out and checked before anything is read."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -11,17 +11,44 @@ from tokenmill.tasks.encode.template import Slot, Template
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.settings import ReadSettings, Settings, ShapeSettings
-from tokenmill.tasks.shape.columns import ATTENTION_MASK, COLUMNS, INPUT_IDS, Column
+from tokenmill.tasks.shape.columns import (
+    ATTENTION_MASK,
+    COLUMNS,
+    GIVEN_LABELS,
+    INPUT_IDS,
+    LABELS,
+    TARGET_LABELS,
+    Column,
+    Task,
+    kind_of,
+    prefixed,
+)
+
+UNBOUNDED = 2**62
+BARE: Template = (Slot(0, 0, 0),)
 
 
 @dataclass(frozen=True)
 class Output:
-    """One `input_ids` column, and those emitted with it."""
+    """One column of ids, and those that go with it."""
 
-    prefix: str
     sequences: tuple[int, ...]  # which of the record's texts fill it: one, or a pair
+    template: Template
+    columns: tuple[Column, ...]
     max_length: int | None
     min_length: int = 0
+    cuts_left: bool = False
+    pads_left: bool = False
+
+    @property
+    def special_count(self) -> int:
+        """How many special tokens the template adds to a row."""
+        return sum(slot.sequence is None for slot in self.template)
+
+    @property
+    def usable(self) -> int:
+        """How many tokens of text a row holds."""
+        return UNBOUNDED if self.max_length is None else self.max_length - self.special_count
 
 
 @dataclass(frozen=True)
@@ -29,46 +56,52 @@ class Layout:
     """How ids become rows: the columns, the special tokens, and the handling of overflow and padding."""
 
     outputs: tuple[Output, ...]
-    template: Template
-    overflow: str
-    stride: int
-    pad_id: int | None  # None for no padding
-    columns: tuple[Column, ...]  # that each output has
-
-    @property
-    def special_count(self) -> int:
-        """How many special tokens the template adds to a row."""
-        return sum(slot.sequence is None for slot in self.template)
-
-    def usable(self, output: Output) -> int:
-        """How many tokens of text a row holds."""
-        return 2**62 if output.max_length is None else output.max_length - self.special_count
+    overflow: str = "truncate"
+    stride: int = 0
+    pad_id: int | None = None  # None for no padding
+    task: Task | None = None
+    answered_length: int | None = None  # for preferences: the most ids in the prompt and one answer together
 
     @property
     def fields(self) -> list[pa.Field]:
         """The Arrow fields of all the outputs' columns."""
-        return [replace(column, prefix=output.prefix).field for output in self.outputs for column in self.columns]
+        return [column.field for output in self.outputs for column in output.columns]
 
 
-def outputs_of(shape: ShapeSettings, renderer: Renderer) -> tuple[Output, ...]:
-    """The rows' columns of ids. This makes the checks that need no tokenizer, so that they come at once."""
-    names = renderer.names
-    lengths = _length_of_each(names, shape.max_length, "--max-length")
-    minimums = [least or 0 for least in _length_of_each(names, shape.min_length, "--min-length")]
+def check_shape(settings: Settings, renderer: Renderer) -> None:
+    """Make the checks that need no tokenizer, so that they come at once."""
+    shape, task = settings.shape, renderer.task
+    lengths, minimums = _limits_of(shape, renderer)
     for least, most in zip(minimums, lengths, strict=True):
         if most and least > most:
             raise InputError(f"--min-length {least} is over --max-length {most}, so no row could have it. Lower it.")
-    if shape.overflow == "window" and renderer.sequence_count > 1:
-        raise InputError("--overflow window takes one text. Join the texts with a template, or truncate them.")
+    if shape.overflow == "window" and task in (Task.MASKED, Task.PREFERENCE, Task.TARGET):
+        raise InputError("A window would part an answer from its prompt. Use --overflow truncate or drop.")
+    if shape.overflow == "window" and len(renderer.names) > 1:
+        raise InputError(
+            "--overflow window takes one text or a pair. Join the texts with a template, or truncate them."
+        )
     if shape.stride and shape.overflow != "window":
         raise InputError("--stride is the overlap of windows. Add --overflow window, or drop it.")
     if shape.overflow != "truncate" and not any(lengths):
         raise InputError(f"--overflow {shape.overflow} needs a length. Add --max-length N.")
+    if task is Task.PREFERENCE and (shape.pad or "labels" in shape.emit):
+        raise InputError("A trainer joins each answer to its prompt, and pads and labels that. Drop --pad and labels.")
     if shape.pad and not all(lengths):
         raise InputError("--pad needs a length for every text. Add --max-length N.")
-    if len(names) == 1:
-        return (Output("", tuple(range(renderer.sequence_count)), lengths[0], minimums[0]),)
-    return tuple(Output(f"{name}_", (index,), lengths[index], minimums[index]) for index, name in enumerate(names))
+    if renderer.gives_ids and not {"offsets", "word_ids"}.isdisjoint(shape.emit):
+        raise InputError("--ids has no text for offsets or word ids to refer to. Drop them from --emit.")
+
+
+def _names_of(renderer: Renderer) -> tuple[str, ...]:
+    return (*renderer.names, LABELS.name) if renderer.task is Task.TARGET else renderer.names
+
+
+def _limits_of(shape: ShapeSettings, renderer: Renderer) -> tuple[list[int | None], list[int]]:
+    """The most and the fewest ids of each output."""
+    names = _names_of(renderer)
+    minimums = _length_of_each(names, shape.min_length, "--min-length")
+    return _length_of_each(names, shape.max_length, "--max-length"), [least or 0 for least in minimums]
 
 
 def _length_of_each(names: tuple[str, ...], given: Mapping[str, int], flag: str) -> list[int | None]:
@@ -80,44 +113,72 @@ def _length_of_each(names: tuple[str, ...], given: Mapping[str, int], flag: str)
 def layout_of(settings: Settings, renderer: Renderer, tokenizer: TokenizerFacts) -> Layout:
     """The layout that the settings ask for. Raises InputError if the tokenizer cannot give it."""
     shape = settings.shape
+    check_shape(settings, renderer)
     if shape.pad and tokenizer.pad_id is None:
         raise InputError(
             "--pad needs a pad token, and this tokenizer has none. Name one with --pad-token, such as its EOS."
         )
-    ids = replace(INPUT_IDS, type=pa.list_(pa.type_for_alias(tokenizer.dtype)))
-    emitted = {*shape.emit, ATTENTION_MASK.kind} if shape.pad else set(shape.emit)
+    if shape.append_eos and tokenizer.eos_id is None:
+        raise InputError("--append-eos needs an EOS token, and this tokenizer has none. Name one with --eos-token.")
     layout = Layout(
-        outputs=outputs_of(shape, renderer),
-        template=_with_eos(tokenizer) if shape.append_eos else tokenizer.template,
+        outputs=tuple(_outputs_of(shape, renderer, tokenizer)),
         overflow=shape.overflow,
         stride=shape.stride,
         pad_id=tokenizer.pad_id if shape.pad else None,
-        columns=(ids, *(column for column in COLUMNS if column.kind in emitted)),
+        task=renderer.task,
+        answered_length=shape.max_length.get("") if renderer.task is Task.PREFERENCE else None,
     )
     _check_lengths(layout)
     _check_names(layout, settings.read)
     return layout
 
 
-def _with_eos(tokenizer: TokenizerFacts) -> Template:
-    if tokenizer.eos_id is None:
-        raise InputError("--append-eos needs an EOS token, and this tokenizer has none. Name one with --eos-token.")
-    last = tokenizer.template[-1]
-    if last.sequence is None and last.token_id == tokenizer.eos_id:
-        return tokenizer.template
-    return (*tokenizer.template, Slot(None, tokenizer.eos_id, last.type_id))
+def _outputs_of(shape: ShapeSettings, renderer: Renderer, tokenizer: TokenizerFacts) -> Iterator[Output]:
+    task, names = renderer.task, renderer.names
+    lengths, minimums = _limits_of(shape, renderer)
+    # Those renderers add the special tokens themselves, since a record that is a conversation gets none.
+    template = BARE if task in (Task.MASKED, Task.PREFERENCE) else _with_eos(tokenizer.template, tokenizer)
+    columns = _columns_of(shape, task, tokenizer.dtype)
+    cuts_left, pads_left = shape.truncate_side == "left", shape.pad_side == "left"
+    for index, name in enumerate(names):
+        sequences = (index,) if len(names) > 1 else tuple(range(renderer.sequence_count))
+        own = tuple(prefixed(column, f"{name}_" if len(names) > 1 else "", task) for column in columns)
+        is_answer = task is Task.PREFERENCE and index > 0  # it must go on from where the prompt ends
+        yield Output(sequences, template, own, lengths[index], minimums[index], cuts_left and not is_answer, pads_left)
+    if tokenizer.target_template:
+        template = _with_eos(tokenizer.target_template, tokenizer)
+        yield Output((renderer.sequence_count,), template, (TARGET_LABELS,), lengths[-1], minimums[-1], cuts_left)
+
+
+def _columns_of(shape: ShapeSettings, task: Task | None, dtype: str) -> list[Column]:
+    emitted = {INPUT_IDS.kind, *map(kind_of, shape.emit), *[ATTENTION_MASK.kind] * shape.pad}
+    columns = {column.kind: column for column in COLUMNS}
+    columns[INPUT_IDS.kind] = replace(INPUT_IDS, type=pa.list_(pa.type_for_alias(dtype)))
+    if task is Task.TARGET:
+        emitted.discard(LABELS.kind)
+    elif task in (Task.MASKED, Task.WORD_LABELS):
+        emitted.add(LABELS.kind)
+        columns[LABELS.kind] = GIVEN_LABELS
+    return [column for kind, column in columns.items() if kind in emitted]
+
+
+def _with_eos(template: Template, tokenizer: TokenizerFacts) -> Template:
+    eos_id, last = tokenizer.appended_eos_id, template[-1]
+    if eos_id is None or (last.sequence is None and last.token_id == eos_id):
+        return template
+    return (*template, Slot(None, eos_id, last.type_id))
 
 
 def _check_lengths(layout: Layout) -> None:
     for output in layout.outputs:
-        places = sorted(slot.sequence for slot in layout.template if slot.sequence is not None)
+        places = sorted(slot.sequence for slot in output.template if slot.sequence is not None)
         if places != list(range(len(output.sequences))):
             raise InputError("The tokenizer's template does not hold each text once. Fix its post-processor.")
-        usable = layout.usable(output)
+        usable = output.usable
         if usable < len(output.sequences):
             raise InputError(
-                f"--max-length {output.max_length} leaves no room for text beside {layout.special_count} special "
-                f"tokens. Give at least {layout.special_count + len(output.sequences)}."
+                f"--max-length {output.max_length} leaves no room for text beside {output.special_count} special "
+                f"tokens. Give at least {output.special_count + len(output.sequences)}."
             )
         if layout.stride >= usable:
             raise InputError(

@@ -11,10 +11,11 @@ from tokenmill.tasks.io.files import File, absolute, filesystem, forget_listings
 from tokenmill.tasks.sources.any_format import refuse_lfs_pointer
 from tokenmill.tasks.sources.formats.chunks import peek
 from tokenmill.tasks.sources.kinds import FORMATS, ON_REQUEST_SUFFIXES, format_by_content, format_by_name
-from tokenmill.tasks.sources.layouts import is_bookkeeping, notes_on_splits, paperwork_among, stale_files
+from tokenmill.tasks.sources.layouts import is_bookkeeping, paperwork_among, stale_files
 from tokenmill.tasks.sources.overlap import OutputGuard, without_repeats
 from tokenmill.tasks.sources.path_columns import with_path_columns
 from tokenmill.tasks.sources.request import ReadRequest
+from tokenmill.tasks.sources.splits import notes_on_splits
 from tokenmill.tasks.sources.stamps import Info, info_of, stamp_of
 from tokenmill.tasks.sources.walk import list_local, list_remote, split_glob
 from tokenmill.tasks.units import plural
@@ -90,7 +91,7 @@ class _Input:
                 left_out.append(name)
         papers = paperwork_among(files)
         files = [file for file in files if file.name not in papers]
-        warnings = notes_on_splits(files)
+        warnings = [] if self.request.has_splits else notes_on_splits(files)
         if outdated:
             warnings.append(f"Left out what the latest save_to_disk did not write: {listing(outdated, 5)}.")
         if listed.closed:

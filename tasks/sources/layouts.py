@@ -1,4 +1,4 @@
-"""What the layout of a folder says about its files: which are no data, which are stale, and which are splits."""
+"""What the layout of a folder says about its files: which are no data, and which are stale."""
 
 import os
 import re
@@ -17,7 +17,6 @@ DATASET_CARDS = ("dataset_infos.json", "dataset_info.json")
 STATE, SPLITS = "state.json", "dataset_dict.json"
 SAVED_DATASET_FILES = ("dataset_info.json", STATE)
 SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")
-SPLIT_NAME = re.compile(r"(?:^|[/_.=-])(train|validation|valid|val|dev|test)(?=[/_.-])", re.IGNORECASE)
 
 
 def is_bookkeeping(path: str, paths: Container[str]) -> bool:
@@ -67,14 +66,3 @@ def paperwork_among(files: Sequence[File]) -> set[str]:
         return cards if others else set()  # among other text, a README may well be part of the corpus
     texts = (file.name for file in others if file.format == "text")
     return cards | {name for name in texts if PAPERWORK.fullmatch(os.path.basename(name))}
-
-
-def notes_on_splits(files: Sequence[File]) -> list[str]:
-    """A warning if one input's files are named as several splits, such as train and test."""
-    splits = {found[1].lower() for file in files if (found := SPLIT_NAME.search(file.name))}
-    if "train" not in splits or len(splits) < 2:
-        return []
-    return [
-        f"{files[0].found_in} holds the splits {listing(sorted(splits))}, which are read as one, since there is no "
-        "--splits flag yet. To keep them apart, run the command once for each, with its folder or files as the input."
-    ]

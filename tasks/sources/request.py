@@ -20,6 +20,8 @@ class ReadRequest:
     flags: Mapping[str, str]  # for each column that a setting names, that setting's flag
     skip_empty: bool
     reads_all: bool = False  # a user's function may need any column, and may make those that the settings name
+    optional_columns: tuple[str, ...] = ()  # read if the input has them
+    has_splits: bool = False  # `--splits` keeps the files of train, validation and test apart
 
     @cached_property
     def columns(self) -> list[str]:
@@ -39,11 +41,14 @@ class ReadRequest:
 
     def wanted(self, present: Iterable[str]) -> list[str]:
         """The columns to read from an input that has the `present` ones."""
-        return list(present) if self.reads_all else self.columns
+        if self.reads_all:
+            return list(present)
+        return [*self.columns, *(name for name in present if name in self.optional_columns and name not in self.flags)]
 
     def reads(self, column: str) -> bool:
         """Whether a column, or a field nested in it, is wanted."""
-        return self.reads_all or any(f"{name}.".startswith(f"{column}.") for name in self.columns)
+        names = (*self.columns, *self.optional_columns)
+        return self.reads_all or any(f"{name}.".startswith(f"{column}.") for name in names)
 
     def require_columns(self, place: str, present: Collection[str], hint: str = "", *, is_sparse: bool = False) -> None:
         """Refuse an input that lacks a column which it has to provide."""

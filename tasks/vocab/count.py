@@ -19,7 +19,7 @@ from tokenmill.tasks.encode.compiled.spans import Spans
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.pipeline.convert import kept_column
-from tokenmill.tasks.pipeline.reader import PIECE, RecordReader, sequence_column
+from tokenmill.tasks.pipeline.reader import PIECE, RENDERED, RecordReader
 from tokenmill.tasks.resident import resident
 from tokenmill.tasks.settings import CountSettings
 from tokenmill.tasks.sort.buckets import BucketRange, read_buckets, write_bucket_file
@@ -90,7 +90,7 @@ def _count(spec: CountSpec, reader: RecordReader) -> tuple[dict[str, int], list[
             _counts_in(batch, reader) if spec.records.settings[CountSettings].counts else np.ones(len(batch), np.int64)
         )
         for index in range(spec.records.renderer.sequence_count):
-            data, offsets = string_buffers(batch[sequence_column(index)])
+            data, offsets = string_buffers(batch[f"{RENDERED}{index}"])
             for words in splitter.words(data, offsets, times * file_weights[pieces]):
                 counter.add(*words)
             counts["text_bytes"] += len(data)

@@ -73,7 +73,7 @@ class Splitter:
 
     def _compiled(self, data: Bytes, offsets: Ints, weights: Ints) -> Words:
         assert self._stages
-        text, starts, ends = self._stages.words(data, offsets)
+        text, starts, ends, _ = self._stages.words(data, offsets)
         if len(self._added.starts) and len(tokens := np.flatnonzero(starts == TOKEN)):
             ids = ends[tokens]
             starts[tokens], ends[tokens] = len(text) + self._added.starts[ids], len(text) + self._added.ends[ids]
@@ -97,7 +97,7 @@ class Splitter:
         return Words(spans, np.array(counts, np.int64))
 
     def _shortened(self, words: Words) -> Words:
-        text, starts, ends = words.spans
+        text, starts, ends, _ = words.spans
         if not len(long := np.flatnonzero(ends - starts > LONGEST_WORD_BYTES)):
             return words
         self.cut_words += int(words.weights[np.cumsum(starts == END)[long]].sum())
@@ -122,7 +122,7 @@ def _char_starts(text: Bytes, start: int, end: int, step: int) -> list[int]:
 
 
 def _listed(words: Words) -> list[bytes]:
-    text, starts, ends = words.spans
+    text, starts, ends, _ = words.spans
     weights = words.weights[np.cumsum(starts == END)[starts != END]].tolist()
     found = [text[start:end].tobytes() for start, end in zip(starts.tolist(), ends.tolist(), strict=True) if start >= 0]
     return sorted(word for word, weight in zip(found, weights, strict=True) for _ in range(weight))

@@ -2,4 +2,5 @@
 
 Both make **blocks** of rows in a thread, one ahead. `blocks` cuts those into batches, and `collate` pads them.
 `loader` is what the two have in common, and `passes` keeps their place, also across a DataLoader's workers.
+`collator` pads rows in the same way for transformers' `Trainer`.
 """

@@ -28,6 +28,7 @@ from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset, read_row_group
 from tokenmill.tasks.errors import InputError, did_you_mean, listing
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.shape.columns import ATTENTION_MASK, INPUT_IDS, LABELS, LENGTH, Task, kind_of
 from tokenmill.tasks.units import MiB, plural
 
 WINDOW_BYTES = 64 * MiB  # one is in use while the next is read and then joined, so three at the peak
@@ -44,6 +45,7 @@ def load(
     drop_last: bool | None = None,
     emit: str | Sequence[str] = (),
     keep: str | Sequence[str] = (),
+    padding_free: bool = False,
     version: int | None = None,
     storage_option: Mapping[str, Any] | None = None,
 ) -> "DatasetLoader":
@@ -57,6 +59,7 @@ def load(
         drop_last: Give only full batches. The default is True with several ranks, and else False.
         emit: "labels" or "length", to make them if the dataset has none.
         keep: Which of the dataset's kept columns to include.
+        padding_free: Join each batch into one row, whose documents a model of transformers keeps apart.
         version: An earlier version that `keep_versions` has kept. The default is the latest, or that of a saved state.
 
     Example:
@@ -69,7 +72,7 @@ def load(
     )
     if drop_last is None:
         settings = settings.model_copy(update={"drop_last": settings.world_size > 1})
-    columns = ColumnSettings.pick({"emit": emit, "keep": keep}, spell=str)
+    columns = ColumnSettings.pick({"emit": emit, "keep": keep, "padding_free": padding_free}, spell=str)
     folder = dataset_folder(dataset, storage_option or {}, version)
     return DatasetLoader(folder, settings, columns, is_pinned=version is not None)
 
@@ -188,8 +191,12 @@ def _collate_of(stored: StoredDataset, manifest: Manifest, columns: ColumnSettin
     for name in (name for name in columns.keep if name not in stored.kept):
         remedy = did_you_mean(name, stored.kept) or " Keep it when you tokenize."
         raise InputError(f"{stored.folder} has no kept column {name!r}. It has: {listing(stored.kept)}.{remedy}")
-    if "token_type_ids" in columns.emit and not any(name.endswith("token_type_ids") for name in stored.schema.names):
-        raise InputError(f"{stored.folder} has no token_type_ids. Emit them when you tokenize.")
+    for kind in {*map(kind_of, columns.emit)} - {ATTENTION_MASK.kind, LABELS.kind, LENGTH.kind}:
+        if all(column.kind != kind for column in stored.columns):
+            raise InputError(f"{stored.folder} has no {kind}. Emit them when you tokenize.")
+    is_one_text = stored.id_columns == [INPUT_IDS.name] and stored.task is not Task.TARGET
+    if columns.padding_free and (stored.is_padded or not is_one_text or settings.batch_size is None):
+        raise InputError("padding_free takes batches of rows that have one text and no padding. Drop it.")
     if (
         "labels" in columns.emit
         and "labels" in stored.schema.names
@@ -198,4 +205,5 @@ def _collate_of(stored: StoredDataset, manifest: Manifest, columns: ColumnSettin
         raise InputError(f"{stored.folder} has a class or a score as its `labels`. Drop emit='labels'.")
     wanted = tuple(column for column in stored.columns if column.name in columns.keep or column.name not in stored.kept)
     emit = tuple(name for name in columns.emit if all(column.name != name for column in wanted))
-    return Collate(wanted, emit, pad_id_of(manifest["pad_id"], manifest["eos_id"]), settings.batch_size is None)
+    pad_id = pad_id_of(manifest["pad_id"], manifest["eos_id"])
+    return Collate(wanted, emit, pad_id, settings.batch_size is None, stored.pads_left, columns.padding_free)

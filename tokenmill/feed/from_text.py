@@ -26,7 +26,8 @@ from tokenmill.tasks.pipeline.reader import too_many_bad_records
 from tokenmill.tasks.pipeline.rows import RowPipeline, TokenizeSpec
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.shape.columns import columns_of
-from tokenmill.tasks.shape.layout import layout_of, outputs_of
+from tokenmill.tasks.shape.fit import check_something_to_train
+from tokenmill.tasks.shape.layout import check_shape, layout_of
 from tokenmill.tasks.units import MiB
 
 BLOCK_BYTES = 24 * MiB  # of rows, when shuffling; three at the peak, beside the engine
@@ -35,6 +36,9 @@ TOLD = {
     "bad_record": "skips bad records",
     "too_short": "drops records that are too short",
     "too_long": "drops records that are too long",
+    "nothing_to_train": "drops records that have nothing to train",
+    "unended_records": "gives answers that do not end in an EOS token, for want of append_eos=True",
+    "left_out_messages": "has a chat template that leaves out messages or tool calls",
     "truncated_records": "truncates records",
     "spelled_special_tokens": "meets text that spells special tokens, and encodes it as those",
 }
@@ -92,16 +96,19 @@ class TextLoader(Loader):
 
     def __init__(self, source: Any, tokenizer: Any, feed: FeedSettings, settings: Settings) -> None:
         self._input = raw = RawInput(source, settings)
-        outputs_of(settings.shape, raw.spec.renderer)
+        check_shape(settings, raw.spec.renderer)
         with tempfile.TemporaryDirectory(prefix="tokenmill-") as path:
             facts = load_tokenizer(tokenizer, raw.spec, Path(path), log.warning)
             self._tokenizer = Path(path, TOKENIZER_FILE).read_bytes()
         self._spec = TokenizeSpec(raw.spec, facts, layout_of(settings, raw.spec.renderer, facts), raw.labels)
-        columns = columns_of(self._spec.schema, [name for name, _ in raw.spec.kept])
-        self._collate = Collate(columns, (), pad_id_of(facts.pad_id, facts.eos_id), feed.batch_size is None)
+        columns = columns_of(self._spec.schema, [name for name, _ in raw.spec.kept], raw.spec.renderer.task)
+        pad_id, pads_left = pad_id_of(facts.pad_id, facts.eos_id), settings.shape.pad_side == "left"
+        self._collate = Collate(columns, (), pad_id, feed.batch_size is None, pads_left)
         self.classes = list(raw.labels.classes) if raw.labels and raw.labels.classes else None
         self.counts = Counter[str]()  #: of all that this process has read so far
         identity = {"input": raw.identity, "tokenizer": facts.digest[:16]}
+        if facts.chat:
+            identity["chat_template"] = facts.chat.recorded["sha256"][:16]
         super().__init__(feed, identity | feed.model_dump() | settings.recorded())
         for note in raw.notes + (raw.labels.warnings if raw.labels else []):
             log.warning(note)
@@ -150,6 +157,8 @@ class TextLoader(Loader):
                     skip, is_empty = 0, False
                 if not is_empty:
                     break
+            if is_empty and lanes * feed.world_size == 1 and not any(cursor):
+                check_something_to_train(0, self.counts, self._spec.records.settings)
             if is_empty and feed.steps:
                 raise InputError("The input gives no rows, so no steps can be made. Check it, and the settings.")
             partition = records = rows = 0

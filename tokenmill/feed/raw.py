@@ -12,7 +12,7 @@ from tokenmill.tasks.memory import UNLIMITED
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
 from tokenmill.tasks.pipeline.survey import probe, run_here, survey
-from tokenmill.tasks.render.labels import Labels
+from tokenmill.tasks.render.labels import Labels, LabelsSeen, labels_of
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.kinds import IN_MEMORY
 from tokenmill.tasks.sources.partition import Partition, RawBatch
@@ -51,7 +51,7 @@ class RawInput:
         self.notes = source.notes
         self.size = source.size or 0
         self.identity = _identity_of(source, data)
-        self.labels: Labels | None = None
+        self.labels: Labels | None = labels_of(settings, LabelsSeen()) if settings.read.classes else None
         self._files = source.files
         self._kind = source.kind
         self._data = None if source.files else data
@@ -59,14 +59,15 @@ class RawInput:
         self._begun = source.batches if isinstance(data, Iterator) else None
         whole = Partition(0, (placeholder(source.kind.path),), settings.read.limit)
         self._plan = None if source.files else [whole]
-        if settings.read.label and self._begun:
+        if settings.surveys_labels and self._begun:
             raise InputError(
-                "label= reads the input twice, to find the classes, and an iterator allows once. Pass a table."
+                "label= reads the input twice, to find the classes, and an iterator allows once. "
+                "Pass a table, or name the classes."
             )
         run = run_here if source.files else partial(run_here, open_batches=self._borrowed_batches)
         if source.needs_probe:
             self.spec, _ = probe(self.spec, self.partitions(), run)
-        if settings.read.label or (settings.read.limit and source.files):
+        if settings.surveys_labels or (settings.read.limit and source.files):
             self._plan, self.labels = survey(self.spec, self.partitions(), run)
             self.size = sum(partition.size for partition in self._plan)
 

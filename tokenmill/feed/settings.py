@@ -24,10 +24,11 @@ class FeedSettings(Group):
 
 
 class ColumnSettings(Group):
-    """The columns that `load` is to make, and the kept ones that it is to include."""
+    """The columns that `load` is to make, the kept ones that it is to include, and whether it pads."""
 
     emit: Emitted = ()
     keep: Words = ()
+    padding_free: bool = False
 
 
 def feed_settings(**options: object) -> FeedSettings:

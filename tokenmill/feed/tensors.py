@@ -1,4 +1,4 @@
-"""A loader as a PyTorch dataset. Only this module imports PyTorch."""
+"""Batches as tensors, and a loader as a PyTorch dataset. Only this module imports PyTorch."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -32,7 +32,7 @@ class TorchLoader(IterableDataset[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         info = get_worker_info()
         worker = Worker(info.id, info.num_workers, info.seed - info.id) if info else Worker()
-        return ({name: _tensor(value) for name, value in batch.items()} for batch in self._loader._pass(worker))
+        return map(tensors_of, self._loader._pass(worker))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, as `Loader.set_epoch` does."""
@@ -45,6 +45,11 @@ class TorchLoader(IterableDataset[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved place, as `Loader.load_state_dict` does."""
         self._loader.load_state_dict(state)
+
+
+def tensors_of(batch: Batch) -> Batch:
+    """A batch with its arrays of numbers as tensors."""
+    return {name: _tensor(value) for name, value in batch.items()}
 
 
 def _tensor(value: Any) -> Any:

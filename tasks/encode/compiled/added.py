@@ -9,7 +9,7 @@ from tokenmill.tasks.arrays import Bytes, Flags, Ints
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.machine import bytes_between, lowest_bit
 from tokenmill.tasks.encode.compiled.pairs import MISSING
-from tokenmill.tasks.encode.compiled.spans import TOKEN, Spans, blank, first, push
+from tokenmill.tasks.encode.compiled.spans import PLACE, TOKEN, Spans, blank, first, push
 from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, longest_match
 from tokenmill.tasks.encode.compiled.unicode import WHITESPACE, WORD, char_classes
 from tokenmill.tasks.encode.compiled.utf8 import char_before, read_char, run_end, run_start
@@ -51,7 +51,7 @@ def build_added(tokens: Mapping[str, Mapping[str, Any]], *, split_special: bool)
 
 def find_added(added: AddedTokens, spans: Spans) -> Spans:
     """Split the spans at each added token, which becomes a TOKEN span."""
-    found = blank(spans.text, 2 * len(spans.text) + len(spans.starts))
+    found = blank(spans, (4 if len(spans.origins) else 2) * len(spans.text) + len(spans.starts))
     return first(found, _find_added(added, spans, found))
 
 
@@ -79,6 +79,9 @@ def _scan(added: AddedTokens, text: Bytes, start: int, end: int, out: Spans, cou
                 count = push(out, count, taken, before)
             count = push(out, count, TOKEN, added.ids[index])
             taken = run_end(added.classes, text, max(stop, taken), end, WHITESPACE) if added.rstrip[index] else stop
+            if len(out.origins):
+                count = push(out, count, PLACE, out.origins[before])
+                count = push(out, count, PLACE, out.origins[taken - 1])
         at = max(stop, at + 1)
     return push(out, count, taken, end) if taken < end else count
 

@@ -5,9 +5,12 @@ from functools import partial
 import numpy as np
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens
+from tokenmill.tasks.encode.alignment import AlignedTokens
 from tokenmill.tasks.encode.cache import compiling
+from tokenmill.tasks.encode.compiled.align import align_words, count_characters, token_lengths
 from tokenmill.tasks.encode.compiled.bpe import build_bpe, encode_bpe
-from tokenmill.tasks.encode.compiled.recipe import kernels_of, recipe_of
+from tokenmill.tasks.encode.compiled.recipe import kernels_of, recipe_of, words_recipe_of
+from tokenmill.tasks.encode.compiled.spans import padded
 from tokenmill.tasks.encode.compiled.stages import Stages
 from tokenmill.tasks.encode.compiled.unigram import build_unigram, encode_unigram
 from tokenmill.tasks.encode.compiled.word_cache import Model, WordCache
@@ -18,15 +21,30 @@ from tokenmill.tasks.encode.config import Config, dtype_for, ends_in_bytes, voca
 class CompiledEngine:
     """Encodes with Numba kernels. Building one compiles them, unless they are cached."""
 
-    def __init__(self, config: Config, *, split_special: bool = False) -> None:
-        with compiling(kernels_of(config)):
-            self._stages = Stages(config, recipe_of(config), split_special=split_special)
+    def __init__(self, config: Config, *, split_special: bool = False, is_aligned: bool = False) -> None:
+        with compiling(kernels_of(config, is_aligned=is_aligned)):
+            recipe = recipe_of(config)
+            self._stages = Stages(config, recipe, split_special=split_special, is_traced=is_aligned)
             self._cache = WordCache(_model_of(config), dtype_for(vocab_of(config).values()))
-            self.encode(np.frombuffer(b"a", np.uint8), np.array([0, 1]))  # kernels compile when they are first called
+            self._splits_for_cache = recipe != words_recipe_of(config)
+            self._lengths = token_lengths(config) if is_aligned else None
+            run = self.align if is_aligned else self.encode
+            run(np.frombuffer(b"a", np.uint8), np.array([0, 1]))  # kernels compile when they are first called
 
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
         """The ids of each text, with no special tokens around them."""
         return self._cache.encode(self._stages.words(data, offsets), len(offsets) - 1)
+
+    def align(self, data: Bytes, offsets: Ints) -> AlignedTokens:
+        """The same ids with their alignment, in which some starts may be UNSURE. The engine must be built for it."""
+        assert self._lengths
+        words = self._stages.words(data, offsets)
+        span_offsets = np.zeros(len(words.starts) + 1, np.int32)
+        tokens = self._cache.encode(words, len(offsets) - 1, span_offsets)
+        firsts, alignment = np.empty(len(offsets) - 1, np.int32), np.empty((len(tokens.ids), 3), np.int32)
+        count_characters(padded(data), offsets.astype(np.int32), firsts)
+        align_words(self._lengths, words, Tokens(tokens.ids, span_offsets), firsts, self._splits_for_cache, alignment)
+        return AlignedTokens(tokens, alignment)
 
 
 def _model_of(config: Config) -> Model:

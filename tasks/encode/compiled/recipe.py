@@ -96,13 +96,14 @@ def recipe_of(config: Config) -> Recipe:
     return recipe
 
 
-def kernels_of(config: Config) -> object:
+def kernels_of(config: Config, *, is_aligned: bool = False) -> object:
     """What decides which kernels and tables a tokenizer needs."""
     return (
         config["model"]["type"],
         dtype_for(vocab_of(config).values()),
         recipe_of(config),
         bool(config["added_tokens"]),
+        is_aligned,
     )
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from tokenmill.tasks.arrays import Bytes, Ints
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
-from tokenmill.tasks.encode.compiled.spans import END, Spans, blank, first, push
+from tokenmill.tasks.encode.compiled.spans import END, Spans, blank, first, push, trace
 from tokenmill.tasks.encode.compiled.unicode import WHITESPACE, char_classes
 from tokenmill.tasks.encode.compiled.utf8 import run_end, run_start
 
@@ -17,7 +17,7 @@ PREFIXED = {"never": NO_SPAN, "every": EVERY_SPAN, "always": UNMARKED_SPANS, "fi
 def mark_spaces(spans: Spans, *, mark: str, prefix: str, spaces: str) -> Spans:
     """Put `mark` before the spans that `prefix` names, and in place of `spaces`: "none", "each" or "runs" of two."""
     spelling = np.frombuffer(bytearray(mark.encode()), np.uint8)
-    out = blank(np.empty((len(spans.text) + len(spans.starts)) * len(spelling), np.uint8), len(spans.starts))
+    out = blank(spans, len(spans.starts), (len(spans.text) + len(spans.starts)) * len(spelling))
     size = _mark_spaces(spelling, PREFIXED[prefix], spaces == "each", spaces == "runs", spans, out)
     return first(out, len(spans.starts), size)
 
@@ -35,8 +35,9 @@ def _mark_spaces(mark: Bytes, prefixed: int, each: bool, runs: bool, spans: Span
         may_be_marked = prefixed == UNMARKED_SPANS or (prefixed == UNMARKED_TEXTS and is_first)
         if prefixed == EVERY_SPAN or (may_be_marked and not is_marked):
             size = _put(mark, out, size)
+            trace(spans, at, out, start, size)
         while at < end:
-            byte, at = text[at], at + 1
+            byte, at, before = text[at], at + 1, size
             if byte == BLANK and (each or (runs and at < end and text[at] == BLANK)):
                 size = _put(mark, out, size)
                 while runs and at < end and text[at] == BLANK:
@@ -44,6 +45,7 @@ def _mark_spaces(mark: Bytes, prefixed: int, each: bool, runs: bool, spans: Span
             else:
                 out.text[size] = byte
                 size += 1
+            trace(spans, at - 1, out, before, size)  # as in the reference, a run's mark comes from its last space
         push(out, span, start, size)
     return size
 
@@ -65,7 +67,7 @@ def _put(mark: Bytes, out: Spans, size: int) -> int:
 
 def strip(spans: Spans, *, left: bool, right: bool) -> Spans:
     """Strip whitespace from the chosen ends of each span, and drop the spans that become empty."""
-    out = blank(spans.text, len(spans.starts))
+    out = blank(spans, len(spans.starts))
     return first(out, _strip(char_classes(), left, right, spans, out))
 
 

@@ -11,7 +11,10 @@ from tokenmill.tasks.encode.compiled.kernel import inline
 # A start below zero marks a span with no text, which every stage passes on as it is.
 TOKEN = -1  # an added token, with its id in `ends`
 END = -2  # closes each text
+PLACE = -3  # when origins are traced, two follow each TOKEN, with those of its first and its last byte in `ends`
 SLACK = 80  # bytes after the text, so that a kernel can load a whole vector from any position
+
+UNTRACED: Ints = np.empty(0, np.int32)
 
 
 class Spans(NamedTuple):
@@ -20,6 +23,7 @@ class Spans(NamedTuple):
     text: Bytes
     starts: Ints
     ends: Ints
+    origins: Ints = UNTRACED  # for each byte, the number of the character of the input that it came from
 
 
 def padded(data: Bytes) -> Bytes:
@@ -49,14 +53,29 @@ def from_bytes(words: Sequence[bytes]) -> Spans:
     return from_words(np.frombuffer(b"".join(words), np.uint8), offsets_of([len(word) for word in words]))
 
 
-def blank(text: Bytes, most: int) -> Spans:
-    """Space for up to `most` spans. Pages that a kernel never writes cost no memory."""
-    return Spans(text, np.empty(most, np.int32), np.empty(most, np.int32))
+def blank(source: Spans, most: int, size: int | None = None) -> Spans:
+    """Space for up to `most` spans of the same text, or of a new one of up to `size` bytes.
+
+    Pages that a kernel never writes cost no memory.
+    """
+    starts, ends = np.empty(most, np.int32), np.empty(most, np.int32)
+    if size is None:
+        return Spans(source.text, starts, ends, source.origins)
+    return Spans(np.empty(size, np.uint8), starts, ends, np.empty(size if len(source.origins) else 0, np.int32))
 
 
 def first(spans: Spans, count: int, size: int | None = None) -> Spans:
     """The spans, and the bytes of text, that a kernel has filled."""
-    return Spans(spans.text if size is None else spans.text[: size + SLACK], spans.starts[:count], spans.ends[:count])
+    text = spans.text if size is None else spans.text[: size + SLACK]
+    return Spans(text, spans.starts[:count], spans.ends[:count], spans.origins)
+
+
+@inline
+def trace(spans: Spans, at: int, out: Spans, start: int, end: int) -> None:
+    """If origins are traced, give the new bytes from `start` up to `end` that of the old byte `at`."""
+    if len(out.origins):
+        for place in range(start, end):
+            out.origins[place] = spans.origins[at]
 
 
 @inline

@@ -41,7 +41,7 @@ def split_before(spans: Spans, *, mark: str, unless_after: str = "") -> Spans:
 
 
 def _blank(spans: Spans) -> Spans:
-    return blank(spans.text, len(spans.text) + len(spans.starts))
+    return blank(spans, len(spans.text) + len(spans.starts))
 
 
 @kernel

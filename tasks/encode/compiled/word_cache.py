@@ -7,7 +7,7 @@ import numpy as np
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens
 from tokenmill.tasks.encode.compiled.kernel import i64, kernel
 from tokenmill.tasks.encode.compiled.machine import COPIED_BYTES, copy_vector
-from tokenmill.tasks.encode.compiled.spans import TOKEN, Spans
+from tokenmill.tasks.encode.compiled.spans import END, TOKEN, Spans
 from tokenmill.tasks.encode.compiled.words import empty_word_table, has_room, number_words
 from tokenmill.tasks.units import MiB
 
@@ -16,6 +16,8 @@ CACHE_WORDS, CACHE_TEXT_BYTES = 690_000, 6 * MiB
 
 # Given words as a buffer and its offsets, a model writes their ids to `ids`, from `offsets[0]` on.
 Model = Callable[[Bytes, Ints, Tokens], None]
+
+NO_OFFSETS: Ints = np.empty(0, np.int32)
 
 
 class WordCache:
@@ -31,11 +33,14 @@ class WordCache:
         self._known = 0
         self._is_whole = True  # not while words lack their ids, which is how Ctrl-C could leave them
 
-    def encode(self, words: Spans, texts: int) -> Tokens:
-        """The ids of the `texts` texts that these words make up. Only new words go to the model."""
+    def encode(self, words: Spans, texts: int, span_offsets: Ints = NO_OFFSETS) -> Tokens:
+        """The ids of the `texts` texts that these words make up. Only new words go to the model.
+
+        If `span_offsets` is given, it is filled with where the ids of each span start, but for the first's 0.
+        """
         count, size = len(words.starts), len(words.text)
         if count > self._most_words or size > self._most_bytes:
-            return WordCache(self._model, self._dtype, max(count, 1), size).encode(words, texts)
+            return WordCache(self._model, self._dtype, max(count, 1), size).encode(words, texts, span_offsets)
         if not self._is_whole or not has_room(self._table, self._known, count, size):
             self._table.slots.fill(0)
             self._known = 0
@@ -47,12 +52,12 @@ class WordCache:
         self._is_whole = True
 
         out = Tokens(np.empty(size + count, self._dtype), np.empty(texts + 1, np.int64))
-        _gather(self._tokens, words, numbers, COPIED_BYTES // out.ids.itemsize, out)
+        _gather(self._tokens, words, numbers, COPIED_BYTES // out.ids.itemsize, out, span_offsets)
         return Tokens(out.ids[: out.offsets[-1]], out.offsets)
 
 
 @kernel
-def _gather(known: Tokens, words: Spans, numbers: Ints, copied: int, out: Tokens) -> None:
+def _gather(known: Tokens, words: Spans, numbers: Ints, copied: int, out: Tokens, span_offsets: Ints) -> None:
     size = texts = out.offsets[0] = 0
     for word in range(len(numbers)):
         number = i64(numbers[word])
@@ -65,6 +70,8 @@ def _gather(known: Tokens, words: Spans, numbers: Ints, copied: int, out: Tokens
             size += end - start
         elif number == TOKEN:
             out.ids[size], size = words.ends[word], size + 1
-        else:
+        elif number == END:
             texts += 1
             out.offsets[texts] = size
+        if len(span_offsets):
+            span_offsets[word + 1] = size

@@ -171,6 +171,8 @@ def _header_of(file: File, request: ReadRequest) -> Header | None:
     candidates = [header for dialect in dialects for header in _candidates(text, offset, dialect)]
     for header in candidates:
         if indexes := _indexes_of(file, header.names, request.columns):
+            for name in request.optional_columns:
+                indexes |= _indexes_of(file, header.names, [name]) or {}
             return _with_every_column(file, header) if request.reads_all else replace(header, indexes=indexes)
     if request.reads_all and candidates:
         return _with_every_column(file, max(candidates, key=partial(_likeness, text)))

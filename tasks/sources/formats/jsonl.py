@@ -120,6 +120,7 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         misnamed = _misnamed(objects, request) if None in columns[request.text_columns[0]] else {}
         if piece.start == 0 and len(objects) == 1 and _is_table(objects[0], request.text_columns[0]):
             misnamed[0] = BY_COLUMNS
+        columns |= {name: [record.get(name) for record in objects] for name in request.optional_columns}
         return RawBatch(columns, frame.positions, frame.done_bytes, misnamed | frame.faults)
 
     return map(rows, _objects_of(piece, request, memory))

@@ -44,7 +44,7 @@ def _opened(file: File) -> Iterator[tuple[pq.ParquetFile, IO[bytes]]]:
 
 def _column_chunks(group: Any, request: ReadRequest) -> list[Any]:
     chunks = (group.column(index) for index in range(group.num_columns))
-    prefixes = tuple(f"{name}." for name in request.columns)
+    prefixes = tuple(f"{name}." for name in (*request.columns, *request.optional_columns))
     return [chunk for chunk in chunks if request.reads_all or f"{chunk.path_in_schema}.".startswith(prefixes)]
 
 

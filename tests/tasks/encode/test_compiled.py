@@ -95,7 +95,7 @@ def test_words_are_the_references_even_where_no_merge_would_show_it(name):
 
 def assert_same_words(reference, texts):
     config = orjson.loads(reference.to_str()) | {"added_tokens": [], "normalizer": None}
-    text, starts, ends = Stages(config, recipe_of(config)).words(*string_buffers(pa.array(texts)))
+    text, starts, ends, _ = Stages(config, recipe_of(config)).words(*string_buffers(pa.array(texts)))
     ours = [token_of(text[start:end].tobytes()) for start, end in zip(starts, ends, strict=True) if start >= 0]
     assert ours == [word for text in texts for word, _ in reference.pre_tokenizer.pre_tokenize_str(text)]
 

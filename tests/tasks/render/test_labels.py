@@ -5,10 +5,11 @@ import pytest
 
 from tokenmill import InputError
 from tokenmill.tasks.render.labels import labels_of, labels_seen
+from tokenmill.tasks.settings import Settings
 
 
 def labels(*names):
-    return labels_of("score", labels_seen([pa.array(names)]))
+    return labels_of(Settings.parse({"label": "score"}), labels_seen([pa.array(names)]))
 
 
 @pytest.mark.parametrize("names", [("3,5", "4,0"), ("3", "-0,25"), ("1.234,5", "2"), ("1,234.5", "0.5")])

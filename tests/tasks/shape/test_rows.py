@@ -23,7 +23,7 @@ from support import (
 
 from tokenmill import InputError
 from tokenmill.tasks.dataset.shards import ROW_GROUP_BYTES
-from tokenmill.tasks.shape.rows import truncate_pair
+from tokenmill.tasks.shape.fit import truncate_pair
 
 SENTENCES = [line.strip() for line in "\n".join(PROSE[:20]).split(". ")][:150]
 

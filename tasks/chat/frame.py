@@ -1,0 +1,105 @@
+"""How a template opens and closes an assistant's turn, learnt by rendering a few small conversations.
+
+Texts are compared in whole tags and words. By characters, `<think>` and `<tool_call>` would share a `<t`.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
+from typing import NamedTuple
+
+from tokenmill.tasks.chat.marks import marked
+from tokenmill.tasks.chat.messages import ASSISTANT, TOOL, USER, BadChat, Chat, Message
+from tokenmill.tasks.chat.template import ChatTemplate, probing_call
+
+TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+UNIT = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
+SPACED_TAG = re.compile(rf"(?:{TAG})\s*")
+
+QUESTION: Message = {"role": USER, "content": "Q"}
+ANSWER: Message = {"role": ASSISTANT, "content": "A"}
+RESULT: Message = {"role": TOOL, "name": "f", "tool_call_id": "call00000", "content": "R"}
+
+
+class Frame(NamedTuple):
+    """What a template writes before and after the assistant's part."""
+
+    headers: tuple[re.Pattern[str], ...]  # the likeliest first. Each matches as much of its start as is there.
+    ending: re.Pattern[str] | None  # any of the texts that close a turn
+
+    def header_end(self, text: str, start: int, end: int) -> int | None:
+        """Where the header that lies in this range of a text ends, or None if there is none."""
+        for header in self.headers:
+            if found := list(header.finditer(text, start, end)):
+                return max(found, key=lambda match: len(match[0])).end()
+        return None
+
+    def turn_end(self, text: str, start: int, end: int) -> int | None:
+        """Where the first ending in this range of a text ends, or None if there is none."""
+        found = self.ending and self.ending.search(text, start, end)
+        return found.end() if found else None
+
+
+def frame_of(template: ChatTemplate, options: str) -> Frame:
+    """Probe a template with these `chat_template_kwargs`. Raises BadChat if it cannot render a plain conversation."""
+
+    def after(chat: Chat, message: int, *, as_prompt: bool = False) -> str:
+        """The template's own text between a message and the next."""
+        text, marks, _ = marked(template, chat._replace(options=options), as_prompt=as_prompt)
+        start = max((mark.place for mark in marks if mark.message == message), default=None)
+        if start is None:
+            raise BadChat("the chat template leaves out the text of a plain message. Name another with --chat-template")
+        return text[start : min((mark.place for mark in marks if mark.message > message), default=None)]
+
+    prompt, asked = after(Chat([QUESTION]), 0, as_prompt=True), after(Chat([QUESTION]), 0)
+    last, followed = after(Chat([QUESTION, ANSWER]), 1), after(Chat([QUESTION, ANSWER, QUESTION, ANSWER]), 1)
+    unasked = _unasked_header(last, followed, asked) if prompt == asked else ""
+    headers = [unasked or prompt[len(_shared_start(prompt, asked)) :], _from_last_tag(prompt)]
+    last = last.removesuffix(unasked)
+    closes_turns = bool(SPACED_TAG.search(last))
+    endings = _endings(last, followed, closes_turns=closes_turns)
+    with suppress(BadChat):  # many templates know no tools
+        call = probing_call({})
+        result = call._replace(messages=[*call.messages, RESULT])
+        endings += _endings(after(call, 1).removesuffix(unasked), after(result, 1), closes_turns=closes_turns)
+        headers.append(_from_last_tag(after(result, 2, as_prompt=True)))
+    spellings = sorted(set(filter(None, endings)), key=lambda ending: (-len(ending), ending))
+    ending = re.compile("|".join(map(re.escape, spellings))) if spellings else None
+    return Frame(tuple(_any_start_of(header) for header in headers if header.strip()), ending)
+
+
+def _unasked_header(last: str, followed: str, asked: str) -> str:
+    """The header with which some templates end every conversation. It starts with the tag that any turn starts with."""
+    shared = _shared_start(last, followed)
+    header = _from_last_tag(shared) + last[len(shared) :]
+    return header if shared != last and asked.endswith(header) else ""
+
+
+def _endings(last: str, followed: str, *, closes_turns: bool) -> list[str]:
+    """What closes a turn, from the text after it when it is the last, and when another follows."""
+    shared = _shared_start(last, followed)
+    if closes_turns and SPACED_TAG.search(shared):
+        return SPACED_TAG.findall(shared)[-1:]
+    # gpt-oss closes its last turn with a tag of its own. GLM closes none, and stops at the tag of the next.
+    tags = [SPACED_TAG.findall(text[len(shared) :])[:1] for text in (last, followed)]
+    return [*tags[0], *tags[1]] or [shared]
+
+
+def _shared_start(first: str, second: str) -> str:
+    pairs = zip(UNIT.findall(first), UNIT.findall(second), strict=False)
+    return "".join(unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _from_last_tag(text: str) -> str:
+    """Where there is no header, the assistant's part starts after what closes the turn before it."""
+    return text[max((tag.start() for tag in SPACED_TAG.finditer(text)), default=0) :]
+
+
+def _any_start_of(header: str) -> re.Pattern[str]:
+    """A pattern for the first tag or word of a header, and then as many of the others as follow."""
+    units: Sequence[str] = UNIT.findall(header.lstrip())
+    rest = ""
+    for unit in reversed(units[1:]):
+        rest = f"(?:{re.escape(unit)}{rest})?"
+    return re.compile(re.escape(units[0]) + rest)

@@ -1,0 +1,126 @@
+"""Render a chat template to the very text that transformers' `apply_chat_template` gives, in Jinja's sandbox."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime, time
+from typing import Any, NoReturn
+
+import orjson
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenmill.tasks.chat.messages import BadChat, Chat, Message
+from tokenmill.tasks.chat.source import ChatSource
+from tokenmill.tasks.errors import InputError
+
+BLOCK_MARKS = "tokenmill_block_marks"  # the variable that holds what to write around each `generation` block
+DICT_ATTRIBUTES = frozenset(dir(dict))
+PROBE = "73519"
+TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "F", "parameters": {"type": "object", "properties": {}}},
+}
+
+
+class ChatTemplate:
+    """One compiled template."""
+
+    def __init__(self, source: ChatSource, text: str) -> None:
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"])
+        sandbox.filters["tojson"] = _to_json
+        constants = {"raise_exception": _raise, "strftime_now": datetime.combine(source.today, time()).strftime}
+        self._constants = {**sandbox.globals, **constants, "documents": None, **dict(source.special_tokens)}
+        try:
+            self._template = sandbox.from_string(text)
+        except TemplateSyntaxError as error:
+            place = f"The chat template {source.name!r}, line {error.lineno}"
+            raise InputError(f"{place}: {str(error.message).rstrip('.')}. Fix it, or name another.") from None
+        self.has_markers = any(name.name == BLOCK_MARKS for name in sandbox.parse(text).find_all(nodes.Name))
+        self._adapters: list[Callable[[Message], Message]] = []
+        self._adapt_if_needed(_with_parts, Chat([{"role": "user", "content": PROBE}]))  # for models that see images
+        self._adapt_if_needed(_with_quoted_arguments, probing_call({"x": PROBE}))  # for DeepSeek's
+
+    def render(self, chat: Chat, *, as_prompt: bool = False, block_marks: tuple[str, str] = ("", "")) -> str:
+        """The conversation's text. `as_prompt` adds the header of the assistant's next turn."""
+        messages = chat.messages
+        for adapt in self._adapters:
+            messages = list(map(adapt, messages))
+        variables = {**self._constants, **((chat.options and orjson.loads(chat.options)) or {})}
+        variables |= {"messages": messages, "tools": chat.tools, "add_generation_prompt": as_prompt}
+        variables[BLOCK_MARKS] = block_marks
+        try:
+            # `Template.render` would merge the globals in again, which takes as long as a short conversation does.
+            return "".join(self._template.root_render_func(self._template.new_context(variables, shared=True)))
+        except MemoryError:
+            raise
+        except Exception as error:  # a template can fail in any way that Python can
+            cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+            raise BadChat(f"the chat template fails on it: {cause:.300}. Fix the record") from None
+
+    def _adapt_if_needed(self, adapt: Callable[[Message], Message], probe: Chat) -> None:
+        """Pass messages in another form, if the template writes the probe's text only in that form."""
+        if not self._writes(probe) and self._writes(probe._replace(messages=list(map(adapt, probe.messages)))):
+            self._adapters.append(adapt)
+
+    def _writes(self, probe: Chat) -> bool:
+        try:
+            return PROBE in self.render(probe)
+        except BadChat:
+            return False
+
+
+def probing_call(arguments: Any) -> Chat:
+    """A question that is answered with a tool call."""
+    call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return Chat([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "", "tool_calls": [call]}], [TOOL])
+
+
+def _with_parts(message: Message) -> Message:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _with_quoted_arguments(message: Message) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = [
+        {**call, "function": {**call["function"], "arguments": _to_json(call["function"]["arguments"])}}
+        for call in message["tool_calls"]
+    ]
+    return {**message, "tool_calls": calls}
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """The same as Jinja's for `message.role`, less the AttributeError on the way."""
+        if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+class _Generation(Extension):
+    """`{% generation %}`, with which a template says itself what is trained."""
+
+    tags = {"generation"}  # noqa: RUF012  (as Jinja declares it)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        call = self.call_method("_between_marks", [nodes.Name(BLOCK_MARKS, "load")])
+        return nodes.CallBlock(call, [], [], body).set_lineno(line)
+
+    def _between_marks(self, marks: tuple[str, str], caller: Callable[[], str]) -> str:
+        return marks[0] + caller() + marks[1]
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter would sort the keys, and escape for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)

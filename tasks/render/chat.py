@@ -1,0 +1,39 @@
+"""`--chat`: each record is a conversation, in which the assistant's turns are trained."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.arrays import TokenValues
+from tokenmill.tasks.chat.messages import chat_of, messages_of, parsed
+from tokenmill.tasks.chat.spans import Example
+from tokenmill.tasks.encode.batch import BatchEncoder
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.render.masks import PASSED_ON, each_record, encode_masked
+from tokenmill.tasks.render.nested import as_json
+from tokenmill.tasks.render.protocol import Renderer, as_they_are
+from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.shape.columns import Task
+
+
+def renderer(column: str, settings: Settings) -> Renderer:
+    """The renderer for `--chat`."""
+    if settings.shape.append_eos:
+        raise InputError("A chat template ends each turn itself. Drop --append-eos.")
+    if column in PASSED_ON:
+        raise InputError(f"--chat {column}: that column is passed on to the template. Name the column of messages.")
+    encode = partial(_encode, column, settings.tuning.train_on)
+    return Renderer({column: as_json}, as_they_are, encode=encode, task=Task.MASKED, optional_inputs=PASSED_ON)
+
+
+def _encode(column: str, train_on: str, arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:
+    chats = encoder.facts.chat_renderer()
+
+    def example_of(conversation: str, tools: str, options: str) -> Example:
+        messages = messages_of(parsed(conversation or "[]", repr(column)))
+        return chats.example_of(chat_of(messages, tools, options), train_on) if messages else Example("")
+
+    examples = each_record(arrays, encoder, example_of, Example(""))
+    return [encode_masked(examples, encoder, np.zeros(len(examples), np.bool_))]

@@ -1,0 +1,96 @@
+"""Converters for cells that hold lists and objects, which a CSV file or a database has as JSON text."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from tokenmill.tasks.sources.cells import ARROW_REFUSALS, CellError, Faults, plain_value, python_cells, text_of
+from tokenmill.tasks.sources.partition import Cells
+
+TEXTS = pa.list_(pa.string())
+
+
+def as_json(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
+    """Convert cells to JSON text. Text is taken to be that already, and null or an empty list becomes no text."""
+    return _converted(name, _values_of(cells), faults, _json_of, pa.string())
+
+
+def as_text_or_json(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
+    """Convert cells to text, and those that are lists to JSON."""
+    return _converted(name, _values_of(cells), faults, _text_or_json_of, pa.string())
+
+
+def as_texts(name: str, cells: Cells, faults: Faults) -> pa.ListArray:
+    """Convert cells to lists of texts. Null becomes the empty list, and a null in a list the empty text."""
+    with suppress(*ARROW_REFUSALS):
+        array = pa.array(cells) if isinstance(cells, list) else pa.concat_arrays([cells])
+        items = getattr(array.type, "value_type", None)
+        if items in (pa.string(), pa.int64()) and not array.null_count and not array.flatten().null_count:
+            array.validate(full=True)
+            return array.cast(TEXTS)
+    return _converted(name, python_cells(cells), faults, _texts_of, TEXTS)
+
+
+def _converted(
+    name: str, cells: list[Any], faults: Faults, convert: Callable[[Any], Any], kind: pa.DataType
+) -> pa.Array:
+    values = []
+    for row, cell in enumerate(cells):
+        try:
+            values.append(convert(cell))
+        except CellError as error:
+            faults.setdefault(row, f"{name!r} {error}")
+            values.append(convert(None))
+    return pa.array(values, kind)
+
+
+def _values_of(cells: Cells) -> list[Any]:
+    """Arrow gives every object in a column all the fields that any has, so there a null stands for an absent field."""
+    values = python_cells(cells)
+    return values if isinstance(cells, list) else list(map(_without_nulls, values))
+
+
+def _without_nulls(value: Any) -> Any:
+    if type(value) is dict:
+        return {
+            name: item if type(item) is str else _without_nulls(item)
+            for name, item in value.items()
+            if item is not None
+        }
+    return list(map(_without_nulls, value)) if type(value) is list else value
+
+
+def _json_of(cell: Any) -> bytes:
+    if not isinstance(cell, list | tuple | dict):
+        cell = plain_value(cell)
+    if not isinstance(cell, list | tuple | dict):
+        return b"" if cell is None else text_of(cell)
+    try:
+        return orjson.dumps(cell, default=_plain) if cell else b""
+    except orjson.JSONEncodeError as error:
+        raise CellError(f"cannot be written as JSON ({error}). Fix the record") from None
+
+
+def _plain(value: Any) -> Any:
+    """For the arrays and numbers of NumPy, which pandas puts in nested cells."""
+    if not hasattr(value, "tolist"):
+        raise TypeError
+    return value.tolist()
+
+
+def _text_or_json_of(cell: Any) -> bytes:
+    return text_of(cell) if isinstance(cell, dict) else _json_of(cell)
+
+
+def _texts_of(cell: Any) -> list[bytes]:
+    items = plain_value(cell)
+    if isinstance(items, str | bytes | bytearray):
+        with suppress(ValueError):
+            items = orjson.loads(items) if items.strip() else None
+    if items is not None and not isinstance(items, list | tuple):
+        shown = text_of(cell).decode() if isinstance(cell, bytes | bytearray) else cell
+        raise CellError(f"holds {shown!r:.60} where a list should be. Write it as a JSON list")
+    return [b"" if item is None else text_of(item) for item in items or ()]

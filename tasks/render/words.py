@@ -1,0 +1,35 @@
+"""`--words`: each record is a list of words, encoded as `is_split_into_words=True` does, which is each by itself."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.tasks.arrays import Tokens, TokenValues, offsets_of
+from tokenmill.tasks.encode.batch import BatchEncoder
+from tokenmill.tasks.render.nested import as_texts
+from tokenmill.tasks.render.protocol import Renderer, as_they_are
+from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, WORDS, Task
+
+
+def renderer(column: str, settings: Settings) -> Renderer:
+    """The renderer for `--words`. The reader has checked that there is one label for each word, if there are any."""
+    task = Task.WORD_LABELS if settings.tuning.word_labels else None
+    return Renderer({column: as_texts}, as_they_are, encode=_encode, task=task)
+
+
+def _encode(arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:
+    words, *labels = arrays
+    counts = pc.list_value_length(words).to_numpy()
+    first_words = offsets_of(counts)
+    tokens, values = encoder.encode(words.flatten(), rows=pc.list_parent_indices(words).to_numpy())
+    numbers = np.arange(first_words[-1]) - np.repeat(first_words[:-1], counts)
+    values = {**values, WORDS: np.repeat(numbers.astype(np.int32), tokens.lengths)}
+    if labels:
+        has_tokens = tokens.lengths > 0  # a word that is empty, or normalizes to nothing, has no place for its label
+        values[LABELS.kind] = np.full(len(tokens.ids), IGNORED_LABEL, np.int32)
+        values[LABELS.kind][tokens.offsets[:-1][has_tokens]] = labels[0].flatten().to_numpy()[has_tokens]
+        encoder.count(words_without_tokens=int(np.count_nonzero(~has_tokens)))
+    return [TokenValues(Tokens(tokens.ids, tokens.offsets[first_words]), values)]

@@ -1,0 +1,105 @@
+"""How much of each text fits a row, and how many rows each record gives."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.tasks.arrays import Flags, Ints, TokenValues
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Task
+from tokenmill.tasks.shape.layout import Layout, Output
+
+NOTHING_TO_TRAIN = "nothing_to_train"
+
+
+class Fit(NamedTuple):
+    """The plan for a batch. Each array has a value for each record."""
+
+    kept: list[Ints]  # for each text, how many of its ids a row holds at most
+    rows: Ints
+    step: Ints  # by how many ids each window moves on through the last text
+    cut_tokens: Ints
+    skipped: Counter[str]
+
+
+def fit(layout: Layout, sequences: Sequence[TokenValues], wanted: Flags) -> Fit:
+    """Plan the rows of the wanted records."""
+    lengths = [texts.tokens.lengths for texts in sequences]
+    kept = [most for output in layout.outputs for most in _kept(layout, output, lengths)]
+    if layout.answered_length:
+        kept = _answered(kept, layout.answered_length, cuts_left=layout.outputs[0].cuts_left)
+    over = np.sum(lengths, axis=0) - np.sum(kept, axis=0)
+    step = kept[-1] - layout.stride
+    # A pair has no windows if its first text leaves the second no room to move on.
+    is_stuck = step < 1 if layout.overflow == "window" else layout.overflow == "drop"
+    reasons = {
+        "too_short": _is_too_short(layout, lengths),
+        "too_long": (over > 0) & is_stuck,
+        NOTHING_TO_TRAIN: _has_nothing_to_train(layout, sequences, kept),
+    }
+    skipped = Counter[str]()
+    for reason, is_skipped in reasons.items():
+        skipped[reason] = int(np.count_nonzero(wanted & is_skipped))
+        wanted = wanted & ~is_skipped
+    over *= wanted
+    if layout.overflow == "window":
+        return Fit(kept, wanted + -(-over // np.maximum(step, 1)), step, np.zeros_like(over), +skipped)
+    return Fit(kept, wanted.astype(np.int64), np.zeros_like(over), over, +skipped)
+
+
+def check_something_to_train(rows: int, skipped: Mapping[str, int], settings: Settings) -> None:
+    """Raise InputError if an input has given no row, and some of its records had nothing to train."""
+    if rows or not skipped.get(NOTHING_TO_TRAIN):
+        return
+    remedy = "Check that the records have answers, with the role assistant in a conversation."
+    if settings.shape.max_length:
+        remedy = f"If the prompts fill --max-length, raise it or pass --truncate-side left. {remedy}"
+    raise InputError(f"No record has a token to train on: {skipped[NOTHING_TO_TRAIN]:,} have none. {remedy}")
+
+
+def truncate_pair(first: Ints, second: Ints, usable: int) -> list[Ints]:
+    """The reference's "longest first": the shorter text keeps up to half, and the other takes the rest."""
+    shorter = np.minimum(np.minimum(first, second), usable // 2)
+    longer = np.minimum(np.maximum(first, second), usable - shorter)
+    return [np.where(first > second, longer, shorter), np.where(first > second, shorter, longer)]
+
+
+def _kept(layout: Layout, output: Output, lengths: Sequence[Ints]) -> list[Ints]:
+    first, *others = (lengths[index] for index in output.sequences)
+    if not others:
+        return [np.minimum(first, output.usable)]
+    if layout.overflow != "window":
+        return truncate_pair(first, others[0], output.usable)
+    whole = np.minimum(first, output.usable)  # as a question stands before each window of its context
+    return [whole, np.minimum(others[0], output.usable - whole)]
+
+
+def _answered(kept: Sequence[Ints], most: int, *, cuts_left: bool) -> list[Ints]:
+    """Shorten a prompt and its answers until it fits with each. From the left, the prompt gives way, to one token."""
+    prompt, *answers = kept
+    if cuts_left:
+        prompt = np.minimum(prompt, np.maximum(most - np.max(answers, axis=0), 1))
+    return [prompt, *(np.clip(most - prompt, 0, answer) for answer in answers)]
+
+
+def _is_too_short(layout: Layout, lengths: Sequence[Ints]) -> Flags:
+    """Like `--max-length`, `--min-length` counts the special tokens."""
+    is_short = np.zeros(len(lengths[0]), np.bool_)
+    for output in layout.outputs:
+        is_short |= sum(lengths[index] for index in output.sequences) + output.special_count < output.min_length
+    return is_short
+
+
+def _has_nothing_to_train(layout: Layout, sequences: Sequence[TokenValues], kept: Sequence[Ints]) -> Flags:
+    is_untrained = np.zeros(len(kept[0]), np.bool_)
+    if layout.task is Task.PREFERENCE:
+        is_untrained = (kept[1] == 0) | (kept[2] == 0)
+    elif layout.task is Task.MASKED:
+        [(tokens, values)] = sequences
+        starts = tokens.offsets[1:] - kept[0] if layout.outputs[0].cuts_left else tokens.offsets[:-1]
+        trained = np.flatnonzero(values[LABELS.kind] != IGNORED_LABEL)
+        is_untrained = np.searchsorted(trained, starts) == np.searchsorted(trained, starts + kept[0])
+    return is_untrained

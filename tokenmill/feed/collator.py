@@ -1,0 +1,87 @@
+"""What transformers' `Trainer` takes: a `datasets.Dataset`, and a function from some of its rows to a batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.feed.collate import POSITION_IDS, Batch, Collate, positions_in
+from tokenmill.tasks.arrays import tokens_of
+from tokenmill.tasks.dataset.stored import StoredDataset
+from tokenmill.tasks.errors import InputError, TokenmillError, listing
+from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, INPUT_IDS, LABELS, Column, Role
+
+if TYPE_CHECKING:
+    import datasets
+
+Row = Mapping[str, Any]
+
+SEQ_LENGTHS = "seq_lengths"  # TRL's name for `document_lengths`
+OPTIONAL = (Role.MASK, Role.SEGMENTS)
+MAPPED_TOKENS = 2**22  # at a time, while `position_ids` are added
+
+
+def with_borders(packed: "datasets.Dataset", row_tokens: int) -> "datasets.Dataset":
+    """Add the columns by which trainers keep a packed row's documents apart.
+
+    `Trainer` drops each column that a model has no argument for, so a collator gets the borders only as `position_ids`.
+    """
+    rows = max(MAPPED_TOKENS // row_tokens, 1)
+    mapped = packed.with_format("arrow").map(_with_borders, batched=True, batch_size=rows, writer_batch_size=rows)
+    return mapped.with_format(None)
+
+
+def _with_borders(rows: pa.Table) -> pa.Table:
+    lengths, ids = (rows[column.name].combine_chunks() for column in (DOCUMENT_LENGTHS, INPUT_IDS))
+    positions = pa.ListArray.from_arrays(tokens_of(ids).offsets, positions_in(tokens_of(lengths).ids))
+    return rows.append_column(SEQ_LENGTHS, lengths).append_column(POSITION_IDS, positions)
+
+
+@dataclass(frozen=True)
+class Collator:
+    """What `Dataset.collator` returns. It turns a list of rows into the tensors that a model takes."""
+
+    columns: tuple[Column, ...]
+    pad_id: int
+    pads_left: bool
+
+    @classmethod
+    def of(cls, dataset: StoredDataset, pad_id: int) -> "Collator":
+        """The collator of those of a dataset's columns that are meant for a model."""
+        others = (Role.LENGTH, Role.ALIGNMENT)
+        columns = (
+            column for column in dataset.columns if column.role not in others and column.name not in dataset.kept
+        )
+        return cls(tuple(columns), pad_id, dataset.pads_left)
+
+    def __call__(self, rows: Sequence[Row]) -> Batch:
+        """The batch of these rows."""
+        try:
+            from tokenmill.feed.tensors import tensors_of
+        except ImportError:
+            raise TokenmillError("collator() makes PyTorch tensors. Run: pip install torch") from None
+
+        is_packed = any(column.role is Role.DOCUMENTS for column in self.columns)
+        rows = list(map(_with_document_lengths, rows)) if is_packed else rows
+        # A model that has no use for a mask or for segments gets its rows without them.
+        columns = tuple(column for column in self.columns if column.name in rows[0] or column.role not in OPTIONAL)
+        if missing := [column.name for column in columns if column.name not in rows[0]]:
+            raise InputError(f"The rows lack {listing(missing)}. Pass to_hf(), or set remove_unused_columns=False.")
+        cells = [pa.array([_plain(row[column.name]) for row in rows], column.type) for column in columns]
+        is_language_model = INPUT_IDS.name in rows[0] and all(column.name != LABELS.name for column in columns)
+        collate = Collate(columns, (LABELS.kind,) * is_language_model, self.pad_id, False, self.pads_left, is_packed)
+        return tensors_of(collate(pa.record_batch(cells, schema=collate.schema)))
+
+
+def _with_document_lengths(row: Row) -> Row:
+    if POSITION_IDS not in row:
+        return row
+    positions = np.asarray(row[POSITION_IDS])
+    return {**row, DOCUMENT_LENGTHS.name: np.diff(np.flatnonzero(positions == 0), append=len(positions))}
+
+
+def _plain(value: Any) -> Any:
+    """A dataset can be formatted to give tensors or arrays."""
+    return value.tolist() if hasattr(value, "tolist") else value
