@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and without bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo drill keywords shapes test test-services test-heavy test-readers test-deploy lint
+.PHONY: demo drill keywords shapes test test-services test-heavy test-trainers test-readers test-deploy lint
 
 # The demo's corpus is the source of Python's standard library, which every machine that gets this far has.
 demo: .venv/installed
@@ -19,6 +19,10 @@ test-services: .venv/installed-services .services/bin/weed
 # The tests with heavy peers (transformers' models, Megatron, datatrove), and the slowest of the others.
 test-heavy: .venv/installed-services
 	$(BIN)/pytest -m heavy --numprocesses 2 --dist loadfile
+
+# Tiny models under transformers' and TRL's trainers.
+test-trainers: .venv/installed-services
+	$(BIN)/pytest -m trainers
 
 # The output in Spark 3.5 and 4, fastparquet, pyarrow 15, DuckDB, Polars and datasets. Spark needs Java 17.
 test-readers: .venv/installed-dev $(foreach name,spark3 spark4 fastparquet pyarrow15,scratch/readers/$(name)/installed)

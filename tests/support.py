@@ -138,7 +138,7 @@ def read(source, spool=None, memory=UNLIMITED, **options):
         result.bad += reader.bad_records
         result.skipped = dict(reader.skipped + type(reader.skipped)(result.skipped))
     assert result.records + result.added == len(result.rows) + sum(result.skipped.values())
-    result.texts = [row["sequence:0"] for row in result.rows]
+    result.texts = [row["rendered:0"] for row in result.rows]
     result.kept = lambda name: [row[f"kept:{name}"] for row in result.rows]
     return result
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenmill.tasks.arrays import Flags, Ints, Tokens, TokenValues, offsets_of
 from tokenmill.tasks.chat.messages import ASSISTANT, USER, Message, are_messages, messages_of
@@ -39,10 +40,8 @@ class Exchange:
 
     def render(self, columns: Mapping[str, pa.StringArray]) -> list[pa.StringArray]:
         """An array for each flag, and then those that are passed on to a chat template."""
-        return [
-            *(template.fill(columns) for template in self.templates.values()),
-            *(columns[name] for name in PASSED_ON),
-        ]
+        texts = [_filled(template, columns, is_answer=flag != "--prompt") for flag, template in self.templates.items()]
+        return [*texts, *(columns[name] for name in PASSED_ON)]
 
     def parts_of(self, cells: Sequence[str]) -> list[Part]:
         """A record's prompt and answers: all text, or all messages. With no `--prompt`, the prompt is empty."""
@@ -61,6 +60,13 @@ def exchange_of(flags: Mapping[str, str | None], *, is_always_chat: bool) -> Exc
     return Exchange(
         {flag: parse_template(flag, word) for flag, word in flags.items() if word is not None}, is_always_chat
     )
+
+
+def _filled(template: TextTemplate, columns: Mapping[str, pa.StringArray], *, is_answer: bool) -> pa.StringArray:
+    """An answer whose columns are all empty is none, whatever its template puts around them."""
+    texts = template.fill(columns)
+    sizes = np.sum([pc.binary_length(columns[name]) for name in template.columns], axis=0)
+    return pc.if_else(sizes > 0, texts, "") if is_answer and not sizes.all() else texts
 
 
 def _part_of(cell: str) -> Part:

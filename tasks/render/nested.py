@@ -93,4 +93,6 @@ def _texts_of(cell: Any) -> list[bytes]:
     if items is not None and not isinstance(items, list | tuple):
         shown = text_of(cell).decode() if isinstance(cell, bytes | bytearray) else cell
         raise CellError(f"holds {shown!r:.60} where a list should be. Write it as a JSON list")
+    if any(isinstance(item, list | dict) for item in items or ()):
+        raise CellError("holds lists or objects in its list, where texts should be. Flatten it")
     return [b"" if item is None else text_of(item) for item in items or ()]

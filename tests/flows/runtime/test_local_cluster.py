@@ -53,7 +53,9 @@ def test_a_run_listens_on_loopback_serves_its_dashboard_and_leaves_nothing_behin
     assert shard_bytes(out) == clean
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "how", [signal.SIGINT, *(pytest.param(how, marks=pytest.mark.heavy) for how in (signal.SIGTERM, signal.SIGKILL))]
+)
 def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_bytes(job, out, tmp_path, how):
     words, clean = job
     with midway([*words, "--spill-dir", tmp_path / "spill"], out) as (driver, family):
@@ -113,6 +115,7 @@ def test_it_works_inside_a_running_event_loop_and_leaves_the_process_as_it_was(o
     assert (set(psutil.Process().children(recursive=True)), dict(os.environ)) == before
 
 
+@pytest.mark.heavy
 def test_a_long_record_gets_all_the_memory_or_a_ceiling_that_works(tmp_path, out, capsys):
     path = tmp_path / "in.txt"
     path.write_text("w0\n" * 10 + ("w1" + " " * 998) * 40_000 + "\n" + "w2\n" * 10)

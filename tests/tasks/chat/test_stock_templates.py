@@ -1,0 +1,109 @@
+"""Every stock template in TRL's wheel, against transformers, and against TRL's copies that have markers."""
+
+import copy
+import json
+import re
+from datetime import datetime
+from functools import cache
+from importlib.metadata import PackageNotFoundError, distribution
+
+import pytest
+from chats import IGNORED, WEATHER, assistant, call, result, streamed, trained, user
+from families import family
+from transformers import PreTrainedTokenizerFast
+
+pytestmark = pytest.mark.services
+
+# Each text says whose it is.
+SYSTEM = {"role": "system", "content": "SYSTEM text"}
+CONVERSATIONS = {
+    "plain": [user("USER one"), assistant("ANSWER one"), user("USER two"), assistant("ANSWER two")],
+    "system": [SYSTEM, user(" USER one\n"), assistant(" ANSWER één\n"), user("USER two")],
+    "reasoning": [
+        *(user("USER one"), assistant("ANSWER one", reasoning_content="ANSWER first thought")),
+        *(user("USER two"), assistant("ANSWER two", reasoning_content="ANSWER second thought")),
+    ],
+    "inline reasoning": [
+        *(user("USER one"), assistant("<think>\nANSWER first thought\n</think>\n\nANSWER one")),
+        *(user("USER two"), assistant("<think>\nANSWER second thought\n</think>\n\nANSWER two")),
+    ],
+    "tool": [
+        *(user("USER one"), assistant("", tool_calls=[call(1, {"city": "ANSWER city"})]), result(1)),
+        *(assistant("ANSWER one"), user("USER two"), assistant("ANSWER two")),
+    ],
+    "tools": [
+        *(
+            user("USER one"),
+            assistant("ANSWER one", tool_calls=[call(1, {"city": "ANSWER city"}), call(2, {"days": 1})]),
+        ),
+        *(result(1), result(2), assistant("", reasoning_content="ANSWER thought", tool_calls=[call(3, {})])),
+    ],
+}
+# What only one of the two masks may hold, by the start of a template's name. docs/fine-tuning.md gives the reasons.
+DIFFERENCES = {}
+
+
+def stock_templates():
+    try:
+        folder = distribution("trl").locate_file("trl/chat_templates")
+    except PackageNotFoundError:  # `make test` collects this file, and leaves its tests out
+        return []
+    return sorted(path for path in folder.glob("*.jinja") if "training" not in path.name)
+
+
+@cache
+def tokenizer():
+    """Byte-level, with a token for each tag of any template, as the real ones have."""
+    fast = PreTrainedTokenizerFast(tokenizer_object=family("llama3"), bos_token="<s>", eos_token="</s>")
+    tags = {tag for path in stock_templates() for tag in re.findall(r"<[/|｜]?[\w▁]+[|｜]?>", path.read_text())}
+    fast.add_tokens([*sorted(tags), "ANSWER", "USER", "SYSTEM", "RESULT", "SCHEMA"])
+    return fast
+
+
+def with_parts(message):
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+def with_quoted_arguments(message):
+    for one in (message := copy.deepcopy(message)).get("tool_calls", ()):
+        one["function"]["arguments"] = json.dumps(one["function"]["arguments"])
+    return message
+
+
+def reference(text, record, **options):
+    """None if it does not render. A few templates take content only as parts, or arguments only as text."""
+    options |= {"chat_template": text, "tools": record["tools"], "strftime_now": datetime(2026, 1, 1).strftime}
+    for form in (dict, with_parts, with_quoted_arguments):
+        try:
+            found = tokenizer().apply_chat_template(list(map(form, record["messages"])), **options)
+        except Exception:
+            continue
+        if "USER one" in tokenizer().decode(found["input_ids"]):
+            return found
+    return None
+
+
+@pytest.mark.parametrize("path", stock_templates(), ids=lambda path: path.stem)
+def test_ids_and_masks(path):
+    text, copy_path = path.read_text(), path.with_stem(f"{path.stem}_training")
+    marked_text = copy_path.read_text() if copy_path.exists() else text
+    records = [
+        {"messages": chat, "tools": [WEATHER] if "tool" in name else None} for name, chat in CONVERSATIONS.items()
+    ]
+    records = [record for record in records if reference(text, record)]
+    assert records
+    rows = streamed(records, tokenizer(), chat="messages", chat_template=path, engine="reference")
+    for record, row in zip(records, rows, strict=True):
+        assert row["input_ids"] == reference(text, record)["input_ids"]
+        learnt = "".join(trained(tokenizer(), row))
+        assert learnt.count("ANSWER") == tokenizer().decode(row["input_ids"]).count("ANSWER") > 0
+        assert not re.search("USER one|USER two|SYSTEM text|RESULT [12]|SCHEMA", learnt)
+
+        has_markers = re.search(r"{%-?\s*generation", marked_text)
+        theirs = has_markers and reference(marked_text, record, return_assistant_tokens_mask=True)
+        writes_calls = not record["tools"] or "ANSWER city" in learnt
+        if theirs and theirs["input_ids"] == row["input_ids"] and writes_calls:
+            places = zip(row["input_ids"], row["labels"], theirs["assistant_masks"], strict=True)
+            differing = tokenizer().decode([token for token, label, bit in places if (label != IGNORED) != bit])
+            allowed = next((pattern for start, pattern in DIFFERENCES.items() if path.stem.startswith(start)), "")
+            assert re.fullmatch(f"({allowed})*", differing), ascii(differing)

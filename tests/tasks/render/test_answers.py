@@ -1,0 +1,143 @@
+import json
+
+import pytest
+from chats import IGNORED, assistant, streamed, trained, user
+from support import GPT2, ROBERTA, SMOL, XLMR, hub
+
+import tokenmill
+from tokenmill import InputError
+
+END = "<|im_end|>\n"
+ASKED = [user("Hi"), assistant("Hello."), user("Colour?")]
+
+
+def completed(prompt, completion, tokenizer=GPT2, **settings):
+    [row] = streamed([{"p": prompt, "c": completion}], hub(tokenizer), prompt="p", completion="c", **settings)
+    return row
+
+
+def preferred(record, tokenizer=GPT2, **settings):
+    [row] = streamed([record], hub(tokenizer), **{name: name for name in record}, **settings)
+    return [row[f"{name}_ids"] for name in ("prompt", "chosen", "rejected")]
+
+
+def texts_of(parts, tokenizer=GPT2):
+    return [hub(tokenizer).decode(ids) for ids in parts]
+
+
+@pytest.mark.parametrize("name", [GPT2, ROBERTA, XLMR])
+def test_a_token_that_spans_the_border_is_trained(name):
+    row = completed("The sky is ", "blue today", name)
+    assert row["input_ids"] == hub(name)("The sky is blue today")["input_ids"]
+    answer = hub(name)(" blue today", add_special_tokens=False)["input_ids"] + [hub(name).eos_token_id] * (name != GPT2)
+    assert row["labels"] == [IGNORED] * (len(row["input_ids"]) - len(answer)) + answer
+
+
+@pytest.mark.parametrize("name", [GPT2, ROBERTA])
+@pytest.mark.parametrize("spelt", [False, True])
+def test_an_answer_ends_in_one_trained_eos(name, spelt):
+    eos = hub(name).eos_token
+    row = completed("Q:", " A" + eos * (spelt and name == GPT2), name, append_eos=True, emit="special_tokens_mask")
+    assert trained(hub(name), row) == [f" A{eos}"]
+    assert sum(row["special_tokens_mask"]) == (2 if name == ROBERTA else not spelt)
+
+
+def test_an_answer_that_is_cut_does_not_teach_to_stop():
+    assert trained(hub(GPT2), completed("Q:", " a b c d", append_eos=True, max_length=4)) == [" a b"]
+
+
+def test_train_on_all_takes_the_prompt_too():
+    row = completed("Q:", " A", ROBERTA, train_on="all")
+    assert row["labels"] == row["input_ids"]
+
+
+def test_alpaca_by_templates():
+    records = [
+        {"instruction": "Add", "input": "1 2", "output": 3},
+        {"instruction": "Wait", "input": None, "output": ""},
+    ]
+    [row] = streamed(records, hub(GPT2), prompt="{instruction}\n{input}\n=", completion=" {output}", append_eos=True)
+    assert hub(GPT2).decode(row["input_ids"]) == "Add\n1 2\n= 3<|endoftext|>"
+    assert trained(hub(GPT2), row) == [" 3<|endoftext|>"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion"),
+    [
+        (ASKED, [assistant("Blue.")]),
+        (ASKED, "Blue."),
+        (json.dumps(ASKED), json.dumps([assistant("Blue.")])),
+    ],
+)
+def test_the_answers_in_a_prompt_of_messages_are_not_trained(prompt, completion):
+    row = completed(prompt, completion, SMOL, append_eos=True)
+    assert row["input_ids"] == hub(SMOL).apply_chat_template([*ASKED, assistant("Blue.")])["input_ids"]
+    assert trained(hub(SMOL), row) == [f"Blue.{END}"]
+
+
+def test_a_named_template_makes_messages_of_texts():
+    row = completed("Colour?", "Blue.", SMOL, chat_template="default")
+    assert row["input_ids"] == hub(SMOL).apply_chat_template([user("Colour?"), assistant("Blue.")])["input_ids"]
+
+
+def test_a_prompt_ends_before_the_token_that_merges_with_an_answer():
+    parts = preferred({"prompt": "The sky is ", "chosen": "blue", "rejected": "green"}, append_eos=True)
+    assert texts_of(parts) == ["The sky is", " blue<|endoftext|>", " green<|endoftext|>"]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rejected", "expected"),
+    [
+        ("The sky is blue", "The sky is green", ["The sky is", " blue", " green"]),
+        ("The sky is blue", "The sky is black", ["The sky is", " blue", " black"]),
+        ("Yes", "No ", ["", "Yes", "No "]),
+    ],
+)
+def test_with_no_prompt_the_shared_start_is_the_prompt(chosen, rejected, expected):
+    assert texts_of(preferred({"chosen": chosen, "rejected": rejected})) == expected
+
+
+@pytest.mark.parametrize("form", ["apart", "implicit", "repeated"])
+def test_conversations_that_share_their_first_words_part_after_the_header(form):
+    answers = {"chosen": [assistant("It is blue.")], "rejected": [assistant("It is green.")]}
+    whole = {name: ASKED + answer for name, answer in answers.items()}
+    record = {"apart": {"prompt": ASKED, **answers}, "implicit": whole, "repeated": {"prompt": "Colour?", **whole}}
+    prompt, *others = preferred(record[form], SMOL)
+    assert prompt == hub(SMOL).apply_chat_template(ASKED, add_generation_prompt=True)["input_ids"]
+    assert texts_of(others, SMOL) == [f"It is blue.{END}", f"It is green.{END}"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"max_length": 5}, ["a b c", " d e", " x"]),
+        ({"max_length": 5, "truncate_side": "left"}, [" b c", " d e f", " x"]),
+        ({"max_length": {"prompt": 1, "chosen": 1}, "truncate_side": "left"}, [" c", " d", " x"]),
+    ],
+)
+def test_a_length_holds_for_the_prompt_and_an_answer_together(settings, expected):
+    assert texts_of(preferred({"prompt": "a b c", "chosen": " d e f", "rejected": " x"}, **settings)) == expected
+
+
+def test_a_pair_with_no_room_for_an_answer_or_with_none_is_skipped():
+    columns = {"p": ["a b c", "a", "a"], "c": [" d", "", " d"], "r": [" e"] * 3}
+    loader = tokenmill.stream(columns, tokenizer=hub(GPT2), prompt="p", chosen="c", rejected="r", max_length=3)
+    assert [len(batch["prompt_ids"]) for batch in loader] == [1]
+    assert loader.counts["nothing_to_train"] == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"completion": "c"}, "Add --prompt"),
+        ({"prompt": "p"}, "--prompt goes with"),
+        ({"chosen": "c"}, "Add --rejected"),
+        ({"prompt": "q", "completion": "c"}, "no column 'q'.*Name one of them with --prompt"),
+        ({"prompt": "m", "completion": "c"}, "has no chat template"),
+        ({"chosen": "c", "rejected": "p", "pad": True, "max_length": 9}, "Drop --pad"),
+        ({"chosen": "c", "completion": "c"}, "--completion and --chosen both say"),
+    ],
+)
+def test_settings_that_do_not_suit(settings, message):
+    with pytest.raises(InputError, match=message):
+        streamed([{"p": "a", "c": "b", "m": ASKED}], hub(GPT2), **settings)
