@@ -23,7 +23,8 @@ IGNORED = -100
 TURN = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
 MARKED_TURN = (
     "{{'<|im_start|>' + message['role'] + '\n'}}{% if message['role'] == 'assistant' %}{% generation %}"
-    "{{message['content'] + '<|im_end|>\n'}}{% endgeneration %}{% else %}{{message['content'] + '<|im_end|>\n'}}{% endif %}"
+    "{{message['content'] + '<|im_end|>\n'}}{% endgeneration %}"
+    "{% else %}{{message['content'] + '<|im_end|>\n'}}{% endif %}"
 )
 BATCH_BYTES = 2**20
 

@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+from chats import assistant, user
 from support import PROSE, write_jsonl
 
 ROOT = Path(__file__).parents[1]
@@ -54,4 +55,12 @@ def write_inputs(folder):
     for name, rows in tables.items():
         with (folder / name).open("w", newline="") as file:
             csv.writer(file).writerows(rows)
+    chats = [[user(f"What is {n} + 1?"), assistant(f"It is {n + 1}.")] for n in range(20)]
+    write_jsonl(folder / "chats.jsonl", [{"messages": messages} for messages in chats])
+    write_jsonl(folder / "alpaca.jsonl", [{"instruction": "Add 1.", "input": "2", "output": "3"}])
+    write_jsonl(folder / "pairs.jsonl", [{"prompt": "The sky is", "chosen": " blue.", "rejected": " green."}])
+    write_jsonl(folder / "qa.jsonl", [{"id": 1, "question": "What is it about?", "context": texts[0] * 3}])
+    (folder / "ner").mkdir()
+    for split in ("train", "test"):
+        write_jsonl(folder / f"ner/{split}.jsonl", [{"tokens": ["Anna", "sings"], "tags": ["B-PER", "O"]}])
     (folder / "job.yaml").write_text(JOB)

@@ -55,7 +55,8 @@ def frame_of(template: ChatTemplate, options: str) -> Frame:
     prompt, asked = after(Chat([QUESTION]), 0, as_prompt=True), after(Chat([QUESTION]), 0)
     last, followed = after(Chat([QUESTION, ANSWER]), 1), after(Chat([QUESTION, ANSWER, QUESTION, ANSWER]), 1)
     unasked = _unasked_header(last, followed, asked) if prompt == asked else ""
-    headers = [unasked or prompt[len(_shared_start(prompt, asked)) :], _from_last_tag(prompt)]
+    answered = prompt if prompt != asked else after(Chat([QUESTION, ANSWER]), 0)  # some have no generation prompt
+    headers = [unasked or prompt[len(_shared_start(prompt, asked)) :], _from_last_tag(answered)]
     last = last.removesuffix(unasked)
     closes_turns = bool(SPACED_TAG.search(last))
     endings = _endings(last, followed, closes_turns=closes_turns)

@@ -3,15 +3,14 @@
 import csv
 import operator
 import random
-import re
 import sqlite3
 from collections import Counter
 from contextlib import closing
 from itertools import islice, pairwise
-from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from support import EOS, PROSE, WORDS, read_rows, word_tokenizer, words
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -161,25 +160,23 @@ def test_megatron_splits_and_repeats_the_export_of_200_small_shards(run, client,
     assert 2.5 < seen[0].total() / len(seen[0]) / 26 <= 3
 
 
-def test_the_recipe_for_flash_attention_keeps_packed_documents_apart(run, client, tmp_path):
+def test_a_padding_free_batch_keeps_packed_documents_apart(run, client, tmp_path):
     from transformers import DataCollatorWithFlattening
     from transformers.modeling_flash_attention_utils import _is_packed_sequence, prepare_fa_kwargs_from_position_ids
 
-    manual = (Path(__file__).parents[2] / "docs/feeding.md").read_text()
-    exec(re.search(r"^def as_one_row.*?(?=^\S)", manual, re.DOTALL | re.MULTILINE)[0], recipe := {})
     data = run({"text": [words(n) for n in (4, 2, 6, 1, 3)]}, append_eos=True)
     packed = tokenmill.pack(data, length=8, strategy="best-fit", output=tmp_path / "packed", client=client, quiet=True)
     [batch] = tokenmill.load(packed, batch_size=3, emit="labels").torch()
     assert not batch["attention_mask"].all()
     assert not _is_packed_sequence(batch["position_ids"], 3), "transformers now finds documents in several rows"
 
-    row = recipe["as_one_row"](batch)
+    [row] = tokenmill.load(packed, batch_size=3, emit="labels", padding_free=True).torch()
     assert _is_packed_sequence(row["position_ids"], len(row["input_ids"]))
     (borders, _), _ = prepare_fa_kwargs_from_position_ids(row["position_ids"])
     documents = [{"input_ids": row["input_ids"][0, a:b].tolist()} for a, b in pairwise(borders)]
     assert sorted(documents, key=str) == sorted(read_rows(data), key=str)
-    expected = DataCollatorWithFlattening()(documents)
-    assert {name: row[name].tolist() for name in row} == {name: expected[name].tolist() for name in expected}
+    expected = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
+    assert all(np.array_equal(row[name], value) for name, value in expected.items())
 
 
 def test_datatrove_reads_the_export(exported):

@@ -10,6 +10,7 @@ from importlib.metadata import PackageNotFoundError, distribution
 import pytest
 from chats import IGNORED, WEATHER, assistant, call, result, streamed, trained, user
 from families import family
+from tokenizers import decoders
 from transformers import PreTrainedTokenizerFast
 
 pytestmark = pytest.mark.services
@@ -55,6 +56,7 @@ def stock_templates():
 def tokenizer():
     """Byte-level, with a token for each tag of any template, as the real ones have."""
     fast = PreTrainedTokenizerFast(tokenizer_object=family("llama3"), bos_token="<s>", eos_token="</s>")
+    fast.backend_tokenizer.decoder = decoders.ByteLevel()
     tags = {tag for path in stock_templates() for tag in re.findall(r"<[/|｜]?[\w▁]+[|｜]?>", path.read_text())}
     fast.add_tokens([*sorted(tags), "ANSWER", "USER", "SYSTEM", "RESULT", "SCHEMA"])
     return fast
