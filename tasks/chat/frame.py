@@ -4,7 +4,6 @@ Texts are compared in whole tags and words. By characters, `<think>` and `<tool_
 """
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
@@ -64,8 +63,10 @@ def frame_of(template: ChatTemplate, options: str) -> Frame:
         call = probing_call({})
         result = call._replace(messages=[*call.messages, RESULT])
         endings += _endings(after(call, 1).removesuffix(unasked), after(result, 1), closes_turns=closes_turns)
-        headers.append(_from_last_tag(after(result, 2, as_prompt=True)))
-    spellings = sorted(set(filter(None, endings)), key=lambda ending: (-len(ending), ending))
+        after_result = after(result, 2, as_prompt=True)
+        headers += [_from_last_tag(after_result), *SPACED_TAG.findall(after_result)[:1]]
+    # A last space belongs to the word after it, with which it makes one token.
+    spellings = sorted({ending.rstrip(" ") for ending in endings} - {""}, key=lambda ending: (-len(ending), ending))
     ending = re.compile("|".join(map(re.escape, spellings))) if spellings else None
     return Frame(tuple(_any_start_of(header) for header in headers if header.strip()), ending)
 
@@ -99,7 +100,7 @@ def _from_last_tag(text: str) -> str:
 
 def _any_start_of(header: str) -> re.Pattern[str]:
     """A pattern for the first tag or word of a header, and then as many of the others as follow."""
-    units: Sequence[str] = UNIT.findall(header.lstrip())
+    units = UNIT.findall(header.lstrip().rstrip(" "))
     rest = ""
     for unit in reversed(units[1:]):
         rest = f"(?:{re.escape(unit)}{rest})?"

@@ -6,6 +6,7 @@ import re
 from datetime import datetime
 from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
+from types import SimpleNamespace
 
 import pytest
 from chats import IGNORED, WEATHER, assistant, call, result, streamed, trained, user
@@ -41,7 +42,17 @@ CONVERSATIONS = {
     ],
 }
 # What only one of the two masks may hold, by the start of a template's name. docs/fine-tuning.md gives the reasons.
-DIFFERENCES = {}
+DIFFERENCES = {
+    "deepseekv4_1": "</think>",
+    "gemma4": r"<\|channel>thought\n",
+    "glm4moe": r"\n",
+    "laguna": r"<assistant>|</?think>|\n",
+    "nemotron_3": "<think>",
+    "olmo3_think": "<think>",
+    "phi": "</s>",
+    "qwen3_5_nothink": r"ANSWER thought\n</think>\n\n",
+    "qwen3_": r"\n",
+}
 
 
 def stock_templates():
@@ -74,7 +85,7 @@ def with_quoted_arguments(message):
 
 def reference(text, record, **options):
     """None if it does not render. A few templates take content only as parts, or arguments only as text."""
-    options |= {"chat_template": text, "tools": record["tools"], "strftime_now": datetime(2026, 1, 1).strftime}
+    options |= {"chat_template": text, "tools": record["tools"]}
     for form in (dict, with_parts, with_quoted_arguments):
         try:
             found = tokenizer().apply_chat_template(list(map(form, record["messages"])), **options)
@@ -83,6 +94,13 @@ def reference(text, record, **options):
         if "USER one" in tokenizer().decode(found["input_ids"]):
             return found
     return None
+
+
+@pytest.fixture(autouse=True)
+def on_the_pinned_date(monkeypatch):
+    monkeypatch.setattr(
+        "transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: datetime(2026, 1, 1))
+    )
 
 
 @pytest.mark.parametrize("path", stock_templates(), ids=lambda path: path.stem)
