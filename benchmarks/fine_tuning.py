@@ -117,7 +117,7 @@ def offsets(verdict: Verdicts) -> None:
             for texts in batches_of(name):
                 array, started = pa.array(texts, pa.string()), time.thread_time()
                 aligned, _ = aligner.align(array)
-                bounds = aligner.offsets_of(array, aligned)
+                bounds = aligner.reported_offsets(array, aligned)
                 between = time.thread_time()
                 encodings = [reference.encode(text, add_special_tokens=False) for text in texts]
                 expected = [(encoding.ids, encoding.offsets, encoding.word_ids) for encoding in encodings]

@@ -14,7 +14,7 @@ from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.derive.pack import pack_shards, packed_columns, plan_pack, pooled_bytes
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.settings import PackSettings
-from tokenmill.tasks.shape.columns import Role, Task
+from tokenmill.tasks.shape.columns import Objective, Role
 
 
 def run(context: FlowContext) -> Summary | DryRun:
@@ -46,7 +46,7 @@ def run(context: FlowContext) -> Summary | DryRun:
 def with_strategy(context: FlowContext) -> FlowContext:
     """Masked data packs by best fit, since an answer must stay in one row with its prompt."""
     settings = context.settings[PackSettings]
-    if read_manifest(context.source).get("task") != Task.MASKED or settings.strategy == "best-fit":
+    if read_manifest(context.source).get("objective") != Objective.MASKED or settings.strategy == "best-fit":
         return context
     if "strategy" in settings.model_fields_set:
         raise InputError(f"{context.source} has loss masks, and --strategy concat would cut its rows. Drop the flag.")

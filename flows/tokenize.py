@@ -21,7 +21,7 @@ from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.rows import TokenizeSpec
 from tokenmill.tasks.render.labels import Labels, LabelsSeen, labels_of
-from tokenmill.tasks.shape.columns import Task
+from tokenmill.tasks.shape.columns import Objective
 from tokenmill.tasks.shape.fit import check_something_to_train
 from tokenmill.tasks.tokenize import tokenize_partition
 from tokenmill.tasks.units import plural
@@ -111,15 +111,15 @@ def _manifest(plan: TokenizePlan, spec: TokenizeSpec, totals: Totals) -> Manifes
         "eos_id": plan.tokenizer.eos_id,
         "vocab_size": plan.tokenizer.vocab_size,
         "is_padded": plan.layout.pad_id is not None,
-        "has_separator": plan.layout.task is Task.MASKED or plan.layout.outputs[0].special_count > 0,
+        "has_separator": plan.layout.objective is Objective.MASKED or plan.layout.outputs[0].special_count > 0,
         "columns": _columns_of(spec),
         "splits": 0,
         "kept": [name for name, _ in spec.records.kept],
         "classes": list(spec.labels.classes) if spec.labels and spec.labels.classes is not None else None,
         "totals": totals,
     }
-    if plan.layout.task:
-        manifest["task"] = plan.layout.task.value
+    if plan.layout.objective:
+        manifest["objective"] = plan.layout.objective.value
     if plan.layout.outputs[0].pads_left:
         manifest["pad_side"] = "left"
     return manifest

@@ -26,7 +26,7 @@ from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.rows import CountedRows, RowPipeline, TokenizeSpec
 from tokenmill.tasks.pipeline.survey import probe, run_here
 from tokenmill.tasks.render.labels import labels_of, labels_seen
-from tokenmill.tasks.shape.columns import Task, columns_of
+from tokenmill.tasks.shape.columns import Objective, columns_of
 from tokenmill.tasks.sources.partition import Partition
 
 SHOWN_ROWS = 3
@@ -43,7 +43,9 @@ def sample_partitions(
     if needs_probe:
         probed, _ = probe(spec.records, iter(partitions), run_here)
         spec = replace(spec, records=probed)
-    if spec.layout.task is Task.WORD_LABELS:  # the rows cannot be made without numbers, so the sample's classes serve
+    if (
+        spec.layout.objective is Objective.WORD_LABELS
+    ):  # the rows cannot be made without numbers, so the sample's classes serve
         firsts = (next(RecordReader(partition, spec.records, memory).batches(), None) for partition in partitions)
         seen = labels_seen(batch[LABEL] for batch in firsts if batch)
         spec = replace(spec, labels=labels_of(spec.records.settings, seen))
@@ -77,9 +79,9 @@ def sample_partitions(
             skipped.append(pipeline.skipped())
     all_lengths = np.concatenate(lengths)
     percentiles = np.percentile(all_lengths, PERCENTILES, method="nearest").tolist() if len(all_lengths) else []
-    columns = columns_of(spec.schema, [name for name, _ in spec.records.kept], spec.layout.task)
+    columns = columns_of(spec.schema, [name for name, _ in spec.records.kept], spec.layout.objective)
     classes = spec.labels.classes if spec.labels else None
-    decoder = RowDecoder(Tokenizer.from_buffer(tokenizer_json), columns, spec.layout.task, classes)
+    decoder = RowDecoder(Tokenizer.from_buffer(tokenizer_json), columns, spec.layout.objective, classes)
     return {
         **total(counts),
         "skipped": total(skipped),

@@ -5,7 +5,7 @@ from typing import Any, Final, cast
 
 from tokenmill.execute import Executor, conclude, executor
 from tokenmill.flows.pack import with_strategy
-from tokenmill.flows.planning.derive import PADDED, check_documents, check_task, derivation_of
+from tokenmill.flows.planning.derive import PADDED, check_documents, check_objective, derivation_of
 from tokenmill.flows.planning.folders import check_working_folders
 from tokenmill.flows.planning.source import open_input
 from tokenmill.flows.planning.tokenize import plan_tokenize
@@ -113,7 +113,7 @@ def _check_dataset_step(context: FlowContext, step: Step, makers: Makers) -> Non
     if joins_rows and maker and maker.settings.shape.pad:
         raise InputError(PADDED.format(command))
     if joins_rows and maker and maker.settings.command == "tokenize":
-        check_task(command, record_spec(maker.settings, keeps_empty=False).renderer.task, step.inputs[0])
+        check_objective(command, record_spec(maker.settings, keeps_empty=False).renderer.objective, step.inputs[0])
 
 
 def _check_output(context: FlowContext, folder: Folder, unless: Collection[str] = ()) -> None:

@@ -23,11 +23,11 @@ from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.io.files import is_within
 from tokenmill.tasks.io.folder import HIDDEN, Folder
-from tokenmill.tasks.shape.columns import Task
+from tokenmill.tasks.shape.columns import Objective
 
 # The keys of a manifest that describe its rows, and so also hold for any dataset that is made from them.
 INHERITED = ("tokenizer", "pad_id", "eos_id", "vocab_size", "is_padded", "has_separator", "classes", "kept", "splits")
-INHERITED_IF_THERE = ("task", "pad_side")
+INHERITED_IF_THERE = ("objective", "pad_side")
 PADDED = "{} takes no padded data, as the padding would pass for text. Tokenize without --pad."
 
 
@@ -148,7 +148,7 @@ def check_documents(plan: Derivation) -> list[str]:
     command, source = plan.context.settings.command, plan.source
     if source.is_padded:
         raise InputError(f"{source.folder}: {PADDED.format(command)}")
-    check_task(command, source.task, str(source.folder))
+    check_objective(command, source.objective, str(source.folder))
     if source.id_columns != ["input_ids"]:
         raise InputError(
             f"{source.folder} has several texts in a row, and {command} takes one. Join them with a template."
@@ -158,7 +158,7 @@ def check_documents(plan: Derivation) -> list[str]:
     return ["The documents have no separator, so a model cannot tell where one ends. Tokenize with --append-eos."]
 
 
-def check_task(command: str, task: Task | None, place: str) -> None:
+def check_objective(command: str, objective: Objective | None, place: str) -> None:
     """Refuse to put rows back to back if their labels would not survive it."""
-    if task and (command, task) != ("pack", Task.MASKED):
+    if objective and (command, objective) != ("pack", Objective.MASKED):
         raise InputError(f"{place} is fine-tuning data whose labels {command} would lose. Train on it as it is.")

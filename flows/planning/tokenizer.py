@@ -9,12 +9,12 @@ from tokenmill.flows.runtime.child import in_child, tell, without_torch
 from tokenmill.tasks.encode.facts import TokenizerFacts, prepare_tokenizer
 from tokenmill.tasks.encode.load import name_of, save_object
 from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.shape.columns import Task
+from tokenmill.tasks.shape.columns import Objective
 
 
 def load_tokenizer(tokenizer: Any, spec: RecordSpec, folder: Path, say: Callable[[str], None]) -> TokenizerFacts:
     """Leave the tokenizer's files in `folder`, compile for it if need be, and return what a run must know of it."""
     if (name := name_of(tokenizer)) is None:
-        save_object(tokenizer, folder, with_target=spec.renderer.task is Task.TARGET)
+        save_object(tokenizer, folder, with_target=spec.renderer.objective is Objective.TARGET)
     prepare = partial(prepare_tokenizer, name, folder, spec.settings, spec.renderer, tell)
     return in_child("loads the tokenizer", folder, partial(without_torch, prepare), say)

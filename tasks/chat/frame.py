@@ -24,14 +24,23 @@ RESULT: Message = {"role": TOOL, "name": "f", "tool_call_id": "call00000", "cont
 class Frame(NamedTuple):
     """What a template writes before and after the assistant's part."""
 
-    headers: tuple[re.Pattern[str], ...]  # the likeliest first. Each matches as much of its start as is there.
+    headers: tuple[str, ...]  # the likeliest first
     ending: re.Pattern[str] | None  # any of the texts that close a turn
 
-    def header_end(self, text: str, start: int, end: int) -> int | None:
-        """Where the header that lies in this range of a text ends, or None if there is none."""
+    def header_end(self, text: str, start: int, end: int, *, takes_last: bool) -> int | None:
+        """Where the first or the last header in this range of a text ends, or None if there is none.
+
+        As much of a header counts as is there, and a longer one counts before a shorter.
+        """
         for header in self.headers:
-            if found := list(header.finditer(text, start, end)):
-                return max(found, key=lambda match: len(match[0])).end()
+            if (place := (text.rfind if takes_last else text.find)(header, start, end)) >= 0:
+                return place + len(header)
+            opener = re.compile(re.escape(UNIT.findall(header)[0]))
+            places = sorted((found.start() for found in opener.finditer(text, start, end)), reverse=takes_last)
+            lengths = {place: len(_shared_start(header, text[place:end])) for place in places}
+            if any(lengths.values()):
+                place = max(lengths, key=lengths.__getitem__)
+                return place + lengths[place]
         return None
 
     def turn_end(self, text: str, start: int, end: int) -> int | None:
@@ -41,7 +50,11 @@ class Frame(NamedTuple):
 
 
 def frame_of(template: ChatTemplate, options: str) -> Frame:
-    """Probe a template with these `chat_template_kwargs`. Raises BadChat if it cannot render a plain conversation."""
+    """Probe a template with these `chat_template_kwargs`. Raises BadChat if it cannot render a plain conversation.
+
+    The comments show what ChatML gives, less its line feeds. Its header is `<|im_start|>assistant`, and its ending is
+    `<|im_end|>`.
+    """
 
     def after(chat: Chat, message: int, *, as_prompt: bool = False) -> str:
         """The template's own text between a message and the next."""
@@ -51,31 +64,39 @@ def frame_of(template: ChatTemplate, options: str) -> Frame:
             raise BadChat("the chat template leaves out the text of a plain message. Name another with --chat-template")
         return text[start : min((mark.place for mark in marks if mark.message > message), default=None)]
 
-    prompt, asked = after(Chat([QUESTION]), 0, as_prompt=True), after(Chat([QUESTION]), 0)
-    last, followed = after(Chat([QUESTION, ANSWER]), 1), after(Chat([QUESTION, ANSWER, QUESTION, ANSWER]), 1)
-    unasked = _unasked_header(last, followed, asked) if prompt == asked else ""
-    answered = prompt if prompt != asked else after(Chat([QUESTION, ANSWER]), 0)  # some have no generation prompt
-    headers = [unasked or prompt[len(_shared_start(prompt, asked)) :], _from_last_tag(answered)]
-    last = last.removesuffix(unasked)
-    closes_turns = bool(SPACED_TAG.search(last))
-    endings = _endings(last, followed, closes_turns=closes_turns)
+    after_question = after(Chat([QUESTION]), 0)  # <|im_end|>
+    before_answer = after(Chat([QUESTION]), 0, as_prompt=True)  # <|im_end|><|im_start|>assistant
+    after_last_answer = after(Chat([QUESTION, ANSWER]), 1)  # <|im_end|>
+    after_answer = after(Chat([QUESTION, ANSWER, QUESTION, ANSWER]), 1)  # <|im_end|><|im_start|>user
+
+    header = before_answer.removeprefix(_shared_start(before_answer, after_question))
+    final_header = ""
+    if before_answer == after_question:  # the template writes a generation prompt always, or never
+        header = final_header = _final_header(after_last_answer, after_answer, after_question)
+        before_answer = after(Chat([QUESTION, ANSWER]), 0)
+    headers = [header, _from_last_tag(before_answer)]
+    after_last_answer = after_last_answer.removesuffix(final_header)
+    closes_turns = bool(SPACED_TAG.search(after_last_answer))
+    endings = _endings(after_last_answer, after_answer, closes_turns=closes_turns)
+
     with suppress(BadChat):  # many templates know no tools
         call = probing_call({})
         result = call._replace(messages=[*call.messages, RESULT])
-        endings += _endings(after(call, 1).removesuffix(unasked), after(result, 1), closes_turns=closes_turns)
+        endings += _endings(after(call, 1).removesuffix(final_header), after(result, 1), closes_turns=closes_turns)
         after_result = after(result, 2, as_prompt=True)
         headers += [_from_last_tag(after_result), *SPACED_TAG.findall(after_result)[:1]]
+
     # A last space belongs to the word after it, with which it makes one token.
     spellings = sorted({ending.rstrip(" ") for ending in endings} - {""}, key=lambda ending: (-len(ending), ending))
     ending = re.compile("|".join(map(re.escape, spellings))) if spellings else None
-    return Frame(tuple(_any_start_of(header) for header in headers if header.strip()), ending)
+    return Frame(tuple(header.lstrip().rstrip(" ") for header in headers if header.strip()), ending)
 
 
-def _unasked_header(last: str, followed: str, asked: str) -> str:
+def _final_header(last: str, followed: str, after_question: str) -> str:
     """The header with which some templates end every conversation. It starts with the tag that any turn starts with."""
     shared = _shared_start(last, followed)
     header = _from_last_tag(shared) + last[len(shared) :]
-    return header if shared != last and asked.endswith(header) else ""
+    return header if shared != last and after_question.endswith(header) else ""
 
 
 def _endings(last: str, followed: str, *, closes_turns: bool) -> list[str]:
@@ -89,19 +110,10 @@ def _endings(last: str, followed: str, *, closes_turns: bool) -> list[str]:
 
 
 def _shared_start(first: str, second: str) -> str:
-    pairs = zip(UNIT.findall(first), UNIT.findall(second), strict=False)
-    return "".join(unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    pairs = zip(UNIT.finditer(first), UNIT.finditer(second), strict=False)
+    return "".join(one[0] for one, _ in takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
 
 
 def _from_last_tag(text: str) -> str:
     """Where there is no header, the assistant's part starts after what closes the turn before it."""
     return text[max((tag.start() for tag in SPACED_TAG.finditer(text)), default=0) :]
-
-
-def _any_start_of(header: str) -> re.Pattern[str]:
-    """A pattern for the first tag or word of a header, and then as many of the others as follow."""
-    units = UNIT.findall(header.lstrip().rstrip(" "))
-    rest = ""
-    for unit in reversed(units[1:]):
-        rest = f"(?:{re.escape(unit)}{rest})?"
-    return re.compile(re.escape(units[0]) + rest)

@@ -9,7 +9,7 @@ from tokenmill.tasks.errors import listing
 Message = dict[str, Any]
 
 ASSISTANT, USER, TOOL = "assistant", "user", "tool"
-FUNCTION_CALL = "function_call"  # ShareGPT's role for an assistant's turn whose text is a tool call, as JSON
+FUNCTION_CALL = "function_call"  # ShareGPT's role for a turn whose text is a tool call, and OpenAI's older field
 ROLES = {
     **{role: role for role in ("system", "developer", USER, ASSISTANT, TOOL, "ipython")},
     "human": USER,
@@ -17,6 +17,7 @@ ROLES = {
     **dict.fromkeys(("function", "function_response", "observation"), TOOL),
 }
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+MESSAGE_FIELDS = (("role", "content"), ("role", "tool_calls"), ("role", FUNCTION_CALL), ("from", "value"))
 TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -53,7 +54,7 @@ def parsed(text: str, what: str) -> Any:
 def are_messages(value: Any) -> bool:
     """Whether a value is a list that starts with a message."""
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and ("role" in first or "from" in first)
+    return isinstance(first, dict) and any(first.keys() >= {*fields} for fields in MESSAGE_FIELDS)
 
 
 def messages_of(value: Any) -> list[Message]:
@@ -83,6 +84,8 @@ def _message_of(number: int, message: Any) -> Message:
         message["content"] = _content_of(number, message)
     if spelling == FUNCTION_CALL:
         message |= {"tool_calls": message.get("content", ""), "content": ""}
+    if FUNCTION_CALL in message and not message.get("tool_calls"):
+        message["tool_calls"] = message.pop(FUNCTION_CALL)
     if "tool_calls" in message:
         calls = _as_list(_unquoted(message["tool_calls"], f"the tool call in message {number}"))
         message["tool_calls"] = [_call_of(number, call) for call in calls]

@@ -25,11 +25,12 @@ class ChatSource:
     text_for_tools: str  # a tokenizer may have another template for conversations with tools
     special_tokens: tuple[tuple[str, str], ...]  # such as ("bos_token", "<s>")
     today: date
+    wraps_texts: bool = False  # a prompt and an answer that are plain texts go through it too
 
     @property
     def recorded(self) -> dict[str, str]:
         """What an output records of it, as the setting `chat_template`."""
-        content = orjson.dumps([self.text, self.text_for_tools, self.special_tokens])
+        content = orjson.dumps([self.text, self.text_for_tools, self.special_tokens, self.wraps_texts])
         return {"name": self.name, "sha256": hashlib.sha256(content).hexdigest()}
 
     @property
@@ -54,7 +55,8 @@ def chat_source_of(settings: Settings, tokenizer_config: Mapping[str, Any]) -> C
     else:
         return None
     tokens = sorted((role, token) for role, token in tokenizer_config.items() if role.endswith("_token"))
-    return ChatSource(redacted(name), text, text_for_tools, tuple(tokens), chosen.chat_date or PINNED_DATE)
+    wraps_texts = chosen.chat_template is not None and "chat" not in settings.renderers
+    return ChatSource(redacted(name), text, text_for_tools, tuple(tokens), chosen.chat_date or PINNED_DATE, wraps_texts)
 
 
 def _read(name: str, options: Mapping[str, Any]) -> str:

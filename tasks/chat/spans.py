@@ -45,8 +45,8 @@ class ChatRenderer:
             text = template.render(chat)
             return Example(text, [(0, len(text))])
         answers = [number for number, message in enumerate(messages) if message["role"] == ASSISTANT]
-        chosen = [number for number in answers if number >= first and messages[number].get("weight") != 0]
-        chosen = chosen[-1:] if train_on == "last" else chosen
+        candidates = answers[-1:] if train_on == "last" else answers
+        chosen = [number for number in candidates if number >= first and messages[number].get("weight") != 0]
         if not chosen:
             return Example(template.render(chat))
         needs_messages = not template.has_markers or chosen != answers
@@ -74,16 +74,17 @@ def chat_renderer(source: ChatSource) -> ChatRenderer:
 
 def _blocks(marks: Sequence[Mark], answers: Collection[int], untrained: Collection[int]) -> Iterator[Span]:
     """The template's own blocks, less those of the untrained answers."""
-    start, owner = 0, None
+    start, latest = 0, None
     for index, mark in enumerate(marks):
         if mark.message != BLOCK:
-            owner = mark.message
+            latest = mark.message
         elif not mark.is_end:
             start = mark.place
         else:
             # A block with none of its answer's text in it, nor before it, belongs to the message after it.
             following = (later.message for later in marks[index:] if later.message != BLOCK)
-            if not untrained or (owner if owner in answers else next(following, None)) not in untrained:
+            owner = latest if latest in answers or not untrained else next(following, None)
+            if owner not in untrained:
                 yield start, mark.place
 
 
@@ -92,18 +93,20 @@ def _turns(
 ) -> Iterator[Span]:
     """Each chosen message reaches from a header to an ending, which are sought only in the template's own text."""
     runs = [list(run) for _, run in groupby(marks, attrgetter("message"))]
-    done = 0
+    passed = 0  # the end of the message before
     for index, run in enumerate(runs):
         first, last = run[0], run[-1]
         if messages[first.message]["role"] != ASSISTANT:
-            done = last.place
+            passed = last.place
             continue
         before = runs[index - 1][-1] if index else None
         after = runs[index + 1][0] if index + 1 < len(runs) else None
         goes_on = after is not None and messages[after.message]["role"] == ASSISTANT
-        start = frame.header_end(text, done, first.place)
+        # The messages in between have left no mark, but each may have a header.
+        follows_unmarked = first.message - (before.message if before else -1) > 1
+        start = frame.header_end(text, passed, first.place, takes_last=follows_unmarked)
         end = frame.turn_end(text, last.place, after.place if after else len(text))
-        done = end or (last.place if after else len(text))
+        passed = end or (last.place if after else len(text))
         if first.message not in chosen:
             continue
         unsure = partial(_unsure, first.message)
@@ -113,7 +116,7 @@ def _turns(
             raise unsure("writes no header before it")
         if end is None and after and frame.ending and not goes_on:
             raise unsure("does not close it as it closes other turns")
-        yield first.place if start is None else start, done
+        yield first.place if start is None else start, passed
 
 
 def _unsure(message: int, cause: str) -> BadChat:

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from tokenizers import Tokenizer
 
-from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, LABELS, PREFERENCE_NAMES, Column, Role, Task
+from tokenmill.tasks.shape.columns import (
+    ATTENTION_MASK,
+    IGNORED_LABEL,
+    LABELS,
+    PREFERENCE_NAMES,
+    Column,
+    Objective,
+    Role,
+)
 
 Row = Mapping[str, Any]
 
@@ -26,7 +34,7 @@ class RowDecoder:
 
     tokenizer: Tokenizer
     columns: Sequence[Column]
-    task: Task | None
+    objective: Objective | None
     classes: Sequence[str] | None
 
     def rows(self, batches: Iterable[pa.RecordBatch], count: int) -> list[dict[str, Any]]:
@@ -39,8 +47,8 @@ class RowDecoder:
         ids = row[column.name]
         if column.role is Role.TARGET:
             return [Passage(self._text([token for token in ids if token != IGNORED_LABEL]), True)]
-        is_answer = self.task is Task.PREFERENCE and column.prefix != f"{PREFERENCE_NAMES[0]}_"
-        has_mask = self.task in (Task.MASKED, Task.WORD_LABELS)
+        is_answer = self.objective is Objective.PREFERENCE and column.prefix != f"{PREFERENCE_NAMES[0]}_"
+        has_mask = self.objective in (Objective.MASKED, Objective.WORD_LABELS)
         are_trained = [label != IGNORED_LABEL for label in row[LABELS.name]] if has_mask else [is_answer] * len(ids)
         are_tokens = row.get(column.prefix + ATTENTION_MASK.kind) or [1] * len(ids)
         places = [place for place, is_token in enumerate(are_tokens) if is_token]
@@ -56,12 +64,12 @@ class RowDecoder:
         texts = (column for column in self.columns if column.role in (Role.IDS, Role.TARGET))
         passages = {column.name: self.passages(row, column) for column in texts}
         decoded = {name: "".join(passage.text for passage in found) for name, found in passages.items()}
-        if self.classes and self.task is Task.WORD_LABELS:
+        if self.classes and self.objective is Objective.WORD_LABELS:
             decoded[LABELS.name] = " ".join(self.classes[label] for label in row[LABELS.name] if label != IGNORED_LABEL)
         elif self.classes:
             decoded[LABELS.name] = self.classes[row[LABELS.name]]
         listed = {name: [passage._asdict() for passage in found] for name, found in passages.items()}
-        return {"columns": row, "decoded": decoded} | ({"passages": listed} if self.task else {})
+        return {"columns": row, "decoded": decoded} | ({"passages": listed} if self.objective else {})
 
     def _text(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False))

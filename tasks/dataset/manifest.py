@@ -62,7 +62,7 @@ class Manifest(TypedDict, total=False):
     classes: list[str] | None
     kept: list[str]
     splits: int  # how many times these rows have been split
-    task: str  # of fine-tuning data: a value of `Task`
+    objective: str  # of fine-tuning data: a value of `Objective`
     pad_side: str  # if it is "left"
     columns: dict[str, str]
     source: str  # the dataset that it was made from

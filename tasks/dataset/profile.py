@@ -15,7 +15,7 @@ from tokenmill.tasks.dataset.receipts import read_receipts
 from tokenmill.tasks.dataset.rows import decoder_of
 from tokenmill.tasks.dataset.stored import StoredDataset, row_groups_of
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, LABELS, Column, Role, Task
+from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, LABELS, Column, Objective, Role
 from tokenmill.tasks.units import MB
 
 SAMPLED_BYTES, SAMPLED_GROUPS = 256 * MB, 500  # of row groups, which are read one at a time
@@ -46,7 +46,9 @@ def sample_of(folder: Folder, manifest: Manifest) -> Sample:
     """Sample row groups at even steps through the dataset, or all of a small one."""
     stored, sums = StoredDataset.of(folder, manifest), Counter[str]()
     decoder = decoder_of(stored, manifest)
-    labels = [column.name for column in stored.columns if column.role in (Role.LABELS, Role.TARGET) and stored.task]
+    labels = [
+        column.name for column in stored.columns if column.role in (Role.LABELS, Role.TARGET) and stored.objective
+    ]
     for group in row_groups_of(folder):
         sums.update(groups=1, size=group.size)
     step = max(-(-sums["size"] // SAMPLED_BYTES), -(-sums["groups"] // SAMPLED_GROUPS), 1)
@@ -76,10 +78,10 @@ def _lengths(batch: pa.RecordBatch, column: str, mask: str | None) -> Ints:
 
 def excerpts_of(decoder: RowDecoder, row: pa.RecordBatch, number: int, most: int = SHOWN_TOKENS) -> Iterator[Excerpt]:
     """The start of each text of one row. Of masked data more is shown, since a prompt comes first."""
-    most = MASKED_TOKENS if decoder.task is Task.MASKED else most
+    most = MASKED_TOKENS if decoder.objective is Objective.MASKED else most
     for column in (column for column in decoder.columns if column.role in (Role.IDS, Role.TARGET)):
         places = _token_places(row, column)
-        names = [column.name, *[LABELS.name] * (decoder.task in (Task.MASKED, Task.WORD_LABELS))]
+        names = [column.name, *[LABELS.name] * (decoder.objective in (Objective.MASKED, Objective.WORD_LABELS))]
         start = {name: row[name][0].values[places.start :][: min(len(places), most)].to_pylist() for name in names}
         yield Excerpt(number, column.name, len(places), decoder.passages(start, column), len(places) > most)
 

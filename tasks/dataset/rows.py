@@ -40,7 +40,7 @@ def tokenizer_of(folder: Folder) -> Tokenizer:
 
 def decoder_of(dataset: StoredDataset, manifest: Manifest) -> RowDecoder:
     """The decoder of a dataset's rows."""
-    return RowDecoder(tokenizer_of(dataset.folder), dataset.columns, dataset.task, manifest["classes"])
+    return RowDecoder(tokenizer_of(dataset.folder), dataset.columns, dataset.objective, manifest["classes"])
 
 
 def read_decoded(folder: Folder, start: int, count: int) -> list[dict[str, Any]]:

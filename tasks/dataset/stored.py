@@ -18,7 +18,7 @@ from tokenmill.tasks.dataset.shards import RECORD, ShardEntry
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.shape.columns import ATTENTION_MASK, Column, Role, Task, columns_of
+from tokenmill.tasks.shape.columns import ATTENTION_MASK, Column, Objective, Role, columns_of
 from tokenmill.tasks.units import KiB, format_bytes
 
 READ_COST = 11  # of a row group's bytes: Parquet widens each id to 4 bytes, adds two levels, and grows by doubling
@@ -52,7 +52,7 @@ class StoredDataset:
     schema: pa.Schema
     kept: tuple[str, ...]
     is_padded: bool
-    task: Task | None = None
+    objective: Objective | None = None
     pads_left: bool = False
 
     @classmethod
@@ -60,15 +60,20 @@ class StoredDataset:
         """The dataset that a manifest describes. The schema is read from its first shard."""
         with opened(folder, next(listed_shards(folder))["name"]) as parquet:
             schema = parquet.schema_arrow.remove_metadata()
-        task = Task(manifest["task"]) if "task" in manifest else None
+        objective = Objective(manifest["objective"]) if "objective" in manifest else None
         return cls(
-            folder, schema, tuple(manifest["kept"]), manifest["is_padded"], task, manifest.get("pad_side") == "left"
+            folder,
+            schema,
+            tuple(manifest["kept"]),
+            manifest["is_padded"],
+            objective,
+            manifest.get("pad_side") == "left",
         )
 
     @cached_property
     def columns(self) -> tuple[Column, ...]:
         """The declaration of each column."""
-        return columns_of(self.schema, self.kept, self.task)
+        return columns_of(self.schema, self.kept, self.objective)
 
     @property
     def id_columns(self) -> list[str]:

@@ -18,7 +18,7 @@ from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.settings import PackSettings
-from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, IGNORED_LABEL, INPUT_IDS, Column, Role, Task
+from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, IGNORED_LABEL, INPUT_IDS, Column, Objective, Role
 from tokenmill.tasks.shape.rows import BATCH_BYTES
 from tokenmill.tasks.units import MB
 
@@ -87,7 +87,7 @@ def pack_shards(
         for shard in shards:
             for rows in spec.source.groups(shard, memory, report, names):
                 ids = tokens_of(rows[INPUT_IDS.name])
-                if spec.source.task is Task.MASKED and (longest := int(ids.lengths.max())) > settings.length:
+                if spec.source.objective is Objective.MASKED and (longest := int(ids.lengths.max())) > settings.length:
                     raise InputError(
                         f"{spec.source.folder}/{shard['name']} has a row of {longest:,} tokens, and packing never cuts "
                         f"a conversation. Raise --length, or tokenize with --max-length {settings.length}."

@@ -65,8 +65,8 @@ class DeriveSpec:
         counts = Counter[str]()
 
         def counted(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
-            if self.source.task:
-                counts["trained_tokens"] += trained_tokens_in(rows, self.source.task)
+            if self.source.objective:
+                counts["trained_tokens"] += trained_tokens_in(rows, self.source.objective)
             return rows, self.source.tokens_in(rows)
 
         shards = write_shards(self.output, index, schema, map(counted, batches), 2 * self.partition_size, self.revision)

@@ -49,7 +49,7 @@ class TextAligner(TextEncoder):
         alignment = np.concatenate([part.alignment for part in parts])
         return AlignedTokens(Tokens(ids, offsets_of(lengths)), alignment), refused
 
-    def offsets_of(self, texts: pa.StringArray, aligned: AlignedTokens) -> Ints:
+    def reported_offsets(self, texts: pa.StringArray, aligned: AlignedTokens) -> Ints:
         """The start and the end of each token as the tokenizer reports them, which may leave out its spaces."""
         return self._trimmer.trim(texts, aligned) if self._trimmer else aligned.alignment[:, :WORD]
 

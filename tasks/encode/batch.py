@@ -39,7 +39,7 @@ class BatchEncoder:
             aligned, refused = self.encoder.align(array, self.facts.dtype, self.memory)
             tokens, alignment = aligned
             values = {STARTS: alignment[:, START], ENDS: alignment[:, END], WORDS: alignment[:, WORD]}
-            values[REPORTED_STARTS], values[REPORTED_ENDS] = self.encoder.offsets_of(array, aligned).T
+            values[REPORTED_STARTS], values[REPORTED_ENDS] = self.encoder.reported_offsets(array, aligned).T
         else:
             tokens, refused = self.encoder.encode(array, self.facts.dtype, self.memory)
         self.refused |= refused if rows is None else {int(rows[item]): cause for item, cause in refused.items()}

@@ -21,7 +21,7 @@ from tokenmill.tasks.encode.template import Template, template_around, template_
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.shape.columns import Task
+from tokenmill.tasks.shape.columns import Objective
 
 # Memory of the loaded reference for each entry of its vocabulary, by model.
 ENTRY_BYTES = {"BPE": 900, "Unigram": 1250}
@@ -71,7 +71,7 @@ def prepare_tokenizer(
     This belongs in a process of its own: neither transformers nor the compiler gives its memory back.
     """
     if name is not None:
-        save_named(name, folder, settings.run.storage_option, with_target=renderer.task is Task.TARGET)
+        save_named(name, folder, settings.run.storage_option, with_target=renderer.objective is Objective.TARGET)
     config = orjson.loads((folder / TOKENIZER_FILE).read_bytes())
     extras = orjson.loads((folder / CONFIG_FILE).read_bytes())
     model, shape = config["model"], settings.shape
@@ -89,7 +89,7 @@ def prepare_tokenizer(
     unknown = model["vocab"][model["unk_id"]][0] if model.get("unk_id") is not None else model.get("unk_token")
     split_special = extras["split_special_tokens"] = shape.split_special_tokens or "split_special_tokens" in extras
 
-    chat = chat_source_of(settings, extras) if renderer.task in (Task.MASKED, Task.PREFERENCE) else None
+    chat = chat_source_of(settings, extras) if renderer.objective in (Objective.MASKED, Objective.PREFERENCE) else None
     if chat and settings.tuning.chat_template:
         extras["chat_template"] = chat.text  # so that the saved tokenizer prompts a model as it was trained
 
@@ -106,7 +106,7 @@ def prepare_tokenizer(
         engine, reason = NO_ENGINE, None
     else:
         engine, reason = choose_engine(partial(recipe_of, config), settings.run.engine)
-    is_aligned = renderer.task is Task.MASKED or not {"offsets", "word_ids"}.isdisjoint(shape.emit)
+    is_aligned = renderer.objective is Objective.MASKED or not {"offsets", "word_ids"}.isdisjoint(shape.emit)
     if engine == "compiled":
         _compile_once(config, say, is_aligned=is_aligned)
     largest = max(*vocab.values(), *(slot.token_id for slot in template))
@@ -127,7 +127,7 @@ def prepare_tokenizer(
         is_corrected=not renderer.gives_ids and is_corrected(config),
         is_aligned=is_aligned,
         target_template=_target_template(config, folder, special_tokens=adds_special)
-        if renderer.task is Task.TARGET
+        if renderer.objective is Objective.TARGET
         else None,
         chat=chat,
     )

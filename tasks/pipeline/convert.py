@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.render.nested import as_texts
+from tokenmill.tasks.render.nested import as_texts, without_nulls
 from tokenmill.tasks.sources.cells import as_kept, as_text
-from tokenmill.tasks.sources.objects import find_in_any_case
+from tokenmill.tasks.sources.objects import find_in_any_case, is_nested
 from tokenmill.tasks.sources.partition import Cells, RawBatch
 from tokenmill.tasks.sources.request import SOURCE, missing_column
 
@@ -37,11 +37,13 @@ def converted(spec: RecordSpec, batch: RawBatch) -> RawBatch:
         return batch
     faults = dict(batch.faults)
     columns = {}
-    for name, convert in spec.renderer.inputs.items():
-        columns[input_column(name)] = convert(name, cells_of(spec, batch, name), faults)
-    for name, convert in spec.renderer.optional_inputs.items():
-        cells = find_in_any_case(batch.columns, name)
-        columns.setdefault(input_column(name), convert(name, [None] * batch.size if cells is None else cells, faults))
+    for name, convert in {**spec.renderer.optional_inputs, **spec.renderer.inputs}.items():
+        cells = cells_of(spec, batch, name) if name in spec.renderer.inputs else find_in_any_case(batch.columns, name)
+        if cells is None:
+            cells = [None] * batch.size
+        elif spec.request.reads_objects and (batch.has_filled_nulls or is_nested(cells)):
+            cells = without_nulls(cells)
+        columns[input_column(name)] = convert(name, cells, faults)
     for name, kind in spec.kept:
         columns[kept_column(name)] = as_kept(name, cells_of(spec, batch, name), kind, faults)
     if label := spec.settings.label_column:

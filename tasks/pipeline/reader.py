@@ -130,6 +130,8 @@ class RecordReader:
         is_empty = _are_empty(inputs)
         if batch.made_by and batch.size >= MISNAMED_RUN and is_empty.all():
             self._check_text_columns(number, batch)
+        if renderer.answer_inputs:
+            is_empty |= _are_empty({name: inputs[name] for name in renderer.answer_inputs})
         if self.spec.request.skip_empty:
             for row in np.flatnonzero(is_empty).tolist():
                 faults.setdefault(row, BLANK)

@@ -30,7 +30,7 @@ from tokenmill.tasks.pipeline.reader import RENDERED, RecordReader
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.render.labels import Labels
 from tokenmill.tasks.settings import comparable_settings
-from tokenmill.tasks.shape.columns import Task, trained_tokens_in
+from tokenmill.tasks.shape.columns import Objective, trained_tokens_in
 from tokenmill.tasks.shape.layout import Layout
 from tokenmill.tasks.shape.rows import Shaper
 from tokenmill.tasks.sources.partition import Partition
@@ -81,14 +81,13 @@ class TokenizeSpec:
         facts = [versions, settings, self.tokenizer.digest, shape, types, classes, *self.records.identity]
         if self.tokenizer.is_corrected:
             facts.append("corrected ids")
-        if self.layout.task:
+        if self.layout.objective:
             tokenizer = self.tokenizer
             facts += [
                 tokenizer.appended_eos_id,
                 tokenizer.target_template,
                 tokenizer.chat and tokenizer.chat.recorded["sha256"],
             ]
-            facts.append(self.records.settings.tuning.chat_template is None)
         return json.dumps(facts, sort_keys=True)
 
 
@@ -139,7 +138,7 @@ class RowPipeline:
         spec, arrays = self._spec, _rendered_arrays(records)
         others = {name: records[kept_column(name)] for name, _ in spec.records.kept}  # repeated in a record's rows
         others[RECORD] = pa.array(checksums_of(list(map(_buffers_of, arrays))))
-        if spec.labels and spec.layout.task is Task.WORD_LABELS:
+        if spec.labels and spec.layout.objective is Objective.WORD_LABELS:
             arrays.append(spec.labels.encode_lists(records[LABEL]))
         elif spec.labels:
             others = {"labels": spec.labels.encode(records[LABEL]), **others}
@@ -155,8 +154,8 @@ class RowPipeline:
 
     def _count_rows(self, batch: pa.RecordBatch, tokens: int) -> CountedRows:
         self.counts.update(rows=len(batch), tokens=tokens)
-        if task := self._spec.layout.task:
-            self.counts["trained_tokens"] += trained_tokens_in(batch, task)
+        if objective := self._spec.layout.objective:
+            self.counts["trained_tokens"] += trained_tokens_in(batch, objective)
         return batch, tokens
 
 

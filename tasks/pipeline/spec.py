@@ -12,7 +12,7 @@ from tokenmill.tasks.render.kinds import DEFAULT, OBEYED_BY, load_renderer
 from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.setting_types import flag_of
 from tokenmill.tasks.settings import Settings, comparable_settings
-from tokenmill.tasks.shape.columns import Task
+from tokenmill.tasks.shape.columns import Objective
 from tokenmill.tasks.sources.request import SOURCE, ReadRequest
 from tokenmill.tasks.transform.kinds import transforms_of
 from tokenmill.tasks.transform.protocol import Transform
@@ -88,7 +88,7 @@ def record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
     flags.pop(SOURCE, None)
 
     # Rows of several texts usually have to stay in line with labels that are kept elsewhere.
-    has_several = len(renderer.names) > 1 and renderer.task is not Task.PREFERENCE
+    has_several = len(renderer.names) > 1 and renderer.objective is not Objective.PREFERENCE
     on_empty = read.on_empty or ("keep" if keeps_empty or has_several else "skip")
     reads_all = bool(settings.transform.map) or (settings.command == "read" and not read.names_columns)
     request = ReadRequest(

@@ -15,7 +15,7 @@ from tokenmill.tasks.render.masks import PASSED_ON, each_record, encode_masked
 from tokenmill.tasks.render.nested import as_json
 from tokenmill.tasks.render.protocol import Renderer, as_they_are
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.shape.columns import Task
+from tokenmill.tasks.shape.columns import Objective
 
 
 def renderer(column: str, settings: Settings) -> Renderer:
@@ -25,7 +25,9 @@ def renderer(column: str, settings: Settings) -> Renderer:
     if column in PASSED_ON:
         raise InputError(f"--chat {column}: that column is passed on to the template. Name the column of messages.")
     encode = partial(_encode, column, settings.tuning.train_on)
-    return Renderer({column: as_json}, as_they_are, encode=encode, task=Task.MASKED, optional_inputs=PASSED_ON)
+    return Renderer(
+        {column: as_json}, as_they_are, encode=encode, objective=Objective.MASKED, optional_inputs=PASSED_ON
+    )
 
 
 def _encode(column: str, train_on: str, arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:

@@ -15,11 +15,12 @@ from tokenmill.tasks.arrays import Ints, Tokens, TokenValues
 from tokenmill.tasks.chat.messages import BadChat, chat_of
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.render.answers import Exchange, exchange_of, unended, with_special_tokens
+from tokenmill.tasks.render.answers import PromptAndAnswers
 from tokenmill.tasks.render.masks import PASSED_ON, each_record
 from tokenmill.tasks.render.protocol import Renderer
+from tokenmill.tasks.render.special_tokens import unended, with_special_tokens
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.shape.columns import PREFERENCE_NAMES, Task
+from tokenmill.tasks.shape.columns import PREFERENCE_NAMES, Objective
 
 
 class _Texts(NamedTuple):
@@ -35,20 +36,20 @@ def renderer(column: str, settings: Settings) -> Renderer:
     if tuning.rejected is None:
         raise InputError("--chosen needs the other answer too. Add --rejected COLUMN, or use --completion.")
     flags = {"--prompt": tuning.prompt, "--chosen": column, "--rejected": tuning.rejected}
-    exchange = exchange_of(flags, is_always_chat=tuning.chat_template is not None)
+    fields = PromptAndAnswers.parse(flags, is_always_chat=tuning.chat_template is not None)
     return Renderer(
-        exchange.inputs,
-        exchange.render,
+        fields.inputs,
+        fields.render,
         PREFERENCE_NAMES,
-        encode=partial(_encode, exchange),
-        task=Task.PREFERENCE,
+        encode=partial(_encode, fields),
+        objective=Objective.PREFERENCE,
         optional_inputs=PASSED_ON,
-        flags=exchange.flags,
+        flags=fields.flags,
     )
 
 
-def _encode(exchange: Exchange, arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:
-    *columns, plain = zip(*each_record(arrays, encoder, partial(_texts_of, exchange, encoder), _Texts()), strict=True)
+def _encode(fields: PromptAndAnswers, arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:
+    *columns, plain = zip(*each_record(arrays, encoder, partial(_texts_of, fields, encoder), _Texts()), strict=True)
     is_plain = np.array(plain)
     encoded = [encoder.encode(pa.array(texts, pa.string()), may_spell_special=not is_plain.all()) for texts in columns]
     prompt = with_special_tokens(encoded[0], encoder.facts, is_plain, ends=False)
@@ -59,13 +60,13 @@ def _encode(exchange: Exchange, arrays: Sequence[pa.Array], encoder: BatchEncode
     return [prompt.sliced(np.zeros_like(shared), shared), *answers]
 
 
-def _texts_of(exchange: Exchange, encoder: BatchEncoder, *cells: str) -> _Texts:
+def _texts_of(fields: PromptAndAnswers, encoder: BatchEncoder, *cells: str) -> _Texts:
     *sources, tools, options = cells
-    parts: list[Any] = exchange.parts_of(sources)
+    parts: list[Any] = fields.parts_of(sources)
     prompt, chosen, rejected = parts
     if not chosen or not rejected:
         return _Texts()
-    if not prompt and (isinstance(prompt, list) or "--prompt" not in exchange.templates):
+    if not prompt and (isinstance(prompt, list) or "--prompt" not in fields.templates):
         length = _prompt_length(chosen, rejected)
         prompt, chosen, rejected = chosen[:length], chosen[length:], rejected[length:]
     if isinstance(prompt, str):

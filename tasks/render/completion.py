@@ -11,11 +11,12 @@ from tokenmill.tasks.chat.messages import chat_of
 from tokenmill.tasks.chat.spans import Example
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.render.answers import Exchange, exchange_of, unended, with_special_tokens
+from tokenmill.tasks.render.answers import PromptAndAnswers
 from tokenmill.tasks.render.masks import PASSED_ON, each_record, encode_masked
 from tokenmill.tasks.render.protocol import Renderer
+from tokenmill.tasks.render.special_tokens import unended, with_special_tokens
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.shape.columns import Task
+from tokenmill.tasks.shape.columns import Objective
 
 
 def renderer(column: str, settings: Settings) -> Renderer:
@@ -24,21 +25,23 @@ def renderer(column: str, settings: Settings) -> Renderer:
     if tuning.prompt is None:
         raise InputError("--completion answers a prompt. Add --prompt COLUMN, or use --chat for whole conversations.")
     flags = {"--prompt": tuning.prompt, "--completion": column}
-    exchange = exchange_of(flags, is_always_chat=tuning.chat_template is not None)
+    fields = PromptAndAnswers.parse(flags, is_always_chat=tuning.chat_template is not None)
     return Renderer(
-        exchange.inputs,
-        exchange.render,
-        encode=partial(_encode, exchange, tuning.train_on),
-        task=Task.MASKED,
+        fields.inputs,
+        fields.render,
+        encode=partial(_encode, fields, tuning.train_on),
+        objective=Objective.MASKED,
         optional_inputs=PASSED_ON,
-        flags=exchange.flags,
+        flags=fields.flags,
     )
 
 
-def _encode(exchange: Exchange, train_on: str, arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:
+def _encode(
+    fields: PromptAndAnswers, train_on: str, arrays: Sequence[pa.Array], encoder: BatchEncoder
+) -> list[TokenValues]:
     def example_of(prompt_cell: str, completion_cell: str, tools: str, options: str) -> tuple[Example, bool]:
         """The example, and whether it is plain text."""
-        match exchange.parts_of([prompt_cell, completion_cell]):
+        match fields.parts_of([prompt_cell, completion_cell]):
             case str(prompt), str(completion):
                 text = prompt + completion
                 return Example(text, [(0 if train_on == "all" else len(prompt), len(text))]), True

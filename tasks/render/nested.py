@@ -4,10 +4,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import orjson
 import pyarrow as pa
 
+from tokenmill.tasks.chat.messages import are_messages
 from tokenmill.tasks.sources.cells import ARROW_REFUSALS, CellError, Faults, plain_value, python_cells, text_of
+from tokenmill.tasks.sources.objects import is_nested
 from tokenmill.tasks.sources.partition import Cells
 
 TEXTS = pa.list_(pa.string())
@@ -15,19 +18,19 @@ TEXTS = pa.list_(pa.string())
 
 def as_json(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
     """Convert cells to JSON text. Text is taken to be that already, and null or an empty list becomes no text."""
-    return _converted(name, _values_of(cells), faults, _json_of, pa.string())
+    return _converted(name, python_cells(cells), faults, _json_of, pa.string())
 
 
-def as_text_or_json(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
-    """Convert cells to text, and those that are lists to JSON."""
-    return _converted(name, _values_of(cells), faults, _text_or_json_of, pa.string())
+def as_text_or_messages(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
+    """Convert cells to text, and those that are lists of messages to JSON."""
+    return _converted(name, python_cells(cells), faults, _text_or_messages_of, pa.string())
 
 
 def as_texts(name: str, cells: Cells, faults: Faults) -> pa.ListArray:
     """Convert cells to lists of texts. Null becomes the empty list, and a null in a list the empty text."""
     with suppress(*ARROW_REFUSALS):
         array = pa.array(cells) if isinstance(cells, list) else pa.concat_arrays([cells])
-        items = getattr(array.type, "value_type", None)
+        items = array.type.value_type if pa.types.is_list(array.type) else None
         if items in (pa.string(), pa.int64()) and not array.null_count and not array.flatten().null_count:
             array.validate(full=True)
             return array.cast(TEXTS)
@@ -47,10 +50,9 @@ def _converted(
     return pa.array(values, kind)
 
 
-def _values_of(cells: Cells) -> list[Any]:
-    """Arrow gives every object in a column all the fields that any has, so there a null stands for an absent field."""
-    values = python_cells(cells)
-    return values if isinstance(cells, list) else list(map(_without_nulls, values))
+def without_nulls(cells: Cells) -> Cells:
+    """Nested cells less their null fields. Arrow gives each object of a column all the fields that any has."""
+    return list(map(_without_nulls, python_cells(cells))) if isinstance(cells, list) or is_nested(cells) else cells
 
 
 def _without_nulls(value: Any) -> Any:
@@ -60,7 +62,7 @@ def _without_nulls(value: Any) -> Any:
             for name, item in value.items()
             if item is not None
         }
-    return list(map(_without_nulls, value)) if type(value) is list else value
+    return list(map(_without_nulls, value)) if isinstance(value, list | np.ndarray) else value
 
 
 def _json_of(cell: Any) -> bytes:
@@ -81,7 +83,9 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
-def _text_or_json_of(cell: Any) -> bytes:
+def _text_or_messages_of(cell: Any) -> bytes:
+    if isinstance(cell, list) and cell and not are_messages(cell):
+        raise CellError(f"holds {cell!r:.60}, which is neither text nor a list of messages. Fix the record")
     return text_of(cell) if isinstance(cell, dict) else _json_of(cell)
 
 

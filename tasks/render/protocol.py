@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tokenmill.tasks.arrays import TokenValues
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.shape.columns import Task
+from tokenmill.tasks.shape.columns import Objective
 from tokenmill.tasks.sources.cells import Faults
 from tokenmill.tasks.sources.partition import Cells
 
@@ -41,8 +41,9 @@ class Renderer:
     gives_ids: bool = False  # the sequences are lists of ids, and not texts
     # For fine-tuning, where sequences and their labels are made from several arrays, with the tokenizer at hand.
     encode: Callable[[Sequence[pa.Array], "BatchEncoder"], list[TokenValues]] = encode_each
-    task: Task | None = None
+    objective: Objective | None = None
     optional_inputs: Mapping[str, Converter] = field(default_factory=dict)  # all null if the input lacks them
+    answer_inputs: tuple[str, ...] = ()  # a record also counts as empty if all of these are
     flags: Mapping[str, str] = field(default_factory=dict)  # for the inputs that another flag than its own names
 
     @property

@@ -10,7 +10,7 @@ from tokenmill.tasks.render import text
 from tokenmill.tasks.render.kinds import DEFAULT
 from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.shape.columns import Task
+from tokenmill.tasks.shape.columns import Objective
 from tokenmill.tasks.sources.cells import as_text
 
 Columns = Mapping[str, pa.StringArray]
@@ -23,7 +23,8 @@ def renderer(column: str, settings: Settings) -> Renderer:
         texts,
         inputs={**texts.inputs, **dict.fromkeys(target.columns, as_text)},
         render=partial(_render, texts.render, target),
-        task=Task.TARGET,
+        objective=Objective.TARGET,
+        answer_inputs=tuple(target.columns),
         flags=dict.fromkeys(texts.inputs, "--text"),
     )
 

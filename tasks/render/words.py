@@ -11,13 +11,13 @@ from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.render.nested import as_texts
 from tokenmill.tasks.render.protocol import Renderer, as_they_are
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, WORDS, Task
+from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, WORDS, Objective
 
 
 def renderer(column: str, settings: Settings) -> Renderer:
     """The renderer for `--words`. The reader has checked that there is one label for each word, if there are any."""
-    task = Task.WORD_LABELS if settings.tuning.word_labels else None
-    return Renderer({column: as_texts}, as_they_are, encode=_encode, task=task)
+    objective = Objective.WORD_LABELS if settings.tuning.word_labels else None
+    return Renderer({column: as_texts}, as_they_are, encode=_encode, objective=objective)
 
 
 def _encode(arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:

@@ -33,7 +33,7 @@ class Role(Enum):
     RECORD = auto()  # one value for each record: a kept column, a class or a score
 
 
-class Task(StrEnum):
+class Objective(StrEnum):
     """What fine-tuning data is for, where its columns alone do not tell. A manifest records it."""
 
     MASKED = auto()  # `labels` are the ids, but for those that are not trained
@@ -150,20 +150,22 @@ def kind_of(emitted: str) -> str:
     return OFFSET_MAPPING.kind if emitted == "offsets" else emitted
 
 
-def prefixed(column: Column, prefix: str, task: Task | None) -> Column:
+def prefixed(column: Column, prefix: str, objective: Objective | None) -> Column:
     """One text's column of a kind."""
-    is_renamed = task is Task.PREFERENCE and column.role is Role.IDS
+    is_renamed = objective is Objective.PREFERENCE and column.role is Role.IDS
     return replace(column, prefix=prefix, alias=f"{prefix}ids" if is_renamed else "")
 
 
-def columns_of(schema: pa.Schema, kept: Collection[str], task: Task | None = None) -> tuple[Column, ...]:
+def columns_of(schema: pa.Schema, kept: Collection[str], objective: Objective | None = None) -> tuple[Column, ...]:
     """The declaration of each column of a dataset. A kept column is the user's, whatever its name."""
     made = [name for name in schema.names if name not in kept]
     prefixes = [name.removesuffix(INPUT_IDS.kind) for name in made if name.endswith(INPUT_IDS.kind)]
-    if task is Task.PREFERENCE:
+    if objective is Objective.PREFERENCE:
         prefixes = [f"{name}_" for name in PREFERENCE_NAMES]
-    possible = [prefixed(column, prefix, task) for prefix in prefixes for column in COLUMNS]
-    declared = {column.name: column for column in [*possible, *[TARGET_LABELS] * (task is Task.TARGET)]}
+    possible = [prefixed(column, prefix, objective) for prefix in prefixes for column in COLUMNS]
+    declared = {column.name: column for column in possible}
+    if objective is Objective.TARGET:
+        declared[TARGET_LABELS.name] = TARGET_LABELS
 
     def declaration(field: pa.Field) -> Column:
         column = declared.get(field.name) if field.name in made else None
@@ -175,8 +177,8 @@ def columns_of(schema: pa.Schema, kept: Collection[str], task: Task | None = Non
     return tuple(map(declaration, schema))
 
 
-def trained_tokens_in(rows: pa.RecordBatch, task: Task) -> int:
+def trained_tokens_in(rows: pa.RecordBatch, objective: Objective) -> int:
     """How many tokens of some rows a loss is computed on."""
-    if task is Task.PREFERENCE:
+    if objective is Objective.PREFERENCE:
         return sum(len(rows[f"{name}_ids"].flatten()) for name in PREFERENCE_NAMES[1:])
     return int(np.count_nonzero(rows[LABELS.name].flatten().to_numpy() != IGNORED_LABEL))

@@ -9,13 +9,13 @@ import numpy as np
 from tokenmill.tasks.arrays import Flags, Ints, TokenValues
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Task
+from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Objective
 from tokenmill.tasks.shape.layout import Layout, Output
 
 NOTHING_TO_TRAIN = "nothing_to_train"
 
 
-class Fit(NamedTuple):
+class RowPlan(NamedTuple):
     """The plan for a batch. Each array has a value for each record."""
 
     kept: list[Ints]  # for each text, how many of its ids a row holds at most
@@ -25,12 +25,12 @@ class Fit(NamedTuple):
     skipped: Counter[str]
 
 
-def fit(layout: Layout, sequences: Sequence[TokenValues], wanted: Flags) -> Fit:
+def fit(layout: Layout, sequences: Sequence[TokenValues], wanted: Flags) -> RowPlan:
     """Plan the rows of the wanted records."""
     lengths = [texts.tokens.lengths for texts in sequences]
     kept = [most for output in layout.outputs for most in _kept(layout, output, lengths)]
-    if layout.answered_length:
-        kept = _answered(kept, layout.answered_length, cuts_left=layout.outputs[0].cuts_left)
+    if layout.joint_length:
+        kept = _kept_together(kept, layout.joint_length, cuts_prompt_first=layout.cuts_prompt_first)
     over = np.sum(lengths, axis=0) - np.sum(kept, axis=0)
     step = kept[-1] - layout.stride
     # A pair has no windows if its first text leaves the second no room to move on.
@@ -46,8 +46,8 @@ def fit(layout: Layout, sequences: Sequence[TokenValues], wanted: Flags) -> Fit:
         wanted = wanted & ~is_skipped
     over *= wanted
     if layout.overflow == "window":
-        return Fit(kept, wanted + -(-over // np.maximum(step, 1)), step, np.zeros_like(over), +skipped)
-    return Fit(kept, wanted.astype(np.int64), np.zeros_like(over), over, +skipped)
+        return RowPlan(kept, wanted + -(-over // np.maximum(step, 1)), step, np.zeros_like(over), +skipped)
+    return RowPlan(kept, wanted.astype(np.int64), np.zeros_like(over), over, +skipped)
 
 
 def check_something_to_train(rows: int, skipped: Mapping[str, int], settings: Settings) -> None:
@@ -77,10 +77,10 @@ def _kept(layout: Layout, output: Output, lengths: Sequence[Ints]) -> list[Ints]
     return [whole, np.minimum(others[0], output.usable - whole)]
 
 
-def _answered(kept: Sequence[Ints], most: int, *, cuts_left: bool) -> list[Ints]:
-    """Shorten a prompt and its answers until it fits with each. From the left, the prompt gives way, to one token."""
+def _kept_together(kept: Sequence[Ints], most: int, *, cuts_prompt_first: bool) -> list[Ints]:
+    """Shorten a prompt and its answers until it fits with each. The prompt keeps at least one token."""
     prompt, *answers = kept
-    if cuts_left:
+    if cuts_prompt_first:
         prompt = np.minimum(prompt, np.maximum(most - np.max(answers, axis=0), 1))
     return [prompt, *(np.clip(most - prompt, 0, answer) for answer in answers)]
 
@@ -95,9 +95,9 @@ def _is_too_short(layout: Layout, lengths: Sequence[Ints]) -> Flags:
 
 def _has_nothing_to_train(layout: Layout, sequences: Sequence[TokenValues], kept: Sequence[Ints]) -> Flags:
     is_untrained = np.zeros(len(kept[0]), np.bool_)
-    if layout.task is Task.PREFERENCE:
+    if layout.objective is Objective.PREFERENCE:
         is_untrained = (kept[1] == 0) | (kept[2] == 0)
-    elif layout.task is Task.MASKED:
+    elif layout.objective is Objective.MASKED:
         [(tokens, values)] = sequences
         starts = tokens.offsets[1:] - kept[0] if layout.outputs[0].cuts_left else tokens.offsets[:-1]
         trained = np.flatnonzero(values[LABELS.kind] != IGNORED_LABEL)

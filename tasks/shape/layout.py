@@ -19,7 +19,7 @@ from tokenmill.tasks.shape.columns import (
     LABELS,
     TARGET_LABELS,
     Column,
-    Task,
+    Objective,
     kind_of,
     prefixed,
 )
@@ -59,8 +59,9 @@ class Layout:
     overflow: str = "truncate"
     stride: int = 0
     pad_id: int | None = None  # None for no padding
-    task: Task | None = None
-    answered_length: int | None = None  # for preferences: the most ids in the prompt and one answer together
+    objective: Objective | None = None
+    joint_length: int | None = None  # for preferences: the most ids in the prompt and one answer together
+    cuts_prompt_first: bool = False  # to reach that length
 
     @property
     def fields(self) -> list[pa.Field]:
@@ -70,12 +71,12 @@ class Layout:
 
 def check_shape(settings: Settings, renderer: Renderer) -> None:
     """Make the checks that need no tokenizer, so that they come at once."""
-    shape, task = settings.shape, renderer.task
+    shape, objective = settings.shape, renderer.objective
     lengths, minimums = _limits_of(shape, renderer)
     for least, most in zip(minimums, lengths, strict=True):
         if most and least > most:
             raise InputError(f"--min-length {least} is over --max-length {most}, so no row could have it. Lower it.")
-    if shape.overflow == "window" and task in (Task.MASKED, Task.PREFERENCE, Task.TARGET):
+    if shape.overflow == "window" and objective in (Objective.MASKED, Objective.PREFERENCE, Objective.TARGET):
         raise InputError("A window would part an answer from its prompt. Use --overflow truncate or drop.")
     if shape.overflow == "window" and len(renderer.names) > 1:
         raise InputError(
@@ -85,7 +86,7 @@ def check_shape(settings: Settings, renderer: Renderer) -> None:
         raise InputError("--stride is the overlap of windows. Add --overflow window, or drop it.")
     if shape.overflow != "truncate" and not any(lengths):
         raise InputError(f"--overflow {shape.overflow} needs a length. Add --max-length N.")
-    if task is Task.PREFERENCE and (shape.pad or "labels" in shape.emit):
+    if objective is Objective.PREFERENCE and (shape.pad or "labels" in shape.emit):
         raise InputError("A trainer joins each answer to its prompt, and pads and labels that. Drop --pad and labels.")
     if shape.pad and not all(lengths):
         raise InputError("--pad needs a length for every text. Add --max-length N.")
@@ -94,7 +95,7 @@ def check_shape(settings: Settings, renderer: Renderer) -> None:
 
 
 def _names_of(renderer: Renderer) -> tuple[str, ...]:
-    return (*renderer.names, LABELS.name) if renderer.task is Task.TARGET else renderer.names
+    return (*renderer.names, LABELS.name) if renderer.objective is Objective.TARGET else renderer.names
 
 
 def _limits_of(shape: ShapeSettings, renderer: Renderer) -> tuple[list[int | None], list[int]]:
@@ -125,8 +126,9 @@ def layout_of(settings: Settings, renderer: Renderer, tokenizer: TokenizerFacts)
         overflow=shape.overflow,
         stride=shape.stride,
         pad_id=tokenizer.pad_id if shape.pad else None,
-        task=renderer.task,
-        answered_length=shape.max_length.get("") if renderer.task is Task.PREFERENCE else None,
+        objective=renderer.objective,
+        joint_length=shape.max_length.get("") if renderer.objective is Objective.PREFERENCE else None,
+        cuts_prompt_first=shape.truncate_side == "left",
     )
     _check_lengths(layout)
     _check_names(layout, settings.read)
@@ -134,29 +136,34 @@ def layout_of(settings: Settings, renderer: Renderer, tokenizer: TokenizerFacts)
 
 
 def _outputs_of(shape: ShapeSettings, renderer: Renderer, tokenizer: TokenizerFacts) -> Iterator[Output]:
-    task, names = renderer.task, renderer.names
+    objective, names = renderer.objective, renderer.names
     lengths, minimums = _limits_of(shape, renderer)
     # Those renderers add the special tokens themselves, since a record that is a conversation gets none.
-    template = BARE if task in (Task.MASKED, Task.PREFERENCE) else _with_eos(tokenizer.template, tokenizer)
-    columns = _columns_of(shape, task, tokenizer.dtype)
+    template = (
+        BARE if objective in (Objective.MASKED, Objective.PREFERENCE) else _with_eos(tokenizer.template, tokenizer)
+    )
+    columns = _columns_of(shape, objective, tokenizer.dtype)
     cuts_left, pads_left = shape.truncate_side == "left", shape.pad_side == "left"
     for index, name in enumerate(names):
         sequences = (index,) if len(names) > 1 else tuple(range(renderer.sequence_count))
-        own = tuple(prefixed(column, f"{name}_" if len(names) > 1 else "", task) for column in columns)
-        is_answer = task is Task.PREFERENCE and index > 0  # it must go on from where the prompt ends
-        yield Output(sequences, template, own, lengths[index], minimums[index], cuts_left and not is_answer, pads_left)
+        own = tuple(prefixed(column, f"{name}_" if len(names) > 1 else "", objective) for column in columns)
+        # An answer must go on from where its prompt ends, so each keeps its end at that border.
+        loses_start = index == 0 if objective is Objective.PREFERENCE else cuts_left
+        yield Output(sequences, template, own, lengths[index], minimums[index], loses_start, pads_left)
     if tokenizer.target_template:
         template = _with_eos(tokenizer.target_template, tokenizer)
         yield Output((renderer.sequence_count,), template, (TARGET_LABELS,), lengths[-1], minimums[-1], cuts_left)
 
 
-def _columns_of(shape: ShapeSettings, task: Task | None, dtype: str) -> list[Column]:
-    emitted = {INPUT_IDS.kind, *map(kind_of, shape.emit), *[ATTENTION_MASK.kind] * shape.pad}
+def _columns_of(shape: ShapeSettings, objective: Objective | None, dtype: str) -> list[Column]:
+    emitted = {INPUT_IDS.kind, *map(kind_of, shape.emit)}
+    if shape.pad:
+        emitted.add(ATTENTION_MASK.kind)
     columns = {column.kind: column for column in COLUMNS}
     columns[INPUT_IDS.kind] = replace(INPUT_IDS, type=pa.list_(pa.type_for_alias(dtype)))
-    if task is Task.TARGET:
+    if objective is Objective.TARGET:
         emitted.discard(LABELS.kind)
-    elif task in (Task.MASKED, Task.WORD_LABELS):
+    elif objective in (Objective.MASKED, Objective.WORD_LABELS):
         emitted.add(LABELS.kind)
         columns[LABELS.kind] = GIVEN_LABELS
     return [column for kind, column in columns.items() if kind in emitted]

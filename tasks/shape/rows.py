@@ -11,7 +11,7 @@ from tokenmill.tasks.arrays import Flags, Ints, Tokens, TokenValues, cell_sizes,
 from tokenmill.tasks.encode.template import Template
 from tokenmill.tasks.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.shape.columns import OFFSET_MAPPING, WORD_IDS, Column, Role
-from tokenmill.tasks.shape.fit import Fit, fit
+from tokenmill.tasks.shape.fit import RowPlan, fit
 from tokenmill.tasks.shape.layout import Layout, Output
 from tokenmill.tasks.shape.parts import TokenSlices, row_parts
 from tokenmill.tasks.units import MiB
@@ -58,7 +58,7 @@ class Shaper:
                 yield self._batch([part.rows(start, end) for part in slices], extras, records[start:end])
 
     def _slices(
-        self, sequences: Sequence[TokenValues], plan: Fit, records: Ints, windows: Ints
+        self, sequences: Sequence[TokenValues], plan: RowPlan, records: Ints, windows: Ints
     ) -> Iterator[TokenSlices]:
         """Each text's part in some rows, which are these windows of these records."""
         for output in self.layout.outputs:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Ints, cell_sizes, cut_by_weight
-from tokenmill.tasks.sources.objects import arrow_columns
+from tokenmill.tasks.sources.objects import arrow_columns, is_nested
 from tokenmill.tasks.sources.partition import (
     BATCH_BYTES,
     BATCH_ROWS,
@@ -31,14 +31,17 @@ def raw_batches_of_arrow(
         names = request.wanted(batch.schema.names)
         for start in range(0, len(batch), BATCH_ROWS):
             part = batch.slice(start, BATCH_ROWS)
-            yield from numbered_batches(arrow_columns(part, names), first + count, done_bytes(count + len(part)))
+            yield from numbered_batches(
+                arrow_columns(part, names), request, first + count, done_bytes(count + len(part))
+            )
             count += len(part)
 
 
-def numbered_batches(columns: Columns, first: int, done_bytes: int) -> Iterator[RawBatch]:
+def numbered_batches(columns: Columns, request: ReadRequest, first: int, done_bytes: int) -> Iterator[RawBatch]:
     """Columns of any size as raw batches, with rows that are numbered from `first + 1`."""
     positions = np.arange(first, first + row_count(columns)) + 1
-    return bounded(RawBatch(columns, positions, done_bytes, {}, "row"))
+    has_filled_nulls = request.reads_objects and any(map(is_nested, columns.values()))
+    return bounded(RawBatch(columns, positions, done_bytes, {}, "row", has_filled_nulls=has_filled_nulls))
 
 
 def bounded(batch: RawBatch) -> Iterator[RawBatch]:

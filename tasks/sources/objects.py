@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.sources.cells import plain_type
@@ -73,3 +74,10 @@ def arrow_columns(batch: pa.RecordBatch, names: Iterable[str]) -> dict[str, pa.A
     """The named columns or nested fields of a batch."""
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     return {name: arrow_field(columns, name) for name in names}
+
+
+def is_nested(cells: Cells) -> bool:
+    """Whether these are nested values of Arrow's, or those that pandas has made of them, whose lists are arrays."""
+    if isinstance(cells, list):
+        return any(isinstance(cell, np.ndarray) and cell.dtype == object for cell in cells)
+    return bool(pa.types.is_nested(cells.type))

@@ -71,6 +71,7 @@ class RawBatch:
     made_by: str = ""  # the user's function that changed it last
     has_own_positions: bool = True  # until a function changes the number of rows
     present: tuple[str, ...] | None = None  # the columns that the input had, if others were filled with nulls
+    has_filled_nulls: bool = False  # its objects have been through Arrow, so a null in one may be an absent field
     is_converted: bool = False  # its columns are those of `pipeline.convert`
 
     def __post_init__(self) -> None:

@@ -33,6 +33,11 @@ class ReadRequest:
         """The name of the one column of a series, or of an iterable of texts."""
         return "text" if self.reads_all else self.text_columns[0]
 
+    @property
+    def reads_objects(self) -> bool:
+        """Whether objects are passed on whole, as they are to a chat template, so that a null field in one matters."""
+        return bool(self.optional_columns)
+
     def without(self, names: Collection[str]) -> "ReadRequest":
         """The same request, less these columns."""
         text_columns = tuple(name for name in self.text_columns if name not in names)

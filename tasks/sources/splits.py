@@ -26,7 +26,7 @@ def files_by_split(files: Sequence[File]) -> dict[str, list[File]]:
             cause = f"names both {' and '.join(sorted(named))}" if named else "does not name its split"
             raise InputError(
                 f"--splits: {file.path} {cause}. Put one of train, validation and test in its name or its folder's, "
-                "or leave it out of the input."
+                "or name a folder further down as the input."
             )
         found[named.pop()].append(file)
     return {split: files for split, files in found.items() if files}
@@ -41,8 +41,4 @@ def notes_on_splits(files: Sequence[File]) -> list[str]:
 
 
 def _splits_in(path: str) -> set[str]:
-    """The splits that the outermost part of a path which has any is named for."""
-    for part in path.lower().split("/"):
-        if splits := {SPELLINGS[word] for word in re.findall(r"[^\W\d_]+", part) if word in SPELLINGS}:
-            return splits
-    return set()
+    return {SPELLINGS[word] for word in re.findall(r"[^\W\d_]+", path.lower()) if word in SPELLINGS}

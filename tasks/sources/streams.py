@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from tokenmill.tasks.sources.kinds import STREAMS, StreamKind
 from tokenmill.tasks.sources.objects import arrow_fields, fields_of, find_column
 from tokenmill.tasks.sources.partition import SAMPLE_ROWS, Cells, Columns, RawBatch, row_count
 from tokenmill.tasks.sources.request import ReadRequest
+from tokenmill.tasks.sources.tables import library_of
 
 
 class OpenStream(NamedTuple):
@@ -34,7 +36,10 @@ def open_stream(kind: StreamKind, data: Any, request: ReadRequest) -> OpenStream
         raise InputError(f"{kind.subject} has no records. If it is an iterator, pass a fresh one.")
     types = column_types(first)
     request.require_columns(kind.subject, types)
-    return OpenStream(types, raw_batches(_starting_with([first], parts), request))
+    batches = raw_batches(_starting_with([first], parts), request)
+    if request.reads_objects and library_of(data) == "datasets":  # an IterableDataset gives dicts made from Arrow
+        batches = map(partial(replace, has_filled_nulls=True), batches)
+    return OpenStream(types, batches)
 
 
 def raw_batches(parts: Iterator[Columns], request: ReadRequest) -> Iterator[RawBatch]:
@@ -43,7 +48,7 @@ def raw_batches(parts: Iterator[Columns], request: ReadRequest) -> Iterator[RawB
     for columns in parts:
         if count := row_count(columns):
             wanted = {name: _column_or_nulls(columns, name) for name in request.wanted(columns)}
-            for batch in numbered_batches(wanted, done, 0):
+            for batch in numbered_batches(wanted, request, done, 0):
                 yield replace(_detached(batch), present=tuple(columns))
         done += count
 

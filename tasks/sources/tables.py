@@ -16,7 +16,8 @@ LIBRARIES = ("pandas", "polars", "datasets", "pyarrow")
 COPIED_ROWS = 256  # at a time, from a column whose slices are copies
 
 
-def _library_of(value: Any) -> str:
+def library_of(value: Any) -> str:
+    """Which of LIBRARIES a value's class comes from, if any."""
     modules = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
     return next((module for module in modules if module in LIBRARIES), "")
 
@@ -28,7 +29,7 @@ def is_frame(value: Any) -> bool:
 
 def is_column(value: Any) -> bool:
     """Whether a value is a pandas or Polars series, or an Arrow or NumPy array."""
-    is_series = _library_of(value) in ("pandas", "polars") and hasattr(type(value), "dtype")
+    is_series = library_of(value) in ("pandas", "polars") and hasattr(type(value), "dtype")
     return is_series or isinstance(value, pa.Array | pa.ChunkedArray | np.ndarray)
 
 
@@ -40,7 +41,7 @@ def slices_of(table: Any, request: ReadRequest) -> Iterator[Columns]:
         return _slices({request.bare_column: table}, request)
     if isinstance(table, Mapping):
         return _slices(table, request)
-    if not (library := _library_of(table)) or not isinstance(table, Sized):
+    if not (library := library_of(table)) or not isinstance(table, Sized):
         raise InputError(
             f"tokenmill cannot read a {type(table).__module__.partition('.')[0]} {type(table).__name__}. "
             "Pass the files behind it, or a generator of its parts as pandas, Polars or Arrow frames."
@@ -68,7 +69,7 @@ def columns_of_records(records: Sequence[Mapping[str, Any]]) -> Columns:
 
 
 def _columns_of_frame(frame: Any, is_wanted: Callable[[str], bool]) -> dict[Any, Any]:
-    names = list(frame.schema.names if _library_of(frame) == "pyarrow" else frame.columns)
+    names = list(frame.schema.names if library_of(frame) == "pyarrow" else frame.columns)
     if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1 and is_wanted(str(name))]:
         raise InputError(f"The frame has several columns named {listing(twice)}. Rename all but one.")
     return {name: frame[name] for name in names if names.count(name) == 1}
@@ -101,13 +102,13 @@ def _slices_are_views(column: Any) -> bool:
 
 
 def _slice(column: Any, start: int, end: int) -> Cells:
-    if _library_of(column) == "pandas":
+    if library_of(column) == "pandas":
         part = column.array[start:end]
         if part.dtype.kind != "O" or getattr(part.dtype, "storage", "") == "pyarrow":
             return pa.array(part, from_pandas=True)
         return [None if absent else cell for cell, absent in zip(part.tolist(), part.isna(), strict=True)]
     part = column[start:end]
-    if _library_of(column) == "polars":
+    if library_of(column) == "polars":
         import polars
 
         return part.to_arrow(compat_level=polars.CompatLevel.newest())  # the older layouts are copies

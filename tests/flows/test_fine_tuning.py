@@ -168,7 +168,7 @@ def labelled(*labels):
 
 
 @pytest.mark.parametrize(
-    "names", [("train.jsonl", "dev.jsonl"), ("Train/test_1.jsonl", "data/validation-0-of-1.jsonl")]
+    "names", [("train.jsonl", "dev.jsonl"), ("Train/part_1.jsonl", "data/validation-0-of-1.jsonl")]
 )
 def test_splits_share_one_list_of_classes(run, tmp_path, out, names):
     for name, labels in zip(names, ("cb", "ac"), strict=True):
@@ -193,9 +193,10 @@ def test_splits_may_be_a_dict_and_classes_may_be_fixed(run):
     assert splits["train"].classes == ["c", "b", "a"]
 
 
-@pytest.mark.parametrize(("name", "cause"), [("contest.jsonl", "does not name"), ("train_test.jsonl", "names both")])
+@pytest.mark.parametrize(("name", "cause"), [("contest.jsonl", "does not name"), ("training/test.jsonl", "names both")])
 def test_a_file_whose_split_is_not_clear_is_refused(run, tmp_path, name, cause):
-    (folder := tmp_path / "dev" / "in").mkdir(parents=True)
+    folder = tmp_path / "dev" / "in"
+    (folder / name).parent.mkdir(parents=True)
     write_jsonl(folder / name, labelled("a"))
     with pytest.raises(InputError, match=f"{name} {cause}"):
         run(folder, splits=True)

@@ -26,7 +26,7 @@ class Collate:
     columns: tuple[Column, ...]  # those to read
     emit: tuple[str, ...]  # those to make, where they are not stored
     pad_id: int
-    is_single: bool  # each batch is one row, without the axis of rows
+    is_single: bool = False  # each batch is one row, without the axis of rows
     pads_left: bool = False
     is_flat: bool = False  # each batch is one long row with no padding, whose documents are kept apart
 
@@ -84,7 +84,7 @@ class Collate:
         }
         batch[POSITION_IDS] = positions_in(lengths).astype(np.int64)[None]
         if LABELS.kind in (*self.emit, *batch):  # no document's first token is to be predicted from the one before
-            labels = batch.get(LABELS.kind, batch[ids.kind])
+            labels = batch[LABELS.kind if LABELS.kind in batch else ids.kind]
             batch[LABELS.kind] = causal_labels(labels, batch[POSITION_IDS] == 0, np.int64)
         borders, longest = offsets_of(lengths).astype(np.int32), int(lengths.max(initial=0))
         attention = {

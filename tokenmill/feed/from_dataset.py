@@ -28,7 +28,7 @@ from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset, read_row_group
 from tokenmill.tasks.errors import InputError, did_you_mean, listing
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.shape.columns import ATTENTION_MASK, INPUT_IDS, LABELS, LENGTH, Task, kind_of
+from tokenmill.tasks.shape.columns import ATTENTION_MASK, INPUT_IDS, LABELS, LENGTH, Objective, kind_of
 from tokenmill.tasks.units import MiB, plural
 
 WINDOW_BYTES = 64 * MiB  # one is in use while the next is read and then joined, so three at the peak
@@ -194,9 +194,11 @@ def _collate_of(stored: StoredDataset, manifest: Manifest, columns: ColumnSettin
     for kind in {*map(kind_of, columns.emit)} - {ATTENTION_MASK.kind, LABELS.kind, LENGTH.kind}:
         if all(column.kind != kind for column in stored.columns):
             raise InputError(f"{stored.folder} has no {kind}. Emit them when you tokenize.")
-    is_one_text = stored.id_columns == [INPUT_IDS.name] and stored.task is not Task.TARGET
+    is_one_text = stored.id_columns == [INPUT_IDS.name] and stored.objective in (None, Objective.MASKED)
     if columns.padding_free and (stored.is_padded or not is_one_text or settings.batch_size is None):
-        raise InputError("padding_free takes batches of rows that have one text and no padding. Drop it.")
+        raise InputError(
+            "padding_free takes batches of rows for a language model, with one text and no padding. Drop it."
+        )
     if (
         "labels" in columns.emit
         and "labels" in stored.schema.names
@@ -206,4 +208,11 @@ def _collate_of(stored: StoredDataset, manifest: Manifest, columns: ColumnSettin
     wanted = tuple(column for column in stored.columns if column.name in columns.keep or column.name not in stored.kept)
     emit = tuple(name for name in columns.emit if all(column.name != name for column in wanted))
     pad_id = pad_id_of(manifest["pad_id"], manifest["eos_id"])
-    return Collate(wanted, emit, pad_id, settings.batch_size is None, stored.pads_left, columns.padding_free)
+    return Collate(
+        wanted,
+        emit,
+        pad_id,
+        is_single=settings.batch_size is None,
+        pads_left=stored.pads_left,
+        is_flat=columns.padding_free,
+    )

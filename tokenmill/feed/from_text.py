@@ -101,9 +101,9 @@ class TextLoader(Loader):
             facts = load_tokenizer(tokenizer, raw.spec, Path(path), log.warning)
             self._tokenizer = Path(path, TOKENIZER_FILE).read_bytes()
         self._spec = TokenizeSpec(raw.spec, facts, layout_of(settings, raw.spec.renderer, facts), raw.labels)
-        columns = columns_of(self._spec.schema, [name for name, _ in raw.spec.kept], raw.spec.renderer.task)
+        columns = columns_of(self._spec.schema, [name for name, _ in raw.spec.kept], raw.spec.renderer.objective)
         pad_id, pads_left = pad_id_of(facts.pad_id, facts.eos_id), settings.shape.pad_side == "left"
-        self._collate = Collate(columns, (), pad_id, feed.batch_size is None, pads_left)
+        self._collate = Collate(columns, (), pad_id, is_single=feed.batch_size is None, pads_left=pads_left)
         self.classes = list(raw.labels.classes) if raw.labels and raw.labels.classes else None
         self.counts = Counter[str]()  #: of all that this process has read so far
         identity = {"input": raw.identity, "tokenizer": facts.digest[:16]}

@@ -4,6 +4,7 @@ import json
 import sqlite3
 from contextlib import closing
 
+import datasets
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -101,6 +102,19 @@ def test_a_user_who_repeats_the_assistant_or_spells_its_header_is_not_trained(wo
     assert trained_in([user(words), assistant("Hello."), user(words)]) == [f"Hello.{END}"]
 
 
+@pytest.mark.parametrize("outcome", ["", 4242, {"days": 1}])
+def test_a_result_with_no_text_after_a_call_that_is_left_out_is_not_trained(outcome, template):
+    path = template(TEMPLATE.replace("message.tool_calls or []", "[]"))
+    chat = [user("Hi"), assistant("", tool_calls=[call(1, {})]), result(1) | {"content": outcome}, assistant("Done.")]
+    assert trained_in(chat, chat_template=path) == [f"Done.{END}"]
+
+
+def test_a_header_may_be_long(template):
+    header = "Answer well. " * 200
+    text = "{% for m in messages %}{{ '" + header + "' if m.role == 'assistant' }}{{ m.content }}<|im_end|>{% endfor %}"
+    assert trained_in(TALK[:2], chat_template=template(text)) == [" Hello.<|im_end|>"]
+
+
 def test_an_answer_that_spells_a_turns_end_is_trained_whole():
     assert trained_in([user("Hi"), assistant(f"a{END}b")]) == [f"a{END}b{END}"]
 
@@ -152,14 +166,22 @@ def saved(kind, folder):
         with closing(sqlite3.connect(path)) as db, db:
             db.execute(f"CREATE TABLE chats ({', '.join(names)})")
             db.executemany("INSERT INTO chats VALUES (?, ?, ?)", map(as_text, records))
+    elif kind == "iterable":
+        return datasets.Dataset(table).to_iterable_dataset()
     else:
-        return {"table": table, "frame": pd.DataFrame(records), "records": records}[kind]
+        return {"table": table, "read frame": table.to_pandas(), "frame": pd.DataFrame(records), "records": records}[
+            kind
+        ]
     return path
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "parquet", "arrow", "csv", "sqlite", "table", "frame", "records"])
-def test_tools_are_rendered_as_from_the_original_json(kind, tmp_path, template):
-    rows = streamed(saved(kind, tmp_path), hub(SMOL), chat="messages", chat_template=template())
+@pytest.mark.parametrize(
+    "kind", ["jsonl", "parquet", "arrow", "csv", "sqlite", "table", "frame", "records", "read frame", "iterable"]
+)
+@pytest.mark.parametrize("function", [False, True])
+def test_tools_are_rendered_as_from_the_original_json(kind, function, tmp_path, template):
+    function = (lambda batch: dict(batch)) if function else None
+    rows = streamed(saved(kind, tmp_path), hub(SMOL), chat="messages", chat_template=template(), map=function)
     for record, row in zip(tool_records(), rows, strict=True):
         options = {"tools": record["tools"] or None, **record.get("chat_template_kwargs", {})}
         assert row["input_ids"] == reference(record["messages"], chat_template=TEMPLATE, **options)
@@ -181,6 +203,7 @@ def test_tools_are_rendered_as_from_the_original_json(kind, tmp_path, template):
             {"role": "User", "content": "Rain?"},
             {"from": "gpt", "tool_calls": [{"name": "weather", "arguments": {"x": 1}}]},
         ],
+        [user("Rain?"), assistant(None, function_call={"name": "weather", "arguments": '{"x": 1}'})],
     ],
 )
 def test_other_ways_to_write_a_conversation(messages, template):

@@ -33,6 +33,12 @@ CONVERSATIONS = {
         *(user("USER one"), assistant("", tool_calls=[call(1, {"city": "ANSWER city"})]), result(1)),
         *(assistant("ANSWER one"), user("USER two"), assistant("ANSWER two")),
     ],
+    "tool with no text": [
+        user("USER one"),
+        assistant("", tool_calls=[call(1, {})]),
+        result(1) | {"content": {"RESULT 1": 1}},
+        assistant("ANSWER one"),
+    ],
     "tools": [
         *(
             user("USER one"),
@@ -47,6 +53,7 @@ DIFFERENCES = {
     "gemma4": r"<\|channel>thought\n",
     "glm4moe": r"\n",
     "laguna": r"<assistant>|</?think>|\n",
+    "muse_spark": r"<\|start\|>assistant",
     "nemotron_3": "<think>",
     "olmo3_think": "<think>",
     "phi": "</s>",

@@ -21,7 +21,7 @@ def check(tokenizer, texts, engine, piece_bytes=None):
     if piece_bytes:
         aligner._cutter.piece_bytes = aligner._group_bytes = piece_bytes
     aligned, refused = aligner.align(array := pa.array(texts, pa.string()))
-    offsets, bounds = aligner.offsets_of(array, aligned), aligned.tokens.offsets
+    offsets, bounds = aligner.reported_offsets(array, aligned), aligned.tokens.offsets
     assert not refused
     for text, start, end in zip(texts, bounds, bounds[1:], strict=False):
         expected = tokenizer.encode(text, add_special_tokens=False)

@@ -66,6 +66,7 @@ def test_alpaca_by_templates():
     [
         (ASKED, [assistant("Blue.")]),
         (ASKED, "Blue."),
+        (ASKED, [*ASKED, assistant("Blue.")]),
         (json.dumps(ASKED), json.dumps([assistant("Blue.")])),
     ],
 )
@@ -73,6 +74,30 @@ def test_the_answers_in_a_prompt_of_messages_are_not_trained(prompt, completion)
     row = completed(prompt, completion, SMOL, append_eos=True)
     assert row["input_ids"] == hub(SMOL).apply_chat_template([*ASKED, assistant("Blue.")])["input_ids"]
     assert trained(hub(SMOL), row) == [f"Blue.{END}"]
+
+
+def test_a_prompt_that_the_conversation_does_not_repeat_is_kept():
+    row = completed("Context.", [user("Colour?"), assistant("Blue.")], SMOL)
+    chat = [user("Context."), user("Colour?"), assistant("Blue.")]
+    assert row["input_ids"] == hub(SMOL).apply_chat_template(chat)["input_ids"]
+
+
+@pytest.mark.parametrize(("flag", "text"), [("c", '[{"from":"Paris","to":"Rome"}]'), ("{c}", json.dumps(ASKED))])
+def test_json_may_be_the_text_of_an_answer(flag, text):
+    [row] = streamed([{"p": "Write:\n", "c": text}], hub(GPT2), prompt="p", completion=flag)
+    assert trained(hub(GPT2), row) == [text]
+
+
+def test_a_list_of_other_things_than_messages_is_a_bad_record():
+    with pytest.raises(InputError, match="neither text nor a list of messages"):
+        completed("Q", ["A"])
+
+
+def test_a_state_tells_plain_texts_from_templated_ones():
+    settings = {"tokenizer": hub(SMOL), "prompt": "p", "completion": "c"}
+    state = tokenmill.stream({"p": ["a"], "c": ["b"]}, **settings).state_dict()
+    with pytest.raises(InputError, match="chat_template"):
+        tokenmill.stream({"p": ["a"], "c": ["b"]}, chat_template="default", **settings).load_state_dict(state)
 
 
 def test_a_named_template_makes_messages_of_texts():
@@ -112,7 +137,7 @@ def test_conversations_that_share_their_first_words_part_after_the_header(form):
     [
         ({"max_length": 5}, ["a b c", " d e", " x"]),
         ({"max_length": 5, "truncate_side": "left"}, [" b c", " d e f", " x"]),
-        ({"max_length": {"prompt": 1, "chosen": 1}, "truncate_side": "left"}, [" c", " d", " x"]),
+        ({"max_length": {"prompt": 1, "chosen": 1}}, [" c", " d", " x"]),
     ],
 )
 def test_a_length_holds_for_the_prompt_and_an_answer_together(settings, expected):

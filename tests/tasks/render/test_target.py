@@ -25,6 +25,11 @@ def test_labels_are_padded_on_the_right_with_the_ignored_label(settings):
     assert batch["labels"].tolist() == [[*short, IGNORED], long]
 
 
+def test_a_record_with_no_target_counts_as_empty():
+    loader = tokenmill.stream({"text": ["a", "b"], "t": [None, "c"]}, tokenizer=hub(T5), target="t", on_empty="skip")
+    assert ([len(batch["labels"]) for batch in loader], loader.counts["empty"]) == ([1], 1)
+
+
 def test_a_tokenizer_for_translation_marks_the_target_with_its_language():
     vocab = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>", "▁", "▁a", "▁b")]
     tokenizer = MBartTokenizer(vocab=vocab, src_lang="en_XX", tgt_lang="de_DE")

@@ -1,5 +1,6 @@
 import json
 
+import pyarrow as pa
 import pytest
 from chats import IGNORED, streamed
 from support import BERT, ROBERTA, XLMR, hub, tricky_texts, write_jsonl
@@ -48,6 +49,11 @@ def test_lists_may_be_json_text_and_classes_may_be_fixed():
     record = {"words": json.dumps(["Anna", "sings"]), "tags": json.dumps(["B-PER", "O"])}
     [row] = streamed([record], hub(BERT), words="words", word_labels="tags", classes="O,B-PER,I-PER")
     assert [label for label in row["labels"] if label != IGNORED] == [1, 0]
+
+
+def test_json_text_may_be_dictionary_encoded():
+    [row] = streamed(pa.table({"words": pa.array(['["a", "b"]']).dictionary_encode()}), hub(BERT), words="words")
+    assert row["input_ids"] == hub(BERT)("a b")["input_ids"]
 
 
 def test_windows_carry_the_labels():
