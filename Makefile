@@ -20,9 +20,9 @@ test-services: .venv/installed-services .services/bin/weed
 test-heavy: .venv/installed-services
 	$(BIN)/pytest -m heavy --numprocesses 2 --dist loadfile
 
-# Tiny models under transformers' and TRL's trainers.
-test-trainers: .venv/installed-services
-	$(BIN)/pytest -m trainers
+# Tiny models under transformers' and TRL's trainers, and every stock chat template in TRL.
+test-trainers: .venv/installed-trainers
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m trainers --numprocesses 2
 
 # The output in Spark 3.5 and 4, fastparquet, pyarrow 15, DuckDB, Polars and datasets. Spark needs Java 17.
 test-readers: .venv/installed-dev $(foreach name,spark3 spark4 fastparquet pyarrow15,scratch/readers/$(name)/installed)
@@ -32,7 +32,7 @@ test-readers: .venv/installed-dev $(foreach name,spark3 spark4 fastparquet pyarr
 test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed
 	PATH="$(CURDIR)/.deploy/tools/bin:$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m deploy
 
-# Faults at seeded moments in real runs. It takes about half an hour, and builds its corpus with apt-get.
+# Faults at seeded moments in real runs. It takes about an hour and a half, and builds its corpus with apt-get.
 drill: .venv/installed-dev .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/python benchmarks/drill.py
 
@@ -64,6 +64,10 @@ $(BIN)/python:
 
 .venv/installed-services: .venv/installed-dev
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev,services]'
+	touch $@
+
+.venv/installed-trainers: .venv/installed-services
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev,services,trainers]'
 	touch $@
 
 READER_spark3 := 'pyspark==3.5.*'

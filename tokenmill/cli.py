@@ -175,7 +175,7 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except (click.Abort, KeyboardInterrupt):
-        _fail("Stopped. Rerun the command to resume.", 1)
+        _fail(f"Stopped. Rerun the command{' without --overwrite' if '--overwrite' in sys.argv else ''} to resume.", 1)
     except TokenmillError as error:
         if is_debugging:
             raise

@@ -112,7 +112,7 @@ def describe_status(facts: Facts) -> str:
     """The text of `tokenmill status`."""
     settings = describe_settings(facts["settings"])
     if facts["complete"]:
-        replacing = "has been begun. If its run has stopped, rerun the command to resume."
+        replacing = "has been begun. If its run has stopped, rerun the command, without --overwrite, to resume."
         rows = _contents(facts["kind"], facts) | {
             "version": _versions(facts),
             "replacement": replacing if facts["is_being_replaced"] else "",

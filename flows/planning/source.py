@@ -8,9 +8,12 @@ from tokenmill.flows.runtime.budget import memory_needs
 from tokenmill.flows.runtime.collections import open_collection
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.tasks.dataset.carry_over import CarriedOver, carry_over
+from tokenmill.tasks.dataset.history import current_folder
 from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.manifest import find_manifest, listed_inputs
 from tokenmill.tasks.encode.cache import cache_folder
 from tokenmill.tasks.errors import InputError, listing
+from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.plan import ungrouped_files
@@ -44,7 +47,7 @@ def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple
     run = context.settings.run
     carried = CarriedOver()
     if run.keep_missing:
-        _check_keep_missing(source)
+        _check_keep_missing(source, ledger.output)
         carried = carry_over(ledger, list(source.entries), context.disk_index)
     notes = list(source.notes)
     if not run.prune:
@@ -58,7 +61,7 @@ def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple
     return replace(source, ungrouped=ungrouped, unread=carried.covered, notes=notes), carried
 
 
-def _check_keep_missing(source: Source) -> None:
+def _check_keep_missing(source: Source, output: Folder) -> None:
     settings = source.spec.settings
     if settings.run.prune:
         raise InputError("--prune drops the rows of missing inputs, and --keep-missing keeps them. Give one of them.")
@@ -66,6 +69,13 @@ def _check_keep_missing(source: Source) -> None:
         raise InputError("--limit takes the first records, which --keep-missing would add to. Give one of them.")
     if not source.files:
         raise InputError("--keep-missing knows an input by its path, and this input is no file. Drop the flag.")
+    replaces = settings.run.overwrite and find_manifest(finished := current_folder(output))
+    earlier = {entry["path"] for entry in listed_inputs(finished)} if replaces else set()
+    if gone := sorted(earlier.difference(source.paths)):
+        raise InputError(
+            f"{output} has the only rows of {listing(gone, 3)}, which --overwrite would drop and --keep-missing "
+            "is to keep. Choose another --output, or drop one of the two flags."
+        )
 
 
 def size_pool_for(context: FlowContext, source: Source, *, tokenizer_bytes: int, compiled: bool) -> None:

@@ -31,7 +31,7 @@ def fine_tuning_warnings(totals: Totals, tokenizer: TokenizerFacts, settings: Se
         yield f"No EOS token ends {plural(count, 'answer')}, so a model would not learn to stop. Pass --append-eos."
     if count := totals.get("left_out_messages"):
         yield (
-            f"The chat template leaves out {plural(count, 'message')} or their tool calls. "
+            f"The chat template leaves out messages, tool calls or tools, in {plural(count, 'place')}. "
             "To train on those, name a --chat-template that writes them."
         )
     if count := totals.get("words_without_tokens"):

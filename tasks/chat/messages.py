@@ -92,7 +92,9 @@ def _message_of(number: int, message: Any) -> Message:
     if reasoning := [message[name] for name in REASONING_FIELDS if name in message]:
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}  # templates differ
     if not message.keys() & {"content", "tool_calls", "reasoning_content"}:
-        raise BadChat(f"message {number} has no content, but only {listing(message, 5)}. Fix the record")
+        raise BadChat(
+            f"message {number} has no content that is not null, but only {listing(message, 5)}. Fix the record"
+        )
     return cast(Message, message)
 
 

@@ -23,7 +23,7 @@ class Example(NamedTuple):
 
     text: str
     spans: Sequence[Span] = ()  # those that are trained
-    left_out: int = 0  # how many messages and tool calls the template has not written
+    left_out: int = 0  # how many messages, tool calls and lists of tools the template has not written
 
 
 class ChatRenderer:
@@ -55,7 +55,7 @@ class ChatRenderer:
             spans = _blocks(marks, answers, {*answers} - {*chosen})
         else:
             spans = _turns(text, marks, messages, chosen, self._frame_of(template, chat.options))
-        return Example(text, list(spans), left_out)
+        return Example(text, list(spans), left_out + bool(chat.tools and not template.writes_tools))
 
     def _template_for(self, chat: Chat) -> ChatTemplate:
         return self._template_for_tools if chat.tools else self._template

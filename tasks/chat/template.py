@@ -41,6 +41,9 @@ class ChatTemplate:
         self._adapters: list[Callable[[Message], Message]] = []
         self._adapt_if_needed(_with_parts, Chat([{"role": "user", "content": PROBE}]))  # for models that see images
         self._adapt_if_needed(_with_quoted_arguments, probing_call({"x": PROBE}))  # for DeepSeek's
+        call = {name: value for name, value in probing_call({}).messages[1].items() if name != "content"}
+        self._adapt_if_needed(_with_content, Chat([{"role": "user", "content": PROBE}, call]))  # OpenAI's is null
+        self.writes_tools = "tools" in text
 
     def render(self, chat: Chat, *, as_prompt: bool = False, block_marks: tuple[str, str] = ("", "")) -> str:
         """The conversation's text. `as_prompt` adds the header of the assistant's next turn."""
@@ -62,7 +65,7 @@ class ChatTemplate:
     def _adapt_if_needed(self, adapt: Callable[[Message], Message], probe: Chat) -> None:
         """Pass messages in another form, if the template writes the probe's text only in that form."""
         if not self._writes(probe) and self._writes(probe._replace(messages=list(map(adapt, probe.messages)))):
-            self._adapters.append(adapt)
+            self._adapters.insert(0, adapt)
 
     def _writes(self, probe: Chat) -> bool:
         try:
@@ -75,6 +78,10 @@ def probing_call(arguments: Any) -> Chat:
     """A question that is answered with a tool call."""
     call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": arguments}}
     return Chat([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "", "tool_calls": [call]}], [TOOL])
+
+
+def _with_content(message: Message) -> Message:
+    return message if "content" in message else {**message, "content": ""}
 
 
 def _with_parts(message: Message) -> Message:

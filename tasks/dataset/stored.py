@@ -128,7 +128,7 @@ def opened(folder: Folder, shard: str) -> Iterator[pq.ParquetFile]:
         except InputError as error:
             raise InputError(
                 f"{error} If a run has replaced the dataset meanwhile, open it again. "
-                "A run with --keep-versions leaves the old version to its readers."
+                "A run with --keep-versions N leaves only the last N old versions to their readers."
             ) from None
         try:
             yield pq.ParquetFile(handle, pre_buffer=False)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.arrays import Ints, Tokens, TokenValues
+from tokenmill.tasks.arrays import TokenValues
 from tokenmill.tasks.chat.messages import BadChat, chat_of
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.errors import InputError
@@ -21,6 +21,7 @@ from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.render.special_tokens import unended, with_special_tokens
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.shape.columns import PREFERENCE_NAMES, Objective
+from tokenmill.tasks.shape.fit import shared_lengths
 
 
 class _Texts(NamedTuple):
@@ -55,7 +56,7 @@ def _encode(fields: PromptAndAnswers, arrays: Sequence[pa.Array], encoder: Batch
     prompt = with_special_tokens(encoded[0], encoder.facts, is_plain, ends=False)
     wholes = [with_special_tokens(whole, encoder.facts, is_plain) for whole in encoded[1:]]
     encoder.count(unended_records=unended(wholes[0].tokens, encoder.facts, is_plain))
-    shared = np.minimum(*(_shared_lengths(prompt.tokens, whole.tokens) for whole in wholes))
+    shared = np.minimum(*(shared_lengths(prompt.tokens, whole.tokens) for whole in wholes))
     answers = [whole.sliced(shared, whole.tokens.lengths - shared) for whole in wholes]
     return [prompt.sliced(np.zeros_like(shared), shared), *answers]
 
@@ -87,13 +88,3 @@ def _prompt_length(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
         if one != other:
             return length - (length > 0 and chosen[length - 1] == " ")
     return min(len(chosen), len(rejected)) - 1
-
-
-def _shared_lengths(first: Tokens, second: Tokens) -> Ints:
-    """For each row, how many ids the two start with."""
-    lengths = np.minimum(first.lengths, second.lengths)
-    one, other = (TokenValues(tokens).sliced(np.zeros_like(lengths), lengths).tokens for tokens in (first, second))
-    differences = np.append(np.flatnonzero(one.ids != other.ids), len(one.ids))
-    starts = one.offsets[:-1]
-    shared: Ints = np.minimum(differences[np.searchsorted(differences, starts)] - starts, lengths)
-    return shared

@@ -98,7 +98,7 @@ def label_faults(settings: Settings, labels: pa.Array, inputs: Mapping[str, pa.A
         faults.setdefault(row, f"the label {column!r} is empty. Give the record one")
     for place in np.flatnonzero(pc.invert(pc.is_in(names, pa.array(classes)))).tolist() if classes else ():
         cause = f"the label {names[place].as_py()!r:.60} is not among --classes {listing(classes, 10)}"
-        faults.setdefault(int(rows[place]), f"{cause}. Add it there, fix the record")
+        faults.setdefault(int(rows[place]), f"{cause}. Add it there, drop --classes if the labels are numbers already")
     return faults
 
 

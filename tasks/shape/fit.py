@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.arrays import Flags, Ints, TokenValues
+from tokenmill.tasks.arrays import Flags, Ints, Tokens, TokenValues
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Objective
@@ -67,6 +67,16 @@ def truncate_pair(first: Ints, second: Ints, usable: int) -> list[Ints]:
     return [np.where(first > second, longer, shorter), np.where(first > second, shorter, longer)]
 
 
+def shared_lengths(first: Tokens, second: Tokens) -> Ints:
+    """For each row, how many ids the two start with."""
+    lengths = np.minimum(first.lengths, second.lengths)
+    one, other = (TokenValues(tokens).sliced(np.zeros_like(lengths), lengths).tokens for tokens in (first, second))
+    differences = np.append(np.flatnonzero(one.ids != other.ids), len(one.ids))
+    starts = one.offsets[:-1]
+    shared: Ints = np.minimum(differences[np.searchsorted(differences, starts)] - starts, lengths)
+    return shared
+
+
 def _kept(layout: Layout, output: Output, lengths: Sequence[Ints]) -> list[Ints]:
     first, *others = (lengths[index] for index in output.sequences)
     if not others:
@@ -96,7 +106,8 @@ def _is_too_short(layout: Layout, lengths: Sequence[Ints]) -> Flags:
 def _has_nothing_to_train(layout: Layout, sequences: Sequence[TokenValues], kept: Sequence[Ints]) -> Flags:
     is_untrained = np.zeros(len(kept[0]), np.bool_)
     if layout.objective is Objective.PREFERENCE:
-        is_untrained = (kept[1] == 0) | (kept[2] == 0)
+        are_equal = (kept[1] == kept[2]) & (shared_lengths(sequences[1].tokens, sequences[2].tokens) >= kept[1])
+        is_untrained = (kept[1] == 0) | (kept[2] == 0) | are_equal
     elif layout.objective is Objective.MASKED:
         [(tokens, values)] = sequences
         starts = tokens.offsets[1:] - kept[0] if layout.outputs[0].cuts_left else tokens.offsets[:-1]

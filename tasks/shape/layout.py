@@ -106,6 +106,8 @@ def _limits_of(shape: ShapeSettings, renderer: Renderer) -> tuple[list[int | Non
 
 
 def _length_of_each(names: tuple[str, ...], given: Mapping[str, int], flag: str) -> list[int | None]:
+    if INPUT_IDS.name in given and names[1:] in ((), (LABELS.name,)):  # a single text also goes by its column's name
+        given = {names[0] if name == INPUT_IDS.name else name: length for name, length in given.items()}
     for name in given.keys() - {"", *names}:
         raise InputError(f"{flag} names {name!r}, but the texts are: {listing(names)}.")
     return [given.get(name, given.get("")) for name in names]

@@ -71,4 +71,6 @@ def missing_column(place: str, name: str, flag: str, present: Collection[str], h
         remedy = " Repeat --keep for each column."
     elif flag == "--text" and "input_ids" in present:
         remedy += " To use the ids that it has, pass --ids input_ids."
+    elif flag == "--text" and (chats := [column for column in ("messages", "conversations") if column in present]):
+        remedy += f" For conversations, pass --chat {chats[0]}."
     return InputError(f"{place} has no column {name!r}. Its columns are: {listing(present)}.{remedy}{hint}")

@@ -100,7 +100,7 @@ def test_a_run_stops_if_nothing_is_trained_and_warns_if_something_is_lost(run, c
         run(chats.source, tokenizer=hub(SMOL), chat="messages", max_length=10)
     assert not (out / ".tokenmill/manifest.json").exists()
     calling = [user("Rain?"), assistant("Wait.", tool_calls=[call(1, {})])]
-    with pytest.warns(UserWarning, match="nothing to train|leaves out 1 message") as caught:
+    with pytest.warns(UserWarning, match="nothing to train|leaves out.*in 1 place") as caught:
         data = run({"messages": [calling, calling[:1]]}, tokenizer=hub(SMOL), chat="messages", overwrite=True)
     assert (len(caught), data.summary["skipped"]) == (2, {"nothing_to_train": 1})
     with pytest.warns(UserWarning, match="No EOS token ends 1 answer"):

@@ -168,6 +168,7 @@ def test_a_sampled_result_depends_on_the_word_table_alone(train, corpus, out, pr
     assert train(corpus, partition_size="7KB", engine="reference", **settings).to_str() == first
 
 
+@pytest.mark.heavy
 def test_piles_that_are_too_large_are_spread_again(train, corpus, out, monkeypatch):
     monkeypatch.setattr("tokenmill.flows.train.RANGE_BYTES", 700)
     assert model(train(corpus, vocab_size=900)) == stock_gpt2(LINES, 900)

@@ -59,6 +59,7 @@ def test_sqlite_windows(client, data, out):
     )
 
 
+@pytest.mark.heavy
 def test_pretraining_runs_on_one_cluster_and_again_when_its_corpus_grows(client, data, out):
     done = cli("run", "examples/pretraining.yaml", "--json", "--dashboard", "off", "--memory", "3GB", check=True)
     steps = json.loads(done.stdout)["steps"]

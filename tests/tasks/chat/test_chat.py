@@ -109,6 +109,10 @@ def test_a_result_with_no_text_after_a_call_that_is_left_out_is_not_trained(outc
     assert trained_in(chat, chat_template=path) == [f"Done.{END}"]
 
 
+def test_a_call_with_null_content_suits_a_template_that_needs_text():
+    assert trained_in([user("Hi"), assistant(None, tool_calls=[call(1, {})]), result(1), assistant("A")]) == [f"A{END}"]
+
+
 def test_a_header_may_be_long(template):
     header = "Answer well. " * 200
     text = "{% for m in messages %}{{ '" + header + "' if m.role == 'assistant' }}{{ m.content }}<|im_end|>{% endfor %}"

@@ -14,7 +14,7 @@ from families import family
 from tokenizers import decoders
 from transformers import PreTrainedTokenizerFast
 
-pytestmark = pytest.mark.services
+pytestmark = pytest.mark.trainers
 
 # Each text says whose it is.
 SYSTEM = {"role": "system", "content": "SYSTEM text"}

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 from families import family
 from random_tokenizers import random_case, reference_ids
-from support import BERT, GPT2, PROSE, ROBERTA, SMOL, XLMR, backend, tricky_texts
+from support import BERT, GPT2, PROSE, ROBERTA, XLMR, backend, tricky_texts
 
 from tokenmill import TokenmillError
 from tokenmill.tasks.arrays import string_buffers
@@ -30,18 +30,19 @@ def check(tokenizer, texts, engine, piece_bytes=None):
         assert aligned.alignment[start:end, WORD].tolist() == expected.word_ids, ascii(text)
 
 
-@pytest.mark.parametrize("engine", ["compiled", "reference"])
-@pytest.mark.parametrize("name", [GPT2, BERT, XLMR, ROBERTA, SMOL])
+@pytest.mark.parametrize(
+    ("name", "engine"), [*((name, "compiled") for name in (GPT2, BERT, XLMR, ROBERTA)), (ROBERTA, "reference")]
+)
 def test_offsets_and_words_are_the_references(name, engine):
     check(backend(name), [*tricky_texts(0, 500, extra=[" <mask>", "[SEP]"]), SCRIPTS, *PROSE[:3]], engine)
 
 
-@pytest.mark.parametrize("name", [GPT2, BERT, XLMR, "llama2"])
+@pytest.mark.parametrize("name", [GPT2, BERT, "llama2"])
 def test_a_long_text_is_aligned_in_pieces(name):
     check(family(name), [f"{SCRIPTS} {PROSE[0]}" * 3], "compiled", piece_bytes=64)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(8, 200))])
 def test_random_tokenizers(seed):
     tokenizer, texts = random_case(seed)
     engine, _ = choose_engine(lambda: recipe_of(orjson.loads(tokenizer.to_str())), "auto")

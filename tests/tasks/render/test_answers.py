@@ -144,11 +144,11 @@ def test_a_length_holds_for_the_prompt_and_an_answer_together(settings, expected
     assert texts_of(preferred({"prompt": "a b c", "chosen": " d e f", "rejected": " x"}, **settings)) == expected
 
 
-def test_a_pair_with_no_room_for_an_answer_or_with_none_is_skipped():
-    columns = {"p": ["a b c", "a", "a"], "c": [" d", "", " d"], "r": [" e"] * 3}
+def test_a_pair_with_no_room_for_two_different_answers_is_skipped():
+    columns = {"p": ["a b c", "a", "a", "a"], "c": [" d", "", " d", " e f g"], "r": [" e f h"] * 4}
     loader = tokenmill.stream(columns, tokenizer=hub(GPT2), prompt="p", chosen="c", rejected="r", max_length=3)
     assert [len(batch["prompt_ids"]) for batch in loader] == [1]
-    assert loader.counts["nothing_to_train"] == 2
+    assert loader.counts["nothing_to_train"] == 3
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ COLUMNS = {"text": tricky_texts(4, 60), "summary": tricky_texts(5, 60)}
 
 @pytest.mark.parametrize("name", [T5, ROBERTA])
 def test_labels_are_the_ids_of_text_target_with_a_length_of_their_own(name):
-    rows = streamed(COLUMNS, hub(name), target="summary", max_length={"text": 20, "labels": 8})
+    rows = streamed(COLUMNS, hub(name), target="summary", max_length={"input_ids": 20, "labels": 8})
     assert [row["input_ids"] for row in rows] == hub(name)(COLUMNS["text"], truncation=True, max_length=20)["input_ids"]
     targets = hub(name)(text_target=COLUMNS["summary"], truncation=True, max_length=8)
     assert [row["labels"] for row in rows] == targets["input_ids"]
