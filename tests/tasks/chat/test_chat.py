@@ -141,7 +141,7 @@ def tool_records():
     calling = [user("Rain?"), assistant(None, tool_calls=[call(1, {"city": "Zürich"})]), result(1), assistant("No.")]
     return [
         {"messages": calling, "tools": [WEATHER], "chat_template_kwargs": {"signature": "!"}},
-        {"messages": [user("Time?"), assistant("", tool_calls=[call(2, {"zone": 1})])], "tools": [other]},
+        {"messages": [user("Time?"), assistant("", tool_calls=[call(2, {"zone": "UTC"})])], "tools": [other]},
         {"messages": TALK, "tools": []},
     ]
 

@@ -43,6 +43,8 @@ def test_rotated_rows_stay_in_their_place_night_after_night(nightly, days, out, 
 
     with pytest.raises(InputError, match=r"3 inputs that this run does not have.*--prune.*--keep-missing"):
         nightly(keep_missing=False)
+    with pytest.raises(InputError, match=r"only rows of .*001.jsonl.*--overwrite would drop"):
+        nightly(overwrite=True)
     days(1, 2, 3)
     nightly(output=tmp_path / "fresh")
     assert shard_bytes(out) == shard_bytes(tmp_path / "fresh")
