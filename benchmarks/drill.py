@@ -1,6 +1,6 @@
 """Faults at seeded moments in every command, on a disk and on S3. The output must not show them.
 
-    drill.py [SEED] [FAULTS] [COMMAND...]
+    drill.py [SEED] [FAULTS] [COMMAND...] [disk|S3]
 
 It needs `weed` on the PATH, as `make test-services` installs it, and `unshare`, to mount a small disk of its own.
 Each command is drilled as a first run, under --overwrite, and as a rerun on other input with --prune.
@@ -38,6 +38,7 @@ OUTAGE, FULL_DISK = "S3 outage", "full disk"
 
 FIRST_RUN, OVERWRITE, PRUNE = MODES = ("a first run", "--overwrite", "--prune")
 COMMANDS = ("tokenize", "train", "shuffle", "split", "pack", "export")
+PLACES = ("disk", "S3")
 
 
 @dataclass
@@ -240,7 +241,7 @@ def cases_of(disk: Path, endpoint: str) -> Iterator[tuple[str, Case]]:
         (texts / f"{name}.jsonl").write_bytes(b"".join(part))
         remote.put_file(str(texts / f"{name}.jsonl"), f"private/texts/{name}.jsonl")
     run = ["--workers", 2, "--memory", "2GB", "--spill-dir", disk / "spill", "--dashboard", "off"]
-    for place, system, root, own in (("a disk", local, str(disk), FULL_DISK), ("S3", remote, "s3://private", OUTAGE)):
+    for place, system, root, own in (("disk", local, str(disk), FULL_DISK), ("S3", remote, "s3://private", OUTAGE)):
         text = {age: [f"{root}/texts/{age}.jsonl", f"{root}/texts/both.jsonl"] for age in ("new", "old")}
         ids = {age: [f"{root}/{age}-ids"] for age in text}
         tokenize = ["--tokenizer", gpt2, "--append-eos"]
@@ -256,19 +257,21 @@ def cases_of(disk: Path, endpoint: str) -> Iterator[tuple[str, Case]]:
         ):
             new, old = ([name, *sources[age], *flags, *run] for age in ("new", "old"))
             kinds = [KILL_WORKER, own, KILL_DRIVER, KILL_WORKER, SIGTERM, own, KILL_DRIVER]
-            yield f"{name} on {place}", Case(new, old, system, f"{root}/drilled", kinds)
+            yield f"{name} on {place}", Case(new, old, system, f"{root}/{name}/drilled", kinds)
 
 
-def main(seed: int = 0, faults: int = 300, commands: Sequence[str] = COMMANDS) -> None:
+def main(seed: int = 0, faults: int = 300, chosen: Sequence[str] = ()) -> None:
+    commands, places = ([name for name in names if name in chosen] or names for names in (COMMANDS, PLACES))
     (disk := fresh("drill-disk")).mkdir(parents=True)
     (server := fresh("drill-s3")).mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400m", "tmpfs", disk], check=True)
     with seaweedfs(server) as endpoint, faulty_proxy(endpoint) as proxy, Verdicts() as verdict:
         os.environ["AWS_ENDPOINT_URL"] = proxy.url
         drill = Drill(random.Random(seed), proxy, disk)
-        share = -(-faults // (2 * len(commands) * len(MODES)))
+        reported = 0
+        share = -(-faults // (len(places) * len(commands) * len(MODES)))
         for name, case in cases_of(disk, endpoint):
-            if case.words[0] not in commands:
+            if case.words[0] not in commands or name.split()[-1] not in places:
                 continue
             measure(case.command())
             receipts, case.new, clean = case.receipts(), case.visible(), case.take()
@@ -283,7 +286,8 @@ def main(seed: int = 0, faults: int = 300, commands: Sequence[str] = COMMANDS) -
                     wrong = sorted(path for path in clean | found if clean.get(path) != found.get(path))
                     claim = f"{name}, {mode}: {len(clean)} files equal the clean run's after {left - len(kinds)} faults"
                     verdict(f"{claim} {wrong[:5] or ''}", not wrong)
-        print(*drill.problems, sep="\n", end="")
+                    print(*drill.problems[reported:], sep="\n", end="", flush=True)
+                    reported = len(drill.problems)
         verdict(f"{drill.faults.total()} faults: {dict(drill.faults)}", drill.faults.total() >= faults)
         verdict(
             "no hang, traceback, stray process or broken output, and no run stopped but by a signal or a full disk",
@@ -298,4 +302,4 @@ if __name__ == "__main__":
         corpus("prose")  # apt cannot run in the namespace
         inner = ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv]
         os.execvpe("unshare", inner, os.environ | {"DRILL_HAS_MOUNTS": "1"})
-    main(*map(int, sys.argv[1:3]), commands=sys.argv[3:] or COMMANDS)
+    main(*map(int, sys.argv[1:3]), chosen=sys.argv[3:])

@@ -5,6 +5,7 @@ from typing import Final, cast
 
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.tasks.dataset.check import summary_of
+from tokenmill.tasks.dataset.claim import is_claimed
 from tokenmill.tasks.dataset.ledger import Ledger, publish
 from tokenmill.tasks.dataset.manifest import SETTINGS, Manifest
 from tokenmill.tasks.dataset.receipts import total
@@ -17,7 +18,8 @@ SUMMED: Final = ("records", "rows", "tokens", "trained_tokens", "partitions", "s
 
 def other_splits(context: FlowContext, ledgers: Mapping[str, Ledger]) -> list[Folder]:
     """The folders of the splits that an earlier run made, and this one does not. They go only with `--overwrite`."""
-    if HIDDEN in (names := context.output.list()):
+    names = context.output.list()
+    if HIDDEN in names and (context.output.has(SETTINGS) or is_claimed(context.output)):  # an empty one is a leftover
         raise InputError(
             f"{context.output} is an output of its own, and the splits would lie inside it. Choose another."
         )

@@ -187,6 +187,14 @@ def test_splits_share_one_list_of_classes(run, tmp_path, out, names):
     assert [folder.name for folder in out.iterdir()] == ["train"]
 
 
+def test_splits_do_not_go_inside_a_dataset_but_beside_an_empty_leftover_of_one(run, out):
+    run(labelled("a"), output=out / "whole")
+    with pytest.raises(InputError, match="is an output of its own"):
+        run({"train": labelled("a")}, splits=True, output=out / "whole")
+    (out / "emptied/.tokenmill").mkdir(parents=True)
+    assert len(run({"train": labelled("a")}, splits=True, output=out / "emptied")["train"]) == 1
+
+
 def test_splits_may_be_a_dict_and_classes_may_be_fixed(run):
     splits = run({"train": labelled("b"), "held-out": labelled("a")}, label="label", classes="c,b,a", splits=True)
     assert [read_rows(data)[0]["labels"] for data in splits.values()] == [1, 2]
