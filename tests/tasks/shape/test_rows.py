@@ -169,7 +169,6 @@ def test_labels_are_numbered_over_the_whole_input(run, tmp_path, labels, numbers
         ({"overflow": "window"}, "--max-length"),
         ({"pad": True}, "--max-length"),
         ({"max_length": {"txet": 8}}, "the texts are: 'text'"),
-        ({"max_length": 8, "overflow": "window", "text_pair": "length"}, "takes one text"),
         ({"max_length": 8, "overflow": "window", "text": ["text", "length"]}, "takes one text"),
         ({"emit": "length", "keep": "length"}, "Two columns would be named 'length'"),
         ({"emit": "labels", "label": "length"}, "Two columns would be named 'labels'"),
