@@ -112,7 +112,8 @@ def test_a_kill_at_any_write_of_a_replacement_leaves_one_version_whole(run, clie
         ("pack", {"length": 4}, {"length": 5}),
         ("export", {"to": "megatron"}, {"to": "datatrove"}),
         ("split", {"fraction": {"test": 0.5}}, {"fraction": {"dev": 0.3}}),
-        ("train", {"vocab_size": 260}, {"vocab_size": 261, "text": "name"}),
+        # The default word table follows from the memory that is free.
+        ("train", {"vocab_size": 260}, {"vocab_size": 261, "text": "name", "word_table": "1MB"}),
     ],
 )
 def test_every_command_keeps_its_output_until_the_next_is_written(client, numbered, tmp_path, command, first, second):
