@@ -16,11 +16,14 @@ import tokenmill
 @pytest.fixture(scope="session")
 def client(tmp_path_factory):
     """A real cluster of worker processes, which most tests share."""
+    import dask
     from distributed import Client, LocalCluster
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": None}
     spill = str(tmp_path_factory.mktemp("spill"))
     with (
+        # A cluster gives up a worker that is absent 15 s after a death, as one is that a test kills again and again.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GB", local_directory=spill, **options) as local,
         Client(local, set_as_default=False) as client,
     ):

@@ -59,7 +59,6 @@ def injected(client, folder, act, place="start", partition=2, times=1000):
 
 
 def die():
-    time.sleep(0.3)  # Dask's nanny closes for good if its worker dies before it has heard that the worker started
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -24,7 +24,7 @@ def test_lengths_leave_out_padding_and_are_by_column(run, out):
     run({"q": [words(n) for n in (1, 3, 3)], "a": [words(9)] * 3}, text=["q", "a"], max_length=8, pad=True)
     sample = sample_of(out)
     assert sample.lengths == {"q_input_ids": {1: 1, 3: 2}, "a_input_ids": {8: 3}}
-    assert [excerpt.text for excerpt in sample.excerpts if excerpt.row == 1] == [words(3), words(8)]
+    assert [excerpt.passages[0].text for excerpt in sample.excerpts if excerpt.row == 1] == [words(3), words(8)]
 
 
 def test_a_large_dataset_is_sampled_evenly(run, tmp_path, out, monkeypatch):
