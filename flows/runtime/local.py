@@ -20,6 +20,8 @@ CONFIG = {
     # A long record can hold the GIL for minutes. The driver restarts a worker after --stall-timeout.
     "distributed.scheduler.worker-ttl": None,
     "distributed.scheduler.allowed-failures": 1,
+    # Dask would give a worker up for good if it is being restarted again 15 s after it died.
+    "distributed.deploy.lost-worker-timeout": "365 days",
     "distributed.scheduler.worker-saturation": 1.0,
     # The dashboard would remember 100,000 tasks, at 1 KB each.
     "distributed.scheduler.dashboard.tasks.task-stream-length": 2000,
