@@ -36,7 +36,7 @@ CONVERSATIONS = {
     "tool with no text": [
         user("USER one"),
         assistant("", tool_calls=[call(1, {})]),
-        result(1) | {"content": {"RESULT 1": 1}},
+        result(1) | {"content": ""},
         assistant("ANSWER one"),
     ],
     "tools": [
@@ -52,9 +52,7 @@ DIFFERENCES = {
     "deepseekv4_1": "</think>",
     "gemma4": r"<\|channel>thought\n",
     "glm4moe": r"\n",
-    "laguna": r"<assistant>|</?think>|\n",
-    "muse_spark": r"<\|start\|>assistant",
-    "nemotron_3": "<think>",
+    "nemotron_3": r"<think>\n?",
     "olmo3_think": "<think>",
     "phi": "</s>",
     "qwen3_5_nothink": r"ANSWER thought\n</think>\n\n",
@@ -113,7 +111,7 @@ def on_the_pinned_date(monkeypatch):
 @pytest.mark.parametrize("path", stock_templates(), ids=lambda path: path.stem)
 def test_ids_and_masks(path):
     text, copy_path = path.read_text(), path.with_stem(f"{path.stem}_training")
-    marked_text = copy_path.read_text() if copy_path.exists() else text
+    marked_text = copy_path.read_text() if copy_path.exists() and "endgeneration" not in text else text
     records = [
         {"messages": chat, "tools": [WEATHER] if "tool" in name else None} for name, chat in CONVERSATIONS.items()
     ]
