@@ -54,7 +54,7 @@ def bert(kind, classes):
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return kind(BertConfig(vocab_size=len(hub(BERT)), num_labels=len(classes), **sizes))
+    return kind(BertConfig(vocab_size=len(hub(BERT)), num_labels=len(classes), initializer_range=0.2, **sizes))
 
 
 @pytest.fixture
@@ -104,11 +104,14 @@ def test_trainer_for_token_classification(run, tmp_path):
 
 
 def test_trainer_for_sequence_to_sequence(run, tmp_path):
-    from transformers import T5Config, T5ForConditionalGeneration
+    from transformers import T5Config, T5ForConditionalGeneration, set_seed
 
     columns = {"text": [animal for animal, _, _ in FACTS], "answer": [very + colour for _, colour, very in FACTS]}
+    set_seed(0)
     sizes = {"d_model": 32, "d_ff": 64, "d_kv": 16, "num_layers": 1, "num_heads": 2}
-    model = T5ForConditionalGeneration(T5Config(vocab_size=len(hub(T5)), decoder_start_token_id=0, **sizes))
+    model = T5ForConditionalGeneration(
+        T5Config(vocab_size=len(hub(T5)), decoder_start_token_id=0, dropout_rate=0, **sizes)
+    )
     train_on(run(columns, tokenizer=hub(T5), target="answer"), model, tmp_path)
 
 
