@@ -35,6 +35,7 @@ ADVICE = {
     "sep": ("delimiter", "Pass delimiter=CHAR."),
     "quoting": ("no_quotes", "Pass no_quotes=True if quotes are ordinary characters."),
     "escapechar": ("quote_escape", "Pass quote_escape='backslash'."),
+    "splits": ("text", "Only tokenize writes splits. Name the files of one split as the input."),
     "nrows": ("limit", "Pass limit=N."),
 }
 

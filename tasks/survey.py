@@ -12,8 +12,8 @@ from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.pipeline.survey import survey_reader, with_reader
+from tokenmill.tasks.recorded_settings import changed_settings
 from tokenmill.tasks.render.labels import LabelsSeen
-from tokenmill.tasks.settings import changed_settings
 from tokenmill.tasks.sources.partition import Partition
 
 SURVEY_REVISION = 1  # raise it when `LabelsSeen` changes, so that a rerun surveys again

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import orjson
 
 from tokenmill.tasks.errors import listing
-from tokenmill.tasks.settings import describe_settings
+from tokenmill.tasks.recorded_settings import describe_settings
 from tokenmill.tasks.units import format_bytes, format_seconds, plural, printable
 
 SHOWN_CHARS, SHOWN_PASSAGES = 400, 40

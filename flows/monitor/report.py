@@ -10,7 +10,7 @@ from tokenmill.tasks.dataset.profile import counts_by_input, sample_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import absolute, is_within, redacted
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.settings import describe_settings
+from tokenmill.tasks.recorded_settings import describe_settings
 
 PERCENTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
 

@@ -16,7 +16,7 @@ from tokenmill.tasks.dataset.receipts import Receipt, digest_of
 from tokenmill.tasks.dataset.summary import Totals
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskList
-from tokenmill.tasks.settings import comparable
+from tokenmill.tasks.recorded_settings import comparable
 
 DROP = "pass --prune in place of --keep-missing to drop the rows of all missing inputs"
 MOST_WARNINGS = 3

@@ -13,8 +13,8 @@ from tokenmill.tasks.dataset.receipts import is_survey
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.folder import HIDDEN, Folder
+from tokenmill.tasks.recorded_settings import comparable, default_of
 from tokenmill.tasks.setting_types import flag_of, format_setting
-from tokenmill.tasks.settings import comparable, default_of
 from tokenmill.tasks.units import plural
 
 OVERWRITING = f"{HIDDEN}/overwriting"  # in the staging folder: this replacement reuses nothing of the finished output

@@ -7,7 +7,7 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, offsets_of
-from tokenmill.tasks.encode.alignment import START, UNSURE, WORD, AlignedTokens, trimmer_of
+from tokenmill.tasks.encode.alignment import END, START, UNSURE, WORD, AlignedTokens, trimmer_of
 from tokenmill.tasks.encode.cutter import Uncuttable
 from tokenmill.tasks.encode.encoder import UNCUTTABLE, TextEncoder, disagreement
 from tokenmill.tasks.memory import UNLIMITED, TaskMemory
@@ -67,8 +67,10 @@ class TextAligner(TextEncoder):
         """Words are counted on from the last token before a cut, so the last word before it must have one."""
 
         def has_token(lead: Bytes) -> bool:
-            words = self._reference.align(lead, np.array([0, len(lead)])).alignment[-1:, WORD]
-            return bool(words.tolist() == [self._cutter.word_count(lead.tobytes().decode()) - 1])
+            # The character is doubled, since a prefix space can give the first a token that it has nowhere else.
+            twice = np.tile(lead, 2)
+            last = self._reference.align(twice, np.array([0, len(twice)])).alignment[-1:, END:]
+            return bool(last.tolist() == [[2, self._cutter.word_count(twice.tobytes().decode()) - 1]])
 
         return [(lead, cut) for lead, cut in super()._cuts(text) if has_token(text[lead:cut])]
 

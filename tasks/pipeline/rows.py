@@ -28,8 +28,8 @@ from tokenmill.tasks.encode.protocol import SequenceEncoder
 from tokenmill.tasks.pipeline.convert import LABEL, kept_column
 from tokenmill.tasks.pipeline.reader import RENDERED, RecordReader
 from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.recorded_settings import comparable_settings
 from tokenmill.tasks.render.labels import Labels
-from tokenmill.tasks.settings import comparable_settings
 from tokenmill.tasks.shape.columns import Objective, trained_tokens_in
 from tokenmill.tasks.shape.layout import Layout
 from tokenmill.tasks.shape.rows import Shaper

@@ -1,6 +1,5 @@
 """Converters for cells that hold lists and objects, which a CSV file or a database has as JSON text."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +8,15 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.chat.messages import are_messages
-from tokenmill.tasks.sources.cells import ARROW_REFUSALS, CellError, Faults, plain_value, python_cells, text_of
+from tokenmill.tasks.sources.cells import (
+    ARROW_REFUSALS,
+    CellError,
+    Faults,
+    convert_each,
+    plain_value,
+    python_cells,
+    text_of,
+)
 from tokenmill.tasks.sources.objects import is_nested
 from tokenmill.tasks.sources.partition import Cells
 
@@ -18,12 +25,12 @@ TEXTS = pa.list_(pa.string())
 
 def as_json(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
     """Convert cells to JSON text. Text is taken to be that already, and null or an empty list becomes no text."""
-    return _converted(name, python_cells(cells), faults, _json_of, pa.string())
+    return pa.array(convert_each(name, cells, _json_of, faults, b""), pa.string())
 
 
 def as_text_or_messages(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
     """Convert cells to text, and those that are lists of messages to JSON."""
-    return _converted(name, python_cells(cells), faults, _text_or_messages_of, pa.string())
+    return pa.array(convert_each(name, cells, _text_or_messages_of, faults, b""), pa.string())
 
 
 def as_texts(name: str, cells: Cells, faults: Faults) -> pa.ListArray:
@@ -34,20 +41,7 @@ def as_texts(name: str, cells: Cells, faults: Faults) -> pa.ListArray:
         if items in (pa.string(), pa.int64()) and not array.null_count and not array.flatten().null_count:
             array.validate(full=True)
             return array.cast(TEXTS)
-    return _converted(name, python_cells(cells), faults, _texts_of, TEXTS)
-
-
-def _converted(
-    name: str, cells: list[Any], faults: Faults, convert: Callable[[Any], Any], kind: pa.DataType
-) -> pa.Array:
-    values = []
-    for row, cell in enumerate(cells):
-        try:
-            values.append(convert(cell))
-        except CellError as error:
-            faults.setdefault(row, f"{name!r} {error}")
-            values.append(convert(None))
-    return pa.array(values, kind)
+    return pa.array(convert_each(name, cells, _texts_of, faults, []), TEXTS)
 
 
 def without_nulls(cells: Cells) -> Cells:

@@ -102,14 +102,21 @@ def _convert(name: str, cells: Cells, kind: pa.DataType, convert: Callable[[Any]
             array = (cells if cells.type == kind else pa.concat_arrays([cells])).cast(kind)
             array.validate(full=True)  # Parquet readers let invalid UTF-8 through
             return array
+    return pa.array(convert_each(name, cells, convert, faults), kind)
+
+
+def convert_each(
+    name: str, cells: Cells, convert: Callable[[Any], Any], faults: Faults, empty: Any = None
+) -> list[Any]:
+    """Convert the cells one by one. A null becomes `empty`, and so does a cell that fails, whose fault is noted."""
     values = []
     for row, cell in enumerate(python_cells(cells)):
         try:
-            values.append(None if cell is None else convert(cell))
+            values.append(empty if cell is None else convert(cell))
         except CellError as error:
             faults.setdefault(row, f"{name!r} {error}")
-            values.append(None)
-    return pa.array(values, kind)
+            values.append(empty)
+    return values
 
 
 def _is_castable(given: pa.DataType, kind: pa.DataType) -> bool:

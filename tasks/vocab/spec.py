@@ -13,7 +13,8 @@ from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.files import File, absolute
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.settings import CountSettings, changed_settings
+from tokenmill.tasks.recorded_settings import changed_settings
+from tokenmill.tasks.settings import CountSettings
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.vocab.blueprint import added_words, words_are_bytes
 

@@ -1,5 +1,6 @@
 """Tiny models learn from our rows under transformers' and TRL's trainers, with no code between the two."""
 
+import functools
 import runpy
 import sys
 from pathlib import Path
@@ -18,8 +19,15 @@ FACTS = [(ANIMALS[n % 4], COLOURS[n % 4], "very " * (n % 3)) for n in range(96)]
 CHATS = {"messages": [[user(f"The {very}old {animal}?"), assistant(colour)] for animal, colour, very in FACTS]}
 
 
+@functools.cache
+def small(name):
+    """A tokenizer of the same kind with few tokens. A model's time goes to the logits of its vocabulary."""
+    texts = [" ".join(fact) for fact in FACTS] + ["The old user assistant system?"]
+    return hub(name).train_new_from_iterator(texts, 400, show_progress=False)
+
+
 def arguments(kind, folder, **others):
-    usual = {"max_steps": 40, "learning_rate": 1e-2, "logging_steps": 5, "per_device_train_batch_size": 4}
+    usual = {"max_steps": 100, "learning_rate": 5e-3, "logging_steps": 10, "per_device_train_batch_size": 8}
     return kind(str(folder / "model"), use_cpu=True, bf16=False, report_to=[], save_strategy="no", **usual | others)
 
 
@@ -44,7 +52,7 @@ def llama(attention="sdpa"):
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=len(hub(SMOL)), initializer_range=0.2, attn_implementation=attention, **sizes)
+    config = LlamaConfig(vocab_size=len(small(SMOL)), initializer_range=0.2, attn_implementation=attention, **sizes)
     return LlamaForCausalLM(config)
 
 
@@ -54,13 +62,13 @@ def bert(kind, classes):
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return kind(BertConfig(vocab_size=len(hub(BERT)), num_labels=len(classes), initializer_range=0.2, **sizes))
+    return kind(BertConfig(vocab_size=len(small(BERT)), num_labels=len(classes), initializer_range=0.2, **sizes))
 
 
 @pytest.fixture
 def chats(run, client, out):
-    data = run(CHATS, tokenizer=hub(SMOL), chat="messages", output=out / "chats")
-    return {False: data, True: tokenmill.pack(data, length=128, output=out / "packed", client=client, quiet=True)}
+    data = run(CHATS, tokenizer=small(SMOL), chat="messages", output=out / "chats")
+    return {False: data, True: tokenmill.pack(data, length=512, output=out / "packed", client=client, quiet=True)}
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
@@ -69,7 +77,7 @@ def test_sft_trainer(chats, tmp_path, is_packed):
 
     data = chats[is_packed]
     trainer = SFTTrainer(
-        llama(), arguments(SFTConfig, tmp_path), train_dataset=data.to_hf(), processing_class=hub(SMOL)
+        llama(), arguments(SFTConfig, tmp_path), train_dataset=data.to_hf(), processing_class=small(SMOL)
     )
     batch = trainer.data_collator([trainer.train_dataset[0]])
     assert batch["labels"][0].tolist() == data[0]["labels"]
@@ -83,14 +91,14 @@ def test_trainer_on_chats(chats, tmp_path, is_packed):
 
 
 def test_trainer_on_plain_text(run, tmp_path):
-    train_on(run({"text": [" ".join(fact) for fact in FACTS]}, tokenizer=hub(SMOL), emit="length"), llama(), tmp_path)
+    train_on(run({"text": [" ".join(fact) for fact in FACTS]}, tokenizer=small(SMOL), emit="length"), llama(), tmp_path)
 
 
 def test_trainer_for_classification(run, tmp_path):
     from transformers import BertForSequenceClassification
 
     columns = {"text": [very + animal for animal, _, very in FACTS], "colour": [colour for _, colour, _ in FACTS]}
-    data = run(columns, tokenizer=hub(BERT), label="colour", keep="colour")
+    data = run(columns, tokenizer=small(BERT), label="colour", keep="colour")
     train_on(data, bert(BertForSequenceClassification, data.classes), tmp_path)
 
 
@@ -99,7 +107,9 @@ def test_trainer_for_token_classification(run, tmp_path):
 
     words = [[*very.split(), colour, animal] for animal, colour, very in FACTS]
     tags = [["O"] * (len(row) - 2) + ["COLOUR", "ANIMAL"] for row in words]
-    data = run({"words": words, "tags": tags}, tokenizer=hub(BERT), words="words", word_labels="tags", emit="word_ids")
+    data = run(
+        {"words": words, "tags": tags}, tokenizer=small(BERT), words="words", word_labels="tags", emit="word_ids"
+    )
     train_on(data, bert(BertForTokenClassification, data.classes), tmp_path)
 
 
@@ -110,9 +120,9 @@ def test_trainer_for_sequence_to_sequence(run, tmp_path):
     set_seed(0)
     sizes = {"d_model": 32, "d_ff": 64, "d_kv": 16, "num_layers": 1, "num_heads": 2}
     model = T5ForConditionalGeneration(
-        T5Config(vocab_size=len(hub(T5)), decoder_start_token_id=0, dropout_rate=0, **sizes)
+        T5Config(vocab_size=len(small(T5)), decoder_start_token_id=0, dropout_rate=0, **sizes)
     )
-    train_on(run(columns, tokenizer=hub(T5), target="answer"), model, tmp_path)
+    train_on(run(columns, tokenizer=small(T5), target="answer"), model, tmp_path)
 
 
 def test_the_example_of_dpo(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from tokenmill.feed.collate import Batch
 from tokenmill.feed.passes import Passes, Position, Worker
 from tokenmill.feed.settings import FeedSettings
 from tokenmill.tasks.errors import InputError, TokenmillError
-from tokenmill.tasks.settings import comparable, default_of
+from tokenmill.tasks.recorded_settings import comparable, default_of
 
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset

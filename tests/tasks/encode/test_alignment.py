@@ -4,6 +4,7 @@ import pytest
 from families import family
 from random_tokenizers import random_case, reference_ids
 from support import BERT, GPT2, PROSE, ROBERTA, XLMR, backend, tricky_texts
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tokenmill import TokenmillError
 from tokenmill.tasks.arrays import string_buffers
@@ -47,6 +48,12 @@ def test_random_tokenizers(seed):
     tokenizer, texts = random_case(seed)
     engine, _ = choose_engine(lambda: recipe_of(orjson.loads(tokenizer.to_str())), "auto")
     check(tokenizer, [text for text in texts if reference_ids(tokenizer, text) is not None], engine)
+
+
+def test_words_are_counted_across_a_cut_after_a_character_that_has_no_token():
+    tokenizer = Tokenizer(models.BPE({"Ġ": 0, "a": 1, "/": 2}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    check(tokenizer, ["aaa/1/a " * 20], "reference", piece_bytes=5)
 
 
 @pytest.mark.parametrize("name", [GPT2, BERT, XLMR, "llama2"])
