@@ -8,7 +8,7 @@ import pyarrow as pa
 from tokenmill.flows.planning.derive import check_documents, derivation_of
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import run_missing
-from tokenmill.tasks.dataset.manifest import read_manifest
+from tokenmill.tasks.dataset.manifest import Manifest, read_manifest
 from tokenmill.tasks.dataset.receipts import total
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.derive.pack import pack_shards, packed_columns, plan_pack, pooled_bytes
@@ -40,7 +40,8 @@ def run(context: FlowContext) -> Summary | DryRun:
     counts = total(receipt["counts"] for receipt in done.receipts)
     waste = 1 - counts["tokens"] / (counts["rows"] * settings.length) if counts.get("rows") else 0.0
     schema = pa.schema(column.field for column in packed_columns(plan.source))
-    return plan.finish_dataset(done, schema, warnings, {"kept": [], "classes": None, "totals": {"waste": waste}})
+    changes: Manifest = {"kept": [], "classes": None, "windows": None, "totals": {"waste": waste}}
+    return plan.finish_dataset(done, schema, warnings, changes)
 
 
 def with_strategy(context: FlowContext) -> FlowContext:

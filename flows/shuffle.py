@@ -1,5 +1,7 @@
 """The `shuffle` flow: put the rows in buckets by a random key, and sort each range of buckets."""
 
+from tokenmill.tasks.sort.keyed import rebucket_rows
+from tokenmill.tasks.dataset.manifest import scattered, windows_of
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +16,7 @@ from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import DryRun, Summary
-from tokenmill.tasks.derive.shuffle import SORT_COST, bucket_rows, rebucket_rows, sort_buckets
+from tokenmill.tasks.derive.shuffle import SORT_COST, bucket_rows, sort_buckets
 from tokenmill.tasks.derive.spec import DeriveSpec
 from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.memory import WORKING_BYTES
@@ -31,29 +33,13 @@ def run(context: FlowContext) -> Summary | DryRun:
     key = spec.key(map(spec.key_of, plan.partitions()))
     context.claim(plan.ledger)
     plan.begin("Spreading")
-    done = _finished_before(plan, key) or _shuffle(plan, spec, seed)
-    return plan.finish_dataset(done, plan.source.schema, changes={"key": key})
+    done = plan.finished_before(key) or _shuffle(plan, spec, seed)
+    return plan.finish_dataset(done, plan.source.schema, changes={"key": key, "windows": scattered(windows_of(plan.manifest))})
 
 
 def _sorting_bytes(partition_size: int, source: StoredDataset, shards: Sequence[ShardEntry]) -> int:
     range_bytes = min(partition_size, sum(size for shard in shards for _, size in shard["row_groups"]))
     return max(int(range_bytes * SORT_COST) - WORKING_BYTES, 0)
-
-
-def _finished_before(plan: Derivation, key: str) -> Completed | None:
-    """The receipts of an identical shuffle that is already complete, or None.
-
-    A complete shuffle has removed its bucket files, so it is recognized by the key in its manifest.
-    """
-    old = plan.ledger.finished_manifest()
-    if not old or old["key"] != key:
-        return None
-    receipts = DiskList[Receipt](plan.context.disk_index)
-    for receipt in map(plan.ledger.reusable, listed_receipts(plan.ledger.output)):
-        if not receipt:
-            return None
-        receipts.append(receipt)
-    return Completed(receipts, len(receipts))
 
 
 def _shuffle(plan: Derivation, spec: DeriveSpec, seed: int) -> Completed:
@@ -62,7 +48,7 @@ def _shuffle(plan: Derivation, spec: DeriveSpec, seed: int) -> Completed:
     partitions = (replace(one, first_row=start) for one, start in zip(plan.partitions(), starts, strict=False))
     bucketed = run_missing(context, ledger, "bucket", partial(bucket_rows, spec, seed), spec.key_of, partitions)
     files = (part for receipt in bucketed.receipts for part in receipt["parts"])
-    ranges = plan_bucket_ranges(context, ledger, files, spec.partition_size, partial(rebucket_rows, spec))
+    ranges = plan_bucket_ranges(context, ledger, files, spec.partition_size, partial(rebucket_rows, spec.output))
     context.progress.begin("Shuffling", ranges.size)
     task = partial(sort_buckets, spec)
     return run_missing(context, ledger, "shuffle", task, lambda buckets: spec.key(buckets.key), ranges)

@@ -6,12 +6,13 @@ from tokenmill.flows.planning.derive import Derivation, check_apart, derivation_
 from tokenmill.flows.planning.splits import other_splits, publish_splits, summary_of_splits
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import Completed, run_missing
-from tokenmill.tasks.dataset.manifest import Manifest, read_manifest
+from tokenmill.tasks.dataset.manifest import Manifest, read_manifest, windows_of
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.derive.split import Share, shares_of, split_shards
 from tokenmill.tasks.settings import SplitSettings
 
 PACKED = "The dataset is packed, so parts of one document can land in different splits. Split before you pack."
+MIXED_WINDOWS = "The dataset is a mixture, so windows of one record can land in different splits. Split before you mix."
 
 
 def run(context: FlowContext) -> Summary | DryRun:
@@ -25,6 +26,8 @@ def run(context: FlowContext) -> Summary | DryRun:
     for folder in stale:
         check_apart(context.source, folder)
     warnings = [PACKED] if first.source.is_packed else []
+    if windows_of(first.manifest) and not all("records" in shard for shard in first.shards):
+        warnings.append(MIXED_WINDOWS)
     if context.settings.run.dry_run:
         return first.dry_run(warnings)
     for plan in plans.values():

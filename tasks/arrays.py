@@ -33,6 +33,11 @@ class Tokens(NamedTuple):
         """The number of ids of each text."""
         return np.diff(self.offsets)
 
+    def where(self, is_kept: Flags) -> "Tokens":
+        """The same texts with only some of their ids."""
+        dropped = np.flatnonzero(~is_kept)
+        return Tokens(self.ids[is_kept], self.offsets - np.searchsorted(dropped, self.offsets))
+
 
 class TokenValues(NamedTuple):
     """The ids of several texts, and by name any other arrays that have a value for each id."""

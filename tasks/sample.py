@@ -55,7 +55,7 @@ def sample_partitions(
 
     def show(rows: CountedRows) -> CountedRows:
         if sum(map(len, shown)) < SHOWN_ROWS:
-            shown.append(rows[0].slice(0, SHOWN_ROWS).drop_columns(RECORD))
+            shown.append(rows[0].slice(0, SHOWN_ROWS).select(spec.schema.names))
         return rows
 
     with tempfile.TemporaryDirectory(prefix="tokenmill-", dir=_spill_dir(spec)) as output:

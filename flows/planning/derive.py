@@ -1,8 +1,11 @@
 """What the flows that read a dataset share: their checks, and how their output begins and ends."""
 
+from tokenmill.tasks.dataset.manifest import listed_receipts, windows_of
+from tokenmill.tasks.dataset.receipts import Receipt
+from collections.abc import Mapping
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import pyarrow as pa
 
@@ -41,6 +44,9 @@ class Derivation:
     shards: Sequence[ShardEntry]  # those that have rows
     size: int
     ledger: Ledger
+    settings: dict[str, Any]  # as the output records them
+    origin: str  # what the output records as its source
+    own_counts: Sequence[str] = ()  # of the receipts, which the flow sums up itself
 
     def partitions(self) -> Iterator[ShardRange]:
         """One partition for each shard of the source that has rows."""
@@ -58,11 +64,25 @@ class Derivation:
     def begin(self, stage: str, files: Iterable[str] = ()) -> None:
         """Start the stage, save the settings in the output, and copy the source's tokenizer there."""
         self.context.progress.begin(stage, self.size)
-        settings = {**self.context.settings.recorded(), "source": str(output_of(self.source.folder))}
-        self.ledger.begin(settings, self.size, list(files))
+        self.ledger.begin({**self.settings, "source": self.origin}, self.size, list(files))
         for name in (f"{TOKENIZER}/{TOKENIZER_FILE}", f"{TOKENIZER}/{CONFIG_FILE}"):
             with self.source.folder.reading(name) as handle:
                 self.ledger.put(name, handle.read())
+
+    def finished_before(self, key: str) -> Completed | None:
+        """The receipts of an identical run that is already complete, or None.
+
+        A complete sort has removed its bucket files, so it is recognized by the key in its manifest.
+        """
+        old = self.ledger.finished_manifest()
+        if not old or old["key"] != key:
+            return None
+        receipts = DiskList[Receipt](self.context.disk_index)
+        for receipt in map(self.ledger.reusable, listed_receipts(self.ledger.output)):
+            if not receipt:
+                return None
+            receipts.append(receipt)
+        return Completed(receipts, len(receipts))
 
     def finish_dataset(
         self, done: Completed, schema: pa.Schema, warnings: Iterable[str] = (), changes: Manifest | None = None
@@ -96,17 +116,20 @@ class Derivation:
         names = [*INHERITED, *(name for name in INHERITED_IF_THERE if name in self.manifest)]
         inherited = cast(Manifest, {name: self.manifest.get(name) for name in names})
         totals: Totals = {
-            **totals_of(done.receipts, shards, at_least=("records", "rows", "tokens")),
+            **totals_of(done.receipts, shards, at_least=("records", "rows", "tokens"), without=self.own_counts),
             "input_bytes": self.size,
             **changes.get("totals", {}),
         }
         manifest: Manifest = {
             **inherited,
-            "settings": self.context.settings.recorded(),
-            "source": str(output_of(self.source.folder)),
+            "windows": windows_of(self.manifest),
+            "settings": self.settings,
+            "source": self.origin,
             **changes,
             "totals": totals,
         }
+        if not manifest["windows"]:
+            del manifest["windows"]
         warnings = warnings if totals["rows"] else [*warnings, f"{self.ledger.output} has no rows."]
         lists = ManifestLists(shards, (receipt["key"] for receipt in done.receipts))
         self.context.prepare(self.ledger, manifest, lists, self.context.facts(warnings, done.reused))
@@ -117,24 +140,33 @@ def derivation_of(
     context: FlowContext,
     output: Folder | None = None,
     extra_bytes: Callable[[StoredDataset, Sequence[ShardEntry]], int] = lambda source, shards: 0,
+    *,
+    others: Sequence[Folder] = (),
+    more_settings: Mapping[str, Any] = {},
+    origin: str | None = None,
 ) -> Derivation:
     """Check the source and the output, size the pool, and return the plan.
 
-    `extra_bytes` says what a task needs for these shards beyond its usual buffers.
+    `extra_bytes` says what a task needs for these shards beyond its usual buffers. A flow that reads `others` beside
+    its source names them in the `more_settings` or the `origin` that the output is to record.
     """
     source, output, run = context.source, output or context.output, context.settings.run
     manifest = read_manifest(source)
-    check_apart(source, output)
+    for folder in (source, *others):
+        check_apart(folder, output)
+    settings = {**context.settings.recorded(), **more_settings}
+    origin = origin or str(output_of(source))
     ledger = context.ledger(output)
-    ledger.earlier.check_settings(context.settings.recorded())
+    ledger.earlier.check_settings(settings)
     if not run.prune:
-        ledger.earlier.check_source(str(output_of(source)))
+        ledger.earlier.check_source(origin)
     shards = DiskList[ShardEntry](context.disk_index, (shard for shard in listed_shards(source) if shard["rows"]))
     stored = StoredDataset.of(source, manifest)
-    remote = source.is_remote or output.is_remote
+    remote = any(folder.is_remote for folder in (source, output, *others))
     needs = memory_needs(reference_bytes=extra_bytes(stored, shards), compiled=False, remote=remote)
     context.pool.size_for(needs)
-    return Derivation(context, manifest, stored, shards, sum(shard["bytes"] for shard in shards), ledger)
+    size = sum(shard["bytes"] for shard in shards)
+    return Derivation(context, manifest, stored, shards, size, ledger, settings, origin)
 
 
 def check_apart(source: Folder, output: Folder) -> None:

@@ -1,5 +1,9 @@
 """Look at a dataset without changing it: how far it has come, and whether it is sound."""
 
+from itertools import pairwise
+from tokenmill.tasks.dataset.manifest import read_manifest
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.setting_types import format_setting
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
@@ -19,7 +23,7 @@ from tokenmill.tasks.dataset.manifest import (
 )
 from tokenmill.tasks.dataset.parts import PARTS, path_of
 from tokenmill.tasks.dataset.receipts import read_receipts
-from tokenmill.tasks.dataset.shards import ShardEntry
+from tokenmill.tasks.dataset.shards import ShardEntry, hidden_parts
 from tokenmill.tasks.dataset.summary import Summary
 from tokenmill.tasks.io.folder import Folder
 
@@ -66,7 +70,7 @@ def problems_of(folder: Folder, manifest: Manifest) -> Iterator[str]:
         return
     shards, parts = list(listed_shards(folder)), folder.list(PARTS)
     yield from changed_files(folder, [*shards, *manifest.get("files", ())])
-    for part in (shard["records"] for shard in shards if "records" in shard):
+    for part in (part for shard in shards for part in hidden_parts(shard).values()):
         if part["name"] not in parts or not folder.checksum(path_of(part)).startswith(part["name"].partition(".")[0]):
             yield f"{path_of(part)} is missing, or does not match its checksum"
     for name in sorted(folder.list().keys() - {shard["name"] for shard in shards}):
@@ -75,6 +79,17 @@ def problems_of(folder: Folder, manifest: Manifest) -> Iterator[str]:
     for count in ("rows", "tokens") if shards else ():
         if (found := sum(shard[count] for shard in shards)) != manifest["totals"][count]:
             yield f"the shards have {found:,} {count}, and the manifest says {manifest['totals'][count]:,}"
+
+
+def check_same_tokenizer(datasets: Iterable[Folder]) -> None:
+    """Raise InputError unless the ids of these datasets mean the same."""
+    tokenizers = ((output_of(folder), read_manifest(folder)["tokenizer"]) for folder in datasets)
+    for (one, ones), (other, others) in pairwise(tokenizers):
+        if ones["sha256"] != others["sha256"]:
+            raise InputError(
+                f"{one} has the tokenizer {format_setting(ones)}, and {other} has {format_setting(others)}, "
+                "so their ids mean different things. Tokenize both with the same one."
+            )
 
 
 def changed_files(folder: Folder, files: Iterable[ShardEntry | FileEntry]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tokenmill.tasks.dataset.manifest import MANIFEST, MEMORY_USE, RUN, SETTINGS, SKIPPED, TOKENIZER, find_settings
+from tokenmill.tasks.dataset.manifest import DUPLICATES, MANIFEST, MEMORY_USE, RUN, SETTINGS, SKIPPED, TOKENIZER, find_settings
 from tokenmill.tasks.dataset.parts import PARTS
 from tokenmill.tasks.dataset.receipts import RECEIPTS
 from tokenmill.tasks.dataset.settle import shards_in
@@ -27,5 +27,5 @@ def describing_files(folder: Folder) -> list[str]:
         beside_shards = [name for name, _ in folder.scan() if name in named]
     tokenizer = [f"{TOKENIZER}/{name}" for name, _ in folder.scan(TOKENIZER)]
     hidden = {f"{HIDDEN}/{name}" for name in folder.list(HIDDEN)}
-    own = [name for name in (SKIPPED, MEMORY_USE, SETTINGS, RUN, MANIFEST) if name in hidden]
+    own = [name for name in (SKIPPED, DUPLICATES, MEMORY_USE, SETTINGS, RUN, MANIFEST) if name in hidden]
     return [*beside_shards, *tokenizer, *own]

@@ -22,6 +22,7 @@ MANIFEST = f"{HIDDEN}/manifest.json"
 RUN = f"{HIDDEN}/run.json"
 MEMORY_USE = f"{HIDDEN}/memory.json"
 SKIPPED = f"{HIDDEN}/skipped.jsonl"
+DUPLICATES = f"{HIDDEN}/duplicates.jsonl"
 TOKENIZER = f"{HIDDEN}/tokenizer"
 
 LISTS = ("shards", "receipts", "inputs")  # the fields of ManifestLists
@@ -44,6 +45,23 @@ class InputEntry(TypedDict):
     stamp: str
 
 
+class Windows(TypedDict):
+    """How the rows are windows of longer records."""
+
+    stride: int
+    are_in_order: bool  # a record's windows still follow each other
+
+
+class SamplePair(TypedDict):
+    """A record that `dedup` has removed and the one that it duplicates, each with the start of its ids."""
+
+    row: int
+    ids: list[int]
+    duplicate_of: int
+    duplicate_of_ids: list[int]
+    against: str | None  # the dataset that `duplicate_of` counts in, if that is not the source
+
+
 class Manifest(TypedDict, total=False):
     """The head of `manifest.json`. Which keys it has depends on its kind."""
 
@@ -64,9 +82,11 @@ class Manifest(TypedDict, total=False):
     splits: int  # how many times these rows have been split
     objective: str  # of fine-tuning data: a value of `Objective`
     pad_side: str  # if it is "left"
+    windows: Windows | None
     columns: dict[str, str]
     source: str  # the dataset that it was made from
-    key: str  # of a whole shuffle or training, by which a rerun knows that nothing is left to do
+    key: str  # of a whole shuffle, dedup or training, by which a rerun knows that nothing is left to do
+    sample_pairs: list[SamplePair]
     trained: Trained
     files: list[FileEntry]
 
@@ -92,6 +112,19 @@ class SavedSettings(TypedDict):
 def find_manifest(folder: Folder) -> Manifest | None:
     """The manifest's head, or None if the output is not complete."""
     return cast("Manifest | None", _read_versioned(folder, MANIFEST))
+
+
+def windows_of(manifest: Manifest) -> Windows | None:
+    """How a dataset's rows are windows of its records, or None if they are not."""
+    settings = manifest["settings"]
+    if settings.get("overflow") == "window":
+        return Windows(stride=settings["stride"], are_in_order=True)
+    return manifest.get("windows")
+
+
+def scattered(windows: Windows | None) -> Windows | None:
+    """The same windows, once the rows are in another order."""
+    return windows and Windows(stride=windows["stride"], are_in_order=False)
 
 
 def find_settings(folder: Folder) -> SavedSettings | None:

@@ -13,7 +13,7 @@ from tokenmill.tasks.dataset.decode import Passage, RowDecoder
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
 from tokenmill.tasks.dataset.receipts import read_receipts
 from tokenmill.tasks.dataset.rows import decoder_of
-from tokenmill.tasks.dataset.stored import StoredDataset, row_groups_of
+from tokenmill.tasks.dataset.stored import StoredDataset, row_groups_of, unpadded_lengths
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, LABELS, Column, Objective, Role
 from tokenmill.tasks.units import MB
@@ -63,17 +63,12 @@ def sample_of(folder: Folder, manifest: Manifest) -> Sample:
             sample.lengths[stored.id_columns[0]][tokens[group.shard]] += 1
             continue
         batch = stored.read(group, [*stored.id_columns, *masks.values(), *labels])
-        lengths = {name: _lengths(batch, name, masks.get(name)) for name in stored.id_columns}
+        lengths = {name: unpadded_lengths(batch, name, masks.get(name)) for name in stored.id_columns}
         for name, found in lengths.items():
             sample.lengths[name].update(found.tolist())
         for row in (row - start for row in shown if start <= row < start + group.rows):
             sample.excerpts.extend(excerpts_of(decoder, batch.slice(row, 1), group.first_row + row))
     return sample
-
-
-def _lengths(batch: pa.RecordBatch, column: str, mask: str | None) -> Ints:
-    tokens = tokens_of(batch[mask or column])
-    return np.diff(offsets_of(tokens.ids.astype(np.int64))[tokens.offsets]) if mask else tokens.lengths
 
 
 def excerpts_of(decoder: RowDecoder, row: pa.RecordBatch, number: int, most: int = SHOWN_TOKENS) -> Iterator[Excerpt]:

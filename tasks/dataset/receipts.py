@@ -10,7 +10,7 @@ from typing import TypedDict, cast
 import orjson
 
 from tokenmill.tasks.dataset.parts import Part
-from tokenmill.tasks.dataset.shards import Shard
+from tokenmill.tasks.dataset.shards import Shard, hidden_parts
 from tokenmill.tasks.dataset.summary import Totals
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import concurrently
@@ -125,8 +125,8 @@ def read_receipts(
 
 
 def parts_of(receipt: Receipt) -> list[Part]:
-    """All the parts that a receipt lists, including the record hashes of its shards."""
-    return [*receipt["parts"], *(shard["records"] for shard in receipt["shards"] if "records" in shard)]
+    """All the parts that a receipt lists, including the hidden columns of its shards."""
+    return [*receipt["parts"], *(part for shard in receipt["shards"] for part in hidden_parts(shard).values())]
 
 
 def receipt_name(key: str) -> str:

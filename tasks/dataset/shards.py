@@ -7,7 +7,7 @@ never stands for two contents, and a shard can be found again when new inputs ha
 import re
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -28,9 +28,15 @@ TRIM_EVERY_GROUPS = 8
 REVISION = 2
 
 SHARD_NAME = re.compile(r"part-\d{7,}-\d{5,}-([0-9a-f]{16}\.(?:parquet|bin|idx|ds|ds\.index|ds\.metadata))")
-# A column of batches that goes to a part, not to the shard: the hash of each row's text, which `split` goes by.
-RECORD = ".record"
+# Two columns of batches go to parts, and not to the shard.
+RECORD = ".record"  # the hash of each row's text, which `split` goes by
+CONTINUES = ".continues"  # whether a row is a further window of the record before it, which `dedup` goes by
 RECORDS_SUFFIX = ".records"  # of those parts
+PartKey = Literal["records", "windows"]
+HIDDEN_COLUMNS: dict[PartKey, pa.Field] = {
+    "records": pa.field(RECORD, pa.uint32()),
+    "windows": pa.field(CONTINUES, pa.uint8()),
+}
 
 
 class Shard(TypedDict):
@@ -41,7 +47,10 @@ class Shard(TypedDict):
     bytes: int
     sha256: str
     row_groups: NotRequired[list[tuple[int, int]]]  # the rows of each, and its bytes in memory
-    records: NotRequired[Part]  # a uint32 for each row
+    group_tokens: NotRequired[list[int]]  # the tokens of each row group
+    records: NotRequired[Part]  # the column RECORD
+    windows: NotRequired[Part]  # the column CONTINUES
+    continues: NotRequired[bool]  # its first row is a window of a record that the shard before it begins
     ending: NotRequired[str]  # for an export, whose files share a stem
 
 
@@ -49,6 +58,11 @@ class ShardEntry(Shard):
     """A shard as the manifest lists it."""
 
     name: str
+
+
+def hidden_parts(shard: Shard) -> dict[PartKey, Part]:
+    """The parts that hold a shard's hidden columns."""
+    return {key: shard[key] for key in HIDDEN_COLUMNS if key in shard}
 
 
 def ending_of(shard: Shard) -> str:
@@ -99,18 +113,17 @@ class _Writer:
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = self._tokens = 0
         self._groups: list[tuple[int, int]] = []
-        self._records: Sink | None = None
+        self._group_tokens: list[int] = []
+        self._hidden: dict[PartKey, Sink] = {}
+        self._continues = False
         self.shards: list[Shard] = []
 
     def add(self, batch: pa.RecordBatch, tokens: int, shard_bytes: int) -> None:
         if is_long := len(batch) == 1 and long_columns(pa.Table.from_batches([batch])):
             self.finish()
-        if RECORD in batch.schema.names:
-            self._records = self._records or self._new_sink()
-            self._records.write(batch[RECORD].to_numpy().data)
-            batch = batch.drop_columns(RECORD)
+        batch = self._without_hidden(batch)
         if is_long:
-            sink, self._groups, self._tokens = self._new_sink(), [(1, batch.nbytes)], tokens
+            sink, self._groups, self._group_tokens = self._new_sink(), [(1, batch.nbytes)], [tokens]
             write_long_row(sink.write, pa.Table.from_batches([batch], self._schema), self._revision)
             self._publish(sink)
             return
@@ -139,13 +152,27 @@ class _Writer:
         if self._open:
             self._publish(self._open[0])
 
+    def _without_hidden(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Write the batch's hidden columns to their parts, and return the others."""
+        for key, field in HIDDEN_COLUMNS.items():
+            if field.name not in batch.schema.names:
+                continue
+            values = batch[field.name].to_numpy()
+            if key not in self._hidden:
+                self._hidden[key] = self._new_sink()
+                self._continues |= field.name == CONTINUES and bool(values[0])
+            self._hidden[key].write(values.data)
+            batch = batch.drop_columns(field.name)
+        return batch
+
     def _new_sink(self) -> Sink:
         return self._stack.enter_context(new_sink(self._folder))
 
     def _write_group(self) -> Sink:
         sink, parquet = self.begin()
         table = pa.Table.from_batches(self._held, self._schema)
-        self._held, self._held_bytes = [], 0
+        self._group_tokens.append(self._tokens)
+        self._held, self._held_bytes, self._tokens = [], 0, 0
         parquet.write_table(table, row_group_size=len(table))
         self._groups.append((len(table), table.nbytes))
         if len(self._groups) % TRIM_EVERY_GROUPS == 0:
@@ -157,16 +184,20 @@ class _Writer:
         self._stack.close()
         shard = Shard(
             rows=sum(rows for rows, _ in self._groups),
-            tokens=self._tokens,
+            tokens=sum(self._group_tokens),
             bytes=sink.size,
             sha256=sink.digest.hexdigest(),
         )
         shard["row_groups"] = self._groups
-        if self._records:
-            shard["records"] = keep_part(self._folder, self._records, RECORDS_SUFFIX)
+        shard["group_tokens"] = self._group_tokens
+        for key, hidden in self._hidden.items():
+            shard[key] = keep_part(self._folder, hidden, RECORDS_SUFFIX)
+        if self._continues:
+            shard["continues"] = True
         self._folder.move(sink.name, shard_name(self._partition, len(self.shards), shard))
         self.shards.append(shard)
-        self._open, self._records, self._groups, self._tokens = None, None, [], 0
+        self._open, self._groups, self._group_tokens = None, [], []
+        self._hidden, self._continues = {}, False
 
 
 def parquet_options(schema: pa.Schema, revision: int = REVISION) -> dict[str, Any]:

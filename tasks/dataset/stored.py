@@ -1,10 +1,11 @@
 """A complete dataset, as a worker or a loader reads it: a row group at a time."""
 
-from collections.abc import Iterator, Sequence
+from tokenmill.tasks.arrays import Ints, offsets_of, tokens_of
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import IO, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 from tokenmill.tasks.dataset.locate import open_located
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
 from tokenmill.tasks.dataset.parts import open_part
-from tokenmill.tasks.dataset.shards import RECORD, ShardEntry
+from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, ShardEntry, hidden_parts
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
@@ -91,6 +92,11 @@ class StoredDataset:
         """Whether a row holds many documents."""
         return any(column.role is Role.DOCUMENTS for column in self.columns)
 
+    def lengths_in(self, rows: pa.RecordBatch) -> Ints:
+        """The tokens in each of some rows, without padding."""
+        lengths = (unpadded_lengths(rows, name, self.mask_columns.get(name)) for name in self.id_columns)
+        return sum(lengths, np.zeros(len(rows), np.int64))
+
     def tokens_in(self, rows: pa.RecordBatch) -> int:
         """The tokens in some rows, without padding."""
         if not self.is_padded:
@@ -104,19 +110,33 @@ class StoredDataset:
     def groups(
         self, shard: ShardEntry, memory: TaskMemory, report: ReportProgress, columns: Sequence[str] | None = None
     ) -> Iterator[pa.RecordBatch]:
-        """A shard's rows, a row group at a time. Without `columns`, they include RECORD if the shard has it."""
+        """A shard's rows, a row group at a time. Without `columns`, they include its hidden columns."""
         with ExitStack() as stack:
             parquet = stack.enter_context(opened(self.folder, shard["name"]))
-            has_records = columns is None and "records" in shard
-            records = stack.enter_context(open_part(self.folder, shard["records"])) if has_records else None
-            for number, (rows, size) in enumerate(shard["row_groups"]):
+            parts = hidden_parts(shard) if columns is None else {}
+            hidden = {HIDDEN_COLUMNS[key]: stack.enter_context(open_part(self.folder, parts[key])) for key in parts}
+            for number, (_, size) in enumerate(shard["row_groups"]):
                 report(shard["bytes"] * number // len(shard["row_groups"]), 0)
-                memory.require(size * READ_COST, f"rows of {format_bytes(size)}")
-                if records:
-                    hashes = pa.array(np.frombuffer(records.read(4 * rows), np.uint32))
-                    yield read_group(parquet, number, columns).append_column(RECORD, hashes)
-                else:
-                    yield read_group(parquet, number, columns)
+                require_for_reading(memory, size)
+                yield _with_hidden(read_group(parquet, number, columns), hidden)
+
+
+def _with_hidden(rows: pa.RecordBatch, hidden: Mapping[pa.Field, IO[bytes]]) -> pa.RecordBatch:
+    for field, handle in hidden.items():
+        values = pa.py_buffer(handle.read(field.type.byte_width * len(rows)))
+        rows = rows.append_column(field, pa.Array.from_buffers(field.type, len(rows), [None, values]))
+    return rows
+
+
+def unpadded_lengths(rows: pa.RecordBatch, column: str, mask: str | None) -> Ints:
+    """The tokens in each cell of a column of ids. `mask` names the column that hides its padding, if it has any."""
+    tokens = tokens_of(rows[mask or column])
+    return np.diff(offsets_of(tokens.ids)[tokens.offsets]) if mask else tokens.lengths
+
+
+def require_for_reading(memory: TaskMemory, group_bytes: int) -> None:
+    """Raise OutOfMemory unless the task can read a row group of this size."""
+    memory.require(group_bytes * READ_COST, f"rows of {format_bytes(group_bytes)}")
 
 
 @contextmanager

@@ -13,6 +13,15 @@ class Trained(TypedDict):
     warnings: list[str]
 
 
+class MixedDataset(TypedDict):
+    """What a mixture has taken of one dataset."""
+
+    rows: int
+    tokens: int
+    share: float  # of the mixture's tokens
+    epochs: float  # how many times its rows were gone through
+
+
 class Totals(TypedDict, total=False):
     """The counts of an output, which are the same for every run that gives it. Each command fills in only some."""
 
@@ -40,6 +49,10 @@ class Totals(TypedDict, total=False):
     words_without_tokens: int
     # pack
     waste: float
+    # dedup
+    found_in_against: int  # of the duplicates, those of a record in another dataset
+    # mix
+    datasets: dict[str, MixedDataset]
     # train
     vocab_size: int
     alphabet_size: int

@@ -1,5 +1,8 @@
 """A true shuffle: each row gets a random key, and the rows are sorted by it, out of core."""
 
+from tokenmill.tasks.dataset.shards import CONTINUES
+from tokenmill.tasks.derive.spec import in_batches
+from tokenmill.tasks.sort.keyed import KEY, write_keyed_rows
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -14,10 +17,6 @@ from tokenmill.tasks.shape.rows import BATCH_BYTES
 from tokenmill.tasks.sort.buckets import BucketRange, read_buckets, weight_of, write_bucket_file
 from tokenmill.tasks.units import MiB, format_bytes
 
-KEY = ".key"
-BUCKET_FILE_BYTES = (
-    20 * MiB
-)  # held twice while they are joined, and 8 bytes a row are the key, so sorting at most doubles it
 SORT_COST = 2.5  # its batches, the same joined, and the rows on their way out
 
 
@@ -29,24 +28,12 @@ def bucket_rows(
     def keyed() -> Iterator[pa.RecordBatch]:
         start = partition.first_row
         for rows in spec.source.groups(partition.shards[0], memory, report):
+            rows = rows.select([name for name in rows.schema.names if name != CONTINUES])  # they no longer will
             # No two rows get the same key, so the order does not depend on how they are gathered.
             yield rows.append_column(KEY, pa.array(scrambled(np.arange(start, start + len(rows)), seed)))
             start += len(rows)
 
-    return write_receipt(spec.output, spec.key_of(partition), (), 0, parts=_bucket_files(spec, keyed(), 0))
-
-
-def rebucket_rows(spec: DeriveSpec, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> Receipt:
-    """The task that divides a bucket range that is too large into new bucket files, by the next byte of the keys."""
-    batches = read_buckets(spec.output, buckets, report)
-    return write_receipt(spec.output, buckets.key, (), 0, parts=_bucket_files(spec, batches, buckets.depth + 1))
-
-
-def _bucket_files(spec: DeriveSpec, batches: Iterable[pa.RecordBatch], depth: int) -> list[Part]:
-    def bucket_file(rows: pa.RecordBatch) -> Part:
-        return write_bucket_file(spec.output, rows, rows[KEY].to_numpy(), depth)
-
-    return list(map(bucket_file, coalesce(batches, BUCKET_FILE_BYTES)))
+    return write_receipt(spec.output, spec.key_of(partition), (), 0, parts=write_keyed_rows(spec.output, keyed()))
 
 
 def sort_buckets(spec: DeriveSpec, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> Receipt:
@@ -63,7 +50,4 @@ def sort_buckets(spec: DeriveSpec, buckets: BucketRange, memory: TaskMemory, rep
 def _sorted(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     rows = pa.concat_batches(batches)
     batches.clear()
-    order, rows = np.argsort(rows[KEY].to_numpy()), rows.drop_columns(KEY)
-    sizes = sum(map(cell_sizes, rows.columns), np.zeros(len(rows), np.int64))
-    for start, end in cut_by_weight(sizes[order], BATCH_BYTES):
-        yield rows.take(order[start:end]) if end - start > 1 else rows.slice(order[start], 1)
+    yield from in_batches(rows.drop_columns(KEY), np.argsort(rows[KEY].to_numpy()))

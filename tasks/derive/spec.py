@@ -1,5 +1,11 @@
 """What these tasks share: the shards that one reads, and how it writes its rows."""
 
+from collections.abc import Sequence
+from tokenmill.tasks.dataset.parts import Part
+import numpy as np
+from collections.abc import Iterator
+from tokenmill.tasks.arrays import Ints, cell_sizes, cut_by_weight
+from tokenmill.tasks.shape.rows import BATCH_BYTES
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -24,7 +30,7 @@ class ShardRange:
     index: int
     shards: tuple[ShardEntry, ...]
     size: int  # in bytes of the files
-    first_row: int = 0  # in the dataset, for shuffling
+    first_row: int = 0  # in the dataset, for `shuffle` and `dedup`
     skipped_tokens: int = 0  # for packing: its first tokens, which complete the previous partition's last row
 
     def __str__(self) -> str:
@@ -32,10 +38,11 @@ class ShardRange:
 
 
 class Written(NamedTuple):
-    """What a task has written: its shards, and the counts that those do not hold."""
+    """What a task has written: its shards, the counts that those do not hold, and any parts to keep."""
 
     shards: list[Shard]
     counts: Mapping[str, int] = {}
+    parts: Sequence[Part] = ()
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ class DeriveSpec:
     def key_of(self, partition: ShardRange) -> str:
         """The key of a shard range's receipt, which follows from the content of its shards."""
         return self.key(
-            [(shard["sha256"], shard.get("records")) for shard in partition.shards],
+            list(map(_content_of, partition.shards)),
             partition.first_row,
             partition.skipped_tokens,
         )
@@ -84,4 +91,16 @@ class DeriveSpec:
         shards = written.shards
         rows, tokens = sum(shard["rows"] for shard in shards), sum(shard["tokens"] for shard in shards)
         counts = {"records": rows if records is None else records, "rows": rows, "tokens": tokens, **written.counts}
-        return write_receipt(self.output, key, [DATASET], size, counts=counts, skipped=skipped, shards=shards)
+        return write_receipt(self.output, key, [DATASET], size, counts=counts, skipped=skipped, shards=shards, parts=written.parts)
+
+
+def in_batches(rows: pa.RecordBatch, order: Ints) -> Iterator[pa.RecordBatch]:
+    """Some rows in this order, in batches for writing. A long row is a batch by itself, and is not copied."""
+    sizes = sum(map(cell_sizes, rows.columns), np.zeros(len(rows), np.int64))
+    for start, end in cut_by_weight(sizes[order], BATCH_BYTES):
+        yield rows.take(order[start:end]) if end - start > 1 else rows.slice(order[start], 1)
+
+
+def _content_of(shard: ShardEntry) -> list[object]:
+    content: list[object] = [shard["sha256"], shard.get("records")]
+    return [*content, shard["windows"]] if "windows" in shard else content

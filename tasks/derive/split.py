@@ -58,8 +58,10 @@ def split_shards(
     """The task of `split`: write those rows of one shard that belong to this share."""
 
     def chosen(rows: pa.RecordBatch) -> pa.RecordBatch:
-        is_packed = RECORD not in rows.schema.names
-        hashes = checksums_of([tokens_of(rows[INPUT_IDS.name])]) if is_packed else rows[RECORD].to_numpy()
+        if RECORD in rows.schema.names:
+            hashes = rows[RECORD].to_numpy()
+        else:  # packed or mixed rows
+            hashes = checksums_of([tokens_of(rows[name]) for name in spec.source.id_columns])
         left = np.ones(len(rows), np.bool_)
         for seed, chance in share.draws:
             drawn = left & ((scrambled(hashes, seed) >> 11) / 2**53 < chance)

@@ -21,7 +21,7 @@ from tokenmill.tasks.arrays import (
     tokens_of,
 )
 from tokenmill.tasks.dataset.receipts import key_of
-from tokenmill.tasks.dataset.shards import RECORD, REVISION
+from tokenmill.tasks.dataset.shards import CONTINUES, RECORD, REVISION
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.facts import TokenizerFacts
 from tokenmill.tasks.encode.protocol import SequenceEncoder
@@ -104,7 +104,8 @@ class RowPipeline:
         self._spec = spec
         self._encoder = encoder
         self._see_lengths = see_lengths
-        self._shaper = Shaper(spec.layout, reader.memory)
+        has_windows = spec.records.settings.shape.overflow == "window"
+        self._shaper = Shaper(spec.layout, reader.memory, CONTINUES if has_windows else None)
         self.reader = reader
         self.counts = Counter[str]()
 

@@ -29,6 +29,7 @@ class Shaper:
 
     layout: Layout
     memory: TaskMemory = UNLIMITED
+    window_column: str | None = None  # to add, which says whether a row continues the record before it
     truncated_tokens: int = 0
     truncated_records: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
@@ -50,12 +51,14 @@ class Shaper:
         for first in range(0, firsts[-1], PLANNED_ROWS):
             rows = np.arange(first, min(first + PLANNED_ROWS, firsts[-1]))
             records = np.searchsorted(firsts, rows, "right") - 1
-            slices = list(self._slices(sequences, plan, records, rows - firsts[records]))
+            windows = rows - firsts[records]
+            slices = list(self._slices(sequences, plan, records, windows))
             widths = sum(self._widths(output, slices) for output in self.layout.outputs)
             longest = int(np.max(widths))
             self.memory.require(held + longest * (token_bytes + scratch_bytes), f"a row of {longest:,} tokens")
             for start, end in cut_by_weight(widths * token_bytes + extra_bytes[records] + 8, BATCH_BYTES):
-                yield self._batch([part.rows(start, end) for part in slices], extras, records[start:end])
+                parts = [part.rows(start, end) for part in slices]
+                yield self._batch(parts, extras, records[start:end], windows[start:end])
 
     def _slices(
         self, sequences: Sequence[TokenValues], plan: RowPlan, records: Ints, windows: Ints
@@ -78,7 +81,7 @@ class Shaper:
         return sum((slices[index].lengths for index in output.sequences), specials)
 
     def _batch(
-        self, slices: Sequence[TokenSlices], extras: Mapping[str, pa.Array], records: Ints
+        self, slices: Sequence[TokenSlices], extras: Mapping[str, pa.Array], records: Ints, windows: Ints
     ) -> tuple[pa.RecordBatch, int]:
         columns, tokens, pad_id = dict[str, pa.Array](), 0, self.layout.pad_id
         for output in self.layout.outputs:
@@ -95,7 +98,10 @@ class Shaper:
                 columns[column.name] = array
             if output.columns[0].role is Role.IDS:
                 tokens += int(parts.lengths.sum())
-        return pa.record_batch(columns | {name: cells.take(records) for name, cells in extras.items()}), tokens
+        columns |= {name: cells.take(records) for name, cells in extras.items()}
+        if self.window_column:
+            columns[self.window_column] = pa.array((windows > 0).view(np.uint8))
+        return pa.record_batch(columns), tokens
 
 
 def wrapped(tokens: Tokens, template: Template) -> pa.ListArray:

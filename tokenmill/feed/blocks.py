@@ -42,14 +42,6 @@ class Cut(NamedTuple):
         return taken[0] if len(taken) == 1 else pa.concat_batches(taken)
 
 
-def permutation(count: int, *seeds: object) -> Ints:
-    """A random order of `count` items that follows from the seeds.
-
-    It uses our own hash, since NumPy does not promise the same stream in its next release.
-    """
-    return np.argsort(scrambled(np.arange(count), int(digest_of(*seeds)[:16], 16)))
-
-
 def cuts(blocks: Iterator[Block], sizes: Iterable[int]) -> Iterator[Cut]:
     """Cut the blocks' rows into batches of these sizes. The last is short if the blocks run out."""
     block, at = None, 0

@@ -1,5 +1,6 @@
 """`tokenmill.stream`: batches from raw input, tokenized on the way."""
 
+from tokenmill.tasks.random_order import permutation
 import tempfile
 from collections import Counter
 from collections.abc import Generator, Iterator
@@ -11,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.dataset import as_input
-from tokenmill.feed.blocks import ROW_BYTES, Block, cuts, one_ahead, permutation
+from tokenmill.feed.blocks import ROW_BYTES, Block, cuts, one_ahead
 from tokenmill.feed.collate import Batch, Collate, pad_id_of
 from tokenmill.feed.loader import Loader, log
 from tokenmill.feed.passes import CURSOR, Position, Worker

@@ -1,0 +1,128 @@
+"""A dataset's rows as the records that `dedup` compares: without padding, and with each record's windows together."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.arrays import Ints, Tokens, gathered, offsets_of, tokens_of
+from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, windows_of
+from tokenmill.tasks.dataset.shards import CONTINUES, ShardEntry
+from tokenmill.tasks.dataset.stored import StoredDataset, require_for_reading
+from tokenmill.tasks.derive.spec import ShardRange
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.shape.columns import IGNORED_LABEL, Column, Role
+
+
+class Records(NamedTuple):
+    """Some whole records. Record i has the rows from `borders[i]` to `borders[i + 1]`."""
+
+    texts: list[Tokens]  # the ids of each row, for each text that a row has
+    borders: Ints
+
+
+@dataclass(frozen=True)
+class ComparedDataset:
+    """A dataset whose records are compared: the source, or one of `--against`."""
+
+    stored: StoredDataset
+    first_row: int  # the rows of all the compared datasets are numbered as one sequence
+    eos_id: int | None  # which is left out at the end of a row, so that `--append-eos` makes no difference
+    stride: int
+
+    @classmethod
+    def of(cls, folder: Folder, manifest: Manifest, first_row: int) -> Self:
+        """The dataset in a folder. Raises InputError if its records cannot be told apart."""
+        stored, windows = StoredDataset.of(folder, manifest), windows_of(manifest)
+        if stored.is_packed:
+            raise InputError(f"{folder} is packed, so a row is no record. Deduplicate before you pack.")
+        if windows and not windows["are_in_order"]:
+            raise InputError(f"{folder} holds windows in a random order. Deduplicate before you shuffle or mix.")
+        if windows and not all("windows" in shard for shard in listed_shards(folder) if shard["rows"]):
+            raise InputError(
+                f"{folder} holds windows, and the release that wrote it did not note which belong together. "
+                "Tokenize it again with --overwrite."
+            )
+        eos_id = manifest["eos_id"] if manifest["has_separator"] else None
+        return cls(stored, first_row, eos_id, windows["stride"] if windows else 0)
+
+    @property
+    def text_columns(self) -> list[Column]:
+        """The columns that are compared."""
+        return [column for column in self.stored.columns if column.role in (Role.IDS, Role.TARGET)]
+
+    def partitions(self, shards: Iterable[ShardEntry]) -> Iterator[ShardRange]:
+        """One partition for each shard, except that shards which share a record stay together."""
+        first_row = self.first_row
+        for index, together in enumerate(_sharing_records(shards)):
+            yield ShardRange(index, tuple(together), sum(shard["bytes"] for shard in together), first_row)
+            first_row += sum(shard["rows"] for shard in together)
+
+    def batches(self, partition: ShardRange, memory: TaskMemory, report: ReportProgress) -> Iterator[pa.RecordBatch]:
+        """A partition's rows, in batches that hold whole records."""
+        begun: list[pa.RecordBatch] = []  # the rows of a record that may go on
+
+        def release() -> pa.RecordBatch:
+            joined = pa.concat_batches(begun)
+            begun.clear()
+            return joined
+
+        for shard in partition.shards:
+            for rows in self.stored.groups(shard, memory, report):
+                if CONTINUES not in rows.schema.names:
+                    yield rows
+                    continue
+                if len(starts := borders_of(rows)[:-1]):
+                    begun.append(rows[: starts[-1]])
+                    rows = rows[starts[-1] :]
+                    yield from filter(len, [release()])
+                begun.append(rows)
+                require_for_reading(memory, sum(part.nbytes for part in begun))
+        if begun:
+            yield release()
+
+    def records_in(self, rows: pa.RecordBatch) -> Records:
+        """The records of one of `batches`."""
+        return Records(self.texts_in(rows), borders_of(rows))
+
+    def texts_in(self, rows: pa.RecordBatch) -> list[Tokens]:
+        """The ids of each text column, without padding and without a last EOS."""
+        return [_without_last(self._unpadded(rows, column), self.eos_id) for column in self.text_columns]
+
+    def _unpadded(self, rows: pa.RecordBatch, column: Column) -> Tokens:
+        tokens = tokens_of(rows[column.name])
+        if not self.stored.is_padded:
+            return tokens
+        if column.role is Role.TARGET:
+            return tokens.where(tokens.ids != IGNORED_LABEL)
+        return tokens.where(tokens_of(rows[self.stored.mask_columns[column.name]]).ids != 0)
+
+
+def borders_of(rows: pa.RecordBatch) -> Ints:
+    """The rows at which records begin, and then the number of rows."""
+    if CONTINUES not in rows.schema.names:
+        return np.arange(len(rows) + 1)
+    return np.append(np.flatnonzero(rows[CONTINUES].to_numpy() == 0), len(rows))
+
+
+def _sharing_records(shards: Iterable[ShardEntry]) -> Iterator[list[ShardEntry]]:
+    together: list[ShardEntry] = []
+    for shard in (shard for shard in shards if shard["rows"]):
+        if together and not shard.get("continues"):
+            yield together
+            together = []
+        together.append(shard)
+    if together:
+        yield together
+
+
+def _without_last(tokens: Tokens, last_id: int | None) -> Tokens:
+    if last_id is None or not len(tokens.ids):
+        return tokens
+    has_it = (tokens.lengths > 0) & (tokens.ids[tokens.offsets[1:] - 1] == last_id)
+    lengths = tokens.lengths - has_it
+    return Tokens(gathered(tokens.ids, tokens.offsets[:-1].astype(np.int64), lengths.astype(np.int64)), offsets_of(lengths))
