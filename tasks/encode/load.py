@@ -62,7 +62,8 @@ def save_object(tokenizer: Any, folder: Path, *, with_target: bool = False) -> N
     extras = {name: value for name in CARRIED_OVER if (value := getattr(tokenizer, name, None))}
     if extras.get("model_max_length", 0) >= 2**63:  # how transformers spells "none"
         del extras["model_max_length"]
-    if backend.encode_special_tokens:
+    # transformers sets the backend's flag anew on each call, so there it only tells of the last call.
+    if getattr(tokenizer, "split_special_tokens", backend.encode_special_tokens):
         extras["split_special_tokens"] = True
     (folder / CONFIG_FILE).write_bytes(orjson.dumps(roles | extras))
     (folder / TARGET_FILE).unlink(missing_ok=True)

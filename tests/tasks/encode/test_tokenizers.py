@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from support import BERT, EOS, GPT2, MINILM, PROSE, ROBERTA, T5, backend, hub, read_rows, tricky_texts, word_tokenizer
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from transformers import AutoTokenizer
 
 import tokenmill
 from tokenmill import InputError
@@ -85,6 +86,13 @@ def test_split_special_tokens_holds_on_a_worker(run, engine):
     assert ids == hub(ROBERTA)(text, split_special_tokens=True)["input_ids"]
     assert ids.index(EOS) == len(ids) - 1
     assert data.summary["spelled_special_tokens"] == 0
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_what_an_earlier_call_of_the_tokenizer_asked_for_does_not_carry_over(splits):
+    tokenizer, text = AutoTokenizer.from_pretrained(ROBERTA, split_special_tokens=splits), "use <s>old</s> here"
+    tokenizer(text, split_special_tokens=not splits, truncation=True, max_length=4, padding="max_length")
+    assert tokenmill.Encoder(tokenizer).encode([text]).to_pylist() == [tokenizer(text)["input_ids"]]
 
 
 def test_an_added_token_that_normalizes_to_nothing_gives_the_reference_ids_or_is_named():
