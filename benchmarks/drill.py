@@ -37,7 +37,7 @@ OUTAGE, FULL_DISK = "S3 outage", "full disk"
 
 
 FIRST_RUN, OVERWRITE, PRUNE = MODES = ("a first run", "--overwrite", "--prune")
-COMMANDS = ("tokenize", "train", "shuffle", "split", "pack", "export")
+COMMANDS = ("tokenize", "train", "shuffle", "split", "pack", "export", "dedup", "mix")
 PLACES = ("disk", "S3")
 
 
@@ -254,6 +254,8 @@ def cases_of(disk: Path, endpoint: str) -> Iterator[tuple[str, Case]]:
             ("split", ids, ["--fraction", "test=0.2"]),
             ("pack", ids, ["--length", 512]),
             ("export", ids, ["--to", "megatron"]),
+            ("dedup", ids, ["--near", 0.7]),
+            ("mix", {age: [f"a={ids[age][0]}", f"b={ids['old'][0]}"] for age in ids}, ["--share", "a=0.8"]),
         ):
             new, old = ([name, *sources[age], *flags, *run] for age in ("new", "old"))
             kinds = [KILL_WORKER, own, KILL_DRIVER, KILL_WORKER, SIGTERM, own, KILL_DRIVER]

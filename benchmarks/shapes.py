@@ -22,7 +22,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 from distributed import Client
-from harness import Run, Verdicts, command, corpus, documents, fresh, measure
+from harness import DATA, Run, Verdicts, command, corpus, documents, fresh, measure
 from tokenizer_files import tokenizer_file
 
 import tokenmill
@@ -31,12 +31,19 @@ MB = 10**6
 SAMPLE_SECONDS = 0.15  # a worker's nanny looks more often, and a worker that it restarts fails the shape
 # About the least at which each command starts with one worker, which leaves a task only its working memory.
 CEILINGS = {"tokenize": 800, "train": 750, "shuffle": 600, "split": 550, "pack": 550, "export": 550}
+CEILINGS |= {"dedup": 550, "mix": 550, "chat": 800, "offsets": 800}
+KINDS_OF_TOKENIZE = ("chat", "offsets")
 LABELS_POOL = 200  # MB that best fit asks for on top, with labels
 # These keep a shape to some seconds. The ids of its input can still be three times a task's working memory.
 MOST_TEXT_BYTES, MOST_CELLS, MOST_ROWS = 80 * MB, 25 * MB, 400_000
 LONGEST_PACKED = 2**20  # the most that --length takes, which a fifth of the draws get
 TOKENIZERS = {"GPT-2": "<|endoftext|>", "multilingual BERT": "[SEP]"}  # 16-bit and 32-bit ids, each with an EOS
 PER_TOKEN = ["attention_mask", "token_type_ids", "labels"]
+ROLES = ("user", "assistant")
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 NAMED_CEILING = re.compile(r"(?:Rerun with|Use) --memory ([\d.]+)([MG])B")
 
 
@@ -63,6 +70,8 @@ def draw(seed: int) -> Shape:
     name = list(CEILINGS)[seed % len(CEILINGS)]
     record_bytes = rng.choice([log_uniform(rng, 1, 100), log_uniform(rng, 100, MB), log_uniform(rng, MB, 20 * MB)])
     is_dense = rng.random() < 0.6
+    if name in KINDS_OF_TOKENIZE:
+        return draw_tokenize(rng, name, record_bytes, is_dense)
     kept_bytes = rng.choice([0, 0, log_uniform(rng, 1, 5 * MB)]) * (name != "train")
     dropped = rng.choice([0, 0, 0.5, 0.99]) * (name in ("tokenize", "train"))
     tokens = record_bytes if is_dense else record_bytes // 3 + 1
@@ -80,6 +89,18 @@ def draw(seed: int) -> Shape:
     ceiling = (CEILINGS[name] + has_pool * LABELS_POOL) * MB
     suffix = rng.choice(["jsonl", "jsonl.zst", "parquet"])  # a compressed file is one partition
     return Shape(name, records, record_bytes, is_dense, kept_bytes, dropped, suffix, tokenizing, settings, ceiling)
+
+
+def draw_tokenize(rng: random.Random, kind: str, record_bytes: int, is_dense: bool) -> Shape:
+    """Rows that need each token's place in its text."""
+    tokenizing: dict[str, Any] = {"tokenizer": str(tokenizer_file("SmolLM2" if kind == "chat" else "GPT-2"))}
+    if kind == "chat":
+        tokenizing |= {"chat": "messages", "chat_template": DATA / "shape/chat.jinja"}
+    else:
+        tokenizing["emit"] = rng.sample(["offsets", "word_ids", "special_tokens_mask"], rng.randint(1, 3))
+    records = max(min(MOST_CELLS // 2 // (record_bytes + 20), MOST_ROWS // 4), 2)
+    suffix = rng.choice(["jsonl", "jsonl.zst", "parquet"])
+    return Shape(kind, records, record_bytes, is_dense, 0, 0, suffix, tokenizing, {}, CEILINGS[kind] * MB)
 
 
 def draw_rows(rng: random.Random, tokens: int, *, may_pad: bool) -> tuple[dict[str, Any], int, int]:
@@ -110,6 +131,8 @@ def draw_settings(rng: random.Random, name: str) -> dict[str, Any]:
             "strategy": rng.choice(["concat", "best-fit"]),
         },
         "export": {"to": rng.choice(["megatron", "datatrove"])},
+        "dedup": rng.choice([{}, {"near": 0.5}, {"near": 0.9}]),
+        "mix": {"share": f"a={rng.choice([0.001, 0.5])}"},
     }.get(name, {})
 
 
@@ -117,6 +140,11 @@ def records_of(shape: Shape, prose: str) -> Iterator[dict[str, Any]]:
     text = "a,1." * (len(prose) // 4) if shape.is_dense else prose
     for number in range(shape.records):
         start = number * 7919 % (len(prose) - max(shape.record_bytes, shape.kept_bytes))
+        if shape.command == "chat":
+            size = max(shape.record_bytes // (turns := 2 * (1 + number % 4) ** 3), 1)
+            parts = (text[start + turn * size : start + (turn + 1) * size] for turn in range(turns))
+            yield {"messages": [{"role": ROLES[turn % 2], "content": f"{part}."} for turn, part in enumerate(parts)]}
+            continue
         yield {
             "text": text[start : start + shape.record_bytes],
             "note": prose[start : start + shape.kept_bytes],
@@ -146,15 +174,17 @@ def words_of(shape: Shape, prose: str, client: Client) -> list[object]:
     """Make the command's input, and return the command with no ceiling."""
     (folder := fresh("shape")).mkdir()
     source, keywords = write_input(shape, prose, folder), shape.settings
-    if shape.command == "tokenize":
+    (folder / "chat.jinja").write_text(CHAT_TEMPLATE)
+    name = "tokenize" if shape.command in KINDS_OF_TOKENIZE else shape.command
+    if name == "tokenize":
         keywords = shape.tokenizing
     elif shape.command != "train":
         tokenmill.tokenize(source, output=folder / "data", client=client, quiet=True, **shape.tokenizing)
         source = folder / "data"
     where = ["--where", f"draw < {round(100 - 100 * shape.dropped)}"] if shape.dropped else []
     return [
-        shape.command,
-        source,
+        name,
+        *([f"a={source}", f"b={source}"] if name == "mix" else [source]),
         *flags_of(keywords),
         *where,
         "--output",

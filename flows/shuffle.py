@@ -1,7 +1,5 @@
 """The `shuffle` flow: put the rows in buckets by a random key, and sort each range of buckets."""
 
-from tokenmill.tasks.sort.keyed import rebucket_rows
-from tokenmill.tasks.dataset.manifest import scattered, windows_of
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,16 +9,15 @@ from tokenmill.flows.planning.derive import Derivation, derivation_of
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import Completed, run_missing
 from tokenmill.flows.runtime.sort import plan_bucket_ranges
-from tokenmill.tasks.dataset.manifest import listed_receipts
-from tokenmill.tasks.dataset.receipts import Receipt
+from tokenmill.tasks.dataset.manifest import scattered, windows_of
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.derive.shuffle import SORT_COST, bucket_rows, sort_buckets
 from tokenmill.tasks.derive.spec import DeriveSpec
-from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.memory import WORKING_BYTES
 from tokenmill.tasks.settings import ShuffleSettings
+from tokenmill.tasks.sort.keyed import rebucket_rows
 
 
 def run(context: FlowContext) -> Summary | DryRun:
@@ -34,7 +31,9 @@ def run(context: FlowContext) -> Summary | DryRun:
     context.claim(plan.ledger)
     plan.begin("Spreading")
     done = plan.finished_before(key) or _shuffle(plan, spec, seed)
-    return plan.finish_dataset(done, plan.source.schema, changes={"key": key, "windows": scattered(windows_of(plan.manifest))})
+    return plan.finish_dataset(
+        done, plan.source.schema, changes={"key": key, "windows": scattered(windows_of(plan.manifest))}
+    )
 
 
 def _sorting_bytes(partition_size: int, source: StoredDataset, shards: Sequence[ShardEntry]) -> int:

@@ -36,6 +36,9 @@ ADVICE = {
     "quoting": ("no_quotes", "Pass no_quotes=True if quotes are ordinary characters."),
     "escapechar": ("quote_escape", "Pass quote_escape='backslash'."),
     "splits": ("text", "Only tokenize writes splits. Name the files of one split as the input."),
+    "probabilities": ("share", "Pass share={name: share}. A share is of the tokens, and not of the rows."),
+    "weights": ("share", "Pass share={name: share}. A share is of the tokens, and not of the rows."),
+    "threshold": ("near", "Pass near=SIMILARITY, such as 0.8."),
     "nrows": ("limit", "Pass limit=N."),
 }
 

@@ -20,11 +20,12 @@ def balanced_order(lengths: Ints, *seeds: object) -> Ints:
     shuffled = permutation(len(lengths), *seeds)
     by_length = shuffled[np.argsort(lengths[shuffled], kind="stable")]
     ranks = np.arange(len(lengths), dtype=np.uint64)
-    places = np.zeros_like(ranks)
-    for level in range(len(lengths).bit_length()):
+    places: Ints = np.zeros_like(ranks)
+    salts = scrambled(np.arange(len(lengths).bit_length()), _seed_of(*seeds))
+    for level, salt in enumerate(salts):
         pairs = (ranks >> (level + 1) << level) | places
-        coins = scrambled(pairs, _seed_of(*seeds, level))
-        places = (places << 1) | (((ranks >> level) ^ coins) & 1)
+        coins = scrambled(pairs ^ salt)
+        places = 2 * places + ((ranks >> level) ^ coins) % 2
     order: Ints = by_length[np.argsort(places)]
     return order
 

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.dataset.decode import RowDecoder
 from tokenmill.tasks.dataset.receipts import total
-from tokenmill.tasks.dataset.shards import RECORD, write_shards
+from tokenmill.tasks.dataset.shards import write_shards
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.kinds import encoder_for
 from tokenmill.tasks.errors import InputError

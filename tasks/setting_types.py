@@ -4,8 +4,10 @@ import codecs
 import datetime
 import json
 import os
+import re
 import shlex
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
@@ -28,6 +30,9 @@ from tokenmill.tasks.transform.function import UserFunction, user_function
 
 MOST_DIGITS = 19  # a longer number fits neither a manifest's JSON nor a kernel's integers
 LONGEST_WAIT = 10**9  # seconds, or 31 years; the system's timers overflow at about 290
+COUNT_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
+THOUSANDS = re.compile(r"[,_](?=[0-9]{3}(?![0-9]))")
+COUNT = re.compile(r"([0-9]{1,19}(?:\.[0-9]*)?(?:E[0-9]{1,2})?) ?([KMBGT]?)")
 
 
 class Takes(NamedTuple):
@@ -92,6 +97,15 @@ def _as_factors(value: Any) -> Any:
     if not all(name for name, _, _ in pairs):
         raise ValueError("give a name and a number, joined by =")
     return list({name: factor for name, _, factor in pairs}.items())
+
+
+def _as_count(value: Any) -> Any:
+    """A number that may end in a unit, as in 1.5B."""
+    if not isinstance(value, str):
+        return value
+    if not (match := COUNT.fullmatch(THOUSANDS.sub("", value).strip().upper())):
+        raise ValueError("give a number such as 500000, 300M, 2B or 1.5T")
+    return round(Decimal(match[1]) * COUNT_UNITS[match[2]])
 
 
 def _as_chars(value: Any) -> Any:
@@ -186,6 +200,13 @@ Factors = Annotated[
     BeforeValidator(_as_factors),
     Takes("Mapping[str, float] | str | Sequence[str]"),
 ]
+Shares = Annotated[
+    tuple[tuple[str, Annotated[float, Field(ge=0, le=10**15, allow_inf_nan=False)]], ...],
+    BeforeValidator(lambda value: sorted(_as_factors(value))),
+    Takes("Mapping[str, float] | str | Sequence[str]"),
+]
+# Up to here, a float counts single tokens.
+TokenCount = Annotated[int, Field(gt=0, le=10**15), BeforeValidator(_as_count), Takes("int | str")]
 Chars = Annotated[str, BeforeValidator(_as_chars), Takes("Collection[str]")]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Seconds = Annotated[int, Field(gt=0, lt=10**MOST_DIGITS), AfterValidator(lambda seconds: min(seconds, LONGEST_WAIT))]

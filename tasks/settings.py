@@ -36,8 +36,10 @@ from tokenmill.tasks.setting_types import (
     Path,
     Seconds,
     Seed,
+    Shares,
     Size,
     Takes,
+    TokenCount,
     Version,
     Words,
     setting,
@@ -225,6 +227,26 @@ class PackSettings(Group):
     )
 
 
+class DedupSettings(Group):
+    """Deduplicating"""
+
+    near: Annotated[float, Field(ge=0.3, le=1)] | None = setting(
+        None, "SIMILARITY", "Also remove records whose word 5-grams have this Jaccard similarity, such as 0.8."
+    )
+
+
+class MixSettings(Group):
+    """Mixing"""
+
+    share: Shares = setting(
+        (), "NAME=SHARE", "A dataset's share of the tokens. Repeatable. Default: by their sizes.", repeatable=True
+    )
+    tokens: TokenCount | None = setting(
+        None, "N", "The size of the mixture, such as 2B. Default: until the first dataset runs out."
+    )
+    seed: Seed = setting(0, "N", "The same seed gives the same order. Default: 0.")
+
+
 class ExportSettings(Group):
     """Exporting"""
 
@@ -294,6 +316,8 @@ COMMANDS = {
     "shuffle": Command((ShuffleSettings, RunSettings), _NO_TEXT),
     "split": Command((SplitSettings, RunSettings), _NO_TEXT),
     "pack": Command((PackSettings, RunSettings), _NO_TEXT),
+    "dedup": Command((DedupSettings, RunSettings), _NO_TEXT),
+    "mix": Command((MixSettings, RunSettings), _NO_TEXT),
     "export": Command((ExportSettings, RunSettings), _NO_TEXT),
     "run": Command((RunSettings,)),
     "stream": Command(_TOKENIZING, (*_NO_RUN, "splits")),

@@ -5,11 +5,10 @@ from itertools import starmap
 
 import pyarrow as pa
 
-from tokenmill.tasks.dataset.manifest import TOKENIZER
+from tokenmill.tasks.dataset.manifest import saved_tokenizer
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dataset.shards import write_shards
 from tokenmill.tasks.encode.kinds import encoder_for
-from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.pipeline.reader import RecordReader
@@ -23,7 +22,7 @@ def tokenize_partition(
 ) -> Receipt:
     """Write the partition's shards to `folder`, and then its receipt."""
     reader = RecordReader(partition, spec.records, memory)
-    encoder = encoder_for(spec.tokenizer, partial(_saved_tokenizer, folder))
+    encoder = encoder_for(spec.tokenizer, partial(saved_tokenizer, folder))
     pipeline = RowPipeline(spec, encoder, reader)
     reader.on_read = lambda done_bytes: report(done_bytes, pipeline.counts["tokens"])
 
@@ -44,8 +43,3 @@ def tokenize_partition(
         bad_records=reader.bad_records,
         shards=shards,
     )
-
-
-def _saved_tokenizer(folder: Folder) -> bytes:
-    with folder.reading(f"{TOKENIZER}/{TOKENIZER_FILE}") as handle:
-        return handle.read()

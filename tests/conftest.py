@@ -5,12 +5,14 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="dummy", A
 os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_DEFAULT_REGION="us-east-1")
 os.environ.update(TOKENIZERS_PARALLELISM="false", HF_DATASETS_OFFLINE="1")
 
+import random
 from types import SimpleNamespace
 
 import pytest
 from support import WORDS, numbered_text, read_rows, word_tokenizer, write_jsonl
 
 import tokenmill
+from tokenmill.tasks.dataset.check import problems_of
 
 
 @pytest.fixture(scope="session")
@@ -71,6 +73,20 @@ def run(client, out):
 
 
 @pytest.fixture
+def derive(client, tmp_path):
+    """A function that reads datasets, on the shared cluster. It verifies what that writes."""
+
+    def derive(command, source, output=None, **settings):
+        settings = {"client": client, "quiet": True, "output": tmp_path / (output or command)} | settings
+        result = getattr(tokenmill, command)(source, **settings)
+        for data in result.values() if command == "split" else [result] if command != "export" else []:
+            assert not list(problems_of(data._folder, data._manifest))
+        return result
+
+    return derive
+
+
+@pytest.fixture
 def rows(run):
     return lambda source, **settings: read_rows(run(source, **settings))
 
@@ -107,3 +123,15 @@ def numbered(client, tmp_path_factory):
     }
     tokenmill.tokenize(folder / "in", output=folder / "data", **settings)
     return SimpleNamespace(data=folder / "data", text=folder / "in")
+
+
+@pytest.fixture(scope="session")
+def sources(client, tmp_path_factory):
+    """Datasets to mix, of about 12 shards each. `short` has 6,000 rows of about 20 tokens, and `long` 120 of 2,000."""
+    folder, rng, datasets = tmp_path_factory.mktemp("sources"), random.Random(0), {}
+    for name, rows, longest, size in (("short", 6000, 39, "50KB"), ("long", 120, 3999, "80KB")):
+        records = [{"id": n, "text": " ".join(rng.choices(WORDS, k=rng.randint(1, longest)))} for n in range(rows)]
+        settings = {"keep": "id", "append_eos": True, "partition_size": size, "client": client, "quiet": True}
+        source = write_jsonl(folder / f"{name}.jsonl", records)
+        datasets[name] = tokenmill.tokenize(source, tokenizer=word_tokenizer(), output=folder / name, **settings)
+    return datasets

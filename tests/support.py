@@ -95,6 +95,20 @@ def write_jsonl(path, records):
     return path
 
 
+def write_pretraining_sources(folder):
+    """What examples/pretraining.yaml reads. Of each source, some is to be filtered and some is duplicated."""
+    texts = sorted({text for text in PROSE if 3000 < len(text) < 9000})
+    web, books, code = texts[:8], texts[8:11], texts[11:15]
+    for name in ("web", "books", "code"):
+        (folder / name).mkdir()
+    pages = [{"text": text, "language": "en"} for text in [*web, web[0].upper(), "Too short."]]
+    write_jsonl(folder / "web/a.jsonl", [*pages, {"text": code[0], "language": "fr"}])
+    for number, text in enumerate([*books, f"Chapter 1\n{web[1]}"]):
+        (folder / f"books/{number}.txt").write_text(text)
+    files = [{"content": text, "license": "mit"} for text in [*code, code[0]]]
+    write_jsonl(folder / "code/a.jsonl", [*files, {"content": web[0], "license": "other"}])
+
+
 def read_rows(dataset):
     return [row for file in dataset.files for row in pq.read_table(file).to_pylist()]
 

@@ -10,11 +10,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tokenmill.api import export, pack, read, run, shuffle, split, tokenize, train
+    from tokenmill.api.derive import dedup, export, pack, shuffle, split
+    from tokenmill.api.job import run
+    from tokenmill.api.mix import mix
+    from tokenmill.api.text import read, tokenize, train
     from tokenmill.dataset import Dataset, open
     from tokenmill.encoder import Encoder
-    from tokenmill.feed.from_dataset import load
     from tokenmill.feed.from_text import stream
+    from tokenmill.feed.load import load
     from tokenmill.tasks.errors import InputError, TokenmillError
     from tokenmill.tasks.sources.sql import sql
 
@@ -23,8 +26,10 @@ __all__ = [
     "Encoder",
     "InputError",
     "TokenmillError",
+    "dedup",
     "export",
     "load",
+    "mix",
     "open",
     "pack",
     "read",
@@ -38,12 +43,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("tokenize", "train", "shuffle", "split", "pack", "export", "run", "read"), "api"),
+    **dict.fromkeys(("tokenize", "train", "read"), "api.text"),
+    **dict.fromkeys(("shuffle", "split", "pack", "dedup", "export"), "api.derive"),
     **dict.fromkeys(("Dataset", "open"), "dataset"),
     **dict.fromkeys(("InputError", "TokenmillError"), "tasks.errors"),
+    "mix": "api.mix",
+    "run": "api.job",
     "Encoder": "encoder",
     "sql": "tasks.sources.sql",
-    "load": "feed.from_dataset",
+    "load": "feed.load",
     "stream": "feed.from_text",
 }
 

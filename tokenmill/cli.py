@@ -63,6 +63,27 @@ _add_deriving_command("export", "Write a dataset for Megatron or datatrove.")
 
 
 @cli.command(cls=GroupedCommand)
+@click.argument("dataset", metavar="DIR")
+@click.option("--output", metavar="DIR", required=True, help="The folder to write.")
+@click.option("--against", metavar="DIR", multiple=True, help="Also remove what this dataset has. Repeatable.")
+@with_settings("dedup")
+def dedup(dataset: str, output: str, against: tuple[str, ...], **options: Any) -> None:
+    """Remove a dataset's duplicates, and keep the first of each. Run it again to resume."""
+    _execute("dedup", dataset, output, options, against=against)
+
+
+@cli.command(cls=GroupedCommand)
+@click.argument("datasets", metavar="NAME=DIR...", nargs=-1, required=True)
+@click.option("--output", metavar="DIR", required=True, help="The folder to write.")
+@with_settings("mix")
+def mix(datasets: tuple[str, ...], output: str, **options: Any) -> None:
+    """Mix several datasets by shares of their tokens. Run it again to resume."""
+    from tokenmill.named_datasets import named_datasets
+
+    _execute("mix", named_datasets(datasets), output, options)
+
+
+@cli.command(cls=GroupedCommand)
 @click.argument("job", metavar="JOB.yaml")
 @with_settings("run")
 def run(job: str, **options: Any) -> None:

@@ -6,6 +6,7 @@ All output goes through `say` or `show`, since a record, a column or a file name
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any, TextIO
 
 import orjson
@@ -16,6 +17,7 @@ from tokenmill.tasks.units import format_bytes, format_seconds, plural, printabl
 
 SHOWN_CHARS, SHOWN_PASSAGES = 400, 40
 NAME_WIDTH = 12
+NEXT_LINE = "\n" + " " * (NAME_WIDTH + 2)  # within a cell of a table
 OVERCOME = {"retries": "retries:", "workers_lost": "lost workers:"}
 # Around trained text, until it is printed. Quoting escapes these two wherever a corpus has them.
 TRAINED, END_TRAINED = "\ufdd0", "\ufdd1"
@@ -61,10 +63,16 @@ def _accounts(facts: Facts) -> dict[str, str]:
         "trained": plural(facts["trained_tokens"], "token") if "trained_tokens" in facts else "",
         "unfilled": f"{facts['waste']:.2%} of the rows' length" if "waste" in facts else "",
         "splits": ", ".join(f"{name} {split['rows']:,}" for name, split in facts.get("splits", {}).items()),
+        "against": f"{facts['found_in_against']:,} of the duplicates" if "found_in_against" in facts else "",
+        "datasets": NEXT_LINE.join(starmap(_mixed, facts.get("datasets", {}).items())),
         "unknown": plural(facts["unknown_tokens"], "token") if facts.get("unknown_tokens") else "",
         "classes": listing(facts["classes"], 10) if facts.get("classes") else "",
         "truncated": f"{plural(facts['truncated_tokens'], 'token')} from {plural(cut, 'record')}" if cut else "",
     }
+
+
+def _mixed(name: str, taken: Facts) -> str:
+    return f"{name}: {taken['share']:.2%} of the tokens, {plural(taken['rows'], 'row')}, {taken['epochs']:,.2f} epochs"
 
 
 def _shards(facts: Facts) -> str:
@@ -81,7 +89,7 @@ def _training(facts: Facts) -> dict[str, str]:
         "words": f"{facts['words']:,} distinct ({format_bytes(facts['word_bytes'])})",
         "exact": "yes" if facts["exact"] else f"no: {sampled if facts['threshold'] != 1 else 'long words were cut'}",
         "vocabulary": plural(facts["vocab_size"], "token"),
-        "bytes/token": f"\n{'':<{NAME_WIDTH + 2}}".join(rates),
+        "bytes/token": NEXT_LINE.join(rates),
         "counted": plural(facts["partitions"], "partition"),
     }
 
@@ -100,6 +108,7 @@ def describe(command: str, facts: Facts) -> str:
     ceiling = f" of {format_bytes(facts['memory_bytes'])}" if facts["memory_bytes"] else " on this machine"
     rows |= {
         "kept": f"the rows of {plural(missing, 'missing input')}" if (missing := facts.get("missing_inputs")) else "",
+        "listed in": f"{facts['output']}/.tokenmill/duplicates.jsonl" if command == "dedup" else "",
         "version": str(facts["version"]) if facts.get("keep_versions") else "",
         "engine": facts["engine"],
         "overcame": ", ".join(f"{what} {facts[name]:,}" for name, what in OVERCOME.items() if facts[name]),
@@ -134,6 +143,7 @@ def _describe_plan(facts: Facts) -> str:
     size, table = facts["input_bytes"], facts.get("word_table")
     plan = {
         "input": f"{format_bytes(size)} in {plural(facts['partitions'], 'partition')}" if size else "",
+        "output": f"about {plural(facts['tokens'], 'token')}" if facts["tokens"] else "",
         "engine": facts["engine"],
         "word table": f"up to {format_bytes(table)}" if table else "",
     }

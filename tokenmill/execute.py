@@ -39,8 +39,13 @@ class Executor:
 
     def context(self, settings: Settings, source: Any, output: Any, arguments: Mapping[str, Any]) -> FlowContext:
         """All that a flow is given."""
-        if ReadSettings not in COMMANDS[settings.command].groups:
-            source = dataset_folder(source, settings.run.storage_option)
+        options = settings.run.storage_option
+        if settings.command == "mix":
+            source = {name: dataset_folder(dataset, options) for name, dataset in source.items()}
+        elif ReadSettings not in COMMANDS[settings.command].groups:
+            source = dataset_folder(source, options)
+        if "against" in arguments:
+            arguments = {**arguments, "against": [dataset_folder(one, options) for one in arguments["against"]]}
         return FlowContext(settings, source, output_folder(output, settings.run), arguments, self.pool, self.disk_index)
 
     def run(self, context: FlowContext) -> Summary | DryRun:
@@ -89,7 +94,9 @@ def execute(
         client = client_for(source, settings.run)
     check_working_folders(settings.run, output_folder(output, settings.run))
     if ReadSettings not in COMMANDS[settings.command].groups:
-        check_working_folders(settings.run, folder_at(source, {}))
+        datasets = source.values() if settings.command == "mix" else [source, *arguments.get("against", ())]
+        for dataset in datasets:
+            check_working_folders(settings.run, folder_at(dataset, {}))
     with executor(settings.run, client, is_command=is_command) as ready:
         result = ready.run(ready.context(settings, source, output, arguments))
     conclude(result, settings.run, is_command=is_command)

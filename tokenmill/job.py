@@ -1,30 +1,36 @@
 """Run a job file: check every step, and then run them in order on one cluster."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Final, cast
 
+from tokenmill.dataset import dataset_folder
 from tokenmill.execute import Executor, conclude, executor
 from tokenmill.flows.pack import with_strategy
+from tokenmill.flows.planning.dedup import plan_dedup
 from tokenmill.flows.planning.derive import PADDED, check_documents, check_objective, derivation_of
 from tokenmill.flows.planning.folders import check_working_folders
+from tokenmill.flows.planning.mix import plan_mix
 from tokenmill.flows.planning.source import open_input
 from tokenmill.flows.planning.tokenize import plan_tokenize
 from tokenmill.flows.planning.train import plan_train
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.job_file import Job, Step, at, read_job
-from tokenmill.tasks.dataset.manifest import NO_DATASET
+from tokenmill.tasks.dataset.manifest import NO_DATASET, read_manifest
 from tokenmill.tasks.dataset.summary import Summary
 from tokenmill.tasks.derive.split import REST, shares_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import absolute, real_place
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.mix.shares import token_shares
 from tokenmill.tasks.pipeline.spec import record_spec
-from tokenmill.tasks.settings import SplitSettings
+from tokenmill.tasks.settings import MixSettings, SplitSettings
 from tokenmill.tasks.shape.layout import check_shape
 from tokenmill.tasks.sources.splits import SPLITS, TRAIN
 from tokenmill.tasks.units import plural
 
 SUMMED: Final = ("partitions", "partitions_reused", "retries", "workers_lost", "seconds")
+JOIN_ROWS = ("pack", "export")
+AFTER_PACK = {"pack": "Pack the dataset that it is made from.", "dedup": "Deduplicate before you pack."}
 Makers = dict[str, Step]  # by the real place of the folder that each will write
 
 
@@ -34,7 +40,7 @@ def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command:
     summaries: list[Summary] = []
     for step in job.steps:
         with at(step.place):
-            for dataset in [step.output] if step.reads_text else [step.output, *step.inputs]:
+            for dataset in [step.output] if step.reads_text else [step.output, *step.reads]:
                 check_working_folders(job.run, Folder(absolute(dataset)))
     with executor(job.run, client, is_command=is_command) as ready:
         makers = _check_steps(ready, job)
@@ -64,8 +70,11 @@ def _check_steps(ready: Executor, job: Job) -> Makers:
 
 
 def _context_of(ready: Executor, job: Job, step: Step, makers: Makers) -> FlowContext:
-    source = step.inputs if step.reads_text else step.inputs[0]
+    source: Any = step.inputs if step.reads_text else step.inputs[0]
+    if step.names:
+        source = dict(zip(step.names, step.inputs, strict=True))
     arguments: dict[str, Any] = {**step.arguments, "is_trained_by_job": _waits_for_tokenizer(step, makers)}
+    arguments["against"] = step.against
     # They may lie in this step's input, where a rerun would find them.
     arguments["later_outputs"] = [later.output for later in job.steps[job.steps.index(step) + 1 :]]
     return ready.context(step.settings, source, step.output, arguments)
@@ -96,24 +105,52 @@ def _check_text_step(context: FlowContext, step: Step, makers: Makers) -> None:
 
 
 def _check_dataset_step(context: FlowContext, step: Step, makers: Makers) -> None:
-    command, joins_rows = step.settings.command, step.settings.command in ("pack", "export")
+    """Make the step's own checks if its datasets are there already, and else those that the earlier steps allow."""
+    command = step.settings.command
     folder = context.output / REST if command == "split" else context.output
-    if not (maker := makers.get(real_place(step.inputs[0]))):
-        derivation = derivation_of(with_strategy(context) if command == "pack" else context, folder)
-        if joins_rows:
-            check_documents(derivation)
+    if not any(real_place(name) in makers for name in step.reads):
+        _plan_dataset_step(context, folder)
         return
     _check_output(context, folder, unless={"strategy"})  # the default strategy depends on the data
+    if command == "mix":
+        token_shares(dict(step.settings[MixSettings].share), dict.fromkeys(step.names, 1))
+    for name in step.reads:
+        if maker := makers.get(real_place(name)):
+            _check_made_dataset(command, name, maker, makers)
+        else:
+            read_manifest(dataset_folder(name, step.settings.run.storage_option))
+
+
+def _plan_dataset_step(context: FlowContext, folder: Folder) -> None:
+    command = context.settings.command
+    if command in ("dedup", "mix"):
+        (plan_dedup if command == "dedup" else plan_mix)(context)
+        return
+    derivation = derivation_of(with_strategy(context) if command == "pack" else context, folder)
+    if command in JOIN_ROWS:
+        check_documents(derivation)
+
+
+def _check_made_dataset(command: str, name: str, maker: Step, makers: Makers) -> None:
+    """Refuse a command whose dataset, which earlier steps will make, is not going to suit it."""
     if (kind := maker.settings.command) in NO_DATASET:
-        raise InputError(f"{step.inputs[0]} will hold {NO_DATASET[kind]}, and no dataset. Set `input`.")
-    while maker and not maker.reads_text:
-        if command == maker.settings.command == "pack":
-            raise InputError(f"{step.inputs[0]} will be packed already. Pack the dataset that it is made from.")
-        maker = makers.get(real_place(maker.inputs[0]))
-    if joins_rows and maker and maker.settings.shape.pad:
-        raise InputError(PADDED.format(command))
-    if joins_rows and maker and maker.settings.command == "tokenize":
-        check_objective(command, record_spec(maker.settings, keeps_empty=False).renderer.objective, step.inputs[0])
+        raise InputError(f"{name} will hold {NO_DATASET[kind]}, and no dataset. Set `input`.")
+    for earlier in _lineage(maker, makers):
+        kind = earlier.settings.command
+        if kind == "pack" and command in AFTER_PACK:
+            raise InputError(f"{name} will be packed already. {AFTER_PACK[command]}")
+        if kind == "tokenize" and command in JOIN_ROWS:
+            if earlier.settings.shape.pad:
+                raise InputError(PADDED.format(command))
+            check_objective(command, record_spec(earlier.settings, keeps_empty=False).renderer.objective, name)
+
+
+def _lineage(step: Step, makers: Makers) -> Iterator[Step]:
+    """A step, and all the steps that its rows come from."""
+    yield step
+    for name in () if step.reads_text else step.inputs:
+        if maker := makers.get(real_place(name)):
+            yield from _lineage(maker, makers)
 
 
 def _check_output(context: FlowContext, folder: Folder, unless: Collection[str] = ()) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from tokenmill.named_datasets import listed_datasets, named_datasets
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.foreign_keywords import advice_for
 from tokenmill.tasks.io.files import absolute, check_path, filesystem, is_within, naming, redacted
@@ -21,6 +22,8 @@ ARGUMENTS = {
     "shuffle": (),
     "split": (),
     "pack": (),
+    "dedup": ("against",),
+    "mix": (),
     "export": (),
 }
 OF_LOCAL_CLUSTER = ("workers", "worker_memory")
@@ -41,6 +44,13 @@ class Step:
     inputs: tuple[str, ...]
     output: str
     arguments: dict[str, str]
+    names: tuple[str, ...] = ()  # of the inputs of a mixture
+    against: tuple[str, ...] = ()
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """All the raw input or the datasets that the step reads."""
+        return *self.inputs, *self.against
 
     @property
     def reads_text(self) -> bool:
@@ -160,7 +170,7 @@ def _step(
         if key not in (choices := [*known, *ARGUMENTS[command], "input", "output"]):
             raise InputError(f"{command} has no key {key!r}.{advice_for(key, choices)}")
     last = before[-1] if before else None
-    if "input" not in keys and command not in ("tokenize", "train") and last:
+    if "input" not in keys and command not in ("tokenize", "train", "mix") and last:
         has_splits = last.settings.command == "split" or last.settings.tuning.splits
         keys["input"] = f"{last.output}/train" if has_splits else last.output
     if command == "tokenize" and (trained := [step.output for step in before if step.settings.command == "train"]):
@@ -175,18 +185,23 @@ def _step(
         ]
     if template := keys.get("chat_template"):
         keys["chat_template"] = _beside(str(template), folder)
-    inputs = keys.pop("input")
-    inputs = tuple(map(str, inputs if isinstance(inputs, list) else [inputs]))
+    given, against = keys.pop("input"), _texts(keys.pop("against", None))
+    named = named_datasets(given if isinstance(given, dict) else _texts(given)) if command == "mix" else {}
+    inputs = _texts(list(named.values()) or given)
     output, arguments = str(keys.pop("output")), {key: str(keys.pop(key)) for key in ARGUMENTS[command] if key in keys}
     options = {key: value for key, value in (shared | keys | dict(overrides)).items() if key in known}
-    step = Step(place, Settings.parse(options, command), inputs, output, arguments)
-    if len(inputs) > 1 and not step.reads_text:
+    step = Step(place, Settings.parse(options, command), inputs, output, arguments, tuple(named), against)
+    if len(inputs) > 1 and not (step.reads_text or named):
         raise InputError(f"{command} reads one dataset, and `input` names {len(inputs)}.")
-    for name in (*inputs, output, *arguments.values()):
+    for name in (*step.reads, output, *arguments.values()):
         check_path(name)
     for earlier in before:
         _check_overlap(earlier, step)
     return step
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    return tuple(map(str, listed_datasets(value)))
 
 
 def _check_overlap(earlier: Step, step: Step) -> None:
@@ -194,7 +209,7 @@ def _check_overlap(earlier: Step, step: Step) -> None:
     if is_within(step.output, earlier.output) or is_within(earlier.output, step.output):
         other = redacted(absolute(earlier.output))
         raise InputError(f"An earlier step writes {other}, which overlaps. Give each step an output of its own.")
-    for name in earlier.inputs:
+    for name in earlier.reads:
         if is_within(name, step.output):
             raise InputError(
                 f"An earlier step reads {redacted(name)}, which this would replace. Choose another output."

@@ -198,6 +198,52 @@ class PackKeywords(TypedDict, total=False):
     json: bool | None
 
 
+class DedupKeywords(TypedDict, total=False):
+    """The settings of `tokenmill.dedup`."""
+
+    near: float | None
+    memory: int | str | None
+    workers: int | None
+    worker_memory: int | str | None
+    scheduler: str | None
+    cluster_timeout: int | None
+    stall_timeout: int | None
+    spill_dir: str | PathLike[str] | None
+    dashboard: str | int | None
+    partition_size: int | str | None
+    storage_option: Mapping[str, Any] | None
+    output_storage_option: Mapping[str, Any] | None
+    overwrite: bool | None
+    prune: bool | None
+    keep_versions: int | None
+    quiet: bool | None
+    json: bool | None
+
+
+class MixKeywords(TypedDict, total=False):
+    """The settings of `tokenmill.mix`."""
+
+    share: Mapping[str, float] | str | Sequence[str] | None
+    tokens: int | str | None
+    seed: int | None
+    memory: int | str | None
+    workers: int | None
+    worker_memory: int | str | None
+    scheduler: str | None
+    cluster_timeout: int | None
+    stall_timeout: int | None
+    spill_dir: str | PathLike[str] | None
+    dashboard: str | int | None
+    partition_size: int | str | None
+    storage_option: Mapping[str, Any] | None
+    output_storage_option: Mapping[str, Any] | None
+    overwrite: bool | None
+    prune: bool | None
+    keep_versions: int | None
+    quiet: bool | None
+    json: bool | None
+
+
 class ExportKeywords(TypedDict, total=False):
     """The settings of `tokenmill.export`."""
 

@@ -1,12 +1,14 @@
 """`tokenmill report`: one HTML page on a complete output."""
 
+from functools import partial
 from typing import Any
 
 from tokenmill.flows.monitor.pages import charts, render
 from tokenmill.tasks.dataset.check import summary_of
 from tokenmill.tasks.dataset.history import current_folder
-from tokenmill.tasks.dataset.manifest import MEMORY_USE, NO_DATASET, read_manifest
+from tokenmill.tasks.dataset.manifest import MEMORY_USE, NO_DATASET, SamplePair, read_manifest
 from tokenmill.tasks.dataset.profile import counts_by_input, sample_of
+from tokenmill.tasks.dataset.rows import tokenizer_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import absolute, is_within, redacted
 from tokenmill.tasks.io.folder import Folder
@@ -46,8 +48,17 @@ def _page_of(folder: Folder) -> str:
         sample=sample,
         lengths=lengths,
         inputs=counts_by_input(folder) if kind == "tokenize" else {},
+        pairs=_decoded_pairs(folder, manifest.get("sample_pairs", [])),
         memory=_memory_of(folder.read_json(MEMORY_USE)),
     )
+
+
+def _decoded_pairs(folder: Folder, pairs: list[SamplePair]) -> list[tuple[SamplePair, str, str]]:
+    """Each pair of `dedup`, with the text of the removed record and of the one that it duplicates."""
+    if not pairs:
+        return []
+    decode = partial(tokenizer_of(folder).decode, skip_special_tokens=False)
+    return [(pair, decode(pair["ids"]), decode(pair["duplicate_of_ids"])) for pair in pairs]
 
 
 def _memory_of(history: dict[str, Any] | None) -> dict[str, Any] | None:

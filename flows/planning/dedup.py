@@ -1,10 +1,10 @@
 """The checks of `dedup`, and the datasets that it compares."""
 
-from tokenmill.tasks.dataset.check import check_same_tokenizer
 from typing import NamedTuple
 
 from tokenmill.flows.planning.derive import Derivation, derivation_of
 from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.tasks.dataset.check import check_same_tokenizer
 from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.dataset.manifest import TOKENIZER, read_manifest
 from tokenmill.tasks.dedup.records import ComparedDataset
@@ -39,7 +39,9 @@ def plan_dedup(context: FlowContext) -> DedupPlan:
         _check_comparable(dataset, datasets[-1])
     loading_bytes = _loading_bytes(context.source) if context.settings[DedupSettings].near else 0
     settings = {"against": names or None}
-    return DedupPlan(derivation_of(context, None, lambda *_: loading_bytes, others=against, more_settings=settings), datasets)
+    return DedupPlan(
+        derivation_of(context, None, lambda *_: loading_bytes, others=against, more_settings=settings), datasets
+    )
 
 
 def _check_comparable(other: ComparedDataset, source: ComparedDataset) -> None:

@@ -1,9 +1,6 @@
 """What the flows that read a dataset share: their checks, and how their output begins and ends."""
 
-from tokenmill.tasks.dataset.manifest import listed_receipts, windows_of
-from tokenmill.tasks.dataset.receipts import Receipt
-from collections.abc import Mapping
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -15,8 +12,16 @@ from tokenmill.flows.runtime.resume import Completed
 from tokenmill.tasks.dataset.check import summary_of
 from tokenmill.tasks.dataset.ledger import Ledger, publish
 from tokenmill.tasks.dataset.locate import output_of
-from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, ManifestLists, listed_shards, read_manifest
-from tokenmill.tasks.dataset.receipts import totals_of
+from tokenmill.tasks.dataset.manifest import (
+    TOKENIZER,
+    Manifest,
+    ManifestLists,
+    listed_receipts,
+    listed_shards,
+    read_manifest,
+    windows_of,
+)
+from tokenmill.tasks.dataset.receipts import Receipt, totals_of
 from tokenmill.tasks.dataset.shards import ShardEntry, write_empty_shard
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import DryRun, Summary, Totals

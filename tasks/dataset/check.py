@@ -1,11 +1,8 @@
 """Look at a dataset without changing it: how far it has come, and whether it is sound."""
 
-from itertools import pairwise
-from tokenmill.tasks.dataset.manifest import read_manifest
-from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.setting_types import format_setting
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any, cast
 
 import pyarrow.parquet as pq
@@ -19,13 +16,16 @@ from tokenmill.tasks.dataset.manifest import (
     Manifest,
     find_manifest,
     listed_shards,
+    read_manifest,
     read_settings,
 )
 from tokenmill.tasks.dataset.parts import PARTS, path_of
 from tokenmill.tasks.dataset.receipts import read_receipts
 from tokenmill.tasks.dataset.shards import ShardEntry, hidden_parts
 from tokenmill.tasks.dataset.summary import Summary
+from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.setting_types import format_setting
 
 
 def summary_of(folder: Folder, manifest: Manifest) -> Summary:

@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tokenmill.tasks.dataset.manifest import DUPLICATES, MANIFEST, MEMORY_USE, RUN, SETTINGS, SKIPPED, TOKENIZER, find_settings
+from tokenmill.tasks.dataset.manifest import (
+    DUPLICATES,
+    MANIFEST,
+    MEMORY_USE,
+    RUN,
+    SETTINGS,
+    SKIPPED,
+    TOKENIZER,
+    find_settings,
+)
 from tokenmill.tasks.dataset.parts import PARTS
 from tokenmill.tasks.dataset.receipts import RECEIPTS
 from tokenmill.tasks.dataset.settle import shards_in

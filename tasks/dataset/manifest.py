@@ -12,6 +12,7 @@ import orjson
 
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.summary import Totals, Trained
+from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.folder import HIDDEN, Folder
 
@@ -112,6 +113,12 @@ class SavedSettings(TypedDict):
 def find_manifest(folder: Folder) -> Manifest | None:
     """The manifest's head, or None if the output is not complete."""
     return cast("Manifest | None", _read_versioned(folder, MANIFEST))
+
+
+def saved_tokenizer(folder: Folder) -> bytes:
+    """The `tokenizer.json` that a dataset was made with."""
+    with folder.reading(f"{TOKENIZER}/{TOKENIZER_FILE}") as handle:
+        return handle.read()
 
 
 def windows_of(manifest: Manifest) -> Windows | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.arrays import Ints, offsets_of, tokens_of
+from tokenmill.tasks.arrays import offsets_of
 from tokenmill.tasks.dataset.decode import Passage, RowDecoder
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
 from tokenmill.tasks.dataset.receipts import read_receipts

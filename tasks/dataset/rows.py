@@ -9,9 +9,8 @@ from tokenizers import Tokenizer
 
 from tokenmill.tasks.dataset.decode import RowDecoder
 from tokenmill.tasks.dataset.locate import open_located
-from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, listed_shards, read_manifest
+from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, read_manifest, saved_tokenizer
 from tokenmill.tasks.dataset.stored import StoredDataset
-from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.units import plural
@@ -34,8 +33,7 @@ def batches_of(folder: Folder, start: int = 0) -> Iterator[pa.RecordBatch]:
 
 def tokenizer_of(folder: Folder) -> Tokenizer:
     """The tokenizer that is saved with a dataset."""
-    with folder.reading(f"{TOKENIZER}/{TOKENIZER_FILE}") as handle:
-        return Tokenizer.from_buffer(handle.read())
+    return Tokenizer.from_buffer(saved_tokenizer(folder))
 
 
 def decoder_of(dataset: StoredDataset, manifest: Manifest) -> RowDecoder:

@@ -1,6 +1,5 @@
 """A complete dataset, as a worker or a loader reads it: a row group at a time."""
 
-from tokenmill.tasks.arrays import Ints, offsets_of, tokens_of
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from tokenmill.tasks.arrays import Ints, offsets_of, tokens_of
 from tokenmill.tasks.dataset.locate import open_located
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
 from tokenmill.tasks.dataset.parts import open_part

@@ -12,16 +12,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
-from tokenmill.tasks.arrays import Bytes, Ints, Tokens, TokenValues, cut_by_weight, gathered, offsets_of
-from tokenmill.tasks.dataset.manifest import TOKENIZER
+from tokenmill.tasks.arrays import Bytes, Ints, Tokens, TokenValues, cut_by_weight
+from tokenmill.tasks.dataset.manifest import saved_tokenizer
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup import minhash
 from tokenmill.tasks.dedup.records import ComparedDataset, Records
 from tokenmill.tasks.dedup.spelling import Spelling
 from tokenmill.tasks.dedup.words import shingles_of
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
-from tokenmill.tasks.encode.load import TOKENIZER_FILE
-from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.resident import resident
 from tokenmill.tasks.sort.keyed import KEY, write_keyed_rows
@@ -51,16 +49,11 @@ def key_records(
                 if near is None:
                     yield _exact_entries(some, first_row)
                 else:
-                    spelling = resident(("spelling", tokenizer_digest), lambda: _spelling_of(spec.output))
+                    spelling = resident(("spelling", tokenizer_digest), lambda: Spelling(saved_tokenizer(spec.output)))
                     yield _near_entries(some, first_row, near, spelling, dataset.stride)
             first_row += len(rows)
 
     return write_receipt(spec.output, spec.key_of(partition), (), 0, parts=write_keyed_rows(spec.output, entries()))
-
-
-def _spelling_of(folder: Folder) -> Spelling:
-    with folder.reading(f"{TOKENIZER}/{TOKENIZER_FILE}") as handle:
-        return Spelling(handle.read())
 
 
 def _entries(keys: Ints, rows: Ints, signatures: Bytes) -> pa.RecordBatch:

@@ -54,7 +54,7 @@ def band_keys(minima: Minima, threshold: float) -> NDArray[np.uint64]:
 def signatures_of(minima: Minima) -> Bytes:
     """For each text, four bits of each value."""
     bits = ((minima * np.uint32(0x9E3779B1)) >> 28).astype(np.uint8)
-    return (bits[:, ::2] << 4) | bits[:, 1::2]
+    return (bits[:, ::2] << np.uint8(4)) | bits[:, 1::2]
 
 
 def are_similar(ones: Bytes, others: Bytes, threshold: float) -> Flags:

@@ -125,4 +125,6 @@ def _without_last(tokens: Tokens, last_id: int | None) -> Tokens:
         return tokens
     has_it = (tokens.lengths > 0) & (tokens.ids[tokens.offsets[1:] - 1] == last_id)
     lengths = tokens.lengths - has_it
-    return Tokens(gathered(tokens.ids, tokens.offsets[:-1].astype(np.int64), lengths.astype(np.int64)), offsets_of(lengths))
+    return Tokens(
+        gathered(tokens.ids, tokens.offsets[:-1].astype(np.int64), lengths.astype(np.int64)), offsets_of(lengths)
+    )

@@ -13,7 +13,7 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Tokens, string_buffers
-from tokenmill.tasks.encode.byte_level import BYTE_OF_CHAR
+from tokenmill.tasks.encode.config import bytes_of
 
 LOADING_COST = 14  # for each byte of `tokenizer.json`, as Python objects
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -60,8 +60,5 @@ def _spelled(token: str, model: Mapping[str, Any], is_byte_level: bool, is_joine
     starts_word = not token.startswith(prefix) if prefix else not (is_joined or is_byte_level or suffix)
     ends_word = bool(suffix) and token.endswith(suffix)
     token = token.removeprefix(prefix).removesuffix(suffix)
-    if is_byte_level and all(char in BYTE_OF_CHAR for char in token):
-        data = bytes(BYTE_OF_CHAR[char] for char in token)
-    else:
-        data = token.replace(METASPACE, " ").encode()
+    data = (is_byte_level and bytes_of(token)) or token.replace(METASPACE, " ").encode()
     return b" " * starts_word + data + b" " * ends_word

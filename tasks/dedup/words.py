@@ -62,7 +62,7 @@ def _words_of(texts: Sequence[str]) -> Tokens:
 
 @cache
 def _factors() -> NDArray[np.uint64]:
-    return scrambled(np.arange(HASHED_PLACES)) | 1
+    return scrambled(np.arange(HASHED_PLACES)) | np.uint64(1)
 
 
 @cache

@@ -1,21 +1,18 @@
 """A true shuffle: each row gets a random key, and the rows are sorted by it, out of core."""
 
-from tokenmill.tasks.dataset.shards import CONTINUES
-from tokenmill.tasks.derive.spec import in_batches
-from tokenmill.tasks.sort.keyed import KEY, write_keyed_rows
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.arrays import cell_sizes, coalesce, cut_by_weight, scrambled
-from tokenmill.tasks.dataset.parts import Part
+from tokenmill.tasks.arrays import scrambled
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
-from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange, Written
+from tokenmill.tasks.dataset.shards import CONTINUES
+from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange, Written, in_batches
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.shape.rows import BATCH_BYTES
-from tokenmill.tasks.sort.buckets import BucketRange, read_buckets, weight_of, write_bucket_file
-from tokenmill.tasks.units import MiB, format_bytes
+from tokenmill.tasks.sort.buckets import BucketRange, read_buckets, weight_of
+from tokenmill.tasks.sort.keyed import KEY, write_keyed_rows
+from tokenmill.tasks.units import format_bytes
 
 SORT_COST = 2.5  # its batches, the same joined, and the rows on their way out
 

@@ -1,23 +1,21 @@
 """What these tasks share: the shards that one reads, and how it writes its rows."""
 
-from collections.abc import Sequence
-from tokenmill.tasks.dataset.parts import Part
-import numpy as np
-from collections.abc import Iterator
-from tokenmill.tasks.arrays import Ints, cell_sizes, cut_by_weight
-from tokenmill.tasks.shape.rows import BATCH_BYTES
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from tokenmill.tasks.arrays import Ints, cell_sizes, cut_by_weight
+from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import Receipt, digest_of, write_receipt
 from tokenmill.tasks.dataset.shards import Shard, ShardEntry, write_shards
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import trained_tokens_in
+from tokenmill.tasks.shape.rows import BATCH_BYTES
 
 # What a receipt gives as its input. The source's path would go stale, since a receipt is reused for equal shards.
 DATASET = "<dataset>"
@@ -91,7 +89,9 @@ class DeriveSpec:
         shards = written.shards
         rows, tokens = sum(shard["rows"] for shard in shards), sum(shard["tokens"] for shard in shards)
         counts = {"records": rows if records is None else records, "rows": rows, "tokens": tokens, **written.counts}
-        return write_receipt(self.output, key, [DATASET], size, counts=counts, skipped=skipped, shards=shards, parts=written.parts)
+        return write_receipt(
+            self.output, key, [DATASET], size, counts=counts, skipped=skipped, shards=shards, parts=written.parts
+        )
 
 
 def in_batches(rows: pa.RecordBatch, order: Ints) -> Iterator[pa.RecordBatch]:

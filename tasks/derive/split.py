@@ -17,7 +17,6 @@ from tokenmill.tasks.dataset.shards import RECORD
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.shape.columns import INPUT_IDS
 
 REST = "train"
 

@@ -16,7 +16,7 @@ import s3fs
 from distributed import Client
 from kube import ROOT, TOOLS, container_of, of_kind, pods_in, render
 from processes import wait_for
-from support import GPT2, PROSE, cli, shard_bytes
+from support import GPT2, PROSE, backend, cli, shard_bytes, write_pretraining_sources
 
 from tokenmill.tasks.dataset.claim import Claim
 from tokenmill.tasks.io.folder import Folder
@@ -118,6 +118,30 @@ def test_the_rendered_commands_give_the_laptops_bytes_from_s3_to_s3(endpoint, la
     for folder in FOLDERS:
         stored = {Path(path).name: s3.cat_file(path) for path in s3.ls(f"private/{mode}/{folder}") if s3.isfile(path)}
         assert stored == shard_bytes(laptop / folder)
+
+
+def test_the_chart_runs_the_pretraining_example_from_s3_to_s3(endpoint, tmp_path):
+    s3, example = s3fs.S3FileSystem(endpoint_url=endpoint, use_listings_cache=False), ROOT / "examples/pretraining.yaml"
+    (local := tmp_path / "local").mkdir()
+    write_pretraining_sources(local)
+    s3.pipe({f"private/raw/{path.relative_to(local)}": path.read_bytes() for path in local.glob("*/*")})
+    backend(GPT2).save(tokenizer := str(tmp_path / "tokenizer.json"))
+    cli(
+        "run",
+        example,
+        env=os.environ | {"DATA": str(local), "OUT": str(local / "out"), "TOKENIZER": tokenizer},
+        check=True,
+    )
+
+    env = {"DATA": "s3://private/raw", "OUT": "s3://private/pre", "AWS_ENDPOINT_URL": endpoint, "TOKENIZER": tokenizer}
+    objects = render(tmp_path, job=example.read_text(), env=env, credentials={"secret": "keys"})
+    secret = {key: os.environ[key] for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+    files, folder = of_kind(objects, "ConfigMap")[0]["data"], tmp_path / "driver"
+    container = container_of(pods_in(objects)["driver"], folder, "127.0.0.2", files, hosts={}, env=secret)
+    with started(*container, folder / "log") as driver:
+        assert driver.wait() == 0, (folder / "log").read_text()
+    stored = {Path(path).name: s3.cat_file(path) for path in s3.ls("private/pre/mixture") if s3.isfile(path)}
+    assert stored == shard_bytes(local / "out/mixture") != {}
 
 
 def test_the_images_kernels_serve_from_a_folder_that_cannot_be_written(tmp_path, lines_file):

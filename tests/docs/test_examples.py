@@ -21,6 +21,7 @@ from support import GPT2
 import tokenmill
 from tokenmill import execute, job
 from tokenmill.cli import cli
+from tokenmill.feed.from_mixture import MixtureLoader
 from tokenmill.feed.loader import Loader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # so little text fills no large vocabulary
@@ -31,6 +32,7 @@ DOCUMENTED = [
     tokenmill.Dataset,
     tokenmill.Encoder,
     Loader,
+    MixtureLoader,
 ]
 
 

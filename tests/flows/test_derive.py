@@ -19,18 +19,6 @@ from tokenmill.tasks.derive import export
 from tokenmill.tasks.io.folder import Folder
 
 
-@pytest.fixture
-def derive(client, tmp_path):
-    def derive(command, source, output=None, **settings):
-        settings = {"client": client, "quiet": True, "output": tmp_path / (output or command)} | settings
-        result = getattr(tokenmill, command)(source, **settings)
-        for data in result.values() if command == "split" else [result] if command != "export" else []:
-            assert not list(problems_of(data._folder, data._manifest))
-        return result
-
-    return derive
-
-
 def write_documents(path, numbers, longest=30):
     texts = {n: " ".join((rng := random.Random(n)).choices(WORDS, k=rng.randint(3, longest))) for n in numbers}
     path.parent.mkdir(exist_ok=True)

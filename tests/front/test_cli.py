@@ -128,7 +128,7 @@ def test_every_flag_is_a_keyword():
     [
         ("tokenmill", "pydantic pyarrow dask numba transformers"),
         ("tokenmill.cli", "pyarrow numpy dask numba transformers"),
-        ("tokenmill.api", "numba transformers datasets s3fs"),
+        ("tokenmill.api.text", "numba transformers datasets s3fs"),
         ("tokenmill.tasks.sample", "dask distributed numba"),
     ],
 )

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import BERT, GPT2, PROSE, cli, flat, hub, read_rows
+from support import BERT, GPT2, PROSE, cli, flat, hub, read_rows, write_pretraining_sources
 from tokenizers import Tokenizer
 
 import tokenmill
@@ -22,7 +22,7 @@ def data(tmp_path, out, monkeypatch):
     for number, text in enumerate(PROSE):
         (tmp_path / f"texts/{number:02d}.txt").write_text(text) if number < 40 else None
     monkeypatch.chdir(ROOT)
-    for name, value in {"DATA": tmp_path, "OUT": out, "VOCAB_SIZE": 1000}.items():
+    for name, value in {"DATA": tmp_path, "OUT": out}.items():
         monkeypatch.setenv(name, str(value))
     return tmp_path
 
@@ -59,19 +59,65 @@ def test_sqlite_windows(client, data, out):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*has no rows", "ignore:.*(filtered|too_short)")
+def test_pretraining_filters_deduplicates_and_mixes_three_sources(client, data, out):
+    write_pretraining_sources(data)
+    steps = tokenmill.run("examples/pretraining.yaml", client=client, quiet=True)["steps"]
+    assert [step["command"] for step in steps] == [*["tokenize", "dedup", "split", "pack"] * 3, "mix"]
+    assert [step["skipped"] for step in steps[:12:4]] == [{"filtered": 1, "too_short": 1}, {}, {"filtered": 1}]
+    assert [(step["rows"], step["skipped"]) for step in steps[1::4]] == [(n, {"duplicate": 1}) for n in (8, 3, 4)]
+    assert set(tokenmill.open(out / "mixture")[:]["_dataset"]) == {"web", "books", "code"}
+    again = tokenmill.run("examples/pretraining.yaml", client=client, quiet=True)
+    assert again["partitions_reused"] == again["partitions"]
+
+
 @pytest.mark.heavy
-def test_pretraining_runs_on_one_cluster_and_again_when_its_corpus_grows(client, data, out):
-    done = cli("run", "examples/pretraining.yaml", "--json", "--dashboard", "off", "--memory", "3GB", check=True)
+def test_a_job_that_trains_runs_on_one_cluster_and_again_when_its_corpus_grows(client, data, out):
+    (file := data / "job.yaml").write_text("""
+steps:
+  - train: {input: "${DATA}/texts", split-by: file, vocab-size: 1000, output: "${OUT}/tokenizer"}
+  - tokenize: {input: "${DATA}/texts", split-by: file, append-eos: true, output: "${OUT}/documents"}
+  - split: {fraction: {validation: 0.1}, output: "${OUT}/splits"}
+  - pack: {length: 2048, output: "${OUT}/packed"}
+  - shuffle: {output: "${OUT}/shuffled"}
+""")
+    done = cli("run", file, "--json", "--dashboard", "off", "--memory", "3GB", check=True)
     steps = json.loads(done.stdout)["steps"]
-    assert [step["command"] for step in steps] == ["train", "tokenize", "split", "pack", "shuffle"]
     assert steps[4]["tokens"] == steps[2]["splits"]["train"]["tokens"] < steps[1]["tokens"]
     assert done.stderr.count("under a memory ceiling") == 1
 
-    again = tokenmill.run("examples/pretraining.yaml", client=client, quiet=True)
+    again = tokenmill.run(file, client=client, quiet=True)
     assert again["partitions_reused"] == again["partitions"]
     (data / "texts/new.txt").write_text("zebra " * 1000)
-    steps = tokenmill.run("examples/pretraining.yaml", client=client, quiet=True)["steps"]
+    steps = tokenmill.run(file, client=client, quiet=True)["steps"]
     assert [step["partitions_reused"] for step in steps[:2]] == [40, 0]
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ("dedup: {output: OUT/x}", "packed already. Deduplicate before you pack"),
+        ("dedup: {input: OUT/ids, against: OUT/nowhere, output: OUT/x}", "nowhere is not a tokenmill dataset"),
+        ("dedup: {input: OUT/ids, against: [OUT/packed], output: OUT/x}", "packed already"),
+        ("mix: {output: OUT/x}", "mix needs the key 'input'"),
+        ("mix: {input: [OUT/ids, OUT/packed], share: {idz: 0.5}, output: OUT/x}", "Did you mean 'ids'"),
+        ("mix: {input: {a: OUT/ids, b: OUT/nowhere}, output: OUT/x}", "nowhere is not a tokenmill dataset"),
+        (
+            "mix: {input: {a: OUT/ids, b: OUT/packed}, output: OUT/x}\n  - pack: {length: 8, output: OUT/y}",
+            "packed already",
+        ),
+    ],
+)
+def test_a_wrong_dedup_or_mix_is_refused_before_the_first_step(job, words_json, out, step, message):
+    text = f"""
+steps:
+  - tokenize: {{input: "${{DATA}}/texts", tokenizer: {words_json}, output: OUT/ids}}
+  - pack: {{length: 64, output: OUT/packed}}
+  - {step}
+"""
+    with pytest.raises(InputError, match=f"step [34].*{message}"):
+        job(text.replace("OUT", str(out)))
+    assert not out.exists()
 
 
 def test_a_rerun_redoes_only_what_new_input_needs(job, data, words_json):

@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.arrays import Ints, scrambled
-from tokenmill.tasks.dataset.receipts import digest_of
+from tokenmill.tasks.arrays import Ints
 
 T = TypeVar("T")
 

@@ -1,6 +1,5 @@
 """`tokenmill.stream`: batches from raw input, tokenized on the way."""
 
-from tokenmill.tasks.random_order import permutation
 import tempfile
 from collections import Counter
 from collections.abc import Generator, Iterator
@@ -25,6 +24,7 @@ from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.pipeline.reader import too_many_bad_records
 from tokenmill.tasks.pipeline.rows import RowPipeline, TokenizeSpec
+from tokenmill.tasks.random_order import permutation
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.shape.columns import columns_of
 from tokenmill.tasks.shape.fit import check_something_to_train

@@ -24,9 +24,9 @@ class Loader(ABC):
 
     _has_cursors = False
 
-    def __init__(self, settings: FeedSettings, identity: Mapping[str, Any]) -> None:
+    def __init__(self, settings: FeedSettings, identity: Mapping[str, Any], note_words: int = 0) -> None:
         """`identity` is all that decides the batches."""
-        self._settings, self._identity, self._passes = settings, dict(identity), Passes()
+        self._settings, self._identity, self._passes = settings, dict(identity), Passes(note_words)
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -77,14 +77,20 @@ class Loader(ABC):
             >>> state["epoch"], state["batches"]
             (0, 1)
         """
-        epoch, batches, cursors, first_lane = self._passes.position(taken)
-        if batches and len(cursors) > 1 and self._settings.batch_size is None:
+        position = self._passes.position(taken)
+        if position.batches and len(position.cursors) > 1 and self._settings.batch_size is None:
             raise InputError("Single rows from several workers have no one place. Give the loader a batch_size.")
+        return self._state_at(position)
+
+    def _state_at(self, position: Position) -> dict[str, Any]:
+        epoch, batches, cursors, first_lane = position
         lanes = {"cursors": list(map(list, cursors)), "first_lane": first_lane} if self._has_cursors and batches else {}
         return {"version": STATE_VERSION, "epoch": epoch, "batches": batches, **lanes, **self._identity}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a place that `state_dict` returned. Later passes are whole epochs.
+
+        The loader goes back to the version of a dataset that the state was saved on, if that has been kept.
 
         Example:
             >>> loader = tokenmill.load("out", batch_size=8, shuffle=True)
@@ -94,9 +100,18 @@ class Loader(ABC):
             >>> len(list(resumed)) == len(loader) - 1
             True
         """
+        self._resume(state, Worker())
+
+    def _resume(self, state: Mapping[str, Any], worker: Worker) -> None:
+        check_state(state, {})
+        position = self._adopt(state, worker)
+        (self._passes.resume_worker if worker.among else self._passes.move_to)(position)
+
+    def _adopt(self, state: Mapping[str, Any], worker: Worker) -> Position:
+        """Check that a state fits, take on what it says beside its place, and return that place."""
         check_state(state, self._identity)
         cursors = tuple(map(tuple, state.get("cursors", ())))
-        self._passes.move_to(Position(state["epoch"], state["batches"], cursors, state.get("first_lane", 0)))
+        return Position(state["epoch"], state["batches"], cursors, state.get("first_lane", 0))
 
     def torch(self) -> "IterableDataset[Batch]":
         """The same batches as tensors, for `DataLoader(..., batch_size=None)`. The two share their place.

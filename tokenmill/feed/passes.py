@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.errors import InputError
 
 MOST_WORKERS = 128
@@ -54,12 +55,19 @@ class Worker(NamedTuple):
 class Passes:
     """A loader's place: where its next pass starts, and how many batches each worker has given in this one."""
 
-    def __init__(self) -> None:
-        self.memory: Any = np.zeros(WORDS, np.int64)  # or a tensor in shared memory
+    def __init__(self, note_words: int = 0) -> None:
+        self.memory: Any = np.zeros(WORDS + note_words, np.int64)  # or a tensor in shared memory
+        self._own_start = Position(0)  # of the pass that this process is in
+        self._is_resuming = False
+
+    @property
+    def notes(self) -> Ints:
+        """Integers of the loader's own, which its workers share too."""
+        return np.asarray(self.memory)[WORDS:]
 
     @property
     def _state(self) -> Any:
-        return np.asarray(self.memory).view(LAYOUT)[0]
+        return np.asarray(self.memory)[:WORDS].view(LAYOUT)[0]
 
     @property
     def _latest(self) -> int:
@@ -87,7 +95,24 @@ class Passes:
         number = (latest >> 32) + (not has_begun)
         state["workers"][worker.number], state["given"][worker.number] = worker.among, 0
         state["ticket"][worker.number] = number << 32 | common
-        return number, self._start_of(number)
+        if self._is_resuming:
+            state["before"], state["epoch"] = number - 1, self._own_start.epoch  # for the passes after this one
+        else:
+            self._own_start = self._start_of(number)
+        self._is_resuming = False
+        return number, self._own_start
+
+    def resume_worker(self, position: Position) -> None:
+        """Make this worker alone start its next pass at a place that `worker_position` returned."""
+        self._own_start, self._is_resuming = position, True
+
+    def worker_position(self, worker: Worker) -> Position:
+        """A place from which this worker gives its next batch. It says nothing of the other workers."""
+        start, given = self._own_start, int(self._state["given"][worker.number])
+        cursors = list(start.cursors or [(0,) * CURSOR] * worker.lanes)
+        if given and len(cursors) == worker.lanes:
+            cursors[(start.first_lane + worker.number) % worker.lanes] = self._cursor_after(worker.number, given)
+        return start._replace(batches=start.batches + given * worker.lanes, cursors=tuple(cursors))
 
     def gave(self, number: int, worker: Worker, cursor: tuple[int, ...]) -> None:
         """Record that a worker has given one more batch of pass `number`, and its cursor after that batch."""
@@ -128,10 +153,11 @@ class Passes:
                     f"Batch {taken:,} is too far behind the workers. Save sooner, or lower prefetch_factor."
                 )
             if count and len(cursors) == len(given):
-                cursors[(start.first_lane + worker) % len(given)] = tuple(
-                    state["recent"][worker, (count - 1) % RECENT].tolist()
-                )
+                cursors[(start.first_lane + worker) % len(given)] = self._cursor_after(worker, count)
         return Position(start.epoch, start.batches + taken, tuple(cursors), (start.first_lane + last + 1) % len(given))
+
+    def _cursor_after(self, worker: int, batches: int) -> tuple[int, ...]:
+        return tuple(self._state["recent"][worker, (batches - 1) % RECENT].tolist())
 
     def _start_of(self, number: int) -> Position:
         state = self._state

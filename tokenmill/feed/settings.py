@@ -22,6 +22,11 @@ class FeedSettings(Group):
         """The number of rows in a full batch, which is 1 for single rows."""
         return self.batch_size or 1
 
+    @property
+    def global_batch_size(self) -> int:
+        """The number of rows in a full step, over all ranks."""
+        return self.rows_a_step * self.world_size
+
 
 class ColumnSettings(Group):
     """The columns that `load` is to make, the kept ones that it is to include, and whether it pads."""

@@ -30,21 +30,32 @@ class TorchLoader(IterableDataset[Batch]):
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Batch]:
-        info = get_worker_info()
-        worker = Worker(info.id, info.num_workers, info.seed - info.id) if info else Worker()
-        return map(tensors_of, self._loader._pass(worker))
+        # A worker has to count the pass even if it is asked for no batch. In the main process, torchdata makes
+        # iterators that it never uses, so there a pass begins with its first batch.
+        worker = _this_worker()
+        return map(tensors_of, self._loader._pass(worker) if worker.among else self._loader)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, as `Loader.set_epoch` does."""
         self._loader.set_epoch(epoch)
 
     def state_dict(self, taken: int | None = None) -> dict[str, Any]:
-        """The place after the last batch, as `Loader.state_dict` gives it."""
+        """The place after the last batch, as `Loader.state_dict` gives it.
+
+        torchdata's `StatefulDataLoader` calls it in each worker, and gets that worker's own place.
+        """
+        if (worker := _this_worker()).among:
+            return self._loader._state_at(self._loader._passes.worker_position(worker))
         return self._loader.state_dict(taken)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved place, as `Loader.load_state_dict` does."""
-        self._loader.load_state_dict(state)
+        self._loader._resume(state, _this_worker())
+
+
+def _this_worker() -> Worker:
+    info = get_worker_info()
+    return Worker(info.id, info.num_workers, info.seed - info.id) if info else Worker()
 
 
 def tensors_of(batch: Batch) -> Batch:

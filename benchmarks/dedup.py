@@ -1,0 +1,153 @@
+"""`dedup`: what it finds of planted copies, its speed beside datatrove's MinHash, and its memory at scale.
+
+dedup.py [recall] [speed] [scale]
+"""
+
+import random
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+import orjson
+from harness import DATA, GPT2, Run, Verdicts, command, corpus, documents, fresh, measure, peer_python, tokenize
+from pipelines import halves
+
+UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u3190-\ua4cf\uf900-\ufaff\uff01-\uff9f"
+WORD = re.compile(f"[{UNSPACED}]|[^\\s{UNSPACED}]+")
+HAN = re.compile("[\u4e00-\u9fff]")
+KANA = re.compile("[\u3040-\u30ff]")
+PLANTED = 3000
+PEERS_PART = 10  # datatrove gets every tenth document of `code`
+DATATROVE = """
+import sys
+from datatrove.executor import LocalPipelineExecutor
+from datatrove.pipeline.dedup import minhash
+from datatrove.pipeline.readers import JsonlReader
+from datatrove.pipeline.writers import JsonlWriter
+source, out = sys.argv[1:]
+writer = JsonlWriter(f"{out}/kept", compression=None)
+stages = [
+    (2, [JsonlReader(source), minhash.MinhashDedupSignature(f"{out}/signatures")]),
+    (14, [minhash.MinhashDedupBuckets(f"{out}/signatures", f"{out}/buckets")]),
+    (1, [minhash.MinhashDedupCluster(f"{out}/buckets", f"{out}/remove")]),
+    (2, [JsonlReader(source), minhash.MinhashDedupFilter(f"{out}/remove"), writer]),
+]
+for number, (tasks, steps) in enumerate(stages):
+    LocalPipelineExecutor(steps, tasks=tasks, workers=min(tasks, 2), logging_dir=f"{out}/logs/{number}").run()
+"""
+
+
+def shingles(text: str) -> set[tuple[str, ...]]:
+    words = WORD.findall(text.casefold())
+    return {tuple(words[start : start + 5]) for start in range(max(len(words) - 4, 1))}
+
+
+def jaccard(one: set, other: set) -> float:
+    return len(one & other) / len(one | other)
+
+
+def edited(text: str, rng: random.Random) -> str:
+    """A copy with up to 2% of its words changed, and perhaps a line added or its end cut off."""
+    rate = rng.uniform(0, 0.02)
+    text = WORD.sub(lambda word: f" x{rng.randrange(10**6)} " if rng.random() < rate else word[0], text)
+    return rng.choice([text, f"Copied from elsewhere\n{text}", text[: int(len(text) * rng.uniform(0.93, 1))]])
+
+
+def tokenized(name: str, texts: Iterable[str]) -> Path:
+    with (source := DATA / f"{name}.jsonl").open("wb") as file:
+        file.writelines(orjson.dumps({"text": text}) + b"\n" for text in texts)
+    measure(tokenize(source, "--tokenizer", GPT2, "--append-eos", "--on-empty", "keep", "--output", fresh(name)))
+    source.unlink()
+    return DATA / name
+
+
+def dedup(source: Path, *flags: object) -> Run:
+    return measure(command("dedup", source, *flags, "--memory", "1GB", "--output", fresh("unique")), sample_seconds=0.2)
+
+
+def removed() -> dict[int, int]:
+    """The rows that the last run removed, each with the first of its cluster."""
+    lines = map(orjson.loads, (DATA / "unique/.tokenmill/duplicates.jsonl").read_bytes().splitlines())
+    return {line["row"]: line["duplicate_of"] for line in lines}
+
+
+def recall(verdict: Verdicts, name: str) -> None:
+    rng, texts = random.Random(0), list(documents(corpus(name)))
+    chinese = {row for row, text in enumerate(texts) if len(HAN.findall(text)) > 100 and not KANA.search(text)}
+    originals = rng.sample(range(len(texts)), PLANTED) + rng.sample(sorted(chinese), min(len(chinese), PLANTED // 3))
+    pairs = [(row, len(texts) + number) for number, row in enumerate(originals)]
+    texts += [edited(texts[row], rng) for row in originals]
+    source = tokenized("planted", texts)
+
+    dedup(source)
+    firsts = {text: row for row, text in reversed(list(enumerate(texts)))}
+    copies = {row: firsts[text] for row, text in enumerate(texts) if firsts[text] != row}
+    verdict(f"{name}: the {len(copies):,} exact duplicates are those of a Python dict", removed() == copies)
+
+    dedup(source, "--near", 0.8)
+    first_of = removed()
+    close = [pair for pair in pairs if 0.9 <= jaccard(*(shingles(texts[row]) for row in pair)) < 1]
+    for kind, own in (("all", close), ("Chinese", [pair for pair in close if pair[0] in chinese])):
+        found = sum(first_of.get(one, one) == first_of.get(other, other) for one, other in own)
+        if own:
+            verdict(f"{name}, {kind}: {found:,} of {len(own):,} pairs from 0.9 to under 1", found >= 0.97 * len(own))
+    clusters = defaultdict(list)
+    for row, first in first_of.items():
+        clusters[first].append(row)
+    least = 1.0
+    for first, rows in clusters.items():
+        sets = {row: shingles(texts[row]) for row in (first, *rows)}
+        for row in rows:
+            if not any(jaccard(sets[row], sets[other]) >= least for other in sets if other != row):
+                least = max(jaccard(sets[row], sets[other]) for other in sets if other != row)
+    verdict(f"{name}: each of {len(first_of):,} removed texts is {least:.2f} or more to another", least >= 0.5)
+
+
+def speed(verdict: Verdicts) -> None:
+    datatrove = peer_python("minhash", "datatrove[processing]==0.10.1", "spacy", "orjson", "xxhash<4")
+    with (part := DATA / "code-part.jsonl").open("wb") as file, corpus("code").open("rb") as lines:
+        file.writelines(islice(lines, 0, None, PEERS_PART))
+    runs = {}
+    for name, source in (("part", halves([part])), ("whole", corpus("code"))):
+        encoding = measure(tokenize(source, "--tokenizer", GPT2, "--memory", "1GB", "--output", fresh("ids")))
+        runs[name] = encoding, (run := dedup(DATA / "ids", "--near", 0.8))
+        print(f"       {name}: {run}, {run.summary['skipped']} of {run.summary['records']:,}; tokenize {encoding}")
+    verdict("the whole of code stays under 1 GB", runs["whole"][1].peak_bytes <= 1e9)
+    theirs = measure([datatrove, "-c", DATATROVE, DATA / "halves", fresh("peer")], sample_seconds=2)
+    kept = sum(1 for _ in documents(*DATA.glob("peer/kept/*.jsonl")))
+    encoding, ours = runs["part"]
+    print(f"       datatrove on the part: {theirs}, {ours.summary['records'] - kept:,} removed")
+    with_encoding = theirs.seconds / (ours.seconds + encoding.seconds)
+    ratio = theirs.seconds / ours.seconds
+    verdict(f"{ratio:.0f} times as fast, or {with_encoding:.0f} times with tokenizing", ratio >= 10)
+
+
+def scale(verdict: Verdicts) -> None:
+    peaks = []
+    for count in (10**6, 10**7):
+        source = tokenized("distinct", (f"{number} is the number of this record" for number in range(count)))
+        for flags in ((), ("--near", 0.8)):
+            run = dedup(source, *flags)
+            verdict(f"{count:,} distinct records {flags}: {run}, none lost", run.summary["rows"] == count)
+        peaks.append(run.peak_bytes)
+    verdict(f"ten times the records take {peaks[1] / peaks[0]:.2f} times the memory", peaks[1] < 1.2 * peaks[0])
+
+    run = dedup(tokenized("copies", ["One and the same text, again and again."] * 10**6), "--near", 0.8)
+    verdict(f"a million copies leave one: {run}", run.summary["rows"] == 1)
+    for count in (50_000, 500_000):
+        chain = (" ".join(map(str, range(start, start + 120))) for start in range(count))
+        run = dedup(tokenized("chain", chain), "--near", 0.8)
+        verdict(f"a chain of {count:,} texts leaves {run.summary['rows']}: {run}", run.summary["rows"] == 1)
+
+
+if __name__ == "__main__":
+    chosen = sys.argv[1:] or ["recall", "speed", "scale"]
+    with Verdicts() as verdict:
+        for name in ("prose", "multilingual") if "recall" in chosen else ():
+            recall(verdict, name)
+        for check in (speed, scale):
+            if check.__name__ in chosen:
+                check(verdict)

@@ -1,0 +1,124 @@
+"""The endless order in which one lane goes through one dataset.
+
+The row groups are put in a random order and cut into a portion for each lane, with equal numbers of rows. A **lap** is
+one lane's pass over one portion. For each lap the lanes move on to the next portion, so together they go through the
+dataset once a lap. A **cursor** is the number of rows that a stream has given.
+
+The manifest counts tokens by row group, so the plan takes a group's rows to be equally long. The reader makes that
+nearly true of any stretch of them, by giving them in a balanced order.
+"""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.tasks.arrays import Ints, offsets_of
+from tokenmill.tasks.mix.mixture import Source
+from tokenmill.tasks.random_order import permutation
+
+Floats = NDArray[np.float64]
+Seeds = tuple[object, ...] | None  # None for the stored order
+
+# The places from `start` to `end` in the order of a group's rows.
+SLICE = np.dtype([(name, np.int64) for name in ("group", "start", "end", "tokens", "row_bytes")])
+
+
+class Lap(NamedTuple):
+    """The slices of a lap, in order, with the stream's rows and tokens before each and after the last."""
+
+    number: int
+    slices: NDArray[np.void]
+    rows: Ints
+    tokens: Ints
+
+
+def streams_of(source: Source, lanes: int, seeds: Seeds, rows: int | None = None) -> list["Stream"]:
+    """Each lane's stream. With `rows`, only that many rows are dealt."""
+    groups = source.table.groups
+    order = np.arange(len(groups)) if seeds is None else permutation(len(groups), *seeds)
+    group_borders = offsets_of(groups["rows"][order])
+    dealt = int(group_borders[-1]) if rows is None else rows
+    lane_borders = np.array([dealt * lane // lanes for lane in range(lanes + 1)])
+    cuts = np.union1d(group_borders[group_borders < dealt], lane_borders)
+    places = np.searchsorted(group_borders, cuts[:-1], "right") - 1
+
+    slices = np.zeros(len(places), SLICE)
+    slices["group"] = order[places]
+    slices["start"] = cuts[:-1] - group_borders[places]
+    slices["end"] = cuts[1:] - group_borders[places]
+    whole = groups[slices["group"]]
+    tokens = np.maximum(whole["tokens"], whole["rows"])  # an empty row counts too, so that each row takes some time
+    slices["tokens"] = tokens * slices["end"] // whole["rows"] - tokens * slices["start"] // whole["rows"]
+    slices["row_bytes"] = -(-whole["bytes"] // whole["rows"])
+    portions = np.split(slices, np.searchsorted(cuts[:-1], lane_borders[1:-1]))
+    return [Stream(source, portions[lane:] + portions[:lane], seeds) for lane in range(lanes)]
+
+
+class Stream:
+    """Says which row comes at any cursor, and how many tokens come before it, in constant time."""
+
+    def __init__(self, source: Source, portions: list[NDArray[np.void]], seeds: Seeds) -> None:
+        self.source = source
+        self.seeds = seeds
+        self._portions = portions
+        self._rows = offsets_of([int((portion["end"] - portion["start"]).sum()) for portion in portions])
+        self._tokens = offsets_of([int(portion["tokens"].sum()) for portion in portions])
+        self._latest: Lap | None = None
+
+    @property
+    def tokens(self) -> int:
+        """The planned tokens of all the portions."""
+        return int(self._tokens[-1])
+
+    @property
+    def first_lap_rows(self) -> int:
+        """The rows in the lane's own portion."""
+        return int(self._rows[1])
+
+    def slices_from(self, cursor: int) -> Iterator[tuple[int, int, range]]:
+        """What the stream gives from a cursor on: a lap's number, a row group, and places in the order of its rows."""
+        for number in count(self._lap_at(cursor, self._rows).number):
+            lap = self._lap(number)
+            first = max(int(np.searchsorted(lap.rows, cursor, "right")) - 1, 0)
+            for piece, before in zip(lap.slices[first:], lap.rows[first:], strict=False):
+                yield number, int(piece["group"]), range(piece["start"] + max(cursor - before, 0), piece["end"])
+
+    def planned(self, start: int, end: int, phase: float = 0) -> tuple[Floats, Ints]:
+        """For each row between two cursors: the tokens before it, with `phase` of its own, and its bytes."""
+        tokens, sizes = np.empty(end - start), np.empty(end - start, np.int64)
+        cursor = start
+        while cursor < end:
+            lap = self._lap_at(cursor, self._rows)
+            rows = np.arange(cursor, min(end, lap.rows[-1]))
+            places = np.searchsorted(lap.rows, rows, "right") - 1
+            done = (rows - lap.rows[places] + phase) / (lap.rows[places + 1] - lap.rows[places])
+            tokens[rows - start] = lap.tokens[places] + lap.slices["tokens"][places] * done
+            sizes[rows - start] = lap.slices["row_bytes"][places]
+            cursor += len(rows)
+        return tokens, sizes
+
+    def cursor_near(self, tokens: float) -> int:
+        """The cursor before which about this many tokens come. Rounding can put it one row off."""
+        lap = self._lap_at(int(tokens), self._tokens)
+        place = int(np.searchsorted(lap.tokens, int(tokens), "right")) - 1
+        return int(np.interp(tokens, lap.tokens[place : place + 2], lap.rows[place : place + 2]))
+
+    def _lap_at(self, amount: int, borders: Ints) -> Lap:
+        """The lap in which the stream passes an amount of rows or of tokens."""
+        cycles, rest = divmod(amount, int(borders[-1]))
+        return self._lap(cycles * len(self._portions) + int(np.searchsorted(borders, rest, "right")) - 1)
+
+    def _lap(self, number: int) -> Lap:
+        lap = self._latest
+        if lap is None or lap.number != number:
+            cycles, portion = divmod(number, len(self._portions))
+            slices = self._portions[portion]
+            if self.seeds is not None and len(slices) > 1:
+                slices = slices[permutation(len(slices), *self.seeds, number)]
+            rows = cycles * self._rows[-1] + self._rows[portion] + offsets_of(slices["end"] - slices["start"])
+            tokens = cycles * self._tokens[-1] + self._tokens[portion] + offsets_of(slices["tokens"])
+            lap = self._latest = Lap(number, slices, rows, tokens)
+        return lap

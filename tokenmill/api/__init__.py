@@ -1,0 +1,1 @@
+"""The flows as functions. Each takes its command's flags as keywords."""

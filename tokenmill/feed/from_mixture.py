@@ -1,0 +1,159 @@
+"""Batches from several datasets, by shares of their tokens.
+
+The batches are one endless sequence of steps, and each pass takes the next `steps` of them. Which rows a step holds
+follows from its number, the shares, and the **origin**: the step at which the shares last changed, and the cursors
+that the lanes had then.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenmill.feed.blocks import Cut
+from tokenmill.feed.collate import Batch
+from tokenmill.feed.columns import collate_of
+from tokenmill.feed.lanes import MOST_LANES_IF_LARGE, RankShare, lane_count
+from tokenmill.feed.loader import Loader, check_state, log
+from tokenmill.feed.passes import Position, Worker
+from tokenmill.feed.settings import ColumnSettings, FeedSettings
+from tokenmill.tasks.dataset.group_table import find_identical_version
+from tokenmill.tasks.errors import InputError, listing
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.mix.lane import Lane
+from tokenmill.tasks.mix.mixture import DATASET, Mixture
+from tokenmill.tasks.mix.shares import repeat_warnings, token_shares
+from tokenmill.tasks.mix.stream import streams_of
+from tokenmill.tasks.shape.columns import Role
+from tokenmill.tasks.units import plural
+
+
+class Origin(NamedTuple):
+    """Where the present shares took effect."""
+
+    deal: int  # which order of the rows this is in. Only a loader without `steps` has a new one for each pass.
+    step: int
+    cursors: list[list[int]]  # by lane and dataset
+
+
+class MixtureLoader(Loader):
+    """The loader that `tokenmill.load` returns for several datasets."""
+
+    def __init__(
+        self, folders: Mapping[str, Folder], share: Mapping[str, float], settings: FeedSettings, columns: ColumnSettings
+    ) -> None:
+        identity = {"datasets": None, "global_batch_size": settings.global_batch_size, "seed": settings.seed}
+        super().__init__(settings, identity, note_words=2 + MOST_LANES_IF_LARGE * len(folders))
+        self._asked_shares = share
+        self._columns = columns.model_copy(update={"keep": (*columns.keep, DATASET.name)})
+        self._open(folders)
+        for warning in self._warnings() if settings.rank == 0 else ():
+            log.warning(warning)
+
+    def __len__(self) -> int:
+        if self._settings.steps is None:
+            raise TypeError("A mixture has a length only with steps=N.")
+        return self._settings.steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        length = plural(self._settings.steps, "step") + " a pass" if self._settings.steps else "endless"
+        return f"<tokenmill loader of {listing(self.shares)}: {length}>"
+
+    def epochs(self, taken: int | None = None) -> dict[str, float]:
+        """How many times all the ranks together have gone through each dataset. `taken` is as for `state_dict`.
+
+        Example:
+            >>> loader = tokenmill.load({"web": "out", "code": "out"}, batch_size=8, steps=10)
+            >>> loader.epochs()
+            {'code': 0.0, 'web': 0.0}
+        """
+        deal, step = self._step_of(self._passes.position(taken))
+        rows = np.sum(self._cursors_at(step, self._origin_for(deal, step), self.shares), axis=0).tolist()
+        sources = self._mixture.sources.items()
+        return {name: given / source.table.total("rows") for (name, source), given in zip(sources, rows, strict=True)}
+
+    def _open(self, folders: Mapping[str, Folder]) -> None:
+        self._mixture = mixture = Mixture.of(folders)
+        self.shares = token_shares(self._asked_shares, mixture.tokens, "share")  #: of the tokens, by dataset
+        self._identity["datasets"] = mixture.identities
+        self._collate = collate_of(mixture.stored, mixture.first.manifest, self._columns, self._settings, "The mixture")
+        groups = sum(len(source.table.groups) for source in mixture.sources.values())
+        self._lane_count = lane_count(self._settings.global_batch_size, groups)
+
+    def _warnings(self) -> Iterator[str]:
+        mixture, settings = self._mixture, self._settings
+        yield from mixture.left_out([role for role in Role if role not in (Role.RECORD, Role.MASK)])
+        rows = {name: source.table.total("rows") for name, source in mixture.sources.items()}
+        rows_per_token = sum(share * rows[name] / mixture.tokens[name] for name, share in self.shares.items())
+        tokens = (settings.steps or 0) * settings.global_batch_size / rows_per_token
+        yield from repeat_warnings(self.shares, mixture.tokens, tokens)
+
+    def _lane(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+        deal, step = self._step_of(start)
+        origin, steps = self._origin_for(deal, step), self._settings.steps
+        first = step - origin.step
+        share = RankShare(self._lanes_of(origin, self.shares), self._settings, self._collate.schema)
+        yield from map(self._batch_of, share.cuts(first, steps and first + steps - start.batches, worker))
+
+    def _batch_of(self, cut: Cut) -> tuple[Batch, tuple[int, ...]]:
+        return self._collate(cut.rows()), ()
+
+    def _lanes_of(self, origin: Origin, shares: Mapping[str, float]) -> list[Lane]:
+        sources, count = self._mixture.sources, self._lane_count
+        streams = [streams_of(sources[name], count, (self._settings.seed, name, origin.deal)) for name in sources]
+        in_order = [shares[name] for name in sources]
+        by_lane = enumerate(zip(*streams, strict=True))
+        return [Lane(own, in_order, origin.cursors[lane], lane / count) for lane, own in by_lane]
+
+    def _cursors_at(self, step: int, origin: Origin, shares: Mapping[str, float]) -> list[list[int]]:
+        rows = (step - origin.step) * self._settings.global_batch_size // self._lane_count
+        return [lane.place_after(rows).cursors for lane in self._lanes_of(origin, shares)]
+
+    def _step_of(self, position: Position) -> tuple[int, int]:
+        """The deal and the step of a place in a pass."""
+        if (steps := self._settings.steps) is None:
+            return position.epoch, position.batches
+        return int(self._passes.notes[0]), position.epoch * steps + position.batches
+
+    def _origin_for(self, deal: int, step: int) -> Origin:
+        """The origin lies among the notes of the passes, since a DataLoader's workers have to share it."""
+        noted_deal, noted_step, *cursors = self._passes.notes.tolist()
+        by_lane = np.reshape(cursors, (-1, len(self.shares)))[: self._lane_count]
+        if deal == noted_deal and step >= noted_step:
+            return Origin(deal, noted_step, by_lane.tolist())
+        return Origin(deal, 0, np.zeros_like(by_lane).tolist())
+
+    def _state_at(self, position: Position) -> dict[str, Any]:
+        origin = self._origin_for(*self._step_of(position))
+        own = {"steps": self._settings.steps, "share": dict(self.shares), "origin": origin._asdict()}
+        return super()._state_at(position) | own
+
+    def _adopt(self, state: Mapping[str, Any], worker: Worker) -> Position:
+        self._open_versions_of(state)
+        position, steps = super()._adopt(state, worker), self._settings.steps
+        if worker.among and (state["share"], state["steps"]) != (self.shares, steps):
+            raise InputError(
+                "The shares or the steps differ from those of the state, and a worker cannot change them by itself. "
+                "To change them, save loader.state_dict(taken=N), and pass that to loader.load_state_dict."
+            )
+        origin, step = Origin(**state["origin"]), position.epoch * (state["steps"] or 0) + position.batches
+        if state["share"] != self.shares:
+            origin = Origin(origin.deal, step, self._cursors_at(step, origin, state["share"]))
+        notes = [origin.deal, origin.step, *np.ravel(origin.cursors)]
+        self._passes.notes[: len(notes)] = notes
+        if state["steps"] == steps:
+            return position
+        return Position(*divmod(step, steps)) if steps else Position(origin.deal, step)
+
+    def _open_versions_of(self, state: Mapping[str, Any]) -> None:
+        """Go back to the versions that a state was saved on, if they have been kept."""
+        saved, sources = state.get("datasets"), self._mixture.sources
+        if not isinstance(saved, Mapping) or saved.keys() != sources.keys() or saved == self._identity["datasets"]:
+            return
+        found = {name: find_identical_version(sources[name].table.folder, saved[name]) for name in sources}
+        if len(folders := {name: folder for name, folder in found.items() if folder}) == len(found):
+            check_state(state, self._identity | {"datasets": saved})
+            self._open(folders)
