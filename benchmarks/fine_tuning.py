@@ -103,15 +103,14 @@ def batches_of(name: str) -> Iterator[list[str]]:
 
 def offsets(verdict: Verdicts) -> None:
     """On one core, from texts to arrays of ids, offsets and word ids."""
-    from tokenizers import Tokenizer
     from transformers import AutoTokenizer
 
     from tokenmill.tasks.encode.aligner import TextAligner
     from tokenmill.tasks.encode.alignment import WORD
 
     for model in (GPT2, BERT, XLMR):
-        saved = AutoTokenizer.from_pretrained(model).backend_tokenizer.to_str()
-        reference = Tokenizer.from_str(saved)
+        reference = AutoTokenizer.from_pretrained(model).backend_tokenizer
+        saved = reference.to_str()
         for name in ("prose", "multilingual"):
             aligner, ours, theirs, wrong, size = TextAligner(saved.encode(), "compiled"), 0.0, 0.0, 0, 0
             for texts in batches_of(name):
