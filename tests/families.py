@@ -14,9 +14,52 @@ BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 FALLBACK = {"unk_token": "<unk>", "byte_fallback": True, "fuse_unk": True}
 
 
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+LEAD, SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+PATTERNS = {
+    **{name: [pattern] for name, pattern in SPLIT_PATTERNS.items()},
+    "qwen3.5": [
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
+        rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
+    ],
+    "tekken": [rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"],
+    "deepseek": [
+        r"\p{N}{1,3}",
+        "[一-龥぀-ゟ゠-ヿ]+",
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+        rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{SPACES}",
+    ],
+    "bloom": [r" ?[^(\s|[.,!?…。，、।۔،])]+"],
+}
+CLIP_PATTERN = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
+
+
 def by_pattern(name):
-    split = p.Split(Regex(SPLIT_PATTERNS[name]), "isolated")
-    return p.Sequence([split, p.ByteLevel(add_prefix_space=False, use_regex=False)])
+    splits = [p.Split(Regex(pattern), "isolated") for pattern in PATTERNS[name]]
+    return p.Sequence([*splits, p.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+def falcon(**options):
+    triples = p.Split(Regex("[0-9][0-9][0-9]"), "isolated")
+    steps = p.Sequence([p.Punctuation("contiguous"), p.ByteLevel(False), p.Digits(False), triples])
+    return byte_level(models.BPE(), None, steps, **options)
+
+
+def clip(**options):
+    normalizer = n.Sequence([n.NFC(), n.Replace(Regex(r"\s+"), " "), n.Lowercase()])
+    steps = p.Sequence([p.Split(Regex(CLIP_PATTERN), "removed", invert=True), p.ByteLevel(False)])
+    plain = [char + suffix for suffix in ("", "</w>") for char in sorted(p.ByteLevel.alphabet())]
+    return train(models.BPE(unk_token="<unk>", end_of_word_suffix="</w>"), normalizer, steps, plain=plain, **options)
+
+
+def gemma(**options):
+    steps = n.Replace(" ", "▁"), p.Split(" ", "merged_with_previous")
+    return train(models.BPE(**FALLBACK), *steps, trained_on=WORDS, plain=BYTES, **options)
+
+
+def deberta(**options):
+    normalizer = n.Sequence([n.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), n.NFC(), n.Strip(False, True)])
+    return train(models.Unigram(), normalizer, p.Sequence([p.Metaspace()]), **options)
 
 
 def job_2():
@@ -31,6 +74,8 @@ def train(model, normalizer=None, pre_tokenizer=None, *, trained_on=None, texts=
     tokenizer, specials = Tokenizer(model), ["<unk>", "[UNK]", "<s>", "</s>"]
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, trained_on or pre_tokenizer
     options = {"vocab_size": size, "special_tokens": [*specials, *plain], "show_progress": False}
+    if suffix := getattr(model, "end_of_word_suffix", None):
+        options["end_of_word_suffix"] = suffix
     if isinstance(model, models.Unigram):
         trainer = trainers.UnigramTrainer(unk_token="<unk>", **options)
     else:
@@ -58,6 +103,14 @@ TRAINED = {
     "llama3": lambda **o: byte_level(models.BPE(ignore_merges=True), None, by_pattern("llama3"), **o),
     "qwen": lambda **o: byte_level(models.BPE(), n.NFC(), by_pattern("qwen"), **o),
     "o200k": lambda **o: byte_level(models.BPE(ignore_merges=True), None, by_pattern("o200k"), **o),
+    "qwen3.5": lambda **o: byte_level(models.BPE(), n.NFC(), by_pattern("qwen3.5"), **o),
+    "tekken": lambda **o: byte_level(models.BPE(ignore_merges=True), None, by_pattern("tekken"), **o),
+    "deepseek": lambda **o: byte_level(models.BPE(), None, by_pattern("deepseek"), **o),
+    "bloom": lambda **o: byte_level(models.BPE(), None, by_pattern("bloom"), **o),
+    "falcon": falcon,
+    "clip": clip,
+    "gemma": gemma,
+    "deberta": deberta,
     "digits": lambda **o: byte_level(models.BPE(), None, p.Sequence([p.Digits(True), p.ByteLevel(False)]), **o),
     "job 2": lambda **o: train(job_2().model, job_2().normalizer, job_2().pre_tokenizer, **o),
     "llama2": lambda **o: train(models.BPE(**FALLBACK), LLAMA_2, trained_on=WORDS, plain=BYTES, **o),

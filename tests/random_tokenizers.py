@@ -5,17 +5,23 @@ from typing import NamedTuple
 
 import orjson
 import pyarrow as pa
+from families import PATTERNS
+from random_patterns import random_pattern, random_texts
 from support import FRAGMENTS, id_lists
 from tokenizers import AddedToken, Regex, Tokenizer, models
 from tokenizers import normalizers as n
 from tokenizers import pre_tokenizers as p
 
-from tokenmill.tasks.encode.compiled.recipe import recipe_of
+from tokenmill.tasks.arrays import string_buffers
+from tokenmill.tasks.encode.compiled.recipe import NotCovered, recipe_of, words_recipe_of
+from tokenmill.tasks.encode.compiled.spans import END
+from tokenmill.tasks.encode.compiled.stages import Stages
 from tokenmill.tasks.encode.config import BYTE_TOKENS, SPLIT_PATTERNS
 from tokenmill.tasks.encode.encoder import TextEncoder
 from tokenmill.tasks.encode.facts import choose_engine
 
 PIECE_BYTES = 16
+ANY_PATTERN_FROM = 2000  # the seed from which a Split may have any pattern and any behavior
 SPELLINGS = [
     "<a>",
     "<a>b",
@@ -68,7 +74,7 @@ def random_normalizer(rng):
     return n.Sequence([*edges(), *(rng.choice(CHARWISE)() if rng.random() < 0.6 else []), *edges()])
 
 
-def random_pre_tokenizer(rng):
+def random_pre_tokenizer(rng, has_any_pattern):
     def byte_level():
         return p.ByteLevel(add_prefix_space=rng.random() < 0.5, use_regex=rng.random() < 0.5)
 
@@ -85,6 +91,11 @@ def random_pre_tokenizer(rng):
         p.WhitespaceSplit: 1,
         byte_level: 1,
     }
+    if has_any_pattern:
+        sources = [source for sources in PATTERNS.values() for source in sources]
+        other = Regex(rng.choice([rng.choice(sources), random_pattern(rng), random_pattern(rng, 2)]))
+        weights[lambda: p.Split(other, rng.choice(BEHAVIORS), rng.random() < 0.3)] = 25
+        weights[byte_level] = 4
     steps = [make() for make in rng.choices(list(weights), weights.values(), k=rng.choice([0, 1, 1, 1, 2, 2, 3]))]
     return p.Sequence(steps + [byte_level()] * (rng.random() < 0.5))
 
@@ -115,7 +126,10 @@ def random_model(rng, words):
 def random_case(seed):
     """A tokenizer and its texts."""
     rng, tokenizer = random.Random(seed), Tokenizer(models.BPE())
-    tokenizer.normalizer, tokenizer.pre_tokenizer = random_normalizer(rng), random_pre_tokenizer(rng)
+    tokenizer.normalizer, tokenizer.pre_tokenizer = (
+        random_normalizer(rng),
+        random_pre_tokenizer(rng, seed >= ANY_PATTERN_FROM),
+    )
     added = {}  # by normalized spelling, since tokenmill refuses two tokens with one
     for spelling in rng.sample(SPELLINGS, rng.choice([0, 1, 3])):
         options = {name: rng.random() < 0.3 for name in ("lstrip", "rstrip", "normalized", "special", "single_word")}
@@ -136,14 +150,18 @@ def random_case(seed):
     return tokenizer, texts
 
 
-def reference_ids(tokenizer, text):
-    """None if the library panics, as it does on some combinations of steps."""
+def unless_it_panics(function, *arguments):
+    """None if the library panics, as it does on some combinations of steps, and when it backtracks for too long."""
     try:
-        return tokenizer.encode(text, add_special_tokens=False).ids
+        return function(*arguments)
     except BaseException as error:
         if type(error).__name__ != "PanicException":
             raise
     return None
+
+
+def reference_ids(tokenizer, text):
+    return unless_it_panics(lambda: tokenizer.encode(text, add_special_tokens=False).ids)
 
 
 def compare_in_pieces(seed):
@@ -160,3 +178,37 @@ def compare_in_pieces(seed):
         wrong = [text for text, ids in zip(expected, found, strict=True) if ids != expected[text]]
         differences += [f"seed {seed}, {engine} engine: {text!a}" for text in wrong[:1]]
     return Outcome(engines, len(encoder._cutter.cuts(memoryview(texts[3].encode()))), differences)
+
+
+def words_of(pre_tokenizer, texts, normalizer=None):
+    """The compiled engine's words for each text."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
+    config, words = orjson.loads(tokenizer.to_str()), [[]]
+    text, starts, ends, _ = Stages(config, words_recipe_of(config)).words(*string_buffers(pa.array(texts)))
+    for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+        if start == END:
+            words.append([])
+        else:
+            words[-1].append(text[start:end].tobytes().decode())
+    return words[:-1]
+
+
+def compare_pattern(seed):
+    """How a random pattern's words and replacements differ from the reference's. None if it is not compiled."""
+    rng = random.Random(seed)
+    pattern, texts, behavior = random_pattern(rng), random_texts(rng), rng.choice(BEHAVIORS)
+    split = p.Split(Regex(pattern), behavior, rng.random() < 0.5)
+    replace = n.Replace(Regex(pattern), rng.choice(["", "x", "▁▁"]))
+    try:
+        found = zip(words_of(split, texts), map("".join, words_of(None, texts, replace)), strict=True)
+    except NotCovered:
+        return None
+
+    def expected(text):
+        return [word for word, _ in split.pre_tokenize_str(text)], replace.normalize_str(text)
+
+    wrong = [
+        text for text, ours in zip(texts, found, strict=True) if unless_it_panics(expected, text) not in (ours, None)
+    ]
+    return [f"seed {seed}, {pattern!a}, {behavior}: {text!a}" for text in sorted(wrong, key=len)[:1]]

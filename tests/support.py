@@ -26,6 +26,7 @@ CASED_BERT = "google-bert/bert-base-multilingual-cased"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 T5 = "google-t5/t5-small"
+ALBERT = "albert/albert-base-v2"
 XLMR = "FacebookAI/xlm-roberta-base"
 
 OF_THE_RUN = ("run.json", "memory.json")

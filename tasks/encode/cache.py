@@ -14,7 +14,7 @@ from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 
-KERNEL_SOURCES = ("encode/compiled/*.py", "vocab/*.py", "encode/config.py", "arrays.py")
+KERNEL_SOURCES = ("encode/compiled/*.py", "encode/regex/*.py", "vocab/*.py", "encode/config.py", "arrays.py")
 
 
 def cache_home() -> Path:

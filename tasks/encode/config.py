@@ -37,16 +37,18 @@ def token_of(spelling: bytes) -> str:
     return spelling.decode("latin-1").translate(BYTE_ALPHABET)
 
 
-def pattern_name(split: Config) -> str | None:
-    """Which of the known patterns a `Split` step makes words of."""
-    keeps_matches = (split["behavior"], split["invert"]) in (("Isolated", False), ("Removed", True))
-    names = [name for name, pattern in SPLIT_PATTERNS.items() if pattern == split["pattern"].get("Regex")]
-    return names[0] if keeps_matches and names else None
-
-
-def ends_in_bytes(config: Config) -> bool:
+def has_byte_level(config: Config) -> bool:
     """Whether the model gets each word as its bytes."""
-    return [step["type"] for step in steps_of(config["pre_tokenizer"])][-1:] == ["ByteLevel"]
+    return any(step["type"] == "ByteLevel" for step in steps_of(config["pre_tokenizer"]))
+
+
+def splitters_of(config: Config) -> list[Config]:
+    """The pre-tokenizer's steps, less a first one that splits at spaces which are all gone by then, as Gemma's does."""
+    splitters, space = steps_of(config["pre_tokenizer"]), {"String": " "}
+    match steps_of(config["normalizer"]), splitters:
+        case [*_, {"pattern": replaced, "content": content}], [{"pattern": sought, "invert": False}, *others]:
+            return others if replaced == sought == space and " " not in content else splitters
+    return splitters
 
 
 def steps_of(component: Config | None) -> list[Config]:

@@ -2,18 +2,23 @@
 
 Two things can go wrong at a cut. A step may have joined the characters on its two sides. So we cut only for
 tokenizers whose every step decides by neighbouring characters alone, and only where those steps, run on the
-neighbours, keep them apart. Or a step may treat the start of a text specially, by adding or stripping a
+neighbours, keep them apart. For a step with a pattern, its automaton tells where the neighbours do decide.
+Or a step may treat the start of a text specially, by adding or stripping a
 space. So the next piece starts one character early, and that character's own ids are dropped.
 """
 
 import re
 import unicodedata
+from functools import cached_property
 from itertools import islice
+from typing import Any
 
 from tokenizers import Tokenizer
 
-from tokenmill.tasks.encode.config import Config, added_spellings, pattern_name, steps_of
-from tokenmill.tasks.encode.reference import vanishing_tokens
+from tokenmill.tasks.encode.config import SPLIT_PATTERNS, Config, added_spellings, splitters_of, steps_of
+from tokenmill.tasks.encode.reference import pre_tokenizer_of, vanishing_tokens
+from tokenmill.tasks.encode.regex.parse import UnsupportedPattern
+from tokenmill.tasks.encode.regex.steps import SplitRule, split_rule_of
 from tokenmill.tasks.units import KiB, MiB
 
 PIECE_BYTES = 64 * KiB
@@ -37,10 +42,8 @@ LOCAL_NORMALIZERS = {
     *("NFC", "NFD", "NFKC", "NFKD", "BertNormalizer", "Lowercase", "StripAccents"),
     *("Nmt", "Precompiled", "Prepend", "Strip"),
 }
-LOCAL_SPLITTERS = {
-    *("BertPreTokenizer", "ByteLevel", "CharDelimiterSplit", "Digits"),
-    *("Metaspace", "Whitespace", "WhitespaceSplit"),
-}
+LOCAL_REPLACEMENTS = (" {2,}", r"\s+", r"\s{2,}|[\n\r\t]")
+LOCAL_SPLITTERS = {"BertPreTokenizer", "ByteLevel", "Metaspace", "Whitespace", "WhitespaceSplit"}
 
 
 class Uncuttable(Exception):
@@ -52,19 +55,18 @@ def _is_local_normalizer(step: Config) -> bool:
         case {"type": "Replace", "pattern": {"String": str(literal)}}:
             return len(literal) == 1 or set(literal) <= set(" '`")  # runs of these are never cut
         case {"type": "Replace", "pattern": {"Regex": pattern}}:
-            return pattern in (" {2,}", r"\s+")
+            return pattern in LOCAL_REPLACEMENTS
     return step["type"] in LOCAL_NORMALIZERS
 
 
 def _is_local_splitter(step: Config) -> bool:
-    match step:
-        case {"type": "Split"} if pattern_name(step):
-            return True
-        case {"type": "Split", "pattern": {"String": " "}, "invert": False}:
-            return True
-        case {"type": "Punctuation", "behavior": "Isolated" | "Contiguous" | "Removed"}:
-            return True
-    return step["type"] in LOCAL_SPLITTERS
+    if not (rule := split_rule_of(step)):
+        return step["type"] in LOCAL_SPLITTERS
+    try:
+        rule.pattern.automaton()
+    except UnsupportedPattern:
+        return False
+    return True
 
 
 def _may_end_piece(char: str) -> bool:
@@ -81,25 +83,11 @@ def _may_start_piece(char: str) -> bool:
     return char in " \t\r\n" or "\u4e00" <= char <= "\u9fff" or unicodedata.category(char)[0] in "PS"
 
 
-def _has_leading_signs(splitters: list[Config]) -> bool:
-    """Whether a step has one of the patterns in which a sign can be the first character of a word of letters."""
-    return any(step["type"] == "Split" and pattern_name(step) not in (None, "gpt2") for step in splitters)
-
-
-def _splits_after_bytes(splitters: list[Config]) -> bool:
-    """Whether such a pattern sees the stand-ins for bytes, in which a space or a line end is a letter."""
-    return any(step["type"] == "ByteLevel" and _has_leading_signs(splitters[at:]) for at, step in enumerate(splitters))
-
-
-def _depends_on_what_came_before(left: str, right: str) -> bool:
-    """Whether those patterns part these two characters only in some contexts.
-
-    A sign leads the letters after it unless it follows another sign or a space, and a letter may end a contraction. A
-    slash may belong to the line ends before it.
-    """
-    if right.isalpha():
-        return unicodedata.category(left)[0] != "N"
-    return left == "/" and right != " "
+def _has_leading_signs(step: Config) -> bool:
+    """Whether a step keeps the matches of Llama 3's pattern or its kin, in which a sign can lead a word of letters."""
+    patterns = [{"Regex": SPLIT_PATTERNS[name]} for name in ("llama3", "qwen", "o200k")]
+    keeps_matches = (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True))
+    return keeps_matches and step["pattern"] in patterns
 
 
 def had_unsafe_cuts(config: Config) -> bool:
@@ -110,7 +98,9 @@ def had_unsafe_cuts(config: Config) -> bool:
     normalizers = steps_of(config["normalizer"])
     has_prefix = any(step["type"] == "Prepend" for step in normalizers)
     joins_spaces = any("Regex" in step.get("pattern", ()) for step in normalizers)
-    return (has_prefix and joins_spaces) or (_has_leading_signs(splitters) and (len(active) > 1 or has_prefix))
+    return (has_prefix and joins_spaces) or (
+        any(map(_has_leading_signs, splitters)) and (len(active) > 1 or has_prefix)
+    )
 
 
 class Cutter:
@@ -119,14 +109,12 @@ class Cutter:
     def __init__(self, config: Config, tokenizer: Tokenizer, piece_bytes: int = PIECE_BYTES) -> None:
         self.piece_bytes = piece_bytes
         self._normalizer, self._splitter = tokenizer.normalizer, tokenizer.pre_tokenizer
-        splitters = steps_of(config["pre_tokenizer"])
+        self._splitters = splitters = splitters_of(config)
         self._local = all(map(_is_local_normalizer, steps_of(config["normalizer"])))
         self._local &= all(map(_is_local_splitter, splitters))
-        self._local &= not _splits_after_bytes(splitters)
         self._local &= not vanishing_tokens(config)  # such a token matches at every place
         # Each spelling ends in NUL here, so one search finds both a token that spans a cut and one that ends there.
         self._added = "".join(f"{token}\0" for group in added_spellings(config, self._normalizer) for token in group)
-        self._has_leading_signs = _has_leading_signs(splitters)
         self._bpe_tokens = _tokens_of_plain_bpe(config["model"], splitters)
 
     def cuts(self, text: memoryview, longest: int = LONGEST_STRETCH_BYTES) -> list[tuple[int, int]]:
@@ -166,6 +154,8 @@ class Cutter:
             if not (self._normalizes_apart(left, right) and self._normalizes_apart(NEUTRAL + left, right)):
                 return False
             alone, joined = self._normalizer.normalize_str(alone), self._normalizer.normalize_str(joined)
+        if not self._is_settled(alone, joined):
+            return False
         before, words = self._words(alone), self._words(joined)
         if words[: len(before)] == before:
             return True
@@ -176,6 +166,23 @@ class Cutter:
         known = f"\0{first}\0" in self._bpe_tokens and f"\0{second}\0" in self._bpe_tokens
         return known and first + second not in self._bpe_tokens
 
+    @cached_property
+    def _rules(self) -> list[tuple[SplitRule, Any]]:
+        """The rule of each step that has a pattern, with the pre-tokenizer that the steps before it make."""
+        rules = enumerate(map(split_rule_of, self._splitters))
+        return [(rule, pre_tokenizer_of(self._splitters[:number])) for number, rule in rules if rule]
+
+    def _is_settled(self, alone: str, joined: str) -> bool:
+        """Whether each pattern that sees the two sides together treats them in the same way in any text."""
+        for rule, earlier in self._rules:
+            before, words = _words_of(earlier, alone), _words_of(earlier, joined)
+            if words[: len(before)] == before:
+                return True
+            last, whole = before[-1], "".join(words[len(before) - 1 : len(before)])
+            if whole == last or not whole.startswith(last) or not rule.is_settled(last[-1], whole[len(last)]):
+                return False
+        return True
+
     def _normalizes_apart(self, left: str, right: str) -> bool:
         alone, joined = self._normalizer.normalize_str(left), self._normalizer.normalize_str(left + right)
         if not alone or len(joined) <= len(alone) or not joined.startswith(alone):
@@ -185,12 +192,14 @@ class Cutter:
     def _may_part(self, left: str, right: str) -> bool:
         if left + right in self._added or left + "\0" in self._added:
             return False
-        if self._has_leading_signs and _depends_on_what_came_before(left, right):
-            return False
         return _may_end_piece(left) and _may_start_piece(right)
 
     def _words(self, text: str) -> list[str]:
-        return [word for word, _ in self._splitter.pre_tokenize_str(text)] if self._splitter else [text]
+        return _words_of(self._splitter, text) if self._splitter else [text]
+
+
+def _words_of(pre_tokenizer: Any, text: str) -> list[str]:
+    return [word for word, _ in pre_tokenizer.pre_tokenize_str(text)]
 
 
 def _tokens_of_plain_bpe(model: Config, splitters: list[Config]) -> str:

@@ -38,6 +38,12 @@ def normalizer_of(steps: Sequence[Config]) -> Any:
     return Tokenizer.from_buffer(orjson.dumps({"model": EMPTY_MODEL, "normalizer": normalizer})).normalizer
 
 
+def pre_tokenizer_of(steps: Sequence[Config]) -> Any:
+    """The `tokenizers` pre-tokenizer that runs these steps in order."""
+    pre_tokenizer = {"type": "Sequence", "pretokenizers": steps}
+    return Tokenizer.from_buffer(orjson.dumps({"model": EMPTY_MODEL, "pre_tokenizer": pre_tokenizer})).pre_tokenizer
+
+
 def origin_finder(steps: Sequence[Config]) -> Callable[[str, str], Ints]:
     """A function of a short text and its normal form, which gives for each byte of that the byte that it came from.
 

@@ -9,7 +9,7 @@ import orjson
 from tokenizers import trainers
 
 from tokenmill.tasks.dataset.receipts import digest_of
-from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, added_spellings, ends_in_bytes, steps_of
+from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, added_spellings, steps_of
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named
 from tokenmill.tasks.encode.reference import EMPTY_MODEL, normalizer_of
 from tokenmill.tasks.errors import InputError
@@ -153,4 +153,5 @@ def words_are_bytes(splitting: Config) -> bool:
     """Whether words are kept as the text's own bytes, and not in the characters that the model sees for them."""
     added = added_words(splitting)
     is_printable = added is not None and all("!" <= char <= "~" for word in added.values() for char in word)
-    return ends_in_bytes(splitting) and is_printable
+    ends_in_bytes = [step["type"] for step in steps_of(splitting["pre_tokenizer"])][-1:] == ["ByteLevel"]
+    return ends_in_bytes and is_printable

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tokenmill.tasks.dataset.receipts import digest_of, key_of
 from tokenmill.tasks.encode.compiled.recipe import NotCovered, words_recipe_of
-from tokenmill.tasks.encode.config import Config, ends_in_bytes
+from tokenmill.tasks.encode.config import Config, has_byte_level, steps_of
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.files import File, absolute
 from tokenmill.tasks.io.folder import Folder
@@ -106,5 +106,7 @@ def _matches(path: Sequence[str], glob: Sequence[str]) -> bool:
 def check_covered(splitting: Config) -> None:
     """Raises NotCovered if the compiled engine cannot count for this tokenizer."""
     words_recipe_of(splitting)
-    if added_words(splitting) is None or ends_in_bytes(splitting) != words_are_bytes(splitting):
+    if any(step["type"] == "ByteLevel" for step in steps_of(splitting["pre_tokenizer"])[:-1]):
+        raise NotCovered("counting with pre-tokenizers after ByteLevel")
+    if added_words(splitting) is None or has_byte_level(splitting) != words_are_bytes(splitting):
         raise NotCovered("counting these added tokens")

@@ -13,7 +13,7 @@ from tokenmill.tasks.encode.alignment import END, START, UNSURE, WORD
 from tokenmill.tasks.encode.compiled import spans
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.spans import PLACE, TOKEN, Spans
-from tokenmill.tasks.encode.config import BYTE_TOKENS, Config, ends_in_bytes, vocab_of
+from tokenmill.tasks.encode.config import BYTE_TOKENS, Config, has_byte_level, vocab_of
 
 ANY_LENGTH = -1  # of the unknown token, which takes what the others leave of its word
 
@@ -29,11 +29,14 @@ def token_lengths(config: Config) -> TokenLengths:
     """The lengths for a tokenizer's model."""
     model, vocab = config["model"], vocab_of({**config, "added_tokens": []})
     opening = np.zeros(max(vocab_of(config).values()) + 1, np.int32)
-    opening[list(vocab.values())] = list(map(len, vocab if ends_in_bytes(config) else map(str.encode, vocab)))
+    opening[list(vocab.values())] = list(map(len, vocab if has_byte_level(config) else map(str.encode, vocab)))
     if model.get("byte_fallback"):
         # Unigram gives each such byte the offsets of a whole run of unknown characters.
         byte_ids = [vocab[token] for token in BYTE_TOKENS if token in vocab]
         opening[byte_ids] = ANY_LENGTH if model["type"] == "Unigram" else 1
+    if suffix := model.get("end_of_word_suffix"):
+        last_ids = [number for token, number in vocab.items() if token.endswith(suffix) and token != suffix]
+        opening[last_ids] -= len(suffix if has_byte_level(config) else suffix.encode())
     continuing = opening - len((model.get("continuing_subword_prefix") or "").encode())
     unknown_id = model["unk_id"] if model["type"] == "Unigram" else vocab.get(model["unk_token"])
     if unknown_id is not None:

@@ -1,7 +1,7 @@
 """Find where words start in 64 bytes at once, with a bit for each byte.
 
 A scanner that takes a character at a time guesses wrong at the end of nearly every word. These rules have no
-branch, but cover only the common part of each pattern. They stop at anything else, which `patterns` then takes.
+branch, but cover only the common part of each pattern. They stop at anything else, which the automaton then takes.
 """
 
 from tokenmill.tasks.arrays import Bytes, Ints

@@ -33,6 +33,7 @@ class Bpe(NamedTuple):
 
     is_byte_level: bool
     unit_ids: Ints  # by byte or by code point, or MISSING
+    last_ids: Ints  # the same for the last of a word, which may take a suffix
     fallback_ids: Ints  # by byte, for the characters that have no id
     unknown_id: int  # if MISSING, what has no id is left out
     fuses_unknown: bool
@@ -46,13 +47,9 @@ def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> Bpe:
     """Build the tables from the `model` of a `tokenizer.json`."""
     vocab = model["vocab"]
     ids = np.array([(vocab[a], vocab[b], vocab[a + b]) for a, b in model["merges"]], np.int64).reshape(-1, 3)
-    if is_byte_level:
-        unit_ids = np.array([vocab.get(char, MISSING) for char in BYTE_ALPHABET], np.int32)
-    else:
-        unit_ids = np.full(CODE_POINTS, MISSING, np.int32)
-        chars = [token for token in vocab if len(token) == 1]
-        unit_ids[list(map(ord, chars))] = [vocab[char] for char in chars]
-    joinable = np.zeros(256 * 256 * (is_byte_level and MISSING not in unit_ids), np.bool_)
+    unit_ids = _unit_ids(vocab, "", is_byte_level)
+    last_ids = _unit_ids(vocab, suffix, is_byte_level) if (suffix := model["end_of_word_suffix"]) else unit_ids
+    joinable = np.zeros(256 * 256 * (is_byte_level and MISSING not in unit_ids and MISSING not in last_ids), np.bool_)
     if len(joinable):
         pairs = (bytes_of(left[-1:] + right[:1]) for left, right in model["merges"])
         joinable[[pair[0] << 8 | pair[1] for pair in pairs if len(pair) == 2]] = True
@@ -61,6 +58,7 @@ def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> Bpe:
     return Bpe(
         is_byte_level=is_byte_level,
         unit_ids=unit_ids,
+        last_ids=last_ids,
         fallback_ids=np.array(
             [vocab.get(token, MISSING) if model["byte_fallback"] else MISSING for token in BYTE_TOKENS]
         ),
@@ -71,6 +69,15 @@ def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> Bpe:
         whole_words=word_table_of(list(whole)),
         whole_ids=np.array(list(whole.values()), np.int32),
     )
+
+
+def _unit_ids(vocab: Mapping[str, int], suffix: str, is_byte_level: bool) -> Ints:
+    if is_byte_level:
+        return np.array([vocab.get(char + suffix, MISSING) for char in BYTE_ALPHABET], np.int32)
+    ids = np.full(CODE_POINTS, MISSING, np.int32)
+    tokens = [token for token in vocab if len(token) == 1 + len(suffix) and token.endswith(suffix)]
+    ids[[ord(token[0]) for token in tokens]] = [vocab[token] for token in tokens]
+    return ids
 
 
 def encode_bpe(bpe: Bpe, text: Bytes, offsets: Ints, out: Tokens) -> None:
@@ -91,13 +98,13 @@ def _encode(bpe: Bpe, text: Bytes, offsets: Ints, rows: ShortWords, owners: Ints
             if is_long or filled == ROWS:
                 size, filled = _finish(bpe, rows, owners[:filled], out, size), 0
             if is_long:
-                count = _spell(bpe, text, start, stop, out.ids, size)
+                count = _spell(bpe, text, start, stop, end, out.ids, size)
                 size = out.offsets[word + 1] = size + merge_chain(bpe.ranks, out.ids[size:], count, chain)
             else:
                 if whole >= 0:
                     rows.symbols[filled * WIDTH + 1], count = bpe.whole_ids[whole], 1
                 else:
-                    count = _spell(bpe, text, start, stop, rows.symbols, filled * WIDTH + 1)
+                    count = _spell(bpe, text, start, stop, end, rows.symbols, filled * WIDTH + 1)
                 start_row(bpe.ranks, rows, filled, count)
                 owners[filled], filled = word, filled + 1
             start = stop
@@ -125,15 +132,16 @@ def _part_end(joinable: Flags, text: Bytes, start: int, end: int) -> int:
 
 
 @inline
-def _spell(bpe: Bpe, text: Bytes, at: int, end: int, symbols: Ints, first: int) -> int:
+def _spell(bpe: Bpe, text: Bytes, at: int, end: int, word_end: int, symbols: Ints, first: int) -> int:
     """Write the symbols that merging starts from. An unknown one waits for the next known one, as in the reference."""
     count, is_waiting = first, False
     while at < end:
         unit, after = read_unit(text, at, bpe.is_byte_level)
-        if bpe.unit_ids[unit] != MISSING:
+        symbol = bpe.last_ids[unit] if after == word_end else bpe.unit_ids[unit]
+        if symbol != MISSING:
             if is_waiting:
                 symbols[count], count, is_waiting = bpe.unknown_id, count + 1, False
-            symbols[count], count = bpe.unit_ids[unit], count + 1
+            symbols[count], count = symbol, count + 1
         elif _can_fall_back(bpe, text, at, after):
             for byte in range(at, after):
                 symbols[count], count = bpe.fallback_ids[text[byte]], count + 1

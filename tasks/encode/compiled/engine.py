@@ -15,7 +15,7 @@ from tokenmill.tasks.encode.compiled.stages import Stages
 from tokenmill.tasks.encode.compiled.unigram import build_unigram, encode_unigram
 from tokenmill.tasks.encode.compiled.word_cache import Model, WordCache
 from tokenmill.tasks.encode.compiled.wordpiece import build_wordpiece, encode_wordpiece
-from tokenmill.tasks.encode.config import Config, dtype_for, ends_in_bytes, vocab_of
+from tokenmill.tasks.encode.config import Config, dtype_for, has_byte_level, vocab_of
 
 
 class CompiledEngine:
@@ -50,7 +50,7 @@ class CompiledEngine:
 def _model_of(config: Config) -> Model:
     model = config["model"]
     if model["type"] == "BPE":
-        return partial(encode_bpe, build_bpe(model, is_byte_level=ends_in_bytes(config)))
+        return partial(encode_bpe, build_bpe(model, is_byte_level=has_byte_level(config)))
     if model["type"] == "Unigram":
         return partial(encode_unigram, build_unigram(model))
     return partial(encode_wordpiece, build_wordpiece(model))

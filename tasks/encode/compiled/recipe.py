@@ -10,19 +10,21 @@ from tokenmill.tasks.encode.config import (
     BYTE_TOKENS,
     Config,
     dtype_for,
-    ends_in_bytes,
-    pattern_name,
+    has_byte_level,
+    splitters_of,
     steps_of,
     vocab_of,
 )
 from tokenmill.tasks.encode.reference import vanishing_tokens
+from tokenmill.tasks.encode.regex.parse import UnsupportedPattern
+from tokenmill.tasks.encode.regex.steps import GPT2_RULE, Pattern, SplitRule, pattern_of, split_rule_of
 
 # These map each character by itself, but for short clusters of them.
 CHARWISE_NORMALIZERS = {
     *("BertNormalizer", "Lowercase", "StripAccents", "Nmt", "Precompiled"),
     *("NFC", "NFD", "NFKC", "NFKD"),
 }
-SCANNERS = {"BertPreTokenizer": "bert", "Whitespace": "whitespace", "WhitespaceSplit": "whitespace_split"}
+CLASS_SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
 METASPACE = "▁"
 BPE_BITS = 21  # of an id or a rank, so that a merge fits one integer
 
@@ -50,13 +52,11 @@ class Recipe(NamedTuple):
 
 def words_recipe_of(config: Config) -> Recipe:
     """The stages from text to words for a tokenizer, whatever its model. Raises NotCovered if a step has no kernel."""
-    added, splitters = config["added_tokens"], steps_of(config["pre_tokenizer"])
+    added, splitters = config["added_tokens"], splitters_of(config)
     if any(token["rstrip"] for token in added) and any(t["lstrip"] and t["content"][0].isspace() for t in added):
         raise NotCovered("added tokens that strip the space with which others start")
     if vanishing := vanishing_tokens(config):
         raise NotCovered(f"the added token {vanishing[0]!a}, which normalizes to nothing")
-    if any(step["type"] == "ByteLevel" for step in splitters[:-1]):
-        raise NotCovered("pre-tokenizers after ByteLevel")
     # The reference tells a text's first word by its offset in the text as it was, which earlier steps can move.
     if any(step.get("prepend_scheme") == "first" for step in splitters[0 if steps_of(config["normalizer"]) else 1 :]):
         raise NotCovered("Metaspace that marks only the first word, after another step")
@@ -64,20 +64,27 @@ def words_recipe_of(config: Config) -> Recipe:
     for is_charwise, group in groupby(steps_of(config["normalizer"]), _is_charwise):
         steps = list(group)
         normalizing += [StageCall("normalize", {"steps": steps})] if is_charwise else map(_normalizing, steps)
-    return Recipe(tuple(normalizing), tuple(part for step in splitters for part in _splitting(step)))
+    splitting: list[StageCall] = []
+    for number, step in enumerate(splitters):
+        splitting += _splitting(step, reads_bytes=any(earlier["type"] == "ByteLevel" for earlier in splitters[:number]))
+    return Recipe(tuple(normalizing), tuple(splitting))
 
 
 def recipe_of(config: Config) -> Recipe:
     """The way from text to the words that the model gets, if there is a kernel for that model too."""
-    model, is_byte_level = config["model"], ends_in_bytes(config)
+    model, is_byte_level = config["model"], has_byte_level(config)
     match model["type"], is_byte_level:
         case "BPE", _:
-            for option in ("continuing_subword_prefix", "end_of_word_suffix"):
-                if model[option]:
-                    raise NotCovered(f"BPE with {option}")
+            suffix = model["end_of_word_suffix"] or ""
+            if model["continuing_subword_prefix"]:
+                raise NotCovered("BPE with continuing_subword_prefix")
+            if suffix and model["byte_fallback"]:
+                raise NotCovered("BPE with both end_of_word_suffix and byte_fallback")
             if max(len(model["merges"]), *model["vocab"].values()) >= 2**BPE_BITS - 1:
                 raise NotCovered("BPE with over two million tokens")
-            has_every_byte = is_byte_level and model["vocab"].keys() >= set(BYTE_ALPHABET)
+            has_every_byte = is_byte_level and all(
+                {char, char + suffix} <= model["vocab"].keys() for char in BYTE_ALPHABET
+            )
             if is_byte_level and model["byte_fallback"] and not has_every_byte:
                 raise NotCovered("byte-level BPE with byte_fallback")
             if model["unk_token"] not in (None, *model["vocab"]) and not has_every_byte:
@@ -114,32 +121,44 @@ def _is_charwise(step: Config) -> bool:
 def _normalizing(step: Config) -> StageCall:
     match step:
         case {"type": "Prepend", "prepend": str(mark)} if mark:
-            return StageCall("mark_spaces", {"mark": mark, "prefix": "every", "spaces": "none"})
-        case {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": str(mark)} if len(mark) == 1:
-            return StageCall("mark_spaces", {"mark": mark, "prefix": "never", "spaces": "runs"})
+            return _marking(mark, "every")
+        case {"type": "Replace", "content": content}:
+            return StageCall("replace", {"pattern": _checked(pattern_of(step)), "content": content})
         case {"type": "Strip", "strip_left": left, "strip_right": right}:
             return StageCall("strip", {"left": left, "right": right})
     raise NotCovered(f"this {step['type']} normalizer")
 
 
-def _splitting(step: Config) -> Iterator[StageCall]:
+def _splitting(step: Config, *, reads_bytes: bool) -> list[StageCall]:
+    if rule := split_rule_of(step):
+        return [_by_rule(rule, reads_bytes=reads_bytes)]
     match step:
+        case _ if reads_bytes:
+            raise NotCovered(f"{step['type']} after ByteLevel")
         case {"type": "ByteLevel", "add_prefix_space": prefix_space, "use_regex": use_regex}:
-            yield from [StageCall("mark_spaces", {"mark": " ", "prefix": "always", "spaces": "none"})] * prefix_space
-            yield from [StageCall("split_words", {"scanner": "gpt2"})] * use_regex
+            return [_marking(" ", "always")] * prefix_space + ([_by_rule(GPT2_RULE)] if use_regex else [])
         case {"type": "Metaspace", "replacement": mark, "prepend_scheme": prefix, "split": split}:
-            yield StageCall("mark_spaces", {"mark": mark, "prefix": prefix, "spaces": "each"})
-            yield from [StageCall("split_before", {"mark": mark})] * split
-        case {"type": "Split"} if name := pattern_name(step):
-            yield StageCall("split_words", {"scanner": name})
-        case {"type": "Digits", "individual_digits": individual}:
-            yield StageCall("split_words", {"scanner": "digit" if individual else "digits"})
-        case {"type": "Punctuation", "behavior": "Isolated"}:
-            yield StageCall("split_words", {"scanner": "punctuation"})
-        case {"type": kind} if kind in SCANNERS:
-            yield StageCall("split_words", {"scanner": SCANNERS[kind]})
-        case _:
-            raise NotCovered(f"this {step['type']} pre-tokenizer")
+            return [_marking(mark, prefix, replaces_spaces=True)] + [StageCall("split_before", {"mark": mark})] * split
+        case {"type": kind} if kind in CLASS_SPLITTERS:
+            return [StageCall("split_by_class", {"step": kind})]
+    raise NotCovered(f"this {step['type']} pre-tokenizer")
+
+
+def _marking(mark: str, prefix: str, *, replaces_spaces: bool = False) -> StageCall:
+    return StageCall("mark_spaces", {"mark": mark, "prefix": prefix, "replaces_spaces": replaces_spaces})
+
+
+def _by_rule(rule: SplitRule, *, reads_bytes: bool = False) -> StageCall:
+    _checked(rule.pattern)
+    return StageCall("split_by_rule", {"rule": rule, "reads_bytes": reads_bytes})
+
+
+def _checked(pattern: Pattern) -> Pattern:
+    try:
+        pattern.automaton()
+    except UnsupportedPattern as cause:
+        raise NotCovered(f"a pattern with {cause}") from None
+    return pattern
 
 
 def _harmless_splitting(model: Config) -> Iterator[StageCall]:
@@ -149,7 +168,8 @@ def _harmless_splitting(model: Config) -> Iterator[StageCall]:
     # The neighbours of a character that is dropped can merge across it.
     has_every_byte = model["byte_fallback"] and model["vocab"].keys() >= set(BYTE_TOKENS)
     may_meet = bool(lefts) and model["unk_token"] is None and not has_every_byte
-    if METASPACE in model["vocab"] and not (model["ignore_merges"] or stands_for_others or may_meet):
+    marks_edges = model["ignore_merges"] or model["end_of_word_suffix"]
+    if METASPACE in model["vocab"] and not (marks_edges or stands_for_others or may_meet):
         yield StageCall(
             "split_before", {"mark": METASPACE, "unless_after": "".join(sorted({left[-1] for left in lefts}))}
         )

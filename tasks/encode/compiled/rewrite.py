@@ -1,12 +1,14 @@
-"""The steps that change a span's spaces or its edges: Metaspace, Prepend, Strip and their kin."""
+"""The steps that rewrite parts of a span: Metaspace, Prepend, Replace, Strip and their kin."""
 
 import numpy as np
 
-from tokenmill.tasks.arrays import Bytes, Ints
+from tokenmill.tasks.arrays import Bytes, Flags, Ints
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.matching import Matcher, matcher_of, next_match, no_visits
 from tokenmill.tasks.encode.compiled.spans import END, Spans, blank, first, push, trace
 from tokenmill.tasks.encode.compiled.unicode import WHITESPACE, char_classes
 from tokenmill.tasks.encode.compiled.utf8 import run_end, run_start
+from tokenmill.tasks.encode.regex.steps import Pattern
 
 BLANK = ord(" ")
 # Which spans get a mark at their start. The last two leave out those that start with one already.
@@ -14,16 +16,16 @@ NO_SPAN, EVERY_SPAN, UNMARKED_SPANS, UNMARKED_TEXTS = range(4)
 PREFIXED = {"never": NO_SPAN, "every": EVERY_SPAN, "always": UNMARKED_SPANS, "first": UNMARKED_TEXTS}
 
 
-def mark_spaces(spans: Spans, *, mark: str, prefix: str, spaces: str) -> Spans:
-    """Put `mark` before the spans that `prefix` names, and in place of `spaces`: "none", "each" or "runs" of two."""
+def mark_spaces(spans: Spans, *, mark: str, prefix: str, replaces_spaces: bool) -> Spans:
+    """Put `mark` before the spans that `prefix` names, and perhaps in place of each space."""
     spelling = np.frombuffer(bytearray(mark.encode()), np.uint8)
     out = blank(spans, len(spans.starts), (len(spans.text) + len(spans.starts)) * len(spelling))
-    size = _mark_spaces(spelling, PREFIXED[prefix], spaces == "each", spaces == "runs", spans, out)
+    size = _mark_spaces(spelling, PREFIXED[prefix], replaces_spaces, spans, out)
     return first(out, len(spans.starts), size)
 
 
 @kernel
-def _mark_spaces(mark: Bytes, prefixed: int, each: bool, runs: bool, spans: Spans, out: Spans) -> int:
+def _mark_spaces(mark: Bytes, prefixed: int, each: bool, spans: Spans, out: Spans) -> int:
     size, text = 0, spans.text
     for span in range(len(spans.starts)):
         at, end, start = i64(spans.starts[span]), i64(spans.ends[span]), size
@@ -38,14 +40,12 @@ def _mark_spaces(mark: Bytes, prefixed: int, each: bool, runs: bool, spans: Span
             trace(spans, at, out, start, size)
         while at < end:
             byte, at, before = text[at], at + 1, size
-            if byte == BLANK and (each or (runs and at < end and text[at] == BLANK)):
+            if byte == BLANK and each:
                 size = _put(mark, out, size)
-                while runs and at < end and text[at] == BLANK:
-                    at += 1
             else:
                 out.text[size] = byte
                 size += 1
-            trace(spans, at - 1, out, before, size)  # as in the reference, a run's mark comes from its last space
+            trace(spans, at - 1, out, before, size)
         push(out, span, start, size)
     return size
 
@@ -63,6 +63,35 @@ def _put(mark: Bytes, out: Spans, size: int) -> int:
     for at in range(len(mark)):
         out.text[size + at] = mark[at]
     return size + len(mark)
+
+
+def replace(spans: Spans, *, pattern: Pattern, content: str) -> Spans:
+    """Put `content` in place of each match of a pattern, and drop the spans that become empty."""
+    spelling, matcher = np.frombuffer(bytearray(content.encode()), np.uint8), matcher_of(pattern)
+    out = blank(spans, len(spans.starts), len(spans.text) * max(len(spelling), 1))
+    return first(out, *_replace(matcher, no_visits(matcher, spans.text), spelling, spans, out))
+
+
+@kernel
+def _replace(matcher: Matcher, visits: Flags, content: Bytes, spans: Spans, out: Spans) -> tuple[int, int]:
+    count = size = 0
+    for span in range(len(spans.starts)):
+        at, end, first_byte = i64(spans.starts[span]), i64(spans.ends[span]), size
+        if at < 0:
+            count = push(out, count, at, end)
+        while 0 <= at < end:
+            start, stop = next_match(matcher, spans.text, at, end, visits)
+            for place in range(at, start):
+                out.text[size] = spans.text[place]
+                trace(spans, place, out, size, size + 1)
+                size += 1
+            if start < stop:
+                before, size = size, _put(content, out, size)
+                trace(spans, stop - 1, out, before, size)  # as in the reference, it comes from the last character
+            at = stop
+        if first_byte < size:
+            count = push(out, count, first_byte, size)
+    return count, size
 
 
 def strip(spans: Spans, *, left: bool, right: bool) -> Spans:

@@ -1,37 +1,48 @@
-"""Split spans into words, with one scanner for each pre-tokenizer."""
+"""Split spans into words: by a pattern, by classes of characters, or before a mark."""
+
+from itertools import product
 
 import numpy as np
 
-from tokenmill.tasks.arrays import Bytes, Ints
+from tokenmill.tasks.arrays import Bytes, Flags, Ints
 from tokenmill.tasks.encode.compiled.borders import gpt2_starts, llama3_starts
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.machine import bit_count, highest_bit, lowest_bit
-from tokenmill.tasks.encode.compiled.patterns import gpt2_word_end, llama3_word_end, o200k_word_end
+from tokenmill.tasks.encode.compiled.matching import Matcher, match_end, matcher_of, next_match, no_visits
 from tokenmill.tasks.encode.compiled.spans import Spans, blank, first, push
-from tokenmill.tasks.encode.compiled.unicode import NUMERIC, PUNCTUATION, WHITESPACE, WORD, char_classes
+from tokenmill.tasks.encode.compiled.unicode import PUNCTUATION, WHITESPACE, WORD, char_classes
 from tokenmill.tasks.encode.compiled.utf8 import gap_end, read_char, run_end
+from tokenmill.tasks.encode.config import SPLIT_PATTERNS
+from tokenmill.tasks.encode.regex.steps import GAP, MATCH, Pattern, SplitRule
 
-PATTERNS = ("gpt2", "llama3", "qwen", "o200k")
-GPT2, LLAMA3, QWEN, O200K = range(4)
+# The commonest patterns also have rules in `borders`, which are three times as fast. Each matches all of any text.
+GPT2, LLAMA3, QWEN = range(3)
+VECTORIZED = {Pattern("Regex", SPLIT_PATTERNS[name]): number for number, name in enumerate(("gpt2", "llama3", "qwen"))}
 
-# The other scanners as three classes of characters: those that are dropped, those that are each a word, and those
+# These pre-tokenizers as three classes of characters: those that are dropped, those that are each a word, and those
 # whose runs are words. Each run of the rest is a word too.
 CLASSES = {
-    "bert": (WHITESPACE, PUNCTUATION, 0),
-    "whitespace": (WHITESPACE, 0, WORD),
-    "whitespace_split": (WHITESPACE, 0, 0),
-    "punctuation": (0, PUNCTUATION, 0),
-    "digit": (0, NUMERIC, 0),
-    "digits": (0, 0, NUMERIC),
+    "BertPreTokenizer": (WHITESPACE, PUNCTUATION, 0),
+    "Whitespace": (WHITESPACE, 0, WORD),
+    "WhitespaceSplit": (WHITESPACE, 0, 0),
 }
 
 
-def split_words(spans: Spans, *, scanner: str) -> Spans:
-    """Split each span into words with the named scanner, which is one of PATTERNS or CLASSES."""
+def split_by_rule(spans: Spans, *, rule: SplitRule, reads_bytes: bool) -> Spans:
+    """Split each span by a pattern. `reads_bytes` says that the step comes after `ByteLevel`."""
+    words, matcher = _blank(spans), matcher_of(rule.pattern, reads_bytes=reads_bytes)
+    visits = no_visits(matcher, spans.text)
+    if rule.pattern in VECTORIZED and not (reads_bytes or rule.drops(MATCH) or rule.joins(MATCH, MATCH)):
+        return first(words, _split_vectorized(char_classes(), VECTORIZED[rule.pattern], matcher, visits, spans, words))
+    drops = np.array([rule.drops(GAP), rule.drops(MATCH)])
+    joins = np.reshape([rule.joins(*kinds) for kinds in product((GAP, MATCH), repeat=2)], (2, 2))
+    return first(words, _split_by_matches(matcher, visits, drops, joins, spans, words))
+
+
+def split_by_class(spans: Spans, *, step: str) -> Spans:
+    """Split each span as the named pre-tokenizer does, which is one of CLASSES."""
     words = _blank(spans)
-    if scanner in CLASSES:
-        return first(words, _split_by_class(char_classes(), *CLASSES[scanner], spans, words))
-    return first(words, _split_by_pattern(char_classes(), PATTERNS.index(scanner), spans, words))
+    return first(words, _split_by_class(char_classes(), *CLASSES[step], spans, words))
 
 
 def split_before(spans: Spans, *, mark: str, unless_after: str = "") -> Spans:
@@ -45,28 +56,46 @@ def _blank(spans: Spans) -> Spans:
 
 
 @kernel
-def _split_by_pattern(classes: Ints, pattern: int, spans: Spans, out: Spans) -> int:
+def _split_by_matches(matcher: Matcher, visits: Flags, drops: Flags, joins: Flags, spans: Spans, out: Spans) -> int:
+    count = 0
+    for span in range(len(spans.starts)):
+        at, end = i64(spans.starts[span]), i64(spans.ends[span])
+        if at < 0:
+            count = push(out, count, at, end)
+        follows_match = False
+        while 0 <= at < end:
+            start, stop = next_match(matcher, spans.text, at, end, visits)
+            is_joined = follows_match and joins[MATCH, MATCH]
+            if at < start:
+                count = _add_segment(out, count, at, start, drops[GAP], follows_match and joins[MATCH, GAP])
+                is_joined = joins[GAP, MATCH]
+            if start < stop:
+                count = _add_segment(out, count, start, stop, drops[MATCH], is_joined)
+            at, follows_match = stop, True
+    return count
+
+
+@inline
+def _add_segment(out: Spans, count: int, start: int, end: int, is_dropped: bool, is_joined: bool) -> int:
+    if is_joined:
+        out.ends[count - 1] = end
+    return count if is_dropped or is_joined else push(out, count, start, end)
+
+
+@kernel
+def _split_vectorized(classes: Ints, pattern: int, matcher: Matcher, visits: Flags, spans: Spans, out: Spans) -> int:
     count, text = 0, spans.text
     for span in range(len(spans.starts)):
         at, end = i64(spans.starts[span]), i64(spans.ends[span])
         if at < 0:
             count = push(out, count, at, end)
         while 0 <= at < end:
-            starts = 0
-            if pattern != O200K:
-                starts = (
-                    gpt2_starts(classes, text, at, end) if pattern == GPT2 else llama3_starts(classes, text, at, end)
-                )
+            starts = gpt2_starts(classes, text, at, end) if pattern == GPT2 else llama3_starts(classes, text, at, end)
             if starts:
                 count, at = _push_all(out, count, at, starts)
-                continue
-            if pattern == GPT2:
-                stop = gpt2_word_end(classes, text, at, end)
-            elif pattern == O200K:
-                stop = o200k_word_end(classes, text, at, end)
             else:
-                stop = llama3_word_end(classes, text, at, end, 1 if pattern == QWEN else 3)
-            count, at = push(out, count, at, stop), stop
+                stop = match_end(matcher, text, at, end, visits)
+                count, at = push(out, count, at, stop), stop
     return count
 
 

@@ -8,9 +8,9 @@ from tokenmill.tasks.encode.compiled.added import build_added, find_added
 from tokenmill.tasks.encode.compiled.align import character_numbers
 from tokenmill.tasks.encode.compiled.normalize import Normalizer
 from tokenmill.tasks.encode.compiled.recipe import Recipe, StageCall
-from tokenmill.tasks.encode.compiled.rewrite import mark_spaces, strip
+from tokenmill.tasks.encode.compiled.rewrite import mark_spaces, replace, strip
 from tokenmill.tasks.encode.compiled.spans import Spans, whole
-from tokenmill.tasks.encode.compiled.split import split_before, split_words
+from tokenmill.tasks.encode.compiled.split import split_before, split_by_class, split_by_rule
 from tokenmill.tasks.encode.config import Config, added_spellings, steps_of
 from tokenmill.tasks.encode.reference import normalizer_of
 
@@ -19,7 +19,9 @@ Stage = Callable[[Spans], Spans]
 FUNCTIONS: dict[str, Callable[..., Spans]] = {
     "mark_spaces": mark_spaces,
     "strip": strip,
-    "split_words": split_words,
+    "replace": replace,
+    "split_by_rule": split_by_rule,
+    "split_by_class": split_by_class,
     "split_before": split_before,
 }
 

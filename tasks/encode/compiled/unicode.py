@@ -22,18 +22,10 @@ CODE_POINTS = 0x110000
 # As regular expressions see a character. Exactly one of these is set.
 LETTER, NUMBER, SPACE, OTHER = 1, 2, 4, 8
 REGEX_CLASS = LETTER | NUMBER | SPACE | OTHER
-# What o200k's pattern takes for the two cases. Marks, and letters that have no case, are in both.
-UPPER, LOWER = 16, 32
 # As the reference's own Rust code sees it.
-WHITESPACE, PUNCTUATION, NUMERIC, WORD = 64, 128, 256, 512
+WHITESPACE, PUNCTUATION, NUMERIC, WORD = 16, 32, 64, 128
 
-OUTSIDERS = {
-    LETTER: r"\P{L}+",
-    NUMBER: r"\P{N}+",
-    SPACE: r"\S+",
-    UPPER: r"[^\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+",
-    LOWER: r"[^\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
-}
+OUTSIDERS = {LETTER: r"\P{L}+", NUMBER: r"\P{N}+", SPACE: r"\S+"}
 
 
 def every_char() -> Iterator[str]:
@@ -63,22 +55,23 @@ def char_classes() -> Ints:
 
 
 def _probe_classes() -> Ints:
-    classes = np.zeros(CODE_POINTS, np.uint16)
+    classes = np.zeros(CODE_POINTS, np.uint8)
     keepers = {bit: normalizers.Replace(Regex(others), "") for bit, others in OUTSIDERS.items()}
     bert, digits, runs = pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Digits(), pre_tokenizers.Whitespace()
     for chars in every_char():
         for bit, keep_members in keepers.items():
-            classes[_points(keep_members.normalize_str(chars))] |= bit
+            classes[code_points(keep_members.normalize_str(chars))] |= bit
         # Between letters, whitespace vanishes, and what a pre-tokenizer sets apart becomes a word of its own.
         text = f"aa{'aa'.join(chars)}aa"
         words = [word for word, _ in bert.pre_tokenize_str(text)]
-        classes[_points(set(chars).difference(*words))] |= WHITESPACE
-        classes[_points(word for word in words if len(word) == 1)] |= PUNCTUATION
-        classes[_points(word for word, _ in digits.pre_tokenize_str(text) if len(word) == 1)] |= NUMERIC
-        classes[_points("".join(word for word, _ in runs.pre_tokenize_str(text) if len(word) > 1))] |= WORD
+        classes[code_points(set(chars).difference(*words))] |= WHITESPACE
+        classes[code_points(word for word in words if len(word) == 1)] |= PUNCTUATION
+        classes[code_points(word for word, _ in digits.pre_tokenize_str(text) if len(word) == 1)] |= NUMERIC
+        classes[code_points("".join(word for word, _ in runs.pre_tokenize_str(text) if len(word) > 1))] |= WORD
     classes[classes & REGEX_CLASS == 0] |= OTHER
     return classes
 
 
-def _points(chars: Iterable[str]) -> Ints:
+def code_points(chars: Iterable[str]) -> Ints:
+    """The number of each character."""
     return np.frombuffer("".join(chars).encode("utf-32-le"), np.uint32)

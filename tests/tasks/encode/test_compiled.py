@@ -7,7 +7,21 @@ import orjson
 import pyarrow as pa
 import pytest
 from families import TRAINED, family
-from support import BERT, CASED_BERT, GPT2, MINILM, PROSE, ROBERTA, SMOL, T5, XLMR, backend, id_lists, tricky_texts
+from support import (
+    ALBERT,
+    BERT,
+    CASED_BERT,
+    GPT2,
+    MINILM,
+    PROSE,
+    ROBERTA,
+    SMOL,
+    T5,
+    XLMR,
+    backend,
+    id_lists,
+    tricky_texts,
+)
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from tokenmill import TokenmillError
@@ -19,7 +33,7 @@ from tokenmill.tasks.encode.compiled.unicode import every_char
 from tokenmill.tasks.encode.config import token_of
 from tokenmill.tasks.encode.encoder import TextEncoder
 
-COVERED = [GPT2, ROBERTA, SMOL, BERT, CASED_BERT, MINILM, T5, XLMR, *TRAINED]
+COVERED = [GPT2, ROBERTA, SMOL, BERT, CASED_BERT, MINILM, T5, XLMR, ALBERT, *TRAINED]
 
 
 def assert_same_ids(reference, texts, split_special=False):
@@ -88,7 +102,7 @@ def test_ordinary_text_across_the_borders_of_vectors(name):
     assert_same_words(family(name), texts)
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen", "o200k", "digits"])
+@pytest.mark.parametrize("name", ["llama3", "qwen", "o200k", "digits", "deepseek", "bloom", "falcon"])
 def test_words_are_the_references_even_where_no_merge_would_show_it(name):
     assert_same_words(family(name), tricky_texts(name, 4000))
 
@@ -141,13 +155,13 @@ def test_a_disagreement_with_the_reference_fails_the_run(monkeypatch):
     ("name", "change", "gap"),
     [
         (T5, lambda config: config["model"].update(unk_id=None), "Unigram"),
-        (GPT2, lambda config: config["model"].update(end_of_word_suffix="</w>"), "end_of_word_suffix"),
+        (GPT2, lambda config: config["model"].update(continuing_subword_prefix="##"), "continuing_subword_prefix"),
         (
             GPT2,
-            lambda config: config.update(normalizer={"type": "Replace", "pattern": {"Regex": "a+"}, "content": ""}),
-            "Replace",
+            lambda config: config.update(normalizer={"type": "Replace", "pattern": {"Regex": "a*"}, "content": ""}),
+            "an empty match",
         ),
-        ("llama3", lambda config: config["pre_tokenizer"]["pretokenizers"][0]["pattern"].update(Regex="."), "Split"),
+        ("llama3", lambda config: config["pre_tokenizer"]["pretokenizers"][0]["pattern"].update(Regex="^."), "'\\^'"),
         ("mistral", lambda config: config.update(normalizer={"type": "NFC"}), "first word"),
     ],
 )
