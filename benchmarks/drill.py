@@ -21,6 +21,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tokenmill.flows.runtime.forking import WORKER_NAME
+
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy-secret")
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -120,7 +122,7 @@ class Run:
     def workers(self) -> Iterator[psutil.Process]:
         for process in self.family():
             with suppress(psutil.Error):
-                if "spawn_main" in " ".join(process.cmdline()):
+                if process.name() == WORKER_NAME:
                     yield process
 
     def lasts(self, seconds: float, until: Callable[[], bool] = lambda: False) -> bool:

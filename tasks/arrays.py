@@ -94,6 +94,11 @@ def string_buffers(texts: pa.StringArray) -> tuple[Bytes, Ints]:
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
+def without_validity(array: pa.Array) -> pa.Array:
+    """An array with no nulls, less its bitmap of them. That would count in the bytes by which batches are cut."""
+    return pa.Array.from_buffers(array.type, len(array), [None, *array.buffers()[1:]], 0, array.offset)
+
+
 def cut_by_weight(weights: Ints, budget: int) -> list[tuple[int, int]]:
     """Consecutive ranges that weigh at most `budget` each. An item over the budget gets a range to itself."""
     totals = offsets_of(weights)

@@ -45,3 +45,7 @@ def listing(names: Iterable[object], most: int = 30) -> str:
     quoted = [text if len(text := repr(name)) <= 80 else f"{text[:27]}...{text[-50:]}" for name in names]
     rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest if quoted else "none"
+
+
+class NeedsOwnProcess(Exception):
+    """The work would import transformers or compile, and neither gives its memory back to the process."""

@@ -12,6 +12,11 @@ _thread = threading.local()
 def resident(key: object, build: Callable[[], T]) -> T:
     """This thread's object for `key`, built if need be. A thread keeps one, and drops it before it builds another."""
     if getattr(_thread, "key", None) != key:
-        _thread.key = _thread.value = None
+        drop_resident()
         _thread.value, _thread.key = build(), key
     return cast(T, _thread.value)
+
+
+def drop_resident() -> None:
+    """Free this thread's object."""
+    _thread.key = _thread.value = None

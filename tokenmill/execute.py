@@ -20,6 +20,7 @@ from tokenmill.live import live_progress
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.lazy_pandas import defer_pandas
 from tokenmill.tasks.settings import COMMANDS, ReadSettings, RunSettings, Settings
 
 UNUSED_CLIENT = "A default Dask client exists, but this run uses a local cluster of its own. Pass client= to use yours."
@@ -72,6 +73,8 @@ def output_folder(output: Any, run: RunSettings) -> Folder:
 @contextmanager
 def executor(run: RunSettings, client: Client | None, *, is_command: bool) -> Iterator[Executor]:
     """An executor whose local cluster, if it starts one, ends with the block."""
+    if is_command:
+        defer_pandas()
     with MemoryMeter(count_caller=is_command) as meter:
         progress = Progress(meter, say=(lambda _: None) if run.quiet else display.say)
         if client is None and not run.scheduler and default_client():
@@ -98,6 +101,7 @@ def execute(
         for dataset in datasets:
             check_working_folders(settings.run, folder_at(dataset, {}))
     with executor(settings.run, client, is_command=is_command) as ready:
+        ready.pool.runs_one_flow = True
         result = ready.run(ready.context(settings, source, output, arguments))
     conclude(result, settings.run, is_command=is_command)
     return result

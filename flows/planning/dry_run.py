@@ -8,7 +8,6 @@ from itertools import accumulate, islice
 from typing import Any, cast
 
 from tokenmill.flows.planning.tokenize import TokenizePlan
-from tokenmill.flows.runtime.budget import task_bytes_in
 from tokenmill.flows.runtime.child import in_child
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import run_on_source
@@ -16,13 +15,13 @@ from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS, total
 from tokenmill.tasks.dataset.summary import DryRun
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.memory import UNLIMITED, ReportProgress, TaskMemory
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.pipeline.rows import TokenizeSpec
 from tokenmill.tasks.sample import sample_partitions
 from tokenmill.tasks.sources.partition import BATCH_BYTES, Partition
 
 SAMPLES = 24  # of a batch each
-STARTUP_SECONDS = 4  # of a local cluster and its workers
+STARTUP_SECONDS = 2  # of the imports, and of a local cluster and its workers
 SUMMED = ("files", "partitions", "input_bytes", "records", "rows", "tokens", "output_bytes", "seconds")
 
 Sampler = Callable[[Sequence[Partition], TaskMemory], dict[str, Any]]
@@ -85,8 +84,7 @@ def _sample(context: FlowContext, plan: TokenizePlan, partitions: list[Partition
         task = partial(_sample_on_worker, sampler, partitions[1:] if source.bag is None else [])
         [(_, sample)] = run_on_source(context, source, "sample", task, partitions[:1])
         return sample
-    memory = TaskMemory(task_bytes_in(pool.budget.limit(1), 1, pool.budget.needs)) if pool.budget else UNLIMITED
-    return in_child("samples the input", pool.scratch, partial(sampler, partitions, memory))
+    return in_child("samples the input", pool.scratch, partial(sampler, partitions, pool.widest_task_memory))
 
 
 def _sample_on_worker(

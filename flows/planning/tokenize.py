@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tokenmill.flows.planning.small import check_small
 from tokenmill.flows.planning.source import fit_to_output, open_input, open_splits, size_pool_for
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.runtime.budget import DRIVER_BYTES, LOADING_BYTES
@@ -41,6 +42,8 @@ def plan_tokenize(context: FlowContext) -> dict[str, TokenizePlan]:
     spec = next(iter(sources.values())).spec
     check_shape(settings, spec.renderer)
 
+    if pool.may_work_here:
+        sources, pool.works_here = check_small(sources, settings.run.partition_size)
     context.progress.begin("Loading the tokenizer", None)
     pool.free_up(LOADING_BYTES)
     if not settings.run.dry_run and pool.ceiling >= DRIVER_BYTES + LOADING_BYTES:
@@ -50,7 +53,7 @@ def plan_tokenize(context: FlowContext) -> dict[str, TokenizePlan]:
 
     plans = {name: _plan(context, sources[name], ledgers[name], facts, layout) for name in sources}
     largest = max((plan.source for plan in plans.values()), key=lambda source: len(source.files))
-    size_pool_for(context, largest, tokenizer_bytes=facts.reference_bytes, compiled=facts.engine == "compiled")
+    size_pool_for(context, largest, tokenizer_bytes=facts.resident_bytes, compiled=facts.engine == "compiled")
     return plans
 
 

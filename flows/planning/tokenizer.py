@@ -1,6 +1,7 @@
-"""Load the user's tokenizer in a child process, since neither transformers nor the compiler gives memory back."""
+"""Load the user's tokenizer, in a child process if that takes transformers or the compiler."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from tokenmill.flows.runtime.child import in_child, tell, without_torch
 from tokenmill.tasks.encode.facts import TokenizerFacts, prepare_tokenizer
 from tokenmill.tasks.encode.load import name_of, save_object
+from tokenmill.tasks.errors import NeedsOwnProcess
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.shape.columns import Objective
 
@@ -16,5 +18,7 @@ def load_tokenizer(tokenizer: Any, spec: RecordSpec, folder: Path, say: Callable
     """Leave the tokenizer's files in `folder`, compile for it if need be, and return what a run must know of it."""
     if (name := name_of(tokenizer)) is None:
         save_object(tokenizer, folder, with_target=spec.renderer.objective is Objective.TARGET)
-    prepare = partial(prepare_tokenizer, name, folder, spec.settings, spec.renderer, tell)
-    return in_child("loads the tokenizer", folder, partial(without_torch, prepare), say)
+    prepare = partial(prepare_tokenizer, name, folder, spec.settings, spec.renderer)
+    with suppress(NeedsOwnProcess):
+        return prepare(say, stays_light=True)
+    return in_child("loads the tokenizer", folder, partial(without_torch, partial(prepare, tell)), say)

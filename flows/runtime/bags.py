@@ -8,6 +8,7 @@ from typing import Generic
 
 from distributed import KilledWorker
 
+from tokenmill.flows.runtime.in_process import run_in_process
 from tokenmill.flows.runtime.pool import WorkerPool
 from tokenmill.flows.runtime.retries import TRIES, FailureStreak, describe_failure, final_error, may_pass
 from tokenmill.flows.runtime.waves import Upstream, Waves
@@ -33,6 +34,9 @@ def run_bag(
     A partition that fails waits until the rest are done, and is then tried again. One that is too large for its
     worker, or kills it, runs alone, and on a local cluster in one worker that has all the memory.
     """
+    if pool.works_here:
+        yield from run_in_process(pool, name, task, partitions)
+        return
     partitions = iter(partitions)
     if not (first := list(islice(partitions, pool.worker_limit))):
         return

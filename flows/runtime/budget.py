@@ -29,6 +29,7 @@ class MemoryNeeds:
     worker_bytes: int
     driver_bytes: int = DRIVER_BYTES
     startup_bytes: int = 0  # the peak before there are workers
+    has_kernels: bool = False
     thread_bytes: int = 0  # the part of `worker_bytes` that each further thread needs again
 
 
@@ -48,6 +49,7 @@ def memory_needs(
         BARE_WORKER_BYTES + compiled * NUMBA_BYTES + remote * REMOTE_BYTES + thread,
         DRIVER_BYTES + remote * REMOTE_BYTES + collection * COLLECTION_BYTES + files * FILE_BYTES,
         startup_bytes=300 * MB + files * FILE_BYTES + reference_bytes * 3 // 2,
+        has_kernels=compiled,
         thread_bytes=thread,
     )
 

@@ -26,16 +26,20 @@ import psutil
 
 from tokenmill.tasks.errors import TokenmillError
 from tokenmill.tasks.io.files import naming_a_full_disk
+from tokenmill.tasks.units import MiB
 
 T = TypeVar("T")
 
 LOG_TAIL_BYTES = 1500
 LEAVING_SECONDS = 5
-ONE_THREAD = {
+CHILD_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "ARROW_DEFAULT_MEMORY_POOL": "system",  # Arrow's own allocator keeps what it has freed
+    # The buffers of an ordinary batch are reused. Those of a long record go straight back to the system.
+    "MALLOC_TRIM_THRESHOLD_": str(16 * MiB),
+    "MALLOC_MMAP_THRESHOLD_": str(8 * MiB),
 }
 
 # In the child: what to do before its own children are killed.
@@ -66,7 +70,7 @@ class ChildProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env={**os.environ, **ONE_THREAD, "PYTHONPATH": _import_path()},
+                env={**os.environ, **CHILD_ENVIRONMENT, "PYTHONPATH": _import_path()},
                 start_new_session=True,
             )
         assert self._process.stdin
@@ -202,10 +206,17 @@ def _leave(requests: IO[bytes], scratch: Path) -> None:
     children = [child for child in psutil.Process().children() if child.pid != tracker._pid]  # type: ignore[attr-defined]
     for child in children:
         with suppress(psutil.Error):
-            child.kill()
-    psutil.wait_procs(children)
+            _kill(child.children())  # first, so that their parent is there to reap them
+    _kill(children)
     with suppress(Exception):
         tracker._stop()  # type: ignore[attr-defined]
     if orphaned:
         shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(processes)

@@ -13,6 +13,7 @@ from tokenmill.flows.runtime.worker import T, Task
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import naming_a_full_disk
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.lazy_pandas import load_pandas
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.pipeline.bags import run_on_items
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection
@@ -56,6 +57,7 @@ def on_items(
     items: Iterable[Any],
 ) -> T:
     """On a worker: run a task on one partition of a bag."""
+    load_pandas()
     worker = get_worker()
     inputs = (other.key for other in worker.state.tasks[worker.get_current_task()].dependencies)
     if any(_name_of(key) in persisted and isinstance(worker.data.get(key), Iterator) for key in inputs):

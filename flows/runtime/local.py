@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from tokenmill.flows.runtime.budget import KILL_SHARE
-from tokenmill.flows.runtime.child import on_leaving
+from tokenmill.flows.runtime.child import CHILD_ENVIRONMENT, on_leaving
+from tokenmill.flows.runtime.forking import CAN_FORK, start_fork_server
 from tokenmill.tasks.errors import TokenmillError
-from tokenmill.tasks.units import MiB
+from tokenmill.tasks.lazy_pandas import defer_pandas, hiding_pandas
 
 LOOPBACK = "127.0.0.1"
 TRIES = 3  # a worker that is killed as it starts fails the whole cluster
@@ -25,22 +26,31 @@ CONFIG = {
     "distributed.scheduler.worker-saturation": 1.0,
     # The dashboard would remember 100,000 tasks, at 1 KB each.
     "distributed.scheduler.dashboard.tasks.task-stream-length": 2000,
-    # The buffers of an ordinary batch are reused. Those of a long record go straight back to the system.
-    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 16 * MiB,
-    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 8 * MiB,
+    "distributed.worker.multiprocessing-method": "forkserver" if CAN_FORK else "spawn",
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": CHILD_ENVIRONMENT["MALLOC_TRIM_THRESHOLD_"],
 }
+# What the scheduler and the workers both import, and so share.
+SHARED_IMPORTS = ("distributed", "tokenmill.flows.runtime.waves", "tokenmill.tasks.tokenize")
 
 
-def start_local_cluster(workers: int, limit: int, dashboard: str, spill_dir: Path) -> tuple[str, str | None]:
+def start_local_cluster(
+    workers: int, limit: int, dashboard: str, spill_dir: Path, *, has_kernels: bool
+) -> tuple[str, str | None]:
     """Start a local cluster, and return the scheduler's address and the dashboard's.
 
-    The cluster lasts as long as this process.
+    The cluster lasts as long as this process. `has_kernels` says that the workers will need Numba.
     """
     import dask
     from distributed import LocalCluster
     from distributed.core import Status
+    from distributed.utils import get_mp_context
 
     dask.config.set(CONFIG)
+    defer_pandas()
+    with hiding_pandas():
+        get_mp_context()  # Dask imports all its optional packages in the first call
+    if CAN_FORK:
+        start_fork_server(spill_dir, _import_numba if has_kernels else lambda: None)
     shown = dashboard != "off"
     # Given no address, Dask would serve HTTP on every interface.
     address = dashboard if shown else f"{LOOPBACK}:0"
@@ -72,3 +82,9 @@ def start_local_cluster(workers: int, limit: int, dashboard: str, spill_dir: Pat
     assert cluster.scheduler
     link = f"http://{address.rpartition(':')[0]}:{cluster.scheduler.http_server.port}"
     return cluster.scheduler_address, link if shown else None
+
+
+def _import_numba() -> None:
+    from tokenmill.tasks.encode.compiled.llvm import load_llvm
+
+    load_llvm()

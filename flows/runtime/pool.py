@@ -29,13 +29,13 @@ from tokenmill.flows.runtime.budget import (
     task_bytes_in,
 )
 from tokenmill.flows.runtime.child import ChildProcess
-from tokenmill.flows.runtime.local import start_local_cluster
+from tokenmill.flows.runtime.local import SHARED_IMPORTS, start_local_cluster
 from tokenmill.flows.runtime.machine import free_memory
 from tokenmill.flows.runtime.supervisor import LOST, Supervisor
 from tokenmill.flows.runtime.worker import WorkerRequirements
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.io.files import naming, naming_a_full_disk, redacted
-from tokenmill.tasks.memory import WORKING_BYTES
+from tokenmill.tasks.memory import UNLIMITED, WORKING_BYTES, TaskMemory
 from tokenmill.tasks.settings import RunSettings
 from tokenmill.tasks.units import format_bytes, format_seconds, plural
 from tokenmill.tasks.versions import own_versions
@@ -61,6 +61,8 @@ class WorkerPool:
         self._next_host: ChildProcess | None = None
         self._workers, self._limit = 0, 0
         self._workerless_since: float | None = None
+        self.runs_one_flow = False  # and so no later one needs the memory that this process keeps
+        self.works_here = False  # the input is so small that its tasks run in this process, with no cluster
         self.most_workers = 0  # that ran at once
         self.budget: MemoryBudget | None = None
         self.user_code = ""  # in words, if the current flow runs any
@@ -70,6 +72,18 @@ class WorkerPool:
     def is_theirs(self) -> bool:
         """Whether the cluster is the user's own, and not a local one."""
         return bool(self._theirs or self._run.scheduler)
+
+    @property
+    def may_work_here(self) -> bool:
+        """Whether a small input may do without a cluster, since the user has said nothing about one."""
+        run, usual = self._run, RunSettings.model_fields["dashboard"].default
+        wants_cluster = self.is_theirs or run.workers or run.worker_memory or run.dashboard not in (usual, "off")
+        return self.runs_one_flow and not wants_cluster
+
+    @property
+    def widest_task_memory(self) -> TaskMemory:
+        """What a task may use if it has this machine's whole budget to itself."""
+        return TaskMemory(task_bytes_in(self.budget.limit(1), 1, self.budget.needs)) if self.budget else UNLIMITED
 
     @property
     def ceiling(self) -> int:
@@ -83,10 +97,8 @@ class WorkerPool:
 
     def prepare(self) -> None:
         """Start the local cluster's process early, so that the second it takes to import Dask overlaps other work."""
-        if not (self.is_theirs or self._host or self._next_host):
-            imports = ["distributed", "tokenmill.flows.monitor.dashboard"]
-            imports += ["distributed.dashboard.scheduler"] * (self._run.dashboard != "off")
-            self._next_host = ChildProcess("hosts the cluster", self.scratch, imports)
+        if not (self.is_theirs or self.works_here or self._host or self._next_host):
+            self._next_host = ChildProcess("hosts the cluster", self.scratch, SHARED_IMPORTS)
 
     def size_for(self, needs: MemoryNeeds) -> None:
         """Set the memory budget for a flow.
@@ -190,7 +202,9 @@ class WorkerPool:
         self.release()
         self.needs = budget.needs  # new workers hold nothing of an earlier flow
         limit = self._limit = budget.limit(workers)
-        start = partial(start_local_cluster, workers, limit, self._run.dashboard, self.scratch)
+        start = partial(
+            start_local_cluster, workers, limit, self._run.dashboard, self.scratch, has_kernels=self.needs.has_kernels
+        )
         self.prepare()
         self._host, self._next_host = self._next_host, None
         assert self._host

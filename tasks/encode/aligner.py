@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 import numpy as np
-import orjson
 import pyarrow as pa
+from tokenizers import Tokenizer
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, offsets_of
 from tokenmill.tasks.encode.alignment import END, START, UNSURE, WORD, AlignedTokens, trimmer_of
+from tokenmill.tasks.encode.config import Config
 from tokenmill.tasks.encode.cutter import Uncuttable
 from tokenmill.tasks.encode.encoder import UNCUTTABLE, TextEncoder, disagreement
+from tokenmill.tasks.encode.reference import reference_engine_of
 from tokenmill.tasks.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.units import format_bytes
 
@@ -21,9 +23,12 @@ class TextAligner(TextEncoder):
 
     _is_aligned = True
 
-    def __init__(self, tokenizer_json: bytes, engine: str, *, split_special: bool = False) -> None:
-        super().__init__(tokenizer_json, engine, split_special=split_special)
-        self._trimmer = trimmer_of(orjson.loads(tokenizer_json))
+    def _set_up(self, config: Config, steps: Tokenizer) -> None:
+        """The whole reference is needed here, since it aligns the texts that the compiled engine is unsure of."""
+        self._reference = self._engine
+        if self._name == "compiled":
+            self._reference = reference_engine_of(config, split_special=steps.encode_special_tokens)
+        self._trimmer = trimmer_of(config)
         self._group_bytes //= 2  # the origins of the bytes take about as much again
 
     def align(

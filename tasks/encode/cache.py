@@ -1,4 +1,4 @@
-"""Where this machine keeps compiled kernels and Unicode tables. Deleting the folder costs only time."""
+"""Where this machine keeps kernels, Unicode tables and loaded tokenizers. Deleting the folder costs only time."""
 
 import fcntl
 import hashlib
@@ -14,7 +14,7 @@ from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 
-KERNEL_SOURCES = ("encode/compiled/*.py", "encode/regex/*.py", "vocab/*.py", "encode/config.py", "arrays.py")
+SOURCES = ("encode/compiled/*.py", "encode/regex/*.py", "vocab/*.py", "encode/config.py", "encode/load.py", "arrays.py")
 
 
 def cache_home() -> Path:
@@ -30,7 +30,7 @@ def cache_folder() -> Path:
     Numba notices an edit only in a kernel's own file, not in those of the kernels it calls, so the
     name covers them all.
     """
-    sources = sorted(path for glob in KERNEL_SOURCES for path in Path(__file__).parents[1].glob(glob))
+    sources = sorted(path for glob in SOURCES for path in Path(__file__).parents[1].glob(glob))
     stamps = [(str(path), path.stat().st_mtime_ns, path.read_bytes()) for path in sources]
     versions = (sys.version, version("numba"), version("tokenizers"))
     name = hashlib.sha256(repr((stamps, versions, _processor())).encode()).hexdigest()

@@ -7,12 +7,15 @@ from typing import Protocol
 import numpy as np
 import orjson
 import pyarrow as pa
+from tokenizers import Tokenizer
 
 from tokenmill.tasks.arrays import Bytes, Ints, Tokens, cut_by_weight, offsets_of, string_buffers
 from tokenmill.tasks.encode.alignment import AlignedTokens
+from tokenmill.tasks.encode.config import Config
 from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES, PIECE_BYTES, Cutter, Uncuttable
+from tokenmill.tasks.encode.lean_reference import LeanReference, steps_tokenizer
 from tokenmill.tasks.encode.protocol import Encoded
-from tokenmill.tasks.encode.reference import ReferenceEngine, reference_of, vanishing_tokens
+from tokenmill.tasks.encode.reference import reference_engine_of
 from tokenmill.tasks.errors import TokenmillError
 from tokenmill.tasks.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.units import KiB, MiB, format_bytes
@@ -21,7 +24,7 @@ GROUP_BYTES = {"reference": 192 * KiB, "compiled": 448 * KiB}
 TEXT_OVERHEAD_BYTES = 8  # so that a group of empty texts is bounded too
 # Bytes of memory for each byte of a group, at worst.
 ENGINE_FACTOR = {"reference": 180, "compiled": 70}
-SPOT_CHECK_BYTES, SPOT_CHECK_EVERY_BYTES = 400, 2 * MiB  # some 6 KB a partition
+SPOT_CHECK_BYTES, SPOT_CHECK_EVERY_BYTES = 1000, 16 * MiB
 UNCUTTABLE = (
     f"the text runs for over {LONGEST_STRETCH_BYTES // MiB} MiB with no place where this tokenizer can safely cut it. "
     "Split the record"
@@ -45,17 +48,22 @@ class TextEncoder:
 
     def __init__(self, tokenizer_json: bytes, engine: str, *, split_special: bool = False) -> None:
         config = orjson.loads(tokenizer_json)
-        tokenizer = reference_of(config)
-        tokenizer.encode_special_tokens = split_special
-        tokenizer.post_processor = None  # it could trim the offsets
+        steps = steps_tokenizer(config, split_special=split_special)
         self._name, self._group_bytes, self._unchecked_bytes = engine, GROUP_BYTES[engine], SPOT_CHECK_EVERY_BYTES
-        self._cutter, self._normalizer = Cutter(config, tokenizer), tokenizer.normalizer
-        self._engine: Engine = ReferenceEngine(tokenizer, vanishing_tokens(config))
-        self._reference = self._engine
+        self._cutter, self._normalizer = Cutter(config, steps), steps.normalizer
+        self._engine: Engine
         if engine == "compiled":
-            from tokenmill.tasks.encode.compiled.engine import CompiledEngine  # Numba costs 115 MB
+            from tokenmill.tasks.encode.compiled.engine import CompiledEngine  # Numba is slow to import
 
             self._engine = CompiledEngine(config, split_special=split_special, is_aligned=self._is_aligned)
+        else:
+            self._engine = reference_engine_of(config, split_special=split_special)
+        self._set_up(config, steps)
+
+    def _set_up(self, config: Config, steps: Tokenizer) -> None:
+        """Build what the compiled engine is checked against."""
+        if self._name == "compiled":
+            self._lean_reference = LeanReference(config, steps)
 
     def encode(self, texts: pa.StringArray, dtype: str = "uint32", memory: TaskMemory = UNLIMITED) -> Encoded:
         """The ids of each text, with no special tokens around them.
@@ -85,7 +93,7 @@ class TextEncoder:
         """Ranges of the texts that an engine can take at once, or one long text, each with its bytes and offsets."""
         data, offsets = string_buffers(texts)
         self._unchecked_bytes += len(data)
-        if self._engine is not self._reference and len(data) and self._unchecked_bytes >= SPOT_CHECK_EVERY_BYTES:
+        if self._name == "compiled" and len(data) and self._unchecked_bytes >= SPOT_CHECK_EVERY_BYTES:
             self._unchecked_bytes = 0
             self._spot_check(spot_of(data))
         for start, end in cut_by_weight(np.diff(offsets) + TEXT_OVERHEAD_BYTES, self._group_bytes):
@@ -125,7 +133,9 @@ class TextEncoder:
 
     def _spot_check(self, sample: Bytes) -> None:
         bounds = np.array([0, len(sample)])
-        if not np.array_equal(self._engine.encode(sample, bounds).ids, self._reference.encode(sample, bounds).ids):
+        if not np.array_equal(
+            self._engine.encode(sample, bounds).ids, self._lean_reference.ids_of(sample.tobytes().decode())
+        ):
             raise disagreement(sample)
 
 

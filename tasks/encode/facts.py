@@ -18,7 +18,7 @@ from tokenmill.tasks.encode.cutter import had_unsafe_cuts
 from tokenmill.tasks.encode.load import CONFIG_FILE, TARGET_FILE, TOKENIZER_FILE, save_named, usual_token
 from tokenmill.tasks.encode.reference import normalizer_of, vanishing_tokens
 from tokenmill.tasks.encode.template import Template, template_around, template_of
-from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.errors import InputError, NeedsOwnProcess
 from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.shape.columns import Objective
@@ -26,6 +26,7 @@ from tokenmill.tasks.shape.columns import Objective
 # Memory of the loaded reference for each entry of its vocabulary, by model.
 ENTRY_BYTES = {"BPE": 900, "Unigram": 1250}
 OTHER_ENTRY_BYTES = 300
+COMPILED_SHARE = 0.4  # of that, for the compiled engine's tables and what building them leaves behind
 NO_ENGINE = "none"  # for ids that are given
 
 
@@ -45,11 +46,18 @@ class TokenizerFacts:
     split_special: bool
     engine: str
     engine_reason: str | None  # why it is the reference, if nobody asked for that
-    reference_bytes: int
+    reference_bytes: int  # the memory that it takes in `tokenizers`
     is_corrected: bool = False  # an earlier release could give it other ids than the reference does
     is_aligned: bool = False  # the run needs to know where each token comes from
     target_template: Template | None = None  # under --target
     chat: ChatSource | None = None  # if the records may be conversations, and there is a template
+
+    @property
+    def resident_bytes(self) -> int:
+        """The memory that the vocabulary takes in a worker. The compiled engine loads the reference only to align."""
+        if self.engine != "compiled" or self.is_aligned:
+            return self.reference_bytes
+        return int(self.reference_bytes * COMPILED_SHARE)
 
     def chat_renderer(self) -> ChatRenderer:
         """The renderer for conversations. Raises InputError if this tokenizer cannot serve them."""
@@ -64,14 +72,21 @@ class TokenizerFacts:
 
 
 def prepare_tokenizer(
-    name: str | None, folder: Path, settings: Settings, renderer: Renderer, say: Callable[[str], None]
+    name: str | None,
+    folder: Path,
+    settings: Settings,
+    renderer: Renderer,
+    say: Callable[[str], None],
+    *,
+    stays_light: bool = False,
 ) -> TokenizerFacts:
     """Leave the tokenizer's final files in `folder`, where an object's were saved already, and compile for it.
 
-    This belongs in a process of its own: neither transformers nor the compiler gives its memory back.
+    Under `stays_light` it raises NeedsOwnProcess where it would import transformers or compile.
     """
     if name is not None:
-        save_named(name, folder, settings.run.storage_option, with_target=renderer.objective is Objective.TARGET)
+        with_target = renderer.objective is Objective.TARGET
+        save_named(name, folder, settings.run.storage_option, with_target=with_target, stays_light=stays_light)
     config = orjson.loads((folder / TOKENIZER_FILE).read_bytes())
     extras = orjson.loads((folder / CONFIG_FILE).read_bytes())
     model, shape = config["model"], settings.shape
@@ -93,12 +108,6 @@ def prepare_tokenizer(
     if chat and settings.tuning.chat_template:
         extras["chat_template"] = chat.text  # so that the saved tokenizer prompts a model as it was trained
 
-    saved = orjson.dumps({**config, "truncation": None, "padding": None})
-    (folder / TOKENIZER_FILE).write_bytes(saved)
-    # The generic class takes tokenizer.json as it is. A model's own class would rebuild parts of it.
-    extras["tokenizer_class"] = "PreTrainedTokenizerFast"
-    (folder / CONFIG_FILE).write_bytes(orjson.dumps(extras, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS))
-
     # Ids that are given have their special tokens already.
     adds_special = not shape.no_special_tokens and not renderer.gives_ids
     template = template_of(config, pair=renderer.is_pair, special_tokens=adds_special)
@@ -107,8 +116,16 @@ def prepare_tokenizer(
     else:
         engine, reason = choose_engine(partial(recipe_of, config), settings.run.engine)
     is_aligned = renderer.objective is Objective.MASKED or not {"offsets", "word_ids"}.isdisjoint(shape.emit)
-    if engine == "compiled":
-        _compile_once(config, say, is_aligned=is_aligned)
+    if engine == "compiled" and not is_compiled(kernels_of(config, is_aligned=is_aligned)):
+        if stays_light:
+            raise NeedsOwnProcess
+        _compile(config, say, is_aligned=is_aligned)
+
+    saved = orjson.dumps({**config, "truncation": None, "padding": None})
+    (folder / TOKENIZER_FILE).write_bytes(saved)
+    # The generic class takes tokenizer.json as it is. A model's own class would rebuild parts of it.
+    extras["tokenizer_class"] = "PreTrainedTokenizerFast"
+    (folder / CONFIG_FILE).write_bytes(orjson.dumps(extras, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS))
     largest = max(*vocab.values(), *(slot.token_id for slot in template))
     facts = TokenizerFacts(
         digest=hashlib.sha256(saved).hexdigest(),
@@ -187,10 +204,9 @@ def choose_engine(check_covered: Callable[[], object], wanted: str) -> tuple[str
     return "compiled", None
 
 
-def _compile_once(config: Config, say: Callable[[str], None], *, is_aligned: bool) -> None:
+def _compile(config: Config, say: Callable[[str], None], *, is_aligned: bool) -> None:
     """Fill this machine's cache, so that no worker has to compile or probe."""
-    if not is_compiled(kernels_of(config, is_aligned=is_aligned)):
-        from tokenmill.tasks.encode.compiled.engine import CompiledEngine
+    from tokenmill.tasks.encode.compiled.engine import CompiledEngine
 
-        say(compiling_notice())
-        CompiledEngine(config, is_aligned=is_aligned)
+    say(compiling_notice())
+    CompiledEngine(config, is_aligned=is_aligned)

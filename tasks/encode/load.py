@@ -11,7 +11,8 @@ from typing import Any
 import orjson
 from tokenizers import Tokenizer
 
-from tokenmill.tasks.errors import InputError, TokenmillError, refusing
+from tokenmill.tasks.encode.resolved import recall, remember, stamp_of
+from tokenmill.tasks.errors import InputError, NeedsOwnProcess, TokenmillError, refusing
 from tokenmill.tasks.io.files import filesystem, is_local, naming, redacted
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
@@ -83,23 +84,62 @@ def _around_target(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 
 def save_named(
-    name: str, folder: Path, options: Mapping[str, Any], flag: str = "--tokenizer", *, with_target: bool = False
+    name: str,
+    folder: Path,
+    options: Mapping[str, Any],
+    flag: str = "--tokenizer",
+    *,
+    with_target: bool = False,
+    stays_light: bool = False,
 ) -> None:
-    """Save the tokenizer of a Hub name, a folder or a file. transformers keeps hundreds of MB after this."""
+    """Save the tokenizer of a Hub name, a folder or a file.
+
+    That can take transformers, which keeps hundreds of MB. If so, `stays_light` raises NeedsOwnProcess instead.
+    """
     url = name.removeprefix("file://")
+    if stays_light and not is_local(url):
+        raise NeedsOwnProcess
     path, name = Path(url).expanduser() if is_local(url) else _fetched(url, options, folder), redacted(name)
     if path.is_file():
         with refusing(f"{flag} {name}: not a tokenizer.json that we can read ({{}}). {REMEDY}"):
             tokenizer = Tokenizer.from_file(str(path))
-    elif (saved := path / ".tokenmill/tokenizer").is_dir():
-        tokenizer = _auto_tokenizer(str(saved), flag)
-    elif (path / ".tokenmill").is_dir() and not (path / TOKENIZER_FILE).exists():
-        raise InputError(f"{flag} {name}: it has no {TOKENIZER_FILE}. If its training has stopped, rerun that first.")
-    elif path.is_dir() or not (name.endswith(".json") or name.startswith((".", "/", "~"))):
-        tokenizer = _auto_tokenizer(str(path) if path.is_dir() else name, flag)
+        save_object(tokenizer, folder)
+        return
+    pretrained = _pretrained_name(name, path, flag)
+    if files := recall(pretrained, with_target):
+        (folder / TARGET_FILE).unlink(missing_ok=True)
+        for file, content in files.items():
+            (folder / file).write_bytes(content)
+    elif stays_light:
+        raise NeedsOwnProcess
     else:
+        _save_pretrained(pretrained, folder, flag, with_target=with_target, is_lasting=is_local(url))
+
+
+def _pretrained_name(name: str, path: Path, flag: str) -> str:
+    """What to give `AutoTokenizer`: a folder or a Hub name."""
+    if (saved := path / ".tokenmill/tokenizer").is_dir():
+        return str(saved)
+    if (path / ".tokenmill").is_dir() and not (path / TOKENIZER_FILE).exists():
+        raise InputError(f"{flag} {name}: it has no {TOKENIZER_FILE}. If its training has stopped, rerun that first.")
+    if path.is_dir():
+        return str(path)
+    if name.endswith(".json") or name.startswith((".", "/", "~")):
         raise InputError(f"{flag} {name}: there is no such file or folder. {REMEDY}")
-    save_object(tokenizer, folder, with_target=with_target)
+    return name
+
+
+def _save_pretrained(name: str, folder: Path, flag: str, *, with_target: bool, is_lasting: bool) -> None:
+    before = stamp_of(name) if os.path.isdir(name) else None  # a folder could change while it is being read
+    save_object(_auto_tokenizer(name, flag), folder, with_target=with_target)
+    if is_lasting:
+        paths = (folder / file for file in (TOKENIZER_FILE, CONFIG_FILE, TARGET_FILE))
+        remember(
+            name,
+            with_target,
+            before or stamp_of(name),
+            {path.name: path.read_bytes() for path in paths if path.exists()},
+        )
 
 
 def _fetched(url: str, options: Mapping[str, Any], folder: Path) -> Path:

@@ -102,6 +102,14 @@ class ReferenceEngine:
             return encode_batch(texts, add_special_tokens=False)
 
 
+def reference_engine_of(config: Config, *, split_special: bool) -> ReferenceEngine:
+    """The reference engine for a parsed `tokenizer.json`."""
+    tokenizer = reference_of(config)
+    tokenizer.encode_special_tokens = split_special
+    tokenizer.post_processor = None  # it could trim the offsets
+    return ReferenceEngine(tokenizer, vanishing_tokens(config))
+
+
 def _tokens_of(encodings: Sequence[Any]) -> Tokens:
     ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.uint32)
     return Tokens(ids, offsets_of([len(encoding) for encoding in encodings]))

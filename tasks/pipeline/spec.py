@@ -100,6 +100,7 @@ def record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
         reads_all,
         tuple(renderer.optional_inputs),
         settings.tuning.splits,
+        is_transformed=bool(settings.transform.map or tested),
     )
     return RecordSpec(settings, request, renderer, tuple((name, pa.string()) for name in dict.fromkeys(read.keep)))
 

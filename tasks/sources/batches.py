@@ -57,6 +57,11 @@ def bounded(batch: RawBatch) -> Iterator[RawBatch]:
                 yield replace(part, columns={name: _joined(cells) for name, cells in part.columns.items()})
 
 
+def batch_bytes(batch: RawBatch) -> int:
+    """About how many bytes the batch's cells hold."""
+    return sum(int(_sizes_of(cells).sum()) for cells in batch.columns.values())
+
+
 def _joined(cells: Cells) -> Cells:
     return pa.concat_arrays(cells.chunks) if isinstance(cells, pa.ChunkedArray) else cells
 

@@ -22,6 +22,7 @@ class ReadRequest:
     reads_all: bool = False  # a user's function may need any column, and may make those that the settings name
     optional_columns: tuple[str, ...] = ()  # read if the input has them
     has_splits: bool = False  # `--splits` keeps the files of train, validation and test apart
+    is_transformed: bool = False  # by `--where` or `--map`
 
     @cached_property
     def columns(self) -> list[str]:
@@ -37,6 +38,11 @@ class ReadRequest:
     def reads_objects(self) -> bool:
         """Whether objects are passed on whole, as they are to a chat template, so that a null field in one matters."""
         return bool(self.optional_columns)
+
+    @property
+    def takes_arrow(self) -> bool:
+        """Whether a text format may give Arrow arrays. A transform would cut those into other batches than lists."""
+        return not (self.is_transformed or self.reads_all or self.optional_columns)
 
     def without(self, names: Collection[str]) -> "ReadRequest":
         """The same request, less these columns."""

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.lazy_pandas import load_pandas
 from tokenmill.tasks.sources.cells import plain_value
 from tokenmill.tasks.sources.partition import Cells, Columns, RawBatch, row_count
 from tokenmill.tasks.sources.tables import columns_of_records, is_frame, whole_columns
@@ -28,6 +29,7 @@ class Map:
 
     def apply(self, batch: RawBatch) -> RawBatch:
         """What the function makes of the batch."""
+        load_pandas()
         name = self.function.name
         argument = BATCH_FORMATS[self.batch_format](batch.columns)
         with running_user_code(f"The function {name}, which got {DESCRIPTIONS[self.batch_format]},"):

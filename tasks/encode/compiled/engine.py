@@ -9,6 +9,7 @@ from tokenmill.tasks.encode.alignment import AlignedTokens
 from tokenmill.tasks.encode.cache import compiling
 from tokenmill.tasks.encode.compiled.align import align_words, count_characters, token_lengths
 from tokenmill.tasks.encode.compiled.bpe import build_bpe, encode_bpe
+from tokenmill.tasks.encode.compiled.llvm import unmap_llvm
 from tokenmill.tasks.encode.compiled.recipe import kernels_of, recipe_of, words_recipe_of
 from tokenmill.tasks.encode.compiled.spans import padded
 from tokenmill.tasks.encode.compiled.stages import Stages
@@ -30,6 +31,7 @@ class CompiledEngine:
             self._lengths = token_lengths(config) if is_aligned else None
             run = self.align if is_aligned else self.encode
             run(np.frombuffer(b"a", np.uint8), np.array([0, 1]))  # kernels compile when they are first called
+        unmap_llvm()
 
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
         """The ids of each text, with no special tokens around them."""

@@ -16,6 +16,7 @@ from tokenmill.tasks.memory import TaskMemory
 from tokenmill.tasks.sources.formats.chunks import Chunk, chunks_of, is_plain, locate
 from tokenmill.tasks.sources.formats.csv_dialect import Dialect, RowEnds
 from tokenmill.tasks.sources.formats.frames import Frame, frames_of, split_by_scanning
+from tokenmill.tasks.sources.formats.quick_csv import parse_csv
 from tokenmill.tasks.sources.partition import BLANK, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import Head
 from tokenmill.tasks.sources.request import ReadRequest
@@ -97,6 +98,9 @@ def _rows(piece: Piece, request: ReadRequest, header: Header, frame: Frame) -> R
     dialect, newline = header.dialect, header.dialect.newline.encode()
     # Many TSV files quote nothing, so two stray quotes can pass for one long cell.
     doubts_quotes = dialect.delimiter == "\t" and dialect.quotes and not request.settings.quote_escape
+    may_swallow = doubts_quotes and any(record.count(newline) > 1 for record in records)
+    if request.takes_arrow and not may_swallow and (arrays := parse_csv(records, dialect, width, header.indexes)):
+        return RawBatch(arrays, positions, frame.done_bytes)
     parsed, rows, faults = dialect.parse(records), [], {}
     for row, record in enumerate(records):
         try:

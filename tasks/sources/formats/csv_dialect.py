@@ -88,7 +88,9 @@ class RowEnds:
         opener = bytes([newline, QUOTE]) if quoted[-1] else b""
         self._before = opener + body[-1:] + text[len(body) :][: 2 - (len(text) - len(body)) % 2]
         lines = np.flatnonzero(data == newline)
-        ends: Ints = lines[(lines >= len(before)) & ~quoted[np.searchsorted(odd_runs, lines)]] + 1 - len(before)
+        lines_between_runs = np.diff(np.searchsorted(lines, odd_runs), prepend=0, append=len(lines))
+        unquoted = lines[np.repeat(~quoted, lines_between_runs)]
+        ends: Ints = unquoted[unquoted >= len(before)] + 1 - len(before)
         return ends
 
     def _without_escapes(self, chunk: bytes) -> bytes:

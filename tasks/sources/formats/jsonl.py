@@ -17,6 +17,7 @@ from tokenmill.tasks.memory import OutOfMemory, TaskMemory
 from tokenmill.tasks.sources.cells import NOT_UNICODE, type_of
 from tokenmill.tasks.sources.formats.chunks import chunks_of, locate, peek
 from tokenmill.tasks.sources.formats.frames import Frame, frames_of, line_ends, split_by_scanning, split_by_seeking
+from tokenmill.tasks.sources.formats.quick_json import parse_json
 from tokenmill.tasks.sources.objects import field_of, fields_of
 from tokenmill.tasks.sources.partition import BLANK, MISNAMED_RUN, SAMPLE_BYTES, SAMPLE_ROWS, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import Head
@@ -123,6 +124,13 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         columns |= {name: [record.get(name) for record in objects] for name in request.optional_columns}
         return RawBatch(columns, frame.positions, frame.done_bytes, misnamed | frame.faults)
 
+    def lines(frame: Frame) -> RawBatch:
+        if arrays := parse_json(frame.records, request.columns):
+            return RawBatch(arrays, frame.positions, frame.done_bytes)
+        return rows(_parse_lines(frame))
+
+    if request.takes_arrow and _layout_of(piece.file, request) == "lines":
+        return map(lines, frames_of(chunks_of(piece.file, request, piece.start, piece.end), line_ends, memory, COST))
     return map(rows, _objects_of(piece, request, memory))
 
 

@@ -17,6 +17,7 @@ from support import GPT2, PROSE, backend, cli, command, read_rows, shard_bytes, 
 
 import tokenmill
 from tokenmill import InputError
+from tokenmill.flows.runtime.forking import WORKER_NAME
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +79,7 @@ def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_bytes(job, out,
 def test_a_killed_worker_is_replaced(job, out):
     words, clean = job
     with midway(words, out) as (driver, family):
-        next(process for process in family if "spawn_main" in " ".join(process.cmdline())).kill()
+        next(process for process in family if process.name() == WORKER_NAME).kill()
         assert driver.wait() == 0
     assert shard_bytes(out) == clean
 
@@ -86,9 +87,9 @@ def test_a_killed_worker_is_replaced(job, out):
 def test_a_worker_that_is_killed_as_it_starts_is_replaced(lines_file, words_json, out):
     def workers():
         with suppress(psutil.Error):
-            return [child for child in driver.children(recursive=True) if "spawn_main" in " ".join(child.cmdline())]
+            return [child for child in driver.children(recursive=True) if child.name() == WORKER_NAME]
 
-    words = command("tokenize", lines_file, "--tokenizer", words_json, "--output", out, "--quiet")
+    words = command("tokenize", lines_file, "--tokenizer", words_json, "--output", out, "--workers", 1, "--quiet")
     with psutil.Popen(words) as driver:
         wait_for(workers)
         workers()[0].kill()
@@ -100,15 +101,18 @@ def test_a_script_needs_no_main_guard_and_may_have_any_neighbours(tmp_path, word
     (tmp_path / "script.py").write_text(
         "import tokenmill\n"
         "print('once')\n"
-        f"print(len(tokenmill.tokenize('lines.txt', tokenizer='{words_json.name}', output='out')))\n"
+        f"print(len(tokenmill.tokenize('lines.txt', tokenizer='{words_json.name}', output='out', workers=1)))\n"
     )
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout == "once\n1000\n"
 
 
-def test_it_works_inside_a_running_event_loop_and_leaves_the_process_as_it_was(out):
+@pytest.mark.parametrize("workers", [None, 1])
+def test_it_works_inside_a_running_event_loop_and_leaves_the_process_as_it_was(out, workers):
     async def cell():
-        return tokenmill.tokenize({"text": ["w0 w1"]}, tokenizer=word_tokenizer(), output=out, dashboard="off")
+        return tokenmill.tokenize(
+            {"text": ["w0 w1"]}, tokenizer=word_tokenizer(), output=out, dashboard="off", workers=workers
+        )
 
     before = set(psutil.Process().children(recursive=True)), dict(os.environ)
     assert read_rows(asyncio.run(cell())) == [{"input_ids": [4, 5]}]

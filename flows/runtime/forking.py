@@ -1,0 +1,51 @@
+"""Fork the local workers from a copy of the scheduler's process, so that they share its imports and start at once.
+
+Forking the scheduler itself would copy its threads' locks and its sockets. So it is forked once before it has any, and
+that copy becomes multiprocessing's fork server. The standard way to start that server would import everything again.
+"""
+
+import gc
+import os
+import socket
+import sys
+from collections.abc import Callable
+from multiprocessing import forkserver
+from pathlib import Path
+
+import numpy as np
+
+CAN_FORK = sys.platform == "linux"  # the system libraries of macOS do not survive a fork
+WORKER_NAME = "dask-worker"  # in `top` and `ps -e`, since its command line is that of its parents
+
+
+def start_fork_server(private_folder: Path, prepare: Callable[[], None]) -> None:
+    """Make a copy of this process the parent of all that multiprocessing starts by its method "forkserver".
+
+    The copy calls `prepare` first. It ends once this process and all the workers have ended.
+    """
+    gc.freeze()  # the collector would write to each object, and so give each process its own copy of every page
+    # The path of a socket may have only 108 bytes, and that of the folder could be longer.
+    address = f"/proc/self/fd/{os.open(private_folder, os.O_RDONLY)}/fork-server-{os.getpid()}"
+    alive_read, alive_write = os.pipe()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen()
+        if not (pid := os.fork()):
+            try:
+                os.close(alive_write)
+                os.register_at_fork(after_in_child=_become_worker)
+                prepare()
+                gc.freeze()
+                forkserver.main(listener.detach(), alive_read, [])
+            finally:
+                os._exit(0)
+    os.close(alive_read)
+    server = forkserver._forkserver
+    server._forkserver_address = address  # type: ignore[attr-defined]
+    server._forkserver_alive_fd = alive_write  # type: ignore[attr-defined]
+    server._forkserver_pid = pid  # type: ignore[attr-defined]
+
+
+def _become_worker() -> None:
+    Path("/proc/self/comm").write_text(WORKER_NAME)
+    np.random.seed()  # or else a user's function would draw the same numbers in every worker

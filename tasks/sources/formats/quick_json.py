@@ -1,0 +1,68 @@
+"""Parse JSON Lines with pyarrow, which makes no Python objects, if it is sure to read them as `jsonl` does.
+
+pyarrow does not check the fields that it ignores. So it is given every field of one record, and refuses others.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from tokenmill.tasks.arrays import without_validity
+
+TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_(), float: pa.float64(), type(None): pa.null()}
+EXACT_TYPES = (pa.string(), pa.int64(), pa.bool_())  # a column of floats would turn a 1 into 1.0
+SAMPLED = 2  # of the lines, the shorter of which gives the fields. Only the first can be a long record.
+MOST_FIELDS = 100  # each takes memory in every row, whether the record has it or not
+
+
+def parse_json(lines: list[bytes], names: Sequence[str]) -> dict[str, pa.Array] | None:
+    """These top-level fields of each line. None if any is null, or if a line is at all unusual."""
+    if not all(map(_looks_like_object, lines)):
+        return None
+    with suppress(ValueError, pa.ArrowException):
+        schema = pa.schema(_type_of(orjson.loads(min(lines[:SAMPLED], key=len)), count()))
+        if not all(name in schema.names and schema.field(name).type in EXACT_TYPES for name in names):
+            return None
+        block = b"".join(lines)
+        table = pyarrow.json.read_json(
+            pa.BufferReader(block),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        )
+        [batch] = table.to_batches()
+        has_nulls = any(batch[name].null_count for name in names)
+        if len(batch) == len(lines) and not has_nulls and all(map(_is_valid, batch.columns)):
+            return {name: without_validity(batch[name]) for name in names}
+    return None
+
+
+def _looks_like_object(line: bytes) -> bool:
+    """No JSON value goes on from one such line to the next. So if there are as many values as lines, each has one."""
+    return line.startswith(b"{") and line.endswith((b"}\n", b"}\r\n"))
+
+
+def _type_of(value: Any, fields: Iterator[int]) -> pa.DataType:
+    """The value's Arrow type. `fields` counts the fields met so far, and past MOST_FIELDS this raises ValueError."""
+    if next(fields) > MOST_FIELDS:
+        raise ValueError
+    if isinstance(value, dict):
+        return pa.struct({name: _type_of(item, fields) for name, item in value.items()})
+    if isinstance(value, list):
+        return pa.list_(_type_of(value[0] if value else "", fields))
+    return TYPES[type(value)]
+
+
+def _is_valid(array: pa.Array) -> bool:
+    """Whether the values were JSON. pyarrow also takes invalid UTF-8, and words such as `Inf` for numbers."""
+    if pa.types.is_struct(array.type):
+        return all(map(_is_valid, array.flatten()))
+    if pa.types.is_list(array.type):
+        return _is_valid(array.values)
+    array.validate(full=True)
+    return array.type != pa.float64() or bool(pc.all(pc.is_finite(array), min_count=0).as_py())
