@@ -58,10 +58,28 @@ def gigatoken(path: str) -> Steps:
 def fastokens(path: str) -> Steps:
     from fastokens import Tokenizer
 
-    def ids(flat: tuple[bytes, bytes]) -> list[Any]:
-        return np.split(np.frombuffer(flat[0], np.uint32), np.frombuffer(flat[1], np.int64)[1:-1])
+    return list, Tokenizer.from_file(path).encode_batch_flat, ids_of_flat
 
-    return list, Tokenizer.from_file(path).encode_batch_flat, ids
+
+def snaptokens(path: str) -> Steps:
+    from snaptokens import Tokenizer
+
+    return list, Tokenizer.from_file(path).encode_batch_flat, ids_of_flat
+
+
+def ids_of_flat(flat: tuple[bytes, bytes]) -> list[Any]:
+    return np.split(np.frombuffer(flat[0], np.uint32), np.frombuffer(flat[1], np.int64)[1:-1])
+
+
+def nanotoken(path: str) -> Steps:
+    from nanotoken import Tokenizer
+
+    encode = Tokenizer(path).encode_batch
+    return (
+        lambda texts: [text.encode() for text in texts],
+        lambda texts: encode(texts, add_special_tokens=False, parallel=False),
+        lambda rows: np.split(rows.ids, rows.offsets[1:-1]),
+    )
 
 
 def tokie(path: str) -> Steps:

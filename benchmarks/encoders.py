@@ -22,6 +22,8 @@ PEERS = {
     REWRITE: "tokenizers_1",
     "gigatoken 0.10.0": "gigatoken",
     "fastokens 0.3.5": "fastokens",
+    "snaptokens 0.2.6": "snaptokens",
+    "nanotoken 0.1.0": "nanotoken",
     "tokie 0.1.4": "tokie",
 }
 BYTE_LEVEL, OTHERS = ("GPT-2", "SmolLM2", "Llama 3"), ("multilingual BERT", "XLM-RoBERTa")
@@ -111,7 +113,7 @@ def main() -> None:
             ratio = results[OURS].rate / results[peer].rate
             verdict(
                 f"{family}, {name}: {ratio:.2f} times {peer}",
-                not results[OURS].wrong and ratio >= (1 if family in BYTE_LEVEL else 2),
+                not results[OURS].wrong and ratio >= (1.2 if family in BYTE_LEVEL else 2),
             )
 
 

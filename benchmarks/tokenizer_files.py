@@ -19,6 +19,7 @@ DOWNLOADED = {
     "multilingual BERT": BERT,
     "T5": "google-t5/t5-small",
     "XLM-RoBERTa": "FacebookAI/xlm-roberta-base",
+    "ALBERT": "albert/albert-base-v2",
 }
 # Trained here, with the configuration of each. The names on the right are those of tests/families.py.
 TRAINED = {
@@ -29,6 +30,14 @@ TRAINED = {
     "Llama 2": "llama2",
     "Mistral": "mistral",
     "NFKC and Metaspace": "job 2",
+    "Qwen 3.5": "qwen3.5",
+    "Tekken": "tekken",
+    "DeepSeek": "deepseek",
+    "Gemma": "gemma",
+    "Falcon": "falcon",
+    "BLOOM": "bloom",
+    "DeBERTa-v3": "deberta",
+    "CLIP": "clip",
 }
 FAMILIES = [*DOWNLOADED, *TRAINED]
 TRAINED_TOKENS, TRAINED_ON_ONE_IN = 32_000, 40

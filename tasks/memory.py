@@ -14,6 +14,8 @@ from tokenmill.tasks.units import MB, format_bytes
 WORKING_BYTES = 100 * MB
 # What a byte of a record can cost by the time it is written, if it turns out to be a token.
 WORST_COST = 16
+# New objects between two passes of the garbage collector. At Python's 700, it takes a fifth of the start-up.
+COLLECTION_THRESHOLD = 20_000
 
 # How a task tells whoever runs it the input bytes and the tokens that it has done so far.
 # It is also the sign of life that keeps its worker from being restarted, and raises if the run has been stopped.

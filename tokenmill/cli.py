@@ -1,5 +1,6 @@
 """The `tokenmill` command. Its flags come from the settings, and the rest is imported only when it runs."""
 
+import gc
 import io
 import logging
 import os
@@ -13,6 +14,7 @@ from tokenmill import display
 from tokenmill.flags import GroupedCommand, with_settings
 from tokenmill.interrupts import stop_quietly_on_signals
 from tokenmill.tasks.errors import InputError, TokenmillError
+from tokenmill.tasks.memory import COLLECTION_THRESHOLD
 from tokenmill.tasks.settings import RunSettings, Settings
 from tokenmill.tasks.units import plural
 
@@ -188,6 +190,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # rows can hold any character, whatever the locale
     stop_quietly_on_signals()
+    gc.set_threshold(COLLECTION_THRESHOLD)
     if not (is_debugging := os.environ.get("TOKENMILL_DEBUG")):
         logging.disable()  # Dask logs a traceback for much that the command explains or overcomes
     try:

@@ -16,7 +16,7 @@ from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.sources.plan import ungrouped_files
+from tokenmill.tasks.sources.plan import file_to_extract, ungrouped_files
 from tokenmill.tasks.sources.splits import files_by_split
 
 
@@ -58,7 +58,10 @@ def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple
                 f"A run that did not finish had read {listing(gone, 5)}. That input is gone, so it has no rows."
             )
     ungrouped = ungrouped_files(len(source.files), ledger.revision, keep_missing=run.keep_missing)
-    return replace(source, ungrouped=ungrouped, unread=carried.covered, notes=notes), carried
+    extracted = (
+        None if run.dry_run else file_to_extract(source.files, source.spec.request, run.partition_size, ledger.revision)
+    )
+    return replace(source, ungrouped=ungrouped, unread=carried.covered, notes=notes, extracted=extracted), carried
 
 
 def _check_keep_missing(source: Source, output: Folder) -> None:

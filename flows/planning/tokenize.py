@@ -48,7 +48,9 @@ def plan_tokenize(context: FlowContext) -> dict[str, TokenizePlan]:
     pool.free_up(LOADING_BYTES)
     if not settings.run.dry_run and pool.ceiling >= DRIVER_BYTES + LOADING_BYTES:
         pool.prepare()
-    facts = load_tokenizer(context.arguments["tokenizer"], spec, pool.scratch, context.progress.say_once)
+    facts = load_tokenizer(
+        context.arguments["tokenizer"], spec, pool.scratch, context.progress.say_once, is_used_here=pool.works_here
+    )
     layout = layout_of(settings, spec.renderer, facts)
 
     plans = {name: _plan(context, sources[name], ledgers[name], facts, layout) for name in sources}

@@ -1,4 +1,4 @@
-"""Load the user's tokenizer, in a child process if that takes transformers or the compiler."""
+"""Load the user's tokenizer, in a child process unless that would cost more than it saves."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,11 +14,17 @@ from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.shape.columns import Objective
 
 
-def load_tokenizer(tokenizer: Any, spec: RecordSpec, folder: Path, say: Callable[[str], None]) -> TokenizerFacts:
-    """Leave the tokenizer's files in `folder`, compile for it if need be, and return what a run must know of it."""
+def load_tokenizer(
+    tokenizer: Any, spec: RecordSpec, folder: Path, say: Callable[[str], None], *, is_used_here: bool
+) -> TokenizerFacts:
+    """Leave the tokenizer's files in `folder`, compile for it if need be, and return what a run must know of it.
+
+    Even parsing it leaves some memory behind, so only a process that is to use it does that itself.
+    """
     if (name := name_of(tokenizer)) is None:
         save_object(tokenizer, folder, with_target=spec.renderer.objective is Objective.TARGET)
     prepare = partial(prepare_tokenizer, name, folder, spec.settings, spec.renderer)
-    with suppress(NeedsOwnProcess):
-        return prepare(say, stays_light=True)
+    if is_used_here:
+        with suppress(NeedsOwnProcess):
+            return prepare(say, stays_light=True)
     return in_child("loads the tokenizer", folder, partial(without_torch, partial(prepare, tell)), say)

@@ -5,6 +5,7 @@ process group, so Ctrl-C reaches the driver alone. It ends, with all that it sta
 closes, and the system closes that even after `kill -9`.
 """
 
+import gc
 import os
 import pickle
 import shutil
@@ -26,6 +27,7 @@ import psutil
 
 from tokenmill.tasks.errors import TokenmillError
 from tokenmill.tasks.io.files import naming_a_full_disk
+from tokenmill.tasks.memory import COLLECTION_THRESHOLD
 from tokenmill.tasks.units import MiB
 
 T = TypeVar("T")
@@ -172,6 +174,7 @@ def _to_parent() -> IO[bytes]:
 
 def serve() -> None:
     """The child's entry point: read a function from standard input, run it, and send back the result."""
+    gc.set_threshold(COLLECTION_THRESHOLD)
     _to_parent()
     os.dup2(2, 1)  # whatever a library prints goes to the log
     scratch = Path(sys.argv[1])

@@ -124,7 +124,8 @@ def _resume_by_key(
 def _backlog_of(context: FlowContext, source: Source) -> int:
     if source.bag is not None:
         return int(source.bag.npartitions)
-    return BACKLOG if source.files else min(SPOOLED_BYTES // context.settings.run.partition_size, BACKLOG)
+    is_spooled = source.extracted or not source.files
+    return min(SPOOLED_BYTES // context.settings.run.partition_size, BACKLOG) if is_spooled else BACKLOG
 
 
 def _unless_done(

@@ -62,7 +62,7 @@ class LeanReference:
         if unknown := self._options.get("unk_token"):
             is_kept |= np.asarray(pc.match_substring(self._tokens, unknown))
         if self._options["type"] == "Unigram":
-            is_kept[[self._options["unk_id"] or 0, self._scores.argmin()]] = True
+            is_kept[[self._options["unk_id"] or 0, int(self._scores.argmin())]] = True
         return is_kept
 
     def _parts_of(self, word: str) -> Iterator[str]:

@@ -33,6 +33,7 @@ class Source:
     bag: Any = None  # a Dask collection, as a Bag
     ungrouped: int = UNGROUPED_FILES  # how many files, from the first, get a partition of their own
     unread: frozenset[str] = frozenset()  # the paths of files whose rows are carried over, and so get no partition
+    extracted: File | None = None  # a file that is split by copying its pieces to temporary files
 
     @property
     def paths(self) -> list[str]:
@@ -63,14 +64,15 @@ class Source:
         return bool(settings.read.keep and settings.transform.map)
 
     def partitions(self, size: int, folder: Folder) -> Iterator[Partition]:
-        """Partitions of about `size` bytes, made as they are asked for. A stream is spooled to `folder`."""
+        """Partitions of about `size` bytes, made as they are asked for. Temporary files go to `folder`."""
         if self.bag is not None:
             # A bag keeps its own partitions. Their bytes are not known, so each counts as one.
             pieces = (placeholder(self.kind.path, 1, (index,)) for index in range(self.bag.npartitions))
             return (Partition(index, (piece,)) for index, piece in enumerate(pieces))
         if self.batches is None:
             files = [file for file in self.files if file.path not in self.unread]
-            return plan_files(files, self.spec.request, size, ungrouped=self.ungrouped)
+            extracts = {self.extracted.path: folder} if self.extracted else {}
+            return plan_files(files, self.spec.request, size, ungrouped=self.ungrouped, extracts=extracts)
         batches = self.batches
         if not self.spec.transforms:  # converted batches are cheaper to write and to read
             batches = map(partial(with_source, self.spec, self.kind.path), batches)

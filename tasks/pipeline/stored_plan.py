@@ -1,14 +1,14 @@
 """Partitions that wait on disk between the survey and the main pass, so that the driver's memory stays constant."""
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskList
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.sources import spool
-from tokenmill.tasks.sources.partition import Partition, Piece
+from tokenmill.tasks.sources.partition import Extract, Partition, Piece
 
 
 class StoredPlan:
@@ -30,15 +30,20 @@ class StoredPlan:
     def __iter__(self) -> Iterator[Partition]:
         for text in self._pickles:
             bare: Partition = pickle.loads(bytes.fromhex(text))
-            yield replace(bare, pieces=tuple(replace(piece, file=self._whole(piece.file)) for piece in bare.pieces))
+            yield replace(bare, pieces=tuple(_with_files(piece, self._whole) for piece in bare.pieces))
 
     def _whole(self, file: File) -> File:
-        if file.format != spool.FORMAT:
+        if file.format not in (spool.FORMAT, Extract.FORMAT):
             return self._files[file.path]
-        if not file.stamp:  # it stands for a partition of a bag
+        if file.format == spool.FORMAT and not file.stamp:  # it stands for a partition of a bag
             return file
         return replace(file, url=self._spool_folder.url_of(file.name), options=self._spool_folder.options)
 
 
 def _without_secrets(piece: Piece) -> Piece:
-    return replace(piece, file=replace(piece.file, url="", options={}))
+    return _with_files(piece, lambda file: replace(file, url="", options={}))
+
+
+def _with_files(piece: Piece, change: Callable[[File], File]) -> Piece:
+    extract = piece.extract and replace(piece.extract, file=change(piece.extract.file))
+    return replace(piece, file=change(piece.file), extract=extract)

@@ -25,6 +25,11 @@ class FormatKind(NamedTuple):
     magic: bytes = b""  # what its files start with
     settings: tuple[str, ...] = ()
 
+    @property
+    def is_text(self) -> bool:
+        """Whether its files may be compressed, or in another encoding."""
+        return self.module in ("text", "jsonl", "csv")
+
     def load(self) -> "Format":
         """Import the module, and add what all formats share."""
         from tokenmill.tasks.sources.any_format import AnyFormat

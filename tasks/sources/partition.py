@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +25,17 @@ Columns: TypeAlias = Mapping[str, Cells]
 
 
 @dataclass(frozen=True)
+class Extract:
+    """A temporary copy of one piece of a file that can only be read from its start, such as a compressed one."""
+
+    FORMAT: ClassVar[str] = "extract"  # of its file, if that holds text
+
+    file: File
+    offset: int = 0  # of its first byte, in the text of the whole file
+    follows: bytes = b""  # the byte before that
+
+
+@dataclass(frozen=True)
 class Piece:
     """A range of one file, in the format's own unit. With no end, it runs to the end of the file."""
 
@@ -33,6 +44,7 @@ class Piece:
     start: int = 0
     end: int | None = None
     keys: tuple[Any, ...] = ()  # for formats that are ranged by key
+    extract: Extract | None = None
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,17 @@
 
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.files import File
+from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.setting_types import flag_of
 from tokenmill.tasks.settings import ReadSettings
 from tokenmill.tasks.sources.formats import sqlite
+from tokenmill.tasks.sources.formats.chunks import is_plain
 from tokenmill.tasks.sources.kinds import FORMATS
 from tokenmill.tasks.sources.partition import Partition, Piece
 from tokenmill.tasks.sources.request import ReadRequest
@@ -58,30 +61,57 @@ def ungrouped_files(count: int, revision: int, *, keep_missing: bool) -> int:
     return UNGROUPED_FILES if revision == 1 or count <= UNGROUPED_FILES else 0
 
 
+def file_to_extract(files: Sequence[File], request: ReadRequest, size: int, revision: int) -> File | None:
+    """The file that is most of the input and cannot be split, if there is one. It would leave all workers but one idle.
+
+    Others are left whole, since the workers read several of them faster than the driver could.
+    """
+    file = max(files, key=lambda file: file.size, default=None)
+    if revision == 1 or not file or file.size <= size // 4 or 2 * file.size <= sum(other.size for other in files):
+        return None
+    if file.format == "sqlite":
+        return None if sqlite.has_keys(file, request) else file
+    return file if FORMATS[file.format].is_text and not is_plain(file, request) else None
+
+
 def plan_files(
-    files: Sequence[File], request: ReadRequest, size: int, *, roughly: bool = False, ungrouped: int = UNGROUPED_FILES
+    files: Sequence[File],
+    request: ReadRequest,
+    size: int,
+    *,
+    roughly: bool = False,
+    ungrouped: int = UNGROUPED_FILES,
+    extracts: Mapping[str, Folder] = {},
 ) -> Iterator[Partition]:
     """Split and group files into partitions of about `size` bytes.
 
     They are made lazily, since finding the borders in a large CSV file or table takes a pass over it. `roughly` spares
     a table that pass, at the price of uneven partitions. The first `ungrouped` files share no partition.
+    `extracts` has the folder for the temporary pieces of a `file_to_extract`, by its path.
     """
-    return (Partition(index, pieces) for index, pieces in enumerate(_groups(files, request, size, roughly, ungrouped)))
+    groups = _groups(files, request, size, roughly, ungrouped, extracts)
+    return (Partition(index, pieces) for index, pieces in enumerate(groups))
 
 
 def _groups(
-    files: Iterable[File], request: ReadRequest, size: int, roughly: bool, ungrouped: int
+    files: Iterable[File],
+    request: ReadRequest,
+    size: int,
+    roughly: bool,
+    ungrouped: int,
+    extracts: Mapping[str, Folder],
 ) -> Iterator[tuple[Piece, ...]]:
     group: list[Piece] = []
     weight = 0
     for number, file in enumerate(files):
         # The text in Parquet can be far larger than the file.
-        if file.size > size or file.format == "sqlite" or (file.format == "parquet" and file.size > size // 4):
+        is_large = file.size > (size // 4 if file.format == "parquet" else size)
+        if is_large or file.format == "sqlite" or file.path in extracts:
             if group:
                 yield tuple(group)
             group, weight = [], 0
             split = sqlite.split_roughly if roughly and file.format == "sqlite" else FORMATS[file.format].load().split
-            yield from ((piece,) for piece in split(file, request, size))
+            yield from ((piece,) for piece in split(file, replace(request, extract_to=extracts.get(file.path)), size))
             continue
         group.append(Piece(file, file.size))
         share = max(file.size, size // FILES_IN_A_GROUP)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tokenmill.tasks.errors import InputError, did_you_mean, listing
+from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.settings import ReadSettings
 
 SOURCE = "_source"  # a column that every input has: each record's file and position
@@ -23,6 +24,7 @@ class ReadRequest:
     optional_columns: tuple[str, ...] = ()  # read if the input has them
     has_splits: bool = False  # `--splits` keeps the files of train, validation and test apart
     is_transformed: bool = False  # by `--where` or `--map`
+    extract_to: Folder | None = None  # lets `split` copy the pieces of a file that it could not split otherwise
 
     @cached_property
     def columns(self) -> list[str]:

@@ -49,10 +49,12 @@ def placeholder(path: str, size: int = 0, keys: tuple[int, ...] = ()) -> Piece:
 
 
 def remove_files(partition: Partition, folder: Folder) -> None:
-    """Remove a partition's spool files, if it has any."""
-    for file in (piece.file for piece in partition.pieces):
-        if file.format == FORMAT and file.url:
-            folder.remove(file.name)
+    """Remove a partition's spool files and extracts, if it has any."""
+    for piece in partition.pieces:
+        if piece.extract:
+            folder.remove(piece.extract.file.name)
+        elif piece.file.format == FORMAT and piece.file.url:
+            folder.remove(piece.file.name)
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:

@@ -100,7 +100,7 @@ class TextLoader(Loader):
         self._input = raw = RawInput(source, settings)
         check_shape(settings, raw.spec.renderer)
         with tempfile.TemporaryDirectory(prefix="tokenmill-") as path:
-            facts = load_tokenizer(tokenizer, raw.spec, Path(path), log.warning)
+            facts = load_tokenizer(tokenizer, raw.spec, Path(path), log.warning, is_used_here=True)
             self._tokenizer = Path(path, TOKENIZER_FILE).read_bytes()
         self._spec = TokenizeSpec(raw.spec, facts, layout_of(settings, raw.spec.renderer, facts), raw.labels)
         columns = columns_of(self._spec.schema, [name for name, _ in raw.spec.kept], raw.spec.renderer.objective)

@@ -34,9 +34,9 @@ def matcher_of(pattern: Pattern, *, reads_bytes: bool = False) -> Matcher:
     table = classes.table()
     if reads_bytes:
         table = table[list(map(ord, BYTE_ALPHABET))]
-    moves = (targets * classes.count << 1 | matches).astype(np.uint32).ravel()
+    moves = (targets * classes.size << 1 | matches).astype(np.uint32).ravel()
     openers = np.flatnonzero(targets[START, table[:0x80]] != DEAD).tolist() or [0xFF]
-    return Matcher(reads_bytes, table, classes.count, moves, openers[0], openers[-1])
+    return Matcher(reads_bytes, table, classes.size, moves, openers[0], openers[-1])
 
 
 def no_visits(matcher: Matcher, text: Bytes) -> Flags:

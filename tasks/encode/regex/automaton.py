@@ -50,7 +50,7 @@ def automaton_of(tree: Node) -> Automaton:
     numbers = {state: number for number, state in enumerate(states)}
     targets, matches = [], []
     for state in states:  # which grows meanwhile
-        for char_class in range(classes.count):
+        for char_class in range(classes.size):
             target, is_match = _step(state, classes, char_class)
             if numbers.setdefault(target, len(states)) == len(states):
                 states.append(target)
@@ -58,7 +58,7 @@ def automaton_of(tree: Node) -> Automaton:
             matches.append(is_match)
         if len(states) > MOST_STATES:
             raise UnsupportedPattern(f"over {MOST_STATES} states")
-    shape = len(states), classes.count
+    shape = len(states), classes.size
     return Automaton(classes, np.reshape(targets, shape), np.reshape(matches, shape))
 
 

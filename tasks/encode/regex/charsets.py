@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Regex, normalizers
 
-from tokenmill.tasks.arrays import Flags, Ints
+from tokenmill.tasks.arrays import Bytes, Flags, Ints
 from tokenmill.tasks.encode.compiled.unicode import (
     CODE_POINTS,
     NUMERIC,
@@ -31,7 +31,7 @@ class Classes(NamedTuple):
     members: dict[str, Flags]  # for each set, by class
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         """How many classes there are."""
         return int(self.numbers.max()) + 1
 
@@ -39,7 +39,7 @@ class Classes(NamedTuple):
         """The class of each code point."""
         return self.numbers[np.searchsorted(self.starts, points, "right") - 1]
 
-    def table(self) -> Ints:
+    def table(self) -> Bytes:
         """The class of every code point."""
         return np.repeat(self.numbers.astype(np.uint8), np.diff(self.starts, append=CODE_POINTS))
 

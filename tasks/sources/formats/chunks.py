@@ -93,6 +93,23 @@ def chunks_of(
             at += len(data)
 
 
+def chunks_of_piece(piece: Piece, request: ReadRequest) -> Iterator[Chunk]:
+    """The text of a piece, from its extract if it has one."""
+    if not (extract := piece.extract):
+        yield from chunks_of(piece.file, request, piece.start, piece.end)
+        return
+    with naming(extract.file.url), extract.file.open() as handle:
+        for at in range(0, extract.file.size, BATCH_BYTES):
+            yield Chunk(handle.read(BATCH_BYTES), extract.offset + at, piece.size * at // extract.file.size)
+
+
+def byte_before(piece: Piece, request: ReadRequest) -> bytes:
+    """The last byte of the piece before this one."""
+    if piece.extract:
+        return piece.extract.follows
+    return next(chunks_of(piece.file, request, piece.start - 1, piece.start)).data
+
+
 def _decoded(file: File, request: ReadRequest, handle: IO[bytes], size: int) -> Iterator[Chunk]:
     blocks = _decompressed(file, handle, size)
     data = next(blocks, b"")

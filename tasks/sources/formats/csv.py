@@ -13,7 +13,7 @@ import pyarrow as pa
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.memory import TaskMemory
-from tokenmill.tasks.sources.formats.chunks import Chunk, chunks_of, is_plain, locate
+from tokenmill.tasks.sources.formats.chunks import Chunk, chunks_of, chunks_of_piece, is_plain, locate
 from tokenmill.tasks.sources.formats.csv_dialect import Dialect, RowEnds
 from tokenmill.tasks.sources.formats.frames import Frame, frames_of, split_by_scanning
 from tokenmill.tasks.sources.formats.quick_csv import parse_csv
@@ -79,7 +79,7 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
     """The wanted columns of the piece's rows, as undecoded bytes."""
     if header := _header_of(piece.file, request):
-        chunks = chunks_of(piece.file, request, piece.start, piece.end)
+        chunks = chunks_of_piece(piece, request)
         yield from map(partial(_rows, piece, request, header), frames_of(chunks, RowEnds(header.dialect), memory, COST))
 
 

@@ -10,6 +10,7 @@ from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.memory import TaskMemory
 from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, Chunk, chunks_of, is_plain
+from tokenmill.tasks.sources.formats.extracts import extracted_pieces
 from tokenmill.tasks.sources.partition import BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Piece
 from tokenmill.tasks.sources.request import ReadRequest
 
@@ -107,7 +108,7 @@ def split_by_seeking(file: File, request: ReadRequest, size: int, scanner_of: Ca
             else:
                 return
 
-    return _pieces(file, request, cuts())
+    return _pieces(file, request, size, cuts(), scanner_of())
 
 
 def split_by_scanning(file: File, request: ReadRequest, size: int, scanner: Scanner) -> Iterator[Piece]:
@@ -126,10 +127,13 @@ def split_by_scanning(file: File, request: ReadRequest, size: int, scanner: Scan
             if offset - last_end > LONGEST_RECORD_BYTES:
                 return
 
-    return _pieces(file, request, cuts())
+    return _pieces(file, request, size, cuts(), scanner)
 
 
-def _pieces(file: File, request: ReadRequest, cuts: Iterator[int]) -> Iterator[Piece]:
+def _pieces(file: File, request: ReadRequest, size: int, cuts: Iterator[int], scanner: Scanner) -> Iterator[Piece]:
+    if request.extract_to:
+        yield from extracted_pieces(file, chunks_of(file, request), scanner, size, request.extract_to)
+        return
     start = 0
     for cut in cuts if is_plain(file, request) else ():
         if cut < file.size:

@@ -15,7 +15,7 @@ from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.memory import OutOfMemory, TaskMemory
 from tokenmill.tasks.sources.cells import NOT_UNICODE, type_of
-from tokenmill.tasks.sources.formats.chunks import chunks_of, locate, peek
+from tokenmill.tasks.sources.formats.chunks import byte_before, chunks_of_piece, locate, peek
 from tokenmill.tasks.sources.formats.frames import Frame, frames_of, line_ends, split_by_scanning, split_by_seeking
 from tokenmill.tasks.sources.formats.quick_json import parse_json
 from tokenmill.tasks.sources.objects import field_of, fields_of
@@ -130,7 +130,7 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         return rows(_parse_lines(frame))
 
     if request.takes_arrow and _layout_of(piece.file, request) == "lines":
-        return map(lines, frames_of(chunks_of(piece.file, request, piece.start, piece.end), line_ends, memory, COST))
+        return map(lines, frames_of(chunks_of_piece(piece, request), line_ends, memory, COST))
     return map(rows, _objects_of(piece, request, memory))
 
 
@@ -160,18 +160,15 @@ def _misnamed(objects: list[dict[str, Any]], request: ReadRequest) -> dict[int, 
 
 def _objects_of(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[tuple[list[dict[str, Any]], Frame]]:
     layout = _layout_of(piece.file, request)
-    chunks = chunks_of(piece.file, request, piece.start, piece.end)
+    chunks = chunks_of_piece(piece, request)
     if layout == "lines":
         yield from map(_parse_lines, frames_of(chunks, line_ends, memory, COST))
         return
-    scanner = ValueEnds(layout, depth=int(layout == "array" and piece.start > 0 and not _is_past_array(piece, request)))
+    is_inside_array = layout == "array" and piece.start > 0 and byte_before(piece, request) != b"]"
+    scanner = ValueEnds(layout, depth=int(is_inside_array))
     yield from map(partial(_parse_values, piece, request, layout), frames_of(chunks, scanner, memory, COST))
     if piece.end is None and scanner.depth:
         raise InputError(f"{piece.file.path} ends inside a JSON value, so it is cut off. Fetch the file again.")
-
-
-def _is_past_array(piece: Piece, request: ReadRequest) -> bool:
-    return next(chunks_of(piece.file, request, piece.start - 1, piece.start)).data == b"]"
 
 
 def _loads(record: bytes) -> Any:

@@ -1,9 +1,9 @@
-"""SQLite. A table is split into ranges of its real keys. A view or a query has none, and is one piece."""
+"""SQLite. A table is split into ranges of its real keys. A view or a query has none, so its rows are copied."""
 
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ import numpy as np
 
 from tokenmill.tasks.errors import InputError, StorageError, TokenmillError, did_you_mean, listing
 from tokenmill.tasks.io.files import File, is_local
+from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import WORKING_BYTES, OutOfMemory, TaskMemory
+from tokenmill.tasks.sources import spool
 from tokenmill.tasks.sources.cells import type_of
 from tokenmill.tasks.sources.partition import (
     BATCH_BYTES,
@@ -20,6 +22,7 @@ from tokenmill.tasks.sources.partition import (
     LONGEST_RECORD_BYTES,
     SAMPLE_ROWS,
     TOO_LONG,
+    Extract,
     Piece,
     RawBatch,
 )
@@ -151,7 +154,10 @@ def head(file: File, request: ReadRequest) -> Head:
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
-    """Split a table into ranges of keys of about `size` bytes. Without keys, it is one piece."""
+    """Split a table into ranges of keys of about `size` bytes. Without keys, it is one piece or extracts."""
+    if request.extract_to:
+        yield from _extracted_pieces(file, request, size, request.extract_to)
+        return
     with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
         wanted, after, start, left = _wanted(file, request, relation), (), 0, file.size
         while relation.keys:
@@ -163,6 +169,33 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
             yield Piece(file, min(size, left), start, keys=(after, last[0]))
             after, start, left = last[0], start + count, max(left - size, 0)
         yield Piece(file, left, start, keys=(after, ()))
+
+
+def has_keys(file: File, request: ReadRequest) -> bool:
+    """Whether what is to be read can be split by its keys."""
+    with _opened(file, request, WORKING_BYTES // COST) as (_, relation):
+        return bool(relation.keys)
+
+
+def _extracted_pieces(file: File, request: ReadRequest, size: int, folder: Folder) -> Iterator[Piece]:
+    """A query may give other rows each time, so the hash of an extract is part of its piece's key."""
+    rows, left = 0, file.size
+
+    def batches() -> Iterator[RawBatch]:
+        nonlocal rows
+        for batch in read(Piece(file, file.size), request, TaskMemory(0)):
+            rows += batch.size
+            yield batch
+
+    start, has_rest = 0, True
+    with suppress(OutOfMemory):
+        for partition in spool.spool(batches(), file.path, size, folder):
+            copy = partition.pieces[0].file
+            yield Piece(file, min(copy.size, left), start, rows, (copy.stamp,), Extract(copy))
+            start, left = rows, max(left - copy.size, 0)
+        has_rest = False
+    if has_rest or not rows:  # after a cell that is too long for the driver, a worker reads on
+        yield Piece(file, left, start)
 
 
 def split_roughly(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
@@ -194,12 +227,17 @@ def _mean_row_bytes(db: sqlite3.Connection, sql: str, bounds: Key, size: int) ->
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
     """The wanted columns of the rows in the piece's range of keys."""
+    # Later stages check the UTF-8, cell by cell. A user's function must be able to tell text from a blob.
+    text_type = bytearray if request.reads_all else bytes
+    if piece.extract:
+        for batch in spool.read(Piece(piece.extract.file, piece.extract.file.size), request, memory):
+            yield replace(batch, done_bytes=min(batch.done_bytes, piece.size), text_type=text_type)
+        return
     longest = int(min(max(memory.free_bytes, WORKING_BYTES) / COST, LONGEST_RECORD_BYTES))
     with _opened(piece.file, request, longest) as (db, relation):
         columns = _wanted(piece.file, request, relation) + (relation.keys if relation.has_rowid else [])
         names = request.wanted(relation.columns)
-        # Later stages check the UTF-8, cell by cell. A user's function must be able to tell text from a blob.
-        db.text_factory = text_type = bytearray if request.reads_all else bytes
+        db.text_factory = text_type
         held: list[Key] = []
         unit = "rowid" if relation.has_rowid else "row"
         count = done = size = 0
@@ -213,7 +251,8 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
             return RawBatch(columns, positions, min(done, piece.size), {}, unit, text_type)
 
         try:
-            for row in db.execute(*relation.select(columns, *piece.keys)):
+            rows = db.execute(*relation.select(columns, *piece.keys))
+            for row in rows if relation.keys else islice(rows, piece.start, None):
                 held.append(row)
                 count, size = count + 1, size + _size_of(row)
                 del row

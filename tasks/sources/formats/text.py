@@ -10,7 +10,7 @@ import pyarrow as pa
 from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.memory import TaskMemory
-from tokenmill.tasks.sources.formats.chunks import chunks_of, locate, peek
+from tokenmill.tasks.sources.formats.chunks import chunks_of_piece, locate, peek
 from tokenmill.tasks.sources.formats.frames import Frame, Scanner, frames_of, line_ends, split_by_seeking
 from tokenmill.tasks.sources.partition import Piece, RawBatch
 from tokenmill.tasks.sources.protocol import Head
@@ -56,7 +56,7 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
     if request.settings.split_by == "file" and not piece.file.size:
         return iter([RawBatch({"text": [b""]}, np.zeros(1, np.int64), 0, text_type=bytes)])
     request.require_columns(piece.file.path, ["text"])
-    chunks = chunks_of(piece.file, request, piece.start, piece.end)
+    chunks = chunks_of_piece(piece, request)
     frames = frames_of(chunks, _scanner(request, at_line_start=True), memory, COST)
     return map(partial(_rows, request), frames)
 
