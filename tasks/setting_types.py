@@ -32,7 +32,7 @@ MOST_DIGITS = 19  # a longer number fits neither a manifest's JSON nor a kernel'
 LONGEST_WAIT = 10**9  # seconds, or 31 years; the system's timers overflow at about 290
 COUNT_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 THOUSANDS = re.compile(r"[,_](?=[0-9]{3}(?![0-9]))")
-COUNT = re.compile(r"([0-9]{1,19}(?:\.[0-9]*)?(?:E[0-9]{1,2})?) ?([KMBGT]?)")
+COUNT = re.compile(r"([0-9]{1,30}(?:\.[0-9]*)?(?:E[0-9]{1,2})?) ?([KMBGT]?)")
 
 
 class Takes(NamedTuple):

@@ -19,7 +19,7 @@ def test_the_wheel_holds_every_module_under_one_name(tmp_path):
         held = {name for name in wheel.namelist() if ".dist-info/" not in name}
     wanted = {
         str(path.relative_to(ROOT))
-        for glob in ("*.py", "feed/*.py", "py.typed")
+        for glob in ("*.py", "api/*.py", "feed/*.py", "py.typed")
         for path in ROOT.glob(f"tokenmill/{glob}")
     }
     wanted |= {
