@@ -36,6 +36,7 @@ class TaskMemory:
     """The bytes that one task may use. WORKING_BYTES always fit, however small `free_bytes` is."""
 
     free_bytes: float = float("inf")
+    is_tight: bool = False  # so the compiled engine is to keep a small word cache, which is slower
 
     def fits(self, size: int) -> bool:
         """Whether the task may use this many bytes."""
@@ -56,3 +57,10 @@ class TaskMemory:
 
 
 UNLIMITED = TaskMemory()
+
+
+def release_free_memory() -> None:
+    """Give the system back what this process has freed, after work that will not come again."""
+    import pyarrow as pa
+
+    pa.system_memory_pool().release_unused()  # it trims the heap that all libraries share

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar, cast
 
+from tokenmill.tasks.memory import release_free_memory
+
 T = TypeVar("T")
 
 _thread = threading.local()
@@ -14,6 +16,7 @@ def resident(key: object, build: Callable[[], T]) -> T:
     if getattr(_thread, "key", None) != key:
         drop_resident()
         _thread.value, _thread.key = build(), key
+        release_free_memory()
     return cast(T, _thread.value)
 
 

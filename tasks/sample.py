@@ -37,7 +37,7 @@ def sample_partitions(
     spec: TokenizeSpec, tokenizer_json: bytes, needs_probe: bool, partitions: Sequence[Partition], memory: TaskMemory
 ) -> dict[str, Any]:
     """Run the first batch of each partition into a folder that is thrown away, and describe the rows."""
-    encoder = encoder_for(spec.tokenizer, lambda: tokenizer_json)
+    encoder = encoder_for(spec.tokenizer, lambda: tokenizer_json, memory)
     if not spec.records.renderer.gives_ids:
         BatchEncoder(spec.tokenizer, encoder, memory, Counter()).encode(pa.array(["loads the kernels"]))
     if needs_probe:

@@ -22,7 +22,7 @@ def tokenize_partition(
 ) -> Receipt:
     """Write the partition's shards to `folder`, and then its receipt."""
     reader = RecordReader(partition, spec.records, memory)
-    encoder = encoder_for(spec.tokenizer, partial(saved_tokenizer, folder))
+    encoder = encoder_for(spec.tokenizer, partial(saved_tokenizer, folder), memory)
     pipeline = RowPipeline(spec, encoder, reader)
     reader.on_read = lambda done_bytes: report(done_bytes, pipeline.counts["tokens"])
 

@@ -190,6 +190,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # rows can hold any character, whatever the locale
     stop_quietly_on_signals()
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own allocator keeps what it has freed
     gc.set_threshold(COLLECTION_THRESHOLD)
     if not (is_debugging := os.environ.get("TOKENMILL_DEBUG")):
         logging.disable()  # Dask logs a traceback for much that the command explains or overcomes

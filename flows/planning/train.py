@@ -23,7 +23,7 @@ from tokenmill.tasks.vocab.limits import LARGEST_WORD_TABLE, merging_bytes, word
 from tokenmill.tasks.vocab.presets import PRESETS
 from tokenmill.tasks.vocab.spec import CountSpec, check_covered, globs_of
 
-SUM_TABLE_BYTES = 40 * MB  # beyond a task's usual working memory: a range of buckets, its table, and the sums
+TABLES_BYTES = 100 * MB  # beyond a task's usual working memory: the table that counts (60), and one that adds up (40)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def plan_train(context: FlowContext) -> TrainPlan:
     source, carried = fit_to_output(context, source, ledger)
     globs = globs_of(settings[CountSettings].weight, source.files, carried.missing)
 
-    size_pool_for(context, source, tokenizer_bytes=SUM_TABLE_BYTES, compiled=True)
+    size_pool_for(context, source, tokenizer_bytes=TABLES_BYTES, compiled=True)
     free_bytes = pool.ceiling - pool.needs.driver_bytes
     word_table = (
         given.word_table

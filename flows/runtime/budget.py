@@ -3,18 +3,25 @@
 import math
 from dataclasses import dataclass
 
+from tokenmill.flows.runtime.forking import CAN_FORK
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.memory import WORKING_BYTES
+from tokenmill.tasks.memory import WORKING_BYTES, TaskMemory
 from tokenmill.tasks.settings import RunSettings
 from tokenmill.tasks.units import GB, MB, plural
 
 DEFAULT_SHARE = 0.7  # of the memory that is free
 KILL_SHARE = 0.95  # of its limit, at which the nanny restarts a worker
 
-DRIVER_BYTES = 240 * MB  # this process with Arrow and a batch (150), and the scheduler's with the dashboard (90)
-BARE_WORKER_BYTES = 165 * MB  # Python, Dask, Arrow, and the pandas that Arrow imports
-NUMBA_BYTES = 105 * MB
-ENGINE_BYTES = 70 * MB  # the word cache (54) and the tables
+DRIVER_BYTES = 220 * MB  # this process (85), and the scheduler's with the dashboard and the fork server (135)
+BARE_WORKER_BYTES = 125 * MB  # Python, Dask and Arrow
+NUMBA_BYTES = 45 * MB
+# Of those two, what a forked worker shares with its parents. It counts against the worker's limit, and not twice in the
+# ceiling.
+SHARED_BYTES, SHARED_NUMBA_BYTES = 70 * MB * CAN_FORK, 20 * MB * CAN_FORK
+PANDAS_BYTES = 35 * MB
+SMALL_CACHE_BYTES = 11 * MB  # the compiled engine's word cache
+CACHE_GROWTH_BYTES = 33 * MB  # what it takes on top, in a worker that still has ROOMY_BYTES for its task
+ROOMY_BYTES = 250 * MB
 FILE_BYTES = 2000  # for each input file, in the driver's listing, or for each shard in the plan of a shuffle
 LOADING_BYTES = 800 * MB  # for the process that loads a tokenizer, whose size is not known until it has
 USER_CODE_BYTES = 60 * MB  # a batch as Python objects, before and after a user's function. Its own needs come on top.
@@ -30,6 +37,7 @@ class MemoryNeeds:
     driver_bytes: int = DRIVER_BYTES
     startup_bytes: int = 0  # the peak before there are workers
     has_kernels: bool = False
+    shared_bytes: int = 0  # the part of `worker_bytes` that a local worker shares with the driver's other processes
     thread_bytes: int = 0  # the part of `worker_bytes` that each further thread needs again
 
 
@@ -43,13 +51,14 @@ def memory_needs(
     collection: bool = False,
 ) -> MemoryNeeds:
     """What a flow needs, from the size of its tokenizer and from what else it uses."""
-    thread = reference_bytes + compiled * ENGINE_BYTES + user_code * USER_CODE_BYTES
+    thread = reference_bytes + compiled * SMALL_CACHE_BYTES + user_code * USER_CODE_BYTES
     # transformers builds a tokenizer more than once as it loads it.
     return MemoryNeeds(
-        BARE_WORKER_BYTES + compiled * NUMBA_BYTES + remote * REMOTE_BYTES + thread,
+        BARE_WORKER_BYTES + compiled * NUMBA_BYTES + remote * REMOTE_BYTES + user_code * PANDAS_BYTES + thread,
         DRIVER_BYTES + remote * REMOTE_BYTES + collection * COLLECTION_BYTES + files * FILE_BYTES,
         startup_bytes=300 * MB + files * FILE_BYTES + reference_bytes * 3 // 2,
         has_kernels=compiled,
+        shared_bytes=SHARED_BYTES + compiled * SHARED_NUMBA_BYTES,
         thread_bytes=thread,
     )
 
@@ -65,23 +74,30 @@ class MemoryBudget:
 
     def limit(self, workers: int) -> int:
         """Each worker's limit, when there are this many."""
-        return self.fixed_limit or (self.ceiling - self.needs.driver_bytes) // workers
+        return self.fixed_limit or (self.ceiling - self.needs.driver_bytes) // workers + self.needs.shared_bytes
 
     def remedy(self, free_bytes: int) -> str:
         """The flags that would give one worker this much memory for its task."""
         limit = limit_for(self.needs, free_bytes)
-        ceiling = f"--memory {flag_value(self.needs.driver_bytes + limit + MB * 10)}"
+        ceiling = f"--memory {flag_value(self.needs.driver_bytes + limit - self.needs.shared_bytes + MB * 10)}"
         return f"--workers 1 --worker-memory {flag_value(limit, MB)} {ceiling}" if self.fixed_limit else ceiling
 
 
 def limit_for(needs: MemoryNeeds, free_bytes: int, threads: int = 1) -> int:
     """The memory limit that a worker needs so that each of its threads has `free_bytes` for a task."""
+    if needs.has_kernels and free_bytes > ROOMY_BYTES:
+        free_bytes += CACHE_GROWTH_BYTES
     return math.ceil((needs.worker_bytes + (threads - 1) * needs.thread_bytes + threads * free_bytes) / KILL_SHARE)
 
 
-def task_bytes_in(limit: int, threads: int, needs: MemoryNeeds, kill_share: float = KILL_SHARE) -> float:
+def task_memory_in(limit: int, threads: int, needs: MemoryNeeds, kill_share: float = KILL_SHARE) -> TaskMemory:
     """What one task may use, on a worker with this limit."""
-    return (limit * kill_share - needs.worker_bytes - (threads - 1) * needs.thread_bytes) / threads
+    free_bytes = (limit * kill_share - needs.worker_bytes - (threads - 1) * needs.thread_bytes) / threads
+    if not needs.has_kernels:
+        return TaskMemory(free_bytes)
+    if free_bytes < ROOMY_BYTES + CACHE_GROWTH_BYTES:
+        return TaskMemory(min(free_bytes, ROOMY_BYTES), is_tight=True)
+    return TaskMemory(free_bytes - CACHE_GROWTH_BYTES)
 
 
 def flag_value(size: int, step: int = 50 * MB) -> str:
@@ -95,7 +111,7 @@ def budget_of(run: RunSettings, needs: MemoryNeeds, *, cores: int, free_bytes: i
     least = limit_for(needs, WORKING_BYTES)
     if run.worker_memory and run.worker_memory < least:
         raise InputError(f"--worker-memory is too small for this tokenizer. Give at least {flag_value(least)}.")
-    each = run.worker_memory or least
+    each = (run.worker_memory or least) - needs.shared_bytes
     smallest = max(needs.driver_bytes + each * (run.workers or 1), needs.startup_bytes)
     ceiling = run.memory or max(int(free_bytes * DEFAULT_SHARE), min(smallest, free_bytes))
     if ceiling < smallest:

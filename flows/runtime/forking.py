@@ -8,21 +8,23 @@ import gc
 import os
 import socket
 import sys
-from collections.abc import Callable
 from multiprocessing import forkserver
 from pathlib import Path
 
 import numpy as np
 
+from tokenmill.tasks.memory import release_free_memory
+
 CAN_FORK = sys.platform == "linux"  # the system libraries of macOS do not survive a fork
 WORKER_NAME = "dask-worker"  # in `top` and `ps -e`, since its command line is that of its parents
 
 
-def start_fork_server(private_folder: Path, prepare: Callable[[], None]) -> None:
+def start_fork_server(private_folder: Path) -> None:
     """Make a copy of this process the parent of all that multiprocessing starts by its method "forkserver".
 
-    The copy calls `prepare` first. It ends once this process and all the workers have ended.
+    It ends once this process and all the workers have ended.
     """
+    release_free_memory()
     gc.freeze()  # the collector would write to each object, and so give each process its own copy of every page
     # The path of a socket may have only 108 bytes, and that of the folder could be longer.
     address = f"/proc/self/fd/{os.open(private_folder, os.O_RDONLY)}/fork-server-{os.getpid()}"
@@ -34,8 +36,6 @@ def start_fork_server(private_folder: Path, prepare: Callable[[], None]) -> None
             try:
                 os.close(alive_write)
                 os.register_at_fork(after_in_child=_become_worker)
-                prepare()
-                gc.freeze()
                 forkserver.main(listener.detach(), alive_read, [])
             finally:
                 os._exit(0)

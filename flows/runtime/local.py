@@ -50,7 +50,11 @@ def start_local_cluster(
     with hiding_pandas():
         get_mp_context()  # Dask imports all its optional packages in the first call
     if CAN_FORK:
-        start_fork_server(spill_dir, _import_numba if has_kernels else lambda: None)
+        if has_kernels:
+            from tokenmill.tasks.encode.compiled.llvm import load_llvm
+
+            load_llvm()
+        start_fork_server(spill_dir)
     shown = dashboard != "off"
     # Given no address, Dask would serve HTTP on every interface.
     address = dashboard if shown else f"{LOOPBACK}:0"
@@ -82,9 +86,3 @@ def start_local_cluster(
     assert cluster.scheduler
     link = f"http://{address.rpartition(':')[0]}:{cluster.scheduler.http_server.port}"
     return cluster.scheduler_address, link if shown else None
-
-
-def _import_numba() -> None:
-    from tokenmill.tasks.encode.compiled.llvm import load_llvm
-
-    load_llvm()

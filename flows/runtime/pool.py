@@ -26,7 +26,7 @@ from tokenmill.flows.runtime.budget import (
     budget_of,
     flag_value,
     limit_for,
-    task_bytes_in,
+    task_memory_in,
 )
 from tokenmill.flows.runtime.child import ChildProcess
 from tokenmill.flows.runtime.local import SHARED_IMPORTS, start_local_cluster
@@ -35,7 +35,7 @@ from tokenmill.flows.runtime.supervisor import LOST, Supervisor
 from tokenmill.flows.runtime.worker import WorkerRequirements
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.io.files import naming, naming_a_full_disk, redacted
-from tokenmill.tasks.memory import UNLIMITED, WORKING_BYTES, TaskMemory
+from tokenmill.tasks.memory import UNLIMITED, WORKING_BYTES, TaskMemory, release_free_memory
 from tokenmill.tasks.settings import RunSettings
 from tokenmill.tasks.units import format_bytes, format_seconds, plural
 from tokenmill.tasks.versions import own_versions
@@ -83,7 +83,7 @@ class WorkerPool:
     @property
     def widest_task_memory(self) -> TaskMemory:
         """What a task may use if it has this machine's whole budget to itself."""
-        return TaskMemory(task_bytes_in(self.budget.limit(1), 1, self.budget.needs)) if self.budget else UNLIMITED
+        return task_memory_in(self.budget.limit(1), 1, self.budget.needs) if self.budget else UNLIMITED
 
     @property
     def ceiling(self) -> int:
@@ -111,8 +111,14 @@ class WorkerPool:
             return
         self.budget = budget_of(self._run, needs, cores=CPU_COUNT, free_bytes=self._free_bytes)
         # What a flow has loaded stays in its workers.
-        both = replace(needs, worker_bytes=max(needs.worker_bytes, self.needs.worker_bytes))
-        if self._workers and limit_for(both, WORKING_BYTES) <= self._limit <= self.budget.limit(self._workers):
+        both = replace(
+            needs,
+            worker_bytes=max(needs.worker_bytes, self.needs.worker_bytes),
+            has_kernels=needs.has_kernels or self.needs.has_kernels,
+            shared_bytes=self.needs.shared_bytes,
+        )
+        most = replace(self.budget, needs=both).limit(self._workers or 1)
+        if self._workers and limit_for(both, WORKING_BYTES) <= self._limit <= most:
             self.needs = both
         else:
             self.release()
@@ -153,7 +159,7 @@ class WorkerPool:
             return 0
         self._workerless_since = None
         for limit, threads in {(info["memory_limit"], info["nthreads"]) for info in workers.values()}:
-            if limit and task_bytes_in(limit, threads, self.needs) < 0:
+            if limit and task_memory_in(limit, threads, self.needs).free_bytes < 0:
                 raise InputError(
                     f"A worker has a memory limit of {format_bytes(limit)} for {plural(threads, 'thread')}, which is "
                     f"too small for this step. Give each {flag_value(limit_for(self.needs, WORKING_BYTES, threads))}."
@@ -205,6 +211,7 @@ class WorkerPool:
         start = partial(
             start_local_cluster, workers, limit, self._run.dashboard, self.scratch, has_kernels=self.needs.has_kernels
         )
+        release_free_memory()  # of the planning
         self.prepare()
         self._host, self._next_host = self._next_host, None
         assert self._host

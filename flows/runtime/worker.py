@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 import dask
 from distributed import Worker, get_worker
 
-from tokenmill.flows.runtime.budget import KILL_SHARE, MemoryNeeds, task_bytes_in
+from tokenmill.flows.runtime.budget import KILL_SHARE, MemoryNeeds, task_memory_in
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.io import s3
 from tokenmill.tasks.io.folder import Folder
@@ -139,4 +139,4 @@ class OnWorker(Generic[W, T]):
         if not (limit := worker.memory_manager.memory_limit):
             return UNLIMITED
         share = dask.config.get("distributed.worker.memory.terminate") or KILL_SHARE
-        return TaskMemory(task_bytes_in(limit, worker.state.nthreads, self.needs, share))
+        return task_memory_in(limit, worker.state.nthreads, self.needs, share)

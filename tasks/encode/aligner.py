@@ -83,7 +83,7 @@ class TextAligner(TextEncoder):
         """Each piece starts with the last character of the one before, whose tokens are dropped."""
         memory.require(ALIGNED_FACTOR * len(text), f"the offsets of a text of {format_bytes(len(text))}")
         done_chars = last_word = 0
-        for lead, cut, end in self._pieces(text, memory):
+        for lead, cut, end in self._pieces(text, "uint32", memory):
             both = np.concatenate([text[lead:cut], text[lead:end]])
             (ids, (_, dropped, _)), alignment = self._align_group(both, np.array([0, cut - lead, len(both)]))
             first_char = done_chars - (cut > lead)

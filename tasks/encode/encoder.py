@@ -17,14 +17,14 @@ from tokenmill.tasks.encode.lean_reference import LeanReference, steps_tokenizer
 from tokenmill.tasks.encode.protocol import Encoded
 from tokenmill.tasks.encode.reference import reference_engine_of
 from tokenmill.tasks.errors import TokenmillError
-from tokenmill.tasks.memory import UNLIMITED, TaskMemory
+from tokenmill.tasks.memory import UNLIMITED, OutOfMemory, TaskMemory
 from tokenmill.tasks.units import KiB, MiB, format_bytes
 
 GROUP_BYTES = {"reference": 192 * KiB, "compiled": 448 * KiB}
 TEXT_OVERHEAD_BYTES = 8  # so that a group of empty texts is bounded too
 # Bytes of memory for each byte of a group, at worst.
 ENGINE_FACTOR = {"reference": 180, "compiled": 70}
-SPOT_CHECK_BYTES, SPOT_CHECK_EVERY_BYTES = 1000, 16 * MiB
+SPOT_CHECK_BYTES, SPOT_CHECK_EVERY_BYTES = 400, 16 * MiB
 UNCUTTABLE = (
     f"the text runs for over {LONGEST_STRETCH_BYTES // MiB} MiB with no place where this tokenizer can safely cut it. "
     "Split the record"
@@ -46,7 +46,9 @@ class TextEncoder:
 
     _is_aligned = False
 
-    def __init__(self, tokenizer_json: bytes, engine: str, *, split_special: bool = False) -> None:
+    def __init__(
+        self, tokenizer_json: bytes, engine: str, *, split_special: bool = False, has_small_cache: bool = False
+    ) -> None:
         config = orjson.loads(tokenizer_json)
         steps = steps_tokenizer(config, split_special=split_special)
         self._name, self._group_bytes, self._unchecked_bytes = engine, GROUP_BYTES[engine], SPOT_CHECK_EVERY_BYTES
@@ -55,7 +57,9 @@ class TextEncoder:
         if engine == "compiled":
             from tokenmill.tasks.encode.compiled.engine import CompiledEngine  # Numba is slow to import
 
-            self._engine = CompiledEngine(config, split_special=split_special, is_aligned=self._is_aligned)
+            self._engine = CompiledEngine(
+                config, split_special=split_special, is_aligned=self._is_aligned, has_small_cache=has_small_cache
+            )
         else:
             self._engine = reference_engine_of(config, split_special=split_special)
         self._set_up(config, steps)
@@ -81,7 +85,9 @@ class TextEncoder:
                 lengths[start:end] = tokens.lengths
                 continue
             try:
-                pieces = [piece.astype(dtype) for piece in self._encode_in_pieces(group, memory)]
+                pieces = [piece.astype(dtype) for piece in self._encode_in_pieces(group, dtype, memory)]
+                joining_bytes = len(group) + 2 * sum(piece.nbytes for piece in pieces)
+                memory.require(joining_bytes, f"the ids of a text of {format_bytes(len(group))}")
             except Uncuttable:
                 refused[start] = UNCUTTABLE
             else:
@@ -102,18 +108,21 @@ class TextEncoder:
     def _cuts(self, text: Bytes) -> list[tuple[int, int]]:
         return self._cutter.cuts(text.data)
 
-    def _pieces(self, text: Bytes, memory: TaskMemory) -> list[tuple[int, int, int]]:
+    def _pieces(self, text: Bytes, dtype: str, memory: TaskMemory) -> list[tuple[int, int, int]]:
         """For each piece of a long text: where the character before it starts, where it starts, and where it ends."""
         cuts = [(0, 0), *self._cuts(text)]
         ends = [cut for _, cut in cuts[1:]] + [len(text)]
         longest = max(self._normalized_bytes(text[lead:end]) for (lead, _), end in zip(cuts, ends, strict=True))
-        # The text and its ids stay in memory meanwhile.
-        needed = longest * ENGINE_FACTOR[self._name] + 5 * len(text)
-        memory.require(needed, f"a text of {format_bytes(len(text))} with no safe cut for {format_bytes(longest)}")
+        # The text and its ids stay in memory meanwhile. A refusal asks for enough to join the ids too.
+        id_bytes = np.dtype(dtype).itemsize * len(text)
+        needed = longest * ENGINE_FACTOR[self._name] + len(text) + id_bytes
+        if not memory.fits(needed):
+            what = f"a text of {format_bytes(len(text))} with no safe cut for {format_bytes(longest)}"
+            raise OutOfMemory(max(needed, len(text) + 2 * id_bytes), what)
         return [(lead, cut, end) for (lead, cut), end in zip(cuts, ends, strict=True)]
 
-    def _encode_in_pieces(self, text: Bytes, memory: TaskMemory) -> Iterator[Ints]:
-        for lead, cut, end in self._pieces(text, memory):
+    def _encode_in_pieces(self, text: Bytes, dtype: str, memory: TaskMemory) -> Iterator[Ints]:
+        for lead, cut, end in self._pieces(text, dtype, memory):
             # The leading character is encoded twice: alone, to learn how many ids to drop, and with its piece.
             both = np.concatenate([text[lead:cut], text[lead:end]])
             tokens = self._engine.encode(both, np.array([0, cut - lead, len(both)]))

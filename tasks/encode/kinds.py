@@ -7,16 +7,19 @@ from tokenmill.tasks.encode.encoder import TextEncoder
 from tokenmill.tasks.encode.facts import NO_ENGINE, TokenizerFacts
 from tokenmill.tasks.encode.given_ids import GivenIds
 from tokenmill.tasks.encode.protocol import SequenceEncoder
+from tokenmill.tasks.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.resident import resident
 
 
-def encoder_for(facts: TokenizerFacts, read_tokenizer: Callable[[], bytes]) -> SequenceEncoder:
+def encoder_for(
+    facts: TokenizerFacts, read_tokenizer: Callable[[], bytes], memory: TaskMemory = UNLIMITED
+) -> SequenceEncoder:
     """This thread's encoder. `read_tokenizer` gives `tokenizer.json`, and is called only if one has to be built."""
     if facts.engine == NO_ENGINE:
         return GivenIds(facts.vocab_size, facts.appended_eos_id)
 
     def build() -> TextEncoder:
         kind = TextAligner if facts.is_aligned else TextEncoder
-        return kind(read_tokenizer(), facts.engine, split_special=facts.split_special)
+        return kind(read_tokenizer(), facts.engine, split_special=facts.split_special, has_small_cache=memory.is_tight)
 
-    return resident((facts.digest, facts.engine, facts.split_special, facts.is_aligned), build)
+    return resident((facts.digest, facts.engine, facts.split_special, facts.is_aligned, memory.is_tight), build)

@@ -15,7 +15,7 @@ from tokenmill.tasks.arrays import Ints, string_buffers
 from tokenmill.tasks.dataset.parts import Part, write_part
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.encode.cache import is_compiled
-from tokenmill.tasks.encode.compiled.spans import Spans
+from tokenmill.tasks.encode.compiled.spans import Spans, size_of
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.pipeline.convert import kept_column
@@ -30,7 +30,7 @@ from tokenmill.tasks.vocab.excerpts import TextSample
 from tokenmill.tasks.vocab.spec import CountSpec
 from tokenmill.tasks.vocab.splitter import Splitter
 from tokenmill.tasks.vocab.train import warm_up
-from tokenmill.tasks.vocab.word_counts import WordCounts, keys_of, size_of, spans_of
+from tokenmill.tasks.vocab.word_counts import WordCounts, keys_of, spans_of
 
 # 16 MiB of slots, 16 of text, and 8 of offsets and counts.
 TABLE_WORDS, TABLE_BYTES = 690_000, 16 * MiB

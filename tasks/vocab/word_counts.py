@@ -6,7 +6,7 @@ import pyarrow as pa
 from tokenmill.tasks.arrays import Ints, scrambled, string_buffers
 from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, kernel
 from tokenmill.tasks.encode.compiled.machine import load_u64
-from tokenmill.tasks.encode.compiled.spans import END, Spans, from_words
+from tokenmill.tasks.encode.compiled.spans import END, Spans, from_words, size_of
 from tokenmill.tasks.encode.compiled.words import FIRST_BYTES, empty_word_table, has_room, number_words
 from tokenmill.tasks.vocab.census import SCHEMA
 
@@ -43,11 +43,6 @@ def _add(counts: Ints, numbers: Ints, weights: Ints, by_word: bool) -> None:
         if number >= 0:
             counts[number] += weights[at]
         at += by_word or number == END
-
-
-def size_of(words: Spans) -> int:
-    """The bytes of all these words. An END takes none, as it starts where it ends."""
-    return int(words.ends.sum() - words.starts.sum())
 
 
 def spans_of(batch: pa.RecordBatch) -> Spans:

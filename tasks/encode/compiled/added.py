@@ -25,8 +25,7 @@ class AddedTokens(NamedTuple):
     single_word: Flags
     plain: Flags  # matched, so that it hides the tokens inside it, and then left as text
     opens: Flags  # by byte: some token starts with it
-    lowest: int  # of those bytes
-    highest: int
+    ranges: tuple[int, int, int, int]  # two, each from a byte through a byte, that hold all of those
     classes: Ints
 
 
@@ -43,10 +42,14 @@ def build_added(tokens: Mapping[str, Mapping[str, Any]], *, split_special: bool)
         single_word=np.array([entry["single_word"] for entry in entries]),
         plain=np.array([entry["special"] and split_special for entry in entries]),
         opens=opens,
-        lowest=min(spellings)[0],
-        highest=max(spellings)[0],
+        ranges=_two_ranges(np.flatnonzero(opens)),
         classes=char_classes(),
     )
+
+
+def _two_ranges(ordered: Ints) -> tuple[int, int, int, int]:
+    gap = int(np.diff(ordered, append=ordered[-1]).argmax())
+    return int(ordered[0]), int(ordered[gap]), int(ordered[min(gap + 1, len(ordered) - 1)]), int(ordered[-1])
 
 
 def find_added(added: AddedTokens, spans: Spans) -> Spans:
@@ -69,7 +72,7 @@ def _scan(added: AddedTokens, text: Bytes, start: int, end: int, out: Spans, cou
     at = taken = start
     while at < end:
         if not added.opens[text[at]]:
-            at += 1 + lowest_bit(bytes_between(text, at + 1, added.lowest, added.highest))
+            at = _next_in_ranges(added.ranges, text, at + 1, end)
             continue
         index, stop = longest_match(added.trie, text, at, end)
         is_token = index != MISSING and not added.plain[index]
@@ -84,6 +87,16 @@ def _scan(added: AddedTokens, text: Bytes, start: int, end: int, out: Spans, cou
                 count = push(out, count, PLACE, out.origins[taken - 1])
         at = max(stop, at + 1)
     return push(out, count, taken, end) if taken < end else count
+
+
+@inline
+def _next_in_ranges(ranges: tuple[int, int, int, int], text: Bytes, at: int, end: int) -> int:
+    while at < end:
+        found = bytes_between(text, at, ranges[0], ranges[1]) | bytes_between(text, at, ranges[2], ranges[3])
+        if found:
+            return at + lowest_bit(found)
+        at += 64
+    return end
 
 
 @inline

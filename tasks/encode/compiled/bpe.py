@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.arrays import Bytes, Flags, Ints, Tokens
+from tokenmill.tasks.arrays import Bytes, Flags, Ints, Tokens, offsets_of
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.machine import prefetch_all
 from tokenmill.tasks.encode.compiled.merging import (
     ROWS,
     SHORT_WORD,
@@ -19,13 +20,16 @@ from tokenmill.tasks.encode.compiled.merging import (
     merge_chain,
     merge_rows,
     start_row,
+    start_row_of_bytes,
+    turns_by_bytes,
 )
 from tokenmill.tasks.encode.compiled.pairs import MISSING
 from tokenmill.tasks.encode.compiled.ranks import Ranks, build_ranks
+from tokenmill.tasks.encode.compiled.spans import from_bytes
 from tokenmill.tasks.encode.compiled.unicode import CODE_POINTS
 from tokenmill.tasks.encode.compiled.utf8 import read_unit
 from tokenmill.tasks.encode.compiled.words import WordTable, look_up, word_table_of
-from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, bytes_of
+from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, bytes_of, dtype_for
 
 
 class Bpe(NamedTuple):
@@ -39,7 +43,8 @@ class Bpe(NamedTuple):
     fuses_unknown: bool
     ranks: Ranks
     joinable: Flags  # by two bytes: some merge joins them. Empty unless each byte is a symbol.
-    whole_words: WordTable  # under `ignore_merges`, the vocabulary
+    byte_turns: Ints  # see `turns_by_bytes`. Empty unless each byte is a symbol of its own, with no suffix.
+    whole_words: WordTable  # under `ignore_merges`, the tokens that merging would miss
     whole_ids: Ints
 
 
@@ -53,9 +58,8 @@ def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> Bpe:
     if len(joinable):
         pairs = (bytes_of(left[-1:] + right[:1]) for left, right in model["merges"])
         joinable[[pair[0] << 8 | pair[1] for pair in pairs if len(pair) == 2]] = True
-    spell = bytes_of if is_byte_level else str.encode
-    whole = {word: vocab[token] for token in (vocab if model["ignore_merges"] else ()) if (word := spell(token))}
-    return Bpe(
+    are_bytes_symbols = len(joinable) and not suffix and len(set(unit_ids)) == len(unit_ids)
+    bpe = Bpe(
         is_byte_level=is_byte_level,
         unit_ids=unit_ids,
         last_ids=last_ids,
@@ -66,9 +70,23 @@ def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> Bpe:
         fuses_unknown=model["fuse_unk"],
         ranks=build_ranks(*ids.T),
         joinable=joinable,
-        whole_words=word_table_of(list(whole)),
-        whole_ids=np.array(list(whole.values()), np.int32),
+        byte_turns=turns_by_bytes(unit_ids, *ids.T[:2]) if are_bytes_symbols else np.empty(0, np.int32),
+        whole_words=word_table_of([]),
+        whole_ids=np.empty(0, np.int32),
     )
+    return _with_whole_words(bpe, vocab) if model["ignore_merges"] else bpe
+
+
+def _with_whole_words(bpe: Bpe, vocab: Mapping[str, int]) -> Bpe:
+    """Add the tokens that merging would not arrive at. Only for those does `ignore_merges` change anything."""
+    spell = bytes_of if bpe.is_byte_level else str.encode
+    by_spelling = {word: token_id for token, token_id in vocab.items() if (word := spell(token))}
+    words, ids = list(by_spelling), np.array(list(by_spelling.values()), np.int32)
+    text, offsets = from_bytes(words).text, offsets_of([len(word) for word in words]).astype(np.int32)
+    merged = Tokens(np.zeros(len(text), dtype_for(vocab.values())), np.zeros(len(offsets), np.int32))
+    encode_bpe(bpe, text, offsets, merged)
+    missed = np.flatnonzero((merged.lengths != 1) | (merged.ids[merged.offsets[:-1]] != ids))
+    return bpe._replace(whole_words=word_table_of([words[number] for number in missed]), whole_ids=ids[missed])
 
 
 def _unit_ids(vocab: Mapping[str, int], suffix: str, is_byte_level: bool) -> Ints:
@@ -89,6 +107,9 @@ def encode_bpe(bpe: Bpe, text: Bytes, offsets: Ints, out: Tokens) -> None:
 @kernel
 def _encode(bpe: Bpe, text: Bytes, offsets: Ints, rows: ShortWords, owners: Ints, chain: Chain, out: Tokens) -> None:
     size, filled = i64(out.offsets[0]), 0
+    if offsets[len(offsets) - 1] - offsets[0] > len(bpe.ranks.slots) // 8:  # a byte for each of their cache lines
+        prefetch_all(bpe.ranks.slots)
+        prefetch_all(bpe.ranks.merged)
     for word in range(len(offsets) - 1):
         start, end = i64(offsets[word]), i64(offsets[word + 1])
         whole = look_up(bpe.whole_words, text, start, end - start) if len(bpe.whole_ids) else -1
@@ -102,10 +123,13 @@ def _encode(bpe: Bpe, text: Bytes, offsets: Ints, rows: ShortWords, owners: Ints
                 size = out.offsets[word + 1] = size + merge_chain(bpe.ranks, out.ids[size:], count, chain)
             else:
                 if whole >= 0:
-                    rows.symbols[filled * WIDTH + 1], count = bpe.whole_ids[whole], 1
+                    rows.symbols[filled * WIDTH + 1] = bpe.whole_ids[whole]
+                    start_row(bpe.ranks, rows, filled, 1)
+                elif len(bpe.byte_turns):
+                    start_row_of_bytes(bpe.unit_ids, bpe.byte_turns, text[start:stop], rows, filled)
                 else:
                     count = _spell(bpe, text, start, stop, end, rows.symbols, filled * WIDTH + 1)
-                start_row(bpe.ranks, rows, filled, count)
+                    start_row(bpe.ranks, rows, filled, count)
                 owners[filled], filled = word, filled + 1
             start = stop
     _finish(bpe, rows, owners[:filled], out, size)

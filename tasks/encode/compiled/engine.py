@@ -14,7 +14,7 @@ from tokenmill.tasks.encode.compiled.recipe import kernels_of, recipe_of, words_
 from tokenmill.tasks.encode.compiled.spans import padded
 from tokenmill.tasks.encode.compiled.stages import Stages
 from tokenmill.tasks.encode.compiled.unigram import build_unigram, encode_unigram
-from tokenmill.tasks.encode.compiled.word_cache import Model, WordCache
+from tokenmill.tasks.encode.compiled.word_cache import LARGE_CACHE, SMALL_CACHE, Model, WordCache
 from tokenmill.tasks.encode.compiled.wordpiece import build_wordpiece, encode_wordpiece
 from tokenmill.tasks.encode.config import Config, dtype_for, has_byte_level, vocab_of
 
@@ -22,11 +22,14 @@ from tokenmill.tasks.encode.config import Config, dtype_for, has_byte_level, voc
 class CompiledEngine:
     """Encodes with Numba kernels. Building one compiles them, unless they are cached."""
 
-    def __init__(self, config: Config, *, split_special: bool = False, is_aligned: bool = False) -> None:
+    def __init__(
+        self, config: Config, *, split_special: bool = False, is_aligned: bool = False, has_small_cache: bool = False
+    ) -> None:
         with compiling(kernels_of(config, is_aligned=is_aligned)):
             recipe = recipe_of(config)
             self._stages = Stages(config, recipe, split_special=split_special, is_traced=is_aligned)
-            self._cache = WordCache(_model_of(config), dtype_for(vocab_of(config).values()))
+            size = SMALL_CACHE if has_small_cache else LARGE_CACHE
+            self._cache = WordCache(_model_of(config), dtype_for(vocab_of(config).values()), *size)
             self._splits_for_cache = recipe != words_recipe_of(config)
             self._lengths = token_lengths(config) if is_aligned else None
             run = self.align if is_aligned else self.encode

@@ -16,7 +16,7 @@ from tokenmill.tasks.encode.compiled.kernel import inline
 F = TypeVar("F", bound=Callable[..., Any])
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-COPIED_BYTES = 32
+COPIED_BYTES, CACHE_LINE_BYTES = 32, 64
 
 
 def _emits(result: Any, generate: Callable[..., Any]) -> Callable[[F], F]:
@@ -73,6 +73,13 @@ def _prefetch(builder: Any, data: Any, at: Any) -> None:
 @_emits(numba.void, _prefetch)
 def prefetch(array: NDArray[Any], at: int) -> None:
     """Start to fetch an item, by its flat index, that a later step will need. It never faults."""
+
+
+@inline
+def prefetch_all(array: NDArray[Any]) -> None:
+    """Fetch a table in order, which is many times as fast as to miss each of its cache lines in turn."""
+    for at in range(0, array.size, CACHE_LINE_BYTES // array.itemsize):
+        prefetch(array, at)
 
 
 def _copy(builder: Any, source: Any, start: Any, target: Any, at: Any) -> None:

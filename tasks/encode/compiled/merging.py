@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.arrays import Bytes, Ints
 from tokenmill.tasks.encode.compiled.heap import heap_pop, heap_push
 from tokenmill.tasks.encode.compiled.kernel import i64, inline
 from tokenmill.tasks.encode.compiled.machine import highest_bit, least_of_64, low_bits, lowest_bit
 from tokenmill.tasks.encode.compiled.ranks import NO_RANK, NO_SYMBOL, Ranks, rank_of
 
-ROWS, WIDTH = 128, 64
+ROW_BITS, WIDTH_BITS = 5, 6
+ROWS, WIDTH = 1 << ROW_BITS, 1 << WIDTH_BITS
 SHORT_WORD = WIDTH - 3  # symbols: a row has NO_SYMBOL on both sides of them, and a bit of an int64 for each
 NO_TURN = NO_RANK * WIDTH
 
@@ -57,11 +58,36 @@ def empty_chain(longest: int) -> Chain:
 @inline
 def start_row(ranks: Ranks, rows: ShortWords, row: int, count: int) -> None:
     """Prepare a row for merging. The caller has written its `count` symbols from its second cell on."""
-    base = row * WIDTH
-    rows.symbols[base] = rows.symbols[base + count + 1] = NO_SYMBOL
-    rows.alive[row], rows.busy[row] = low_bits(count + 2), row
+    _open_row(rows, row, count)
     for at in range(1, count):
-        _queue(ranks, rows, base, at, at + 1)
+        _queue(ranks, rows, row * WIDTH, at, at + 1)
+
+
+@inline
+def start_row_of_bytes(byte_ids: Ints, byte_turns: Ints, word: Bytes, rows: ShortWords, row: int) -> None:
+    """Fill a row and prepare it, if each byte of the word is a symbol. `byte_turns` is from `turns_by_bytes`."""
+    _open_row(rows, row, len(word))
+    base, pair = row * WIDTH, 0
+    for at in range(len(word)):
+        pair = (pair & 0xFF) << 8 | word[at]
+        rows.symbols[base + at + 1], rows.turns[base + at] = byte_ids[word[at]], byte_turns[pair] + at
+    rows.turns[base] = NO_TURN
+
+
+def turns_by_bytes(byte_ids: Ints, lefts: Ints, rights: Ints) -> Ints:
+    """For each two bytes, the rank of their merge times WIDTH. `lefts` and `rights` are the ids of all merges."""
+    byte_of = np.full(max(byte_ids.max(), lefts.max(initial=0), rights.max(initial=0)) + 1, -1)
+    byte_of[byte_ids] = np.arange(256)
+    ranks = np.flatnonzero((byte_of[lefts] >= 0) & (byte_of[rights] >= 0))
+    turns = np.full((256, 256), NO_TURN, np.int32)
+    turns[byte_of[lefts[ranks]], byte_of[rights[ranks]]] = ranks * WIDTH
+    return turns.ravel()
+
+
+@inline
+def _open_row(rows: ShortWords, row: int, count: int) -> None:
+    rows.symbols[row * WIDTH] = rows.symbols[row * WIDTH + count + 1] = NO_SYMBOL
+    rows.alive[row], rows.busy[row] = low_bits(count + 2), row
 
 
 @inline
@@ -71,21 +97,21 @@ def merge_rows(ranks: Ranks, rows: ShortWords, busy: int) -> None:
         # Two loops, so that a word's end is no branch.
         still = 0
         for number in range(busy):
-            row = rows.busy[number] % ROWS
+            row = rows.busy[number] & ROWS - 1
             turn = least_of_64(rows.turns, row * WIDTH)
             rows.busy[still] = turn * ROWS + row
             still += turn < NO_TURN
         busy = still
         for number in range(busy):
-            _merge_once(ranks, rows, rows.busy[number] % ROWS, rows.busy[number] // ROWS)
+            _merge_once(ranks, rows, rows.busy[number] & ROWS - 1, rows.busy[number] >> ROW_BITS)
 
 
 @inline
 def _merge_once(ranks: Ranks, rows: ShortWords, row: int, turn: int) -> None:
-    base, at = row * WIDTH, turn % WIDTH
+    base, at = row * WIDTH, turn & WIDTH - 1
     gone = lowest_bit(rows.alive[row] & ~low_bits(at + 1))
     alive = rows.alive[row] = rows.alive[row] ^ (1 << gone)
-    rows.symbols[base + at], rows.turns[base + gone] = ranks.merged[turn // WIDTH], NO_TURN
+    rows.symbols[base + at], rows.turns[base + gone] = ranks.merged[turn >> WIDTH_BITS], NO_TURN
     _queue(ranks, rows, base, highest_bit(alive & low_bits(at)), at)
     _queue(ranks, rows, base, at, lowest_bit(alive & ~low_bits(at + 1)))
 

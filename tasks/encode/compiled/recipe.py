@@ -110,6 +110,7 @@ def kernels_of(config: Config, *, is_aligned: bool = False) -> object:
         dtype_for(vocab_of(config).values()),
         recipe_of(config),
         bool(config["added_tokens"]),
+        bool(config["model"].get("ignore_merges")) and dtype_for(config["model"]["vocab"].values()),
         is_aligned,
     )
 

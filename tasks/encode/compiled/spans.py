@@ -70,6 +70,11 @@ def first(spans: Spans, count: int, size: int | None = None) -> Spans:
     return Spans(text, spans.starts[:count], spans.ends[:count], spans.origins)
 
 
+def size_of(spans: Spans) -> int:
+    """The bytes of text in the spans."""
+    return int(np.dot(spans.ends - spans.starts, spans.starts >= 0))
+
+
 @inline
 def trace(spans: Spans, at: int, out: Spans, start: int, end: int) -> None:
     """If origins are traced, give the new bytes from `start` up to `end` that of the old byte `at`."""

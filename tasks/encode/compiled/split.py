@@ -90,7 +90,10 @@ def _split_vectorized(classes: Ints, pattern: int, matcher: Matcher, visits: Fla
         if at < 0:
             count = push(out, count, at, end)
         while 0 <= at < end:
-            starts = gpt2_starts(classes, text, at, end) if pattern == GPT2 else llama3_starts(classes, text, at, end)
+            if pattern == GPT2:
+                starts = gpt2_starts(classes, text, at, end)
+            else:
+                starts = llama3_starts(classes, text, at, end, pattern == LLAMA3)
             if starts:
                 count, at = _push_all(out, count, at, starts)
             else:

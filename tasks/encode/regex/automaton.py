@@ -44,7 +44,7 @@ def automaton_of(tree: Node) -> Automaton:
     if may_be_empty(tree):
         raise UnsupportedPattern("an empty match")
     sets = sorted(set(_sets_in(tree, set())))
-    if len(sets) > MOST_SETS or (classes := classes_of(sets)).count > MOST_CLASSES:
+    if len(sets) > MOST_SETS or (classes := classes_of(sets)).size > MOST_CLASSES:
         raise UnsupportedPattern("hundreds of different characters")
     states: list[State] = [(), ((tree,),)]
     numbers = {state: number for number, state in enumerate(states)}

@@ -1,8 +1,9 @@
 """Parse JSON Lines with pyarrow, which makes no Python objects, if it is sure to read them as `jsonl` does.
 
-pyarrow does not check the fields that it ignores. So it is given every field of one record, and refuses others.
+pyarrow does not check the fields that it ignores. So it is given every field of the first record, and refuses others.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count
@@ -14,10 +15,13 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from tokenmill.tasks.arrays import without_validity
+from tokenmill.tasks.sources.partition import BATCH_BYTES
+from tokenmill.tasks.units import KiB
 
+QUICK_COST = 4  # for each byte of a long record: itself, its copy in the block, and Arrow's string while it grows
+STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_(), float: pa.float64(), type(None): pa.null()}
 EXACT_TYPES = (pa.string(), pa.int64(), pa.bool_())  # a column of floats would turn a 1 into 1.0
-SAMPLED = 2  # of the lines, the shorter of which gives the fields. Only the first can be a long record.
 MOST_FIELDS = 100  # each takes memory in every row, whether the record has it or not
 
 
@@ -26,7 +30,7 @@ def parse_json(lines: list[bytes], names: Sequence[str]) -> dict[str, pa.Array] 
     if not all(map(_looks_like_object, lines)):
         return None
     with suppress(ValueError, pa.ArrowException):
-        schema = pa.schema(_type_of(orjson.loads(min(lines[:SAMPLED], key=len)), count()))
+        schema = pa.schema(_type_of(_outline(lines[0]), count()))
         if not all(name in schema.names and schema.field(name).type in EXACT_TYPES for name in names):
             return None
         block = b"".join(lines)
@@ -45,6 +49,13 @@ def parse_json(lines: list[bytes], names: Sequence[str]) -> dict[str, pa.Array] 
 def _looks_like_object(line: bytes) -> bool:
     """No JSON value goes on from one such line to the next. So if there are as many values as lines, each has one."""
     return line.startswith(b"{") and line.endswith((b"}\n", b"}\r\n"))
+
+
+def _outline(line: bytes) -> Any:
+    """The line's value. That of a long one is without its long strings, to save memory, or else ValueError."""
+    if len(line) > BATCH_BYTES:
+        line = STRING.sub(lambda string: string[0] if string.end() - string.start() < KiB else b'""', line)
+    return orjson.loads(line[:BATCH_BYTES])
 
 
 def _type_of(value: Any, fields: Iterator[int]) -> pa.DataType:

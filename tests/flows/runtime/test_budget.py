@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tokenmill import InputError
-from tokenmill.flows.runtime.budget import budget_of, memory_needs, task_bytes_in
+from tokenmill.flows.runtime.budget import budget_of, memory_needs, task_memory_in
 from tokenmill.flows.runtime.machine import free_memory
 from tokenmill.tasks.memory import WORKING_BYTES
 from tokenmill.tasks.settings import RunSettings
@@ -20,8 +20,8 @@ def budget(cores=8, free=16 * GB, **options):
 def test_workers_follow_from_the_ceiling_and_stay_inside_it(memory, workers):
     plan = budget(memory=memory)
     assert plan.workers == workers
-    assert NEEDS.driver_bytes + workers * plan.limit(workers) <= plan.ceiling
-    assert task_bytes_in(plan.limit(workers), 1, NEEDS) >= WORKING_BYTES
+    assert NEEDS.driver_bytes + workers * (plan.limit(workers) - NEEDS.shared_bytes) <= plan.ceiling
+    assert task_memory_in(plan.limit(workers), 1, NEEDS).free_bytes >= WORKING_BYTES
 
 
 def test_the_default_is_a_share_of_what_is_free_or_all_of_it_if_the_job_needs_that():

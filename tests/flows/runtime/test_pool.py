@@ -8,7 +8,7 @@ from support import PROSE, SMOL
 import tokenmill
 from tokenmill import InputError
 from tokenmill.flows.runtime import pool
-from tokenmill.flows.runtime.budget import memory_needs, task_bytes_in
+from tokenmill.flows.runtime.budget import memory_needs, task_memory_in
 from tokenmill.tasks.memory import WORKING_BYTES
 from tokenmill.tasks.settings import RunSettings
 from tokenmill.tasks.units import MB
@@ -29,8 +29,8 @@ def test_each_step_has_its_working_memory_at_any_ceiling(cores, tmp_path, monkey
             for needs, tasks in [(HEAVY, 3), (LIGHT, 3), (LIGHT, 99), (HEAVY, 1), (LIGHT, 1), (HEAVY, 99)]:
                 workers.size_for(needs)
                 workers.client(tasks)
-                assert task_bytes_in(workers._limit, 1, workers.needs) >= WORKING_BYTES
-                assert needs.driver_bytes + workers._workers * workers._limit <= ceiling
+                assert task_memory_in(workers._limit, 1, workers.needs).free_bytes >= WORKING_BYTES
+                assert needs.driver_bytes + workers._workers * (workers._limit - workers.needs.shared_bytes) <= ceiling
 
 
 @pytest.mark.heavy

@@ -26,7 +26,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from tokenmill import TokenmillError
 from tokenmill.tasks.arrays import string_buffers
-from tokenmill.tasks.encode.compiled import engine, word_cache
+from tokenmill.tasks.encode.compiled import engine
 from tokenmill.tasks.encode.compiled.recipe import NotCovered, recipe_of
 from tokenmill.tasks.encode.compiled.stages import Stages
 from tokenmill.tasks.encode.compiled.unicode import every_char
@@ -135,7 +135,7 @@ def test_words_that_differ_only_late_are_told_apart():
 
 @pytest.mark.parametrize("name", [GPT2, BERT])
 def test_a_full_cache_starts_over(name, monkeypatch):
-    monkeypatch.setattr(engine, "WordCache", lambda *args: word_cache.WordCache(*args, 64, 400))
+    monkeypatch.setattr(engine, "LARGE_CACHE", (64, 1000))
     reference = family(name)
     encoder = TextEncoder(reference.to_str().encode(), "compiled")
     for text in tricky_texts(3, 500):
