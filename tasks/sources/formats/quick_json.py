@@ -3,7 +3,6 @@
 pyarrow does not check the fields that it ignores. So it is given every field of the first record, and refuses others.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count
@@ -15,11 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from tokenmill.tasks.arrays import without_validity
+from tokenmill.tasks.sources.formats.long_strings import put_back, take_long_strings
 from tokenmill.tasks.sources.partition import BATCH_BYTES
-from tokenmill.tasks.units import KiB
 
-QUICK_COST = 4  # for each byte of a long record: itself, its copy in the block, and Arrow's string while it grows
-STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+QUICK_COST = 3  # for each byte of a long record: itself, and its decoded string while that grows
 TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_(), float: pa.float64(), type(None): pa.null()}
 EXACT_TYPES = (pa.string(), pa.int64(), pa.bool_())  # a column of floats would turn a 1 into 1.0
 MOST_FIELDS = 100  # each takes memory in every row, whether the record has it or not
@@ -30,10 +28,11 @@ def parse_json(lines: list[bytes], names: Sequence[str]) -> dict[str, pa.Array] 
     if not all(map(_looks_like_object, lines)):
         return None
     with suppress(ValueError, pa.ArrowException):
-        schema = pa.schema(_type_of(_outline(lines[0]), count()))
+        first, long_strings = take_long_strings(lines[0])  # no other line can be long
+        schema = pa.schema(_type_of(orjson.loads(first[:BATCH_BYTES]), count()))
         if not all(name in schema.names and schema.field(name).type in EXACT_TYPES for name in names):
             return None
-        block = b"".join(lines)
+        block = b"".join([first, *lines[1:]])
         table = pyarrow.json.read_json(
             pa.BufferReader(block),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
@@ -42,20 +41,13 @@ def parse_json(lines: list[bytes], names: Sequence[str]) -> dict[str, pa.Array] 
         [batch] = table.to_batches()
         has_nulls = any(batch[name].null_count for name in names)
         if len(batch) == len(lines) and not has_nulls and all(map(_is_valid, batch.columns)):
-            return {name: without_validity(batch[name]) for name in names}
+            return {name: put_back(without_validity(batch[name]), long_strings) for name in names}
     return None
 
 
 def _looks_like_object(line: bytes) -> bool:
     """No JSON value goes on from one such line to the next. So if there are as many values as lines, each has one."""
     return line.startswith(b"{") and line.endswith((b"}\n", b"}\r\n"))
-
-
-def _outline(line: bytes) -> Any:
-    """The line's value. That of a long one is without its long strings, to save memory, or else ValueError."""
-    if len(line) > BATCH_BYTES:
-        line = STRING.sub(lambda string: string[0] if string.end() - string.start() < KiB else b'""', line)
-    return orjson.loads(line[:BATCH_BYTES])
 
 
 def _type_of(value: Any, fields: Iterator[int]) -> pa.DataType:

@@ -39,6 +39,8 @@ COVERED = [GPT2, ROBERTA, SMOL, BERT, CASED_BERT, MINILM, T5, XLMR, ALBERT, *TRA
 def assert_same_ids(reference, texts, split_special=False):
     encoder = TextEncoder(reference.to_str().encode(), "compiled", split_special=split_special)
     reference.encode_special_tokens = split_special
+    for text in texts[:: max(len(texts) // 20, 1)]:
+        encoder._spot_check(np.frombuffer(text[:200].encode(), np.uint8))  # against the lean reference
     ours = id_lists(encoder.encode(pa.array(texts, pa.string())).tokens)
     for text, ids, theirs in zip(
         texts, ours, reference.encode_batch_fast(texts, add_special_tokens=False), strict=True

@@ -115,7 +115,9 @@ def test_only_the_work_of_a_tokenizer_that_was_cut_wrongly_is_redone(run, monkey
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(prefix_space, use_regex=False)])
     with monkeypatch.context() as as_released:
         load = planning.load_tokenizer
-        as_released.setattr(planning, "load_tokenizer", lambda *args: replace(load(*args), is_corrected=False))
+        as_released.setattr(
+            planning, "load_tokenizer", lambda *args, **more: replace(load(*args, **more), is_corrected=False)
+        )
         run({"text": ["w1"]}, tokenizer=tokenizer)
     assert run({"text": ["w1"]}, tokenizer=tokenizer).summary["partitions_reused"] == (not prefix_space)
 

@@ -1,0 +1,86 @@
+"""A small input is tokenized in the calling process, and a tokenizer is loaded by transformers only once."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from support import BERT, GPT2, hub, read_rows, shard_bytes, word_tokenizer
+
+import tokenmill
+from tokenmill.flows.runtime import pool
+from tokenmill.tasks.encode import load, resolved
+
+
+class ClusterStarted(Exception):
+    pass
+
+
+@pytest.fixture
+def no_cluster(monkeypatch):
+    def start(*_):
+        raise ClusterStarted
+
+    monkeypatch.setattr(pool, "ChildProcess", start)
+
+
+@pytest.mark.usefixtures("no_cluster")
+@pytest.mark.parametrize("is_file", [True, False])
+def test_a_small_input_needs_no_cluster_and_gives_the_clusters_bytes(run, lines_file, tmp_path, out, is_file):
+    source = lines_file if is_file else {"text": lines_file.read_text().splitlines()}
+    data = tokenmill.tokenize(source, tokenizer=word_tokenizer(), output=tmp_path / "here")
+    run(source)
+    assert shard_bytes(tmp_path / "here") == shard_bytes(out)
+    assert data.summary["workers"] == 1
+
+
+@pytest.mark.usefixtures("no_cluster")
+@pytest.mark.parametrize(
+    ("count", "settings"),
+    [(1, {"workers": 1}), (1, {"dashboard": 8790}), (1, {"map": lambda batch: batch}), (9000, {})],
+)
+def test_a_cluster_serves_a_larger_input_the_users_code_and_whoever_asks_for_one(out, count, settings):
+    with pytest.raises(ClusterStarted):
+        tokenmill.tokenize(iter(["w1 " * 333] * count), tokenizer=word_tokenizer(), output=out, **settings)
+
+
+def test_the_second_run_imports_neither_transformers_nor_pandas(lines_file, tmp_path):
+    script = """
+import atexit, sys, tokenmill.cli, tokenmill.flows.planning.tokenizer as planning
+atexit.register(lambda: print([name for name in ("transformers", "pandas") if name in sys.modules]))
+if sys.argv[-1].endswith("second"):
+    del planning.in_child
+tokenmill.cli.main()
+"""
+    for name in ("first", "second"):
+        words = [sys.executable, "-c", script, "tokenize", lines_file, "--tokenizer", GPT2, "--output", tmp_path / name]
+        assert subprocess.run(words, capture_output=True, text=True, check=True).stdout == "[]\n"
+    rows = read_rows(tokenmill.open(tmp_path / "second"))
+    assert [row["input_ids"] for row in rows] == hub(GPT2)(lines_file.read_text().splitlines())["input_ids"]
+
+
+def test_a_folder_is_loaded_again_once_it_has_changed(tmp_path, monkeypatch):
+    hub(BERT).save_pretrained(tmp_path)
+    assert tokenmill.Encoder(tmp_path).encode(["Hi"]).to_pylist() == hub(BERT)(["Hi"])["input_ids"]
+    with monkeypatch.context() as remembering:
+        remembering.delattr(load, "_auto_tokenizer")
+        assert tokenmill.Encoder(tmp_path).encode(["Hi"]).to_pylist() == hub(BERT)(["Hi"])["input_ids"]
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"do_lower_case": False}))
+    changed = type(hub(BERT)).from_pretrained(tmp_path)(["Hi"])["input_ids"]
+    assert tokenmill.Encoder(tmp_path).encode(["Hi"]).to_pylist() == changed != hub(BERT)(["Hi"])["input_ids"]
+
+
+def test_a_hub_name_is_loaded_again_after_a_new_commit(monkeypatch):
+    tokenmill.Encoder(GPT2)
+    assert resolved.recall(GPT2, False)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file: f"snapshots/another/{file}")
+    assert resolved.recall(GPT2, False) is None
+
+
+def test_the_remembered_tokenizers_have_a_budget(tmp_path, monkeypatch):
+    monkeypatch.setattr(resolved, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(resolved, "MOST_BYTES", 2500)
+    for name in "abcd":
+        resolved.remember(name, False, "stamp", {"file": bytes(1000)})
+    assert len(list((tmp_path / "tokenizers").iterdir())) == 2
