@@ -31,7 +31,10 @@ def parse_csv(
             pa.BufferReader(block),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
             pyarrow.csv.ParseOptions(
-                dialect.delimiter, dialect.quotes and '"', newlines_in_values=True, ignore_empty_lines=False
+                delimiter=dialect.delimiter,
+                quote_char=dialect.quotes and '"',
+                newlines_in_values=True,
+                ignore_empty_lines=False,
             ),
             pyarrow.csv.ConvertOptions(column_types=wanted, include_columns=list(wanted)),
         )

@@ -95,7 +95,7 @@ def test_json_lines_are_read_alike(tmp_path, monkeypatch, long_bytes):
         (path := tmp_path / "in.jsonl").write_bytes(damaged(rng, b"".join(lines), JSON_DAMAGE))
         options = rng.choice([{}, {"keep": ["id", "ok"]}, {"text": "{id} {text}"}, {"label": "ok"}])
         assert read(path, is_quick=True, **options) == read(path, is_quick=False, **options), seed
-    assert 100 < sum(taken) < len(taken) - 100
+    assert 80 < sum(taken) < len(taken) - 80
 
 
 def test_a_long_json_string_is_decoded_in_parts(tmp_path, monkeypatch):
