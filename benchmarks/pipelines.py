@@ -1,14 +1,16 @@
-"""The whole command beside datatrove, with GPT-2 and two workers.
+"""The whole command with GPT-2 and two workers, beside datatrove and beside tokenmill's first release.
 
-For `code`, each of datatrove's workers takes 13 GB, and on 24 GB the kernel kills one, for which the run then waits
-for ever. So there it is stopped when its first half is written, after a quarter of an hour, and the ratio is a floor.
+datatrove gets only `prose` and `multilingual`. For `code`, each of its workers takes 13 GB.
 """
 
+import sys
 from pathlib import Path
 
-from harness import DATA, GPT2, Run, Verdicts, both_corpora, corpus, fresh, measure, peer_python, tokenize
+from harness import DATA, GPT2, Run, Verdicts, both_corpora, corpus, fresh, measure, peer_python
 from tokenizer_files import tokenizer_file
 
+RELEASE = "0bbe286"
+ROUNDS = 3
 SAMPLE_SECONDS = 0.5  # sampling takes from the two cores that are being timed
 DATATROVE = """
 import sys
@@ -33,31 +35,41 @@ def halves(paths: list[Path]) -> Path:
     return folder
 
 
-def ours(source: Path, workers: int = 2, rounds: int = 3) -> Run:
-    words = [source, "--tokenizer", GPT2, "--append-eos", "--workers", workers, "--memory", "1.5GB"]
-    runs = [measure(tokenize(*words, "--output", fresh("out")), sample_seconds=SAMPLE_SECONDS) for _ in range(rounds)]
-    return sorted(runs, key=lambda run: run.seconds)[rounds // 2]
+def tokenized_by(python: object, source: Path) -> Run:
+    words = [source, "--tokenizer", GPT2, "--append-eos", "--workers", 2, "--memory", "1.5GB", "--json"]
+    program = Path(str(python)).with_name("tokenmill")
+    return measure([program, "tokenize", *words, "--output", fresh("out")], sample_seconds=SAMPLE_SECONDS)
+
+
+def middle(runs: list[Run]) -> Run:
+    return sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
+
+
+def check_datatrove(verdict: Verdicts) -> None:
+    datatrove = peer_python("datatrove", "datatrove==0.10.1", "tokenizers<0.24", "orjson", "regex")
+    source = halves(both_corpora())
+    ours = middle([tokenized_by(sys.executable, source) for _ in range(ROUNDS)])
+    theirs = measure([datatrove, "-c", DATATROVE, source, tokenizer_file("GPT-2"), fresh("peer")], sample_seconds=2)
+    tokens = sum(path.stat().st_size for path in DATA.glob("peer/*.ds")) // 2
+    verdict(f"both wrote {tokens:,} tokens", tokens == ours.summary["tokens"])
+    ratio = theirs.seconds / ours.seconds
+    verdict(f"prose and multilingual: tokenmill {ours}, datatrove {theirs}: {ratio:.1f} times as fast", ratio >= 15)
+
+
+def check_release(verdict: Verdicts) -> None:
+    release = peer_python(RELEASE, f"git+{Path(__file__).resolve().parents[1].as_uri()}@{RELEASE}")
+    tokenized_by(release, corpus("prose"))  # fills its cache of kernels
+    rounds = [[tokenized_by(python, corpus("code")) for python in (sys.executable, release)] for _ in range(ROUNDS)]
+    now, then = (middle(list(runs)) for runs in zip(*rounds, strict=True))
+    ratio = now.seconds / then.seconds
+    verdict(f"code: now {now}, at {RELEASE} {then}: {ratio:.2f} of its time", ratio <= 0.7)
 
 
 def main() -> None:
-    datatrove = peer_python("datatrove", "datatrove==0.10.1", "tokenizers<0.24", "orjson", "regex")
-    ours(corpus("prose"), rounds=1)  # fills the caches of the Hub and of the kernels
+    tokenized_by(sys.executable, corpus("prose"))  # fills the caches of the Hub and of the kernels
     with Verdicts() as verdict:
-        for name, paths, wanted in (("prose and multilingual", both_corpora(), 5), ("code", [corpus("code")], 20)):
-            run, is_whole = ours(source := halves(paths)), name != "code"
-            theirs = measure(
-                [datatrove, "-c", DATATROVE, source, tokenizer_file("GPT-2"), fresh("peer")],
-                sample_seconds=2,
-                until=lambda is_whole=is_whole: not is_whole and any(DATA.glob("peer/*.metadata")),
-            )
-            print(f"       {name}: tokenmill {run}   datatrove {theirs}{'' if is_whole else ' for one half'}")
-            if is_whole:
-                tokens = sum(path.stat().st_size for path in DATA.glob("peer/*.ds")) // 2
-                verdict(f"both wrote {tokens:,} tokens", tokens == run.summary["tokens"])
-            verdict(
-                f"{theirs.seconds / run.seconds:.1f} times as fast, under 1.5 GB",
-                theirs.seconds >= wanted * run.seconds and run.peak_bytes <= 1.5e9,
-            )
+        check_datatrove(verdict)
+        check_release(verdict)
 
 
 if __name__ == "__main__":

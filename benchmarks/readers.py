@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import pyarrow as pa
@@ -30,6 +31,7 @@ from tokenmill.tasks.pipeline.source import open_source
 from tokenmill.tasks.settings import Settings
 
 CEILING = 10**9
+ROUNDS = 5
 COPIES = 17  # of 180 MB
 SUFFIXES = ["txt", "jsonl", "json", "csv", "parquet", "arrow", "sqlite", "jsonl.gz"]
 PEERS: dict[str, Callable[[Path], Iterable[Any]]] = {
@@ -85,11 +87,16 @@ def ours(path: Path) -> Iterable[Any]:
         yield from RecordReader(partition, source.spec, UNLIMITED).batches()
 
 
-def speed(reader: Callable[[Path], Iterable[Any]], path: Path, size: int) -> str:
-    started = time.perf_counter()
-    for _ in reader(path):
-        pass
-    return f"{size / (time.perf_counter() - started) / 1e6:,.0f} MB/s"
+def speeds(readers: list[Callable[[Path], Iterable[Any]]], path: Path, size: int) -> list[float]:
+    """The median MB/s of each, when they take turns."""
+    rates: list[list[float]] = [[] for _ in readers]
+    for _ in range(ROUNDS):
+        for reader, its_rates in zip(readers, rates, strict=True):
+            started = time.perf_counter()
+            for _batch in reader(path):
+                pass
+            its_rates.append(size / (time.perf_counter() - started) / 1e6)
+    return list(map(median, rates))
 
 
 def main() -> None:
@@ -100,8 +107,9 @@ def main() -> None:
             path = DATA / f"reader.{suffix}"
             path.unlink(missing_ok=True)
             write(path, texts, 1)
-            peer = f" (pyarrow: {speed(PEERS[suffix], path, size)})" if suffix in PEERS else ""
-            speeds = speed(ours, path, size) + peer
+            rate, *peer = speeds([ours, PEERS[suffix]] if suffix in PEERS else [ours], path, size)
+            if peer:
+                verdict(f"{suffix}: {rate / peer[0]:.2f} of pyarrow's {peer[0]:,.0f} MB/s", 2 * rate >= peer[0])
             path.unlink()
             write(path, texts, COPIES)
             flags = ["--tokenizer", BERT, "--max-length", 16, "--overflow", "drop", "--memory", CEILING]
@@ -109,7 +117,7 @@ def main() -> None:
             path.unlink()
             whole = run.summary["records"] == COPIES * len(texts)
             verdict(
-                f"{suffix:<9} {speeds}; {COPIES * size / 1e9:.1f} GB of text: {run}",
+                f"{suffix:<9} {rate:,.0f} MB/s; {COPIES * size / 1e9:.1f} GB of text: {run}",
                 whole and run.peak_bytes <= CEILING,
             )
 

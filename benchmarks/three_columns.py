@@ -1,4 +1,4 @@
-"""5,023,194 rows of a question and two answers, padded to 128, 64 and 64, under 1 GB: from a CSV and a DataFrame."""
+"""5,023,194 rows of a question and two answers, padded to 128, 64 and 64, under 450 MB: from a CSV and a DataFrame."""
 
 import csv
 import random
@@ -11,7 +11,7 @@ from harness import BERT, DATA, Verdicts, both_corpora, documents, fresh, measur
 
 ROWS = 5_023_194
 LENGTHS = {"q": 128, "a1": 64, "a2": 64}
-CEILING = 10**9
+CEILING = 450 * 10**6
 
 
 def make_csv() -> Path:
@@ -65,7 +65,7 @@ def main() -> None:
     flags = [word for name, length in LENGTHS.items() for word in ("--text", name, "--max-length", f"{name}={length}")]
     with Verdicts() as verdict:
         run = measure(tokenize(path, "--tokenizer", BERT, "--output", output, *flags, "--pad", "--memory", CEILING))
-        verdict(f"from a CSV: {run}, under 1 GB", run.peak_bytes <= CEILING)
+        verdict(f"from a CSV: {run}, under 450 MB", run.peak_bytes <= CEILING)
         verdict("every row is there, and the sample equals transformers", sample_matches(path, output) == (ROWS, 0))
 
         run = measure([sys.executable, __file__, path, fresh("out")], sample_seconds=0.2, after_output=True)

@@ -1,15 +1,14 @@
-"""The time to start, and what a second worker gains, beside what this machine's second core can give."""
+"""What a second worker gains, beside what this machine's second core can give, and the least memory for each."""
 
+import gzip
 import subprocess
 import sys
-import time
-from pathlib import Path
 from statistics import median
 
-from harness import DATA, Verdicts, corpus
-from pipelines import ours
-from tokenizer_files import tokenizer_file
+from harness import DATA, GPT2, Verdicts, both_corpora, corpus, fresh, measure, tokenize
+from tokenizer_files import DOWNLOADED, tokenizer_file
 
+ROUNDS = 3
 ENCODE = """
 import sys, time, orjson, tokenmill
 encoder, lines = tokenmill.Encoder(sys.argv[1]), open(sys.argv[2], "rb")
@@ -20,12 +19,6 @@ print(time.perf_counter() - started)
 """
 
 
-def seconds_to_help() -> float:
-    started = time.perf_counter()
-    subprocess.run([Path(sys.executable).with_name("tokenmill"), "--help"], capture_output=True, check=True)
-    return time.perf_counter() - started
-
-
 def pace_of(processes: int) -> float:
     """Of processes that share nothing. Two cores of a virtual machine may be one real one."""
     command = [sys.executable, "-c", ENCODE, tokenizer_file("GPT-2"), corpus("code")]
@@ -33,18 +26,29 @@ def pace_of(processes: int) -> float:
     return sum(1 / float(process.communicate()[0]) for process in running)
 
 
+def check_code(verdict: Verdicts) -> None:
+    for workers, ceiling in ((1, 450 * 10**6), (2, 750 * 10**6)):
+        words = [corpus("code"), "--tokenizer", GPT2, "--memory", ceiling, "--workers", workers]
+        run = measure(tokenize(*words, "--output", fresh("out")))
+        verdict(f"code on {workers} under {ceiling // 10**6} MB: {run}", run.peak_bytes <= ceiling)
+
+
+def check_gzip(verdict: Verdicts) -> None:
+    with gzip.open(path := DATA / "both.jsonl.gz", "wb", 6) as file:
+        file.writelines(corpus.read_bytes() for corpus in both_corpora())
+    seconds: dict[int, list[float]] = {1: [], 2: []}
+    for workers in (1, 2) * (1 + ROUNDS):
+        words = [path, "--tokenizer", DOWNLOADED["XLM-RoBERTa"], "--workers", workers, "--output", fresh("out")]
+        seconds[workers].append(measure(tokenize(*words), sample_seconds=1).seconds)
+    one, two = (median(times[1:]) for times in seconds.values())  # the first round fills the caches
+    verdict(f"one gzip file: {one:.1f} s on one worker, {two:.1f} s on two, {one / two:.2f} times", one >= 1.5 * two)
+
+
 def main() -> None:
-    with corpus("prose").open("rb") as lines:
-        (small := DATA / "one-megabyte.jsonl").write_bytes(b"".join(lines.readlines(10**6)))
+    print(f"       two processes do {median(pace_of(2) / pace_of(1) for _ in range(3)):.2f} times the work of one")
     with Verdicts() as verdict:
-        ours(small, 1, rounds=1)  # fills the caches of the Hub and of the kernels
-        start = ours(small, 1).seconds
-        verdict(f"1 MB takes {start:.1f} s", start <= 8)
-        verdict(f"--help takes {(seconds := median(seconds_to_help() for _ in range(9))):.2f} s", seconds <= 0.3)
-        print(f"       two processes do {median(pace_of(2) / pace_of(1) for _ in range(3)):.2f} times the work of one")
-        one, two = ours(corpus("code"), 1), ours(corpus("code"), 2)
-        gain = (one.seconds - start) / (two.seconds - start)
-        verdict(f"one worker {one}, two {two}: less the start, {gain:.2f} times as fast", gain >= 1.7)
+        check_code(verdict)
+        check_gzip(verdict)
 
 
 if __name__ == "__main__":

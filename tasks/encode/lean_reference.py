@@ -47,11 +47,15 @@ class LeanReference:
         self._merges = np.fromiter(merged, np.int32).reshape(-1, 3)
         self._tokens, self._longest = pa.array(tokens, pa.string()), max(map(len, tokens))
         self._is_always_kept = self._unspelled()
+        self._suffix = model.get("end_of_word_suffix") or ""
+        drops_letters = model["type"] == "BPE" and not model["unk_token"]
+        self._letters = {token for token in tokens if len(token) <= 1 + len(self._suffix)} if drops_letters else None
 
     def ids_of(self, text: str) -> list[int]:
         """The ids of a text, with no special tokens around them."""
         words = self._steps.encode(text, add_special_tokens=False)
-        spelled = pa.array(set(chain.from_iterable(map(self._parts_of, set(words.tokens)))), pa.string())
+        spellings = {*words.tokens, *map(self._known_letters_of, words.tokens)}
+        spelled = pa.array(set(chain.from_iterable(map(self._parts_of, spellings))), pa.string())
         model = self._model_of(self._is_always_kept | np.asarray(pc.is_in(self._tokens, spelled)))
         each = zip(words.tokens, words.ids, strict=True)
         return [token_id for word, added in each for token_id in ([self._added[added]] if added else model(word))]
@@ -65,16 +69,23 @@ class LeanReference:
             is_kept[[self._options["unk_id"] or 0, int(self._scores.argmin())]] = True
         return is_kept
 
+    def _known_letters_of(self, word: str) -> str:
+        """A BPE with no unknown token drops the letters that it lacks, and then their neighbours can merge."""
+        if self._letters is None:
+            return word
+        tokens = [*word[:-1], word[-1:] + self._suffix]
+        return "".join(token[:1] for token in tokens if token in self._letters)
+
     def _parts_of(self, word: str) -> Iterator[str]:
         """Every token that could stand for a part of the word."""
-        prefix, suffix = self._options.get("continuing_subword_prefix"), self._options.get("end_of_word_suffix")
+        prefix = self._options.get("continuing_subword_prefix")
         for start in range(len(word)):
             parts = [word[start:end] for end in range(start + 1, min(start + self._longest, len(word)) + 1)]
             yield from parts
             if prefix:
                 yield from (prefix + part for part in parts)
-            if suffix:
-                yield word[start:] + suffix
+            if self._suffix:
+                yield word[start:] + self._suffix
 
     def _model_of(self, is_kept: Flags) -> Callable[[str], list[int]]:
         """A function from a word to its ids, by a model that has only these tokens."""

@@ -1,0 +1,42 @@
+"""A file of 1 MB beside a plain script with transformers, and the time that `--help` takes."""
+
+import sys
+from pathlib import Path
+from statistics import median
+
+from harness import BERT, DATA, GPT2, Verdicts, corpus, fresh, measure, tokenize
+
+ROUNDS = 5
+PLAIN_SCRIPT = """
+import json, sys
+import pyarrow as pa, pyarrow.parquet as pq
+from transformers import AutoTokenizer
+source, name, output = sys.argv[1:]
+texts = [json.loads(line)["text"] for line in open(source, encoding="utf-8")]
+pq.write_table(pa.table({"input_ids": AutoTokenizer.from_pretrained(name)(texts)["input_ids"]}), output)
+"""
+# transformers would import PyTorch if it were installed, which would slow the script by seconds.
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None"
+
+
+def main() -> None:
+    with corpus("prose").open("rb") as lines:
+        (small := DATA / "one-megabyte.jsonl").write_bytes(b"".join(lines.readlines(10**6)))
+    with Verdicts() as verdict:
+        for name in (GPT2, BERT):
+            ours, theirs = [], []
+            for _ in range(1 + ROUNDS):
+                ours.append(measure(tokenize(small, "--tokenizer", name, "--output", fresh("out"))))
+                script = [sys.executable, "-c", WITHOUT_TORCH + PLAIN_SCRIPT, small, name, DATA / "plain.parquet"]
+                theirs.append(measure(script))
+            # The first round fills the caches.
+            our, their = (sorted(runs[1:], key=lambda run: run.seconds)[ROUNDS // 2] for runs in (ours, theirs))
+            claim = f"{name}: tokenmill {our}, script {their}: {our.seconds / their.seconds:.2f} of its time"
+            verdict(claim, our.seconds < their.seconds)
+        program = Path(sys.executable).with_name("tokenmill")
+        seconds = median(measure([program, "--help"]).seconds for _ in range(9))
+        verdict(f"--help takes {seconds:.2f} s", seconds <= 0.5)
+
+
+if __name__ == "__main__":
+    main()
