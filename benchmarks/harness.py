@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,22 +85,16 @@ def measure(
     check: bool = True,
     sample_seconds: float = SAMPLE_SECONDS,
     after_output: bool = False,
-    until: Callable[[], bool] = lambda: False,
 ) -> Run:
     """Wall time, and the peak of PSS summed over the process tree.
 
-    `after_output` starts at its first print, and `until` ends the command early.
+    `after_output` starts at its first print.
     """
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.perf_counter(), 0
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors)
         root = psutil.Process(process.pid)
         while process.poll() is None:
-            if until():
-                check = False
-                for member in (*root.children(recursive=True), root):
-                    with suppress(psutil.Error):
-                        member.kill()
             if not after_output or os.fstat(output.fileno()).st_size:
                 peak = max(peak, tree_pss(root))
             with suppress(subprocess.TimeoutExpired):

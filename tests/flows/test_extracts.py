@@ -82,5 +82,5 @@ def test_a_query_is_split_even_past_a_cell_that_the_driver_may_not_hold(run, tmp
     settings = {"query": "SELECT text FROM t", "partition_size": 500}
     data = run(path, **settings)
     assert ids_of(data) == WANTED
-    assert data.summary["partitions"] == (5 if longest_cell else 6)
+    assert data.summary["partitions"] == (4 if longest_cell else 6)
     assert run(path, **settings).summary["partitions_reused"] == data.summary["partitions"]

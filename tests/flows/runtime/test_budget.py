@@ -16,7 +16,7 @@ def budget(cores=8, free=16 * GB, **options):
     return budget_of(RunSettings.pick(options), NEEDS, cores=cores, free_bytes=free)
 
 
-@pytest.mark.parametrize(("memory", "workers"), [("1GB", 1), ("1.5GB", 2), ("3GB", 5), ("100GB", 8)])
+@pytest.mark.parametrize(("memory", "workers"), [("500MB", 1), ("750MB", 2), ("1.5GB", 5), ("100GB", 8)])
 def test_workers_follow_from_the_ceiling_and_stay_inside_it(memory, workers):
     plan = budget(memory=memory)
     assert plan.workers == workers

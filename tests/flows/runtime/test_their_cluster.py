@@ -64,9 +64,9 @@ def test_an_output_that_workers_cannot_reach_is_refused(run, client, lines_file,
 
 
 def test_workers_too_small_for_the_tokenizer_are_refused_with_a_limit(run, empty, lines_file):
-    empty.new_spec["options"] |= {"memory_limit": "400MB", "nthreads": 4}
+    empty.new_spec["options"] |= {"memory_limit": "400MB", "nthreads": 8}
     empty.scale(1)
-    with pytest.raises(InputError, match=r"limit of 400 MB for 4 threads.*Give each \d"):
+    with pytest.raises(InputError, match=r"limit of 400 MB for 8 threads.*Give each \d"):
         run(
             lines_file,
             client=None,

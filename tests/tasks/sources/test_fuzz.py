@@ -39,7 +39,7 @@ def rng(seed, monkeypatch):
             step = len(data) if options else tiny  # a look at the start of a file names its own size
             yield from (chunks.Chunk(data[at : at + step], offset + at, done) for at in range(0, len(data), step))
 
-    for module in ("csv", "jsonl", "text", "frames"):
+    for module in ("chunks", "csv", "frames"):
         monkeypatch.setattr(f"tokenmill.tasks.sources.formats.{module}.chunks_of", chunks_of)
     return rng
 

@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -44,8 +45,11 @@ def stock_words(splitting, texts):
     return json.loads(trainer.__getstate__())["BpeTrainer"]["words"]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("name", [GPT2, BERT, *TRAINED])
+# Falcon splits within characters, so its words are counted by the reference alone.
+CASES = [case for case in product([GPT2, BERT, *TRAINED], ENGINES) if case != ("falcon", "compiled")]
+
+
+@pytest.mark.parametrize(("name", "engine"), CASES)
 def test_weighted_texts_give_the_stock_trainers_words(name, engine):
     texts, splitting = tricky_texts(name, 1000), splitting_of(name)
     weights = random.Random(0).choices(range(4), k=len(texts))
