@@ -23,7 +23,10 @@ class _Page(RequestHandler):
         from tokenmill.flows.monitor.pages import render
 
         steps, workers = steps_on(self._scheduler), workers_on(self._scheduler)
-        self.write(render("dashboard", steps=steps, workers=workers, shown=SHOWN_WORKERS))
+        has_dask_pages = bool(self._scheduler.http_application.applications)
+        self.write(
+            render("dashboard", steps=steps, workers=workers, shown=SHOWN_WORKERS, has_dask_pages=has_dask_pages)
+        )
 
 
 def install(dask_scheduler: Any) -> None:

@@ -47,7 +47,7 @@ def plan_tokenize(context: FlowContext) -> dict[str, TokenizePlan]:
     context.progress.begin("Loading the tokenizer", None)
     pool.free_up(LOADING_BYTES)
     if not settings.run.dry_run and pool.ceiling >= DRIVER_BYTES + LOADING_BYTES:
-        pool.prepare()
+        pool.prepare(expects_kernels=settings.run.engine != "reference")
     facts = load_tokenizer(
         context.arguments["tokenizer"], spec, pool.scratch, context.progress.say_once, is_used_here=pool.works_here
     )

@@ -12,7 +12,8 @@ from tokenmill.tasks.units import GB, MB, plural
 DEFAULT_SHARE = 0.7  # of the memory that is free
 KILL_SHARE = 0.95  # of its limit, at which the nanny restarts a worker
 
-DRIVER_BYTES = 220 * MB  # this process (85), and the scheduler's with the dashboard and the fork server (135)
+DRIVER_BYTES = 225 * MB  # this process (95), and the scheduler's with the fork server (130)
+DASK_PAGES_BYTES = 30 * MB  # Bokeh, which Dask's own pages of the dashboard need and ours does not
 BARE_WORKER_BYTES = 125 * MB  # Python, Dask and Arrow
 NUMBA_BYTES = 45 * MB
 # Of those two, what a forked worker shares with its parents. It counts against the worker's limit, and not twice in the
@@ -71,15 +72,18 @@ class MemoryBudget:
     workers: int  # at most
     needs: MemoryNeeds
     fixed_limit: int | None = None
+    is_tight: bool = True  # there is no room for Dask's own pages of the dashboard
 
     def limit(self, workers: int) -> int:
         """Each worker's limit, when there are this many."""
-        return self.fixed_limit or (self.ceiling - self.needs.driver_bytes) // workers + self.needs.shared_bytes
+        left = self.ceiling - self.needs.driver_bytes - (0 if self.is_tight else DASK_PAGES_BYTES)
+        return self.fixed_limit or left // workers + self.needs.shared_bytes
 
     def remedy(self, free_bytes: int) -> str:
         """The flags that would give one worker this much memory for its task."""
         limit = limit_for(self.needs, free_bytes)
-        ceiling = f"--memory {flag_value(self.needs.driver_bytes + limit - self.needs.shared_bytes + MB * 10)}"
+        total = self.needs.driver_bytes + DASK_PAGES_BYTES + limit - self.needs.shared_bytes
+        ceiling = f"--memory {flag_value(total + 10 * MB)}"
         return f"--workers 1 --worker-memory {flag_value(limit, MB)} {ceiling}" if self.fixed_limit else ceiling
 
 
@@ -122,4 +126,5 @@ def budget_of(run: RunSettings, needs: MemoryNeeds, *, cores: int, free_bytes: i
             f"Use --memory {flag_value(smallest)}{fewer}."
         )
     workers = run.workers or min(cores, (ceiling - needs.driver_bytes) // each)
-    return MemoryBudget(ceiling, workers, needs, run.worker_memory)
+    is_tight = needs.driver_bytes + DASK_PAGES_BYTES + each * workers > ceiling
+    return MemoryBudget(ceiling, workers, needs, run.worker_memory, is_tight)

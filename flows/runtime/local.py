@@ -6,6 +6,7 @@ from tokenmill.flows.runtime.budget import KILL_SHARE
 from tokenmill.flows.runtime.child import CHILD_ENVIRONMENT, on_leaving
 from tokenmill.flows.runtime.forking import CAN_FORK, start_fork_server
 from tokenmill.tasks.errors import TokenmillError
+from tokenmill.tasks.idle_code import ARROW_CLOUD, unmap_code
 from tokenmill.tasks.lazy_pandas import defer_pandas, hiding_pandas
 
 LOOPBACK = "127.0.0.1"
@@ -31,10 +32,11 @@ CONFIG = {
 }
 # What the scheduler and the workers both import, and so share.
 SHARED_IMPORTS = ("distributed", "tokenmill.flows.runtime.waves", "tokenmill.tasks.tokenize")
+KERNEL_IMPORTS = ("tokenmill.tasks.encode.compiled.llvm",)
 
 
 def start_local_cluster(
-    workers: int, limit: int, dashboard: str, spill_dir: Path, *, has_kernels: bool
+    workers: int, limit: int, dashboard: str, spill_dir: Path, *, has_kernels: bool, has_dask_pages: bool
 ) -> tuple[str, str | None]:
     """Start a local cluster, and return the scheduler's address and the dashboard's.
 
@@ -55,6 +57,7 @@ def start_local_cluster(
 
             load_llvm()
         start_fork_server(spill_dir)
+    unmap_code(ARROW_CLOUD)
     shown = dashboard != "off"
     # Given no address, Dask would serve HTTP on every interface.
     address = dashboard if shown else f"{LOOPBACK}:0"
@@ -65,7 +68,7 @@ def start_local_cluster(
                 threads_per_worker=1,
                 processes=True,
                 host=LOOPBACK,
-                scheduler_kwargs={"dashboard": shown, "dashboard_address": address},
+                scheduler_kwargs={"dashboard": shown and has_dask_pages, "dashboard_address": address},
                 worker_dashboard_address=None,
                 memory_limit=limit,
                 local_directory=str(spill_dir),

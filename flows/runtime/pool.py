@@ -29,11 +29,12 @@ from tokenmill.flows.runtime.budget import (
     task_memory_in,
 )
 from tokenmill.flows.runtime.child import ChildProcess
-from tokenmill.flows.runtime.local import SHARED_IMPORTS, start_local_cluster
+from tokenmill.flows.runtime.local import KERNEL_IMPORTS, SHARED_IMPORTS, start_local_cluster
 from tokenmill.flows.runtime.machine import free_memory
 from tokenmill.flows.runtime.supervisor import LOST, Supervisor
 from tokenmill.flows.runtime.worker import WorkerRequirements
 from tokenmill.tasks.errors import InputError, TokenmillError
+from tokenmill.tasks.idle_code import ARROW_CLOUD, unmap_code
 from tokenmill.tasks.io.files import naming, naming_a_full_disk, redacted
 from tokenmill.tasks.memory import UNLIMITED, WORKING_BYTES, TaskMemory, release_free_memory
 from tokenmill.tasks.settings import RunSettings
@@ -95,10 +96,11 @@ class WorkerPool:
         """The most workers that a local cluster may have. It is 1 on the user's cluster, where no worker is started."""
         return self.budget.workers if self.budget else 1
 
-    def prepare(self) -> None:
-        """Start the local cluster's process early, so that the second it takes to import Dask overlaps other work."""
+    def prepare(self, *, expects_kernels: bool = False) -> None:
+        """Start the local cluster's process early, so that the seconds of its imports overlap other work."""
         if not (self.is_theirs or self.works_here or self._host or self._next_host):
-            self._next_host = ChildProcess("hosts the cluster", self.scratch, SHARED_IMPORTS)
+            imports = SHARED_IMPORTS + KERNEL_IMPORTS if expects_kernels else SHARED_IMPORTS
+            self._next_host = ChildProcess("hosts the cluster", self.scratch, imports)
 
     def size_for(self, needs: MemoryNeeds) -> None:
         """Set the memory budget for a flow.
@@ -209,9 +211,16 @@ class WorkerPool:
         self.needs = budget.needs  # new workers hold nothing of an earlier flow
         limit = self._limit = budget.limit(workers)
         start = partial(
-            start_local_cluster, workers, limit, self._run.dashboard, self.scratch, has_kernels=self.needs.has_kernels
+            start_local_cluster,
+            workers,
+            limit,
+            self._run.dashboard,
+            self.scratch,
+            has_kernels=self.needs.has_kernels,
+            has_dask_pages=not budget.is_tight,
         )
         release_free_memory()  # of the planning
+        unmap_code(ARROW_CLOUD)
         self.prepare()
         self._host, self._next_host = self._next_host, None
         assert self._host

@@ -75,25 +75,23 @@ class TextEncoder:
         A long text is encoded in pieces, and refused if it has no safe cuts. The compiled engine is checked against the
         reference on a small sample now and then.
         """
-        ids = [np.empty(0, dtype)]
+        ids = bytearray()  # it grows in place, where joining arrays would hold a long text's ids twice
         lengths = np.zeros(len(texts), np.int64)
         refused = {}
         for start, end, group, bounds in self._groups(texts):
             if len(group) <= self._group_bytes:
                 tokens = self._engine.encode(group, bounds)
-                ids.append(tokens.ids.astype(dtype, copy=False))
+                ids += tokens.ids.astype(dtype, copy=False).data
                 lengths[start:end] = tokens.lengths
                 continue
             try:
-                pieces = [piece.astype(dtype) for piece in self._encode_in_pieces(group, dtype, memory)]
-                joining_bytes = len(group) + 2 * sum(piece.nbytes for piece in pieces)
-                memory.require(joining_bytes, f"the ids of a text of {format_bytes(len(group))}")
+                for piece in self._encode_in_pieces(group, dtype, memory):
+                    ids += piece.astype(dtype).data
+                    lengths[start] += len(piece)
+                    memory.require(len(group) + len(ids), f"the ids of a text of {format_bytes(len(group))}")
             except Uncuttable:
                 refused[start] = UNCUTTABLE
-            else:
-                ids += pieces
-                lengths[start] = sum(map(len, pieces))
-        return Encoded(Tokens(np.concatenate(ids), offsets_of(lengths)), refused)
+        return Encoded(Tokens(np.frombuffer(ids, dtype), offsets_of(lengths)), refused)
 
     def _groups(self, texts: pa.StringArray) -> Iterator[tuple[int, int, Bytes, Ints]]:
         """Ranges of the texts that an engine can take at once, or one long text, each with its bytes and offsets."""
@@ -113,7 +111,7 @@ class TextEncoder:
         cuts = [(0, 0), *self._cuts(text)]
         ends = [cut for _, cut in cuts[1:]] + [len(text)]
         longest = max(self._normalized_bytes(text[lead:end]) for (lead, _), end in zip(cuts, ends, strict=True))
-        # The text and its ids stay in memory meanwhile. A refusal asks for enough to join the ids too.
+        # The text and its ids stay in memory meanwhile. A refusal asks for enough to shape the ids too.
         id_bytes = np.dtype(dtype).itemsize * len(text)
         needed = longest * ENGINE_FACTOR[self._name] + len(text) + id_bytes
         if not memory.fits(needed):

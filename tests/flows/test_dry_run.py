@@ -34,6 +34,6 @@ def test_one_of_two_compressed_files_gives_several_shards_and_says_that_it_could
     (tmp_path / "in.txt.gz").write_bytes(gzip.compress(f"{words(100)}\n".encode() * 12_000))
     (tmp_path / "more.txt.gz").write_bytes(gzip.compress(b"w1\n" * 20_000, compresslevel=0))  # the larger file
     with pytest.warns(UserWarning, match="in.txt.gz could not be split, which limited the parallelism"):
-        data = run(str(tmp_path / "*.gz"), partition_size=300_000, max_length=500, pad=True)
+        data = run(str(tmp_path / "*.gz"), partition_size=300_000, max_length=2000, pad=True)
     assert (len(data), data.summary["partitions"]) == (32_000, 2)
     assert len(data.files) > 2

@@ -9,7 +9,6 @@ from tokenmill.tasks.encode.alignment import AlignedTokens
 from tokenmill.tasks.encode.cache import compiling
 from tokenmill.tasks.encode.compiled.align import align_words, count_characters, token_lengths
 from tokenmill.tasks.encode.compiled.bpe import build_bpe, encode_bpe
-from tokenmill.tasks.encode.compiled.llvm import unmap_llvm
 from tokenmill.tasks.encode.compiled.recipe import kernels_of, recipe_of, words_recipe_of
 from tokenmill.tasks.encode.compiled.spans import padded
 from tokenmill.tasks.encode.compiled.stages import Stages
@@ -17,6 +16,7 @@ from tokenmill.tasks.encode.compiled.unigram import build_unigram, encode_unigra
 from tokenmill.tasks.encode.compiled.word_cache import LARGE_CACHE, SMALL_CACHE, Model, WordCache
 from tokenmill.tasks.encode.compiled.wordpiece import build_wordpiece, encode_wordpiece
 from tokenmill.tasks.encode.config import Config, dtype_for, has_byte_level, vocab_of
+from tokenmill.tasks.idle_code import LLVM, unmap_code
 
 
 class CompiledEngine:
@@ -34,7 +34,7 @@ class CompiledEngine:
             self._lengths = token_lengths(config) if is_aligned else None
             run = self.align if is_aligned else self.encode
             run(np.frombuffer(b"a", np.uint8), np.array([0, 1]))  # kernels compile when they are first called
-        unmap_llvm()
+        unmap_code(LLVM)
 
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
         """The ids of each text, with no special tokens around them."""

@@ -8,11 +8,14 @@ import numpy as np
 
 from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.memory import TaskMemory
+from tokenmill.tasks.memory import TaskMemory, release_free_memory
 from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, Chunk, chunks_of, is_plain
 from tokenmill.tasks.sources.formats.extracts import extracted_pieces
 from tokenmill.tasks.sources.partition import BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Piece
 from tokenmill.tasks.sources.request import ReadRequest
+from tokenmill.tasks.units import MiB
+
+LONG_RECORD_BYTES = 8 * MiB
 
 # Called with each chunk in turn, it gives the offsets just past the records that end there.
 Scanner = Callable[[bytes], Ints]
@@ -52,6 +55,14 @@ class _OpenRecord:
 
     def take(self) -> bytes:
         self._memory.require_for_record(self.size, self._cost)
+        if self.size < LONG_RECORD_BYTES:
+            return self._joined()
+        release_free_memory()  # what earlier batches left in the heap is of no use for one long buffer
+        record = self._joined()
+        release_free_memory()
+        return record
+
+    def _joined(self) -> bytes:
         parts, self._parts = self._parts, []
         return b"".join(parts)
 

@@ -63,3 +63,9 @@ def test_free_memory_is_within_the_cgroups_above_us(tmp_path, groups, folder, li
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert free_memory(tmp_path) == 800
+
+
+def test_dasks_pages_are_left_out_where_they_would_cost_a_worker():
+    tight, roomy = budget(memory="500MB"), budget(memory="550MB")
+    assert (tight.is_tight, roomy.is_tight) == (True, False)
+    assert roomy.limit(1) - tight.limit(1) == 20 * MB
