@@ -36,7 +36,7 @@ class TaskMemory:
     """The bytes that one task may use. WORKING_BYTES always fit, however small `free_bytes` is."""
 
     free_bytes: float = float("inf")
-    is_tight: bool = False  # so the compiled engine is to keep a small word cache, which is slower
+    has_small_cache: bool = False  # there is no room for the compiled engine's larger word cache, which is faster
 
     def fits(self, size: int) -> bool:
         """Whether the task may use this many bytes."""

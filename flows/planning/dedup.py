@@ -37,6 +37,8 @@ def plan_dedup(context: FlowContext) -> DedupPlan:
         first_row += manifest["totals"]["rows"]
     for dataset in datasets[:-1]:
         _check_comparable(dataset, datasets[-1])
+        if not context.settings[DedupSettings].near:
+            _check_shaped_alike(dataset, datasets[-1])
     loading_bytes = _loading_bytes(context.source) if context.settings[DedupSettings].near else 0
     settings = {"against": names or None}
     return DedupPlan(
@@ -51,6 +53,20 @@ def _check_comparable(other: ComparedDataset, source: ComparedDataset) -> None:
             f"{other.stored.folder} has {plural(len(other.text_columns), 'text')} in a row, and "
             f"{source.stored.folder} has {len(source.text_columns)}. Tokenize both in the same way."
         )
+
+
+def _check_shaped_alike(other: ComparedDataset, source: ComparedDataset) -> None:
+    """Otherwise one text has other ids in each, and the run would find nothing in silence."""
+    if (other.has_windows, other.stride) != (source.has_windows, source.stride):
+        difference = "their windows"
+    elif other.lacks_special_tokens != source.lacks_special_tokens:
+        difference = "--no-special-tokens"
+    else:
+        return
+    raise InputError(
+        f"{other.stored.folder} and {source.stored.folder} differ in {difference}, so equal texts have other ids. "
+        "Tokenize both in the same way, or pass --near 1 to compare their words."
+    )
 
 
 def _loading_bytes(source: Folder) -> int:

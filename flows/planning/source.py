@@ -16,7 +16,7 @@ from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.sources.plan import file_to_extract, ungrouped_files
+from tokenmill.tasks.sources.plan import extracting_bytes, file_to_extract, ungrouped_files
 from tokenmill.tasks.sources.splits import files_by_split
 
 
@@ -58,9 +58,10 @@ def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple
                 f"A run that did not finish had read {listing(gone, 5)}. That input is gone, so it has no rows."
             )
     ungrouped = ungrouped_files(len(source.files), ledger.revision, keep_missing=run.keep_missing)
-    extracted = (
-        None if run.dry_run else file_to_extract(source.files, source.spec.request, run.partition_size, ledger.revision)
-    )
+    # The other files decide which one is extracted. Under --keep-missing, a file's shards must not depend on them.
+    may_extract = not (run.dry_run or run.keep_missing)
+    request, size = source.spec.request, run.partition_size
+    extracted = file_to_extract(source.files, request, size, ledger.revision) if may_extract else None
     return replace(source, ungrouped=ungrouped, unread=carried.covered, notes=notes, extracted=extracted), carried
 
 
@@ -81,7 +82,9 @@ def _check_keep_missing(source: Source, output: Folder) -> None:
         )
 
 
-def size_pool_for(context: FlowContext, source: Source, *, tokenizer_bytes: int, compiled: bool) -> None:
+def size_pool_for(
+    context: FlowContext, source: Source, *, tokenizer_bytes: int, compiled: bool, loaded_bytes: int = 0
+) -> None:
     """Tell the pool what its workers will hold and run. Raises InputError if the ceiling is too small for that."""
     names = source.spec.function_names
     user_code = [f"the function {name}" for name in names]
@@ -94,6 +97,8 @@ def size_pool_for(context: FlowContext, source: Source, *, tokenizer_bytes: int,
         files=len(source.files),
         user_code=bool(user_code),
         collection=source.bag is not None,
+        loaded_bytes=loaded_bytes,
+        extracting_bytes=extracting_bytes(source.extracted),
     )
     context.pool.size_for(needs)
     context.pool.user_code = " and ".join(user_code)

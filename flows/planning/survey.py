@@ -60,7 +60,7 @@ def _probe(context: FlowContext, source: Source, partitions: Iterator[Partition]
         return run_on_source(context, source, "survey", partial(with_reader, function, spec), partitions)
 
     # A probe needs one worker, and starting the others later would start the cluster twice.
-    if not (source.spec.settings.read.limit or context.pool.works_here):
+    if not source.spec.settings.read.limit:
         first = list(islice(partitions, context.pool.worker_limit))
         context.pool.client(len(first))
         partitions = chain(first, partitions)

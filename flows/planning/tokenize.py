@@ -49,13 +49,19 @@ def plan_tokenize(context: FlowContext) -> dict[str, TokenizePlan]:
     if not settings.run.dry_run and pool.ceiling >= DRIVER_BYTES + LOADING_BYTES:
         pool.prepare(expects_kernels=settings.run.engine != "reference")
     facts = load_tokenizer(
-        context.arguments["tokenizer"], spec, pool.scratch, context.progress.say_once, is_used_here=pool.works_here
+        context.arguments["tokenizer"], spec, pool.scratch, context.progress.say_once, encodes_here=pool.works_here
     )
     layout = layout_of(settings, spec.renderer, facts)
 
     plans = {name: _plan(context, sources[name], ledgers[name], facts, layout) for name in sources}
     largest = max((plan.source for plan in plans.values()), key=lambda source: len(source.files))
-    size_pool_for(context, largest, tokenizer_bytes=facts.resident_bytes, compiled=facts.engine == "compiled")
+    size_pool_for(
+        context,
+        largest,
+        tokenizer_bytes=facts.resident_bytes,
+        loaded_bytes=facts.reference_bytes,
+        compiled=facts.engine == "compiled",
+    )
     return plans
 
 

@@ -15,7 +15,7 @@ from tokenmill.tasks.shape.columns import Objective
 
 
 def load_tokenizer(
-    tokenizer: Any, spec: RecordSpec, folder: Path, say: Callable[[str], None], *, is_used_here: bool
+    tokenizer: Any, spec: RecordSpec, folder: Path, say: Callable[[str], None], *, encodes_here: bool
 ) -> TokenizerFacts:
     """Leave the tokenizer's files in `folder`, compile for it if need be, and return what a run must know of it.
 
@@ -24,7 +24,7 @@ def load_tokenizer(
     if (name := name_of(tokenizer)) is None:
         save_object(tokenizer, folder, with_target=spec.renderer.objective is Objective.TARGET)
     prepare = partial(prepare_tokenizer, name, folder, spec.settings, spec.renderer)
-    if is_used_here:
+    if encodes_here:
         with suppress(NeedsOwnProcess):
-            return prepare(say, stays_light=True)
+            return prepare(say, is_driver=True)
     return in_child("loads the tokenizer", folder, partial(without_torch, partial(prepare, tell)), say)

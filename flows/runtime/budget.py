@@ -50,14 +50,19 @@ def memory_needs(
     files: int = 0,
     user_code: bool = False,
     collection: bool = False,
+    loaded_bytes: int = 0,
+    extracting_bytes: int = 0,
 ) -> MemoryNeeds:
-    """What a flow needs, from the size of its tokenizer and from what else it uses."""
+    """What a flow needs, from the size of its tokenizer and from what else it uses.
+
+    `reference_bytes` is the tokenizer's size in a worker, and `loaded_bytes` in `tokenizers`, if that is more.
+    """
     thread = reference_bytes + compiled * SMALL_CACHE_BYTES + user_code * USER_CODE_BYTES
     # transformers builds a tokenizer more than once as it loads it.
     return MemoryNeeds(
         BARE_WORKER_BYTES + compiled * NUMBA_BYTES + remote * REMOTE_BYTES + user_code * PANDAS_BYTES + thread,
-        DRIVER_BYTES + remote * REMOTE_BYTES + collection * COLLECTION_BYTES + files * FILE_BYTES,
-        startup_bytes=300 * MB + files * FILE_BYTES + reference_bytes * 3 // 2,
+        DRIVER_BYTES + remote * REMOTE_BYTES + collection * COLLECTION_BYTES + files * FILE_BYTES + extracting_bytes,
+        startup_bytes=300 * MB + files * FILE_BYTES + max(reference_bytes, loaded_bytes) * 3 // 2,
         has_kernels=compiled,
         shared_bytes=SHARED_BYTES + compiled * SHARED_NUMBA_BYTES,
         thread_bytes=thread,
@@ -72,11 +77,11 @@ class MemoryBudget:
     workers: int  # at most
     needs: MemoryNeeds
     fixed_limit: int | None = None
-    is_tight: bool = True  # there is no room for Dask's own pages of the dashboard
+    has_dask_pages: bool = False  # there is room for them in the dashboard
 
     def limit(self, workers: int) -> int:
         """Each worker's limit, when there are this many."""
-        left = self.ceiling - self.needs.driver_bytes - (0 if self.is_tight else DASK_PAGES_BYTES)
+        left = self.ceiling - self.needs.driver_bytes - self.has_dask_pages * DASK_PAGES_BYTES
         return self.fixed_limit or left // workers + self.needs.shared_bytes
 
     def remedy(self, free_bytes: int) -> str:
@@ -100,7 +105,7 @@ def task_memory_in(limit: int, threads: int, needs: MemoryNeeds, kill_share: flo
     if not needs.has_kernels:
         return TaskMemory(free_bytes)
     if free_bytes < ROOMY_BYTES + CACHE_GROWTH_BYTES:
-        return TaskMemory(min(free_bytes, ROOMY_BYTES), is_tight=True)
+        return TaskMemory(min(free_bytes, ROOMY_BYTES), has_small_cache=True)
     return TaskMemory(free_bytes - CACHE_GROWTH_BYTES)
 
 
@@ -126,5 +131,5 @@ def budget_of(run: RunSettings, needs: MemoryNeeds, *, cores: int, free_bytes: i
             f"Use --memory {flag_value(smallest)}{fewer}."
         )
     workers = run.workers or min(cores, (ceiling - needs.driver_bytes) // each)
-    is_tight = needs.driver_bytes + DASK_PAGES_BYTES + each * workers > ceiling
-    return MemoryBudget(ceiling, workers, needs, run.worker_memory, is_tight)
+    has_dask_pages = needs.driver_bytes + DASK_PAGES_BYTES + each * workers <= ceiling
+    return MemoryBudget(ceiling, workers, needs, run.worker_memory, has_dask_pages)

@@ -36,6 +36,7 @@ LOG_TAIL_BYTES = 1500
 LEAVING_SECONDS = 5
 CHILD_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONHASHSEED": "6640",  # as Dask sets for a worker that it spawns, so that a user's sets keep their order
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "ARROW_DEFAULT_MEMORY_POOL": "system",  # Arrow's own allocator keeps what it has freed

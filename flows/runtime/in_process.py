@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from tokenmill.flows.runtime.pool import WorkerPool
-from tokenmill.flows.runtime.retries import final_error, raise_if_fatal
+from tokenmill.flows.runtime.retries import TRIES, final_error, may_pass, raise_if_fatal
 from tokenmill.flows.runtime.waves import bag_of
 from tokenmill.flows.runtime.worker import T, W
 from tokenmill.tasks.resident import drop_resident
@@ -19,14 +19,18 @@ def run_in_process(
     try:
         for partition in partitions:
             pool.most_workers = 1
-            try:
-                [result] = bag_of(name, partial(_run, pool, task), [partition]).compute(scheduler="synchronous")
-            except Exception as failure:
-                raise_if_fatal(partition, failure, has_upstream=False)
-                traceback.clear_frames(failure.__traceback__)  # they could keep a long record alive
-                failed.append((partition, failure))
-            else:
-                yield partition, result
+            for tries_left in reversed(range(TRIES)):
+                try:
+                    [result] = bag_of(name, partial(_run, pool, task), [partition]).compute(scheduler="synchronous")
+                except Exception as failure:
+                    raise_if_fatal(partition, failure, has_upstream=False)
+                    traceback.clear_frames(failure.__traceback__)  # they could keep a long record alive
+                    if tries_left and may_pass(failure):
+                        continue
+                    failed.append((partition, failure))
+                else:
+                    yield partition, result
+                break
     finally:
         drop_resident()
     if failed:

@@ -217,7 +217,7 @@ class WorkerPool:
             self._run.dashboard,
             self.scratch,
             has_kernels=self.needs.has_kernels,
-            has_dask_pages=not budget.is_tight,
+            has_dask_pages=budget.has_dask_pages,
         )
         release_free_memory()  # of the planning
         unmap_code(ARROW_CLOUD)

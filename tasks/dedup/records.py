@@ -33,6 +33,8 @@ class ComparedDataset:
     first_row: int  # the rows of all the compared datasets are numbered as one sequence
     eos_id: int | None  # which is left out at the end of a row, so that `--append-eos` makes no difference
     stride: int
+    has_windows: bool
+    lacks_special_tokens: bool  # as far as the manifest says
 
     @classmethod
     def of(cls, folder: Folder, manifest: Manifest, first_row: int) -> Self:
@@ -48,7 +50,10 @@ class ComparedDataset:
                 "Tokenize it again with --overwrite."
             )
         eos_id = manifest["eos_id"] if manifest["has_separator"] else None
-        return cls(stored, first_row, eos_id, windows["stride"] if windows else 0)
+        stride = windows["stride"] if windows else 0
+        return cls(
+            stored, first_row, eos_id, stride, bool(windows), bool(manifest["settings"].get("no_special_tokens"))
+        )
 
     @property
     def text_columns(self) -> list[Column]:

@@ -78,15 +78,15 @@ def prepare_tokenizer(
     renderer: Renderer,
     say: Callable[[str], None],
     *,
-    stays_light: bool = False,
+    is_driver: bool = False,
 ) -> TokenizerFacts:
     """Leave the tokenizer's final files in `folder`, where an object's were saved already, and compile for it.
 
-    Under `stays_light` it raises NeedsOwnProcess where it would import transformers or compile.
+    Under `is_driver` it raises NeedsOwnProcess where it would import transformers or compile.
     """
     if name is not None:
         with_target = renderer.objective is Objective.TARGET
-        save_named(name, folder, settings.run.storage_option, with_target=with_target, stays_light=stays_light)
+        save_named(name, folder, settings.run.storage_option, with_target=with_target, is_driver=is_driver)
     config = orjson.loads((folder / TOKENIZER_FILE).read_bytes())
     extras = orjson.loads((folder / CONFIG_FILE).read_bytes())
     model, shape = config["model"], settings.shape
@@ -117,7 +117,7 @@ def prepare_tokenizer(
         engine, reason = choose_engine(partial(recipe_of, config), settings.run.engine)
     is_aligned = renderer.objective is Objective.MASKED or not {"offsets", "word_ids"}.isdisjoint(shape.emit)
     if engine == "compiled" and not is_compiled(kernels_of(config, is_aligned=is_aligned)):
-        if stays_light:
+        if is_driver:
             raise NeedsOwnProcess
         _compile(config, say, is_aligned=is_aligned)
 

@@ -20,6 +20,8 @@ def encoder_for(
 
     def build() -> TextEncoder:
         kind = TextAligner if facts.is_aligned else TextEncoder
-        return kind(read_tokenizer(), facts.engine, split_special=facts.split_special, has_small_cache=memory.is_tight)
+        return kind(
+            read_tokenizer(), facts.engine, split_special=facts.split_special, has_small_cache=memory.has_small_cache
+        )
 
-    return resident((facts.digest, facts.engine, facts.split_special, facts.is_aligned, memory.is_tight), build)
+    return resident((facts.digest, facts.engine, facts.split_special, facts.is_aligned, memory.has_small_cache), build)

@@ -90,14 +90,14 @@ def save_named(
     flag: str = "--tokenizer",
     *,
     with_target: bool = False,
-    stays_light: bool = False,
+    is_driver: bool = False,
 ) -> None:
     """Save the tokenizer of a Hub name, a folder or a file.
 
-    That can take transformers, which keeps hundreds of MB. If so, `stays_light` raises NeedsOwnProcess instead.
+    That can take transformers, which keeps hundreds of MB. If so, `is_driver` raises NeedsOwnProcess instead.
     """
     url = name.removeprefix("file://")
-    if stays_light and not is_local(url):
+    if is_driver and not is_local(url):
         raise NeedsOwnProcess
     path, name = Path(url).expanduser() if is_local(url) else _fetched(url, options, folder), redacted(name)
     if path.is_file():
@@ -110,10 +110,10 @@ def save_named(
         (folder / TARGET_FILE).unlink(missing_ok=True)
         for file, content in files.items():
             (folder / file).write_bytes(content)
-    elif stays_light:
+    elif is_driver:
         raise NeedsOwnProcess
     else:
-        _save_pretrained(pretrained, folder, flag, with_target=with_target, is_lasting=is_local(url))
+        _save_pretrained(pretrained, folder, flag, with_target=with_target, may_remember=is_local(url))
 
 
 def _pretrained_name(name: str, path: Path, flag: str) -> str:
@@ -129,10 +129,10 @@ def _pretrained_name(name: str, path: Path, flag: str) -> str:
     return name
 
 
-def _save_pretrained(name: str, folder: Path, flag: str, *, with_target: bool, is_lasting: bool) -> None:
+def _save_pretrained(name: str, folder: Path, flag: str, *, with_target: bool, may_remember: bool) -> None:
     before = stamp_of(name) if os.path.isdir(name) else None  # a folder could change while it is being read
     save_object(_auto_tokenizer(name, flag), folder, with_target=with_target)
-    if is_lasting:
+    if may_remember:
         paths = (folder / file for file in (TOKENIZER_FILE, CONFIG_FILE, TARGET_FILE))
         remember(
             name,

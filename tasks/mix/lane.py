@@ -1,6 +1,6 @@
 """The order in which a lane takes rows from its streams: always from the one that is furthest behind its share.
 
-A row's **time** is the tokens of its stream before it, divided by the stream's share. The lane gives its rows in the
+A row's **time** is the tokens before it by its dataset's clock, divided by the share. The lane gives its rows in the
 order of their times, so by time t it has given about t tokens, and each stream its share of them.
 """
 
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.mix.clock import Clock
 from tokenmill.tasks.mix.stream import Floats, Stream
 
 TICK = 2**17  # tokens that are planned at a time. They are at most as many rows, of some 50 bytes each.
@@ -38,14 +38,20 @@ class Lane:
     """
 
     def __init__(
-        self, streams: Sequence[Stream], shares: Sequence[float], origin: Sequence[int] = (), phase: float = 0
+        self,
+        streams: Sequence[Stream],
+        shares: Sequence[float],
+        origin: Sequence[int] = (),
+        phase: float = 0,
+        clocks: Sequence[Clock] = (),
     ) -> None:
+        self._clocks = clocks or [Clock([stream]) for stream in streams]
         self.streams = streams
         self._shares = shares
         self._origin = list(origin) or [0] * len(streams)
         self._phase = phase
-        starts = zip(streams, self._origin, strict=True)
-        self._origin_tokens = [float(stream.planned(cursor, cursor + 1)[0][0]) for stream, cursor in starts]
+        starts = zip(self._clocks, self._origin, strict=True)
+        self._origin_tokens = [float(clock.tokens_before(cursor, cursor + 1)[0]) for clock, cursor in starts]
         # A whole TICK would be thousands of laps of a tiny dataset.
         self._tick = min(TICK, *(stream.tokens / share for stream, share in zip(streams, shares, strict=True) if share))
 
@@ -55,7 +61,8 @@ class Lane:
 
     def picks_between(self, starts: Sequence[int], ends: Sequence[int]) -> Picks:
         """The rows between the cursors of two times, in the lane's order."""
-        times, sizes = zip(*map(self._timed, count(), starts, ends), strict=True)
+        times = list(map(self._times, count(), starts, ends))
+        sizes = list(map(Stream.row_bytes, self.streams, starts, ends))
         picks = np.empty(sum(map(len, times)), PICK)
         picks["stream"] = np.repeat(np.arange(len(times)), list(map(len, times)))
         picks["bytes"] = np.concatenate(sizes)
@@ -85,15 +92,15 @@ class Lane:
             yield held[:size]
             held = held[size:]
 
-    def _timed(self, number: int, start: int, end: int) -> tuple[Floats, Ints]:
-        tokens, sizes = self.streams[number].planned(start, end, self._phase)
-        return (tokens - self._origin_tokens[number]) / self._shares[number], sizes
+    def _times(self, number: int, start: int, end: int) -> Floats:
+        tokens = self._clocks[number].tokens_before(start, end, self._phase)
+        return (tokens - self._origin_tokens[number]) / self._shares[number]
 
     def _cursor_at(self, number: int, time: float) -> int:
         share, origin = self._shares[number], self._origin[number]
         if not share:
             return origin
-        near = self.streams[number].cursor_near(self._origin_tokens[number] + time * share)
+        near = self._clocks[number].cursor_near(self._origin_tokens[number] + time * share)
         low = max(near - SEARCHED_ROWS, origin)
-        times, _ = self._timed(number, low, near + SEARCHED_ROWS + 1)
+        times = self._times(number, low, near + SEARCHED_ROWS + 1)
         return low + int(np.searchsorted(times, time))

@@ -20,14 +20,18 @@ def token_shares(asked: Mapping[str, float], tokens: Mapping[str, int], flag: st
     if not others and not total:
         raise InputError(f"{flag}: every share is 0. Give at least one dataset a larger share.")
     if not others:
-        return {name: round(asked[name] / total, DIGITS) for name in tokens}
-    if round(total, DIGITS) >= 1:
+        return {name: _rounded(asked[name] / total) for name in tokens}
+    if _rounded(total) >= 1:
         raise InputError(
             f"{flag}: the shares add up to {total:g}, which leaves nothing for {listing(others)}. "
             "Give every dataset a share, or give shares that add up to less than 1."
         )
     rest = {name: (1 - total) * size / sum(others.values()) for name, size in others.items()}
-    return {name: round((rest | dict(asked))[name], DIGITS) for name in tokens}
+    return {name: _rounded((rest | dict(asked))[name]) for name in tokens}
+
+
+def _rounded(share: float) -> float:
+    return float(f"{share:.{DIGITS}g}")
 
 
 def tokens_without_repeats(shares: Mapping[str, float], tokens: Mapping[str, int]) -> float:

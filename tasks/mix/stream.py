@@ -58,7 +58,7 @@ def streams_of(source: Source, lanes: int, seeds: Seeds, rows: int | None = None
 
 
 class Stream:
-    """Says which row comes at any cursor, and how many tokens come before it, in constant time."""
+    """Says which row comes at any cursor, in constant time."""
 
     def __init__(self, source: Source, portions: list[NDArray[np.void]], seeds: Seeds) -> None:
         self.source = source
@@ -74,42 +74,43 @@ class Stream:
         return int(self._tokens[-1])
 
     @property
+    def rows(self) -> int:
+        """The rows of all the portions."""
+        return int(self._rows[-1])
+
+    @property
     def first_lap_rows(self) -> int:
         """The rows in the lane's own portion."""
         return int(self._rows[1])
 
     def slices_from(self, cursor: int) -> Iterator[tuple[int, int, range]]:
         """What the stream gives from a cursor on: a lap's number, a row group, and places in the order of its rows."""
-        for number in count(self._lap_at(cursor, self._rows).number):
+        for number in count(self._lap_at(cursor).number):
             lap = self._lap(number)
             first = max(int(np.searchsorted(lap.rows, cursor, "right")) - 1, 0)
             for piece, before in zip(lap.slices[first:], lap.rows[first:], strict=False):
                 yield number, int(piece["group"]), range(piece["start"] + max(cursor - before, 0), piece["end"])
 
-    def planned(self, start: int, end: int, phase: float = 0) -> tuple[Floats, Ints]:
-        """For each row between two cursors: the tokens before it, with `phase` of its own, and its bytes."""
-        tokens, sizes = np.empty(end - start), np.empty(end - start, np.int64)
-        cursor = start
-        while cursor < end:
-            lap = self._lap_at(cursor, self._rows)
-            rows = np.arange(cursor, min(end, lap.rows[-1]))
-            places = np.searchsorted(lap.rows, rows, "right") - 1
-            done = (rows - lap.rows[places] + phase) / (lap.rows[places + 1] - lap.rows[places])
-            tokens[rows - start] = lap.tokens[places] + lap.slices["tokens"][places] * done
-            sizes[rows - start] = lap.slices["row_bytes"][places]
-            cursor += len(rows)
-        return tokens, sizes
+    def row_bytes(self, start: int, end: int) -> Ints:
+        """The planned size of each row between two cursors."""
+        sizes = [np.empty(0, np.int64)]
+        for lap in self._laps_between(start, end):
+            sizes.append(np.repeat(lap.slices["row_bytes"], np.diff(lap.rows.clip(start, end))))
+        return np.concatenate(sizes)
 
-    def cursor_near(self, tokens: float) -> int:
-        """The cursor before which about this many tokens come. Rounding can put it one row off."""
-        lap = self._lap_at(int(tokens), self._tokens)
-        place = int(np.searchsorted(lap.tokens, int(tokens), "right")) - 1
-        return int(np.interp(tokens, lap.tokens[place : place + 2], lap.rows[place : place + 2]))
+    def corners(self, start: int, end: int) -> tuple[Ints, Ints]:
+        """The rows and the tokens at each border of a slice, in the laps between two cursors."""
+        laps = list(self._laps_between(start, end))
+        return np.concatenate([lap.rows for lap in laps]), np.concatenate([lap.tokens for lap in laps])
 
-    def _lap_at(self, amount: int, borders: Ints) -> Lap:
-        """The lap in which the stream passes an amount of rows or of tokens."""
-        cycles, rest = divmod(amount, int(borders[-1]))
-        return self._lap(cycles * len(self._portions) + int(np.searchsorted(borders, rest, "right")) - 1)
+    def _laps_between(self, start: int, end: int) -> Iterator[Lap]:
+        while start < end:
+            yield (lap := self._lap_at(start))
+            start = int(lap.rows[-1])
+
+    def _lap_at(self, cursor: int) -> Lap:
+        cycles, rest = divmod(cursor, self.rows)
+        return self._lap(cycles * len(self._portions) + int(np.searchsorted(self._rows, rest, "right")) - 1)
 
     def _lap(self, number: int) -> Lap:
         lap = self._latest

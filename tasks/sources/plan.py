@@ -16,6 +16,7 @@ from tokenmill.tasks.sources.formats.chunks import is_plain
 from tokenmill.tasks.sources.kinds import FORMATS
 from tokenmill.tasks.sources.partition import Partition, Piece
 from tokenmill.tasks.sources.request import ReadRequest
+from tokenmill.tasks.units import MB
 
 CHECKED_FILES = 100  # before work starts; the others are checked as they are read
 # A corpus of few files has a partition for each, so that a new or changed file leaves the others' shards alone.
@@ -72,6 +73,14 @@ def file_to_extract(files: Sequence[File], request: ReadRequest, size: int, revi
     if file.format == "sqlite":
         return None if sqlite.has_keys(file, request) else file
     return file if FORMATS[file.format].is_text and not is_plain(file, request) else None
+
+
+def extracting_bytes(file: File | None) -> int:
+    """The memory that extracting a file takes in the driver: a decompressor's window, or a long cell several times."""
+    if file is None:
+        return 0
+    is_light = file.format != "sqlite" and not file.name.lower().endswith((".xz", ".zst", ".zstd"))
+    return (20 if is_light else 130) * MB
 
 
 def plan_files(

@@ -82,6 +82,17 @@ def test_a_stateful_loader_resumes_within_an_epoch_and_between_two(make, workers
         )
 
 
+def test_the_loaders_own_state_is_right_after_torchdata_has_resumed_it(numbered):
+    def make():
+        return tokenmill.load(numbered.data, batch_size=8, keep="id", shuffle=True)
+
+    list(islice(saving := stateful(make(), 2), 3))
+    (resumed := stateful(loader := make(), 2)).load_state_dict(saving.state_dict())
+    list(islice(resumed, 4))
+    (plain := make()).load_state_dict(loader.state_dict(taken=4))
+    assert ids_in(plain) == ids_in(make())[7:]
+
+
 def test_workers_keep_shares_that_were_changed_and_do_not_change_them_by_themselves(sources):
     def make(share, state=None):
         loader = tokenmill.load(sources, share={"long": share}, batch_size=8, steps=6, keep="id")

@@ -174,3 +174,11 @@ def test_the_command_says_what_it_removed_and_the_report_shows_pairs(run, client
     pairs = (tmp_path / "report.html").read_text().split('id="duplicates"')[1].split("</section>")[0]
     assert ("Removed: row 2" in pairs, pairs.count("&lt;b&gt;bold&lt;/b&gt; claim")) == (True, 2)
     assert len(tokenmill.open(tmp_path / "unique")) == 2
+
+
+def test_a_test_set_with_other_windows_is_compared_by_its_words_or_not_at_all(run, derive, tmp_path):
+    test = run({"text": [words(30)]}, output=tmp_path / "test")
+    data = run(numbered_texts(["w1", words(30)]), keep="id", max_length=10, overflow="window", stride=2)
+    with pytest.raises(InputError, match="differ in their windows.*--near 1"):
+        derive("dedup", data, against=test)
+    assert ids(derive("dedup", data, against=test, near=1)) == [0]

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import sqlite3
+import warnings
 from contextlib import closing
 
 import pytest
@@ -84,3 +85,24 @@ def test_a_query_is_split_even_past_a_cell_that_the_driver_may_not_hold(run, tmp
     assert ids_of(data) == WANTED
     assert data.summary["partitions"] == (4 if longest_cell else 6)
     assert run(path, **settings).summary["partitions_reused"] == data.summary["partitions"]
+
+
+def test_a_query_that_must_be_read_twice_is_refused_if_its_order_changes(run, tmp_path, monkeypatch):
+    with closing(sqlite3.connect(path := tmp_path / "in.db")) as db, db:
+        db.execute("CREATE TABLE t (text)")
+        db.executemany("INSERT INTO t VALUES (?)", zip(TEXTS))
+    monkeypatch.setattr(sqlite, "BATCH_ROWS", 100)
+    monkeypatch.setattr(sqlite, "WORKING_BYTES", 10_000 * sqlite.COST)
+    query = "SELECT * FROM (SELECT text FROM t ORDER BY random() LIMIT 500) UNION ALL SELECT hex(zeroblob(10000))"
+    with pytest.raises(InputError, match="gave its rows in another order"):
+        run(path, query=query, partition_size=500)
+
+
+def test_a_rotated_compressed_file_is_not_doubled_when_a_larger_one_joins_it(run, tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    (logs / "today.txt.gz").write_bytes(gzip.compress(CONTENTS["txt"].encode()))
+    run(logs, partition_size=200, keep_missing=True)
+    (logs / "today.txt.gz").rename(logs / "1.txt.gz")
+    (logs / "2.txt.gz").write_bytes(gzip.compress(b"w1\n" * 10_000, compresslevel=0))
+    with warnings.catch_warnings(action="ignore"):
+        assert len(run(logs, partition_size=200, keep_missing=True)) == len(TEXTS) + 10_000

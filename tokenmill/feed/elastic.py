@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenmill.feed.collate import Batch
 from tokenmill.feed.from_dataset import DatasetLoader
-from tokenmill.feed.lanes import RankShare, lane_count
+from tokenmill.feed.lanes import RankPart, lane_count
 from tokenmill.feed.passes import Position, Worker
 from tokenmill.feed.settings import FeedSettings
 from tokenmill.tasks.mix.lane import Lane
@@ -19,7 +19,7 @@ class ElasticLoader(DatasetLoader):
         order = settings.model_dump(include={"shuffle", "seed", "drop_last"})
         return {"global_batch_size": settings.global_batch_size, **order}
 
-    def _lane(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         if start.batches >= self._steps:
             return
         settings = self._settings
@@ -27,5 +27,5 @@ class ElasticLoader(DatasetLoader):
         seeds = (settings.seed, start.epoch) if settings.shuffle else None
         streams = streams_of(self._source, count, seeds, self._used)
         lanes = [Lane([stream], [1.0]) for stream in streams]
-        share = RankShare(lanes, settings, self._collate.schema, [stream.first_lap_rows for stream in streams])
-        yield from map(self._batch_of, share.cuts(start.batches, self._steps, worker))
+        part = RankPart(lanes, settings, self._collate.schema, [stream.first_lap_rows for stream in streams])
+        yield from map(self._batch_of, part.cuts(start.batches, self._steps, worker))

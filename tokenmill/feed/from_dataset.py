@@ -43,7 +43,8 @@ class DatasetLoader(Loader):
 
     def _adopt(self, state: Mapping[str, Any], worker: Worker) -> Position:
         saved = state.get("dataset")
-        is_other = saved and saved != self._identity["dataset"] and not self._is_pinned
+        # A worker's change of version would not reach the other copies of the loader.
+        is_other = saved and saved != self._identity["dataset"] and not (self._is_pinned or worker.among)
         if is_other and (folder := find_identical_version(self._source.table.folder, state["dataset"])):
             check_state(state, self._identity | {"dataset": saved})
             self._open(folder)
@@ -76,7 +77,7 @@ class DatasetLoader(Loader):
     def __repr__(self) -> str:
         return f"<tokenmill loader of {output_of(self._source.table.folder)}: {plural(self._steps, 'step')} an epoch>"
 
-    def _lane(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         """Every worker reads every window, since that makes the order the same for any number of them."""
         settings, steps = self._settings, range(start.batches, self._steps)
         first, last = (self._used * rank // settings.world_size for rank in (settings.rank, settings.rank + 1))

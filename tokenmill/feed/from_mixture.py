@@ -13,13 +13,14 @@ import numpy as np
 from tokenmill.feed.blocks import Cut
 from tokenmill.feed.collate import Batch
 from tokenmill.feed.columns import collate_of
-from tokenmill.feed.lanes import MOST_LANES_IF_LARGE, RankShare, lane_count
+from tokenmill.feed.lanes import MOST_LANES_IF_LARGE, RankPart, lane_count
 from tokenmill.feed.loader import Loader, check_state, log
 from tokenmill.feed.passes import Position, Worker
 from tokenmill.feed.settings import ColumnSettings, FeedSettings
 from tokenmill.tasks.dataset.group_table import find_identical_version
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.mix.clock import Clock
 from tokenmill.tasks.mix.lane import Lane
 from tokenmill.tasks.mix.mixture import DATASET, Mixture
 from tokenmill.tasks.mix.shares import repeat_warnings, token_shares
@@ -91,12 +92,12 @@ class MixtureLoader(Loader):
         tokens = (settings.steps or 0) * settings.global_batch_size / rows_per_token
         yield from repeat_warnings(self.shares, mixture.tokens, tokens)
 
-    def _lane(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         deal, step = self._step_of(start)
         origin, steps = self._origin_for(deal, step), self._settings.steps
         first = step - origin.step
-        share = RankShare(self._lanes_of(origin, self.shares), self._settings, self._collate.schema)
-        yield from map(self._batch_of, share.cuts(first, steps and first + steps - start.batches, worker))
+        part = RankPart(self._lanes_of(origin, self.shares), self._settings, self._collate.schema)
+        yield from map(self._batch_of, part.cuts(first, steps and first + steps - start.batches, worker))
 
     def _batch_of(self, cut: Cut) -> tuple[Batch, tuple[int, ...]]:
         return self._collate(cut.rows()), ()
@@ -105,8 +106,9 @@ class MixtureLoader(Loader):
         sources, count = self._mixture.sources, self._lane_count
         streams = [streams_of(sources[name], count, (self._settings.seed, name, origin.deal)) for name in sources]
         in_order = [shares[name] for name in sources]
+        clocks = list(map(Clock, streams))
         by_lane = enumerate(zip(*streams, strict=True))
-        return [Lane(own, in_order, origin.cursors[lane], lane / count) for lane, own in by_lane]
+        return [Lane(own, in_order, origin.cursors[lane], lane / count, clocks) for lane, own in by_lane]
 
     def _cursors_at(self, step: int, origin: Origin, shares: Mapping[str, float]) -> list[list[int]]:
         rows = (step - origin.step) * self._settings.global_batch_size // self._lane_count
@@ -132,7 +134,8 @@ class MixtureLoader(Loader):
         return super()._state_at(position) | own
 
     def _adopt(self, state: Mapping[str, Any], worker: Worker) -> Position:
-        self._open_versions_of(state)
+        if not worker.among:  # a worker's change of version would not reach the other copies of the loader
+            self._open_versions_of(state)
         position, steps = super()._adopt(state, worker), self._settings.steps
         if worker.among and (state["share"], state["steps"]) != (self.shares, steps):
             raise InputError(

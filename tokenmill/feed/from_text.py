@@ -100,7 +100,7 @@ class TextLoader(Loader):
         self._input = raw = RawInput(source, settings)
         check_shape(settings, raw.spec.renderer)
         with tempfile.TemporaryDirectory(prefix="tokenmill-") as path:
-            facts = load_tokenizer(tokenizer, raw.spec, Path(path), log.warning, is_used_here=True)
+            facts = load_tokenizer(tokenizer, raw.spec, Path(path), log.warning, encodes_here=True)
             self._tokenizer = Path(path, TOKENIZER_FILE).read_bytes()
         self._spec = TokenizeSpec(raw.spec, facts, layout_of(settings, raw.spec.renderer, facts), raw.labels)
         columns = columns_of(self._spec.schema, [name for name, _ in raw.spec.kept], raw.spec.renderer.objective)
@@ -125,7 +125,7 @@ class TextLoader(Loader):
     def __bool__(self) -> bool:
         return True
 
-    def _lane(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         feed, lanes = self._settings, worker.lanes
         if start.cursors and len(start.cursors) != lanes:
             raise InputError(f"The state is of a stream with {len(start.cursors)} workers, not {lanes}. Use as many.")

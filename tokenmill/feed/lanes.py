@@ -33,7 +33,7 @@ def lane_count(global_batch_size: int, groups: int) -> int:
 
 
 @dataclass(frozen=True)
-class RankShare:
+class RankPart:
     """One rank's part of the global batches of some lanes."""
 
     lanes: Sequence[Lane]

@@ -32,7 +32,7 @@ class Loader(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _lane(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         """This worker's batches, each with the cursor after it."""
 
     def __iter__(self) -> Iterator[Batch]:
@@ -42,7 +42,7 @@ class Loader(ABC):
         number, start = self._passes.begin(worker)
 
         def batches() -> Iterator[Batch]:
-            for batch, cursor in self._lane(start, worker):
+            for batch, cursor in self._batches_for(start, worker):
                 self._passes.gave(number, worker, cursor)
                 yield batch
             if not worker.among:
@@ -77,6 +77,8 @@ class Loader(ABC):
             >>> state["epoch"], state["batches"]
             (0, 1)
         """
+        if self._has_cursors and self._passes.was_resumed_by_workers:
+            raise InputError("torchdata has resumed this pass, and only it knows the place. Save its state_dict().")
         position = self._passes.position(taken)
         if position.batches and len(position.cursors) > 1 and self._settings.batch_size is None:
             raise InputError("Single rows from several workers have no one place. Give the loader a batch_size.")

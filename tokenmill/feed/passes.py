@@ -24,6 +24,8 @@ LAYOUT = np.dtype(
         ("cursors", "i8", (MOST_WORKERS, CURSOR)),
         # By worker. A ticket is the number of its pass << 32 | what the workers of that pass have in common.
         *[(name, "i8", MOST_WORKERS) for name in ("ticket", "workers", "given")],
+        # For a worker that was resumed by itself: 1 more than the batches before its first round. Otherwise 0.
+        ("resumed", "i8", MOST_WORKERS),
         ("recent", "i8", (MOST_WORKERS, RECENT, CURSOR)),
     ]
 )
@@ -73,6 +75,12 @@ class Passes:
     def _latest(self) -> int:
         return int(self._state["ticket"].max()) >> 32
 
+    @property
+    def was_resumed_by_workers(self) -> bool:
+        """Whether each worker of the current pass was given its own place, as torchdata does it."""
+        state, number = self._state, self._latest
+        return number != state["before"] and bool(state["resumed"][state["ticket"] >> 32 == number].any())
+
     def move_to(self, position: Position) -> None:
         """Set where the next pass starts."""
         state = self._state
@@ -94,6 +102,7 @@ class Passes:
         has_begun = worker.among and latest % 2**32 == common and state["ticket"][worker.number] != latest
         number = (latest >> 32) + (not has_begun)
         state["workers"][worker.number], state["given"][worker.number] = worker.among, 0
+        state["resumed"][worker.number] = self._own_start.batches + 1 if self._is_resuming else 0
         state["ticket"][worker.number] = number << 32 | common
         if self._is_resuming:
             state["before"], state["epoch"] = number - 1, self._own_start.epoch  # for the passes after this one
@@ -136,6 +145,8 @@ class Passes:
             return self.upcoming()
         start, is_in = self._start_of(number), state["ticket"] >> 32 == number
         workers = int(state["workers"][is_in].max())
+        if self.was_resumed_by_workers:  # each starts at a whole round, so some are a round further than others
+            start = start._replace(batches=int((state["resumed"][is_in] - 1).sum()) // int(is_in.sum()))
         given = (state["given"] * is_in)[: workers or 1]
         if taken is None and workers:
             raise InputError(

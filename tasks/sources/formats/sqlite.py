@@ -1,9 +1,11 @@
 """SQLite. A table is split into ranges of its real keys. A view or a query has none, so its rows are copied."""
 
 import sqlite3
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -179,23 +181,42 @@ def has_keys(file: File, request: ReadRequest) -> bool:
 
 def _extracted_pieces(file: File, request: ReadRequest, size: int, folder: Folder) -> Iterator[Piece]:
     """A query may give other rows each time, so the hash of an extract is part of its piece's key."""
-    rows, left = 0, file.size
+    rows, left, checksum = 0, file.size, 0
 
     def batches() -> Iterator[RawBatch]:
-        nonlocal rows
+        nonlocal rows, checksum
         for batch in read(Piece(file, file.size), request, TaskMemory(0)):
             rows += batch.size
+            checksum = reduce(_checksum, zip(*batch.columns.values(), strict=True), checksum)
             yield batch
 
-    start, has_rest = 0, True
+    start, start_checksum, has_rest = 0, 0, True
     with suppress(OutOfMemory):
         for partition in spool.spool(batches(), file.path, size, folder):
             copy = partition.pieces[0].file
             yield Piece(file, min(copy.size, left), start, rows, (copy.stamp,), Extract(copy))
-            start, left = rows, max(left - copy.size, 0)
+            start, start_checksum, left = rows, checksum, max(left - copy.size, 0)
         has_rest = False
     if has_rest or not rows:  # after a cell that is too long for the driver, a worker reads on
-        yield Piece(file, left, start)
+        yield Piece(file, left, start, keys=(start_checksum,) if start else ())
+
+
+def _checksum(earlier: int, row: Key) -> int:
+    return reduce(
+        lambda crc, cell: zlib.crc32(cell if isinstance(cell, bytes | bytearray) else repr(cell).encode(), crc),
+        row,
+        earlier,
+    )
+
+
+def _rows_after(rows: Iterator[Key], piece: Piece) -> Iterator[Key]:
+    """The rest of a query whose first rows the driver has extracted, unless it now starts with other rows."""
+    if piece.start and (reduce(_checksum, islice(rows, piece.start), 0),) != piece.keys:
+        raise InputError(
+            f"{piece.file.path} has to be read twice because of a long cell, and gave its rows in another order. "
+            "Give the query an ORDER BY that does not change, or copy its result into a table."
+        )
+    return rows
 
 
 def split_roughly(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
@@ -251,8 +272,8 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
             return RawBatch(columns, positions, min(done, piece.size), {}, unit, text_type)
 
         try:
-            rows = db.execute(*relation.select(columns, *piece.keys))
-            for row in rows if relation.keys else islice(rows, piece.start, None):
+            rows = db.execute(*relation.select(columns, *piece.keys if relation.keys else ()))
+            for row in rows if relation.keys else _rows_after(rows, piece):
                 held.append(row)
                 count, size = count + 1, size + _size_of(row)
                 del row

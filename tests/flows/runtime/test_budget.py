@@ -67,5 +67,11 @@ def test_free_memory_is_within_the_cgroups_above_us(tmp_path, groups, folder, li
 
 def test_dasks_pages_are_left_out_where_they_would_cost_a_worker():
     tight, roomy = budget(memory="500MB"), budget(memory="550MB")
-    assert (tight.is_tight, roomy.is_tight) == (True, False)
+    assert (tight.has_dask_pages, roomy.has_dask_pages) == (False, True)
     assert roomy.limit(1) - tight.limit(1) == 20 * MB
+
+
+def test_a_tokenizer_that_is_small_in_a_worker_must_still_fit_while_it_loads():
+    needs = memory_needs(reference_bytes=125 * MB, loaded_bytes=312 * MB, compiled=True, remote=False)
+    with pytest.raises(InputError, match="Use --memory 800MB"):
+        budget_of(RunSettings.pick({"memory": "600MB"}), needs, cores=2, free_bytes=16 * GB)

@@ -10,7 +10,9 @@ from support import flat
 
 from tokenmill import InputError
 from tokenmill.tasks.dataset.group_table import GROUP
+from tokenmill.tasks.mix import clock as clock_module
 from tokenmill.tasks.mix import lane as lane_module
+from tokenmill.tasks.mix.clock import Clock
 from tokenmill.tasks.mix.lane import Lane
 from tokenmill.tasks.mix.shares import token_shares
 from tokenmill.tasks.mix.stream import streams_of
@@ -49,7 +51,9 @@ def test_a_lane_takes_from_the_stream_that_is_furthest_behind_and_finds_any_plac
     shares, origin = [0.7, *rng.permutation([0.3, 0.0001 * (seed % 2)])], rng.integers(0, 50, 3).tolist()
     timed = []
     for number, (stream, share, start) in enumerate(zip(streams, shares, origin, strict=True)):
-        tokens = stream.planned(start, start + 400, 0.25)[0] - stream.planned(start, start + 1)[0]
+        tokens = Clock([stream]).tokens_before(start, start + 400, 0.25) - Clock([stream]).tokens_before(
+            start, start + 1
+        )
         timed.append([(amount / share, number) for amount in tokens if share])
     expected = [number for _, number in islice(heapq.merge(*timed), 400)]
     lane = Lane(streams, shares, origin, 0.25)
@@ -91,3 +95,20 @@ def test_shares_add_up_to_one_and_datasets_without_one_divide_the_rest_by_size(a
 def test_shares_that_make_no_mixture_are_refused(asked, message):
     with pytest.raises(InputError, match=message):
         token_shares(asked, {"web": 1, "code": 1})
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_lanes_that_share_their_clocks_stay_together_and_keep_the_shares(seed, monkeypatch):
+    monkeypatch.setattr(clock_module, "FEW_TOKENS", 0)
+    rng = np.random.default_rng(seed)
+    streams = [streams_of(made_up(rng), 8, (seed, number)) for number in range(2)]
+    clocks = list(map(Clock, streams))
+    lanes = [Lane(own, [0.3, 0.7], (), n / 8, clocks) for n, own in enumerate(zip(*streams, strict=True))]
+    for rows in (10, 300, 20_000):
+        cursors = np.array([lane.place_after(rows).cursors for lane in lanes])
+        assert np.ptp(cursors, axis=0).max() <= 1
+    tokens = [
+        sum(np.interp(cursor, *stream.corners(cursor, cursor + 1)) for stream, cursor in zip(own, ends, strict=True))
+        for own, ends in zip(streams, cursors.T.tolist(), strict=True)
+    ]
+    assert tokens[0] / sum(tokens) == pytest.approx(0.3, abs=0.01)
