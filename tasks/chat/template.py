@@ -9,6 +9,7 @@ import orjson
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.tasks.chat.messages import BadChat, Chat, Message
@@ -17,6 +18,7 @@ from tokenmill.tasks.errors import InputError
 
 BLOCK_MARKS = "tokenmill_block_marks"  # the variable that holds what to write around each `generation` block
 DICT_ATTRIBUTES = frozenset(dir(dict))
+LOOP_COUNTERS = frozenset(("first", "last", "index", "index0", "length"))
 PROBE = "73519"
 TOOL = {
     "type": "function",
@@ -101,7 +103,9 @@ def _with_quoted_arguments(message: Message) -> Message:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The same as Jinja's for `message.role`, less the AttributeError on the way."""
+        """The same as Jinja's, but quick for `message.role` and `loop.first`, which need none of its checks."""
+        if type(obj) is LoopContext and attribute in LOOP_COUNTERS:
+            return getattr(obj, attribute)
         if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)

@@ -59,4 +59,7 @@ class Clock:
         start, end = span * self._span_rows, (span + 1) * self._span_rows
         each = [stream.corners(start, end) for stream in self._streams]
         rows = np.unique(np.concatenate([own_rows for own_rows, _ in each]).clip(start, end)).astype(np.float64)
-        return rows, sum(np.interp(rows, *corners) for corners in each) / np.float64(len(each))
+        tokens = np.zeros(len(rows))
+        for corners in each:
+            tokens += np.interp(rows, *corners)
+        return rows, tokens / len(each)

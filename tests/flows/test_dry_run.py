@@ -30,10 +30,10 @@ def test_a_dry_run_of_an_endless_iterator_ends_with_no_estimate(run):
     assert (estimate["rows"], estimate["sample"]["first_rows"][0]["decoded"]) == (None, {"input_ids": "w1"})
 
 
-def test_one_of_two_compressed_files_gives_several_shards_and_says_that_it_could_not_be_split(run, tmp_path):
-    (tmp_path / "in.txt.gz").write_bytes(gzip.compress(f"{words(100)}\n".encode() * 12_000))
-    (tmp_path / "more.txt.gz").write_bytes(gzip.compress(b"w1\n" * 20_000, compresslevel=0))  # the larger file
+def test_a_compressed_file_that_stays_whole_gives_several_shards_and_says_that_it_could_not_be_split(run, tmp_path):
+    path = tmp_path / "in.txt.gz"
+    path.write_bytes(gzip.compress(f"{words(100)}\n".encode() * 12_000))
     with pytest.warns(UserWarning, match="in.txt.gz could not be split, which limited the parallelism"):
-        data = run(str(tmp_path / "*.gz"), partition_size=300_000, max_length=2000, pad=True)
-    assert (len(data), data.summary["partitions"]) == (32_000, 2)
+        data = run(path, partition_size=100, max_length=500, pad=True, keep_missing=True)
+    assert (len(data), data.summary["partitions"]) == (12_000, 1)
     assert len(data.files) > 2

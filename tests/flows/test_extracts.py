@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import sqlite3
-import warnings
 from contextlib import closing
 
 import pytest
@@ -98,11 +97,11 @@ def test_a_query_that_must_be_read_twice_is_refused_if_its_order_changes(run, tm
         run(path, query=query, partition_size=500)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_rotated_compressed_file_is_not_doubled_when_a_larger_one_joins_it(run, tmp_path):
     (logs := tmp_path / "logs").mkdir()
     (logs / "today.txt.gz").write_bytes(gzip.compress(CONTENTS["txt"].encode()))
     run(logs, partition_size=200, keep_missing=True)
     (logs / "today.txt.gz").rename(logs / "1.txt.gz")
     (logs / "2.txt.gz").write_bytes(gzip.compress(b"w1\n" * 10_000, compresslevel=0))
-    with warnings.catch_warnings(action="ignore"):
-        assert len(run(logs, partition_size=200, keep_missing=True)) == len(TEXTS) + 10_000
+    assert len(run(logs, partition_size=200, keep_missing=True)) == len(TEXTS) + 10_000

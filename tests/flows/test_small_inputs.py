@@ -9,6 +9,7 @@ from support import BERT, GPT2, hub, read_rows, shard_bytes, word_tokenizer
 
 import tokenmill
 from tokenmill.flows.runtime import pool
+from tokenmill.tasks import tokenize as task
 from tokenmill.tasks.encode import load, resolved
 
 
@@ -84,3 +85,25 @@ def test_the_remembered_tokenizers_have_a_budget(tmp_path, monkeypatch):
     for name in "abcd":
         resolved.remember(name, False, "stamp", {"file": bytes(1000)})
     assert len(list((tmp_path / "tokenizers").iterdir())) == 2
+
+
+def test_a_small_input_is_tried_again_after_a_passing_failure(lines_file, out, monkeypatch):
+    failures, write_shards = [OSError("try again")], task.write_shards
+
+    def flaky(*arguments):
+        if failures:
+            raise failures.pop()
+        return write_shards(*arguments)
+
+    monkeypatch.setattr(task, "write_shards", flaky)
+    data = tokenmill.tokenize(lines_file, tokenizer=GPT2, output=out, quiet=True)
+    assert (len(data), failures) == (len(lines_file.read_text().splitlines()), [])
+
+
+def test_a_function_gets_the_same_hashes_in_every_local_cluster(tmp_path):
+    def hashed(batch):
+        return {"text": [str(hash(text)) for text in batch["text"]]}
+
+    settings = {"map": hashed, "tokenizer": GPT2, "dashboard": "off", "quiet": True}
+    first, second = (tokenmill.tokenize(["a"], output=tmp_path / name, **settings) for name in "12")
+    assert read_rows(first) == read_rows(second)

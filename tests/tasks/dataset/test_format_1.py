@@ -1,11 +1,13 @@
 """What was stored in format version 1 opens in every later release. Never make tests/stored/1 anew.
 
-`dataset` and `counts` were written by commit acfd5a7. The rest were written by 0bbe286, in the folder /data.
+`dataset` and `counts` were written by commit acfd5a7. `masked`, `unique`, `mixture` and the states of global
+batches were written by the commit that added them, and the rest by 0bbe286, all in the folder /data.
 """
 
 import json
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,10 +19,13 @@ from tokenmill.tasks.dataset.check import problems_of
 from tokenmill.tasks.dataset.manifest import read_manifest
 from tokenmill.tasks.io.folder import Folder
 
-pytestmark = pytest.mark.filterwarnings("ignore:Skipped 1 bad record", "ignore:A packed row holds")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Skipped 1 bad record", "ignore:A packed row holds", "ignore:The mixture goes through"
+)
 
 STORED = Path(__file__).parents[2] / "stored/1"
 COLUMNS = json.loads((STORED / "columns.json").read_text())  # what both folders were made from, in memory
+STATES = [line for path in sorted(STORED.glob("*loader-states.jsonl")) for line in path.read_text().splitlines()]
 
 
 @pytest.fixture
@@ -76,7 +81,9 @@ def test_the_counts_give_another_vocabulary_with_no_new_count(stored, client):
     assert trained.get_vocab() == stock.get_vocab()
 
 
-@pytest.mark.parametrize("name", ["labelled", "packed", "best-fit", "shuffled", "splits/train", "splits/test"])
+@pytest.mark.parametrize(
+    "name", ["labelled", "packed", "best-fit", "shuffled", "splits/train", "splits/test", "masked", "unique", "mixture"]
+)
 def test_each_dataset_verifies_and_loads(stored, name):
     folder = Folder(str(stored / name))
     assert list(problems_of(folder, read_manifest(folder))) == []
@@ -135,7 +142,19 @@ def test_the_splits_are_reused(as_then, client):
     assert [split.summary["partitions_reused"] for split in splits.values()] == [1, 1]
 
 
-@pytest.mark.parametrize("line", (STORED / "loader-states.jsonl").read_text().splitlines(), ids=range(4))
+def test_masks_duplicates_and_a_mixture_are_what_a_fresh_run_writes(as_then, client):
+    settings, texts = {"client": client, "quiet": True}, COLUMNS["text"]
+    pairs, splits = {"q": texts, "a": texts[::-1]}, {"a": "splits/train", "b": "splits/test"}
+    calls = {
+        "masked": partial(tokenmill.tokenize, pairs, prompt="q", completion="a", append_eos=True, tokenizer="counts"),
+        "unique": partial(tokenmill.dedup, "dataset", near=0.8, against="splits/test"),
+        "mixture": partial(tokenmill.mix, splits, share={"a": 0.7, "b": 0.3}, tokens=2000),
+    }
+    for name, call in calls.items():
+        assert read_rows(call(output=f"fresh-{name}", **settings)) == read_rows(tokenmill.open(name))
+
+
+@pytest.mark.parametrize("line", STATES, ids=range(len(STATES)))
 def test_a_loader_goes_on_from_its_state(as_then, line):
     saved = json.loads(line)
     loader = getattr(tokenmill, saved["function"])(saved["source"], **saved["keywords"])

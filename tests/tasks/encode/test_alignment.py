@@ -56,7 +56,7 @@ def test_words_are_counted_across_a_cut_after_a_character_that_has_no_token():
     check(tokenizer, ["aaa/1/a " * 20], "reference", piece_bytes=5)
 
 
-@pytest.mark.parametrize("name", [GPT2, BERT, XLMR, "llama2"])
+@pytest.mark.parametrize("name", [GPT2, BERT, XLMR, "llama2", "gemma", "falcon", "clip", "deepseek"])
 def test_ordinary_text_is_not_left_to_the_reference(name):
     engine = CompiledEngine(orjson.loads(family(name).to_str()), is_aligned=True)
     assert UNSURE not in engine.align(*string_buffers(pa.array([SCRIPTS, PROSE[0]]))).alignment[:, START]
