@@ -105,5 +105,5 @@ def test_a_function_gets_the_same_hashes_in_every_local_cluster(tmp_path):
         return {"text": [str(hash(text)) for text in batch["text"]]}
 
     settings = {"map": hashed, "tokenizer": GPT2, "dashboard": "off", "quiet": True}
-    first, second = (tokenmill.tokenize(["a"], output=tmp_path / name, **settings) for name in "12")
+    first, second = (tokenmill.tokenize({"text": ["a"]}, output=tmp_path / name, **settings) for name in "12")
     assert read_rows(first) == read_rows(second)
