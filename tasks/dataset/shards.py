@@ -5,15 +5,17 @@ never stands for two contents, and a shard can be found again when new inputs ha
 """
 
 import re
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NotRequired, TypedDict
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenmill.tasks.dataset.id_pages import id_columns
 from tokenmill.tasks.dataset.long_row import long_columns, write_long_row
 from tokenmill.tasks.dataset.parts import Part, Sink, keep_part, new_sink
+from tokenmill.tasks.dataset.spliced import SplicedFile
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.units import MiB
 
@@ -33,6 +35,7 @@ SHARD_NAME = re.compile(r"part-\d{7,}-\d{5,}-([0-9a-f]{16}\.(?:parquet|bin|idx|d
 RECORD = ".record"  # the hash of each row's text, which `split` goes by
 CONTINUES = ".continues"  # whether a row is a further window of the record before it, which `dedup` goes by
 RECORDS_SUFFIX = ".records"  # of those parts
+WriteGroup = Callable[[pa.Table], None]
 PartKey = Literal["records", "windows"]
 HIDDEN_COLUMNS: dict[PartKey, pa.Field] = {
     "records": pa.field(RECORD, pa.uint32()),
@@ -110,7 +113,7 @@ class _Writer:
     def __init__(self, folder: Folder, partition: int, schema: pa.Schema, revision: int, stack: ExitStack) -> None:
         self._folder, self._partition, self._schema, self._stack = folder, partition, schema, stack
         self._revision = revision
-        self._open: tuple[Sink, pq.ParquetWriter] | None = None
+        self._open: tuple[Sink, WriteGroup] | None = None
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = self._tokens = 0
         self._groups: list[tuple[int, int]] = []
@@ -140,11 +143,10 @@ class _Writer:
         elif is_limited and len(self._held) == MOST_HELD_BATCHES:
             self._held = [pa.concat_batches(self._held)]
 
-    def begin(self) -> tuple[Sink, pq.ParquetWriter]:
+    def begin(self) -> tuple[Sink, WriteGroup]:
         if not self._open:
             sink = self._new_sink()
-            parquet = pq.ParquetWriter(sink, self._schema, **parquet_options(self._schema, self._revision))
-            self._open = sink, self._stack.enter_context(parquet)
+            self._open = sink, self._stack.enter_context(_parquet_file(sink, self._schema, self._revision))
         return self._open
 
     def finish(self) -> None:
@@ -170,11 +172,11 @@ class _Writer:
         return self._stack.enter_context(new_sink(self._folder))
 
     def _write_group(self) -> Sink:
-        sink, parquet = self.begin()
+        sink, write_group = self.begin()
         table = pa.Table.from_batches(self._held, self._schema)
         self._group_tokens.append(self._tokens)
         self._held, self._held_bytes, self._tokens = [], 0, 0
-        parquet.write_table(table, row_group_size=len(table))
+        write_group(table)
         self._groups.append((len(table), table.nbytes))
         if len(self._groups) % TRIM_EVERY_GROUPS == 0:
             # Each group's metadata pins the freed buffers around it in the heap, so the process would grow with each.
@@ -199,6 +201,18 @@ class _Writer:
         self.shards.append(shard)
         self._open, self._groups, self._group_tokens = None, [], []
         self._hidden, self._continues = {}, False
+
+
+@contextmanager
+def _parquet_file(sink: Sink, schema: pa.Schema, revision: int) -> Iterator[WriteGroup]:
+    options = parquet_options(schema, revision)
+    if revision == 1:
+        with pq.ParquetWriter(sink, schema, **options) as writer:
+            yield lambda table: writer.write_table(table, row_group_size=len(table))
+    else:
+        file = SplicedFile(sink.write, schema, options)
+        yield lambda table: file.add_group(table, id_columns(table))
+        file.close()
 
 
 def parquet_options(schema: pa.Schema, revision: int = REVISION) -> dict[str, Any]:

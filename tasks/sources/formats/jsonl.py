@@ -17,6 +17,7 @@ from tokenmill.tasks.memory import OutOfMemory, TaskMemory
 from tokenmill.tasks.sources.cells import NOT_UNICODE, type_of
 from tokenmill.tasks.sources.formats.chunks import byte_before, chunks_of_piece, locate, peek
 from tokenmill.tasks.sources.formats.frames import Frame, frames_of, line_ends, split_by_scanning, split_by_seeking
+from tokenmill.tasks.sources.formats.long_strings import LONG_BYTES
 from tokenmill.tasks.sources.formats.quick_json import QUICK_COST, parse_json
 from tokenmill.tasks.sources.objects import field_of, fields_of
 from tokenmill.tasks.sources.partition import BLANK, MISNAMED_RUN, SAMPLE_BYTES, SAMPLE_ROWS, Piece, RawBatch
@@ -125,9 +126,12 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         return RawBatch(columns, frame.positions, frame.done_bytes, misnamed | frame.faults)
 
     def lines(frame: Frame) -> RawBatch:
-        if arrays := parse_json(frame.records, request.columns):
+        # For a long record, the way through pyarrow takes less memory and more time.
+        size = len(frame.records[0])
+        tries_arrow = size < LONG_BYTES or not memory.fits(size * COST)
+        if tries_arrow and (arrays := parse_json(frame.records, request.columns)):
             return RawBatch(arrays, frame.positions, frame.done_bytes)
-        memory.require_for_record(len(frame.records[0]), COST)
+        memory.require_for_record(size, COST)
         return rows(_parse_lines(frame))
 
     if request.takes_arrow and _layout_of(piece.file, request) == "lines":

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokenmill.tasks.dataset import long_row
+from tokenmill.tasks.dataset import id_pages, long_row, shards
 from tokenmill.tasks.dataset.shards import write_shards
 from tokenmill.tasks.io.folder import Folder
 
@@ -91,3 +91,30 @@ def test_revision_1_gives_the_bytes_of_the_release(tmp_path):
     table = table.cast(pa.schema(fields))  # Parquet has renamed the items of lists
     write_shards(Folder(str(tmp_path)), 0, table.schema, [(table.to_batches()[0], 1)], 10**9, 1)
     assert (tmp_path / stored.name).read_bytes() == stored.read_bytes()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_shards_with_our_own_pages_read_back_equal_in_pyarrow_and_duckdb(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(id_pages, "PAGE_VALUES", rng.choice([1, 7, 2**18]))
+    monkeypatch.setattr(shards, "ROW_GROUP_BYTES", rng.choice([1, 2000]))
+
+    def lists(kind, values):
+        rows = [rng.choices(values, k=rng.choice([1, 8, 9, 70] * 20 + [0])) for _ in range(40)]
+        return pa.array(rows, pa.list_(kind))
+
+    table = pa.table(
+        {
+            "name": [rng.choice(["a", None]) for _ in range(40)],
+            "input_ids": lists(pa.uint16(), [0, 1, 65_535]),
+            "attention_mask": lists(pa.int8(), [0, 1]),
+            "labels": lists(pa.int32(), [-100, 5, 2**31 - 1]),
+            "wide": lists(pa.uint32(), [3, 2**32 - 1]),
+            "word_ids": lists(pa.int32(), [0] * 300 + [None]),
+        }
+    )
+    batches = ((batch, 0) for batch in table.to_batches(rng.choice([1, 7])))
+    shards.write_shards(Folder(str(tmp_path)), 0, table.schema, batches, 10**9)
+    [path] = tmp_path.glob("*.parquet")
+    assert pq.read_table(path).equals(table)
+    assert duckdb.read_parquet(str(path)).fetchall() == [tuple(row.values()) for row in table.to_pylist()]

@@ -99,6 +99,7 @@ def test_json_lines_are_read_alike(tmp_path, monkeypatch, long_bytes):
 
 
 def test_a_long_json_string_is_decoded_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(jsonl, "LONG_BYTES", 10**9)  # as if memory were short
     taken = counting(monkeypatch, jsonl, "parse_json")
     text = "".join(tricky_texts(1, 60_000, extra=["😀", "\\", '"']))
     for is_ascii in (True, False):
