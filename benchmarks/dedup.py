@@ -128,7 +128,8 @@ def speed(verdict: Verdicts) -> None:
 def scale(verdict: Verdicts) -> None:
     peaks = []
     for count in (10**6, 10**7):
-        source = tokenized("distinct", (f"{number} is the number of this record" for number in range(count)))
+        # The number is in every 5-gram, so no two records have one in common.
+        source = tokenized("distinct", (f"This is record {number} of very many" for number in range(count)))
         for flags in ((), ("--near", 0.8)):
             run = dedup(source, *flags)
             verdict(f"{count:,} distinct records {flags}: {run}, none lost", run.summary["rows"] == count)

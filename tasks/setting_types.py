@@ -95,7 +95,7 @@ def _as_lengths(value: Any) -> Any:
 def _as_factors(value: Any) -> Any:
     pairs = [word.rpartition("=") for word in _as_words(value)]
     if not all(name for name, _, _ in pairs):
-        raise ValueError("give a name and a number, joined by =")
+        raise ValueError("give each name with its number, as NAME=0.5 or in Python as a dict")
     return list({name: factor for name, _, factor in pairs}.items())
 
 

@@ -257,7 +257,7 @@ class RunSettings(Group):
     """Running"""
 
     memory: Size | None = setting(
-        None, "SIZE", "The ceiling for the driver and all local workers together. Default: 70% of what is free."
+        None, "SIZE", "The ceiling for all local processes together, such as 2GB. Default: 70% of what is free."
     )
     workers: PositiveInt | None = setting(None, "N", "Local workers. Default: as many as cores and --memory allow.")
     worker_memory: Size | None = setting(None, "SIZE", "Each local worker's limit. Default: its share of --memory.")

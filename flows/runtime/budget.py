@@ -125,9 +125,11 @@ def budget_of(run: RunSettings, needs: MemoryNeeds, *, cores: int, free_bytes: i
     ceiling = run.memory or max(int(free_bytes * DEFAULT_SHARE), min(smallest, free_bytes))
     if ceiling < smallest:
         cause = f"--memory {flag_value(ceiling, MB)}" if run.memory else f"The free memory, {flag_value(ceiling, MB)},"
+        if ceiling < MB:
+            cause = f"--memory {ceiling}, which is in bytes as it has no unit,"
         fewer = ", or fewer --workers" if (run.workers or 1) > 1 else ""
         raise InputError(
-            f"{cause} is too small for this tokenizer and {plural(run.workers or 1, 'worker')}. "
+            f"{cause} is too small for this tokenizer, this input and {plural(run.workers or 1, 'worker')}. "
             f"Use --memory {flag_value(smallest)}{fewer}."
         )
     workers = run.workers or min(cores, (ceiling - needs.driver_bytes) // each)

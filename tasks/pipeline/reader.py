@@ -76,8 +76,8 @@ class RecordReader:
             try:
                 yield next(counted)
             except StopIteration:
+                self.done_bytes = before + piece.size
                 break
-        self.done_bytes = before + piece.size
 
     def counts(self) -> dict[str, int]:
         """What the receipt says of the records."""

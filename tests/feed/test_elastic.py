@@ -172,5 +172,5 @@ def test_wrong_calls_and_states_are_refused(sources):
     ]
     for loader in loaders:
         for other in (other for other in loaders if other is not loader):
-            with pytest.raises(InputError, match="The state is of other batches"):
+            with pytest.raises(InputError, match="saved with other settings or data"):
                 loader.load_state_dict(other.state_dict())

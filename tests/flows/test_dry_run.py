@@ -1,4 +1,6 @@
 import gzip
+import random
+from functools import partial
 
 import pytest
 from support import words, write_jsonl
@@ -37,3 +39,15 @@ def test_a_compressed_file_that_stays_whole_gives_several_shards_and_says_that_i
         data = run(path, partition_size=100, max_length=500, pad=True, keep_missing=True)
     assert (len(data), data.summary["partitions"]) == (12_000, 1)
     assert len(data.files) > 2
+
+
+@pytest.mark.parametrize(
+    ("name", "packed"), [("in.txt.gz", partial(gzip.compress, compresslevel=1)), ("in.txt", bytes)]
+)
+def test_an_estimate_counts_only_what_the_sample_has_read(run, tmp_path, monkeypatch, name, packed):
+    monkeypatch.setattr("tokenmill.flows.planning.dry_run.SAMPLES", 1)
+    rng = random.Random(0)
+    (path := tmp_path / name).write_bytes(
+        packed("".join(rng.randbytes(500).hex() + "\n" for _ in range(8000)).encode())
+    )
+    assert run(path, dry_run=True)["records"] == pytest.approx(8000, rel=0.15)

@@ -140,6 +140,7 @@ def check_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
     saved = {name: state.get(name, default_of(name)) for name in identity}
     changed = (name for name, value in identity.items() if comparable(saved[name]) != comparable(value))
     if changes := "".join(f"\n  {name}: was {saved[name]}, now {identity[name]}" for name in changed):
-        raise InputError(
-            f"The state is of other batches:{changes}\nResume as it was saved, or start an epoch with set_epoch()."
-        )
+        remedy = "Resume as it was saved, or start an epoch with set_epoch()."
+        if "world_size: was" in changes:
+            remedy += " A state from load(global_batch_size=...) resumes on any number of ranks."
+        raise InputError(f"The state was saved with other settings or data:{changes}\n{remedy}")

@@ -117,11 +117,11 @@ def _decoded(file: File, request: ReadRequest, handle: IO[bytes], size: int) -> 
     decoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)("tokenmill.mark")
     data = data[offset:]
     while data:
-        following = next(blocks, b"")
+        done_bytes, following = handle.tell(), next(blocks, b"")
         if decoder:
             data = decoder.decode(data, final=not following).encode(errors="surrogatepass")
         if data:
-            yield Chunk(data, offset, handle.tell())
+            yield Chunk(data, offset, done_bytes if following else file.size)
         data, offset = following, offset + len(data)
 
 
