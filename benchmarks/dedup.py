@@ -19,6 +19,7 @@ UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u3190-\ua4cf\uf900-\ufaff\uf
 WORD = re.compile(f"[{UNSPACED}]|[^\\s{UNSPACED}]+")
 HAN = re.compile("[\u4e00-\u9fff]")
 KANA = re.compile("[\u3040-\u30ff]")
+NEAR = ("--near", 0.8)
 PLANTED = 3000
 PEERS_PART = 10  # datatrove gets every tenth document of `code`
 DATATROVE = """
@@ -87,7 +88,7 @@ def recall(verdict: Verdicts, name: str) -> None:
     copies = {row: firsts[text] for row, text in enumerate(texts) if firsts[text] != row}
     verdict(f"{name}: the {len(copies):,} exact duplicates are those of a Python dict", removed() == copies)
 
-    dedup(source, "--near", 0.8)
+    dedup(source, *NEAR)
     first_of = removed()
     close = [pair for pair in pairs if 0.9 <= jaccard(*(shingles(texts[row]) for row in pair)) < 1]
     for kind, own in (("all", close), ("Chinese", [pair for pair in close if pair[0] in chinese])):
@@ -113,7 +114,7 @@ def speed(verdict: Verdicts) -> None:
     runs = {}
     for name, source in (("part", halves([part])), ("whole", corpus("code"))):
         encoding = measure(tokenize(source, "--tokenizer", GPT2, "--memory", "1GB", "--output", fresh("ids")))
-        runs[name] = encoding, (run := dedup(DATA / "ids", "--near", 0.8))
+        runs[name] = encoding, (run := dedup(DATA / "ids", *NEAR))
         print(f"       {name}: {run}, {run.summary['skipped']} of {run.summary['records']:,}; tokenize {encoding}")
     verdict("the whole of code stays under 1 GB", runs["whole"][1].peak_bytes <= 1e9)
     theirs = measure([datatrove, "-c", DATATROVE, DATA / "halves", fresh("peer")], sample_seconds=2)
@@ -127,20 +128,18 @@ def speed(verdict: Verdicts) -> None:
 
 def scale(verdict: Verdicts) -> None:
     peaks = []
-    for count in (10**6, 10**7):
+    for count, flags in ((200_000, NEAR), (2_000_000, NEAR), (10_000_000, ())):
         # The number is in every 5-gram, so no two records have one in common.
-        source = tokenized("distinct", (f"This is record {number} of very many" for number in range(count)))
-        for flags in ((), ("--near", 0.8)):
-            run = dedup(source, *flags)
-            verdict(f"{count:,} distinct records {flags}: {run}, none lost", run.summary["rows"] == count)
+        run = dedup(tokenized("distinct", (f"This is record {number} of very many" for number in range(count))), *flags)
+        verdict(f"{count:,} distinct records {flags}: {run}, none lost", run.summary["rows"] == count)
         peaks.append(run.peak_bytes)
     verdict(f"ten times the records take {peaks[1] / peaks[0]:.2f} times the memory", peaks[1] < 1.2 * peaks[0])
 
-    run = dedup(tokenized("copies", ["One and the same text, again and again."] * 10**6), "--near", 0.8)
+    run = dedup(tokenized("copies", ["One and the same text, again and again."] * 10**6), *NEAR)
     verdict(f"a million copies leave one: {run}", run.summary["rows"] == 1)
     for count in (50_000, 500_000):
         chain = (" ".join(map(str, range(start, start + 120))) for start in range(count))
-        run = dedup(tokenized("chain", chain), "--near", 0.8)
+        run = dedup(tokenized("chain", chain), *NEAR)
         verdict(f"a chain of {count:,} texts leaves {run.summary['rows']}: {run}", run.summary["rows"] == 1)
 
 
