@@ -120,7 +120,9 @@ def test_limits_follow_from_the_pods_and_dask_is_set_as_it_is_locally(tmp_path):
     commands = {name: pod["containers"][0]["command"] for name, pod in pods_in(objects).items()}
     assert "--memory=1800000000" in commands["driver"]
     assert f"--memory-limit={int(1.5 * 2**30 * 0.9 - 1e8)}" in commands["worker"]
-    for name, value in (CONFIG | {"distributed.scheduler.allowed-failures": 3}).items():
+    of_local_cluster = ("distributed.deploy.lost-worker-timeout", "distributed.worker.multiprocessing-method")
+    shared = {name: value for name, value in CONFIG.items() if name not in of_local_cluster}
+    for name, value in (shared | {"distributed.scheduler.allowed-failures": 3}).items():
         found = yaml.safe_load(of_kind(objects, "ConfigMap")[0]["data"]["dask.yaml"])
         for key in name.split("."):
             found = found[key]
