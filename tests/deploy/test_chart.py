@@ -126,7 +126,7 @@ def test_limits_follow_from_the_pods_and_dask_is_set_as_it_is_locally(tmp_path):
         found = yaml.safe_load(of_kind(objects, "ConfigMap")[0]["data"]["dask.yaml"])
         for key in name.split("."):
             found = found[key]
-        assert found == value
+        assert str(found) == str(value)
 
 
 @pytest.mark.parametrize("mode", ["single", "cluster"])

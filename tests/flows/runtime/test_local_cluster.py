@@ -125,11 +125,11 @@ def test_a_long_record_gets_all_the_memory_or_a_ceiling_that_works(tmp_path, out
     path.write_text("w0\n" * 10 + ("w1" + " " * 998) * 40_000 + "\n" + "w2\n" * 10)
     settings = {"tokenizer": word_tokenizer(), "output": out, "partition_size": 20, "dashboard": "off"}
     with pytest.raises(InputError, match="too small for a record of 40 MB.*Rerun with --memory") as refusal:
-        tokenmill.tokenize(path, memory="560MB", **settings)
+        tokenmill.tokenize(path, memory="420MB", **settings)
     figure = re.search(r"--memory (\S+)\.", str(refusal.value))[1]
     assert tokenmill.tokenize(path, memory=figure, **settings).summary["partitions_reused"] == 3
 
     capsys.readouterr()
-    data = tokenmill.tokenize(path, memory="850MB", workers=2, overwrite=True, **settings)
+    data = tokenmill.tokenize(path, memory="650MB", workers=2, overwrite=True, **settings)
     assert re.findall(r"\d workers? of", capsys.readouterr().err) == ["2 workers of", "1 worker of"]
     assert [row["input_ids"] for row in read_rows(data)] == [[4]] * 10 + [[5] * 40_000] + [[6]] * 10
