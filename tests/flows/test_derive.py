@@ -247,7 +247,7 @@ def test_an_export_names_the_columns_that_it_leaves_out(run, derive):
     [
         ("split", {"fraction": {"a": 0.6, "b": 0.4}}, "add up to 1"),
         ("split", {"fraction": {"../x": 0.1}}, "name is that of its folder"),
-        ("split", {"fraction": 0.1}, "give a name and a number"),
+        ("split", {"fraction": 0.1}, "give each name with its number"),
         ("pack", {}, "--length is needed"),
         ("export", {"to": "npy"}, "'megatron' or 'datatrove'"),
     ],
