@@ -6,13 +6,14 @@ of its neighbours are one step away, and a merge is a few writes however long th
     BORDER  t  h  e  BORDER        BORDER  th  -2  e  BORDER        BORDER  the  -3  -3  BORDER
 """
 
-from collections.abc import Iterable
+from tokenmill.tasks.vocab.word_files import tokens_in
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.arrays import Ints, Tokens
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.spans import Spans
 from tokenmill.tasks.encode.compiled.utf8 import read_unit
@@ -36,11 +37,28 @@ class WordCells(NamedTuple):
 
 def cells_of(batches: Iterable[pa.RecordBatch], most_cells: int, char_ids: Ints, *, as_bytes: bool) -> WordCells:
     """Lay out batches of words and counts as cells, with each character's id from `char_ids`."""
+    return _cells_by(lambda batch, *out: _lay_out(spans_of(batch), char_ids, as_bytes, *out), batches, most_cells)
+
+
+def cells_of_tokens(batches: Iterable[pa.RecordBatch], most_cells: int, lengths: Ints) -> WordCells:
+    """The same for words that are spelled in token ids. Each token takes as many cells as `lengths` says."""
+    return _cells_by(lambda batch, *out: _lay_out_tokens(tokens_in(batch), lengths, *out), batches, most_cells)
+
+
+def char_ids_of(batch: pa.RecordBatch, char_ids: Ints, *, as_bytes: bool) -> Tokens:
+    """Each word as the ids of its characters."""
+    words = spans_of(batch)
+    ids, ends = np.empty(len(words.text) + len(batch), np.int32), np.empty(len(batch), np.int32)
+    ids = ids[: _lay_out(words, char_ids, as_bytes, ids, 0, ends)]
+    return Tokens(ids[ids != BORDER], np.append(0, ends - np.arange(1, len(ends) + 1)))
+
+
+def _cells_by(lay_out: Callable[..., int], batches: Iterable[pa.RecordBatch], most_cells: int) -> WordCells:
     ids, size = np.empty(most_cells + 1, np.int32), 1
     ids[0], run_ends, run_counts = BORDER, [np.ones(1, np.int32)], [np.zeros(1, np.int64)]
     for batch in filter(len, batches):
         ends, counts = np.empty(len(batch), np.int32), batch["count"].to_numpy()
-        size = _lay_out(spans_of(batch), char_ids, as_bytes, ids, size, ends)
+        size = lay_out(batch, ids, size, ends)
         last = np.flatnonzero(np.diff(counts, append=-1))
         run_ends.append(ends[last])
         run_counts.append(counts[last])
@@ -57,6 +75,19 @@ def _lay_out(words: Spans, char_ids: Ints, as_bytes: bool, ids: Ints, size: int,
             char, at = read_unit(words.text, at, as_bytes)
             ids[size] = char_ids[char * PLACES + place + LAST * (at == end)]
             size, place = size + (ids[size] != LEFT_OUT), NOT_FIRST
+        ids[size], size = BORDER, size + 1
+        ends[word] = size
+    return size
+
+
+@kernel
+def _lay_out_tokens(words: Tokens, lengths: Ints, ids: Ints, size: int, ends: Ints) -> int:
+    for word in range(len(ends)):
+        for at in range(words.offsets[word], words.offsets[word + 1]):
+            token = words.ids[at]
+            for cell in range(size, size + lengths[token]):
+                ids[cell] = token if cell == size else -lengths[token]
+            size += lengths[token]
         ids[size], size = BORDER, size + 1
         ends[word] = size
     return size

@@ -1,5 +1,6 @@
 """Count a partition's words into bucket files, and add up the counts of a range of buckets."""
 
+from tokenmill.tasks.vocab.word_files import WordFile, write_words
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -148,3 +149,8 @@ def add_up(folder: Folder, buckets: BucketRange, report: ReportProgress) -> pa.T
         batch = batches.pop()
         table.add(spans_of(batch), batch["count"].to_numpy(), by_word=True)
     return pa.Table.from_batches([pa.concat_batches([table.as_batch()])])
+
+
+def add_up_to_file(folder: Folder, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> WordFile:
+    """The task that writes a range's words to a temporary file, each once."""
+    return write_words(folder, buckets.index, add_up(folder, buckets, report).to_batches())

@@ -3,6 +3,7 @@
 `tests/tasks/vocab/test_merge.py` has the same loop in twenty lines of plain Python.
 """
 
+from tokenmill.tasks.vocab.merge_log import NO_MERGES, PAIR, REST, TOKEN, last_merges
 from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.units import MB
 from tokenmill.tasks.vocab.blueprint import Rules
 from tokenmill.tasks.vocab.cells import BORDER, WordCells, after, before, count_at, join
-from tokenmill.tasks.vocab.pair_heap import push
+from tokenmill.tasks.vocab.pair_heap import outranks, push
 from tokenmill.tasks.vocab.pair_index import (
     AHEAD,
     LEFT,
@@ -50,6 +51,7 @@ STEP_MERGES = 500  # between reports of progress
 PAIRS_A_TOKEN, LEAST_PAIRS = 5, 100_000
 SPELLING_BYTES_A_TOKEN, LEAST_SPELLING_BYTES = 100, 30 * MB
 GO_ON, REFILL, FINISHED, TOO_LONG = range(4)
+MERGE_ON, END_ROUND, PASS_OVER = range(3)
 
 
 class Vocabulary(NamedTuple):
@@ -60,15 +62,36 @@ class Vocabulary(NamedTuple):
     prefix: Bytes
 
 
+class Round(NamedTuple):
+    """What is different if the cells hold only some pieces of the words, as in one round of `rounds`."""
+
+    earlier: Ints  # the merges so far
+    floor: tuple[int, int]  # the count and the key of the best pair at which the words were cut
+    only_new_tokens: bool = False  # a pair that spells a token which exists is passed over
+
+
+class _Stop(NamedTuple):
+    least_count: int
+    floor_count: int
+    floor_key: int
+    if_known: int  # what to do about a pair that spells a token which exists
+
+
 class Merged(NamedTuple):
-    """The trained tokens in the order of their ids, and the merges, as pairs of ids in the order of their ranks."""
+    """The tokens in the order of their ids, and the merges that were made, as rows of `merge_log`."""
 
     tokens: list[str]
-    merges: list[tuple[int, int]]
+    made: Ints
 
 
 def merge(
-    cells: WordCells, first: list[str], rules: Rules, unit: int, report: Callable[[int], None], most_pairs: int = 0
+    cells: WordCells,
+    first: list[str],
+    rules: Rules,
+    unit: int,
+    report: Callable[[int], None],
+    most_pairs: int = 0,
+    round: Round | None = None,
 ) -> Merged:
     """Merge the most frequent pair again and again, until the vocabulary is full or no pair qualifies.
 
@@ -77,24 +100,27 @@ def merge(
     most = len(first) + max(min(rules.vocab_size - len(first), len(cells.ids)), 0)
     tokens, known = _tokens_of(first, most, rules.continuing_subword_prefix or ""), len(first)
     longest = BORDER if rules.max_token_length is None else min(rules.max_token_length, BORDER)
-    table = empty_pair_table(most_pairs or max(PAIRS_A_TOKEN * most, LEAST_PAIRS), 2 * len(cells.ids))
-    tally, made = empty_tally(most, longest), np.empty((STEP_MERGES, 2), np.int64)
-    merges: dict[int, int] = {}  # by key, in order: what is left of the pair's count
+    most_pairs = most_pairs or max(min(PAIRS_A_TOKEN * most, 2 * len(cells.ids)), LEAST_PAIRS)
+    table = empty_pair_table(most_pairs, 2 * len(cells.ids))
+    tally, step = empty_tally(most, longest), np.empty((STEP_MERGES, 3), np.int64)
+    earlier, floor, only_new_tokens = round or Round(NO_MERGES, (0, 0))
+    if_known = PASS_OVER if only_new_tokens else END_ROUND if round else MERGE_ON
+    stop, made = _Stop(rules.min_frequency * unit, *floor, if_known), [earlier]
     _mark(cells.ids, tokens.in_cells)
     status = REFILL
     while known < most and status != FINISHED:
         if status == REFILL:
             fill(table, cells, tally, known)
-            _restore(table, np.array(list(merges), np.int64), np.array(list(merges.values()), np.int64))
-        status, count, known = _merge(cells, table, tally, tokens, known, most, rules.min_frequency * unit, made)
+            final = last_merges(np.concatenate(made))
+            _restore(table, final[:, PAIR].copy(), final[:, REST].copy())
+        status, count, known = _merge(cells, table, tally, tokens, known, most, stop, step)
         if status == TOO_LONG:
             raise InputError("The tokens have grown to thousands of characters. Limit them with --max-token-length.")
-        for key, rest in made[:count].tolist():
-            merges.pop(key, None)  # a pair that is merged twice keeps its last rank
-            merges[key] = rest
+        made.append(step[:count].copy())
         report(known)
-    text, bounds = tokens.spellings.text, pairwise(tokens.spellings.offsets[: known + 1].tolist())
-    return Merged([text[start:end].tobytes().decode() for start, end in bounds], [divmod(key, 2**32) for key in merges])
+    text = tokens.spellings.text[: tokens.spellings.offsets[known]].tobytes()
+    bounds = pairwise(tokens.spellings.offsets[: known + 1].tolist())
+    return Merged([text[start:end].decode() for start, end in bounds], np.concatenate(made)[len(earlier) :])
 
 
 def _tokens_of(first: list[str], most: int, prefix: str) -> Vocabulary:
@@ -106,7 +132,7 @@ def _tokens_of(first: list[str], most: int, prefix: str) -> Vocabulary:
 @kernel
 def _mark(ids: Ints, in_cells: Flags) -> None:
     for token in ids:
-        if token != BORDER:
+        if 0 <= token < BORDER:
             in_cells[token] = True
 
 
@@ -129,7 +155,7 @@ def _merge(
     tokens: Vocabulary,
     known: int,
     most: int,
-    least_count: int,
+    stop: _Stop,
     made: Ints,
 ) -> tuple[int, int, int]:
     """Returns what to do next, how many merges are in `made`, and the size of the vocabulary."""
@@ -137,19 +163,24 @@ def _merge(
     while count < len(made) and known < most:
         slot = take_best(table)
         if slot == EMPTY:
-            return REFILL if table.state[FLOOR_COUNT] >= max(least_count, 1) else FINISHED, count, known
-        if table.slots[slot, COUNT] < least_count:
+            return REFILL if table.state[FLOOR_COUNT] >= max(stop.least_count, 1) else FINISHED, count, known
+        key, best = i64(table.slots[slot, KEY]), table.slots[slot, COUNT]
+        if best < stop.least_count or not outranks(best, key, stop.floor_count, stop.floor_key):
             return FINISHED, count, known
-        key = i64(table.slots[slot, KEY])
         left, right = key >> 32, key & 0xFFFFFFFF
         token = _spell(tokens, known, left, right)
         if token == EMPTY:
             return TOO_LONG, count, known
-        known += token == known
+        is_new = token == known
+        if not is_new and stop.if_known == PASS_OVER:
+            continue
+        known += is_new
         places = table.places[table.slots[slot, START] : table.slots[slot, STOP]]
         places = places[: _join_all(cells, places, left, right, token, table, tally)]
-        made[count, 0], made[count, 1], count = key, table.slots[slot, COUNT], count + 1
-        table.slots[slot, COUNT] = 0
+        made[count, PAIR], made[count, TOKEN], made[count, REST] = key, token, table.slots[slot, COUNT]
+        table.slots[slot, COUNT], count = 0, count + 1
+        if not is_new and stop.if_known == END_ROUND:  # its old pairs gain, and the words may have been cut at those
+            return FINISHED, count, known
         # Affixes can spell a token in a second way, and then its old pairs gain.
         was_in_cells, tokens.in_cells[token] = tokens.in_cells[token], True
         if was_in_cells or not add_pairs_of(token, places, True, cells, table, tally):

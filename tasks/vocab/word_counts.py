@@ -1,12 +1,13 @@
 """A table of words and their counts, of a fixed size, and the same as an Arrow batch."""
 
+from tokenmill.tasks.vocab.word_files import ID_BYTES
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Ints, scrambled, string_buffers
 from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, kernel
 from tokenmill.tasks.encode.compiled.machine import load_u64
-from tokenmill.tasks.encode.compiled.spans import END, Spans, from_words, size_of
+from tokenmill.tasks.encode.compiled.spans import END, Spans, from_words, padded, size_of
 from tokenmill.tasks.encode.compiled.words import FIRST_BYTES, empty_word_table, has_room, number_words
 from tokenmill.tasks.vocab.census import SCHEMA
 
@@ -48,6 +49,11 @@ def _add(counts: Ints, numbers: Ints, weights: Ints, by_word: bool) -> None:
 def spans_of(batch: pa.RecordBatch) -> Spans:
     """A batch's column `word` as spans."""
     return from_words(*string_buffers(batch["word"]))
+
+
+def stretches_of(ids: Ints, starts: Ints, ends: Ints) -> Spans:
+    """Stretches of token ids as spans of their bytes, so that they can be counted like words."""
+    return Spans(padded(ids.view(np.uint8)), *((places * ID_BYTES).astype(np.int32) for places in (starts, ends)))
 
 
 def keys_of(batch: pa.RecordBatch) -> Ints:

@@ -1,0 +1,116 @@
+"""All the ways to spell a word in pieces: how often each piece is expected, and what stands in for one that goes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.tasks.arrays import Bytes, Ints
+from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.pairs import MISSING
+from tokenmill.tasks.encode.compiled.spans import Spans, from_bytes
+from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, child_of, value_of
+from tokenmill.tasks.vocab.unigram.pieces import Floats, Pieces
+
+# A longer word is taken in stretches. It has at most 2**512 paths, which a float can count.
+STRETCH_BYTES = 512
+SKIPPED_SCORE = -100.0  # of a byte that no piece covers
+START, END, PIECE = range(3)  # of an edge
+
+
+class Lattice(NamedTuple):
+    """The pieces, and scratch space for one word. An **edge** is a piece at a place in the word."""
+
+    trie: Trie
+    scores: Floats
+    edges: Ints  # in the order of their starts
+    weights: Floats  # by edge
+    best: Floats  # by place: the score of the best path to it
+    lengths: Ints  # by place: the pieces on that path
+    forward: Floats
+    backward: Floats
+
+
+def lattice_of(pieces: Pieces) -> Lattice:
+    """The lattice for these pieces."""
+    trie = build_trie({spelling: number for number, spelling in enumerate(pieces.spellings)})
+    places = STRETCH_BYTES + 1
+    edges, weights = np.empty((places**2 // 2, 3), np.int32), np.empty(places**2 // 2)
+    best, forward, backward = np.empty((3, places))
+    return Lattice(trie, pieces.scores(), edges, weights, best, np.empty(places, np.int32), forward, backward)
+
+
+def add_expected(lattice: Lattice, words: Spans, counts: Ints, expected: Floats) -> None:
+    """Add how often each piece is expected in these words."""
+    _expect(lattice, words, counts.astype(np.float64), expected)
+
+
+def stand_in_counts(pieces: Pieces) -> Ints:
+    """For each piece, how many others the best way to spell it without itself takes."""
+    lengths = np.empty(len(pieces.spellings), np.int64)
+    _spell_otherwise(lattice_of(pieces), from_bytes(pieces.spellings), lengths)
+    return lengths
+
+
+@kernel
+def _expect(lattice: Lattice, words: Spans, counts: Floats, expected: Floats) -> None:
+    for word in range(len(counts)):
+        for start in range(words.starts[word], words.ends[word], STRETCH_BYTES):
+            text = words.text[start : min(start + STRETCH_BYTES, words.ends[word])]
+            _add_paths(lattice, _find_edges(lattice, text, MISSING), len(text), counts[word], expected)
+
+
+@kernel
+def _spell_otherwise(lattice: Lattice, pieces: Spans, lengths: Ints) -> None:
+    for piece in range(len(lengths)):
+        text = pieces.text[pieces.starts[piece] : min(pieces.starts[piece] + STRETCH_BYTES, pieces.ends[piece])]
+        _find_edges(lattice, text, piece)
+        lengths[piece] = lattice.lengths[len(text)]
+
+
+@inline
+def _find_edges(lattice: Lattice, text: Bytes, left_out: int) -> int:
+    """List the edges, find the best path to each place, and return how many edges there are."""
+    for place in range(len(text) + 1):
+        lattice.best[place], lattice.lengths[place] = -np.inf if place else 0.0, 0
+    count = 0
+    for start in range(len(text)):
+        if lattice.best[start] == -np.inf:  # within a character
+            continue
+        node, before = 0, count
+        for end in range(start + 1, len(text) + 1):
+            node = child_of(lattice.trie, node, text[end - 1])
+            if node == MISSING:
+                break
+            piece = value_of(lattice.trie, node)
+            if piece != MISSING and piece != left_out:
+                count = _add_edge(lattice, count, start, end, piece, lattice.scores[piece])
+        if count == before:
+            count = _add_edge(lattice, count, start, start + 1, MISSING, SKIPPED_SCORE)
+    return count
+
+
+@inline
+def _add_edge(lattice: Lattice, count: int, start: int, end: int, piece: int, score: float) -> int:
+    lattice.edges[count, START], lattice.edges[count, END], lattice.edges[count, PIECE] = start, end, piece
+    lattice.weights[count] = lattice.best[start] + score
+    if lattice.weights[count] > lattice.best[end]:
+        lattice.best[end], lattice.lengths[end] = lattice.weights[count], lattice.lengths[start] + 1
+    return count + 1
+
+
+@inline
+def _add_paths(lattice: Lattice, edge_count: int, size: int, count: float, expected: Floats) -> None:
+    """Forward and backward. Probabilities are relative to the best path's, so they need no logarithms."""
+    edges, weights, forward, backward = lattice.edges, lattice.weights, lattice.forward, lattice.backward
+    for place in range(size + 1):
+        forward[place], backward[place] = place == 0, place == size
+    for edge in range(edge_count):
+        start, end = i64(edges[edge, START]), i64(edges[edge, END])
+        weights[edge] = np.exp(weights[edge] - lattice.best[end])
+        forward[end] += forward[start] * weights[edge]
+    scale = count / forward[size]
+    for edge in range(edge_count - 1, -1, -1):
+        start, onward = i64(edges[edge, START]), weights[edge] * backward[edges[edge, END]]
+        backward[start] += onward
+        if edges[edge, PIECE] != MISSING:
+            expected[edges[edge, PIECE]] += scale * forward[start] * onward

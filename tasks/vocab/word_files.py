@@ -1,0 +1,66 @@
+"""Temporary files of words and their counts, for passes over more words than memory holds. No Numba here.
+
+A word is its text, or, once merging has begun, the bytes of its token ids. Either way it can be counted as it is.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.arrays import Ints, Tokens, cut_by_weight, string_buffers
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import ReportProgress
+from tokenmill.tasks.units import KiB
+from tokenmill.tasks.vocab.census import SCHEMA
+
+BATCH_BYTES = 256 * KiB  # so that a batch has far fewer pairs than the table that counts them
+ID_BYTES = 4
+
+
+@dataclass(frozen=True)
+class WordFile:
+    """A partition of the words."""
+
+    index: int
+    name: str
+    size: int  # of its words, in bytes
+
+    def __str__(self) -> str:
+        return f"word file {self.index}"
+
+
+def write_words(folder: Folder, index: int, batches: Iterable[pa.RecordBatch]) -> WordFile:
+    """Write words to a new temporary file, in small batches."""
+    name, size, options = folder.temporary_name(), 0, pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    with folder.writing(name) as sink, pa.ipc.new_stream(sink, SCHEMA, options=options) as writer:
+        for batch in filter(len, batches):
+            _, offsets = string_buffers(batch["word"])
+            size += int(offsets[-1])
+            for start, end in cut_by_weight(np.diff(offsets), BATCH_BYTES):
+                writer.write_batch(batch[start:end])
+    return WordFile(index, name, size)
+
+
+def read_words(folder: Folder, file: WordFile, report: ReportProgress = lambda *_: None) -> Iterator[pa.RecordBatch]:
+    """A file's words, a small batch at a time."""
+    done = 0
+    with folder.reading(file.name) as handle:
+        for batch in pa.ipc.open_stream(handle, options=pa.ipc.IpcReadOptions(use_threads=False)):
+            yield batch
+            done += batch["word"].nbytes
+            report(min(done, file.size), 0)
+
+
+def tokens_in(batch: pa.RecordBatch) -> Tokens:
+    """The words of a batch that is spelled in token ids."""
+    data, offsets = string_buffers(batch["word"])
+    return Tokens(data.copy().view(np.int32), offsets.astype(np.int64) // ID_BYTES)
+
+
+def batch_of(words: Tokens, counts: Ints) -> pa.RecordBatch:
+    """Words that are spelled in token ids as a batch, less those that have no pair left to merge."""
+    offsets, ids = (words.offsets * ID_BYTES).astype(np.int32), np.ascontiguousarray(words.ids, np.int32)
+    column = pa.Array.from_buffers(pa.binary(), len(counts), [None, pa.py_buffer(offsets), pa.py_buffer(ids)])
+    return pa.record_batch([column, counts], schema=SCHEMA).filter(words.lengths > 1)
