@@ -1,5 +1,14 @@
-"""The `train` flow: count on the cluster, select the words that fit, and merge in one process."""
+"""The `train` flow: count the words on the cluster, and merge them in one process or in rounds."""
 
+from functools import cache, partial
+from typing import cast
+from tokenmill.flows.planning.train import merged_vocab_size
+from tokenmill.flows.training.rounds import in_merging_process, merge_in_rounds
+from tokenmill.flows.training.unigram import train_pieces
+from tokenmill.flows.training.words import select, word_files
+from tokenmill.tasks.vocab.blueprint import BASE_FILE, NEW_TOKENS_FILE
+from tokenmill.tasks.vocab.rounds.spec import RoundSpec
+from tokenmill.tasks.vocab.spec import Finish
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -31,7 +40,6 @@ from tokenmill.tasks.vocab.excerpts import samples_of
 from tokenmill.tasks.vocab.lazy import LazyFunction
 from tokenmill.tasks.vocab.limits import LARGEST_TOTAL, LONGEST_WORD_BYTES, merging_bytes
 
-RANGE_BYTES = 24 * MB  # of counts, that one task adds up
 FILES = (TOKENIZER_FILE, CONFIG_FILE)
 
 
@@ -43,7 +51,8 @@ def run(context: FlowContext) -> Summary | DryRun:
     source, ledger = plan.source, plan.ledger
     context.claim(ledger)
     plan.carried.check_whole(ledger)
-    ledger.begin(plan.recorded, source.size, FILES)
+    names = (*FILES, NEW_TOKENS_FILE) if plan.blueprint.base else FILES
+    ledger.begin(plan.recorded, source.size, names)
     _compile_once(context, plan)
     surveyed = survey_input(context, ledger, source)
     context.progress.begin("Counting", surveyed.total, surveyed.unit)
@@ -52,9 +61,11 @@ def run(context: FlowContext) -> Summary | DryRun:
     counted = Completed(carried.merged_with(done.receipts, context.disk_index), done.reused + len(carried.receipts))
     totals = _counted_totals(counted.receipts) | carried.totals
 
-    selection_key = digest_of((receipt["key"] for receipt in counted.receipts), plan.word_table)
-    selection = ledger.reusable(selection_key) or _select(context, plan, counted.receipts, selection_key)
-    ledger.settle(counted.receipts, chain([selection], surveyed.receipts))
+    word_table = plan.table_bytes if plan.is_sampling else None
+    selection_key = digest_of((receipt["key"] for receipt in counted.receipts), word_table)
+    selection = ledger.reusable(selection_key) or select(context, plan, counted.receipts, selection_key)
+    unfinished = filter(None, map(ledger.reusable, _progress_keys(plan, selection)))
+    ledger.settle(counted.receipts, chain([selection], unfinished, surveyed.receipts))
     if not selection["counts"]["kept_words"]:
         raise _no_words(selection, totals)
 
@@ -63,8 +74,9 @@ def run(context: FlowContext) -> Summary | DryRun:
     if old and old["key"] == key and not any(changed_files(context.output, old["files"])):
         trained, files = old["trained"], old["files"]
     else:
-        trained = _merge(context, plan, counted.receipts, selection)
-        files = [ledger.put(name, (context.pool.scratch / name).read_bytes()) for name in FILES]
+        trained = _train(context, plan, counted.receipts, selection)
+        ledger.settle(counted.receipts, chain([selection], surveyed.receipts))  # so that nothing of the rounds stays
+        files = [ledger.put(name, (context.pool.scratch / name).read_bytes()) for name in names]
 
     totals = _final_totals(plan, totals, selection, trained)
     manifest: Manifest = {"settings": plan.recorded, "key": key, "trained": trained, "totals": totals, "files": files}
@@ -85,7 +97,7 @@ def _dry_run(context: FlowContext, plan: TrainPlan) -> DryRun:
     partitions = source.partitions(context.settings.run.partition_size, context.output)
     count = sum(1 for _ in partitions) if source.files else None
     facts = context.facts(source.notes, engine=plan.spec.engine, engine_reason=plan.engine_reason)
-    return {**context.dry_run(count, source.size, facts), "word_table": plan.word_table}
+    return {**context.dry_run(count, source.size, facts), "word_table": plan.table_bytes}
 
 
 def _compile_once(context: FlowContext, plan: TrainPlan) -> None:
@@ -95,7 +107,7 @@ def _compile_once(context: FlowContext, plan: TrainPlan) -> None:
         context.progress.begin("Compiling", None)
         context.progress.say_once(compiling_notice())
         context.pool.free_up(LOADING_BYTES)
-        in_child("compiles", context.pool.scratch, LazyFunction("train", "warm_up", splitting, engine))
+        in_child("compiles", context.pool.scratch, LazyFunction("warm_up", "warm_up", splitting, engine))
 
 
 def _count(context: FlowContext, plan: TrainPlan, surveyed: Surveyed) -> Completed:
@@ -112,49 +124,49 @@ def _counted_totals(counted: Sequence[Receipt]) -> Totals:
     return totals_of(counted, at_least=("records", "text_bytes", "cut_words"), without=("weighted_bytes",))
 
 
-def _select(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], key: str) -> Receipt:
-    """Two passes over the summed counts, which Dask holds meanwhile: one for the threshold, and one to apply it."""
-    folder, progress = plan.ledger.folder, context.progress
-    bucket_files = (part for receipt in counted for part in parts_ending(receipt["parts"], ".arrow") if part["rows"])
-    rebucket = LazyFunction("count", "rebucket_words", folder)
-    ranges = list(plan_bucket_ranges(context, plan.ledger, bucket_files, RANGE_BYTES, rebucket))
-    size = sum(buckets.size for buckets in ranges)
-    with SpilledResults(context.pool, "add-up", LazyFunction("count", "add_up", folder), ranges) as sums:
-        progress.begin("Adding up", size)
-        census_of = LazyFunction("select", "census_of", words_are_bytes(plan.spec.splitting))
-        census = sum((part for _, part in sums.map("census", census_of)), Census())
-        selection = census.selection(plan.word_table)
-        progress.begin("Selecting", size)
-        # The words arrive in any order, and wait on disk for their turn.
-        waiting = [context.pool.scratch / f"selected-{buckets.index}" for buckets in ranges]
-        for buckets, words in sums.map("select", LazyFunction("select", "select", selection["threshold"])):
-            waiting[buckets.index].write_bytes(words.serialize())
-    with new_sink(folder) as sink:
-        sink.write(SCHEMA.serialize())
-        for path in waiting:
-            sink.write(path.read_bytes())
-            path.unlink()
-    chars = orjson.dumps({"chars": census.chars.tolist(), "counts": census.char_counts.tolist()})
-    parts = [keep_part(folder, sink, ".arrows"), write_part(folder, chars, ".json")]
-    return write_receipt(folder, key, (), 0, counts=selection, parts=parts)
-
-
-def _merge(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], selection: Receipt) -> Trained:
-    pool, progress, folder = context.pool, context.progress, plan.ledger.folder
-    kept_bytes = selection["counts"]["kept_bytes"]
-    vocab_size = min(plan.blueprint.rules.vocab_size, kept_bytes)
-    check_merge_fits(context, kept_bytes, vocab_size)
+def _train(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], selection: Receipt) -> Trained:
+    """Leave the tokenizer's files in the scratch folder."""
     plan.ledger.note_work()
-    pool.free_up(merging_bytes(kept_bytes, vocab_size))
+    blueprint, spec = plan.blueprint, _round_spec(context, plan, selection)
+    finish = Finish(blueprint, _samples(context, plan, counted), context.pool.scratch)
+    kept_bytes = selection["counts"]["kept_bytes"]
+    vocab_size = min(blueprint.rules.vocab_size, blueprint.base_size + kept_bytes)
+    if parts_ending(selection["parts"], ".arrows") and plan.may_merge_at_once(kept_bytes):
+        train = LazyFunction("train", "train", finish, spec, selection, tell)
+        return cast(Trained, in_merging_process(context, train, kept_bytes, vocab_size))
+    read_words = cache(partial(word_files, context, plan, counted))
+    rounds_key, pieces_key = _progress_keys(plan, selection)
+    spec = merge_in_rounds(context, plan, spec, rounds_key, read_words)
+    save = LazyFunction("train", "save_rounds", finish, spec)
+    if blueprint.unigram:
+        pieces = train_pieces(context, plan, spec, pieces_key, read_words)
+        save = LazyFunction("train", "save_unigram", finish, spec, pieces)
+    return cast(Trained, in_merging_process(context, save, 0, vocab_size))
+
+
+def _progress_keys(plan: TrainPlan, selection: Receipt) -> list[str]:
+    """The keys of the receipts that hold the rounds and a Unigram's pieces, while those are unfinished."""
+    return [digest_of(selection["key"], plan.blueprint.digest, stage) for stage in ("rounds", "pieces")]
+
+
+def _round_spec(context: FlowContext, plan: TrainPlan, selection: Receipt) -> RoundSpec:
+    blueprint, folder = plan.blueprint, plan.ledger.folder
+    rules, base = replace(blueprint.rules, vocab_size=merged_vocab_size(blueprint)), None
+    if blueprint.unigram:
+        rules = replace(rules, max_token_length=blueprint.unigram.max_piece_length + 1)
+    if blueprint.base:
+        folder.write(base := folder.temporary_name(), (context.pool.scratch / BASE_FILE).read_bytes())
+    [chars] = parts_ending(selection["parts"], ".json")
+    # A character takes more bytes in that part than it can have tokens, with and without affixes.
+    most_first = len(rules.first_tokens) + len(rules.initial_alphabet) + chars["bytes"]
+    as_bytes = words_are_bytes(blueprint.splitting)
+    return RoundSpec(folder, rules, plan.spec.unit, as_bytes, max(rules.vocab_size, most_first), chars, base)
+
+
+def _samples(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt]) -> dict[str, list[str]]:
     inputs = {file.path: file.found_in for file in plan.source.files} or {path: path for path in plan.source.paths}
     inputs |= dict.fromkeys(plan.carried.missing, "missing inputs")
-    samples = {} if context.settings[CountSettings].counts else samples_of(folder, counted, inputs)
-    progress.begin("Merging", plan.blueprint.rules.vocab_size, "tokens")
-    progress.start(0)
-    arguments = (plan.blueprint, folder, selection, plan.spec.unit, samples, pool.scratch, tell)
-    train = LazyFunction("train", "train", *arguments)
-    trained: Trained = in_child("merges", pool.scratch, train, lambda tokens: progress.update(0, tokens, 0))
-    return trained
+    return {} if context.settings[CountSettings].counts else samples_of(plan.ledger.folder, counted, inputs)
 
 
 def _final_totals(plan: TrainPlan, counted: Totals, selection: Receipt, trained: Trained) -> Totals:
@@ -170,7 +182,7 @@ def _final_totals(plan: TrainPlan, counted: Totals, selection: Receipt, trained:
         "kept_bytes": counts["kept_bytes"],
         "exact": is_whole and not counted["cut_words"],
         "share_kept": counts["kept_bytes"] / counts["word_bytes"],
-        "word_table": plan.word_table,
+        "word_table": plan.table_bytes,
         "alphabet_size": trained["alphabet_size"],
         "bytes_per_token": trained["bytes_per_token"],
         "merges": trained["merges"],

@@ -176,6 +176,9 @@ class VocabSettings(Group):
     vocab_size: Annotated[int, Field(gt=0, le=10_000_000)] | None = setting(
         None, "N", "How many tokens to make, the special ones and the alphabet included."
     )
+    add_tokens: Annotated[int, Field(gt=0, le=5_000_000)] | None = setting(
+        None, "N", "With --extend: how many tokens to add."
+    )
     min_frequency: Annotated[int, Field(ge=0, lt=2**53)] | None = setting(
         None, "N", "Stop when the most frequent pair is rarer than this."
     )
@@ -190,7 +193,10 @@ class VocabSettings(Group):
     end_of_word_suffix: str | None = setting(None, "TEXT", "The mark of a token that ends a word.")
     max_token_length: NonNegativeInt | None = setting(None, "N", "Keep merged tokens under this many characters.")
     word_table: Size | None = setting(
-        None, "SIZE", "The most bytes of distinct words to train on. Default: what --memory allows on the first run."
+        None, "SIZE", "Train on a sample of at most this many bytes of distinct words, which is quicker and not exact."
+    )
+    merge_table: Size | None = setting(
+        None, "SIZE", "The most bytes of words to merge at a time. It never changes the result. Default: by --memory."
     )
 
 
@@ -308,6 +314,11 @@ _NO_TEXT = ("engine", "max_bad_records", "keep_missing")
 _NO_RUN = tuple(keywords_of(RunSettings).keys() - {"engine", "max_bad_records", "storage_option"})
 _NO_LABEL = ("label", "classes")
 _TOKENIZING = (ReadSettings, TransformSettings, RenderSettings, FineTuningSettings, ShapeSettings, RunSettings)
+_NO_COMPARING = (
+    *(name for group in (RenderSettings, FineTuningSettings, ShapeSettings) for name in keywords_of(group)),
+    *("keep", *_NO_LABEL, "text_pair", "map_version", "scheduler", "cluster_timeout", "output_storage_option"),
+    *("overwrite", "prune", "keep_missing", "keep_versions", "dry_run"),
+)
 COMMANDS = {
     "tokenize": Command(_TOKENIZING),
     "train": Command(
@@ -320,6 +331,7 @@ COMMANDS = {
     "mix": Command((MixSettings, RunSettings), _NO_TEXT),
     "export": Command((ExportSettings, RunSettings), _NO_TEXT),
     "run": Command((RunSettings,)),
+    "compare": Command(_TOKENIZING, _NO_COMPARING),
     "stream": Command(_TOKENIZING, (*_NO_RUN, "splits")),
     "read": Command(
         (ReadSettings, TransformSettings, RunSettings),

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tokenmill.api.compare import compare
     from tokenmill.api.derive import dedup, export, pack, shuffle, split
     from tokenmill.api.job import run
     from tokenmill.api.mix import mix
@@ -26,6 +27,7 @@ __all__ = [
     "Encoder",
     "InputError",
     "TokenmillError",
+    "compare",
     "dedup",
     "export",
     "load",
@@ -47,6 +49,7 @@ _HOMES = {
     **dict.fromkeys(("shuffle", "split", "pack", "dedup", "export"), "api.derive"),
     **dict.fromkeys(("Dataset", "open"), "dataset"),
     **dict.fromkeys(("InputError", "TokenmillError"), "tasks.errors"),
+    "compare": "api.compare",
     "mix": "api.mix",
     "run": "api.job",
     "Encoder": "encoder",

@@ -42,11 +42,28 @@ def tokenize(inputs: tuple[str, ...], tokenizer: str, output: str, **options: An
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option("--output", metavar="DIR", required=True, help="The tokenizer's folder.")
 @click.option("--like", metavar="NAME_OR_PATH", help="Copy this tokenizer's steps and special tokens.")
-@click.option("--preset", metavar="gpt2|llama3|bert", help="A usual recipe, in place of --like. Default: gpt2.")
+@click.option("--preset", metavar="gpt2|llama3|bert|unigram", help="A usual recipe, in place of --like. Default: gpt2.")
+@click.option("--extend", metavar="NAME_OR_PATH", help="Add --add-tokens to this BPE, and keep every old id.")
 @with_settings("train")
-def train(inputs: tuple[str, ...], output: str, like: str | None, preset: str | None, **options: Any) -> None:
-    """Train a BPE or a WordPiece on a corpus of any size. Run it again to resume."""
-    _execute("train", inputs, output, options, like=like, preset=preset)
+def train(inputs: tuple[str, ...], output: str, **options: Any) -> None:
+    """Train a BPE, a WordPiece or a Unigram on a corpus of any size. Run it again to resume."""
+    recipe = {name: options.pop(name) for name in ("like", "preset", "extend")}
+    _execute("train", inputs, output, options, **recipe)
+
+
+@cli.command(cls=GroupedCommand)
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.option("--tokenizer", metavar="NAME_OR_PATH", required=True, multiple=True, help="One to measure. Repeatable.")
+@with_settings("compare")
+def compare(inputs: tuple[str, ...], tokenizer: tuple[str, ...], **options: Any) -> None:
+    """Measure how well each tokenizer fits each input."""
+    settings = _settings_of("compare", options)
+    from tokenmill.comparison import comparison_of, describe_comparison
+
+    result = comparison_of(inputs, tokenizer, settings, is_command=True)
+    for warning in result["warnings"]:
+        display.say(f"Warning: {warning}")
+    display.print_json(result) if settings.run.json_ else display.show(describe_comparison(result["rows"]))
 
 
 def _add_deriving_command(name: str, help: str) -> None:
@@ -95,8 +112,12 @@ def run(job: str, **options: Any) -> None:
     run_job(job, None, options, is_command=True)
 
 
+def _settings_of(command: str, options: dict[str, Any]) -> Settings:
+    return Settings.parse({name: value for name, value in options.items() if value != ()}, command)
+
+
 def _execute(command: str, source: Any, output: str, options: dict[str, Any], **arguments: Any) -> None:
-    settings = Settings.parse({name: value for name, value in options.items() if value != ()}, command)
+    settings = _settings_of(command, options)
     from tokenmill.execute import execute
 
     execute(settings, source, output, None, arguments, is_command=True)

@@ -18,7 +18,7 @@ from tokenmill.tasks.settings import RunSettings, Settings, keywords, keywords_o
 # Each step's keys beside its settings, `input` and `output`.
 ARGUMENTS = {
     "tokenize": ("tokenizer",),
-    "train": ("like", "preset"),
+    "train": ("like", "preset", "extend"),
     "shuffle": (),
     "split": (),
     "pack": (),

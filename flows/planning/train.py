@@ -11,19 +11,20 @@ from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.tasks.dataset.carry_over import CarriedOver
 from tokenmill.tasks.dataset.ledger import Ledger
 from tokenmill.tasks.dataset.receipts import digest_of
-from tokenmill.tasks.encode.facts import choose_engine
+from tokenmill.tasks.encode.facts import ENTRY_BYTES, choose_engine
 from tokenmill.tasks.encode.load import name_of, save_object
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import redacted
 from tokenmill.tasks.pipeline.source import Source
 from tokenmill.tasks.settings import CountSettings, Settings, VocabSettings
 from tokenmill.tasks.units import MB, format_bytes
-from tokenmill.tasks.vocab.blueprint import Blueprint, make_blueprint, trainer_options
+from tokenmill.tasks.vocab.blueprint import Blueprint, extending_blueprint, make_blueprint, trainer_options
 from tokenmill.tasks.vocab.limits import LARGEST_WORD_TABLE, merging_bytes, word_table_for
 from tokenmill.tasks.vocab.presets import PRESETS
 from tokenmill.tasks.vocab.spec import CountSpec, check_covered, globs_of
 
 TABLES_BYTES = 100 * MB  # beyond a task's usual working memory: the table that counts (60), and one that adds up (40)
+SEEDS_A_TOKEN, LEAST_SEEDS_A_TOKEN, USUAL_SEEDS = 6, 2, 250_000  # of a Unigram
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,12 @@ class TrainPlan:
     ledger: Ledger
     carried: CarriedOver
     recorded: dict[str, Any]
-    word_table: int
+    table_bytes: int  # the most words that are merged at a time
+    is_sampling: bool  # if there are more
+
+    def may_merge_at_once(self, word_bytes: int) -> bool:
+        """Whether this many bytes of words are merged in one process, and not in rounds."""
+        return word_bytes <= self.table_bytes and not (self.blueprint.unigram or self.blueprint.base)
 
 
 def plan_train(context: FlowContext) -> TrainPlan:
@@ -56,30 +62,46 @@ def plan_train(context: FlowContext) -> TrainPlan:
     source, carried = fit_to_output(context, source, ledger)
     globs = globs_of(settings[CountSettings].weight, source.files, carried.missing)
 
-    size_pool_for(context, source, tokenizer_bytes=TABLES_BYTES, compiled=True)
-    free_bytes = pool.ceiling - pool.needs.driver_bytes
-    word_table = (
-        given.word_table
-        or ledger.saved_settings.get("word_table")
-        or word_table_for(free_bytes, blueprint.rules.vocab_size)
-    )
-    if word_table > LARGEST_WORD_TABLE:
-        raise InputError(f"--word-table can be at most {format_bytes(LARGEST_WORD_TABLE)}. Give less.")
+    size_pool_for(context, source, tokenizer_bytes=TABLES_BYTES + blueprint.base_size * ENTRY_BYTES["BPE"], compiled=True)
+    word_table = _word_table_of(given, ledger, blueprint)
+    tokens = merged_vocab_size(blueprint)
+    asked = word_table if given.word_table else given.merge_table
+    table_bytes = word_table or asked or word_table_for(pool.ceiling - pool.needs.driver_bytes, tokens)
+    if table_bytes > LARGEST_WORD_TABLE:
+        flag = "--word-table" if word_table else "--merge-table"
+        raise InputError(f"{flag} can be at most {format_bytes(LARGEST_WORD_TABLE)}. Give less.")
     # A small corpus has few words and few tokens. What the bound misses is refused once the words are known.
     most = LARGEST_WORD_TABLE if source.size is None else source.size
-    check_merge_fits(context, min(given.word_table or 0, most), min(blueprint.rules.vocab_size, most))
+    check_merge_fits(context, min(asked or 0, most), min(tokens, most + blueprint.base_size))
     spec = CountSpec(source.spec, blueprint.splitting, engine, ledger.folder, globs)
     recorded = everything | counting | {"vocab_size": blueprint.rules.vocab_size, "word_table": word_table}
-    return TrainPlan(source, blueprint, spec, reason, ledger, carried, recorded, word_table)
+    recorded.pop("merge_table", None)
+    return TrainPlan(source, blueprint, spec, reason, ledger, carried, recorded, table_bytes, bool(word_table))
+
+
+def _word_table_of(given: VocabSettings, ledger: Ledger, blueprint: Blueprint) -> int | None:
+    """The size of the sample, if there is to be one. An output that was begun with one keeps it."""
+    if given.word_table and given.merge_table:
+        raise InputError("--word-table samples the words, and --merge-table trains on all of them. Give one of them.")
+    if given.merge_table or blueprint.unigram or blueprint.base:
+        return None
+    return given.word_table or ledger.saved_settings.get("word_table")
+
+
+def merged_vocab_size(blueprint: Blueprint) -> int:
+    """The size at which merging ends. For a Unigram, that is the number of its seeds."""
+    size = blueprint.rules.vocab_size
+    return max(min(SEEDS_A_TOKEN * size, USUAL_SEEDS), LEAST_SEEDS_A_TOKEN * size) if blueprint.unigram else size
 
 
 def check_merge_fits(context: FlowContext, table_bytes: int, vocab_size: int) -> None:
     """Raise InputError if merging this many bytes of words into this many tokens would exceed the memory ceiling."""
     if (needed := context.pool.needs.driver_bytes + merging_bytes(table_bytes, vocab_size)) > context.pool.ceiling:
+        flag = "--word-table" if context.settings[VocabSettings].word_table else "--merge-table"
         words = f" from {format_bytes(table_bytes)} of words" if table_bytes else ""
         raise InputError(
             f"A memory ceiling of {format_bytes(context.pool.ceiling)} is too small for {vocab_size:,} tokens{words}. "
-            f"Use --memory {flag_value(needed)}{', or a smaller --word-table' * bool(table_bytes)}."
+            f"Use --memory {flag_value(needed)}{f', or a smaller {flag}' * bool(table_bytes)}."
         )
 
 
@@ -94,17 +116,22 @@ def _reading_counts(settings: Settings) -> Settings:
 
 def _blueprint_of(context: FlowContext) -> tuple[str, Blueprint]:
     """The name to record for the recipe, and its blueprint."""
-    own, like, preset, trainer = map(context.arguments.get, ("tokenizer", "like", "preset", "trainer"))
-    if sum(choice is not None for choice in (own, like, preset)) > 1:
-        raise InputError("--like, --preset and tokenizer= each give the recipe. Give one of them.")
-    if trainer is not None and own is None and like is None and preset is None:
-        raise InputError("trainer= needs the tokenizer that it is to train. Pass tokenizer= too.")
+    own, like, preset, base, trainer = map(context.arguments.get, ("tokenizer", "like", "preset", "extend", "trainer"))
+    choices = [choice for choice in (own, like, base, preset) if choice is not None]
+    if len(choices) > 1:
+        raise InputError("--like, --preset, --extend and tokenizer= each give the recipe. Give one of them.")
+    if trainer is not None and (base is not None or not choices):
+        raise InputError("trainer= needs the untrained tokenizer that it is to train. Pass tokenizer= too.")
+    if base is None and context.settings[VocabSettings].add_tokens:
+        raise InputError("--add-tokens needs --extend with the tokenizer to add them to. Or give --vocab-size.")
     if preset is not None and preset not in PRESETS:
         raise InputError(f"--preset {preset!r}: choose one of {', '.join(PRESETS)}.")
-    chosen = own if own is not None else like if like is not None else PRESETS[preset := preset or "gpt2"]()
+    chosen = choices[0] if choices and preset is None else PRESETS[preset := preset or "gpt2"]()
     name, scratch = name_of(chosen), context.pool.scratch
     options = {} if trainer is None else trainer_options(trainer)
     make = partial(make_blueprint, name, scratch, options, context.settings, own is not None)
+    if base is not None:
+        make = partial(extending_blueprint, name, scratch, context.settings)
     if name is None:
         save_object(chosen, scratch)
         return preset or "an object", make()

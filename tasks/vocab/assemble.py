@@ -1,7 +1,7 @@
 """Put a trained vocabulary into its blueprint, and fill in what the blueprint plainly lacks."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,13 @@ from tokenmill.tasks.vocab.blueprint import (
 )
 
 
-def assemble(blueprint: Blueprint, tokens: list[str], merges: list[tuple[int, int]], folder: Path) -> Tokenizer:
-    """Build the trained tokenizer, save it as the two files that `AutoTokenizer` loads, and return it."""
+def assemble(
+    blueprint: Blueprint, tokens: list[str], folder: Path, *, merges: Sequence[tuple[int, int]] = (), scores: Sequence[float] = ()
+) -> Tokenizer:
+    """Build the trained tokenizer, save it as the two files that `AutoTokenizer` loads, and return it.
+
+    A BPE needs its `merges`, and a Unigram the `scores` of its tokens.
+    """
     config, rules = copy.deepcopy(dict(blueprint.config)), blueprint.rules
     model, vocab = config["model"], {token: number for number, token in enumerate(tokens)}
     added = {token["content"]: token for token in config["added_tokens"]}
@@ -31,7 +36,11 @@ def assemble(blueprint: Blueprint, tokens: list[str], merges: list[tuple[int, in
     later = [token for token in added if token not in vocab]
     _renumber(config, vocab | {token: len(vocab) + number for number, token in enumerate(later)})
 
-    if model["type"] == "BPE":
+    model["vocab"] = vocab
+    if blueprint.unigram:
+        model["vocab"] = list(zip(tokens, scores, strict=True))
+        model["unk_id"] = vocab.get(blueprint.unigram.unk_token or "")
+    elif model["type"] == "BPE":
         model["merges"] = [(tokens[left], tokens[right]) for left, right in merges]
         model["continuing_subword_prefix"] = rules.continuing_subword_prefix
         model["end_of_word_suffix"] = rules.end_of_word_suffix
@@ -39,7 +48,7 @@ def assemble(blueprint: Blueprint, tokens: list[str], merges: list[tuple[int, in
         model["continuing_subword_prefix"] = (
             "##" if rules.continuing_subword_prefix is None else rules.continuing_subword_prefix
         )
-    config |= {"model": model | {"vocab": vocab}, "added_tokens": [], "decoder": _decoder(blueprint.config, rules)}
+    config |= {"added_tokens": [], "decoder": _decoder(blueprint.config, rules)}
     tokenizer = Tokenizer.from_buffer(orjson.dumps(config))
     tokenizer.add_tokens([AddedToken(**token) for token in added.values()])
     (folder / TOKENIZER_FILE).write_text(tokenizer.to_str(), encoding="utf-8")
@@ -63,7 +72,8 @@ def _with_roles(blueprint: Blueprint, specials: list[str]) -> dict[str, Any]:
     extras = {
         name: value for name, value in blueprint.extras.items() if not name.endswith("_token") or value in specials
     }
-    if (unknown := blueprint.config["model"].get("unk_token")) in specials:
+    unknown = blueprint.unigram.unk_token if blueprint.unigram else blueprint.config["model"].get("unk_token")
+    if unknown in specials:
         extras.setdefault("unk_token", unknown)
     if "[SEP]" in named_tokens(blueprint.config):  # as in BERT, whose pairs differ by their type ids
         extras.setdefault("model_input_names", ["input_ids", "token_type_ids", "attention_mask"])
@@ -125,5 +135,7 @@ def flaws_of(blueprint: Blueprint, tokens: list[str]) -> Iterator[str]:
         yield "The model falls back on bytes, and lacks their tokens, such as '<0xF0>'. Pass it as like= to get them."
     if blueprint.config["model"]["type"] == "WordPiece" and blueprint.rules.end_of_word_suffix:
         yield "WordPiece never uses a token with a suffix, so those are wasted. Drop --end-of-word-suffix."
+    if blueprint.unigram and not blueprint.unigram.unk_token and not is_byte_level(blueprint.config):
+        yield "The model has no unknown token, so it fails on a character that it lacks. Give the trainer an unk_token."
     if unknown is not None and unknown not in vocab:
         yield f"The model's unknown token {unknown!r} is not in the vocabulary. Add it to the special tokens."

@@ -1,5 +1,6 @@
 """A tokenizer before training: its steps and its trainer's options, from objects, `--like` or `--preset`."""
 
+from tokenmill.tasks.setting_types import flag_of
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ import orjson
 from tokenizers import trainers
 
 from tokenmill.tasks.dataset.receipts import digest_of
-from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, added_spellings, steps_of
+from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, added_spellings, steps_of, vocab_of
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named
 from tokenmill.tasks.encode.reference import EMPTY_MODEL, normalizer_of
 from tokenmill.tasks.errors import InputError
@@ -17,6 +18,9 @@ from tokenmill.tasks.settings import Settings, VocabSettings
 
 SPECIAL = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 AFFIXES = ("continuing_subword_prefix", "end_of_word_suffix")
+NEW_TOKENS_FILE = "new_tokens.json"
+BASE_FILE = "base.json"  # in the scratch folder: the tokenizer that is being extended
+UNIGRAM_OPTIONS = ("shrinking_factor", "n_sub_iterations", "max_piece_length", "unk_token")
 PLAIN_OPTIONS = ("vocab_size", "min_frequency", "limit_alphabet", "max_token_length", *AFFIXES)
 
 
@@ -35,6 +39,16 @@ class Rules:
 
 
 @dataclass(frozen=True)
+class UnigramRules:
+    """The options that only `UnigramTrainer` has."""
+
+    shrinking_factor: float = 0.75
+    n_sub_iterations: int = 2
+    max_piece_length: int = 16
+    unk_token: str | None = None
+
+
+@dataclass(frozen=True)
 class Blueprint:
     """An untrained tokenizer, and the rules by which to train it."""
 
@@ -42,18 +56,27 @@ class Blueprint:
     extras: Config  # tokenizer_config.json
     splitting: Config  # the part that decides the words, as a tokenizer.json of its own
     rules: Rules
+    unigram: UnigramRules | None = None
+    base: str | None = None  # under `--extend`, a hash of that tokenizer
+    base_size: int = 0
 
     @property
     def digest(self) -> str:
         """A hash of its configuration and its rules."""
-        return digest_of(self.config, self.extras, asdict(self.rules))
+        more = [asdict(self.unigram)] if self.unigram else [self.base] if self.base else []
+        return digest_of(self.config, self.extras, asdict(self.rules), *more)
 
 
 def trainer_options(trainer: Any) -> dict[str, Any]:
-    """The options of a `BpeTrainer` or a `WordPieceTrainer`, as plain data. Any other trainer raises InputError."""
+    """The options of a stock trainer, as plain data. Any other trainer raises InputError."""
+    if isinstance(trainer, trainers.UnigramTrainer):
+        state = orjson.loads(trainer.__getstate__())["UnigramTrainer"]  # it has no attributes for its own options
+        options = {name: state[name] for name in ("vocab_size", "initial_alphabet", *UNIGRAM_OPTIONS)}
+        specials = [token | {"special": True} for token in state["special_tokens"]]
+        return options | {"model": "Unigram", "special_tokens": specials}
     if not isinstance(trainer, trainers.BpeTrainer | trainers.WordPieceTrainer):
         raise InputError(
-            f"trainer= is a {type(trainer).__name__}. Only a BpeTrainer or a WordPieceTrainer is supported."
+            f"trainer= is a {type(trainer).__name__}. Pass a BpeTrainer, a WordPieceTrainer or a UnigramTrainer."
         )
     # A trainer that has been used holds its words, so its attributes are cheaper than its state.
     options = {name: getattr(trainer, name, None) for name in (*PLAIN_OPTIONS, "initial_alphabet")}
@@ -70,15 +93,18 @@ def make_blueprint(name: str | None, folder: Path, trainer: Config, settings: Se
         save_named(name, folder, settings.run.storage_option, "--like")
     config = orjson.loads((folder / TOKENIZER_FILE).read_bytes())
     model, given = config["model"], settings[VocabSettings]
-    if model["type"] not in ("BPE", "WordPiece"):
+    if model["type"] not in ("BPE", "WordPiece", "Unigram"):
         raise InputError(
-            f"The tokenizer's model is {model['type']}, and tokenmill trains only BPE and WordPiece. "
+            f"The tokenizer's model is {model['type']}, and tokenmill trains only BPE, WordPiece and Unigram. "
             "Start from one of those, or from a --preset."
         )
     if trainer.get("model", model["type"]) != model["type"]:
         raise InputError(f"The tokenizer's model is {model['type']}, and the trainer is for {trainer['model']}.")
+    unigram = _unigram_rules(model, trainer, given, is_own) if model["type"] == "Unigram" else None
     own_added = [_without_id(token) for token in config["added_tokens"]] if is_own else []
     specials = {token["content"]: token for token in _specials(config, trainer, given, is_own)}
+    if unigram and unigram.unk_token and unigram.unk_token not in specials:
+        specials = {unigram.unk_token: {"content": unigram.unk_token, **SPECIAL}} | specials
     if "" in specials:
         raise InputError("--special-tokens holds an empty token. Drop it.")
 
@@ -96,7 +122,48 @@ def make_blueprint(name: str | None, folder: Path, trainer: Config, settings: Se
     splitting |= {"model": EMPTY_MODEL, "added_tokens": [token | {"id": n} for n, token in enumerate(own_added)]}
     config["model"] = {key: value for key, value in model.items() if key not in ("vocab", "merges")}
     config["added_tokens"] = [*specials.values(), *(token for token in own_added if token["content"] not in specials)]
-    return Blueprint(config, orjson.loads((folder / CONFIG_FILE).read_bytes()), splitting, rules)
+    return Blueprint(config, orjson.loads((folder / CONFIG_FILE).read_bytes()), splitting, rules, unigram)
+
+
+def extending_blueprint(name: str | None, folder: Path, settings: Settings) -> Blueprint:
+    """The blueprint for `--extend`. It leaves the tokenizer in `folder` as BASE_FILE."""
+    if name is not None:
+        save_named(name, folder, settings.run.storage_option, "--extend")
+    config = orjson.loads((folder / TOKENIZER_FILE).rename(folder / BASE_FILE).read_bytes())
+    model, given = config["model"], settings[VocabSettings]
+    if model["type"] != "BPE" or not model["vocab"]:
+        kind = f"a {model['type']}" if model["vocab"] else "untrained"
+        raise InputError(f"--extend needs a trained BPE, and this tokenizer is {kind}. Train a new one with --like.")
+    if given.add_tokens is None:
+        raise InputError("--extend needs --add-tokens. Give the number of new tokens, such as 8000.")
+    own = {"vocab_size", "special_tokens", "limit_alphabet", "initial_alphabet", "max_token_length", *AFFIXES}
+    _refuse(given, {*own, "word_table"}, "--extend, which keeps the tokenizer's own rules")
+    base_size = max(vocab_of(config).values()) + 1
+    affixes = {name: model[name] or None for name in AFFIXES}
+    rules = Rules(base_size + given.add_tokens, (), min_frequency=given.min_frequency or 0, **affixes)
+    splitting = {name: config[name] for name in ("normalizer", "pre_tokenizer")}
+    splitting |= {"model": EMPTY_MODEL, "added_tokens": []}
+    extras = orjson.loads((folder / CONFIG_FILE).read_bytes())
+    return Blueprint(splitting, extras, splitting, rules, base=digest_of(config), base_size=base_size)
+
+
+def _unigram_rules(model: Config, trainer: Config, given: VocabSettings, is_own: bool) -> UnigramRules:
+    _refuse(given, {"min_frequency", "word_table", *AFFIXES}, "a Unigram model")
+    options = {name: trainer[name] for name in UNIGRAM_OPTIONS if trainer.get(name) is not None}
+    if model["unk_id"] is not None and not is_own:
+        options.setdefault("unk_token", model["vocab"][model["unk_id"]][0])
+    if given.max_token_length is not None:
+        options["max_piece_length"] = given.max_token_length - 1
+    rules = UnigramRules(**options)
+    if not 0 < rules.shrinking_factor < 1 or rules.n_sub_iterations < 1:
+        raise InputError("The trainer needs a shrinking_factor between 0 and 1, and at least one sub-iteration.")
+    return rules
+
+
+def _refuse(given: VocabSettings, names: set[str], context: str) -> None:
+    for name in sorted(names):
+        if getattr(given, name) != VocabSettings.model_fields[name].default:
+            raise InputError(f"{flag_of(name)} does not apply to {context}. Drop it.")
 
 
 def _without_id(token: Config) -> dict[str, Any]:

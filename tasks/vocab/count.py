@@ -30,7 +30,7 @@ from tokenmill.tasks.units import MiB
 from tokenmill.tasks.vocab.excerpts import TextSample
 from tokenmill.tasks.vocab.spec import CountSpec
 from tokenmill.tasks.vocab.splitter import Splitter
-from tokenmill.tasks.vocab.train import warm_up
+from tokenmill.tasks.vocab.warm_up import warm_up
 from tokenmill.tasks.vocab.word_counts import WordCounts, keys_of, spans_of
 
 # 16 MiB of slots, 16 of text, and 8 of offsets and counts.

@@ -35,4 +35,14 @@ def bert() -> Tokenizer:
     return tokenizer
 
 
-PRESETS = {"gpt2": gpt2, "llama3": llama3, "bert": bert}
+def unigram() -> Tokenizer:
+    """SentencePiece's recipe: Unigram over NFKC text with marked spaces, and `</s>` after each text."""
+    tokenizer = Tokenizer(models.Unigram([("<unk>", 0.0)], 0, False))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Replace(Regex(r"\s+"), " ")])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.post_processor = processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", [("</s>", 2)])
+    tokenizer.add_special_tokens(["<unk>", "<pad>", "</s>"])
+    return tokenizer
+
+
+PRESETS = {"gpt2": gpt2, "llama3": llama3, "bert": bert, "unigram": unigram}

@@ -1,5 +1,9 @@
 """What the workers need to know to count a partition's words. This does not load Numba."""
 
+from typing import NamedTuple
+from collections.abc import Mapping
+from pathlib import Path
+from tokenmill.tasks.vocab.blueprint import Blueprint
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -101,6 +105,14 @@ def _matches(path: Sequence[str], glob: Sequence[str]) -> bool:
     if glob[0] == "**":
         return _matches(path, glob[1:]) or _matches(path[1:], glob) or len(glob) == 1
     return (path[0] == glob[0] or fnmatchcase(path[0], glob[0])) and _matches(path[1:], glob[1:])
+
+
+class Finish(NamedTuple):
+    """What is needed to save a trained tokenizer and to describe it."""
+
+    blueprint: Blueprint
+    samples: Mapping[str, list[str]]  # of each input
+    scratch: Path  # where the tokenizer's files go
 
 
 def check_covered(splitting: Config) -> None:

@@ -1,5 +1,14 @@
-"""From the selected words to the tokenizer's files. This runs in a process of its own."""
+"""From the selected words, the rounds or the pieces to the tokenizer's files. This runs in a process of its own."""
 
+from collections.abc import Iterable
+from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.dataset.parts import Part
+from tokenmill.tasks.encode.config import BYTE_TOKENS, token_of
+from tokenmill.tasks.vocab.merge_log import last_merges, pairs_of, tokens_after
+from tokenmill.tasks.vocab.rounds.spec import RoundSpec
+from tokenmill.tasks.vocab.rounds.start import base_of, start_of
+from tokenmill.tasks.vocab.unigram.pieces import Pieces
+from tokenmill.tasks.vocab.spec import Finish
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean
@@ -24,31 +33,59 @@ from tokenmill.tasks.vocab.splitter import Splitter
 from tokenmill.tasks.vocab.word_counts import WordCounts
 
 
-def train(
-    blueprint: Blueprint,
-    folder: Folder,
-    selection: Receipt,
-    unit: int,
-    samples: Mapping[str, list[str]],
-    scratch: Path,
-    report: Callable[[int], None],
-) -> Trained:
-    """Train on the selected words, leave the tokenizer's files in `scratch`, and return the facts for the summary."""
-    words, chars = (parts_ending(selection["parts"], suffix)[0] for suffix in (".arrows", ".json"))
-    found, as_bytes = read_json_part(folder, chars), words_are_bytes(blueprint.splitting)
-    alphabet = alphabet_of(blueprint.rules, np.array(found["chars"]), np.array(found["counts"]), as_bytes=as_bytes)
+SCORE_DIGITS = 6  # so few that the scores survive JSON unchanged
+BYTE_SCORE = -200.0
+
+
+def train(finish: Finish, spec: RoundSpec, selection: Receipt, report: Callable[[int], None]) -> Trained:
+    """Train on the selected words, which all fit in memory."""
+    found = read_json_part(spec.folder, spec.chars)
+    alphabet = alphabet_of(spec.rules, np.array(found["chars"]), np.array(found["counts"]), as_bytes=spec.as_bytes)
     size = selection["counts"]["kept_bytes"] + selection["counts"]["kept_words"]
-    with open_part(folder, words) as handle:
-        cells = cells_of(pa.ipc.open_stream(handle), size, alphabet.ids, as_bytes=as_bytes)
-    tokens, merges = merge(cells, alphabet.tokens, blueprint.rules, unit, report)
+    with open_part(spec.folder, parts_ending(selection["parts"], ".arrows")[0]) as handle:
+        cells = cells_of(pa.ipc.open_stream(handle), size, alphabet.ids, as_bytes=spec.as_bytes)
+    tokens, made = merge(cells, alphabet.tokens, spec.rules, spec.unit, report)
     del cells
-    tokenizer = assemble(blueprint, tokens, merges, scratch)
+    return _save_merged(finish, len(alphabet.tokens), tokens, made)
+
+
+def save_rounds(finish: Finish, spec: RoundSpec) -> Trained:
+    """Save the tokenizer that the rounds have made."""
+    made = spec.merges()
+    if spec.base:
+        base = base_of(spec)
+        tokenizer = base.save_extended(made, finish.blueprint.extras, finish.scratch)
+        return _facts_of(finish, tokenizer, len(base.tokens), len(made), [])
+    first = start_of(spec).tokens
+    return _save_merged(finish, len(first), tokens_after(first, made, spec.rules.continuing_subword_prefix), made)
+
+
+def save_unigram(finish: Finish, spec: RoundSpec, part: Part) -> Trained:
+    """Save the pieces as a Unigram, the likeliest first."""
+    pieces, specials = Pieces.read(spec.folder, part), spec.rules.first_tokens
+    scores = np.round(pieces.scores(), SCORE_DIGITS)
+    order = np.argsort(-scores, kind="stable")
+    spell = token_of if spec.as_bytes else bytes.decode
+    tokens = [*specials, *(spell(pieces.spellings[number]) for number in order.tolist())]
+    # A text that spells a byte's token is not to get it.
+    special_scores = [BYTE_SCORE if token in BYTE_TOKENS else 0.0 for token in specials]
+    tokenizer = assemble(finish.blueprint, tokens, finish.scratch, scores=special_scores + scores[order].tolist())
+    return _facts_of(finish, tokenizer, len(specials) + pieces.required, 0, flaws_of(finish.blueprint, tokens))
+
+
+def _save_merged(finish: Finish, alphabet_size: int, tokens: list[str], made: Ints) -> Trained:
+    merges = pairs_of(last_merges(made))
+    tokenizer = assemble(finish.blueprint, tokens, finish.scratch, merges=merges)
+    return _facts_of(finish, tokenizer, alphabet_size, len(merges), flaws_of(finish.blueprint, tokens))
+
+
+def _facts_of(finish: Finish, tokenizer: Tokenizer, alphabet_size: int, merges: int, flaws: Iterable[str]) -> Trained:
     return {
         "vocab_size": tokenizer.get_vocab_size(),
-        "alphabet_size": len(alphabet.tokens),
-        "merges": len(merges),
-        "bytes_per_token": {name: _bytes_per_token(tokenizer, texts) for name, texts in samples.items()},
-        "warnings": list(flaws_of(blueprint, tokens)),
+        "alphabet_size": alphabet_size,
+        "merges": merges,
+        "bytes_per_token": {name: _bytes_per_token(tokenizer, texts) for name, texts in finish.samples.items()},
+        "warnings": list(flaws),
     }
 
 
@@ -62,19 +99,3 @@ def _bytes_per_token(tokenizer: Tokenizer, texts: list[str]) -> float | None:
     except Exception:  # for want of an unknown token, which has its own warning
         return None
     return round(1 / fmean(rates), 3) if any(rates) else None
-
-
-def warm_up(splitting: Config, engine: str) -> None:
-    """Train on a few letters, since kernels compile when they are first called."""
-    with compiling((splitting, engine)):
-        _train_on_letters(splitting, engine)
-
-
-def _train_on_letters(splitting: Config, engine: str) -> None:
-    table, as_bytes = WordCounts(100, 1000), words_are_bytes(splitting)
-    for words in Splitter(splitting, engine).words(np.frombuffer(b"abab", np.uint8), np.array([0, 4]), np.ones(1, int)):
-        table.add(*words)
-    census, rules = census_of(as_bytes, pa.Table.from_batches([table.as_batch()])), Rules(100, ())
-    alphabet = alphabet_of(rules, census.chars, census.char_counts, as_bytes=as_bytes)
-    cells = cells_of([table.as_batch()], 1000, alphabet.ids, as_bytes=as_bytes)
-    merge(cells, alphabet.tokens, rules, 1, lambda _: None, most_pairs=4)

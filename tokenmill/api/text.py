@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from dask.bag import Bag
     from distributed import Client
 
-Preset = Literal["gpt2", "llama3", "bert"]
+Preset = Literal["gpt2", "llama3", "bert", "unigram"]
 
 
 @overload
@@ -114,6 +114,7 @@ def train(
     trainer: Any = None,
     like: Any = None,
     preset: Preset | None = None,
+    extend: Any = None,
     client: "Client | None" = None,
     dry_run: Literal[False] = False,
     **settings: Unpack[TrainKeywords],
@@ -127,6 +128,7 @@ def train(
     trainer: Any = None,
     like: Any = None,
     preset: Preset | None = None,
+    extend: Any = None,
     client: "Client | None" = None,
     dry_run: Literal[True],
     **settings: Unpack[TrainKeywords],
@@ -140,6 +142,7 @@ def train(
     trainer: Any = None,
     like: Any = None,
     preset: Preset | None = None,
+    extend: Any = None,
     client: "Client | None" = None,
     dry_run: bool,
     **settings: Unpack[TrainKeywords],
@@ -153,11 +156,12 @@ def train(
     trainer: Any = None,
     like: Any = None,
     preset: Preset | None = None,
+    extend: Any = None,
     client: "Client | None" = None,
     dry_run: bool = False,
     **settings: Unpack[TrainKeywords],
 ) -> Tokenizer | DryRun:
-    """Train a BPE or a WordPiece, save it in `output`, and return it as a `tokenizers.Tokenizer`.
+    """Train a BPE, a WordPiece or a Unigram, save it in `output`, and return it as a `tokenizers.Tokenizer`.
 
     Call it again to resume, or to get another `vocab_size` with no new count.
 
@@ -165,9 +169,10 @@ def train(
         source: Anything that `tokenize` reads, a generator of texts or of lists of texts included.
         output: The tokenizer's folder. The word counts are kept in it too.
         tokenizer: An untrained `tokenizers.Tokenizer`, to train as its own `train` would. It is left unchanged.
-        trainer: A `BpeTrainer` or a `WordPieceTrainer`. Keywords such as `vocab_size` override its options.
+        trainer: A stock trainer for one of those models. Keywords such as `vocab_size` override its options.
         like: In place of `tokenizer`: one whose steps and special tokens to copy, by name or as an object.
         preset: In place of either. The default is "gpt2".
+        extend: In place of those: a trained BPE that is to get `add_tokens` more tokens, by name or as an object.
         client: A Dask client to count on, in place of a local cluster.
         dry_run: Only make the checks, and return the plan as a dict.
         **settings: Each flag of `tokenmill train`, with underscores for dashes.
@@ -181,7 +186,7 @@ def train(
         source, settings["counts"] = settings["counts"], True
     if getattr(trainer, "show_progress", None) is False:
         settings.setdefault("quiet", True)
-    recipe = {"tokenizer": tokenizer, "trainer": trainer, "like": like, "preset": preset}
+    recipe = {"tokenizer": tokenizer, "trainer": trainer, "like": like, "preset": preset, "extend": extend}
     folder, result = call("train", as_input(source), output, client, dry_run, settings, **recipe)
     if "dry_run" in result:
         return cast(DryRun, result)

@@ -9,7 +9,7 @@ from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.vocab.blueprint import Rules
-from tokenmill.tasks.vocab.merge_log import lengths_after, read_merges
+from tokenmill.tasks.vocab.merge_log import NO_MERGES, lengths_after, read_merges
 
 Floor = tuple[int, int]  # the count and the key of the best pair at which the words are cut
 NO_FLOOR = (0, 0)
@@ -27,6 +27,11 @@ class RoundSpec:
     chars: Part  # the counts of the characters
     base: str | None = None  # under `--extend`, the temporary file that holds the tokenizer
     done: tuple[Part, ...] = ()  # the merges of each round
+
+    @property
+    def merge_count(self) -> int:
+        """How many merges have been made."""
+        return sum(part["bytes"] for part in self.done) // (NO_MERGES.shape[1] * NO_MERGES.itemsize)
 
     def merges(self) -> Ints:
         """The merges so far."""

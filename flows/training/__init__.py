@@ -1,0 +1,1 @@
+"""The stages of `train` that follow counting: adding up, and the passes of exact rounds and of Unigram."""

@@ -1,0 +1,82 @@
+"""From the counts of the partitions to each word once: a selection of them, or all of them in files."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import orjson
+
+from tokenmill.flows.planning.train import TrainPlan
+from tokenmill.flows.runtime.bags import run_bag
+from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.flows.runtime.sort import plan_bucket_ranges
+from tokenmill.flows.runtime.spilled import SpilledResults
+from tokenmill.flows.runtime.worker import W
+from tokenmill.tasks.dataset.parts import Part, keep_part, new_sink, parts_ending, write_part
+from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
+from tokenmill.tasks.sort.buckets import BucketRange
+from tokenmill.tasks.units import MB
+from tokenmill.tasks.vocab.blueprint import words_are_bytes
+from tokenmill.tasks.vocab.census import SCHEMA, Census
+from tokenmill.tasks.vocab.lazy import LazyFunction
+from tokenmill.tasks.vocab.word_files import WordFile
+
+T = TypeVar("T")
+
+RANGE_BYTES = 24 * MB  # of counts, that one task adds up
+
+
+def ranges_of(context: FlowContext, plan: TrainPlan, bucket_files: Iterable[Part]) -> list[BucketRange]:
+    """Bucket ranges that each fit a task."""
+    rebucket = LazyFunction("count", "rebucket_words", plan.ledger.folder)
+    with_rows = (part for part in bucket_files if part["rows"])
+    return list(plan_bucket_ranges(context, plan.ledger, with_rows, RANGE_BYTES, rebucket))
+
+
+def run_stage(context: FlowContext, stage: str, name: str, task: Callable[..., T], partitions: Sequence[W]) -> list[T]:
+    """Run a task on each partition, and return the results in their order. `stage` is shown, and `name` is the bag's."""
+    context.progress.begin(stage, sum(partition.size for partition in partitions))
+    results = {partition.index: result for partition, result in run_bag(context.pool, name, task, partitions)}
+    return [results[partition.index] for partition in partitions]
+
+
+def word_files(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt]) -> list[WordFile]:
+    """All the distinct words, as temporary files."""
+    task = LazyFunction("count", "add_up_to_file", plan.ledger.folder)
+    return run_stage(context, "Adding up", "add-up", task, _counted_ranges(context, plan, counted))
+
+
+def select(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], key: str) -> Receipt:
+    """Take a census of the words, and store those that are to be merged in memory, if there are to be any.
+
+    That takes two passes over the summed counts, which Dask holds meanwhile.
+    """
+    folder, ranges = plan.ledger.folder, _counted_ranges(context, plan, counted)
+    with SpilledResults(context.pool, "add-up", LazyFunction("count", "add_up", folder), ranges) as sums:
+        context.progress.begin("Adding up", sum(buckets.size for buckets in ranges))
+        census_of = LazyFunction("select", "census_of", words_are_bytes(plan.spec.splitting))
+        census = sum((part for _, part in sums.map("census", census_of)), Census())
+        selection = census.selection(plan.table_bytes if plan.is_sampling else int(census.sizes.sum()))
+        is_in_memory = plan.may_merge_at_once(selection["kept_bytes"])
+        parts = [_selected(context, plan, sums, ranges, selection["threshold"])] if is_in_memory else []
+    chars = orjson.dumps({"chars": census.chars.tolist(), "counts": census.char_counts.tolist()})
+    return write_receipt(folder, key, (), 0, counts=selection, parts=[*parts, write_part(folder, chars, ".json")])
+
+
+def _counted_ranges(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt]) -> list[BucketRange]:
+    return ranges_of(context, plan, (part for receipt in counted for part in parts_ending(receipt["parts"], ".arrow")))
+
+
+def _selected(
+    context: FlowContext, plan: TrainPlan, sums: SpilledResults[BucketRange, Any], ranges: list[BucketRange], threshold: int
+) -> Part:
+    context.progress.begin("Selecting", sum(buckets.size for buckets in ranges))
+    # The words arrive in any order, and wait on disk for their turn.
+    waiting = [context.pool.scratch / f"selected-{buckets.index}" for buckets in ranges]
+    for buckets, words in sums.map("select", LazyFunction("select", "select", threshold)):
+        waiting[buckets.index].write_bytes(words.serialize())
+    with new_sink(plan.ledger.folder) as sink:
+        sink.write(SCHEMA.serialize())
+        for path in waiting:
+            sink.write(path.read_bytes())
+            path.unlink()
+    return keep_part(plan.ledger.folder, sink, ".arrows")

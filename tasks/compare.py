@@ -1,0 +1,94 @@
+"""The task of `compare`: encode one partition with each tokenizer, and count."""
+
+from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from tokenmill.tasks.arrays import Flags, string_buffers
+from tokenmill.tasks.encode.config import BYTE_TOKENS, has_byte_level, token_of, vocab_of
+from tokenmill.tasks.encode.encoder import TextEncoder
+from tokenmill.tasks.encode.facts import TokenizerFacts
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.pipeline.reader import RENDERED, RecordReader
+from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.resident import resident
+from tokenmill.tasks.sources.partition import Partition
+from tokenmill.tasks.units import MiB
+
+IS_SPACE = np.isin(np.arange(256), list(b" \t\n\r\f\v"))
+
+
+class Compared(NamedTuple):
+    """A tokenizer to measure, and the path of its `tokenizer.json`."""
+
+    facts: TokenizerFacts
+    path: Path
+
+
+@dataclass
+class Usage:
+    """What one tokenizer has made of some text."""
+
+    is_used: Flags  # by id
+    text_bytes: int = 0
+    words: int = 0
+    tokens: int = 0
+    fallback_tokens: int = 0
+
+    def add(self, other: "Usage") -> None:
+        """Count more text."""
+        self.is_used |= other.is_used
+        self.text_bytes += other.text_bytes
+        self.words += other.words
+        self.tokens += other.tokens
+        self.fallback_tokens += other.fallback_tokens
+
+
+def measure_partition(
+    spec: RecordSpec, tokenizers: Sequence[Compared], partition: Partition, memory: TaskMemory, report: ReportProgress
+) -> tuple[list[Usage], dict[str, int]]:
+    """Each tokenizer's usage, and the records that were skipped, by reason."""
+    loaded = resident([one.facts.digest for one in tokenizers], lambda: list(map(_loaded, tokenizers)))
+    usages = [Usage(np.zeros(one.facts.vocab_size, np.bool_)) for one in tokenizers]
+    reader = RecordReader(partition, spec, memory, on_read=lambda done_bytes: report(done_bytes, 0))
+    for batch in reader.batches():
+        for texts in (batch[f"{RENDERED}{number}"] for number in range(spec.renderer.sequence_count)):
+            encoded = [encoder.encode(texts, "uint32", memory) for encoder, _ in loaded]
+            if refused := {row: cause for one in encoded for row, cause in one.refused.items()}:
+                reader.reject_rows(batch, refused)
+                texts = texts.filter(~np.isin(np.arange(len(texts)), list(refused)))
+                encoded = [encoder.encode(texts, "uint32", memory) for encoder, _ in loaded]
+            text_bytes, words = len(string_buffers(texts)[0]), _word_count(texts)
+            for usage, (tokens, _), (_, is_fallback) in zip(usages, encoded, loaded, strict=True):
+                is_used = np.zeros_like(usage.is_used)
+                is_used[tokens.ids] = True
+                usage.add(Usage(is_used, text_bytes, words, len(tokens.ids), int(is_fallback[tokens.ids].sum())))
+    return usages, dict(reader.skipped)
+
+
+def _loaded(tokenizer: Compared) -> tuple[TextEncoder, Flags]:
+    """The encoder, and by id whether a token is the unknown one or a single byte of a longer character."""
+    facts, saved = tokenizer.facts, tokenizer.path.read_bytes()
+    config, is_fallback = orjson.loads(saved), np.zeros(facts.vocab_size, np.bool_)
+    tokens = [*BYTE_TOKENS] if config["model"].get("byte_fallback") else []
+    tokens += [token_of(bytes([byte])) for byte in range(128, 256)] if has_byte_level(config) else []
+    tokens += [facts.unknown[0]] if facts.unknown else []
+    vocab = vocab_of(config)
+    is_fallback[[vocab[token] for token in tokens if token in vocab]] = True
+    del config, vocab
+    return TextEncoder(saved, facts.engine, split_special=facts.split_special, has_small_cache=True), is_fallback
+
+
+def _word_count(texts: pa.StringArray) -> int:
+    """A word is what lies between ASCII whitespace."""
+    data, offsets = string_buffers(texts)
+    is_space = IS_SPACE[data]
+    follows_space = np.roll(is_space, 1)
+    follows_space[offsets[offsets < len(data)]] = True
+    return int(np.count_nonzero(follows_space > is_space))

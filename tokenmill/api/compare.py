@@ -1,0 +1,34 @@
+"""`compare`."""
+
+import warnings
+from typing import Any, Unpack
+
+from tokenmill import display
+from tokenmill.api.call import taking_settings
+from tokenmill.comparison import comparison_of
+from tokenmill.flows.compare import Fit
+from tokenmill.keywords import CompareKeywords
+from tokenmill.tasks.settings import Settings
+
+
+@taking_settings
+def compare(source: Any, *, tokenizer: Any, **settings: Unpack[CompareKeywords]) -> list[Fit]:
+    """Measure how well each tokenizer fits each input, and return a dict for each pair of them.
+
+    Args:
+        source: A path, a list of paths, or a dict from names to anything that `tokenize` reads.
+        tokenizer: A name or a path, a list of those, or a dict from names to tokenizers of any kind.
+        **settings: Each flag of `tokenmill compare`, with underscores for dashes.
+
+    Example:
+        >>> [fit] = tokenmill.compare({"greeting": {"text": ["Hello world"]}}, tokenizer="openai-community/gpt2")
+        >>> fit["bytes_per_token"]
+        5.5
+    """
+    parsed = Settings.parse(settings, "compare")
+    result = comparison_of(source, tokenizer, parsed, is_command=False)
+    for warning in result["warnings"]:
+        warnings.warn(warning, stacklevel=2)
+    if parsed.run.json_:
+        display.print_json(result)
+    return result["rows"]
