@@ -1,6 +1,5 @@
 """The `compare` flow: read each input once, and encode it with every tokenizer."""
 
-from tokenmill.flows.runtime.budget import SMALL_CACHE_BYTES
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,6 +12,7 @@ from tokenmill.flows.planning.small import check_small
 from tokenmill.flows.planning.source import open_input, size_pool_for
 from tokenmill.flows.planning.survey import survey_input
 from tokenmill.flows.planning.tokenizer import load_tokenizer
+from tokenmill.flows.runtime.budget import SMALL_CACHE_BYTES
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import run_on_source
 from tokenmill.tasks.compare import Compared, Usage, measure_partition

@@ -1,44 +1,37 @@
 """The `train` flow: count the words on the cluster, and merge them in one process or in rounds."""
 
-from functools import cache, partial
-from typing import cast
-from tokenmill.flows.planning.train import merged_vocab_size
-from tokenmill.flows.training.rounds import in_merging_process, merge_in_rounds
-from tokenmill.flows.training.unigram import train_pieces
-from tokenmill.flows.training.words import select, word_files
-from tokenmill.tasks.vocab.blueprint import BASE_FILE, NEW_TOKENS_FILE
-from tokenmill.tasks.vocab.rounds.spec import RoundSpec
-from tokenmill.tasks.vocab.spec import Finish
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import chain
-
-import orjson
+from typing import cast
 
 from tokenmill.flows.planning.survey import Surveyed, survey_input
-from tokenmill.flows.planning.train import TrainPlan, check_merge_fits, plan_train
+from tokenmill.flows.planning.train import TrainPlan, merged_vocab_size, plan_train
 from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_files
 from tokenmill.flows.runtime.budget import LOADING_BYTES
 from tokenmill.flows.runtime.child import in_child, tell
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import Completed, run_missing_of_source
-from tokenmill.flows.runtime.sort import plan_bucket_ranges
-from tokenmill.flows.runtime.spilled import SpilledResults
+from tokenmill.flows.training.rounds import in_merging_process, merge_in_rounds
+from tokenmill.flows.training.unigram import train_pieces
+from tokenmill.flows.training.words import select, word_files
 from tokenmill.tasks.dataset.check import changed_files
 from tokenmill.tasks.dataset.manifest import Manifest, ManifestLists
-from tokenmill.tasks.dataset.parts import keep_part, new_sink, parts_ending, write_part
-from tokenmill.tasks.dataset.receipts import Receipt, digest_of, totals_of, write_receipt
+from tokenmill.tasks.dataset.parts import parts_ending
+from tokenmill.tasks.dataset.receipts import Receipt, digest_of, totals_of
 from tokenmill.tasks.dataset.summary import DryRun, Summary, Totals, Trained
 from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.settings import CountSettings
-from tokenmill.tasks.units import MB, KiB, plural
-from tokenmill.tasks.vocab.blueprint import words_are_bytes
-from tokenmill.tasks.vocab.census import SCHEMA, Census
+from tokenmill.tasks.units import KiB, plural
+from tokenmill.tasks.vocab.blueprint import BASE_FILE, NEW_TOKENS_FILE, words_are_bytes
 from tokenmill.tasks.vocab.excerpts import samples_of
 from tokenmill.tasks.vocab.lazy import LazyFunction
-from tokenmill.tasks.vocab.limits import LARGEST_TOTAL, LONGEST_WORD_BYTES, merging_bytes
+from tokenmill.tasks.vocab.limits import LARGEST_TOTAL, LONGEST_WORD_BYTES
+from tokenmill.tasks.vocab.rounds.spec import RoundSpec
+from tokenmill.tasks.vocab.spec import Finish
 
 FILES = (TOKENIZER_FILE, CONFIG_FILE)
 

@@ -1,9 +1,8 @@
 """The task of `compare`: encode one partition with each tokenizer, and count."""
 
-from pathlib import Path
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,6 @@ from tokenmill.tasks.pipeline.reader import RENDERED, RecordReader
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.resident import resident
 from tokenmill.tasks.sources.partition import Partition
-from tokenmill.tasks.units import MiB
 
 IS_SPACE = np.isin(np.arange(256), list(b" \t\n\r\f\v"))
 

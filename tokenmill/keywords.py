@@ -82,6 +82,7 @@ class TrainKeywords(TypedDict, total=False):
     """The settings of `tokenmill.train`."""
 
     vocab_size: int | None
+    add_tokens: int | None
     min_frequency: int | None
     special_tokens: str | Sequence[str] | None
     limit_alphabet: int | None
@@ -90,6 +91,7 @@ class TrainKeywords(TypedDict, total=False):
     end_of_word_suffix: str | None
     max_token_length: int | None
     word_table: int | str | None
+    merge_table: int | str | None
     weight: Mapping[str, float] | str | Sequence[str] | None
     counts: bool | str | PathLike[str] | list[str] | None
     text: str | Sequence[str] | Mapping[str, str] | None
@@ -286,6 +288,38 @@ class RunKeywords(TypedDict, total=False):
     prune: bool | None
     keep_missing: bool | None
     keep_versions: int | None
+    quiet: bool | None
+    json: bool | None
+
+
+class CompareKeywords(TypedDict, total=False):
+    """The settings of `tokenmill.compare`."""
+
+    text: str | Sequence[str] | Mapping[str, str] | None
+    limit: int | None
+    format: str | None
+    encoding: str | None
+    delimiter: str | None
+    no_quotes: bool | None
+    quote_escape: Literal["double", "backslash"] | None
+    split_by: Literal["line", "paragraph", "file"] | None
+    table: str | None
+    query: str | None
+    on_empty: Literal["skip", "keep"] | None
+    on_bad_record: Literal["stop", "skip"] | None
+    where: str | Sequence[str] | None
+    map: Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
+    batch_format: Literal["dict", "pandas", "arrow"] | None
+    memory: int | str | None
+    workers: int | None
+    worker_memory: int | str | None
+    stall_timeout: int | None
+    spill_dir: str | PathLike[str] | None
+    dashboard: str | int | None
+    partition_size: int | str | None
+    engine: Literal["auto", "compiled", "reference"] | None
+    storage_option: Mapping[str, Any] | None
+    max_bad_records: int | None
     quiet: bool | None
     json: bool | None
 

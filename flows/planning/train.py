@@ -62,7 +62,9 @@ def plan_train(context: FlowContext) -> TrainPlan:
     source, carried = fit_to_output(context, source, ledger)
     globs = globs_of(settings[CountSettings].weight, source.files, carried.missing)
 
-    size_pool_for(context, source, tokenizer_bytes=TABLES_BYTES + blueprint.base_size * ENTRY_BYTES["BPE"], compiled=True)
+    size_pool_for(
+        context, source, tokenizer_bytes=TABLES_BYTES + blueprint.base_size * ENTRY_BYTES["BPE"], compiled=True
+    )
     word_table = _word_table_of(given, ledger, blueprint)
     tokens = merged_vocab_size(blueprint)
     asked = word_table if given.word_table else given.merge_table

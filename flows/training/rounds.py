@@ -1,6 +1,5 @@
 """Exact merging in rounds. `tasks/vocab/rounds` says why the result is that of merging all the words at once."""
 
-from tokenmill.flows.runtime.worker import W
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 from tokenmill.flows.planning.train import TrainPlan, check_merge_fits
 from tokenmill.flows.runtime.child import in_child, tell
 from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.flows.runtime.worker import W
 from tokenmill.flows.training.words import ranges_of, run_stage
 from tokenmill.tasks.dataset.parts import Part, path_of
 from tokenmill.tasks.dataset.receipts import write_receipt
@@ -86,7 +86,7 @@ class _Round:
         return best_of(self._on_buckets("Ranking", task, bucket_files)).first(most)
 
     def merge(self, words: list[WordFile], best: BestPairs, fewest: int) -> tuple[RoundResult, int, int]:
-        """Keep as many of the pairs as leave pieces that fit, and merge those. Also returns that number, and the cells."""
+        """Keep as many pairs as leave pieces that fit, and merge those. Also returns that number, and the cells."""
         pieces, cells = self._cut(words, best)
         while cells > self.plan.table_bytes and len(best.keys) > fewest:
             share = min(0.8 * self.plan.table_bytes / cells, 0.6)

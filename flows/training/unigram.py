@@ -8,7 +8,7 @@ from tokenmill.flows.planning.train import TrainPlan
 from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.training.words import run_stage
-from tokenmill.tasks.dataset.parts import Part, path_of
+from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import write_receipt
 from tokenmill.tasks.vocab.lazy import LazyFunction
 from tokenmill.tasks.vocab.rounds.spec import RoundSpec
@@ -45,6 +45,8 @@ def _once(context: FlowContext, stage: str, task: LazyFunction) -> Part:
 def _with_expected_counts(context: FlowContext, spec: RoundSpec, part: Part, words: list[WordFile]) -> Part:
     context.progress.begin(f"Weighing {part['rows']:,} pieces", sum(file.size for file in words))
     counts = np.zeros(part["rows"])
-    for _, expected in run_bag(context.pool, "expect", LazyFunction("unigram.steps", "expect", spec.folder, part), words):
+    for _, expected in run_bag(
+        context.pool, "expect", LazyFunction("unigram.steps", "expect", spec.folder, part), words
+    ):
         counts += expected
     return Pieces.read(spec.folder, part)._replace(counts=counts).write(spec.folder)

@@ -33,7 +33,7 @@ def ranges_of(context: FlowContext, plan: TrainPlan, bucket_files: Iterable[Part
 
 
 def run_stage(context: FlowContext, stage: str, name: str, task: Callable[..., T], partitions: Sequence[W]) -> list[T]:
-    """Run a task on each partition, and return the results in their order. `stage` is shown, and `name` is the bag's."""
+    """Run a task on each partition, as the bag `name`, and return the results in their order."""
     context.progress.begin(stage, sum(partition.size for partition in partitions))
     results = {partition.index: result for partition, result in run_bag(context.pool, name, task, partitions)}
     return [results[partition.index] for partition in partitions]
@@ -67,7 +67,11 @@ def _counted_ranges(context: FlowContext, plan: TrainPlan, counted: Sequence[Rec
 
 
 def _selected(
-    context: FlowContext, plan: TrainPlan, sums: SpilledResults[BucketRange, Any], ranges: list[BucketRange], threshold: int
+    context: FlowContext,
+    plan: TrainPlan,
+    sums: SpilledResults[BucketRange, Any],
+    ranges: list[BucketRange],
+    threshold: int,
 ) -> Part:
     context.progress.begin("Selecting", sum(buckets.size for buckets in ranges))
     # The words arrive in any order, and wait on disk for their turn.

@@ -14,7 +14,14 @@ from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 
-SOURCES = ("encode/compiled/*.py", "encode/regex/*.py", "vocab/*.py", "encode/config.py", "encode/load.py", "arrays.py")
+SOURCES = (
+    "encode/compiled/*.py",
+    "encode/regex/*.py",
+    "vocab/**/*.py",
+    "encode/config.py",
+    "encode/load.py",
+    "arrays.py",
+)
 
 
 def cache_home() -> Path:

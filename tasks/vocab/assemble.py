@@ -23,7 +23,12 @@ from tokenmill.tasks.vocab.blueprint import (
 
 
 def assemble(
-    blueprint: Blueprint, tokens: list[str], folder: Path, *, merges: Sequence[tuple[int, int]] = (), scores: Sequence[float] = ()
+    blueprint: Blueprint,
+    tokens: list[str],
+    folder: Path,
+    *,
+    merges: Sequence[tuple[int, int]] = (),
+    scores: Sequence[float] = (),
 ) -> Tokenizer:
     """Build the trained tokenizer, save it as the two files that `AutoTokenizer` loads, and return it.
 

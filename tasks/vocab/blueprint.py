@@ -1,6 +1,5 @@
 """A tokenizer before training: its steps and its trainer's options, from objects, `--like` or `--preset`."""
 
-from tokenmill.tasks.setting_types import flag_of
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, ad
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named
 from tokenmill.tasks.encode.reference import EMPTY_MODEL, normalizer_of
 from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.setting_types import flag_of
 from tokenmill.tasks.settings import Settings, VocabSettings
 
 SPECIAL = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
@@ -139,7 +139,7 @@ def extending_blueprint(name: str | None, folder: Path, settings: Settings) -> B
     own = {"vocab_size", "special_tokens", "limit_alphabet", "initial_alphabet", "max_token_length", *AFFIXES}
     _refuse(given, {*own, "word_table"}, "--extend, which keeps the tokenizer's own rules")
     base_size = max(vocab_of(config).values()) + 1
-    affixes = {name: model[name] or None for name in AFFIXES}
+    affixes: dict[str, Any] = {name: model[name] or None for name in AFFIXES}
     rules = Rules(base_size + given.add_tokens, (), min_frequency=given.min_frequency or 0, **affixes)
     splitting = {name: config[name] for name in ("normalizer", "pre_tokenizer")}
     splitting |= {"model": EMPTY_MODEL, "added_tokens": []}

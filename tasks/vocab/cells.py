@@ -6,7 +6,6 @@ of its neighbours are one step away, and a merge is a few writes however long th
     BORDER  t  h  e  BORDER        BORDER  th  -2  e  BORDER        BORDER  the  -3  -3  BORDER
 """
 
-from tokenmill.tasks.vocab.word_files import tokens_in
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -20,6 +19,7 @@ from tokenmill.tasks.encode.compiled.utf8 import read_unit
 from tokenmill.tasks.vocab.alphabet import LEFT_OUT
 from tokenmill.tasks.vocab.census import LAST, NOT_FIRST, PLACES
 from tokenmill.tasks.vocab.word_counts import spans_of
+from tokenmill.tasks.vocab.word_files import tokens_in
 
 BORDER = 2**31 - 1  # before and after each word
 BLOCK_BITS = 8

@@ -1,6 +1,5 @@
 """Count a partition's words into bucket files, and add up the counts of a range of buckets."""
 
-from tokenmill.tasks.vocab.word_files import WordFile, write_words
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -32,6 +31,7 @@ from tokenmill.tasks.vocab.spec import CountSpec
 from tokenmill.tasks.vocab.splitter import Splitter
 from tokenmill.tasks.vocab.warm_up import warm_up
 from tokenmill.tasks.vocab.word_counts import WordCounts, keys_of, spans_of
+from tokenmill.tasks.vocab.word_files import WordFile, write_words
 
 # 16 MiB of slots, 16 of text, and 8 of offsets and counts.
 TABLE_WORDS, TABLE_BYTES = 690_000, 16 * MiB

@@ -3,7 +3,6 @@
 `tests/tasks/vocab/test_merge.py` has the same loop in twenty lines of plain Python.
 """
 
-from tokenmill.tasks.vocab.merge_log import NO_MERGES, PAIR, REST, TOKEN, last_merges
 from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.units import MB
 from tokenmill.tasks.vocab.blueprint import Rules
 from tokenmill.tasks.vocab.cells import BORDER, WordCells, after, before, count_at, join
+from tokenmill.tasks.vocab.merge_log import NO_MERGES, PAIR, REST, TOKEN, last_merges
 from tokenmill.tasks.vocab.pair_heap import outranks, push
 from tokenmill.tasks.vocab.pair_index import (
     AHEAD,

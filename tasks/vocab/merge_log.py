@@ -10,6 +10,7 @@ from tokenmill.tasks.io.folder import Folder
 
 # The pair's two ids as one key, the id of the token that they make, and what the reference leaves of their count.
 PAIR, TOKEN, REST = range(3)
+MERGE_BYTES = 3 * 8
 NO_MERGES: Ints = np.empty((0, 3), np.int64)
 
 

@@ -1,13 +1,10 @@
 """What the workers need to know to count a partition's words. This does not load Numba."""
 
-from typing import NamedTuple
-from collections.abc import Mapping
-from pathlib import Path
-from tokenmill.tasks.vocab.blueprint import Blueprint
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.tasks.dataset.receipts import digest_of, key_of
@@ -20,7 +17,7 @@ from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.recorded_settings import changed_settings
 from tokenmill.tasks.settings import CountSettings
 from tokenmill.tasks.sources.partition import Partition
-from tokenmill.tasks.vocab.blueprint import added_words, words_are_bytes
+from tokenmill.tasks.vocab.blueprint import Blueprint, added_words, words_are_bytes
 
 COUNTS_REVISION = 1  # raise it when a change alters the words or their keys, so that a rerun does not mix old and new
 FRACTIONAL_UNIT = 1000

@@ -1,37 +1,26 @@
 """From the selected words, the rounds or the pieces to the tokenizer's files. This runs in a process of its own."""
 
-from collections.abc import Iterable
-from tokenmill.tasks.arrays import Ints
-from tokenmill.tasks.dataset.parts import Part
-from tokenmill.tasks.encode.config import BYTE_TOKENS, token_of
-from tokenmill.tasks.vocab.merge_log import last_merges, pairs_of, tokens_after
-from tokenmill.tasks.vocab.rounds.spec import RoundSpec
-from tokenmill.tasks.vocab.rounds.start import base_of, start_of
-from tokenmill.tasks.vocab.unigram.pieces import Pieces
-from tokenmill.tasks.vocab.spec import Finish
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from statistics import fmean
 
 import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer
 
-from tokenmill.tasks.dataset.parts import open_part, parts_ending, read_json_part
+from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.dataset.parts import Part, open_part, parts_ending, read_json_part
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.summary import Trained
-from tokenmill.tasks.encode.cache import compiling
-from tokenmill.tasks.encode.config import Config
-from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.encode.config import BYTE_TOKENS, token_of
 from tokenmill.tasks.vocab.alphabet import alphabet_of
 from tokenmill.tasks.vocab.assemble import assemble, flaws_of
-from tokenmill.tasks.vocab.blueprint import Blueprint, Rules, words_are_bytes
 from tokenmill.tasks.vocab.cells import cells_of
 from tokenmill.tasks.vocab.merge import merge
-from tokenmill.tasks.vocab.select import census_of
-from tokenmill.tasks.vocab.splitter import Splitter
-from tokenmill.tasks.vocab.word_counts import WordCounts
-
+from tokenmill.tasks.vocab.merge_log import last_merges, pairs_of, tokens_after
+from tokenmill.tasks.vocab.rounds.spec import RoundSpec
+from tokenmill.tasks.vocab.rounds.start import base_of, start_of
+from tokenmill.tasks.vocab.spec import Finish
+from tokenmill.tasks.vocab.unigram.pieces import Pieces
 
 SCORE_DIGITS = 6  # so few that the scores survive JSON unchanged
 BYTE_SCORE = -200.0

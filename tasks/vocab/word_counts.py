@@ -1,6 +1,5 @@
 """A table of words and their counts, of a fixed size, and the same as an Arrow batch."""
 
-from tokenmill.tasks.vocab.word_files import ID_BYTES
 import numpy as np
 import pyarrow as pa
 
@@ -10,6 +9,7 @@ from tokenmill.tasks.encode.compiled.machine import load_u64
 from tokenmill.tasks.encode.compiled.spans import END, Spans, from_words, padded, size_of
 from tokenmill.tasks.encode.compiled.words import FIRST_BYTES, empty_word_table, has_room, number_words
 from tokenmill.tasks.vocab.census import SCHEMA
+from tokenmill.tasks.vocab.word_files import ID_BYTES
 
 
 class WordCounts:

@@ -164,13 +164,13 @@ def test_a_sampled_result_depends_on_the_word_table_alone(train, corpus, out, pr
     facts = summary(out)
     assert (facts["exact"], facts["threshold"] > 1, facts["kept_bytes"] <= 4000) == (False, True, True)
     assert facts["share_kept"] == facts["kept_bytes"] / facts["word_bytes"]
-    monkeypatch.setattr("tokenmill.flows.train.RANGE_BYTES", 5000)
+    monkeypatch.setattr("tokenmill.flows.training.words.RANGE_BYTES", 5000)
     assert train(corpus, partition_size="7KB", engine="reference", **settings).to_str() == first
 
 
 @pytest.mark.heavy
 def test_piles_that_are_too_large_are_spread_again(train, corpus, out, monkeypatch):
-    monkeypatch.setattr("tokenmill.flows.train.RANGE_BYTES", 700)
+    monkeypatch.setattr("tokenmill.flows.training.words.RANGE_BYTES", 700)
     assert model(train(corpus, vocab_size=900)) == stock_gpt2(LINES, 900)
     assert len(list(out.glob(".tokenmill/parts/*"))) == 6
 

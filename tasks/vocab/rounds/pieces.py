@@ -1,10 +1,8 @@
 """The last tasks of a round: cut the words at all but the best pairs, gather the distinct pieces, and merge those."""
 
-from tokenmill.tasks.vocab.rounds.spec import RoundResult
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +14,9 @@ from tokenmill.tasks.sort.buckets import BucketRange
 from tokenmill.tasks.vocab.cells import cells_of_tokens
 from tokenmill.tasks.vocab.count import BucketedCounter, add_up
 from tokenmill.tasks.vocab.merge import Round, merge
-from tokenmill.tasks.vocab.merge_log import PAIR, TOKEN, tokens_after
+from tokenmill.tasks.vocab.merge_log import PAIR, tokens_after
 from tokenmill.tasks.vocab.rounds.apply import has_pair_in, ranks_of
-from tokenmill.tasks.vocab.rounds.spec import Floor, RoundSpec
+from tokenmill.tasks.vocab.rounds.spec import Floor, RoundResult, RoundSpec
 from tokenmill.tasks.vocab.rounds.start import start_of
 from tokenmill.tasks.vocab.word_counts import stretches_of
 from tokenmill.tasks.vocab.word_files import WordFile, read_words, tokens_in, write_words

@@ -1,7 +1,7 @@
 """What every task of a round is told. This does not load Numba."""
 
-from typing import NamedTuple
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.vocab.blueprint import Rules
-from tokenmill.tasks.vocab.merge_log import NO_MERGES, lengths_after, read_merges
+from tokenmill.tasks.vocab.merge_log import MERGE_BYTES, lengths_after, read_merges
 
 Floor = tuple[int, int]  # the count and the key of the best pair at which the words are cut
 NO_FLOOR = (0, 0)
@@ -31,7 +31,7 @@ class RoundSpec:
     @property
     def merge_count(self) -> int:
         """How many merges have been made."""
-        return sum(part["bytes"] for part in self.done) // (NO_MERGES.shape[1] * NO_MERGES.itemsize)
+        return sum(part["bytes"] for part in self.done) // MERGE_BYTES
 
     def merges(self) -> Ints:
         """The merges so far."""

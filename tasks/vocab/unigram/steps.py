@@ -9,7 +9,7 @@ from tokenmill.tasks.encode.config import bytes_of
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.resident import drop_resident, resident
-from tokenmill.tasks.vocab.merge_log import REST, TOKEN, tokens_after
+from tokenmill.tasks.vocab.merge_log import tokens_after
 from tokenmill.tasks.vocab.rounds.spec import RoundSpec
 from tokenmill.tasks.vocab.rounds.start import start_of
 from tokenmill.tasks.vocab.unigram.lattice import Lattice, add_expected, lattice_of, stand_in_counts

@@ -14,6 +14,7 @@ from tokenmill.tasks.vocab.alphabet import alphabet_of
 from tokenmill.tasks.vocab.blueprint import Rules
 from tokenmill.tasks.vocab.cells import cells_of
 from tokenmill.tasks.vocab.merge import merge
+from tokenmill.tasks.vocab.merge_log import last_merges, pairs_of
 from tokenmill.tasks.vocab.select import census_of, select
 from tokenmill.tasks.vocab.word_counts import SCHEMA
 
@@ -23,7 +24,8 @@ def ours(counts, rules, most_pairs=0):
     census = census_of(False, table)
     alphabet = alphabet_of(rules, census.chars, census.char_counts, as_bytes=False)
     cells = cells_of([select(1, table)], table.nbytes, alphabet.ids, as_bytes=False)
-    tokens, merges = merge(cells, alphabet.tokens, rules, 1, lambda _: None, most_pairs)
+    tokens, made = merge(cells, alphabet.tokens, rules, 1, lambda _: None, most_pairs)
+    merges = pairs_of(last_merges(made))
     return alphabet.tokens, tokens, [[tokens[left], tokens[right]] for left, right in merges]
 
 
