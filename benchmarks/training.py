@@ -1,6 +1,8 @@
 """What the training benchmarks share: the corpus by line, and the two recipes.
 
-training.py tokenmill|stock RECIPE INPUT OUTPUT [MEMORY [SPILL_DIR]]      trains one, as a user's script would
+training.py tokenmill|stock RECIPE INPUT OUTPUT [MEMORY [SPILL_DIR [MERGE_TABLE]]]
+
+trains one, as a user's script would.
 """
 
 import sys
@@ -46,13 +48,13 @@ def lines_file() -> Path:
 
 
 def main(
-    who: str, name: str, source: str, output: str, memory: str | None = None, spill_dir: str | None = None
+    who: str, name: str, source: str, output: str, memory: str | None = None, spill_dir: str = "", table: str = ""
 ) -> None:
     tokenizer, trainer = recipe(name)
     if who == "tokenmill":
         import tokenmill
 
-        settings = {"memory": memory, "spill_dir": spill_dir, "json": True}
+        settings = {"memory": memory, "spill_dir": spill_dir or None, "merge_table": table or None, "json": True}
         tokenmill.train(source, tokenizer=tokenizer, trainer=trainer, output=output, **settings)
         return
     with open(source, encoding="utf-8", newline="\n") as file:
