@@ -1,26 +1,43 @@
-"""The recipe of 200,261 tokens on 15 GB of small files under 2 GB, and what that projects for 115 GB under 16 GB.
+"""Job 2 at its full size: 200,261 tokens from 115 GB that a generator yields as lists of lines, under 2 GB.
 
-Each copy of the real corpus has its letters permuted within their script, so the vocabulary never stops growing.
+train_scale.py [GIGABYTES]
+
+The generator reads the real corpus again and again. In one list of every eight it permutes the letters within their
+scripts, in a new way for each pass, so the vocabulary never stops growing. The generator counts towards the time and
+the memory.
 """
 
 import sys
 import threading
 import unicodedata
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import count
 
 import numpy as np
 import training
-from harness import DATA, Verdicts, disk_bytes, fresh, measure
+from harness import Verdicts, disk_bytes, fresh, measure
 
-SIZE, PROJECTED, FILE_BYTES = 15e9, 115e9, 2**20
+GIGABYTES, LIST_BYTES, PERMUTED_ONE_IN = 115, 2**20, 8
 
 
-def permutation(letters: list[str], seed: int) -> np.ndarray:
-    rng, table, scripts = np.random.default_rng(seed), np.arange(0x110000, dtype=np.uint32), defaultdict(list)
-    for letter in letters:
-        scripts[unicodedata.name(letter, "?").split()[0], len(letter.encode())].append(letter)
-    for script in scripts.values():
+def blocks() -> Iterator[bytes]:
+    with training.lines_file().open("rb") as file:
+        while block := file.read(LIST_BYTES):
+            yield block + file.readline()
+
+
+def letters_by_script() -> list[list[str]]:
+    scripts = defaultdict(list)
+    for char in sorted(set().union(*(set(block.decode()) for block in blocks()))):
+        if unicodedata.category(char) in ("Ll", "Lo"):
+            scripts[unicodedata.name(char, "?").split()[0], len(char.encode())].append(char)
+    return list(scripts.values())
+
+
+def permutation(scripts: list[list[str]], seed: int) -> np.ndarray:
+    rng, table = np.random.default_rng(seed), np.arange(0x110000, dtype=np.uint32)
+    for script in scripts:
         for old, new in zip(script, rng.permutation(script), strict=True):
             table[ord(old)] = ord(new)
             if old.upper() != old and len(old.upper() + new.upper()) == 2:
@@ -28,42 +45,48 @@ def permutation(letters: list[str], seed: int) -> np.ndarray:
     return table
 
 
-def permuted_corpus() -> Path:
-    if not (folder := DATA / "permuted").exists():
-        with training.lines_file().open(encoding="utf-8", newline="\n") as file:
-            texts = ["".join(lines) for lines in iter(lambda: file.readlines(FILE_BYTES), [])]
-        letters = sorted(char for char in set().union(*texts) if unicodedata.category(char) in ("Ll", "Lo"))
-        files, size, copy = [np.frombuffer(text.encode("utf-32-le"), np.uint32) for text in texts], 0, 0
-        partial = fresh("permuted.partial")
-        while size < SIZE:
-            table, copy = permutation(letters, copy), copy + 1
-            (partial / f"{copy:03d}").mkdir(parents=True)
-            for number, points in enumerate(files):
-                text = table[points].tobytes().decode("utf-32-le")
-                size += (partial / f"{copy:03d}/{number:03d}.txt").write_bytes(text.encode())
-        partial.rename(folder)
-    return folder
+def lists_of_lines(size: float) -> Iterator[list[str]]:
+    scripts = letters_by_script()
+    for seed in count():
+        table = permutation(scripts, seed)
+        for number, block in enumerate(blocks(), seed):
+            text = block.decode()
+            if number % PERMUTED_ONE_IN == 0:
+                text = table[np.frombuffer(text.encode("utf-32-le"), np.uint32)].tobytes().decode("utf-32-le")
+            lines = text.split("\n")[:-1]
+            yield lines
+            size -= len(block) - len(lines)
+            if size <= 0:
+                return
 
 
-def main() -> None:
-    corpus, work, done, disk = permuted_corpus(), fresh("scale"), threading.Event(), [0]
+def train(gigabytes: str, work: str) -> None:
+    import tokenmill
+
+    tokenizer, trainer = training.recipe(training.JOB_2)
+    settings = {"memory": "2GB", "output": f"{work}/tok", "spill_dir": f"{work}/spill", "json": True}
+    tokenmill.train(lists_of_lines(float(gigabytes) * 1e9), tokenizer=tokenizer, trainer=trainer, **settings)
+
+
+def main(gigabytes: object = GIGABYTES) -> None:
+    work, done, disk = fresh("scale"), threading.Event(), [0]
 
     def watch_disk() -> None:
-        while not done.wait(3):
+        while not done.wait(10):
             disk.append(disk_bytes(work))
 
     threading.Thread(target=watch_disk, daemon=True).start()
-    ours = [sys.executable, training.__file__, "tokenmill", training.JOB_2, corpus, work / "tok", "2GB", work / "spill"]
-    run = measure(ours, sample_seconds=0.25)
+    run = measure([sys.executable, __file__, gigabytes, work], sample_seconds=1)
     done.set()
-    summary, scale = run.summary, PROJECTED / run.summary["input_bytes"]
+    summary = run.summary
     print(run.errors)
-    print(f"       {run}, disk {max(disk) / 1e9:.1f} GB at the peak and {disk_bytes(work) / 1e9:.1f} GB kept")
-    print(f"       115 GB would take {run.seconds * scale / 60:.0f} min and {max(disk) * scale / 1e9:.0f} GB")
+    print(f"       {summary['text_bytes'] / 1e9:.1f} GB of text with {summary['words']:,} distinct words: {run}")
+    print(f"       disk {max(disk) / 1e9:.1f} GB at the peak, and {disk_bytes(work) / 1e9:.1f} GB kept")
     with Verdicts() as verdict:
         verdict(f"{summary['vocab_size']:,} tokens", summary["vocab_size"] == training.VOCAB_SIZE)
+        verdict("trained on every word", summary["kept_words"] == summary["words"])
         verdict("under 2 GB", run.peak_bytes <= 2e9)
 
 
 if __name__ == "__main__":
-    main()
+    (train if len(sys.argv) == 3 else main)(*sys.argv[1:])

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Ints, cell_sizes, cut_by_weight
+from tokenmill.tasks.sources.cells import types_in
 from tokenmill.tasks.sources.objects import arrow_columns, is_nested
 from tokenmill.tasks.sources.partition import (
     BATCH_BYTES,
@@ -20,6 +21,8 @@ from tokenmill.tasks.sources.partition import (
     row_count,
 )
 from tokenmill.tasks.sources.request import ReadRequest
+
+CELL_OVERHEAD_BYTES = 4  # its offset in an Arrow array
 
 
 def raw_batches_of_arrow(
@@ -48,7 +51,7 @@ def bounded(batch: RawBatch) -> Iterator[RawBatch]:
     """Parts of a batch of any size. The cuts follow from the cells alone, not from how Arrow has chunked them."""
     for first in range(0, batch.size, BATCH_ROWS):
         rows = batch.slice(first, first + BATCH_ROWS)
-        sizes = np.sum([_sizes_of(cells) for cells in rows.columns.values()], axis=0)
+        sizes = np.sum([sizes_of(cells) for cells in rows.columns.values()], axis=0)
         for start, end in cut_by_weight(sizes, 2 * BATCH_BYTES):
             part = rows.slice(start, end)
             if sizes[start] > LONGEST_RECORD_BYTES:
@@ -59,14 +62,17 @@ def bounded(batch: RawBatch) -> Iterator[RawBatch]:
 
 def batch_bytes(batch: RawBatch) -> int:
     """About how many bytes the batch's cells hold."""
-    return sum(int(_sizes_of(cells).sum()) for cells in batch.columns.values())
+    return sum(int(sizes_of(cells).sum()) for cells in batch.columns.values())
 
 
 def _joined(cells: Cells) -> Cells:
     return pa.concat_arrays(cells.chunks) if isinstance(cells, pa.ChunkedArray) else cells
 
 
-def _sizes_of(cells: Cells) -> Ints:
+def sizes_of(cells: Cells) -> Ints:
+    """About how many bytes each cell holds."""
+    if isinstance(cells, list) and types_in(cells) <= {str, bytes}:
+        return np.fromiter(map(len, cells), np.int64, len(cells)) + CELL_OVERHEAD_BYTES
     if isinstance(cells, list):
         return np.array([size_of(cell) for cell in cells], np.int64)
     return np.concatenate([cell_sizes(chunk) for chunk in getattr(cells, "chunks", [cells]) if len(chunk)])
@@ -75,7 +81,7 @@ def _sizes_of(cells: Cells) -> Ints:
 def size_of(cell: Any) -> int:
     """About how many bytes a Python value holds."""
     if isinstance(cell, str | bytes | bytearray):
-        return len(cell) + 4
+        return len(cell) + CELL_OVERHEAD_BYTES
     if isinstance(cell, list | tuple | dict):
-        return 4 + sum(map(size_of, cell.values() if isinstance(cell, dict) else cell))
+        return CELL_OVERHEAD_BYTES + sum(map(size_of, cell.values() if isinstance(cell, dict) else cell))
     return cell.nbytes if isinstance(cell, np.ndarray) else 8

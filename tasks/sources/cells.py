@@ -58,10 +58,15 @@ def plain_value(cell: Any) -> Any:
     return cell
 
 
+def types_in(cells: Iterable[Any]) -> set[type]:
+    """The Python types of some cells. It is quick, so that a column of plain texts can skip the loops for others."""
+    return set(map(type, cells))
+
+
 def type_of(values: Iterable[Any], depth: int = 0) -> pa.DataType:
     """The type for a column of Python values. Objects and mixed values are kept as JSON text, which loses nothing."""
     values = [value for value in values if value is not None]
-    kinds = {type(value) for value in values}
+    kinds = types_in(values)
     if not kinds:
         return pa.null()
     if kinds == {list} and depth < LIST_DEPTH:

@@ -5,8 +5,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.sources.batches import size_of
+from tokenmill.tasks.sources.batches import size_of, sizes_of
+from tokenmill.tasks.sources.cells import types_in
 from tokenmill.tasks.sources.partition import BATCH_BYTES, BATCH_ROWS, Columns
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.sources.tables import columns_of_records, is_column, is_frame, slices_of
@@ -49,20 +52,54 @@ def _claim(iterator: Iterator[Any]) -> None:
 
 def columns_of_items(items: Iterable[Any], request: ReadRequest) -> Iterator[Columns]:
     """The records in some items: texts, dicts, lists of either, frames or series."""
-    records: list[Mapping[str, Any]] = []
-    size = 0
+    held = _HeldRecords(request.bare_column)
     for item in items:
-        if type(item) not in (str, dict, list) and (is_column(item) or is_frame(item)):
-            yield from [columns_of_records(records)] if records else []
+        if type(item) is list and types_in(item) == {str}:
+            yield from held.add_texts(item)
+        elif type(item) not in (str, dict, list) and (is_column(item) or is_frame(item)):
+            yield from held.release()
             yield from slices_of(item, request)
-            records, size = [], 0
-            continue
-        for record in item if isinstance(item, list) else [item]:
-            # A copy, since a generator may fill one dict again and again.
-            records.append(dict(record) if isinstance(record, Mapping) else {request.bare_column: record})
-            size += size_of(record)
-            if size >= BATCH_BYTES or len(records) >= BATCH_ROWS:
-                yield columns_of_records(records)
-                records, size = [], 0
-    if records:
-        yield columns_of_records(records)
+        else:
+            for record in item if isinstance(item, list) else [item]:
+                if held.add(record):
+                    yield from held.release()
+    yield from held.release()
+
+
+class _HeldRecords:
+    """Gathers records until they make a batch. A record is a dict, or the bare cell of one column."""
+
+    def __init__(self, bare_column: str) -> None:
+        self._bare_column = bare_column
+        self._records: list[Any] = []
+        self._size = 0
+
+    def add(self, record: Any) -> bool:
+        """Hold a record, and say whether the batch is full."""
+        # A copy, since a generator may fill one dict again and again.
+        self._records.append(dict(record) if isinstance(record, Mapping) else record)
+        self._size += size_of(record)
+        return self._is_full
+
+    def add_texts(self, texts: list[str]) -> Iterator[Columns]:
+        """The batches that `add` would fill with these texts, found with no loop over them."""
+        start = 0
+        while some := texts[start : start + BATCH_ROWS - len(self._records)]:
+            totals = self._size + np.cumsum(sizes_of(some))
+            count = min(int(np.searchsorted(totals, BATCH_BYTES)) + 1, len(some))
+            self._records += some[:count]
+            self._size, start = int(totals[count - 1]), start + count
+            if self._is_full:
+                yield from self.release()
+
+    def release(self) -> Iterator[Columns]:
+        """The batch so far, unless it is empty."""
+        records, self._records, self._size = self._records, [], 0
+        if dict in types_in(records):
+            yield columns_of_records([one if type(one) is dict else {self._bare_column: one} for one in records])
+        elif records:
+            yield {self._bare_column: records}
+
+    @property
+    def _is_full(self) -> bool:
+        return self._size >= BATCH_BYTES or len(self._records) >= BATCH_ROWS

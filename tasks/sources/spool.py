@@ -112,7 +112,7 @@ def _frames_of(batch: RawBatch) -> Frames:
 
 
 def _to_arrow(batch: RawBatch) -> Frames:
-    causes = pa.array(map(batch.faults.get, range(batch.size)), pa.string())
+    causes = pa.array(map(batch.faults.get, range(batch.size)) if batch.faults else [None] * batch.size, pa.string())
     table = pa.record_batch({**batch.columns, POSITION: pa.array(batch.positions, pa.int64()), FAULT: causes})
     # Taking every row drops whatever else lies in the buffers of a slice.
     return table.schema.serialize(), table.take(np.arange(len(table))).serialize()

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.sources.batches import numbered_batches
-from tokenmill.tasks.sources.cells import plain_type, plain_value, type_of
+from tokenmill.tasks.sources.cells import plain_type, plain_value, type_of, types_in
 from tokenmill.tasks.sources.kinds import STREAMS, StreamKind
 from tokenmill.tasks.sources.objects import arrow_fields, fields_of, find_column
 from tokenmill.tasks.sources.partition import SAMPLE_ROWS, Cells, Columns, RawBatch, row_count
@@ -83,6 +83,8 @@ def _detached(batch: RawBatch) -> RawBatch:
     """Arrow would leave a UTF-8 copy inside each of the caller's strings, for as long as they live."""
 
     def copies(cells: list[Any]) -> list[Any]:
+        if types_in(cells) == {str}:
+            return [cell if cell.isascii() else (cell + " ")[:-1] for cell in cells]
         return [
             (cell + " ")[:-1] if isinstance(cell, str) and not cell.isascii() else plain_value(cell) for cell in cells
         ]

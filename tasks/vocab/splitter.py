@@ -14,7 +14,13 @@ from tokenmill.tasks.encode.compiled.spans import END, TOKEN, Spans, from_bytes,
 from tokenmill.tasks.encode.compiled.stages import Stages
 from tokenmill.tasks.encode.config import Config, bytes_of
 from tokenmill.tasks.encode.cutter import Cutter
-from tokenmill.tasks.encode.encoder import GROUP_BYTES, TEXT_OVERHEAD_BYTES, disagreement, spot_of
+from tokenmill.tasks.encode.encoder import (
+    GROUP_BYTES,
+    SPOT_CHECK_EVERY_BYTES,
+    TEXT_OVERHEAD_BYTES,
+    disagreement,
+    spot_of,
+)
 from tokenmill.tasks.errors import refusing
 from tokenmill.tasks.units import KiB
 from tokenmill.tasks.vocab.blueprint import added_words, words_are_bytes
@@ -42,11 +48,14 @@ class Splitter:
         self._stages = Stages(splitting, words_recipe_of(splitting)) if engine == "compiled" else None
         added = added_words(splitting) or {}
         self._added = from_bytes([added.get(number, "").encode() for number in range(len(splitting["added_tokens"]))])
+        self._unchecked_bytes = SPOT_CHECK_EVERY_BYTES
         self.cut_words = 0
 
     def words(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[Words]:
         """The words of some texts, a bounded group at a time. `weights` has one weight for each text."""
-        if self._stages and len(data):
+        self._unchecked_bytes += len(data)
+        if self._stages and len(data) and self._unchecked_bytes >= SPOT_CHECK_EVERY_BYTES:
+            self._unchecked_bytes = 0
             self._spot_check(spot_of(data))
         split = self._compiled if self._stages else self._by_reference
         return (self._shortened(split(*group)) for group in self._groups(data, offsets, weights))

@@ -93,14 +93,16 @@ def _rows(piece: Piece, request: ReadRequest, header: Header, frame: Frame) -> R
         raise refusal(
             frame.positions[0], "the record is over 256 MiB, so a quote in it is probably never closed", close
         )
-    first = int(np.searchsorted(frame.positions, header.end))
-    records, positions, width = frame.records[first:], frame.positions[first:], len(header.names)
-    dialect, newline = header.dialect, header.dialect.newline.encode()
+    dialect, newline, width = header.dialect, header.dialect.newline.encode(), len(header.names)
     # Many TSV files quote nothing, so two stray quotes can pass for one long cell.
     doubts_quotes = dialect.delimiter == "\t" and dialect.quotes and not request.settings.quote_escape
-    may_swallow = doubts_quotes and any(record.count(newline) > 1 for record in records)
-    if request.takes_arrow and not may_swallow and (arrays := parse_csv(records, dialect, width, header.indexes)):
+    if not (body := frame.starting_at(header.end)):
+        return RawBatch({name: [] for name in header.indexes}, frame.positions[:0], frame.done_bytes, text_type=bytes)
+    positions = body.positions
+    may_swallow = doubts_quotes and body.text().count(newline) > len(positions)
+    if request.takes_arrow and not may_swallow and (arrays := parse_csv(body, dialect, width, header.indexes)):
         return RawBatch(arrays, positions, frame.done_bytes)
+    records = body.records()
     parsed, rows, faults = dialect.parse(records), [], {}
     for row, record in enumerate(records):
         try:

@@ -22,12 +22,39 @@ Scanner = Callable[[bytes], Ints]
 
 
 class Frame(NamedTuple):
-    """A batch of whole records that are not parsed yet, with the byte offset of each."""
+    """A batch of whole records that are not parsed yet, with their line ends and the byte offset of each."""
 
-    records: list[bytes]  # with their line ends
+    first: bytes  # it may have begun in an earlier chunk, so it is the only one that can be long
+    others: bytes | memoryview  # back to back
     positions: Ints
     done_bytes: int
     faults: dict[int, str]
+
+    def records(self) -> list[bytes]:
+        """Each record by itself."""
+        others = bytes(self.others)
+        bounds = self.bounds()[1:] - len(self.first)
+        return [self.first, *(others[start:end] for start, end in pairwise(bounds.tolist()))]
+
+    def text(self) -> bytes:
+        """All the records, back to back."""
+        return self.first + self.others if self.others else self.first
+
+    def bounds(self) -> Ints:
+        """Where in `text()` each record starts, and where the last one ends."""
+        return np.append(self.positions - self.positions[0], len(self.first) + len(self.others))
+
+    def starting_at(self, position: int) -> "Frame | None":
+        """The records from this offset on, or None if there are none."""
+        if not (skipped := int(np.searchsorted(self.positions, position))):
+            return self
+        bounds = self.bounds()[skipped:] - len(self.first)
+        offset = int(self.positions[0]) + len(self.first)
+        return _frame(None, bytes(self.others), bounds, offset, self.done_bytes) if len(bounds) > 1 else None
+
+    def emptied(self) -> "Frame":
+        """The same without the records' bytes, which are of no use once they are parsed."""
+        return self._replace(first=b"", others=b"")
 
 
 def line_ends(chunk: bytes) -> Ints:
@@ -80,24 +107,28 @@ def frames_of(chunks: Iterable[Chunk], scanner: Scanner, memory: TaskMemory, cos
         ends, reported = scanner(data), record.too_long
         record.add(data[: ends[0]] if len(ends) else data)
         if record.too_long and not reported:
-            yield Frame([b""], np.array([record.position]), done, {0: TOO_LONG})
+            yield Frame(b"", b"", np.array([record.position]), done, {0: TOO_LONG})
         if not len(ends):
             continue
-        first = None if record.too_long else record
-        for start in range(0, len(ends), BATCH_ROWS):
-            bounds = ends[start : start + BATCH_ROWS + 1]
-            yield _frame(first, [data[a:b] for a, b in pairwise(bounds.tolist())], bounds[:-1] + offset, done)
-            first = None
+        if not record.too_long:
+            yield _frame(record, data, ends[: BATCH_ROWS + 1], offset, done)
+        elif len(ends) > 1:
+            yield _frame(None, data, ends[: BATCH_ROWS + 1], offset, done)
+        for start in range(BATCH_ROWS, len(ends) - 1, BATCH_ROWS):
+            yield _frame(None, data, ends[start : start + BATCH_ROWS + 1], offset, done)
         record = _OpenRecord(offset + int(ends[-1]), memory, cost)
         record.add(data[ends[-1] :])
     if record and record.size and not record.too_long:
-        yield _frame(record, [], np.empty(0, np.int64), done)
+        yield Frame(record.take(), b"", np.array([record.position]), done, {})
 
 
-def _frame(first: _OpenRecord | None, records: list[bytes], positions: Ints, done_bytes: int) -> Frame:
-    if first:
-        records, positions = [first.take(), *records], np.concatenate([[first.position], positions])
-    return Frame(records, positions, done_bytes, {})
+def _frame(first: _OpenRecord | None, data: bytes, bounds: Ints, offset: int, done_bytes: int) -> Frame:
+    """The records of a chunk between these bounds, after the one that it has closed, if that is given."""
+    positions = bounds[:-1] + offset
+    if not first:
+        return Frame(data[bounds[0] : bounds[1]], memoryview(data)[bounds[1] : bounds[-1]], positions, done_bytes, {})
+    others = memoryview(data)[bounds[0] : bounds[-1]]
+    return Frame(first.take(), others, np.append(first.position, positions), done_bytes, {})
 
 
 def split_by_seeking(file: File, request: ReadRequest, size: int, scanner_of: Callable[[], Scanner]) -> Iterator[Piece]:

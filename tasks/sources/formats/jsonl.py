@@ -127,9 +127,9 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
 
     def lines(frame: Frame) -> RawBatch:
         # For a long record, the way through pyarrow takes less memory and more time.
-        size = len(frame.records[0])
+        size = len(frame.first)
         tries_arrow = size < LONG_BYTES or not memory.fits(size * COST)
-        if tries_arrow and (arrays := parse_json(frame.records, request.columns)):
+        if tries_arrow and (arrays := parse_json(frame, request.columns)):
             return RawBatch(arrays, frame.positions, frame.done_bytes)
         memory.require_for_record(size, COST)
         return rows(_parse_lines(frame))
@@ -208,13 +208,13 @@ def _as_objects(values: list[Any], faults: dict[int, str]) -> list[dict[str, Any
 
 def _parse_lines(frame: Frame) -> tuple[list[dict[str, Any]], Frame]:
     values = []
-    for row, line in enumerate(frame.records):
+    for row, line in enumerate(frame.records()):
         try:
             values.append(_loads(line))
         except (ValueError, RecursionError) as error:
             frame.faults.setdefault(row, _cause(error) if line.strip() else BLANK)
             values.append({})
-    return _as_objects(values, frame.faults), frame._replace(records=[])
+    return _as_objects(values, frame.faults), frame.emptied()
 
 
 def _parse_values(
@@ -227,7 +227,7 @@ def _parse_values(
     if frame.faults:
         raise refusal(frame.positions[0], frame.faults[0])
     values, positions = list[Any](), []
-    for record, position in zip(frame.records, frame.positions.tolist(), strict=True):
+    for record, position in zip(frame.records(), frame.positions.tolist(), strict=True):
         position += len(record) - len(record := record.lstrip())
         if layout == "array" and record[-1:] in b"[,]":
             record = record[:-1]
@@ -241,4 +241,4 @@ def _parse_values(
             raise refusal(position, _cause(error)) from None
         values.append({"text": value} if isinstance(value, str) else value)
         positions.append(position)
-    return _as_objects(values, frame.faults), frame._replace(records=[], positions=np.array(positions, np.int64))
+    return _as_objects(values, frame.faults), frame.emptied()._replace(positions=np.array(positions, np.int64))

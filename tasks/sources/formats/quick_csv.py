@@ -10,17 +10,16 @@ import pyarrow.csv
 
 from tokenmill.tasks.arrays import without_validity
 from tokenmill.tasks.sources.formats.csv_dialect import QUOTE, Dialect
+from tokenmill.tasks.sources.formats.frames import Frame
 
 
-def parse_csv(
-    rows: list[bytes], dialect: Dialect, width: int, indexes: Mapping[str, int]
-) -> dict[str, pa.Array] | None:
+def parse_csv(rows: Frame, dialect: Dialect, width: int, indexes: Mapping[str, int]) -> dict[str, pa.Array] | None:
     """The cells at these indexes of each row, as undecoded bytes. None if a row is at all unusual."""
-    if not rows or dialect.spaced or dialect.backslashes or dialect.newline != "\n":
+    if dialect.spaced or dialect.backslashes or dialect.newline != "\n":
         return None
-    block = b"".join(rows)
+    block = rows.text()
     # pyarrow would drop a byte order mark, and fill a blank line with empty cells.
-    if block.startswith(codecs.BOM_UTF8) or min(map(len, rows)) <= len(b"\r\n") or not block.endswith(b"\n"):
+    if block.startswith(codecs.BOM_UTF8) or np.diff(rows.bounds()).min() <= len(b"\r\n") or not block.endswith(b"\n"):
         return None
     if dialect.quotes and not _is_strictly_quoted(block, dialect.delimiter):
         return None
@@ -39,7 +38,7 @@ def parse_csv(
             pyarrow.csv.ConvertOptions(column_types=wanted, include_columns=list(wanted)),
         )
         [batch] = table.to_batches()
-        if len(batch) == len(rows):  # a carriage return would end a row too
+        if len(batch) == len(rows.positions):  # a carriage return would end a row too
             return {name: without_validity(batch[names[index]]) for name, index in indexes.items()}
     return None
 

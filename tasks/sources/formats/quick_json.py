@@ -8,12 +8,14 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
+import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
 from tokenmill.tasks.arrays import without_validity
+from tokenmill.tasks.sources.formats.frames import Frame
 from tokenmill.tasks.sources.formats.long_strings import put_back, take_long_strings
 from tokenmill.tasks.sources.partition import BATCH_BYTES
 
@@ -23,16 +25,16 @@ EXACT_TYPES = (pa.string(), pa.int64(), pa.bool_())  # a column of floats would 
 MOST_FIELDS = 100  # each takes memory in every row, whether the record has it or not
 
 
-def parse_json(lines: list[bytes], names: Sequence[str]) -> dict[str, pa.Array] | None:
+def parse_json(lines: Frame, names: Sequence[str]) -> dict[str, pa.Array] | None:
     """These top-level fields of each line. None if any is null, or if a line is at all unusual."""
-    if not all(map(_looks_like_object, lines)):
+    if not _look_like_objects(lines):
         return None
     with suppress(ValueError, pa.ArrowException):
-        first, long_strings = take_long_strings(lines[0])  # no other line can be long
+        first, long_strings = take_long_strings(lines.first)
         schema = pa.schema(_type_of(orjson.loads(first[:BATCH_BYTES]), count()))
         if not all(name in schema.names and schema.field(name).type in EXACT_TYPES for name in names):
             return None
-        block = b"".join([first, *lines[1:]])
+        block = first + lines.others
         table = pyarrow.json.read_json(
             pa.BufferReader(block),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
@@ -40,14 +42,20 @@ def parse_json(lines: list[bytes], names: Sequence[str]) -> dict[str, pa.Array] 
         )
         [batch] = table.to_batches()
         has_nulls = any(batch[name].null_count for name in names)
-        if len(batch) == len(lines) and not has_nulls and all(map(_is_valid, batch.columns)):
+        if len(batch) == len(lines.positions) and not has_nulls and all(map(_is_valid, batch.columns)):
             return {name: put_back(without_validity(batch[name]), long_strings) for name in names}
     return None
 
 
-def _looks_like_object(line: bytes) -> bool:
+def _look_like_objects(lines: Frame) -> bool:
     """No JSON value goes on from one such line to the next. So if there are as many values as lines, each has one."""
-    return line.startswith(b"{") and line.endswith((b"}\n", b"}\r\n"))
+    if not (lines.first.startswith(b"{") and lines.first.endswith((b"}\n", b"}\r\n"))):
+        return False
+    data, bounds = np.frombuffer(lines.others, np.uint8), lines.bounds()[1:] - len(lines.first)
+    if (data[bounds[:-1]] != ord("{")).any():
+        return False
+    last = bounds[1:] - 2
+    return bool((data[last - (data[last] == ord("\r"))] == ord("}")).all())
 
 
 def _type_of(value: Any, fields: Iterator[int]) -> pa.DataType:

@@ -71,15 +71,22 @@ def _scanner(request: ReadRequest, *, at_line_start: bool) -> Scanner:
 
 
 def _rows(request: ReadRequest, frame: Frame) -> RawBatch:
-    texts, positions, split_by = frame.records, frame.positions, request.settings.split_by
-    if split_by == "line":
-        texts = [line[:-2] if line.endswith(b"\r\n") else line.removesuffix(b"\n") for line in texts]
-        if request.skip_empty:
-            texts = [b"" if line.isspace() and not line.strip(b" \t") else line for line in texts]
-    elif split_by == "paragraph" and not frame.faults:
+    positions, split_by = frame.positions, request.settings.split_by
+    texts = _lines(frame, request) if split_by == "line" else frame.records()
+    if split_by == "paragraph" and not frame.faults:
         rows = [row for row, text in enumerate(texts) if text.strip(BLANKS + b"\n")]
         texts, positions = [_paragraph(texts[row]) for row in rows], positions[rows]
     return RawBatch({"text": texts}, positions, frame.done_bytes, frame.faults, text_type=bytes)
+
+
+def _lines(frame: Frame, request: ReadRequest) -> list[bytes]:
+    first, others = frame.first, bytes(frame.others)
+    if b"\r" in others:
+        others = others.replace(b"\r\n", b"\n")
+    lines = [first[:-2] if first.endswith(b"\r\n") else first.removesuffix(b"\n"), *others.split(b"\n")[:-1]]
+    if request.skip_empty and any(map(bytes.isspace, lines)):
+        return [b"" if line.isspace() and not line.strip(b" \t") else line for line in lines]
+    return lines
 
 
 def _paragraph(record: bytes) -> bytes:
