@@ -29,6 +29,9 @@ def main() -> None:
             verdict("the vocabulary and the merges are the stock trainer's", models["tokenmill"] == models["stock"])
             verdict("under 1.5 GB", runs["tokenmill"].peak_bytes <= 1.5e9)
             verdict(f"{ratio:.1f} times as fast as the stock trainer", ratio >= 4)
+            if "gigabpe" in runs:
+                ratio = runs["gigabpe"].seconds / runs["tokenmill"].seconds
+                verdict(f"{ratio:.2f} times as fast as gigabpe", ratio >= 1.5)
 
 
 if __name__ == "__main__":

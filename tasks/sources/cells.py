@@ -106,7 +106,8 @@ def _convert(name: str, cells: Cells, kind: pa.DataType, convert: Callable[[Any]
         elif _is_castable(cells.type, kind):
             # A slice of a large array may lie past where 32-bit offsets reach, so it is copied to the start.
             array = (cells if cells.type == kind else pa.concat_arrays([cells])).cast(kind)
-            array.validate(full=True)  # Parquet readers let invalid UTF-8 through
+            if (cells.type, kind) != (pa.binary(), pa.string()):  # that cast has just checked it
+                array.validate(full=True)  # Parquet readers let invalid UTF-8 through
             return array
     return pa.array(convert_each(name, cells, convert, faults), kind)
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from families import family, job_2
-from support import BERT, GPT2, PROSE, ROBERTA, T5, cli, hub, read_rows, tricky_texts, write_jsonl
+from support import BERT, GPT2, PROSE, ROBERTA, cli, hub, read_rows, tricky_texts, write_jsonl
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
@@ -249,8 +249,7 @@ def test_what_could_not_be_done_is_said(train, out):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (lambda: {"like": hub(T5)}, "model is Unigram, and tokenmill trains only BPE and WordPiece"),
-        (lambda: {"tokenizer": job_2(), "trainer": trainers.UnigramTrainer()}, "UnigramTrainer"),
+        (lambda: {"tokenizer": job_2(), "trainer": trainers.UnigramTrainer()}, "trainer is for Unigram"),
         (lambda: {"tokenizer": job_2(), "trainer": trainers.WordPieceTrainer()}, "trainer is for WordPiece"),
         (lambda: {"vocab_size": None}, "--vocab-size is needed"),
         (lambda: {"like": GPT2, "preset": "bert"}, "Give one of them"),

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
-import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.errors import InputError
