@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
 from tokenmill.flows.planning.train import TrainPlan, check_merge_fits
-from tokenmill.flows.runtime.child import in_child, tell
+from tokenmill.flows.runtime.child import in_child, tell, without_pandas
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.worker import W
 from tokenmill.flows.training.words import ranges_of, run_stage
@@ -33,7 +34,8 @@ def in_merging_process(context: FlowContext, function: Callable[[], T], table_by
     context.pool.free_up(merging_bytes(table_bytes, vocab_size))
     context.progress.begin("Merging", vocab_size, "tokens")
     context.progress.start(0)
-    return in_child("merges", context.pool.scratch, function, lambda tokens: context.progress.update(0, tokens, 0))
+    work = partial(without_pandas, function)
+    return in_child("merges", context.pool.scratch, work, lambda tokens: context.progress.update(0, tokens, 0))
 
 
 def merge_in_rounds(
