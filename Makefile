@@ -12,7 +12,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The tests that need PyTorch, Chromium or an S3 server. They start and stop the server themselves, on loopback.
+# The tests that need PyTorch, Chromium, PostgreSQL or an S3 server. They start and stop the servers, on loopback.
 test-services: .venv/installed-services .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m services --numprocesses 2 --dist loadfile
 

@@ -17,6 +17,10 @@ class StorageError(TokenmillError):
     """A failure to read or write that may pass by itself, so its partition is tried again."""
 
 
+class InputChanged(TokenmillError):
+    """A database is no longer as the run first saw it. The run starts over, and keeps what has not changed."""
+
+
 @contextmanager
 def refusing(message: str) -> Iterator[None]:
     """Turn a failure of `tokenizers` or transformers into bad input, with its cause at the {} in the message.

@@ -24,7 +24,7 @@ from pydantic import (
 )
 
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.sources.kinds import FORMATS
+from tokenmill.tasks.sources.kinds import FORMAT_CHOICES
 from tokenmill.tasks.transform.condition import parse_condition
 from tokenmill.tasks.transform.function import UserFunction, user_function
 
@@ -80,11 +80,11 @@ def _as_comma_list(value: Any) -> Any:
     return sorted({part.strip() for word in _as_words(value) for part in word.split(",")} - {""})
 
 
-def _as_classes(value: Any) -> Any:
+def _as_names(value: Any) -> Any:
     """A list keeps the commas in its names."""
     names = [name.strip() for name in (value.split(",") if isinstance(value, str) else _as_words(value))]
     if not all(names) or len(set(names)) < len(names):
-        raise ValueError("give each class once, with commas between them")
+        raise ValueError("give each name once, with commas between them")
     return names
 
 
@@ -165,8 +165,8 @@ def _as_options(value: Any) -> Any:
 
 
 def _as_format(value: str) -> str:
-    if value != "auto" and value not in FORMATS:
-        raise ValueError(f"input should be one of: {', '.join(['auto', *FORMATS])}")
+    if value not in FORMAT_CHOICES:
+        raise ValueError(f"input should be one of: {', '.join(FORMAT_CHOICES)}")
     return value
 
 
@@ -182,7 +182,8 @@ def _as_functions(value: Any) -> tuple[UserFunction, ...]:
 
 Words = Annotated[tuple[str, ...], BeforeValidator(_as_words), Takes("str | Sequence[str]")]
 NamedWords = Annotated[Words, Takes("str | Sequence[str] | Mapping[str, str]")]
-Classes = Annotated[tuple[str, ...], BeforeValidator(_as_classes), Takes("str | Sequence[str] | Sequence[int]")]
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_names), Takes("str | Sequence[str]")]
+Classes = Annotated[tuple[str, ...], BeforeValidator(_as_names), Takes("str | Sequence[str] | Sequence[int]")]
 Date = Annotated[datetime.date, Takes("str | date")]
 Emitted = Annotated[
     tuple[

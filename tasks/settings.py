@@ -1,7 +1,7 @@
 """Every setting, declared once. Flags, keywords in Python and the keys of job files all come from here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import (
@@ -32,6 +32,7 @@ from tokenmill.tasks.setting_types import (
     Group,
     Lengths,
     NamedWords,
+    Names,
     Options,
     Path,
     Seconds,
@@ -44,7 +45,7 @@ from tokenmill.tasks.setting_types import (
     Words,
     setting,
 )
-from tokenmill.tasks.sources.kinds import FORMATS
+from tokenmill.tasks.sources.kinds import FORMAT_CHOICES
 from tokenmill.tasks.transform.condition import Condition, parse_condition
 from tokenmill.tasks.transform.fingerprint import fingerprint_of_text
 from tokenmill.tasks.transform.function import UserFunction
@@ -68,7 +69,7 @@ class ReadSettings(Group):
     classes: Classes = setting((), "A,B,C", "The classes, numbered in this order. Default: all that occur, sorted.")
     limit: PositiveInt | None = setting(None, "N", "Read only the first N records.")
     format: FormatName = setting(
-        "auto", "|".join(["auto", *FORMATS]), "The format of the files, where their names do not tell."
+        "auto", "NAME", f"The format of the files, where their names do not tell: {', '.join(FORMAT_CHOICES[1:])}."
     )
     encoding: Codec = setting("utf-8", "NAME", "The encoding of files that have no byte order mark.")
     delimiter: Delimiter | None = setting(None, "CHAR", "What separates CSV cells. Default: found from the header.")
@@ -76,9 +77,14 @@ class ReadSettings(Group):
     quote_escape: Literal["double", "backslash"] | None = setting(
         None, None, "How a quoted CSV or TSV cell holds a quote: doubled, or after a backslash as Spark writes it."
     )
+    column_names: Names = setting((), "A,B,C", "The columns of a CSV or TSV file that has no header.")
+    field: str | None = setting(None, "KEY", "The key under which a JSON file holds its array of records.")
     split_by: Literal["line", "paragraph", "file"] = setting("line", None, "What one record of a text file is.")
-    table: str | None = setting(None, "NAME", "The SQLite table or view. Default: the only one.")
-    query: str | None = setting(None, "SQL", "A SQLite query to read in place of a table.")
+    table: str | None = setting(None, "NAME", "The database's table or view. Default: the only one.")
+    query: str | None = setting(None, "SQL", "A query to read in place of a table.")
+    key: str | None = setting(
+        None, "COLUMN", "The unique column that splits a server's table. Default: its primary key."
+    )
     on_empty: Literal["skip", "keep"] | None = setting(
         None, None, "For records with no text. Default: skip, but keep for data in memory or several texts."
     )
@@ -405,6 +411,11 @@ class Settings:
     def run(self) -> RunSettings:
         """The settings for running, such as the memory ceiling and the cluster."""
         return self[RunSettings]
+
+    def resuming(self) -> Self:
+        """The same without `--overwrite`, which would discard what the run has done."""
+        run = self.run.model_copy(update={"overwrite": False})
+        return replace(self, groups=tuple(run if group is self.run else group for group in self.groups))
 
     def recorded(self) -> dict[str, Any]:
         """The settings that decide the output's bytes."""

@@ -1,14 +1,17 @@
-"""Real servers on loopback: SeaweedFS for S3, and a proxy before it that fails on request."""
+"""Real servers on loopback: SeaweedFS for S3, a proxy before it that fails on request, and PostgreSQL."""
 
 import http.client
 import json
 import os
+import shutil
 import socket
 import subprocess
+import tempfile
 import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import s3fs
@@ -58,6 +61,51 @@ def seaweedfs(folder):
         for name in ("private", "public"):
             s3fs.S3FileSystem(endpoint_url=url).mkdir(name)
         yield url
+
+
+class Postgres:
+    """A server that asks for a password, with its data in a folder of its own."""
+
+    PASSWORD = "s3cret/word"
+
+    def __init__(self, folder):
+        self._folder, [self.port] = Path(folder), free_ports(1)
+        self._programs = Path(shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"))).parent
+        self._options = {"cwd": folder} | ({"user": "nobody"} if os.getuid() == 0 else {})  # it refuses to be root
+        self.url = f"postgresql://mill:{self.PASSWORD}@127.0.0.1:{self.port}/postgres"
+        if "user" in self._options:
+            shutil.chown(folder, "nobody")
+        (self._folder / "password").write_text(self.PASSWORD)
+        flags = ["--username=mill", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8", "--no-locale"]
+        self._run("initdb", "--no-sync", *flags, "data")
+
+    def _run(self, program, *words):
+        subprocess.run([self._programs / program, *words], check=True, stdout=subprocess.DEVNULL, **self._options)
+
+    def control(self, action):
+        settings = f"-h 127.0.0.1 -p {self.port} -k '' -c fsync=off -c max_wal_size=2GB"
+        self._run("pg_ctl", action, "--pgdata=data", "--log=log", "--mode=fast", f"--options={settings}")
+
+    def connect(self):
+        import psycopg
+
+        place = {"host": "127.0.0.1", "port": self.port, "dbname": "postgres"}
+        return psycopg.connect(user="mill", password=self.PASSWORD, **place)
+
+    def execute(self, statements):
+        with self.connect() as connection:
+            connection.execute(statements)
+
+
+@contextmanager
+def postgres():
+    with tempfile.TemporaryDirectory() as folder:
+        server = Postgres(folder)
+        server.control("start")
+        try:
+            yield server
+        finally:
+            server.control("stop")
 
 
 class _Relay(BaseHTTPRequestHandler):

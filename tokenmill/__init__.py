@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tokenmill.feed.from_text import stream
     from tokenmill.feed.load import load
     from tokenmill.tasks.errors import InputError, TokenmillError
-    from tokenmill.tasks.sources.sql import sql
+    from tokenmill.tasks.sources.sql.query import sql
 
 __all__ = [
     "Dataset",
@@ -53,7 +53,7 @@ _HOMES = {
     "mix": "api.mix",
     "run": "api.job",
     "Encoder": "encoder",
-    "sql": "tasks.sources.sql",
+    "sql": "tasks.sources.sql.query",
     "load": "feed.load",
     "stream": "feed.from_text",
 }

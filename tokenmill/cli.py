@@ -34,7 +34,7 @@ def cli() -> None:
 @click.option("--output", metavar="DIR", required=True, help="The dataset's folder.")
 @with_settings("tokenize")
 def tokenize(inputs: tuple[str, ...], tokenizer: str, output: str, **options: Any) -> None:
-    """Tokenize files, folders, globs or URLs into Parquet shards. Run it again to resume."""
+    """Tokenize files, folders, globs, URLs or a database into Parquet shards. Run it again to resume."""
     _execute("tokenize", inputs, output, options, tokenizer=tokenizer)
 
 

@@ -25,7 +25,7 @@ def comparison_of(inputs: Any, tokenizers: Any, settings: Settings, *, is_comman
         ready.pool.runs_one_flow = True
         context = ready.context(settings, inputs, ready.pool.scratch / "compare", arguments)
         ready.progress.begin_step(settings.command, ", ".join(inputs))
-        with context.claims, live_progress(ready.progress, quiet=settings.run.quiet):
+        with context.resources, live_progress(ready.progress, quiet=settings.run.quiet):
             return compare.run(context)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
@@ -18,11 +18,13 @@ from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.pool import WorkerPool, pool_for
 from tokenmill.live import live_progress
 from tokenmill.tasks.dataset.summary import DryRun, Summary
+from tokenmill.tasks.errors import InputChanged, TokenmillError
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.lazy_pandas import defer_pandas
 from tokenmill.tasks.settings import COMMANDS, ReadSettings, RunSettings, Settings
 
+RESTARTS = 4
 UNUSED_CLIENT = "A default Dask client exists, but this run uses a local cluster of its own. Pass client= to use yours."
 
 
@@ -50,12 +52,25 @@ class Executor:
         return FlowContext(settings, source, output_folder(output, settings.run), arguments, self.pool, self.disk_index)
 
     def run(self, context: FlowContext) -> Summary | DryRun:
-        """Run the module in `flows/` that has the command's name."""
+        """Run the module in `flows/` that has the command's name, and again if a database changes under it."""
+        for _ in range(RESTARTS):
+            try:
+                return self._run_once(context)
+            except InputChanged as error:
+                self.progress.say(f"{error} Starting over, and keeping what has not changed.")
+                self.pool.release()  # so that no task of that attempt still writes
+                context = replace(context, settings=context.settings.resuming())
+        try:
+            return self._run_once(context)
+        except InputChanged as error:
+            raise TokenmillError(f"{error} That happened {RESTARTS + 1} times. Once it is at rest, rerun.") from None
+
+    def _run_once(self, context: FlowContext) -> Summary | DryRun:
         settings = context.settings
         self.progress.begin_step(settings.command, str(context.output))
         last_stage = STOPPED
         try:
-            with context.claims, live_progress(self.progress, quiet=settings.run.quiet):
+            with context.resources, live_progress(self.progress, quiet=settings.run.quiet):
                 result: Summary | DryRun = import_module(f"tokenmill.flows.{settings.command}").run(context)
             last_stage = COMPLETE
         finally:

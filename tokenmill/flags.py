@@ -9,6 +9,10 @@ from tokenmill.tasks.setting_types import flag_of, format_setting
 from tokenmill.tasks.settings import COMMANDS, keywords, keywords_of
 from tokenmill.tasks.units import format_bytes
 
+# What most runs need. A command's help starts with its own flags and these.
+COMMON = ("text", "chat", "max_length", "append_eos", "vocab_size", "memory", "dry_run", "overwrite")
+FIRST_HEADING = "What most runs need"
+
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
@@ -38,15 +42,16 @@ def with_settings(command: str, *only: str) -> Decorator:
 
 
 class GroupedCommand(click.Command):
-    """Lists its flags under the heading of their group of settings."""
+    """Lists the usual flags first, and the others under the heading of their group of settings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """Write the flags to the help, in one section for each group."""
         headings = {name: group.__doc__ for group in COMMANDS[str(self.name)].groups for name in keywords_of(group)}
+        headings = {name: heading for name, heading in headings.items() if name not in COMMON}
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
-                sections.setdefault(headings.get(parameter.name or "") or "Options", []).append(record)
-        for heading, records in sections.items():
+                sections.setdefault(headings.get(parameter.name or "") or FIRST_HEADING, []).append(record)
+        for heading, records in sorted(sections.items(), key=lambda section: section[0] != FIRST_HEADING):
             with formatter.section(heading):
                 formatter.write_dl(records)

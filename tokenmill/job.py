@@ -64,7 +64,9 @@ def _check_steps(ready: Executor, job: Job) -> Makers:
             # The first step's own checks come before any work anyway.
             if makers or job.run.dry_run:
                 check = _check_text_step if step.reads_text else _check_dataset_step
-                check(_context_of(ready, job, step, makers), step, makers)
+                context = _context_of(ready, job, step, makers)
+                with context.resources:
+                    check(context, step, makers)
             makers |= dict.fromkeys(_folders_of(step), step)
     return makers
 

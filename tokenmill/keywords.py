@@ -23,9 +23,12 @@ class TokenizeKeywords(TypedDict, total=False):
     delimiter: str | None
     no_quotes: bool | None
     quote_escape: Literal["double", "backslash"] | None
+    column_names: str | Sequence[str] | None
+    field: str | None
     split_by: Literal["line", "paragraph", "file"] | None
     table: str | None
     query: str | None
+    key: str | None
     on_empty: Literal["skip", "keep"] | None
     on_bad_record: Literal["stop", "skip"] | None
     where: str | Sequence[str] | None
@@ -102,9 +105,12 @@ class TrainKeywords(TypedDict, total=False):
     delimiter: str | None
     no_quotes: bool | None
     quote_escape: Literal["double", "backslash"] | None
+    column_names: str | Sequence[str] | None
+    field: str | None
     split_by: Literal["line", "paragraph", "file"] | None
     table: str | None
     query: str | None
+    key: str | None
     on_empty: Literal["skip", "keep"] | None
     on_bad_record: Literal["stop", "skip"] | None
     where: str | Sequence[str] | None
@@ -302,9 +308,12 @@ class CompareKeywords(TypedDict, total=False):
     delimiter: str | None
     no_quotes: bool | None
     quote_escape: Literal["double", "backslash"] | None
+    column_names: str | Sequence[str] | None
+    field: str | None
     split_by: Literal["line", "paragraph", "file"] | None
     table: str | None
     query: str | None
+    key: str | None
     on_empty: Literal["skip", "keep"] | None
     on_bad_record: Literal["stop", "skip"] | None
     where: str | Sequence[str] | None
@@ -338,9 +347,12 @@ class StreamKeywords(TypedDict, total=False):
     delimiter: str | None
     no_quotes: bool | None
     quote_escape: Literal["double", "backslash"] | None
+    column_names: str | Sequence[str] | None
+    field: str | None
     split_by: Literal["line", "paragraph", "file"] | None
     table: str | None
     query: str | None
+    key: str | None
     on_empty: Literal["skip", "keep"] | None
     on_bad_record: Literal["stop", "skip"] | None
     where: str | Sequence[str] | None
@@ -388,9 +400,12 @@ class ReadKeywords(TypedDict, total=False):
     delimiter: str | None
     no_quotes: bool | None
     quote_escape: Literal["double", "backslash"] | None
+    column_names: str | Sequence[str] | None
+    field: str | None
     split_by: Literal["line", "paragraph", "file"] | None
     table: str | None
     query: str | None
+    key: str | None
     on_empty: Literal["skip", "keep"] | None
     on_bad_record: Literal["stop", "skip"] | None
     where: str | Sequence[str] | None

@@ -5,6 +5,7 @@ code: {}
 
 # single: one pod, with a local cluster inside it.
 # cluster: a scheduler and workers that stay until the release is removed, and a pod for each run.
+# adaptive: the same, with from `workers.min` to `workers.count` workers, as the backlog asks.
 # operator: a DaskJob, for which the Dask operator starts and ends a cluster.
 mode: single
 
@@ -27,7 +28,7 @@ image:
 # Sizes are spelt as in Kubernetes: 4Gi or 4G. A worker is one thread, so raise their count and not their cpu.
 driver: {cpu: 2, memory: 4Gi}
 scheduler: {cpu: 1, memory: 1Gi}
-workers: {count: 4, cpu: 1, memory: 1Gi}
+workers: {count: 4, min: 0, idleSeconds: 120, cpu: 1, memory: 1Gi}
 
 spill:
   size: 10Gi
@@ -35,6 +36,8 @@ spill:
 
 credentials:
   secret: ""  # its keys become variables, such as AWS_ACCESS_KEY_ID and HF_TOKEN
+tls:
+  secret: ""  # with ca.crt, tls.crt and tls.key; the scheduler and the workers then refuse whoever lacks them
 serviceAccount:
   create: true
   name: ""

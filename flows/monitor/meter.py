@@ -6,19 +6,10 @@ from typing import Any, Self
 
 import psutil
 
+from tokenmill.tasks.system import memory_of
+
 SAMPLE_SECONDS = 0.1
 MOST_SPANS = 400
-
-
-def _memory_of(process: psutil.Process) -> int:
-    """A process's PSS, which divides each shared page among its users.
-
-    Only Linux has it, so elsewhere this is the RSS.
-    """
-    try:
-        return int(process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss)
-    except psutil.Error:
-        return 0
 
 
 class _History:
@@ -45,7 +36,7 @@ class MemoryMeter:
     def __init__(self, *, count_caller: bool) -> None:
         self._process = psutil.Process()
         self._others = set(self._process.children(recursive=True))
-        self._baseline = 0 if count_caller else _memory_of(self._process)
+        self._baseline = 0 if count_caller else memory_of(self._process)
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="tokenmill-meter", daemon=True)
         self.now = self.peak = 0
@@ -66,7 +57,7 @@ class MemoryMeter:
         while not self._stop.wait(pause):
             started = time.thread_time()
             ours = {self._process, *self._process.children(recursive=True)} - self._others
-            self.now = max(sum(map(_memory_of, ours)) - self._baseline, 0)
+            self.now = max(sum(map(memory_of, ours)) - self._baseline, 0)
             self.peak = max(self.peak, self.now)
             self._history.add(time.monotonic(), self.now, self.elsewhere)
             # The kernel walks every page to give PSS. This keeps that to a fortieth of a core.

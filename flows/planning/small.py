@@ -18,7 +18,7 @@ def check_small(sources: Mapping[str, Source], partition_size: int) -> tuple[dic
     """
     checked, room = dict(sources), min(SMALL_BYTES, partition_size)
     for name, source in sources.items():
-        if source.bag is not None or source.spec.function_names or room < 0:
+        if source.bag is not None or source.table or source.spec.function_names or room < 0:
             return checked, False
         checked[name], size = _measured(source, room)
         room -= size

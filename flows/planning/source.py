@@ -14,16 +14,19 @@ from tokenmill.tasks.dataset.manifest import find_manifest, listed_inputs
 from tokenmill.tasks.encode.cache import cache_folder
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
+from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_server, open_source
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.plan import extracting_bytes, file_to_extract, ungrouped_files
 from tokenmill.tasks.sources.splits import files_by_split
+from tokenmill.tasks.sources.sql.query import url_in
 
 
 def open_input(context: FlowContext, settings: Settings) -> Source:
     """The flow's input as a source, whichever kind it is."""
     if is_dask_collection(context.source):
         return open_collection(context.source, settings)
+    if (url := url_in(context.source)) and not settings.run.dry_run:
+        return open_server(url, settings, context.resources)
     working_folders = [str(context.pool.scratch), str(cache_folder()), *context.arguments.get("later_outputs", ())]
     return open_source(context.source, settings, context.output, working_folders)
 

@@ -46,7 +46,7 @@ def survey_input(context: FlowContext, ledger: Ledger, source: Source) -> Survey
     surveyed = _probe(context, source, partitions) if source.needs_probe else Surveyed(source.spec, partitions)
     if read.limit or source.spec.settings.surveys_labels:
         context.progress.begin("Surveying", None if read.limit else total, None if read.limit else unit)
-        plan = StoredPlan(context.disk_index, source.files, ledger.folder)
+        plan = StoredPlan(context.disk_index, [source.table.file] if source.table else source.files, ledger.folder)
         surveyed = _survey(context, ledger, source, surveyed, plan)
         total = plan.size
         ledger.save_input_bytes(None if unit else total)

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from tokenmill.flows.runtime.forking import CAN_FORK
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.memory import WORKING_BYTES, TaskMemory
 from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.system import can_fork
 from tokenmill.tasks.units import GB, MB, plural
 
 DEFAULT_SHARE = 0.7  # of the memory that is free
@@ -18,7 +18,7 @@ BARE_WORKER_BYTES = 125 * MB  # Python, Dask and Arrow
 NUMBA_BYTES = 45 * MB
 # Of those two, what a forked worker shares with its parents. It counts against the worker's limit, and not twice in the
 # ceiling.
-SHARED_BYTES, SHARED_NUMBA_BYTES = 70 * MB * CAN_FORK, 20 * MB * CAN_FORK
+SHARED_BYTES, SHARED_NUMBA_BYTES = 70 * MB * can_fork(), 20 * MB * can_fork()
 PANDAS_BYTES = 35 * MB
 SMALL_CACHE_BYTES = 11 * MB  # the compiled engine's word cache
 CACHE_GROWTH_BYTES = 33 * MB  # what it takes on top, in a worker that still has ROOMY_BYTES for its task

@@ -32,7 +32,7 @@ class FlowContext:
     pool: WorkerPool
     disk_index: DiskIndex
     started: float = field(default_factory=time.monotonic)
-    claims: ExitStack = field(default_factory=ExitStack)  # whoever runs the flow closes it
+    resources: ExitStack = field(default_factory=ExitStack)  # claims and connections; whoever runs the flow closes it
 
     @property
     def progress(self) -> Progress:
@@ -54,7 +54,7 @@ class FlowContext:
 
     def claim(self, ledger: Ledger) -> None:
         """Keep other runs out of a folder. Call it once the checks have passed, and before the first write."""
-        path = self.claims.enter_context(ledger.claimed(self.progress.say))
+        path = self.resources.enter_context(ledger.claimed(self.progress.say))
         self.pool.requirements = self.pool.requirements._replace(output=ledger.output, claim=path)
         if self.pool.is_theirs and self.settings.run.overwrite:
             check_cluster(self.pool)  # before an unfinished run is discarded

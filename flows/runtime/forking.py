@@ -7,16 +7,15 @@ that copy becomes multiprocessing's fork server. The standard way to start that 
 import gc
 import os
 import socket
-import sys
 from multiprocessing import forkserver
 from pathlib import Path
 
 import numpy as np
 
 from tokenmill.tasks.memory import release_free_memory
+from tokenmill.tasks.system import name_this_process, short_path_to
 
-CAN_FORK = sys.platform == "linux"  # the system libraries of macOS do not survive a fork
-WORKER_NAME = "dask-worker"  # in `top` and `ps -e`, since its command line is that of its parents
+WORKER_NAME = "dask-worker"  # since its command line is that of its parents
 
 
 def start_fork_server(private_folder: Path) -> None:
@@ -26,8 +25,7 @@ def start_fork_server(private_folder: Path) -> None:
     """
     release_free_memory()
     gc.freeze()  # the collector would write to each object, and so give each process its own copy of every page
-    # The path of a socket may have only 108 bytes, and that of the folder could be longer.
-    address = f"/proc/self/fd/{os.open(private_folder, os.O_RDONLY)}/fork-server-{os.getpid()}"
+    address = f"{short_path_to(private_folder)}/fork-server-{os.getpid()}"
     alive_read, alive_write = os.pipe()
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
@@ -47,5 +45,5 @@ def start_fork_server(private_folder: Path) -> None:
 
 
 def _become_worker() -> None:
-    Path("/proc/self/comm").write_text(WORKER_NAME)
+    name_this_process(WORKER_NAME)
     np.random.seed()  # or else a user's function would draw the same numbers in every worker

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from tokenmill.flows.runtime.budget import KILL_SHARE
 from tokenmill.flows.runtime.child import CHILD_ENVIRONMENT, on_leaving
-from tokenmill.flows.runtime.forking import CAN_FORK, start_fork_server
+from tokenmill.flows.runtime.forking import start_fork_server
 from tokenmill.tasks.errors import TokenmillError
-from tokenmill.tasks.idle_code import ARROW_CLOUD, unmap_code
 from tokenmill.tasks.lazy_pandas import defer_pandas, hiding_pandas
+from tokenmill.tasks.system import ARROW_CLOUD, can_fork, unmap_code
 
 LOOPBACK = "127.0.0.1"
 TRIES = 3  # a worker that is killed as it starts fails the whole cluster
@@ -27,7 +27,7 @@ CONFIG = {
     "distributed.scheduler.worker-saturation": 1.0,
     # The dashboard would remember 100,000 tasks, at 1 KB each.
     "distributed.scheduler.dashboard.tasks.task-stream-length": 2000,
-    "distributed.worker.multiprocessing-method": "forkserver" if CAN_FORK else "spawn",
+    "distributed.worker.multiprocessing-method": "forkserver" if can_fork() else "spawn",
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": CHILD_ENVIRONMENT["MALLOC_TRIM_THRESHOLD_"],
 }
 # What the scheduler and the workers both import, and so share.
@@ -51,7 +51,7 @@ def start_local_cluster(
     defer_pandas()
     with hiding_pandas():
         get_mp_context()  # Dask imports all its optional packages in the first call
-    if CAN_FORK:
+    if can_fork():
         if has_kernels:
             from tokenmill.tasks.encode.compiled.llvm import load_llvm
 

@@ -29,15 +29,15 @@ from tokenmill.flows.runtime.budget import (
     task_memory_in,
 )
 from tokenmill.flows.runtime.child import ChildProcess
+from tokenmill.flows.runtime.connect import connect
 from tokenmill.flows.runtime.local import KERNEL_IMPORTS, SHARED_IMPORTS, start_local_cluster
-from tokenmill.flows.runtime.machine import free_memory
 from tokenmill.flows.runtime.supervisor import LOST, Supervisor
 from tokenmill.flows.runtime.worker import WorkerRequirements
 from tokenmill.tasks.errors import InputError, TokenmillError
-from tokenmill.tasks.idle_code import ARROW_CLOUD, unmap_code
 from tokenmill.tasks.io.files import naming, naming_a_full_disk, redacted
 from tokenmill.tasks.memory import UNLIMITED, WORKING_BYTES, TaskMemory, release_free_memory
 from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.system import ARROW_CLOUD, free_memory, unmap_code
 from tokenmill.tasks.units import format_bytes, format_seconds, plural
 from tokenmill.tasks.versions import own_versions
 
@@ -239,14 +239,7 @@ class WorkerPool:
         return client
 
     def _connect(self, address: str) -> Client:
-        seconds = (self._run.scheduler and self._run.cluster_timeout) or CONNECT_SECONDS
-        try:
-            client: Client = Client(address, timeout=seconds, set_as_default=False)
-        except OSError:
-            raise TokenmillError(
-                f"No Dask scheduler has answered at {redacted(address)} in {format_seconds(seconds)}. "
-                "Check --scheduler, or raise --cluster-timeout."
-            ) from None
+        client = connect(address, (self._run.scheduler and self._run.cluster_timeout) or CONNECT_SECONDS)
         self._stack.callback(client.close)
         return client
 
@@ -279,7 +272,9 @@ def _check_choice_of_cluster(run: RunSettings, client: object) -> None:
         try:
             get_address_host(run.scheduler)
         except ValueError as error:  # a client that has failed on it would hang as Python exits
-            raise InputError(f"--scheduler {redacted(run.scheduler)}: {error}. Give tcp://HOST:PORT.") from None
+            raise InputError(
+                f"--scheduler {redacted(run.scheduler)}: {error}. Give tcp:// or tls://HOST:PORT."
+            ) from None
     if client is not None and run.scheduler:
         raise InputError("client= and scheduler= both name a cluster. Give one of them.")
     if (client is not None or run.scheduler) and (run.workers or run.worker_memory):

@@ -124,7 +124,7 @@ def _resume_by_key(
 def _backlog_of(context: FlowContext, source: Source) -> int:
     if source.bag is not None:
         return int(source.bag.npartitions)
-    is_spooled = source.extracted or not source.files
+    is_spooled = source.extracted or source.batches is not None
     return min(SPOOLED_BYTES // context.settings.run.partition_size, BACKLOG) if is_spooled else BACKLOG
 
 

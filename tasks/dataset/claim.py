@@ -15,13 +15,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
 from itertools import count
-from pathlib import Path
 from typing import Self
 
 import psutil
 
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.io.folder import HIDDEN, Folder
+from tokenmill.tasks.system import machine_marks, start_time_of
 from tokenmill.tasks.units import format_seconds
 
 BEAT_SECONDS, LEASE_SECONDS = 5.0, 60.0
@@ -52,7 +52,7 @@ class Claim:
     def __init__(self, folder: Folder, say: Callable[[str], None]) -> None:
         self._folder, self._say = folder, say
         host = re.sub(r"[^\w.-]", "_", socket.gethostname())
-        self._name = f"claim-{host}-{_machine()}-{os.getpid()}-{_birth(os.getpid())}-{os.urandom(4).hex()}"
+        self._name = f"claim-{host}-{_machine()}-{os.getpid()}-{start_time_of(os.getpid())}-{os.urandom(4).hex()}"
         self.path = f"{HIDDEN}/{self._name}"
         self._is_lost, self._renewed, self._stop = False, 0.0, threading.Event()
         self._keeper = threading.Thread(target=self._keep, name="tokenmill-claim", daemon=True)
@@ -161,7 +161,7 @@ def _lives_here(rival: re.Match[str], is_fresh: bool) -> bool:
         return rival[0] in _held
     try:
         status = psutil.Process(pid).status()
-        is_same = status != psutil.STATUS_ZOMBIE and _birth(pid) == int(rival["born"])
+        is_same = status != psutil.STATUS_ZOMBIE and start_time_of(pid) == int(rival["born"])
     except (psutil.NoSuchProcess, FileNotFoundError):
         # Where /proc hides the processes of other users, a signal still finds them.
         return is_fresh and psutil.pid_exists(pid)
@@ -170,19 +170,5 @@ def _lives_here(rival: re.Match[str], is_fresh: bool) -> bool:
     return is_same and (is_fresh or status == psutil.STATUS_STOPPED)
 
 
-def _birth(pid: int) -> int:
-    """A process's start time, which tells it from a later process with the same id.
-
-    Linux gives it in ticks, which setting the clock cannot move.
-    """
-    if psutil.LINUX:
-        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
-    return int(psutil.Process(pid).create_time())
-
-
 def _machine() -> str:
-    """An id that two processes share only if each can see the other, which those of two containers cannot."""
-    marks = [socket.gethostname()]
-    with suppress(OSError):
-        marks += Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")
-    return sha256(repr(marks).encode()).hexdigest()[:12]
+    return sha256(repr(machine_marks()).encode()).hexdigest()[:12]

@@ -156,13 +156,18 @@ def digest_of(*facts: object) -> str:
 
 def _as_json(value: object) -> Iterator[str]:
     if not isinstance(value, Iterator):
-        yield json.dumps(value, default=bytes.hex, sort_keys=True)
+        yield json.dumps(value, default=_as_text, sort_keys=True)
         return
     yield "["
     for number, item in enumerate(value):
         yield ", " if number else ""
         yield from _as_json(item)
     yield "]"
+
+
+def _as_text(value: object) -> str:
+    """A table's key may also be a UUID, a date or a decimal."""
+    return value.hex() if isinstance(value, bytes) else str(value)
 
 
 def totals_of(

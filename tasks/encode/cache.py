@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
-from itertools import takewhile
 from pathlib import Path
+
+from tokenmill.tasks.system import processor_features
 
 SOURCES = (
     "encode/compiled/*.py",
@@ -66,11 +67,7 @@ def _processor() -> list[str | None]:
     found = [platform.machine(), os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")]
     if None not in found:  # the kernels are for that processor, whichever this is
         return found
-    with suppress(OSError), open("/proc/cpuinfo") as lines:
-        found += (
-            line for line in takewhile(str.strip, lines) if line.startswith(("model", "flags", "Features", "CPU part"))
-        )
-    return found
+    return [*found, *processor_features()]
 
 
 def is_compiled(kernels: object) -> bool:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import fsspec
 
@@ -22,11 +22,17 @@ U = TypeVar("U")
 
 BLOCK_BYTES = 8 * MiB  # s3fs would buffer 50 MiB
 REQUESTS_AT_ONCE = 10  # botocore's pool of connections
+HTTP_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "httpx", "httpcore")
+HUB = "hf://"
+HUB_REMEDY = "Check the name. For a private or gated dataset, set HF_TOKEN to a token that has access"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 LOCAL_SCHEME = re.compile(r"^(file://(localhost(?=/))?|local://)")
 SCHEME_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 CHAIN = re.compile(r"^\w+::|::\w+://")  # of file systems, as in simplecache::s3://bucket/key
+DATABASE_SCHEME = r"(?:postgres|postgresql|mysql|mariadb|mssql|oracle)(?:\+\w+)?"
+DATABASE_URL = re.compile(rf"\b({DATABASE_SCHEME}://)(?:\S*@)?([^\s?]*)\S*")  # its password may hold a slash
+SECRET_PARAMETER = re.compile(r"[?&](password|pwd|odbc_connect)=\S*", re.IGNORECASE)
 # Surrogates from DC80 to DCFF stand for the bytes of a name that is not UTF-8.
 IMPOSSIBLE_CHARACTER = re.compile(r"[\x00\ud800-\udc7f\udd00-\udfff]")
 
@@ -72,6 +78,7 @@ def is_within(url: str, folder: str) -> bool:
 
 def redacted(text: str) -> str:
     """Text with the user, password and query taken out of each URL in it."""
+    text = DATABASE_URL.sub(r"\1\2", SECRET_PARAMETER.sub("", text))
     return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
 
@@ -95,7 +102,7 @@ def filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
 
 def forget_listings(url: str) -> None:
     """Make the next look at a URL a fresh one. The Hub's file systems keep their listings, whatever they are told."""
-    if url.startswith("hf://"):
+    if url.startswith(HUB):
         system, _ = filesystem(url, {})
         system.clear_instance_cache()  # there is one for each thread
 
@@ -117,13 +124,16 @@ def naming(url: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # botocore's and aiohttp's errors pass through fsspec as they are.
-        remote = not is_local(url) and type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
+        # The errors of HTTP clients pass through fsspec as they are.
+        remote = not is_local(url) and type(error).__module__.startswith(HTTP_CLIENTS)
         if isinstance(error, ValueError) and "range requests" in str(error):
             raise InputError(f"{redacted(url)}: the server cannot send part of a file. Download it first.") from None
         if not isinstance(error, OSError) and not remote:
             raise
         cause = redacted(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if url.startswith(HUB) and (isinstance(error, FileNotFoundError) or status in (401, 403, 404)):
+            raise InputError(f"{url}: the Hub does not have it, or does not let you read it. {HUB_REMEDY}.") from None
         if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
             remedy = "the permissions" if is_local(url) else "the credentials, or pass --storage-option anon=true"
             raise InputError(f"{redacted(url)}: {cause}. Check {remedy}.") from None
@@ -164,6 +174,23 @@ def _full(place: str, cause: str) -> TokenmillError:
     return TokenmillError(f"{redacted(place)}: {cause}. Make room there, and rerun the command to resume.")
 
 
+class Zipped(NamedTuple):
+    """How a zip holds one member."""
+
+    method: int
+    size: int
+    checksum: int
+
+
+class Member(NamedTuple):
+    """Where a file lies in an archive."""
+
+    archive: "File"
+    offset: int  # of its header in a zip, or of its bytes in a tar once that is decompressed
+    compression: str | None = None  # of the whole tar, or of this member of a zip
+    zipped: Zipped | None = None
+
+
 @dataclass(frozen=True)
 class File:
     """An input file, as it was when it was found, and what is needed to open it."""
@@ -177,9 +204,19 @@ class File:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     found_in: str = field(default="", compare=False)  # the input, as shown
     path_columns: tuple[tuple[str, str | None], ...] = ()  # wanted columns whose values its folders give, as in lang=en
+    member: Member | None = None  # the stamp, the URL and the options are then those of the archive
+
+    @property
+    def can_seek(self) -> bool:
+        """Whether going to any of its bytes is quick, as it is unless an archive has compressed it."""
+        return not (self.member and self.member.compression)
 
     def open(self, block_bytes: int = BLOCK_BYTES) -> IO[bytes]:
         """Open the file for reading bytes. Behind a URL, it is fetched `block_bytes` at a time."""
+        if self.member:
+            from tokenmill.tasks.io.members import open_member  # which opens the archive through this class
+
+            return open_member(self, self.member)
         if is_local(self.url):
             return open(self.url, "rb")
         system, path = filesystem(self.url, self.options)

@@ -19,7 +19,7 @@ from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.render.labels import label_faults
 from tokenmill.tasks.sources import spool
 from tokenmill.tasks.sources.batches import bounded
-from tokenmill.tasks.sources.kinds import FORMATS
+from tokenmill.tasks.sources.kinds import FORMATS, TABLE_RANGE
 from tokenmill.tasks.sources.partition import BATCH_BYTES, BLANK, MISNAMED_RUN, Partition, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import PieceReader
 from tokenmill.tasks.sources.request import missing_column
@@ -185,6 +185,10 @@ class RecordReader:
 
 
 def _source_of(piece: Piece) -> PieceReader:
+    if piece.file.format == TABLE_RANGE:
+        from tokenmill.tasks.sources.sql import range_reader  # it needs SQLAlchemy
+
+        return range_reader
     return spool if piece.file.format == spool.FORMAT else FORMATS[piece.file.format].load()
 
 

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.tasks.dataset.manifest import InputEntry
 from tokenmill.tasks.errors import InputError
@@ -18,12 +19,19 @@ from tokenmill.tasks.sources.kinds import IN_MEMORY, StreamKind
 from tokenmill.tasks.sources.partition import Partition, RawBatch
 from tokenmill.tasks.sources.plan import UNGROUPED_FILES, check_files, check_flags, plan_files
 from tokenmill.tasks.sources.spool import placeholder, spool
+from tokenmill.tasks.sources.sql.connect import SQLITE_URL, check_url
+from tokenmill.tasks.sources.sql.query import url_in
 from tokenmill.tasks.sources.streams import open_stream, stream_kind_of
+
+if TYPE_CHECKING:
+    from tokenmill.tasks.sources.sql.ranges import OpenTable
+
+NO_KEY = "The table has no primary key, so one connection read all of it. Name a unique column with --key."
 
 
 @dataclass(frozen=True)
 class Source:
-    """An input. It has `files`, or `batches`, or a `bag`."""
+    """An input. It has `files`, `batches`, a `bag` or a `table`."""
 
     spec: RecordSpec
     files: list[File] = field(default_factory=list)
@@ -31,6 +39,7 @@ class Source:
     kind: StreamKind = IN_MEMORY  # unless it is files
     batches: Iterator[RawBatch] | None = None  # of a record stream, which can be read once
     bag: Any = None  # a Dask collection, as a Bag
+    table: "OpenTable | None" = None  # on a server, and with a key
     ungrouped: int = UNGROUPED_FILES  # how many files, from the first, get a partition of their own
     unread: frozenset[str] = frozenset()  # the paths of files whose rows are carried over, and so get no partition
     extracted: File | None = None  # a file that is split by copying its pieces to temporary files
@@ -52,8 +61,8 @@ class Source:
 
     @property
     def is_remote(self) -> bool:
-        """Whether any file is behind a URL."""
-        return not all(is_local(file.url) for file in self.files)
+        """Whether the workers reach any of it by a URL."""
+        return self.table is not None or not all(is_local(file.url) for file in self.files)
 
     @property
     def needs_probe(self) -> bool:
@@ -69,6 +78,8 @@ class Source:
             # A bag keeps its own partitions. Their bytes are not known, so each counts as one.
             pieces = (placeholder(self.kind.path, 1, (index,)) for index in range(self.bag.npartitions))
             return (Partition(index, (piece,)) for index, piece in enumerate(pieces))
+        if self.table:
+            return self.table.partitions(size)
         if self.batches is None:
             files = [file for file in self.files if file.path not in self.unread]
             extracts = {self.extracted.path: folder} if self.extracted else {}
@@ -82,10 +93,11 @@ class Source:
 
 def open_source(data: Any, settings: Settings, output: Folder | None, working_folders: Sequence[str] = ()) -> Source:
     """Find the files or start the stream, and check that it has the columns which the settings name."""
-    if (paths := _paths_of(data)) is None:
+    is_server = url_in(data) is not None
+    if is_server or (paths := _paths_of(data)) is None:
         kind = stream_kind_of(data)
         spec = record_spec(settings, keeps_empty=kind.keeps_empty)
-        check_flags(settings.read, ())
+        check_flags(settings.read, (), is_server=is_server)
         types, batches = open_stream(kind, data, spec.request)
         return Source(spec.for_input([types]), kind=kind, batches=batches)
     spec = record_spec(settings, keeps_empty=False)
@@ -96,6 +108,21 @@ def open_source(data: Any, settings: Settings, output: Folder | None, working_fo
     check_flags(settings.read, {file.format for file in found.files})
     heads, notes = check_files(found.files, spec.request)
     return Source(spec.for_input(heads), found.files, found.notes + notes)
+
+
+def open_server(url: str, settings: Settings, stack: ExitStack) -> Source:
+    """A table as ranges of its key, for the workers to read. A query, or a table with no key, is a stream."""
+    if settings.read.query:
+        return open_source(url, settings, None)
+    spec = record_spec(settings, keeps_empty=False)
+    check_flags(settings.read, (), is_server=True)
+    check_url(url)
+    from tokenmill.tasks.sources.sql.ranges import open_table  # it needs SQLAlchemy
+
+    if not (table := open_table(url, spec.request, stack)):
+        return replace(open_source(url, settings, None), notes=[NO_KEY])
+    kind = stream_kind_of(url)._replace(path=table.file.path)
+    return Source(spec.for_input([table.column_types()]), kind=kind, table=table)
 
 
 def is_dask_collection(data: Any) -> bool:
@@ -110,7 +137,7 @@ def _paths_of(data: Any) -> list[str] | None:
         raise InputError("There is no input. Pass paths, or data such as a frame, a series or an iterator.")
     if not all(isinstance(item, str | os.PathLike) for item in items):
         return None
-    paths = [os.fspath(item) for item in items]
+    paths = [os.fspath(item).removeprefix(SQLITE_URL) for item in items]
     for path in paths:
         is_text = "\0" in path or (
             ("\n" in path or len(path) > 500) and "://" not in path[:20] and not os.path.lexists(path)

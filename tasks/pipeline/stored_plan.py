@@ -41,7 +41,7 @@ class StoredPlan:
 
 
 def _without_secrets(piece: Piece) -> Piece:
-    return _with_files(piece, lambda file: replace(file, url="", options={}))
+    return _with_files(piece, lambda file: replace(file, url="", options={}, member=None))
 
 
 def _with_files(piece: Piece, change: Callable[[File], File]) -> Piece:

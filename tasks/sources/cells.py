@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import math
+import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -165,7 +166,7 @@ def text_of(cell: Any) -> bytes:
                 return b"true" if cell else b"false"
             case float() if math.isnan(cell):  # how pandas spells null
                 return b""
-            case int() | float() | decimal.Decimal() | datetime.date() | datetime.time():
+            case int() | float() | decimal.Decimal() | datetime.date() | datetime.time() | uuid.UUID():
                 return str(cell).encode()
     except UnicodeError as error:
         raise CellError(HALF_A_PAIR if isinstance(error, UnicodeEncodeError) else NOT_UNICODE) from None

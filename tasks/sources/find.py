@@ -1,16 +1,35 @@
 """From paths, folders, globs and URLs to a list of files in a stable order."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from tokenmill.tasks.errors import InputError, listing
-from tokenmill.tasks.io.files import File, absolute, filesystem, forget_listings, is_local, naming, redacted
+from tokenmill.tasks.io.files import (
+    HUB,
+    HUB_REMEDY,
+    File,
+    absolute,
+    filesystem,
+    forget_listings,
+    is_local,
+    naming,
+    redacted,
+)
 from tokenmill.tasks.sources.any_format import refuse_lfs_pointer
+from tokenmill.tasks.sources.archives.files import files_in
 from tokenmill.tasks.sources.formats.chunks import peek
-from tokenmill.tasks.sources.kinds import FORMATS, ON_REQUEST_SUFFIXES, format_by_content, format_by_name
+from tokenmill.tasks.sources.kinds import (
+    ARCHIVES,
+    FORMAT_CHOICES,
+    FORMATS,
+    ON_REQUEST_SUFFIXES,
+    archive_by_name,
+    format_by_content,
+    format_by_name,
+)
 from tokenmill.tasks.sources.layouts import is_bookkeeping, paperwork_among, stale_files
 from tokenmill.tasks.sources.overlap import OutputGuard, without_repeats
 from tokenmill.tasks.sources.path_columns import with_path_columns
@@ -20,7 +39,7 @@ from tokenmill.tasks.sources.stamps import Info, info_of, stamp_of
 from tokenmill.tasks.sources.walk import list_local, list_remote, split_glob
 from tokenmill.tasks.units import plural
 
-ARCHIVE = re.compile(r"\.(zip|7z|rar|tgz|tar(\.\w+)?)$")
+UNREAD_ARCHIVES = (".7z", ".rar")
 
 
 @dataclass(frozen=True)
@@ -30,6 +49,7 @@ class Found:
     files: list[File]
     left_out: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    inner: str = ""  # a glob for the members of those files that are archives
 
     @property
     def notes(self) -> list[str]:
@@ -38,8 +58,10 @@ class Found:
             return self.warnings
         kinds = "hidden, starting with _, of no known format, or a README or the like"
         note = f"Left out {plural(len(self.left_out), 'file')} ({kinds}): {listing(self.left_out, 5)}."
-        if archive := next(filter(ARCHIVE.search, self.left_out), None):
-            note += f" To read an archive such as {archive!r}, unpack it."
+        if archive := next(filter(archive_by_name, self.left_out), None):
+            note += f" To read an archive such as {archive!r}, name it, or pass --format {archive_by_name(archive)}."
+        if unread := next((name for name in self.left_out if name.lower().endswith(UNREAD_ARCHIVES)), None):
+            note += f" To read {unread!r}, unpack it."
         if packed := next((name for name in self.left_out if _is_on_request(name) and format_by_name(name)), None):
             note += f" To read {packed!r}, name it, or use a glob such as '*{os.path.splitext(packed)[1]}'."
         return [note, *self.warnings]
@@ -56,9 +78,28 @@ class _Input:
 
     @property
     def chosen_format(self) -> str | None:
-        return None if self.request.settings.format == "auto" else self.request.settings.format
+        return self.request.settings.format if self.request.settings.format in FORMATS else None
+
+    @property
+    def chosen_archive(self) -> str | None:
+        return self.request.settings.format if self.request.settings.format in ARCHIVES else None
 
     def find(self) -> Found:
+        """The input's files, of which some may be archives. It may lead into those, as `*.tar/en/*.txt` does."""
+        found = self._find()
+        parts = self.url.split("/")
+        count = next((count for count, part in enumerate(parts[:-1], 1) if archive_by_name(part)), 0)
+        if found.files or found.left_out or not count:
+            return found
+        outer = replace(self, url="/".join(parts[:count]))._find()
+        return Found([file for file in outer.files if file.format in ARCHIVES], inner="/".join(parts[count:]))
+
+    def members_of(self, archive: File, pattern: str) -> Found:
+        """The files in an archive, chosen as those of a folder are."""
+        files, left_out = files_in(archive, pattern, partial(self._format_of, pattern=pattern))
+        return self._without_paperwork(files, left_out)
+
+    def _find(self) -> Found:
         url = self.url
         system, path = filesystem(url, self.options)
         if is_local(url) and os.path.exists(url) and not (os.path.isfile(url) or os.path.isdir(url)):
@@ -68,7 +109,8 @@ class _Input:
         self.guard.check_input(url)
         name = redacted(url).rpartition("/")[2]
         file = self._file(name, url, info_of(url, self.options), "")
-        return Found([replace(file, format=self.chosen_format or format_by_name(name) or _sniff(file, self.request))])
+        format = archive_by_name(name) or self.chosen_archive or self.chosen_format or format_by_name(name)
+        return Found([replace(file, format=format or _sniff(file, self.request))])
 
     def _find_under(self, system: Any, path: str) -> Found:
         root, pattern = split_glob(system, path)
@@ -84,21 +126,33 @@ class _Input:
                 continue
             if found in stale:
                 outdated.append(name)
-            elif (format := self._format_of(name, pattern)) and not _is_hidden(name, pattern):
+            elif format := self._format_in_folder(name, pattern):
                 self.guard.check_found(url)
                 files.append(self._file(name, url, info, format))
             else:
                 left_out.append(name)
-        papers = paperwork_among(files)
-        files = [file for file in files if file.name not in papers]
-        warnings = [] if self.request.has_splits else notes_on_splits(files)
+        warnings = []
         if outdated:
             warnings.append(f"Left out what the latest save_to_disk did not write: {listing(outdated, 5)}.")
         if listed.closed:
             warnings.append(f"Left out folders that you may not read: {listing(sorted(set(listed.closed)), 5)}.")
-        return Found(files, left_out + sorted(papers), warnings)
+        return self._without_paperwork(files, left_out, warnings)
+
+    def _without_paperwork(self, files: list[File], left_out: list[str], warnings: Sequence[str] = ()) -> Found:
+        papers = paperwork_among(files)
+        files = [file for file in files if file.name not in papers]
+        on_splits = [] if self.request.has_splits else notes_on_splits(files)
+        return Found(files, left_out + sorted(papers), [*on_splits, *warnings])
+
+    def _format_in_folder(self, name: str, pattern: str) -> str | None:
+        """An archive is read only if its kind is asked for, and then nothing beside it is."""
+        if not (asked := archive_by_name(pattern) or self.chosen_archive):
+            return self._format_of(name, pattern)
+        return asked if archive_by_name(name) == asked and not _is_hidden(name, pattern) else None
 
     def _format_of(self, name: str, pattern: str) -> str | None:
+        if _is_hidden(name, pattern):
+            return None
         is_unasked = _is_on_request(name) and not _is_on_request(pattern)
         return self.chosen_format or (None if is_unasked else format_by_name(name))
 
@@ -131,10 +185,14 @@ def find_files(
     for url in map(absolute, inputs):
         forget_listings(url)
         with naming(url):
-            found = _Input(url, request, options, guard).find()
+            found = (one := _Input(url, request, options, guard)).find()
+        found = _with_members(one, found)
         if not found.files:
-            remedy = " Name the --format." if found.left_out else ""
-            cause = " ".join(found.notes) + remedy or "No file is there. Check the path."
+            remedy = " Name the --format." if found.left_out and not any(map(archive_by_name, found.left_out)) else ""
+            cause = (
+                " ".join(found.notes) + remedy
+                or f"No file is there. {HUB_REMEDY if url.startswith(HUB) else 'Check the path'}."
+            )
             empty.append(f"{redacted(url)}: nothing to read. {cause}")
             if not may_be_empty or len(empty) == len(inputs):
                 raise InputError(empty[0])
@@ -148,6 +206,21 @@ def find_files(
         warnings += found.warnings
     distinct, notes = without_repeats(list(files.values()))
     return Found(with_path_columns(distinct, request), left_out, empty + warnings + notes)
+
+
+def _with_members(source: _Input, found: Found) -> Found:
+    """The same with each archive replaced by its members."""
+    if not any(file.format in ARCHIVES for file in found.files):
+        return found
+    distinct, notes = without_repeats(found.files)
+    files, left_out, warnings = list[File](), [*found.left_out], [*found.warnings, *notes]
+    for file in distinct:
+        refuse_lfs_pointer(file)
+        inside = source.members_of(file, found.inner) if file.format in ARCHIVES else Found([file])
+        files += inside.files
+        left_out += inside.left_out
+        warnings += inside.warnings
+    return Found(files, left_out, list(dict.fromkeys(warnings)))
 
 
 def _shown(url: str) -> str:
@@ -165,8 +238,10 @@ def _is_on_request(name: str) -> bool:
 
 def _sniff(file: File, request: ReadRequest) -> str:
     refuse_lfs_pointer(file)
+    if file.name.lower().endswith(UNREAD_ARCHIVES):
+        raise InputError(f"{file.path} is a kind of archive that is not read in place, as tar and zip are. Unpack it.")
     if format := format_by_content(peek(file, request)):
         return format
     raise InputError(
-        f"{file.path}: its name does not tell its format. Pass --format with one of: {', '.join(FORMATS)}."
+        f"{file.path}: its name does not tell its format. Pass --format with one of: {', '.join(FORMAT_CHOICES[1:])}."
     )

@@ -11,10 +11,13 @@ if TYPE_CHECKING:
     from tokenmill.tasks.sources.protocol import Format, RecordStream
 
 MEMORY = "<memory>"
+TABLE_RANGE = "table"  # in place of a format, for a piece of a table on a server
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
 # A folder's files of these kinds are read only on request. Earlier releases left them out, so a folder may well hold
 # their unpacked copies too.
 ON_REQUEST_SUFFIXES = (".lz4",)
+# These are choices of --format too, and are also read only on request.
+ARCHIVES = {"tar": (".tar", ".tgz", *(f".tar{suffix}" for suffix in COMPRESSED_SUFFIXES)), "zip": (".zip",)}
 
 
 class FormatKind(NamedTuple):
@@ -50,23 +53,26 @@ class StreamKind(NamedTuple):
         return cast("RecordStream", import_module(f"{__package__}.{self.module}"))
 
 
+_CSV_SETTINGS = ("delimiter", "no_quotes", "quote_escape", "column_names")
+
 # The keys are the choices of --format.
 FORMATS = {
     "text": FormatKind("text", (".txt", ".text", ".md", ".rst"), settings=("split_by",)),
-    "jsonl": FormatKind("jsonl", (".jsonl", ".ndjson", ".json"), b'{"'),
-    "csv": FormatKind("csv", (".csv",), settings=("delimiter", "no_quotes", "quote_escape")),
-    "tsv": FormatKind("csv", (".tsv", ".tab"), settings=("delimiter", "no_quotes", "quote_escape")),
+    "jsonl": FormatKind("jsonl", (".jsonl", ".ndjson", ".json"), b'{"', ("field",)),
+    "csv": FormatKind("csv", (".csv",), settings=_CSV_SETTINGS),
+    "tsv": FormatKind("csv", (".tsv", ".tab"), settings=_CSV_SETTINGS),
     "parquet": FormatKind("parquet", (".parquet", ".pq"), b"PAR1"),
     "arrow": FormatKind("arrow", (".arrow", ".arrows", ".feather", ".ipc"), b"ARROW1"),
     "sqlite": FormatKind("sqlite", (".sqlite", ".sqlite3", ".db"), b"SQLite format 3\0", ("table", "query")),
 }
+FORMAT_CHOICES = ("auto", *FORMATS, *ARCHIVES)
 
 # Rows of data in memory usually have to stay in line with labels that are kept elsewhere.
 IN_MEMORY = StreamKind("in_memory", MEMORY, "The data in memory", keeps_empty=True)
 
 # The first that accepts an object reads it. IN_MEMORY accepts everything, so it stays last.
 STREAMS = (
-    StreamKind("sql", "<query>", "The query"),
+    StreamKind("sql.query", "<query>", "The query"),
     IN_MEMORY,
 )
 
@@ -77,6 +83,11 @@ def format_by_name(name: str) -> str | None:
     if suffix in COMPRESSED_SUFFIXES:
         suffix = os.path.splitext(stem)[1]
     return next((format for format, kind in FORMATS.items() if suffix in kind.suffixes), None)
+
+
+def archive_by_name(name: str) -> str | None:
+    """The kind of archive that a file's suffix stands for."""
+    return next((kind for kind, suffixes in ARCHIVES.items() if name.lower().endswith(suffixes)), None)
 
 
 def format_by_content(head: bytes) -> str | None:

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.files import File, is_local, is_within, real_place, redacted
@@ -58,9 +58,10 @@ class OutputGuard:
 def without_repeats(files: Sequence[File]) -> tuple[list[File], list[str]]:
     """Drop each file that is another of these under a second path. Returns the others, and warnings."""
     real_folder = cache(real_place)
+    place_of = lru_cache(1)(lambda url: real_place(url) if os.path.islink(url) else _entry(url, real_folder))
     by_place = defaultdict[tuple[str, int], list[File]](list)
     for file in files:
-        place = real_place(file.url) if os.path.islink(file.url) else _entry(file.url, real_folder)
+        place = place_of(file.url) + (file.path.removeprefix(file.member.archive.path) if file.member else "")
         # On S3, `a//b` and `a/b` can be two objects.
         by_place[place, 0 if is_local(file.url) else hash(file.stamp.strip('"'))].append(file)
 

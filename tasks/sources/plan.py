@@ -7,12 +7,13 @@ from dataclasses import replace
 import pyarrow as pa
 
 from tokenmill.tasks.errors import InputError, listing
-from tokenmill.tasks.io.files import File
+from tokenmill.tasks.io.compression import MAGIC_BYTES, compression_of
+from tokenmill.tasks.io.files import File, naming
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.setting_types import flag_of
 from tokenmill.tasks.settings import ReadSettings
 from tokenmill.tasks.sources.formats import sqlite
-from tokenmill.tasks.sources.formats.chunks import is_plain
+from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, is_plain
 from tokenmill.tasks.sources.kinds import FORMATS
 from tokenmill.tasks.sources.partition import Partition, Piece
 from tokenmill.tasks.sources.request import ReadRequest
@@ -44,9 +45,11 @@ def check_files(files: Sequence[File], request: ReadRequest) -> tuple[list[Mappi
     return heads, notes
 
 
-def check_flags(settings: ReadSettings, formats: Collection[str]) -> None:
+def check_flags(settings: ReadSettings, formats: Collection[str], *, is_server: bool = False) -> None:
     """Refuse a flag that no input can obey, such as a query on Parquet, which would be ignored in silence."""
-    obeyed = {name for format in formats for name in FORMATS[format].settings}
+    if settings.key and (settings.query or not is_server):
+        raise InputError("--key is for a table on a database server, and no input is one. Drop it.")
+    obeyed = {name for format in (["sqlite"] if is_server else formats) for name in FORMATS[format].settings}
     for format, kind in FORMATS.items():
         for name in kind.settings:
             if name not in obeyed and getattr(settings, name) != ReadSettings.model_fields[name].default:
@@ -79,7 +82,9 @@ def extracting_bytes(file: File | None) -> int:
     """The memory that extracting a file takes in the driver: a decompressor's window, or a long cell several times."""
     if file is None:
         return 0
-    is_light = file.format != "sqlite" and not file.name.lower().endswith((".xz", ".zst", ".zstd"))
+    with naming(file.url), file.open(PEEK_BYTES) as handle:
+        compressions = {compression_of(handle.read(MAGIC_BYTES)), file.member and file.member.compression}
+    is_light = file.format != "sqlite" and compressions.isdisjoint(("xz", "zstd"))
     return (20 if is_light else 130) * MB
 
 

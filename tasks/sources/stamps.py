@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenmill.tasks.errors import TokenmillError
 from tokenmill.tasks.io.files import File, concurrently, filesystem, forget_listings, is_local, naming
-from tokenmill.tasks.sources import spool
+from tokenmill.tasks.sources.kinds import FORMATS
 from tokenmill.tasks.sources.partition import Partition
 
 Info = Mapping[str, Any]
@@ -43,6 +43,7 @@ def stamp_of(url: str, info: Info) -> str:
 
 def check_unchanged(files: Sequence[File]) -> None:
     """Raise if a file is no longer as it was when it was found."""
+    files = list({file.url: file.member.archive if file.member else file for file in files}.values())
     remote = not all(is_local(file.url) for file in files)
     for file in filter(None, concurrently(_if_changed, files, remote=remote)):
         raise TokenmillError(
@@ -69,7 +70,7 @@ def unchanged(partition: Partition) -> Iterator[None]:
     The check also follows a failure, since a file that is rewritten meanwhile can fail in any way, and the change is
     then the cause.
     """
-    files = [piece.file for piece in partition.pieces if piece.file.format != spool.FORMAT]
+    files = [piece.file for piece in partition.pieces if piece.file.format in FORMATS]
     try:
         yield
     except Exception:

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -34,6 +35,21 @@ def split_glob(system: Any, path: str) -> tuple[str, str]:
                 raise InputError(f"{misplaced[0]!r} is no valid glob. Put ** between slashes, as in **/*.txt.")
             return "/".join(parts[:count]).rstrip("/"), "/".join(parts[count:])
     return path, ""
+
+
+def matches_parts(path: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Whether a path matches a glob, when both are split at their slashes."""
+    if not pattern or not path:
+        return not pattern and not path
+    if pattern[0] == "**":
+        return len(pattern) == 1 or matches_parts(path, pattern[1:]) or matches_parts(path[1:], pattern)
+    return (path[0] == pattern[0] or fnmatchcase(path[0], pattern[0])) and matches_parts(path[1:], pattern[1:])
+
+
+def is_matched(path: str, pattern: str) -> bool:
+    """Whether a glob matches a relative path, or a folder above it."""
+    parts, wanted = path.split("/"), pattern.split("/")
+    return matches_parts(parts if "**" in wanted else parts[: len(wanted)], wanted)
 
 
 def list_remote(system: Any, root: str, pattern: str) -> Listing:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.recorded_settings import changed_settings
 from tokenmill.tasks.settings import CountSettings
 from tokenmill.tasks.sources.partition import Partition
+from tokenmill.tasks.sources.walk import matches_parts
 from tokenmill.tasks.vocab.blueprint import Blueprint, added_words, words_are_bytes
 
 COUNTS_REVISION = 1  # raise it when a change alters the words or their keys, so that a rerun does not mix old and new
@@ -36,10 +36,10 @@ class Weight(NamedTuple):
         The glob is the whole path of the file or of a folder, or else the last parts of one within the input.
         """
         path = _parts(file.path)
-        if any(_matches(path[:end], self.from_here) for end in range(1, len(path) + 1)):
+        if any(matches_parts(path[:end], self.from_here) for end in range(1, len(path) + 1)):
             return True
         ends = range(len(path) - len(_parts(file.name)), len(path) + 1)
-        return any(_matches(path[:end], ("**", *self.glob)) for end in ends)
+        return any(matches_parts(path[:end], ("**", *self.glob)) for end in ends)
 
 
 @dataclass(frozen=True)
@@ -94,14 +94,6 @@ def globs_of(
 
 def _parts(path: str) -> tuple[str, ...]:
     return tuple(filter(None, path.split("/")))
-
-
-def _matches(path: Sequence[str], glob: Sequence[str]) -> bool:
-    if not glob or not path:
-        return not glob and not path
-    if glob[0] == "**":
-        return _matches(path, glob[1:]) or _matches(path[1:], glob) or len(glob) == 1
-    return (path[0] == glob[0] or fnmatchcase(path[0], glob[0])) and _matches(path[1:], glob[1:])
 
 
 class Finish(NamedTuple):

@@ -6,15 +6,17 @@ from itertools import product
 
 import pytest
 import yaml
+from distributed import LocalCluster
 from kube import CHART, NAMESPACE, TOOLS, api_server, container_of, helm, of_kind, pods_in, render
 from processes import wait_for
+from support import command
 
 from tokenmill.flows.runtime.local import CONFIG
 
 pytestmark = pytest.mark.deploy
 
 SCHEDULES = {"once": {}, **{kind: {"cron": "0 2 * * *", "kind": kind} for kind in ("CronJob", "CronWorkflow")}}
-MODES = list(product(("single", "cluster", "operator"), SCHEDULES))
+MODES = list(product(("single", "cluster", "adaptive", "operator"), SCHEDULES))
 EVERYTHING = {
     "deadlineSeconds": 3_000_000,
     "image": {"repository": "example.test/tokenmill", "tag": "7", "pullSecrets": ["pull"]},
@@ -79,9 +81,15 @@ def as_pods(specs):
 @pytest.mark.parametrize(("mode", "schedule"), MODES)
 def test_the_server_takes_every_object_and_every_embedded_pod(server, tmp_path, mode, schedule, values):
     release = "a-release-with-the-longest-name-that-helm-allows-it-1" if values else "nightly"
-    objects = render(tmp_path, release, mode=mode, schedule=SCHEDULES[schedule], **values)
+    tls = {"secret": "dask" if values and mode in ("cluster", "adaptive") else ""}
+    objects = render(tmp_path, release, mode=mode, schedule=SCHEDULES[schedule], tls=tls, **values)
     pods, submits = pods_in(objects), mode == "operator" and schedule != "once"
-    assert pods.keys() == {"driver", *["scheduler", "worker"] * (mode != "single"), *["submit"] * submits}
+    assert pods.keys() == {
+        "driver",
+        *["scheduler", "worker"] * (mode != "single"),
+        *["submit"] * submits,
+        *["scaler"] * (mode == "adaptive"),
+    }
     pools = {name: pod.get("nodeSelector", {}).get("pool") for name, pod in pods.items()}
     assert not values or pools == {name: "spot" if name == "worker" else "steady" for name in pods}
     embedded = [json.loads(of_kind(objects, "ConfigMap")[0]["data"]["daskjob.json"])] if submits else []
@@ -146,6 +154,8 @@ def test_the_driver_waits_for_an_earlier_pods_claim(tmp_path, mode):
         ({"job": "steps: [tokenize: {map: clean.py:join}]"}, "--set-file code.clean=clean.py"),
         ({"code": {"submit": "pass"}}, "submit"),
         ({"mode": "dask"}, "mode"),
+        ({"tls": {"secret": "dask"}}, "tls.secret needs mode=cluster"),
+        ({"mode": "adaptive", "workers": {"min": 5}}, "at least workers.min"),
         ({"worker": {"count": 2}}, "worker"),
         ({"workers": {"memory": "2GB"}}, "memory"),
         ({"driver": {"memory": "256Mi"}}, "driver.memory is 256Mi"),
@@ -157,24 +167,59 @@ def test_wrong_values_are_refused(tmp_path, values, message):
     assert (done.returncode, message in done.stderr) == (1, True)
 
 
-@pytest.mark.parametrize(("end", "code"), [("Successful", 0), ("Failed", 1), ("Running", 1), ("SIGTERM", 1)])
-def test_a_schedule_starts_a_daskjob_with_its_own_rights_and_ends_as_that_does(server, tmp_path, end, code):
-    objects = render(tmp_path, end.lower(), mode="operator", schedule=SCHEDULES["CronJob"])
-    server.kubectl("create", objects=objects)
-    pod, name, account = pods_in(objects)["submit"], f"{end.lower()}-tokenmill", tmp_path / "account"
+def with_account(server, objects, role, folder, hosts=()):
+    """The command and the options for a pod that calls the API with its own rights."""
+    pod, account = pods_in(objects)[role], folder / "account"
     account.mkdir()
     (account / "token").write_text(server.kubectl("create", "token", pod["serviceAccountName"]).stdout.strip())
     (account / "namespace").write_text(NAMESPACE)
     (account / "ca.crt").write_bytes(server.authority.read_bytes())
-    command, options = container_of(
+    return container_of(
         pod,
-        tmp_path / "pod",
+        folder / "pod",
         "127.0.0.2",
         of_kind(objects, "ConfigMap")[0]["data"],
-        hosts={"/var/run/secrets/kubernetes.io/serviceaccount": account},
+        hosts={"/var/run/secrets/kubernetes.io/serviceaccount": account, **dict(hosts)},
         env={"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(server.port)},
     )
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as submit:
+
+
+def test_the_scaler_follows_a_real_runs_backlog_and_ends_at_no_worker(server, tmp_path, lines_file, words_json):
+    """The test stands in for the Deployment's controller, and starts two of the workers that the scaler asks for."""
+    objects = render(tmp_path, "elastic", mode="adaptive", workers={"count": 7, "idleSeconds": 4})
+    server.kubectl("create", objects=objects)
+    (tmp_path / "slow.py").write_text("import time\ndef wait(batch):\n    time.sleep(0.5)\n    return batch\n")
+
+    def replicas():
+        asked = server.kubectl("get", "deployment", "elastic-tokenmill-worker", "--output", "jsonpath={.spec.replicas}")
+        return int(asked.stdout)
+
+    places = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": None}
+    with LocalCluster(n_workers=0, threads_per_worker=1, memory_limit="2GB", **places) as cluster:
+        hosts = {"elastic-tokenmill-scheduler:8787": f"127.0.0.1:{cluster.scheduler.http_server.port}"}
+        words, options = with_account(server, objects, "scaler", tmp_path, hosts)
+        flags = ["--tokenizer", words_json, "--map", f"{tmp_path}/slow.py:wait", "--partition-size", 200]
+        flags += ["--scheduler", cluster.scheduler_address, "--output", tmp_path / "ids"]
+        with subprocess.Popen(words, **options) as scaler:
+            try:
+                wait_for(lambda: replicas() == 0)
+                with subprocess.Popen(command("tokenize", lines_file, *flags)) as driver:
+                    wait_for(replicas)
+                    cluster.scale(2)
+                    wait_for(lambda: replicas() == 7)
+                assert driver.returncode == 0
+                wait_for(lambda: replicas() == 0)
+            finally:
+                scaler.kill()
+
+
+@pytest.mark.parametrize(("end", "code"), [("Successful", 0), ("Failed", 1), ("Running", 1), ("SIGTERM", 1)])
+def test_a_schedule_starts_a_daskjob_with_its_own_rights_and_ends_as_that_does(server, tmp_path, end, code):
+    objects = render(tmp_path, end.lower(), mode="operator", schedule=SCHEDULES["CronJob"])
+    server.kubectl("create", objects=objects)
+    name = f"{end.lower()}-tokenmill"
+    words, options = with_account(server, objects, "submit", tmp_path)
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, **options) as submit:
         assert submit.stdout.readline().startswith(f"Started the DaskJob {name}")
         if end == "SIGTERM":
             submit.terminate()

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from pathlib import Path
 
 import pytest
 import s3fs
-from distributed import Client
+from certificates import write_certificates
+from distributed import Client, Security
 from kube import ROOT, TOOLS, container_of, of_kind, pods_in, render
 from processes import wait_for
 from support import GPT2, PROSE, backend, cli, shard_bytes, write_pretraining_sources
@@ -75,9 +77,18 @@ def passes_probes(spec, address):
 @pytest.mark.parametrize("mode", ["single", "cluster", "operator"])
 def test_the_rendered_commands_give_the_laptops_bytes_from_s3_to_s3(endpoint, laptop, tmp_path, mode):
     s3 = s3fs.S3FileSystem(endpoint_url=endpoint, use_listings_cache=False)
+    is_tls, certificates = mode == "cluster", write_certificates(tmp_path / "tls")
     s3.pipe({f"private/{mode}/in/{path.name}": path.read_bytes() for path in (laptop / "in").iterdir()})
     env = {"DATA": f"s3://private/{mode}", "OUT": f"s3://private/{mode}", "AWS_ENDPOINT_URL": endpoint}
-    objects = render(tmp_path, job=JOB, code={"clean": CODE}, mode=mode, env=env, credentials={"secret": "keys"})
+    objects = render(
+        tmp_path,
+        job=JOB,
+        code={"clean": CODE},
+        mode=mode,
+        env=env,
+        credentials={"secret": "keys"},
+        tls={"secret": "dask" * is_tls},
+    )
     specs, files = pods_in(objects), of_kind(objects, "ConfigMap")[0]["data"]
     services = [item["metadata"]["name"] for item in of_kind(objects, "Service")]
     services += (f"{item['metadata']['name']}-scheduler" for item in of_kind(objects, "DaskJob"))  # the operator's
@@ -94,6 +105,8 @@ def test_the_rendered_commands_give_the_laptops_bytes_from_s3_to_s3(endpoint, la
             given = given | {"DASK_WORKER_NAME": f"w{number}"} if mode == "operator" else given
             folder, address = tmp_path / f"{role}-{number}", f"127.0.0.{number}"
             container = container_of(specs[role], folder, address, files, hosts=hosts, env=given)
+            if is_tls:
+                shutil.copytree(certificates, folder / "dask-tls", dirs_exist_ok=True)
             pod = pods.enter_context(started(*container, folder / "log"))
             if role != "driver":
                 wait_for(lambda: passes_probes(specs[role], address))
@@ -110,7 +123,11 @@ def test_the_rendered_commands_give_the_laptops_bytes_from_s3_to_s3(endpoint, la
         assert code == 0, log
         if mode != "single":
             assert json.loads(log.splitlines()[-1])["workers_lost"] == 1
-            with Client("tcp://127.0.0.3:8786", set_as_default=False) as client:
+            files = {"tls_ca_file": "ca.crt", "tls_client_cert": "tls.crt", "tls_client_key": "tls.key"}
+            security = Security(**{name: str(certificates / file) for name, file in files.items()}) if is_tls else None
+            with Client(
+                f"{'tls' if is_tls else 'tcp'}://127.0.0.3:8786", security=security, set_as_default=False
+            ) as client:
                 done = client.run(lambda dask_worker: dask_worker.state.executed_count)
             assert {address.split(":")[1] for address, tasks in done.items() if tasks} == {"//127.0.0.5", "//127.0.0.6"}
             with urllib.request.urlopen("http://127.0.0.3:8787/tokenmill") as page:

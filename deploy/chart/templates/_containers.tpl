@@ -1,7 +1,7 @@
 {{/* The commands, ports and probes of each role. Dashboards listen on every address, for `kubectl port-forward`. */}}
 
 {{- define "tokenmill.schedulerAddress" -}}
-tcp://{{ include (eq .Values.mode "operator" | ternary "tokenmill.runName" "tokenmill.name") . }}-scheduler:8786
+{{ include "tokenmill.protocol" . }}://{{ include (eq .Values.mode "operator" | ternary "tokenmill.runName" "tokenmill.name") . }}-scheduler:8786
 {{- end -}}
 
 {{/* A driver has no probe: it restarts stuck workers itself, and ends when it cannot go on. */}}
@@ -24,7 +24,13 @@ ports:
 {{- end -}}
 
 {{- define "tokenmill.scheduler" -}}
-command: [dask, scheduler, --host=$(POD_IP), --port=8786, "--dashboard-address=0.0.0.0:8787"]
+command:
+  - dask
+  - scheduler
+  - --protocol={{ include "tokenmill.protocol" . }}
+  - --host=$(POD_IP)
+  - --port=8786
+  - --dashboard-address=0.0.0.0:8787
 ports:
   - {name: tcp-comm, containerPort: 8786, protocol: TCP}
   - {name: http-dashboard, containerPort: 8787, protocol: TCP}
@@ -48,6 +54,7 @@ command:
   - {{ include "tokenmill.schedulerAddress" . }}
   - --name=$({{ eq .Values.mode "operator" | ternary "DASK_WORKER_NAME" "POD_NAME" }})
   - --host=$(POD_IP)
+  - --protocol={{ include "tokenmill.protocol" . }}
   - --nthreads=1
   - --memory-limit={{ include "tokenmill.limit" (dict "role" "workers" "memory" .Values.workers.memory "spare" 1e8) }}
   - --local-directory=/spill
@@ -69,6 +76,18 @@ livenessProbe:  # 20 minutes, since a long record can keep a worker from answeri
 
 {{- define "tokenmill.submit" -}}
 command: [python, /etc/tokenmill/submit.py, /etc/tokenmill/daskjob.json, /var/run/secrets/kubernetes.io/serviceaccount]
+{{- end -}}
+
+{{- define "tokenmill.scaler" -}}
+command:
+  - python
+  - /etc/tokenmill/tokenmill_scale.py
+  - http://{{ include "tokenmill.name" . }}-scheduler:8787/metrics
+  - {{ include "tokenmill.name" . }}-worker
+  - /var/run/secrets/kubernetes.io/serviceaccount
+  - --least={{ int .Values.workers.min }}
+  - --most={{ int .Values.workers.count }}
+  - --idle-seconds={{ int .Values.workers.idleSeconds }}
 {{- end -}}
 
 {{- define "tokenmill.schedulerService" -}}

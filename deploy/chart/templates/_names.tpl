@@ -23,6 +23,15 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- if and (eq .Values.mode "operator") .Values.schedule.cron }}yes{{ end -}}
 {{- end -}}
 
+{{/* Not empty if the scheduler and the workers are Deployments. */}}
+{{- define "tokenmill.hasDeployments" -}}
+{{- if has .Values.mode (list "cluster" "adaptive") }}yes{{ end -}}
+{{- end -}}
+
+{{- define "tokenmill.protocol" -}}
+{{- empty .Values.tls.secret | ternary "tcp" "tls" -}}
+{{- end -}}
+
 {{/* Nine tenths of a pod's memory, less `spare`, in bytes. The kernel would kill the whole pod at its limit. */}}
 {{- define "tokenmill.limit" -}}
 {{- $units := dict "M" 1e6 "G" 1e9 "T" 1e12 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}

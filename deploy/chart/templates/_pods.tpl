@@ -2,9 +2,10 @@
 {{- define "tokenmill.pod" -}}
 {{- $values := .root.Values -}}
 {{- $isTrusted := has .role (list "driver" "worker") -}}
+{{- $hasTls := and $values.tls.secret (has .role (list "driver" "scheduler" "worker")) -}}
 restartPolicy: {{ .restart }}
-{{- if eq .role "submit" }}
-serviceAccountName: {{ include "tokenmill.name" .root }}-submit
+{{- if has .role (list "submit" "scaler") }}
+serviceAccountName: {{ include "tokenmill.name" .root }}-{{ .role }}
 {{- else }}
 serviceAccountName: {{ include "tokenmill.account" .root }}
 automountServiceAccountToken: false
@@ -55,6 +56,14 @@ containers:
       {{- /* The last run's pod may still be ending, and exit code 2 is never retried. */}}
       {{- $_ := set $env "TOKENMILL_CLAIM_WAIT_SECONDS" "600" }}
       {{- end }}
+      {{- if $hasTls }}
+      {{- $_ := set $env "DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION" "True" }}
+      {{- $_ := set $env "DASK_DISTRIBUTED__COMM__TLS__CA_FILE" "/etc/dask-tls/ca.crt" }}
+      {{- range list "CLIENT" "SCHEDULER" "WORKER" }}
+      {{- $_ := set $env (printf "DASK_DISTRIBUTED__COMM__TLS__%s__CERT" .) "/etc/dask-tls/tls.crt" }}
+      {{- $_ := set $env (printf "DASK_DISTRIBUTED__COMM__TLS__%s__KEY" .) "/etc/dask-tls/tls.key" }}
+      {{- end }}
+      {{- end }}
       {{- range $name, $value := mergeOverwrite $env $values.env }}
       - {name: {{ $name | quote }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}}
       {{- end }}
@@ -65,6 +74,9 @@ containers:
     volumeMounts:
       - {name: files, mountPath: /etc/tokenmill, readOnly: true}
       - {name: spill, mountPath: /spill}
+      {{- if $hasTls }}
+      - {name: dask-tls, mountPath: /etc/dask-tls, readOnly: true}
+      {{- end }}
       {{- range $isTrusted | ternary $values.volumeMounts list }}
       - {{ toJson . }}
       {{- end }}
@@ -82,6 +94,10 @@ volumes:
     {{- else }}
     emptyDir: {sizeLimit: {{ $values.spill.size }}}
     {{- end }}
+  {{- if $hasTls }}
+  - name: dask-tls
+    secret: {secretName: {{ $values.tls.secret | quote }}}
+  {{- end }}
   {{- range $isTrusted | ternary $values.volumes list }}
   - {{ toJson . }}
   {{- end }}
@@ -107,6 +123,10 @@ annotations: {{ toJson . }}
 
 {{- define "tokenmill.workerPod" -}}
 {{- include "tokenmill.pod" (dict "root" . "role" "worker" "size" .Values.workers "restart" "Always" "container" (include "tokenmill.worker" .)) -}}
+{{- end -}}
+
+{{- define "tokenmill.scalerPod" -}}
+{{- include "tokenmill.pod" (dict "root" . "role" "scaler" "size" (dict "cpu" "50m" "memory" "64Mi") "restart" "Always" "container" (include "tokenmill.scaler" .)) -}}
 {{- end -}}
 
 {{/* The pod that a Job or a schedule starts. */}}

@@ -21,3 +21,9 @@
 {{- if and (ne .Values.schedule.kind "CronJob") (not .Values.schedule.cron) }}
 {{- fail "schedule.kind is set, and no schedule. Add schedule.cron." }}
 {{- end }}
+{{- if and .Values.tls.secret (not (include "tokenmill.hasDeployments" .)) }}
+{{- fail "tls.secret needs mode=cluster or mode=adaptive. One pod has no traffic to encrypt, and the operator has no certificate." }}
+{{- end }}
+{{- if and (eq .Values.mode "adaptive") (lt (int .Values.workers.count) (max 1 (int .Values.workers.min))) }}
+{{- fail "workers.count is the most workers. Give at least 1, and at least workers.min." }}
+{{- end }}

@@ -1,5 +1,8 @@
-{{- if eq .Values.mode "cluster" }}
-{{- range $role, $count := dict "scheduler" 1 "worker" .Values.workers.count }}
+{{- if include "tokenmill.hasDeployments" . }}
+{{- $isAdaptive := eq .Values.mode "adaptive" }}
+{{- $counts := dict "scheduler" 1 "worker" .Values.workers.count }}
+{{- if $isAdaptive }}{{ $_ := set $counts "scaler" 1 }}{{ end }}
+{{- range $role, $count := $counts }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -7,7 +10,9 @@ metadata:
   labels:
     {{- include "tokenmill.labels" $ | nindent 4 }}
 spec:
+  {{- if not (and $isAdaptive (eq $role "worker")) }}
   replicas: {{ int $count }}
+  {{- end }}
   strategy: {type: Recreate}  # a run refuses a mix of versions
   selector:
     matchLabels:

@@ -10,6 +10,10 @@ data:
   {{ $name }}.py: {{ toJson $text }}
   {{- end }}
   dask.yaml: {{ .Files.Get "files/dask.yaml" | toJson }}
+  tokenmill_kube.py: {{ .Files.Get "files/tokenmill_kube.py" | toJson }}
+  {{- if eq .Values.mode "adaptive" }}
+  tokenmill_scale.py: {{ .Files.Get "files/tokenmill_scale.py" | toJson }}
+  {{- end }}
   {{- if include "tokenmill.submits" . }}
   submit.py: {{ .Files.Get "files/submit.py" | toJson }}
   daskjob.json: {{ include "tokenmill.daskJob" . | fromYaml | toJson | toJson }}

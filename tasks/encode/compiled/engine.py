@@ -16,7 +16,7 @@ from tokenmill.tasks.encode.compiled.unigram import build_unigram, encode_unigra
 from tokenmill.tasks.encode.compiled.word_cache import LARGE_CACHE, SMALL_CACHE, Model, WordCache
 from tokenmill.tasks.encode.compiled.wordpiece import build_wordpiece, encode_wordpiece
 from tokenmill.tasks.encode.config import Config, dtype_for, has_byte_level, vocab_of
-from tokenmill.tasks.idle_code import LLVM, unmap_code
+from tokenmill.tasks.system import LLVM, unmap_code
 
 
 class CompiledEngine:

@@ -2,7 +2,7 @@
 
 from numba.core.registry import cpu_target
 
-from tokenmill.tasks.idle_code import LLVM, unmap_code
+from tokenmill.tasks.system import LLVM, unmap_code
 
 
 def load_llvm() -> None:

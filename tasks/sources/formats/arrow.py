@@ -40,7 +40,8 @@ class _Stream:
         self, file: File, handle: IO[bytes], schema: bytes, messages: Iterable[Message], memory: TaskMemory
     ) -> None:
         self._handle, self._messages, self._memory = handle, iter(messages), memory
-        self._map = mmap.mmap(handle.fileno(), 0, prot=mmap.PROT_READ) if is_local(file.url) else None
+        is_on_disk = is_local(file.url) and not file.member
+        self._map = mmap.mmap(handle.fileno(), 0, prot=mmap.PROT_READ) if is_on_disk else None
         self._schema = io.BytesIO(schema)
         self.at = self._end = 0
 

@@ -1,18 +1,12 @@
 """A text file as chunks of UTF-8, whatever its compression and encoding."""
 
-import bz2
 import codecs
-import gzip
-import io
-import lzma
-import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
-
-import pyarrow as pa
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import IO, NamedTuple
 
 from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.compression import DECOMPRESSION_ERRORS, MAGIC_BYTES, compression_of, decompressing
 from tokenmill.tasks.io.files import BLOCK_BYTES, File, naming
 from tokenmill.tasks.sources.partition import BATCH_BYTES, Piece
 from tokenmill.tasks.sources.request import ReadRequest
@@ -21,14 +15,6 @@ from tokenmill.tasks.units import KiB, MiB
 PEEK_BYTES = 64 * KiB
 LINE_COUNT_BYTES = 256 * MiB  # past this, a message gives a byte offset and does not stop to count lines
 
-# Each raises on a stream that is cut off, and reads on through concatenated ones.
-DECOMPRESSORS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
-    "gzip": (rb"\x1f\x8b\x08", gzip.open),
-    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda raw: pa.CompressedInputStream(raw, "zstd")),
-    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2.open),
-    "xz": (rb"\xfd7zXZ\x00", lzma.open),
-    "lz4": (rb"\x04\x22\x4d\x18", lambda raw: pa.CompressedInputStream(raw, "lz4")),
-}
 # The UTF-32 mark starts with the UTF-16 one, so it comes first.
 BYTE_ORDER_MARKS = {
     name: "\ufeff".encode(name) for name in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
@@ -46,27 +32,13 @@ class Chunk(NamedTuple):
     done_bytes: int  # of the file, since the start of the range
 
 
-class _Raw(io.RawIOBase):
-    """Names its own failures, so that a broken disk is not taken for a broken archive."""
-
-    def __init__(self, file: File, handle: IO[bytes]) -> None:
-        self._file, self._handle = file, handle
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        with naming(self._file.url):
-            return self._handle.read(size)
-
-
-def compression_of(head: bytes) -> str | None:
-    """The compression that a file's first bytes show, or None."""
-    return next((name for name, (magic, _) in DECOMPRESSORS.items() if re.match(magic, head)), None)
-
-
 def is_plain(file: File, request: ReadRequest) -> bool:
     """Whether the file is UTF-8 as it lies, so that reading can start anywhere."""
+    return file.can_seek and is_utf8(file, request)
+
+
+def is_utf8(file: File, request: ReadRequest) -> bool:
+    """Whether the file's bytes are its text, with no compression of its own and no other encoding."""
     with naming(file.url), file.open(PEEK_BYTES) as handle:
         head = handle.read(PEEK_BYTES)
     return not compression_of(head) and _encoding_of(file, head, request)[0] == "utf-8"
@@ -126,14 +98,13 @@ def _decoded(file: File, request: ReadRequest, handle: IO[bytes], size: int) -> 
 
 
 def _decompressed(file: File, handle: IO[bytes], size: int) -> Iterator[bytes]:
-    compression = compression_of(handle.read(16))
+    compression = compression_of(handle.read(MAGIC_BYTES))
     handle.seek(0)
-    raw = _Raw(file, handle)
     try:
-        with DECOMPRESSORS[compression][1](raw) if compression else raw as stream:
+        with decompressing(handle, compression, partial(naming, file.url)) as stream:
             while data := stream.read(size):
                 yield data
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except DECOMPRESSION_ERRORS as error:
         if "too much memory" in str(error):
             raise InputError(
                 f"{file.path} was compressed with a window of over 128 MiB, which would take that much of a worker. "

@@ -5,18 +5,18 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import orjson
 
-from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.memory import OutOfMemory, TaskMemory
 from tokenmill.tasks.sources.cells import NOT_UNICODE, type_of
 from tokenmill.tasks.sources.formats.chunks import byte_before, chunks_of_piece, locate, peek
 from tokenmill.tasks.sources.formats.frames import Frame, frames_of, line_ends, split_by_scanning, split_by_seeking
+from tokenmill.tasks.sources.formats.json_scan import FieldArrays, JsonLayout, ValueEnds
 from tokenmill.tasks.sources.formats.long_strings import LONG_BYTES
 from tokenmill.tasks.sources.formats.quick_json import QUICK_COST, parse_json
 from tokenmill.tasks.sources.objects import field_of, fields_of
@@ -33,42 +33,10 @@ BY_COLUMNS = (
     'Write one object for each row, as to_json(orient="records", lines=True) does'
 )
 
-JsonLayout = Literal["lines", "array", "objects"]
-
-
-class ValueEnds:
-    """The scanner for JSON that is not one record to a line.
-
-    In an array, a record ends with the bracket or comma after it. A top-level object ends with its brace.
-    """
-
-    def __init__(self, layout: JsonLayout, depth: int = 0) -> None:
-        self.depth = depth
-        self._in_array = layout == "array"
-        self._in_string = self._escaping = False
-
-    def __call__(self, chunk: bytes) -> Ints:
-        # Blank out the escapes that could pass for a quote or for an escape. Offsets stay as they are.
-        chunk = (b" " + chunk[1:] if self._escaping else chunk).replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
-        self._escaping = chunk.endswith(b"\\")
-        at = np.flatnonzero(np.frombuffer(chunk.translate(_IS_MARK), np.bool_))
-        marks = np.frombuffer(chunk, np.uint8)[at]
-        in_string = (np.cumsum(marks == ord('"')) + self._in_string) % 2 == 1
-        steps = np.where(in_string, 0, _STEPS[marks])
-        depths = np.cumsum(steps) + self.depth
-        if len(at):
-            self._in_string, self.depth = bool(in_string[-1]), int(depths[-1])
-        ends = (depths == 0) & (steps < 0)
-        if self._in_array:
-            ends |= (depths == 1) & ((steps > 0) | ((marks == ord(",")) & ~in_string))
-        return np.asarray(at[ends] + 1)
-
-
-_IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
-_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
-
 
 def _layout_of(file: File, request: ReadRequest) -> JsonLayout:
+    if request.settings.field:
+        return "array"
     first, _, rest = peek(file, request).lstrip().partition(b"\n")
     if first.startswith(b"["):
         with suppress(ValueError):
@@ -87,14 +55,30 @@ def head(file: File, request: ReadRequest) -> Head:
             for record in objects[: SAMPLE_ROWS - count]:
                 for name, value in fields_of(record):
                     values.setdefault(name, []).append(value)
+            if not count and len(objects) == 1 and not request.settings.field:
+                _refuse_wrapped_records(file, request, objects[0])
             count += len(objects)
             if count >= SAMPLE_ROWS or frame.positions.max(initial=0) >= SAMPLE_BYTES:
                 break
     return Head({name: type_of(cells) for name, cells in values.items()} or None, is_sparse=True)
 
 
+def _refuse_wrapped_records(file: File, request: ReadRequest, record: dict[str, Any]) -> None:
+    """Name the remedy for a file that is one object, with the wanted records in an array inside it."""
+    fields, wanted = dict(fields_of(record)), request.text_columns
+    if request.reads_all or not wanted or wanted[0] in fields:
+        return
+    for name, value in fields.items():
+        if isinstance(value, list) and value and field_of(value[0], wanted[0]) is not None:
+            raise InputError(
+                f"{file.path} has no column {wanted[0]!r}, but the objects under {name!r} do. Pass --field {name}."
+            )
+
+
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
     """Split the file between records, into pieces of about `size` bytes."""
+    if field := request.settings.field:
+        return split_by_scanning(file, request, size, FieldArrays(field).cuts)
     if (layout := _layout_of(file, request)) == "lines":
         return split_by_seeking(file, request, size, lambda: line_ends)
     return split_by_scanning(file, request, size, ValueEnds(layout))
@@ -169,11 +153,20 @@ def _objects_of(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Itera
     if layout == "lines":
         yield from map(_parse_lines, frames_of(chunks, line_ends, memory, COST))
         return
-    is_inside_array = layout == "array" and piece.start > 0 and byte_before(piece, request) != b"]"
-    scanner = ValueEnds(layout, depth=int(is_inside_array))
-    yield from map(partial(_parse_values, piece, request, layout), frames_of(chunks, scanner, memory, COST))
+    parse = partial(_parse_values, piece, request, layout)
+    scanner: ValueEnds | FieldArrays
+    if field := request.settings.field:
+        scanner = FieldArrays(field, is_inside=piece.start > 0)
+        yield from map(parse, frames_of(map(scanner.blanked, chunks), scanner.record_ends, memory, COST))
+    else:
+        is_inside_array = layout == "array" and piece.start > 0 and byte_before(piece, request) != b"]"
+        scanner = ValueEnds(layout, depth=int(is_inside_array))
+        yield from map(parse, frames_of(chunks, scanner, memory, COST))
     if piece.end is None and scanner.depth:
         raise InputError(f"{piece.file.path} ends inside a JSON value, so it is cut off. Fetch the file again.")
+    if isinstance(scanner, FieldArrays) and not scanner.has_found:
+        remedy = f"It has arrays under: {listing(scanner.others)}. Name one" if scanner.others else "Drop --field"
+        raise InputError(f"{piece.file.path} has no array under the key {field!r}. {remedy}.")
 
 
 def _loads(record: bytes) -> Any:

@@ -1,5 +1,6 @@
 """Plain text, as the one column `text`. A record is a line, a paragraph or the whole file."""
 
+import codecs
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,9 +11,9 @@ import pyarrow as pa
 from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.memory import TaskMemory
-from tokenmill.tasks.sources.formats.chunks import chunks_of_piece, locate, peek
+from tokenmill.tasks.sources.formats.chunks import chunks_of_piece, is_utf8, locate, peek
 from tokenmill.tasks.sources.formats.frames import Frame, Scanner, frames_of, line_ends, split_by_seeking
-from tokenmill.tasks.sources.partition import Piece, RawBatch
+from tokenmill.tasks.sources.partition import LONGEST_RECORD_BYTES, TOO_LONG, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import Head
 from tokenmill.tasks.sources.request import ReadRequest
 
@@ -56,6 +57,9 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
     if request.settings.split_by == "file" and not piece.file.size:
         return iter([RawBatch({"text": [b""]}, np.zeros(1, np.int64), 0, text_type=bytes)])
     request.require_columns(piece.file.path, ["text"])
+    is_too_long = request.settings.split_by == "file" and piece.file.size > LONGEST_RECORD_BYTES + len(codecs.BOM_UTF8)
+    if is_too_long and is_utf8(piece.file, request):
+        return iter([RawBatch({"text": [b""]}, np.zeros(1, np.int64), piece.size, {0: TOO_LONG}, text_type=bytes)])
     chunks = chunks_of_piece(piece, request)
     frames = frames_of(chunks, _scanner(request, at_line_start=True), memory, COST)
     return map(partial(_rows, request), frames)

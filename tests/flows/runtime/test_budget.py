@@ -4,9 +4,9 @@ import pytest
 
 from tokenmill import InputError
 from tokenmill.flows.runtime.budget import budget_of, memory_needs, task_memory_in
-from tokenmill.flows.runtime.machine import free_memory
 from tokenmill.tasks.memory import WORKING_BYTES
 from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.system import free_memory
 from tokenmill.tasks.units import GB, MB
 
 NEEDS = memory_needs(reference_bytes=45 * MB, compiled=True, remote=False)

@@ -6,7 +6,7 @@ import pytest
 from support import read, tricky_texts, write_jsonl
 
 from tokenmill import InputError
-from tokenmill.tasks.sources.formats.jsonl import ValueEnds
+from tokenmill.tasks.sources.formats.json_scan import ValueEnds
 
 TEXTS = [text for text in tricky_texts(0, 25, extra=['\\"', "\\", "},{", "]", '"', "\\\\"] * 8) if text]
 RECORDS = [{"n": [n, {"deep": "]"}], "text": text} for n, text in enumerate(TEXTS)]

@@ -1,0 +1,165 @@
+"""Read the members of a tar or a zip where they lie. Nothing is written, so a member's name is only a label."""
+
+import io
+import os
+import struct
+import threading
+import weakref
+import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import IO, cast
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.compression import DECOMPRESSION_ERRORS, decompressing
+from tokenmill.tasks.io.files import File, Member, Zipped, naming
+from tokenmill.tasks.units import KiB, MiB
+
+# Readers go back to a file's start. So much of it is kept, since a compressed tar can only go back to its own.
+KEPT_BYTES = 8 * MiB
+READ_AHEAD_BYTES = 256 * KiB  # behind a URL
+SKIPPING_BYTES = 1 * MiB
+ZIP_HEADER = struct.Struct("<4s22xHH")  # its mark, and the lengths of the name and of the extras that follow it
+ZIP_MARK = b"PK\3\4"
+
+ReadAt = Callable[[int, int], bytes]  # some bytes, by their offset and number
+
+_last = threading.local()  # its `reader` stays open, since the next member is mostly in the same archive
+
+
+def damaged(archive: File, cause: object) -> InputError:
+    """The error for an archive that cannot be read to its end."""
+    return InputError(f"{archive.path} is cut off or damaged ({cause}). Fetch it again, or leave it out.")
+
+
+class ArchiveReader:
+    """The bytes of an archive, after any compression of the whole. Reading on is cheap, and going back may not be."""
+
+    def __init__(self, archive: File, compression: str | None) -> None:
+        self.archive = archive
+        self.pid = os.getpid()  # a forked process would share its place in the file
+        self._compression = compression
+        self._lock = threading.Lock()
+        self._kept = (-1, b"")
+        stack = ExitStack()
+        self.close = weakref.finalize(self, stack.close)
+        with naming(archive.url):
+            self._handle = stack.enter_context(archive.open(READ_AHEAD_BYTES))
+        self._rewind()
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        """So many bytes from an offset on, or fewer if the archive ends."""
+        with self._lock:
+            if self._compression:
+                return self._decompress(offset, size)
+            try:
+                self._handle.seek(offset)
+                return self._handle.read(size)
+            except Exception:
+                with naming(self.archive.url):  # entering it for each header would slow the listing
+                    raise
+
+    def start_of(self, offset: int, size: int) -> bytes:
+        """The first bytes of a member. They are kept until another's are asked for."""
+        if (kept := self._kept)[0] != offset:
+            kept = self._kept = offset, self.read_at(offset, min(size, KEPT_BYTES))
+        return kept[1]
+
+    def _rewind(self) -> None:
+        self._handle.seek(0)
+        self._stream = decompressing(self._handle, self._compression, partial(naming, self.archive.url))
+        self._position: float = 0
+
+    def _decompress(self, offset: int, size: int) -> bytes:
+        if offset < self._position:
+            self._rewind()
+        position, self._position = int(self._position), float("inf")  # a failure leaves the stream anywhere
+        try:
+            while position < offset and (skipped := self._stream.read(min(offset - position, SKIPPING_BYTES))):
+                position += len(skipped)
+            data = self._stream.read(size)
+        except DECOMPRESSION_ERRORS as error:
+            raise damaged(self.archive, error) from None
+        self._position = position + len(data)
+        return data
+
+
+def open_member(file: File, member: Member) -> IO[bytes]:
+    """A member as a file of its own."""
+    reader = _reader_of(member)
+    if member.zipped:
+        return _open_zipped(file, member, member.zipped, reader)
+    if not member.compression:
+        return _window(reader.read_at, member.offset, file.size)
+    start = reader.start_of(member.offset, file.size)
+
+    def read_at(offset: int, size: int) -> bytes:
+        kept = start[offset : offset + size]
+        lacking = size - len(kept)
+        return kept + reader.read_at(member.offset + offset + len(kept), lacking) if lacking else kept
+
+    return _window(read_at, 0, file.size)
+
+
+def _reader_of(member: Member) -> ArchiveReader:
+    reader: ArchiveReader | None = getattr(_last, "reader", None)
+    if not reader or reader.pid != os.getpid() or reader.archive != member.archive:
+        reader = _last.reader = ArchiveReader(member.archive, None if member.zipped else member.compression)
+    return reader
+
+
+def _open_zipped(file: File, member: Member, zipped: Zipped, reader: ArchiveReader) -> IO[bytes]:
+    """`ZipFile` would read the list of all members first."""
+    header = reader.read_at(member.offset, ZIP_HEADER.size)
+    if len(header) < ZIP_HEADER.size or not header.startswith(ZIP_MARK):
+        raise damaged(member.archive, f"{file.name!r} is not where its list says")
+    _, name_bytes, extra_bytes = ZIP_HEADER.unpack(header)
+    stored = _window(reader.read_at, member.offset + len(header) + name_bytes + extra_bytes, zipped.size)
+    if not member.compression and file.size > KEPT_BYTES:  # it may be read in parts, so no checksum applies
+        return stored
+    info = zipfile.ZipInfo(file.name)
+    info.compress_type, info.compress_size, info.CRC = zipped
+    info.file_size = file.size
+    content = zipfile.ZipExtFile(stored, "r", info)  # it stops at the stated size, whatever the data expands to
+
+    def read_at(offset: int, size: int) -> bytes:
+        try:
+            content.seek(offset)
+            return content.read(size)
+        except (zipfile.BadZipFile, *DECOMPRESSION_ERRORS) as error:
+            raise damaged(member.archive, f"in {file.name!r}: {error or 'it ends early'}") from None
+
+    return _window(read_at, 0, file.size)
+
+
+def _window(read_at: ReadAt, start: int, size: int) -> IO[bytes]:
+    return cast(IO[bytes], _Window(read_at, start, size))
+
+
+class _Window(io.RawIOBase):
+    """A range of some bytes, as a file."""
+
+    def __init__(self, read_at: ReadAt, start: int, size: int) -> None:
+        self._read_at, self._start, self._size = read_at, start, size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._size - self._position
+        count = left if size < 0 else min(size, left)
+        data = self._read_at(self._start + self._position, count) if count > 0 else b""
+        self._position += len(data)
+        return data

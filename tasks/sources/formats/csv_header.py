@@ -1,0 +1,140 @@
+"""Find the header of a CSV file, and with it the delimiter. It is the first row that holds the wanted columns."""
+
+import csv
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+
+from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.files import File
+from tokenmill.tasks.sources.formats.chunks import Chunk, chunks_of
+from tokenmill.tasks.sources.formats.csv_dialect import Dialect, RowEnds
+from tokenmill.tasks.sources.request import ReadRequest
+from tokenmill.tasks.units import KiB
+
+HEADER_BYTES = 256 * KiB
+HEADER_ROWS = 20  # how far down the header may be
+NO_HEADER_HINT = " If the file has no header, pass --column-names."
+
+
+@dataclass(frozen=True)
+class Header:
+    """A file's header row: its dialect, its names, and the offset at which it ends."""
+
+    dialect: Dialect
+    names: list[str]
+    indexes: dict[str, int]  # of the wanted columns
+    end: int
+    titles: int  # rows of text above it
+    origin: str = "the header"  # of the names
+
+
+def header_of(file: File, request: ReadRequest) -> Header | None:
+    """Find the file's header. None for a file with nothing in it."""
+    text, offset, _ = next(chunks_of(file, request, size=HEADER_BYTES), Chunk(b"", 0, 0))
+    if not text.strip():
+        return None
+    settings, newline = request.settings, "\r" if b"\r" in text and b"\n" not in text else "\n"
+    delimiters = settings.delimiter or ("\t,;|" if file.format == "tsv" else ",;\t|")
+    backslashes = settings.quote_escape == "backslash"
+    dialects = [
+        Dialect(delimiter, newline, not settings.no_quotes, backslashes=backslashes) for delimiter in delimiters
+    ]
+    if settings.column_names:
+        return _named_header(file, request, text, offset, dialects)
+    candidates = [header for dialect in dialects for header in _candidates(text, offset, dialect)]
+    for header in candidates:
+        if indexed := _with_wanted_columns(file, request, header):
+            return _with_every_column(file, header) if request.reads_all else indexed
+    if request.reads_all and candidates:
+        return _with_every_column(file, max(candidates, key=partial(_likeness, text)))
+    if request.reads_all:
+        return None
+    likeliest = max(candidates, key=lambda row: (len(row.names) > 1, -row.titles, len(row.names)), default=None)
+    names = likeliest.names if likeliest else []
+    hint = " Name its encoding with --encoding." if any("\ufffd" in name for name in names) else NO_HEADER_HINT
+    request.require_columns(file.path, names, hint)
+    raise AssertionError("a row that has every column is a header")
+
+
+def _named_header(file: File, request: ReadRequest, text: bytes, offset: int, dialects: list[Dialect]) -> Header:
+    """The header that `--column-names` stands for. A first row that spells those names is no record."""
+    names = list(request.settings.column_names)
+
+    def fitting_rows(dialect: Dialect) -> int:
+        return sum(len(cells) == len(names) for cells, _, _ in _first_rows(text, dialect))
+
+    dialect = max(dialects, key=fitting_rows) if len(names) > 1 else dialects[0]  # one name would fit any wrong one
+    rows = [(cells, text[start:end], end) for cells, start, end in _first_rows(text, dialect) if cells]
+    dialect = replace(dialect, spaced=len(rows) > 1 and all(_is_spaced(row, dialect) for _, row, _ in rows))
+    is_spelled = bool(rows) and list(map(str.casefold, rows[0][0])) == list(map(str.casefold, names))
+    header = Header(dialect, names, {}, offset + rows[0][2] if is_spelled else 0, 0, "--column-names")
+    if request.reads_all:
+        return _with_every_column(file, header)
+    if not (indexed := _with_wanted_columns(file, request, header)):
+        request.require_columns(f"With --column-names, {file.path}", names)
+    return indexed or header
+
+
+def _with_wanted_columns(file: File, request: ReadRequest, header: Header) -> Header | None:
+    if not (indexes := _indexes_of(file, header.names, request.columns)):
+        return None
+    for name in request.optional_columns:
+        indexes |= _indexes_of(file, header.names, [name]) or {}
+    return replace(header, indexes=indexes)
+
+
+def _is_spaced(row: bytes, dialect: Dialect) -> bool:
+    delimiter = dialect.delimiter.encode()
+    return row.rstrip().count(delimiter + b" ") == row.count(delimiter) > 0
+
+
+def _with_every_column(file: File, header: Header) -> Header:
+    return replace(header, indexes=_indexes_of(file, header.names, list(filter(None, header.names))) or {})
+
+
+def _likeness(text: bytes, header: Header) -> tuple[bool, bool, bool, int, int]:
+    """How likely a row is to be the header, when no column's name can tell."""
+    widths = [len(names) for names, _, _ in _first_rows(text, header.dialect) if names]
+    width = len(header.names)
+    is_usual_width = 2 * widths.count(width) > len(widths)
+    # A spreadsheet pads a title with empty cells. A header may leave only its first and its last cells empty.
+    named = [place for place, name in enumerate(header.names) if name and place]
+    has_no_gaps = bool(named) and len(named) == named[-1]
+    return is_usual_width, width > 1, has_no_gaps, -header.titles, width
+
+
+def _candidates(text: bytes, offset: int, dialect: Dialect) -> Iterator[Header]:
+    """The rows that could be the header. A title fills fewer cells than that, so any other row above is data."""
+    above: list[int] = []  # how many cells each row fills
+    for names, start, end in _first_rows(text, dialect):
+        if len(names) > max(above, default=0):
+            spaced = _is_spaced(text[start:end], dialect)
+            yield Header(replace(dialect, spaced=spaced), names, {}, offset + end, sum(map(bool, above)))
+        above.append(sum(map(bool, names)))
+
+
+def _first_rows(text: bytes, dialect: Dialect) -> Iterator[tuple[list[str], int, int]]:
+    """Each row's cells, without the spaces and quotes around them, and where the row starts and ends."""
+    bounds = [0, *RowEnds(dialect)(text)[:HEADER_ROWS].tolist(), len(text)][: HEADER_ROWS + 1]
+    for start, end in pairwise(bounds):
+        try:
+            cells = next(dialect.parse([text[start:end]]))
+        except csv.Error:
+            cells = ["?"]
+        names = [cell.encode("latin-1").decode(errors="replace").strip().strip('"') for cell in cells]
+        yield names if any(names) else [], start, end
+
+
+def _indexes_of(file: File, names: list[str], wanted: list[str]) -> dict[str, int] | None:
+    indexes = {}
+    for column in wanted:
+        found = [index for index, name in enumerate(names) if name == column]
+        found = found or [index for index, name in enumerate(names) if name.casefold() == column.strip().casefold()]
+        if not found:
+            return None
+        if len(found) > 1:
+            raise InputError(f"{file.path} has {len(found)} columns named {column!r}. Rename all but one.")
+        indexes[column] = found[0]
+    return indexes

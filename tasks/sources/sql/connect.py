@@ -1,0 +1,161 @@
+"""Reach a database by its URL or through the user's function, and put its failures into words."""
+
+import re
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from tokenmill.tasks.errors import InputError, StorageError, TokenmillError
+from tokenmill.tasks.io.files import DATABASE_SCHEME, redacted
+from tokenmill.tasks.sources.formats.sqlite import may_pass
+from tokenmill.tasks.user_code import UserCodeError, running_user_code
+
+Connector = Callable[[], Any] | str
+
+SQLITE_URL = "sqlite:///"
+PATIENCE_SECONDS = 120  # for a server that has answered before
+CONNECT_SECONDS = 30
+EXTRAS = {"postgresql": "postgres", "mysql": "mysql", "mariadb": "mysql"}
+# A URL that names no driver gets the first of these whose module is installed.
+_MYSQL_DRIVERS = {"pymysql": "pymysql", "MySQLdb": "mysqldb"}
+DRIVERS = {
+    "postgresql": {"psycopg": "psycopg", "psycopg2": "psycopg2"},
+    "mysql": _MYSQL_DRIVERS,
+    "mariadb": _MYSQL_DRIVERS,
+}
+REFUSAL = re.compile(r"password|authenticat|access denied|pg_hba|does not exist|unknown database", re.IGNORECASE)
+STRAY_AT_SIGN = re.compile(r"://[^@]*:[^@]*@[^?]*@")
+
+
+class ConnectionLost(StorageError):
+    """The connection to a database has broken, or the server does not answer."""
+
+
+def is_database_url(text: object) -> bool:
+    """Whether it is a URL of SQLAlchemy's, and not one of a file system."""
+    if not isinstance(text, str) or not (found := re.match(r"(\w+)(\+\w+)?://", text)):
+        return False
+    if re.fullmatch(DATABASE_SCHEME, found[1]) or found[1] == "sqlite" or found[2]:
+        return True
+    return found[1] not in fsspec.available_protocols() and found[1] in entry_points(group="sqlalchemy.dialects").names
+
+
+def shown(url: str) -> str:
+    """A database's URL for messages and receipts: without its user, its password and its options."""
+    return redacted(url).partition("?")[0]
+
+
+@contextmanager
+def connected(connector: Connector, *, is_patient: bool = False) -> Iterator[Any]:
+    """A new connection, of SQLAlchemy's or of the DB-API. `is_patient` waits for a server that is restarting."""
+    deadline = time.monotonic() + PATIENCE_SECONDS * is_patient
+    with ExitStack() as stack:
+        while True:
+            try:
+                connection = _open_url(connector, stack) if isinstance(connector, str) else _call(connector, stack)
+                break
+            except (ConnectionLost, UserCodeError) as error:
+                if time.monotonic() >= deadline:
+                    raise (TokenmillError(*error.args) if isinstance(error, ConnectionLost) else error) from None
+                time.sleep(1)
+        yield connection
+
+
+def _call(factory: Callable[[], Any], stack: ExitStack) -> Any:
+    with running_user_code("The connection factory"):
+        opened = factory()
+    if not hasattr(opened, "cursor") and not hasattr(opened, "exec_driver_sql"):
+        raise InputError(f"The connection factory returned a {type(opened).__name__}. Return a DB-API connection.")
+    return stack.enter_context(closing(opened))
+
+
+def _open_url(url: str, stack: ExitStack) -> Any:
+    if url.startswith(SQLITE_URL):
+        path = Path(url.removeprefix(SQLITE_URL)).absolute()
+        with failing_as(InputError, f"Check the URL {url}"):
+            return stack.enter_context(closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)))
+    engine = _engine_of(url)
+    try:
+        connection = engine.connect()
+    except Exception as error:
+        cause = f"{shown(url)}: {_cause_of(error)}"
+        if REFUSAL.search(cause):
+            raise InputError(f"{cause}. Check the user, the password and the database in the URL.") from None
+        raise ConnectionLost(f"{cause}. Check the URL, and that the server runs and every worker reaches it.") from None
+    stack.callback(connection.close)
+    stack.callback(connection.invalidate)  # this hangs up, where a rollback would fail on a lost connection
+    return connection
+
+
+def check_url(url: str) -> None:
+    """Raise InputError if SQLAlchemy is missing, or would misread the URL."""
+    scheme = url.partition("://")[0]
+    if not find_spec("sqlalchemy"):
+        raise InputError(f"A URL that starts with {scheme}:// needs SQLAlchemy. Run: {_installing(scheme)}")
+    if STRAY_AT_SIGN.search(url):  # the rest of the password would pass for the host, and be shown
+        raise InputError(f"The {scheme}:// URL has two @ signs. Write the one in the password as %40.")
+
+
+def _dialect_of(scheme: str) -> str:
+    return "postgresql" if (name := scheme.partition("+")[0]) == "postgres" else name
+
+
+def _installing(scheme: str) -> str:
+    return f"pip install 'tokenmill[{EXTRAS.get(_dialect_of(scheme), 'sql')}]'"
+
+
+def _engine_of(url: str) -> Any:
+    check_url(url)
+    import sqlalchemy
+
+    scheme, _, rest = url.partition("://")
+    dialect, drivers = _dialect_of(scheme), DRIVERS.get(_dialect_of(scheme), {})
+    driver = scheme.partition("+")[2] or next((name for module, name in drivers.items() if find_spec(module)), "")
+    options = (
+        {"connect_timeout": CONNECT_SECONDS} if driver in drivers.values() and "connect_timeout" not in url else {}
+    )
+    try:
+        full = f"{dialect}+{driver}://{rest}" if driver else f"{dialect}://{rest}"
+        return sqlalchemy.create_engine(full, poolclass=sqlalchemy.NullPool, connect_args=options)
+    except ImportError as error:
+        remedy = _installing(scheme) if drivers and "+" not in scheme else f"pip install {error.name}"
+        raise InputError(f"{shown(url)} needs the driver {error.name}, which is not installed. Run: {remedy}") from None
+    except sqlalchemy.exc.NoSuchModuleError:
+        raise InputError(f"SQLAlchemy does not know {scheme}://. Check the URL, or install that dialect.") from None
+    except (sqlalchemy.exc.ArgumentError, ValueError):  # its message may quote the password
+        raise InputError(f"The URL is not valid. Write it as {scheme}://USER:PASSWORD@HOST:PORT/DATABASE.") from None
+
+
+@contextmanager
+def failing_as(kind: type[TokenmillError], remedy: str, connection: Any = None) -> Iterator[None]:
+    """Turn a driver's failure into this kind of error, unless it may pass. Drivers' errors have no common base."""
+    try:
+        yield
+    except TokenmillError:
+        raise
+    except Exception as error:
+        failure = f"The database failed: {_cause_of(error)}."
+        is_lost = getattr(error, "connection_invalidated", False) or getattr(connection, "closed", False) in (1, 2)
+        if is_lost or may_pass(error):
+            raise (ConnectionLost if is_lost else StorageError)(
+                f"{failure} Once that is fixed, rerun to resume."
+            ) from None
+        raise kind(f"{failure} {remedy}.") from None
+
+
+def close_quietly(cursor: Any) -> None:
+    """Close a cursor whose connection may be gone."""
+    with suppress(Exception):
+        cursor.close()
+
+
+def _cause_of(error: Exception) -> str:
+    text = str(getattr(error, "orig", None) or error).strip() or type(error).__name__
+    return redacted(" ".join(text.splitlines()[0].split()).rstrip("."))

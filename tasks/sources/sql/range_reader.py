@@ -1,0 +1,84 @@
+"""Read one range of a table's keys, on a worker and through a connection of its own."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import xxhash
+
+from tokenmill.tasks.errors import InputChanged, TokenmillError
+from tokenmill.tasks.memory import TaskMemory
+from tokenmill.tasks.sources.batches import batch_bytes
+from tokenmill.tasks.sources.partition import BATCH_BYTES, BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Piece, RawBatch
+from tokenmill.tasks.sources.request import ReadRequest
+from tokenmill.tasks.sources.sql.connect import connected, failing_as
+from tokenmill.tasks.sources.sql.ranges import KeyRange, add_to_checksum
+from tokenmill.tasks.sources.sql.rows import in_parts
+from tokenmill.tasks.sources.sql.snapshot import join_snapshot
+from tokenmill.tasks.sources.sql.table import Key, Table
+from tokenmill.tasks.sources.streams import raw_batches
+
+COST = 10  # the driver's two buffers, a Python string of up to 4 bytes a character, and its copies on the way to Arrow
+FETCHED_BYTES = 4 * BATCH_BYTES
+
+
+def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
+    """The wanted columns of the range's rows. A row's position is its key if that is an integer."""
+    table: Table = piece.file.options["table"]
+    keys, done_bytes = cast(KeyRange, piece.keys), 0
+    unit = str(table.keys[0].name) if table.has_integer_key else "row"
+    if keys.longest > LONGEST_RECORD_BYTES:
+        position = keys.through[0] if table.has_integer_key else piece.start + 1
+        nulls = {name: [None] for name in request.wanted(table.names)}
+        yield RawBatch(nulls, np.array([position]), piece.size, {0: TOO_LONG}, unit)
+        return
+    memory.require_for_record(keys.longest, COST)
+    positions: list[int] = []  # of the rows that are fetched, and in no batch yet
+    for batch in raw_batches(in_parts(table.names, _rows(piece, positions)), request):
+        own, positions[:] = positions[: batch.size], positions[batch.size :]
+        done_bytes = min(done_bytes + batch_bytes(batch), piece.size)
+        yield replace(batch, positions=np.array(own), done_bytes=done_bytes, unit=unit)
+
+
+def _rows(piece: Piece, positions: list[int]) -> Iterator[Key]:
+    """With no snapshot the rows may have changed since the driver saw them, and their checksum shows that."""
+    table: Table = piece.file.options["table"]
+    keys, width, is_integer = cast(KeyRange, piece.keys), len(table.keys), table.has_integer_key
+    checksum = None if piece.file.options["snapshot"] else xxhash.xxh3_128()
+    step, count = min(FETCHED_BYTES // max(keys.longest, 1) + 1, BATCH_ROWS), 0
+    with _fetching(piece, [*table.keys, *table.columns], step) as rows:
+        for count, row in enumerate(rows, 1):
+            positions.append(row[0] if is_integer else piece.start + count)
+            if checksum:
+                add_to_checksum(checksum, row[:width], row[width:])
+            yield row[width:]
+    if count != keys.rows or (checksum and checksum.hexdigest() != keys.checksum):
+        raise InputChanged(f"The table in {piece.file.path} changed while it was read.")
+
+
+def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
+    """Describe positions by their rows' keys."""
+    table: Table = piece.file.options["table"]
+    name, wanted = ", ".join(key.name for key in table.keys), set(positions)
+    if table.has_integer_key:
+        return [f"{name} {position}" for position in positions]
+    with _fetching(piece, table.keys, BATCH_ROWS) as rows:
+        keys = {
+            number: ", ".join(map(str, row)) for number, row in enumerate(rows, piece.start + 1) if number in wanted
+        }
+    return [f"{name} {keys.get(position, '?')!r:.200}" for position in positions]
+
+
+@contextmanager
+def _fetching(piece: Piece, values: Sequence[Any], step: int) -> Iterator[Iterator[Any]]:
+    file, keys = piece.file, cast(KeyRange, piece.keys)
+    with (
+        connected(file.url, is_patient=True) as connection,
+        failing_as(TokenmillError, "Once that is fixed, rerun to resume"),
+    ):
+        if snapshot := file.options["snapshot"]:
+            join_snapshot(connection, snapshot, file.path)
+        with file.options["table"].rows(connection, values, keys.after, keys.through, step) as rows:
+            yield rows

@@ -1,0 +1,43 @@
+"""Ranges of keys, on a database that shares no snapshot. PostgreSQL has its own tests."""
+
+import random
+import sqlite3
+from contextlib import ExitStack, closing
+
+import pytest
+from support import read
+
+from tokenmill.tasks.errors import InputChanged
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import UNLIMITED
+from tokenmill.tasks.pipeline.reader import RecordReader
+from tokenmill.tasks.pipeline.source import open_server
+from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.sources.sql.ranges import Summary, ranges_of
+
+
+def test_a_new_row_changes_few_ranges_and_they_are_of_about_the_size():
+    rng = random.Random(0)
+    rows = [Summary((n,), rng.randrange(2000), (n,)) for n in range(20_000)]
+    whole = dict(ranges_of(rows, 100_000))
+    assert sum(keys.rows for keys in whole) == len(rows)
+    assert 0.85 < sum(whole.values()) / len(whole) / 100_000 < 1.15
+    for place in rng.sample(range(len(rows)), 10):
+        assert 1 <= len(dict(ranges_of(rows[:place] + rows[place + 1 :], 100_000)).keys() - whole.keys()) <= 3
+
+
+def test_a_worker_notices_a_range_that_has_changed_since_it_was_planned(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "in.db", isolation_level=None)) as db, ExitStack() as stack:
+        db.execute("CREATE TABLE t (name TEXT PRIMARY KEY, text TEXT)")
+        db.executemany("INSERT INTO t VALUES (?, ?)", [(f"k{n:03}", f"text {n}") for n in range(200)])
+        source = open_server(f"sqlite+pysqlite:///{tmp_path}/in.db", Settings.parse({}), stack)
+        first, *others = source.partitions(1000, Folder(""))
+        db.execute("UPDATE t SET text = 'text A' WHERE name = 'k000'")
+
+        def count(partition):
+            return sum(map(len, RecordReader(partition, source.spec, UNLIMITED).batches()))
+
+        assert sum(map(count, others)) == 200 - first.pieces[0].keys.rows > 0
+        with pytest.raises(InputChanged):
+            count(first)
+    assert read(f"sqlite:///{tmp_path}/in.db").texts[:2] == ["text A", "text 1"]
