@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from itertools import chain
 from typing import cast
 
@@ -32,6 +32,7 @@ from tokenmill.tasks.vocab.lazy import LazyFunction
 from tokenmill.tasks.vocab.limits import LARGEST_TOTAL, LONGEST_WORD_BYTES
 from tokenmill.tasks.vocab.rounds.spec import RoundSpec
 from tokenmill.tasks.vocab.spec import Finish
+from tokenmill.tasks.vocab.word_files import WordFile
 
 FILES = (TOKENIZER_FILE, CONFIG_FILE)
 
@@ -56,7 +57,8 @@ def run(context: FlowContext) -> Summary | DryRun:
 
     word_table = plan.table_bytes if plan.is_sampling else None
     selection_key = digest_of((receipt["key"] for receipt in counted.receipts), word_table)
-    selection = ledger.reusable(selection_key) or select(context, plan, counted.receipts, selection_key)
+    saved = ledger.reusable(selection_key)
+    selection, words = (saved, []) if saved else select(context, plan, counted.receipts, selection_key)
     unfinished = filter(None, map(ledger.reusable, _progress_keys(plan, selection)))
     ledger.settle(counted.receipts, chain([selection], unfinished, surveyed.receipts))
     if not selection["counts"]["kept_words"]:
@@ -67,7 +69,7 @@ def run(context: FlowContext) -> Summary | DryRun:
     if old and old["key"] == key and not any(changed_files(context.output, old["files"])):
         trained, files = old["trained"], old["files"]
     else:
-        trained = _train(context, plan, counted.receipts, selection)
+        trained = _train(context, plan, counted.receipts, selection, words)
         ledger.settle(counted.receipts, chain([selection], surveyed.receipts))  # so that nothing of the rounds stays
         files = [ledger.put(name, (context.pool.scratch / name).read_bytes()) for name in names]
 
@@ -117,7 +119,9 @@ def _counted_totals(counted: Sequence[Receipt]) -> Totals:
     return totals_of(counted, at_least=("records", "text_bytes", "cut_words"), without=("weighted_bytes",))
 
 
-def _train(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], selection: Receipt) -> Trained:
+def _train(
+    context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], selection: Receipt, words: list[WordFile]
+) -> Trained:
     """Leave the tokenizer's files in the scratch folder."""
     plan.ledger.note_work()
     blueprint, spec = plan.blueprint, _round_spec(context, plan, selection)
@@ -127,7 +131,7 @@ def _train(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], se
     if parts_ending(selection["parts"], ".arrows") and plan.may_merge_at_once(kept_bytes):
         train = LazyFunction("train", "train", finish, spec, selection, tell)
         return cast(Trained, in_merging_process(context, train, kept_bytes, vocab_size))
-    read_words = cache(partial(word_files, context, plan, counted))
+    read_words = cache(lambda: words or word_files(context, plan, counted))
     rounds_key, pieces_key = _progress_keys(plan, selection)
     spec = merge_in_rounds(context, plan, spec, rounds_key, read_words)
     save = LazyFunction("train", "save_rounds", finish, spec)

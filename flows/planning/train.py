@@ -24,7 +24,7 @@ from tokenmill.tasks.vocab.presets import PRESETS
 from tokenmill.tasks.vocab.spec import CountSpec, check_covered, globs_of
 
 TABLES_BYTES = 100 * MB  # beyond a task's usual working memory: the table that counts (60), and one that adds up (40)
-SEEDS_A_TOKEN, LEAST_SEEDS_A_TOKEN, USUAL_SEEDS = 6, 2, 250_000  # of a Unigram
+SEEDS_A_TOKEN, LEAST_SEEDS_A_TOKEN, USUAL_SEEDS = 4, 2, 250_000  # of a Unigram
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,14 @@ def train_pieces(
     size = plan.blueprint.rules.vocab_size - len(spec.rules.first_tokens)
     saved = plan.ledger.reusable(key)
     part = saved["parts"][0] if saved else _once(context, "Seeding", LazyFunction("unigram.steps", "seed", spec))
+    least = max(size, Pieces.read(folder, part).required)
+    if not saved:  # the seeds are all equally likely, and this gives them counts such as a pruning leaves
+        part = _with_expected_counts(context, spec, part, read_words())
     while True:
-        for _ in range(rules.n_sub_iterations):
+        # A second step between two prunings would double the time, and changes the tokens little.
+        for _ in range(rules.n_sub_iterations if part["rows"] <= least else 1):
             part = _with_expected_counts(context, spec, part, read_words())
-        if part["rows"] <= max(size, Pieces.read(folder, part).required):
+        if part["rows"] <= least:
             return part
         smaller = max(int(part["rows"] * rules.shrinking_factor), size)
         part = _once(context, "Pruning", LazyFunction("unigram.steps", "prune", folder, part, smaller))

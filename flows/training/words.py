@@ -1,7 +1,10 @@
 """From the counts of the partitions to each word once: a selection of them, or all of them in files."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 import orjson
 
@@ -18,11 +21,18 @@ from tokenmill.tasks.units import MB
 from tokenmill.tasks.vocab.blueprint import words_are_bytes
 from tokenmill.tasks.vocab.census import SCHEMA, Census
 from tokenmill.tasks.vocab.lazy import LazyFunction
-from tokenmill.tasks.vocab.word_files import WordFile
+from tokenmill.tasks.vocab.word_files import WordFile, write_table
 
 T = TypeVar("T")
 
 RANGE_BYTES = 24 * MB  # of counts, that one task adds up
+
+
+class Selected(NamedTuple):
+    """The census of the words, and their files if this run has written any."""
+
+    receipt: Receipt
+    files: list[WordFile]
 
 
 def ranges_of(context: FlowContext, plan: TrainPlan, bucket_files: Iterable[Part]) -> list[BucketRange]:
@@ -40,13 +50,13 @@ def run_stage(context: FlowContext, stage: str, name: str, task: Callable[..., T
 
 
 def word_files(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt]) -> list[WordFile]:
-    """All the distinct words, as temporary files."""
+    """All the distinct words as temporary files, for a rerun, which has the census and not the files."""
     task = LazyFunction("count", "add_up_to_file", plan.ledger.folder)
     return run_stage(context, "Adding up", "add-up", task, _counted_ranges(context, plan, counted))
 
 
-def select(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], key: str) -> Receipt:
-    """Take a census of the words, and store those that are to be merged in memory, if there are to be any.
+def select(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], key: str) -> Selected:
+    """Take a census of the words. Store those that are to be merged in memory, or else write them all to files.
 
     That takes two passes over the summed counts, which Dask holds meanwhile.
     """
@@ -58,8 +68,10 @@ def select(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], ke
         selection = census.selection(plan.table_bytes if plan.is_sampling else int(census.sizes.sum()))
         is_in_memory = plan.may_merge_at_once(selection["kept_bytes"])
         parts = [_selected(context, plan, sums, ranges, selection["threshold"])] if is_in_memory else []
+        files = [] if is_in_memory else _written(context, plan, sums, ranges)
     chars = orjson.dumps({"chars": census.chars.tolist(), "counts": census.char_counts.tolist()})
-    return write_receipt(folder, key, (), 0, counts=selection, parts=[*parts, write_part(folder, chars, ".json")])
+    parts.append(write_part(folder, chars, ".json"))
+    return Selected(write_receipt(folder, key, (), 0, counts=selection, parts=parts), files)
 
 
 def _counted_ranges(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt]) -> list[BucketRange]:
@@ -84,3 +96,11 @@ def _selected(
             sink.write(path.read_bytes())
             path.unlink()
     return keep_part(plan.ledger.folder, sink, ".arrows")
+
+
+def _written(
+    context: FlowContext, plan: TrainPlan, sums: SpilledResults[BucketRange, Any], ranges: list[BucketRange]
+) -> list[WordFile]:
+    context.progress.begin("Selecting", sum(buckets.size for buckets in ranges))
+    written = sums.map("store", partial(write_table, plan.ledger.folder))
+    return sorted((replace(file, index=buckets.index) for buckets, file in written), key=attrgetter("index"))

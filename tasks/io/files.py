@@ -180,6 +180,7 @@ class Zipped(NamedTuple):
     method: int
     size: int
     checksum: int
+    name_checksum: int  # the name stands twice, so that damage to it shows
 
 
 class Member(NamedTuple):

@@ -6,6 +6,7 @@ import struct
 import threading
 import weakref
 import zipfile
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -115,11 +116,13 @@ def _open_zipped(file: File, member: Member, zipped: Zipped, reader: ArchiveRead
     if len(header) < ZIP_HEADER.size or not header.startswith(ZIP_MARK):
         raise damaged(member.archive, f"{file.name!r} is not where its list says")
     _, name_bytes, extra_bytes = ZIP_HEADER.unpack(header)
+    if zlib.crc32(reader.read_at(member.offset + len(header), name_bytes)) != zipped.name_checksum:
+        raise damaged(member.archive, f"{file.name!r} has another name in its own header")
     stored = _window(reader.read_at, member.offset + len(header) + name_bytes + extra_bytes, zipped.size)
     if not member.compression and file.size > KEPT_BYTES:  # it may be read in parts, so no checksum applies
         return stored
     info = zipfile.ZipInfo(file.name)
-    info.compress_type, info.compress_size, info.CRC = zipped
+    info.compress_type, info.compress_size, info.CRC = zipped.method, zipped.size, zipped.checksum
     info.file_size = file.size
     content = zipfile.ZipExtFile(stored, "r", info)  # it stops at the stated size, whatever the data expands to
 

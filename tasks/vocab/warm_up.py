@@ -13,7 +13,7 @@ from tokenmill.tasks.vocab.merge_log import PAIR, TOKEN
 from tokenmill.tasks.vocab.rounds.apply import has_pair_in, merged, ranks_of
 from tokenmill.tasks.vocab.select import census_of
 from tokenmill.tasks.vocab.splitter import Splitter
-from tokenmill.tasks.vocab.unigram.lattice import add_expected, lattice_of, stand_in_counts
+from tokenmill.tasks.vocab.unigram.lattice import add_expected, lattice_of, stand_in_scores
 from tokenmill.tasks.vocab.unigram.pieces import Pieces
 from tokenmill.tasks.vocab.word_counts import WordCounts, spans_of
 from tokenmill.tasks.vocab.word_files import batch_of, tokens_in
@@ -29,7 +29,7 @@ def warm_up(splitting: Config, engine: str) -> None:
         _merge(table.as_batch(), words_are_bytes(splitting))
         pieces = Pieces([b"a"], np.ones(1), 1)
         add_expected(lattice_of(pieces), spans_of(table.as_batch()), np.ones(table.known, np.int64), np.zeros(1))
-        stand_in_counts(pieces)
+        stand_in_scores(pieces)
 
 
 def _merge(batch: pa.RecordBatch, as_bytes: bool) -> None:

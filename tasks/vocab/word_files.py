@@ -43,6 +43,11 @@ def write_words(folder: Folder, index: int, batches: Iterable[pa.RecordBatch]) -
     return WordFile(index, name, size)
 
 
+def write_table(folder: Folder, words: pa.Table) -> WordFile:
+    """The same for a table. The caller gives the file its index."""
+    return write_words(folder, 0, words.to_batches())
+
+
 def read_words(folder: Folder, file: WordFile, report: ReportProgress = lambda *_: None) -> Iterator[pa.RecordBatch]:
     """A file's words, a small batch at a time."""
     done = 0

@@ -30,6 +30,7 @@ def options(files):
         yield {"endpoint": endpoint, "token": TOKEN}
 
 
+@pytest.mark.filterwarnings("ignore:Left out")
 def test_a_dataset_gives_its_copys_rows_and_a_rerun_redoes_a_changed_file(files, options, run, out, tmp_path):
     for name, content in files.items():
         (tmp_path / "copy" / name).parent.mkdir(parents=True, exist_ok=True)

@@ -151,7 +151,8 @@ def test_keys_of_any_kind_and_names_that_need_quotes(server, url, run, tmp_path)
 
 def test_a_view_labels_a_limit_training_and_a_stream(server, url, run, client, tmp_path):
     server.execute("CREATE VIEW marked AS SELECT *, id % 3 AS class FROM documents")
-    assert "no primary key" in run(url, table="marked").summary["warnings"][0]
+    with pytest.warns(UserWarning, match="no primary key"):
+        assert len(run(url, table="marked")) == ROWS
     settings = SMALL | {"table": "marked", "key": "id", "label": "class", "limit": 700}
     rows = read_rows(run(url, output=tmp_path / "labels", **settings))
     assert [(row["id"], row["labels"]) for row in rows] == [(n, n % 3) for n in range(2, 1401, 2)]
@@ -160,14 +161,15 @@ def test_a_view_labels_a_limit_training_and_a_stream(server, url, run, client, t
     trained = tokenmill.train(
         url, table="documents", vocab_size=258, output=tmp_path / "tok", client=client, quiet=True
     )
-    assert trained.summary["records"] == ROWS
+    assert trained.token_to_id(WORDS[1]) is not None
 
 
 def test_a_bad_record_is_named_by_its_key_and_a_long_one_is_never_fetched(server, url, run):
     server.execute("UPDATE documents SET text = repeat(repeat('a', 1024), 262145) WHERE id = 10")
     with pytest.raises(InputError, match=r"/postgres, id 10: the record is over the limit"):
         run(url, **SMALL)
-    assert len(texts_by_id(run(url, on_bad_record="skip", **SMALL))) == ROWS - 1
+    with pytest.warns(UserWarning, match="Skipped 1 bad record"):
+        assert len(texts_by_id(run(url, on_bad_record="skip", **SMALL))) == ROWS - 1
 
 
 @pytest.mark.parametrize(

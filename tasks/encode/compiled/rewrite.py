@@ -4,6 +4,7 @@ import numpy as np
 
 from tokenmill.tasks.arrays import Bytes, Flags, Ints
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.machine import copy_vector, load_u64, lowest_bit
 from tokenmill.tasks.encode.compiled.matching import Matcher, matcher_of, next_match, no_visits
 from tokenmill.tasks.encode.compiled.spans import END, Spans, blank, first, push, trace
 from tokenmill.tasks.encode.compiled.unicode import WHITESPACE, char_classes
@@ -11,6 +12,7 @@ from tokenmill.tasks.encode.compiled.utf8 import run_end, run_start
 from tokenmill.tasks.encode.regex.steps import Pattern
 
 BLANK = ord(" ")
+BLANKS, LOW_BITS, HIGH_BITS = (np.uint64(int.from_bytes(bytes([byte]) * 8)) for byte in (BLANK, 1, 0x80))
 # Which spans get a mark at their start. The last two leave out those that start with one already.
 NO_SPAN, EVERY_SPAN, UNMARKED_SPANS, UNMARKED_TEXTS = range(4)
 PREFIXED = {"never": NO_SPAN, "every": EVERY_SPAN, "always": UNMARKED_SPANS, "first": UNMARKED_TEXTS}
@@ -38,6 +40,8 @@ def _mark_spaces(mark: Bytes, prefixed: int, each: bool, spans: Spans, out: Span
         if prefixed == EVERY_SPAN or (may_be_marked and not is_marked):
             size = _put(mark, out, size)
             trace(spans, at, out, start, size)
+        if not len(out.origins):
+            at, size = end, _copy_marked(mark, each, text, at, end, out.text, size)
         while at < end:
             byte, at, before = text[at], at + 1, size
             if byte == BLANK and each:
@@ -47,6 +51,22 @@ def _mark_spaces(mark: Bytes, prefixed: int, each: bool, spans: Spans, out: Span
                 size += 1
             trace(spans, at - 1, out, before, size)
         push(out, span, start, size)
+    return size
+
+
+@inline
+def _copy_marked(mark: Bytes, each: bool, text: Bytes, at: int, end: int, out: Bytes, size: int) -> int:
+    """The same as the loop that traces origins, but eight bytes at a time up to each space."""
+    while at < end:
+        copy_vector(text, at, out, size)
+        others = load_u64(text, at) ^ BLANKS
+        blanks = (others - LOW_BITS) & ~others & HIGH_BITS  # the lowest bit marks the first space
+        plain = min(i64(lowest_bit(blanks)) >> 3 if blanks and each else 8, end - at)
+        at, size = at + plain, size + plain
+        if each and at < end and text[at] == BLANK:
+            for place in range(len(mark)):
+                out[size + place] = mark[place]
+            at, size = at + 1, size + len(mark)
     return size
 
 

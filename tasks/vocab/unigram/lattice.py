@@ -25,7 +25,6 @@ class Lattice(NamedTuple):
     edges: Ints  # in the order of their starts
     weights: Floats  # by edge
     best: Floats  # by place: the score of the best path to it
-    lengths: Ints  # by place: the pieces on that path
     forward: Floats
     backward: Floats
 
@@ -36,7 +35,7 @@ def lattice_of(pieces: Pieces) -> Lattice:
     places = STRETCH_BYTES + 1
     edges, weights = np.empty((places**2 // 2, 3), np.int32), np.empty(places**2 // 2)
     best, forward, backward = np.empty((3, places))
-    return Lattice(trie, pieces.scores(), edges, weights, best, np.empty(places, np.int32), forward, backward)
+    return Lattice(trie, pieces.scores(), edges, weights, best, forward, backward)
 
 
 def add_expected(lattice: Lattice, words: Spans, counts: Ints, expected: Floats) -> None:
@@ -44,11 +43,11 @@ def add_expected(lattice: Lattice, words: Spans, counts: Ints, expected: Floats)
     _expect(lattice, words, counts.astype(np.float64), expected)
 
 
-def stand_in_counts(pieces: Pieces) -> Ints:
-    """For each piece, how many others the best way to spell it without itself takes."""
-    lengths = np.empty(len(pieces.spellings), np.int64)
-    _spell_otherwise(lattice_of(pieces), from_bytes(pieces.spellings), lengths)
-    return lengths
+def stand_in_scores(pieces: Pieces) -> Floats:
+    """For each piece, the score of the best way to spell it without itself."""
+    scores = np.empty(len(pieces.spellings))
+    _spell_otherwise(lattice_of(pieces), from_bytes(pieces.spellings), scores)
+    return scores
 
 
 @kernel
@@ -60,18 +59,18 @@ def _expect(lattice: Lattice, words: Spans, counts: Floats, expected: Floats) ->
 
 
 @kernel
-def _spell_otherwise(lattice: Lattice, pieces: Spans, lengths: Ints) -> None:
-    for piece in range(len(lengths)):
+def _spell_otherwise(lattice: Lattice, pieces: Spans, scores: Floats) -> None:
+    for piece in range(len(scores)):
         text = pieces.text[pieces.starts[piece] : min(pieces.starts[piece] + STRETCH_BYTES, pieces.ends[piece])]
         _find_edges(lattice, text, piece)
-        lengths[piece] = lattice.lengths[len(text)]
+        scores[piece] = lattice.best[len(text)]
 
 
 @inline
 def _find_edges(lattice: Lattice, text: Bytes, left_out: int) -> int:
     """List the edges, find the best path to each place, and return how many edges there are."""
     for place in range(len(text) + 1):
-        lattice.best[place], lattice.lengths[place] = -np.inf if place else 0.0, 0
+        lattice.best[place] = -np.inf if place else 0.0
     count = 0
     for start in range(len(text)):
         if lattice.best[start] == -np.inf:  # within a character
@@ -93,8 +92,7 @@ def _find_edges(lattice: Lattice, text: Bytes, left_out: int) -> int:
 def _add_edge(lattice: Lattice, count: int, start: int, end: int, piece: int, score: float) -> int:
     lattice.edges[count, START], lattice.edges[count, END], lattice.edges[count, PIECE] = start, end, piece
     lattice.weights[count] = lattice.best[start] + score
-    if lattice.weights[count] > lattice.best[end]:
-        lattice.best[end], lattice.lengths[end] = lattice.weights[count], lattice.lengths[start] + 1
+    lattice.best[end] = max(lattice.best[end], lattice.weights[count])
     return count + 1
 
 

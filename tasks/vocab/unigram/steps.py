@@ -12,7 +12,7 @@ from tokenmill.tasks.resident import drop_resident, resident
 from tokenmill.tasks.vocab.merge_log import tokens_after
 from tokenmill.tasks.vocab.rounds.spec import RoundSpec
 from tokenmill.tasks.vocab.rounds.start import start_of
-from tokenmill.tasks.vocab.unigram.lattice import Lattice, add_expected, lattice_of, stand_in_counts
+from tokenmill.tasks.vocab.unigram.lattice import Lattice, add_expected, lattice_of, stand_in_scores
 from tokenmill.tasks.vocab.unigram.pieces import Floats, Pieces
 from tokenmill.tasks.vocab.word_counts import spans_of
 from tokenmill.tasks.vocab.word_files import WordFile, read_words
@@ -38,10 +38,10 @@ def expect(folder: Folder, pieces: Part, file: WordFile, memory: TaskMemory, rep
 
 
 def prune(folder: Folder, part: Part, size: int, _: object, memory: TaskMemory, report: ReportProgress) -> Part:
-    """Keep the characters, and of the other pieces those that save the most tokens, `size` in all."""
+    """Keep the characters, and of the other pieces those whose loss would cost the most likelihood, `size` in all."""
     drop_resident()
     pieces = Pieces.read(folder, part)
-    losses = pieces.counts * (stand_in_counts(pieces) - 1)
+    losses = pieces.counts * np.maximum(pieces.scores() - stand_in_scores(pieces), 0)
     losses[: pieces.required] = np.inf
     kept = np.sort(np.argsort(-losses, kind="stable")[: max(size, pieces.required)])
     spellings = [pieces.spellings[number] for number in kept.tolist()]
