@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tokenmill.tasks.errors import TokenmillError
-from tokenmill.tasks.io.files import File, concurrently, filesystem, forget_listings, is_local, naming
+from tokenmill.tasks.io.files import HUB, File, concurrently, filesystem, forget_listings, is_local, naming
 from tokenmill.tasks.sources.kinds import FORMATS
 from tokenmill.tasks.sources.partition import Partition
 
@@ -71,6 +71,9 @@ def unchanged(partition: Partition) -> Iterator[None]:
     then the cause.
     """
     files = [piece.file for piece in partition.pieces if piece.file.format in FORMATS]
+    for file in files:
+        if file.url.startswith(HUB):  # a listing from an earlier run would give it its old size, and this drops that
+            _if_changed(file)
     try:
         yield
     except Exception:
