@@ -21,7 +21,7 @@ from tokenmill.tasks.dedup.listing import Duplicates
 from tokenmill.tasks.dedup.records import ComparedDataset
 from tokenmill.tasks.dedup.remove import MarkedRange, remove_duplicates
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
-from tokenmill.tasks.settings import DedupSettings
+from tokenmill.tasks.setting_groups import DedupSettings
 from tokenmill.tasks.sort.keyed import rebucket_rows
 
 

@@ -12,7 +12,7 @@ from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.derive.export import Target, export_shards, plan_pairs
 from tokenmill.tasks.errors import listing
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.settings import ExportSettings
+from tokenmill.tasks.setting_groups import ExportSettings
 from tokenmill.tasks.shape.columns import Role
 
 DATA_PATH = "data-path.txt"  # the value of Megatron's --data-path

@@ -13,7 +13,7 @@ from tokenmill.tasks.dataset.receipts import total
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.derive.pack import pack_shards, packed_columns, plan_pack, pooled_bytes
 from tokenmill.tasks.errors import InputError, listing
-from tokenmill.tasks.settings import PackSettings
+from tokenmill.tasks.setting_groups import PackSettings
 from tokenmill.tasks.shape.columns import Objective, Role
 
 

@@ -16,7 +16,7 @@ from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.derive.shuffle import SORT_COST, bucket_rows, sort_buckets
 from tokenmill.tasks.derive.spec import DeriveSpec
 from tokenmill.tasks.memory import WORKING_BYTES
-from tokenmill.tasks.settings import ShuffleSettings
+from tokenmill.tasks.setting_groups import ShuffleSettings
 from tokenmill.tasks.sort.keyed import rebucket_rows
 
 

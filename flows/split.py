@@ -9,7 +9,7 @@ from tokenmill.flows.runtime.resume import Completed, run_missing
 from tokenmill.tasks.dataset.manifest import Manifest, read_manifest, windows_of
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.derive.split import Share, shares_of, split_shards
-from tokenmill.tasks.settings import SplitSettings
+from tokenmill.tasks.setting_groups import SplitSettings
 
 PACKED = "The dataset is packed, so parts of one document can land in different splits. Split before you pack."
 MIXED_WINDOWS = "The dataset is a mixture, so windows of one record can land in different splits. Split before you mix."

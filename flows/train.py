@@ -24,7 +24,7 @@ from tokenmill.tasks.dataset.summary import DryRun, Summary, Totals, Trained
 from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.settings import CountSettings
+from tokenmill.tasks.setting_groups import CountSettings
 from tokenmill.tasks.units import KiB, plural
 from tokenmill.tasks.vocab.blueprint import BASE_FILE, NEW_TOKENS_FILE, words_are_bytes
 from tokenmill.tasks.vocab.excerpts import samples_of

@@ -15,7 +15,8 @@ from tokenmill.flags import GroupedCommand, with_settings
 from tokenmill.interrupts import stop_quietly_on_signals
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.memory import COLLECTION_THRESHOLD
-from tokenmill.tasks.settings import RunSettings, Settings
+from tokenmill.tasks.setting_groups import RunSettings
+from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.units import plural
 
 if TYPE_CHECKING:

@@ -22,7 +22,8 @@ from tokenmill.tasks.errors import InputChanged, TokenmillError
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.lazy_pandas import defer_pandas
-from tokenmill.tasks.settings import COMMANDS, ReadSettings, RunSettings, Settings
+from tokenmill.tasks.setting_groups import ReadSettings, RunSettings
+from tokenmill.tasks.settings import COMMANDS, Settings
 
 RESTARTS = 4
 UNUSED_CLIENT = "A default Dask client exists, but this run uses a local cluster of its own. Pass client= to use yours."

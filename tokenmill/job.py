@@ -23,7 +23,7 @@ from tokenmill.tasks.io.files import absolute, real_place
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.mix.shares import token_shares
 from tokenmill.tasks.pipeline.spec import record_spec
-from tokenmill.tasks.settings import MixSettings, SplitSettings
+from tokenmill.tasks.setting_groups import MixSettings, SplitSettings
 from tokenmill.tasks.shape.layout import check_shape
 from tokenmill.tasks.sources.splits import SPLITS, TRAIN
 from tokenmill.tasks.units import plural

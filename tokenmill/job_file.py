@@ -13,7 +13,8 @@ from tokenmill.named_datasets import listed_datasets, named_datasets
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.foreign_keywords import advice_for
 from tokenmill.tasks.io.files import absolute, check_path, filesystem, is_within, naming, redacted
-from tokenmill.tasks.settings import RunSettings, Settings, keywords, keywords_of
+from tokenmill.tasks.setting_groups import RunSettings
+from tokenmill.tasks.settings import Settings, keywords, keywords_of
 
 # Each step's keys beside its settings, `input` and `output`.
 ARGUMENTS = {

@@ -13,7 +13,7 @@ from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import WORKING_BYTES
-from tokenmill.tasks.settings import DedupSettings
+from tokenmill.tasks.setting_groups import DedupSettings
 from tokenmill.tasks.units import plural
 
 

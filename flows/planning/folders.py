@@ -5,7 +5,7 @@ from tokenmill.tasks.encode.cache import cache_home
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import is_within
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.setting_groups import RunSettings
 
 
 def check_working_folders(run: RunSettings, dataset: Folder) -> None:

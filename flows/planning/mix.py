@@ -10,7 +10,7 @@ from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.mix.mixture import Mixture
 from tokenmill.tasks.mix.shares import repeat_warnings, token_shares, tokens_without_repeats
 from tokenmill.tasks.mix.write import Recipe, TokenRange, count_name
-from tokenmill.tasks.settings import MixSettings
+from tokenmill.tasks.setting_groups import MixSettings
 
 
 @dataclass(frozen=True)

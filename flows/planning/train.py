@@ -16,7 +16,8 @@ from tokenmill.tasks.encode.load import name_of, save_object
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import redacted
 from tokenmill.tasks.pipeline.source import Source
-from tokenmill.tasks.settings import CountSettings, Settings, VocabSettings
+from tokenmill.tasks.setting_groups import CountSettings, VocabSettings
+from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.units import MB, format_bytes
 from tokenmill.tasks.vocab.blueprint import Blueprint, extending_blueprint, make_blueprint, trainer_options
 from tokenmill.tasks.vocab.limits import LARGEST_WORD_TABLE, merging_bytes, word_table_for

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.memory import WORKING_BYTES, TaskMemory
-from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.setting_groups import RunSettings
 from tokenmill.tasks.system import can_fork
 from tokenmill.tasks.units import GB, MB, plural
 

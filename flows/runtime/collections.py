@@ -18,7 +18,8 @@ from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.pipeline.bags import run_on_items
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection
 from tokenmill.tasks.pipeline.spec import record_spec
-from tokenmill.tasks.settings import RunSettings, Settings
+from tokenmill.tasks.setting_groups import RunSettings
+from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.plan import check_flags
 from tokenmill.tasks.sources.request import ReadRequest

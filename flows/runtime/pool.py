@@ -36,7 +36,7 @@ from tokenmill.flows.runtime.worker import WorkerRequirements
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.io.files import naming, naming_a_full_disk, redacted
 from tokenmill.tasks.memory import UNLIMITED, WORKING_BYTES, TaskMemory, release_free_memory
-from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.setting_groups import RunSettings
 from tokenmill.tasks.system import ARROW_CLOUD, free_memory, unmap_code
 from tokenmill.tasks.units import format_bytes, format_seconds, plural
 from tokenmill.tasks.versions import own_versions

@@ -21,7 +21,7 @@ ANSWER: Message = {"role": ASSISTANT, "content": "A"}
 RESULT: Message = {"role": TOOL, "name": "f", "tool_call_id": "call00000", "content": "R"}
 
 
-class Frame(NamedTuple):
+class TurnFrame(NamedTuple):
     """What a template writes before and after the assistant's part."""
 
     headers: tuple[str, ...]  # the likeliest first
@@ -49,7 +49,7 @@ class Frame(NamedTuple):
         return found.end() if found else None
 
 
-def frame_of(template: ChatTemplate, options: str) -> Frame:
+def frame_of(template: ChatTemplate, options: str) -> TurnFrame:
     """Probe a template with these `chat_template_kwargs`. Raises BadChat if it cannot render a plain conversation.
 
     The comments show what ChatML gives, less its line feeds. Its header is `<|im_start|>assistant`, and its ending is
@@ -89,7 +89,7 @@ def frame_of(template: ChatTemplate, options: str) -> Frame:
     # A last space belongs to the word after it, with which it makes one token.
     spellings = sorted({ending.rstrip(" ") for ending in endings} - {""}, key=lambda ending: (-len(ending), ending))
     ending = re.compile("|".join(map(re.escape, spellings))) if spellings else None
-    return Frame(tuple(header.lstrip().rstrip(" ") for header in headers if header.strip()), ending)
+    return TurnFrame(tuple(header.lstrip().rstrip(" ") for header in headers if header.strip()), ending)
 
 
 def _final_header(last: str, followed: str, after_question: str) -> str:

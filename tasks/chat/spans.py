@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from tokenmill.tasks.chat.frame import Frame, frame_of
+from tokenmill.tasks.chat.frame import TurnFrame, frame_of
 from tokenmill.tasks.chat.marks import BLOCK, Field, Mark, marked
 from tokenmill.tasks.chat.messages import ASSISTANT, BadChat, Chat, Message
 from tokenmill.tasks.chat.source import ChatSource
@@ -89,7 +89,7 @@ def _blocks(marks: Sequence[Mark], answers: Collection[int], untrained: Collecti
 
 
 def _turns(
-    text: str, marks: Sequence[Mark], messages: Sequence[Message], chosen: Collection[int], frame: Frame
+    text: str, marks: Sequence[Mark], messages: Sequence[Message], chosen: Collection[int], frame: TurnFrame
 ) -> Iterator[Span]:
     """Each chosen message reaches from a header to an ending, which are sought only in the template's own text."""
     runs = [list(run) for _, run in groupby(marks, attrgetter("message"))]

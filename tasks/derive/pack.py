@@ -17,7 +17,7 @@ from tokenmill.tasks.derive.best_fit import packed_rows
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.settings import PackSettings
+from tokenmill.tasks.setting_groups import PackSettings
 from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, IGNORED_LABEL, INPUT_IDS, Column, Objective, Role
 from tokenmill.tasks.shape.rows import BATCH_BYTES
 from tokenmill.tasks.units import MB

@@ -10,7 +10,8 @@ from tokenmill.tasks.encode.facts import TokenizerFacts
 from tokenmill.tasks.encode.template import Slot, Template
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.render.protocol import Renderer
-from tokenmill.tasks.settings import ReadSettings, Settings, ShapeSettings
+from tokenmill.tasks.setting_groups import ReadSettings, ShapeSettings
+from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.shape.columns import (
     ATTENTION_MASK,
     COLUMNS,

@@ -10,8 +10,8 @@ from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.compression import MAGIC_BYTES, compression_of
 from tokenmill.tasks.io.files import File, naming
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.setting_groups import ReadSettings
 from tokenmill.tasks.setting_types import flag_of
-from tokenmill.tasks.settings import ReadSettings
 from tokenmill.tasks.sources.formats import sqlite
 from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, is_plain
 from tokenmill.tasks.sources.kinds import FORMATS

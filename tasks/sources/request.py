@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tokenmill.tasks.errors import InputError, did_you_mean, listing
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.settings import ReadSettings
+from tokenmill.tasks.setting_groups import ReadSettings
 
 SOURCE = "_source"  # a column that every input has: each record's file and position
 SPARSE_FLAGS = ("--keep", "--where")  # a JSON record may lack their columns

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from tokenmill.tasks.settings import TransformSettings
+from tokenmill.tasks.setting_groups import TransformSettings
 from tokenmill.tasks.transform.decode import Decode
 from tokenmill.tasks.transform.map import Map
 from tokenmill.tasks.transform.protocol import Transform

@@ -13,8 +13,9 @@ from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, ad
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named
 from tokenmill.tasks.encode.reference import EMPTY_MODEL, normalizer_of
 from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.setting_groups import VocabSettings
 from tokenmill.tasks.setting_types import flag_of
-from tokenmill.tasks.settings import Settings, VocabSettings
+from tokenmill.tasks.settings import Settings
 
 SPECIAL = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 AFFIXES = ("continuing_subword_prefix", "end_of_word_suffix")

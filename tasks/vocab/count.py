@@ -21,7 +21,7 @@ from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.pipeline.convert import kept_column
 from tokenmill.tasks.pipeline.reader import PIECE, RENDERED, RecordReader
 from tokenmill.tasks.resident import resident
-from tokenmill.tasks.settings import CountSettings
+from tokenmill.tasks.setting_groups import CountSettings
 from tokenmill.tasks.sort.buckets import BucketRange, read_buckets, write_bucket_file
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.stamps import unchanged

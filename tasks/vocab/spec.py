@@ -14,7 +14,7 @@ from tokenmill.tasks.io.files import File, absolute
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.recorded_settings import changed_settings
-from tokenmill.tasks.settings import CountSettings
+from tokenmill.tasks.setting_groups import CountSettings
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.walk import matches_parts
 from tokenmill.tasks.vocab.blueprint import Blueprint, added_words, words_are_bytes

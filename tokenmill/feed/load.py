@@ -11,7 +11,7 @@ from tokenmill.feed.from_mixture import MixtureLoader
 from tokenmill.feed.settings import ColumnSettings, FeedSettings, feed_settings
 from tokenmill.named_datasets import DatasetLike, named_datasets
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.settings import MixSettings
+from tokenmill.tasks.setting_groups import MixSettings
 from tokenmill.tasks.units import plural
 
 

@@ -11,7 +11,7 @@ from tokenmill.flows.monitor.progress import Progress
 from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.runtime.pool import WorkerPool
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.setting_groups import RunSettings
 from tokenmill.tasks.sources.partition import Partition, Piece
 
 

@@ -5,7 +5,7 @@ import pytest
 from tokenmill import InputError
 from tokenmill.flows.runtime.budget import budget_of, memory_needs, task_memory_in
 from tokenmill.tasks.memory import WORKING_BYTES
-from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.setting_groups import RunSettings
 from tokenmill.tasks.system import free_memory
 from tokenmill.tasks.units import GB, MB
 

@@ -10,7 +10,7 @@ from tokenmill import InputError
 from tokenmill.flows.runtime import pool
 from tokenmill.flows.runtime.budget import memory_needs, task_memory_in
 from tokenmill.tasks.memory import WORKING_BYTES
-from tokenmill.tasks.settings import RunSettings
+from tokenmill.tasks.setting_groups import RunSettings
 from tokenmill.tasks.units import MB
 
 HEAVY = memory_needs(reference_bytes=60 * MB, compiled=True, remote=False)
