@@ -49,12 +49,11 @@ def run(context: FlowContext) -> Comparison:
     sources = {name: open_input(replace(context, source=data), settings) for name, data in context.source.items()}
     if pool.may_work_here:
         sources, pool.works_here = check_small(sources, settings.run.partition_size)
-    largest = max(sources.values(), key=lambda source: len(source.files))
-    tokenizers = _load(context, largest, context.arguments["tokenizers"])
+    tokenizers = _load(context, next(iter(sources.values())), context.arguments["tokenizers"])
     all_facts = [one.facts for one in tokenizers.values()]
     size_pool_for(
         context,
-        largest,
+        sources.values(),
         tokenizer_bytes=sum(facts.resident_bytes + SMALL_CACHE_BYTES for facts in all_facts),
         loaded_bytes=max(facts.reference_bytes for facts in all_facts),
         compiled=any(facts.engine == "compiled" for facts in all_facts),

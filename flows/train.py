@@ -18,13 +18,13 @@ from tokenmill.flows.training.unigram import train_pieces
 from tokenmill.flows.training.words import select, word_files
 from tokenmill.tasks.dataset.check import changed_files
 from tokenmill.tasks.dataset.manifest import Manifest, ManifestLists
-from tokenmill.tasks.dataset.parts import parts_ending
+from tokenmill.tasks.dataset.parts import parts_ending, read_json_part
 from tokenmill.tasks.dataset.receipts import Receipt, digest_of, totals_of
 from tokenmill.tasks.dataset.summary import DryRun, Summary, Totals, Trained
 from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.setting_groups import CountSettings
+from tokenmill.tasks.setting_groups import CountSettings, VocabSettings
 from tokenmill.tasks.units import KiB, plural
 from tokenmill.tasks.vocab.blueprint import BASE_FILE, NEW_TOKENS_FILE, words_are_bytes
 from tokenmill.tasks.vocab.excerpts import samples_of
@@ -61,6 +61,7 @@ def run(context: FlowContext) -> Summary | DryRun:
     selection, words = (saved, []) if saved else select(context, plan, counted.receipts, selection_key)
     unfinished = filter(None, map(ledger.reusable, _progress_keys(plan, selection)))
     ledger.settle(counted.receipts, chain([selection], unfinished, surveyed.receipts))
+    ledger.forget_removed_receipts()
     if not selection["counts"]["kept_words"]:
         raise _no_words(selection, totals)
 
@@ -70,8 +71,8 @@ def run(context: FlowContext) -> Summary | DryRun:
         trained, files = old["trained"], old["files"]
     else:
         trained = _train(context, plan, counted.receipts, selection, words)
-        ledger.settle(counted.receipts, chain([selection], surveyed.receipts))  # so that nothing of the rounds stays
         files = [ledger.put(name, (context.pool.scratch / name).read_bytes()) for name in names]
+        ledger.settle(counted.receipts, chain([selection], surveyed.receipts))  # so that nothing of the rounds stays
 
     totals = _final_totals(plan, totals, selection, trained)
     manifest: Manifest = {"settings": plan.recorded, "key": key, "trained": trained, "totals": totals, "files": files}
@@ -81,6 +82,7 @@ def run(context: FlowContext) -> Summary | DryRun:
         *skipped_warnings(totals, context.output),
         *_warnings(plan, totals),
         *trained["warnings"],
+        *_inherited_sampling(context, totals),
         *unsplit_files(context, source, counted.receipts),
     ]
     facts = context.facts(warnings, counted.reused, plan.spec.engine, plan.engine_reason)
@@ -131,12 +133,12 @@ def _train(
     if parts_ending(selection["parts"], ".arrows") and plan.may_merge_at_once(kept_bytes):
         train = LazyFunction("train", "train", finish, spec, selection, tell)
         return cast(Trained, in_merging_process(context, train, kept_bytes, vocab_size))
-    read_words = cache(lambda: words or word_files(context, plan, counted))
+    get_words = cache(lambda: words or word_files(context, plan, counted))
     rounds_key, pieces_key = _progress_keys(plan, selection)
-    spec = merge_in_rounds(context, plan, spec, rounds_key, read_words)
+    spec = merge_in_rounds(context, plan, spec, rounds_key, get_words)
     save = LazyFunction("train", "save_rounds", finish, spec)
     if blueprint.unigram:
-        pieces = train_pieces(context, plan, spec, pieces_key, read_words)
+        pieces = train_pieces(context, plan, spec, pieces_key, get_words)
         save = LazyFunction("train", "save_unigram", finish, spec, pieces)
     return cast(Trained, in_merging_process(context, save, 0, vocab_size))
 
@@ -154,8 +156,8 @@ def _round_spec(context: FlowContext, plan: TrainPlan, selection: Receipt) -> Ro
     if blueprint.base:
         folder.write(base := folder.temporary_name(), (context.pool.scratch / BASE_FILE).read_bytes())
     [chars] = parts_ending(selection["parts"], ".json")
-    # A character takes more bytes in that part than it can have tokens, with and without affixes.
-    most_first = len(rules.first_tokens) + len(rules.initial_alphabet) + chars["bytes"]
+    # A character can be a token by itself, and another with the affixes of each place at which it occurs.
+    most_first = len(rules.first_tokens) + len(rules.initial_alphabet) + 2 * len(read_json_part(folder, chars)["chars"])
     as_bytes = words_are_bytes(blueprint.splitting)
     return RoundSpec(folder, rules, plan.spec.unit, as_bytes, max(rules.vocab_size, most_first), chars, base)
 
@@ -195,6 +197,11 @@ def _no_words(selection: Receipt, totals: Totals) -> InputError:
     return InputError(
         f"The corpus has no words to train on, in {plural(totals['records'], 'record')}. Check the input and --text."
     )
+
+
+def _inherited_sampling(context: FlowContext, totals: Totals) -> Iterator[str]:
+    if totals["threshold"] != 1 and not context.settings[VocabSettings].word_table:
+        yield "The words were sampled, as on this output's first run. To train on all of them, pass --merge-table."
 
 
 def _warnings(plan: TrainPlan, totals: Totals) -> Iterator[str]:

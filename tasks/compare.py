@@ -74,7 +74,7 @@ def _loaded(tokenizer: Compared) -> tuple[TextEncoder, Flags]:
     """The encoder, and by id whether a token is the unknown one or a single byte of a longer character."""
     facts, saved = tokenizer.facts, tokenizer.path.read_bytes()
     config, is_fallback = orjson.loads(saved), np.zeros(facts.vocab_size, np.bool_)
-    tokens = [*BYTE_TOKENS] if config["model"].get("byte_fallback") else []
+    tokens = [*BYTE_TOKENS][128:] if config["model"].get("byte_fallback") else []
     tokens += [token_of(bytes([byte])) for byte in range(128, 256)] if has_byte_level(config) else []
     tokens += [facts.unknown[0]] if facts.unknown else []
     vocab = vocab_of(config)

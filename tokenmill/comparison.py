@@ -13,6 +13,7 @@ from tokenmill.live import live_progress
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import redacted
 from tokenmill.tasks.settings import Settings
+from tokenmill.tasks.sources.sql.connect import is_database_url, shown
 
 BAR_WIDTH = 20
 HEADINGS = ("tokenizer", "bytes/token", "", "tokens/word", "fallback", "vocabulary used")
@@ -37,7 +38,7 @@ def _by_name(given: Any, kind: str) -> dict[str, Any]:
         return {str(name): item for name, item in items.items()}
     if not all(isinstance(item, str | os.PathLike) for item in items):
         raise InputError(f"Each {kind} that is an object needs a name. Pass a dict, such as {{'mine': ...}}.")
-    return {redacted(os.fspath(item)): item for item in items}
+    return {shown(item) if is_database_url(item) else redacted(os.fspath(item)): item for item in items}
 
 
 def describe_comparison(rows: Sequence[Fit]) -> str:

@@ -54,17 +54,19 @@ class Executor:
 
     def run(self, context: FlowContext) -> Summary | DryRun:
         """Run the module in `flows/` that has the command's name, and again if a database changes under it."""
-        for _ in range(RESTARTS):
+        inputs = context.source.values() if isinstance(context.source, Mapping) else [context.source]
+        restarts = 0 if any(isinstance(one, Iterator) for one in inputs) else RESTARTS  # an iterator cannot start over
+        while True:
             try:
                 return self._run_once(context)
             except InputChanged as error:
+                if not restarts:
+                    raise TokenmillError(f"{error} Once the database is at rest, rerun to resume.") from None
                 self.progress.say(f"{error} Starting over, and keeping what has not changed.")
-                self.pool.release()  # so that no task of that attempt still writes
+            restarts -= 1
+            self.pool.release()  # on the user's cluster, the tasks of that attempt end at their next batch
+            if self.progress.partitions:  # with none done, the next attempt would build on the output that it replaces
                 context = replace(context, settings=context.settings.resuming())
-        try:
-            return self._run_once(context)
-        except InputChanged as error:
-            raise TokenmillError(f"{error} That happened {RESTARTS + 1} times. Once it is at rest, rerun.") from None
 
     def _run_once(self, context: FlowContext) -> Summary | DryRun:
         settings = context.settings

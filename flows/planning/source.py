@@ -1,7 +1,7 @@
 """Open a flow's input, fit it to what the output has already, and size the pool for it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from tokenmill.flows.runtime.budget import memory_needs
@@ -25,7 +25,7 @@ def open_input(context: FlowContext, settings: Settings) -> Source:
     """The flow's input as a source, whichever kind it is."""
     if is_dask_collection(context.source):
         return open_collection(context.source, settings)
-    if (url := url_in(context.source)) and not settings.run.dry_run:
+    if url := url_in(context.source):
         return open_server(url, settings, context.resources)
     working_folders = [str(context.pool.scratch), str(cache_folder()), *context.arguments.get("later_outputs", ())]
     return open_source(context.source, settings, context.output, working_folders)
@@ -86,23 +86,23 @@ def _check_keep_missing(source: Source, output: Folder) -> None:
 
 
 def size_pool_for(
-    context: FlowContext, source: Source, *, tokenizer_bytes: int, compiled: bool, loaded_bytes: int = 0
+    context: FlowContext, sources: Collection[Source], *, tokenizer_bytes: int, compiled: bool, loaded_bytes: int = 0
 ) -> None:
     """Tell the pool what its workers will hold and run. Raises InputError if the ceiling is too small for that."""
-    names = source.spec.function_names
+    names, has_bag = next(iter(sources)).spec.function_names, any(source.bag is not None for source in sources)
     user_code = [f"the function {name}" for name in names]
-    if source.bag is not None:
+    if has_bag:
         user_code.append("each partition of the collection")
     needs = memory_needs(
         reference_bytes=tokenizer_bytes,
         compiled=compiled,
-        remote=source.is_remote or context.output.is_remote,
-        files=len(source.files),
+        remote=any(source.is_remote for source in sources) or context.output.is_remote,
+        files=sum(len(source.files) for source in sources),
         user_code=bool(user_code),
-        collection=source.bag is not None,
+        collection=has_bag,
         loaded_bytes=loaded_bytes,
-        extracting_bytes=extracting_bytes(source.extracted),
+        extracting_bytes=max(extracting_bytes(source.extracted) for source in sources),
     )
     context.pool.size_for(needs)
     context.pool.user_code = " and ".join(user_code)
-    context.pool.spares_results = source.bag is not None
+    context.pool.spares_results = has_bag

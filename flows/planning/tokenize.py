@@ -54,10 +54,9 @@ def plan_tokenize(context: FlowContext) -> dict[str, TokenizePlan]:
     layout = layout_of(settings, spec.renderer, facts)
 
     plans = {name: _plan(context, sources[name], ledgers[name], facts, layout) for name in sources}
-    largest = max((plan.source for plan in plans.values()), key=lambda source: len(source.files))
     size_pool_for(
         context,
-        largest,
+        [plan.source for plan in plans.values()],
         tokenizer_bytes=facts.resident_bytes,
         loaded_bytes=facts.reference_bytes,
         compiled=facts.engine == "compiled",

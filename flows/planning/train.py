@@ -14,7 +14,7 @@ from tokenmill.tasks.dataset.receipts import digest_of
 from tokenmill.tasks.encode.facts import ENTRY_BYTES, choose_engine
 from tokenmill.tasks.encode.load import name_of, save_object
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.io.files import redacted
+from tokenmill.tasks.io.files import is_within, redacted
 from tokenmill.tasks.pipeline.source import Source
 from tokenmill.tasks.setting_groups import CountSettings, VocabSettings
 from tokenmill.tasks.settings import Settings
@@ -25,6 +25,7 @@ from tokenmill.tasks.vocab.presets import PRESETS
 from tokenmill.tasks.vocab.spec import CountSpec, check_covered, globs_of
 
 TABLES_BYTES = 100 * MB  # beyond a task's usual working memory: the table that counts (60), and one that adds up (40)
+SEED_BYTES = 800  # in a worker, while its trie is built
 SEEDS_A_TOKEN, LEAST_SEEDS_A_TOKEN, USUAL_SEEDS = 4, 2, 250_000  # of a Unigram
 
 
@@ -63,9 +64,9 @@ def plan_train(context: FlowContext) -> TrainPlan:
     source, carried = fit_to_output(context, source, ledger)
     globs = globs_of(settings[CountSettings].weight, source.files, carried.missing)
 
-    size_pool_for(
-        context, source, tokenizer_bytes=TABLES_BYTES + blueprint.base_size * ENTRY_BYTES["BPE"], compiled=True
-    )
+    seed_bytes = merged_vocab_size(blueprint) * SEED_BYTES if blueprint.unigram else 0  # held once the tables are gone
+    held_bytes = max(TABLES_BYTES, seed_bytes) + blueprint.base_size * ENTRY_BYTES["BPE"]
+    size_pool_for(context, [source], tokenizer_bytes=held_bytes, compiled=True)
     word_table = _word_table_of(given, ledger, blueprint)
     tokens = merged_vocab_size(blueprint)
     asked = word_table if given.word_table else given.merge_table
@@ -131,6 +132,8 @@ def _blueprint_of(context: FlowContext) -> tuple[str, Blueprint]:
         raise InputError(f"--preset {preset!r}: choose one of {', '.join(PRESETS)}.")
     chosen = choices[0] if choices and preset is None else PRESETS[preset := preset or "gpt2"]()
     name, scratch = name_of(chosen), context.pool.scratch
+    if base is not None and name and is_within(name, context.output.url):
+        raise InputError(f"--extend reads {name}, which --output would replace. Choose another --output.")
     options = {} if trainer is None else trainer_options(trainer)
     make = partial(make_blueprint, name, scratch, options, context.settings, own is not None)
     if base is not None:

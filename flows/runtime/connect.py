@@ -2,22 +2,26 @@
 
 import ssl
 
+import dask
 from distributed import Client, Security
+from distributed.comm.addressing import parse_address
 from distributed.comm.core import FatalCommClosedError
 
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.io.files import redacted
 from tokenmill.tasks.units import format_seconds
 
+ENCRYPTED = ("tls", "wss")
 CERTIFICATES = "distributed.comm.tls.ca-file, and client.cert and client.key beside it, in Dask's configuration"
 
 
 def connect(address: str, seconds: float) -> Client:
     """A client of the scheduler, which has this long to answer."""
-    place, is_tls = redacted(address), address.startswith("tls://")
-    security = _security_for(place, is_tls=is_tls)
+    place, is_tls = redacted(address), parse_address(address)[0] in ENCRYPTED
+    if not dask.config.get("distributed.client.security-loader", None):  # which would bring certificates of its own
+        _check_certificates(place)
     try:
-        client: Client = Client(address, timeout=seconds, security=security, set_as_default=False)
+        client: Client = Client(address, timeout=seconds, set_as_default=False)
     except FatalCommClosedError as error:
         cause = getattr(error.__cause__, "reason", None) or str(error).rstrip(". ")
         raise InputError(f"The TLS handshake with {place} failed: {cause}. Check {CERTIFICATES}.") from None
@@ -30,14 +34,13 @@ def connect(address: str, seconds: float) -> Client:
     return client
 
 
-def _security_for(place: str, *, is_tls: bool) -> Security:
+def _check_certificates(place: str) -> None:
     security = Security()
-    if security.require_encryption and not is_tls:
+    if security.require_encryption and parse_address(place)[0] == "tcp":
         raise InputError(f"Dask's configuration requires encryption, and {place} has none. Give a tls:// address.")
     try:
         context = security.get_connection_args("client")["ssl_context"]
     except (ssl.SSLError, OSError) as error:
         raise InputError(f"The certificates cannot be loaded: {error.strerror}. Check {CERTIFICATES}.") from None
-    if is_tls and context is None:
+    if parse_address(place)[0] == "tls" and context is None:
         raise InputError(f"{place} needs a client certificate, and none is set. Set {CERTIFICATES}.")
-    return security

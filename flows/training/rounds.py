@@ -39,25 +39,25 @@ def in_merging_process(context: FlowContext, function: Callable[[], T], table_by
 
 
 def merge_in_rounds(
-    context: FlowContext, plan: TrainPlan, spec: RoundSpec, key: str, read_words: Callable[[], list[WordFile]]
+    context: FlowContext, plan: TrainPlan, spec: RoundSpec, key: str, get_words: Callable[[], list[WordFile]]
 ) -> RoundSpec:
     """Merge until the vocabulary is full, and return the spec with all its rounds.
 
-    Each round is saved in the receipt `key`, from which a rerun goes on. `read_words` is called if one is left to do.
+    Each round is saved in the receipt `key`, from which a rerun goes on. `get_words` is called if one is left to do.
     """
     saved = plan.ledger.reusable(key)
     spec = replace(spec, done=tuple(saved["parts"])) if saved else spec
     if saved and saved["counts"]["is_last"]:
         return spec
-    words, is_text = read_words(), True
+    words, is_text = get_words(), True
     fits = sum(file.size for file in words) <= plan.table_bytes
     pair_count = saved["counts"]["pairs"] if saved else MOST_PAIRS if fits else FIRST_PAIRS
     known, fewest = saved["counts"]["vocab_size"] if saved else plan.blueprint.base_size, 1
     while True:
-        round = _Round(context, plan, spec)
-        words, pairs = round.advance(words, is_text=is_text)
+        current = _RoundRunner(context, plan, spec)
+        words, pairs = current.advance(words, is_text=is_text)
         pair_count = min(pair_count, MOST_PAIRS, PAIRS_A_MERGE * (spec.rules.vocab_size - known) + FIRST_PAIRS)
-        result, kept, cells = round.merge(words, round.best_pairs(pairs, max(pair_count, fewest)), fewest)
+        result, kept, cells = current.merge(words, current.best_pairs(pairs, max(pair_count, fewest)), fewest)
         # A round makes nothing if each of its pairs spells a token that exists, so the next has to keep more.
         fewest = 1 if result.merges["bytes"] else 2 * kept
         pair_count = int(kept * min(GROWTH * plan.table_bytes / max(cells, 1), MOST_GROWTH)) + 1
@@ -65,12 +65,12 @@ def merge_in_rounds(
         counts = {"is_last": int(result.is_last), "pairs": pair_count, "vocab_size": known}
         write_receipt(spec.folder, key, (), 0, counts=counts, parts=spec.done)
         if result.is_last:
-            round.remove(words)
+            current.remove(words)
             return spec
 
 
 @dataclass(frozen=True)
-class _Round:
+class _RoundRunner:
     context: FlowContext
     plan: TrainPlan
     spec: RoundSpec
@@ -88,18 +88,18 @@ class _Round:
         return best_of(self._on_buckets("Ranking", task, bucket_files)).first(most)
 
     def merge(self, words: list[WordFile], best: BestPairs, fewest: int) -> tuple[RoundResult, int, int]:
-        """Keep as many pairs as leave pieces that fit, and merge those. Also returns that number, and the cells."""
-        pieces, cells = self._cut(words, best)
+        """Keep as many pairs as leave fragments that fit, and merge those. Also returns that number, and the cells."""
+        fragments, cells = self._cut(words, best)
         while cells > self.plan.table_bytes and len(best.keys) > fewest:
             share = min(0.8 * self.plan.table_bytes / cells, 0.6)
             best = best.first(max(int(len(best.keys) * share), fewest))
-            larger = pieces
-            pieces, cells = self._cut(larger, best)
+            larger = fragments
+            fragments, cells = self._cut(larger, best)
             self.remove(larger)
-        task = LazyFunction("rounds.pieces", "merge_round", self.spec, pieces, cells, best.floor, tell)
+        task = LazyFunction("rounds.fragments", "merge_round", self.spec, fragments, cells, best.floor, tell)
         most_tokens = min(self.spec.most_tokens, self.spec.merge_count + self.plan.blueprint.base_size + cells)
         result: RoundResult = in_merging_process(self.context, task, cells, most_tokens)
-        self.remove(pieces)
+        self.remove(fragments)
         return result, len(best.keys), cells
 
     def remove(self, files: Iterable[WordFile]) -> None:
@@ -108,9 +108,9 @@ class _Round:
     def _cut(self, words: list[WordFile], best: BestPairs) -> tuple[list[WordFile], int]:
         folder = self.spec.folder
         folder.write(name := folder.temporary_name(), best.keys.tobytes())
-        parts = self._run("Cutting", LazyFunction("rounds.pieces", "cut", self.spec, name), words)
+        parts = self._run("Cutting", LazyFunction("rounds.fragments", "cut", self.spec, name), words)
         folder.remove(name)
-        results = self._on_buckets("Gathering", LazyFunction("rounds.pieces", "gather", self.spec), [*chain(*parts)])
+        results = self._on_buckets("Gathering", LazyFunction("rounds.fragments", "gather", self.spec), [*chain(*parts)])
         return [file for file, _ in results], sum(cells for _, cells in results)
 
     def _on_buckets(self, stage: str, task: LazyFunction, bucket_files: list[Part]) -> list[Any]:

@@ -1,6 +1,7 @@
 """Unigram training: from a BPE's tokens, expect and prune in turn until the vocabulary has its size."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,11 +16,21 @@ from tokenmill.tasks.vocab.rounds.spec import RoundSpec
 from tokenmill.tasks.vocab.unigram.pieces import Pieces
 from tokenmill.tasks.vocab.word_files import WordFile
 
-ONCE = [WordFile(0, "", 1)]  # the partitions of a task that reads no words
+
+@dataclass(frozen=True)
+class _Step:
+    """The one partition of a task that reads no words."""
+
+    name: str
+    index: int = 0
+    size: int = 1
+
+    def __str__(self) -> str:
+        return f"the {self.name.lower()} of the pieces"
 
 
 def train_pieces(
-    context: FlowContext, plan: TrainPlan, spec: RoundSpec, key: str, read_words: Callable[[], list[WordFile]]
+    context: FlowContext, plan: TrainPlan, spec: RoundSpec, key: str, get_words: Callable[[], list[WordFile]]
 ) -> Part:
     """The trained pieces. Each step is saved in the receipt `key`, from which a rerun goes on."""
     rules, folder = plan.blueprint.unigram, spec.folder
@@ -29,11 +40,11 @@ def train_pieces(
     part = saved["parts"][0] if saved else _once(context, "Seeding", LazyFunction("unigram.steps", "seed", spec))
     least = max(size, Pieces.read(folder, part).required)
     if not saved:  # the seeds are all equally likely, and this gives them counts such as a pruning leaves
-        part = _with_expected_counts(context, spec, part, read_words())
+        part = _with_expected_counts(context, spec, part, get_words())
     while True:
         # A second step between two prunings would double the time, and changes the tokens little.
         for _ in range(rules.n_sub_iterations if part["rows"] <= least else 1):
-            part = _with_expected_counts(context, spec, part, read_words())
+            part = _with_expected_counts(context, spec, part, get_words())
         if part["rows"] <= least:
             return part
         smaller = max(int(part["rows"] * rules.shrinking_factor), size)
@@ -42,7 +53,7 @@ def train_pieces(
 
 
 def _once(context: FlowContext, stage: str, task: LazyFunction) -> Part:
-    part: Part = run_stage(context, stage, task.__name__, task, ONCE)[0]
+    part: Part = run_stage(context, stage, task.__name__, task, [_Step(stage)])[0]
     return part
 
 

@@ -191,6 +191,11 @@ class Ledger:
         self._wanted = keep_only(self.folder, self._disk_index, chain(receipts, others))
         return shards
 
+    def forget_removed_receipts(self) -> None:
+        """After a `settle` that more work follows, so that `reusable` gives none of the receipts that it removed."""
+        if self.folder in self.receipt_folders:
+            self.earlier.indexes[self.folder].read_receipts()
+
     def prepare(self, manifest: Manifest, lists: ManifestLists, run: RunFacts, memory_use: Mapping[str, Any]) -> None:
         """After `settle`, write the facts of the run and a draft of the manifest. No reader sees a change yet."""
         self.check_claim(look=True)

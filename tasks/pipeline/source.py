@@ -26,7 +26,10 @@ from tokenmill.tasks.sources.streams import open_stream, stream_kind_of
 if TYPE_CHECKING:
     from tokenmill.tasks.sources.sql.ranges import OpenTable
 
-NO_KEY = "The table has no primary key, so one connection read all of it. Name a unique column with --key."
+NO_KEY = (
+    "The table has no primary key, so one connection read all of it, in an order that may differ the next time. "
+    "Name a unique column with --key."
+)
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,8 @@ def open_server(url: str, settings: Settings, stack: ExitStack) -> Source:
     if not (table := open_table(url, spec.request, stack)):
         return replace(open_source(url, settings, None), notes=[NO_KEY])
     kind = stream_kind_of(url)._replace(path=table.file.path)
+    if settings.run.dry_run:  # it looks only at the start
+        return replace(open_source(url, settings, None), kind=kind)
     return Source(spec.for_input([table.column_types()]), kind=kind, table=table)
 
 

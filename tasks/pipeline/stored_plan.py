@@ -41,7 +41,7 @@ class StoredPlan:
 
 
 def _without_secrets(piece: Piece) -> Piece:
-    return _with_files(piece, lambda file: replace(file, url="", options={}, member=None))
+    return _with_files(piece, lambda file: File(file.path, file.name, file.size, file.stamp, file.format, ""))
 
 
 def _with_files(piece: Piece, change: Callable[[File], File]) -> Piece:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from tokenmill.tasks.errors import InputError, listing
@@ -19,7 +18,7 @@ from tokenmill.tasks.io.files import (
     redacted,
 )
 from tokenmill.tasks.sources.any_format import refuse_lfs_pointer
-from tokenmill.tasks.sources.archives.files import files_in
+from tokenmill.tasks.sources.archives.files import contents_of
 from tokenmill.tasks.sources.formats.chunks import peek
 from tokenmill.tasks.sources.kinds import (
     ARCHIVES,
@@ -36,7 +35,7 @@ from tokenmill.tasks.sources.path_columns import with_path_columns
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.sources.splits import notes_on_splits
 from tokenmill.tasks.sources.stamps import Info, info_of, stamp_of
-from tokenmill.tasks.sources.walk import list_local, list_remote, split_glob
+from tokenmill.tasks.sources.walk import is_matched, list_local, list_remote, split_glob
 from tokenmill.tasks.units import plural
 
 UNREAD_ARCHIVES = (".7z", ".rar")
@@ -96,8 +95,24 @@ class _Input:
 
     def members_of(self, archive: File, pattern: str) -> Found:
         """The files in an archive, chosen as those of a folder are."""
-        files, left_out = files_in(archive, pattern, partial(self._format_of, pattern=pattern))
-        return self._without_paperwork(files, left_out)
+        contents = contents_of(archive)
+        stale = stale_files(contents.read, contents.entries)
+        files, left_out, outdated = [], [], []
+        for path, entry in contents.entries.items():
+            name = path[len(archive.path) + 1 :]
+            if (pattern and not is_matched(name, pattern)) or is_bookkeeping(path, contents.entries):
+                continue
+            if path in stale:
+                outdated.append(name)
+            elif entry.member and (format := self._format_of(name, pattern)):
+                files.append(contents.file(path, format))
+            else:
+                left_out.append(name)
+        warnings = _notes_on_stale(outdated)
+        if contents.replaced:
+            count, names = plural(len(contents.replaced), "member"), listing(contents.replaced, 5)
+            warnings.append(f"Left out {count} with the name of a later one, as unpacking would: {names}.")
+        return self._without_paperwork(files, left_out, warnings)
 
     def _find(self) -> Found:
         url = self.url
@@ -117,7 +132,7 @@ class _Input:
         root_url = self.url[: len(self.url) - len(path) + len(root)]
         self.guard.check_input(root_url or "/")
         listed = list_local(root, pattern) if is_local(self.url) else list_remote(system, root, pattern)
-        stale = stale_files(system, listed.files)
+        stale = stale_files(system.cat_file, listed.files)
         files, left_out, outdated = [], [], []
         for found, info in sorted(listed.files.items()):
             name = found[len(root) :].lstrip("/")
@@ -131,9 +146,7 @@ class _Input:
                 files.append(self._file(name, url, info, format))
             else:
                 left_out.append(name)
-        warnings = []
-        if outdated:
-            warnings.append(f"Left out what the latest save_to_disk did not write: {listing(outdated, 5)}.")
+        warnings = _notes_on_stale(outdated)
         if listed.closed:
             warnings.append(f"Left out folders that you may not read: {listing(sorted(set(listed.closed)), 5)}.")
         return self._without_paperwork(files, left_out, warnings)
@@ -221,6 +234,10 @@ def _with_members(source: _Input, found: Found) -> Found:
         left_out += inside.left_out
         warnings += inside.warnings
     return Found(files, left_out, list(dict.fromkeys(warnings)))
+
+
+def _notes_on_stale(names: list[str]) -> list[str]:
+    return [f"Left out what the latest save_to_disk did not write: {listing(names, 5)}."] if names else []
 
 
 def _shown(url: str) -> str:

@@ -26,9 +26,9 @@ def is_bookkeeping(path: str, paths: Container[str]) -> bool:
     return name == SPLITS or (is_saved and (name in SAVED_DATASET_FILES or name.startswith("cache-")))
 
 
-def stale_files(system: Any, paths: Collection[str]) -> set[str]:
+def stale_files(read: Callable[[str], bytes], paths: Collection[str]) -> set[str]:
     """The Arrow files that an earlier `save_to_disk` left in a folder, and that the latest one does not list."""
-    read_json = cache(lambda path: _json_at(system, path))
+    read_json = cache(lambda path: _json_at(read, path))
     arrows: dict[str, set[str]] = {}
     for folder, _, name in (path.rpartition("/") for path in paths if path.endswith(".arrow")):
         arrows.setdefault(folder, set()).add(name)
@@ -52,9 +52,9 @@ def _stale_names(folder: str, names: set[str], paths: Container[str], read_json:
     return names - listed if names & listed else set()  # a glob of stale files alone means them
 
 
-def _json_at(system: Any, path: str) -> Any:
+def _json_at(read: Callable[[str], bytes], path: str) -> Any:
     with suppress(FileNotFoundError, ValueError):
-        return orjson.loads(system.cat_file(path))
+        return orjson.loads(read(path))
     return None
 
 

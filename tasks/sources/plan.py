@@ -53,9 +53,8 @@ def check_flags(settings: ReadSettings, formats: Collection[str], *, is_server: 
     for format, kind in FORMATS.items():
         for name in kind.settings:
             if name not in obeyed and getattr(settings, name) != ReadSettings.model_fields[name].default:
-                raise InputError(
-                    f"{flag_of(name)} is for {format} files, and no input is one. Drop it, or pass --format."
-                )
+                kinds = f"{format} files{' and database servers' * (format == 'sqlite')}"
+                raise InputError(f"{flag_of(name)} is for {kinds}, and no input is one. Drop it, or pass --format.")
 
 
 def ungrouped_files(count: int, revision: int, *, keep_missing: bool) -> int:

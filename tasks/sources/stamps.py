@@ -1,7 +1,7 @@
 """A file's size and stamp stand for its content: a rerun goes by them, and a run checks that they still hold."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -43,13 +43,18 @@ def stamp_of(url: str, info: Info) -> str:
 
 def check_unchanged(files: Sequence[File]) -> None:
     """Raise if a file is no longer as it was when it was found."""
-    files = list({file.url: file.member.archive if file.member else file for file in files}.values())
+    files = _stored_files(files)
     remote = not all(is_local(file.url) for file in files)
     for file in filter(None, concurrently(_if_changed, files, remote=remote)):
         raise TokenmillError(
             f"{file.path} changed during the run, so its rows could mix two versions. "
             "Once it is at rest, rerun the command, which reads it again."
         )
+
+
+def _stored_files(files: Iterable[File]) -> list[File]:
+    """Each file once, with an archive in place of its members."""
+    return list({file.url: file.member.archive if file.member else file for file in files}.values())
 
 
 def _if_changed(file: File) -> File | None:
@@ -70,7 +75,7 @@ def unchanged(partition: Partition) -> Iterator[None]:
     The check also follows a failure, since a file that is rewritten meanwhile can fail in any way, and the change is
     then the cause.
     """
-    files = [piece.file for piece in partition.pieces if piece.file.format in FORMATS]
+    files = _stored_files(piece.file for piece in partition.pieces if piece.file.format in FORMATS)
     for file in files:
         if file.url.startswith(HUB):  # a listing from an earlier run would give it its old size, and this drops that
             _if_changed(file)

@@ -10,7 +10,7 @@ from tokenizers import trainers
 
 from tokenmill.tasks.dataset.receipts import digest_of
 from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, added_spellings, steps_of, vocab_of
-from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, save_named
+from tokenmill.tasks.encode.load import BATCHING_FILE, CONFIG_FILE, TOKENIZER_FILE, save_named
 from tokenmill.tasks.encode.reference import EMPTY_MODEL, normalizer_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.setting_groups import VocabSettings
@@ -143,8 +143,11 @@ def extending_blueprint(name: str | None, folder: Path, settings: Settings) -> B
     affixes: dict[str, Any] = {name: model[name] or None for name in AFFIXES}
     rules = Rules(base_size + given.add_tokens, (), min_frequency=given.min_frequency or 0, **affixes)
     splitting = {name: config[name] for name in ("normalizer", "pre_tokenizer")}
-    splitting |= {"model": EMPTY_MODEL, "added_tokens": []}
-    extras = orjson.loads((folder / CONFIG_FILE).read_bytes())
+    splitting |= {
+        "model": EMPTY_MODEL,
+        "added_tokens": [token | {"id": n} for n, token in enumerate(config["added_tokens"])],
+    }
+    extras = orjson.loads((folder / CONFIG_FILE).read_bytes()) | orjson.loads((folder / BATCHING_FILE).read_bytes())
     return Blueprint(splitting, extras, splitting, rules, base=digest_of(config), base_size=base_size)
 
 

@@ -28,6 +28,7 @@ class Base:
     def __init__(self, config: Config, chars: Mapping[str, list[int]], vocab_size: int, *, as_bytes: bool) -> None:
         self._config, self._as_bytes = config, as_bytes
         self._old_vocab = vocab_of(config)
+        self._added = {token["content"] for token in config["added_tokens"]}
         by_id = {number: token for token, number in self._old_vocab.items()}
         old = [by_id.get(number, f"\0no token {number}") for number in range(max(by_id) + 1)]
         self._new_chars = self._lacking(chars)[: (vocab_size - len(old)) // 2]
@@ -36,6 +37,7 @@ class Base:
     def spell(self, words: pa.RecordBatch) -> pa.RecordBatch:
         """Words in the ids that the tokenizer gives them, cut at each token that stands for something else."""
         texts = list(map(token_of if self._as_bytes else bytes.decode, words["word"].to_pylist()))
+        texts = ["" if text in self._added else text for text in texts]  # the model never sees an added token
         rows = [encoding.ids for encoding in self._encoder.encode_batch_fast(texts)]
         offsets = offsets_of(list(map(len, rows)))
         ids = np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1])

@@ -63,7 +63,7 @@ class Vocabulary(NamedTuple):
 
 
 class Round(NamedTuple):
-    """What is different if the cells hold only some pieces of the words, as in one round of `rounds`."""
+    """What is different if the cells hold only fragments of the words, as in one round of `rounds`."""
 
     earlier: Ints  # the merges so far
     floor: tuple[int, int]  # the count and the key of the best pair at which the words were cut
@@ -91,7 +91,7 @@ def merge(
     unit: int,
     report: Callable[[int], None],
     most_pairs: int = 0,
-    round: Round | None = None,
+    within: Round | None = None,
 ) -> Merged:
     """Merge the most frequent pair again and again, until the vocabulary is full or no pair qualifies.
 
@@ -103,8 +103,8 @@ def merge(
     most_pairs = most_pairs or max(min(PAIRS_A_TOKEN * most, 2 * len(cells.ids)), LEAST_PAIRS)
     table = empty_pair_table(most_pairs, 2 * len(cells.ids))
     tally, step = empty_tally(most, longest), np.empty((STEP_MERGES, 3), np.int64)
-    earlier, floor, only_new_tokens = round or Round(NO_MERGES, (0, 0))
-    if_known = PASS_OVER if only_new_tokens else END_ROUND if round else MERGE_ON
+    earlier, floor, only_new_tokens = within or Round(NO_MERGES, (0, 0))
+    if_known = PASS_OVER if only_new_tokens else END_ROUND if within else MERGE_ON
     stop, made = _Stop(rules.min_frequency * unit, *floor, if_known), [earlier]
     _mark(cells.ids, tokens.in_cells)
     status = REFILL

@@ -8,17 +8,16 @@ import pyarrow as pa
 from tokenizers import Tokenizer
 
 from tokenmill.tasks.arrays import Ints
-from tokenmill.tasks.dataset.parts import Part, open_part, parts_ending, read_json_part
+from tokenmill.tasks.dataset.parts import Part, open_part, parts_ending
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.summary import Trained
 from tokenmill.tasks.encode.config import BYTE_TOKENS, token_of
-from tokenmill.tasks.vocab.alphabet import alphabet_of
 from tokenmill.tasks.vocab.assemble import assemble, flaws_of
 from tokenmill.tasks.vocab.cells import cells_of
 from tokenmill.tasks.vocab.merge import merge
 from tokenmill.tasks.vocab.merge_log import last_merges, pairs_of, tokens_after
 from tokenmill.tasks.vocab.rounds.spec import RoundSpec
-from tokenmill.tasks.vocab.rounds.start import base_of, start_of
+from tokenmill.tasks.vocab.rounds.start import base_of, start_of, stored_alphabet
 from tokenmill.tasks.vocab.spec import Finish
 from tokenmill.tasks.vocab.unigram.pieces import Pieces
 
@@ -28,8 +27,7 @@ BYTE_SCORE = -200.0
 
 def train(finish: Finish, spec: RoundSpec, selection: Receipt, report: Callable[[int], None]) -> Trained:
     """Train on the selected words, which all fit in memory."""
-    found = read_json_part(spec.folder, spec.chars)
-    alphabet = alphabet_of(spec.rules, np.array(found["chars"]), np.array(found["counts"]), as_bytes=spec.as_bytes)
+    alphabet = stored_alphabet(spec)
     size = selection["counts"]["kept_bytes"] + selection["counts"]["kept_words"]
     with open_part(spec.folder, parts_ending(selection["parts"], ".arrows")[0]) as handle:
         cells = cells_of(pa.ipc.open_stream(handle), size, alphabet.ids, as_bytes=spec.as_bytes)

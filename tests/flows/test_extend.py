@@ -54,6 +54,16 @@ def test_characters_and_added_tokens_survive_in_any_table(extend, out, tmp_path,
     assert extend(old, add_tokens=60, merge_table=900, output=tmp_path / "small").to_str() == new.to_str()
 
 
+def test_added_tokens_teach_nothing_the_padding_side_stays_and_the_base_is_never_replaced(client, extend, out):
+    old = AutoTokenizer.from_pretrained(SMOL, padding_side="left")
+    texts = {"text": [f"<|im_start|>{text}<|im_end|>" for text in TEXTS]}
+    tokenmill.train(texts, extend=old, add_tokens=30, output=out, client=client, quiet=True)
+    assert not any("|" in entry["token"] for entry in json.loads((out / "new_tokens.json").read_text()))
+    assert AutoTokenizer.from_pretrained(out).padding_side == "left"
+    with pytest.raises(InputError, match="would replace"):
+        extend(out, add_tokens=5, overwrite=True)
+
+
 @pytest.mark.parametrize(
     ("base", "settings", "message"),
     [

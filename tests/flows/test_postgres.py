@@ -106,7 +106,7 @@ def test_after_a_restart_the_run_takes_a_new_snapshot(server, url, run, tmp_path
         server.execute(CHANGE)
         server.control("restart")
 
-    monkeypatch.setattr(ranges, "SUMMARIES_AT_ONCE", 50 if is_scanning else ROWS + 1)
+    monkeypatch.setattr(ranges, "DIGESTS_AT_ONCE", 50 if is_scanning else ROWS + 1)
     after_partitions(monkeypatch, 6, restart)
     data = run(url, overwrite=True, **SMALL)
     assert data.summary["partitions_reused"] >= 3
@@ -152,11 +152,12 @@ def test_keys_of_any_kind_and_names_that_need_quotes(server, url, run, tmp_path)
 def test_a_view_labels_a_limit_training_and_a_stream(server, url, run, client, tmp_path):
     server.execute("CREATE VIEW marked AS SELECT *, id % 3 AS class FROM documents")
     with pytest.warns(UserWarning, match="no primary key"):
-        assert len(run(url, table="marked")) == ROWS
+        assert len(run(url, table="marked", output=tmp_path / "view")) == ROWS
+    run(url, **SMALL)
     settings = SMALL | {"table": "marked", "key": "id", "label": "class", "limit": 700}
     rows = read_rows(run(url, output=tmp_path / "labels", **settings))
     assert [(row["id"], row["labels"]) for row in rows] == [(n, n % 3) for n in range(2, 1401, 2)]
-    assert run(url, output=tmp_path / "dry", dry_run=True, **SMALL)["sample"]["records"] > 0
+    assert run(url, dry_run=True, **SMALL)["sample"]["records"] > 0
     assert tokenmill.read(url, table="documents").count().compute(scheduler="sync") == ROWS
     trained = tokenmill.train(
         url, table="documents", vocab_size=257, output=tmp_path / "tok", client=client, quiet=True

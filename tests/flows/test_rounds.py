@@ -71,7 +71,8 @@ def test_any_options_and_a_tiny_table_give_the_stock_result(merging_here, tmp_pa
     rng = random.Random(seed)
     monkeypatch.setattr(rounds, "FIRST_PAIRS", rng.choice([1, 3, 300]))
     letters = rng.choice(["ab", "abc", "aaab", "abcdé中😀", "ab#"])
-    counts = {"".join(rng.choices(letters, k=rng.randint(1, 12))): rng.randint(1, 6) for _ in range(rng.randint(1, 40))}
+    lengths = [rng.randint(1, rng.choice([12] * 9 + [150])) for _ in range(rng.randint(1, 40))]
+    counts = {"".join(rng.choices(letters, k=length)): rng.randint(1, 6) for length in lengths}
     choices = {
         "min_frequency": rng.randint(0, 8),
         "max_token_length": rng.randint(0, 7),

@@ -49,7 +49,7 @@ def test_expected_counts_are_those_of_listing_every_path(seed):
                 wanted[piece] += count * chance / sum(paths.values())
     spans, found = from_bytes([word.encode() for word in words]), np.zeros(len(texts))
     add_expected(lattice_of(pieces), spans, np.array(list(words.values())), found)
-    assert found.tolist() == pytest.approx([wanted[text] for text in texts])
+    assert found.tolist() == pytest.approx([wanted[text] for text in texts], abs=0.005)
 
 
 def test_a_trainer_gives_no_more_tokens_than_the_stock_one_on_other_text(train):
@@ -84,6 +84,7 @@ def test_the_preset_loads_and_is_the_same_bytes_after_a_stop_in_other_partitions
         return once(context, stage, task)
 
     monkeypatch.setattr(unigram, "_once", stopping)
+    monkeypatch.setattr("tokenmill.flows.training.words.RANGE_BYTES", 100_000)  # so that there are several word files
     settings |= {"output": tmp_path / "other", "partition_size": "30KB"}
     with pytest.raises(KeyboardInterrupt):
         train(**settings)

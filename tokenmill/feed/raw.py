@@ -18,6 +18,8 @@ from tokenmill.tasks.sources.kinds import IN_MEMORY
 from tokenmill.tasks.sources.partition import Partition, RawBatch
 from tokenmill.tasks.sources.plan import plan_files
 from tokenmill.tasks.sources.spool import placeholder
+from tokenmill.tasks.sources.sql.connect import shown
+from tokenmill.tasks.sources.sql.query import url_in
 from tokenmill.tasks.sources.streams import open_stream
 from tokenmill.tasks.sources.tables import is_column, is_frame
 from tokenmill.tasks.units import MB, plural
@@ -116,7 +118,8 @@ def _identity_of(source: Source, data: Any) -> str:
     """
     if not (files := source.files):
         if source.kind is not IN_MEMORY:
-            return f"{source.kind.path} ({digest_of(getattr(data, 'identity', ''))[:16]})"
+            identity = shown(url) if (url := url_in(data)) else getattr(data, "identity", "")
+            return f"{source.kind.path} ({digest_of(identity)[:16]})"
         column = next(iter(data.values())) if isinstance(data, Mapping) else data
         return f"{plural(len(column), 'record')} in memory" if isinstance(column, Sized) else "an iterator"
     heads = []

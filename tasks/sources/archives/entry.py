@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tokenmill.tasks.io.files import Member
 
 
-class Entry(NamedTuple):
+class ArchiveEntry(NamedTuple):
     """A member that is no folder."""
 
     name: str

@@ -1,50 +1,60 @@
-"""From an archive to the files in it that are to be read."""
+"""From an archive to its members, as files."""
 
 import posixpath
-from collections.abc import Callable
+from typing import NamedTuple
 
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.members import KEPT_BYTES
-from tokenmill.tasks.sources.archives import tar, zip
-from tokenmill.tasks.sources.archives.entry import Entry
+from tokenmill.tasks.sources.archives import tar_list, zip_list
+from tokenmill.tasks.sources.archives.entry import ArchiveEntry
 from tokenmill.tasks.sources.kinds import FORMATS
-from tokenmill.tasks.sources.walk import is_matched
 
-ENTRIES = {"tar": tar.entries, "zip": zip.entries}
-
-
-def files_in(archive: File, pattern: str, format_of: Callable[[str], str | None]) -> tuple[list[File], list[str]]:
-    """The members that match a glob and have a format, and the names of those that match and are left out.
-
-    They come in the order of their names, as a folder's files do. A compressed tar can only give them in its own.
-    """
-    # As in unpacking, the last of several members with one name stands.
-    entries = {_tidy(entry.name): entry for entry in ENTRIES[archive.format](archive)}
-    folder = "" if archive.path == archive.found_in else f"{archive.name}/"
-    files, left_out = [], []
-    for name, entry in sorted(entries.items(), key=_place):
-        if pattern and not is_matched(name, pattern):
-            continue
-        if entry.member and (format := format_of(name)):
-            path = f"{archive.path}/{name.encode(errors='backslashreplace').decode()}"
-            place = archive.url, archive.options, archive.found_in
-            files.append(file := File(path, folder + name, entry.size, archive.stamp, format, *place, (), entry.member))
-            if obstacle := entry.obstacle or _obstacle(file):
-                raise InputError(f"{path} {obstacle}.")
-        else:
-            left_out.append(folder + name)
-    return files, left_out
+ENTRIES = {"tar": tar_list.entries, "zip": zip_list.entries}
 
 
-def _tidy(name: str) -> str:
-    """Without `./`, `../` or a first slash."""
-    return posixpath.normpath(f"/{name}").lstrip("/")
+class Contents(NamedTuple):
+    """An archive's members, each under the path that it would have if the archive were a folder."""
+
+    archive: File
+    entries: dict[str, ArchiveEntry]  # in the order in which they are to be read
+    replaced: list[str]  # the paths that several members have. As in unpacking, the last of them stands.
+
+    def file(self, path: str, format: str) -> File:
+        """One member. Raises InputError if it cannot be read in place, in this format."""
+        archive, entry = self.archive, self.entries[path]
+        name = path[len(archive.path) + 1 :]
+        name = name if archive.path == archive.found_in else f"{archive.name}/{name}"
+        shown = path.encode(errors="backslashreplace").decode()  # a name need not be UTF-8
+        place = archive.url, archive.options, archive.found_in
+        file = File(shown, name, entry.size, archive.stamp, format, *place, member=entry.member)
+        if obstacle := entry.obstacle or _obstacle(file):
+            raise InputError(f"{shown} {obstacle}.")
+        return file
+
+    def read(self, path: str) -> bytes:
+        """The bytes of a small member."""
+        if path not in self.entries or not self.entries[path].member:
+            raise FileNotFoundError(path)
+        with self.file(path, "text").open() as handle:
+            return handle.read(KEPT_BYTES)
 
 
-def _place(item: tuple[str, Entry]) -> tuple[int, str]:
-    name, member = item[0], item[1].member
-    return member.offset if member and member.compression and not member.zipped else 0, name
+def contents_of(archive: File) -> Contents:
+    """The members in the order of their paths, as a folder's files are. A compressed tar has only its own order."""
+    entries: dict[str, ArchiveEntry] = {}
+    replaced = []
+    for entry in ENTRIES[archive.format](archive):
+        path = archive.path + posixpath.normpath(f"/{entry.name.lstrip('/')}")  # without `./` and `../`
+        if path in entries:
+            replaced.append(path)
+        entries[path] = entry
+    return Contents(archive, dict(sorted(entries.items(), key=_place)), replaced)
+
+
+def _place(item: tuple[str, ArchiveEntry]) -> tuple[int, str]:
+    path, member = item[0], item[1].member
+    return member.offset if member and member.compression and not member.zipped else 0, path
 
 
 def _obstacle(file: File) -> str:

@@ -8,6 +8,7 @@ from typing import IO, NamedTuple
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.compression import DECOMPRESSION_ERRORS, MAGIC_BYTES, compression_of, decompressing
 from tokenmill.tasks.io.files import BLOCK_BYTES, File, naming
+from tokenmill.tasks.io.members import KEPT_BYTES
 from tokenmill.tasks.sources.partition import BATCH_BYTES, Piece
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.units import KiB, MiB
@@ -135,7 +136,9 @@ def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list
 
     Positions are byte offsets, which a worker knows without reading what lies before its piece.
     """
-    waiting, lines, count = sorted({at for at in positions if at <= LINE_COUNT_BYTES}, reverse=True), {}, 1
+    # Going further back in a compressed tar would take a pass over all of it.
+    reach = LINE_COUNT_BYTES if piece.file.can_seek else KEPT_BYTES - 3 * BATCH_BYTES
+    waiting, lines, count = sorted({at for at in positions if at <= reach}, reverse=True), {}, 1
     for chunk in chunks_of(piece.file, request) if waiting else ():
         while waiting and waiting[-1] < chunk.offset + len(chunk.data):
             at = waiting.pop()

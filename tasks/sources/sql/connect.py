@@ -31,6 +31,7 @@ DRIVERS = {
     "mariadb": _MYSQL_DRIVERS,
 }
 REFUSAL = re.compile(r"password|authenticat|access denied|pg_hba|does not exist|unknown database", re.IGNORECASE)
+URL = re.compile(r"([\w+]+://)(?:[^:/]*(?::[^@]*)?@)?([^?&]*)")  # as SQLAlchemy reads it
 STRAY_AT_SIGN = re.compile(r"://[^@]*:[^@]*@[^?]*@")
 
 
@@ -49,7 +50,8 @@ def is_database_url(text: object) -> bool:
 
 def shown(url: str) -> str:
     """A database's URL for messages and receipts: without its user, its password and its options."""
-    return redacted(url).partition("?")[0]
+    found = URL.match(url)
+    return f"{found[1]}{found[2]}" if found else redacted(url)
 
 
 @contextmanager
@@ -86,7 +88,7 @@ def _open_url(url: str, stack: ExitStack) -> Any:
         connection = engine.connect()
     except Exception as error:
         cause = f"{shown(url)}: {_cause_of(error)}"
-        if REFUSAL.search(cause):
+        if REFUSAL.search(_cause_of(error)):
             raise InputError(f"{cause}. Check the user, the password and the database in the URL.") from None
         raise ConnectionLost(f"{cause}. Check the URL, and that the server runs and every worker reaches it.") from None
     stack.callback(connection.close)

@@ -1,6 +1,6 @@
 """A SQL query, or a whole table, as a record stream, read through one cursor a batch at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +18,7 @@ from tokenmill.tasks.sources.sql.connect import (
     is_database_url,
     shown,
 )
-from tokenmill.tasks.sources.sql.rows import BUFFERED_ROWS, Row, in_parts
+from tokenmill.tasks.sources.sql.rows import BUFFERED_ROWS, Row, fetched, in_parts
 
 TRIES = 3
 LOOKED_AT = 100  # of the items of a list, which may be millions of records
@@ -100,12 +100,16 @@ def read(data: Any, request: ReadRequest) -> Iterator[Columns]:
 
 def _new_parts(parts: Iterator[Columns], hashes: list[int]) -> Iterator[Columns]:
     for number, part in enumerate(parts):
-        mark = hash(tuple(tuple(map(str, cells)) for cells in part.values()))
+        mark = hash(tuple(tuple(map(_hashable, cells)) for cells in part.values()))
         if number == len(hashes):
             hashes.append(mark)
             yield part
         elif mark != hashes[number]:
             raise InputChanged("The connection to the database was lost, and the query now starts with other rows.")
+
+
+def _hashable(cell: Any) -> str | bytes:
+    return bytes(cell) if isinstance(cell, bytes | bytearray | memoryview) else str(cell)
 
 
 def _parts(connection: Any, data: Any, request: ReadRequest) -> Iterator[Columns]:
@@ -131,25 +135,19 @@ def _select(connection: Any, place: str, request: ReadRequest, stack: ExitStack)
 def _execute(connection: Any, query: str, stack: ExitStack) -> Result:
     """Ask for a cursor on the server wherever the driver would otherwise load the whole result."""
     if hasattr(connection, "exec_driver_sql"):
-        options = {"stream_results": True, "max_row_buffer": BUFFERED_ROWS, "no_parameters": True}
+        options = {"stream_results": True, "no_parameters": True}
         result = connection.exec_driver_sql(query, execution_options=options)
         stack.callback(close_quietly, result)
-        return list(result.keys()), iter(result)
+        return list(result.keys()), fetched(result.fetchmany)
     if type(connection).__module__.startswith("psycopg"):
         cursor = connection.cursor(name="tokenmill", withhold=connection.autocommit)
-        step = BUFFERED_ROWS
+        most = BUFFERED_ROWS
     else:
         cursor = connection.cursor()
-        step = 1  # no row count bounds the bytes
+        most = 1  # no row count bounds the bytes, and with no server to wait for, more would gain nothing
     stack.callback(close_quietly, cursor)
     cursor.execute(query)
-    first = cursor.fetchmany(step)  # a cursor on the server has no description until then
+    first = cursor.fetchmany(1)  # a cursor on the server has no description until then
     if cursor.description is None:
         raise InputError("The query returns no table. Pass a SELECT statement.")
-    return [column[0] for column in cursor.description], _rows_of(cursor, first, step)
-
-
-def _rows_of(cursor: Any, fetched: Sequence[Row], step: int) -> Iterator[Row]:
-    while fetched:
-        yield from fetched
-        fetched = cursor.fetchmany(step)
+    return [column[0] for column in cursor.description], fetched(cursor.fetchmany, first, most)

@@ -11,22 +11,21 @@ import xxhash
 from tokenmill.tasks.errors import InputChanged, TokenmillError
 from tokenmill.tasks.memory import TaskMemory
 from tokenmill.tasks.sources.batches import batch_bytes
-from tokenmill.tasks.sources.partition import BATCH_BYTES, BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Piece, RawBatch
+from tokenmill.tasks.sources.partition import BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Piece, RawBatch
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.sources.sql.connect import connected, failing_as
-from tokenmill.tasks.sources.sql.ranges import KeyRange, add_to_checksum
-from tokenmill.tasks.sources.sql.rows import in_parts
+from tokenmill.tasks.sources.sql.ranges import KeyRange, TableFile, add_to_checksum
+from tokenmill.tasks.sources.sql.rows import FETCHED_BYTES, in_parts
 from tokenmill.tasks.sources.sql.snapshot import join_snapshot
-from tokenmill.tasks.sources.sql.table import Key, Table
+from tokenmill.tasks.sources.sql.table import Key
 from tokenmill.tasks.sources.streams import raw_batches
 
 COST = 10  # the driver's two buffers, a Python string of up to 4 bytes a character, and its copies on the way to Arrow
-FETCHED_BYTES = 4 * BATCH_BYTES
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
     """The wanted columns of the range's rows. A row's position is its key if that is an integer."""
-    table: Table = piece.file.options["table"]
+    table = _file_of(piece).table
     keys, done_bytes = cast(KeyRange, piece.keys), 0
     unit = str(table.keys[0].name) if table.has_integer_key else "row"
     if keys.longest > LONGEST_RECORD_BYTES:
@@ -44,9 +43,9 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
 
 def _rows(piece: Piece, positions: list[int]) -> Iterator[Key]:
     """With no snapshot the rows may have changed since the driver saw them, and their checksum shows that."""
-    table: Table = piece.file.options["table"]
+    table = _file_of(piece).table
     keys, width, is_integer = cast(KeyRange, piece.keys), len(table.keys), table.has_integer_key
-    checksum = None if piece.file.options["snapshot"] else xxhash.xxh3_128()
+    checksum = None if _file_of(piece).snapshot else xxhash.xxh3_128()
     step, count = min(FETCHED_BYTES // max(keys.longest, 1) + 1, BATCH_ROWS), 0
     with _fetching(piece, [*table.keys, *table.columns], step) as rows:
         for count, row in enumerate(rows, 1):
@@ -60,7 +59,7 @@ def _rows(piece: Piece, positions: list[int]) -> Iterator[Key]:
 
 def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
     """Describe positions by their rows' keys."""
-    table: Table = piece.file.options["table"]
+    table = _file_of(piece).table
     name, wanted = ", ".join(key.name for key in table.keys), set(positions)
     if table.has_integer_key:
         return [f"{name} {position}" for position in positions]
@@ -73,12 +72,16 @@ def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list
 
 @contextmanager
 def _fetching(piece: Piece, values: Sequence[Any], step: int) -> Iterator[Iterator[Any]]:
-    file, keys = piece.file, cast(KeyRange, piece.keys)
+    file, keys = _file_of(piece), cast(KeyRange, piece.keys)
     with (
         connected(file.url, is_patient=True) as connection,
         failing_as(TokenmillError, "Once that is fixed, rerun to resume"),
     ):
-        if snapshot := file.options["snapshot"]:
-            join_snapshot(connection, snapshot, file.path)
-        with file.options["table"].rows(connection, values, keys.after, keys.through, step) as rows:
+        if file.snapshot:
+            join_snapshot(connection, file.snapshot, file.path)
+        with file.table.rows(connection, values, keys.after, keys.through, step) as rows:
             yield rows
+
+
+def _file_of(piece: Piece) -> TableFile:
+    return cast(TableFile, piece.file)

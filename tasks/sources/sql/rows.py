@@ -1,14 +1,32 @@
 """From a cursor's rows to columns of bounded bytes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenmill.tasks.sources.batches import size_of
 from tokenmill.tasks.sources.partition import BATCH_BYTES, BATCH_ROWS, Columns
 
-BUFFERED_ROWS = 256  # that a server sends at a time, if nobody knows how long they are
+FETCHED_BYTES = 4 * BATCH_BYTES
+BUFFERED_ROWS = 256  # the most that a server sends at a time, if nobody knows how long they are
 
 Row = Sequence[Any] | Mapping[str, Any]
+
+
+def fetched(
+    fetch: Callable[[int], Sequence[Row]], first: Sequence[Row] = (), most: int = BUFFERED_ROWS
+) -> Iterator[Row]:
+    """A cursor's rows, after the `first` ones. It asks for few at first, and then for as many as the longest allows."""
+    rows, step, longest = first or fetch(1), 1, 1
+    while rows:
+        yield from rows
+        if most > 1:
+            longest = max(longest, *(size_of(_cells_of(row)) for row in rows))
+            step = min(2 * step, FETCHED_BYTES // longest + 1, most)
+        rows = fetch(step)
+
+
+def _cells_of(row: Row) -> tuple[Any, ...]:
+    return tuple(row.values() if isinstance(row, Mapping) else row)
 
 
 def in_parts(names: list[str], rows: Iterable[Row]) -> Iterator[Columns]:
@@ -16,7 +34,7 @@ def in_parts(names: list[str], rows: Iterable[Row]) -> Iterator[Columns]:
     part: list[tuple[Any, ...]] = []
     size = 0
     for row in rows:
-        cells = tuple(row.values() if isinstance(row, Mapping) else row)
+        cells = _cells_of(row)
         part.append(cells)
         size += size_of(cells)
         if size >= BATCH_BYTES or len(part) == BATCH_ROWS:

@@ -10,7 +10,7 @@ import sqlalchemy
 from tokenmill.tasks.errors import InputError, did_you_mean, listing
 from tokenmill.tasks.sources.request import ReadRequest, missing_column
 from tokenmill.tasks.sources.sql.connect import close_quietly
-from tokenmill.tasks.sources.sql.rows import BUFFERED_ROWS
+from tokenmill.tasks.sources.sql.rows import fetched
 
 Key = tuple[Any, ...]
 
@@ -35,18 +35,21 @@ class Table:
 
     @contextmanager
     def rows(
-        self, connection: Any, values: Sequence[Any], after: Key = (), through: Key = (), step: int = BUFFERED_ROWS
+        self, connection: Any, values: Sequence[Any], after: Key = (), through: Key = (), step: int | None = None
     ) -> Iterator[Iterator[Any]]:
-        """These values of the rows whose keys are over `after` and up to `through`, fetched `step` rows at a time."""
+        """These values of the rows whose keys are over `after` and up to `through`, in that order.
+
+        `step` is how many rows to fetch at a time, if it is known that they fit.
+        """
         # With labels, a column can be both a key and wanted.
         select = sqlalchemy.select(*(value.label(None) for value in values)).order_by(*self.keys)
         if after:
             select = select.where(self._compared(self.keys) > self._bound(after))
         if through:
             select = select.where(self._compared(self.keys) <= self._bound(through))
-        result = connection.execute(select, execution_options={"yield_per": step})
+        result = connection.execute(select, execution_options={"yield_per": step} if step else {"stream_results": True})
         try:
-            yield iter(result)
+            yield iter(result) if step else fetched(result.fetchmany)
         finally:
             close_quietly(result)
 

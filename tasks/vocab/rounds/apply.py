@@ -3,10 +3,14 @@
 import numpy as np
 
 from tokenmill.tasks.arrays import Flags, Ints, Tokens
+from tokenmill.tasks.encode.compiled.heap import heap_pop, heap_push
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.pairs import MISSING, PairMap, empty_pair_map, get_pair, put_pair
 
 NO_RANK = 2**31 - 1
+LONGEST_SCANNED = 48  # tokens; scanning a longer word for each merge would take quadratic time
+BEFORE, AFTER = 0, 1  # of a token's links
+GONE = -1  # in place of a token that has been merged into the one before
 STALE = -2  # the rank of a pair whose token has just changed
 
 
@@ -34,7 +38,9 @@ def has_pair_in(ranks: PairMap, words: Tokens) -> Flags:
 def merged(words: Tokens, ranks: PairMap, tokens: Ints) -> Tokens:
     """The words after the merges of `ranks`, in their order. `tokens` has the id that each of them makes."""
     ids, offsets = words.ids.copy(), words.offsets.copy()
-    _merge_all(ranks, tokens, ids, offsets, np.empty(words.lengths.max(initial=0), np.int32))
+    longest = words.lengths.max(initial=0)
+    links = np.empty((longest + 1, 2), np.int32)
+    _merge_all(ranks, tokens, ids, offsets, np.empty(longest, np.int32), links, np.empty(3 * longest, np.int64))
     return Tokens(ids[: offsets[-1]], offsets)
 
 
@@ -51,13 +57,18 @@ def _keep_known(ranks: PairMap, ids: Ints, flags: Flags) -> None:
 
 
 @kernel
-def _merge_all(ranks: PairMap, tokens: Ints, ids: Ints, offsets: Ints, pair_ranks: Ints) -> None:
+def _merge_all(
+    ranks: PairMap, tokens: Ints, ids: Ints, offsets: Ints, pair_ranks: Ints, links: Ints, heap: Ints
+) -> None:
     start = 0
     for word in range(len(offsets) - 1):
         size, own = offsets[word + 1] - start, ids[offsets[word] :]
         for at in range(size):
             own[at], pair_ranks[at] = ids[start + at], STALE
         start += size
+        if size > LONGEST_SCANNED:
+            offsets[word + 1] = offsets[word] + _merge_by_heap(ranks, tokens, own, size, links, heap)
+            continue
         rank = _next_rank(ranks, own, pair_ranks, size, -1)
         while rank != NO_RANK:
             size = _join(own, pair_ranks, size, rank, tokens[rank])
@@ -89,3 +100,33 @@ def _join(ids: Ints, pair_ranks: Ints, size: int, rank: int, token: int) -> int:
             ids[kept], pair_ranks[kept] = ids[at], pair_ranks[at]
         kept, at = kept + 1, at + 1
     return kept
+
+
+@inline
+def _merge_by_heap(ranks: PairMap, tokens: Ints, ids: Ints, size: int, links: Ints, heap: Ints) -> int:
+    """The same merges for a long word, from a heap of each pair's rank and place. Returns the word's new size."""
+    count = 0
+    for at in range(size):
+        links[at, BEFORE], links[at, AFTER] = at - 1, at + 1
+        count = _offer(ranks, ids, at, at + 1, size, -1, heap, count)
+    while count:
+        rank, left = heap[0] >> 32, heap[0] & 0xFFFFFFFF
+        count, right = heap_pop(heap, count), i64(links[left, AFTER])
+        if ids[left] == GONE or right == size or get_pair(ranks, i64(ids[left]), i64(ids[right])) != rank:
+            continue
+        following = i64(links[right, AFTER])
+        ids[left], ids[right], links[left, AFTER], links[following, BEFORE] = tokens[rank], GONE, following, left
+        count = _offer(ranks, ids, i64(links[left, BEFORE]), left, size, rank, heap, count)
+        count = _offer(ranks, ids, left, following, size, rank, heap, count)
+    kept = 0
+    for at in range(size):
+        if ids[at] != GONE:
+            ids[kept], kept = ids[at], kept + 1
+    return kept
+
+
+@inline
+def _offer(ranks: PairMap, ids: Ints, left: int, right: int, size: int, last: int, heap: Ints, count: int) -> int:
+    """Put the pair of two places on the heap, if a merge after `last` applies to it."""
+    rank = get_pair(ranks, i64(ids[left]), i64(ids[right])) if left >= 0 and right < size else MISSING
+    return heap_push(heap, count, i64(rank) << 32 | left) if rank != MISSING and rank > last else count

@@ -28,9 +28,14 @@ def start_of(spec: RoundSpec) -> Start:
     if spec.base:
         base = base_of(spec)
         return Start(base.tokens, base.spell)
-    found = read_json_part(spec.folder, spec.chars)
-    alphabet = alphabet_of(spec.rules, np.array(found["chars"]), np.array(found["counts"]), as_bytes=spec.as_bytes)
+    alphabet = stored_alphabet(spec)
     return Start(alphabet.tokens, partial(_in_characters, alphabet, spec.as_bytes))
+
+
+def stored_alphabet(spec: RoundSpec) -> Alphabet:
+    """The alphabet that follows from the stored counts of the characters."""
+    found = read_json_part(spec.folder, spec.chars)
+    return alphabet_of(spec.rules, np.array(found["chars"]), np.array(found["counts"]), as_bytes=spec.as_bytes)
 
 
 def base_of(spec: RoundSpec) -> Base:

@@ -13,6 +13,7 @@ from tokenmill.tasks.vocab.unigram.pieces import Floats, Pieces
 
 # A longer word is taken in stretches. It has at most 2**512 paths, which a float can count.
 STRETCH_BYTES = 512
+PRECISION = 2**12  # Each count is a multiple of one over this, so that sums are exact however the words are grouped.
 SKIPPED_SCORE = -100.0  # of a byte that no piece covers
 START, END, PIECE = range(3)  # of an edge
 
@@ -111,4 +112,4 @@ def _add_paths(lattice: Lattice, edge_count: int, size: int, count: float, expec
         start, onward = i64(edges[edge, START]), weights[edge] * backward[edges[edge, END]]
         backward[start] += onward
         if edges[edge, PIECE] != MISSING:
-            expected[edges[edge, PIECE]] += scale * forward[start] * onward
+            expected[edges[edge, PIECE]] += np.rint(scale * forward[start] * onward * PRECISION) / PRECISION

@@ -17,8 +17,6 @@ from tokenmill.tasks.vocab.unigram.pieces import Floats, Pieces
 from tokenmill.tasks.vocab.word_counts import spans_of
 from tokenmill.tasks.vocab.word_files import WordFile, read_words
 
-PRECISION = 2**10  # Counts are multiples of one over this, so their sum is exact, in whatever order they come.
-
 
 def seed(spec: RoundSpec, _: object, memory: TaskMemory, report: ReportProgress) -> Part:
     """The tokens of a BPE as pieces, all equally likely. The special tokens are none."""
@@ -34,7 +32,7 @@ def expect(folder: Folder, pieces: Part, file: WordFile, memory: TaskMemory, rep
     expected = np.zeros(len(lattice.scores))
     for batch in read_words(folder, file, report):
         add_expected(lattice, spans_of(batch), batch["count"].to_numpy(), expected)
-    return np.round(expected * PRECISION) / PRECISION
+    return expected
 
 
 def prune(folder: Folder, part: Part, size: int, _: object, memory: TaskMemory, report: ReportProgress) -> Part:

@@ -7,6 +7,7 @@ import subprocess
 import tarfile
 import zipfile
 
+import datasets
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
@@ -96,10 +97,17 @@ def test_gnu_tar_with_links_and_joined_archives(tmp_path):
 
 def test_a_name_is_only_a_label_and_the_last_of_two_stands(tmp_path, run):
     contents = [("../../up.txt", b"w1"), ("/abs.txt", b"w2"), ("twice.txt", b"w3"), ("./twice.txt", b"w4 w4")]
-    rows = read_rows(run(archive := tar_of(tmp_path / "a.tar", contents), keep="_source", label="text"))
+    with pytest.warns(UserWarning, match="Left out 1 member with the name of a later one"):
+        rows = read_rows(run(archive := tar_of(tmp_path / "a.tar", contents), keep="_source", label="text"))
     assert [row["_source"] for row in rows] == [f"{archive}/{name}.txt:byte 0" for name in ("abs", "twice", "up")]
     assert [len(row["input_ids"]) for row in rows] == [1, 2, 1]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.tar", "out"]
+
+
+def test_a_saved_dataset_gives_its_rows_once(tmp_path):
+    datasets.Dataset.from_dict({"text": ["old"] * 2}).save_to_disk(tmp_path / "saved", num_shards=2)
+    datasets.Dataset.from_dict({"text": ["new"]}).save_to_disk(tmp_path / "saved")
+    assert read(pack(tmp_path / "saved", "saved.zip")).texts == ["new"]
 
 
 def test_in_a_folder_an_archive_is_read_only_on_request(tmp_path):

@@ -3,6 +3,7 @@
 import random
 import sqlite3
 from contextlib import ExitStack, closing
+from itertools import islice
 
 import pytest
 from support import read
@@ -13,12 +14,14 @@ from tokenmill.tasks.memory import UNLIMITED
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.source import open_server
 from tokenmill.tasks.settings import Settings
-from tokenmill.tasks.sources.sql.ranges import Summary, ranges_of
+from tokenmill.tasks.sources.sql.connect import shown
+from tokenmill.tasks.sources.sql.ranges import RowDigest, ranges_of
+from tokenmill.tasks.sources.sql.rows import fetched
 
 
 def test_a_new_row_changes_few_ranges_and_they_are_of_about_the_size():
     rng = random.Random(0)
-    rows = [Summary((n,), rng.randrange(2000), (n,)) for n in range(20_000)]
+    rows = [RowDigest((n,), rng.randrange(2000), (n,)) for n in range(20_000)]
     whole = dict(ranges_of(rows, 100_000))
     assert sum(keys.rows for keys in whole) == len(rows)
     assert 0.85 < sum(whole.values()) / len(whole) / 100_000 < 1.15
@@ -41,3 +44,14 @@ def test_a_worker_notices_a_range_that_has_changed_since_it_was_planned(tmp_path
         with pytest.raises(InputChanged):
             count(first)
     assert read(f"sqlite:///{tmp_path}/in.db").texts[:2] == ["text A", "text 1"]
+
+
+@pytest.mark.parametrize("rest", ["me:a b@host/db", "me:a/b?c@host/db", "host/db?user=me@corp&sslpassword=x"])
+def test_a_url_is_shown_without_its_secrets(rest):
+    assert shown(f"redshift+psycopg2://{rest}") == "redshift+psycopg2://host/db"
+
+
+def test_long_rows_are_fetched_few_at_a_time():
+    rows, steps = iter([("a" * 2**21,)] * 20 + [("b",)] * 20), []
+    assert len(list(fetched(lambda step: steps.append(step) or list(islice(rows, step))))) == 40
+    assert max(steps) == 2

@@ -1,4 +1,4 @@
-"""The last tasks of a round: cut the words at all but the best pairs, gather the distinct pieces, and merge those."""
+"""The last tasks of a round: cut the words at all but the best pairs, gather the fragments, and merge those."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,7 +23,7 @@ from tokenmill.tasks.vocab.word_files import WordFile, read_words, tokens_in, wr
 
 
 def cut(spec: RoundSpec, best: str, file: WordFile, memory: TaskMemory, report: ReportProgress) -> list[Part]:
-    """Count the pieces of some words into bucket files. `best` is the file of the pairs that stay together."""
+    """Count the fragments of some words into bucket files. `best` is the file of the pairs that stay together."""
     kept, counter = resident(best, partial(_kept_pairs, spec, best)), BucketedCounter(spec.folder, 0)
     for batch in read_words(spec.folder, file, report):
         words = tokens_in(batch)
@@ -41,7 +41,7 @@ def _kept_pairs(spec: RoundSpec, best: str) -> PairMap:
 
 
 def gather(spec: RoundSpec, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> tuple[WordFile, int]:
-    """Write a range's distinct pieces in the order of their counts, and say how many cells they take."""
+    """Write a range's distinct fragments in the order of their counts, and say how many cells they take."""
     batches = [batch.sort_by("count") for batch in add_up(spec.folder, buckets, report).to_batches() if batch]
     lengths = spec.lengths()
     cells = sum(int(lengths[tokens_in(batch).ids].sum()) + len(batch) for batch in batches)
@@ -49,14 +49,14 @@ def gather(spec: RoundSpec, buckets: BucketRange, memory: TaskMemory, report: Re
 
 
 def merge_round(
-    spec: RoundSpec, pieces: Sequence[WordFile], cell_count: int, floor: Floor, report: Callable[[int], None]
+    spec: RoundSpec, fragments: Sequence[WordFile], cell_count: int, floor: Floor, report: Callable[[int], None]
 ) -> RoundResult:
-    """Merge the pieces down to the floor. This runs in a process of its own."""
+    """Merge the fragments down to the floor. This runs in a process of its own."""
     rules, earlier = spec.rules, spec.merges()
     known = tokens_after(start_of(spec).tokens, earlier, rules.continuing_subword_prefix)
-    batches = chain.from_iterable(read_words(spec.folder, file) for file in pieces)
+    batches = chain.from_iterable(read_words(spec.folder, file) for file in fragments)
     cells = cells_of_tokens(batches, cell_count, spec.lengths())
-    tokens, made = merge(cells, known, rules, spec.unit, report, round=Round(earlier, floor, bool(spec.base)))
+    tokens, made = merge(cells, known, rules, spec.unit, report, within=Round(earlier, floor, bool(spec.base)))
     has_ended_early = len(made) > len(tokens) - len(known)
     has_no_pair_left = floor[0] < max(rules.min_frequency * spec.unit, 1) and not has_ended_early
     part = write_part(spec.folder, made.tobytes(), ".merges")

@@ -7,7 +7,7 @@ from contextlib import closing
 from tokenmill.tasks.io.compression import MAGIC_BYTES, compression_of
 from tokenmill.tasks.io.files import File, Member, naming
 from tokenmill.tasks.io.members import ArchiveReader, damaged
-from tokenmill.tasks.sources.archives.entry import Entry
+from tokenmill.tasks.sources.archives.entry import ArchiveEntry
 from tokenmill.tasks.units import MiB
 
 BLOCK = 512
@@ -22,11 +22,11 @@ LONGEST_NOTE_BYTES = 1 * MiB
 IS_SPARSE = "is stored as a sparse file. Unpack it, or make the tar without --sparse"
 
 
-def entries(archive: File) -> Iterator[Entry]:
+def entries(archive: File) -> Iterator[ArchiveEntry]:
     """The members in the order in which they lie. A compressed tar is read to its end for that."""
     with naming(archive.url), archive.open(BLOCK) as handle:
         compression = compression_of(handle.read(MAGIC_BYTES))
-    earlier: dict[bytes, Entry] = {}
+    earlier: dict[bytes, ArchiveEntry] = {}
     with closing(ArchiveReader(archive, compression)) as reader:
         for header, notes, offset, size in _headers(reader):
             kind, path = header[KIND], notes.get(b"path") or _path_in(header)
@@ -36,9 +36,11 @@ def entries(archive: File) -> Iterator[Entry]:
             if kind == HARD_LINK and (target := earlier.get(notes.get(b"linkpath") or _text(header[LINK]))):
                 yield target._replace(name=name)
             elif kind == SPARSE or (notes and any(key.startswith(b"GNU.sparse") for key in notes)):
-                yield Entry(name, size, Member(archive, offset), IS_SPARSE)
+                yield ArchiveEntry(name, size, Member(archive, offset), IS_SPARSE)
             else:
-                earlier[path] = Entry(name, size, Member(archive, offset, compression) if kind in REGULAR else None)
+                earlier[path] = ArchiveEntry(
+                    name, size, Member(archive, offset, compression) if kind in REGULAR else None
+                )
                 yield earlier[path]
 
 

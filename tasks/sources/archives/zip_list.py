@@ -8,7 +8,7 @@ from typing import IO
 
 from tokenmill.tasks.io.files import File, Member, Zipped, naming
 from tokenmill.tasks.io.members import damaged
-from tokenmill.tasks.sources.archives.entry import Entry
+from tokenmill.tasks.sources.archives.entry import ArchiveEntry
 
 ENCRYPTED_FLAG, UTF8_FLAG = 1, 0x800
 END_MARK, LONGEST_END_BYTES = b"PK\5\6", 22 + 2**16  # the last record, which may have a comment
@@ -18,7 +18,7 @@ METHODS = {zipfile.ZIP_STORED: None, zipfile.ZIP_DEFLATED: "deflate"}
 OTHER_METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "zstd", 95: "xz", 98: "PPMd"}
 
 
-def entries(archive: File) -> Iterator[Entry]:
+def entries(archive: File) -> Iterator[ArchiveEntry]:
     """The members in the order of the directory."""
     with naming(archive.url), archive.open() as handle:
         try:
@@ -37,7 +37,7 @@ def entries(archive: File) -> Iterator[Entry]:
             stored_name = info.orig_filename.encode("utf-8" if info.flag_bits & UTF8_FLAG else "cp437")
             zipped = Zipped(info.compress_type, info.compress_size, info.CRC, zlib.crc32(stored_name))
             member = Member(archive, info.header_offset, METHODS.get(info.compress_type), zipped)
-            yield Entry(
+            yield ArchiveEntry(
                 name, info.file_size, None if stat.S_ISLNK(info.external_attr >> 16) else member, _obstacle(info)
             )
 
