@@ -89,7 +89,7 @@ class DatasetLoader(Loader):
         blocks = one_ahead(self._blocks(start.epoch, first, row_at(start.batches), last))
         sizes = (row_at(step + 1) - row_at(step) for step in steps)
         # A loop's variable would keep the last batch's window alive while the next one is read.
-        yield from map(self._batch_of, islice(cuts(blocks, sizes), worker.number, None, worker.lanes))
+        yield from map(self._batch_of, islice(cuts(blocks, sizes), worker.number, None, worker.slots))
 
     def _batch_of(self, cut: Cut) -> tuple[Batch, tuple[int, ...]]:
         return self._collate(cut.rows() if cut.parts else None), ()

@@ -45,7 +45,7 @@ TOLD = {
     "spelled_special_tokens": "meets text that spells special tokens, and encodes it as those",
 }
 
-Place = tuple[int, int, int]  # a partition of this lane, a batch of its records, and a batch of their rows
+Place = tuple[int, int, int]  # a partition of this slot, a batch of its records, and a batch of their rows
 
 
 def stream(
@@ -126,31 +126,31 @@ class TextLoader(Loader):
         return True
 
     def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
-        feed, lanes = self._settings, worker.lanes
-        if start.cursors and len(start.cursors) != lanes:
-            raise InputError(f"The state is of a stream with {len(start.cursors)} workers, not {lanes}. Use as many.")
-        lane = (start.first_lane + worker.number) % lanes
-        cursor = start.cursors[lane] if start.cursors else (0,) * CURSOR
+        feed, slots = self._settings, worker.slots
+        if start.cursors and len(start.cursors) != slots:
+            raise InputError(f"The state is of a stream with {len(start.cursors)} workers, not {slots}. Use as many.")
+        slot = (start.first_slot + worker.number) % slots
+        cursor = start.cursors[slot] if start.cursors else (0,) * CURSOR
         if feed.steps and not feed.shuffle and start.epoch == 1 and not (feed.rank or worker.number):
             log.warning("Each pass starts at the start of the input, so it repeats the last. Pass shuffle=True.")
         sizes = repeat(feed.rows_a_step)
-        steps = len(range(start.batches + worker.number, feed.steps, lanes)) if feed.steps else None
-        blocks = self._blocks(start.epoch, lane, lanes, cursor)
+        steps = len(range(start.batches + worker.number, feed.steps, slots)) if feed.steps else None
+        blocks = self._blocks(start.epoch, slot, slots, cursor)
         for cut in cuts(blocks if self._input.needs_callers_thread else one_ahead(blocks), islice(sizes, steps)):
             if cut.size == feed.rows_a_step or not feed.drop_last:
                 yield self._collate(cut.rows()), cut.cursor
 
-    def _blocks(self, epoch: int, lane: int, lanes: int, cursor: tuple[int, ...]) -> Generator[Block, None, None]:
+    def _blocks(self, epoch: int, slot: int, slots: int, cursor: tuple[int, ...]) -> Generator[Block, None, None]:
         feed = self._settings
         first_round, partition, records, rows, skip = cursor
         for turn in count(first_round) if feed.steps else [0]:
             is_empty = True
-            # A lane that has no row of its own in a round takes those of all, so that it can make its steps.
+            # A slot that has no row of its own in a round takes those of all, so that it can make its steps.
             for is_own in (1, 0) if feed.steps else (1,):
-                strided = self._strided(epoch, turn, lane * is_own, lanes * is_own)
+                strided = self._strided(epoch, turn, slot * is_own, slots * is_own)
                 for place, block in self._joined(self._rows(strided, (partition, records, rows))):
                     order = (
-                        permutation(len(block), feed.seed, epoch, turn, feed.rank, lane, place)
+                        permutation(len(block), feed.seed, epoch, turn, feed.rank, slot, place)
                         if feed.shuffle
                         else np.arange(len(block))
                     )
@@ -159,22 +159,22 @@ class TextLoader(Loader):
                     skip, is_empty = 0, False
                 if not is_empty:
                     break
-            if is_empty and lanes * feed.world_size == 1 and not any(cursor):
+            if is_empty and slots * feed.world_size == 1 and not any(cursor):
                 check_something_to_train(0, self.counts, self._spec.records.settings)
             if is_empty and feed.steps:
                 raise InputError("The input gives no rows, so no steps can be made. Check it, and the settings.")
             partition = records = rows = 0
 
-    def _strided(self, epoch: int, turn: int, lane: int, lanes: int) -> Iterator[StridedPartition]:
-        """This lane's strided partitions for one round of the input, or those of all the input if `lanes` is 0."""
+    def _strided(self, epoch: int, turn: int, slot: int, slots: int) -> Iterator[StridedPartition]:
+        """This slot's strided partitions for one round of the input, or those of all the input if `slots` is 0."""
         feed, size = self._settings, self._input.size
         strided: Iterator[StridedPartition] = map(StridedPartition, self._input.partitions())
         if feed.shuffle:
             listed = list(strided)
             strided = (listed[n] for n in permutation(len(listed), feed.seed, epoch))
-        if not lanes:
+        if not slots:
             return strided
-        own = share_of(share_of(strided, feed.rank, feed.world_size, size), lane, lanes, size / feed.world_size)
+        own = share_of(share_of(strided, feed.rank, feed.world_size, size), slot, slots, size / feed.world_size)
         if not (feed.shuffle and turn):
             return own
         # Ranks go round at different times, so each keeps its share for the epoch.

@@ -61,7 +61,7 @@ class RankPart:
         """A worker's batches between two steps. Each worker reads all the rank's rows, as in a plain loader."""
         steps = count(start) if end is None else range(start, end)
         every = cuts(one_ahead(self._blocks(start, end)), map(self._size_at, steps))
-        return islice(every, worker.number, None, worker.lanes)
+        return islice(every, worker.number, None, worker.slots)
 
     def _size_at(self, step: int) -> int:
         if self.lane_rows is None or (step + 1) * self._width <= min(self.lane_rows):

@@ -85,9 +85,9 @@ class Loader(ABC):
         return self._state_at(position)
 
     def _state_at(self, position: Position) -> dict[str, Any]:
-        epoch, batches, cursors, first_lane = position
-        lanes = {"cursors": list(map(list, cursors)), "first_lane": first_lane} if self._has_cursors and batches else {}
-        return {"version": STATE_VERSION, "epoch": epoch, "batches": batches, **lanes, **self._identity}
+        epoch, batches, cursors, first_slot = position
+        slots = {"cursors": list(map(list, cursors)), "first_lane": first_slot} if self._has_cursors and batches else {}
+        return {"version": STATE_VERSION, "epoch": epoch, "batches": batches, **slots, **self._identity}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a place that `state_dict` returned. Later passes are whole epochs.

@@ -1,8 +1,8 @@
 """Which epoch a pass is, and how far it has come, in one array of integers that a DataLoader's workers can share.
 
 A DataLoader never tells its dataset that an epoch has begun: it only has each worker iterate a copy. So the workers
-count the passes here. Each writes only its own row, so they need no lock. A **lane** is one worker's share of a
-pass, and a **cursor** is where a stream's lane goes on from.
+count the passes here. Each writes only its own row, so they need no lock. A **slot** is one worker's share of a
+pass, and a **cursor** is where a stream's slot goes on from.
 """
 
 from bisect import bisect_right
@@ -20,7 +20,7 @@ CURSOR = 5
 LAYOUT = np.dtype(
     [
         # Where the pass after number `before` starts.
-        *[(name, "i8") for name in ("before", "epoch", "batches", "lanes", "first_lane")],
+        *[(name, "i8") for name in ("before", "epoch", "batches", "slots", "first_slot")],
         ("cursors", "i8", (MOST_WORKERS, CURSOR)),
         # By worker. A ticket is the number of its pass << 32 | what the workers of that pass have in common.
         *[(name, "i8", MOST_WORKERS) for name in ("ticket", "workers", "given")],
@@ -37,8 +37,8 @@ class Position(NamedTuple):
 
     epoch: int
     batches: int = 0  # of that epoch, that are done
-    cursors: tuple[tuple[int, ...], ...] = ()  # by lane
-    first_lane: int = 0  # the one that gives the next batch
+    cursors: tuple[tuple[int, ...], ...] = ()  # by slot
+    first_slot: int = 0  # the one that gives the next batch
 
 
 class Worker(NamedTuple):
@@ -49,8 +49,8 @@ class Worker(NamedTuple):
     seed: int = 0
 
     @property
-    def lanes(self) -> int:
-        """How many lanes the pass has: one for each worker, and at least one."""
+    def slots(self) -> int:
+        """How many slots the pass has: one for each worker, and at least one."""
         return self.among or 1
 
 
@@ -85,9 +85,9 @@ class Passes:
         """Set where the next pass starts."""
         state = self._state
         state["before"], state["epoch"], state["batches"] = self._latest, position.epoch, position.batches
-        state["lanes"], state["first_lane"] = len(position.cursors), position.first_lane
-        for lane, cursor in enumerate(position.cursors):
-            state["cursors"][lane] = cursor
+        state["slots"], state["first_slot"] = len(position.cursors), position.first_slot
+        for slot, cursor in enumerate(position.cursors):
+            state["cursors"][slot] = cursor
 
     def upcoming(self) -> Position:
         """Where the next pass starts."""
@@ -118,10 +118,10 @@ class Passes:
     def worker_position(self, worker: Worker) -> Position:
         """A place from which this worker gives its next batch. It says nothing of the other workers."""
         start, given = self._own_start, int(self._state["given"][worker.number])
-        cursors = list(start.cursors or [(0,) * CURSOR] * worker.lanes)
-        if given and len(cursors) == worker.lanes:
-            cursors[(start.first_lane + worker.number) % worker.lanes] = self._cursor_after(worker.number, given)
-        return start._replace(batches=start.batches + given * worker.lanes, cursors=tuple(cursors))
+        cursors = list(start.cursors or [(0,) * CURSOR] * worker.slots)
+        if given and len(cursors) == worker.slots:
+            cursors[(start.first_slot + worker.number) % worker.slots] = self._cursor_after(worker.number, given)
+        return start._replace(batches=start.batches + given * worker.slots, cursors=tuple(cursors))
 
     def gave(self, number: int, worker: Worker, cursor: tuple[int, ...]) -> None:
         """Record that a worker has given one more batch of pass `number`, and its cursor after that batch."""
@@ -164,8 +164,8 @@ class Passes:
                     f"Batch {taken:,} is too far behind the workers. Save sooner, or lower prefetch_factor."
                 )
             if count and len(cursors) == len(given):
-                cursors[(start.first_lane + worker) % len(given)] = self._cursor_after(worker, count)
-        return Position(start.epoch, start.batches + taken, tuple(cursors), (start.first_lane + last + 1) % len(given))
+                cursors[(start.first_slot + worker) % len(given)] = self._cursor_after(worker, count)
+        return Position(start.epoch, start.batches + taken, tuple(cursors), (start.first_slot + last + 1) % len(given))
 
     def _cursor_after(self, worker: int, batches: int) -> tuple[int, ...]:
         return tuple(self._state["recent"][worker, (batches - 1) % RECENT].tolist())
@@ -174,8 +174,8 @@ class Passes:
         state = self._state
         if later := max(number - int(state["before"]) - 1, 0):
             return Position(int(state["epoch"]) + later)
-        cursors = tuple(map(tuple, state["cursors"][: state["lanes"]].tolist()))
-        return Position(int(state["epoch"]), int(state["batches"]), cursors, int(state["first_lane"]))
+        cursors = tuple(map(tuple, state["cursors"][: state["slots"]].tolist()))
+        return Position(int(state["epoch"]), int(state["batches"]), cursors, int(state["first_slot"]))
 
 
 def _in_turn(given: Any, taken: int) -> tuple[list[int], int]:

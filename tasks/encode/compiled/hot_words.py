@@ -1,6 +1,6 @@
 """The commonest words with their ids, in a table so small that it stays in the processor's own cache.
 
-Nine words in ten are found here, with one load and no branch. Each of the others costs several trips to memory.
+Most words are found here, with one load and no branch. Each of the others costs several trips to memory.
 """
 
 from typing import NamedTuple

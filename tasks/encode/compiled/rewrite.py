@@ -61,7 +61,7 @@ def _copy_marked(mark: Bytes, each: bool, text: Bytes, at: int, end: int, out: B
         copy_vector(text, at, out, size)
         others = load_u64(text, at) ^ BLANKS
         blanks = (others - LOW_BITS) & ~others & HIGH_BITS  # the lowest bit marks the first space
-        plain = min(i64(lowest_bit(blanks)) >> 3 if blanks and each else 8, end - at)
+        plain = min(lowest_bit(i64(blanks)) >> 3 if blanks and each else 8, end - at)
         at, size = at + plain, size + plain
         if each and at < end and text[at] == BLANK:
             for place in range(len(mark)):

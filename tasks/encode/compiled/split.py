@@ -15,7 +15,7 @@ from tokenmill.tasks.encode.compiled.utf8 import gap_end, read_char, run_end
 from tokenmill.tasks.encode.config import SPLIT_PATTERNS
 from tokenmill.tasks.encode.regex.steps import GAP, MATCH, Pattern, SplitRule
 
-# The commonest patterns also have rules in `borders`, which are three times as fast. Each matches all of any text.
+# The commonest patterns also have rules in `borders`, which are faster. Each matches all of any text.
 GPT2, LLAMA3, QWEN = range(3)
 VECTORIZED = {Pattern("Regex", SPLIT_PATTERNS[name]): number for number, name in enumerate(("gpt2", "llama3", "qwen"))}
 

@@ -1,7 +1,8 @@
 """What was stored in format version 1 opens in every later release. Never make tests/stored/1 anew.
 
-`dataset` and `counts` were written by commit acfd5a7. `masked`, `unique`, `mixture` and the states of global
-batches were written by the commit that added them, and the rest by 0bbe286, all in the folder /data.
+`dataset` and `counts` were written by commit acfd5a7. `masked`, `unique`, `mixture`, `unfinished-rounds`,
+`unfinished-unigram` and the states of global batches were written by the commit that added them, and the rest by
+0bbe286, all in the folder /data.
 """
 
 import json
@@ -15,6 +16,7 @@ from support import cli, flat, read_rows
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import tokenmill
+from tokenmill.flows.monitor.progress import Progress
 from tokenmill.tasks.dataset.check import problems_of
 from tokenmill.tasks.dataset.manifest import read_manifest
 from tokenmill.tasks.io.folder import Folder
@@ -113,6 +115,22 @@ def test_the_unfinished_count_resumes(as_then, client):
     trained = tokenmill.train("corpus", output="unfinished-counts", **settings)
     assert json.loads(Path("unfinished-counts/.tokenmill/run.json").read_text())["partitions_reused"] == 2
     assert trained.get_vocab() == Tokenizer.from_file("counts/tokenizer.json").get_vocab()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "done"),
+    [
+        ("unfinished-rounds", {"vocab_size": 300, "merge_table": "1KB"}, "Pairing in round 2"),
+        ("unfinished-unigram", {"vocab_size": 60, "preset": "unigram"}, "Seeding"),
+    ],
+)
+def test_unfinished_training_goes_on_from_its_last_step(as_then, client, monkeypatch, name, settings, done):
+    fresh, stages = tokenmill.train(COLUMNS, output="fresh", client=client, quiet=True, **settings), []
+    begin = Progress.begin
+    monkeypatch.setattr(Progress, "begin", lambda self, stage, *rest: stages.append(stage) or begin(self, stage, *rest))
+    assert tokenmill.train(COLUMNS, output=name, client=client, quiet=True, **settings).to_str() == fresh.to_str()
+    assert any(stage.startswith(("Pairing in round 3", "Weighing")) for stage in stages)
+    assert done not in stages
 
 
 def test_the_job_file_finds_its_work_done(as_then, client):
