@@ -21,6 +21,8 @@ from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.pipeline.source import Source
 from tokenmill.tasks.units import plural
 
+LOSSY_SHARE = 0.01  # of unknown tokens, from which the other figures flatter a tokenizer
+
 
 class Fit(TypedDict):
     """How well one tokenizer fits one input."""
@@ -33,6 +35,7 @@ class Fit(TypedDict):
     bytes_per_token: float
     tokens_per_word: float
     fallback_share: float  # of the tokens, that are unknown or a single byte of a longer character
+    unknown_share: float  # of the tokens, that are unknown
     vocab_share: float  # of the ids, that occur
 
 
@@ -77,6 +80,12 @@ def run(context: FlowContext) -> Comparison:
         result["warnings"] += source.notes
         if bad := skipped["bad_record"]:
             result["warnings"].append(f"Skipped {plural(bad, 'bad record')} of {name}.")
+    result["warnings"] += (
+        f"{row['tokenizer']} loses text of {row['input']}: {row['unknown_share']:.1%} of its tokens are unknown. "
+        "One of those can stand for a whole word, so its bytes per token look better than they are."
+        for row in result["rows"]
+        if row["unknown_share"] >= LOSSY_SHARE
+    )
     return result
 
 
@@ -102,5 +111,6 @@ def _fit_of(input_name: str, tokenizer_name: str, usage: Usage) -> Fit:
         bytes_per_token=usage.text_bytes / tokens,
         tokens_per_word=usage.tokens / usage.words,
         fallback_share=usage.fallback_tokens / tokens,
+        unknown_share=usage.unknown_tokens / tokens,
         vocab_share=float(usage.is_used.mean()),
     )

@@ -25,7 +25,7 @@ from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.setting_groups import CountSettings, VocabSettings
-from tokenmill.tasks.units import KiB, plural
+from tokenmill.tasks.units import KiB, format_bytes, plural
 from tokenmill.tasks.vocab.blueprint import BASE_FILE, NEW_TOKENS_FILE, words_are_bytes
 from tokenmill.tasks.vocab.excerpts import samples_of
 from tokenmill.tasks.vocab.lazy import LazyFunction
@@ -132,7 +132,13 @@ def _train(
     vocab_size = min(blueprint.rules.vocab_size, blueprint.base_size + kept_bytes)
     if parts_ending(selection["parts"], ".arrows") and plan.may_merge_at_once(kept_bytes):
         train = LazyFunction("train", "train", finish, spec, selection, tell)
+        context.progress.begin("Merging", vocab_size, "tokens")
         return cast(Trained, in_merging_process(context, train, kept_bytes, vocab_size))
+    if kept_bytes > plan.table_bytes:
+        context.progress.say(
+            f"The distinct words take {format_bytes(kept_bytes)}, and the table holds "
+            f"{format_bytes(plan.table_bytes)}, so they are merged in rounds."
+        )
     get_words = cache(lambda: words or word_files(context, plan, counted))
     rounds_key, pieces_key = _progress_keys(plan, selection)
     spec = merge_in_rounds(context, plan, spec, rounds_key, get_words)
@@ -140,6 +146,7 @@ def _train(
     if blueprint.unigram:
         pieces = train_pieces(context, plan, spec, pieces_key, get_words)
         save = LazyFunction("train", "save_unigram", finish, spec, pieces)
+    context.progress.begin("Saving", None)
     return cast(Trained, in_merging_process(context, save, 0, vocab_size))
 
 
@@ -172,8 +179,10 @@ def _final_totals(plan: TrainPlan, counted: Totals, selection: Receipt, trained:
     counts, unit = selection["counts"], plan.spec.unit
     is_whole = counts["kept_words"] == counts["words"] and counts["threshold"] == 1
     threshold = counts["threshold"] / unit if unit > 1 else counts["threshold"]
+    new: Totals = {"new_tokens": trained["vocab_size"] - plan.blueprint.base_size} if plan.blueprint.base else {}
     return {
         **counted,
+        **new,
         "threshold": 1 if is_whole else threshold,
         "words": counts["words"],
         "word_bytes": counts["word_bytes"],

@@ -38,6 +38,7 @@ class Usage:
     words: int = 0
     tokens: int = 0
     fallback_tokens: int = 0
+    unknown_tokens: int = 0
 
     def add(self, other: "Usage") -> None:
         """Count more text."""
@@ -46,6 +47,7 @@ class Usage:
         self.words += other.words
         self.tokens += other.tokens
         self.fallback_tokens += other.fallback_tokens
+        self.unknown_tokens += other.unknown_tokens
 
 
 def measure_partition(
@@ -63,10 +65,11 @@ def measure_partition(
                 texts = texts.filter(~np.isin(np.arange(len(texts)), list(refused)))
                 encoded = [encoder.encode(texts, "uint32", memory) for encoder, _ in loaded]
             text_bytes, words = len(string_buffers(texts)[0]), _word_count(texts)
-            for usage, (tokens, _), (_, is_fallback) in zip(usages, encoded, loaded, strict=True):
-                is_used = np.zeros_like(usage.is_used)
-                is_used[tokens.ids] = True
-                usage.add(Usage(is_used, text_bytes, words, len(tokens.ids), int(is_fallback[tokens.ids].sum())))
+            for usage, (tokens, _), (_, is_fallback), one in zip(usages, encoded, loaded, tokenizers, strict=True):
+                counts = np.bincount(tokens.ids, minlength=len(is_fallback))
+                unknown = int(counts[one.facts.unknown[1]]) if one.facts.unknown else 0
+                fallback = int(counts[is_fallback].sum())
+                usage.add(Usage(counts > 0, text_bytes, words, len(tokens.ids), fallback, unknown))
     return usages, dict(reader.skipped)
 
 

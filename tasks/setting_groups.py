@@ -119,7 +119,7 @@ class TransformSettings(Group):
 _RENDERER_FLAGS: dict[str, Any] = {
     name: (str | None, setting(None, "COLUMN", help)) for name, help in RENDERERS.items()
 }
-RenderSettings = create_model("RenderSettings", __base__=Group, __doc__="Other kinds of record", **_RENDERER_FLAGS)
+RenderSettings = create_model("RenderSettings", __base__=Group, __doc__="Fine-tuning", **_RENDERER_FLAGS)
 
 
 class FineTuningSettings(Group):

@@ -35,7 +35,10 @@ def cli() -> None:
 @click.option("--output", metavar="DIR", required=True, help="The dataset's folder.")
 @with_settings("tokenize")
 def tokenize(inputs: tuple[str, ...], tokenizer: str, output: str, **options: Any) -> None:
-    """Tokenize files, folders, globs, URLs or a database into Parquet shards. Run it again to resume."""
+    """Tokenize files, folders, globs, URLs or a database into Parquet shards. Run it again to resume.
+
+    For example: tokenmill tokenize corpus/ --tokenizer openai-community/gpt2 --output ids --memory 2GB
+    """
     _execute("tokenize", inputs, output, options, tokenizer=tokenizer)
 
 

@@ -10,18 +10,22 @@ from tokenmill.execute import executor
 from tokenmill.flows import compare
 from tokenmill.flows.compare import Comparison, Fit
 from tokenmill.live import live_progress
+from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import redacted
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.sql.connect import is_database_url, shown
 
 BAR_WIDTH = 20
-HEADINGS = ("tokenizer", "bytes/token", "", "tokens/word", "fallback", "vocabulary used")
+HEADINGS = ("tokenizer", "bytes/token", "", "tokens/word", "fallback", "unknown", "vocabulary used")
 
 
 def comparison_of(inputs: Any, tokenizers: Any, settings: Settings, *, is_command: bool) -> Comparison:
     """Measure each tokenizer on each input. Either is a path or a name, a list of those, or a dict by name."""
     inputs, arguments = _by_name(inputs, "input"), {"tokenizers": _by_name(tokenizers, "tokenizer")}
+    for name in inputs if is_command else ():
+        if os.path.exists(os.path.join(name, TOKENIZER_FILE)):
+            raise InputError(f"{name} is a tokenizer, and not an input. Put --tokenizer before each tokenizer.")
     with executor(settings.run, None, is_command=is_command) as ready:
         ready.pool.runs_one_flow = True
         context = ready.context(settings, inputs, ready.pool.scratch / "compare", arguments)
@@ -63,5 +67,6 @@ def _cells_of(row: Fit, most: float) -> tuple[str, ...]:
         "█" * round(BAR_WIDTH * row["bytes_per_token"] / most),
         f"{row['tokens_per_word']:.2f}",
         f"{row['fallback_share']:.1%}",
+        f"{row['unknown_share']:.1%}",
         f"{row['vocab_share']:.1%}",
     )

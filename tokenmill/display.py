@@ -84,11 +84,12 @@ def _shards(facts: Facts) -> str:
 def _training(facts: Facts) -> dict[str, str]:
     sampled = f"kept {facts['share_kept']:.1%} of their bytes, by sampling those rarer than {facts['threshold']:,}"
     rates = [f"{rate:.2f} in {name}" for name, rate in facts["bytes_per_token"].items() if rate]
+    new = f", of which {facts['new_tokens']:,} are new and listed in new_tokens.json" if "new_tokens" in facts else ""
     return {
         "records": _accounts(facts)["records"],
         "words": f"{facts['words']:,} distinct ({format_bytes(facts['word_bytes'])})",
         "exact": "yes" if facts["exact"] else f"no: {sampled if facts['threshold'] != 1 else 'long words were cut'}",
-        "vocabulary": plural(facts["vocab_size"], "token"),
+        "vocabulary": plural(facts["vocab_size"], "token") + new,
         "bytes/token": NEXT_LINE.join(rates),
         "counted": plural(facts["partitions"], "partition"),
     }

@@ -84,9 +84,12 @@ class Progress:
         self.meter.begin_history()
         self.begin("Starting", None)
 
-    def begin(self, stage: str, total: int | None, unit: str | None = None) -> None:
-        """Start a stage of the step. `total` is its size, in bytes unless `unit` names something else."""
-        self.stage, self._total, self._unit, self.reused_bytes, self.partitions = stage, total, unit, 0, 0
+    def begin(self, stage: str, total: int | None, unit: str | None = None, *, reused: int = 0) -> None:
+        """Start a stage of the step. `total` is its size, in bytes unless `unit` names something else.
+
+        `reused` is the part of that which is done already.
+        """
+        self.stage, self._total, self._unit, self.reused_bytes, self.partitions = stage, total, unit, reused, 0
         self._first: tuple[float, int, int] | None = None  # the time of the first report, and `_done` then
         self._running, self._finished = {}, (0, 0)
         self.on_stage()

@@ -32,10 +32,12 @@ def in_merging_process(context: FlowContext, function: Callable[[], T], table_by
     """Run a function that merges this many bytes of words, in a process of its own that has the memory for it."""
     check_merge_fits(context, table_bytes, vocab_size)
     context.pool.free_up(merging_bytes(table_bytes, vocab_size))
-    context.progress.begin("Merging", vocab_size, "tokens")
     context.progress.start(0)
-    work = partial(without_pandas, function)
-    return in_child("merges", context.pool.scratch, work, lambda tokens: context.progress.update(0, tokens, 0))
+
+    def report(tokens: int) -> None:
+        context.progress.update(0, tokens - context.progress.reused_bytes, 0)
+
+    return in_child("merges", context.pool.scratch, partial(without_pandas, function), report)
 
 
 def merge_in_rounds(
@@ -54,7 +56,7 @@ def merge_in_rounds(
     pair_count = saved["counts"]["pairs"] if saved else MOST_PAIRS if fits else FIRST_PAIRS
     known, fewest = saved["counts"]["vocab_size"] if saved else plan.blueprint.base_size, 1
     while True:
-        current = _RoundRunner(context, plan, spec)
+        current = _RoundRunner(context, plan, spec, known)
         words, pairs = current.advance(words, is_text=is_text)
         pair_count = min(pair_count, MOST_PAIRS, PAIRS_A_MERGE * (spec.rules.vocab_size - known) + FIRST_PAIRS)
         result, kept, cells = current.merge(words, current.best_pairs(pairs, max(pair_count, fewest)), fewest)
@@ -74,6 +76,7 @@ class _RoundRunner:
     context: FlowContext
     plan: TrainPlan
     spec: RoundSpec
+    known: int  # tokens before this round
 
     def advance(self, words: list[WordFile], *, is_text: bool) -> tuple[list[WordFile], list[Part]]:
         """The words after the rounds so far, and the bucket files of their pairs."""
@@ -98,6 +101,8 @@ class _RoundRunner:
             self.remove(larger)
         task = LazyFunction("rounds.fragments", "merge_round", self.spec, fragments, cells, best.floor, tell)
         most_tokens = min(self.spec.most_tokens, self.spec.merge_count + self.plan.blueprint.base_size + cells)
+        unit = "candidate pieces" if self.plan.blueprint.unigram else "tokens"
+        self.context.progress.begin(self._named("Merging"), self.spec.rules.vocab_size, unit, reused=self.known)
         result: RoundResult = in_merging_process(self.context, task, cells, most_tokens)
         self.remove(fragments)
         return result, len(best.keys), cells
@@ -119,4 +124,7 @@ class _RoundRunner:
         return results
 
     def _run(self, stage: str, task: LazyFunction, partitions: Sequence[W]) -> list[Any]:
-        return run_stage(self.context, f"{stage} in round {len(self.spec.done) + 1}", task.__name__, task, partitions)
+        return run_stage(self.context, self._named(stage), task.__name__, task, partitions)
+
+    def _named(self, stage: str) -> str:
+        return f"{stage} in round {len(self.spec.done) + 1}"

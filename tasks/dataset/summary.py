@@ -55,6 +55,7 @@ class Totals(TypedDict, total=False):
     datasets: dict[str, MixedDataset]
     # train
     vocab_size: int
+    new_tokens: int  # of an extended tokenizer
     alphabet_size: int
     merges: int
     bytes_per_token: dict[str, float | None]

@@ -79,7 +79,7 @@ def compiling_notice() -> str:
     """What a run tells the user before it compiles."""
     return (
         "Compiling the tokenizer's kernels for this processor, which takes up to half a minute. "
-        f"Later runs skip this, since the result is kept in {cache_folder().parent}."
+        f"Later runs with a tokenizer of this kind skip this, since the result is kept in {cache_folder().parent}."
     )
 
 

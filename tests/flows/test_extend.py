@@ -34,6 +34,7 @@ def test_old_ids_and_the_chat_template_stay_and_each_new_token_is_reached(extend
     assert (len(loaded), loaded.special_tokens_map) == (len(old) + 200, old.special_tokens_map)
     assert loaded.apply_chat_template(chat) == old.apply_chat_template(chat)
     assert count(new, TEXTS[300:]) < count(backend(SMOL), TEXTS[300:]) / 2
+    assert "200 are new" in cli("status", out, check=True).stdout
     entries = json.loads((out / "new_tokens.json").read_text())
     assert [entry["id"] for entry in entries] == list(range(len(old), len(loaded)))
     for entry in entries:
@@ -79,13 +80,15 @@ def test_a_wrong_recipe_is_refused(extend, base, settings, message):
 
 
 def test_compare_counts_what_the_reference_gives():
-    inputs = {"english": {"text": PROSE[:5]}, "other": {"text": [*TEXTS, "🯱"]}}
-    rows = tokenmill.compare(inputs, tokenizer={"gpt2": backend(GPT2), "bert": backend(BERT)}, quiet=True)
+    inputs = {"english": {"text": PROSE[:5]}, "other": {"text": [*TEXTS, "🯱 " * 500]}}
+    with pytest.warns(UserWarning, match="bert loses text of other"):
+        rows = tokenmill.compare(inputs, tokenizer={"gpt2": backend(GPT2), "bert": backend(BERT)}, quiet=True)
     assert [(row["input"], row["tokenizer"]) for row in rows] == [(i, t) for i in inputs for t in ("gpt2", "bert")]
     for row, name in zip(rows, [GPT2, BERT] * 2, strict=True):
         texts, reference = inputs[row["input"]]["text"], backend(name)
         ids = [number for text in texts for number in reference.encode(text, add_special_tokens=False).ids]
         stand_ins = [number for number in ids if reference.id_to_token(number) == "[UNK]"]
+        assert row["unknown_share"] == len(stand_ins) / len(ids)
         stand_ins += [n for n in ids if len(reference.id_to_token(n)) == 1 and reference.decode([n]) == "\ufffd"]
         assert row["bytes_per_token"] == sum(len(text.encode()) for text in texts) / len(ids)
         assert row["tokens_per_word"] == len(ids) / sum(len(text.encode().split()) for text in texts)
@@ -97,4 +100,6 @@ def test_the_command_prints_a_table_with_bars_from_a_cluster(tmp_path):
     (path := tmp_path / "in.txt").write_text("Hello world\nunread\n")
     shown = cli("compare", path, "--tokenizer", GPT2, "--limit", 1, "--workers", 1, check=True).stdout.splitlines()
     assert shown[0] == str(path)
-    assert shown[2].split() == [GPT2, "5.50", "█" * 20, "1.00", "0.0%", "0.0%"]
+    assert shown[2].split() == [GPT2, "5.50", "█" * 20, "1.00", "0.0%", "0.0%", "0.0%"]
+    (tmp_path / "tokenizer.json").touch()
+    assert "Put --tokenizer before each" in cli("compare", path, "--tokenizer", GPT2, tmp_path).stderr

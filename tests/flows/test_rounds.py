@@ -13,6 +13,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import tokenmill
 from tokenmill import InputError
+from tokenmill.flows.monitor.meter import MemoryMeter
+from tokenmill.flows.monitor.progress import Progress
 from tokenmill.flows.training import rounds
 from tokenmill.tasks.dataset.parts import write_part
 from tokenmill.tasks.io.disk_index import DiskIndex
@@ -48,9 +50,9 @@ def in_rounds(counts, rules, table_bytes, path, monkeypatch):
     chars = json.dumps({"chars": census.chars.tolist(), "counts": census.char_counts.tolist()})
     spec = RoundSpec(folder, rules, 1, False, 1000, write_part(folder, chars.encode(), ".json"))
     ledger = SimpleNamespace(folder=folder, reusable=lambda key: None)
-    plan = SimpleNamespace(ledger=ledger, table_bytes=table_bytes, blueprint=SimpleNamespace(base_size=0))
+    plan = SimpleNamespace(ledger=ledger, table_bytes=table_bytes, blueprint=SimpleNamespace(base_size=0, unigram=None))
     with DiskIndex(path) as disk_index:
-        context = SimpleNamespace(disk_index=disk_index)
+        context = SimpleNamespace(disk_index=disk_index, progress=Progress(MemoryMeter(count_caller=True), print))
         spec = rounds.merge_in_rounds(
             context, plan, spec, "0" * 32, lambda: [write_words(folder, 0, words.to_batches())]
         )

@@ -143,6 +143,7 @@ def _cause(error: csv.Error, record: bytes, dialect: Dialect) -> str:
 
 
 def _wrong_width(cells: list[str], header: Header, record: bytes) -> str:
-    usual = f"Quote the cells that hold {header.dialect.delimiter!r} or a line break, or pass the right --delimiter"
+    opening = "Name every column, or quote" if header.origin == "--column-names" else "Quote"
+    usual = f"{opening} the cells that hold {header.dialect.delimiter!r} or a line break, or pass the right --delimiter"
     remedy = _remedy(record, header.dialect, usual)
     return f"the row has {plural(len(cells), 'cell')}, but {header.origin} has {len(header.names)}. {remedy}"

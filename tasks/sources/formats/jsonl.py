@@ -165,7 +165,11 @@ def _objects_of(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Itera
     if piece.end is None and scanner.depth:
         raise InputError(f"{piece.file.path} ends inside a JSON value, so it is cut off. Fetch the file again.")
     if isinstance(scanner, FieldArrays) and not scanner.has_found:
-        remedy = f"It has arrays under: {listing(scanner.others)}. Name one" if scanner.others else "Drop --field"
+        remedy = (
+            f"It has arrays under: {listing(scanner.others)}. Name one, or a deeper one as KEY.KEY"
+            if scanner.others
+            else "Drop --field"
+        )
         raise InputError(f"{piece.file.path} has no array under the key {field!r}. {remedy}.")
 
 

@@ -89,7 +89,8 @@ def _open_url(url: str, stack: ExitStack) -> Any:
     except Exception as error:
         cause = f"{shown(url)}: {_cause_of(error)}"
         if REFUSAL.search(_cause_of(error)):
-            raise InputError(f"{cause}. Check the user, the password and the database in the URL.") from None
+            elsewhere = ", or set PGPASSWORD" if url.startswith("postgresql") else ""
+            raise InputError(f"{cause}. Check the user, the password and the database in the URL{elsewhere}.") from None
         raise ConnectionLost(f"{cause}. Check the URL, and that the server runs and every worker reaches it.") from None
     stack.callback(connection.close)
     stack.callback(connection.invalidate)  # this hangs up, where a rollback would fail on a lost connection

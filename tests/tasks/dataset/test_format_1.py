@@ -127,7 +127,12 @@ def test_the_unfinished_count_resumes(as_then, client):
 def test_unfinished_training_goes_on_from_its_last_step(as_then, client, monkeypatch, name, settings, done):
     fresh, stages = tokenmill.train(COLUMNS, output="fresh", client=client, quiet=True, **settings), []
     begin = Progress.begin
-    monkeypatch.setattr(Progress, "begin", lambda self, stage, *rest: stages.append(stage) or begin(self, stage, *rest))
+
+    def noting(progress, stage, *sizes, **more):
+        stages.append(stage)
+        begin(progress, stage, *sizes, **more)
+
+    monkeypatch.setattr(Progress, "begin", noting)
     assert tokenmill.train(COLUMNS, output=name, client=client, quiet=True, **settings).to_str() == fresh.to_str()
     assert any(stage.startswith(("Pairing in round 3", "Weighing")) for stage in stages)
     assert done not in stages

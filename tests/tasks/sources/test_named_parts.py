@@ -28,7 +28,7 @@ def test_wrong_column_names_are_refused(tmp_path):
     for names, message in (
         ((), "pass --column-names"),
         ("a,b,c", "no column 'text'"),
-        ("text", "--column-names has 1"),
+        ("text", "--column-names has 1. Name every column"),
     ):
         with pytest.raises(InputError, match=message):
             read(path, column_names=names)

@@ -55,7 +55,7 @@ def test_the_connection_is_closed_and_an_empty_result_is_no_error(path, tmp_path
         ("SELECT text, text FROM documents", None, "several columns named 'text'"),
         ("DELETE FROM documents", None, "readonly"),
         (QUERY, "sqlite:///missing.sqlite", "unable to open database file. Check the URL"),
-        (QUERY, "nosuch://user:secret@127.0.0.1/db", r"^(?!.*secret).*Check the URL nosuch://127"),
+        (QUERY, "nosuch://user:secret@127.0.0.1/db", r"^(?!.*secret).*does not know nosuch://"),
         (QUERY, "docs.sqlite", "Pass a function that opens one"),
         (QUERY, sqlite3.connect(":memory:"), "got a Connection"),
         (QUERY, lambda: None, "returned a NoneType"),
