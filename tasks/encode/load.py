@@ -20,7 +20,8 @@ TARGET_FILE = "target.json"  # the special ids before and after a target. It is 
 OTHER_FILES = (CONFIG_FILE, "config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 CARRIED_OVER = ("model_input_names", "model_max_length", "chat_template", "split_special_tokens")
 # What only `--extend` keeps. It is apart from CONFIG_FILE, whose hash the outputs record.
-BATCHING_FILE, BATCHING = "batching.json", ("padding_side", "truncation_side")
+EXTENDING_FILE = "extending.json"
+KEPT_BY_EXTENDING = ("padding_side", "truncation_side", "extra_special_tokens")
 REMEDY = "Give a Hub name, a folder from save_pretrained, or a tokenizer.json."
 # A bare tokenizer.json names no roles.
 USUAL_SPELLINGS = {
@@ -69,8 +70,8 @@ def save_object(tokenizer: Any, folder: Path, *, with_target: bool = False) -> N
     if getattr(tokenizer, "split_special_tokens", backend.encode_special_tokens):
         extras["split_special_tokens"] = True
     (folder / CONFIG_FILE).write_bytes(orjson.dumps(roles | extras))
-    sides = {name: side for name in BATCHING if (side := getattr(tokenizer, name, None))}
-    (folder / BATCHING_FILE).write_bytes(orjson.dumps(sides))
+    kept = {name: value for name in KEPT_BY_EXTENDING if (value := getattr(tokenizer, name, None))}
+    (folder / EXTENDING_FILE).write_bytes(orjson.dumps(kept))
     (folder / TARGET_FILE).unlink(missing_ok=True)
     if with_target and hasattr(tokenizer, "tgt_lang"):
         (folder / TARGET_FILE).write_bytes(orjson.dumps(_around_target(copy.deepcopy(tokenizer))))
@@ -137,7 +138,7 @@ def _save_pretrained(name: str, folder: Path, flag: str, *, with_target: bool, m
     before = stamp_of(name) if os.path.isdir(name) else None  # a folder could change while it is being read
     save_object(_auto_tokenizer(name, flag), folder, with_target=with_target)
     if may_remember:
-        paths = (folder / file for file in (TOKENIZER_FILE, CONFIG_FILE, BATCHING_FILE, TARGET_FILE))
+        paths = (folder / file for file in (TOKENIZER_FILE, CONFIG_FILE, EXTENDING_FILE, TARGET_FILE))
         remember(
             name,
             with_target,

@@ -10,7 +10,7 @@ from tokenizers import trainers
 
 from tokenmill.tasks.dataset.receipts import digest_of
 from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, added_spellings, steps_of, vocab_of
-from tokenmill.tasks.encode.load import BATCHING_FILE, CONFIG_FILE, TOKENIZER_FILE, save_named
+from tokenmill.tasks.encode.load import CONFIG_FILE, EXTENDING_FILE, TOKENIZER_FILE, save_named
 from tokenmill.tasks.encode.reference import EMPTY_MODEL, normalizer_of
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.setting_groups import VocabSettings
@@ -147,7 +147,7 @@ def extending_blueprint(name: str | None, folder: Path, settings: Settings) -> B
         "model": EMPTY_MODEL,
         "added_tokens": [token | {"id": n} for n, token in enumerate(config["added_tokens"])],
     }
-    extras = orjson.loads((folder / CONFIG_FILE).read_bytes()) | orjson.loads((folder / BATCHING_FILE).read_bytes())
+    extras = orjson.loads((folder / CONFIG_FILE).read_bytes()) | orjson.loads((folder / EXTENDING_FILE).read_bytes())
     return Blueprint(splitting, extras, splitting, rules, base=digest_of(config), base_size=base_size)
 
 

@@ -32,6 +32,7 @@ def test_old_ids_and_the_chat_template_stay_and_each_new_token_is_reached(extend
     loaded, chat = AutoTokenizer.from_pretrained(out), [{"role": "user", "content": PROSE[0]}]
     assert loaded.get_vocab().items() >= old.get_vocab().items()
     assert (len(loaded), loaded.special_tokens_map) == (len(old) + 200, old.special_tokens_map)
+    assert loaded.extra_special_tokens == old.extra_special_tokens != []
     assert loaded.apply_chat_template(chat) == old.apply_chat_template(chat)
     assert count(new, TEXTS[300:]) < count(backend(SMOL), TEXTS[300:]) / 2
     assert "200 are new" in cli("status", out, check=True).stdout

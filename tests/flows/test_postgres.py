@@ -197,6 +197,12 @@ def test_bad_input_gets_a_remedy_and_shows_no_password(url, run, change, setting
     assert "/word" not in str(caught.value)
 
 
+def test_a_table_that_the_user_may_not_read_is_bad_input(server, url, run):
+    server.execute(f"CREATE ROLE guest LOGIN PASSWORD '{server.PASSWORD}'; GRANT USAGE ON SCHEMA public TO guest")
+    with pytest.raises(InputError, match=r"permission denied.*'documents' of postgresql://127.*SELECT privilege"):
+        run(url.replace("mill:", "guest:"))
+
+
 def test_the_password_is_in_no_file_and_no_log(url, words_json, tmp_path):
     job = tmp_path / "in/job.yaml"
     job.parent.mkdir()

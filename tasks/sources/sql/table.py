@@ -9,7 +9,7 @@ import sqlalchemy
 
 from tokenmill.tasks.errors import InputError, did_you_mean, listing
 from tokenmill.tasks.sources.request import ReadRequest, missing_column
-from tokenmill.tasks.sources.sql.connect import close_quietly
+from tokenmill.tasks.sources.sql.connect import close_quietly, failing_as
 from tokenmill.tasks.sources.sql.rows import fetched
 
 Key = tuple[Any, ...]
@@ -72,7 +72,10 @@ def find_table(connection: Any, place: str, request: ReadRequest) -> Table:
     if key and key not in columns:
         raise missing_column(place, key, "--key", columns)
     keys = [key] if key else inspector.get_pk_constraint(name, schema)["constrained_columns"]
-    return Table([column for own, column in columns.items() if request.reads(own)], [columns[own] for own in keys])
+    table = Table([column for own, column in columns.items() if request.reads(own)], [columns[own] for own in keys])
+    with failing_as(InputError, f"{place} cannot be read. Check that the user has the SELECT privilege"):
+        connection.execute(sqlalchemy.select(*table.keys, *table.columns).where(sqlalchemy.false())).close()
+    return table
 
 
 def _name_of(inspector: Any, place: str, wanted: str | None) -> tuple[str | None, str]:
