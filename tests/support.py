@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
+import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from tokenmill.tasks.io.folder import Folder
@@ -58,6 +59,11 @@ def hub(name):
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(name)
+
+
+def heavy(*values):
+    """Parameters that only `make test-heavy` runs."""
+    return [pytest.param(value, marks=pytest.mark.heavy) for value in values]
 
 
 def backend(name):

@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from support import GPT2, PROSE, backend, flat, ids_in, numbered_text, word_tokenizer
+from support import GPT2, PROSE, backend, flat, heavy, ids_in, numbered_text, word_tokenizer
 
 import tokenmill
 from tokenmill import InputError
@@ -23,7 +23,7 @@ def stream(numbered, monkeypatch):
     return lambda source=numbered.text, **settings: tokenmill.stream(source, **defaults | settings)
 
 
-@pytest.fixture(params=["few partitions", "many partitions"])
+@pytest.fixture(params=[*heavy("few partitions"), "many partitions"])
 def fine(request, monkeypatch):
     if request.param == "many partitions":
         monkeypatch.setattr(raw, "PARTITION_BYTES", 150)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 from families import family
-from support import BERT, GPT2, PROSE, backend, cli, flat, hub
+from support import BERT, GPT2, PROSE, backend, cli, flat, heavy, hub
 from transformers import AutoTokenizer
 
 import tokenmill
@@ -34,18 +34,18 @@ def test_old_ids_and_the_chat_template_stay_and_each_new_token_is_reached(extend
     assert (len(loaded), loaded.special_tokens_map) == (len(old) + 200, old.special_tokens_map)
     assert loaded.extra_special_tokens == old.extra_special_tokens != []
     assert loaded.apply_chat_template(chat) == old.apply_chat_template(chat)
-    assert count(new, TEXTS[300:]) < count(backend(SMOL), TEXTS[300:]) / 2
+    assert count(new, TEXTS[300:]) < count(old.backend_tokenizer, TEXTS[300:]) / 2
     assert "200 are new" in cli("status", out, check=True).stdout
     entries = json.loads((out / "new_tokens.json").read_text())
     assert [entry["id"] for entry in entries] == list(range(len(old), len(loaded)))
     for entry in entries:
         assert [token.id for token in new.model.tokenize(entry["token"])] == [entry["id"]]
-        assert [token.id for token in backend(SMOL).model.tokenize(entry["token"])] == entry["old_ids"]
+        assert [token.id for token in old.backend_tokenizer.model.tokenize(entry["token"])] == entry["old_ids"]
 
 
-@pytest.mark.parametrize("name", ["llama2", "llama3"])
+@pytest.mark.parametrize("name", ["llama2", *heavy("llama3")])
 def test_characters_and_added_tokens_survive_in_any_table(extend, out, tmp_path, name):
-    old = family(name).from_str(family(name).to_str())
+    old = family(name)
     old.add_special_tokens(["<|late|>"])
     new = extend(old, add_tokens=60)
     assert new.get_vocab().items() >= old.get_vocab().items()

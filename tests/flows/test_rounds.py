@@ -28,7 +28,7 @@ from tokenmill.tasks.vocab.rounds.start import start_of
 from tokenmill.tasks.vocab.select import census_of
 from tokenmill.tasks.vocab.word_files import write_words
 
-SEEDS = int(os.environ.get("TOKENMILL_ROUND_SEEDS", "25"))
+SEEDS = int(os.environ.get("TOKENMILL_ROUND_SEEDS", "8"))
 LINES = [line for text in PROSE[:20] for line in text.splitlines() if line.strip()]
 
 

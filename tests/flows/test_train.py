@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from families import family, job_2
-from support import BERT, GPT2, PROSE, ROBERTA, cli, hub, read_rows, tricky_texts, write_jsonl
+from support import BERT, GPT2, PROSE, ROBERTA, cli, heavy, hub, read_rows, tricky_texts, write_jsonl
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
@@ -157,7 +157,7 @@ def test_lost_counts_are_made_again(train, corpus, out):
     assert train(corpus, vocab_size=500).to_str() == first
 
 
-@pytest.mark.parametrize("preset", ["gpt2", pytest.param("bert", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("preset", ["gpt2", *heavy("bert")])
 def test_a_sampled_result_depends_on_the_word_table_alone(train, corpus, out, preset, monkeypatch):
     settings = {"preset": preset, "vocab_size": 600, "word_table": "4KB", "overwrite": True}
     first = train(corpus, **settings).to_str()

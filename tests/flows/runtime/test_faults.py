@@ -73,6 +73,7 @@ def test_a_run_in_which_every_partition_fails_gives_up_early(run, inject, lines_
     assert strikes() < 20
 
 
+@pytest.mark.heavy
 def test_workers_stuck_at_85_percent_of_their_limit_are_restarted(run, client, corpus, clean, out, monkeypatch, capsys):
     monkeypatch.setattr("tokenmill.flows.runtime.supervisor.PAUSED_SECONDS", 0)
     client.run(faults.hog)
@@ -93,6 +94,7 @@ def test_a_worker_that_stalls_is_restarted(run, inject, corpus, clean, out, caps
     assert files_under(out) == clean
 
 
+@pytest.mark.heavy
 def test_a_partition_that_always_stalls_is_named(run, inject, corpus, monkeypatch):
     monkeypatch.setattr("tokenmill.flows.runtime.waves.MOST_STALLS", 1)
     with inject(faults.hang), pytest.raises(TokenmillError, match=r"partition 2 .*making progress.*--stall-timeout"):

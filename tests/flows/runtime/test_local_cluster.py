@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 import pytest
 from processes import is_gone, midway, wait_for
-from support import GPT2, PROSE, backend, cli, command, read_rows, shard_bytes, word_tokenizer, write_jsonl
+from support import GPT2, PROSE, backend, cli, command, heavy, read_rows, shard_bytes, word_tokenizer, write_jsonl
 
 import tokenmill
 from tokenmill import InputError
@@ -54,9 +54,7 @@ def test_a_run_listens_on_loopback_serves_its_dashboard_and_leaves_nothing_behin
     assert shard_bytes(out) == clean
 
 
-@pytest.mark.parametrize(
-    "how", [signal.SIGINT, *(pytest.param(how, marks=pytest.mark.heavy) for how in (signal.SIGTERM, signal.SIGKILL))]
-)
+@pytest.mark.parametrize("how", [signal.SIGINT, *heavy(signal.SIGTERM, signal.SIGKILL)])
 def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_bytes(job, out, tmp_path, how):
     words, clean = job
     with midway([*words, "--spill-dir", tmp_path / "spill"], out) as (driver, family):
@@ -84,6 +82,7 @@ def test_a_killed_worker_is_replaced(job, out):
     assert shard_bytes(out) == clean
 
 
+@pytest.mark.heavy
 def test_a_worker_that_is_killed_as_it_starts_is_replaced(lines_file, words_json, out):
     def workers():
         with suppress(psutil.Error):

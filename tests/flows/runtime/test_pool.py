@@ -3,7 +3,7 @@
 from unittest import mock
 
 import pytest
-from support import PROSE, SMOL
+from support import PROSE, SMOL, heavy
 
 import tokenmill
 from tokenmill import InputError
@@ -17,7 +17,7 @@ HEAVY = memory_needs(reference_bytes=60 * MB, compiled=True, remote=False)
 LIGHT = memory_needs(reference_bytes=0, compiled=False, remote=False)
 
 
-@pytest.mark.parametrize("cores", [2, 4, 16])
+@pytest.mark.parametrize("cores", [2, *heavy(4, 16)])
 def test_each_step_has_its_working_memory_at_any_ceiling(cores, tmp_path, monkeypatch):
     host = mock.MagicMock()
     host.return_value.__enter__.return_value.call.return_value = "tcp://127.0.0.1:1", None

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from chats import IGNORED, TEMPLATE, WEATHER, assistant, call, result, streamed, trained, user
+from families import family
 from support import GPT2, ROBERTA, SMOL, hub, tricky_texts, write_jsonl
 
 import tokenmill
@@ -244,8 +245,8 @@ def test_a_bad_conversation_is_a_bad_record(messages, cause, template, tmp_path)
     source = write_jsonl(tmp_path / "in.jsonl", [{"messages": TALK}, {"messages": messages}, {"messages": TALK}])
     settings = {"chat": "messages", "chat_template": template(checks + TEMPLATE)}
     with pytest.raises(InputError, match=f"in.jsonl, line 2 .*{cause}.*--on-bad-record skip"):
-        streamed(source, hub(SMOL), **settings)
-    assert len(streamed(source, hub(SMOL), on_bad_record="skip", **settings)) == 2
+        streamed(source, family("digits"), **settings)
+    assert len(streamed(source, family("digits"), on_bad_record="skip", **settings)) == 2
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from support import (
     T5,
     XLMR,
     backend,
+    heavy,
     id_lists,
     tricky_texts,
 )
@@ -33,7 +34,7 @@ from tokenmill.tasks.encode.compiled.unicode import every_char
 from tokenmill.tasks.encode.config import token_of
 from tokenmill.tasks.encode.encoder import TextEncoder
 
-COVERED = [GPT2, ROBERTA, SMOL, BERT, CASED_BERT, MINILM, T5, XLMR, ALBERT, *TRAINED]
+COVERED = [GPT2, SMOL, BERT, XLMR, *TRAINED, *heavy(ROBERTA, CASED_BERT, MINILM, T5, ALBERT)]
 
 
 def assert_same_ids(reference, texts, split_special=False):
@@ -48,7 +49,7 @@ def assert_same_ids(reference, texts, split_special=False):
         assert ids == theirs.ids, ascii(text[:300])
 
 
-@pytest.mark.parametrize("split_special", [False, pytest.param(True, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("split_special", [False, *heavy(True)])
 @pytest.mark.parametrize("name", COVERED)
 def test_tricky_texts_get_the_reference_ids(name, split_special):
     assert_same_ids(family(name), tricky_texts(name, 4000), split_special)
@@ -67,7 +68,7 @@ def test_every_assigned_plane_between_letters(name):
     assert_same_ids(family(name), ["a".join(run[at : at + 32]) for run in runs for at in range(0, len(run), 32)])
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(6, 18))])
+@pytest.mark.parametrize("seed", [*range(6), *heavy(*range(6, 18))])
 def test_added_tokens_with_any_options(seed):
     rng = random.Random(seed)
     reference = family([GPT2, BERT, T5, "llama2", "mistral", "qwen"][seed % 6])

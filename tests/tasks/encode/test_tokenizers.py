@@ -4,7 +4,21 @@ import json
 from dataclasses import replace
 
 import pytest
-from support import BERT, EOS, GPT2, MINILM, PROSE, ROBERTA, T5, backend, hub, read_rows, tricky_texts, word_tokenizer
+from support import (
+    BERT,
+    EOS,
+    GPT2,
+    MINILM,
+    PROSE,
+    ROBERTA,
+    T5,
+    backend,
+    heavy,
+    hub,
+    read_rows,
+    tricky_texts,
+    word_tokenizer,
+)
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
@@ -20,7 +34,7 @@ def ids_of(dataset):
     return [row["input_ids"] for row in read_rows(dataset)]
 
 
-@pytest.mark.parametrize("name", [GPT2, ROBERTA, BERT, T5])
+@pytest.mark.parametrize("name", [GPT2, T5, *heavy(ROBERTA, BERT)])
 def test_a_hub_name_gives_the_ids_of_autotokenizer_and_is_saved_with_them(run, out, name):
     from transformers import AutoTokenizer
 

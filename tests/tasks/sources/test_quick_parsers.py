@@ -110,7 +110,7 @@ def test_a_long_json_string_is_decoded_in_parts(tmp_path, monkeypatch):
     assert taken == [True, True]
 
 
-@pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), ("tsv", "\t")])
+@pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), pytest.param("tsv", "\t", marks=pytest.mark.heavy)])
 def test_csv_is_read_alike(tmp_path, monkeypatch, suffix, delimiter):
     taken = counting(monkeypatch, csv_format, "parse_csv")
     for seed in range(400):

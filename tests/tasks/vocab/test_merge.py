@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pyarrow as pa
 import pytest
-from support import PROSE
+from support import PROSE, heavy
 from tokenizers import Tokenizer, models, trainers
 
 from tokenmill.tasks.vocab.alphabet import alphabet_of
@@ -74,7 +74,7 @@ def has_tie_at_the_limit(counts, options):
     return 0 < limit < len(ranked) and ranked[limit - 1] == ranked[limit]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", [0, 1, 2, *heavy(*range(3, 10))])
 def test_any_options_give_the_stock_result(seed):
     rng = random.Random(seed)
     for _ in range(100):
