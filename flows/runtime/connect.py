@@ -24,6 +24,8 @@ def connect(address: str, seconds: float) -> Client:
         client: Client = Client(address, timeout=seconds, set_as_default=False)
     except FatalCommClosedError as error:
         cause = getattr(error.__cause__, "reason", None) or str(error).rstrip(". ")
+        if "UNKNOWN_CA" in cause:  # the scheduler's alert, which arrives only if it wins against the reset
+            cause = "it does not trust the client's certificate"
         raise InputError(f"The TLS handshake with {place} failed: {cause}. Check {CERTIFICATES}.") from None
     except OSError:
         hint = "One that does not trust the client's certificate" if is_tls else "One that requires tls://"
