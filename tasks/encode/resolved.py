@@ -11,6 +11,7 @@ from pathlib import Path
 from tokenmill.tasks.encode.cache import cache_folder
 from tokenmill.tasks.units import MB
 
+LAYOUT = 2  # raise it when the remembered files change, since the cache outlives an upgrade
 MOST_BYTES = 256 * MB  # of all the entries. Those that were used longest ago go first.
 HUB_FILES = ("tokenizer_config.json", "config.json")  # every tokenizer on the Hub has one of them
 
@@ -56,7 +57,7 @@ def stamp_of(name: str, *, asks_hub: bool = False) -> object:
 
 def _entry_of(name: str, variant: object) -> Path:
     place = os.path.abspath(name) if os.path.isdir(name) else name
-    key = hashlib.sha256(repr((place, variant, version("transformers"))).encode()).hexdigest()
+    key = hashlib.sha256(repr((LAYOUT, place, variant, version("transformers"))).encode()).hexdigest()
     return cache_folder() / "tokenizers" / key[:32]
 
 
