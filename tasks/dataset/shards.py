@@ -26,8 +26,8 @@ TRIM_EVERY_GROUPS = 8
 
 # How an output is laid out. It keeps the revision that it was begun with, so that a rerun reuses its shards.
 #   1  Ids are stored as BYTE_STREAM_SPLIT, and each of the first 100 input files has a partition of its own.
-#   2  Ids are stored as PLAIN, which every reader of Parquet knows. Small files share partitions, and one large
-#      compressed file, view or query is split.
+#   2  Ids are stored as PLAIN, which every reader of Parquet knows. Small files share partitions and batches, and one
+#      large compressed file, view or query is split.
 REVISION = 2
 
 SHARD_NAME = re.compile(r"part-\d{7,}-\d{5,}-([0-9a-f]{16}\.(?:parquet|bin|idx|ds|ds\.index|ds\.metadata))")

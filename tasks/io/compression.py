@@ -25,11 +25,13 @@ DECOMPRESSORS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
     "xz": (rb"\xfd7zXZ\x00", lzma.open),
     "lz4": (rb"\x04\x22\x4d\x18", lambda raw: pa.CompressedInputStream(raw, "lz4")),
 }
+MAGIC = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), magic) for name, (magic, _) in DECOMPRESSORS.items()))
 
 
 def compression_of(head: bytes) -> str | None:
     """The compression that a file's first bytes show, or None."""
-    return next((name for name, (magic, _) in DECOMPRESSORS.items() if re.match(magic, head)), None)
+    found = MAGIC.match(head)
+    return found.lastgroup if found else None
 
 
 def decompressing(handle: IO[bytes], compression: str | None, guard: Guard) -> IO[bytes]:

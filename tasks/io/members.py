@@ -7,6 +7,7 @@ import threading
 import weakref
 import zipfile
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -19,6 +20,9 @@ from tokenmill.tasks.units import KiB, MiB
 
 # Readers go back to a file's start. So much of it is kept, since a compressed tar can only go back to its own.
 KEPT_BYTES = 8 * MiB
+RECENT_BYTES = 2 * MiB  # of the members before it, to which a message about a bad record goes back
+KEPT_OVERHEAD_BYTES = 200
+SMALL_BYTES = 64 * KiB  # such a member is read whole
 READ_AHEAD_BYTES = 256 * KiB  # behind a URL
 SKIPPING_BYTES = 1 * MiB
 ZIP_HEADER = struct.Struct("<4s22xHH")  # its mark, and the lengths of the name and of the extras that follow it
@@ -42,7 +46,8 @@ class ArchiveReader:
         self.pid = os.getpid()  # a forked process would share its place in the file
         self._compression = compression
         self._lock = threading.Lock()
-        self._kept = (-1, b"")
+        self._kept: OrderedDict[int, bytes] = OrderedDict()
+        self._kept_bytes = 0
         stack = ExitStack()
         self.close = weakref.finalize(self, stack.close)
         with naming(archive.url):
@@ -62,10 +67,13 @@ class ArchiveReader:
                     raise
 
     def start_of(self, offset: int, size: int) -> bytes:
-        """The first bytes of a member. They are kept until another's are asked for."""
-        if (kept := self._kept)[0] != offset:
-            kept = self._kept = offset, self.read_at(offset, min(size, KEPT_BYTES))
-        return kept[1]
+        """The first bytes of a member. Those of the last few members are kept."""
+        if offset not in self._kept:
+            self._kept[offset] = self.read_at(offset, min(size, KEPT_BYTES))
+            self._kept_bytes += len(self._kept[offset]) + KEPT_OVERHEAD_BYTES
+            while self._kept_bytes > KEPT_BYTES + RECENT_BYTES:
+                self._kept_bytes -= len(self._kept.popitem(last=False)[1]) + KEPT_OVERHEAD_BYTES
+        return self._kept[offset]
 
     def _rewind(self) -> None:
         self._handle.seek(0)
@@ -88,7 +96,11 @@ class ArchiveReader:
 
 def open_member(file: File, member: Member) -> IO[bytes]:
     """A member as a file of its own."""
-    reader = _reader_of(member)
+    handle = _open_in(_reader_of(member), file, member)
+    return io.BytesIO(handle.read()) if file.size <= SMALL_BYTES else handle
+
+
+def _open_in(reader: ArchiveReader, file: File, member: Member) -> IO[bytes]:
     if member.zipped:
         return _open_zipped(file, member, member.zipped, reader)
     if not member.compression:

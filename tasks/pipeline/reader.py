@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.tasks.arrays import Flags, coalesce
+from tokenmill.tasks.arrays import Flags, Ints, coalesce
 from tokenmill.tasks.dataset.receipts import BadRecord
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.memory import TaskMemory
@@ -19,6 +19,7 @@ from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.render.labels import label_faults
 from tokenmill.tasks.sources import spool
 from tokenmill.tasks.sources.batches import bounded
+from tokenmill.tasks.sources.joining import JoinedBatch, PieceBatch, alone, join_small
 from tokenmill.tasks.sources.kinds import FORMATS, TABLE_RANGE
 from tokenmill.tasks.sources.partition import BATCH_BYTES, BLANK, MISNAMED_RUN, Partition, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import PieceReader
@@ -57,9 +58,15 @@ class RecordReader:
     skipped: Counter[str] = field(default_factory=Counter)
     bad_records: list[BadRecord] = field(default_factory=list)
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        """Good records, with their rendered arrays, kept columns and label, and each one's piece and position."""
-        return coalesce(chain.from_iterable(map(self._rendered, range(len(self.partition.pieces)))), BATCH_BYTES)
+    def batches(self, *, joins_files: bool = True) -> Iterator[pa.RecordBatch]:
+        """Good records, with their rendered arrays, kept columns and label, and each one's piece and position.
+
+        `joins_files` is quicker for small files, and moves the borders between batches.
+        """
+        count = len(self.partition.pieces)
+        parts = chain.from_iterable(map(self._piece_batches, range(count)))
+        joined = join_small(parts) if joins_files and count > 1 else map(alone, parts)
+        return coalesce(map(self._render, map(self._convert, joined)), BATCH_BYTES)
 
     def transformed(self) -> Iterator[RawBatch]:
         """Stages 1 and 2 alone. The batches have no faults, and may be empty."""
@@ -118,18 +125,21 @@ class RecordReader:
             self.added += max(batch.size - before, 0)
         return bounded(batch)
 
-    def _rendered(self, number: int) -> Iterator[pa.RecordBatch]:
-        batches = map(partial(converted, self.spec), self._transformed(number))
-        return map(partial(self._render, number), batches)
+    def _piece_batches(self, number: int) -> Iterator[PieceBatch]:
+        return map(partial(PieceBatch, number), self._transformed(number))
 
-    def _render(self, number: int, batch: RawBatch) -> pa.RecordBatch:
+    def _convert(self, joined: JoinedBatch) -> JoinedBatch:
+        return JoinedBatch(joined.pieces, converted(self.spec, joined.batch))
+
+    def _render(self, joined: JoinedBatch) -> pa.RecordBatch:
+        pieces, batch = joined
         columns, renderer = dict(batch.columns), self.spec.renderer
         inputs = {name: columns.pop(input_column(name)) for name in renderer.inputs}
         optional = {name: columns.pop(input_column(name)) for name in renderer.optional_inputs if name not in inputs}
         faults = dict(batch.faults)
         is_empty = _are_empty(inputs)
         if batch.made_by and batch.size >= MISNAMED_RUN and is_empty.all():
-            self._check_text_columns(number, batch)
+            self._check_text_columns(pieces[0], batch)
         if renderer.answer_inputs:
             is_empty |= _are_empty({name: inputs[name] for name in renderer.answer_inputs})
         if self.spec.request.skip_empty:
@@ -137,10 +147,10 @@ class RecordReader:
                 faults.setdefault(row, BLANK)
         if LABEL in columns:
             faults = label_faults(self.spec.settings, columns[LABEL], inputs) | faults
-        is_good = self._screen(number, replace(batch, faults=faults))
+        is_good = self._screen(pieces, replace(batch, faults=faults))
 
         rendered = {f"{RENDERED}{index}": array for index, array in enumerate(renderer.render(inputs | optional))}
-        places = {POSITION: pa.array(batch.positions, pa.int64()), PIECE: np.full(batch.size, number, np.int32)}
+        places = {POSITION: pa.array(batch.positions, pa.int64()), PIECE: pieces}
         records = pa.record_batch(rendered | columns | places)
         return records.filter(is_good) if faults else records
 
@@ -153,15 +163,18 @@ class RecordReader:
             raise missing_column(path, names[0], self.spec.request.flags[names[0]], present)
 
     def _without_faults(self, number: int, batch: RawBatch) -> RawBatch:
-        return batch.take(np.flatnonzero(self._screen(number, batch)).tolist()) if batch.faults else batch
+        if not batch.faults:
+            return batch
+        return batch.take(np.flatnonzero(self._screen(np.full(batch.size, number), batch)).tolist())
 
-    def _screen(self, number: int, batch: RawBatch) -> Flags:
+    def _screen(self, pieces: Ints, batch: RawBatch) -> Flags:
         """Account for the records that have a fault, and say which ones have none."""
         bad = sorted(row for row, cause in batch.faults.items() if cause != BLANK)
         self.skipped += Counter(empty=len(batch.faults) - len(bad))
-        if bad:
-            origin = "" if batch.has_own_positions else f"in what {batch.made_by} made of the batch that starts here, "
-            self._reject(number, batch.positions[bad].tolist(), [origin + batch.faults[row] for row in bad])
+        origin = "" if batch.has_own_positions else f"in what {batch.made_by} made of the batch that starts here, "
+        for number, group in groupby(bad, key=pieces.item):
+            rows = list(group)
+            self._reject(number, batch.positions[rows].tolist(), [origin + batch.faults[row] for row in rows])
         is_good = np.ones(batch.size, np.bool_)
         is_good[list(batch.faults)] = False
         return is_good

@@ -111,7 +111,8 @@ class RowPipeline:
 
     def rows(self) -> Iterator[CountedRows]:
         """All the rows of the partition. A long text is freed before its row is written."""
-        return chain.from_iterable(map(self.rows_of, self.reader.batches()))
+        batches = self.reader.batches(joins_files=self._spec.revision > 1)
+        return chain.from_iterable(map(self.rows_of, batches))
 
     def rows_of(self, records: pa.RecordBatch) -> Iterator[CountedRows]:
         """The rows of one of the reader's batches."""

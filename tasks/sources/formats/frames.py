@@ -32,6 +32,8 @@ class Frame(NamedTuple):
 
     def records(self) -> list[bytes]:
         """Each record by itself."""
+        if len(self.positions) == 1:
+            return [self.first]
         others = bytes(self.others)
         bounds = self.bounds()[1:] - len(self.first)
         return [self.first, *(others[start:end] for start, end in pairwise(bounds.tolist()))]

@@ -70,10 +70,21 @@ def test_an_archive_gives_its_folders_rows_in_their_order(folder, name):
 @pytest.mark.parametrize("name", ["a.tar.gz", "a.tar.bz2", "a.tar.xz"])
 def test_a_compressed_tar_gives_them_in_its_own_order_and_goes_back_only_once(folder, name, monkeypatch):
     archive, rewind, rewinds = pack(folder, name), members.ArchiveReader._rewind, []
-    monkeypatch.setattr(members, "KEPT_BYTES", 2**17)
+    monkeypatch.setattr(members, "KEPT_BYTES", (folder / "big.jsonl").stat().st_size)
+    monkeypatch.setattr(members, "RECENT_BYTES", 2**10)
     monkeypatch.setattr(members.ArchiveReader, "_rewind", lambda reader: rewinds.append(rewind(reader)))
     assert sorted(read(archive).texts) == sorted(read(folder).texts)
     assert len(rewinds) == 3  # to list, to check the columns and to read
+
+
+def test_a_bad_record_in_a_small_member_is_located_without_going_back(tmp_path, monkeypatch):
+    (folder := tmp_path / "corpus").mkdir()
+    for number in range(300):
+        (folder / f"{number}.txt").write_bytes(b"good\n\xff\n")
+    archive, rewinds, rewind = pack(folder, "a.tar.gz"), [], members.ArchiveReader._rewind
+    monkeypatch.setattr(members.ArchiveReader, "_rewind", lambda reader: rewinds.append(rewind(reader)))
+    assert [bad["position"] for bad in read(archive, on_bad_record="skip").bad] == ["line 2 (byte 5)"] * 300
+    assert len(rewinds) <= 3
 
 
 def test_a_member_longer_than_what_is_kept_of_it(tmp_path, monkeypatch):
