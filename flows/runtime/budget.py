@@ -24,10 +24,12 @@ SMALL_CACHE_BYTES = 11 * MB  # the compiled engine's word cache
 CACHE_GROWTH_BYTES = 33 * MB  # what it takes on top, in a worker that still has ROOMY_BYTES for its task
 ROOMY_BYTES = 250 * MB
 FILE_BYTES = 2000  # for each input file, in the driver's listing, or for each shard in the plan of a shuffle
+MEMBER_BYTES = 600  # more for a file in an archive
 LOADING_BYTES = 800 * MB  # for the process that loads a tokenizer, whose size is not known until it has
 USER_CODE_BYTES = 60 * MB  # a batch as Python objects, before and after a user's function. Its own needs come on top.
 COLLECTION_BYTES = 60 * MB  # dask.dataframe and the user's graph, in the scheduler
 REMOTE_BYTES = 70 * MB  # s3fs and its buffers, in each process that opens a URL
+DATABASE_BYTES = 35 * MB  # SQLAlchemy, its driver and the fetched rows, in each process that reads a table
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,9 @@ def memory_needs(
     reference_bytes: int,
     compiled: bool,
     remote: bool,
+    database: bool = False,
     files: int = 0,
+    members: int = 0,
     user_code: bool = False,
     collection: bool = False,
     loaded_bytes: int = 0,
@@ -56,13 +60,16 @@ def memory_needs(
     """What a flow needs, from the size of its tokenizer and from what else it uses.
 
     `reference_bytes` is the tokenizer's size in a worker, and `loaded_bytes` in `tokenizers`, if that is more.
+    `members` is how many of the `files` lie in archives.
     """
     thread = reference_bytes + compiled * SMALL_CACHE_BYTES + user_code * USER_CODE_BYTES
+    clients = remote * REMOTE_BYTES + database * DATABASE_BYTES
+    listing = files * FILE_BYTES + members * MEMBER_BYTES
     # transformers builds a tokenizer more than once as it loads it.
     return MemoryNeeds(
-        BARE_WORKER_BYTES + compiled * NUMBA_BYTES + remote * REMOTE_BYTES + user_code * PANDAS_BYTES + thread,
-        DRIVER_BYTES + remote * REMOTE_BYTES + collection * COLLECTION_BYTES + files * FILE_BYTES + extracting_bytes,
-        startup_bytes=300 * MB + files * FILE_BYTES + max(reference_bytes, loaded_bytes) * 3 // 2,
+        BARE_WORKER_BYTES + compiled * NUMBA_BYTES + clients + user_code * PANDAS_BYTES + thread,
+        DRIVER_BYTES + clients + collection * COLLECTION_BYTES + listing + extracting_bytes,
+        startup_bytes=300 * MB + listing + max(reference_bytes, loaded_bytes) * 3 // 2,
         has_kernels=compiled,
         shared_bytes=SHARED_BYTES + compiled * SHARED_NUMBA_BYTES,
         thread_bytes=thread,

@@ -64,8 +64,8 @@ class Source:
 
     @property
     def is_remote(self) -> bool:
-        """Whether the workers reach any of it by a URL."""
-        return self.table is not None or not all(is_local(file.url) for file in self.files)
+        """Whether any of its files lies behind a URL."""
+        return not all(is_local(file.url) for file in self.files)
 
     @property
     def needs_probe(self) -> bool:

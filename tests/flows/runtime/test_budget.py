@@ -75,3 +75,8 @@ def test_a_tokenizer_that_is_small_in_a_worker_must_still_fit_while_it_loads():
     needs = memory_needs(reference_bytes=125 * MB, loaded_bytes=312 * MB, compiled=True, remote=False)
     with pytest.raises(InputError, match="Use --memory 800MB"):
         budget_of(RunSettings.pick({"memory": "600MB"}), needs, cores=2, free_bytes=16 * GB)
+
+
+def test_a_table_on_a_server_and_a_function_leave_room_for_two_workers_in_1_gb():
+    needs = memory_needs(reference_bytes=18 * MB, compiled=True, remote=False, database=True, user_code=True)
+    assert budget_of(RunSettings(memory="1GB"), needs, cores=2, free_bytes=10**10).workers == 2
