@@ -148,3 +148,11 @@ def test_a_state_follows_the_input_and_not_its_place(stream, numbered, tmp_path)
         stream(copy).load_state_dict(state)
     with pytest.raises(InputError, match="was 2 records in memory, now 1 record"):
         stream({"text": ["w1"]}, keep=()).load_state_dict(stream({"text": ["w1", "w2"]}, keep=()).state_dict())
+
+
+def test_a_place_among_small_files_is_the_one_that_earlier_releases_stored(stream, tmp_path):
+    for number in range(400):
+        (tmp_path / f"{number:03}.jsonl").write_text(json.dumps({"id": number, "text": "w1 " * 3000}) + "\n")
+    batches = stream(tmp_path, append_eos=False, max_length=8)
+    assert ids_in(islice(batches, 65))[-1] == [256, 257, 258, 259]
+    assert batches.state_dict()["cursors"] == [[0, 100, 1, 0, 43]]  # from 0bbe286

@@ -188,7 +188,8 @@ class TextLoader(Loader):
         for number, (partition, offset, stride) in islice(enumerate(strided), start[0], None):
             pipeline, seen = RowPipeline(self._spec, encoder, self._input.reader(partition)), 0
             accounted = Counter[str]()
-            for batch_number, batch in enumerate(pipeline.reader.batches()):
+            batches = pipeline.reader.batches(joins_files=False)  # stored states count these batches
+            for batch_number, batch in enumerate(batches):
                 if (number, batch_number) >= start[:2]:
                     own = batch if stride == 1 else batch.take(np.arange((offset - seen) % stride, len(batch), stride))
                     for rows_number, (rows, _) in enumerate(pipeline.rows_of(own)):
