@@ -90,7 +90,8 @@ def main() -> None:
 
         ready = derived(verdict, "shuffled", "shuffle", packed)
         (_, ours, peak), (_, theirs, _) = fed("load", ready), fed("datasets", ready)
-        verdict(f"load is {ours / theirs:.1f} times as fast as datasets", ours >= max(30e6, 5 * theirs))
+        verdict(f"load is {ours / theirs:.1f} times as fast as datasets", ours >= 5 * theirs)
+        verdict("load gives 30 million tokens a second", ours >= 30e6)
         verdict("load stays under 512 MB", peak <= 512e6)
         for who in ("stream", "shuffled"):
             first, _, peak = fed(who, make_database(5 * 10**9))

@@ -13,6 +13,7 @@ from servers import Postgres, postgres
 
 JOIN = """
 def join(frame):
+    frame = frame.dropna(subset=["title", "text"], how="all")
     return frame.assign(total_text=frame["title"].fillna("") + " " + frame["text"].fillna(""))
 """
 
