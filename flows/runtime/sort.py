@@ -4,16 +4,16 @@ One round of bucketing handles as many rows as 256 tasks can hold, and each furt
 lies in the on-disk index, so the driver holds neither the files nor the ranges.
 """
 
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
 from operator import attrgetter, itemgetter
 
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import run_missing
 from tokenmill.flows.runtime.worker import Task
 from tokenmill.tasks.dataset.ledger import Ledger
-from tokenmill.tasks.dataset.parts import Part
-from tokenmill.tasks.dataset.receipts import Receipt
+from tokenmill.tasks.dataset.parts import Part, path_of
+from tokenmill.tasks.dataset.receipts import Receipt, receipt_name
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
 from tokenmill.tasks.sort.buckets import BUCKETS, BucketFiles, BucketRange, groups_of, list_bucket_files
 
@@ -29,6 +29,7 @@ class BucketRanges:
         self._ranges = DiskMap[tuple[Prefix, BucketFiles, int, int]](disk_index)
         self.count = 0
         self.size = 0
+        self.rebucketed: list[Sequence[Receipt]] = []  # the receipts of each further round of bucketing
 
     def add(self, prefix: Prefix, files: BucketFiles, width: int) -> None:
         """Add all the buckets of some files whose keys start with `prefix`, `width` of them to a range."""
@@ -45,6 +46,12 @@ class BucketRanges:
         """Each range, with the prefix of its first bucket's keys."""
         for index, (prefix, files, start, end) in enumerate(self._ranges.values()):
             yield f"{prefix}{start:02x}", BucketRange(index, files, range(start, end), len(prefix) // 2)
+
+    def rebucketed_files(self) -> Iterator[str]:
+        """The paths of the receipts and bucket files that were written to make these ranges."""
+        for receipt in chain.from_iterable(self.rebucketed):
+            yield receipt_name(receipt["key"])
+            yield from map(path_of, receipt["parts"])
 
 
 def plan_bucket_ranges(
@@ -74,5 +81,6 @@ def plan_bucket_ranges(
             return ready
         context.progress.begin("Sorting", large.size)
         done = run_missing(context, ledger, "rebucket", rebucket, attrgetter("key"), large)
+        ready.rebucketed.append(done.receipts)
         pairs = zip(large.with_prefixes(), done.receipts, strict=True)
         level = ((prefix, part) for (prefix, _), receipt in pairs for part in receipt["parts"])

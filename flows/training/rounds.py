@@ -119,8 +119,9 @@ class _RoundRunner:
         return [file for file, _ in results], sum(cells for _, cells in results)
 
     def _on_buckets(self, stage: str, task: LazyFunction, bucket_files: list[Part]) -> list[Any]:
-        results = self._run(stage, task, ranges_of(self.context, self.plan, bucket_files))
-        self.spec.folder.remove_all(set(map(path_of, bucket_files)))
+        ranges = ranges_of(self.context, self.plan, bucket_files)
+        results = self._run(stage, task, list(ranges))
+        self.spec.folder.remove_all({*map(path_of, bucket_files), *ranges.rebucketed_files()})
         return results
 
     def _run(self, stage: str, task: LazyFunction, partitions: Sequence[W]) -> list[Any]:

@@ -11,7 +11,7 @@ import orjson
 from tokenmill.flows.planning.train import TrainPlan
 from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.runtime.context import FlowContext
-from tokenmill.flows.runtime.sort import plan_bucket_ranges
+from tokenmill.flows.runtime.sort import BucketRanges, plan_bucket_ranges
 from tokenmill.flows.runtime.spilled import SpilledResults
 from tokenmill.flows.runtime.worker import W
 from tokenmill.tasks.dataset.parts import Part, keep_part, new_sink, parts_ending, write_part
@@ -35,11 +35,11 @@ class Selected(NamedTuple):
     files: list[WordFile]
 
 
-def ranges_of(context: FlowContext, plan: TrainPlan, bucket_files: Iterable[Part]) -> list[BucketRange]:
+def ranges_of(context: FlowContext, plan: TrainPlan, bucket_files: Iterable[Part]) -> BucketRanges:
     """Bucket ranges that each fit a task."""
     rebucket = LazyFunction("count", "rebucket_words", plan.ledger.folder)
     with_rows = (part for part in bucket_files if part["rows"])
-    return list(plan_bucket_ranges(context, plan.ledger, with_rows, RANGE_BYTES, rebucket))
+    return plan_bucket_ranges(context, plan.ledger, with_rows, RANGE_BYTES, rebucket)
 
 
 def run_stage(context: FlowContext, stage: str, name: str, task: Callable[..., T], partitions: Sequence[W]) -> list[T]:
@@ -75,7 +75,8 @@ def select(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], ke
 
 
 def _counted_ranges(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt]) -> list[BucketRange]:
-    return ranges_of(context, plan, (part for receipt in counted for part in parts_ending(receipt["parts"], ".arrow")))
+    bucket_files = (part for receipt in counted for part in parts_ending(receipt["parts"], ".arrow"))
+    return list(ranges_of(context, plan, bucket_files))
 
 
 def _selected(

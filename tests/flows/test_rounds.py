@@ -15,6 +15,7 @@ import tokenmill
 from tokenmill import InputError
 from tokenmill.flows.monitor.meter import MemoryMeter
 from tokenmill.flows.monitor.progress import Progress
+from tokenmill.flows.runtime.resume import Completed
 from tokenmill.flows.training import rounds
 from tokenmill.tasks.dataset.parts import write_part
 from tokenmill.tasks.io.disk_index import DiskIndex
@@ -99,6 +100,24 @@ def test_a_token_that_is_spelled_in_two_ways_ends_its_round(merging_here, tmp_pa
     first, _, merges, count = in_rounds(counts, Rules(first_tokens=(), **options), table_bytes, tmp_path, monkeypatch)
     assert merges == stock(Counter(counts).elements(), special_tokens=first, **options)["merges"]
     assert count > 1
+
+
+@pytest.mark.heavy
+def test_a_round_leaves_no_bucket_file_even_if_it_buckets_them_twice(merging_here, tmp_path, monkeypatch):
+    rebucketed = []
+
+    def run_here(context, ledger, name, task, key_of, ranges):
+        rebucketed.append(ranges.size)
+        return Completed([task(buckets, UNLIMITED, lambda *_: None) for buckets in ranges], 0)
+
+    monkeypatch.setattr("tokenmill.flows.runtime.sort.run_missing", run_here)
+    monkeypatch.setattr("tokenmill.flows.training.words.RANGE_BYTES", 50)
+    counts = Counter(" ".join(LINES).split())
+    _, _, merges, _ = in_rounds(counts, Rules(first_tokens=(), vocab_size=120), 10**6, tmp_path, monkeypatch)
+    assert merges == stock(counts.elements(), vocab_size=120)["merges"] != []
+    assert rebucketed
+    assert {path.suffix for path in tmp_path.glob(".tokenmill/parts/*")} == {".merges", ".json"}
+    assert len(list(tmp_path.glob(".tokenmill/receipts/*"))) == 1
 
 
 def test_a_stopped_run_goes_on_from_its_last_round_and_leaves_only_the_counts(
