@@ -79,6 +79,15 @@ def test_a_hub_name_is_loaded_again_after_a_new_commit(monkeypatch):
     assert resolved.recall(GPT2, False) is None
 
 
+def test_a_tokenizer_that_an_earlier_release_remembered_is_loaded_again(tmp_path, monkeypatch):
+    hub(BERT).save_pretrained(tmp_path)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(resolved, "LAYOUT", resolved.LAYOUT - 1)
+        tokenmill.Encoder(tmp_path)
+        assert resolved.recall(str(tmp_path), False)
+    assert resolved.recall(str(tmp_path), False) is None
+
+
 def test_the_remembered_tokenizers_have_a_budget(tmp_path, monkeypatch):
     monkeypatch.setattr(resolved, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(resolved, "MOST_BYTES", 2500)
