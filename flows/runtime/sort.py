@@ -12,8 +12,8 @@ from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.resume import run_missing
 from tokenmill.flows.runtime.worker import Task
 from tokenmill.tasks.dataset.ledger import Ledger
-from tokenmill.tasks.dataset.parts import Part, path_of
-from tokenmill.tasks.dataset.receipts import Receipt, receipt_name
+from tokenmill.tasks.dataset.parts import Part
+from tokenmill.tasks.dataset.receipts import Receipt, paths_of
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
 from tokenmill.tasks.sort.buckets import BUCKETS, BucketFiles, BucketRange, groups_of, list_bucket_files
 
@@ -50,8 +50,7 @@ class BucketRanges:
     def rebucketed_files(self) -> Iterator[str]:
         """The paths of the receipts and bucket files that were written to make these ranges."""
         for receipt in chain.from_iterable(self.rebucketed):
-            yield receipt_name(receipt["key"])
-            yield from map(path_of, receipt["parts"])
+            yield from paths_of(receipt)
 
 
 def plan_bucket_ranges(

@@ -9,7 +9,7 @@ from typing import TypedDict, cast
 
 import orjson
 
-from tokenmill.tasks.dataset.parts import Part
+from tokenmill.tasks.dataset.parts import Part, path_of
 from tokenmill.tasks.dataset.shards import Shard, hidden_parts
 from tokenmill.tasks.dataset.summary import Totals
 from tokenmill.tasks.errors import InputError
@@ -132,6 +132,11 @@ def parts_of(receipt: Receipt) -> list[Part]:
 def receipt_name(key: str) -> str:
     """The path, within the output folder, of the receipt with this key."""
     return f"{RECEIPTS}/{key}.json"
+
+
+def paths_of(receipt: Receipt) -> list[str]:
+    """The paths, within the output folder, of a receipt and of its parts."""
+    return [receipt_name(receipt["key"]), *map(path_of, parts_of(receipt))]
 
 
 def key_of(partition: Partition, context: str) -> str:

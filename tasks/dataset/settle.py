@@ -6,8 +6,8 @@ import orjson
 
 from tokenmill.tasks.dataset.locate import STAGING, output_of
 from tokenmill.tasks.dataset.manifest import SKIPPED
-from tokenmill.tasks.dataset.parts import PARTS, path_of
-from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, parts_of, receipt_name
+from tokenmill.tasks.dataset.parts import PARTS
+from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, paths_of
 from tokenmill.tasks.dataset.shards import SHARD_NAME, ShardEntry, ending_of, shard_name
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskList, DiskMap
@@ -95,7 +95,7 @@ def keep_only(folder: Folder, disk_index: DiskIndex, receipts: Iterable[Receipt]
     kept, bad = DiskMap[bool](disk_index), []
     for receipt in receipts:
         bad += receipt["bad_records"]
-        for path in (receipt_name(receipt["key"]), *map(path_of, parts_of(receipt))):
+        for path in paths_of(receipt):
             kept[path] = True
     paths = (f"{place}/{name}" for place in (RECEIPTS, PARTS) for name, _ in folder.scan(place))
     folder.remove_all(path for path in paths if not kept.get(path))
