@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and without bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo drill keywords shapes test test-services test-heavy test-trainers test-readers test-deploy lint
+.PHONY: demo drill keywords shapes test test-newest-python test-services test-heavy test-trainers test-readers test-deploy lint
 
 # The demo's corpus is the source of Python's standard library, which every machine that gets this far has.
 demo: .venv/installed
@@ -11,6 +11,10 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The local cluster under the newest Python that we support, which includes a job on two workers.
+test-newest-python: .python314/installed
+	.python314/venv/bin/pytest tests/flows/runtime/test_local_cluster.py
 
 # The tests that need PyTorch, Chromium, PostgreSQL or an S3 server. They start and stop the servers, on loopback.
 test-services: .venv/installed-services .services/bin/weed
@@ -83,6 +87,15 @@ scratch/readers/%/installed:
 .services/bin/weed:
 	@command -v micromamba > /dev/null || { echo "These tests need micromamba, to install SeaweedFS."; exit 1; }
 	micromamba create --yes --quiet --prefix $(CURDIR)/.services --override-channels --channel conda-forge seaweedfs
+
+.python314/conda/bin/python:
+	@command -v micromamba > /dev/null || { echo "These tests need micromamba, to install Python 3.14."; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/.python314/conda --override-channels --channel conda-forge python=3.14
+
+.python314/installed: pyproject.toml | .python314/conda/bin/python
+	.python314/conda/bin/python -m venv .python314/venv
+	.python314/venv/bin/pip install --quiet --no-compile --editable . pytest pytest-timeout
+	touch $@
 
 .deploy/installed: | .services/bin/weed
 	micromamba create --yes --quiet --prefix $(CURDIR)/.deploy/tools --override-channels --channel conda-forge \

@@ -70,13 +70,20 @@ class Run:
         return f"{self.seconds:6.1f} s {self.peak_bytes / 1e6:7,.0f} MB"
 
 
+def memory_held(process: psutil.Process) -> int:
+    """What the ceiling counts: the anonymous and shared pages, by proportion."""
+    try:
+        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+    except OSError:
+        return 0
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
+
+
 def tree_pss(root: psutil.Process) -> int:
-    total = 0
-    with suppress(psutil.Error):
-        for process in (root, *root.children(recursive=True)):
-            with suppress(psutil.Error):
-                total += process.memory_full_info().pss
-    return total
+    try:
+        return sum(map(memory_held, (root, *root.children(recursive=True))))
+    except psutil.Error:
+        return 0
 
 
 def measure(
@@ -86,7 +93,7 @@ def measure(
     sample_seconds: float = SAMPLE_SECONDS,
     after_output: bool = False,
 ) -> Run:
-    """Wall time, and the peak of PSS summed over the process tree.
+    """Wall time, and the peak of `memory_held` summed over the process tree.
 
     `after_output` starts at its first print.
     """

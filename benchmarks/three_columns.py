@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import psutil
-from harness import BERT, DATA, Verdicts, both_corpora, documents, fresh, measure, rows_of, tokenize
+from harness import BERT, DATA, Verdicts, both_corpora, documents, fresh, measure, memory_held, rows_of, tokenize
 
 ROWS = 5_023_194
 LENGTHS = {"q": 128, "a1": 64, "a2": 64}
@@ -33,7 +33,7 @@ def from_frame(path: str, output: str) -> None:
 
     # Python strings are the harder case: they must be converted, and converting them can make them grow.
     frame = pandas.read_csv(path, dtype=object, na_filter=False)
-    print(psutil.Process().memory_full_info().pss, flush=True)
+    print(memory_held(psutil.Process()), flush=True)
     import tokenmill
 
     tokenmill.tokenize(

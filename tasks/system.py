@@ -1,9 +1,8 @@
 """All that is particular to Linux. On another system each function falls back on what psutil or POSIX offers."""
 
-import ctypes
-import mmap
 import os
 import socket
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -11,10 +10,6 @@ from pathlib import Path
 import psutil
 
 IS_LINUX: bool = psutil.LINUX
-
-LLVM = ("libllvmlite",)  # 60 MB, which Numba needs to load the kernels and not to run them
-# 20 MB, which pyarrow loads with its Parquet module. We open URLs with fsspec.
-ARROW_CLOUD = ("libarrow_azure", "libarrow_gcs", "libarrow_s3", "libarrow_substrait")
 
 # For cgroups v2 and v1: the controller, where it is mounted, the limit, the usage, and the part that is only cache.
 CGROUPS = (
@@ -44,21 +39,37 @@ def free_memory(root: Path = Path("/")) -> int:
     return free
 
 
-def memory_of(process: psutil.Process) -> int:
-    """A process's PSS, which divides each shared page among its users. Elsewhere it is the RSS, which is larger."""
+def measure_memory(process: psutil.Process) -> int:
+    """A process's share of the memory that the kernel cannot take back: its anonymous and shared pages, by proportion.
+
+    Where the system does not tell those apart, this is the PSS or the RSS, which are larger.
+    """
     try:
-        return int(process.memory_full_info().pss if IS_LINUX else process.memory_info().rss)
+        if not IS_LINUX:
+            return int(process.memory_info().rss)
+        with suppress(OSError, KeyError):
+            lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+            kibibytes = dict(line.split()[:2] for line in lines)
+            return 1024 * (int(kibibytes["Pss_Anon:"]) + int(kibibytes["Pss_Shmem:"]))
+        return int(process.memory_full_info().pss)
     except psutil.Error:
         return 0
 
 
-def unmap_code(libraries: tuple[str, ...]) -> None:
-    """Drop the unchanged pages of these libraries from this process. The system maps one again if it is needed."""
-    for mapping in psutil.Process().memory_maps(grouped=False) if IS_LINUX else ():
-        is_unchanged = "w" not in mapping.perms and not (mapping.anonymous or mapping.swap)
-        if is_unchanged and any(name in mapping.path for name in libraries):
-            start = int(mapping.addr.partition("-")[0], 16)
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(mapping.size), mmap.MADV_DONTNEED)
+def processes_by(leader: Callable[[int], int]) -> dict[int, list[int]]:
+    """The ids of all processes, by their group (`os.getpgid`) or by their session (`os.getsid`)."""
+    found: dict[int, list[int]] = {}
+    for pid in psutil.pids():
+        with suppress(OSError):
+            found.setdefault(leader(pid), []).append(pid)
+    return found
+
+
+def kill_all(processes: Iterable[psutil.Process]) -> None:
+    """Kill those of the processes that are still there."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def can_fork() -> bool:
@@ -74,7 +85,7 @@ def name_this_process(name: str) -> None:
 
 def short_path_to(folder: Path) -> str:
     """A path to a folder that leaves room for a socket's name, since the whole may have only 108 bytes."""
-    return f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}" if IS_LINUX else str(folder)
+    return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}" if IS_LINUX else str(folder)
 
 
 def start_time_of(pid: int) -> int:

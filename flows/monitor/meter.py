@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import psutil
 
-from tokenmill.tasks.system import memory_of
+from tokenmill.tasks.system import measure_memory
 
 SAMPLE_SECONDS = 0.1
 MOST_SPANS = 400
@@ -36,7 +36,7 @@ class MemoryMeter:
     def __init__(self, *, count_caller: bool) -> None:
         self._process = psutil.Process()
         self._others = set(self._process.children(recursive=True))
-        self._baseline = 0 if count_caller else memory_of(self._process)
+        self._baseline = 0 if count_caller else measure_memory(self._process)
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="tokenmill-meter", daemon=True)
         self.now = self.peak = 0
@@ -57,7 +57,7 @@ class MemoryMeter:
         while not self._stop.wait(pause):
             started = time.thread_time()
             ours = {self._process, *self._process.children(recursive=True)} - self._others
-            self.now = max(sum(map(memory_of, ours)) - self._baseline, 0)
+            self.now = max(sum(map(measure_memory, ours)) - self._baseline, 0)
             self.peak = max(self.peak, self.now)
             self._history.add(time.monotonic(), self.now, self.elsewhere)
             # The kernel walks every page to give PSS. This keeps that to a fortieth of a core.

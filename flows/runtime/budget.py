@@ -12,7 +12,7 @@ from tokenmill.tasks.units import GB, MB, plural
 DEFAULT_SHARE = 0.7  # of the memory that is free
 KILL_SHARE = 0.95  # of its limit, at which the nanny restarts a worker
 
-DRIVER_BYTES = 225 * MB  # this process (95), and the scheduler's with the fork server (130)
+DRIVER_BYTES = 225 * MB  # this process (75), the scheduler's (80), and what the workers share (70)
 DASK_PAGES_BYTES = 30 * MB  # Bokeh, which Dask's own pages of the dashboard need and ours does not
 BARE_WORKER_BYTES = 125 * MB  # Python, Dask and Arrow
 NUMBA_BYTES = 45 * MB

@@ -1,7 +1,7 @@
 """Run a function in a process of its own, which never outlives this one.
 
 It is a plain subprocess, where multiprocessing would run the caller's unguarded script again. It has its own
-process group, so Ctrl-C reaches the driver alone. It ends, with all that it started, when its standard input
+session, so Ctrl-C reaches the driver alone. It ends, with all that it started, when its standard input
 closes, and the system closes that even after `kill -9`.
 """
 
@@ -18,7 +18,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from importlib import import_module
-from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar, cast
 
@@ -28,12 +27,14 @@ import psutil
 from tokenmill.tasks.errors import TokenmillError
 from tokenmill.tasks.io.files import naming_a_full_disk
 from tokenmill.tasks.memory import COLLECTION_THRESHOLD
+from tokenmill.tasks.system import kill_all, processes_by
 from tokenmill.tasks.units import MiB
 
 T = TypeVar("T")
 
 LOG_TAIL_BYTES = 1500
 LEAVING_SECONDS = 5
+REAPER = "import contextlib, os\nwith contextlib.suppress(ChildProcessError):\n    while True: os.wait()"
 CHILD_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONHASHSEED": "6640",  # as Dask sets for a worker that it spawns, so that a user's sets keep their order
@@ -52,8 +53,10 @@ on_leaving = ExitStack()
 class ChildProcess:
     """A subprocess that runs one function. `purpose` completes "The process that ..." in error messages."""
 
-    def __init__(self, purpose: str, scratch: Path, imports: Sequence[str] = ()) -> None:
-        """Start the child, which loads `imports` while it waits for its function.
+    def __init__(
+        self, purpose: str, scratch: Path, setup: Callable[[], None] | None = None, imports: Sequence[str] = ()
+    ) -> None:
+        """Start the child, which calls `setup` and loads `imports` while it waits for its function.
 
         If the driver dies, the child also removes `scratch`.
         """
@@ -79,15 +82,19 @@ class ChildProcess:
         assert self._process.stdin
         assert self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
+        self._send(setup)
+
+    def _send(self, function: Callable[[], Any] | None) -> None:
+        with suppress(BrokenPipeError):  # the missing reply will say why
+            cloudpickle.dump(function, self._requests)
+            self._requests.flush()
 
     def call(self, function: Callable[[], T], on_news: Callable[[Any], None] | None = None) -> T:
         """Run a function in the child, and return its result.
 
         Call it only once. Whatever the function has started keeps running until `close`.
         """
-        with suppress(BrokenPipeError):  # the missing reply will say why
-            cloudpickle.dump(function, self._requests)
-            self._requests.flush()
+        self._send(function)
         self._is_called = True
         while True:
             try:
@@ -113,7 +120,7 @@ class ChildProcess:
         return TokenmillError(f"The process that {self._purpose} {cause}. Rerun the command to resume.{last_words}")
 
     def close(self) -> None:
-        """Ask the child to exit, and then kill whatever is left of its process group."""
+        """Ask the child to exit, and then kill whatever is left of its session."""
         try:
             with suppress(BrokenPipeError), self._requests:
                 if not self._is_called:
@@ -122,8 +129,9 @@ class ChildProcess:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(LEAVING_SECONDS)
         finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            for pid in processes_by(os.getsid).get(self._process.pid, ()):
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
             self._process.wait()
             self._replies.close()
 
@@ -189,9 +197,11 @@ def serve() -> None:
     scratch = Path(sys.argv[1])
     # The user's functions may need the modules beside their script. Coming last, those can hide no other.
     sys.path.append(sys.argv[2])
+    requests = os.fdopen(os.dup(0), "rb")
+    if requests.peek(1) and (setup := pickle.load(requests)):
+        setup()
     for module in sys.argv[3:]:
         import_module(module)
-    requests = os.fdopen(os.dup(0), "rb")
     if not requests.peek(1):
         _leave(requests, scratch)
     function = pickle.load(requests)
@@ -213,22 +223,20 @@ def _leave(requests: IO[bytes], scratch: Path) -> None:
     orphaned = not requests.read(1)
     signal.alarm(LEAVING_SECONDS)
     on_leaving.close()
-    # multiprocessing's tracker is spared for last, as it frees the semaphores that the others held.
-    tracker = resource_tracker._resource_tracker
-    children = [child for child in psutil.Process().children() if child.pid != tracker._pid]  # type: ignore[attr-defined]
+    children = psutil.Process().children()
     for child in children:
         with suppress(psutil.Error):
-            _kill(child.children())  # first, so that their parent is there to reap them
-    _kill(children)
-    with suppress(Exception):
-        tracker._stop()  # type: ignore[attr-defined]
+            workers = child.children()
+            kill_all(child.children(recursive=True))
+            for worker in workers:
+                with suppress(OSError):  # its group also has the subprocesses that have lost their parent
+                    os.killpg(worker.pid, signal.SIGKILL)
+            psutil.wait_procs(workers)  # while their parent is there to reap them
+            child.terminate()  # which multiprocessing's tracker ignores
     if orphaned:
         shutil.rmtree(scratch, ignore_errors=True)
+    if children:
+        # The tracker frees the semaphores of the others, and ends, once our pipe to it is closed. `exec` closes that,
+        # and leaves a parent to reap it: a container may have no init that would.
+        os.execv(sys.executable, [sys.executable, "-I", "-S", "-c", REAPER])
     os._exit(0)
-
-
-def _kill(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs(processes)

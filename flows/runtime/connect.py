@@ -1,4 +1,4 @@
-"""Connect to a scheduler. The certificates for TLS come from Dask's own configuration."""
+"""Connect to a scheduler. The certificates for the user's own come from Dask's configuration."""
 
 import ssl
 
@@ -15,13 +15,13 @@ ENCRYPTED = ("tls", "wss")
 CERTIFICATES = "distributed.comm.tls.ca-file, and client.cert and client.key beside it, in Dask's configuration"
 
 
-def connect(address: str, seconds: float) -> Client:
-    """A client of the scheduler, which has this long to answer."""
+def connect(address: str, seconds: float, security: Security | None = None) -> Client:
+    """A client of the scheduler, which has this long to answer. `security` stands in for Dask's configuration."""
     place, is_tls = redacted(address), parse_address(address)[0] in ENCRYPTED
-    if not dask.config.get("distributed.client.security-loader", None):  # which would bring certificates of its own
+    if not (security or dask.config.get("distributed.client.security-loader", None)):  # which brings certificates
         _check_certificates(place)
     try:
-        client: Client = Client(address, timeout=seconds, set_as_default=False)
+        client: Client = Client(address, timeout=seconds, set_as_default=False, security=security)
     except FatalCommClosedError as error:
         cause = getattr(error.__cause__, "reason", None) or str(error).rstrip(". ")
         if "UNKNOWN_CA" in cause:  # the scheduler's alert, which arrives only if it wins against the reset

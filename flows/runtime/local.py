@@ -1,13 +1,21 @@
 """The local cluster. It runs in a child process, so Dask's settings, logs and signals stay out of the caller's."""
 
+import multiprocessing
+import os
+import tempfile
+import threading
+import traceback
 from pathlib import Path
+from typing import NamedTuple
 
+import dask
+from distributed import LocalCluster, Security
+
+from tokenmill.flows.runtime import subprocesses
 from tokenmill.flows.runtime.budget import KILL_SHARE
 from tokenmill.flows.runtime.child import CHILD_ENVIRONMENT, on_leaving
-from tokenmill.flows.runtime.forking import start_fork_server
-from tokenmill.tasks.errors import TokenmillError
-from tokenmill.tasks.lazy_pandas import defer_pandas, hiding_pandas
-from tokenmill.tasks.system import ARROW_CLOUD, can_fork, unmap_code
+from tokenmill.tasks.errors import InputError, TokenmillError
+from tokenmill.tasks.system import can_fork
 
 LOOPBACK = "127.0.0.1"
 TRIES = 3  # a worker that is killed as it starts fails the whole cluster
@@ -27,37 +35,32 @@ CONFIG = {
     "distributed.scheduler.worker-saturation": 1.0,
     # The dashboard would remember 100,000 tasks, at 1 KB each.
     "distributed.scheduler.dashboard.tasks.task-stream-length": 2000,
-    "distributed.worker.multiprocessing-method": "forkserver" if can_fork() else "spawn",
+    "distributed.worker.daemon": False,  # a daemon may not start a pool
+    # The process's default method. Given "forkserver" by name, Dask would load pandas here, and its own preloads there.
+    "distributed.worker.multiprocessing-method": None,
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": CHILD_ENVIRONMENT["MALLOC_TRIM_THRESHOLD_"],
 }
-# What the scheduler and the workers both import, and so share.
-SHARED_IMPORTS = ("distributed", "tokenmill.flows.runtime.waves", "tokenmill.tasks.tokenize")
-KERNEL_IMPORTS = ("tokenmill.tasks.encode.compiled.llvm",)
+
+
+class RunningCluster(NamedTuple):
+    """How to reach a local cluster."""
+
+    address: str
+    security: Security
+    dashboard: str | None
 
 
 def start_local_cluster(
-    workers: int, limit: int, dashboard: str, spill_dir: Path, *, has_kernels: bool, has_dask_pages: bool
-) -> tuple[str, str | None]:
-    """Start a local cluster, and return the scheduler's address and the dashboard's.
+    workers: int, limit: int, dashboard: str, spill_dir: Path, *, shared_bytes: int, has_dask_pages: bool
+) -> RunningCluster:
+    """Start a local cluster, which lasts as long as this process.
 
-    The cluster lasts as long as this process. `has_kernels` says that the workers will need Numba.
+    `shared_bytes` is the part of each worker's `limit` that it shares with other processes.
     """
-    import dask
-    from distributed import LocalCluster
-    from distributed.core import Status
-    from distributed.utils import get_mp_context
-
     dask.config.set(CONFIG)
-    defer_pandas()
-    with hiding_pandas():
-        get_mp_context()  # Dask imports all its optional packages in the first call
-    if can_fork():
-        if has_kernels:
-            from tokenmill.tasks.encode.compiled.llvm import load_llvm
-
-            load_llvm()
-        start_fork_server(spill_dir)
-    unmap_code(ARROW_CLOUD)
+    multiprocessing.set_start_method("forkserver" if can_fork() else "spawn", force=True)
+    _check_semaphores()
+    security = _make_certificate(spill_dir)
     shown = dashboard != "off"
     # Given no address, Dask would serve HTTP on every interface.
     address = dashboard if shown else f"{LOOPBACK}:0"
@@ -68,24 +71,55 @@ def start_local_cluster(
                 threads_per_worker=1,
                 processes=True,
                 host=LOOPBACK,
+                security=security,
                 scheduler_kwargs={"dashboard": shown and has_dask_pages, "dashboard_address": address},
                 worker_dashboard_address=None,
                 memory_limit=limit,
                 local_directory=str(spill_dir),
+                preload=[*dask.config.get("distributed.worker.preload"), subprocesses.__name__],
             )
             break
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             if not tries_left:
-                cause = str(error).rstrip(".")
-                raise TokenmillError(
-                    f"The local cluster did not start: {cause}. Check --dashboard and --spill-dir."
-                ) from None
+                raise _explain_failed_start(error, address) from None
 
-    @on_leaving.callback
-    def keep_nannies_from_restarting_workers() -> None:
-        for nanny in cluster.workers.values():
-            nanny.status = Status.closed
+    nannies = list(cluster.workers.values())
+    for nanny in nannies:
+        on_leaving.callback(nanny.close_gracefully)  # so that it does not restart its worker
+    own_bytes = int(limit * KILL_SHARE) - shared_bytes
+    threading.Thread(target=subprocesses.watch_subprocesses, args=(nannies, own_bytes), daemon=True).start()
 
     assert cluster.scheduler
     link = f"http://{address.rpartition(':')[0]}:{cluster.scheduler.http_server.port}"
-    return cluster.scheduler_address, link if shown else None
+    return RunningCluster(cluster.scheduler_address, security, link if shown else None)
+
+
+def _check_semaphores() -> None:
+    """Dask needs them for each worker, and the system's error does not say where they are kept."""
+    try:
+        multiprocessing.Lock()
+    except OSError as error:
+        raise InputError(
+            f"The local cluster cannot start, since it cannot make a semaphore in /dev/shm: {error.strerror}. "
+            "Mount a writable /dev/shm with some room, or use a cluster elsewhere with --scheduler."
+        ) from None
+
+
+def _make_certificate(folder: Path) -> Security:
+    """A new certificate that all of the cluster shares. Without it, any user of the machine could run code there."""
+    made = Security.temporary()
+    descriptor, path = tempfile.mkstemp(".pem", dir=folder)  # which only this user can read
+    with os.fdopen(descriptor, "w") as file:
+        file.write(made.tls_client_cert + made.tls_client_key)
+    files = {f"tls_{role}_{part}": path for role in ("client", "scheduler", "worker") for part in ("cert", "key")}
+    return Security(require_encryption=True, tls_ca_file=path, **files)
+
+
+def _explain_failed_start(error: BaseException, dashboard: str) -> TokenmillError:
+    """Dask says only which part has failed. The reason is at the end of the chain of causes."""
+    while error.__cause__:
+        error = error.__cause__
+    cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
+    if any(frame.f_code.co_name == "start_http_server" for frame, _ in traceback.walk_tb(error.__traceback__)):
+        return InputError(f"The dashboard cannot listen on {dashboard} ({cause}). Give --dashboard another address.")
+    return TokenmillError(f"The local cluster did not start ({cause}). Once that is fixed, rerun the command.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from dask.system import CPU_COUNT
-from distributed import Client
+from distributed import Client, Security
 from distributed.client import ClosedClientError
 from distributed.comm.addressing import get_address_host
 from distributed.comm.core import CommClosedError
@@ -30,19 +30,21 @@ from tokenmill.flows.runtime.budget import (
 )
 from tokenmill.flows.runtime.child import ChildProcess
 from tokenmill.flows.runtime.connect import connect
-from tokenmill.flows.runtime.local import KERNEL_IMPORTS, SHARED_IMPORTS, start_local_cluster
+from tokenmill.flows.runtime.forking import start_fork_server
+from tokenmill.flows.runtime.local import start_local_cluster
 from tokenmill.flows.runtime.supervisor import LOST, Supervisor
 from tokenmill.flows.runtime.worker import WorkerRequirements
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.io.files import naming, naming_a_full_disk, redacted
 from tokenmill.tasks.memory import UNLIMITED, WORKING_BYTES, TaskMemory, release_free_memory
 from tokenmill.tasks.setting_groups import RunSettings
-from tokenmill.tasks.system import ARROW_CLOUD, free_memory, unmap_code
+from tokenmill.tasks.system import free_memory
 from tokenmill.tasks.units import format_bytes, format_seconds, plural
 from tokenmill.tasks.versions import own_versions
 
 CONNECT_SECONDS = 30
 WORKERLESS_SECONDS = 600
+SCHEDULER_IMPORTS = ("tokenmill.flows.runtime.waves", "tokenmill.tasks.tokenize")  # to unpickle the tasks
 
 
 class WorkerPool:
@@ -60,6 +62,7 @@ class WorkerPool:
         self._supervisor: Supervisor | None = None
         self._host: ChildProcess | None = None
         self._next_host: ChildProcess | None = None
+        self._next_has_kernels = False
         self._workers, self._limit = 0, 0
         self._workerless_since: float | None = None
         self.runs_one_flow = False  # and so no later one needs the memory that this process keeps
@@ -99,8 +102,9 @@ class WorkerPool:
     def prepare(self, *, expects_kernels: bool = False) -> None:
         """Start the local cluster's process early, so that the seconds of its imports overlap other work."""
         if not (self.is_theirs or self.works_here or self._host or self._next_host):
-            imports = SHARED_IMPORTS + KERNEL_IMPORTS if expects_kernels else SHARED_IMPORTS
-            self._next_host = ChildProcess("hosts the cluster", self.scratch, imports)
+            setup = partial(start_fork_server, self.scratch, has_kernels=expects_kernels)
+            self._next_host = ChildProcess("hosts the cluster", self.scratch, setup, SCHEDULER_IMPORTS)
+            self._next_has_kernels = expects_kernels
 
     def size_for(self, needs: MemoryNeeds) -> None:
         """Set the memory budget for a flow.
@@ -216,16 +220,18 @@ class WorkerPool:
             limit,
             self._run.dashboard,
             self.scratch,
-            has_kernels=self.needs.has_kernels,
+            shared_bytes=self.needs.shared_bytes,
             has_dask_pages=budget.has_dask_pages,
         )
         release_free_memory()  # of the planning
-        unmap_code(ARROW_CLOUD)
-        self.prepare()
+        if self._next_host and self.needs.has_kernels and not self._next_has_kernels:
+            self._next_host.close()  # its workers would each load Numba, which the budget takes to be shared
+            self._next_host = None
+        self.prepare(expects_kernels=self.needs.has_kernels)
         self._host, self._next_host = self._next_host, None
         assert self._host
-        address, dashboard = self._stack.enter_context(self._host).call(start)
-        self._use(self._connect(address))
+        address, security, dashboard = self._stack.enter_context(self._host).call(start)
+        self._use(self._connect(address, security))
         self._workers = workers
         ceiling = format_bytes(budget.ceiling)
         link = f" Dashboard: {dashboard}/{PAGE}" if dashboard else ""
@@ -238,8 +244,8 @@ class WorkerPool:
         self._client, self._supervisor = client, self._stack.enter_context(supervisor)
         return client
 
-    def _connect(self, address: str) -> Client:
-        client = connect(address, (self._run.scheduler and self._run.cluster_timeout) or CONNECT_SECONDS)
+    def _connect(self, address: str, security: Security | None = None) -> Client:
+        client = connect(address, (self._run.scheduler and self._run.cluster_timeout) or CONNECT_SECONDS, security)
         self._stack.callback(client.close)
         return client
 

@@ -11,6 +11,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from processes import held_by
 from support import GPT2, backend, command
 
 CAP_BYTES = 800 * 10**6
@@ -20,14 +21,6 @@ DOCUMENTS, KEPT_TOKENS = 2400, 4096
 
 class KilledAtTheCap(Exception):
     pass
-
-
-def held_by(processes):
-    total = 0
-    for process in processes:
-        with suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total
 
 
 def run_capped(words, folder):

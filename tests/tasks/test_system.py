@@ -21,7 +21,7 @@ def test_only_one_module_knows_about_linux():
 
 def test_the_portable_figures(monkeypatch, tmp_path):
     monkeypatch.setattr(system, "IS_LINUX", False)
-    assert system.memory_of(psutil.Process()) >= psutil.Process().memory_full_info().pss
+    assert system.measure_memory(psutil.Process()) >= psutil.Process().memory_full_info().pss
     assert system.start_time_of(os.getpid()) == int(psutil.Process().create_time())
     assert 0.5 < system.free_memory(tmp_path) / psutil.virtual_memory().available < 2
 

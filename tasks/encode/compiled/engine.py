@@ -16,7 +16,6 @@ from tokenmill.tasks.encode.compiled.unigram import build_unigram, encode_unigra
 from tokenmill.tasks.encode.compiled.word_cache import LARGE_CACHE, SMALL_CACHE, Model, WordCache
 from tokenmill.tasks.encode.compiled.wordpiece import build_wordpiece, encode_wordpiece
 from tokenmill.tasks.encode.config import Config, dtype_for, has_byte_level, vocab_of
-from tokenmill.tasks.system import LLVM, unmap_code
 
 
 class CompiledEngine:
@@ -34,7 +33,6 @@ class CompiledEngine:
             self._lengths = token_lengths(config) if is_aligned else None
             run = self.align if is_aligned else self.encode
             run(np.frombuffer(b"a", np.uint8), np.array([0, 1]))  # kernels compile when they are first called
-        unmap_code(LLVM)
 
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
         """The ids of each text, with no special tokens around them."""

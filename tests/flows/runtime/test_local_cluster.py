@@ -4,7 +4,9 @@ import asyncio
 import json
 import os
 import re
+import shutil
 import signal
+import ssl
 import subprocess
 import sys
 import urllib.request
@@ -12,6 +14,9 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from distributed import Security
+from distributed.comm.core import CommClosedError
+from distributed.core import rpc
 from processes import is_gone, midway, wait_for
 from support import GPT2, PROSE, backend, cli, command, heavy, read_rows, shard_bytes, word_tokenizer, write_jsonl
 
@@ -54,6 +59,86 @@ def test_a_run_listens_on_loopback_serves_its_dashboard_and_leaves_nothing_behin
     assert shard_bytes(out) == clean
 
 
+async def identity_at(address, **connection_args):
+    """The kind of Dask server that answers there, or None if the caller is refused."""
+    with suppress(OSError, CommClosedError):
+        async with rpc(address, connection_args=connection_args, timeout=0.5) as server:
+            return (await asyncio.wait_for(server.identity(), 5))["type"]
+    return None
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_only_the_holder_of_the_runs_certificate_reaches_the_cluster(lines_file, words_json, tmp_path):
+    (tmp_path / "wait.py").write_text("import time\n\ndef wait(batch):\n    time.sleep(600)\n")
+    words = ["tokenize", lines_file, "--tokenizer", words_json, "--map", tmp_path / "wait.py:wait"]
+    words += ["--output", tmp_path / "out", "--spill-dir", tmp_path / "spill", "--dashboard", "off"]
+    with psutil.Popen(command(*words), stderr=subprocess.PIPE, text=True) as driver:
+        try:
+            next(line for line in driver.stderr if "1 worker of" in line)
+            [certificate] = (tmp_path / "spill").glob("*/*.pem")
+            assert (certificate.stat().st_mode & 0o777, certificate.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+            sockets = [one for process in driver.children(recursive=True) for one in process.net_connections()]
+            ports = [one.laddr.port for one in sockets if one.status == "LISTEN"]
+
+            def answers(scheme, context):
+                found = (
+                    asyncio.run(identity_at(f"{scheme}://127.0.0.1:{port}", ssl_context=context)) for port in ports
+                )
+                return sorted(filter(None, found))
+
+            anonymous = ssl.create_default_context(cafile=certificate)
+            owner = ssl.create_default_context(cafile=certificate)
+            owner.load_cert_chain(certificate)
+            stranger = Security.temporary().get_connection_args("client")["ssl_context"]
+            for context in (anonymous, owner, stranger):
+                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            assert answers("tls", owner) == ["Nanny", "Scheduler", "Worker"]
+            assert answers("tcp", None) == answers("tls", anonymous) == answers("tls", stranger) == []
+        finally:
+            driver.terminate()
+            driver.communicate()
+    assert not certificate.exists()
+
+
+@pytest.mark.parametrize(
+    ("mount", "cause"),
+    [
+        ("mount -t tmpfs -o ro none /dev/shm", "Read-only file system"),
+        ("mount -t tmpfs -o nr_inodes=1 none /dev/shm", "No space left on device"),
+    ],
+)
+def test_a_start_without_shared_memory_names_the_cause(lines_file, words_json, out, mount, cause):
+    private = ["unshare", "--map-root-user", "--mount", "--propagation", "private", "sh", "-c"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    words = command("tokenize", lines_file, "--tokenizer", words_json, "--output", out, "--workers", 1)
+    done = subprocess.run([*private, f'{mount} && exec "$@"', "sh", *words], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert f"/dev/shm: {cause}" in done.stderr
+    assert "--dashboard" not in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("DASK_DISTRIBUTED__WORKER__PRELOAD", "['no_such_module']", "No module named 'no_such_module'"),
+        ("DASK_DISTRIBUTED__COMM__TLS__CIPHERS", "NO-SUCH-CIPHER", "No cipher can be selected"),
+    ],
+)
+def test_a_start_that_dasks_configuration_breaks_names_the_cause(lines_file, words_json, out, variable, value, cause):
+    flags = ["--tokenizer", words_json, "--output", out, "--workers", 1]
+    done = cli("tokenize", lines_file, *flags, env=os.environ | {variable: value})
+    assert done.returncode == 1
+    assert re.search(f"The local cluster did not start .*{cause}", done.stderr)
+    assert "--dashboard" not in done.stderr
+
+
+def test_a_spill_folder_may_have_a_path_too_long_for_a_socket(lines_file, words_json, out, tmp_path):
+    settings = {"tokenizer": words_json, "output": out, "workers": 1, "dashboard": "off"}
+    assert len(tokenmill.tokenize(lines_file, spill_dir=tmp_path / ("long" * 40), **settings)) == 1000
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, *heavy(signal.SIGTERM, signal.SIGKILL)])
 def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_bytes(job, out, tmp_path, how):
     words, clean = job
@@ -72,6 +157,16 @@ def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_bytes(job, out,
     assert 0 < summary["partitions_reused"] < summary["partitions"]
     assert shard_bytes(out) == clean
     assert not (out / ".tokenmill/tmp").exists()
+
+
+def test_a_job_runs_on_two_workers(job, tmp_path):
+    words, clean = job
+    tokenize = {"input": words[1], "tokenizer": words[3], "partition_size": "400KB", "output": tmp_path / "ids"}
+    steps = [{"tokenize": tokenize}, {"shuffle": {"output": tmp_path / "shuffled"}}]
+    (tmp_path / "job.yaml").write_text(json.dumps({"steps": steps}, default=str))
+    ids, shuffled = json.loads(cli("run", tmp_path / "job.yaml", "--workers", 2, "--json", check=True).stdout)["steps"]
+    assert (ids["workers"], ids["engine"], shuffled["tokens"]) == (2, "compiled", ids["tokens"])
+    assert shard_bytes(tmp_path / "ids") == clean
 
 
 def test_a_killed_worker_is_replaced(job, out):

@@ -20,7 +20,7 @@ LIGHT = memory_needs(reference_bytes=0, compiled=False, remote=False)
 @pytest.mark.parametrize("cores", [2, *heavy(4, 16)])
 def test_each_step_has_its_working_memory_at_any_ceiling(cores, tmp_path, monkeypatch):
     host = mock.MagicMock()
-    host.return_value.__enter__.return_value.call.return_value = "tcp://127.0.0.1:1", None
+    host.return_value.__enter__.return_value.call.return_value = "tls://127.0.0.1:1", None, None
     for name, value in {"CPU_COUNT": cores, "ChildProcess": host, "connect": mock.MagicMock()}.items():
         monkeypatch.setattr(pool, name, value)
     monkeypatch.setattr(pool, "Supervisor", mock.MagicMock())

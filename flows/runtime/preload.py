@@ -1,0 +1,13 @@
+"""What the fork server loads for all the local workers. Nothing else may import this, since it acts on import."""
+
+import gc
+
+import tokenmill.flows.runtime.waves
+import tokenmill.tasks.tokenize  # noqa: F401
+from tokenmill.tasks.lazy_pandas import defer_pandas
+from tokenmill.tasks.memory import COLLECTION_THRESHOLD, release_free_memory
+
+defer_pandas()
+release_free_memory()
+gc.set_threshold(COLLECTION_THRESHOLD)
+gc.freeze()  # the collector would write to each object, and so give each worker its own copy of every page

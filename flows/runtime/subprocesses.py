@@ -1,0 +1,50 @@
+"""Hold the processes that a local worker starts to that worker's memory limit, and end them when it ends.
+
+Dask's nanny looks at the worker alone, and a user's function may start a pool or any program.
+"""
+
+import os
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NoReturn
+
+import psutil
+from distributed import Nanny, Worker
+
+from tokenmill.flows.runtime.forking import WORKER_NAME
+from tokenmill.tasks.system import kill_all, measure_memory, name_this_process, processes_by
+
+POLL_SECONDS = 0.05
+PAUSE_PER_CPU_SECOND = 20  # on a machine with many processes, looking takes at most a twentieth of a core
+
+
+def dask_setup(worker: Worker) -> None:
+    """Dask calls this in each new worker. Its own process group holds even the subprocesses whose parent has gone."""
+    os.setpgid(0, 0)
+    name_this_process(WORKER_NAME)
+
+
+def watch_subprocesses(nannies: Collection[Nanny], limit: int) -> NoReturn:
+    """Kill a worker that holds over `limit` bytes together with its subprocesses. Its nanny starts another."""
+    known: dict[int, set[psutil.Process]] = {}  # by the id of the worker that started them
+    while True:
+        started = time.thread_time()
+        workers, groups = {nanny.pid for nanny in nannies} - {None}, processes_by(os.getpgid)
+        for pid in workers | known.keys():
+            family = {process for process in known.pop(pid, ()) if process.is_running()}
+            family.update(_with_descendants(groups.get(pid, ())))
+            if pid not in workers or (len(family) > 1 and sum(map(measure_memory, family)) > limit):
+                kill_all(family)
+            if pid in workers:
+                known[pid] = family
+        time.sleep(max(POLL_SECONDS, PAUSE_PER_CPU_SECOND * (time.thread_time() - started)))
+
+
+def _with_descendants(pids: Collection[int]) -> set[psutil.Process]:
+    found: set[psutil.Process] = set()
+    for pid in pids:
+        with suppress(psutil.Error):
+            if (process := psutil.Process(pid)) not in found:
+                found.update([process, *process.children(recursive=True)])
+    return found
