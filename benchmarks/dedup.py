@@ -1,13 +1,13 @@
-"""`dedup`: what it finds of planted copies, its speed beside datatrove's MinHash, and its memory at scale.
+"""`dedup`: what it finds of planted copies, its speed beside datatrove's and an earlier release's, and its memory.
 
-dedup.py [recall] [speed] [scale]
+dedup.py [recall] [speed] [earlier] [templates] [scale]
 """
 
 import random
 import re
+import subprocess
 import sys
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 
@@ -21,6 +21,7 @@ HAN = re.compile("[\u4e00-\u9fff]")
 KANA = re.compile("[\u3040-\u30ff]")
 NEAR = ("--near", 0.8)
 PLANTED = 3000
+EARLIER = "7c3c57e"  # the last commit that followed chains, and checked a pair by its signatures alone
 PEERS_PART = 10  # datatrove gets every tenth document of `code`
 DATATROVE = """
 import sys
@@ -65,14 +66,23 @@ def tokenized(name: str, texts: Iterable[str]) -> Path:
     return DATA / name
 
 
-def dedup(source: Path, *flags: object) -> Run:
-    return measure(command("dedup", source, *flags, "--memory", "1GB", "--output", fresh("unique")), sample_seconds=0.2)
+def dedup(source: Path, *flags: object, launcher: Iterable[object] = ()) -> Run:
+    words = command("dedup", source, *flags, "--memory", "1GB", "--output", fresh("unique").resolve())
+    return measure([*launcher, *words], sample_seconds=0.2)
 
 
 def removed() -> dict[int, int]:
-    """The rows that the last run removed, each with the first of its cluster."""
+    """The rows that the last run removed, each with the row that stays for it."""
     lines = map(orjson.loads, (DATA / "unique/.tokenmill/duplicates.jsonl").read_bytes().splitlines())
     return {line["row"]: line["duplicate_of"] for line in lines}
+
+
+def least_similarity(keepers: dict[int, int], text: Callable[[int], str]) -> float:
+    """The least exact similarity of a removed row to the one that stays for it. It is 0 if that has gone too."""
+    return min(
+        0 if keeper in keepers else jaccard(shingles(text(row)), shingles(text(keeper)))
+        for row, keeper in keepers.items()
+    )
 
 
 def recall(verdict: Verdicts, name: str) -> None:
@@ -95,35 +105,60 @@ def recall(verdict: Verdicts, name: str) -> None:
         found = sum(first_of.get(one, one) == first_of.get(other, other) for one, other in own)
         if own:
             verdict(f"{name}, {kind}: {found:,} of {len(own):,} pairs from 0.9 to under 1", found >= 0.97 * len(own))
-    clusters = defaultdict(list)
-    for row, first in first_of.items():
-        clusters[first].append(row)
-    least = 1.0
-    for first, rows in clusters.items():
-        sets = {row: shingles(texts[row]) for row in (first, *rows)}
-        for row in rows:
-            if not any(jaccard(sets[row], sets[other]) >= least for other in sets if other != row):
-                least = max(jaccard(sets[row], sets[other]) for other in sets if other != row)
-    verdict(f"{name}: each of {len(first_of):,} removed texts is {least:.2f} or more to another", least >= 0.5)
+    least = least_similarity(first_of, texts.__getitem__)
+    verdict(f"{name}: each of {len(first_of):,} removed texts is {least:.3f} or more to one that stays", least >= 0.7)
 
 
 def speed(verdict: Verdicts) -> None:
     datatrove = peer_python("minhash", "datatrove[processing]==0.10.1", "spacy", "orjson", "xxhash<4")
     with (part := DATA / "code-part.jsonl").open("wb") as file, corpus("code").open("rb") as lines:
         file.writelines(islice(lines, 0, None, PEERS_PART))
-    runs = {}
-    for name, source in (("part", halves([part])), ("whole", corpus("code"))):
-        encoding = measure(tokenize(source, "--tokenizer", GPT2, "--memory", "1GB", "--output", fresh("ids")))
-        runs[name] = encoding, (run := dedup(DATA / "ids", *NEAR))
-        print(f"       {name}: {run}, {run.summary['skipped']} of {run.summary['records']:,}; tokenize {encoding}")
-    verdict("the whole of code stays under 1 GB", runs["whole"][1].peak_bytes <= 1e9)
+    encoding = measure(tokenize(halves([part]), "--tokenizer", GPT2, "--memory", "1GB", "--output", fresh("ids")))
+    ours = dedup(DATA / "ids", *NEAR)
+    print(f"       the part: {ours}, {ours.summary['skipped']} of {ours.summary['records']:,}; tokenize {encoding}")
     theirs = measure([datatrove, "-c", DATATROVE, DATA / "halves", fresh("peer")], sample_seconds=2)
     kept = sum(1 for _ in documents(*DATA.glob("peer/kept/*.jsonl")))
-    encoding, ours = runs["part"]
     print(f"       datatrove on the part: {theirs}, {ours.summary['records'] - kept:,} removed")
     with_encoding = theirs.seconds / (ours.seconds + encoding.seconds)
     ratio = theirs.seconds / ours.seconds
     verdict(f"{ratio:.0f} times as fast, or {with_encoding:.0f} times with tokenizing", ratio >= 10)
+
+
+def earlier(verdict: Verdicts) -> None:
+    """All of `code`, by this checkout and by EARLIER in turns. The faster of each one's two runs counts."""
+    (release := fresh("earlier")).mkdir()
+    archive = subprocess.check_output(["git", "archive", EARLIER], cwd=Path(__file__).parents[1])
+    subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
+    old, ids = ["env", "-C", release, f"PYTHONPATH={release.resolve()}"], fresh("ids").resolve()
+    measure([*old, *tokenize(corpus("code").resolve(), "--tokenizer", GPT2, "--memory", "1GB", "--output", ids)])
+    runs = [(dedup(ids, *NEAR, launcher=old), dedup(ids, *NEAR)) for _ in range(2)]
+    for before, now in runs:
+        print(f"       {EARLIER}: {before}, {before.summary['skipped']}; now: {now}, {now.summary['skipped']}")
+    peak = max(now.peak_bytes for _, now in runs)
+    verdict(f"the whole of code peaks at {peak / 1e6:.0f} MB", peak <= 1e9)
+    ratio = min(now.seconds for _, now in runs) / min(before.seconds for before, _ in runs)
+    verdict(f"it takes {ratio:.2f} times as long as at {EARLIER}", ratio <= 1.3)
+    keepers = removed()
+    wanted = {*keepers, *keepers.values()}
+    texts = {row: text for row, text in enumerate(documents(corpus("code"))) if row in wanted}
+    least = least_similarity(keepers, texts.__getitem__)
+    verdict(f"code: each of {len(keepers):,} removed texts is {least:.3f} or more to one that stays", least >= 0.7)
+
+
+def templates(verdict: Verdicts) -> None:
+    def filled(shared: int, own: int) -> Callable[[int], str]:
+        template = " ".join(f"t{place}" for place in range(shared + 4))
+        return lambda number: " ".join([template, *(f"{number}x{place}" for place in range(own))])
+
+    for count, text in (
+        (10**6, "{} is the number of this record".format),
+        (10**6, filled(10, 10)),  # each has half of its 5-grams in common with every other
+        (10**5, filled(64, 18)),
+    ):
+        similarity = jaccard(shingles(text(0)), shingles(text(1)))
+        run = dedup(tokenized("templates", map(text, range(count))), *NEAR)
+        lost = count - run.summary["rows"]
+        verdict(f"{count:,} records that are all at {similarity:.2f} to each other lose {lost}: {run}", not lost)
 
 
 def scale(verdict: Verdicts) -> None:
@@ -137,17 +172,24 @@ def scale(verdict: Verdicts) -> None:
 
     run = dedup(tokenized("copies", ["One and the same text, again and again."] * 10**6), *NEAR)
     verdict(f"a million copies leave one: {run}", run.summary["rows"] == 1)
+
+    def link(start: int) -> str:
+        return " ".join(map(str, range(start, start + 120)))
+
     for count in (50_000, 500_000):
-        chain = (" ".join(map(str, range(start, start + 120))) for start in range(count))
-        run = dedup(tokenized("chain", chain), *NEAR)
-        verdict(f"a chain of {count:,} texts leaves {run.summary['rows']}: {run}", run.summary["rows"] == 1)
+        run = dedup(tokenized("chain", map(link, range(count))), *NEAR)
+        least = least_similarity(removed(), link)
+        claim = (
+            f"a chain of {count:,} texts leaves {run.summary['rows']:,}, and the rest are {least:.3f} or more to those"
+        )
+        verdict(f"{claim}: {run}", least >= 0.7 and run.summary["rows"] < count / 10)
 
 
 if __name__ == "__main__":
-    chosen = sys.argv[1:] or ["recall", "speed", "scale"]
+    chosen = sys.argv[1:] or ["recall", "speed", "earlier", "templates", "scale"]
     with Verdicts() as verdict:
         for name in ("prose", "multilingual") if "recall" in chosen else ():
             recall(verdict, name)
-        for check in (speed, scale):
+        for check in (speed, earlier, templates, scale):
             if check.__name__ in chosen:
                 check(verdict)

@@ -1,6 +1,7 @@
-"""The `dedup` flow: sort the records' keys, link those that agree, and write the first record of each cluster."""
+"""The `dedup` flow: sort the records' keys, link those that agree, choose the duplicates, and write the rest."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from functools import partial
 from operator import attrgetter
 
@@ -12,14 +13,16 @@ from tokenmill.flows.runtime.resume import Completed, run_missing
 from tokenmill.flows.runtime.sort import plan_bucket_ranges
 from tokenmill.tasks.dataset.manifest import DUPLICATES, SamplePair, listed_shards
 from tokenmill.tasks.dataset.parts import Part
-from tokenmill.tasks.dataset.receipts import digest_of
-from tokenmill.tasks.dataset.summary import DryRun, Summary
-from tokenmill.tasks.dedup.clusters import AllLinks, cluster_records
+from tokenmill.tasks.dataset.receipts import Receipt, digest_of
+from tokenmill.tasks.dataset.summary import DryRun, Summary, Totals
+from tokenmill.tasks.dedup.choose import AllLinks, choose_duplicates
 from tokenmill.tasks.dedup.keys import key_records
 from tokenmill.tasks.dedup.links import RANGE_BYTES, link_records
 from tokenmill.tasks.dedup.listing import Duplicates
 from tokenmill.tasks.dedup.records import ComparedDataset
 from tokenmill.tasks.dedup.remove import MarkedRange, remove_duplicates
+from tokenmill.tasks.dedup.rule import VERSION, Rule
+from tokenmill.tasks.dedup.sketches import SketchFile
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.setting_groups import DedupSettings
 from tokenmill.tasks.sort.keyed import rebucket_rows
@@ -30,16 +33,21 @@ def run(context: FlowContext) -> Summary | DryRun:
     plan, datasets = plan_dedup(context)
     if context.settings.run.dry_run:
         return plan.dry_run()
-    key = digest_of(_keying_spec(plan, one).key_of(partition) for one in datasets for partition in _partitions(one))
+    rule = Rule.for_source(datasets[-1], context.settings[DedupSettings].near)
+    key = digest_of(_keying_spec(plan, rule, one).key_of(shards) for one in datasets for shards in _partitions(one))
     context.claim(plan.ledger)
     plan.begin("Hashing")
-    finished = plan.finished_before(key)
-    done = finished or _remove(plan, datasets[-1], _find_duplicates(plan, datasets))
+    finished, old = plan.finished_before(key), plan.ledger.finished_manifest()
+    if finished and old:
+        done, conflicts = finished, old["totals"].get("conflicts", 0)
+    else:
+        choice = _find_duplicates(plan, rule, datasets)
+        done, conflicts = _remove(plan, datasets[-1], choice["parts"]), choice["counts"]["conflicts"]
     duplicates = Duplicates(plan.ledger.folder, list(_parts_of(done)), datasets)
     plan.ledger.folder.write_lines(DUPLICATES, duplicates.lines())
-    old = plan.ledger.finished_manifest()
     sample = old["sample_pairs"] if old and finished else _sample(context, duplicates)
-    return plan.finish_dataset(done, plan.source.schema, changes={"key": key, "sample_pairs": sample})
+    totals: Totals = {"conflicts": conflicts} if rule.has_labels else {}
+    return plan.finish_dataset(done, plan.source.schema, changes={"key": key, "sample_pairs": sample, "totals": totals})
 
 
 def _partitions(dataset: ComparedDataset) -> Iterator[ShardRange]:
@@ -50,38 +58,41 @@ def _parts_of(done: Completed) -> Iterator[Part]:
     return (part for receipt in done.receipts for part in receipt["parts"])
 
 
-def _keying_spec(plan: Derivation, dataset: ComparedDataset) -> DeriveSpec:
-    near = plan.context.settings[DedupSettings].near
-    return plan.spec("keys", near, plan.manifest["tokenizer"]["sha256"], dataset.eos_id, dataset.stride)
+def _keying_spec(plan: Derivation, rule: Rule, dataset: ComparedDataset) -> DeriveSpec:
+    tokenizer = plan.manifest["tokenizer"]["sha256"]
+    return plan.spec("keys", VERSION, astuple(rule), tokenizer, dataset.eos_id, dataset.stride)
 
 
-def _find_duplicates(plan: Derivation, datasets: Sequence[ComparedDataset]) -> list[Part]:
-    """For each partition of the source, the part that lists its duplicates."""
+def _find_duplicates(plan: Derivation, rule: Rule, datasets: Sequence[ComparedDataset]) -> Receipt:
+    """The receipt that counts the conflicts, and has a list of duplicates for each partition of the source."""
     context, ledger = plan.context, plan.ledger
-    near = context.settings[DedupSettings].near
-    keyed = [_key(plan, dataset) for dataset in datasets]
-    files = (part for done in keyed for part in _parts_of(done))
-    spec = plan.spec("links", near)
+    keyed = [_key(plan, rule, dataset) for dataset in datasets]
+    files = (part for done in keyed for receipt in done.receipts for part in receipt["parts"][:-2])
+    spec = plan.spec("links", VERSION, astuple(rule))
     range_bytes = min(spec.partition_size, RANGE_BYTES)
     ranges = plan_bucket_ranges(context, ledger, files, range_bytes, partial(rebucket_rows, ledger.folder))
     context.progress.begin("Comparing", ranges.size)
-    task = partial(link_records, spec, near)
+    task = partial(link_records, spec, rule.near)
     links = list(_parts_of(run_missing(context, ledger, "link", task, lambda one: spec.key(one.key), ranges)))
 
     source = datasets[-1]
     borders = [partition.first_row for partition in _partitions(source)]
     borders.append(source.first_row + plan.manifest["totals"]["rows"])
-    all_links = AllLinks(spec.key(links, borders), links, borders)
-    context.progress.begin("Clustering", all_links.size)
-    cluster = partial(cluster_records, ledger.folder)
-    return list(_parts_of(run_missing(context, ledger, "cluster", cluster, attrgetter("key"), [all_links])))
+    sketches = [
+        SketchFile(partition.first_row, *receipt["parts"][-2:])
+        for dataset, done in zip(datasets, keyed, strict=True)
+        for partition, receipt in zip(_partitions(dataset), done.receipts, strict=True)
+    ]
+    all_links = AllLinks(spec.key(links, sketches, borders), links, sketches, borders)
+    context.progress.begin("Choosing", all_links.size)
+    choose = partial(choose_duplicates, ledger.folder, rule, str(context.pool.scratch))
+    return run_missing(context, ledger, "choose", choose, attrgetter("key"), [all_links]).receipts[0]
 
 
-def _key(plan: Derivation, dataset: ComparedDataset) -> Completed:
-    context, spec = plan.context, _keying_spec(plan, dataset)
+def _key(plan: Derivation, rule: Rule, dataset: ComparedDataset) -> Completed:
+    context, spec = plan.context, _keying_spec(plan, rule, dataset)
     context.progress.begin("Hashing", sum(partition.size for partition in _partitions(dataset)))
-    near = context.settings[DedupSettings].near
-    task = partial(key_records, spec, dataset, near, plan.manifest["tokenizer"]["sha256"])
+    task = partial(key_records, spec, dataset, rule, plan.manifest["tokenizer"]["sha256"])
     return run_missing(context, plan.ledger, "hash", task, spec.key_of, _partitions(dataset))
 
 

@@ -54,7 +54,7 @@ def _table(title: str, rows: Mapping[str, str]) -> str:
 
 def _accounts(facts: Facts) -> dict[str, str]:
     skipped = ", ".join(f"{count:,} {reason}" for reason, count in facts["skipped"].items())
-    cut = facts.get("truncated_records")
+    cut, conflicts = facts.get("truncated_records"), facts.get("conflicts")
     return {
         "records": f"{facts['records']:,}" + (f" (skipped: {skipped})" if skipped else ""),
         "added": f"{facts['added_by_map']:,} by --map" if facts.get("added_by_map") else "",
@@ -64,6 +64,7 @@ def _accounts(facts: Facts) -> dict[str, str]:
         "unfilled": f"{facts['waste']:.2%} of the rows' length" if "waste" in facts else "",
         "splits": ", ".join(f"{name} {split['rows']:,}" for name, split in facts.get("splits", {}).items()),
         "against": f"{facts['found_in_against']:,} of the duplicates" if "found_in_against" in facts else "",
+        "conflicts": f"{plural(conflicts, 'record')} kept, with an earlier text and other labels" if conflicts else "",
         "datasets": NEXT_LINE.join(starmap(_mixed, facts.get("datasets", {}).items())),
         "unknown": plural(facts["unknown_tokens"], "token") if facts.get("unknown_tokens") else "",
         "classes": listing(facts["classes"], 10) if facts.get("classes") else "",

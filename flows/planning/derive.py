@@ -25,6 +25,7 @@ from tokenmill.tasks.dataset.receipts import Receipt, totals_of
 from tokenmill.tasks.dataset.shards import ShardEntry, write_empty_shard
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import DryRun, Summary, Totals
+from tokenmill.tasks.dedup.records import joins_columns
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
@@ -135,6 +136,8 @@ class Derivation:
         }
         if not manifest["windows"]:
             del manifest["windows"]
+        if joins_columns(self.manifest):
+            manifest["joins_columns"] = True
         warnings = warnings if totals["rows"] else [*warnings, f"{self.ledger.output} has no rows."]
         lists = ManifestLists(shards, (receipt["key"] for receipt in done.receipts))
         self.context.prepare(self.ledger, manifest, lists, self.context.facts(warnings, done.reused))

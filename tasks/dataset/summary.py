@@ -51,6 +51,7 @@ class Totals(TypedDict, total=False):
     waste: float
     # dedup
     found_in_against: int  # of the duplicates, those of a record in another dataset
+    conflicts: int  # of labelled data: the records that stay because their labels differ from an earlier record's
     # mix
     datasets: dict[str, MixedDataset]
     # train

@@ -1,4 +1,4 @@
-"""The second task of `dedup`: link the records of a bucket range that share a key, and whose signatures agree.
+"""The second task of `dedup`: link the records of a bucket range that share a key, and whose signatures roughly agree.
 
 A key may have millions of entries. So each is compared only with the key's first and with the one before it, and only
 those two are held.
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.arrays import Flags, Ints, coalesce
+from tokenmill.tasks.arrays import Ints, coalesce
 from tokenmill.tasks.dataset.parts import keep_part, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup.keys import ROW, SIGNATURE
@@ -23,14 +23,16 @@ from tokenmill.tasks.units import MiB
 
 RANGE_BYTES = 24 * MiB  # of entries, which are held up to three times while they are sorted
 CHUNK_BYTES = 4 * MiB
+MARGIN = 0.08  # two standard errors of a signature's estimate, so that the sketches decide the close cases
 
 
 def link_records(
     spec: DeriveSpec, near: float | None, buckets: BucketRange, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
     """Write the links of a bucket range as a part. A link is a record and an earlier one."""
+    threshold = near - MARGIN if near else 1.0
     with new_sink(spec.output) as sink:
-        for links in links_in(coalesce(read_buckets(spec.output, buckets, report), CHUNK_BYTES), near or 1.0):
+        for links in links_in(coalesce(read_buckets(spec.output, buckets, report), CHUNK_BYTES), threshold):
             sink.write(links.tobytes())
     return write_receipt(spec.output, spec.key(buckets.key), (), 0, parts=[keep_part(spec.output, sink, ".links")])
 
@@ -54,14 +56,7 @@ def links_in(chunks: Iterable[pa.RecordBatch], threshold: float) -> Iterator[Pai
 def _links(entries: pa.RecordBatch, new: Ints, firsts: Ints, previous: Ints, threshold: float) -> Pairs:
     column = entries[SIGNATURE]
     signatures = np.frombuffer(column.buffers()[1], np.uint8, column.nbytes).reshape(len(entries), -1)
-
-    def agree(ones: Ints, others: Ints) -> Flags:
-        return are_similar(signatures[ones], signatures[others], threshold)
-
-    like_first = agree(new, firsts)
-    # Two entries that are both linked to the first need no link of their own.
-    like_previous = agree(new, previous) & ~(like_first & agree(previous, firsts))
+    ones, others = np.append(new, new[previous != firsts]), np.append(firsts, previous[previous != firsts])
     rows = entries[ROW].to_numpy()
-    to_first = pairs_of(rows[new], rows[firsts])[like_first]
-    to_previous = pairs_of(rows[new], rows[previous])[like_previous]
-    return np.concatenate([to_first, to_previous])
+    is_link = are_similar(signatures[ones], signatures[others], threshold) & (rows[ones] != rows[others])
+    return pairs_of(rows[ones[is_link]], rows[others[is_link]])

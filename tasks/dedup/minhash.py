@@ -1,7 +1,7 @@
 """MinHash: two sets have the same least value under a random hash as often as their Jaccard similarity says.
 
 The 128 least values of a text are used twice. Bands of them are the keys that bring similar texts together, and four
-bits of each make the signature by which a pair is then checked.
+bits of each make the signature that rules out most false candidates before their sketches are read.
 """
 
 import numpy as np

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.arrays import Ints, Tokens, gathered, offsets_of, tokens_of
+from tokenmill.tasks.arrays import Ints, Tokens, TokenValues, gathered, offsets_of, tokens_of
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, windows_of
 from tokenmill.tasks.dataset.shards import CONTINUES, ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset, require_for_reading
@@ -15,13 +15,16 @@ from tokenmill.tasks.derive.spec import ShardRange
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.shape.columns import IGNORED_LABEL, Column, Role
+from tokenmill.tasks.render.text import parse_template
+from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Column, Objective, Role
 
 
 class Records(NamedTuple):
     """Some whole records. Record i has the rows from `borders[i]` to `borders[i + 1]`."""
 
     texts: list[Tokens]  # the ids of each row, for each text that a row has
+    classes: list[Tokens]  # the class or the score of each row, or those of its words
+    mask: Tokens | None  # of masked data: 1 for each id that is trained, and 0 for the others
     borders: Ints
 
 
@@ -35,6 +38,7 @@ class ComparedDataset:
     stride: int
     has_windows: bool
     lacks_special_tokens: bool  # as far as the manifest says
+    joins_columns: bool  # likewise: a text is a pair, or is labelled and made of several columns
 
     @classmethod
     def of(cls, folder: Folder, manifest: Manifest, first_row: int) -> Self:
@@ -51,14 +55,20 @@ class ComparedDataset:
             )
         eos_id = manifest["eos_id"] if manifest["has_separator"] else None
         stride = windows["stride"] if windows else 0
-        return cls(
-            stored, first_row, eos_id, stride, bool(windows), bool(manifest["settings"].get("no_special_tokens"))
-        )
+        lacks_special_tokens = bool(manifest["settings"].get("no_special_tokens"))
+        return cls(stored, first_row, eos_id, stride, bool(windows), lacks_special_tokens, joins_columns(manifest))
 
     @property
     def text_columns(self) -> list[Column]:
         """The columns that are compared."""
         return [column for column in self.stored.columns if column.role in (Role.IDS, Role.TARGET)]
+
+    @property
+    def class_columns(self) -> list[Column]:
+        """The column of `--label` or `--word-labels`, if there is one."""
+        role = Role.LABELS if self.stored.objective is Objective.WORD_LABELS else Role.RECORD
+        made = (column for column in self.stored.columns if column.name not in self.stored.kept)
+        return [column for column in made if column.name == LABELS.name and column.role is role]
 
     def partitions(self, shards: Iterable[ShardEntry]) -> Iterator[ShardRange]:
         """One partition for each shard, except that shards which share a record stay together."""
@@ -90,13 +100,31 @@ class ComparedDataset:
         if begun:
             yield release()
 
-    def records_in(self, rows: pa.RecordBatch) -> Records:
-        """The records of one of `batches`."""
-        return Records(self.texts_in(rows), borders_of(rows))
+    def records_in(self, batch: pa.RecordBatch, count: int) -> Iterator[Records]:
+        """The records of one of `batches`, `count` at a time."""
+        all_borders = borders_of(batch)
+        for start in range(0, len(all_borders) - 1, count):
+            borders = all_borders[start : start + count + 1]
+            rows = batch[borders[0] : borders[-1]]
+            texts, mask = self.texts_in(rows), None
+            classes = [self._labels_in(rows, texts[0]) for _ in self.class_columns]
+            if self.stored.objective is Objective.MASKED:
+                labels = self._labels_in(rows, texts[0])
+                mask = Tokens((labels.ids != IGNORED_LABEL).view(np.uint8), labels.offsets)
+            yield Records(texts, classes, mask, borders - borders[0])
 
     def texts_in(self, rows: pa.RecordBatch) -> list[Tokens]:
         """The ids of each text column, without padding and without a last EOS."""
         return [_without_last(self._unpadded(rows, column), self.eos_id) for column in self.text_columns]
+
+    def _labels_in(self, rows: pa.RecordBatch, text: Tokens) -> Tokens:
+        """Each row's one label, or a label for each id of its `text`."""
+        if not pa.types.is_list(rows[LABELS.name].type):
+            return Tokens(rows[LABELS.name].to_numpy(), np.arange(len(rows) + 1))
+        labels = tokens_of(rows[LABELS.name])
+        for mask in self.stored.mask_columns.values():
+            labels = labels.where(tokens_of(rows[mask]).ids != 0)
+        return TokenValues(labels).sliced(np.zeros(len(rows), np.int64), text.lengths.astype(np.int64)).tokens
 
     def _unpadded(self, rows: pa.RecordBatch, column: Column) -> Tokens:
         tokens = tokens_of(rows[column.name])
@@ -112,6 +140,14 @@ def borders_of(rows: pa.RecordBatch) -> Ints:
     if CONTINUES not in rows.schema.names:
         return np.arange(len(rows) + 1)
     return np.append(np.flatnonzero(rows[CONTINUES].to_numpy() == 0), len(rows))
+
+
+def joins_columns(manifest: Manifest) -> bool:
+    """Whether a text may be a passage and a question about it, with nothing in its ids to show where they meet."""
+    settings = manifest["settings"]
+    labelled = settings.get("text") or () if settings.get("label") else ()
+    has_template = any(len(parse_template("--text", word).columns) > 1 for word in labelled)
+    return bool(manifest.get("joins_columns") or settings.get("text_pair") or has_template)
 
 
 def _sharing_records(shards: Iterable[ShardEntry]) -> Iterator[list[ShardEntry]]:

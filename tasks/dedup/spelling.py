@@ -13,6 +13,7 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import Tokens, string_buffers
+from tokenmill.tasks.dedup.words import SEGMENT_END
 from tokenmill.tasks.encode.config import bytes_of
 
 LOADING_COST = 14  # for each byte of `tokenizer.json`, as Python objects
@@ -21,7 +22,7 @@ METASPACE = "\u2581"
 
 
 class Spelling:
-    """The bytes that each id of a tokenizer stands for."""
+    """The bytes that each id of a tokenizer stands for. A special token is a word, and a segment by itself."""
 
     def __init__(self, tokenizer_json: bytes) -> None:
         config = orjson.loads(tokenizer_json)
@@ -33,11 +34,14 @@ class Spelling:
         spellings = {number: _spelled(token, model, "ByteLevel" in steps, is_joined) for token, number in ids.items()}
         spellings |= {token["id"]: token["content"].encode() for token in added}
         special = {token["id"] for token in added if token["special"]}
-        spellings |= {number: b" %b " % spellings[number] for number in special}
+        unknown = {model.get("unk_id"), ids.get(model.get("unk_token"))}
+        for number in special:
+            gap = b" " if number in unknown else SEGMENT_END.encode()
+            spellings[number] = gap + spellings[number] + gap
         size = max(spellings) + 1
         self._bytes = pa.array([spellings.get(number, b"") for number in range(size)], pa.binary())
         self.is_special = np.zeros(size, np.bool_)  #: by id. The unknown token stands for text, so it is not.
-        self.is_special[list(special - {model.get("unk_id"), ids.get(model.get("unk_token"))})] = True
+        self.is_special[list(special - unknown)] = True
 
     def texts_of(self, tokens: Tokens) -> list[str]:
         """The text of each list of ids."""

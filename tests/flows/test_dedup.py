@@ -72,11 +72,14 @@ def test_short_and_empty_texts_are_duplicates_only_of_their_equals(run, derive):
     assert ids(derive("dedup", data, near=0.5)) == [0, 1, 2, 3, 5]
 
 
-def test_a_chain_of_near_duplicates_and_many_copies_each_leave_one(run, derive):
+def test_a_chain_of_near_duplicates_is_thinned_and_many_copies_leave_one(run, derive, tmp_path):
     running = random.Random(3).choices(WORDS, k=700)
     chain = [" ".join(running[start : start + 200]) for start in range(0, 500, 2)]
     data = run(numbered_texts(chain + [words(50)] * 3000), keep="id", partition_size="100KB")
-    assert ids(derive("dedup", data, near=0.8, partition_size="20KB")) == [0, 250]
+    # A slice is at 0.8 or more to those that start within 21 words of it.
+    assert ids(derive("dedup", data, near=0.8, partition_size="20KB")) == [*range(0, 250, 11), 250]
+    derive("dedup", data, "coarse", near=0.8)
+    assert listed(tmp_path / "dedup") == listed(tmp_path / "coarse")
 
 
 @pytest.mark.parametrize("near", [None, 0.8])

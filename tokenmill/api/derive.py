@@ -241,9 +241,13 @@ def dedup(
 ) -> Dataset | DryRun:
     """Write a dataset without its duplicates, and return the new dataset. The first of each stays.
 
+    A record goes only if it duplicates one that stays. Records with the same text and other labels or masks all stay,
+    and the summary counts them as `conflicts`.
+
     Args:
         dataset: Its folder, or a `Dataset`. It must not be packed yet.
-        output: The new dataset's folder. `.tokenmill/duplicates.jsonl` in it lists the removed records.
+        output: The new dataset's folder. `.tokenmill/duplicates.jsonl` in it pairs each removed record with the one
+            that stays for it.
         against: One or more datasets, such as a test set. A record that is also in one of them is removed.
         client: A Dask client to run on, in place of a local cluster.
         dry_run: Only make the checks, and return the plan as a dict.

@@ -7,7 +7,11 @@ from support import BERT, GPT2, PROSE, SMOL, T5, XLMR, backend
 from tokenmill.tasks.arrays import Tokens, offsets_of
 from tokenmill.tasks.dedup import minhash
 from tokenmill.tasks.dedup.spelling import Spelling
-from tokenmill.tasks.dedup.words import shingles_of
+from tokenmill.tasks.dedup.words import hash_shingles
+
+
+def shingles_of(texts):
+    return hash_shingles(texts, np.zeros(len(texts), bool), splits_lines=False)[0]
 
 
 def shingle_set(text):

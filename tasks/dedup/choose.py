@@ -1,0 +1,157 @@
+"""The third task of `dedup`: decide which records go, in the order of the rows and in fixed memory.
+
+A record's candidates are the earlier records that it is linked to, and for one of those that has gone, the record that
+stays in its place. It goes only if it duplicates a candidate, so no record is removed for the sake of a removed one.
+The sketches are read once, in order, and those that a later record will ask for wait on the worker's own disk.
+"""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from tokenmill.tasks.arrays import Ints
+from tokenmill.tasks.dataset.parts import Part, keep_part, new_sink
+from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
+from tokenmill.tasks.dedup.keys import most_keys
+from tokenmill.tasks.dedup.pairs import PairQueue, Pairs, pairs_of, read_pairs
+from tokenmill.tasks.dedup.rule import Rule, Verdict
+from tokenmill.tasks.dedup.sketches import Sketch, SketchFile, SketchReader
+from tokenmill.tasks.io.disk_index import DiskIndex
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
+
+BLOCK_LINKS = 2**21  # that a block of rows can have, at some 30 bytes each while they are sorted
+EARLIER_BITS = 43  # of a link as one number. The others are its record's place in the block.
+PULSE_RECORDS = 256
+
+
+@dataclass(frozen=True)
+class AllLinks:
+    """The one partition of this pass."""
+
+    key: str
+    parts: list[Part]
+    sketches: list[SketchFile]  # of all the compared datasets, in order
+    borders: list[int]  # the first row of each partition of the source, and the row after the last
+    index: int = 0
+
+    @property
+    def size(self) -> int:
+        """The bytes of the links."""
+        return sum(part["bytes"] for part in self.parts)
+
+    def __str__(self) -> str:
+        return "the choice of the duplicates"
+
+
+def choose_duplicates(
+    folder: Folder, rule: Rule, scratch: str, links: AllLinks, memory: TaskMemory, report: ReportProgress
+) -> Receipt:
+    """Write a part for each partition of the source, which pairs each duplicate with the record that stays for it.
+
+    `scratch` is the run's folder on the driver's disk. A worker on another machine uses its own temporary folder.
+    """
+    with (
+        tempfile.TemporaryDirectory(prefix="tokenmill-", dir=scratch if os.path.isdir(scratch) else None) as local,
+        DiskIndex(Path(local)) as index,
+        closing(SketchReader(folder, links.sketches, memory)) as reader,
+    ):
+        chooser = _Chooser(rule, links.borders[0], reader, index, lambda: report(0, 0))
+        pairs = (pairs for part in links.parts for pairs in read_pairs(folder, part))
+        blocks = chooser.choose(folder, pairs, links.borders[-1])
+        parts = list(_write_by_partition(folder, blocks, links.borders))
+    return write_receipt(folder, links.key, (), 0, counts={"conflicts": chooser.conflicts}, parts=parts)
+
+
+def _write_by_partition(folder: Folder, blocks: Iterator[tuple[int, Pairs]], borders: list[int]) -> Iterator[Part]:
+    block_end, duplicates = 0, np.zeros((0, 2), np.int64)
+    for start, end in pairwise(borders):
+        with new_sink(folder) as sink:
+            while True:
+                low, high = np.searchsorted(duplicates[:, 0], [start, end])
+                sink.write(duplicates[low:high].tobytes())
+                if block_end >= end:
+                    break
+                block_end, duplicates = next(blocks)
+        yield keep_part(folder, sink, ".duplicates")
+
+
+class _Chooser:
+    """Goes through the linked records, and remembers what became of those that a later one is linked to."""
+
+    def __init__(
+        self, rule: Rule, first_row: int, reader: SketchReader, index: DiskIndex, pulse: Callable[[], None]
+    ) -> None:
+        self._rule, self._reader, self._pulse = rule, reader, pulse
+        self._first_row = first_row  # of the source. The rows before it are those of `--against`, which all stay.
+        self._execute = index.execute
+        self._fates = index.new_table()  # by row: the sketch of a record that stays, or else the row that stays for it
+        self.conflicts = 0
+
+    def choose(self, folder: Folder, links: Iterable[Pairs], rows: int) -> Iterator[tuple[int, Pairs]]:
+        """For each block of rows: where it ends, and its duplicates in order, each with the record that stays."""
+        block_rows = BLOCK_LINKS // (2 * most_keys(self._rule))
+        by_record, by_earlier = PairQueue(folder, block_rows), PairQueue(folder, block_rows)
+        for pairs in links:
+            pairs = pairs[pairs[:, 0] >= self._first_row]
+            by_record.add(pairs)
+            if self._rule.needs_sketches:
+                by_earlier.add(pairs_of(awaited := np.unique(pairs[:, 1]), awaited))
+            self._pulse()
+        for block, start in enumerate(range(0, rows, block_rows)):
+            records, earlier = _sort_links(by_record.of_block(block), start)
+            if self._rule.needs_sketches:
+                is_awaited = np.zeros(block_rows, np.bool_)
+                for pairs in by_earlier.of_block(block):
+                    is_awaited[pairs[:, 0] - start] = True
+                yield start + block_rows, self._choose_in_block(records, earlier, start + np.flatnonzero(is_awaited))
+            else:  # a record's earliest link is to the first of its equals
+                yield start + block_rows, pairs_of(records, earlier)[np.diff(records, prepend=-1) > 0]
+            self._pulse()
+
+    def _choose_in_block(self, records: Ints, earlier: Ints, awaited: Ints) -> Pairs:
+        rows = np.union1d(records, awaited)
+        starts, ends = np.searchsorted(records, rows), np.searchsorted(records, rows, "right")
+        is_awaited, keepers = np.isin(rows, awaited), np.full(len(rows), -1)
+        for number, row in enumerate(map(int, rows)):
+            sketch = self._reader.read(row)
+            keeper = self._find_keeper(sketch, earlier[starts[number] : ends[number]].tolist())
+            if keeper is not None:
+                keepers[number] = keeper
+            if is_awaited[number]:
+                self._execute(f"INSERT INTO {self._fates} VALUES (?, ?)", row, sketch if keeper is None else keeper)
+            if not number % PULSE_RECORDS:
+                self._pulse()
+        return pairs_of(rows, keepers)[keepers >= 0]
+
+    def _find_keeper(self, sketch: bytes, linked: list[int]) -> int | None:
+        """The earliest candidate that a record duplicates. If there is none, count the record's conflict, if any."""
+        candidates = {fate if isinstance(fate := self._fate(row), int) else row for row in linked}
+        record, has_conflict = Sketch.parse(sketch), False
+        for row in sorted(candidates):
+            kept = self._fate(row)
+            assert isinstance(kept, bytes)
+            verdict = self._rule.judge(record, Sketch.parse(kept), is_against=row < self._first_row)
+            if verdict is Verdict.DUPLICATE:
+                return row
+            has_conflict |= verdict is Verdict.CONFLICT
+        self.conflicts += has_conflict
+        return None
+
+    def _fate(self, row: int) -> bytes | int:
+        fate: bytes | int = self._execute(f"SELECT value FROM {self._fates} WHERE key = ?", row).fetchone()[0]
+        return fate
+
+
+def _sort_links(chunks: Iterable[Pairs], first_row: int) -> tuple[Ints, Ints]:
+    """The distinct links of the block that starts at this row, in order: the records, and the earlier records."""
+    packed = [(pairs[:, 0] - first_row) << EARLIER_BITS | pairs[:, 1] for pairs in chunks]
+    links = np.sort(np.concatenate([np.zeros(0, np.int64), *packed]))
+    links = links[np.diff(links, prepend=-1) > 0]
+    return first_row + (links >> EARLIER_BITS), links & (2**EARLIER_BITS - 1)
