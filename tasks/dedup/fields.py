@@ -12,9 +12,11 @@ from tokenmill.tasks.dedup.rule import Rule
 from tokenmill.tasks.dedup.sketches import Hashes, pack_items, sample_items, split_items
 from tokenmill.tasks.dedup.spelling import Spelling
 from tokenmill.tasks.dedup.words import hash_shingles
+from tokenmill.tasks.memory import TaskMemory
 from tokenmill.tasks.shape.columns import Objective
 
 HASHED_TOKENS = 2**16  # at a time, at some 200 bytes each. It keeps their shingles in the processor's cache.
+SKETCHING_COST = 64  # bytes for each token of a text that keeps all its shingles, while those are sorted
 IS_TRAINED = "is_trained"
 
 
@@ -26,10 +28,10 @@ class HashedField(NamedTuple):
     items: Tokens  # of each record's sketch
 
 
-def hash_fields(records: Records, rule: Rule, spelling: Spelling, stride: int) -> list[HashedField]:
+def hash_fields(records: Records, rule: Rule, spelling: Spelling, stride: int, memory: TaskMemory) -> list[HashedField]:
     """Hash each field of some records, in the order in which the rule numbers them."""
     fields = enumerate(_field_ids(records, rule, spelling, stride))
-    return [_hash_field(ids, spelling, splits_lines=rule.splits_lines(number)) for number, ids in fields]
+    return [_hash_field(ids, spelling, memory, splits_lines=rule.splits_lines(number)) for number, ids in fields]
 
 
 def _field_ids(records: Records, rule: Rule, spelling: Spelling, stride: int) -> Iterator[Tokens]:
@@ -71,10 +73,12 @@ def _join_windows(rows: TokenValues, is_frame: Flags, borders: Ints, stride: int
     return TokenValues(Tokens(tokens.ids, tokens.offsets[borders]), values)
 
 
-def _hash_field(texts: Tokens, spelling: Spelling, *, splits_lines: bool) -> HashedField:
+def _hash_field(texts: Tokens, spelling: Spelling, memory: TaskMemory, *, splits_lines: bool) -> HashedField:
     count = len(texts.lengths)
     special_tokens = np.searchsorted(np.flatnonzero(spelling.is_special[texts.ids]), texts.offsets)
     has_segments = (np.diff(special_tokens) > 0) | splits_lines
+    longest = int(texts.lengths.max(initial=0, where=has_segments))
+    memory.require(longest * SKETCHING_COST, f"a record of {longest:,} tokens")
     minima, items = np.full((count, minhash.HASHES), minhash.NO_SHINGLE), [np.zeros(0, np.uint64)]
     checksums = np.zeros(count, np.uint64)
     for owners, pieces in _pieces(texts):
@@ -83,7 +87,11 @@ def _hash_field(texts: Tokens, spelling: Spelling, *, splits_lines: bool) -> Has
         checksums[owners] += np.diff(np.append(np.uint64(0), np.cumsum(shingles.ids))[shingles.offsets])
         records = np.repeat(np.arange(owners.start, owners.stop), shingles.lengths)
         items.append(sample_items(pack_items(records, shingles.ids, segments)))
-    return HashedField(minima, checksums, split_items(sample_items(np.concatenate(items)), count))
+    joined = np.concatenate(items)
+    items.clear()
+    if texts.lengths.max() > HASHED_TOKENS:  # each piece of a long text has a sample of its own
+        joined = sample_items(joined)
+    return HashedField(minima, checksums, split_items(joined, count))
 
 
 def _pieces(texts: Tokens) -> Iterator[tuple[slice, Tokens]]:

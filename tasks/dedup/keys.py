@@ -48,7 +48,7 @@ def key_records(
         if rule.near is None:
             return []
         spelling = resident(("spelling", tokenizer_digest), lambda: Spelling(saved_tokenizer(spec.output)))
-        return hash_fields(records, rule, spelling, dataset.stride)
+        return hash_fields(records, rule, spelling, dataset.stride, memory)
 
     def entries(sketches: Sink, offsets: Sink) -> Iterator[pa.RecordBatch]:
         first_row = partition.first_row

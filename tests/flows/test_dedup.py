@@ -185,3 +185,12 @@ def test_a_test_set_with_other_windows_is_compared_by_its_words_or_not_at_all(ru
     with pytest.raises(InputError, match="differ in their windows.*--near 1"):
         derive("dedup", data, against=test)
     assert ids(derive("dedup", data, against=test, near=1)) == [0]
+
+
+@pytest.mark.parametrize("separator", [" ", " </s> "])
+@pytest.mark.filterwarnings("ignore:.*special token")
+def test_a_text_that_is_hashed_in_pieces_is_compared_whole(run, derive, separator):
+    one, other = (random.Random(seed).choices(WORDS, k=150_000) for seed in range(2))
+    texts = [one, other, [*one[:9], *one[500:]], [*one[:90_000], *other[90_000:]]]
+    data = run(numbered_texts([f"w1{separator}{' '.join(text)}" for text in texts]), keep="id")
+    assert ids(derive("dedup", data, near=0.8)) == [0, 1, 3]
