@@ -284,6 +284,11 @@ def dataset_folder(
     return version_folder(folder_at(path, options), version)
 
 
+def is_pinned(dataset: str | os.PathLike[str] | Dataset) -> bool:
+    """Whether the user has opened this dataset by its version, so that no other version may stand in for it."""
+    return isinstance(dataset, Dataset) and dataset._is_pinned
+
+
 def as_input(source: Any) -> Any:
     """A Dataset that is passed as raw input, as for `ids=`, is read as its Parquet files."""
     if not isinstance(source, Dataset):

@@ -5,7 +5,7 @@ follows from its number, the shares, and the **origin**: the step at which the s
 that the lanes had then.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,11 +41,17 @@ class MixtureLoader(Loader):
     """The loader that `tokenmill.load` returns for several datasets."""
 
     def __init__(
-        self, folders: Mapping[str, Folder], share: Mapping[str, float], settings: FeedSettings, columns: ColumnSettings
+        self,
+        folders: Mapping[str, Folder],
+        share: Mapping[str, float],
+        settings: FeedSettings,
+        columns: ColumnSettings,
+        pinned: Sequence[str] = (),
     ) -> None:
         identity = {"datasets": None, "global_batch_size": settings.global_batch_size, "seed": settings.seed}
         super().__init__(settings, identity, note_words=2 + MOST_LANES_IF_LARGE * len(folders))
         self._asked_shares = share
+        self._pinned = pinned  # the datasets whose version the user named
         self._columns = columns.model_copy(update={"keep": (*columns.keep, DATASET.name)})
         self._open(folders)
         for warning in self._warnings() if settings.rank == 0 else ():
@@ -152,9 +158,11 @@ class MixtureLoader(Loader):
         return Position(*divmod(step, steps)) if steps else Position(origin.deal, step)
 
     def _open_versions_of(self, state: Mapping[str, Any]) -> None:
-        """Go back to the versions that a state was saved on, if they have been kept."""
+        """Go back to the versions that a state was saved on, if they have been kept and no other is pinned."""
         saved, sources = state.get("datasets"), self._mixture.sources
         if not isinstance(saved, Mapping) or saved.keys() != sources.keys() or saved == self._identity["datasets"]:
+            return
+        if any(saved[name] != self._identity["datasets"][name] for name in self._pinned):
             return
         found = {name: find_identical_version(sources[name].table.folder, saved[name]) for name in sources}
         if len(folders := {name: folder for name, folder in found.items() if folder}) == len(found):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, Literal, overload
 
-from tokenmill.dataset import dataset_folder
+from tokenmill.dataset import dataset_folder, is_pinned
 from tokenmill.feed.elastic import ElasticLoader
 from tokenmill.feed.from_dataset import DatasetLoader
 from tokenmill.feed.from_mixture import MixtureLoader
@@ -119,12 +119,15 @@ def load(
     if isinstance(dataset, Mapping):
         if version is not None:
             raise InputError("version= is for one dataset. In a mixture, pass tokenmill.open(path, version=N).")
-        folders = {name: dataset_folder(one, options) for name, one in named_datasets(dataset).items()}
-        return MixtureLoader(folders, dict(MixSettings.pick({"share": share}, spell=str).share), settings, columns)
+        named = named_datasets(dataset)
+        folders = {name: dataset_folder(one, options) for name, one in named.items()}
+        shares = dict(MixSettings.pick({"share": share}, spell=str).share)
+        return MixtureLoader(folders, shares, settings, columns, [name for name in named if is_pinned(named[name])])
     if isinstance(dataset, list | tuple) or share is not None or steps is not None:
         raise InputError("A mixture, which alone takes share= and steps=, is a dict such as {'web': DIR, 'code': DIR}.")
     kind = DatasetLoader if global_batch_size is None else ElasticLoader
-    return kind(dataset_folder(dataset, options, version), settings, columns, is_pinned=version is not None)
+    folder = dataset_folder(dataset, options, version)
+    return kind(folder, settings, columns, is_pinned=version is not None or is_pinned(dataset))
 
 
 def _divided(global_batch_size: object, settings: FeedSettings, *, has_batch_size: bool) -> FeedSettings:

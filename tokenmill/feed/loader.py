@@ -143,4 +143,6 @@ def check_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
         remedy = "Resume as it was saved, or start an epoch with set_epoch()."
         if "world_size: was" in changes:
             remedy += " A state from load(global_batch_size=...) resumes on any number of ranks."
+        if "\n  dataset" in changes:
+            remedy += " If the dataset has kept the state's version, load it with no version=."
         raise InputError(f"The state was saved with other settings or data:{changes}\n{remedy}")
