@@ -13,6 +13,7 @@ from tokenmill.tasks.memory import TaskMemory
 from tokenmill.tasks.sources.formats.chunks import Chunk, chunks_of, chunks_of_piece, is_plain, locate
 from tokenmill.tasks.sources.formats.csv_dialect import Dialect, RowEnds
 from tokenmill.tasks.sources.formats.csv_header import HEADER_BYTES, Header, header_of
+from tokenmill.tasks.sources.formats.csv_quotes import find_stray_quotes, looks_like_rows
 from tokenmill.tasks.sources.formats.frames import Frame, frames_of, split_by_scanning
 from tokenmill.tasks.sources.formats.quick_csv import parse_csv
 from tokenmill.tasks.sources.partition import BLANK, Piece, RawBatch
@@ -23,7 +24,6 @@ from tokenmill.tasks.units import KiB, plural
 __all__ = ["head", "locate", "read", "split"]
 
 COST = 7  # the record, the same as a string, the parser's 4 bytes a character, and the cell
-LONGEST_LONE_CELL = 100  # in lines, for a TSV file of one column, where no tab shows that a line is a row
 TAIL_BYTES = 4 * KiB
 TOTAL_ROW = re.compile(rb"[^\w\x80-\xff]*(grand )?(totals?|sum)[^a-z\x80-\xff]*[0-9][^a-z\x80-\xff]*", re.IGNORECASE)
 BACKSLASH_REMEDY = 'Pass --quote-escape backslash if the file writes a quote as \\", as Spark does'
@@ -79,13 +79,14 @@ def _rows(piece: Piece, request: ReadRequest, header: Header, frame: Frame) -> R
             frame.positions[0], "the record is over 256 MiB, so a quote in it is probably never closed", close
         )
     dialect, newline, width = header.dialect, header.dialect.newline.encode(), len(header.names)
-    # Many TSV files quote nothing, so two stray quotes can pass for one long cell.
-    doubts_quotes = dialect.delimiter == "\t" and dialect.quotes and not request.settings.quote_escape
     if not (body := frame.starting_at(header.end)):
         return RawBatch({name: [] for name in header.indexes}, frame.positions[:0], frame.done_bytes, text_type=bytes)
     positions = body.positions
-    may_swallow = doubts_quotes and body.text().count(newline) > len(positions)
-    if request.takes_arrow and not may_swallow and (arrays := parse_csv(body, dialect, width, header.indexes)):
+    if dialect.quotes and not request.settings.quote_escape and (stray := find_stray_quotes(body, dialect, width)):
+        row, lines = stray
+        remedy = "Pass --no-quotes if they are rows, or --quote-escape double if they are one cell"
+        raise refusal(positions[row], _swallowing(lines), _remedy(body.records()[row], dialect, remedy))
+    if request.takes_arrow and (arrays := parse_csv(body, dialect, width, header.indexes)):
         return RawBatch(arrays, positions, frame.done_bytes)
     records = body.records()
     parsed, rows, faults = dialect.parse(records), [], {}
@@ -98,10 +99,8 @@ def _rows(piece: Piece, request: ReadRequest, header: Header, frame: Frame) -> R
                 raise refusal(positions[row], cause, _remedy(record, dialect, close)) from None
             cells, faults[row] = [], _cause(error, record, dialect)
         is_misfit = len(cells) != width and (len(cells) < width or any(cells[width:]))
-        if (is_misfit or doubts_quotes) and (lines := _swallowed_rows(record, header)):
-            cause = f"a quote opens here and closes {plural(lines, 'line')} later, but those lines look like rows"
-            remedy = "Pass --no-quotes if they are rows, or --quote-escape double if they are one cell"
-            raise refusal(positions[row], cause, _remedy(record, dialect, close) if is_misfit else remedy)
+        if is_misfit and looks_like_rows(record, dialect, width):
+            raise refusal(positions[row], _swallowing(record.count(newline, 0, -1)), _remedy(record, dialect, close))
         if is_misfit:
             if record.strip() or width > 1:
                 faults.setdefault(row, _wrong_width(cells, header, record) if "".join(cells).strip() else BLANK)
@@ -111,24 +110,8 @@ def _rows(piece: Piece, request: ReadRequest, header: Header, frame: Frame) -> R
     return RawBatch(columns, positions, frame.done_bytes, faults, text_type=bytes)
 
 
-def _swallowed_rows(record: bytes, header: Header) -> int:
-    """How many lines follow the record's first, if they would be rows were its quotes ordinary characters. Else 0."""
-    newline, delimiter = header.dialect.newline.encode(), header.dialect.delimiter.encode()
-    count = record.count(newline, 0, -1)
-    if not count:
-        return 0
-    delimiters = len(header.names) - 1
-    if not delimiters:
-        is_prose = any(mark in record for mark in (b'""', b"\n\n", b"\n\r\n", delimiter))
-        return 0 if is_prose or count < LONGEST_LONE_CELL else count
-    lines = (line[0] for line in re.finditer(b"[^%s]+" % newline, record))
-    if next(lines).count(delimiter) != delimiters:
-        return 0
-    votes, is_full = 0, False
-    for line in (line for line in lines if line != b"\r"):
-        is_full = line.count(delimiter) == delimiters
-        votes += 1 if is_full and not line.startswith(delimiter) else -1  # code is indented with tabs
-    return count if is_full and votes > 0 else 0
+def _swallowing(lines: int) -> str:
+    return f"a quote opens here and closes {plural(lines, 'line')} later, but those lines look like rows"
 
 
 def _remedy(record: bytes, dialect: Dialect, usual: str) -> str:

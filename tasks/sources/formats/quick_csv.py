@@ -21,7 +21,7 @@ def parse_csv(rows: Frame, dialect: Dialect, width: int, indexes: Mapping[str, i
     # pyarrow would drop a byte order mark, and fill a blank line with empty cells.
     if block.startswith(codecs.BOM_UTF8) or np.diff(rows.bounds()).min() <= len(b"\r\n") or not block.endswith(b"\n"):
         return None
-    if dialect.quotes and not _is_strictly_quoted(block, dialect.delimiter):
+    if dialect.quotes and not is_strictly_quoted(block, dialect.delimiter):
         return None
     names = list(map(str, range(width)))
     wanted = {names[index]: pa.binary() for index in indexes.values()}
@@ -43,7 +43,7 @@ def parse_csv(rows: Frame, dialect: Dialect, width: int, indexes: Mapping[str, i
     return None
 
 
-def _is_strictly_quoted(block: bytes, delimiter: str) -> bool:
+def is_strictly_quoted(block: bytes, delimiter: str) -> bool:
     """Whether each quote starts a cell, ends one or is doubled. pyarrow passes over the others in silence."""
     data = np.frombuffer(block, np.uint8)
     quotes = np.flatnonzero(data == QUOTE)

@@ -2,8 +2,9 @@ import csv
 import io
 import random
 
+import pandas
 import pytest
-from support import read
+from support import PROSE, read
 
 from tokenmill import InputError
 from tokenmill.tasks.sources.formats import frames
@@ -109,14 +110,42 @@ def test_several_texts_keep_empty_rows_but_not_blank_lines(file):
 
 @pytest.mark.parametrize("size", [5000, 10**6])
 @pytest.mark.parametrize("names", [["id", "text"], ["text", "id"], ["id", "text", "n"], ["text"]])
-def test_two_stray_quotes_in_a_tsv_do_not_swallow_the_rows_between_them(file, names, size):
+@pytest.mark.parametrize("delimiter", "\t|;,~")
+def test_two_stray_quotes_do_not_swallow_the_rows_between_them(file, names, size, delimiter):
     texts = ["a", '"opens', *["plain"] * 4999, 'closes"', "z"]
     rows = [names, *([text if name == "text" else "1" for name in names] for text in texts)]
-    path = file("".join("\t".join(row) + "\n" for row in rows), "in.tsv")
+    path = file("".join(delimiter.join(row) + "\n" for row in rows), "in.tsv" if delimiter == "\t" else "in.csv")
+    settings = {"partition_size": size} | ({"delimiter": "~"} if delimiter == "~" else {})
     with pytest.raises(InputError, match="line 3 .*closes 5,000 lines later.*--no-quotes.*--quote-escape double"):
-        read(path, partition_size=size, on_bad_record="skip")
-    assert read(path, partition_size=size, no_quotes=True).texts == texts
-    assert len(read(path, partition_size=size, quote_escape="double").texts) == 3
+        read(path, on_bad_record="skip", **settings)
+    assert read(path, no_quotes=True, **settings).texts == texts
+    assert len(read(path, quote_escape="double", **settings).texts) == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id|text\r\n1|"Well, then\r\n2|she said"\r\n3|z',
+        'id,text\n1,"a\n2,b"',
+        'id; text\n1; "a\n2; b\n3; c"\n',
+        'id|text|note\na|"one|\nb|two|x\n\nc|three"|\n',
+        'id,text\n0,"Hi, you"\n1,"a\n' + "2,b\n" * 30 + '3,c"\n',
+        'text\n"a\nb"\na 5" nail\n',
+    ],
+)
+def test_a_few_rows_between_stray_quotes_stop_the_run_too(file, text):
+    with pytest.raises(InputError, match="look like rows.*--no-quotes"):
+        read(file(text))
+
+
+@pytest.mark.parametrize("delimiter", ",;|")
+@pytest.mark.parametrize("columns", [["text"], ["id", "text"], ["url", "text"], ["text", "url"], ["id", "text", "url"]])
+def test_prose_as_pandas_writes_it_needs_no_flag(file, delimiter, columns):
+    lines = [line for text in PROSE for line in text.splitlines()]
+    texts = ["\n".join(lines[at : at + count]) for count in (2, 3, 9) for at in range(0, len(lines), count)]
+    texts = [text for text in [*texts, "Price\nonly 1,000 yen", "Roses\nare red,\nsugar,", "x\nf(a,b)"] if text.strip()]
+    frame = pandas.DataFrame({"id": range(len(texts)), "url": "example.org", "text": texts})
+    assert read(file(frame[columns].to_csv(index=False, sep=delimiter))).texts == texts
 
 
 def test_rows_between_quotes_in_different_columns_are_not_skipped_as_one_record(file):
