@@ -6,12 +6,12 @@ from functools import partial, reduce
 from operator import or_
 
 from tokenmill.flows.planning.dry_run import dry_run, summed
+from tokenmill.flows.planning.inputs import read_input
 from tokenmill.flows.planning.splits import other_splits, publish_splits, summary_of_splits
 from tokenmill.flows.planning.survey import Surveyed, survey_input
 from tokenmill.flows.planning.tokenize import WHOLE, TokenizePlan, plan_tokenize
 from tokenmill.flows.planning.warnings import fine_tuning_warnings, skipped_warnings, unsplit_files
 from tokenmill.flows.runtime.context import FlowContext
-from tokenmill.flows.runtime.resume import run_missing_of_source
 from tokenmill.tasks.dataset.check import summary_of
 from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, ManifestLists
 from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS, totals_of
@@ -55,30 +55,28 @@ def _tokenize(
     """Write one dataset, so that only publishing it is left."""
     source, ledger, tokenizer = plan.source, plan.ledger, plan.tokenizer
     context.progress.begin(f"Tokenizing {split}".strip(), surveyed.total, surveyed.unit)
-    spec = TokenizeSpec(surveyed.spec, tokenizer, plan.layout, labels, ledger.revision)
+    spec = TokenizeSpec(surveyed.spec, tokenizer, plan.layout, labels, ledger.revision, ledger.key_salt)
     plan.carried.check_alike({"columns": _columns_of(spec)})
 
     for name in (TOKENIZER_FILE, CONFIG_FILE):
         ledger.put(f"{TOKENIZER}/{name}", (context.pool.scratch / name).read_bytes())
     task = partial(tokenize_partition, spec, ledger.folder)
-    done = run_missing_of_source(context, ledger, source, "tokenize", task, spec.key_of, surveyed.partitions)
+    done, carried = read_input(context, ledger, source, plan.carried, "tokenize", task, spec, surveyed.partitions)
 
-    carried, notes = plan.carried.without_moved(done.receipts, context.disk_index)
-    receipts = carried.merged_with(done.receipts, context.disk_index)
+    receipts = done.receipts
     shards = ledger.settle(receipts, surveyed.receipts)
     shards = shards or [write_empty_shard(ledger.folder, spec.schema, ledger.revision)]
     totals = totals_of(receipts, shards, at_least=TOKENIZE_COUNTS) | carried.totals
     check_something_to_train(totals["rows"], totals["skipped"], context.settings)
     warnings = [
         *source.notes,
-        *notes,
         *(spec.labels.warnings if spec.labels else ()),
         *_warnings(totals, ledger.output),
         *fine_tuning_warnings(totals, tokenizer, context.settings),
         *unsplit_files(context, source, done.receipts),
     ]
-    lists = ManifestLists(shards, (receipt["key"] for receipt in receipts), carried.inputs or source.entries)
-    facts = context.facts(warnings, done.reused + len(carried.receipts), tokenizer.engine, tokenizer.engine_reason)
+    lists = ManifestLists(shards, (receipt["key"] for receipt in receipts), carried.inputs(source.files))
+    facts = context.facts(warnings, done.reused, tokenizer.engine, tokenizer.engine_reason)
     manifest = _manifest(plan, spec, totals)
     context.prepare(ledger, manifest, lists, facts)
     return manifest

@@ -6,16 +6,18 @@ from functools import cache
 from itertools import chain
 from typing import cast
 
+from tokenmill.flows.planning.inputs import read_input
 from tokenmill.flows.planning.survey import Surveyed, survey_input
 from tokenmill.flows.planning.train import TrainPlan, merged_vocab_size, plan_train
 from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_files
 from tokenmill.flows.runtime.budget import LOADING_BYTES
 from tokenmill.flows.runtime.child import in_child, tell
 from tokenmill.flows.runtime.context import FlowContext
-from tokenmill.flows.runtime.resume import Completed, run_missing_of_source
+from tokenmill.flows.runtime.resume import Completed
 from tokenmill.flows.training.rounds import in_merging_process, merge_in_rounds
 from tokenmill.flows.training.unigram import train_pieces
 from tokenmill.flows.training.words import select, word_files
+from tokenmill.tasks.dataset.carry_over import CarriedOver
 from tokenmill.tasks.dataset.check import changed_files
 from tokenmill.tasks.dataset.manifest import Manifest, ManifestLists
 from tokenmill.tasks.dataset.parts import parts_ending, read_json_part
@@ -50,13 +52,13 @@ def run(context: FlowContext) -> Summary | DryRun:
     _compile_once(context, plan)
     surveyed = survey_input(context, ledger, source)
     context.progress.begin("Counting", surveyed.total, surveyed.unit)
-    done = _count(context, plan, surveyed)
-    carried, notes = plan.carried.without_moved(done.receipts, context.disk_index)
-    counted = Completed(carried.merged_with(done.receipts, context.disk_index), done.reused + len(carried.receipts))
+    counted, carried = _count(context, plan, surveyed)
     totals = _counted_totals(counted.receipts) | carried.totals
 
     word_table = plan.table_bytes if plan.is_sampling else None
-    selection_key = digest_of((receipt["key"] for receipt in counted.receipts), word_table)
+    # The key of a file's receipt changes when the file is moved, and its counts do not.
+    counts = (parts_ending(one["parts"], ".arrow") if "pieces" in one else one["key"] for one in counted.receipts)
+    selection_key = digest_of(counts, word_table)
     saved = ledger.reusable(selection_key)
     selection, words = (saved, []) if saved else select(context, plan, counted.receipts, selection_key)
     unfinished = filter(None, map(ledger.reusable, _progress_keys(plan, selection)))
@@ -78,7 +80,6 @@ def run(context: FlowContext) -> Summary | DryRun:
     manifest: Manifest = {"settings": plan.recorded, "key": key, "trained": trained, "totals": totals, "files": files}
     warnings = [
         *source.notes,
-        *notes,
         *skipped_warnings(totals, context.output),
         *_warnings(plan, totals),
         *trained["warnings"],
@@ -86,7 +87,7 @@ def run(context: FlowContext) -> Summary | DryRun:
         *unsplit_files(context, source, counted.receipts),
     ]
     facts = context.facts(warnings, counted.reused, plan.spec.engine, plan.engine_reason)
-    return context.complete(ledger, manifest, ManifestLists(inputs=carried.inputs or source.entries), facts)
+    return context.complete(ledger, manifest, ManifestLists(inputs=carried.inputs(source.files)), facts)
 
 
 def _dry_run(context: FlowContext, plan: TrainPlan) -> DryRun:
@@ -107,12 +108,12 @@ def _compile_once(context: FlowContext, plan: TrainPlan) -> None:
         in_child("compiles", context.pool.scratch, LazyFunction("warm_up", "warm_up", splitting, engine))
 
 
-def _count(context: FlowContext, plan: TrainPlan, surveyed: Surveyed) -> Completed:
+def _count(context: FlowContext, plan: TrainPlan, surveyed: Surveyed) -> tuple[Completed, CarriedOver]:
     if plan.engine_reason:
         context.progress.say(f"Counting on the reference engine: {plan.engine_reason}.")
     spec = replace(plan.spec, records=surveyed.spec)
     task = LazyFunction("count", "count_partition", spec)
-    return run_missing_of_source(context, plan.ledger, plan.source, "count", task, spec.key_of, surveyed.partitions)
+    return read_input(context, plan.ledger, plan.source, plan.carried, "count", task, spec, surveyed.partitions)
 
 
 def _counted_totals(counted: Sequence[Receipt]) -> Totals:
@@ -171,7 +172,7 @@ def _round_spec(context: FlowContext, plan: TrainPlan, selection: Receipt) -> Ro
 
 def _samples(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt]) -> dict[str, list[str]]:
     inputs = {file.path: file.found_in for file in plan.source.files} or {path: path for path in plan.source.paths}
-    inputs |= dict.fromkeys(plan.carried.missing, "missing inputs")
+    inputs |= {path: "missing inputs" for path in plan.carried.missing if path not in inputs}
     return {} if context.settings[CountSettings].counts else samples_of(plan.ledger.folder, counted, inputs)
 
 

@@ -41,14 +41,14 @@ class Command(NamedTuple):
     unused: tuple[str, ...] = ()
 
 
-_NO_TEXT = ("engine", "max_bad_records", "keep_missing")
+_NO_TEXT = ("engine", "max_bad_records", "keep_missing", "rewritten")
 _NO_RUN = tuple(keywords_of(RunSettings).keys() - {"engine", "max_bad_records", "storage_option"})
 _NO_LABEL = ("label", "classes")
 _TOKENIZING = (ReadSettings, TransformSettings, RenderSettings, FineTuningSettings, ShapeSettings, RunSettings)
 _NO_COMPARING = (
     *(name for group in (RenderSettings, FineTuningSettings, ShapeSettings) for name in keywords_of(group)),
     *("keep", *_NO_LABEL, "text_pair", "map_version", "scheduler", "cluster_timeout", "output_storage_option"),
-    *("overwrite", "prune", "keep_missing", "keep_versions", "dry_run"),
+    *("overwrite", "prune", "keep_missing", "rewritten", "keep_versions", "dry_run"),
 )
 COMMANDS = {
     "tokenize": Command(_TOKENIZING),

@@ -10,6 +10,7 @@ from tokenmill.tasks.dataset.parts import read_json_part, write_part
 from tokenmill.tasks.dataset.receipts import SURVEYED, Receipt, digest_of, key_of, write_receipt
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.pipeline.provenance import describe_reading
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.pipeline.survey import survey_reader, with_reader
 from tokenmill.tasks.recorded_settings import changed_settings
@@ -32,6 +33,10 @@ class SurveySpec:
         """The key of the partition's receipt."""
         return key_of(partition, self._context)
 
+    def context(self, partition: Partition) -> str:
+        """All that the settings contribute to a partition's survey."""
+        return self._context
+
     @cached_property
     def _context(self) -> str:
         settings = self.records.settings
@@ -47,7 +52,8 @@ def survey_partition(spec: SurveySpec, partition: Partition, memory: TaskMemory,
     parts = []
     if spec.records.settings.surveys_labels:
         parts.append(write_part(spec.folder, orjson.dumps(labels, default=sorted), ".labels"))
-    return write_receipt(spec.folder, spec.key_of(partition), (), 0, counts={SURVEYED: records}, parts=parts)
+    key, provenance = spec.key_of(partition), describe_reading(spec, partition)
+    return write_receipt(spec.folder, key, (), 0, counts={SURVEYED: records}, parts=parts, provenance=provenance)
 
 
 def labels_in(folder: Folder, receipt: Receipt) -> LabelsSeen:

@@ -11,26 +11,28 @@ from tokenmill.tasks.dataset.shards import write_shards
 from tokenmill.tasks.encode.kinds import encoder_for
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.pipeline.provenance import hashing
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.rows import CountedRows, RowPipeline, TokenizeSpec
 from tokenmill.tasks.sources.partition import Partition
-from tokenmill.tasks.sources.stamps import unchanged
 
 
 def tokenize_partition(
     spec: TokenizeSpec, folder: Folder, partition: Partition, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
     """Write the partition's shards to `folder`, and then its receipt."""
-    reader = RecordReader(partition, spec.records, memory)
     encoder = encoder_for(spec.tokenizer, partial(saved_tokenizer, folder), memory)
-    pipeline = RowPipeline(spec, encoder, reader)
-    reader.on_read = lambda done_bytes: report(done_bytes, pipeline.counts["tokens"])
+
+    def report_bytes(done_bytes: int, _: int = 0) -> None:
+        report(done_bytes, pipeline.counts["tokens"])
 
     def reported(batch: pa.RecordBatch, tokens: int) -> CountedRows:
-        reader.on_read(reader.done_bytes)
+        report_bytes(reader.done_bytes)
         return batch, tokens
 
-    with unchanged(partition):
+    with hashing(spec, partition, report_bytes) as (observed, provenance):
+        reader = RecordReader(observed, spec.records, memory, on_read=report_bytes)
+        pipeline = RowPipeline(spec, encoder, reader)
         rows = starmap(reported, pipeline.rows())
         shards = write_shards(folder, partition.index, spec.schema, rows, spec.shard_bytes, spec.revision)
     return write_receipt(
@@ -42,4 +44,5 @@ def tokenize_partition(
         skipped=pipeline.skipped(),
         bad_records=reader.bad_records,
         shards=shards,
+        provenance=provenance,
     )

@@ -13,13 +13,19 @@ NAME, TOKEN = "owner/corpus", "hf_dummy-token"
 
 class _Hub(BaseHTTPRequestHandler):
     def answer(self):
-        url, files = urlsplit(self.path), self.server.files
+        url, commits = urlsplit(self.path), self.server.commits
+        head = hashlib.sha1(repr(self.server.files).encode()).hexdigest()
+        commits[head] = dict(self.server.files)
         path, body = unquote(url.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
         is_allowed = self.headers.get("Authorization") == f"Bearer {TOKEN}"
+        if pinned := re.search("[0-9a-f]{40}", path):
+            path = path.replace(pinned[0], "main")
+        self.commit = pinned[0] if pinned else head
+        self.files = files = commits[self.commit]
         if found := re.fullmatch(f"/datasets/{NAME}/resolve/main/(.+)", path):
             return self.send_file(files[found[1]]) if is_allowed else self.send(401, b"", {"X-Error-Code": "GatedRepo"})
         if re.fullmatch(f"/api/datasets/{NAME}(/revision/main)?", path):
-            return self.send_json({"id": NAME, "sha": "0" * 40})
+            return self.send_json({"id": NAME, "sha": self.commit})
         if path == f"/api/datasets/{NAME}/paths-info/main":
             asked = parse_qs(body.decode())["paths"]
             return self.send_json([entry for entry in self.entries() if entry["path"] in asked])
@@ -33,7 +39,7 @@ class _Hub(BaseHTTPRequestHandler):
     do_GET = do_POST = answer
 
     def entries(self):
-        files = self.server.files
+        files = self.files
         for folder in {name.rpartition("/")[0] for name in files} - {""}:
             yield {"type": "directory", "path": folder, "oid": "0" * 40, "size": 0}
         for name, content in files.items():
@@ -57,9 +63,12 @@ class _Hub(BaseHTTPRequestHandler):
 
 @contextmanager
 def gated_dataset(files):
-    """Yields the endpoint. Anyone may list the files, and reading them takes the token."""
+    """Yields the endpoint. Anyone may list the files, and reading them takes the token.
+
+    A change to `files` is a new commit.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as server:
-        server.files = files
+        server.files, server.commits = files, {}
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

@@ -134,9 +134,9 @@ def _dataset_command(function: Callable[..., None]) -> click.Command:
 
 
 def _latest(path: str, storage_option: tuple[str, ...]) -> "Folder":
-    from tokenmill.tasks.dataset.history import current_folder
+    from tokenmill.tasks.dataset.history import version_folder
 
-    return current_folder(_folder(path, storage_option))
+    return version_folder(_folder(path, storage_option), None)
 
 
 def _folder(path: str, storage_option: tuple[str, ...]) -> "Folder":

@@ -76,6 +76,7 @@ class TokenizeKeywords(TypedDict, total=False):
     overwrite: bool | None
     prune: bool | None
     keep_missing: bool | None
+    rewritten: str | Sequence[str] | None
     keep_versions: int | None
     quiet: bool | None
     json: bool | None
@@ -133,6 +134,7 @@ class TrainKeywords(TypedDict, total=False):
     overwrite: bool | None
     prune: bool | None
     keep_missing: bool | None
+    rewritten: str | Sequence[str] | None
     keep_versions: int | None
     quiet: bool | None
     json: bool | None
@@ -293,6 +295,7 @@ class RunKeywords(TypedDict, total=False):
     overwrite: bool | None
     prune: bool | None
     keep_missing: bool | None
+    rewritten: str | Sequence[str] | None
     keep_versions: int | None
     quiet: bool | None
     json: bool | None

@@ -1,5 +1,6 @@
 """What the flows that read a dataset share: their checks, and how their output begins and ends."""
 
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -21,7 +22,7 @@ from tokenmill.tasks.dataset.manifest import (
     read_manifest,
     windows_of,
 )
-from tokenmill.tasks.dataset.receipts import Receipt, totals_of
+from tokenmill.tasks.dataset.receipts import Receipt, digest_of, totals_of
 from tokenmill.tasks.dataset.shards import ShardEntry, write_empty_shard
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import DryRun, Summary, Totals
@@ -52,6 +53,7 @@ class Derivation:
     ledger: Ledger
     settings: dict[str, Any]  # as the output records them
     origin: str  # what the output records as its source
+    source_marks: Sequence[str]
     own_counts: Sequence[str] = ()  # of the receipts, which the flow sums up itself
 
     def partitions(self) -> Iterator[ShardRange]:
@@ -60,8 +62,8 @@ class Derivation:
 
     def spec(self, *context: object) -> DeriveSpec:
         """The spec to send with each task. `context` is whatever else decides the output, such as a seed."""
-        partition_size = self.context.settings.run.partition_size
-        return DeriveSpec(self.source, self.ledger.folder, partition_size, context, self.ledger.revision)
+        ledger, partition_size = self.ledger, self.context.settings.run.partition_size
+        return DeriveSpec(self.source, ledger.folder, partition_size, context, ledger.revision, ledger.key_salt)
 
     def dry_run(self, warnings: Iterable[str] = ()) -> DryRun:
         """The result of a dry run."""
@@ -70,7 +72,7 @@ class Derivation:
     def begin(self, stage: str, files: Iterable[str] = ()) -> None:
         """Start the stage, save the settings in the output, and copy the source's tokenizer there."""
         self.context.progress.begin(stage, self.size)
-        self.ledger.begin({**self.settings, "source": self.origin}, self.size, list(files))
+        self.ledger.begin({**self.settings, "source": self.origin}, self.size, list(files), self.source_marks)
         for name in (f"{TOKENIZER}/{TOKENIZER_FILE}", f"{TOKENIZER}/{CONFIG_FILE}"):
             with self.source.folder.reading(name) as handle:
                 self.ledger.put(name, handle.read())
@@ -166,15 +168,23 @@ def derivation_of(
     origin = origin or str(output_of(source))
     ledger = context.ledger(output)
     ledger.earlier.check_settings(settings)
+    marks = _source_marks([source, *others], output)
     if not run.prune:
-        ledger.earlier.check_source(origin)
+        ledger.earlier.check_source(origin, marks)
     shards = DiskList[ShardEntry](context.disk_index, (shard for shard in listed_shards(source) if shard["rows"]))
     stored = StoredDataset.of(source, manifest)
     remote = any(folder.is_remote for folder in (source, output, *others))
     needs = memory_needs(reference_bytes=extra_bytes(stored, shards), compiled=False, remote=remote)
     context.pool.size_for(needs)
     size = sum(shard["bytes"] for shard in shards)
-    return Derivation(context, manifest, stored, shards, size, ledger, settings, origin)
+    return Derivation(context, manifest, stored, shards, size, ledger, settings, origin, marks)
+
+
+def _source_marks(sources: Sequence[Folder], output: Folder) -> list[str]:
+    """What a move leaves of the sources: their shards, and their paths from an output that moves with them."""
+    shards = ((shard["sha256"] for shard in listed_shards(source)) for source in sources)
+    paths = [posixpath.relpath(str(output_of(source)), str(output)) for source in sources]
+    return [digest_of(*shards), digest_of(paths)]
 
 
 def check_apart(source: Folder, output: Folder) -> None:

@@ -7,13 +7,9 @@ from dataclasses import replace
 from tokenmill.flows.runtime.budget import memory_needs
 from tokenmill.flows.runtime.collections import open_collection
 from tokenmill.flows.runtime.context import FlowContext
-from tokenmill.tasks.dataset.carry_over import CarriedOver, carry_over
-from tokenmill.tasks.dataset.history import current_folder
 from tokenmill.tasks.dataset.ledger import Ledger
-from tokenmill.tasks.dataset.manifest import find_manifest, listed_inputs
 from tokenmill.tasks.encode.cache import cache_folder
 from tokenmill.tasks.errors import InputError, listing
-from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_server, open_source
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.plan import extracting_bytes, file_to_extract, ungrouped_files
@@ -45,44 +41,15 @@ def open_splits(context: FlowContext, settings: Settings) -> dict[str, Source]:
     return {name: replace(source, files=files) for name, files in files_by_split(source.files).items()}
 
 
-def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple[Source, CarriedOver]:
-    """Account for inputs that have vanished since the last run, and plan the others as the output has them."""
+def laid_out(context: FlowContext, source: Source, ledger: Ledger) -> Source:
+    """The source with its files grouped and split as the output has them."""
     run = context.settings.run
-    carried = CarriedOver()
-    if run.keep_missing:
-        _check_keep_missing(source, ledger.output)
-        carried = carry_over(ledger, list(source.entries), context.disk_index)
-    notes = list(source.notes)
-    if not run.prune:
-        paths = [*source.paths, *carried.missing]
-        ledger.earlier.check_inputs(paths)
-        if gone := ledger.earlier.inputs_never_published(paths):
-            notes.append(
-                f"A run that did not finish had read {listing(gone, 5)}. That input is gone, so it has no rows."
-            )
     ungrouped = ungrouped_files(len(source.files), ledger.revision, keep_missing=run.keep_missing)
     # The other files decide which one is extracted. Under --keep-missing, a file's shards must not depend on them.
     may_extract = not (run.dry_run or run.keep_missing)
     request, size = source.spec.request, run.partition_size
     extracted = file_to_extract(source.files, request, size, ledger.revision) if may_extract else None
-    return replace(source, ungrouped=ungrouped, unread=carried.covered, notes=notes, extracted=extracted), carried
-
-
-def _check_keep_missing(source: Source, output: Folder) -> None:
-    settings = source.spec.settings
-    if settings.run.prune:
-        raise InputError("--prune drops the rows of missing inputs, and --keep-missing keeps them. Give one of them.")
-    if settings.read.limit:
-        raise InputError("--limit takes the first records, which --keep-missing would add to. Give one of them.")
-    if not source.files:
-        raise InputError("--keep-missing knows an input by its path, and this input is no file. Drop the flag.")
-    replaces = settings.run.overwrite and find_manifest(finished := current_folder(output))
-    earlier = {entry["path"] for entry in listed_inputs(finished)} if replaces else set()
-    if gone := sorted(earlier.difference(source.paths)):
-        raise InputError(
-            f"{output} has the only rows of {listing(gone, 3)}, which --overwrite would drop and --keep-missing "
-            "is to keep. Choose another --output, or drop one of the two flags."
-        )
+    return replace(source, ungrouped=ungrouped, extracted=extracted)
 
 
 def size_pool_for(

@@ -77,7 +77,7 @@ def _survey(context: FlowContext, ledger: Ledger, source: Source, probed: Survey
 
     def survey(partitions: Iterable[Partition]) -> None:
         task = partial(survey_partition, spec)
-        for_each_receipt(context, ledger, source, "survey", task, spec.key_of, partitions, add)
+        for_each_receipt(context, ledger, source, "survey", task, spec, partitions, add)
 
     def records_in(partition: Partition) -> int:
         survey([partition])

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tokenmill.flows.planning.inputs import fit_to_output
 from tokenmill.flows.planning.small import check_small
-from tokenmill.flows.planning.source import fit_to_output, open_input, open_splits, size_pool_for
+from tokenmill.flows.planning.source import laid_out, open_input, open_splits, size_pool_for
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.runtime.budget import DRIVER_BYTES, LOADING_BYTES
 from tokenmill.flows.runtime.context import FlowContext
@@ -53,18 +54,24 @@ def plan_tokenize(context: FlowContext) -> dict[str, TokenizePlan]:
     )
     layout = layout_of(settings, spec.renderer, facts)
 
-    plans = {name: _plan(context, sources[name], ledgers[name], facts, layout) for name in sources}
+    recorded = {name: _check_settings(context, ledger, facts) for name, ledger in ledgers.items()}
     size_pool_for(
         context,
-        [plan.source for plan in plans.values()],
+        [laid_out(context, sources[name], ledgers[name]) for name in sources],
         tokenizer_bytes=facts.resident_bytes,
         loaded_bytes=facts.reference_bytes,
         compiled=facts.engine == "compiled",
     )
+    plans = {}
+    for name, ledger in ledgers.items():
+        source, carried = fit_to_output(context, sources[name], ledger)
+        carried.check_alike({"tokenizer": recorded[name]["tokenizer"]})
+        plans[name] = TokenizePlan(source, facts, layout, ledger, carried, recorded[name])
     return plans
 
 
-def _plan(context: FlowContext, source: Source, ledger: Ledger, facts: TokenizerFacts, layout: Layout) -> TokenizePlan:
+def _check_settings(context: FlowContext, ledger: Ledger, facts: TokenizerFacts) -> dict[str, Any]:
+    """Compare the settings with those of the output, and return them as it is to record them."""
     tokenizer, settings = context.arguments["tokenizer"], context.settings.recorded()
     if facts.chat:
         settings["chat_template"] = facts.chat.recorded
@@ -74,6 +81,4 @@ def _plan(context: FlowContext, source: Source, ledger: Ledger, facts: Tokenizer
     has_same_name = ledger.saved_settings.get("tokenizer", {}).get("name") == name
     is_retrained = has_same_name and context.arguments.get("is_trained_by_job")
     ledger.earlier.check_settings({"chat_template": None} | (settings if is_retrained else recorded))
-    source, carried = fit_to_output(context, source, ledger)
-    carried.check_alike({"tokenizer": recorded["tokenizer"]})
-    return TokenizePlan(source, facts, layout, ledger, carried, recorded)
+    return recorded

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tokenmill.flows.planning.source import fit_to_output, open_input, size_pool_for
+from tokenmill.flows.planning.inputs import fit_to_output
+from tokenmill.flows.planning.source import laid_out, open_input, size_pool_for
 from tokenmill.flows.runtime.budget import LOADING_BYTES, flag_value
 from tokenmill.flows.runtime.child import in_child, without_torch
 from tokenmill.flows.runtime.context import FlowContext
@@ -61,12 +62,12 @@ def plan_train(context: FlowContext) -> TrainPlan:
     counting = {name: value for name, value in everything.items() if name not in VocabSettings.model_fields}
     counting["recipe"] = {"name": name, "sha256": digest_of(blueprint.splitting)}
     ledger.earlier.check_settings(counting)
-    source, carried = fit_to_output(context, source, ledger)
-    globs = globs_of(settings[CountSettings].weight, source.files, carried.missing)
 
     seed_bytes = merged_vocab_size(blueprint) * SEED_BYTES if blueprint.unigram else 0  # held once the tables are gone
     held_bytes = max(TABLES_BYTES, seed_bytes) + blueprint.base_size * ENTRY_BYTES["BPE"]
-    size_pool_for(context, [source], tokenizer_bytes=held_bytes, compiled=True)
+    size_pool_for(context, [laid_out(context, source, ledger)], tokenizer_bytes=held_bytes, compiled=True)
+    source, carried = fit_to_output(context, source, ledger)
+    globs = globs_of(settings[CountSettings].weight, source.files, carried.missing)
     word_table = _word_table_of(given, ledger, blueprint)
     tokens = merged_vocab_size(blueprint)
     asked = word_table if given.word_table else given.merge_table

@@ -9,15 +9,17 @@ from tokenmill.flows.runtime.collections import on_items, persisted_names
 from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.worker import Descriptor, T, Task, W
 from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.migrations import UnhashedPartition, run_or_hash
 from tokenmill.tasks.dataset.receipts import Receipt, read_receipt
+from tokenmill.tasks.dataset.reuse import ReceiptFinder
 from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.pipeline.provenance import ReadingSpec
 from tokenmill.tasks.pipeline.reader import too_many_bad_records
 from tokenmill.tasks.pipeline.source import Source
 from tokenmill.tasks.sources import spool
 from tokenmill.tasks.sources.partition import Partition
-from tokenmill.tasks.sources.stamps import check_unchanged
 from tokenmill.tasks.units import MB
 
 SPOOLED_BYTES = 128 * MB  # of a stream, that may wait in the output folder beyond two partitions a thread
@@ -42,7 +44,9 @@ def run_missing(
 ) -> Completed:
     """Run the task on each partition whose key has no reusable receipt."""
     tally = _Tally(context, ledger)
-    _resume_by_key(context, ledger, name, task, key_of, partitions, tally.add, BACKLOG)
+    missing = _without_done(context, ledger, lambda one: ledger.reusable(key_of(one)), partitions, tally.add)
+    for partition, receipt in run_bag(context.pool, name, task, missing):
+        tally.add(partition, receipt, False)
     return Completed(tally.receipts, tally.reused)
 
 
@@ -52,14 +56,12 @@ def run_missing_of_source(
     source: Source,
     name: str,
     task: Task[Partition, Receipt],
-    key_of: Callable[[Partition], str],
+    spec: ReadingSpec,
     partitions: Iterable[Partition],
 ) -> Completed:
     """`run_missing` for the flows that read text, from any kind of source."""
     tally = _Tally(context, ledger)
-    for_each_receipt(context, ledger, source, name, task, key_of, partitions, tally.add)
-    if tally.reused < len(tally.receipts):
-        check_unchanged(source.files)  # each task has checked its own, but one may have changed since
+    for_each_receipt(context, ledger, source, name, task, spec, partitions, tally.add)
     return Completed(tally.receipts, tally.reused)
 
 
@@ -69,17 +71,22 @@ def for_each_receipt(
     source: Source,
     name: str,
     task: Task[Partition, Receipt],
-    key_of: Callable[[Partition], str],
+    spec: ReadingSpec,
     partitions: Iterable[Partition],
     take: TakeReceipt[Partition],
 ) -> None:
     """Pass each partition's receipt to `take`, in any order. The task runs on those that have none."""
     if source.bag is None:
-        _resume_by_key(context, ledger, name, task, key_of, partitions, take, _backlog_of(context, source))
+        finder = ReceiptFinder(ledger, spec, source.known, context.disk_index)
+        missing = map(finder.mark_if_unhashed, _without_done(context, ledger, finder.find, partitions, take))
+        for partition, receipt in run_on_source(
+            context, source, name, partial(run_or_hash, task, spec, ledger.folder), missing
+        ):
+            take(partition, receipt, isinstance(partition, UnhashedPartition))
         return
     # The key of a bag's partition follows from its content, so only its worker can look for its receipt.
     ledger.remove_broken_receipts()
-    resuming = partial(_unless_done, task, key_of, (ledger.folder, *ledger.receipt_folders))
+    resuming = partial(_unless_done, task, spec.key_of, (ledger.folder, *ledger.receipt_folders))
     for partition, receipt in run_on_source(context, source, name, resuming, partitions):
         is_reused = ledger.reusable(receipt["key"]) is not None
         if not is_reused:
@@ -98,27 +105,21 @@ def run_on_source(
     return run_bag(context.pool, name, with_items, partitions, upstream=lambda _: source.bag, backlog=backlog)
 
 
-def _resume_by_key(
+def _without_done(
     context: FlowContext,
     ledger: Ledger,
-    name: str,
-    task: Task[W, Receipt],
-    key_of: Callable[[W], str],
+    find_receipt: Callable[[W], Receipt | None],
     partitions: Iterable[W],
     take: TakeReceipt[W],
-    backlog: int,
-) -> None:
-    def missing() -> Iterator[W]:
-        for partition in partitions:
-            if receipt := ledger.reusable(key_of(partition)):
-                take(partition, receipt, True)
-                context.progress.reused_bytes += partition.size
-            else:
-                ledger.note_work()
-                yield partition
-
-    for partition, receipt in run_bag(context.pool, name, task, missing(), backlog=backlog):
-        take(partition, receipt, False)
+) -> Iterator[W]:
+    """The partitions that have no receipt. The receipts of the others go to `take`."""
+    for partition in partitions:
+        if receipt := find_receipt(partition):
+            take(partition, receipt, True)
+            context.progress.reused_bytes += partition.size
+        else:
+            ledger.note_work()
+            yield partition
 
 
 def _backlog_of(context: FlowContext, source: Source) -> int:

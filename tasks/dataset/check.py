@@ -1,13 +1,22 @@
 """Look at a dataset without changing it: how far it has come, and whether it is sound."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, cast
 
 import pyarrow.parquet as pq
 
-from tokenmill.tasks.dataset.history import History, current_folder, is_swapping, version_numbers
+from tokenmill.tasks.dataset.history import (
+    GUARD,
+    GUARDS,
+    History,
+    current_folder,
+    is_outdated_split,
+    is_swapping,
+    version_numbers,
+)
 from tokenmill.tasks.dataset.locate import STAGING, output_of
 from tokenmill.tasks.dataset.manifest import (
     RUN,
@@ -21,9 +30,10 @@ from tokenmill.tasks.dataset.manifest import (
 )
 from tokenmill.tasks.dataset.parts import PARTS, path_of
 from tokenmill.tasks.dataset.receipts import read_receipts
-from tokenmill.tasks.dataset.shards import ShardEntry, hidden_parts
+from tokenmill.tasks.dataset.shards import SHARD_NAME, ShardEntry, hidden_parts
 from tokenmill.tasks.dataset.summary import Summary
 from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.setting_types import format_setting
 
@@ -39,7 +49,7 @@ def status_of(folder: Folder) -> dict[str, Any]:
     """What `tokenmill status` shows: the summary of a complete output, or the counts so far of an unfinished one."""
     current = current_folder(folder)
     saved = read_settings(current)
-    if manifest := find_manifest(current):
+    if not is_outdated_split(folder) and (manifest := find_manifest(current)):
         return {
             "complete": True,
             "kind": saved["kind"],
@@ -79,6 +89,31 @@ def problems_of(folder: Folder, manifest: Manifest) -> Iterator[str]:
     for count in ("rows", "tokens") if shards else ():
         if (found := sum(shard[count] for shard in shards)) != manifest["totals"][count]:
             yield f"the shards have {found:,} {count}, and the manifest says {manifest['totals'][count]:,}"
+
+
+def check_inputs_complete(files: Sequence[File]) -> None:
+    """Raise InputError if any of these input files belongs to a dataset that is not whole."""
+    folders = {}
+    for file in files:
+        place, _, name = file.path.rpartition("/")
+        if name in GUARDS:
+            raise InputError(f"{place} is not complete. Rerun the command that started it, and it will resume.")
+        if SHARD_NAME.fullmatch(name) and not file.member:
+            folders[place] = Folder(file.url.rpartition("/")[0], file.options)
+    for folder in folders.values():
+        if folder == output_of(folder) and _is_output(folder):
+            read_manifest(folder)
+            present = folder.list()
+            if GUARD in present:
+                raise InputError(f"{folder} is not complete: it is being replaced. If that run has stopped, rerun it.")
+            for name in (shard["name"] for shard in listed_shards(folder) if shard["name"] not in present):
+                raise InputError(f"{folder} is not complete: {name} is missing. Copy or make the dataset again.")
+
+
+def _is_output(folder: Folder) -> bool:
+    with suppress(InputError):  # a reader may be allowed the shards alone
+        return folder.has(SETTINGS)
+    return False
 
 
 def check_same_tokenizer(datasets: Iterable[Folder]) -> None:

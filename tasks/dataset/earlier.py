@@ -4,12 +4,13 @@ There can be two: the one that finished the output, and one that has begun to re
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from tokenmill.tasks.dataset.locate import STAGING
 from tokenmill.tasks.dataset.manifest import MANIFEST, SavedSettings, find_settings
 from tokenmill.tasks.dataset.receipt_index import ReceiptIndex
-from tokenmill.tasks.dataset.receipts import is_survey
+from tokenmill.tasks.dataset.receipts import Receipt, is_survey
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.folder import HIDDEN, Folder
@@ -67,38 +68,37 @@ class EarlierRuns:
             ),
         )
 
-    def check_source(self, source: str) -> None:
-        """Raise InputError if the output was made from another dataset."""
+    def check_source(self, source: str, marks: Collection[str]) -> None:
+        """Raise InputError if the output was made from another dataset. One that has moved has one of its `marks`."""
         self._narrow(
-            lambda run: run.saved["settings"].get("source", source) == source,
+            lambda run: (
+                run.saved["settings"].get("source", source) == source
+                or any(mark in marks for mark in run.saved.get("source_marks", ()))
+            ),
             lambda run: (
                 f"{self._output} was made from {run.saved['settings']['source']}. "
                 f"Pass --prune to make it from {source}, or choose another --output."
             ),
         )
 
-    def check_inputs(self, paths: Collection[str]) -> None:
-        """Raise InputError if the output holds rows of an input that is not among `paths`."""
-
-        def vanished(run: EarlierRun) -> list[str]:
-            receipts = self.indexes[run.folders[-1]]
-            return sorted({path for receipt in receipts for path in receipt["inputs"]}.difference(paths))
+    def check_inputs(self, find_vanished: Callable[[Folder], list[str]]) -> None:
+        """Raise InputError if the output holds rows of an input that is gone. The function lists those of a folder."""
+        vanished = cache(find_vanished)
 
         def refusal(run: EarlierRun) -> str:
-            gone = vanished(run)
+            gone = vanished(run.folders[-1])
             keep = ", or --keep-missing to keep them" if self._extends_finished(run) else ""
             return (
                 f"{self._output} holds rows of {plural(len(gone), 'input')} that this run does not have: "
                 f"{listing(gone, 5)}. Bring them back, or pass --prune to drop their rows{keep}."
             )
 
-        self._narrow(lambda run: not vanished(run), refusal)
+        self._narrow(lambda run: not vanished(run.folders[-1]), refusal)
 
-    def inputs_never_published(self, paths: Collection[str]) -> list[str]:
-        """The inputs that a stopped update had read, and that are not among `paths`."""
-        folders = self.resumed.folders[:-1] if self.resumed else ()
-        read = {path for folder in folders for receipt in self.indexes[folder] for path in receipt["inputs"]}
-        return sorted(read.difference(paths))
+    def receipts(self) -> Iterator[Receipt]:
+        """The receipts of all the runs that still fit."""
+        for folder in dict.fromkeys(folder for run in self._runs for folder in run.folders):
+            yield from self.indexes[folder]
 
     def prefer_finished(self) -> None:
         """Give up an overwrite that has been begun, if the finished output fits this run too."""

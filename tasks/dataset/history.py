@@ -13,6 +13,13 @@ from tokenmill.tasks.dataset.manifest import MANIFEST, RUN, read_manifest
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.folder import Folder
 
+# Other readers of Parquet look at no manifest. A guard makes them fail, where they would read a part of the rows or mix
+# two versions. One stands during a first run, and the other while a finished output is being replaced.
+GUARDS = FIRST_RUN_GUARD, GUARD = (
+    "incomplete-rerun-tokenmill-if-this-stays.parquet",
+    "being-replaced-rerun-tokenmill-if-this-stays.parquet",
+)
+
 
 class History(NamedTuple):
     """What `run.json` says of the versions."""
@@ -47,6 +54,14 @@ def current_folder(output: Folder) -> Folder:
     return output / STAGING if is_swapping(output) else output
 
 
+def is_outdated_split(output: Folder) -> bool:
+    """Whether a run has begun to replace the splits beside this one, and has not come to it. They could overlap."""
+    with suppress(InputError):
+        # A swap has a guard too. It is looked for twice, since a swap may end between the looks.
+        return output.has(GUARD) and not is_swapping(output) and output.has(GUARD)
+    return False
+
+
 def version_folders(output: Folder) -> Iterator[Folder]:
     """The folder of each version that can be opened, the latest first."""
     yield (current := current_folder(output))
@@ -69,6 +84,11 @@ def find_version(output: Folder, version: int) -> Folder | None:
 def version_folder(output: Folder, version: int | None) -> Folder:
     """The folder that describes this version, or the latest. Raises InputError if it is not kept."""
     if version is None:
+        if is_outdated_split(output):
+            raise InputError(
+                f"{output} is not complete: it is being replaced, and could overlap the new splits beside it. "
+                "If that run has stopped, rerun its command."
+            )
         return current_folder(output)
     if type(version) is int and (folder := find_version(output, version)):
         return folder

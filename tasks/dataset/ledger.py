@@ -9,17 +9,19 @@ inside it, and changes the output only by the final swap.
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
 from tokenmill.tasks.dataset.claim import Claim
 from tokenmill.tasks.dataset.earlier import OVERWRITING, EarlierRuns
-from tokenmill.tasks.dataset.history import History, history_of, is_swapping
+from tokenmill.tasks.dataset.history import FIRST_RUN_GUARD, GUARD, GUARDS, History, history_of, is_swapping
 from tokenmill.tasks.dataset.inventory import data_files, describing_files
 from tokenmill.tasks.dataset.locate import STAGING
 from tokenmill.tasks.dataset.manifest import (
     MANIFEST,
     MEMORY_USE,
+    NO_DATASET,
     RUN,
     TOKENIZER,
     FileEntry,
@@ -34,16 +36,10 @@ from tokenmill.tasks.dataset.manifest import (
 )
 from tokenmill.tasks.dataset.parts import PARTS
 from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, digest_of, receipt_name
-from tokenmill.tasks.dataset.settle import keep_only, place_shards
+from tokenmill.tasks.dataset.settle import keep_only, place_shards, shards_in
 from tokenmill.tasks.dataset.shards import REVISION, ShardEntry
 from tokenmill.tasks.dataset.summary import RunFacts
-from tokenmill.tasks.dataset.swap import (
-    GUARD,
-    drop_versions,
-    list_obsolete,
-    remove_inner_folder,
-    swap,
-)
+from tokenmill.tasks.dataset.swap import drop_versions, list_obsolete, remove_inner_folder, swap, write_guard
 from tokenmill.tasks.errors import InputError, TokenmillError, listing
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
 from tokenmill.tasks.io.folder import HIDDEN, TEMPORARY, Folder
@@ -73,6 +69,7 @@ class Ledger:
         self._history = history_of(output)
         self._keep_versions = self._history.keep_versions if keep_versions is None else keep_versions
         self._wanted: DiskMap[bool] | None = None  # the names of the new version's files, once it is settled
+        self.is_new_version = False  # known once it is prepared
         self._draft = ""  # of its manifest, once it is prepared
         self._claim: Claim | None = None
         self._has_worked = False
@@ -92,6 +89,13 @@ class Ledger:
     def revision(self) -> int:
         """The revision of the layout that this run writes: that of the run which it resumes, or else the latest."""
         return self.earlier.resumed.saved.get("revision", 1) if self.earlier.resumed else REVISION
+
+    @cached_property
+    def key_salt(self) -> str | None:
+        """The version of pyarrow that is part of the receipts' keys, if the output was begun before release 0.2."""
+        if not (run := self.earlier.resumed) or "key_salt" in run.saved:
+            return run.saved["key_salt"] if run else None
+        return (self.finished_manifest() or {}).get("versions", own_versions())["pyarrow"]
 
     @property
     def is_overwriting(self) -> bool:
@@ -126,7 +130,13 @@ class Ledger:
         assert self._claim
         self._claim.check(look=look)
 
-    def begin(self, settings: Mapping[str, Any], input_bytes: int | None, files: Collection[str] = ()) -> None:
+    def begin(
+        self,
+        settings: Mapping[str, Any],
+        input_bytes: int | None,
+        files: Collection[str] = (),
+        source_marks: Sequence[str] = (),
+    ) -> None:
         """Save the settings, and remove an unfinished run that is not being resumed.
 
         Call it once every check has passed. `files` names the files that will stand beside the shards.
@@ -141,9 +151,14 @@ class Ledger:
         if self.is_overwriting:
             self.folder.write(OVERWRITING, b"This replacement reuses nothing of the finished output.\n")
         document = SavedSettings(kind=self._kind, settings=dict(settings), input_bytes=input_bytes, files=list(files))
+        document["key_salt"] = self.key_salt
+        if source_marks:
+            document["source_marks"] = list(source_marks)
         if self.revision > 1:
             document["revision"] = self.revision
         write_settings(self.folder, document)
+        if self.folder == self.output and self._kind not in NO_DATASET:
+            write_guard(self.output, FIRST_RUN_GUARD)
 
     def save_input_bytes(self, input_bytes: int | None) -> None:
         """Correct the size of the input in the saved settings, once a survey has found it."""
@@ -154,10 +169,12 @@ class Ledger:
         output = self.output
         self.check_claim(look=True)
         remove_inner_folder(output / STAGING)
+        if any(shards_in(output)):
+            write_guard(output, FIRST_RUN_GUARD)
         output.remove(MANIFEST)
         drop_versions(output, 0)
         output.remove_all(data_files(output))
-        for name in (GUARD, *describing_files(output)):
+        for name in (*GUARDS, *describing_files(output)):
             output.remove(name)
         for name in (RECEIPTS, PARTS, TOKENIZER):
             output.remove_tree(name)
@@ -201,7 +218,8 @@ class Ledger:
         self.check_claim(look=True)
         is_replacing = self.folder != self.output
         manifest = {"kind": self._kind, "versions": own_versions(), **manifest}
-        version = self._history.version + (is_replacing and not self._is_unchanged(manifest, lists))
+        self.is_new_version = not (is_replacing and self._is_unchanged(manifest, lists))
+        version = self._history.version + (is_replacing and self.is_new_version)
         self.folder.write_json(RUN, {**run, **History(version, self._keep_versions)._asdict()})
         if self._has_worked or not is_replacing:
             self.folder.write_json(MEMORY_USE, memory_use)
@@ -217,6 +235,8 @@ class Ledger:
         """Swap a committed replacement in, and remove the temporary files."""
         if self.folder != self.output:
             swap(self.output)
+        else:
+            self.output.remove(FIRST_RUN_GUARD)
         self.output.remove_tree(TEMPORARY)
 
     def _is_unchanged(self, manifest: Manifest, lists: ManifestLists) -> bool:
@@ -236,7 +256,11 @@ class Ledger:
 
 
 def publish(ledgers: Sequence[Ledger]) -> None:
-    """Complete some prepared outputs that belong together, as nearly at once as storage allows."""
+    """Complete some prepared outputs that belong together, so that no reader gets an old one beside a new one."""
+    if len(ledgers) > 1:
+        for ledger in ledgers:
+            if ledger.is_new_version and ledger.folder != ledger.output:
+                write_guard(ledger.output, GUARD)
     for ledger in ledgers:
         ledger.commit()
     for ledger in ledgers:

@@ -14,6 +14,7 @@ from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.summary import Totals, Trained
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.errors import InputError
+from tokenmill.tasks.io.files import FileVersion
 from tokenmill.tasks.io.folder import HIDDEN, Folder
 
 FORMAT_VERSION = 1
@@ -44,6 +45,8 @@ class InputEntry(TypedDict):
     path: str
     bytes: int
     stamp: str
+    ctime: NotRequired[int]
+    missing: NotRequired[bool]  # it is gone, and its rows are kept
 
 
 class Windows(TypedDict):
@@ -109,6 +112,19 @@ class SavedSettings(TypedDict):
     input_bytes: int | None
     files: list[str]  # those that will stand beside the shards
     revision: NotRequired[int]  # of the output's layout, which is 1 without it
+    key_salt: NotRequired[str | None]  # see `Ledger.key_salt`
+    source_marks: NotRequired[list[str]]  # by which the dataset that it is made from is known under another path
+
+
+def input_entry(version: FileVersion) -> InputEntry:
+    """What the manifest lists of an input file."""
+    entry = InputEntry(path=version.path, bytes=version.bytes, stamp=version.stamp)
+    return entry | {"ctime": version.ctime} if version.ctime else entry
+
+
+def entry_version(entry: InputEntry) -> FileVersion:
+    """The version of a file that the manifest lists."""
+    return FileVersion(entry["path"], entry["bytes"], entry["stamp"], entry.get("ctime", 0))
 
 
 def find_manifest(folder: Folder) -> Manifest | None:

@@ -50,6 +50,11 @@ class ReceiptIndex:
         entry = self._receipts.get(key)
         return entry[0] if entry else None
 
+    def time_written(self, key: str) -> float:
+        """When the receipt with this key was written, or 0 if there is none."""
+        entry = self._receipts.get(key)
+        return entry[1] if entry else 0
+
     def reusable(self, key: str) -> Receipt | None:
         """The receipt with this key, if its partition need not be done again."""
         if not (entry := self._receipts.get(key)):

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TypedDict, cast
+from typing import Any, TypedDict, cast
 
 import orjson
 
@@ -13,7 +13,7 @@ from tokenmill.tasks.dataset.parts import Part, path_of
 from tokenmill.tasks.dataset.shards import Shard, hidden_parts
 from tokenmill.tasks.dataset.summary import Totals
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.io.files import concurrently
+from tokenmill.tasks.io.files import FileVersion, concurrently
 from tokenmill.tasks.io.folder import HIDDEN, Folder
 from tokenmill.tasks.sources.partition import Partition
 
@@ -35,7 +35,23 @@ class BadRecord(TypedDict):
     reason: str
 
 
-class Receipt(TypedDict):
+class PieceEntry(TypedDict):
+    """A piece of an input file, as a receipt lists it."""
+
+    file: list[Any]  # the fields of its `FileVersion`
+    range: list[Any]  # its start, its end, and a hash of its keys
+    layout: list[int]  # the `planning_facts` of the file as it was when the piece was cut
+    span: list[Any] | None  # the fields of the `Span` of content that it has hashed
+
+
+class Provenance(TypedDict, total=False):
+    """What a partition of files was made from. Any with the same context, contents and ranges gives the same output."""
+
+    context: str
+    pieces: list[PieceEntry]
+
+
+class Receipt(Provenance):
     """The record of one finished partition: its key, its inputs, its counts and the files that it wrote."""
 
     key: str
@@ -59,6 +75,7 @@ def write_receipt(
     bad_records: Sequence[BadRecord] = (),
     shards: Sequence[Shard] = (),
     parts: Sequence[Part] = (),
+    provenance: Provenance | None = None,
 ) -> Receipt:
     """Record that a partition is done."""
     receipt: Receipt = {
@@ -70,9 +87,33 @@ def write_receipt(
         "bad_records": list(bad_records),
         "shards": list(shards),
         "parts": list(parts),
+        **(provenance or Provenance()),
     }
     folder.write_json(receipt_name(key), {**receipt, CHECKSUM: _checksum_of(receipt)})
     return receipt
+
+
+def rewrite_receipt(folder: Folder, old: Receipt, key: str, input_bytes: int, provenance: Provenance) -> Receipt:
+    """Record that the output of a partition that is done stands for other files, which have the same content."""
+    inputs = [FileVersion(*piece["file"]).path for piece in provenance["pieces"]] if old["inputs"] else []
+    renamed = dict(zip(old["inputs"], inputs, strict=True))
+    return write_receipt(
+        folder,
+        key,
+        inputs,
+        input_bytes if inputs else 0,
+        counts=old["counts"],
+        skipped=old["skipped"],
+        bad_records=[record | {"file": renamed.get(record["file"], record["file"])} for record in old["bad_records"]],
+        shards=old["shards"],
+        parts=old["parts"],
+        provenance=provenance,
+    )
+
+
+def versions_read(receipt: Receipt) -> list[FileVersion]:
+    """The file of each of the pieces that a receipt lists."""
+    return [FileVersion(*piece["file"]) for piece in receipt["pieces"]]
 
 
 def read_receipt(folder: Folder, key: str) -> Receipt | None:
@@ -96,7 +137,7 @@ def _adds_up(receipt: Receipt) -> bool:
         counts, shards = receipt["counts"], receipt["shards"]
         parquet = [shard for shard in shards if "row_groups" in shard]
         return (
-            receipt.keys() == Receipt.__annotations__.keys()
+            receipt.keys() == Receipt.__required_keys__
             and all(counts.get(name, 0) == sum(shard[name] for shard in shards) for name in ("rows", "tokens"))
             and all(shard["rows"] == sum(rows for rows, _ in shard["row_groups"]) for shard in parquet)
         )
@@ -145,7 +186,8 @@ def key_of(partition: Partition, context: str) -> str:
     That is all that its output depends on, beside the dataset's settings. Its place in the input is left out.
     """
     pieces = [(p.file.path, p.file.size, p.file.stamp, p.start, p.end, p.keys) for p in partition.pieces]
-    return digest_of(pieces, partition.limit, context)
+    ctimes = [piece.file.ctime for piece in partition.pieces if piece.file.ctime]
+    return digest_of(pieces, partition.limit, context, *ctimes)
 
 
 def digest_of(*facts: object) -> str:

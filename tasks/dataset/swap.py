@@ -6,7 +6,7 @@ step here can be repeated, so the next run completes a swap that was cut short.
 
 from collections.abc import Iterable, Iterator
 
-from tokenmill.tasks.dataset.history import history_of, is_complete
+from tokenmill.tasks.dataset.history import GUARD, GUARDS, history_of, is_complete
 from tokenmill.tasks.dataset.inventory import data_files, describing_files
 from tokenmill.tasks.dataset.locate import STAGING, VERSIONS, kept_folder, kept_numbers
 from tokenmill.tasks.dataset.manifest import MANIFEST, SETTINGS, TOKENIZER
@@ -16,13 +16,16 @@ from tokenmill.tasks.dataset.shards import RECORDS_SUFFIX, SHARD_NAME
 from tokenmill.tasks.io.folder import HIDDEN, Folder
 
 OBSOLETE = f"{HIDDEN}/obsolete.txt"  # in the staging folder: the output's files that the replacement does not have
-# Other readers of Parquet look at no manifest. This file makes them fail, where they would mix two versions in silence.
-GUARD = "being-replaced-rerun-tokenmill-if-this-stays.parquet"
 
 
 def list_obsolete(output: Folder, names: Iterable[str]) -> None:
     """Record which of the output's files the swap is to take away."""
     (output / STAGING).write_lines(OBSOLETE, (name.encode() for name in names))
+
+
+def write_guard(output: Folder, name: str) -> None:
+    """Write a file that is named like a shard and is no Parquet, so that other readers of the folder fail."""
+    output.write(name, b"tokenmill has not finished this folder. If its run has stopped, rerun the command.\n")
 
 
 def swap(output: Folder) -> None:
@@ -35,7 +38,7 @@ def swap(output: Folder) -> None:
         for name in describing_files(output):
             output.copy(name, f"{VERSIONS}/{old.version}/{name}")
     if is_new_version:
-        output.write(GUARD, b"tokenmill is replacing this folder. If its run has stopped, rerun the command.\n")
+        write_guard(output, GUARD)
 
     if keeps_old:
         shards = (name for name in _obsolete(staging) if SHARD_NAME.fullmatch(name) or name.endswith(RECORDS_SUFFIX))
@@ -45,7 +48,7 @@ def swap(output: Folder) -> None:
     # These are copied, so that the staging folder describes the new version until the output does.
     for name in describing_files(staging):
         output.copy(f"{STAGING}/{name}", name)
-    output.remove(GUARD)
+    output.remove_all(GUARDS)
     for place in (PARTS, RECEIPTS, TOKENIZER):
         output.remove_if_empty(place)
     drop_versions(output, new.keep_versions)

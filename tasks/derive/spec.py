@@ -52,10 +52,11 @@ class DeriveSpec:
     partition_size: int
     context: Any  # whatever else decides the output
     revision: int
+    key_salt: str | None
 
     def key(self, *facts: object) -> str:
         """A receipt's key: a hash of these facts and of all else that decides the output."""
-        return digest_of(self.revision, pa.__version__, self.partition_size, self.context, *facts)
+        return digest_of(self.revision, self.key_salt, self.partition_size, self.context, *facts)
 
     def key_of(self, partition: ShardRange) -> str:
         """The key of a shard range's receipt, which follows from the content of its shards."""

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 import fsspec
 
@@ -19,6 +19,7 @@ from tokenmill.tasks.units import MiB
 
 T = TypeVar("T")
 U = TypeVar("U")
+OnRead = Callable[[int, bytes], None]  # gets some of a file's decompressed bytes, after their offset
 
 BLOCK_BYTES = 8 * MiB  # s3fs would buffer 50 MiB
 REQUESTS_AT_ONCE = 10  # botocore's pool of connections
@@ -98,13 +99,6 @@ def filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     except (ImportError, ValueError, TypeError) as error:
         raise InputError(f"{redacted(url)}: {redacted(str(error))}. Check the URL and --storage-option.") from None
     return system, path
-
-
-def forget_listings(url: str) -> None:
-    """Make the next look at a URL a fresh one. The Hub's file systems keep their listings, whatever they are told."""
-    if url.startswith(HUB):
-        system, _ = filesystem(url, {})
-        system.clear_instance_cache()  # there is one for each thread
 
 
 def concurrently(function: Callable[[T], U], items: Iterable[T], *, remote: bool) -> Iterator[U]:
@@ -192,6 +186,31 @@ class Member(NamedTuple):
     zipped: Zipped | None = None
 
 
+class FileVersion(NamedTuple):
+    """What tells, without reading a file, that it is the one which a run has read."""
+
+    path: str
+    bytes: int
+    stamp: str
+    ctime: int
+
+
+class _Observed:
+    """A file whose reads are passed on, each with its offset."""
+
+    def __init__(self, handle: IO[bytes], on_read: OnRead) -> None:
+        self._handle, self._on_read = handle, on_read
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handle, name)
+
+    def read(self, size: int = -1) -> bytes:
+        offset, data = self._handle.tell(), self._handle.read(size)
+        if data:
+            self._on_read(offset, data)
+        return data
+
+
 @dataclass(frozen=True)
 class File:
     """An input file, as it was when it was found, and what is needed to open it."""
@@ -206,6 +225,17 @@ class File:
     found_in: str = field(default="", compare=False)  # the input, as shown
     path_columns: tuple[tuple[str, str | None], ...] = ()  # wanted columns whose values its folders give, as in lang=en
     member: Member | None = None  # the stamp, the URL and the options are then those of the archive
+    ctime: int = 0  # on a disk, in nanoseconds. It moves with any write, and also with a copy or a new owner.
+    on_read: OnRead | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def version(self) -> FileVersion:
+        """Its path, size and times."""
+        return FileVersion(self.path, self.size, self.stamp, self.ctime)
+
+    def observe(self, handle: IO[bytes]) -> IO[bytes]:
+        """A handle of this file that passes what it reads to `on_read`. It is for a format with no compression."""
+        return cast(IO[bytes], _Observed(handle, self.on_read)) if self.on_read else handle
 
     @property
     def can_seek(self) -> bool:

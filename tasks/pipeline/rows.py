@@ -50,6 +50,7 @@ class TokenizeSpec:
     layout: Layout
     labels: Labels | None
     revision: int = REVISION
+    key_salt: str | None = None
 
     @property
     def shard_bytes(self) -> int:
@@ -69,6 +70,10 @@ class TokenizeSpec:
         """The name of the partition's receipt."""
         return key_of(partition, self._context)
 
+    def context(self, partition: Partition) -> str:
+        """All that the settings contribute to a partition's rows."""
+        return self._context
+
     @cached_property
     def _context(self) -> str:
         # New input can change the kept types and the classes, and with them the rows of old input.
@@ -77,7 +82,7 @@ class TokenizeSpec:
         shape = (self.layout.outputs[0].template, self.layout.pad_id, self.tokenizer.split_special)
         # What was done with no bad record in it is the same whether they would have been skipped or not.
         settings = comparable_settings(self.records.settings.recorded() | {"on_bad_record": "stop"})
-        versions = (self.revision, pa.__version__)  # pyarrow's is in each shard
+        versions = (self.revision, self.key_salt)
         facts = [versions, settings, self.tokenizer.digest, shape, types, classes, *self.records.identity]
         if self.tokenizer.is_corrected:
             facts.append("corrected ids")

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.tasks.dataset.manifest import InputEntry
+from tokenmill.tasks.dataset.check import check_inputs_complete
+from tokenmill.tasks.dataset.known_inputs import KnownInputs
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.files import File, is_local
 from tokenmill.tasks.io.folder import Folder
@@ -46,6 +47,7 @@ class Source:
     ungrouped: int = UNGROUPED_FILES  # how many files, from the first, get a partition of their own
     unread: frozenset[str] = frozenset()  # the paths of files whose rows are carried over, and so get no partition
     extracted: File | None = None  # a file that is split by copying its pieces to temporary files
+    known: KnownInputs = field(default_factory=KnownInputs)  # the content of its files, and of earlier runs' inputs
 
     @property
     def paths(self) -> list[str]:
@@ -56,11 +58,6 @@ class Source:
     def size(self) -> int | None:
         """The total bytes of its files, or None if it is not files."""
         return sum(file.size for file in self.files) if self.files else None
-
-    @property
-    def entries(self) -> Iterator[InputEntry]:
-        """What the manifest lists of its files."""
-        return ({"path": file.path, "bytes": file.size, "stamp": file.stamp} for file in self.files)
 
     @property
     def is_remote(self) -> bool:
@@ -84,9 +81,10 @@ class Source:
         if self.table:
             return self.table.partitions(size)
         if self.batches is None:
-            files = [file for file in self.files if file.path not in self.unread]
             extracts = {self.extracted.path: folder} if self.extracted else {}
-            return plan_files(files, self.spec.request, size, ungrouped=self.ungrouped, extracts=extracts)
+            return plan_files(
+                self.files, self.spec.request, size, ungrouped=self.ungrouped, extracts=extracts, unread=self.unread
+            )
         batches = self.batches
         if not self.spec.transforms:  # converted batches are cheaper to write and to read
             batches = map(partial(with_source, self.spec, self.kind.path), batches)
@@ -108,6 +106,7 @@ def open_source(data: Any, settings: Settings, output: Folder | None, working_fo
     found = find_files(
         paths, spec.request, run.storage_option, output_url, working_folders, may_be_empty=run.keep_missing
     )
+    check_inputs_complete(found.files)
     check_flags(settings.read, {file.format for file in found.files})
     heads, notes = check_files(found.files, spec.request)
     return Source(spec.for_input(heads), found.files, found.notes + notes)

@@ -12,20 +12,22 @@ from tokenmill.tasks.io.files import (
     File,
     absolute,
     filesystem,
-    forget_listings,
     is_local,
     naming,
     redacted,
 )
+from tokenmill.tasks.io.folder import HIDDEN
 from tokenmill.tasks.sources.any_format import refuse_lfs_pointer
 from tokenmill.tasks.sources.archives.files import contents_of
 from tokenmill.tasks.sources.formats.chunks import peek
+from tokenmill.tasks.sources.hub import CARD, CARD_BYTES, Commits, default_configuration
 from tokenmill.tasks.sources.kinds import (
     ARCHIVES,
     FORMAT_CHOICES,
     FORMATS,
     ON_REQUEST_SUFFIXES,
     archive_by_name,
+    describe_unread,
     format_by_content,
     format_by_name,
 )
@@ -33,12 +35,10 @@ from tokenmill.tasks.sources.layouts import is_bookkeeping, paperwork_among, sta
 from tokenmill.tasks.sources.overlap import OutputGuard, without_repeats
 from tokenmill.tasks.sources.path_columns import with_path_columns
 from tokenmill.tasks.sources.request import ReadRequest
-from tokenmill.tasks.sources.splits import notes_on_splits
-from tokenmill.tasks.sources.stamps import Info, info_of, stamp_of
+from tokenmill.tasks.sources.splits import check_one_split
+from tokenmill.tasks.sources.stamps import CTIME, Info, info_of, stamp_of
 from tokenmill.tasks.sources.walk import is_matched, list_local, list_remote, split_glob
 from tokenmill.tasks.units import plural
-
-UNREAD_ARCHIVES = (".7z", ".rar")
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class Found:
         note = f"Left out {plural(len(self.left_out), 'file')} ({kinds}): {listing(self.left_out, 5)}."
         if archive := next(filter(archive_by_name, self.left_out), None):
             note += f" To read an archive such as {archive!r}, name it, or pass --format {archive_by_name(archive)}."
-        if unread := next((name for name in self.left_out if name.lower().endswith(UNREAD_ARCHIVES)), None):
-            note += f" To read {unread!r}, unpack it."
+        if unread := next(filter(describe_unread, self.left_out), None):
+            note += f" {unread!r} {describe_unread(unread)}"
         if packed := next((name for name in self.left_out if _is_on_request(name) and format_by_name(name)), None):
             note += f" To read {packed!r}, name it, or use a glob such as '*{os.path.splitext(packed)[1]}'."
         return [note, *self.warnings]
@@ -74,6 +74,7 @@ class _Input:
     request: ReadRequest
     options: Mapping[str, Any]
     guard: OutputGuard
+    roots: tuple[str, str] = ("", "")  # of a repository on the Hub: as it was given, and with the commit that `url` has
 
     @property
     def chosen_format(self) -> str | None:
@@ -124,6 +125,7 @@ class _Input:
         self.guard.check_input(url)
         name = redacted(url).rpartition("/")[2]
         file = self._file(name, url, info_of(url, self.options), "")
+        self._refuse_as_text([file])
         format = archive_by_name(name) or self.chosen_archive or self.chosen_format or format_by_name(name)
         return Found([replace(file, format=format or _sniff(file, self.request))])
 
@@ -149,13 +151,39 @@ class _Input:
         warnings = _notes_on_stale(outdated)
         if listed.closed:
             warnings.append(f"Left out folders that you may not read: {listing(sorted(set(listed.closed)), 5)}.")
-        return self._without_paperwork(files, left_out, warnings)
+        card = b""
+        if not pattern and f"{root}/{CARD}" in listed.files:
+            with system.open(f"{root}/{CARD}", "rb") as handle:
+                card = handle.read(CARD_BYTES)
+        return self._without_paperwork(files, left_out, warnings, card)
 
-    def _without_paperwork(self, files: list[File], left_out: list[str], warnings: Sequence[str] = ()) -> Found:
-        papers = paperwork_among(files)
+    def _without_paperwork(
+        self, files: list[File], left_out: list[str], warnings: Sequence[str] = (), card: bytes = b""
+    ) -> Found:
+        """The files that are data: no README or the like, and only those of a dataset card's default configuration."""
+        papers, splits = paperwork_among(files), {}
+        if configuration := default_configuration(card, self._shown(self.url)):
+            papers, splits = papers | {CARD}, configuration.splits(files)
+            if others := [file.name for file in files if file.name not in splits and file.name not in papers]:
+                note = f"Left out {plural(len(others), 'file')} outside the card's configuration {configuration.name!r}"
+                warnings = [*warnings, f"{note}: {listing(others, 5)}. To read those, name them."]
+                files = [file for file in files if file.name in splits]
         files = [file for file in files if file.name not in papers]
-        on_splits = [] if self.request.has_splits else notes_on_splits(files)
+        self._refuse_as_text(files)
+        on_splits = [] if self.request.has_splits else check_one_split(files, splits)
+        left_out = [name for name in left_out if HIDDEN not in name.split("/")]  # a dataset's own files
         return Found(files, left_out + sorted(papers), [*on_splits, *warnings])
+
+    def _refuse_as_text(self, files: Sequence[File]) -> None:
+        """Raise InputError if the files are all of kinds that `--format text` would make garbage of."""
+        is_plain_text = self.chosen_format == "text" and not self.request.reads_all  # or else a function parses them
+        if is_plain_text and files and all(describe_unread(file.name) for file in files):
+            raise InputError(f"{files[0].path} {describe_unread(files[0].name)}")
+
+    def _shown(self, url: str) -> str:
+        given, pinned = self.roots
+        url = given + url.removeprefix(pinned)
+        return redacted(url).encode(errors="backslashreplace").decode()  # a name need not be UTF-8
 
     def _format_in_folder(self, name: str, pattern: str) -> str | None:
         """An archive is read only if its kind is asked for, and then nothing beside it is."""
@@ -171,8 +199,9 @@ class _Input:
 
     def _file(self, name: str, url: str, info: Info, format: str) -> File:
         if info["size"] is None:
-            raise InputError(f"{_shown(url)}: the server does not tell its size. Download it first.")
-        return File(_shown(url), name, info["size"], stamp_of(url, info), format, url, self.options, _shown(self.url))
+            raise InputError(f"{self._shown(url)}: the server does not tell its size. Download it first.")
+        place = url, self.options, self._shown(self.url)
+        return File(self._shown(url), name, info["size"], stamp_of(url, info), format, *place, ctime=info.get(CTIME, 0))
 
 
 def find_files(
@@ -191,17 +220,19 @@ def find_files(
     With `may_be_empty`, an input that has no file gives only a warning, as long as another has one.
     """
     guard = OutputGuard(output and absolute(output), working_folders)
+    commits = Commits(options)
     files: dict[str, File] = {}
     left_out: list[str] = []
     warnings: list[str] = []
     empty: list[str] = []
     for url in map(absolute, inputs):
-        forget_listings(url)
         with naming(url):
-            found = (one := _Input(url, request, options, guard)).find()
+            given, pinned = roots = commits.pin(url)
+            found = (one := _Input(pinned + url.removeprefix(given), request, options, guard, roots)).find()
         found = _with_members(one, found)
         if not found.files:
-            remedy = " Name the --format." if found.left_out and not any(map(archive_by_name, found.left_out)) else ""
+            is_explained = any(archive_by_name(name) or describe_unread(name) for name in found.left_out)
+            remedy = " Name the --format." if found.left_out and not is_explained else ""
             cause = (
                 " ".join(found.notes) + remedy
                 or f"No file is there. {HUB_REMEDY if url.startswith(HUB) else 'Check the path'}."
@@ -240,10 +271,6 @@ def _notes_on_stale(names: list[str]) -> list[str]:
     return [f"Left out what the latest save_to_disk did not write: {listing(names, 5)}."] if names else []
 
 
-def _shown(url: str) -> str:
-    return redacted(url).encode(errors="backslashreplace").decode()  # a name need not be UTF-8
-
-
 def _is_hidden(name: str, pattern: str) -> bool:
     """Whoever spells a hidden name in a glob means it."""
     return any(part.startswith((".", "_")) and f"/{part[0]}" not in f"/{pattern}" for part in name.split("/"))
@@ -255,9 +282,9 @@ def _is_on_request(name: str) -> bool:
 
 def _sniff(file: File, request: ReadRequest) -> str:
     refuse_lfs_pointer(file)
-    if file.name.lower().endswith(UNREAD_ARCHIVES):
-        raise InputError(f"{file.path} is a kind of archive that is not read in place, as tar and zip are. Unpack it.")
-    if format := format_by_content(peek(file, request)):
+    if unread := describe_unread(file.name) or describe_unread("", head := peek(file, request)):
+        raise InputError(f"{file.path} {unread}")
+    if format := format_by_content(head):
         return format
     raise InputError(
         f"{file.path}: its name does not tell its format. Pass --format with one of: {', '.join(FORMAT_CHOICES[1:])}."

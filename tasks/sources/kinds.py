@@ -18,6 +18,21 @@ COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
 ON_REQUEST_SUFFIXES = (".lz4",)
 # These are choices of --format too, and are also read only on request.
 ARCHIVES = {"tar": (".tar", ".tgz", *(f".tar{suffix}" for suffix in COMPRESSED_SUFFIXES)), "zip": (".zip",)}
+# Files that no format reads, and that `--format text` would turn into garbage: what each is, and the remedy.
+_CRAWL = "a web archive (WARC)", "Extract its pages' text to JSON Lines or Parquet"
+_WORKBOOK = "a spreadsheet", "Save its sheet as CSV"
+_CONLL = "a CoNLL file, with a word on each line", "Convert it to JSON Lines with a list of words, and pass --words"
+_DOCUMENT = "a formatted document", "Extract its text"
+_TABLE = "a table in a binary format", "Convert it to Parquet"
+UNREAD_KINDS = {
+    **dict.fromkeys((".warc", ".wet", ".wat"), _CRAWL),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), _WORKBOOK),
+    **dict.fromkeys((".conll", ".conllu", ".conllx"), _CONLL),
+    **dict.fromkeys((".pdf", ".docx", ".doc", ".odt", ".epub"), _DOCUMENT),
+    **dict.fromkeys((".avro", ".orc", ".tfrecord"), _TABLE),
+    **dict.fromkeys((".7z", ".rar"), ("a kind of archive other than tar and zip", "Unpack it")),
+}
+UNREAD_MAGIC = {b"WARC/": _CRAWL, b"%PDF-": _DOCUMENT}
 
 
 class FormatKind(NamedTuple):
@@ -79,10 +94,19 @@ STREAMS = (
 
 def format_by_name(name: str) -> str | None:
     """The format that a file's suffix stands for, under any suffix of compression."""
+    return next((format for format, kind in FORMATS.items() if _suffix(name) in kind.suffixes), None)
+
+
+def describe_unread(name: str, head: bytes = b"") -> str | None:
+    """The end of a sentence on what a file is, and the remedy, if its suffix or its start shows an unread kind."""
+    by_content = (kind for magic, kind in UNREAD_MAGIC.items() if head.startswith(magic))
+    kind = UNREAD_KINDS.get(_suffix(name)) or next(by_content, None)
+    return kind and f"is {kind[0]}, which tokenmill does not read. {kind[1]}."
+
+
+def _suffix(name: str) -> str:
     stem, suffix = os.path.splitext(name.lower())
-    if suffix in COMPRESSED_SUFFIXES:
-        suffix = os.path.splitext(stem)[1]
-    return next((format for format, kind in FORMATS.items() if suffix in kind.suffixes), None)
+    return os.path.splitext(stem)[1] if suffix in COMPRESSED_SUFFIXES else suffix
 
 
 def archive_by_name(name: str) -> str | None:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.io.files import File
+from tokenmill.tasks.io.range_hash import Span
 from tokenmill.tasks.units import MiB
 
 BATCH_BYTES = 1 * MiB
@@ -33,6 +34,7 @@ class Extract:
     file: File
     offset: int = 0  # of its first byte, in the text of the whole file
     follows: bytes = b""  # the byte before that
+    span: Span | None = None  # of the whole file, as far as it had been read when this copy was written
 
 
 @dataclass(frozen=True)

@@ -96,14 +96,16 @@ def plan_files(
     roughly: bool = False,
     ungrouped: int = UNGROUPED_FILES,
     extracts: Mapping[str, Folder] = {},
+    unread: Collection[str] = (),
 ) -> Iterator[Partition]:
     """Split and group files into partitions of about `size` bytes.
 
     They are made lazily, since finding the borders in a large CSV file or table takes a pass over it. `roughly` spares
     a table that pass, at the price of uneven partitions. The first `ungrouped` files share no partition.
-    `extracts` has the folder for the temporary pieces of a `file_to_extract`, by its path.
+    `extracts` has the folder for the temporary pieces of a `file_to_extract`, by its path. The files whose paths are in
+    `unread` get no partition, and none reaches across them.
     """
-    groups = _groups(files, request, size, roughly, ungrouped, extracts)
+    groups = _groups(files, request, size, roughly, ungrouped, extracts, unread)
     return (Partition(index, pieces) for index, pieces in enumerate(groups))
 
 
@@ -114,16 +116,19 @@ def _groups(
     roughly: bool,
     ungrouped: int,
     extracts: Mapping[str, Folder],
+    unread: Collection[str],
 ) -> Iterator[tuple[Piece, ...]]:
     group: list[Piece] = []
     weight = 0
     for number, file in enumerate(files):
         # The text in Parquet can be far larger than the file.
         is_large = file.size > (size // 4 if file.format == "parquet" else size)
-        if is_large or file.format == "sqlite" or file.path in extracts:
+        if is_large or file.format == "sqlite" or file.path in extracts or file.path in unread:
             if group:
                 yield tuple(group)
             group, weight = [], 0
+            if file.path in unread:
+                continue
             split = sqlite.split_roughly if roughly and file.format == "sqlite" else FORMATS[file.format].load().split
             yield from ((piece,) for piece in split(file, replace(request, extract_to=extracts.get(file.path)), size))
             continue

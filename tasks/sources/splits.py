@@ -1,7 +1,7 @@
 """Which of train, validation and test a file belongs to, by its name or its folder's."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.files import File
@@ -12,6 +12,7 @@ SPELLINGS = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), VALIDATION),
     **dict.fromkeys(("test", "testing"), TEST),
 }
+SHARD_OF_A_SPLIT = re.compile(r"\w+-\d{5}-of-\d{5}\b.*")  # as `datasets` names them, whatever the split's name
 _MIXED = "which are read as one. To keep them apart, pass --splits to tokenize."
 
 
@@ -32,12 +33,31 @@ def files_by_split(files: Sequence[File]) -> dict[str, list[File]]:
     return {split: files for split, files in found.items() if files}
 
 
-def notes_on_splits(files: Sequence[File]) -> list[str]:
-    """A warning if one input's files are named as several splits, such as train and test."""
-    splits = {split for file in files for split in _splits_in(file.name)}
-    if TRAIN not in splits or len(splits) < 2:
+def check_one_split(files: Sequence[File], declared: Mapping[str, str | None]) -> list[str]:
+    """Raise InputError if one input's files all belong to splits, and to several. If only some do, return a warning.
+
+    `declared` has the split that the input's own description gives a file, by the file's name.
+    """
+    splits = {split for file in files if (split := declared.get(file.name) or _outermost_split(file.name))}
+    if len(splits) < 2:
         return []
-    return [f"{files[0].found_in} holds the splits {listing(sorted(splits))}, {_MIXED}"]
+    found = f"{files[0].found_in} holds the splits {listing(sorted(splits))}"
+    if all(_belongs_to_a_split(file.name) or declared.get(file.name) for file in files):
+        raise InputError(
+            f"{found}, and reading them as one would train on held-out data. To keep them apart, pass --splits to "
+            "tokenize. To read some or all of them as one, name each as an input."
+        )
+    return [f"{found}, {_MIXED}"] if TRAIN in splits else []
+
+
+def _outermost_split(path: str) -> str | None:
+    """The split of a file such as `train/test_x.txt` is its folder's."""
+    named = next(filter(None, map(_splits_in, path.split("/"))), set())
+    return named.pop() if len(named) == 1 else None
+
+
+def _belongs_to_a_split(path: str) -> bool:
+    return bool(_outermost_split(path) or SHARD_OF_A_SPLIT.fullmatch(path.rpartition("/")[2]))
 
 
 def _splits_in(path: str) -> set[str]:

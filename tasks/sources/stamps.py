@@ -1,18 +1,20 @@
-"""A file's size and stamp stand for its content: a rerun goes by them, and a run checks that they still hold."""
+"""A file's size and stamp tell whether it has changed: a run checks that they still hold once it has read the file."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 from tokenmill.tasks.errors import TokenmillError
-from tokenmill.tasks.io.files import HUB, File, concurrently, filesystem, forget_listings, is_local, naming
+from tokenmill.tasks.io.files import File, concurrently, filesystem, is_local, naming
 from tokenmill.tasks.sources.kinds import FORMATS
 from tokenmill.tasks.sources.partition import Partition
 
 Info = Mapping[str, Any]
 
 STAMP_KEYS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "created", "blob_id")  # the last is the Hub's
+CTIME = "ctime_ns"
 UNKNOWN = "?"
 
 
@@ -21,7 +23,7 @@ def info_of(url: str, options: Mapping[str, Any]) -> Info:
     with naming(url):
         if is_local(url):
             status = os.stat(url)
-            return {"size": status.st_size, "mtime": str(status.st_mtime_ns)}
+            return {"size": status.st_size, "mtime": str(status.st_mtime_ns), CTIME: status.st_ctime_ns}
         system, path = filesystem(url, options)
         info: Info = system.info(path)
         return info
@@ -30,7 +32,7 @@ def info_of(url: str, options: Mapping[str, Any]) -> Info:
 def stamp_of(url: str, info: Info) -> str:
     """A text that changes when a file does, such as its ETag or its modification time.
 
-    It is not the ctime or the inode: mounting a volume anew changes those, and a rerun would redo everything.
+    It is not the ctime, which each machine that mounts a volume may see otherwise.
     """
     # A file whose server gives no stamp may have changed each time.
     stamp = str(next((info[key] for key in STAMP_KEYS if key in info), None) or UNKNOWN + os.urandom(8).hex())
@@ -46,10 +48,21 @@ def check_unchanged(files: Sequence[File]) -> None:
     files = _stored_files(files)
     remote = not all(is_local(file.url) for file in files)
     for file in filter(None, concurrently(_if_changed, files, remote=remote)):
-        raise TokenmillError(
-            f"{file.path} changed during the run, so its rows could mix two versions. "
-            "Once it is at rest, rerun the command, which reads it again."
-        )
+        raise changed_during_run(file)
+
+
+def changed_during_run(file: File) -> TokenmillError:
+    """The error for a file that is no longer as it was when it was read."""
+    return TokenmillError(
+        f"{file.path} changed during the run, so its rows could mix two versions. "
+        "Once it is at rest, rerun the command, which reads it again."
+    )
+
+
+def touched_files(files: Iterable[File]) -> list[File]:
+    """The files on a disk whose ctime has moved since they were found. Their content may or may not be the same."""
+    ctime_now = lru_cache(1)(lambda url: info_of(url, {})[CTIME])  # the members of an archive share it
+    return [file for file in files if file.ctime and ctime_now(file.url) != file.ctime]
 
 
 def _stored_files(files: Iterable[File]) -> list[File]:
@@ -62,10 +75,7 @@ def _if_changed(file: File) -> File | None:
     # Some stores quote an ETag in one kind of answer and not in another.
     stamps = {stamp.strip('"') for stamp in (file.stamp, stamp_of(file.url, info))}
     is_same = len(stamps) == 1 or any(stamp.startswith(UNKNOWN) for stamp in stamps)
-    if is_same and info["size"] == file.size:
-        return None
-    forget_listings(file.url)  # so that a rerun on this worker sees what the driver sees
-    return file
+    return None if is_same and info["size"] == file.size else file
 
 
 @contextmanager
@@ -76,9 +86,6 @@ def unchanged(partition: Partition) -> Iterator[None]:
     then the cause.
     """
     files = _stored_files(piece.file for piece in partition.pieces if piece.file.format in FORMATS)
-    for file in files:
-        if file.url.startswith(HUB):  # a listing from an earlier run would give it its old size, and this drops that
-            _if_changed(file)
     try:
         yield
     except Exception:

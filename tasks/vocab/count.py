@@ -19,12 +19,12 @@ from tokenmill.tasks.encode.compiled.spans import Spans, size_of
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.pipeline.convert import kept_column
+from tokenmill.tasks.pipeline.provenance import hashing
 from tokenmill.tasks.pipeline.reader import PIECE, RENDERED, RecordReader
 from tokenmill.tasks.resident import resident
 from tokenmill.tasks.setting_groups import CountSettings
 from tokenmill.tasks.sort.buckets import BucketRange, read_buckets, write_bucket_file
 from tokenmill.tasks.sources.partition import Partition
-from tokenmill.tasks.sources.stamps import unchanged
 from tokenmill.tasks.units import MiB
 from tokenmill.tasks.vocab.excerpts import TextSample
 from tokenmill.tasks.vocab.spec import CountSpec
@@ -64,8 +64,8 @@ class BucketedCounter:
 
 def count_partition(spec: CountSpec, partition: Partition, memory: TaskMemory, report: ReportProgress) -> Receipt:
     """The task that counts one partition's words."""
-    reader = RecordReader(partition, spec.records, memory, on_read=lambda done_bytes: report(done_bytes, 0))
-    with unchanged(partition):
+    with hashing(spec, partition, report) as (observed, provenance):
+        reader = RecordReader(observed, spec.records, memory, on_read=lambda done_bytes: report(done_bytes, 0))
         counts, parts = _count(spec, reader)
     return write_receipt(
         spec.folder,
@@ -76,6 +76,7 @@ def count_partition(spec: CountSpec, partition: Partition, memory: TaskMemory, r
         skipped=reader.skipped,
         bad_records=reader.bad_records,
         parts=parts,
+        provenance=provenance,
     )
 
 

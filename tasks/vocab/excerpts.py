@@ -50,7 +50,8 @@ def samples_of(folder: Folder, counted: Sequence[Receipt], inputs: Mapping[str, 
     samples, share = {}, max(SAMPLED_EXCERPTS // max(len(parts), 1), LEAST_EXCERPTS)
     for name in dict.fromkeys(inputs.values()):
         saved = (read_json_part(folder, part) for part in parts.get(name, ()))
-        seen = [entry for entries in saved for path, entry in entries.items() if inputs[path] == name]
+        # A part has the paths that its files had when they were counted.
+        seen = [entry for entries in saved for path, entry in entries.items() if inputs.get(path, name) == name]
         size = sum(entry["bytes"] for entry in seen) or 1
         wanted = min(share, MOST_EXCERPTS * len(seen))
         samples[name] = [

@@ -64,7 +64,11 @@ class CountSpec:
 
     def key_of(self, partition: Partition) -> str:
         """The key of the partition's receipt."""
-        return key_of(partition, digest_of(self._context, self.weights_of(partition)))
+        return key_of(partition, self.context(partition))
+
+    def context(self, partition: Partition) -> str:
+        """All that the settings contribute to a partition's counts."""
+        return digest_of(self._context, self.weights_of(partition))
 
     @cached_property
     def _context(self) -> str:

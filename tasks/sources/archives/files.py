@@ -27,7 +27,7 @@ class Contents(NamedTuple):
         name = name if archive.path == archive.found_in else f"{archive.name}/{name}"
         shown = path.encode(errors="backslashreplace").decode()  # a name need not be UTF-8
         place = archive.url, archive.options, archive.found_in
-        file = File(shown, name, entry.size, archive.stamp, format, *place, member=entry.member)
+        file = File(shown, name, entry.size, archive.stamp, format, *place, member=entry.member, ctime=archive.ctime)
         if obstacle := entry.obstacle or _obstacle(file):
             raise InputError(f"{shown} {obstacle}.")
         return file

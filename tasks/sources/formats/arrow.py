@@ -68,7 +68,8 @@ class _Stream:
 
 @contextmanager
 def _opened(file: File, block_bytes: int) -> Iterator[tuple[IO[bytes], Contents]]:
-    with naming(file.url), file.open(block_bytes) as handle:
+    with naming(file.url), file.open(block_bytes) as raw:
+        handle = file.observe(raw)
         if handle.read(len(FEATHER_1_MAGIC)) == FEATHER_1_MAGIC:
             raise InputError(
                 f"{file.path} is in version 1 of Feather, which cannot be read in parts. "
@@ -96,17 +97,17 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
     A piece's keys are the count of rows before it, and the ranges of the dictionaries before it.
     """
     with _opened(file, PEEK_BYTES) as (handle, contents):
-        cut, rows, dictionaries = contents.start, 0, []
+        cut, rows, dictionaries = 0, 0, []
         keys: tuple[int, tuple[tuple[int, int], ...]] = (0, ())
         for message in messages_of(handle, contents.start, contents.end):
             if message.rows is None:
                 dictionaries.append((message.start, message.end))
                 continue
-            if rows > keys[0] and message.start - cut >= size:
+            if rows > keys[0] and message.start - (cut or contents.start) >= size:
                 yield Piece(file, message.start - cut, cut, message.start, keys)
                 cut, keys = message.start, (rows, tuple(dictionaries))
             rows += message.rows
-        yield Piece(file, contents.end - cut, cut, contents.end, keys)
+        yield Piece(file, file.size - cut, cut, None, keys)
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:

@@ -58,6 +58,7 @@ def chunks_of(
         if start == 0 and end is None:
             yield from _decoded(file, request, handle, size)
             return
+        handle = file.observe(handle)
         at = start or (3 if handle.read(3) == codecs.BOM_UTF8 else 0)
         end = file.size if end is None else end
         handle.seek(at)
@@ -74,6 +75,24 @@ def chunks_of_piece(piece: Piece, request: ReadRequest) -> Iterator[Chunk]:
     with naming(extract.file.url), extract.file.open() as handle:
         for at in range(0, extract.file.size, BATCH_BYTES):
             yield Chunk(handle.read(BATCH_BYTES), extract.offset + at, piece.size * at // extract.file.size)
+
+
+def content_blocks(file: File, start: int, end: int | None) -> Iterator[tuple[int, bytes]]:
+    """A range of a file's decompressed bytes, each block after its offset. With no end, the last block is empty.
+
+    A compressed file takes no end, and is read from its first byte.
+    """
+    with naming(file.url), file.open(BLOCK_BYTES if end is None else min(end - start + 1, BLOCK_BYTES)) as handle:
+        if end is None and compression_of(handle.read(MAGIC_BYTES)):
+            start, blocks = 0, _decompressed(file, handle, BATCH_BYTES)
+        else:
+            handle.seek(start)
+            blocks = iter(lambda: handle.read(BATCH_BYTES if end is None else min(end - start, BATCH_BYTES)), b"")
+        for data in blocks:
+            yield start, data
+            start += len(data)
+    if end is None:
+        yield start, b""
 
 
 def byte_before(piece: Piece, request: ReadRequest) -> bytes:
@@ -99,11 +118,18 @@ def _decoded(file: File, request: ReadRequest, handle: IO[bytes], size: int) -> 
 
 
 def _decompressed(file: File, handle: IO[bytes], size: int) -> Iterator[bytes]:
-    compression = compression_of(handle.read(MAGIC_BYTES))
+    handle.seek(0)
+    compression, offset = compression_of(handle.read(MAGIC_BYTES)), 0
     handle.seek(0)
     try:
         with decompressing(handle, compression, partial(naming, file.url)) as stream:
-            while data := stream.read(size):
+            while True:
+                data = stream.read(size)
+                if file.on_read:
+                    file.on_read(offset, data)
+                if not data:
+                    break
+                offset += len(data)
                 yield data
     except DECOMPRESSION_ERRORS as error:
         if "too much memory" in str(error):

@@ -10,15 +10,19 @@ import numpy as np
 from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sources.formats.chunks import Chunk
+from tokenmill.tasks.io.range_hash import RangeHash, Span, as_digest
+from tokenmill.tasks.sources.formats.chunks import Chunk, chunks_of
 from tokenmill.tasks.sources.partition import Extract, Piece
+from tokenmill.tasks.sources.request import ReadRequest
 
 
 def extracted_pieces(
-    file: File, chunks: Iterable[Chunk], scanner: Callable[[bytes], Ints], size: int, folder: Folder
+    file: File, request: ReadRequest, scanner: Callable[[bytes], Ints], size: int, folder: Folder
 ) -> Iterator[Piece]:
     """Pieces of about `size` bytes of text. Each is written only when the one before it is asked for."""
     held, done_bytes, follows = Piece(file, 0, end=0), 0, b""
+    running = RangeHash(0)
+    chunks = chunks_of(replace(file, on_read=running.feed), request)
     for _, numbered in groupby(_numbered_by_piece(chunks, scanner, size), itemgetter(0)):
         name, written = folder.temporary_name(), 0
         with folder.writing(name) as sink:
@@ -30,7 +34,9 @@ def extracted_pieces(
             done_bytes += held.size
         end = last.offset + len(last.data)
         copy = File(file.path, name, written, "", Extract.FORMAT, folder.url_of(name), folder.options)
-        held = Piece(file, last.done_bytes - done_bytes, held.end or 0, end, (), Extract(copy, end - written, follows))
+        span = Span(0, running.position, as_digest(running.value), running.is_done)
+        extract = Extract(copy, end - written, follows, span)
+        held = Piece(file, last.done_bytes - done_bytes, held.end or 0, end, (), extract)
         follows = last.data[-1:]
     yield replace(held, size=file.size - done_bytes, end=None)
 

@@ -176,7 +176,7 @@ def split_by_scanning(file: File, request: ReadRequest, size: int, scanner: Scan
 
 def _pieces(file: File, request: ReadRequest, size: int, cuts: Iterator[int], scanner: Scanner) -> Iterator[Piece]:
     if request.extract_to:
-        yield from extracted_pieces(file, chunks_of(file, request), scanner, size, request.extract_to)
+        yield from extracted_pieces(file, request, scanner, size, request.extract_to)
         return
     start = 0
     for cut in cuts if is_plain(file, request) else ():

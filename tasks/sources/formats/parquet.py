@@ -24,11 +24,15 @@ __all__ = ["head", "locate", "read", "split"]
 
 # pyarrow batches by rows, and no statistic tells how long the next ones are. So take few, and join them.
 STEP_ROWS = 64
+TRAILER_BYTES = 8  # the footer's length and the magic
+
+ByteRange = tuple[int, int]
 
 
 @contextmanager
 def _opened(file: File) -> Iterator[tuple[pq.ParquetFile, IO[bytes]]]:
-    with naming(file.url), file.open() as handle:
+    with naming(file.url), file.open() as raw:
+        handle = file.observe(raw)
         try:
             # Without both of these, pyarrow reads a whole column chunk before it gives the first row.
             yield (
@@ -66,6 +70,20 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
         if weight >= size or end == len(groups):
             yield Piece(file, file.size * weight // total, start, end)
             start, weight = end, 0
+
+
+def byte_ranges(file: File, request: ReadRequest) -> tuple[ByteRange, list[list[ByteRange]]]:
+    """Where the footer lies, and for each row group where the wanted columns do."""
+    with _opened(file) as (parquet, _):
+        metadata = parquet.metadata
+    groups = [_column_chunks(metadata.row_group(index), request) for index in range(metadata.num_row_groups)]
+    footer = max(file.size - metadata.serialized_size - TRAILER_BYTES, 0), file.size
+    return footer, [[_byte_range(chunk, file.size) for chunk in chunks] for chunks in groups]
+
+
+def _byte_range(chunk: Any, file_size: int) -> ByteRange:
+    start = min(max(min(chunk.dictionary_page_offset or file_size, chunk.data_page_offset), 0), file_size)
+    return start, min(start + max(chunk.total_compressed_size, 0), file_size)
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokenmill.tasks.arrays import Ints
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.memory import TaskMemory
-from tokenmill.tasks.sources.formats.chunks import chunks_of_piece, is_utf8, locate, peek
+from tokenmill.tasks.sources.formats.chunks import chunks_of_piece, is_utf8, locate
 from tokenmill.tasks.sources.formats.frames import Frame, Scanner, frames_of, line_ends, split_by_seeking
 from tokenmill.tasks.sources.partition import LONGEST_RECORD_BYTES, TOO_LONG, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import Head
@@ -21,6 +21,10 @@ __all__ = ["head", "locate", "read", "split"]
 
 COST = 4  # the record, the same less its line end, and Arrow's copy while it grows
 BLANKS = b" \t\r"
+CARRIAGE_RETURNS = (
+    "the file has carriage returns and no line feeds, so all of it would be one line. "
+    "Convert its line ends, or pass --split-by file"
+)
 
 
 class ParagraphEnds:
@@ -39,10 +43,8 @@ class ParagraphEnds:
 
 
 def head(file: File, request: ReadRequest) -> Head:
-    """The one column `text`, and a warning if the file's lines end with carriage returns alone."""
-    start = peek(file, request) if request.settings.split_by != "file" else b""
-    note = f"{file.path} has carriage returns and no line feeds, so it is read as one line. Convert its line ends."
-    return Head({"text": pa.string()}, (note,) if start.count(b"\r") > 1 and b"\n" not in start else ())
+    """The one column `text`."""
+    return Head({"text": pa.string()})
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
@@ -80,7 +82,10 @@ def _rows(request: ReadRequest, frame: Frame) -> RawBatch:
     if split_by == "paragraph" and not frame.faults:
         rows = [row for row, text in enumerate(texts) if text.strip(BLANKS + b"\n")]
         texts, positions = [_paragraph(texts[row]) for row in rows], positions[rows]
-    return RawBatch({"text": texts}, positions, frame.done_bytes, frame.faults, text_type=bytes)
+    is_whole_file = frame.positions[0] <= len(codecs.BOM_UTF8) and b"\n" not in frame.first
+    ends_lines_with_cr = is_whole_file and split_by != "file" and len(texts) and frame.first.count(b"\r") > 1
+    faults = {0: CARRIAGE_RETURNS} if ends_lines_with_cr else frame.faults
+    return RawBatch({"text": texts}, positions, frame.done_bytes, faults, text_type=bytes)
 
 
 def _lines(frame: Frame, request: ReadRequest) -> list[bytes]:

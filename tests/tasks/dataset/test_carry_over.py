@@ -1,6 +1,8 @@
 """`--keep-missing`: the rows of inputs that have been rotated away stay."""
 
+import gzip
 import os
+import shutil
 
 import pytest
 from kills import Killed, killed_at
@@ -72,8 +74,69 @@ def test_another_file_of_the_same_name_size_and_time_is_no_move(nightly, days):
     nightly()
     (days.folder / "day1/part.jsonl").unlink()
     arrive(2)
-    with pytest.warns(UserWarning, match="day2/part.jsonl has the size and the stamp of .*day1/part.jsonl"):
-        assert nightly()["id"] == [1, 2]
+    assert nightly()["id"] == [1, 2]
+
+
+def gzip_file(path):
+    path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
+    path.unlink()
+
+
+def append(path, number):
+    path.write_text(path.read_text() + f'{{"id": {number}, "text": "w1"}}\n')
+
+
+@pytest.mark.parametrize("change", ["copy", "gzip", "tar", "move and grow"])
+def test_an_input_in_another_form_is_there_once(run, nightly, days, out, tmp_path, change):
+    days(1, 2, 3)
+    nightly()
+    days.remove(1)
+    nightly()
+    source, wanted = days.folder, [1, 2, 3]
+    if change == "copy":
+        source, out = (shutil.copytree(one, f"{one}2", copy_function=shutil.copy) for one in (source, out))
+    elif change == "gzip":
+        gzip_file(source / "002.jsonl")
+    elif change == "tar":
+        source = shutil.make_archive(tmp_path / "days", "gztar", source)
+    else:
+        append((source / "003.jsonl").rename(source / "last.jsonl"), 4)
+        wanted.append(4)
+    for redone in (len(wanted) - 3, 0):
+        data = run(source, keep="id", keep_missing=True, output=out)
+        assert (data["id"], data.summary["missing_inputs"]) == (wanted, 1)
+        assert data.summary["partitions_reused"] == 3 - redone
+
+
+@pytest.mark.parametrize("style", ["rename", "copy and truncate", "compress", "late lines"])
+def test_a_log_that_is_rotated_keeps_every_day(nightly, days, style):
+    log, last, wanted = days.folder / "app.jsonl", days.folder / "app.1.jsonl", []
+    for day in range(1, 5):
+        if log.exists():
+            if style == "late lines":
+                append(log, -day)
+                wanted.append(-day)
+            (shutil.copy if style == "copy and truncate" else shutil.move)(log, last)
+            if style == "compress":
+                gzip_file(last)
+        log.write_text("")
+        append(log, day)
+        wanted.append(day)
+        assert nightly()["id"] == wanted
+    with pytest.raises(InputError, match=r"2 inputs that this run does not have: .*app.1.jsonl(.gz)? as it was"):
+        nightly(keep_missing=False)
+
+
+@pytest.mark.parametrize("new", [[{"id": 7, "text": "w1"}], [{"id": 3, "text": "w3"}], [], [{"id": 2, "text": "w2"}]])
+def test_a_file_whose_old_content_is_gone_stops_the_run_until_it_is_explained(nightly, days, new):
+    days(1, 9)
+    path = write_jsonl(days.folder / "002.jsonl", [{"id": 2, "text": "w2"}, {"id": 3, "text": "w3"}])
+    nightly()
+    days.remove(1)
+    write_jsonl(path, new)
+    with pytest.raises(InputError, match="002.jsonl has other content.*another name.*--rewritten .*002.jsonl"):
+        nightly()
+    assert nightly(rewritten=path)["id"] == [1, *(record["id"] for record in new), 9]
 
 
 def test_one_of_several_inputs_may_be_empty(run, days, tmp_path):
@@ -102,12 +165,13 @@ def test_files_that_shared_a_partition_are_kept_together(nightly, days):
     days(110)
     assert nightly()["id"] == list(range(111))
     (days.folder / "001.jsonl").rename(moved := days.folder / "moved.jsonl")
-    with pytest.raises(InputError, match=r"moved.jsonl has the size and the stamp of .*001.jsonl.*double"):
-        nightly()
+    assert nightly()["id"] == nightly()["id"] == list(range(111))
     moved.unlink()
     days(5, text="w1 w2")
-    with pytest.raises(InputError, match=r"005.jsonl has changed.*share a partition with those of '.*000.jsonl'"):
+    with pytest.raises(InputError, match=r"005.jsonl has other content"):
         nightly()
+    with pytest.raises(InputError, match=r"005.jsonl has changed.*share a partition with those of '.*000.jsonl'"):
+        nightly(rewritten=days.folder)
 
 
 def test_a_new_class_does_not_renumber_the_kept_rows(nightly, days):
@@ -167,3 +231,22 @@ def test_data_in_memory_is_neither_kept_nor_dropped(run, nightly, days):
         nightly()
     with pytest.raises(InputError, match="this input is no file"):
         run({"text": ["w1"], "id": [0]}, keep="id", keep_missing=True)
+
+
+def test_a_file_that_is_rewritten_in_a_folder_that_has_moved_stops_the_run(run, nightly, days):
+    days(1, 2)
+    nightly()
+    write_jsonl((moved := days.folder.rename(f"{days.folder}2")) / "002.jsonl", [{"id": 7, "text": "w1"}])
+    with pytest.raises(InputError, match="days2/002.jsonl has other content"):
+        run(moved, keep="id", keep_missing=True)
+    assert run(moved, keep="id", keep_missing=True, rewritten=moved)["id"] == [1, 7]
+
+
+def test_an_overwrite_that_is_resumed_does_not_drop_what_is_to_be_kept(nightly, days, client):
+    days(1, 2)
+    nightly()
+    with pytest.raises(Killed), killed_at(client, lambda method, name: name.endswith("obsolete.txt")):
+        nightly(overwrite=True, max_length=1)
+    days.remove(1)
+    with pytest.raises(InputError, match="only rows of .*001.jsonl"):
+        nightly(max_length=1)

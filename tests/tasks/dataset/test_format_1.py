@@ -1,21 +1,24 @@
 """What was stored in format version 1 opens in every later release. Never make tests/stored/1 anew.
 
 `dataset` and `counts` were written by commit acfd5a7. `masked`, `unique`, `mixture`, `unfinished-rounds`,
-`unfinished-unigram` and the states of global batches were written by the commit that added them, and the rest by
-0bbe286, all in the folder /data.
+`unfinished-unigram` and the states of global batches were written by the commit that added them, `days` and the
+three `rotated` by 7c3c57e, and the rest by 0bbe286, all in the folder /data.
 """
 
+import gzip
 import json
 import os
 import shutil
+import time
 from functools import partial
 from pathlib import Path
 
 import pytest
-from support import cli, flat, read_rows
+from support import cli, flat, read_rows, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import tokenmill
+from tokenmill import InputError
 from tokenmill.flows.monitor.progress import Progress
 from tokenmill.tasks.dataset.check import problems_of
 from tokenmill.tasks.dataset.manifest import read_manifest
@@ -38,10 +41,20 @@ def stored(tmp_path):
 @pytest.fixture
 def as_then(stored, monkeypatch):
     """The copy has the paths and times that its files had, since receipts go by those."""
-    for path in (stored / "corpus").iterdir():
+    (stored / "many").mkdir()
+    for number in range(1, 101):  # what `rotated-group` was made from, less the first file
+        write_jsonl(stored / f"many/{number:03}.jsonl", [numbered_record(number)])
+    for path in (*stored.glob("corpus/*"), *stored.glob("days/*"), *stored.glob("many/*")):
         os.utime(path, ns=(10**18, 10**18))
+    time.sleep(0.02)  # the clock of a file system has coarse ticks
+    for path in stored.glob("*/.tokenmill/receipts/*"):  # they were written after the inputs' last ctime
+        path.touch()
     monkeypatch.setattr("tokenmill.tasks.sources.find.redacted", lambda url: url.replace(str(stored), "/data"))
     monkeypatch.chdir(stored)
+
+
+def numbered_record(number):
+    return {"id": number, "text": f"{number} {COLUMNS['text'][number % len(COLUMNS['text'])]}"}
 
 
 def expected_ids():
@@ -84,7 +97,11 @@ def test_the_counts_give_another_vocabulary_with_no_new_count(stored, client):
 
 
 @pytest.mark.parametrize(
-    "name", ["labelled", "packed", "best-fit", "shuffled", "splits/train", "splits/test", "masked", "unique", "mixture"]
+    "name",
+    [
+        *("labelled", "packed", "best-fit", "shuffled", "splits/train", "splits/test", "masked", "unique", "mixture"),
+        *("rotated", "rotated-group"),
+    ],
 )
 def test_each_dataset_verifies_and_loads(stored, name):
     folder = Folder(str(stored / name))
@@ -183,3 +200,67 @@ def test_a_loader_goes_on_from_its_state(as_then, line):
     loader = getattr(tokenmill, saved["function"])(saved["source"], **saved["keywords"])
     loader.load_state_dict(saved["state"])
     assert [{name: array.tolist() for name, array in batch.items()} for batch in loader] == saved["rest"] != []
+
+
+@pytest.fixture
+def nightly(as_then, client):
+    settings = {"tokenizer": "counts", "keep": "id", "keep_missing": True, "client": client, "quiet": True}
+    return lambda source="days", output="rotated", **more: tokenmill.tokenize(source, output=output, **settings | more)
+
+
+def change_days(change):
+    """Returns the ids that the dataset is then to have. Day 1, which is gone, had 2 and 3."""
+    second, third = Path("days/2.jsonl"), Path("days/3.jsonl")
+    if change == "copy":
+        shutil.copytree(Path("days").rename("old"), "days", copy_function=shutil.copy)
+    elif change == "gzip":
+        Path("days/2.jsonl.gz").write_bytes(gzip.compress(second.read_bytes()))
+        second.unlink()
+    elif change == "rotate":
+        third.rename(second)
+        write_jsonl(third, [numbered_record(8)])
+    elif change == "append":
+        write_jsonl(third, map(numbered_record, (6, 7, 8)))
+    return list(range(2, 9 if change in ("rotate", "append") else 8))
+
+
+@pytest.mark.parametrize("change", ["none", "copy", "gzip", "rotate", "append"])
+def test_rows_that_were_kept_with_no_hash_stay_and_are_there_once(nightly, monkeypatch, change):
+    monkeypatch.setattr("tokenmill.tasks.dataset.ledger.own_versions", lambda: {"pyarrow": "99.0.0"})
+    wanted, data = change_days(change), nightly()
+    assert data["id"] == wanted
+    assert change != "none" or data.summary["partitions_reused"] == 3
+    data = nightly(Path("days").rename("moved"))
+    assert (data["id"], data.summary["partitions_reused"]) == (wanted, data.summary["partitions"])
+
+
+@pytest.mark.parametrize("change", ["none", "copy", "gzip"])
+def test_counts_that_were_kept_with_no_hash_stay_and_are_there_once(as_then, client, change):
+    before = Tokenizer.from_file("rotated-counts/tokenizer.json").get_vocab()
+    change_days(change)
+    settings = {"output": "rotated-counts", "keep_missing": True, "vocab_size": 270, "client": client, "quiet": True}
+    assert tokenmill.train("days", **settings).get_vocab() == before
+    assert read_manifest(Folder(os.path.abspath("rotated-counts")), any_kind=True)["totals"]["records"] == 6
+
+
+def test_a_file_with_no_hash_is_not_trusted_if_it_was_written_since(nightly):
+    time.sleep(0.02)
+    path = Path("days/2.jsonl")
+    path.write_text(path.read_text().replace('"id": 4', '"id": 9'))
+    os.utime(path, ns=(10**18, 10**18))
+    assert nightly()["id"] == [2, 3, 9, 5, 6, 7]
+
+
+def test_a_file_with_no_hash_whose_old_rows_are_gone_stops_the_run(nightly):
+    write_jsonl(Path("days/2.jsonl"), [numbered_record(9)])
+    with pytest.raises(InputError, match="2.jsonl has other content"):
+        nightly()
+    assert tokenmill.open("rotated")["id"] == list(range(2, 8))
+
+
+def test_a_group_that_was_kept_with_no_hash_stays(nightly):
+    write_jsonl(Path("many/101.jsonl"), [numbered_record(101)])
+    assert nightly("many", "rotated-group")["id"] == nightly("many", "rotated-group")["id"] == list(range(102))
+    Path("many/005.jsonl").rename("many/moved.jsonl")
+    with pytest.raises(InputError, match="moved.jsonl looks like .*005.jsonl"):
+        nightly("many", "rotated-group")

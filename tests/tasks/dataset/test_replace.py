@@ -13,8 +13,8 @@ from support import WORDS, files_under, flat, ids_in, read_rows, shard_bytes, wr
 import tokenmill
 from tokenmill import InputError
 from tokenmill.tasks.dataset.check import problems_of, status_of
+from tokenmill.tasks.dataset.history import GUARD
 from tokenmill.tasks.dataset.manifest import read_manifest
-from tokenmill.tasks.dataset.swap import GUARD
 from tokenmill.tasks.io.folder import Folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:The documents have no separator", "ignore:.*left out")
@@ -194,7 +194,7 @@ def test_a_rerun_that_changes_no_row_makes_no_version(run, corpus):
     run(corpus, keep_versions=1)
     os.utime(corpus / "1.jsonl", ns=(1, 1))
     summary = run(corpus).summary
-    assert (summary["version"], summary["partitions_reused"]) == (1, 1)
+    assert (summary["version"], summary["partitions_reused"]) == (1, 2)
     assert run(corpus, overwrite=True).version == 1
 
 
@@ -225,6 +225,25 @@ def test_a_loader_and_its_state_stay_on_their_version_while_a_job_is_rerun(clien
         load(version=2).load_state_dict(state)
     copy = tokenmill.shuffle(data, output=tmp_path / "copy", client=client, quiet=True)
     assert sorted(copy["id"]) == ids_of(1, 3)
+
+
+@pytest.mark.parametrize(
+    ("mixes", "settings"),
+    [(False, {"batch_size": 1}), (False, {"global_batch_size": 2}), (True, {"batch_size": 1}), (True, {"steps": 3})],
+)
+def test_a_state_never_takes_a_loader_off_the_version_that_was_named(run, corpus, out, mixes, settings):
+    def load(dataset):
+        return tokenmill.load({"d": dataset, "other": other} if mixes else dataset, **settings)
+
+    other = run(corpus, output=out.with_name("other"))
+    state = load(run(corpus, keep_versions=1)).state_dict()
+    (corpus / "3.jsonl").unlink()
+    run(corpus, prune=True)
+    with pytest.raises(InputError, match="(?s)dataset.*: was .*10 rows.*no version="):
+        load(tokenmill.open(out, version=2)).load_state_dict(state)
+    for dataset in (out, tokenmill.open(out), tokenmill.open(out, version=1)):
+        (loader := load(dataset)).load_state_dict(state)
+        assert loader.state_dict() == state
 
 
 def test_a_loader_whose_version_is_not_kept_names_the_flag(run, corpus, out):

@@ -49,7 +49,7 @@ def test_a_folder_that_datasets_saved_and_has_since_cached_in(tmp_path):
     saved.save_to_disk(tmp_path)
     datasets.load_from_disk(tmp_path).map(lambda row: {"more": 1})
     assert any(tmp_path.glob("train/cache-*.arrow"))
-    assert read(tmp_path).texts == TEXTS
+    assert read([tmp_path / name for name in splits]).texts == TEXTS
     assert read(tmp_path / "test").texts == TEXTS[:5]
 
 

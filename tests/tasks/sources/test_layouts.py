@@ -1,7 +1,9 @@
 """Folders as other tools leave them."""
 
 import glob
+import gzip
 import os
+import shutil
 
 import datasets
 import pyarrow as pa
@@ -82,6 +84,54 @@ def test_splits_are_not_merged_in_silence(tmp_path, names):
     assert "'test', 'train'" in note
     assert "--splits" in note
     assert read([tmp_path / name for name in names]).notes == []
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train.txt", "test.txt"),
+        ("Train/test_a.txt", "valid/b.txt"),
+        ("corpus.dev.txt", "corpus.test.txt"),
+        tuple(f"data/{split}-00000-of-00001.txt" for split in ("test", "train", "unsupervised")),
+    ],
+)
+def test_an_input_that_is_all_splits_stops_unless_each_part_is_named(tmp_path, names):
+    make(folder := tmp_path / "in", *names)
+    for source in (folder, f"{folder}/**/*.txt", shutil.make_archive(tmp_path / "in", "zip", folder)):
+        with pytest.raises(InputError, match="holds the splits.*--splits.*name each"):
+            read(source)
+    assert len(read([folder / name for name in names]).texts) == len(names)
+
+
+def test_the_files_of_one_split_are_read_whatever_their_names(tmp_path):
+    make(tmp_path, "train/test_a.txt", "train/dev.txt")
+    found = read(tmp_path)
+    assert (len(found.texts), found.notes) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("a.warc.gz", "WARC"),
+        ("a.warc.wet.gz", "WARC"),
+        ("A.XLSX", "sheet"),
+        ("a.conll", "CoNLL"),
+        ("a.pdf", "doc"),
+    ],
+)
+@pytest.mark.parametrize("format", ["auto", "text"])
+def test_a_file_that_no_format_reads_is_called_what_it_is(tmp_path, name, kind, format):
+    (tmp_path / name).write_bytes(b"some bytes")
+    for source in (tmp_path, tmp_path / name):
+        with pytest.raises(InputError, match=f"{name}'? is a.*{kind}.*does not read") as refusal:
+            read(source, format=format)
+        assert "--format" not in str(refusal.value)
+
+
+def test_a_web_archive_is_known_by_its_start(tmp_path):
+    (tmp_path / "crawl.gz").write_bytes(gzip.compress(b"WARC/1.0\r\n"))
+    with pytest.raises(InputError, match="is a web archive"):
+        read(tmp_path / "crawl.gz")
 
 
 @pytest.mark.parametrize("suffix", [*(kind.suffixes[0] for kind in FORMATS.values()), ".jsonl.zst", ""])

@@ -4,6 +4,7 @@ import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import s3fs
@@ -39,6 +40,7 @@ def test_a_file_on_the_hub_keeps_its_stamp_until_its_blob_changes(monkeypatch, n
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.HfFileSystem._repo_and_revision_exist", lambda *_: (True, None))
     monkeypatch.setattr(HfApi, "list_repo_tree", lambda *_, **__: [RepoFile(**blob)])
+    monkeypatch.setattr(HfApi, "repo_info", lambda *_, **__: SimpleNamespace(sha=blob["oid"]))
     request = record_spec(Settings.parse({}), keeps_empty=False).request
 
     def stamps():

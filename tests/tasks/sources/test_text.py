@@ -70,8 +70,11 @@ def test_blank_lines_are_skipped_or_kept_as_they_are(file):
     assert read(path, on_empty="keep").texts == ["a", "", " \t", "\x0c"]
 
 
-def test_a_file_whose_lines_end_in_cr_alone_is_reported(file):
-    assert "read as one line" in read(file("a\rb\r")).notes[0]
+def test_a_file_whose_lines_end_in_cr_alone_is_not_read_as_one_line(file):
+    for split_by in ("line", "paragraph"):
+        with pytest.raises(InputError, match="carriage returns and no line feeds.*Convert its line ends"):
+            read(file("a\rb\r"), split_by=split_by)
+    assert read(file("a\rb\r"), split_by="file").texts == ["a\rb\r"]
 
 
 def test_batches_stay_small_when_records_turn_long(file):

@@ -1,0 +1,171 @@
+"""Bring an output up to date with its input files: find out what has become of each, and read only what is new."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+from tokenmill.flows.planning.small import SMALL_BYTES
+from tokenmill.flows.planning.source import laid_out
+from tokenmill.flows.runtime.bags import run_bag
+from tokenmill.flows.runtime.context import FlowContext
+from tokenmill.flows.runtime.in_process import run_in_process
+from tokenmill.flows.runtime.resume import Completed, run_missing_of_source
+from tokenmill.flows.runtime.worker import Task
+from tokenmill.tasks.dataset.carry_over import CarriedOver, carry_over, held_inputs, settle_unhashed, vanished_inputs
+from tokenmill.tasks.dataset.history import current_folder
+from tokenmill.tasks.dataset.known_inputs import KnownInputs, Succession, match_inputs
+from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.manifest import listed_inputs
+from tokenmill.tasks.dataset.receipts import Receipt
+from tokenmill.tasks.dataset.reuse import ReceiptFinder
+from tokenmill.tasks.errors import InputError, listing
+from tokenmill.tasks.io.disk_index import DiskList
+from tokenmill.tasks.io.files import File
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.pipeline.provenance import ReadingSpec
+from tokenmill.tasks.pipeline.source import Source
+from tokenmill.tasks.sources.content import Content, HashedFile, hash_files
+from tokenmill.tasks.sources.kinds import COMPRESSED_SUFFIXES
+from tokenmill.tasks.sources.partition import Partition, Piece
+from tokenmill.tasks.sources.plan import FILES_IN_A_GROUP
+from tokenmill.tasks.sources.stamps import changed_during_run, check_unchanged, touched_files
+
+
+def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple[Source, CarriedOver]:
+    """Account for each input that the output has rows of. It may hash files, so size the pool first."""
+    run, carried = context.settings.run, CarriedOver()
+    if run.keep_missing:
+        ledger.earlier.prefer_finished()
+        _check_keep_missing(source, ledger)
+    elif run.rewritten:
+        raise InputError("--rewritten goes with --keep-missing, without which any changed file is redone. Drop it.")
+    source = replace(source, known=KnownInputs(ledger.earlier.receipts()))
+    _recognize_files(context, source, ledger)
+    if run.keep_missing:
+        carried = carry_over(ledger, source.files, source.known, run.rewritten, context.disk_index)
+    paths, kept, notes = set(source.paths), set(carried.versions), list(source.notes)
+
+    def find_vanished(folder: Folder) -> list[str]:
+        gone = vanished_inputs(held_inputs(ledger, folder), source.files, paths, source.known)
+        return [f"{one.path} as it was" if one.path in paths else one.path for one in gone if one not in kept]
+
+    if not run.prune:
+        ledger.earlier.check_inputs(find_vanished)
+        if gone := [path for folder in ledger.receipt_folders[:-1] for path in find_vanished(folder)]:
+            notes.append(
+                f"A run that did not finish had read {listing(gone, 5)}. That input is gone, so it has no rows."
+            )
+    return replace(laid_out(context, source, ledger), unread=carried.covered, notes=notes), carried
+
+
+def read_input(
+    context: FlowContext,
+    ledger: Ledger,
+    source: Source,
+    carried: CarriedOver,
+    name: str,
+    task: Task[Partition, Receipt],
+    spec: ReadingSpec,
+    partitions: Iterable[Partition],
+) -> tuple[Completed, CarriedOver]:
+    """Run the task on all content that has no receipt. Returns all the receipts, and what is carried over."""
+    disk_index, finder = context.disk_index, ReceiptFinder(ledger, spec, source.known, context.disk_index)
+    kept = DiskList[Receipt](disk_index)
+    if source.files and ledger.receipt_folders and not spec.records.settings.read.limit:
+        same = {old: file for old, file in _match(source, ledger).same.items() if file.path not in source.unread}
+        is_grouped = source.ungrouped < len(source.files)
+        kept = DiskList(disk_index, finder.with_other_borders(source.files, same, is_grouped=is_grouped))
+    if kept:
+        source = replace(source, unread=source.unread.union(path for one in kept for path in one["inputs"]))
+        partitions = source.partitions(context.settings.run.partition_size, ledger.folder)
+        context.progress.reused_bytes += sum(receipt["input_bytes"] for receipt in kept)
+
+    done = run_missing_of_source(context, ledger, source, name, task, spec, partitions)
+    if done.reused < len(done.receipts):  # each task has checked its own files, but one may have changed since
+        _check_still_as_read(context, source, done.receipts)
+    carried = settle_unhashed(ledger, carried, source.known, done.receipts, disk_index)
+    if not (count := len(kept) + len(carried.receipts)):
+        return done, carried
+    others = chain(kept, (finder.follow_moves(receipt, carried.succession.same) for receipt in carried.receipts))
+    return Completed(
+        carried.in_input_order(source.files, disk_index, done.receipts, others), done.reused + count
+    ), carried
+
+
+def _recognize_files(context: FlowContext, source: Source, ledger: Ledger) -> None:
+    """Hash the files that may hold what an earlier run has read. The others are hashed as they are read."""
+    known, settings = source.known, context.settings
+    for file, hashed in _hash(context, source, known.likely_copies(source.files), known.begun_contents):
+        known.add(file, hashed)
+    if not known.contents or settings.read.limit:
+        return
+    succession = _match(source, ledger)
+    if not any(version in known.contents for version in succession.lost):
+        return
+    # The size of a file does not tell what it holds if it is compressed, or if it has grown.
+    if settings.run.keep_missing:
+        earlier = (*succession.same, *succession.lost)
+        files, wanted = succession.new, frozenset(filter(None, map(known.contents.get, earlier)))
+    else:
+        unknown = (file for file in succession.new if file.version not in known.contents)
+        files, wanted = [file for file in unknown if file.path.lower().endswith(COMPRESSED_SUFFIXES)], frozenset()
+    for file, hashed in _hash(context, source, files, wanted):
+        known.add(file, hashed)
+
+
+def _match(source: Source, ledger: Ledger) -> Succession:
+    held = held_inputs(ledger, ledger.receipt_folders[-1])
+    return match_inputs(held.versions, held.missing, source.files, source.known)
+
+
+def _hash(
+    context: FlowContext, source: Source, files: Sequence[File], wanted: Collection[Content]
+) -> Iterator[tuple[File, HashedFile]]:
+    if not files:
+        return
+    size = sum(file.size for file in files)
+    context.progress.begin("Comparing inputs", size)
+    run = run_in_process if size <= SMALL_BYTES else run_bag
+    task = partial(hash_files, source.spec.request, wanted)
+    for partition, results in run(context.pool, "hash", task, _in_groups(files, context.settings.run.partition_size)):
+        yield from zip((piece.file for piece in partition.pieces), results, strict=True)
+
+
+def _in_groups(files: Iterable[File], size: int) -> Iterator[Partition]:
+    """Partitions of whole files."""
+    index, pieces, weight = 0, [], 0
+    for file in files:
+        pieces.append(Piece(file, file.size))
+        if (weight := weight + max(file.size, size // FILES_IN_A_GROUP)) >= size:
+            yield Partition(index, tuple(pieces))
+            index, pieces, weight = index + 1, [], 0
+    if pieces:
+        yield Partition(index, tuple(pieces))
+
+
+def _check_still_as_read(context: FlowContext, source: Source, receipts: Sequence[Receipt]) -> None:
+    """Raise if a file has changed during the run, even if it has kept its size and its mtime."""
+    check_unchanged(source.files)
+    if touched := touched_files(source.files):
+        read = KnownInputs(receipts).contents
+        for file, hashed in _hash(context, source, [file for file in touched if file.version in read], ()):
+            if hashed.content != read[file.version]:
+                raise changed_during_run(file)
+
+
+def _check_keep_missing(source: Source, ledger: Ledger) -> None:
+    settings = source.spec.settings
+    if settings.run.prune:
+        raise InputError("--prune drops the rows of missing inputs, and --keep-missing keeps them. Give one of them.")
+    if settings.read.limit:
+        raise InputError("--limit takes the first records, which --keep-missing would add to. Give one of them.")
+    if not source.files:
+        raise InputError("--keep-missing keeps the rows of files, and this input is no file. Drop the flag.")
+    output, paths = ledger.output, set(source.paths)
+    earlier = listed_inputs(current_folder(output)) if ledger.is_overwriting else ()  # also if it resumes an overwrite
+    if gone := sorted(entry["path"] for entry in earlier if "missing" in entry or entry["path"] not in paths):
+        raise InputError(
+            f"{output} has the only rows of {listing(gone, 3)}, which --overwrite would drop and --keep-missing "
+            "is to keep. Choose another --output, or drop one of the two flags."
+        )

@@ -1,0 +1,156 @@
+"""Go on from the outputs of releases before 0.2, whose receipts know an input by its path, size and mtime alone."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from tokenmill.tasks.dataset.ledger import Ledger
+from tokenmill.tasks.dataset.locate import output_of
+from tokenmill.tasks.dataset.parts import open_part, parts_ending
+from tokenmill.tasks.dataset.receipts import PieceEntry, Receipt, rewrite_receipt, versions_read
+from tokenmill.tasks.dataset.settle import shards_in
+from tokenmill.tasks.dataset.shards import ending_of
+from tokenmill.tasks.dataset.stored import opened, read_group
+from tokenmill.tasks.io.files import File, FileVersion
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.pipeline.provenance import ReadingSpec, hashing
+from tokenmill.tasks.sources.partition import Partition
+from tokenmill.tasks.sources.request import SOURCE
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnhashedPartition(Partition):
+    """A partition that is done, and whose files have only to be hashed."""
+
+    receipt: Receipt
+
+
+def unhashed_receipt(ledger: Ledger, spec: ReadingSpec, partition: Partition) -> Receipt | None:
+    """The partition's receipt under its old key, unless one of its files has been written to since."""
+    pieces = tuple(replace(piece, file=replace(piece.file, ctime=0)) for piece in partition.pieces)
+    key = spec.key_of(replace(partition, pieces=pieces))
+    changed = max(piece.file.ctime for piece in partition.pieces) / 1e9
+    for index in (ledger.earlier.indexes[folder] for folder in ledger.receipt_folders):
+        if (receipt := index.reusable(key)) and receipt["inputs"] and changed <= index.time_written(key):
+            return receipt
+    return None
+
+
+def run_or_hash(
+    task: Callable[[Partition, TaskMemory, ReportProgress], Receipt],
+    spec: ReadingSpec,
+    folder: Folder,
+    partition: Partition,
+    memory: TaskMemory,
+    report: ReportProgress,
+) -> Receipt:
+    """Run the task, unless the partition is done. Then hash its files, and write its receipt in today's form."""
+    if not isinstance(partition, UnhashedPartition):
+        return task(partition, memory, report)
+    with hashing(spec, partition, report) as (_, provenance):
+        pass
+    if partition.limit is not None:  # text that was not read here has no hash, though the rows were made from it
+        for piece in provenance["pieces"]:
+            piece["span"] = None
+    return rewrite_receipt(folder, partition.receipt, spec.key_of(partition), partition.size, provenance)
+
+
+def with_pieces(receipts: Iterable[Receipt], listed: Iterable[FileVersion]) -> Iterator[Receipt]:
+    """The receipts, of which those that name no pieces get them, with no hash, from the inputs of their manifest."""
+    by_path = {version.path: version for version in listed}
+    for number, receipt in enumerate(receipts):
+        if "pieces" not in receipt:
+            versions = (by_path.get(path, FileVersion(path, 0, "", 0)) for path in receipt["inputs"])
+            # The number keeps the pieces of one file in their order.
+            pieces = [PieceEntry(file=list(one), range=[number, None, None], layout=[], span=None) for one in versions]
+            receipt = {**receipt, "context": receipt["key"], "pieces": pieces}
+        yield receipt
+
+
+def find_lookalike(
+    receipt: Receipt, gone: Sequence[FileVersion], new: Sequence[File]
+) -> tuple[FileVersion, File] | None:
+    """A missing input of an unhashed group of files, and a new file that may be it. Their rows cannot be compared."""
+    if len(receipt["pieces"]) == 1 or receipt["pieces"][0]["span"]:
+        return None
+
+    def marks(version: FileVersion) -> set[Hashable]:
+        return {(version.bytes, version.stamp), (version.bytes, os.path.basename(version.path)), version.path}
+
+    by_mark = {mark: version for version in gone if version.bytes for mark in marks(version)}
+    pairs = ((mark, file) for file in new for mark in (*marks(file.version), os.path.splitext(file.path)[0]))
+    return next(((by_mark[mark], file) for mark, file in pairs if mark in by_mark), None)
+
+
+def match_by_rows(
+    folder: Folder,
+    old_receipts: Sequence[Receipt],
+    old_inputs: Collection[FileVersion],
+    new_receipts: Sequence[Receipt],
+    new_inputs: Collection[FileVersion],
+) -> dict[FileVersion, FileVersion]:
+    """Pair old inputs with new ones whose rows begin with theirs, or whose word counts equal theirs."""
+    if not new_inputs:
+        return {}
+    old, new = _numbers_by_input(old_receipts, old_inputs), _numbers_by_input(new_receipts, new_inputs)
+    names = {name.rpartition("-")[2]: name for place in (output_of(folder), folder) for name, _ in shards_in(place)}
+    waiting = defaultdict[Hashable, list[FileVersion]](list)
+    for version, numbers in new.items():
+        waiting[_first_record(folder, [new_receipts[number] for number in numbers])].append(version)
+    matches = {}
+    for version, numbers in old.items():
+        earlier = [old_receipts[number] for number in numbers]
+        candidates = waiting[_first_record(folder, earlier)]
+        for other in sorted(candidates, key=lambda other: other.path != version.path):
+            if _begins_with(folder, names, [new_receipts[number] for number in new[other]], earlier):
+                matches[version] = other
+                candidates.remove(other)
+                break
+    return matches
+
+
+def _numbers_by_input(receipts: Sequence[Receipt], wanted: Collection[FileVersion]) -> dict[FileVersion, list[int]]:
+    numbers = defaultdict[FileVersion, list[int]](list)
+    for number, versions in enumerate(map(versions_read, receipts)):
+        if len(versions) == 1 and versions[0] in wanted:
+            numbers[versions[0]].append(number)
+    return numbers
+
+
+def _first_record(folder: Folder, receipts: Sequence[Receipt]) -> Hashable:
+    """The hash of a file's first row. For word counts, which have no rows, the number of records and of their bytes."""
+    for shard in (shard for receipt in receipts for shard in receipt["shards"]):
+        with open_part(folder, shard["records"], 4) as handle:
+            return handle.read(4)
+    return tuple(sum(receipt["counts"].get(name, 0) for receipt in receipts) for name in ("records", "text_bytes"))
+
+
+def _begins_with(folder: Folder, names: dict[str, str], new: Sequence[Receipt], old: Sequence[Receipt]) -> bool:
+    def endings(receipts: Sequence[Receipt]) -> list[str]:
+        return [ending_of(shard) for receipt in receipts for shard in receipt["shards"]]
+
+    def row_groups(receipts: Sequence[Receipt]) -> Iterator[pa.RecordBatch]:
+        for ending in endings(receipts):
+            with opened(folder, names[ending]) as parquet:
+                columns = [name for name in parquet.schema_arrow.names if name != SOURCE]
+                yield from (read_group(parquet, number, columns) for number in range(parquet.num_row_groups))
+
+    if not endings(old):  # a file that was cut otherwise has other counts in each part, and is known by its totals
+        counts = [[parts_ending(receipt["parts"], ".arrow") for receipt in receipts] for receipts in (new, old)]
+        return len(new) != len(old) or counts[0] == counts[1]
+    if endings(new)[: len(endings(old))] == endings(old):
+        return True
+    others, held = row_groups(new), pa.record_batch({})
+    for rows in row_groups(old):
+        while len(rows):
+            if not len(held) and (held := next(others, None)) is None:
+                return False
+            count = min(len(rows), len(held))
+            if not rows[:count].equals(held[:count]):
+                return False
+            rows, held = rows[count:], held[count:]
+    return True

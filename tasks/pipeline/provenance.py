@@ -1,0 +1,75 @@
+"""What a receipt says of the files that its partition read, so that a rerun can reuse it for equal content."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Protocol
+
+from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance, digest_of
+from tokenmill.tasks.io.files import File
+from tokenmill.tasks.io.range_hash import Span
+from tokenmill.tasks.memory import ReportProgress
+from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.sources.content import PieceHasher
+from tokenmill.tasks.sources.kinds import FORMATS
+from tokenmill.tasks.sources.partition import Partition
+from tokenmill.tasks.sources.request import SOURCE
+from tokenmill.tasks.sources.stamps import unchanged
+
+
+class ReadingSpec(Protocol):
+    """The spec of a pass over the input: tokenizing, counting words or surveying."""
+
+    @property
+    def records(self) -> RecordSpec:
+        """How each record is read."""
+
+    def context(self, partition: Partition) -> str:
+        """All that the pass's settings contribute to the partition's output."""
+
+    def key_of(self, partition: Partition) -> str:
+        """The key of the partition's receipt."""
+
+
+@contextmanager
+def hashing(spec: ReadingSpec, partition: Partition, report: ReportProgress) -> Iterator[tuple[Partition, Provenance]]:
+    """Yield the partition to read, and its provenance, which is filled in once the block has read it.
+
+    Raises if one of its files has changed meanwhile.
+    """
+    provenance = Provenance()
+    hashers = [PieceHasher(piece, spec.records.request) for piece in partition.pieces if reads_files(partition)]
+    with unchanged(partition):
+        yield replace(partition, pieces=tuple(one.observed_piece for one in hashers) or partition.pieces), provenance
+        spans = [hasher.finish(report, is_limited=partition.limit is not None) for hasher in hashers]
+    provenance.update(describe_reading(spec, partition, spans))
+
+
+def reads_files(partition: Partition) -> bool:
+    """Whether its pieces are of input files, and not of a stream, a collection or a table on a server."""
+    return partition.pieces[0].file.format in FORMATS
+
+
+def describe_reading(spec: ReadingSpec, partition: Partition, spans: Sequence[Span | None] = ()) -> Provenance:
+    """The provenance of a partition whose pieces have these spans, if they were hashed. Only files have one."""
+    if not reads_files(partition):
+        return {}
+    files = [piece.file for piece in partition.pieces]
+    paths = partition.paths if SOURCE in spec.records.settings.read.keep else None
+    from_paths = [(file.format, file.path_columns) for file in files]
+    pieces = [
+        PieceEntry(
+            file=list(piece.file.version),
+            range=[piece.start, piece.end, digest_of(piece.keys) if piece.keys else None],
+            layout=planning_facts(piece.file),
+            span=list(span) if span else None,
+        )
+        for piece, span in zip(partition.pieces, spans or [None] * len(files), strict=True)
+    ]
+    return {"context": digest_of(spec.context(partition), partition.limit, paths, from_paths), "pieces": pieces}
+
+
+def planning_facts(file: File) -> list[int]:
+    """What, beside its content, decides how a file is cut, and last what decides which files it is grouped with."""
+    return [file.size, int(file.can_seek), zlib.crc32(file.name.encode(errors="surrogateescape"))]
