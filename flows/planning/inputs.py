@@ -44,7 +44,7 @@ def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple
     _recognize_files(context, source, ledger)
     if run.keep_missing:
         carried = carry_over(ledger, source.files, source.known, run.rewritten, context.disk_index)
-    paths, kept, notes = set(source.paths), set(carried.versions), list(source.notes)
+    paths, kept, notes = set(source.paths), {*carried.versions, *carried.corrected}, list(source.notes)
 
     def find_vanished(folder: Folder) -> list[str]:
         gone = vanished_inputs(held_inputs(ledger, folder), source.files, paths, source.known)

@@ -47,6 +47,7 @@ class CarriedOver:
 
     receipts: Sequence[Receipt] = ()
     versions: Sequence[FileVersion] = ()  # of the inputs that are gone
+    corrected: frozenset[FileVersion] = frozenset()  # inputs whose rows go, as `--rewritten` asks
     covered: frozenset[str] = frozenset()  # inputs that are still there, and whose rows are in those partitions
     manifest: Manifest = field(default_factory=Manifest)  # of the finished output
     held: HeldInputs = field(default_factory=lambda: HeldInputs((), (), False))
@@ -139,12 +140,10 @@ def carry_over(
     held = HeldInputs(entries.keys(), {version for version in entries if entries[version]}, True)
     succession = match_inputs(held.versions, held.missing, files, known)
     in_place, places = _files_in_place(held, succession), [redacted(absolute(place)) for place in rewritten]
-
-    def is_corrected(version: FileVersion) -> bool:
-        return version in in_place and any(is_within(in_place[version].path, place) for place in places)
-
-    succession = replace(succession, lost=[version for version in succession.lost if not is_corrected(version)])
-    carried = _carry(ledger, CarriedOver(manifest=manifest, held=held, succession=succession), disk_index)
+    corrected = frozenset(old for old, file in in_place.items() if any(is_within(file.path, one) for one in places))
+    succession = replace(succession, lost=[version for version in succession.lost if version not in corrected])
+    carried = CarriedOver(corrected=corrected, manifest=manifest, held=held, succession=succession)
+    carried = _carry(ledger, carried, disk_index)
     _check_not_overwritten(carried, known, [version for version in carried.versions if version in known.contents])
     return carried
 
