@@ -9,10 +9,8 @@ from tokenmill.flows.runtime.resume import Completed, run_missing
 from tokenmill.tasks.dataset.manifest import Manifest, read_manifest, windows_of
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.derive.split import Share, shares_of, split_shards
+from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.setting_groups import SplitSettings
-
-PACKED = "The dataset is packed, so parts of one document can land in different splits. Split before you pack."
-MIXED_WINDOWS = "The dataset is a mixture, so windows of one record can land in different splits. Split before you mix."
 
 
 def run(context: FlowContext) -> Summary | DryRun:
@@ -25,11 +23,9 @@ def run(context: FlowContext) -> Summary | DryRun:
     stale = other_splits(context, ledgers)
     for folder in stale:
         check_apart(context.source, folder)
-    warnings = [PACKED] if first.source.is_packed else []
-    if windows_of(first.manifest) and not all("records" in shard for shard in first.shards):
-        warnings.append(MIXED_WINDOWS)
+    _check_whole_records(first)
     if context.settings.run.dry_run:
-        return first.dry_run(warnings)
+        return first.dry_run([])
     for plan in plans.values():
         context.claim(plan.ledger)
     for plan in plans.values():
@@ -40,7 +36,21 @@ def run(context: FlowContext) -> Summary | DryRun:
         name: plan.prepare_dataset(done[name], plan.source.schema, (), changes) for name, plan in plans.items()
     }
     publish_splits(context, ledgers.values(), stale)
-    return summary_of_splits(context, manifests, warnings) | {"input_bytes": first.size}
+    return summary_of_splits(context, manifests, []) | {"input_bytes": first.size}
+
+
+def _check_whole_records(plan: Derivation) -> None:
+    """Raise InputError if nothing tells which rows hold one record, as parts of it would land in train and in test."""
+    if plan.source.is_packed:
+        raise InputError(
+            f"{plan.source.folder} is packed, so one document could land in several splits. "
+            "Split the dataset that it was made from, and pack each split."
+        )
+    if windows_of(plan.manifest) and not all("records" in shard for shard in plan.shards):
+        raise InputError(
+            f"{plan.source.folder} is a mixture of windows, so one record could land in several splits. "
+            "Split the datasets that it was made from, and mix their splits."
+        )
 
 
 def _split(name: str, plan: Derivation, share: Share) -> Completed:

@@ -59,7 +59,7 @@ def split_shards(
     def chosen(rows: pa.RecordBatch) -> pa.RecordBatch:
         if RECORD in rows.schema.names:
             hashes = rows[RECORD].to_numpy()
-        else:  # packed or mixed rows
+        else:  # the rows of a mixture
             hashes = checksums_of([tokens_of(rows[name]) for name in spec.source.id_columns])
         left = np.ones(len(rows), np.bool_)
         for seed, chance in share.draws:

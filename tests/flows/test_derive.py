@@ -85,6 +85,19 @@ def test_split_keeps_a_record_together_and_on_its_side(run, derive, tmp_path, sh
         assert set(ids(split)) & set(range(1000)) == sides[name]
 
 
+@pytest.mark.parametrize("made_by", ["concat", "best-fit", "mixed windows", "mixed with packed rows"])
+def test_split_refuses_rows_that_would_put_one_record_on_both_sides(run, derive, tmp_path, made_by):
+    windows = {"max_length": 8, "overflow": "window"} if made_by == "mixed windows" else {}
+    data = run(write_documents(tmp_path / "in/a.jsonl", range(20)), append_eos=True, **windows)
+    if windows:
+        source = derive("mix", {"a": data})
+    else:
+        source = derive("pack", data, length=8, strategy="best-fit" if made_by == "best-fit" else "concat")
+        source = derive("mix", {"plain": data, "packed": source}) if "mixed" in made_by else source
+    with pytest.raises(InputError, match="could land in several splits. Split the datasets? that it was made from"):
+        derive("split", source, fraction={"test": 0.5})
+
+
 def test_other_fractions_leave_no_old_split_behind(derive, numbered, tmp_path):
     derive("split", numbered.data, fraction={"test": 0.5})
     with pytest.raises(InputError, match="--fraction: was test=0.5, now dev=0.3"):
