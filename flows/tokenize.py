@@ -129,11 +129,6 @@ def _warnings(totals: Totals, folder: Folder) -> Iterator[str]:
             f"The text spells {plural(count, 'special token')}, encoded as such, as transformers does. "
             "Pass --split-special-tokens to encode them as plain text."
         )
-    if count := totals.get("padded_records", 0):
-        yield (
-            f"The ids of {plural(count, 'record')} end in pad tokens, which a model would now take for text. "
-            "Give --ids without padding, and pad with --pad."
-        )
     yield from skipped_warnings(totals, folder)
     if not totals["rows"]:
         yield f"The dataset has no rows, from {plural(totals['records'], 'record')}."

@@ -45,7 +45,7 @@ class BatchEncoder:
         self.refused |= refused if rows is None else {int(rows[item]): cause for item, cause in refused.items()}
         self.counts["text_tokens"] += len(tokens.ids)
         if self.facts.engine == NO_ENGINE:
-            self._count_padded(tokens)
+            self._refuse_padded(tokens)
         else:
             self._count_text(array, tokens, counts_special=not (may_spell_special or self.facts.split_special))
         return TokenValues(tokens, values)
@@ -64,12 +64,17 @@ class BatchEncoder:
         if facts.special_ids and counts_special:
             self.counts["spelled_special_tokens"] += _count_of(facts.special_ids, tokens.ids)
 
-    def _count_padded(self, tokens: Tokens) -> None:
-        """Given ids that end in two pad tokens have most likely been padded."""
+    def _refuse_padded(self, tokens: Tokens) -> None:
+        """Given ids with pad tokens at either end have been padded, and a model would take those for text."""
         pad_id = self.facts.eos_id if self.facts.pad_id is None else self.facts.pad_id
-        ends = tokens.offsets[1:][tokens.lengths > 1]
-        is_padded = (tokens.ids[ends - 1] == pad_id) & (tokens.ids[ends - 2] == pad_id)
-        self.count(padded_records=int(np.count_nonzero(is_padded)))
+        # As the EOS, the token may end a text, and end it twice if the text spells it.
+        least = 3 if pad_id == self.facts.eos_id else 1
+        rows = np.flatnonzero(tokens.lengths >= least)
+        starts, ends, steps = tokens.offsets[rows, None], tokens.offsets[rows + 1, None], np.arange(least)
+        is_padded = (tokens.ids[starts + steps] == pad_id).all(1) | (tokens.ids[ends - 1 - steps] == pad_id).all(1)
+        for row in rows[is_padded].tolist():
+            cause = f"the ids are padded with {pad_id}, which a model would take for text"
+            self.refused.setdefault(row, f"{cause}. Cut the padding off, as a --map function can, and pad with --pad")
 
 
 def _count_of(wanted: Sequence[int], ids: Ints) -> int:

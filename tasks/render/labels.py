@@ -21,6 +21,7 @@ NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 COMMA_NUMBER = r"[+-]?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),\d+([eE][+-]?\d+)?|[+-]?\d{1,3}(,\d{3})+(\.\d+)?"
 # As people write them: with any script's digits, with separators, or with a sign of a unit.
 WRITTEN_NUMBER = r"[-+\u2212($€£¥ ]*\d[\d.,'\u2019\s]*[-%)$€£¥]?"
+SCORE_MARK = r"\d[.,\uff0e]\d|[%$€£¥]"  # the number of a class has no fraction and no unit
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def label_faults(settings: Settings, labels: pa.Array, inputs: Mapping[str, pa.A
 def labels_of(settings: Settings, seen: LabelsSeen) -> Labels:
     """Keep the labels as numbers if all are, and else make them classes.
 
-    Raises InputError for too many classes, and for numbers with commas, which can be read in several ways.
+    Raises InputError for too many classes, and for labels that may be classes or may be scores.
     """
     column = f"{'--label' if settings.read.label else '--word-labels'} {settings.label_column!r}"
     if settings.read.classes:
@@ -117,6 +118,12 @@ def labels_of(settings: Settings, seen: LabelsSeen) -> Labels:
         raise InputError(
             f"{column} holds numbers with a decimal comma or thousands commas: {listing(others, 3)}. "
             "Write them as 3.5 or 1234, in the file or with a --map function. If they are classes, add a letter."
+        )
+    written = sorted(name for name in seen.names if _is_number(name) or re.fullmatch(WRITTEN_NUMBER, name))
+    if 2 * len(written) > len(seen.names) and (scores := [name for name in written if re.search(SCORE_MARK, name)]):
+        raise InputError(
+            f"{column} holds scores such as {scores[0]!r}, but not only plain numbers: {listing(others, 3)}. "
+            "Mend or drop those, in the file or with a --map function. If all are classes, list them in --classes."
         )
     if len(seen.names) > MOST_CLASSES:
         raise InputError(

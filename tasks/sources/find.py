@@ -25,13 +25,12 @@ from tokenmill.tasks.sources.kinds import (
     ARCHIVES,
     FORMAT_CHOICES,
     FORMATS,
-    ON_REQUEST_SUFFIXES,
     archive_by_name,
     describe_unread,
     format_by_content,
     format_by_name,
 )
-from tokenmill.tasks.sources.layouts import is_bookkeeping, paperwork_among, stale_files
+from tokenmill.tasks.sources.layouts import is_bookkeeping, packed_twins, paperwork_among, stale_files
 from tokenmill.tasks.sources.overlap import OutputGuard, without_repeats
 from tokenmill.tasks.sources.path_columns import with_path_columns
 from tokenmill.tasks.sources.request import ReadRequest
@@ -61,8 +60,6 @@ class Found:
             note += f" To read an archive such as {archive!r}, name it, or pass --format {archive_by_name(archive)}."
         if unread := next(filter(describe_unread, self.left_out), None):
             note += f" {unread!r} {describe_unread(unread)}"
-        if packed := next((name for name in self.left_out if _is_on_request(name) and format_by_name(name)), None):
-            note += f" To read {packed!r}, name it, or use a glob such as '*{os.path.splitext(packed)[1]}'."
         return [note, *self.warnings]
 
 
@@ -148,14 +145,17 @@ class _Input:
                 files.append(self._file(name, url, info, format))
             else:
                 left_out.append(name)
-        warnings = _notes_on_stale(outdated)
-        if listed.closed:
-            warnings.append(f"Left out folders that you may not read: {listing(sorted(set(listed.closed)), 5)}.")
+        for folder in listed.closed:
+            if os.path.basename(folder) != "lost+found" and not _is_hidden(folder[len(root) :], pattern):
+                raise InputError(
+                    f"{folder} may hold files of {self._shown(self.url)}, and you may not list it. "
+                    "Get that right, or name inputs that leave the folder out."
+                )
         card = b""
         if not pattern and f"{root}/{CARD}" in listed.files:
             with system.open(f"{root}/{CARD}", "rb") as handle:
                 card = handle.read(CARD_BYTES)
-        return self._without_paperwork(files, left_out, warnings, card)
+        return self._without_paperwork(files, left_out, _notes_on_stale(outdated), card)
 
     def _without_paperwork(
         self, files: list[File], left_out: list[str], warnings: Sequence[str] = (), card: bytes = b""
@@ -168,7 +168,9 @@ class _Input:
                 note = f"Left out {plural(len(others), 'file')} outside the card's configuration {configuration.name!r}"
                 warnings = [*warnings, f"{note}: {listing(others, 5)}. To read those, name them."]
                 files = [file for file in files if file.name in splits]
-        files = [file for file in files if file.name not in papers]
+        if twins := set() if self.chosen_format else packed_twins(files):
+            warnings = [*warnings, f"Left out what lies beside its unpacked copy: {listing(sorted(twins), 5)}."]
+        files = [file for file in files if file.name not in papers and file.name not in twins]
         self._refuse_as_text(files)
         on_splits = [] if self.request.has_splits else check_one_split(files, splits)
         left_out = [name for name in left_out if HIDDEN not in name.split("/")]  # a dataset's own files
@@ -192,10 +194,7 @@ class _Input:
         return asked if archive_by_name(name) == asked and not _is_hidden(name, pattern) else None
 
     def _format_of(self, name: str, pattern: str) -> str | None:
-        if _is_hidden(name, pattern):
-            return None
-        is_unasked = _is_on_request(name) and not _is_on_request(pattern)
-        return self.chosen_format or (None if is_unasked else format_by_name(name))
+        return None if _is_hidden(name, pattern) else self.chosen_format or format_by_name(name)
 
     def _file(self, name: str, url: str, info: Info, format: str) -> File:
         if info["size"] is None:
@@ -274,10 +273,6 @@ def _notes_on_stale(names: list[str]) -> list[str]:
 def _is_hidden(name: str, pattern: str) -> bool:
     """Whoever spells a hidden name in a glob means it."""
     return any(part.startswith((".", "_")) and f"/{part[0]}" not in f"/{pattern}" for part in name.split("/"))
-
-
-def _is_on_request(name: str) -> bool:
-    return name.lower().endswith(ON_REQUEST_SUFFIXES)
 
 
 def _sniff(file: File, request: ReadRequest) -> str:

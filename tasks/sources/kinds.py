@@ -13,10 +13,7 @@ if TYPE_CHECKING:
 MEMORY = "<memory>"
 TABLE_RANGE = "table"  # in place of a format, for a piece of a table on a server
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
-# A folder's files of these kinds are read only on request. Earlier releases left them out, so a folder may well hold
-# their unpacked copies too.
-ON_REQUEST_SUFFIXES = (".lz4",)
-# These are choices of --format too, and are also read only on request.
+# These are choices of --format too. In a folder they are read only on request, as it may hold their unpacked files.
 ARCHIVES = {"tar": (".tar", ".tgz", *(f".tar{suffix}" for suffix in COMPRESSED_SUFFIXES)), "zip": (".zip",)}
 # Files that no format reads, and that `--format text` would turn into garbage: what each is, and the remedy.
 _CRAWL = "a web archive (WARC)", "Extract its pages' text to JSON Lines or Parquet"

@@ -66,3 +66,9 @@ def paperwork_among(files: Sequence[File]) -> set[str]:
         return cards if others else set()  # among other text, a README may well be part of the corpus
     texts = (file.name for file in others if file.format == "text")
     return cards | {name for name in texts if PAPERWORK.fullmatch(os.path.basename(name))}
+
+
+def packed_twins(files: Sequence[File]) -> set[str]:
+    """The names of the LZ4 files that lie beside their unpacked copies, as `lz4` leaves them."""
+    names = {file.name for file in files}
+    return {name for name in names if name.lower().endswith(".lz4") and name[: -len(".lz4")] in names}

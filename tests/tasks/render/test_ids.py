@@ -57,9 +57,11 @@ def test_ids_and_text_exclude_each_other(tmp_path):
         read({"x": [[4]]}, tmp_path, ids="x", text="body")
 
 
-def test_padded_ids_are_refused_as_a_dataset_and_warned_of_otherwise(run, tmp_path):
-    padded = run({"text": ["w1"]}, max_length=4, pad=True)
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("pad_token", ["<pad>", "</s>"])
+def test_padded_ids_are_refused(run, tmp_path, side, pad_token):
+    padded = run({"text": ["w1 w2 w3 w4", "w1"]}, max_length=4, pad=True, pad_side=side, pad_token=pad_token)
     with pytest.raises(InputError, match="is padded"):
         run(padded, ids="input_ids", output=tmp_path / "again")
-    with pytest.warns(UserWarning, match="The ids of 1 record end in pad tokens"):
-        run(padded.files, ids="input_ids", output=tmp_path / "again")
+    with pytest.raises(InputError, match="row 2: the ids are padded with"):
+        run(padded.files, ids="input_ids", tokenizer=tmp_path / "out", output=tmp_path / "again")

@@ -18,7 +18,15 @@ def test_scores_with_commas_are_not_numbered_as_classes(names):
         labels(*names)
 
 
-@pytest.mark.parametrize("names", [("\uff13.\uff15", "1"), ("5%", "10%"), ("\u22121", "1"), ("3,5", "4,0", "n/a")])
+@pytest.mark.parametrize(
+    "names", [("0.5", "4", "n/a"), ("\uff13.\uff15", "1"), ("5%", "10%"), ("3,5", "4,0", "n/a"), ("$3", "4")]
+)
+def test_scores_with_a_few_other_values_are_not_numbered_as_classes(names):
+    with pytest.raises(InputError, match="holds scores such as .*If all are classes, list them in --classes"):
+        labels(*names)
+
+
+@pytest.mark.parametrize("names", [("\u22121", "1"), ("1", "2", "other")])
 def test_other_numbers_that_become_classes_are_reported(names):
     [warning] = labels(*names).warnings
     assert "taken for names and renumbered" in warning

@@ -148,14 +148,34 @@ def test_a_pointer_is_found_among_many_files(tmp_path):
         read(tmp_path)
 
 
-def test_lz4_is_read_only_on_request_so_that_it_does_not_double_its_unpacked_copy(tmp_path):
+def test_lz4_is_read_unless_it_would_double_its_unpacked_copy(tmp_path):
     (tmp_path / "a.txt").write_text("plain")
     (tmp_path / "a.txt.lz4").write_bytes(pa.compress(b"packed", "lz4"))
     found = read(tmp_path)
-    assert (found.texts, "'*.lz4'" in found.notes[0]) == (["plain"], True)
+    assert (found.texts, "unpacked copy: 'a.txt.lz4'" in found.notes[0]) == (["plain"], True)
     assert read(f"{tmp_path}/*").texts == ["plain"]
     assert read(f"{tmp_path}/*.lz4").texts == read(tmp_path / "a.txt.lz4").texts == ["packed"]
     assert read(tmp_path, format="text").texts == ["plain", "packed"]
+    (tmp_path / "a.txt").unlink()
+    assert read(tmp_path).texts == ["packed"]
+
+
+@pytest.mark.parametrize("pattern", ["*/*.txt", "**/*.txt", "**"])
+def test_a_glob_stops_at_a_folder_that_may_not_be_listed(tmp_path, monkeypatch, pattern):
+    def listdir(folder, original=os.listdir):  # root, who runs the tests in CI, may list any folder
+        if os.path.basename(folder) in closed:
+            raise PermissionError
+        return original(folder)
+
+    for name in ("open", "private", "lost+found", ".Trash"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.txt").write_text(name)
+    monkeypatch.setattr(os, "listdir", listdir)
+    closed = {"lost+found", ".Trash"}
+    assert read(f"{tmp_path}/{pattern}").texts == ["open", "private"]
+    closed.add("private")
+    with pytest.raises(InputError, match="private may hold files of .*you may not list it"):
+        read(f"{tmp_path}/{pattern}")
 
 
 @pytest.mark.parametrize("size", [1, 10**6])
