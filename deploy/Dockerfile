@@ -1,4 +1,4 @@
-# From the root of a clone: docker build --file deploy/Dockerfile --tag tokenmill:0.1.0 .
+# From the root of a clone: docker build --file deploy/Dockerfile --tag tokenmill:0.2.0 .
 # It needs BuildKit, which sets TARGETARCH.
 
 FROM python:3.11-slim AS python

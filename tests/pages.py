@@ -11,7 +11,7 @@ from chats import assistant, user
 from support import PROSE, write_jsonl
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?P<skip><!-- not run: .+ -->\n)?```(?P<language>\w*)\n(?P<code>(?s:.*?))```\n")
 OUTPUT = re.compile(r"\n```text\n(?P<text>(?s:.*?))```\n")
 FILE_NAME = re.compile(r"# (\w+\.(?:py|yaml))\n")
