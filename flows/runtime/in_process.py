@@ -8,6 +8,7 @@ from tokenmill.flows.runtime.pool import WorkerPool
 from tokenmill.flows.runtime.retries import TRIES, final_error, may_pass, raise_if_fatal
 from tokenmill.flows.runtime.waves import bag_of
 from tokenmill.flows.runtime.worker import T, W
+from tokenmill.tasks.chat.render_process import stop_rendering
 from tokenmill.tasks.resident import drop_resident
 
 
@@ -33,6 +34,7 @@ def run_in_process(
                 break
     finally:
         drop_resident()
+        stop_rendering()
     if failed:
         raise final_error(pool, failed)
 

@@ -1,42 +1,16 @@
-"""Which chat template a run uses, and all else that its text depends on."""
+"""Which chat template a run uses."""
 
-import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
-import orjson
-
+from tokenmill.tasks.chat.template import ChatSource
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.files import absolute, filesystem, naming, redacted
 from tokenmill.tasks.settings import Settings
 
 DEFAULT, TOOL_USE = "default", "tool_use"  # among a tokenizer's named templates
 PINNED_DATE = date(2026, 1, 1)  # today's would give other bytes tomorrow
-
-
-@dataclass(frozen=True)
-class ChatSource:
-    """The text of a chat template, and the constants that it is given. It is sent with each task."""
-
-    name: str
-    text: str
-    text_for_tools: str  # a tokenizer may have another template for conversations with tools
-    special_tokens: tuple[tuple[str, str], ...]  # such as ("bos_token", "<s>")
-    today: date
-    wraps_texts: bool = False  # a prompt and an answer that are plain texts go through it too
-
-    @property
-    def recorded(self) -> dict[str, str]:
-        """What an output records of it, as the setting `chat_template`."""
-        content = orjson.dumps([self.text, self.text_for_tools, self.special_tokens, self.wraps_texts])
-        return {"name": self.name, "sha256": hashlib.sha256(content).hexdigest()}
-
-    @property
-    def prints_date(self) -> bool:
-        """Whether the template asks for the date."""
-        return "strftime_now" in self.text + self.text_for_tools
 
 
 def chat_source_of(settings: Settings, tokenizer_config: Mapping[str, Any]) -> ChatSource | None:

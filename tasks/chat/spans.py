@@ -9,8 +9,7 @@ from typing import NamedTuple
 from tokenmill.tasks.chat.frame import TurnFrame, frame_of
 from tokenmill.tasks.chat.marks import BLOCK, Field, Mark, marked
 from tokenmill.tasks.chat.messages import ASSISTANT, BadChat, Chat, Message
-from tokenmill.tasks.chat.source import ChatSource
-from tokenmill.tasks.chat.template import ChatTemplate
+from tokenmill.tasks.chat.template import ChatSource, ChatTemplate
 
 Span = tuple[int, int]  # in characters
 
@@ -64,12 +63,6 @@ class ChatRenderer:
     def _template_for_tools(self) -> ChatTemplate:
         source = self._source
         return self._template if source.text_for_tools == source.text else ChatTemplate(source, source.text_for_tools)
-
-
-@lru_cache(4)
-def chat_renderer(source: ChatSource) -> ChatRenderer:
-    """This process's renderer for a source, whose templates are compiled and probed once."""
-    return ChatRenderer(source)
 
 
 def _blocks(marks: Sequence[Mark], answers: Collection[int], untrained: Collection[int]) -> Iterator[Span]:

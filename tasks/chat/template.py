@@ -1,8 +1,10 @@
 """Render a chat template to the very text that transformers' `apply_chat_template` gives, in Jinja's sandbox."""
 
+import hashlib
 import json
 from collections.abc import Callable
-from datetime import datetime, time
+from dataclasses import dataclass
+from datetime import date, datetime, time
 from typing import Any, NoReturn
 
 import orjson
@@ -13,7 +15,6 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.tasks.chat.messages import BadChat, Chat, Message
-from tokenmill.tasks.chat.source import ChatSource
 from tokenmill.tasks.errors import InputError
 
 BLOCK_MARKS = "tokenmill_block_marks"  # the variable that holds what to write around each `generation` block
@@ -24,6 +25,29 @@ TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "F", "parameters": {"type": "object", "properties": {}}},
 }
+
+
+@dataclass(frozen=True)
+class ChatSource:
+    """The text of a chat template, and the constants that it is given. It is sent with each task."""
+
+    name: str
+    text: str
+    text_for_tools: str  # a tokenizer may have another template for conversations with tools
+    special_tokens: tuple[tuple[str, str], ...]  # such as ("bos_token", "<s>")
+    today: date
+    wraps_texts: bool = False  # a prompt and an answer that are plain texts go through it too
+
+    @property
+    def recorded(self) -> dict[str, str]:
+        """What an output records of it, as the setting `chat_template`."""
+        content = orjson.dumps([self.text, self.text_for_tools, self.special_tokens, self.wraps_texts])
+        return {"name": self.name, "sha256": hashlib.sha256(content).hexdigest()}
+
+    @property
+    def prints_date(self) -> bool:
+        """Whether the template asks for the date."""
+        return "strftime_now" in self.text + self.text_for_tools
 
 
 class ChatTemplate:

@@ -9,8 +9,9 @@ from typing import Any
 
 import orjson
 
-from tokenmill.tasks.chat.source import ChatSource, chat_source_of
-from tokenmill.tasks.chat.spans import ChatRenderer, chat_renderer
+from tokenmill.tasks.chat.render_process import LimitedRenderer, stop_rendering
+from tokenmill.tasks.chat.source import chat_source_of
+from tokenmill.tasks.chat.template import ChatSource
 from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.encode.compiled.recipe import NotCovered, kernels_of, recipe_of
 from tokenmill.tasks.encode.config import Config, dtype_for, steps_of, vocab_of
@@ -59,7 +60,7 @@ class TokenizerFacts:
             return self.reference_bytes
         return int(self.reference_bytes * COMPILED_SHARE)
 
-    def chat_renderer(self) -> ChatRenderer:
+    def chat_renderer(self) -> LimitedRenderer:
         """The renderer for conversations. Raises InputError if this tokenizer cannot serve them."""
         if self.chat is None:
             raise InputError(
@@ -68,7 +69,7 @@ class TokenizerFacts:
             )
         if self.split_special:
             raise InputError("A chat template writes special tokens as text. Drop --split-special-tokens.")
-        return chat_renderer(self.chat)
+        return LimitedRenderer(self.chat)
 
 
 def prepare_tokenizer(
@@ -149,7 +150,10 @@ def prepare_tokenizer(
         chat=chat,
     )
     if "chat" in settings.renderers or settings.tuning.chat_template:
-        facts.chat_renderer()  # a template that is missing or broken stops the run before it starts
+        try:
+            facts.chat_renderer().check()  # a template that is missing or broken stops the run before it starts
+        finally:
+            stop_rendering()
     return facts
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.arrays import TokenValues
-from tokenmill.tasks.chat.messages import chat_of, messages_of, parsed
+from tokenmill.tasks.chat.messages import Chat, chat_of, messages_of, parsed
 from tokenmill.tasks.chat.spans import Example
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.render.masks import PASSED_ON, each_record, encode_masked
+from tokenmill.tasks.render.masks import PASSED_ON, collect_records, each_record, encode_masked
 from tokenmill.tasks.render.nested import as_json
 from tokenmill.tasks.render.protocol import Renderer, as_they_are
 from tokenmill.tasks.settings import Settings
@@ -31,11 +31,11 @@ def renderer(column: str, settings: Settings) -> Renderer:
 
 
 def _encode(column: str, train_on: str, arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:
-    chats = encoder.facts.chat_renderer()
-
-    def example_of(conversation: str, tools: str, options: str) -> Example:
+    def parse(conversation: str, tools: str, options: str) -> Chat | None:
         messages = messages_of(parsed(conversation or "[]", repr(column)))
-        return chats.example_of(chat_of(messages, tools, options), train_on) if messages else Example("")
+        return chat_of(messages, tools, options) if messages else None
 
-    examples = each_record(arrays, encoder, example_of, Example(""))
+    chats = each_record(arrays, encoder, parse, None)
+    rendered = encoder.facts.chat_renderer().render_examples(list(filter(None, chats)), train_on)
+    examples = collect_records((next(rendered) if chat else Example("") for chat in chats), encoder, Example(""))
     return [encode_masked(examples, encoder, np.zeros(len(examples), np.bool_))]

@@ -1,6 +1,7 @@
 """From texts with trained spans to ids with `labels`. Chats and completions both end here."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from tokenmill.tasks.arrays import Flags, Ints, TokenValues
 from tokenmill.tasks.chat.messages import BadChat
+from tokenmill.tasks.chat.render_process import RENDERING_COST
 from tokenmill.tasks.chat.spans import Example
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.render.nested import as_json
@@ -17,21 +19,39 @@ from tokenmill.tasks.units import format_bytes
 T = TypeVar("T")
 
 PASSED_ON = dict.fromkeys(("tools", "chat_template_kwargs"), as_json)  # to the chat template, if the input has them
-RENDERING_COST = 30  # for each byte of a record: it is parsed, rendered, marked and split, at up to 4 bytes a character
+RENDERED_COST = 8  # for each character that a template has written, until its batch is encoded
 
 
 def each_record(arrays: Sequence[pa.Array], encoder: BatchEncoder, render: Callable[..., T], bad: T) -> list[T]:
     """Call `render` with the cells of each record. One that raises BadChat is refused, and gets `bad` in its place."""
     size = sum(array.nbytes for array in arrays)
     encoder.memory.require(RENDERING_COST * size, f"a conversation of {format_bytes(size)}")
-    results = []
-    for row, cells in enumerate(zip(*(array.to_pylist() for array in arrays), strict=True)):
-        try:
-            results.append(render(*cells))
-        except BadChat as error:
-            encoder.refused[row] = str(error)
-            results.append(bad)
+    return collect_records(map(partial(_try, render), *(array.to_pylist() for array in arrays)), encoder, bad)
+
+
+def _try(render: Callable[..., T], *cells: str) -> T | BadChat:
+    try:
+        return render(*cells)
+    except BadChat as error:
+        return error
+
+
+def collect_records(outcomes: Iterable[T | BadChat], encoder: BatchEncoder, bad: T) -> list[T]:
+    """A batch's results, as long as their text fits in memory. A BadChat refuses its record, which gets `bad`."""
+    results, chars = [], 0
+    for row, outcome in enumerate(outcomes):
+        if isinstance(outcome, BadChat):
+            encoder.refused[row] = str(outcome)
+        results.append(bad if isinstance(outcome, BadChat) else outcome)
+        chars += _count_chars(outcome)
+        encoder.memory.require(RENDERED_COST * chars, "the text that the chat template writes")
     return results
+
+
+def _count_chars(result: object) -> int:
+    if isinstance(result, tuple):
+        return sum(map(_count_chars, result))
+    return len(result) if isinstance(result, str) else 0
 
 
 def encode_masked(examples: Sequence[Example], encoder: BatchEncoder, is_plain: Flags) -> TokenValues:

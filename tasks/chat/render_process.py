@@ -1,0 +1,180 @@
+"""Render chat templates in a subprocess, whose memory and processor time the kernel limits.
+
+A template is code from others. Jinja's sandbox keeps it away from files, but not from `text * 300_000_000` or an
+endless loop. The subprocess imports only this package and Jinja, so it is small.
+"""
+
+import os
+import pickle
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, cast
+
+from tokenmill.tasks.chat.messages import BadChat, Chat
+from tokenmill.tasks.chat.spans import ChatRenderer, Example
+from tokenmill.tasks.chat.template import ChatSource
+from tokenmill.tasks.errors import InputError, TokenmillError
+from tokenmill.tasks.units import MB, format_bytes
+
+RENDERING_COST = 30  # for each byte of a record: it is parsed, rendered, marked and split, at up to 4 bytes a character
+BASE_BYTES = 48 * MB  # with Python's own 13
+BASE_SECONDS, BYTES_PER_SECOND = 3, 50_000  # a usual template renders a hundred times as fast
+SPARE_CHARS = 64_000  # that a template may write beyond what the conversation and its own text explain
+REPLY_BUFFER_BYTES = 64_000
+
+_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class LimitedRenderer:
+    """A `ChatRenderer` that runs in this thread's subprocess. It raises InputError if the template passes a limit."""
+
+    source: ChatSource
+
+    def check(self) -> None:
+        """Compile the template, and raise InputError if it is broken."""
+        list(self._render(None, [Chat([])]))
+
+    def text_of(self, chat: Chat, *, as_prompt: bool = False) -> str:
+        """The conversation's text, as `apply_chat_template` gives it."""
+        [text] = self._render("text_of", [chat], as_prompt=as_prompt)
+        return cast(str, _unless_bad(text))
+
+    def example_of(self, chat: Chat, train_on: str, first: int = 0) -> Example:
+        """The text with its trained spans. Messages before the number `first` are a prompt."""
+        [example] = self._render("example_of", [chat], train_on=train_on, first=first)
+        return cast(Example, _unless_bad(example))
+
+    def render_examples(self, chats: Sequence[Chat], train_on: str) -> Iterator[Example | BadChat]:
+        """`example_of` for many conversations, which spares each the wait for the subprocess."""
+        return self._render("example_of", chats, train_on=train_on)
+
+    def _render(self, method: str | None, chats: Sequence[Chat], **options: Any) -> Iterator[Any]:
+        process: _Process | None = getattr(_thread, "process", None)
+        if not process or process.owner != os.getpid() or process.unread:
+            stop_rendering()
+            process = _thread.process = _Process()
+        requests = list(map(pickle.dumps, chats))
+        process.send(self.source, method, options, requests)
+        for chat, request in zip(chats, requests, strict=True):
+            if isinstance(reply := process.receive(len(request)), _OverLimit):
+                stop_rendering()
+                near = " or soon after" * (len(chats) > 1)  # a process that is killed takes its last replies with it
+                record = (
+                    f"on{near} the conversation that starts with {chat.messages[:1]!r:.100}" if method else "on a trial"
+                )
+                raise InputError(
+                    f"The chat template {self.source.name!r} {reply} {record}. "
+                    "Fix the template, or name another with --chat-template."
+                )
+            if isinstance(reply, InputError):
+                raise reply
+            yield reply
+
+
+def _unless_bad(reply: Any) -> Any:
+    if isinstance(reply, BadChat):
+        raise reply
+    return reply
+
+
+def stop_rendering() -> None:
+    """End this thread's subprocess, if it has one. The next conversation starts another."""
+    if process := vars(_thread).pop("process", None):
+        process.close()
+
+
+class _OverLimit(Exception):
+    """The message says what the template does."""
+
+
+class _Process:
+    """The subprocess, which ends with the thread that holds it."""
+
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self.unread = 0  # replies, which a caller that gave up has left behind
+        self._source: ChatSource | None = None
+        here = os.path.dirname(sys.modules["tokenmill"].__path__[0])
+        start = f"import sys; sys.path += {[here, *map(str, sys.path)]!r}; from {__name__} import serve; serve()"
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-c", start], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        assert self._child.stdin
+        assert self._child.stdout
+        self._requests, self._replies = self._child.stdin, self._child.stdout
+        self.close = weakref.finalize(self, _end, self._child, self.owner)
+
+    def send(self, source: ChatSource, method: str | None, options: dict[str, Any], chats: list[bytes]) -> None:
+        self.unread = len(chats)
+        with suppress(BrokenPipeError):  # the missing reply will say why
+            pickle.dump((None if source == self._source else source, method, options, chats), self._requests)
+            self._requests.flush()
+        self._source = source
+
+    def receive(self, size: int) -> Any:
+        try:
+            reply = pickle.load(self._replies)
+        except (EOFError, pickle.UnpicklingError):
+            if (code := self._child.wait()) == -signal.SIGPROF:
+                return _OverLimit(f"does not finish in {_seconds_for(size):.0f} s")
+            raise TokenmillError(
+                f"The process that renders the chat template ended with code {code}. Rerun the command to resume."
+            ) from None
+        self.unread -= 1
+        return reply
+
+
+def _end(child: "subprocess.Popen[bytes]", owner: int) -> None:
+    if owner == os.getpid():  # a fork has only a copy of the handle
+        with suppress(BrokenPipeError), child:
+            child.kill()
+
+
+def _seconds_for(size: int) -> float:
+    return BASE_SECONDS + size / BYTES_PER_SECOND
+
+
+def serve() -> None:
+    """The subprocess: answer requests until standard input closes."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # to end quietly if its parent has gone
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # its parent decides what Ctrl-C means
+    _, hard_limit = usual_limits = resource.getrlimit(resource.RLIMIT_DATA)
+    renderer: ChatRenderer | None = None
+    asked, replies = os.fdopen(0, "rb"), os.fdopen(1, "wb", REPLY_BUFFER_BYTES)
+    while asked.peek(1):
+        new_source, method, options, requests = pickle.load(asked)
+        if new_source:
+            source, renderer = new_source, None
+        limit = BASE_BYTES + RENDERING_COST * sum(map(len, requests))
+        with suppress(ValueError):  # the user's own limit is lower
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard_limit))
+        for request in requests:
+            signal.setitimer(signal.ITIMER_PROF, _seconds_for(len(request)))  # it ends the process, even inside C
+            try:
+                renderer, chat = renderer or ChatRenderer(source), pickle.loads(request)
+                if result := method and getattr(renderer, method)(chat, **options):
+                    _check_length(result.text if isinstance(result, Example) else result, source, chat, len(request))
+                replies.write(pickle.dumps(result))
+            except BadChat as error:
+                replies.write(pickle.dumps(error))
+            except (MemoryError, InputError, _OverLimit) as error:
+                too_large = _OverLimit(f"needs over {format_bytes(limit)} of memory")
+                replies.write(pickle.dumps(too_large if isinstance(error, MemoryError) else error))
+                break  # the caller gives up the rest
+        replies.flush()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        resource.setrlimit(resource.RLIMIT_DATA, usual_limits)
+
+
+def _check_length(text: str, source: ChatSource, chat: Chat, size: int) -> None:
+    own_chars = max(len(source.text), len(source.text_for_tools)) * (len(chat.messages) + 1)
+    if len(text) > RENDERING_COST * size + own_chars + SPARE_CHARS:
+        raise _OverLimit(f"writes {len(text):,} characters")
