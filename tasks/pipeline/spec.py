@@ -19,6 +19,7 @@ from tokenmill.tasks.transform.kinds import transforms_of
 from tokenmill.tasks.transform.protocol import Transform
 
 ColumnTypes = Mapping[str, pa.DataType]
+MAP_REVISION = 2  # rows of the first may come from other versions of the user's modules, or from unchecked results
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ class RecordSpec:
     def transforms(self) -> list[Transform]:
         """The transforms, in the order in which they run."""
         decode = self.request.reads_all or self.settings.command == "read"
-        return transforms_of(self.settings.transform, self.input_columns, self.missing_columns, decode=decode)
+        return transforms_of(
+            self.settings.transform, self.input_columns, self.missing_columns, self.request, decode=decode
+        )
 
     @property
     def function_names(self) -> list[str]:
@@ -47,7 +50,8 @@ class RecordSpec:
     def identity(self) -> list[Any]:
         """What the transforms add to the key of a receipt. It is empty without them."""
         changed = comparable_settings(self.settings.transform.model_dump(mode="json"))
-        return [changed, self.input_columns, self.missing_columns] if changed else []
+        revision = [MAP_REVISION] if self.function_names else []
+        return [changed, self.input_columns, self.missing_columns, *revision] if changed else []
 
     def for_input(self, heads: Sequence[ColumnTypes]) -> "RecordSpec":
         """The spec for an input whose files, or first records, have these columns."""

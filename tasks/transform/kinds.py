@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from tokenmill.tasks.setting_groups import TransformSettings
+from tokenmill.tasks.sources.request import SOURCE, ReadRequest
 from tokenmill.tasks.transform.decode import Decode
 from tokenmill.tasks.transform.map import Map
 from tokenmill.tasks.transform.protocol import Transform
@@ -10,7 +11,12 @@ from tokenmill.tasks.transform.where import Where
 
 
 def transforms_of(
-    settings: TransformSettings, input_columns: Collection[str], made_columns: Collection[str], *, decode: bool
+    settings: TransformSettings,
+    input_columns: Collection[str],
+    made_columns: Collection[str],
+    request: ReadRequest,
+    *,
+    decode: bool,
 ) -> list[Transform]:
     """The transforms for these settings, in the order in which they run.
 
@@ -20,9 +26,15 @@ def transforms_of(
     """
     early = [condition for condition in settings.conditions if not settings.map or condition.column not in made_columns]
     late = [condition for condition in settings.conditions if condition not in early]
+    passed = tuple(map(Where, early))
+    used = [name for name, flag in request.flags.items() if flag != "--where" or name in made_columns]
+    used += [*request.optional_columns, *(name for name in request.settings.keep if name == SOURCE)]
     return [
-        *map(Where, early),
+        *passed,
         *([Decode(tuple(input_columns))] if decode else []),
-        *(Map(function, settings.batch_format) for function in settings.map),
+        *(
+            Map(function, settings.batch_format, request.text_columns, tuple(used), passed)
+            for function in settings.map
+        ),
         *map(Where, late),
     ]

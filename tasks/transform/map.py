@@ -13,6 +13,8 @@ from tokenmill.tasks.sources.cells import plain_value
 from tokenmill.tasks.sources.partition import Cells, Columns, RawBatch, row_count
 from tokenmill.tasks.sources.tables import columns_of_records, is_frame, whole_columns
 from tokenmill.tasks.transform.function import UserFunction
+from tokenmill.tasks.transform.merge_checks import check_condition, check_order
+from tokenmill.tasks.transform.where import Where
 from tokenmill.tasks.user_code import UserCodeError, running_user_code
 
 
@@ -25,6 +27,9 @@ class Map:
 
     function: UserFunction
     batch_format: str
+    text_columns: tuple[str, ...] = ()
+    used_columns: tuple[str, ...] = ()  # all that later steps read, which must stay in line with the texts
+    passed: tuple[Where, ...] = ()  # the conditions that ran before it
     reason = "dropped_by_map"
 
     def apply(self, batch: RawBatch) -> RawBatch:
@@ -41,10 +46,16 @@ class Map:
         count = row_count(columns)
         if count == batch.size:
             batch = batch.take(_rows_behind(result, count))
-            return replace(batch, columns={**batch.columns, **columns}, made_by=name)
-        # Nobody knows which record a row came from, so each gets the position of the batch.
-        positions = np.full(count, batch.positions[0])
-        return replace(batch, columns=columns, positions=positions, made_by=name, has_own_positions=False)
+            if len(self.used_columns) > 1:
+                check_order(name, batch.columns, columns, self.text_columns, self.used_columns)
+            made = replace(batch, columns={**batch.columns, **columns}, made_by=name)
+        else:
+            # Nobody knows which record a row came from, so each gets the position of the batch.
+            positions = np.full(count, batch.positions[0])
+            made = replace(batch, columns=columns, positions=positions, made_by=name, has_own_positions=False)
+        for where in self.passed:
+            check_condition(name, where, batch.columns, made)
+        return made
 
 
 def as_lists(columns: Columns) -> dict[str, list[Any]]:
