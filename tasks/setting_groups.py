@@ -1,5 +1,6 @@
 """Every setting, declared once. Flags, keywords in Python and the keys of job files all come from here."""
 
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -7,8 +8,10 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     SerializerFunctionWrapHandler,
+    ValidationInfo,
     create_model,
     field_serializer,
+    field_validator,
     model_serializer,
 )
 
@@ -37,14 +40,16 @@ from tokenmill.tasks.setting_types import (
     Size,
     Takes,
     TokenCount,
+    UserFiles,
     Version,
     Words,
     setting,
 )
 from tokenmill.tasks.sources.kinds import FORMAT_CHOICES
+from tokenmill.tasks.transform.bundle import UserFile
 from tokenmill.tasks.transform.condition import Condition, parse_condition
 from tokenmill.tasks.transform.fingerprint import fingerprint_of_text
-from tokenmill.tasks.transform.function import UserFunction
+from tokenmill.tasks.transform.function import UserFunction, bundle_together
 from tokenmill.tasks.units import MB
 
 
@@ -103,12 +108,38 @@ class TransformSettings(Group):
         repeatable=True,
     )
     batch_format: Literal["dict", "pandas", "arrow"] = setting("dict", None, "What a --map function gets.")
+    map_depends: UserFiles = setting(
+        (), "FILE", "A file that a function reads. Workers get it, and reruns compare it. Repeatable.", repeatable=True
+    )
     map_version: Version | None = setting(None, "TEXT", "What a rerun compares, in place of the functions' code.")
 
     @property
     def conditions(self) -> list[Condition]:
         """The conditions of `--where`, parsed."""
         return [parse_condition(text) for text in self.where]
+
+    @property
+    def functions(self) -> list[UserFunction]:
+        """The functions of `--map`, each with all the files that it needs."""
+        return bundle_together(self.map, self.map_depends, self.map_version)
+
+    @field_validator("map_depends")
+    @classmethod
+    def _needs_map(cls, files: tuple[UserFile, ...], info: ValidationInfo) -> tuple[UserFile, ...]:
+        if files and info.data.get("map") == ():
+            raise ValueError("it names a file that a --map function reads. Add --map, or drop it")
+        return files
+
+    @field_serializer("map_depends")
+    def _recorded_files(self, files: tuple[UserFile, ...]) -> list[dict[str, str]]:
+        return [{"name": os.path.basename(file.path), "sha256": file.sha256} for file in files]
+
+    @model_serializer(mode="wrap")
+    def _with_imports(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """The user's modules are recorded beside the functions, so that a refusal can name the one that changed."""
+        imports = sorted({entry for function in self.map for entry in function.imports if self.map_version is None})
+        recorded = [{"name": name, "sha256": fingerprint} for name, fingerprint in imports]
+        return {**dump(self), **({"map_imports": recorded or None} if self.map else {})}
 
     @field_serializer("map")
     def _recorded(self, functions: tuple[UserFunction, ...]) -> list[dict[str, str]]:

@@ -25,6 +25,7 @@ from pydantic import (
 
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.sources.kinds import FORMAT_CHOICES
+from tokenmill.tasks.transform.bundle import UserFile, read_files
 from tokenmill.tasks.transform.condition import parse_condition
 from tokenmill.tasks.transform.function import UserFunction, user_function
 
@@ -48,6 +49,8 @@ def setting(default: Any, metavar: str | None, help: str, *, repeatable: bool = 
 
 def flag_of(keyword: str) -> str:
     """The flag for a keyword. "recipe" and "source" stay as they are, since no single flag gives them."""
+    if keyword == "map_imports":
+        return "the modules that --map imports"
     return keyword if keyword in ("recipe", "source") else "--" + keyword.replace("_", "-")
 
 
@@ -223,6 +226,11 @@ Functions = Annotated[
     tuple[UserFunction, ...],
     PlainValidator(_as_functions),
     Takes("Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str]"),
+]
+UserFiles = Annotated[
+    tuple[UserFile, ...],
+    PlainValidator(lambda value: read_files(value if isinstance(value, list | tuple) else [value])),
+    Takes("str | PathLike[str] | Sequence[str | PathLike[str]]"),
 ]
 Version = Annotated[str, BeforeValidator(str), Takes("str | int")]
 

@@ -184,6 +184,8 @@ def _step(
         keys["map"] = [
             _located(str(name), folder) for name in (functions if isinstance(functions, list) else [functions])
         ]
+    if files := keys.get("map_depends"):
+        keys["map_depends"] = [_beside(str(file), folder) for file in (files if isinstance(files, list) else [files])]
     if template := keys.get("chat_template"):
         keys["chat_template"] = _beside(str(template), folder)
     given, against = keys.pop("input"), _texts(keys.pop("against", None))

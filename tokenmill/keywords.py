@@ -34,6 +34,7 @@ class TokenizeKeywords(TypedDict, total=False):
     where: str | Sequence[str] | None
     map: Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
     batch_format: Literal["dict", "pandas", "arrow"] | None
+    map_depends: str | PathLike[str] | Sequence[str | PathLike[str]] | None
     map_version: str | int | None
     ids: str | None
     chat: str | None
@@ -117,6 +118,7 @@ class TrainKeywords(TypedDict, total=False):
     where: str | Sequence[str] | None
     map: Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
     batch_format: Literal["dict", "pandas", "arrow"] | None
+    map_depends: str | PathLike[str] | Sequence[str | PathLike[str]] | None
     map_version: str | int | None
     memory: int | str | None
     workers: int | None
@@ -322,6 +324,7 @@ class CompareKeywords(TypedDict, total=False):
     where: str | Sequence[str] | None
     map: Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
     batch_format: Literal["dict", "pandas", "arrow"] | None
+    map_depends: str | PathLike[str] | Sequence[str | PathLike[str]] | None
     memory: int | str | None
     workers: int | None
     worker_memory: int | str | None
@@ -361,6 +364,7 @@ class StreamKeywords(TypedDict, total=False):
     where: str | Sequence[str] | None
     map: Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
     batch_format: Literal["dict", "pandas", "arrow"] | None
+    map_depends: str | PathLike[str] | Sequence[str | PathLike[str]] | None
     map_version: str | int | None
     ids: str | None
     chat: str | None
@@ -414,6 +418,7 @@ class ReadKeywords(TypedDict, total=False):
     where: str | Sequence[str] | None
     map: Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
     batch_format: Literal["dict", "pandas", "arrow"] | None
+    map_depends: str | PathLike[str] | Sequence[str | PathLike[str]] | None
     partition_size: int | str | None
     storage_option: Mapping[str, Any] | None
     max_bad_records: int | None

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from tokenmill.tasks.dataset.locate import STAGING
 from tokenmill.tasks.dataset.manifest import MANIFEST, SavedSettings, find_settings
+from tokenmill.tasks.dataset.migrations import fill_unrecorded
 from tokenmill.tasks.dataset.receipt_index import ReceiptIndex
 from tokenmill.tasks.dataset.receipts import Receipt, is_survey
 from tokenmill.tasks.errors import InputError, listing
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.folder import HIDDEN, Folder
-from tokenmill.tasks.recorded_settings import comparable, default_of
+from tokenmill.tasks.recorded_settings import comparable
 from tokenmill.tasks.setting_types import flag_of, format_setting
 from tokenmill.tasks.units import plural
 
@@ -143,7 +144,7 @@ class EarlierRuns:
 
 def _changes(run: EarlierRun, settings: Mapping[str, Any]) -> str:
     """A line for each setting that differs. A run that stopped at a bad record may go on by skipping it."""
-    saved = {name: default_of(name) for name in settings} | run.saved["settings"]
+    saved = fill_unrecorded(run.saved["settings"], settings)
     return "".join(
         f"\n  {flag_of(name)}: was {format_setting(saved[name])}, now {format_setting(value)}"
         for name, value in settings.items()

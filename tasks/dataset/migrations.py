@@ -1,15 +1,19 @@
-"""Go on from the outputs of releases before 0.2, whose receipts know an input by its path, size and mtime alone."""
+"""Go on from what releases before 0.2 stored.
+
+Their receipts know an input by its path, size and mtime alone, and their settings lack the user's modules.
+"""
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.tasks.dataset.ledger import Ledger
 from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.dataset.parts import open_part, parts_ending
+from tokenmill.tasks.dataset.receipt_index import ReceiptIndex
 from tokenmill.tasks.dataset.receipts import PieceEntry, Receipt, rewrite_receipt, versions_read
 from tokenmill.tasks.dataset.settle import shards_in
 from tokenmill.tasks.dataset.shards import ending_of
@@ -18,8 +22,17 @@ from tokenmill.tasks.io.files import File, FileVersion
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.pipeline.provenance import ReadingSpec, hashing
+from tokenmill.tasks.recorded_settings import default_of
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.request import SOURCE
+
+
+def fill_unrecorded(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved settings, with those that an earlier release did not record.
+
+    Those had their defaults, except for the user's modules. They cannot be compared, and their partitions are redone.
+    """
+    return {name: value if name == "map_imports" else default_of(name) for name, value in current.items()} | dict(saved)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +42,12 @@ class UnhashedPartition(Partition):
     receipt: Receipt
 
 
-def unhashed_receipt(ledger: Ledger, spec: ReadingSpec, partition: Partition) -> Receipt | None:
+def unhashed_receipt(indexes: Iterable[ReceiptIndex], spec: ReadingSpec, partition: Partition) -> Receipt | None:
     """The partition's receipt under its old key, unless one of its files has been written to since."""
     pieces = tuple(replace(piece, file=replace(piece.file, ctime=0)) for piece in partition.pieces)
     key = spec.key_of(replace(partition, pieces=pieces))
     changed = max(piece.file.ctime for piece in partition.pieces) / 1e9
-    for index in (ledger.earlier.indexes[folder] for folder in ledger.receipt_folders):
+    for index in indexes:
         if (receipt := index.reusable(key)) and receipt["inputs"] and changed <= index.time_written(key):
             return receipt
     return None

@@ -51,7 +51,8 @@ class ReceiptFinder:
 
     def mark_if_unhashed(self, partition: Partition) -> Partition:
         """The partition, as an `UnhashedPartition` if it is done but for the hashes of its files."""
-        receipt = reads_files(partition) and migrations.unhashed_receipt(self._ledger, self._spec, partition)
+        indexes = (self._ledger.earlier.indexes[folder] for folder in self._ledger.receipt_folders)
+        receipt = reads_files(partition) and migrations.unhashed_receipt(indexes, self._spec, partition)
         return migrations.UnhashedPartition(**vars(partition), receipt=receipt) if receipt else partition
 
     def with_other_borders(

@@ -15,6 +15,8 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from tokenmill.tasks.transform.imports import is_installed
+
 CONSTANTS = (str, int, float, complex, range, PurePath, type(None))
 DEEPEST = 50
 
@@ -28,6 +30,15 @@ def fingerprint_of_source(source: bytes, path: Path, name: str) -> str:
     return fingerprint_of_text(f"{name}\n{ast.unparse(tree)}")
 
 
+def fingerprint_module(name: str, source: bytes) -> str:
+    """The hash of a module that a function imports. One that is not valid Python counts by its bytes."""
+    try:
+        text = ast.unparse(ast.parse(source))
+    except (SyntaxError, ValueError):
+        text = hashlib.sha256(source).hexdigest()
+    return fingerprint_of_text(f"{name}\n{text}")
+
+
 def fingerprint_of_callable(function: Any) -> str:
     """For an object: its bytecode counts, with the values and the user's other functions that it refers to."""
     return _Walker().digest(function)
@@ -37,8 +48,7 @@ def is_users_module(name: str | None) -> bool:
     """Whether a module is the user's own: a script, a notebook, or a file that is not installed."""
     if name is None or name.partition(".")[0] in ("tokenmill", *sys.stdlib_module_names):
         return name is None
-    path = getattr(sys.modules.get(name), "__file__", None) or ""
-    return not path.startswith((f"{sys.prefix}/lib", f"{sys.base_prefix}/lib")) and "-packages/" not in path
+    return not is_installed(getattr(sys.modules.get(name), "__file__", None) or "")
 
 
 def fingerprint_of_text(text: str) -> str:

@@ -3,24 +3,36 @@
 The driver and the scheduler never import or unpickle it, since its libraries would count against their memory.
 """
 
-import linecache
+import ast
+import io
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial, reduce
 from importlib import import_module
-from importlib.machinery import PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from tokenmill.tasks.errors import InputError, did_you_mean
-from tokenmill.tasks.transform.fingerprint import fingerprint_of_callable, fingerprint_of_source, is_users_module
+import cloudpickle
 
-CACHED_FUNCTIONS = 8  # in each worker, so that a model which a function loads is loaded once
+from tokenmill.tasks.errors import InputError, did_you_mean
+from tokenmill.tasks.transform.bundle import Bundle, UserFile
+from tokenmill.tasks.transform.fingerprint import fingerprint_of_callable, fingerprint_of_source, is_users_module
+from tokenmill.tasks.transform.importer import Importer, call_with_bundle
+from tokenmill.tasks.transform.imports import (
+    Module,
+    find_module,
+    find_own_modules,
+    imports_in_bytecode,
+    imports_in_source,
+    is_installed,
+)
+
+CACHED_FUNCTIONS = 8
 SPEC_REMEDY = "give FILE.py:FUNCTION or MODULE:FUNCTION, or in Python the function itself"
 
 Function = Callable[[Any], Any]
@@ -28,11 +40,21 @@ Function = Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class UserFunction:
-    """One `--map` function. Calling `load` gives the function itself."""
+    """One `--map` function, which is called as the function itself is."""
 
     name: str
-    fingerprint: str
-    load: Callable[[], Function] = field(repr=False, compare=False)
+    fingerprint: str  # of its own file, or of its bytecode
+    imports: tuple[tuple[str, str], ...]  # the name and the fingerprint of each of the user's other modules
+    bundle: Bundle = field(repr=False, compare=False)
+    target: tuple[str, str] | bytes = field(repr=False, compare=False)  # its module and its name there, or its pickle
+
+    def __call__(self, batch: Any) -> Any:
+        """What the function returns for a batch."""
+        if not isinstance(self.target, bytes):
+            return call_with_bundle(self.bundle, partial(_import_function, *self.target), batch)
+        if self.bundle.is_at_home:  # where its modules are loaded already
+            return _unpickle_at_home(self.target)(batch)
+        return call_with_bundle(self.bundle, partial(_unpickle_on_worker, self.target), batch)
 
 
 def user_function(value: Any) -> UserFunction:
@@ -43,31 +65,67 @@ def user_function(value: Any) -> UserFunction:
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise ValueError(SPEC_REMEDY)
     if place.endswith(".py"):
-        return _from_file(Path(place).expanduser().absolute(), name)
+        return _from_file(Path(os.path.abspath(os.path.expanduser(place))), name)
     return _from_module(place, name)
+
+
+def bundle_together(
+    functions: Sequence[UserFunction], depends: tuple[UserFile, ...], version: str | None
+) -> list[UserFunction]:
+    """The functions of one run, which share their modules and the files of `--map-depends`."""
+    bundles = [function.bundle for function in functions]
+    shared = (reduce(Bundle.joined, bundles, bundle) for bundle in bundles)
+    return [
+        replace(function, bundle=replace(bundle, depends=depends, version=version))
+        for function, bundle in zip(functions, shared, strict=True)
+    ]
 
 
 def _from_callable(function: Function) -> UserFunction:
     inner = function.func if isinstance(function, partial) else function
     name = getattr(inner, "__name__", type(inner).__name__)
-    module = sys.modules.get(getattr(inner, "__module__", None) or "")
-    return UserFunction(name, fingerprint_of_callable(function), partial(_unpickle, _pickled(function, module)))
+    pickler = _pickle(function, sys.modules.get(getattr(inner, "__module__", None) or ""))
+    bundle = Bundle.read(find_own_modules(pickler.imports, ()), _own_folders())
+    return UserFunction(name, fingerprint_of_callable(function), _imports(bundle), bundle, pickler.file.getvalue())
 
 
-def _pickled(function: Function, module: ModuleType | None) -> bytes:
-    """A function from the user's own module is sent with its code, since workers may not have that module."""
-    import cloudpickle
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a function, and then the list of what went with it by value. It notes what a worker will import."""
 
+    def __init__(self, function: Function) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file)
+        self.imports: set[str] = set()
+        self._by_value: list[Any] = []
+        self.dump(function)
+        self.dump(self._by_value.copy())
+
+    def reducer_override(self, value: Any) -> Any:
+        recipe = super().reducer_override(value)
+        if isinstance(value, ModuleType):
+            self.imports.add(value.__name__)
+        elif recipe is not NotImplemented:
+            if is_users_module(value.__module__):
+                self._by_value.append(value)
+            if isinstance(value, FunctionType):
+                self.imports.update(imports_in_bytecode(value.__code__, value.__globals__.get("__package__") or ""))
+        elif isinstance(value, type | FunctionType) or (callable(value) and hasattr(value, "__wrapped__")):
+            self.imports.add(getattr(value, "__module__", None) or "")
+        return recipe
+
+
+def _pickle(function: Function, module: ModuleType | None) -> _Pickler:
+    """A function from the user's own module is sent with its code, since that module may be a whole script."""
     is_own = module is not None and is_users_module(module.__name__)
     if module and is_own and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
         cloudpickle.register_pickle_by_value(module)
         try:
             with suppress(Exception):  # it uses a global such as a lock, so workers must import the module
-                return bytes(cloudpickle.dumps(function))
+                return _Pickler(function)
         finally:
             cloudpickle.unregister_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(function))
+        return _Pickler(function)
     except Exception as error:
         raise ValueError(
             f"it cannot be sent to the workers ({error}). Open connections, files and locks inside the function"
@@ -75,38 +133,40 @@ def _pickled(function: Function, module: ModuleType | None) -> bytes:
 
 
 def _from_file(path: Path, name: str) -> UserFunction:
-    """The file's text goes with each task, so it also reaches workers that share no disk with the driver."""
     source = _read(path)
-    load = partial(_run_source, source, str(path), name, str(path.parent), "")
-    return UserFunction(f"{path.name}:{name}", fingerprint_of_source(source, path, name), load)
+    fingerprint, tree = fingerprint_of_source(source, path, name), ast.parse(source)
+    levels = max((node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)), default=0)
+    # Its package starts at the first folder that is none, or as far up as its relative imports go.
+    root = next((up for up in path.parents[levels:] if not (up / "__init__.py").exists()), path.parent)
+    folders = list(dict.fromkeys(map(str, (path.parent, root))))
+    module = ".".join(path.relative_to(root).with_suffix("").parts) if levels else path.stem
+    if not (found := find_module(module, folders)) or found.file != str(path) or not found.is_own:
+        module = f"_map_{path.stem}".replace(".", "_")  # since its own name is that of another module, or of none
+    package = module.rpartition(".")[0]
+    modules = find_own_modules([package, *imports_in_source(tree, package)], folders)
+    bundle = Bundle.read({module: Module(module, str(path))} | modules, [*folders, *_own_folders()])
+    return UserFunction(f"{path.name}:{name}", fingerprint, _imports(bundle, module), bundle, (module, name))
 
 
 def _from_module(module: str, name: str) -> UserFunction:
     folder = os.getcwd()
     if (file := Path(folder, f"{module}.py")).is_file():
         return _from_file(file, name)
-    search: list[str] = [folder, *sys.path]
-    origin = None
-    for part in module.split("."):  # unlike importlib.util.find_spec, this imports no parent
-        spec = PathFinder.find_spec(part, search) or _installed_spec(part, module)
-        if not spec:
-            raise ValueError(f"there is no module {module!r}. Install it, or {SPEC_REMEDY}")
-        search, origin = list(spec.submodule_search_locations or ()), spec.origin
-    path = Path(origin or "")
-    source = _read(path) if path.suffix == ".py" else b""
-    load = partial(_import, module, folder, name)
-    if source and path.is_relative_to(folder) and "-packages/" not in str(path):
-        # A worker that has imported it before would go on with the old code, so its text is sent as a file's is.
-        package = module if path.stem == "__init__" else module.rpartition(".")[0]
-        load = partial(_run_source, source, str(path), name, folder, package)
-    return UserFunction(f"{module}:{name}", fingerprint_of_source(source, path, name), load)
+    modules = find_own_modules([module], [folder])
+    if not (found := find_module(module, [folder])):
+        raise ValueError(f"there is no module {module!r}. Install it, or {SPEC_REMEDY}")
+    path = Path(found.file or "")
+    fingerprint = fingerprint_of_source(_read(path) if path.suffix == ".py" else b"", path, name)
+    bundle = Bundle.read(modules, [folder, *_own_folders()])
+    return UserFunction(f"{module}:{name}", fingerprint, _imports(bundle, module), bundle, (module, name))
 
 
-def _installed_spec(part: str, module: str) -> Any:
-    """A package that is installed as editable is on no path."""
-    from importlib.util import find_spec
+def _imports(bundle: Bundle, own_module: str = "") -> tuple[tuple[str, str], ...]:
+    return tuple((name, bundle.fingerprint(name)) for name in bundle.sources if name != own_module)
 
-    return find_spec(part) if part and part == module.partition(".")[0] else None
+
+def _own_folders() -> list[str]:
+    return [folder for folder in map(os.path.abspath, sys.path) if not is_installed(f"{folder}/")]
 
 
 def _read(path: Path) -> bytes:
@@ -117,41 +177,33 @@ def _read(path: Path) -> bytes:
 
 
 @lru_cache(CACHED_FUNCTIONS)
-def _unpickle(data: bytes) -> Function:
+def _unpickle_at_home(data: bytes) -> Function:
     function: Function = pickle.loads(data)
     return function
 
 
-@lru_cache(CACHED_FUNCTIONS)
-def _run_source(source: bytes, path: str, name: str, folder: str, package: str) -> Function:
-    _add_to_import_path(folder)
-    module = ModuleType(f"_map_{Path(path).stem}")
-    module.__file__ = path
-    module.__package__ = package
-    sys.modules[module.__name__] = module  # dataclasses look their module up there
-    # So that a traceback shows the lines where the file itself is not.
-    linecache.cache[path] = (len(source), None, source.decode(errors="replace").splitlines(keepends=True), path)
-    exec(compile(source, path, "exec"), vars(module))
-    return _attribute(module, name, path)
+def _unpickle_on_worker(data: bytes, importer: Importer) -> Function:
+    if data not in importer.unpickled:
+        unpickler = pickle.Unpickler(io.BytesIO(data))
+        importer.unpickled[data] = unpickler.load(), unpickler.load()
+    function: Function = importer.unpickled[data][0]
+    for value in importer.unpickled[data][1]:
+        if isinstance(value, FunctionType):
+            importer.pickled_modules.add(value.__globals__.get("__name__", ""))
+        # A pool sends a function or a class to its processes by name, and these have no module here.
+        if value.__qualname__.isidentifier():
+            value.__module__ = "__main__"
+            setattr(sys.modules["__main__"], value.__qualname__, value)
+    return function
 
 
-def _import(module: str, folder: str, name: str) -> Function:
-    _add_to_import_path(folder)
-    return _attribute(import_module(module), name, module)
-
-
-def _add_to_import_path(folder: str) -> None:
-    """At the end, so that a user's file never hides a module of the standard library."""
-    if folder not in sys.path:
-        sys.path.append(folder)
-
-
-def _attribute(module: ModuleType, name: str, place: str) -> Function:
-    found: Any = module
+def _import_function(module_name: str, name: str, importer: Importer) -> Function:
+    found: Any
+    module = found = import_module(module_name)
     for part in name.split("."):
         found = getattr(found, part, None)
     if not callable(found):
         remedy = did_you_mean(name, vars(module)) or " Check --map."
-        raise InputError(f"{place} has no function {name!r}.{remedy}")
+        raise InputError(f"{getattr(module, '__file__', None) or module_name} has no function {name!r}.{remedy}")
     function: Function = found
     return function

@@ -34,7 +34,7 @@ def transforms_of(
         *([Decode(tuple(input_columns))] if decode else []),
         *(
             Map(function, settings.batch_format, request.text_columns, tuple(used), passed)
-            for function in settings.map
+            for function in settings.functions
         ),
         *map(Where, late),
     ]

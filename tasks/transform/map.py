@@ -38,7 +38,7 @@ class Map:
         name = self.function.name
         argument = BATCH_FORMATS[self.batch_format](batch.columns)
         with running_user_code(f"The function {name}, which got {DESCRIPTIONS[self.batch_format]},"):
-            result = self.function.load()(argument)
+            result = self.function(argument)
         try:
             columns = _columns_of(result)
         except (InputError, pa.ArrowException) as error:

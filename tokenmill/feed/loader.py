@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from tokenmill.feed.collate import Batch
 from tokenmill.feed.passes import Passes, Position, Worker
 from tokenmill.feed.settings import FeedSettings
+from tokenmill.tasks.dataset.migrations import fill_unrecorded
 from tokenmill.tasks.errors import InputError, TokenmillError
-from tokenmill.tasks.recorded_settings import comparable, default_of
+from tokenmill.tasks.recorded_settings import comparable
 
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset
@@ -136,8 +137,7 @@ def check_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
     """Raise InputError unless the state was saved by a loader with this identity."""
     if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
         raise InputError("That is no state of a loader of this release. Pass what state_dict() returned.")
-    # A state from an earlier release lacks the settings that were added since, and so had their defaults.
-    saved = {name: state.get(name, default_of(name)) for name in identity}
+    saved = fill_unrecorded(state, identity)
     changed = (name for name, value in identity.items() if comparable(saved[name]) != comparable(value))
     if changes := "".join(f"\n  {name}: was {saved[name]}, now {identity[name]}" for name in changed):
         remedy = "Resume as it was saved, or start an epoch with set_epoch()."

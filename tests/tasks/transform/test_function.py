@@ -100,7 +100,7 @@ def test_a_file_is_not_run_by_the_driver_and_need_not_be_on_the_worker(tmp_path)
     function = from_file(tmp_path, f"{SOURCE}\nopen({str(tmp_path / 'ran')!r}, 'w').close()")
     (tmp_path / "code.py").unlink()
     assert not (tmp_path / "ran").exists()
-    assert pickle.loads(pickle.dumps(function)).load()({"text": ["the end"]}) == {"text": ["end"]}
+    assert pickle.loads(pickle.dumps(function))({"text": ["the end"]}) == {"text": ["end"]}
 
 
 def test_a_module_is_found_in_the_working_folder_or_among_the_installed_ones(tmp_path, monkeypatch):
@@ -110,12 +110,12 @@ def test_a_module_is_found_in_the_working_folder_or_among_the_installed_ones(tmp
     for path in ("my_code.py", "my_package/inner.py"):
         (tmp_path / path).write_text(SOURCE)
     for name in ("my_code:clean", "my_package.inner:clean"):
-        assert user_function(name).load()({"text": ["a b"]}) == {"text": ["b"]}
+        assert user_function(name)({"text": ["a b"]}) == {"text": ["b"]}
     (tmp_path / "my_package/inner.py").write_text(SOURCE.replace('"a", ', ""))
-    assert user_function("my_package.inner:clean").load()({"text": ["a b"]}) == {"text": ["a b"]}
-    assert user_function("copy:deepcopy").load()({"text": ["a"]}) == {"text": ["a"]}
+    assert user_function("my_package.inner:clean")({"text": ["a b"]}) == {"text": ["a b"]}
+    assert user_function("copy:deepcopy")({"text": ["a"]}) == {"text": ["a"]}
     with pytest.raises(InputError, match="has no function 'claen'. Did you mean 'clean'"):
-        user_function("my_code:claen").load()
+        user_function("my_code:claen")({})
 
 
 @pytest.mark.parametrize(
