@@ -35,7 +35,7 @@ CONFIG = {
     "distributed.scheduler.worker-saturation": 1.0,
     # The dashboard would remember 100,000 tasks, at 1 KB each.
     "distributed.scheduler.dashboard.tasks.task-stream-length": 2000,
-    "distributed.worker.daemon": False,  # a daemon may not start a pool
+    "distributed.worker.daemon": False,  # a daemon may not start a pool, as a collection's function might
     # The process's default method. Given "forkserver" by name, Dask would load pandas here, and its own preloads there.
     "distributed.worker.multiprocessing-method": None,
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": CHILD_ENVIRONMENT["MALLOC_TRIM_THRESHOLD_"],

@@ -97,14 +97,15 @@ def final_error(
     if others := [str(other) for other, _ in failed if other is not partition]:
         more = [f"and {len(others) - NAMED:,} more"] if len(others) > NAMED else []
         message += "\n  ".join([" These failed too:", *others[:NAMED], *more])
-    error = TokenmillError(message)
+    is_users_fault = pool.user_code and isinstance(failure, KilledWorker)
+    error = InputError(message) if is_users_fault else TokenmillError(message)
     error.__cause__ = failure
     return error
 
 
 def _remedy_for(failure: Exception, user_code: str) -> str:
     if isinstance(failure, KilledWorker) and user_code:
-        return f"That limit also holds for {user_code}. Make it use less memory, or rerun with more"
+        return f"That limit holds for {user_code} and its subprocesses too. Make it use less memory, or rerun with more"
     if isinstance(failure, KilledWorker):
         return "Rerun with more memory"
     if isinstance(failure, Stalled):
