@@ -16,7 +16,7 @@ test: .venv/installed-dev
 test-newest-python: .python314/installed
 	.python314/venv/bin/pytest tests/flows/runtime/test_local_cluster.py
 
-# The tests that need PyTorch, Chromium, PostgreSQL or an S3 server. They start and stop the servers, on loopback.
+# The tests that need PyTorch, Chromium, PostgreSQL, MariaDB or an S3 server. They start and stop the servers, on loopback.
 test-services: .venv/installed-services .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m services --numprocesses 2 --dist loadfile
 

@@ -24,6 +24,7 @@ from tokenmill.tasks.sources.kinds import IN_MEMORY, StreamKind
 from tokenmill.tasks.sources.partition import Partition, RawBatch
 from tokenmill.tasks.sources.request import missing_column
 from tokenmill.tasks.sources.spool import placeholder
+from tokenmill.tasks.sources.sql.query import HOLDS_LOCKS, holds_locks
 from tokenmill.tasks.sources.stamps import unchanged
 from tokenmill.tasks.sources.streams import column_types, open_stream
 from tokenmill.tasks.transform.map import as_lists
@@ -44,6 +45,8 @@ def bag_of_records(data: Any, settings: Settings) -> Bag:
             raise InputError("read() takes no limit= for a Dask collection. Use its own take() or head().")
         source = open_collection(data, settings)
         return _flat(source.bag.map_partitions(partial(_records_of_items, source.spec)))
+    if holds_locks(data, settings.read.query):
+        log.warning(HOLDS_LOCKS)
     source = open_source(data, settings, None)
     _check_conditions(source.spec, source.paths[0])
     for note in source.notes:

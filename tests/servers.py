@@ -1,10 +1,13 @@
-"""Real servers on loopback: SeaweedFS for S3, a proxy before it that fails on request, and PostgreSQL."""
+"""Real servers on loopback: SeaweedFS for S3, a proxy before it that fails on request, PostgreSQL and MariaDB."""
 
 import http.client
+import itertools
 import json
 import os
+import select
 import shutil
 import socket
+import socketserver
 import subprocess
 import tempfile
 import threading
@@ -68,13 +71,18 @@ class Postgres:
 
     PASSWORD = "s3cret/word"
 
-    def __init__(self, folder):
+    def __init__(self, folder, primary=None):
         self._folder, [self.port] = Path(folder), free_ports(1)
-        self._programs = Path(shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"))).parent
+        self._programs = Path(
+            max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=shutil.which("initdb"))
+        ).parent
         self._options = {"cwd": folder} | ({"user": "nobody"} if os.getuid() == 0 else {})  # it refuses to be root
         self.url = f"postgresql://mill:{self.PASSWORD}@127.0.0.1:{self.port}/postgres"
         if "user" in self._options:
             shutil.chown(folder, "nobody")
+        if primary:
+            self._run("pg_basebackup", "-d", primary.url.replace("/word", "%2Fword"), "-NRc", "fast", "-D", "data")
+            return
         (self._folder / "password").write_text(self.PASSWORD)
         flags = ["--username=mill", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8", "--no-locale"]
         self._run("initdb", "--no-sync", *flags, "data")
@@ -98,14 +106,80 @@ class Postgres:
 
 
 @contextmanager
-def postgres():
+def postgres(primary=None):
+    """A server, or a replica that follows one."""
     with tempfile.TemporaryDirectory() as folder:
-        server = Postgres(folder)
+        server = Postgres(folder, primary)
         server.control("start")
         try:
             yield server
         finally:
             server.control("stop")
+
+
+class MariaDB:
+    """A running server with the database `corpus`."""
+
+    PASSWORD = "s3cret/word"
+
+    def __init__(self, folder, port):
+        self.port, self.url = port, f"mariadb://mill:{self.PASSWORD}@127.0.0.1:{port}/corpus"
+        self.socket_url = f"mariadb://mill:{self.PASSWORD}@localhost/corpus?unix_socket={folder}/socket"
+
+    def connect(self):
+        import pymysql
+
+        place = {"host": "127.0.0.1", "port": self.port, "database": "corpus", "ssl_disabled": True}
+        return pymysql.connect(user="mill", password=self.PASSWORD, autocommit=True, **place)
+
+    def execute(self, statements):
+        """Returns the rows of the last statement."""
+        with self.connect() as connection, connection.cursor() as cursor:
+            for statement in statements.split(";"):
+                cursor.execute(statement)
+            return cursor.fetchall()
+
+    def status(self, name):
+        return int(self.execute(f"SHOW GLOBAL STATUS LIKE '{name}'")[0][1])
+
+
+@contextmanager
+def mariadb():
+    with tempfile.TemporaryDirectory() as name:
+        folder, [port] = Path(name), free_ports(1)
+        flags = ["--no-defaults", f"--datadir={folder}/data", "--innodb-log-file-size=16M"]
+        flags += ["--innodb-flush-log-at-trx-commit=0", *["--user=root"] * (os.getuid() == 0)]
+        subprocess.run(["mariadb-install-db", *flags, "--skip-test-db"], check=True, capture_output=True)
+        (folder / "init.sql").write_text(
+            "CREATE DATABASE corpus CHARACTER SET utf8mb4;\n"
+            f"GRANT ALL ON *.* TO mill@localhost IDENTIFIED BY '{MariaDB.PASSWORD}';\n"
+        )
+        flags += ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/socket"]
+        program = shutil.which("mariadbd") or "/usr/sbin/mariadbd"
+        with serving([program, *flags, f"--init-file={folder}/init.sql"], port, folder / "log"):
+            yield MariaDB(folder, port)
+
+
+class _Forward(socketserver.BaseRequestHandler):
+    def handle(self):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", next(self.server.ports))) as upstream:
+            others = {self.request: upstream, upstream: self.request}
+            for end in others:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            while data := (ready := select.select(list(others), [], [])[0][0]).recv(65536):
+                others[ready].sendall(data)
+
+
+@contextmanager
+def load_balancer(ports):
+    """Yields a port whose connections go to each of these in turn."""
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Forward) as balancer:
+        balancer.ports, balancer.daemon_threads, balancer.block_on_close = itertools.cycle(ports), True, False
+        threading.Thread(target=balancer.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield balancer.server_address[1]
+        finally:
+            balancer.shutdown()
 
 
 class _Relay(BaseHTTPRequestHandler):

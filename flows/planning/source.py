@@ -14,13 +14,15 @@ from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_ser
 from tokenmill.tasks.settings import Settings
 from tokenmill.tasks.sources.plan import extracting_bytes, file_to_extract, ungrouped_files
 from tokenmill.tasks.sources.splits import files_by_split
-from tokenmill.tasks.sources.sql.query import url_in
+from tokenmill.tasks.sources.sql.query import HOLDS_LOCKS, holds_locks, url_in
 
 
 def open_input(context: FlowContext, settings: Settings) -> Source:
     """The flow's input as a source, whichever kind it is."""
     if is_dask_collection(context.source):
         return open_collection(context.source, settings)
+    if holds_locks(context.source, settings.read.query):
+        context.progress.say_once(HOLDS_LOCKS)
     if url := url_in(context.source):
         return open_server(url, settings, context.resources)
     working_folders = [str(context.pool.scratch), str(cache_folder()), *context.arguments.get("later_outputs", ())]

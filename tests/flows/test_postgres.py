@@ -1,14 +1,11 @@
 """Tables and queries from a real PostgreSQL."""
 
-import sqlite3
-from contextlib import closing
-
 import pytest
+from databases import after_partitions, check_job_3
 from servers import postgres
-from support import GPT2, PROSE, WORDS, cli, read, read_rows, shard_bytes
+from support import WORDS, cli, read, read_rows, shard_bytes
 
 import tokenmill
-from tokenmill.flows.runtime import resume
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.pipeline.spec import record_spec
 from tokenmill.tasks.settings import Settings
@@ -43,20 +40,6 @@ def texts_by_id(data):
     return {row["id"]: row["input_ids"] for row in rows}
 
 
-def after_partitions(monkeypatch, count, action):
-    """Call `action` once, when the run has done so many partitions."""
-    add, done = resume._Tally.add, []
-
-    def adding(*arguments):
-        add(*arguments)
-        done.append(None)
-        if len(done) == count:
-            action()
-
-    monkeypatch.setattr(resume._Tally, "add", adding)
-    monkeypatch.setattr(resume, "BACKLOG", 2)
-
-
 CHANGE = f"""
     UPDATE documents SET text = '{WORDS[2]}' WHERE id IN (2, {2 * ROWS});
     DELETE FROM documents WHERE id = 4;
@@ -65,25 +48,7 @@ CHANGE = f"""
 
 
 def test_job_3_gives_the_ids_that_it_gives_from_sqlite(server, url, run, tmp_path):
-    def join(batch):
-        return batch.assign(total_text=batch["title"].fillna("") + " " + batch["text"].fillna(""))
-
-    records = [(n, text[:20] if n % 3 else None, text if n % 7 else None) for n, text in enumerate(PROSE * 3)]
-    create = "CREATE TABLE articles (id integer PRIMARY KEY, title text, text text)"
-    with closing(sqlite3.connect(path := tmp_path / "docs.sqlite")) as db, db:
-        db.execute(create)
-        db.executemany("INSERT INTO articles VALUES (?, ?, ?)", records)
-    with server.connect() as db:
-        db.execute(create)
-        db.cursor().executemany("INSERT INTO articles VALUES (%s, %s, %s)", records[::-1])
-    job = {"map": join, "batch_format": "pandas", "text": "total_text", "tokenizer": GPT2, "max_length": 64}
-    job |= {"overflow": "window", "emit": "length,labels", "keep": "id", "partition_size": "50KB"}
-    query = "SELECT * FROM articles ORDER BY id"
-    expected = read_rows(run(path, **job))
-    assert len(expected) > len(records)
-    assert read_rows(run(url, table="articles", output=tmp_path / "table", **job)) == expected
-    assert read_rows(run(url, query=query, output=tmp_path / "query", **job)) == expected
-    assert read_rows(run(tokenmill.sql(query, server.connect), output=tmp_path / "factory", **job)) == expected
+    check_job_3(server, run, tmp_path)
 
 
 def test_a_transaction_during_the_run_is_out_as_a_whole_and_a_rerun_redoes_its_ranges(

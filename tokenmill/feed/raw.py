@@ -1,5 +1,6 @@
 """Raw input as a stream reads it: with no cluster and no folder, in partitions that can be shared out and shuffled."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
 from itertools import chain, islice
@@ -19,7 +20,7 @@ from tokenmill.tasks.sources.partition import Partition, RawBatch
 from tokenmill.tasks.sources.plan import plan_files
 from tokenmill.tasks.sources.spool import placeholder
 from tokenmill.tasks.sources.sql.connect import shown
-from tokenmill.tasks.sources.sql.query import url_in
+from tokenmill.tasks.sources.sql.query import HOLDS_LOCKS, holds_locks, url_in
 from tokenmill.tasks.sources.streams import open_stream
 from tokenmill.tasks.sources.tables import is_column, is_frame
 from tokenmill.tasks.units import MB, plural
@@ -48,6 +49,8 @@ class RawInput:
             from tokenmill.flows.runtime.collections import ItemsInOrder, as_bag
 
             data = ItemsInOrder(as_bag(data))
+        if holds_locks(data, settings.read.query):
+            logging.getLogger("tokenmill").warning(HOLDS_LOCKS)
         source = open_source(data, settings, None)
         self.spec = source.spec
         self.notes = source.notes

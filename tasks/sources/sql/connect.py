@@ -22,7 +22,13 @@ Connector = Callable[[], Any] | str
 SQLITE_URL = "sqlite:///"
 PATIENCE_SECONDS = 120  # for a server that has answered before
 CONNECT_SECONDS = 30
-EXTRAS = {"postgresql": "postgres", "mysql": "mysql", "mariadb": "mysql"}
+PACKAGES = {"postgresql": "'psycopg[binary]'", "mysql": "pymysql", "mariadb": "pymysql"}
+MYSQL_DIALECTS = ("mysql", "mariadb")
+# These servers send a result as fast as it is taken, and would hang up on a reader that waits for slow workers.
+MYSQL_SETUP = (
+    "SET SESSION net_write_timeout = 31536000, wait_timeout = 2147483, sql_select_limit = 18446744073709551615"
+    " /*M!100100 , max_statement_time = 0 */"
+)
 # A URL that names no driver gets the first of these whose module is installed.
 _MYSQL_DRIVERS = {"pymysql": "pymysql", "MySQLdb": "mysqldb"}
 DRIVERS = {
@@ -67,7 +73,33 @@ def connected(connector: Connector, *, is_patient: bool = False) -> Iterator[Any
                 if time.monotonic() >= deadline:
                     raise (TokenmillError(*error.args) if isinstance(error, ConnectionLost) else error) from None
                 time.sleep(1)
+        if is_mysql(connection):
+            _set_up_mysql(connection, stack)
         yield connection
+
+
+def dialect_name(connection: Any) -> str | None:
+    """The kind of database behind a connection of SQLAlchemy's."""
+    return connection.dialect.name if hasattr(connection, "exec_driver_sql") else None
+
+
+def is_mysql(connection: Any) -> bool:
+    """Whether a connection, of SQLAlchemy's or of the DB-API, is to MariaDB or MySQL."""
+    return dialect_name(connection) in MYSQL_DIALECTS or driver_name(connection) in _MYSQL_DRIVERS
+
+
+def driver_name(connection: Any) -> str:
+    """The package that the class of a connection or a cursor is from."""
+    return type(connection).__module__.partition(".")[0]
+
+
+def _set_up_mysql(connection: Any, stack: ExitStack) -> None:
+    with failing_as(InputError, "Check that the server lets a session set its variables"):
+        if dialect_name(connection):
+            stack.callback(connection.invalidate)  # the user's pool must not get it back with our settings
+            connection.exec_driver_sql(MYSQL_SETUP)
+        else:
+            connection.cursor().execute(MYSQL_SETUP)
 
 
 def _call(factory: Callable[[], Any], stack: ExitStack) -> Any:
@@ -111,7 +143,7 @@ def _dialect_of(scheme: str) -> str:
 
 
 def _installing(scheme: str) -> str:
-    return f"pip install 'tokenmill[{EXTRAS.get(_dialect_of(scheme), 'sql')}]'"
+    return f"pip install sqlalchemy {PACKAGES.get(_dialect_of(scheme), '')}".rstrip()
 
 
 def _engine_of(url: str) -> Any:
@@ -145,7 +177,8 @@ def failing_as(kind: type[TokenmillError], remedy: str, connection: Any = None) 
         raise
     except Exception as error:
         failure = f"The database failed: {_cause_of(error)}."
-        is_lost = getattr(error, "connection_invalidated", False) or getattr(connection, "closed", False) in (1, 2)
+        is_closed = getattr(connection, "closed", False) in (1, 2) or not getattr(connection, "open", True)
+        is_lost = is_closed or getattr(error, "connection_invalidated", False)
         if is_lost or may_pass(error):
             raise (ConnectionLost if is_lost else StorageError)(
                 f"{failure} Once that is fixed, rerun to resume."
@@ -153,10 +186,28 @@ def failing_as(kind: type[TokenmillError], remedy: str, connection: Any = None) 
         raise kind(f"{failure} {remedy}.") from None
 
 
-def close_quietly(cursor: Any) -> None:
-    """Close a cursor whose connection may be gone."""
-    with suppress(Exception):
-        cursor.close()
+def sql_state(error: Exception) -> str:
+    """The SQLSTATE of a PostgreSQL error that SQLAlchemy has wrapped, or an empty string."""
+    cause = getattr(error, "orig", None)
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or ""
+
+
+@contextmanager
+def closing_cursor(cursor: Any) -> Iterator[None]:
+    """Close a cursor or a result after the block, though its connection may be gone.
+
+    If rows are left in it, its connection is of no more use.
+    """
+    own = getattr(cursor, "cursor", cursor)  # a result forgets the driver's cursor when it fails
+    try:
+        yield
+    finally:
+        # PyMySQL fetches all the remaining rows when it closes or collects a cursor, and has no public way to stop.
+        if driver_name(own) == "pymysql" and own._result:
+            own._result.unbuffered_active = False
+        for each in (own, cursor):  # SQLAlchemy would log a traceback if it were the first to find the connection gone
+            with suppress(Exception):
+                each.close()
 
 
 def _cause_of(error: Exception) -> str:

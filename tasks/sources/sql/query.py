@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
 from tokenmill.tasks.errors import InputChanged, InputError, TokenmillError, listing
@@ -12,16 +13,25 @@ from tokenmill.tasks.sources.sql.connect import (
     SQLITE_URL,
     ConnectionLost,
     Connector,
-    close_quietly,
+    closing_cursor,
     connected,
+    dialect_name,
+    driver_name,
     failing_as,
     is_database_url,
+    is_mysql,
     shown,
 )
+from tokenmill.tasks.sources.sql.locks import watching_locks
 from tokenmill.tasks.sources.sql.rows import BUFFERED_ROWS, Row, fetched, in_parts
 
-TRIES = 3
+TRIES = 3  # in a row that give no new rows
 LOOKED_AT = 100  # of the items of a list, which may be millions of records
+MYSQL_BIT = 16  # the type code of a column
+HOLDS_LOCKS = (
+    "The query is read through one cursor, and holds its locks until the last row is read. "
+    "An ALTER TABLE waits for that, and other queries wait behind the ALTER. Use --table to read in ranges."
+)
 
 Result = tuple[list[str], Iterator[Row]]  # the names of the columns, and the rows
 
@@ -81,6 +91,13 @@ def url_in(data: Any) -> str | None:
     return str(items[0])
 
 
+def holds_locks(data: Any, query: str | None) -> bool:
+    """Whether the input is a query on a server, which is read to its end whoever waits for its tables."""
+    if isinstance(data, SqlQuery):
+        return isinstance(data.connection, str) and not data.connection.startswith("sqlite")
+    return bool(query and url_in(data))
+
+
 def read(data: Any, request: ReadRequest) -> Iterator[Columns]:
     """The rows of a query, or of a URL's `--table` or `--query`.
 
@@ -88,13 +105,15 @@ def read(data: Any, request: ReadRequest) -> Iterator[Columns]:
     """
     connector: Connector = url_in(data) or data.connection
     hashes: list[int] = []  # of the parts so far
-    for tries in range(1, TRIES + 1):
-        with connected(connector, is_patient=tries > 1) as connection:
+    failures = 0
+    while True:
+        with connected(connector, is_patient=failures > 0) as connection:
+            given = len(hashes)
             try:
                 yield from _new_parts(_parts(connection, data, request), hashes)
                 return
             except ConnectionLost:
-                if tries == TRIES:
+                if (failures := 1 if len(hashes) > given else failures + 1) == TRIES:
                     raise
 
 
@@ -105,7 +124,9 @@ def _new_parts(parts: Iterator[Columns], hashes: list[int]) -> Iterator[Columns]
             hashes.append(mark)
             yield part
         elif mark != hashes[number]:
-            raise InputChanged("The connection to the database was lost, and the query now starts with other rows.")
+            raise InputChanged(
+                "The reading of the database was interrupted, and its result now starts with other rows."
+            )
 
 
 def _hashable(cell: Any) -> str | bytes:
@@ -118,36 +139,54 @@ def _parts(connection: Any, data: Any, request: ReadRequest) -> Iterator[Columns
             if query := data.query if isinstance(data, SqlQuery) else request.settings.query:
                 names, rows = _execute(connection, query, stack)
             else:
-                names, rows = _select(connection, shown(url_in(data) or ""), request, stack)
+                names, rows = _select(connection, url_in(data) or "", request, stack)
         if repeated := sorted({name for name in names if names.count(name) > 1 and request.reads(name)}):
             raise InputError(f"The query has several columns named {listing(repeated)}. Rename them with AS.")
         with failing_as(TokenmillError, "Once that is fixed, rerun to resume", connection):
             yield from in_parts(names, rows)
 
 
-def _select(connection: Any, place: str, request: ReadRequest, stack: ExitStack) -> Result:
+def _select(connection: Any, url: str, request: ReadRequest, stack: ExitStack) -> Result:
     from tokenmill.tasks.sources.sql.table import find_table  # it needs SQLAlchemy
 
-    table = find_table(connection, place, request)
-    return table.names, stack.enter_context(table.rows(connection, table.columns))
+    if dialect_name(connection) == "postgresql":
+        stack.enter_context(watching_locks(connection, url, ConnectionLost))
+        # A table with no key then starts with the same rows when it is read again.
+        connection.exec_driver_sql("SET LOCAL synchronize_seqscans = off")
+    table = find_table(connection, shown(url), request)
+    return table.names, stack.enter_context(table.rows(connection, table.select_values(table.columns)))
 
 
 def _execute(connection: Any, query: str, stack: ExitStack) -> Result:
     """Ask for a cursor on the server wherever the driver would otherwise load the whole result."""
-    if hasattr(connection, "exec_driver_sql"):
+    if dialect_name(connection):
         options = {"stream_results": True, "no_parameters": True}
         result = connection.exec_driver_sql(query, execution_options=options)
-        stack.callback(close_quietly, result)
-        return list(result.keys()), fetched(result.fetchmany)
-    if type(connection).__module__.startswith("psycopg"):
+        stack.enter_context(closing_cursor(result))
+        names = list(result.keys())
+        return names, _with_numbers_for_bits(connection, result.cursor.description, fetched(result.fetchmany))
+    if driver_name(connection).startswith("psycopg"):
         cursor = connection.cursor(name="tokenmill", withhold=connection.autocommit)
         most = BUFFERED_ROWS
     else:
-        cursor = connection.cursor()
-        most = 1  # no row count bounds the bytes, and with no server to wait for, more would gain nothing
-    stack.callback(close_quietly, cursor)
+        kinds = [import_module(f"{driver_name(connection)}.cursors").SSCursor] if is_mysql(connection) else []
+        cursor = connection.cursor(*kinds)
+        most = 1  # no row count bounds the bytes, and with no request for each fetch, more would gain nothing
+    stack.enter_context(closing_cursor(cursor))
     cursor.execute(query)
     first = cursor.fetchmany(1)  # a cursor on the server has no description until then
     if cursor.description is None:
         raise InputError("The query returns no table. Pass a SELECT statement.")
-    return [column[0] for column in cursor.description], fetched(cursor.fetchmany, first, most)
+    rows = _with_numbers_for_bits(connection, cursor.description, fetched(cursor.fetchmany, first, most))
+    return [column[0] for column in cursor.description], rows
+
+
+def _with_numbers_for_bits(connection: Any, description: Any, rows: Iterator[Any]) -> Iterator[Row]:
+    """The drivers of MariaDB and MySQL give a BIT as bytes, which `--where "flag == 1"` would never match."""
+    bits = {place for place, column in enumerate(description) if column[1] == MYSQL_BIT} if is_mysql(connection) else ()
+    if not bits:
+        return rows
+    return (
+        [int.from_bytes(cell) if place in bits and isinstance(cell, bytes) else cell for place, cell in enumerate(row)]
+        for row in rows
+    )

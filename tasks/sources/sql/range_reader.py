@@ -1,7 +1,7 @@
 """Read one range of a table's keys, on a worker and through a connection of its own."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
@@ -13,14 +13,17 @@ from tokenmill.tasks.memory import TaskMemory
 from tokenmill.tasks.sources.batches import batch_bytes
 from tokenmill.tasks.sources.partition import BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Piece, RawBatch
 from tokenmill.tasks.sources.request import ReadRequest
-from tokenmill.tasks.sources.sql.connect import connected, failing_as
-from tokenmill.tasks.sources.sql.ranges import KeyRange, TableFile, add_to_checksum
+from tokenmill.tasks.sources.sql.connect import connected, failing_as, sql_state
+from tokenmill.tasks.sources.sql.locks import LOCK_NOT_AVAILABLE, describe_wait, watching_locks
+from tokenmill.tasks.sources.sql.ranges import KeyRange, TableFile, add_to_checksum, has_same_rows
 from tokenmill.tasks.sources.sql.rows import FETCHED_BYTES, in_parts
 from tokenmill.tasks.sources.sql.snapshot import join_snapshot
 from tokenmill.tasks.sources.sql.table import Key
 from tokenmill.tasks.sources.streams import raw_batches
 
 COST = 10  # the driver's two buffers, a Python string of up to 4 bytes a character, and its copies on the way to Arrow
+SERVERS_TRIED = 10  # for one that has a range as the driver saw it, at an address with several behind it
+UNDEFINED = ("42P01", "42703", "42883")  # PostgreSQL's states for a table, a column or an operator that is not there
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
@@ -47,23 +50,24 @@ def _rows(piece: Piece, positions: list[int]) -> Iterator[Key]:
     keys, width, is_integer = cast(KeyRange, piece.keys), len(table.keys), table.has_integer_key
     checksum = None if _file_of(piece).snapshot else xxhash.xxh3_128()
     step, count = min(FETCHED_BYTES // max(keys.longest, 1) + 1, BATCH_ROWS), 0
-    with _fetching(piece, [*table.keys, *table.columns], step) as rows:
+    with _fetching(piece, [*table.select_keys(), *table.select_values(table.columns)], step) as rows:
         for count, row in enumerate(rows, 1):
             positions.append(row[0] if is_integer else piece.start + count)
             if checksum:
                 add_to_checksum(checksum, row[:width], row[width:])
             yield row[width:]
     if count != keys.rows or (checksum and checksum.hexdigest() != keys.checksum):
-        raise InputChanged(f"The table in {piece.file.path} changed while it was read.")
+        raise _changed(piece)
 
 
 def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
     """Describe positions by their rows' keys."""
     table = _file_of(piece).table
-    name, wanted = ", ".join(key.name for key in table.keys), set(positions)
+    columns = table.key_columns
+    name, wanted = ", ".join(key.name for key in columns), set(positions)
     if table.has_integer_key:
         return [f"{name} {position}" for position in positions]
-    with _fetching(piece, table.keys, BATCH_ROWS) as rows:
+    with _fetching(piece, table.select_values(columns), BATCH_ROWS) as rows:
         keys = {
             number: ", ".join(map(str, row)) for number, row in enumerate(rows, piece.start + 1) if number in wanted
         }
@@ -73,14 +77,35 @@ def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list
 @contextmanager
 def _fetching(piece: Piece, values: Sequence[Any], step: int) -> Iterator[Iterator[Any]]:
     file, keys = _file_of(piece), cast(KeyRange, piece.keys)
-    with (
-        connected(file.url, is_patient=True) as connection,
-        failing_as(TokenmillError, "Once that is fixed, rerun to resume"),
-    ):
-        if file.snapshot:
-            join_snapshot(connection, file.snapshot, file.path)
-        with file.table.rows(connection, values, keys.after, keys.through, step) as rows:
-            yield rows
+    for _ in range(SERVERS_TRIED):
+        with ExitStack() as stack:
+            connection = stack.enter_context(connected(file.url, is_patient=True))
+            with failing_as(TokenmillError, "Once that is fixed, rerun to resume"), _noticing_alters(piece):
+                if file.snapshot and not join_snapshot(connection, file.snapshot, file.path):
+                    stack.enter_context(watching_locks(connection, file.url, InputChanged))
+                    if not has_same_rows(connection, file.table, keys):
+                        continue
+                with file.table.rows(connection, values, keys.after, keys.through, step) as rows:
+                    yield rows
+                return
+    raise _changed(piece)
+
+
+@contextmanager
+def _noticing_alters(piece: Piece) -> Iterator[None]:
+    """Raise InputChanged for PostgreSQL's errors that come of a change to the table's definition."""
+    try:
+        yield
+    except Exception as error:
+        if sql_state(error) == LOCK_NOT_AVAILABLE:
+            raise InputChanged(describe_wait(piece.file.path)) from None
+        if sql_state(error) in UNDEFINED:
+            raise _changed(piece) from None
+        raise
+
+
+def _changed(piece: Piece) -> InputChanged:
+    return InputChanged(f"The table in {piece.file.path} changed while it was read.")
 
 
 def _file_of(piece: Piece) -> TableFile:

@@ -3,6 +3,7 @@
 A range ends where a hash of the key says, so that a new or deleted row leaves the other ranges as they are.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -12,15 +13,17 @@ import pyarrow as pa
 import sqlalchemy
 import xxhash
 
-from tokenmill.tasks.errors import InputError, TokenmillError
+from tokenmill.tasks.errors import InputChanged, InputError, TokenmillError
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.sources.batches import size_of
 from tokenmill.tasks.sources.kinds import TABLE_RANGE
-from tokenmill.tasks.sources.partition import LONGEST_RECORD_BYTES, Partition, Piece
+from tokenmill.tasks.sources.partition import LONGEST_RECORD_BYTES, SAMPLE_ROWS, Partition, Piece
 from tokenmill.tasks.sources.request import SOURCE, ReadRequest
+from tokenmill.tasks.sources.sql import mysql
 from tokenmill.tasks.sources.sql.connect import ConnectionLost, connected, failing_as, shown
+from tokenmill.tasks.sources.sql.locks import watching_locks
 from tokenmill.tasks.sources.sql.rows import in_parts
-from tokenmill.tasks.sources.sql.snapshot import snapshot_lost, take_snapshot
+from tokenmill.tasks.sources.sql.snapshot import Snapshot, begin_reading, export_snapshot, snapshot_lost
 from tokenmill.tasks.sources.sql.table import Key, Table, find_table
 from tokenmill.tasks.sources.streams import column_types
 
@@ -51,7 +54,7 @@ class TableFile(File):
     """Stands for a table in its pieces, and takes to the workers what they need to read it."""
 
     table: Table = field(repr=False, compare=False)
-    snapshot: str | None
+    snapshot: Snapshot | None
 
 
 @dataclass(frozen=True)
@@ -65,14 +68,26 @@ class OpenTable:
     def column_types(self) -> dict[str, pa.DataType]:
         """The types of the wanted columns, by the first rows. Those that only give text are not fetched for it."""
         texts = set(self.request.text_columns).difference(self.request.settings.keep)
-        types = dict.fromkeys(self.file.table.names, pa.string())
-        if others := [column for column in self.file.table.columns if column.name not in texts]:
-            with (
-                failing_as(InputError, "Check --table"),
-                self.file.table.rows(self.connection, others) as rows,
-            ):
+        table = self.file.table
+        types = dict.fromkeys(table.names, pa.string())
+        if not (others := [column for column in table.columns if column.name not in texts]):
+            return types
+        with failing_as(InputError, "Check --table"):
+            with table.rows(self.connection, table.select_values(others), limit=SAMPLE_ROWS) as rows:
                 types |= column_types(next(in_parts([str(column.name) for column in others], rows)))
-        return types
+                if table.is_mysql:  # its connection takes no other query while rows are left
+                    deque(rows, maxlen=0)
+            return types | (self._wider_types() if table.is_mysql else {})
+
+    def _wider_types(self) -> dict[str, pa.DataType]:
+        """The types of the kept columns that hold, anywhere in the table, a value which needs a wider one."""
+        kept = (column for column in self.file.table.columns if column.name in self.request.settings.keep)
+        return {
+            str(column.name): wider[1]
+            for column in kept
+            if (wider := mysql.wider_type(column))
+            and self.connection.execute(sqlalchemy.select(sqlalchemy.exists().where(wider[0]))).scalar()
+        }
 
     def partitions(self, size: int) -> Iterator[Partition]:
         """Ranges of about `size` bytes. They are found in one pass over the table, as they are asked for."""
@@ -90,17 +105,19 @@ class OpenTable:
     def _digests(self) -> Iterator[RowDigest]:
         table, count, last = self.file.table, len(self.file.table.keys), None
         is_on_server = self.file.snapshot is not None
-        values = _digest_on_server(table) if is_on_server else table.columns
+        values = _digest_on_server(table) if is_on_server else table.select_values(table.columns)
         step = DIGESTS_AT_ONCE if is_on_server else None
         with (
             failing_as(TokenmillError, "Once that is fixed, rerun to resume"),
-            table.rows(self.connection, [*table.keys, *values], step=step) as rows,
+            table.rows(self.connection, [*table.select_keys(), *values], step=step) as rows,
         ):
             for row in rows:
                 key, content = row[:count], row[count:]
-                if key == last or None in key or float in map(type, key):
+                if key == last or None in key or (float in map(type, key) and not table.is_mysql):
                     raise self._no_key(key, is_repeated=key == last)
                 yield RowDigest(last := key, content[0] if is_on_server else size_of(content), content)
+        if not is_on_server:
+            self.connection.invalidate()  # it has no snapshot to hold, and its transaction would keep an ALTER waiting
 
     def _no_key(self, key: Key, *, is_repeated: bool) -> InputError:
         cause = f"holds {key[0]!r:.60}{' twice' * is_repeated}"
@@ -115,13 +132,35 @@ def open_table(url: str, request: ReadRequest, stack: ExitStack) -> OpenTable | 
     with ExitStack() as own:
         connection = own.enter_context(connected(url))
         with failing_as(InputError, "Check --table"):
-            snapshot = take_snapshot(connection)
-            table = find_table(connection, shown(url), request)
+            if connection.dialect.name == "postgresql":
+                table, snapshot = _find_with_snapshot(connection, url, request, own)
+            else:
+                table, snapshot = find_table(connection, shown(url), request), None
         if not table.keys:
             return None
         stack.enter_context(own.pop_all())
     file = TableFile(shown(url), shown(url), 0, "", TABLE_RANGE, url, table=table, snapshot=snapshot)
     return OpenTable(file, connection, request)
+
+
+def _find_with_snapshot(connection: Any, url: str, request: ReadRequest, stack: ExitStack) -> tuple[Table, Snapshot]:
+    # An ALTER that is under way has to end before the snapshot is taken.
+    with watching_locks(connection, url, InputChanged), failing_as(InputError, "Check --table"):
+        find_table(connection, shown(url), request)
+    begin_reading(connection)
+    watch = stack.enter_context(watching_locks(connection, url, InputChanged))
+    table = find_table(connection, shown(url), request)
+    return table, export_snapshot(connection, watch, shown(url))
+
+
+def has_same_rows(connection: Any, table: Table, keys: KeyRange) -> bool:
+    """Whether a range on PostgreSQL has, in this connection's transaction, the checksum that the driver found."""
+    checksum, count = xxhash.xxh3_128(), len(table.keys)
+    values = [*table.select_keys(), *_digest_on_server(table)]
+    with table.rows(connection, values, keys.after, keys.through, DIGESTS_AT_ONCE) as rows:
+        for row in rows:
+            add_to_checksum(checksum, row[:count], row[count:])
+    return checksum.hexdigest() == keys.checksum
 
 
 def _digest_on_server(table: Table) -> list[Any]:

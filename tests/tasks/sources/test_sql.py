@@ -67,6 +67,17 @@ def test_a_wrong_query_or_connection_is_refused(path, tmp_path, query, connectio
         read(tokenmill.sql(query, connection or f"sqlite:///{path}"), tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "packages"),
+    [("postgresql", " 'psycopg[binary]'"), ("postgres", " 'psycopg[binary]'"), ("mariadb", " pymysql"), ("mssql", "")],
+)
+def test_a_missing_library_is_named_by_its_own_package(monkeypatch, scheme, packages):
+    monkeypatch.setattr("tokenmill.tasks.sources.sql.connect.find_spec", lambda _: None)
+    with pytest.raises(InputError) as caught:
+        read(f"{scheme}://127.0.0.1:9/corpus")
+    assert str(caught.value).endswith(f"Run: pip install sqlalchemy{packages}")
+
+
 def test_a_failure_midway_stops_the_run(path, tmp_path):
     query = "SELECT CASE WHEN id < 30000 THEN 'a' ELSE abs(-9223372036854775807 - 1) END AS text FROM documents"
     with pytest.raises(TokenmillError, match="The database failed: integer overflow"):
