@@ -135,10 +135,10 @@ class Claim:
 
     def _keep(self) -> None:
         while not self._stop.wait(BEAT_SECONDS):
-            with suppress(TokenmillError):  # the run's own writes will say what is wrong
+            with suppress(Exception):  # the run's own writes will say what is wrong
                 if self._renewed and not self._is_lost:
                     self._renew()
-        with suppress(TokenmillError):
+        with suppress(Exception):
             self._folder.remove(self.path)
             self._folder.remove_if_empty(HIDDEN)
 

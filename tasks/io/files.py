@@ -23,7 +23,13 @@ OnRead = Callable[[int, bytes], None]  # gets some of a file's decompressed byte
 
 BLOCK_BYTES = 8 * MiB  # s3fs would buffer 50 MiB
 REQUESTS_AT_ONCE = 10  # botocore's pool of connections
-HTTP_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "httpx", "httpcore")
+# The packages whose errors pass through fsspec as they are.
+HTTP_CLIENTS = (
+    *("botocore", "aiobotocore", "gcsfs", "google", "grpc", "azure", "adlfs"),
+    *("aiohttp", "httpx", "httpcore", "requests", "urllib3"),
+)
+GCSFS_REFUSALS = ("Forbidden: ", "Bad Request: ", "Bucket is requester pays")  # how its plain errors start
+NO_CREDENTIALS = re.compile("Credential|Authentication")  # in the name of an error's class
 HUB = "hf://"
 HUB_REMEDY = "Check the name. For a private or gated dataset, set HF_TOKEN to a token that has access"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -118,21 +124,21 @@ def naming(url: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # The errors of HTTP clients pass through fsspec as they are.
-        remote = not is_local(url) and type(error).__module__.startswith(HTTP_CLIENTS)
+        remote = not is_local(url) and _is_clients(error)
         if isinstance(error, ValueError) and "range requests" in str(error):
             raise InputError(f"{redacted(url)}: the server cannot send part of a file. Download it first.") from None
         if not isinstance(error, OSError) and not remote:
             raise
-        cause = redacted(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        cause, status = redacted(" ".join(text.split())).rstrip("."), _status_of(error)
         if url.startswith(HUB) and (isinstance(error, FileNotFoundError) or status in (401, 403, 404)):
             raise InputError(f"{url}: the Hub does not have it, or does not let you read it. {HUB_REMEDY}.") from None
-        if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+        if isinstance(error, PermissionError) or status in (401, 403) or NO_CREDENTIALS.search(type(error).__name__):
             remedy = "the permissions" if is_local(url) else "the credentials, or pass --storage-option anon=true"
             raise InputError(f"{redacted(url)}: {cause}. Check {remedy}.") from None
-        if isinstance(error, FileNotFoundError | NotADirectoryError | FileExistsError):
-            cause = "not found" if isinstance(error, FileNotFoundError) else "a file is where a folder should be"
+        if isinstance(error, FileNotFoundError | NotADirectoryError | FileExistsError) or status == 404:
+            is_file = isinstance(error, NotADirectoryError | FileExistsError)
+            cause = "a file is where a folder should be" if is_file else "not found"
             raise InputError(f"{redacted(url)}: {cause}. Check the path, and that all workers can reach it.") from None
         if (number := getattr(error, "errno", None)) in NO_ROOM:
             raise _full(url, cause) from None
@@ -140,13 +146,31 @@ def naming(url: str) -> Iterator[None]:
         raise kind(f"{redacted(url)}: {cause}. Once that is fixed, rerun the command to resume.") from None
 
 
+def _is_clients(error: BaseException) -> bool:
+    """Whether an error is from a store's client. adlfs wraps those of an upload in a RuntimeError."""
+    if type(error) is RuntimeError and error.__cause__:
+        return isinstance(error.__cause__, OSError) or _is_clients(error.__cause__)
+    is_refusal = type(error) in (OSError, ValueError) and str(error).startswith(GCSFS_REFUSALS)
+    return is_refusal or type(error).__module__.partition(".")[0] in HTTP_CLIENTS
+
+
+def _status_of(error: BaseException) -> Any:
+    """The HTTP status behind an error, wherever its client has put that."""
+    if type(error) is RuntimeError and error.__cause__:
+        return _status_of(error.__cause__)
+    if str(error).startswith(GCSFS_REFUSALS[0]):
+        return 403
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status or (getattr(error, "code", None) if type(error).__module__.startswith(("gcsfs", "google")) else None)
+
+
 def is_storage_failure(error: Exception) -> bool:
     """Whether an error that came through pyarrow is the storage's fault, and not that of the file's content.
 
     pyarrow's own complaints are plain OSErrors with no number, and a damaged offset makes a seek invalid.
     """
-    if not isinstance(error, OSError):
-        return False
+    if not isinstance(error, OSError) or _is_clients(error):
+        return _is_clients(error)
     return type(error) is not OSError or error.errno not in (None, 0, errno.EINVAL)
 
 

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 import orjson
 
 from tokenmill.tasks.errors import InputError
-from tokenmill.tasks.io import s3
+from tokenmill.tasks.io import azure, s3
 from tokenmill.tasks.io.files import BLOCK_BYTES, concurrently, filesystem, is_local, naming, redacted
 from tokenmill.tasks.units import KiB
 
@@ -165,7 +165,7 @@ class Folder:
         """Rename a file, replacing any that has the new name. Behind a URL, this copies it and removes the old one."""
         with self._at(source) as (system, old), self._at(name) as (_, new):
             if self.is_remote:
-                system.cp_file(old, new)
+                _copy_object(system, old, new)
                 system.rm_file(old)
                 return
             os.makedirs(os.path.dirname(new), exist_ok=True)
@@ -185,7 +185,7 @@ class Folder:
         copy = name if self.is_remote else self.temporary_name()
         with self._at(source) as (system, old), self._at(copy) as (_, new):
             if self.is_remote:
-                system.cp_file(old, new)
+                _copy_object(system, old, new)
                 return
             os.makedirs(os.path.dirname(new), exist_ok=True)
             try:
@@ -233,6 +233,18 @@ class Folder:
         deque(concurrently(action, items, remote=self.is_remote), maxlen=0)
 
 
+def _copy_object(system: Any, old: str, new: str) -> None:
+    system.cp_file(old, new)
+    if not azure.is_azure(system):
+        return
+    try:
+        azure.wait_for_copy(system, new)
+    except BaseException:
+        with suppress(Exception):  # a blob has its name before it has its content
+            system.rm_file(new)
+        raise
+
+
 def _scan_disk(path: str) -> Iterator[tuple[str, Entry]]:
     with os.scandir(path) as entries:
         for entry in entries:
@@ -242,5 +254,5 @@ def _scan_disk(path: str) -> Iterator[tuple[str, Entry]]:
 
 
 def _time_of(info: Mapping[str, Any]) -> float:
-    time = info.get("mtime") or info.get("LastModified") or 0
+    time = info.get("mtime") or info.get("LastModified") or info.get("last_modified") or 0
     return time.timestamp() if isinstance(time, datetime) else time if isinstance(time, int | float) else 0
