@@ -250,8 +250,8 @@ def test_one_address_in_front_of_several_servers(server, replicas, run, said, mo
             after_partitions(monkeypatch, 2, alter)
         port = stack.enter_context(load_balancer([one.port for one in members]))
         data = run(server.url.replace(str(server.port), str(port)), **SMALL)
+    assert sum("Starting over" in line for line in said) == (kind == "alter"), said
     assert pairs_of(data) == (state_of(server) if kind == "alter" else expected)
-    assert sum("Starting over" in line for line in said) == (kind == "alter")
 
 
 def test_a_range_on_another_server_is_read_there_only_if_its_checksum_is_the_same(server, replicas):

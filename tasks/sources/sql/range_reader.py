@@ -14,7 +14,7 @@ from tokenmill.tasks.sources.batches import batch_bytes
 from tokenmill.tasks.sources.partition import BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Piece, RawBatch
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.sources.sql.connect import connected, failing_as, sql_state
-from tokenmill.tasks.sources.sql.locks import LOCK_NOT_AVAILABLE, describe_wait, watching_locks
+from tokenmill.tasks.sources.sql.locks import CONNECTIONS_TRIED, LOCK_NOT_AVAILABLE, describe_wait, watching_locks
 from tokenmill.tasks.sources.sql.ranges import KeyRange, TableFile, add_to_checksum, has_same_rows
 from tokenmill.tasks.sources.sql.rows import FETCHED_BYTES, in_parts
 from tokenmill.tasks.sources.sql.snapshot import join_snapshot
@@ -22,7 +22,6 @@ from tokenmill.tasks.sources.sql.table import Key
 from tokenmill.tasks.sources.streams import raw_batches
 
 COST = 10  # the driver's two buffers, a Python string of up to 4 bytes a character, and its copies on the way to Arrow
-SERVERS_TRIED = 10  # for one that has a range as the driver saw it, at an address with several behind it
 UNDEFINED = ("42P01", "42703", "42883")  # PostgreSQL's states for a table, a column or an operator that is not there
 
 
@@ -77,11 +76,13 @@ def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list
 @contextmanager
 def _fetching(piece: Piece, values: Sequence[Any], step: int) -> Iterator[Iterator[Any]]:
     file, keys = _file_of(piece), cast(KeyRange, piece.keys)
-    for _ in range(SERVERS_TRIED):
+    for tries in range(CONNECTIONS_TRIED):
         with ExitStack() as stack:
             connection = stack.enter_context(connected(file.url, is_patient=True))
             with failing_as(TokenmillError, "Once that is fixed, rerun to resume"), _noticing_alters(piece):
                 if file.snapshot and not join_snapshot(connection, file.snapshot, file.path):
+                    if tries:  # one replica has other rows, so only the driver's own is worth looking for
+                        continue
                     stack.enter_context(watching_locks(connection, file.url, InputChanged))
                     if not has_same_rows(connection, file.table, keys):
                         continue
