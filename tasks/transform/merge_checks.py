@@ -22,11 +22,12 @@ def check_order(name: str, given: Columns, returned: Columns, texts: Sequence[st
                 if other == text or (cells := find_in_any_case(given, other)) is None:
                     continue
                 values, new = _spell(cells), find_in_any_case(returned, other)
-                has_stayed = new is None or _spell(new) == values
-                if has_stayed and Counter(zip(before, values, strict=True)) != Counter(zip(after, values, strict=True)):
+                merged = values if new is None else _spell(new)
+                pairs = Counter(zip(before, values, strict=True))
+                if Counter(merged) == Counter(values) and Counter(zip(after, merged, strict=True)) != pairs:
                     raise UserCodeError(
-                        f"The function {name} returned the texts of {text!r} in another order, and left {other!r} as "
-                        "it was, so its values would land on other texts. Keep the order, or reorder every column."
+                        f"The function {name} returned the texts of {text!r} in another order than {other!r}, whose "
+                        "values would land on other texts. Keep the order, or reorder every column alike."
                     )
 
 

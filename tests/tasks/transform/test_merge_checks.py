@@ -26,6 +26,7 @@ def sort_in_place(batch):
         (lambda batch: {"text": sorted(batch["text"])}, {"label": "kind", "classes": list("xyz")}),
         (lambda batch: {"text": batch["text"][::-1]}, {"keep": "_source"}),
         (sort_in_place, {"keep": "score"}),
+        (lambda batch: {"text": sorted(batch["text"]), "kind": batch["kind"][::-1]}, {"keep": "kind"}),
         (lambda batch: {"body": sorted(batch["text"])}, {"text": "body", "keep": "kind"}),
         (lambda batch: {"text": sorted(batch["text"])}, {"text_pair": "kind"}),
         (lambda table: table.select(["text"]).sort_by("text"), {"batch_format": "arrow", "keep": "tags"}),
@@ -85,6 +86,15 @@ def test_a_function_gets_the_columns_in_the_names_of_folders(tmp_path, format):
     assert read(tmp_path / "in", map=describe).texts == ["a de 1", "b en None", "c x y 3"]
     found = read(tmp_path / "in", map=dict, where="lang != en", keep="year")
     assert (found.texts, found.kept("year")) == (["a", "c"], ["1", "3"])
+
+
+@pytest.mark.parametrize("batch_format", ["dict", "pandas", "arrow"])
+def test_it_gets_them_in_any_form_of_batch_and_may_make_the_text_of_them(tmp_path, batch_format):
+    for lang in ("de", "en"):
+        (tmp_path / f"lang={lang}").mkdir()
+        write_jsonl(tmp_path / f"lang={lang}/a.jsonl", [{"body": "a"}])
+    found = read(tmp_path, map=lambda batch: {"text": batch["lang"]}, batch_format=batch_format, keep="lang")
+    assert found.texts == found.kept("lang") == ["de", "en"]
 
 
 def test_a_files_own_column_comes_before_its_folders(tmp_path):
