@@ -24,6 +24,8 @@ def main(job: str, most_workers: str, interface: str | None = None) -> None:
         memory="2GB",
         walltime="02:00:00",
         interface=interface,  # the network that the nodes share, such as ib0
+        security=True,  # certificates made for this run, without which any user of the cluster could run code as you
+        shared_temp_directory=".",  # where the workers find them, in files that only you can read
         local_directory="${TMPDIR:-/tmp}",
         job_script_prologue=[*exports, "export TOKENIZERS_PARALLELISM=false ARROW_DEFAULT_MEMORY_POOL=system"],
         # Each worker retires before Slurm would kill it, and another takes its place.

@@ -80,8 +80,11 @@ def test_the_slurm_recipe_runs_a_job_on_the_workers_of_its_job_script(job, tmp_p
         (programs / name).chmod(0o755)
     env = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "JOBS": str(programs), "OUT": str(tmp_path / "ids")}
     recipe = Path(__file__).parents[2] / "examples/slurm.py"
-    done = subprocess.run([sys.executable, recipe, job, "2", "lo"], env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, recipe, job, "2", "lo"], env=env, cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
-    assert "#SBATCH --cpus-per-task=1" in next(programs.glob("*.sh")).read_text()
+    script = next(programs.glob("*.sh")).read_text()
+    assert ("#SBATCH --cpus-per-task=1" in script, " tls://" in script) == (True, True)
     run(lines_file, tokenizer=words_json, partition_size="1KB")
     assert shard_bytes(tmp_path / "ids") == shard_bytes(tmp_path / "out") != {}
