@@ -13,6 +13,8 @@ from tokenmill.flows.monitor.status import EXTENSION, record, steps_on, workers_
 PAGE = "tokenmill"
 SHOWN_WORKERS = 200
 CLEANING_MILLISECONDS = 1000
+# Dask's pages with logs, exceptions or code. They may quote a record, or the arguments of a task.
+PRIVATE_PAGES = r"/(?:info/(?!main/workers|worker/)|exceptions|individual-exceptions|eventstream).*"
 
 
 class _Page(RequestHandler):
@@ -27,6 +29,17 @@ class _Page(RequestHandler):
         self.write(
             render("dashboard", steps=steps, workers=workers, shown=SHOWN_WORKERS, has_dask_pages=has_dask_pages)
         )
+
+
+class _Refusal(RequestHandler):
+    def prepare(self) -> None:
+        self.set_status(403)
+        self.finish("tokenmill closes this page, which could quote records. The run prints its errors.")
+
+
+def close_private_pages(scheduler: Any) -> None:
+    """Keep the corpus from the other users of the machine, who can all open a local cluster's dashboard."""
+    scheduler.http_application.add_handlers(".*", [(PRIVATE_PAGES, _Refusal)])
 
 
 def install(dask_scheduler: Any) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import dask
 from distributed import LocalCluster, Security
 
+from tokenmill.flows.monitor.dashboard import close_private_pages
 from tokenmill.flows.runtime import subprocesses
 from tokenmill.flows.runtime.budget import KILL_SHARE
 from tokenmill.flows.runtime.child import CHILD_ENVIRONMENT, on_leaving
@@ -90,6 +91,7 @@ def start_local_cluster(
     threading.Thread(target=subprocesses.watch_subprocesses, args=(nannies, own_bytes), daemon=True).start()
 
     assert cluster.scheduler
+    close_private_pages(cluster.scheduler)
     link = f"http://{address.rpartition(':')[0]}:{cluster.scheduler.http_server.port}"
     return RunningCluster(cluster.scheduler_address, security, link if shown else None)
 

@@ -9,12 +9,15 @@ import signal
 import ssl
 import subprocess
 import sys
+import urllib.error
+import urllib.parse
 import urllib.request
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
-from distributed import Security
+from distributed import Client, Security
 from distributed.comm.core import CommClosedError
 from distributed.core import rpc
 from processes import is_gone, midway, wait_for
@@ -22,7 +25,9 @@ from support import GPT2, PROSE, backend, cli, command, heavy, read_rows, shard_
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.flows.runtime.forking import WORKER_NAME
+from tokenmill.flows.runtime.child import ChildProcess
+from tokenmill.flows.runtime.forking import WORKER_NAME, start_fork_server
+from tokenmill.flows.runtime.local import start_local_cluster
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +103,29 @@ def test_only_the_holder_of_the_runs_certificate_reaches_the_cluster(lines_file,
             driver.terminate()
             driver.communicate()
     assert not certificate.exists()
+
+
+def test_the_dashboard_quotes_no_record_that_a_task_has_failed_on(tmp_path):
+    def fetch(page):
+        try:
+            with urllib.request.urlopen(f"{cluster.dashboard}/{page}") as reply:
+                return reply.status, b"a private record" in reply.read()
+        except urllib.error.HTTPError as refusal:
+            with refusal:
+                return refusal.code, False
+
+    start = partial(start_local_cluster, 1, 10**9, "127.0.0.1:0", tmp_path, shared_bytes=0, has_dask_pages=True)
+    with ChildProcess("hosts the cluster", tmp_path, partial(start_fork_server, tmp_path, has_kernels=False)) as host:
+        cluster = host.call(start)
+        with Client(cluster.address, security=cluster.security, set_as_default=False) as client:
+            failed = client.submit(int, "a private record", key="failed")
+            assert "a private record" in str(failed.exception())
+            worker = urllib.parse.quote(*client.nthreads(), safe="")
+            closed = ["info/main/exceptions.html", "info/main/logs.html", "info/task/failed.html", "exceptions"]
+            closed += [f"info/logs/{worker}.html", "individual-exceptions", "individual-exceptions/ws", "eventstream"]
+            assert set(map(fetch, closed)) == {(403, False)}
+            shown = ["status", "metrics", "info/main/workers.html", f"info/worker/{worker}.html"]
+            assert set(map(fetch, shown)) == {(200, False)}
 
 
 @pytest.mark.parametrize(
