@@ -93,6 +93,11 @@ def hog(dask_worker):
     dask_worker.hogged = b"x" * int(0.85 * dask_worker.memory_manager.memory_limit - psutil.Process().memory_info().rss)
 
 
+def pause_at(share, dask_worker):
+    dask_worker.memory_manager.memory_pause_fraction = share
+    return share
+
+
 def limit_files(size):
     """Writes past this size fail, as on a full disk."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))

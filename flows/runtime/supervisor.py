@@ -6,7 +6,7 @@ It runs on the client's event loop, so it goes on while the driver waits for a t
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, Self
@@ -29,6 +29,20 @@ ASKING_SECONDS = 5
 NOTICE_SECONDS = 1.5  # for the driver to withdraw a partition that it gives up, before another worker gets it
 FAREWELL_SECONDS = 2
 LOST = "The connection to the cluster was lost. Rerun the command to resume."
+
+
+def _would_lose_data(addresses: Collection[str], dask_scheduler: Any) -> bool:
+    """On the scheduler: whether only these workers hold data that Dask cannot compute again, such as scattered data."""
+    ending = {worker for address, worker in dask_scheduler.workers.items() if address in addresses}
+    waiting, seen = [task for worker in ending for task in worker.has_what], set()
+    while waiting:
+        if (task := waiting.pop()) in seen or not ending.issuperset(task.who_has or ()):
+            continue
+        if task.run_spec is None or task.has_lost_dependencies:
+            return True
+        seen.add(task)
+        waiting += task.dependencies
+    return False
 
 
 class Supervisor:
@@ -105,13 +119,16 @@ class Supervisor:
         self._restarted &= workers.keys()
         for address in workers.keys() - self._restarted:
             if cause := self._problem_of(address, workers[address]):
-                self._deal_with(address, cause)
+                await self._deal_with(address, cause)
         if not self._is_local:
             self._progress.meter.elsewhere = sum(info["metrics"].get("memory", 0) for info in workers.values())
         await self._tell()
 
-    def _deal_with(self, address: str, cause: str) -> None:
-        if self._is_spared(self.workers[address]):
+    async def _deal_with(self, address: str, cause: str) -> None:
+        ending = {address, *self._restarted}
+        if self._is_spared(self.workers[address]) or (
+            not self._is_local and await self._client.run_on_scheduler(_would_lose_data, ending)
+        ):
             self._failure = TokenmillError(
                 f"The worker {address} {cause}. It holds results that may be yours, so it was not restarted. "
                 "Restart it, or give the workers more memory, and rerun to resume."

@@ -94,6 +94,28 @@ def test_a_worker_that_stalls_is_restarted(run, inject, corpus, clean, out, caps
     assert files_under(out) == clean
 
 
+@pytest.mark.parametrize("kind", ["scattered", "made from what is gone", "computed"])
+def test_a_stuck_worker_is_restarted_only_if_dask_can_make_its_results_again(run, client, corpus, monkeypatch, kind):
+    monkeypatch.setattr("tokenmill.flows.runtime.supervisor.PAUSED_SECONDS", 0)
+    held = client.submit(abs, -7) if kind == "computed" else client.scatter(7, hash=False)
+    if kind == "made from what is gone":
+        held = client.submit(abs, held)
+    assert held.result() == 7
+    client.run(faults.pause_at, 0.01)
+    wait_for(lambda: set(client.run(lambda dask_worker: dask_worker.status.name).values()) == {"paused"})
+    try:
+        if kind == "computed":
+            assert len(run(corpus)) == 600
+        else:
+            with pytest.raises(TokenmillError, match="is paused at its memory limit.* so it was not restarted"):
+                run(corpus)
+        assert held.result() == 7
+    finally:
+        held.release()
+        wait_for(lambda: list(client.run(faults.pause_at, 0.8, on_error="return").values()) == [0.8, 0.8])
+        client.wait_for_workers(2)
+
+
 @pytest.mark.heavy
 def test_a_partition_that_always_stalls_is_named(run, inject, corpus, monkeypatch):
     monkeypatch.setattr("tokenmill.flows.runtime.waves.MOST_STALLS", 1)
