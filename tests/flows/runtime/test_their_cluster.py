@@ -54,7 +54,7 @@ def test_a_worker_that_joins_with_another_version_writes_nothing(run, empty, lin
         empty.scale(1)
         with pytest.raises(InputError, match=r"The worker .* has tokenmill 0.0.1"):
             running.result()
-    assert not list(out.glob("*.parquet"))
+    assert not list(out.glob("part-*"))
 
 
 def test_an_output_that_workers_cannot_reach_is_refused(run, client, lines_file, tmp_path, monkeypatch):
