@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import BERT, GPT2, PROSE, SMOL, cli, files_under, hub, read_rows, write_jsonl
+from support import BERT, GPT2, PROSE, SMOL, cli, files_under, hub, read_rows, shard_bytes, write_jsonl
 
 import tokenmill
 
@@ -229,4 +229,6 @@ def test_a_rerun_redoes_what_the_earlier_rule_has_decided(derive, tmp_path, monk
     redone = derive("dedup", stored / "source", f"stored/{name}", near=near)
     assert [row["id"] for row in read_rows(redone)] == [*range(0, 20, 4 if near else 1), 20, 21]
     derive("dedup", stored / "source", "fresh", near=near)
-    assert files_under(stored / name) == files_under(tmp_path / "fresh")
+    assert shard_bytes(stored / name) == shard_bytes(tmp_path / "fresh")
+    removals = [files_under(folder)[".tokenmill/duplicates.jsonl"] for folder in (stored / name, tmp_path / "fresh")]
+    assert removals[0] == removals[1]

@@ -134,12 +134,12 @@ def test_a_side_outlasts_another_tokenizer_and_another_split_and_can_be_split_ag
     assert 120 < len(derive("split", first["train"], "c", fraction={"validation": 0.2})["validation"]) < 200
 
 
-def test_another_source_needs_prune_once(derive, numbered, tmp_path):
-    derive("shuffle", numbered.data)
-    moved = shutil.copytree(numbered.data, tmp_path / "moved")
+def test_another_source_needs_prune_once_and_a_moved_one_does_not(derive, numbered, tmp_path):
+    derive("shuffle", derive("shuffle", numbered.data, "other", seed=1))
     with pytest.raises(InputError, match="was made from .* Pass --prune"):
-        derive("shuffle", moved)
-    derive("shuffle", moved, prune=True)
+        derive("shuffle", numbered.data)
+    derive("shuffle", numbered.data, prune=True)
+    moved = shutil.copytree(numbered.data, tmp_path / "moved")
     assert derive("shuffle", moved).summary["partitions_reused"] == 1
     next(moved.glob(".tokenmill/parts/*")).unlink()
     assert ".records is missing" in cli("verify", moved).stderr
