@@ -97,7 +97,7 @@ def test_only_the_holder_of_the_runs_certificate_reaches_the_cluster(lines_file,
             stranger = Security.temporary().get_connection_args("client")["ssl_context"]
             for context in (anonymous, owner, stranger):
                 context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-            assert answers("tls", owner) == ["Nanny", "Scheduler", "Worker"]
+            wait_for(lambda: answers("tls", owner) == ["Nanny", "Scheduler", "Worker"])  # a busy one answers late
             assert answers("tcp", None) == answers("tls", anonymous) == answers("tls", stranger) == []
         finally:
             driver.terminate()
