@@ -161,6 +161,15 @@ def test_a_key_whose_values_differ_only_in_case_gives_each_row(server):
     assert sorted(row["kept:n"] for row in rows) == list(range(1, 301))
 
 
+@pytest.mark.parametrize("key", ["id", "name", None])
+def test_a_view_gives_each_row_with_a_key_or_none(server, run, recwarn, key):
+    create(server, "id int PRIMARY KEY, score double, text text", "seq, seq * 1e-13, 'w1'", 200)
+    server.execute("CREATE VIEW `a %s` AS SELECT *, MD5(id) AS name FROM t")
+    rows = read_rows(run(server.url, table="a %s", key=key, keep="score", partition_size="4KB"))
+    assert sorted(row["score"] for row in rows) == [n * 1e-13 for n in range(1, 201)]
+    assert any("no primary key" in str(warning.message) for warning in recwarn) == (key is None)
+
+
 def test_workers_agree_with_the_driver_on_an_enum_key_and_a_set_and_name_a_bad_record(server, run):
     columns = "kind enum('z', 'a'), n int, tags set('d', 'c', 'b', 'a'), text blob, PRIMARY KEY (kind, n)"
     create(server, columns, "seq % 2 + 1, seq, 15, 'w1'", 600)
