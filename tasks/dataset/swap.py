@@ -48,7 +48,8 @@ def swap(output: Folder) -> None:
     # These are copied, so that the staging folder describes the new version until the output does.
     for name in describing_files(staging):
         output.copy(f"{STAGING}/{name}", name)
-    output.remove_all(GUARDS)
+    for guard in GUARDS:
+        output.remove(guard)
     for place in (PARTS, RECEIPTS, TOKENIZER):
         output.remove_if_empty(place)
     drop_versions(output, new.keep_versions)
