@@ -12,7 +12,7 @@ from tokenmill.flows.runtime.context import FlowContext
 from tokenmill.flows.runtime.in_process import run_in_process
 from tokenmill.flows.runtime.resume import Completed, run_missing_of_source
 from tokenmill.flows.runtime.worker import Task
-from tokenmill.tasks.dataset.carry_over import CarriedOver, carry_over, held_inputs, settle_unhashed, vanished_inputs
+from tokenmill.tasks.dataset.carry_over import CarriedOver, carry_over, held_inputs, match_unhashed, vanished_inputs
 from tokenmill.tasks.dataset.history import current_folder
 from tokenmill.tasks.dataset.known_inputs import KnownInputs, Succession, match_inputs
 from tokenmill.tasks.dataset.ledger import Ledger
@@ -75,7 +75,7 @@ def read_input(
     if source.files and ledger.receipt_folders and not spec.records.settings.read.limit:
         same = {old: file for old, file in _match(source, ledger).same.items() if file.path not in source.unread}
         is_grouped = source.ungrouped < len(source.files)
-        kept = DiskList(disk_index, finder.with_other_borders(source.files, same, is_grouped=is_grouped))
+        kept = DiskList(disk_index, finder.find_repartitioned(source.files, same, is_grouped=is_grouped))
     if kept:
         source = replace(source, unread=source.unread.union(path for one in kept for path in one["inputs"]))
         partitions = source.partitions(context.settings.run.partition_size, ledger.folder)
@@ -84,7 +84,7 @@ def read_input(
     done = run_missing_of_source(context, ledger, source, name, task, spec, partitions)
     if done.reused < len(done.receipts):  # each task has checked its own files, but one may have changed since
         _check_still_as_read(context, source, done.receipts)
-    carried = settle_unhashed(ledger, carried, source.known, done.receipts, disk_index)
+    carried = match_unhashed(ledger, carried, source.known, done.receipts, disk_index)
     if not (count := len(kept) + len(carried.receipts)):
         return done, carried
     others = chain(kept, (finder.follow_moves(receipt, carried.succession.same) for receipt in carried.receipts))

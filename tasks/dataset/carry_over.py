@@ -148,7 +148,7 @@ def carry_over(
     return carried
 
 
-def settle_unhashed(
+def match_unhashed(
     ledger: Ledger, carried: CarriedOver, known: KnownInputs, own: Sequence[Receipt], disk_index: DiskIndex
 ) -> CarriedOver:
     """Once the new files are read, drop each missing input with no hash whose rows one of them has given again."""
@@ -209,7 +209,7 @@ def _check_not_overwritten(carried: CarriedOver, known: KnownInputs, lost: Itera
         if not (file := in_place.get(version)) or file.path not in new:
             continue
         is_elsewhere = version in known.contents and known.contents[version] in found
-        if not is_elsewhere and not any(content.length for content in known.beginnings.get(file.version, ())):
+        if not is_elsewhere and not known.earlier_states(file.version):
             raise InputError(
                 f"{file.path} has other content than on the last run, and its old content is in no input. "
                 "--keep-missing cannot tell new records from a correction. To keep the old rows too, give the file "

@@ -21,6 +21,9 @@ from tokenmill.tasks.units import plural
 
 OVERWRITING = f"{HIDDEN}/overwriting"  # in the staging folder: this replacement reuses nothing of the finished output
 
+# Changes of a setting, from one value to another, that only let a run go on where it would have stopped.
+REMEDIES = (("on_bad_record", "stop", "skip"), ("quote_escape", None, "double"))
+
 
 class EarlierRun(NamedTuple):
     """A run's saved settings, and the folders whose receipts it may reuse."""
@@ -143,10 +146,10 @@ class EarlierRuns:
 
 
 def _changes(run: EarlierRun, settings: Mapping[str, Any]) -> str:
-    """A line for each setting that differs. A run that stopped at a bad record may go on by skipping it."""
+    """A line for each setting that differs. A run that has stopped may go on with the remedy that it named."""
     saved = fill_unrecorded(run.saved["settings"], settings)
     return "".join(
         f"\n  {flag_of(name)}: was {format_setting(saved[name])}, now {format_setting(value)}"
         for name, value in settings.items()
-        if comparable(saved[name]) != comparable(value) and (name, value) != ("on_bad_record", "skip")
+        if comparable(saved[name]) != comparable(value) and (name, saved[name], value) not in REMEDIES
     )

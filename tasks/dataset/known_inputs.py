@@ -32,14 +32,20 @@ class KnownInputs:
         self.beginnings: dict[FileVersion, list[Content]] = {}
         self._begun: dict[FileVersion, Content] = {}  # of a file that was not read to its end, the part that was
         self._continued: dict[FileVersion, Content] = {}  # the content of a hashed file that begins as that one does
-        spans = defaultdict[FileVersion, list[Span]](list)
-        for piece in (piece for receipt in receipts for piece in receipt.get("pieces", ())):
-            if piece["span"]:
-                spans[FileVersion(*piece["file"])].append(Span(*piece["span"]))
+        self._blank: set[Content] = set()  # contents with no record, such as a header alone
+        self._first_records: dict[FileVersion, int] = {}  # where that of a hashed file ends
+        spans, have_records = defaultdict[FileVersion, list[Span]](list), set[FileVersion]()
+        for receipt in receipts:
+            for piece in (piece for piece in receipt.get("pieces", ()) if piece["span"]):
+                spans[version := FileVersion(*piece["file"])].append(Span(*piece["span"] or ()))
+                if piece["span"] and piece["span"][1] and _count_records(receipt):
+                    have_records.add(version)
         while spans:
             version, parts = spans.popitem()
             if joined := join_spans(parts):
                 (self.contents if joined.is_last else self._begun)[version] = Content(joined.end, joined.digest)
+                if joined.is_last and version not in have_records:
+                    self._blank.add(self.contents[version])
 
     @property
     def begun_contents(self) -> frozenset[Content]:
@@ -65,10 +71,19 @@ class KnownInputs:
         """Note what a file holds."""
         self.contents[file.version] = hashed.content
         self.beginnings[file.version] = hashed.begins_with
+        self._first_records[file.version] = hashed.first_record
         for version in self._begun if hashed.begins_with else ():
             is_alike = version.bytes == file.size and self._begun[version] in hashed.begins_with
             if is_alike and (version not in self._continued or version.path == file.path):
                 self._continued[version] = hashed.content
+
+    def earlier_states(self, version: FileVersion) -> list[Content]:
+        """The known contents that a hashed file begins with, and that hold a whole record of it.
+
+        Any file may begin with a header, or with the first letters of another's line, so those tell nothing.
+        """
+        beginnings = (content for content in self.beginnings.get(version, ()) if content not in self._blank)
+        return [content for content in beginnings if content.length >= self._first_records[version]]
 
     def content_read(self, version: FileVersion) -> Content | None:
         """The content of a file, or else that of a hashed file which equals it as far as it was read."""
@@ -104,12 +119,12 @@ def match_inputs(
     def pair(olds: Iterable[FileVersion], place: Callable[[FileVersion], Hashable], *, may_grow: bool = False) -> None:
         waiting = defaultdict[Hashable, deque[FileVersion]](deque)
         for version in free:
-            for content in known.beginnings.get(version, ()) if may_grow else [known.contents.get(version)]:
+            starts = known.beginnings.get(version, ()) if place is _path else known.earlier_states(version)
+            for content in starts if may_grow else [known.contents.get(version)]:
                 waiting[place(version), content].append(version)
         for old in olds:
             content = (known.contents.get if may_grow else known.content_read)(old)
-            # An empty file is the start of any other, and so tells nothing.
-            if content and old not in same and old not in grown and (content.length or not may_grow or place is _path):
+            if content and old not in same and old not in grown:
                 candidates = waiting.get((place(old), content), deque())
                 while candidates and candidates[0] not in free:
                     candidates.popleft()
@@ -130,6 +145,10 @@ def match_inputs(
     unhashed = {old[:3]: old for old in (*returned, *live) if old not in known.contents and old not in same}
     same |= {unhashed[version[:3]]: free.pop(version) for version in list(free) if version[:3] in unhashed}
     return Succession(same, grown, [old for old in left if old not in same and old not in grown], list(free.values()))
+
+
+def _count_records(receipt: Receipt) -> int:
+    return receipt["counts"].get("records", 0) - receipt["skipped"].get("empty", 0)
 
 
 def _path(version: FileVersion) -> str:

@@ -30,9 +30,11 @@ from tokenmill.tasks.sources.request import SOURCE
 def fill_unrecorded(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
     """Saved settings, with those that an earlier release did not record.
 
-    Those had their defaults, except for the user's modules. They cannot be compared, and their partitions are redone.
+    Those had their defaults, except for the modules and files that a function uses. They cannot be compared, so the
+    partitions whose input is still there are redone.
     """
-    return {name: value if name == "map_imports" else default_of(name) for name, value in current.items()} | dict(saved)
+    unknown = ("map_imports", "map_depends") if saved.get("map") and "map_imports" not in saved else ()
+    return {name: value if name in unknown else default_of(name) for name, value in current.items()} | dict(saved)
 
 
 @dataclass(frozen=True, kw_only=True)

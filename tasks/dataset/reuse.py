@@ -55,7 +55,7 @@ class ReceiptFinder:
         receipt = reads_files(partition) and migrations.unhashed_receipt(indexes, self._spec, partition)
         return migrations.UnhashedPartition(**vars(partition), receipt=receipt) if receipt else partition
 
-    def with_other_borders(
+    def find_repartitioned(
         self, files: Sequence[File], successors: Mapping[FileVersion, File], *, is_grouped: bool
     ) -> Iterator[Receipt]:
         """The receipts of files that would now be cut or grouped otherwise, as one is that has been compressed.

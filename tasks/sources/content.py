@@ -7,6 +7,7 @@ the same value wherever the file was cut.
 """
 
 import os
+import re
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
@@ -24,6 +25,7 @@ from tokenmill.tasks.sources.partition import Partition, Piece
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.units import MB
 
+LINE_END = re.compile(rb"\r?\n")
 LIMITED_BYTES = 256 * MB  # the most that is read past `--limit`, to hash a file that is not read in order
 
 
@@ -39,6 +41,7 @@ class HashedFile(NamedTuple):
 
     content: Content
     begins_with: list[Content]
+    first_record: int  # the length of the shortest start that holds a whole record
 
 
 class PieceHasher:
@@ -112,7 +115,8 @@ def hash_files(
         for content in prefixes or _byte_prefixes(piece.file, lengths):
             report(done_bytes, 0)
             begins_with += [content] * (content in wanted)
-        hashed.append(HashedFile(content, begins_with))
+        first_record = _first_record_end(piece.file, request, content) if begins_with else 0
+        hashed.append(HashedFile(content, begins_with, first_record))
         done_bytes += piece.size
     return hashed
 
@@ -124,6 +128,16 @@ def join_spans(spans: Iterable[Span]) -> Span | None:
     while joined and not joined.is_last and (span := by_start.pop(joined.end, None)):
         joined = Span(0, span.end, as_digest(int(joined.digest, 16) + int(span.digest, 16)), span.is_last)
     return joined
+
+
+def _first_record_end(file: File, request: ReadRequest, whole: Content) -> int:
+    """Where a file's first line ends, if records are made of lines."""
+    if not FORMATS[file.format].is_text:
+        return 0
+    if file.format == "text" and request.settings.split_by == "file":
+        return whole.length
+    ends = (offset + end.start() for offset, data in content_blocks(file, 0, None) if (end := LINE_END.search(data)))
+    return next(ends, whole.length)
 
 
 def _byte_prefixes(file: File, lengths: list[int]) -> Iterator[Content]:

@@ -37,7 +37,8 @@ BEGIN
         CONTINUE WHEN looks > 0;
         is_wanted := EXISTS (
             SELECT FROM pg_locks WHERE NOT granted AND (
-                pg_blocking_pids(pid) && ARRAY(SELECT pid FROM {readers})
+                -- CREATE INDEX CONCURRENTLY waits for every older snapshot, and this watch has one too.
+                pg_blocking_pids(pid) && (ARRAY(SELECT pid FROM {readers}) || pg_backend_pid())
                 -- That function does not know the process that replays the log on a replica.
                 OR mode = 'AccessExclusiveLock' AND (database, relation) IN (
                     SELECT database, relation FROM pg_locks WHERE granted AND pid IN (SELECT pid FROM {readers})

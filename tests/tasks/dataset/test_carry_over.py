@@ -250,3 +250,34 @@ def test_an_overwrite_that_is_resumed_does_not_drop_what_is_to_be_kept(nightly, 
     days.remove(1)
     with pytest.raises(InputError, match="only rows of .*001.jsonl"):
         nightly(max_length=1)
+
+
+@pytest.mark.parametrize(("split_by", "old"), [("file", "w1"), ("file", "w1\n"), ("line", "w1"), ("paragraph", "w1")])
+def test_another_file_that_begins_with_the_same_letters_does_not_replace_a_kept_one(run, days, split_by, old):
+    (days.folder / "0.txt").write_text("w0")
+    (days.folder / "1.txt").write_text(old)
+    run(days.folder, keep_missing=True, split_by=split_by)
+    (days.folder / "1.txt").unlink()
+    (days.folder / "9.txt").write_text(f"{old}2" if old == "w1" else f"{old}w12")
+    assert [ids[0] for ids in run(days.folder, keep_missing=True, split_by=split_by)["input_ids"]][:2] == [4, 5]
+    assert len(run(days.folder, keep_missing=True, split_by=split_by)) == 3
+
+
+@pytest.mark.parametrize("blank", ["id,text\n", "id,text\n\n", "id,text", ""])
+def test_a_file_with_no_records_does_not_explain_a_corrected_one(nightly, days, blank):
+    (days.folder / "0.csv").write_text(blank)
+    (days.folder / "1.csv").write_text("id,text\n\n1,w1\n2,w2\n")
+    nightly()
+    (days.folder / "1.csv").write_text("id,text\n\n1,w1\n2,w3\n")
+    with pytest.raises(InputError, match="cannot tell new records from a correction"):
+        nightly()
+
+
+def test_the_remedy_for_doubtful_quotes_needs_no_overwrite(nightly, days):
+    (days.folder / "0.csv").write_text("id,text\n0,w0\n")
+    nightly()
+    (days.folder / "0.csv").unlink()
+    (days.folder / "1.csv").write_text('id,text\n1,"w1\n2,w2\n3,w3"\n')
+    with pytest.raises(InputError, match="--quote-escape double"):
+        nightly()
+    assert nightly(quote_escape="double")["id"] == ["0", "1"]
