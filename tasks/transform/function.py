@@ -7,6 +7,7 @@ import ast
 import io
 import os
 import pickle
+import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -33,6 +34,7 @@ from tokenmill.tasks.transform.imports import (
 )
 
 CACHED_FUNCTIONS = 8
+IMPORT_BY_PATH = re.compile(rb"^[^#\n]*\b(spec_from_file_location|SourceFileLoader|run_path)\(", re.MULTILINE)
 SPEC_REMEDY = "give FILE.py:FUNCTION or MODULE:FUNCTION, or in Python the function itself"
 
 Function = Callable[[Any], Any]
@@ -74,11 +76,24 @@ def bundle_together(
 ) -> list[UserFunction]:
     """The functions of one run, which share their modules and the files of `--map-depends`."""
     bundles = [function.bundle for function in functions]
+    for bundle in bundles if not depends and version is None else ():
+        _refuse_imports_by_path(bundle)
     shared = (reduce(Bundle.joined, bundles, bundle) for bundle in bundles)
     return [
         replace(function, bundle=replace(bundle, depends=depends, version=version))
         for function, bundle in zip(functions, shared, strict=True)
     ]
+
+
+def _refuse_imports_by_path(bundle: Bundle) -> None:
+    """Such an import passes no finder, so nothing would show which file it runs."""
+    project = (bundle.working_folder, *bundle.folders[:1])  # and no library that is installed as editable
+    for source in bundle.sources.values():
+        if source.path.startswith(project) and (call := IMPORT_BY_PATH.search(source.content or b"")):
+            raise InputError(
+                f"{source.path} runs a file through {call[1].decode()}, so a rerun would not notice a change to that "
+                "file. Name it with --map-depends."
+            )
 
 
 def _from_callable(function: Function) -> UserFunction:
@@ -188,8 +203,6 @@ def _unpickle_on_worker(data: bytes, importer: Importer) -> Function:
         importer.unpickled[data] = unpickler.load(), unpickler.load()
     function: Function = importer.unpickled[data][0]
     for value in importer.unpickled[data][1]:
-        if isinstance(value, FunctionType):
-            importer.pickled_modules.add(value.__globals__.get("__name__", ""))
         # A pool sends a function or a class to its processes by name, and these have no module here.
         if value.__qualname__.isidentifier():
             value.__module__ = "__main__"

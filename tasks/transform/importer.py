@@ -5,7 +5,6 @@ call, and are run from the text that was fingerprinted, whatever is on the disk 
 """
 
 import hashlib
-import inspect
 import linecache
 import multiprocessing
 import os
@@ -13,6 +12,7 @@ import shutil
 import sys
 import tempfile
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager
@@ -41,7 +41,6 @@ class Importer:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
         self.unpickled: LRUCache[bytes, Any] = LRUCache(KEPT_FUNCTIONS)  # they refer to this bundle's modules
-        self.pickled_modules: set[str] = set()  # those that the unpickled functions were written in
         self._modules: dict[str, ModuleType] = {}
         self._names: set[str] = set()
         self._root = ""
@@ -72,9 +71,7 @@ class Importer:
 
     def _find_unforeseen(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         """Refuse a module of the user's that a rerun would not look at, such as one whose name is computed."""
-        if _importing_module() not in self._names | self.pickled_modules or not (
-            spec := PathFinder.find_spec(name, path)
-        ):
+        if not self._is_users_import() or not (spec := PathFinder.find_spec(name, path)):
             return None
         module, top = Module.from_spec(name, spec), name.partition(".")[0]
         if not module.is_own or (top not in self._names and PathFinder.find_spec(top, self._own_path)):
@@ -89,6 +86,13 @@ class Importer:
                 f"to it. Pass --map-depends {os.path.abspath(module.file).removeprefix(self._root)}."
             )
         return _spec_for_file(name, module.file, None, list(module.folders) or None)
+
+    def _is_users_import(self) -> bool:
+        """Whether the function has led to this import, by itself or through a library. Other threads import too."""
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        return any(
+            one.f_code is call_with_bundle.__code__ or one.f_globals.get("__name__") in self._names for one in frames
+        )
 
     def check_files(self) -> None:
         """Raise InputError if a file of `--map-depends` is here, and is not the one that the run has recorded."""
@@ -179,13 +183,6 @@ def _spec_for_file(name: str, path: str, content: bytes | None, folders: list[st
     source = Path(path).read_bytes() if content is None and path.endswith(".py") else content or b""
     loader = _TextLoader(name, path, source) if path.endswith(".py") else None
     return spec_from_file_location(name, path, loader=loader, submodule_search_locations=folders)
-
-
-def _importing_module() -> str:
-    frame = inspect.currentframe()
-    while frame and str(frame.f_globals.get("__name__")).startswith((__name__, "importlib", "_frozen_importlib")):
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__")) if frame else ""
 
 
 def _write_copy(file: UserFile, copy: Path) -> None:

@@ -38,7 +38,9 @@ class Module(NamedTuple):
 
 def is_installed(path: str) -> bool:
     """Whether a file belongs to Python or to an installed package, which `pip install --target` may put anywhere."""
-    if path.startswith((f"{sys.prefix}/lib/python", f"{sys.base_prefix}/lib/python")) or "-packages/" in path:
+    if path.startswith((f"{sys.prefix}/lib/python", f"{sys.base_prefix}/lib/python")):
+        return True
+    if not {"site-packages", "dist-packages"}.isdisjoint(path.split("/")):
         return True
     return any(path.startswith(folder) and path in _installed_files(folder) for folder in sys.path if folder)
 

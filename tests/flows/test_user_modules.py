@@ -34,6 +34,10 @@ LAYOUTS = {
             "lib/deep/c.py": WORD,
         },
     ),
+    "under a name like site-packages": (
+        "work-packages/clean.py",
+        {"work-packages/clean.py": CLEAN.format("from helpers import WORD"), "work-packages/helpers.py": WORD},
+    ),
     "a package's own module": (
         "pkg.steps.clean",
         {
@@ -146,11 +150,13 @@ def test_two_functions_may_each_have_their_own_helpers(project, ids):
     [
         ("import importlib; WORD = importlib.import_module('help' + 'ers'.lower()).WORD", "helpers.py"),
         ("import sys; sys.path.insert(0, __file__[:-8] + 'lib'); from helpers import WORD", "lib/helpers.py"),
+        ("import pkgutil; WORD = pkgutil.resolve_name('helpers').WORD", "helpers.py"),
+        ("import runpy; WORD = runpy.run_path(__file__[:-8] + 'helpers.py')['WORD']", "helpers.py"),
     ],
 )
 def test_an_import_that_cannot_be_followed_has_to_be_declared(project, ids, line, file):
     project({"clean.py": CLEAN.format(line), file: WORD})
-    with pytest.raises(InputError, match=f"imports 'helpers' .* Pass --map-depends .*project/{file}"):
+    with pytest.raises(InputError, match=f"imports 'helpers' .* Pass --map-depends .*project/{file}|through run_path"):
         ids(map="clean.py:clean")
     assert ids(map="clean.py:clean", map_depends=file) == {5}
     project({file: WORD.replace("w1", "w2")})
