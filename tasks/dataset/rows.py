@@ -23,7 +23,8 @@ def batches_of(folder: Folder, start: int = 0) -> Iterator[pa.RecordBatch]:
             start -= shard["rows"]
             continue
         with open_located(folder, shard["name"]) as handle:
-            parquet = pq.ParquetFile(handle)
+            # To read ahead, Arrow's threads would call our file, and from Python 3.14 such a call can hang an exit.
+            parquet = pq.ParquetFile(handle, pre_buffer=False)
             for group in range(parquet.num_row_groups):
                 rows = parquet.metadata.row_group(group).num_rows
                 if start < rows:

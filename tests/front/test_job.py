@@ -127,9 +127,9 @@ steps:
   - pack: {{length: 64, output: "${{OUT}}/packed"}}
   - export: {{to: datatrove, output: "${{OUT}}/export"}}
 """
-    job(text)
+    redone = 2 if job(text)["steps"][0]["tokens"] % 64 else 1  # the new shard, and the one whose last row was short
     (data / "texts/0a.txt").write_text("w1 " * 200)
-    assert [step["partitions"] - step["partitions_reused"] for step in job(text)["steps"]] == [1, 2, 2]
+    assert [step["partitions"] - step["partitions_reused"] for step in job(text)["steps"]] == [1, redone, redone]
 
 
 FIRST = (

@@ -187,9 +187,22 @@ def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_bytes(job, out,
     assert not (out / ".tokenmill/tmp").exists()
 
 
+MEETING = """
+import os, pathlib, time
+
+def wait_for_another_worker(batch):
+    (folder := pathlib.Path(__file__).parent).joinpath(f"{os.getpid()}.pid").touch()
+    while len(list(folder.glob("*.pid"))) < 2:
+        time.sleep(0.1)
+    return batch
+"""
+
+
 def test_a_job_runs_on_two_workers(job, tmp_path):
     words, clean = job
+    (tmp_path / "meeting.py").write_text(MEETING)
     tokenize = {"input": words[1], "tokenizer": words[3], "partition_size": "400KB", "output": tmp_path / "ids"}
+    tokenize["map"] = f"{tmp_path}/meeting.py:wait_for_another_worker"
     steps = [{"tokenize": tokenize}, {"shuffle": {"output": tmp_path / "shuffled"}}]
     (tmp_path / "job.yaml").write_text(json.dumps({"steps": steps}, default=str))
     ids, shuffled = json.loads(cli("run", tmp_path / "job.yaml", "--workers", 2, "--json", check=True).stdout)["steps"]

@@ -29,7 +29,9 @@ CONNECTIONS = {
     "dict rows": lambda path: partial(with_dict_rows, path),
     "URL": lambda path: f"sqlite:///{path}",
     "SQLAlchemy URL": lambda path: f"sqlite+pysqlite:///{path}",
-    "SQLAlchemy engine": lambda path: sqlalchemy.create_engine(f"sqlite:///{path}").connect,
+    "SQLAlchemy engine": lambda path: (
+        sqlalchemy.create_engine(f"sqlite:///{path}", poolclass=sqlalchemy.NullPool).connect
+    ),
 }
 
 
