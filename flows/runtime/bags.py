@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Generic
 
+import cloudpickle
 from distributed import KilledWorker
 
 from tokenmill.flows.runtime.in_process import run_in_process
@@ -14,8 +15,10 @@ from tokenmill.flows.runtime.retries import TRIES, FailureStreak, describe_failu
 from tokenmill.flows.runtime.waves import Upstream, Waves
 from tokenmill.flows.runtime.worker import Success, T, W
 from tokenmill.tasks.memory import OutOfMemory
+from tokenmill.tasks.units import MB
 
 BACKLOG = 1000  # partitions in flight, which cost the scheduler about 10 KB each
+TASK_COPIES_BYTES = 32 * MB  # in the scheduler. A task is large if it carries the files of a function.
 
 
 def run_bag(
@@ -41,6 +44,8 @@ def run_bag(
     if not (first := list(islice(partitions, pool.worker_limit))):
         return
     pool.client(len(first))
+    if upstream is None:  # a slow plan gives each partition a wave of its own, and each wave has a copy of the task
+        backlog = min(backlog, TASK_COPIES_BYTES // len(cloudpickle.dumps(task)))
     attempts = _Attempts[W, T](Waves(pool, name, task, upstream, backlog, FailureStreak()))
     yield from attempts.run(chain(first, partitions))
     for _ in range(TRIES - 1):

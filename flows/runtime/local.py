@@ -1,10 +1,11 @@
 """The local cluster. It runs in a child process, so Dask's settings, logs and signals stay out of the caller's."""
 
+import errno
 import multiprocessing
 import os
+import socket
 import tempfile
 import threading
-import traceback
 from pathlib import Path
 from typing import NamedTuple
 
@@ -117,11 +118,21 @@ def _make_certificate(folder: Path) -> Security:
     return Security(require_encryption=True, tls_ca_file=path, **files)
 
 
+def _can_listen_on(address: str) -> bool:
+    """Whether this machine has the address. If only its port is taken, Dask chooses another."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_server((host, int(port))).close()
+    except (OSError, ValueError, OverflowError) as error:
+        return getattr(error, "errno", None) == errno.EADDRINUSE
+    return True
+
+
 def _explain_failed_start(error: BaseException, dashboard: str) -> TokenmillError:
     """Dask says only which part has failed. The reason is at the end of the chain of causes."""
     while error.__cause__:
         error = error.__cause__
     cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
-    if any(frame.f_code.co_name == "start_http_server" for frame, _ in traceback.walk_tb(error.__traceback__)):
+    if not _can_listen_on(dashboard):
         return InputError(f"The dashboard cannot listen on {dashboard} ({cause}). Give --dashboard another address.")
     return TokenmillError(f"The local cluster did not start ({cause}). Once that is fixed, rerun the command.")

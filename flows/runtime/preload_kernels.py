@@ -6,6 +6,6 @@ from tokenmill.tasks.memory import COLLECTION_THRESHOLD
 
 gc.set_threshold(COLLECTION_THRESHOLD)
 
-from numba.core.registry import cpu_target  # noqa: E402
+import numba  # noqa: E402
 
-cpu_target.target_context.refresh()
+numba.njit(lambda: 0)()  # the first compilation loads Numba's typing and lowering tables
