@@ -321,7 +321,7 @@ class RunSettings(Group):
     overwrite: bool = setting(False, None, "Replace what is in the output folder.")
     prune: bool = setting(False, None, "Drop the rows of inputs that have vanished since the last run.")
     keep_missing: bool = setting(False, None, "Keep the rows of input files that have vanished since the last run.")
-    rewritten: Words = setting((), "PATH", "With --keep-missing: drop the old rows of this corrected file or folder.")
+    rewritten: Words = setting((), "PATH", "With --keep-missing: drop the old rows of this changed or missing file.")
     keep_versions: Annotated[int, Field(ge=0, le=1000)] | None = setting(
         None, "N", "How many earlier versions of the output to keep. Default: as on the last run, or 0."
     )

@@ -59,6 +59,19 @@ def fit_to_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple
     return replace(laid_out(context, source, ledger), unread=carried.covered, notes=notes), carried
 
 
+def check_no_leak(
+    context: FlowContext, split: str, source: Source, carried: CarriedOver, others: Sequence[File]
+) -> None:
+    """Raise InputError if a split would keep the rows of an input that is among the new files of the other splits."""
+    kept = {content: version for version in carried.versions if (content := source.known.content_with_records(version))}
+    for file, hashed in _hash(context, source, others if kept else (), frozenset(kept)):
+        for old in (kept[content] for content in hashed.begins_with if content.length >= hashed.first_record):
+            raise InputError(
+                f"{file.path} holds the records of {old.path}, which the split {split} would keep too. "
+                f"Move it back, or pass --rewritten {old.path} to drop those rows from {split}."
+            )
+
+
 def read_input(
     context: FlowContext,
     ledger: Ledger,

@@ -13,7 +13,10 @@ from tokenmill.tasks.dataset.summary import Summary
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.folder import HIDDEN, Folder
 
-SUMMED: Final = ("records", "rows", "tokens", "trained_tokens", "partitions", "shards", "input_bytes", "output_bytes")
+SUMMED: Final = (
+    *("records", "rows", "tokens", "trained_tokens", "missing_inputs"),
+    *("partitions", "shards", "input_bytes", "output_bytes"),
+)
 
 
 def other_splits(context: FlowContext, ledgers: Mapping[str, Ledger]) -> list[Folder]:
@@ -25,8 +28,13 @@ def other_splits(context: FlowContext, ledgers: Mapping[str, Ledger]) -> list[Fo
         )
     folders = (context.output / name for name, entry in names.items() if entry.is_folder and name not in ledgers)
     stale = list(filter(_is_split, folders))
-    may_drop = context.settings.run.overwrite or any(ledger.is_overwriting for ledger in ledgers.values())
-    if stale and not may_drop:
+    run = context.settings.run
+    if stale and run.keep_missing:
+        raise InputError(
+            f"No input is left of the split {stale[0]}, and --keep-missing keeps rows only in a split that has some. "
+            f"Bring an input back, or move that folder out of {context.output}, where it stays a dataset."
+        )
+    if stale and not (run.overwrite or any(ledger.is_overwriting for ledger in ledgers.values())):
         raise InputError(
             f"{stale[0]} is a split of another run. Choose another --output, or pass --overwrite to drop it."
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.flows.planning.inputs import fit_to_output
+from tokenmill.flows.planning.inputs import check_no_leak, fit_to_output
 from tokenmill.flows.planning.small import check_small
 from tokenmill.flows.planning.source import laid_out, open_input, open_splits, size_pool_for
 from tokenmill.flows.planning.tokenizer import load_tokenizer
@@ -67,6 +67,9 @@ def plan_tokenize(context: FlowContext) -> dict[str, TokenizePlan]:
         source, carried = fit_to_output(context, sources[name], ledger)
         carried.check_alike({"tokenizer": recorded[name]["tokenizer"]})
         plans[name] = TokenizePlan(source, facts, layout, ledger, carried, recorded[name])
+    for name, plan in plans.items():
+        others = [file for other in plans.values() if other is not plan for file in other.carried.succession.new]
+        check_no_leak(context, name, plan.source, plan.carried, others)
     return plans
 
 

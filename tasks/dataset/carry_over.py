@@ -132,15 +132,18 @@ def carry_over(
 ) -> CarriedOver:
     """The partitions of the finished output that hold rows of an input which none of the files succeeds.
 
-    The files under the paths in `rewritten` have been corrected in place, so their old rows go.
+    The old rows go of the files that have been corrected in place under a path in `rewritten`, and of the inputs that
+    had such a path if no file has it now.
     """
     if not (manifest := ledger.finished_manifest()):
-        return CarriedOver()
+        return CarriedOver(succession=Succession(new=list(files)))
     entries = {entry_version(entry): "missing" in entry for entry in listed_inputs(ledger.output)}
     held = HeldInputs(entries.keys(), {version for version in entries if entries[version]}, True)
     succession = match_inputs(held.versions, held.missing, files, known)
     in_place, places = _files_in_place(held, succession), [redacted(absolute(place)) for place in rewritten]
     corrected = frozenset(old for old, file in in_place.items() if any(is_within(file.path, one) for one in places))
+    vacated = set(places).difference(file.path for file in files)
+    corrected |= {version for version in succession.lost if version.path in vacated}
     succession = replace(succession, lost=[version for version in succession.lost if version not in corrected])
     carried = CarriedOver(corrected=corrected, manifest=manifest, held=held, succession=succession)
     carried = _carry(ledger, carried, disk_index)
@@ -212,8 +215,8 @@ def _check_not_overwritten(carried: CarriedOver, known: KnownInputs, lost: Itera
         if not is_elsewhere and not known.earlier_states(file.version):
             raise InputError(
                 f"{file.path} has other content than on the last run, and its old content is in no input. "
-                "--keep-missing cannot tell new records from a correction. To keep the old rows too, give the file "
-                f"another name. To drop them, pass --rewritten {file.path}."
+                "--keep-missing cannot tell new records from a correction. If it has only new records, give it "
+                f"another name. If it corrects the old ones or still holds them, pass --rewritten {file.path}."
             )
 
 

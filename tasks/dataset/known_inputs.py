@@ -85,6 +85,10 @@ class KnownInputs:
         beginnings = (content for content in self.beginnings.get(version, ()) if content not in self._blank)
         return [content for content in beginnings if content.length >= self._first_records[version]]
 
+    def content_with_records(self, version: FileVersion) -> Content | None:
+        """The content of a file, unless it is unknown or has no record."""
+        return None if (content := self.contents.get(version)) in self._blank else content
+
     def content_read(self, version: FileVersion) -> Content | None:
         """The content of a file, or else that of a hashed file which equals it as far as it was read."""
         return self.contents.get(version) or self._continued.get(version)

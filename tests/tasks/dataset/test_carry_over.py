@@ -3,10 +3,11 @@
 import gzip
 import os
 import shutil
+from functools import partial
 
 import pytest
 from kills import Killed, killed_at
-from support import WORDS, files_under, shard_bytes, write_jsonl
+from support import WORDS, files_under, flat, shard_bytes, write_jsonl
 
 import tokenmill
 from tokenmill import InputError
@@ -281,3 +282,36 @@ def test_the_remedy_for_doubtful_quotes_needs_no_overwrite(nightly, days):
     with pytest.raises(InputError, match="--quote-escape double"):
         nightly()
     assert nightly(quote_escape="double")["id"] == ["0", "1"]
+
+
+@pytest.mark.parametrize("new", ["test-1.txt", "test-1.txt.gz", "dev.txt"])
+def test_a_file_that_moves_to_another_split_is_not_kept_in_the_first(run, days, new):
+    splits = partial(run, days.folder, splits=True, keep_missing=True)
+    for word, name in enumerate(["train-0.txt", "train-1.txt", "test-0.txt"]):
+        (days.folder / name).write_text(f"w{word}\n")
+    splits()
+    (old := days.folder / "train-1.txt").unlink()
+    (days.folder / new).write_bytes(gzip.compress(b"w1\n") if new.endswith(".gz") else b"w1\n")
+    with pytest.raises(InputError, match=f"{new} holds the records of .*train-1.txt, which the split train would"):
+        splits()
+    found = {name: data["input_ids"] for name, data in splits(rewritten=old).items()}
+    assert (found.pop("train"), sorted(flat(found.values()))) == ([[4]], [[5], [6]])
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_split_whose_inputs_are_all_gone_is_not_dropped(run, days, out, overwrite):
+    for word, name in enumerate(["train.txt", "dev.txt"]):
+        (days.folder / name).write_text(f"w{word}\n")
+    run(days.folder, splits=True, keep_missing=True)
+    (days.folder / "dev.txt").unlink()
+    with pytest.raises(InputError, match="No input is left of the split .*validation"):
+        run(days.folder, splits=True, keep_missing=True, overwrite=overwrite)
+    assert tokenmill.open(out / "validation")["input_ids"] == [[5]]
+
+
+def test_the_rows_of_a_file_that_was_merged_into_another_can_be_dropped(nightly, days):
+    parts = sorted(days(1, 2, 3).iterdir())
+    nightly()
+    (days.folder / "all.jsonl").write_text(parts[1].read_text() + parts[2].read_text())
+    days.remove(1, 2, 3)
+    assert nightly(rewritten=parts[2])["id"] == [1, 2, 3]
