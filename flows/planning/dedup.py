@@ -53,6 +53,19 @@ def _check_comparable(other: ComparedDataset, source: ComparedDataset) -> None:
             f"{other.stored.folder} has {plural(len(other.text_columns), 'text')} in a row, and "
             f"{source.stored.folder} has {len(source.text_columns)}. Tokenize both in the same way."
         )
+    theirs, ours = ([column.name for column in one.text_columns] for one in (other, source))
+    manifest, own_settings = read_manifest(other.stored.folder), read_manifest(source.stored.folder)["settings"]
+    length = manifest["settings"].get("max_length")
+    if theirs != ours and sorted(theirs) == sorted(ours):
+        difference = "has its texts in another order than"
+    elif manifest["totals"].get("truncated_records") and own_settings.get("max_length", length) != length:
+        difference = "was truncated to another --max-length than"
+    else:
+        return
+    raise InputError(
+        f"{other.stored.folder} {difference} {source.stored.folder}, so copies of its records would not be found. "
+        "Tokenize both in the same way."
+    )
 
 
 def _check_shaped_alike(other: ComparedDataset, source: ComparedDataset) -> None:

@@ -86,7 +86,7 @@ class Manifest(TypedDict, total=False):
     splits: int  # how many times these rows have been split
     objective: str  # of fine-tuning data: a value of `Objective`
     pad_side: str  # if it is "left"
-    joins_columns: bool  # if it was made from pairs, or from labelled texts of several columns. `dedup` goes by it.
+    joins_columns: bool  # if its texts were joined from parts that records may share. `dedup` goes by it.
     windows: Windows | None
     columns: dict[str, str]
     source: str  # the dataset that it was made from

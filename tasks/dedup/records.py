@@ -11,6 +11,7 @@ from tokenmill.tasks.arrays import Ints, Tokens, TokenValues, gathered, offsets_
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, windows_of
 from tokenmill.tasks.dataset.shards import CONTINUES, ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset, require_for_reading
+from tokenmill.tasks.dedup.words import SHINGLE_WORDS, count_words
 from tokenmill.tasks.derive.spec import ShardRange
 from tokenmill.tasks.errors import InputError
 from tokenmill.tasks.io.folder import Folder
@@ -38,7 +39,7 @@ class ComparedDataset:
     stride: int
     has_windows: bool
     lacks_special_tokens: bool  # as far as the manifest says
-    joins_columns: bool  # likewise: a text is a pair, or is labelled and made of several columns
+    joins_columns: bool  # likewise. See the function of that name.
 
     @classmethod
     def of(cls, folder: Folder, manifest: Manifest, first_row: int) -> Self:
@@ -143,11 +144,16 @@ def borders_of(rows: pa.RecordBatch) -> Ints:
 
 
 def joins_columns(manifest: Manifest) -> bool:
-    """Whether a text may be a passage and a question about it, with nothing in its ids to show where they meet."""
+    """Whether a text may have a part that records share, with nothing in its ids to show where that ends.
+
+    It may if it is a pair, if it is labelled and made of several columns, or if its template has a shingle of its own.
+    """
     settings = manifest["settings"]
-    labelled = settings.get("text") or () if settings.get("label") else ()
-    has_template = any(len(parse_template("--text", word).columns) > 1 for word in labelled)
-    return bool(manifest.get("joins_columns") or settings.get("text_pair") or has_template)
+    answers = filter(None, map(settings.get, ("completion", "chosen", "rejected", "target")))
+    templates = [parse_template("--text", word) for word in (*(settings.get("text") or ()), *answers)]
+    is_labelled_join = settings.get("label") and any(len(template.columns) > 1 for template in templates)
+    has_boilerplate = any(count_words(text) >= SHINGLE_WORDS for template in templates for text, _ in template.parts)
+    return bool(manifest.get("joins_columns") or settings.get("text_pair") or is_labelled_join or has_boilerplate)
 
 
 def _sharing_records(shards: Iterable[ShardEntry]) -> Iterator[list[ShardEntry]]:

@@ -95,9 +95,12 @@ class Rule:
     def _least_similarity(self, record: Sketch, earlier: Sketch, fields: list[int], counterparts: list[int]) -> float:
         # One changed word in a long prompt may be a typo, or the whole question about a passage. Only a long answer
         # that is near too can tell, so what prompts share counts for no more than the answers' length.
-        has_prompt = self.answers or self.joins_columns
-        most_shared = sum(len(record.fields[answer]) for answer in self.answers) if has_prompt else inf
+        answer_length = sum(len(record.fields[answer]) for answer in self.answers) if self.answers else inf
+
+        def most_shared(field: int) -> float:
+            return 0 if self.joins_columns else inf if field in self.answers else answer_length
+
         return min(
-            similarity(record.fields[own], earlier.fields[other], inf if own in self.answers else most_shared)
+            similarity(record.fields[own], earlier.fields[other], most_shared(own))
             for own, other in zip(fields, counterparts, strict=True)
         )

@@ -57,6 +57,11 @@ def hash_shingles(texts: Sequence[str], has_segments: Flags, *, splits_lines: bo
     return Tokens(scrambled(hashes), offsets), segments
 
 
+def count_words(text: str) -> int:
+    """The number of words in a text."""
+    return len(_hash_words(np.frombuffer(f" {text}".encode("utf-32-le", "replace"), np.uint32))[0]) if text else 0
+
+
 def _hash_segments(words: NDArray[np.uint64], segment_numbers: Ints) -> NDArray[np.uint64]:
     """For each word, a hash of all the words of its segment, in their order."""
     starts = np.flatnonzero(np.diff(segment_numbers, prepend=-1))

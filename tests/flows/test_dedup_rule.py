@@ -9,6 +9,7 @@ import pytest
 from support import BERT, GPT2, PROSE, SMOL, cli, files_under, hub, read_rows, shard_bytes, write_jsonl
 
 import tokenmill
+from tokenmill import InputError
 
 VOCABULARY = sorted({word for word in " ".join(PROSE).split() if word.isalpha() and word.isascii()})
 CHAINED = Path(__file__).parents[1] / "stored/1/chained"
@@ -123,6 +124,31 @@ def test_the_questions_on_one_passage_all_stay(tokenized, derive, settings):
     unique = derive("dedup", data, near=0.8)
     assert keepers(unique) == {500: 3}
     assert len(derive("dedup", unique, "again", near=0.7)) == 500
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"text": f"{SYSTEM} {{review}}", "label": "y"},
+        {"text": f"{{review}} {SYSTEM}"},
+        {"text": "".join(map(chr, range(0x4E00, 0x4F00))) + "{review}"},
+        {"prompt": f"{SYSTEM} {{review}}", "completion": f" {{y}} {LONG_ANSWER}", "append_eos": True},
+    ],
+    ids=["labelled", "after", "unspaced", "answer"],
+)
+def test_a_templates_own_words_make_no_records_equal(tokenized, derive, settings):
+    records = [{"review": f"Review number {n}.", "y": "ab"[n % 2]} for n in (*range(20), 3)]
+    assert keepers(derive("dedup", tokenized(records, tokenizer=GPT2, **settings), near=0.8)) == {20: 3}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"), [({"text": ["a", "q"]}, "in another order"), ({"max_length": 1}, "was truncated")]
+)
+def test_a_test_set_in_which_no_copy_could_be_found_is_refused(run, derive, tmp_path, settings, cause):
+    columns = {"q": ["w1 w2"], "a": ["w3"]}
+    test = run(columns, output=tmp_path / "test", **{"text": ["q", "a"]} | settings)
+    with pytest.raises(InputError, match=f"{cause}.*copies of its records would not be found"):
+        derive("dedup", run(columns, text=["q", "a"]), against=test, near=0.8)
 
 
 def test_near_copies_of_a_chat_go_if_both_the_prompt_and_the_answer_are_near(tokenized, derive):
