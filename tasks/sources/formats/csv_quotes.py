@@ -55,9 +55,11 @@ def looks_like_rows(record: bytes, dialect: Dialect, width: int, *, is_wary_of_p
     for line in lines:
         is_full = line.count(delimiter) == width - 1
         is_row = is_full and (first.startswith(delimiter) or not line.startswith(delimiter))  # code is indented
-        if is_row and is_wary_of_prose:
-            is_row = all(map(_is_like, line.split(delimiter), first.split(delimiter)))
-        votes += 1 if is_row else -1
+        cells = line.split(delimiter), first.split(delimiter)
+        if is_full and any(cell.isdigit() and above.isdigit() for cell, above in zip(*cells, strict=True)):
+            votes += 2  # a column of ids or labels goes on, which outweighs one damaged row
+        else:
+            votes += 1 if is_row and (not is_wary_of_prose or all(map(_is_like, *cells))) else -1
     return is_full and votes > 0
 
 

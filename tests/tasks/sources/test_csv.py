@@ -131,6 +131,8 @@ def test_two_stray_quotes_do_not_swallow_the_rows_between_them(file, names, size
         'id|text|note\na|"one|\nb|two|x\n\nc|three"|\n',
         'id,text\n0,"Hi, you"\n1,"a\n' + "2,b\n" * 30 + '3,c"\n',
         'text\n"a\nb"\na 5" nail\n',
+        'id,text\n1, one\n2,"two\n3, three\n4, a nail of 5"\n',
+        'id\ttext\tn\n5\t"Hello\tx\n6\tshort\n7\tof 5"\tx\n',
     ],
 )
 def test_a_few_rows_between_stray_quotes_stop_the_run_too(file, text):
