@@ -1,13 +1,20 @@
 """The user's own modules and files, as they were when the run began. They go to the workers with each task."""
 
+import ast
 import hashlib
+import json
 import os
+import sys
+import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
+
+import psutil
 
 from tokenmill.tasks.transform.fingerprint import fingerprint_module, fingerprint_of_text
 from tokenmill.tasks.transform.imports import Module
@@ -53,6 +60,7 @@ class Bundle:
     version: str | None = None  # `--map-version`, with which the user answers for any other module
     working_folder: str = field(default_factory=os.getcwd)
     made_in: str = THIS_PROCESS
+    read_at: float = field(default_factory=time.time)  # a later run loads the same modules anew
 
     @classmethod
     def read(cls, modules: Mapping[str, Module], folders: Iterable[str]) -> Self:
@@ -77,6 +85,15 @@ class Bundle:
         source = self.sources[name]
         return fingerprint_module(name, source.content or Path(source.path).read_bytes())
 
+    def with_live_constants(self) -> Self:
+        """The bundle whose modules end by setting each constant that this process has changed, as in `config.N = 5`."""
+        sources = dict(self.sources)
+        for name, file in self.sources.items():
+            if file.content and (changed := "".join(_changed_constants(name, file.path, file.content))):
+                content = file.content + changed.encode()
+                sources[name] = UserFile(file.path, hashlib.sha256(content).hexdigest(), content)
+        return replace(self, sources=sources)
+
     def joined(self, other: "Bundle") -> Self:
         """Both bundles as one, so that a module which both have is loaded once. If they disagree, this one alone."""
         if any(self.modules.get(name, module) != module for name, module in other.modules.items()):
@@ -87,3 +104,21 @@ class Bundle:
             sources=dict(sorted({**other.sources, **self.sources}.items())),
             folders=tuple(sorted({*self.folders, *other.folders})),
         )
+
+
+def _changed_constants(module: str, path: str, source: bytes) -> Iterator[str]:
+    """An assignment for each global of a loaded module whose value is plain data, and not the literal in its file."""
+    # In a file that has been edited since the import, it is the literal that is the newer.
+    if module not in sys.modules or not path.endswith(".py") or os.stat(path).st_ctime > psutil.Process().create_time():
+        return
+    for node in ast.parse(source).body:
+        match node:
+            case (
+                ast.Assign(targets=[ast.Name(id=name)], value=value)
+                | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
+            ):
+                with suppress(ValueError, TypeError, AttributeError):  # no literal, or no plain data
+                    literal, live = ast.literal_eval(value), getattr(sys.modules[module], name)
+                    plain = json.loads(json.dumps(live, allow_nan=False))
+                    if plain == live != literal and literal not in ({}, []):  # an empty one is mostly a cache
+                        yield f"\n{name} = {plain!a}\n"

@@ -80,7 +80,7 @@ def bundle_together(
         _refuse_imports_by_path(bundle)
     shared = (reduce(Bundle.joined, bundles, bundle) for bundle in bundles)
     return [
-        replace(function, bundle=replace(bundle, depends=depends, version=version))
+        replace(function, bundle=replace(bundle, depends=depends, version=version, read_at=bundles[0].read_at))
         for function, bundle in zip(functions, shared, strict=True)
     ]
 
@@ -100,7 +100,7 @@ def _from_callable(function: Function) -> UserFunction:
     inner = function.func if isinstance(function, partial) else function
     name = getattr(inner, "__name__", type(inner).__name__)
     pickler = _pickle(function, sys.modules.get(getattr(inner, "__module__", None) or ""))
-    bundle = Bundle.read(find_own_modules(pickler.imports, ()), _own_folders())
+    bundle = Bundle.read(find_own_modules(pickler.imports, ()), _own_folders()).with_live_constants()
     return UserFunction(name, fingerprint_of_callable(function), _imports(bundle), bundle, pickler.file.getvalue())
 
 

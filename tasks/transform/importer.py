@@ -39,7 +39,7 @@ class Importer:
     """One bundle in one process: a finder for `sys.meta_path`, and the modules that it has loaded."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self._bundle = bundle
+        self._bundle, self.read_at = bundle, bundle.read_at
         self.unpickled: LRUCache[bytes, Any] = LRUCache(KEPT_FUNCTIONS)  # they refer to this bundle's modules
         self._modules: dict[str, ModuleType] = {}
         self._names: set[str] = set()
@@ -138,7 +138,9 @@ class _Turns:
     def taking(self, bundle: Bundle) -> Iterator[Importer]:
         with self._changed:
             self._changed.wait_for(lambda: not self._calls or self._key == bundle.key)
-            importer = self._importers[bundle.key] = self._importers.get(bundle.key) or Importer(bundle)
+            importer = self._importers.get(bundle.key)
+            if not importer or (importer.read_at < bundle.read_at and not self._calls):
+                importer = self._importers[bundle.key] = Importer(bundle)
             if not self._calls:
                 self._stack.close()  # of a call that was going on at a fork
                 self._stack.enter_context(importer.installed())

@@ -4,7 +4,9 @@ import importlib
 import json
 import os
 import shutil
+import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -125,6 +127,34 @@ def test_so_is_a_module_that_a_function_object_uses(project, ids, monkeypatch, s
     with pytest.raises(InputError, match="the modules that --map imports"):
         ids()
     assert ids(overwrite=True) == {6}
+
+
+SETTING_SCRIPT = """
+import sys, config, tokenmill
+
+config.WORD, config.OPTIONS["repeat"] = sys.argv[1], 2
+clean = lambda batch: {"text": [config.spell() for _ in batch["text"]]}
+settings = {"map": clean, "tokenizer": sys.argv[2], "output": "out", "scheduler": sys.argv[3], "quiet": True}
+print(tokenmill.tokenize({"text": ["w0"]}, **settings)["input_ids"])
+"""
+
+
+def test_a_constant_that_the_script_has_set_in_a_module_is_sent_and_compared(project, client, words_json):
+    config = "WORD: str = 'w1'\nOPTIONS = {'repeat': 1}\nspell = lambda: ' '.join([WORD] * OPTIONS['repeat'])"
+    project({"config.py": config, "script.py": SETTING_SCRIPT})
+    time.sleep(1.1)  # the system gives the start of a process to within a second
+    words = ([sys.executable, "script.py", word, words_json, client.scheduler.address] for word in ("w2", "w3"))
+    first, second = (subprocess.run(one, capture_output=True, text=True, check=False) for one in words)
+    assert first.stdout == "[[6, 6]]\n", first.stderr
+    assert "the modules that --map imports" in second.stderr
+
+
+def test_a_cluster_that_stays_up_loads_the_function_anew_for_each_run(project, ids):
+    folder = project({"word.txt": "w1"})
+    project({"clean.py": f"WORD = open('{folder}/word.txt').read()\n" + CLEAN.format("")})
+    assert ids(map="clean.py:clean") == {5}
+    project({"word.txt": "w2"})
+    assert ids(map="clean.py:clean", overwrite=True) == {6}
 
 
 def test_a_stream_runs_the_new_module_and_leaves_the_callers_own_alone(project, monkeypatch):
