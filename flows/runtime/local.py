@@ -2,9 +2,7 @@
 
 import errno
 import multiprocessing
-import os
 import socket
-import tempfile
 import threading
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +14,7 @@ from tokenmill.flows.monitor.dashboard import close_private_pages
 from tokenmill.flows.runtime import subprocesses
 from tokenmill.flows.runtime.budget import KILL_SHARE
 from tokenmill.flows.runtime.child import CHILD_ENVIRONMENT, on_leaving
+from tokenmill.flows.runtime.tls import make_security
 from tokenmill.tasks.errors import InputError, TokenmillError
 from tokenmill.tasks.system import can_fork
 
@@ -62,7 +61,7 @@ def start_local_cluster(
     dask.config.set(CONFIG)
     multiprocessing.set_start_method("forkserver" if can_fork() else "spawn", force=True)
     _check_semaphores()
-    security = _make_certificate(spill_dir)
+    security = make_security(spill_dir)
     shown = dashboard != "off"
     # Given no address, Dask would serve HTTP on every interface.
     address = dashboard if shown else f"{LOOPBACK}:0"
@@ -106,16 +105,6 @@ def _check_semaphores() -> None:
             f"The local cluster cannot start, since it cannot make a semaphore in /dev/shm: {error.strerror}. "
             "Mount a writable /dev/shm with some room, or use a cluster elsewhere with --scheduler."
         ) from None
-
-
-def _make_certificate(folder: Path) -> Security:
-    """A new certificate that all of the cluster shares. Without it, any user of the machine could run code there."""
-    made = Security.temporary()
-    descriptor, path = tempfile.mkstemp(".pem", dir=folder)  # which only this user can read
-    with os.fdopen(descriptor, "w") as file:
-        file.write(made.tls_client_cert + made.tls_client_key)
-    files = {f"tls_{role}_{part}": path for role in ("client", "scheduler", "worker") for part in ("cert", "key")}
-    return Security(require_encryption=True, tls_ca_file=path, **files)
 
 
 def _can_listen_on(address: str) -> bool:

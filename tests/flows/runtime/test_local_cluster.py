@@ -6,12 +6,14 @@ import os
 import re
 import shutil
 import signal
+import socket
 import ssl
 import subprocess
 import sys
 import urllib.error
 import urllib.parse
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -28,6 +30,7 @@ from tokenmill import InputError
 from tokenmill.flows.runtime.child import ChildProcess
 from tokenmill.flows.runtime.forking import WORKER_NAME, start_fork_server
 from tokenmill.flows.runtime.local import start_local_cluster
+from tokenmill.flows.runtime.tls import make_security
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +56,8 @@ def job(tmp_path_factory):
 def test_a_run_listens_on_loopback_serves_its_dashboard_and_leaves_nothing_behind(job, out, tmp_path):
     words, clean = job
     with midway([*words, "--memory", "1.5GB", "--spill-dir", tmp_path / "spill"], out) as (driver, family):
-        sockets = [socket for process in family for socket in process.net_connections() if socket.status == "LISTEN"]
-        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+        sockets = [one for process in family for one in process.net_connections() if one.status == "LISTEN"]
+        assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
         link = next(match[0] for line in driver.stderr if (match := re.search(r"http://127.0.0.1:\d+/tokenmill", line)))
         with urllib.request.urlopen(link) as page:
             assert b"2 workers" in page.read()
@@ -62,6 +65,28 @@ def test_a_run_listens_on_loopback_serves_its_dashboard_and_leaves_nothing_behin
     assert not any(process.is_running() for process in family)
     assert not os.listdir(tmp_path / "spill")
     assert shard_bytes(out) == clean
+
+
+def test_a_broken_connection_does_not_break_the_others(tmp_path):
+    security = make_security(tmp_path)
+    server = security.get_listen_args("scheduler")["ssl_context"]
+    client = security.get_connection_args("worker")["ssl_context"]
+
+    def connect():
+        near, far = socket.socketpair()
+        with ThreadPoolExecutor() as threads:
+            accepted = threads.submit(server.wrap_socket, near, server_side=True)
+            connected = client.wrap_socket(far)
+        return accepted.result(), connected
+
+    (broken, gone), (healthy, peer) = connect(), connect()
+    with broken, gone, healthy, peer:
+        gone.close()
+        with pytest.raises((BrokenPipeError, ssl.SSLEOFError)):
+            broken.send(b"task")
+        healthy.setblocking(False)
+        with pytest.raises(ssl.SSLWantReadError):
+            healthy.recv(1)
 
 
 async def identity_at(address, **connection_args):
