@@ -35,7 +35,9 @@ def header_of(file: File, request: ReadRequest) -> Header | None:
     text, offset, _ = next(chunks_of(file, request, size=HEADER_BYTES), Chunk(b"", 0, 0))
     if not text.strip():
         return None
-    settings, newline = request.settings, "\r" if b"\r" in text and b"\n" not in text else "\n"
+    settings = request.settings
+    unquoted = text if settings.no_quotes else b"".join(text.split(b'"')[::2])  # a cell may have other line ends
+    newline = "\r" if b"\r" in unquoted and b"\n" not in unquoted else "\n"
     delimiters = settings.delimiter or ("\t,;|" if file.format == "tsv" else ",;\t|")
     backslashes = settings.quote_escape == "backslash"
     dialects = [

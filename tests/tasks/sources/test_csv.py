@@ -93,6 +93,10 @@ def test_a_quote_that_never_closes_does_not_swallow_the_file(file, rest, monkeyp
         read(file('id,text\n1,a\n2,"b\n' + rest), on_bad_record="skip", partition_size=100)
 
 
+def test_rows_may_end_in_carriage_returns_while_a_cell_has_line_feeds(file):
+    assert read(file('id,text\r1,"two\nlines"\r2,c\r')).texts == ["two\nlines", "c"]
+
+
 def test_a_file_that_does_not_quote(file):
     path = file('text\tn\n"Hi," she said\t1\n"open\t2\n', "in.tsv")
     assert read(path, no_quotes=True, partition_size=1).texts == ['"Hi," she said', '"open']
