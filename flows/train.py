@@ -56,9 +56,7 @@ def run(context: FlowContext) -> Summary | DryRun:
     totals = _counted_totals(counted.receipts) | carried.totals
 
     word_table = plan.table_bytes if plan.is_sampling else None
-    # The key of a file's receipt changes when the file is moved, and its counts do not.
-    counts = (parts_ending(one["parts"], ".arrow") if "pieces" in one else one["key"] for one in counted.receipts)
-    selection_key = digest_of(counts, word_table)
+    selection_key = digest_of((_identify_counts(receipt) for receipt in counted.receipts), word_table)
     saved = ledger.reusable(selection_key)
     selection, words = (saved, []) if saved else select(context, plan, counted.receipts, selection_key)
     unfinished = filter(None, map(ledger.reusable, _progress_keys(plan, selection)))
@@ -106,6 +104,13 @@ def _compile_once(context: FlowContext, plan: TrainPlan) -> None:
         context.progress.say_once(compiling_notice())
         context.pool.free_up(LOADING_BYTES)
         in_child("compiles", context.pool.scratch, LazyFunction("warm_up", "warm_up", splitting, engine))
+
+
+def _identify_counts(receipt: Receipt) -> object:
+    """What decides a partition's counts. Its key would change with a file's path, and its bytes with the engine."""
+    if "pieces" in receipt and all(piece["span"] for piece in receipt["pieces"]):
+        return receipt["context"], [(piece["range"], piece["span"]) for piece in receipt["pieces"]]
+    return receipt["key"]
 
 
 def _count(context: FlowContext, plan: TrainPlan, surveyed: Surveyed) -> tuple[Completed, CarriedOver]:
