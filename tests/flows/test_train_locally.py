@@ -47,7 +47,7 @@ def test_dask_spills_the_summed_counts_and_the_result_is_the_same(client, tmp_pa
     settings = {"vocab_size": 500, "word_table": "100KB", "quiet": True}
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": str(tmp_path / "spill")}
     with (
-        dask.config.set(CONFIG),
+        dask.config.set(CONFIG | {"distributed.worker.multiprocessing-method": "spawn"}),  # no fork of all the tests
         LocalCluster(n_workers=1, threads_per_worker=1, memory_limit="550MB", **options) as tight,
         Client(tight, set_as_default=False) as spilling,
     ):
