@@ -60,6 +60,11 @@ class Case:
     def folders(self) -> list[str]:
         return [f"{self.output}/train", f"{self.output}/test"] if self.words[0] == "split" else [self.output]
 
+    @property
+    def aims_at_swap(self) -> bool:
+        """Chance alone seldom hits the final swap. On a disk it is too short to be waited for."""
+        return self.mode != FIRST_RUN and OUTAGE in self.kinds
+
     def begin(self, mode: str) -> None:
         self.mode = mode
         if mode != FIRST_RUN:
@@ -162,6 +167,8 @@ class Drill:
             goal = case.receipts() + self.rng.randint(1, 2 * stride)
             # By time as well, so that faults also land in the start and in stages that leave no receipts.
             wait = self.rng.uniform(0.5, 4) if self.rng.random() < 0.15 else self.rng.uniform(6, 14)
+            if kinds == [KILL_DRIVER] and case.aims_at_swap:
+                goal, wait = sys.maxsize, HANG_SECONDS
             if not run.lasts(wait, lambda goal=goal: case.receipts() >= goal or case.is_swapping()):
                 if self.is_complete(run):
                     return
@@ -282,6 +289,8 @@ def main(seed: int = 0, faults: int = 300, chosen: Sequence[str] = ()) -> None:
             for mode in MODES:
                 kinds = [case.kinds[number % len(case.kinds)] for number in range(share)]
                 drill.rng.shuffle(kinds)
+                if case.aims_at_swap and KILL_DRIVER in kinds:  # the last fault, which waits for the swap
+                    kinds.insert(0, kinds.pop(kinds.index(KILL_DRIVER)))
                 stride = max(receipts // len(kinds), 1)
                 while left := len(kinds):
                     case.begin(mode)
