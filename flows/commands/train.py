@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
-from typing import cast
 
 from tokenmill.flows.command import Command
 from tokenmill.flows.context import FlowContext
@@ -15,10 +14,11 @@ from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_files
 from tokenmill.flows.resume import Completed
 from tokenmill.flows.runtime.budget import LOADING_BYTES
 from tokenmill.flows.runtime.child import in_child, tell
+from tokenmill.flows.training.checkpoints import CheckpointKeys, SelectionCheckpoint, checkpoint_keys
 from tokenmill.flows.training.plan import TrainPlan, TrainRequest, merged_vocab_size, plan_train
-from tokenmill.flows.training.rounds import in_merging_process, merge_in_rounds
+from tokenmill.flows.training.rounds import merge_in_rounds, run_in_merging_process
 from tokenmill.flows.training.unigram import train_pieces
-from tokenmill.flows.training.words import select, word_files
+from tokenmill.flows.training.words import select_training_words, write_word_files
 from tokenmill.flows.transaction import WHOLE, Draft, Plan, PlannedOutput
 from tokenmill.tasks.common.digest import digest_of
 from tokenmill.tasks.common.errors import InputError
@@ -27,18 +27,18 @@ from tokenmill.tasks.config.groups import CountSettings
 from tokenmill.tasks.config.settings import TRAIN
 from tokenmill.tasks.dataset.check import changed_files
 from tokenmill.tasks.dataset.manifest import Manifest, ManifestLists
-from tokenmill.tasks.dataset.parts import parts_ending, read_json_part
+from tokenmill.tasks.dataset.parts import Part, read_json_part
 from tokenmill.tasks.dataset.receipts import Receipt, sum_receipts
 from tokenmill.tasks.dataset.summary import DryRun, Totals, Trained
 from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
-from tokenmill.tasks.vocab.excerpts import samples_of
-from tokenmill.tasks.vocab.lazy import LazyFunction
-from tokenmill.tasks.vocab.limits import LARGEST_TOTAL, LONGEST_WORD_BYTES
-from tokenmill.tasks.vocab.rounds.spec import RoundSpec
-from tokenmill.tasks.vocab.spec import Finish
+from tokenmill.tasks.vocab.count import LARGEST_TOTAL, compile_kernels, count_partition
+from tokenmill.tasks.vocab.excerpts import read_excerpts
+from tokenmill.tasks.vocab.rounds import RoundSpec
+from tokenmill.tasks.vocab.save import SaveSpec, merge_and_save, save_rounds, save_unigram
+from tokenmill.tasks.vocab.select import Selection
 from tokenmill.tasks.vocab.trainer_config import BASE_FILE, NEW_TOKENS_FILE, words_are_bytes
-from tokenmill.tasks.vocab.word_files import WordFile
+from tokenmill.tasks.vocab.word_files import LONGEST_WORD_BYTES, WordFile
 
 FILES = (TOKENIZER_FILE, CONFIG_FILE)
 
@@ -60,28 +60,26 @@ def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> Draft:
     counted, carried = _count(context, plan, surveyed)
     totals = _counted_totals(counted.receipts) | carried.totals
 
-    word_table = plan.table_bytes if plan.is_sampling else None
-    selection_key = digest_of((_identify_counts(receipt) for receipt in counted.receipts), word_table)
-    saved = ledger.reusable(selection_key)
-    selection, words = (saved, []) if saved else select(context, plan, counted.receipts, selection_key)
-    unfinished = filter(None, map(ledger.reusable, _progress_keys(plan, selection)))
-    ledger.finalize_shards(counted.receipts, chain([selection], unfinished, surveyed.receipts))
+    keys = checkpoint_keys(plan, counted.receipts)
+    saved = SelectionCheckpoint.load(ledger, keys.selection)
+    selected, words = (saved, []) if saved else select_training_words(context, plan, counted.receipts, keys.selection)
+    unfinished = filter(None, map(ledger.reusable, (keys.rounds, keys.pieces)))
+    ledger.finalize_shards(counted.receipts, chain([selected.receipt], unfinished, surveyed.receipts))
     ledger.forget_removed_receipts()
-    if not selection["counts"]["kept_words"]:
-        raise _no_words(selection, totals)
+    if not selected.selection.kept_words:
+        raise _no_words(selected.selection, totals)
 
-    key = digest_of(selection_key, plan.trainer_config.digest, [file.found_in for file in source.files])
+    key = digest_of(keys.selection, plan.trainer_config.digest, [file.found_in for file in source.files])
     old = ledger.finished_manifest()
     if old and old["key"] == key and not any(changed_files(context.output, old["files"])):
         trained, files = old["trained"], old["files"]
     else:
-        trained = _train(context, plan, counted.receipts, selection, words)
+        trained = _train(context, plan, counted.receipts, keys, selected, words)
         files = [ledger.put(name, (context.pool.scratch / name).read_bytes()) for name in names]
-        ledger.finalize_shards(
-            counted.receipts, chain([selection], surveyed.receipts)
-        )  # so that nothing of the rounds stays
+        # Again, so that nothing of the rounds stays.
+        ledger.finalize_shards(counted.receipts, chain([selected.receipt], surveyed.receipts))
 
-    totals = _final_totals(plan, totals, selection, trained)
+    totals = _final_totals(plan, totals, selected.selection, trained)
     manifest: Manifest = {"settings": plan.recorded, "key": key, "trained": trained, "totals": totals, "files": files}
     warnings = [
         *source.notes,
@@ -109,21 +107,14 @@ def _compile_once(context: FlowContext, plan: TrainPlan) -> None:
         context.progress.begin("Compiling", None)
         context.progress.say_once(compiling_notice())
         context.pool.free_up(LOADING_BYTES)
-        in_child("compiles", context.pool.scratch, LazyFunction("warm_up", "warm_up", splitting, engine))
-
-
-def _identify_counts(receipt: Receipt) -> object:
-    """What decides a partition's counts. Its key would change with a file's path, and its bytes with the engine."""
-    if "pieces" in receipt and all(piece["span"] for piece in receipt["pieces"]):
-        return receipt["context"], [(piece["range"], piece["span"]) for piece in receipt["pieces"]]
-    return receipt["key"]
+        in_child("compiles", context.pool.scratch, partial(compile_kernels, splitting, engine))
 
 
 def _count(context: FlowContext, plan: TrainPlan, surveyed: Surveyed) -> tuple[Completed, CarriedOver]:
     if plan.engine_reason:
         context.progress.say(f"Counting on the reference engine: {plan.engine_reason}.")
     spec = replace(plan.spec, records=surveyed.spec)
-    task = LazyFunction("count", "count_partition", spec)
+    task = partial(count_partition, spec)
     return read_input(context, plan.ledger, plan.source, plan.carried, "count", task, spec, surveyed.partitions)
 
 
@@ -134,76 +125,71 @@ def _counted_totals(counted: Sequence[Receipt]) -> Totals:
 
 
 def _train(
-    context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt], selection: Receipt, words: list[WordFile]
+    context: FlowContext,
+    plan: TrainPlan,
+    counted: Sequence[Receipt],
+    keys: CheckpointKeys,
+    selected: SelectionCheckpoint,
+    words: list[WordFile],
 ) -> Trained:
-    """Leave the tokenizer's files in the scratch folder."""
+    """Train on the selected words, and leave the tokenizer's files in the scratch folder."""
     plan.ledger.note_work()
-    trainer_config, spec = plan.trainer_config, _round_spec(context, plan, selection)
-    finish = Finish(trainer_config, _samples(context, plan, counted), context.pool.scratch)
-    kept_bytes = selection["counts"]["kept_bytes"]
+    trainer_config, spec = plan.trainer_config, _round_spec(context, plan, selected.chars)
+    saving = SaveSpec(trainer_config, _samples(context, plan, counted), context.pool.scratch)
+    kept_bytes = selected.selection.kept_bytes
     vocab_size = min(trainer_config.rules.vocab_size, trainer_config.base_size + kept_bytes)
-    if parts_ending(selection["parts"], ".arrows") and plan.may_merge_at_once(kept_bytes):
-        train = LazyFunction("train", "train", finish, spec, selection, tell)
+    if selected.words and plan.may_merge_at_once(kept_bytes):
+        merge = partial(merge_and_save, saving, spec, selected.words, kept_bytes + selected.selection.kept_words, tell)
         context.progress.begin("Merging", vocab_size, "tokens")
-        return cast(Trained, in_merging_process(context, train, kept_bytes, vocab_size))
+        return run_in_merging_process(context, merge, kept_bytes, vocab_size)
     if kept_bytes > plan.table_bytes:
         context.progress.say(
             f"The distinct words take {format_bytes(kept_bytes)}, and the table holds "
             f"{format_bytes(plan.table_bytes)}, so they are merged in rounds."
         )
-    get_words = cache(lambda: words or word_files(context, plan, counted))
-    rounds_key, pieces_key = _progress_keys(plan, selection)
-    spec = merge_in_rounds(context, plan, spec, rounds_key, get_words)
-    save = LazyFunction("train", "save_rounds", finish, spec)
+    get_words = cache(lambda: words or write_word_files(context, plan, counted))
+    spec = merge_in_rounds(context, plan, spec, keys.rounds, get_words)
+    save = partial(save_rounds, saving, spec)
     if trainer_config.unigram:
-        pieces = train_pieces(context, plan, spec, pieces_key, get_words)
-        save = LazyFunction("train", "save_unigram", finish, spec, pieces)
+        save = partial(save_unigram, saving, spec, train_pieces(context, plan, spec, keys.pieces, get_words))
     context.progress.begin("Saving", None)
-    return cast(Trained, in_merging_process(context, save, 0, vocab_size))
+    return run_in_merging_process(context, save, 0, vocab_size)
 
 
-def _progress_keys(plan: TrainPlan, selection: Receipt) -> list[str]:
-    """The keys of the receipts that hold the rounds and a Unigram's pieces, while those are unfinished."""
-    return [digest_of(selection["key"], plan.trainer_config.digest, stage) for stage in ("rounds", "pieces")]
-
-
-def _round_spec(context: FlowContext, plan: TrainPlan, selection: Receipt) -> RoundSpec:
+def _round_spec(context: FlowContext, plan: TrainPlan, chars: Part) -> RoundSpec:
     trainer_config, folder = plan.trainer_config, plan.ledger.folder
     rules, base = replace(trainer_config.rules, vocab_size=merged_vocab_size(trainer_config)), None
     if trainer_config.unigram:
         rules = replace(rules, max_token_length=trainer_config.unigram.max_piece_length + 1)
     if trainer_config.base:
         folder.write(base := folder.temporary_name(), (context.pool.scratch / BASE_FILE).read_bytes())
-    [chars] = parts_ending(selection["parts"], ".json")
     # A character can be a token by itself, and another with the affixes of each place at which it occurs.
     most_first = len(rules.first_tokens) + len(rules.initial_alphabet) + 2 * len(read_json_part(folder, chars)["chars"])
     as_bytes = words_are_bytes(trainer_config.splitting)
-    return RoundSpec(folder, rules, plan.spec.unit, as_bytes, max(rules.vocab_size, most_first), chars, base)
+    return RoundSpec(folder, rules, plan.spec.count_unit, as_bytes, max(rules.vocab_size, most_first), chars, base)
 
 
 def _samples(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt]) -> dict[str, list[str]]:
     inputs = {file.path: file.found_in for file in plan.source.files} or {path: path for path in plan.source.paths}
     inputs |= {path: "missing inputs" for path in plan.carried.missing if path not in inputs}
-    return {} if context.settings[CountSettings].counts else samples_of(plan.ledger.folder, counted, inputs)
+    return {} if context.settings[CountSettings].counts else read_excerpts(plan.ledger.folder, counted, inputs)
 
 
-def _final_totals(plan: TrainPlan, counted: Totals, selection: Receipt, trained: Trained) -> Totals:
-    counts, unit = selection["counts"], plan.spec.unit
-    is_whole = counts["kept_words"] == counts["words"] and counts["threshold"] == 1
-    threshold = counts["threshold"] / unit if unit > 1 else counts["threshold"]
-    new: Totals = (
-        {"new_tokens": trained["vocab_size"] - plan.trainer_config.base_size} if plan.trainer_config.base else {}
-    )
+def _final_totals(plan: TrainPlan, counted: Totals, selection: Selection, trained: Trained) -> Totals:
+    unit, base_size = plan.spec.count_unit, plan.trainer_config.base_size
+    is_whole = selection.kept_words == selection.words and selection.threshold == 1
+    threshold = selection.threshold / unit if unit > 1 else selection.threshold
+    new: Totals = {"new_tokens": trained["vocab_size"] - base_size} if plan.trainer_config.base else {}
     return {
         **counted,
         **new,
         "threshold": 1 if is_whole else threshold,
-        "words": counts["words"],
-        "word_bytes": counts["word_bytes"],
-        "kept_words": counts["kept_words"],
-        "kept_bytes": counts["kept_bytes"],
+        "words": selection.words,
+        "word_bytes": selection.word_bytes,
+        "kept_words": selection.kept_words,
+        "kept_bytes": selection.kept_bytes,
         "exact": is_whole and not counted["cut_words"],
-        "share_kept": counts["kept_bytes"] / counts["word_bytes"],
+        "share_kept": selection.kept_bytes / selection.word_bytes,
         "word_table": plan.table_bytes,
         "alphabet_size": trained["alphabet_size"],
         "bytes_per_token": trained["bytes_per_token"],
@@ -214,8 +200,8 @@ def _final_totals(plan: TrainPlan, counted: Totals, selection: Receipt, trained:
     }
 
 
-def _no_words(selection: Receipt, totals: Totals) -> InputError:
-    if selection["counts"]["words"]:
+def _no_words(selection: Selection, totals: Totals) -> InputError:
+    if selection.words:
         return InputError("--word-table is too small to keep any word.", "Give at least 1MB.")
     return InputError(
         f"The corpus has no words to train on, in {plural(totals['records'], 'record')}.", "Check the input and --text."

@@ -14,7 +14,7 @@ from tokenmill.flows.runtime.budget import LOADING_BYTES, flag_value
 from tokenmill.flows.runtime.child import in_child, without_torch
 from tokenmill.tasks.common.digest import digest_of
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.units import MB, format_bytes
+from tokenmill.tasks.common.units import GB, MB, format_bytes
 from tokenmill.tasks.config.groups import CountSettings, ReadSettings, VocabSettings
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.compiled.recipe import choose_engine
@@ -22,10 +22,9 @@ from tokenmill.tasks.encode.load import name_of, save_object
 from tokenmill.tasks.encode.tokenizer_info import ENTRY_BYTES
 from tokenmill.tasks.io.files import is_within, redacted
 from tokenmill.tasks.pipeline.source import Source
-from tokenmill.tasks.vocab.limits import LARGEST_WORD_TABLE, merging_bytes, word_table_for
-from tokenmill.tasks.vocab.presets import PRESETS
-from tokenmill.tasks.vocab.spec import CountSpec, check_covered, match_weight_globs
+from tokenmill.tasks.vocab.count import CountSpec, check_compiled_support, match_weight_globs
 from tokenmill.tasks.vocab.trainer_config import (
+    PRESETS,
     TrainerConfig,
     make_extension_config,
     make_trainer_config,
@@ -35,6 +34,14 @@ from tokenmill.tasks.vocab.trainer_config import (
 TABLES_BYTES = 100 * MB  # beyond a task's usual working memory: the table that counts (60), and one that adds up (40)
 SEED_BYTES = 800  # in a worker, while its trie is built
 SEEDS_A_TOKEN, LEAST_SEEDS_A_TOKEN, USUAL_SEEDS = 4, 2, 250_000  # of a Unigram
+
+LARGEST_WORD_TABLE = 1 * GB  # so that its places, with a border after each word, stay under 2**31
+PROCESS_BYTES = 200 * MB  # of the process that merges: Python, Arrow, Numba and the counts of characters
+# A token's share of the pair table (up to 16 slots of 32 bytes), of the heap, and of the tallies and spellings.
+MERGING_TOKEN_BYTES = 900
+ASSEMBLING_TOKEN_BYTES = 1700  # in Python, as JSON and in the reference, once the table has been freed
+# A byte of the table is a cell and two places in the index, of 4 bytes each. The rest is for borders and counts.
+TABLE_FACTOR = 14
 
 
 @dataclass(frozen=True)
@@ -74,16 +81,15 @@ def plan_train(context: FlowContext, request: TrainRequest) -> TrainPlan:
     context.progress.begin("Loading the recipe", None)
     name, trainer_config = _load_trainer_config(context, request)
     source = open_input(context, request, settings)
-    engine, reason = choose_engine(partial(check_covered, trainer_config.splitting), settings.run.engine)
+    engine, reason = choose_engine(partial(check_compiled_support, trainer_config.splitting), settings.run.engine)
 
     everything = context.settings.recorded()
     counting = {name: value for name, value in everything.items() if name not in VocabSettings.model_fields}
     counting["recipe"] = {"name": name, "sha256": digest_of(trainer_config.splitting)}
     ledger.earlier.check_settings(counting)
 
-    seed_bytes = (
-        merged_vocab_size(trainer_config) * SEED_BYTES if trainer_config.unigram else 0
-    )  # held once the tables are gone
+    tokens = merged_vocab_size(trainer_config)
+    seed_bytes = tokens * SEED_BYTES if trainer_config.unigram else 0  # held once the tables are gone
     held_bytes = max(TABLES_BYTES, seed_bytes) + trainer_config.base_size * ENTRY_BYTES["BPE"]
     size_pool_for(context, [choose_grouping(context, source)], tokenizer_bytes=held_bytes, compiled=True)
     source, carried = match_with_output(context, source, ledger)
@@ -92,14 +98,11 @@ def plan_train(context: FlowContext, request: TrainRequest) -> TrainPlan:
         raise InputError(
             "--word-table samples the words, and --merge-table trains on all of them.", "Give one of them."
         )
-    word_table = (
-        None if trainer_config.unigram or trainer_config.base else given.word_table
-    )  # the size of the sample, if any
+    word_table = None if trainer_config.unigram or trainer_config.base else given.word_table  # the size of the sample
     if not (given.word_table or given.merge_table):
         _check_not_sampled(ledger)
-    tokens = merged_vocab_size(trainer_config)
     asked = word_table or given.merge_table
-    table_bytes = asked or word_table_for(pool.ceiling - pool.needs.driver_bytes, tokens)
+    table_bytes = asked or largest_table_bytes(pool.ceiling - pool.needs.driver_bytes, tokens)
     if table_bytes > LARGEST_WORD_TABLE:
         flag = "--word-table" if word_table else "--merge-table"
         raise InputError(f"{flag} can be at most {format_bytes(LARGEST_WORD_TABLE)}.", "Give less.")
@@ -126,6 +129,18 @@ def merged_vocab_size(trainer_config: TrainerConfig) -> int:
     """The size at which merging ends. For a Unigram, that is the number of its seeds."""
     size = trainer_config.rules.vocab_size
     return max(min(SEEDS_A_TOKEN * size, USUAL_SEEDS), LEAST_SEEDS_A_TOKEN * size) if trainer_config.unigram else size
+
+
+def merging_bytes(table_bytes: int, vocab_size: int) -> int:
+    """The peak memory of the process that merges this many bytes of words into this many tokens."""
+    merging = table_bytes * TABLE_FACTOR + vocab_size * MERGING_TOKEN_BYTES
+    return PROCESS_BYTES + max(merging, vocab_size * ASSEMBLING_TOKEN_BYTES)
+
+
+def largest_table_bytes(free_bytes: int, vocab_size: int) -> int:
+    """The most bytes of words that can be merged in this much memory, from 1 MB to LARGEST_WORD_TABLE."""
+    size = (free_bytes - PROCESS_BYTES - vocab_size * MERGING_TOKEN_BYTES) // TABLE_FACTOR
+    return max(min(size // MB * MB, LARGEST_WORD_TABLE), MB)
 
 
 def check_merge_fits(context: FlowContext, table_bytes: int, vocab_size: int) -> None:

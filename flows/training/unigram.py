@@ -1,24 +1,25 @@
-"""Unigram training: from a BPE's tokens, expect and prune in turn until the vocabulary has its size."""
+"""Run Unigram training: start from a BPE's tokens, and re-estimate and prune them until few enough are left."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.runtime.bags import run_bag
+from tokenmill.flows.runtime.worker import Task
+from tokenmill.flows.training.checkpoints import PiecesCheckpoint
 from tokenmill.flows.training.plan import TrainPlan
 from tokenmill.flows.training.words import run_stage
 from tokenmill.tasks.dataset.parts import Part
-from tokenmill.tasks.dataset.receipts import write_receipt
-from tokenmill.tasks.vocab.lazy import LazyFunction
-from tokenmill.tasks.vocab.rounds.spec import RoundSpec
-from tokenmill.tasks.vocab.unigram.pieces import Pieces
+from tokenmill.tasks.vocab.rounds import RoundSpec
+from tokenmill.tasks.vocab.unigram import Pieces, expected_piece_counts, prune_pieces, seed_pieces
 from tokenmill.tasks.vocab.word_files import WordFile
 
 
 @dataclass(frozen=True)
-class _Step:
+class _SinglePartition:
     """The one partition of a task that reads no words."""
 
     name: str
@@ -32,12 +33,12 @@ class _Step:
 def train_pieces(
     context: FlowContext, plan: TrainPlan, spec: RoundSpec, key: str, get_words: Callable[[], list[WordFile]]
 ) -> Part:
-    """The trained pieces. Each step is saved in the receipt `key`, from which a rerun goes on."""
+    """Train a Unigram's pieces, and return their part. Each pruning is saved in the checkpoint `key`."""
     rules, folder = plan.trainer_config.unigram, spec.folder
     assert rules
     size = plan.trainer_config.rules.vocab_size - len(spec.rules.first_tokens)
-    saved = plan.ledger.reusable(key)
-    part = saved["parts"][0] if saved else _once(context, "Seeding", LazyFunction("unigram.steps", "seed", spec))
+    saved = PiecesCheckpoint.load(plan.ledger, key)
+    part = saved.pieces if saved else _run_once(context, "Seeding", partial(seed_pieces, spec))
     least = max(size, Pieces.read(folder, part).required)
     if not saved:  # the seeds are all equally likely, and this gives them counts such as a pruning leaves
         part = _with_expected_counts(context, spec, part, get_words())
@@ -48,20 +49,17 @@ def train_pieces(
         if part["rows"] <= least:
             return part
         smaller = max(int(part["rows"] * rules.shrinking_factor), size)
-        part = _once(context, "Pruning", LazyFunction("unigram.steps", "prune", folder, part, smaller))
-        write_receipt(folder, key, (), 0, parts=[part])
+        part = _run_once(context, "Pruning", partial(prune_pieces, folder, part, smaller))
+        PiecesCheckpoint(part).save(folder, key)
 
 
-def _once(context: FlowContext, stage: str, task: LazyFunction) -> Part:
-    part: Part = run_stage(context, stage, task.__name__, task, [_Step(stage)])[0]
-    return part
+def _run_once(context: FlowContext, stage: str, task: Task[_SinglePartition, Part]) -> Part:
+    return run_stage(context, stage, stage.lower(), task, [_SinglePartition(stage)])[0]
 
 
 def _with_expected_counts(context: FlowContext, spec: RoundSpec, part: Part, words: list[WordFile]) -> Part:
     context.progress.begin(f"Weighing {part['rows']:,} pieces", sum(file.size for file in words))
     counts = np.zeros(part["rows"])
-    for _, expected in run_bag(
-        context.pool, "expect", LazyFunction("unigram.steps", "expect", spec.folder, part), words
-    ):
+    for _, expected in run_bag(context.pool, "expect", partial(expected_piece_counts, spec.folder, part), words):
         counts += expected
     return Pieces.read(spec.folder, part)._replace(counts=counts).write(spec.folder)

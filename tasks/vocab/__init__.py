@@ -1,9 +1,9 @@
 """Training a vocabulary, in three steps that each leave their result on disk.
 
-    count     each partition's words           splitter, word_counts, count
-    select    the words that fit the table     select
-    merge     pairs, in one process            alphabet, cells, pair_table, pair_index, merge
+    count     each partition's words
+    select    the words that fit the table
+    save      the tokenizer, after merging those words in one process
 
-Words that do not fit are merged in `rounds`, and so are those that `extend` a tokenizer or seed a `unigram`.
-`trainer_config` is the tokenizer before that, and `assemble` the tokenizer after it.
+WeightedWords that do not fit are merged in `rounds`, and so are those that `extend` a tokenizer or seed a `unigram`.
+`trainer_config` describes the tokenizer before training. Only the modules in `compiled` load Numba.
 """

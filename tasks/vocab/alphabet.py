@@ -7,10 +7,11 @@ import numpy as np
 
 from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.encode.config import BYTE_ALPHABET
-from tokenmill.tasks.vocab.trainer_config import Rules
-from tokenmill.tasks.vocab.word_histogram import LAST, NOT_FIRST, PLACES
+from tokenmill.tasks.vocab.trainer_config import BpeRules
 
-LEFT_OUT = -1
+# Where in a word a character stands. Affixes make a different token of it at each.
+PLACES, NOT_FIRST, LAST = 4, 1, 2
+LEFT_OUT = -1  # the id of a character that is not in the alphabet
 
 
 class Alphabet(NamedTuple):
@@ -20,7 +21,7 @@ class Alphabet(NamedTuple):
     ids: Ints  # by code point or byte * PLACES + place, or LEFT_OUT
 
 
-def build_alphabet(rules: Rules, chars: Ints, counts: Ints, *, as_bytes: bool) -> Alphabet:
+def build_alphabet(rules: BpeRules, chars: Ints, counts: Ints, *, as_bytes: bool) -> Alphabet:
     """Choose the alphabet from the characters' counts.
 
     `chars` are counted over all the words, so sampling loses none. Ties go by the character, where the reference breaks

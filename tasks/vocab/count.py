@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
-from functools import partial
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import orjson
@@ -12,28 +14,125 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.common.arrays import Ints, string_buffers
+from tokenmill.tasks.common.digest import digest_of
+from tokenmill.tasks.common.errors import InputError, listing
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.thread_cache import thread_cached
 from tokenmill.tasks.config.groups import CountSettings
+from tokenmill.tasks.config.recorded import changed_settings
 from tokenmill.tasks.dataset.parts import Part, write_part
-from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
+from tokenmill.tasks.dataset.receipts import Receipt, key_of, write_receipt
 from tokenmill.tasks.encode.cache import is_compiled
+from tokenmill.tasks.encode.compiled.recipe import NotCovered, build_words_recipe
+from tokenmill.tasks.encode.config import Config, has_byte_level, steps_of
+from tokenmill.tasks.io.files import File, absolute
+from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.convert import kept_column
 from tokenmill.tasks.pipeline.provenance import hashing
 from tokenmill.tasks.pipeline.reader import PIECE, RENDERED, RecordReader
+from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.partition import Partition
-from tokenmill.tasks.vocab.bucketed_counts import BucketedCounter
+from tokenmill.tasks.sources.walk import matches_parts
 from tokenmill.tasks.vocab.excerpts import TextSample
-from tokenmill.tasks.vocab.spec import CountSpec
-from tokenmill.tasks.vocab.splitter import Splitter
-from tokenmill.tasks.vocab.warm_up import warm_up
+from tokenmill.tasks.vocab.trainer_config import added_words, words_are_bytes
 
+COUNTS_REVISION = 1  # raise it when a change alters the words or their keys, so that a rerun does not mix old and new
+FRACTIONAL_UNIT = 1000
+LARGEST_TOTAL = 2**62  # of all counts, each times its word's length: no pair can count more
 AS_FLOAT = re.compile(r"\d+\.00?|\d+(\.\d+)?[eE]\+?\d{1,2}")  # but not 1.000, which may be a thousand
 NOT_A_COUNT = "its count is not a whole number of zero or more, in at most 18 digits. Correct it"
 
 
+class FileWeight(NamedTuple):
+    """One `--weight`: a glob, and how many times over the files that it matches are counted."""
+
+    glob: tuple[str, ...]  # by part of a path
+    from_here: tuple[str, ...]  # the same, after the working folder
+    factor: float
+
+    def applies_to(self, file: File) -> bool:
+        """Whether the glob matches this file.
+
+        The glob is the whole path of the file or of a folder, or else the last parts of one within the input.
+        """
+        path = _path_parts(file.path)
+        if any(matches_parts(path[:end], self.from_here) for end in range(1, len(path) + 1)):
+            return True
+        ends = range(len(path) - len(_path_parts(file.name)), len(path) + 1)
+        return any(matches_parts(path[:end], ("**", *self.glob)) for end in ends)
+
+
+@dataclass(frozen=True)
+class CountSpec:
+    """All that decides a partition's word counts, and the folder that they go to. It is sent with each task."""
+
+    records: RecordSpec
+    splitting: Config
+    engine: str
+    folder: Folder
+    weights: tuple[FileWeight, ...]
+
+    @property
+    def count_unit(self) -> int:
+        """What one occurrence counts. Counts stay integers, so that their sums do not depend on the order."""
+        return 1 if all(weight.factor % 1 == 0 for weight in self.weights) else FRACTIONAL_UNIT
+
+    def file_weights(self, partition: Partition) -> list[int]:
+        """What one occurrence counts in each of a partition's pieces. The first weight that matches applies."""
+        factors = (next((w.factor for w in self.weights if w.applies_to(piece.file)), 1) for piece in partition.pieces)
+        return [round(factor * self.count_unit) for factor in factors]
+
+    def key_of(self, partition: Partition) -> str:
+        """The key of the partition's receipt."""
+        return key_of(partition, self.context(partition))
+
+    def context(self, partition: Partition) -> str:
+        """All that the settings contribute to a partition's counts."""
+        return digest_of(self._context, self.file_weights(partition))
+
+    @cached_property
+    def _context(self) -> str:
+        read = changed_settings(self.records.settings.read.model_dump(mode="json") | {"on_bad_record": "stop"})
+        return digest_of(
+            COUNTS_REVISION, self.splitting, read, self.records.settings[CountSettings].counts, *self.records.identity
+        )
+
+
+def match_weight_globs(
+    weights: Sequence[tuple[str, float]], files: Sequence[File], missing: Sequence[str] = ()
+) -> tuple[FileWeight, ...]:
+    """Parse the values of `--weight`. Raises InputError for a glob that matches no file, or a factor out of range.
+
+    `missing` are the paths of inputs that are gone, and whose counts are kept.
+    """
+    files = [*files, *(File(path, path, 0, "", "", "") for path in missing)]
+    found = tuple(FileWeight(_path_parts(glob), _path_parts(absolute(glob)), factor) for glob, factor in weights)
+    for (glob, factor), weight in zip(weights, found, strict=True):
+        if not any(map(weight.applies_to, files)):
+            names = listing((file.name for file in files), 5)
+            raise InputError(
+                f"--weight {glob!r} matches none of the input files, which are: {names}.", "Check the glob."
+            )
+        if not 1 / FRACTIONAL_UNIT <= factor <= 1e6:
+            raise InputError("give a factor from 0.001 to 1000000.", place=f"--weight {glob}={factor:g}")
+    return found
+
+
+def _path_parts(path: str) -> tuple[str, ...]:
+    return tuple(filter(None, path.split("/")))
+
+
+def check_compiled_support(splitting: Config) -> None:
+    """Raise NotCovered if the compiled engine cannot count for this tokenizer."""
+    build_words_recipe(splitting)
+    if any(step["type"] == "ByteLevel" for step in steps_of(splitting["pre_tokenizer"])[:-1]):
+        raise NotCovered("counting with pre-tokenizers after ByteLevel")
+    if added_words(splitting) is None or has_byte_level(splitting) != words_are_bytes(splitting):
+        raise NotCovered("counting these added tokens")
+
+
 def count_partition(spec: CountSpec, partition: Partition, memory: TaskMemory, report: ReportProgress) -> Receipt:
-    """The task that counts one partition's words."""
+    """Count one partition's words, and write its receipt."""
     with hashing(spec, partition, report) as (observed, provenance):
         reader = RecordReader(observed, spec.records, memory, on_read=lambda done_bytes: report(done_bytes, 0))
         counts, parts = _count(spec, reader)
@@ -51,47 +150,51 @@ def count_partition(spec: CountSpec, partition: Partition, memory: TaskMemory, r
 
 
 def _count(spec: CountSpec, reader: RecordReader) -> tuple[dict[str, int], list[Part]]:
-    partition = reader.partition
-    splitter = thread_cached(("splitter", spec.splitting, spec.engine), partial(_splitter_of, spec))
+    from tokenmill.tasks.vocab.compiled.splitter import WordSplitter
+    from tokenmill.tasks.vocab.compiled.word_counts import BucketedCounter
+
+    partition, steps = reader.partition, (spec.splitting, spec.engine)
+    compile_kernels(*steps)  # on a machine other than the driver's
+    splitter = thread_cached(("splitter", *steps), partial(WordSplitter, *steps))
     counter, counts, splitter.cut_words = BucketedCounter(spec.folder, 0), Counter[str](), 0
     excerpts, samples = defaultdict[str, TextSample](TextSample), dict[str, str]()
-    file_weights = np.array(spec.weights_of(partition), np.int64)
+    file_weights = np.array(spec.file_weights(partition), np.int64)
+    has_counts = spec.records.settings[CountSettings].counts
     for batch in reader.batches():
         pieces = batch[PIECE].to_numpy()
-        times = (
-            _counts_in(batch, reader) if spec.records.settings[CountSettings].counts else np.ones(len(batch), np.int64)
-        )
+        times = _read_counts(batch, reader) if has_counts else np.ones(len(batch), np.int64)
         for index in range(spec.records.renderer.sequence_count):
             data, offsets = string_buffers(batch[f"{RENDERED}{index}"])
-            for words in splitter.words(data, offsets, times * file_weights[pieces]):
+            for words in splitter.split_words(data, offsets, times * file_weights[pieces]):
                 counter.add(*words)
             counts["text_bytes"] += len(data)
             # In floats, which cannot wrap.
             counts["weighted_bytes"] += int(np.sum(np.diff(offsets) * times.astype(float) * file_weights[pieces]))
-            for start, end in _runs(pieces):
+            for start, end in _equal_runs(pieces):
                 file = partition.pieces[pieces[start]].file
                 bounds = offsets[start : end + 1]
-                excerpts[samples.setdefault(file.found_in, file.path)].see(
-                    data[bounds[0] : bounds[-1]], bounds - bounds[0]
-                )
+                sample = excerpts[samples.setdefault(file.found_in, file.path)]
+                sample.add_texts(data[bounds[0] : bounds[-1]], bounds - bounds[0])
     sampled = {path: {"bytes": seen.size, "texts": seen.texts} for path, seen in excerpts.items()}
     parts = [write_part(spec.folder, orjson.dumps(sampled), ".json"), *counter.flush()]
-    return {**reader.counts(), "cut_words": -(-splitter.cut_words // spec.unit), **counts}, parts
+    return {**reader.counts(), "cut_words": -(-splitter.cut_words // spec.count_unit), **counts}, parts
 
 
-def _splitter_of(spec: CountSpec) -> Splitter:
-    if not is_compiled((spec.splitting, spec.engine)):  # on a machine other than the driver's
-        warm_up(spec.splitting, spec.engine)
-    return Splitter(spec.splitting, spec.engine)
+def compile_kernels(splitting: Config, engine: str) -> None:
+    """Compile what training needs into this machine's cache, unless it is there."""
+    if not is_compiled((splitting, engine)):
+        from tokenmill.tasks.vocab.compiled.warm_up import warm_up
+
+        warm_up(splitting, engine)
 
 
-def _runs(values: Ints) -> Iterator[tuple[int, int]]:
+def _equal_runs(values: Ints) -> Iterator[tuple[int, int]]:
     starts = np.flatnonzero(np.diff(values, prepend=-1)).tolist()
     return zip(starts, [*starts[1:], len(values)], strict=False)
 
 
-def _counts_in(batch: pa.RecordBatch, reader: RecordReader) -> Ints:
-    """The column `count`, whatever its type. A bad record that is skipped counts nothing."""
+def _read_counts(batch: pa.RecordBatch, reader: RecordReader) -> Ints:
+    """Read the column `count`, whatever its type. A bad record that is skipped counts nothing."""
     texts = pc.utf8_trim_whitespace(batch[kept_column("count")].cast(pa.string())).fill_null("")
     is_plain = pc.match_substring_regex(texts, r"^[0-9]{1,18}$")
     counts = np.array(pc.if_else(is_plain, texts, "0").cast(pa.int64()))

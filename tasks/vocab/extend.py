@@ -1,4 +1,4 @@
-"""`--extend`: an existing BPE as the start of training, and the same with the new tokens and merges after its own."""
+"""`--extend`: start training from an existing BPE, and save it with the new tokens and merges after its own."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -13,16 +13,16 @@ from tokenizers import Tokenizer
 
 from tokenmill.tasks.common.arrays import Flags, Ints, Tokens, offsets_of
 from tokenmill.tasks.encode.config import BYTE_TOKENS, Config, token_of, vocab_of
-from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
-from tokenmill.tasks.vocab.merge_log import pairs_of, tokens_after
-from tokenmill.tasks.vocab.trainer_config import AFFIXES, NEW_TOKENS_FILE, is_byte_level
-from tokenmill.tasks.vocab.word_files import batch_of
-from tokenmill.tasks.vocab.word_histogram import PLACES
+from tokenmill.tasks.encode.load import TOKENIZER_FILE
+from tokenmill.tasks.vocab.alphabet import PLACES
+from tokenmill.tasks.vocab.merge_log import merged_id_pairs, vocab_after_merges
+from tokenmill.tasks.vocab.trainer_config import AFFIXES, NEW_TOKENS_FILE, is_byte_level, write_tokenizer_config
+from tokenmill.tasks.vocab.word_files import pack_token_ids
 
 LEAST_CHAR_SHARE = 1e-6  # of all characters, for one that the tokenizer lacks to be worth a token
 
 
-class Base:
+class BaseTokenizer:
     """The tokenizer to extend. `tokens` has its tokens by id, and then the characters that it lacked."""
 
     def __init__(self, config: Config, chars: Mapping[str, list[int]], vocab_size: int, *, as_bytes: bool) -> None:
@@ -31,38 +31,38 @@ class Base:
         self._added = {token["content"] for token in config["added_tokens"]}
         by_id = {number: token for token, number in self._old_vocab.items()}
         old = [by_id.get(number, f"\0no token {number}") for number in range(max(by_id) + 1)]
-        self._new_chars = self._lacking(chars)[: (vocab_size - len(old)) // 2]
+        self._new_chars = self._missing_chars(chars)[: (vocab_size - len(old)) // 2]
         self._old_size, self.tokens = len(old), old + self._new_chars
 
-    def spell(self, words: pa.RecordBatch) -> pa.RecordBatch:
-        """Words in the ids that the tokenizer gives them, cut at each token that stands for something else."""
+    def encode_words(self, words: pa.RecordBatch) -> pa.RecordBatch:
+        """Encode words with this tokenizer, and cut them at each unknown or byte token, since those must not merge."""
         texts = list(map(token_of if self._as_bytes else bytes.decode, words["word"].to_pylist()))
         texts = ["" if text in self._added else text for text in texts]  # the model never sees an added token
         rows = [encoding.ids for encoding in self._encoder.encode_batch_fast(texts)]
         offsets = offsets_of(list(map(len, rows)))
         ids = np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1])
-        stand_ins = np.flatnonzero(self._is_stand_in[ids])
-        borders = np.unique(np.concatenate([offsets, stand_ins, stand_ins + 1]))
+        fallbacks = np.flatnonzero(self._is_fallback_token[ids])
+        borders = np.unique(np.concatenate([offsets, fallbacks, fallbacks + 1]))
         owners = np.searchsorted(offsets, borders[:-1], "right") - 1
-        return batch_of(Tokens(ids, borders), words["count"].to_numpy()[owners])
+        return pack_token_ids(Tokens(ids, borders), words["count"].to_numpy()[owners])
 
     def save_extended(self, made: Ints, extras: Config, folder: Path) -> Tokenizer:
         """Save the tokenizer with these merges after its own, and the old ids of each new token. Returns it."""
-        model, pairs = self._config["model"], pairs_of(made)
-        tokens = tokens_after(self.tokens, made, model["continuing_subword_prefix"])
+        model, pairs = self._config["model"], merged_id_pairs(made)
+        tokens = vocab_after_merges(self.tokens, made, model["continuing_subword_prefix"])
         merges = [*model["merges"], *((tokens[left], tokens[right]) for left, right in pairs)]
-        saved = orjson.dumps({**self._config, "model": {**model, "vocab": self._vocab_of(tokens), "merges": merges}})
+        saved = orjson.dumps(
+            {**self._config, "model": {**model, "vocab": self._extended_vocab(tokens), "merges": merges}}
+        )
         (folder / TOKENIZER_FILE).write_bytes(saved)
-        # The generic class takes tokenizer.json as it is. A model's own class would rebuild parts of it.
-        extras = {**extras, "tokenizer_class": "PreTrainedTokenizerFast"}
-        (folder / CONFIG_FILE).write_bytes(orjson.dumps(extras, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS))
+        write_tokenizer_config(folder, extras)
         old_ids = self._old_ids(pairs)
         new = range(self._old_size, len(tokens))
         entries = [{"id": number, "token": tokens[number], "old_ids": old_ids[number]} for number in new]
         (folder / NEW_TOKENS_FILE).write_bytes(orjson.dumps(entries))
         return Tokenizer.from_buffer(saved)
 
-    def _lacking(self, chars: Mapping[str, list[int]]) -> list[str]:
+    def _missing_chars(self, chars: Mapping[str, list[int]]) -> list[str]:
         """The characters that the tokenizer would spell as bytes or as unknown, the most frequent first."""
         if is_byte_level(self._config) or any(self._config["model"][name] for name in AFFIXES):
             return []
@@ -72,8 +72,8 @@ class Base:
         least = LEAST_CHAR_SHARE * counts.total()
         return [char for char, count in counts.most_common() if count >= least and char not in self._old_vocab]
 
-    def _vocab_of(self, tokens: list[str]) -> dict[str, int]:
-        """The added tokens go into the model too, or `tokenizers` would number them anew, after the new ones."""
+    def _extended_vocab(self, tokens: list[str]) -> dict[str, int]:
+        """The model's vocabulary. It has the added tokens, or `tokenizers` would number them after the new ones."""
         return self._old_vocab | {tokens[number]: number for number in range(self._old_size, len(tokens))}
 
     def _old_ids(self, pairs: list[tuple[int, int]]) -> list[list[int]]:
@@ -88,12 +88,12 @@ class Base:
     @cached_property
     def _encoder(self) -> Tokenizer:
         """The model alone, since the words have been through the other steps."""
-        model = {**self._config["model"], "vocab": self._vocab_of(self.tokens), "dropout": None}
+        model = {**self._config["model"], "vocab": self._extended_vocab(self.tokens), "dropout": None}
         return Tokenizer.from_buffer(orjson.dumps({"model": model}))
 
     @cached_property
-    def _is_stand_in(self) -> Flags:
+    def _is_fallback_token(self) -> Flags:
         model, flags = self._config["model"], np.zeros(len(self.tokens), np.bool_)
-        stand_ins = [model["unk_token"], *(BYTE_TOKENS if model["byte_fallback"] else ())]
-        flags[[self._old_vocab[token] for token in stand_ins if token in self._old_vocab]] = True
+        fallbacks = [model["unk_token"], *(BYTE_TOKENS if model["byte_fallback"] else ())]
+        flags[[self._old_vocab[token] for token in fallbacks if token in self._old_vocab]] = True
         return flags

@@ -6,14 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import orjson
-from tokenizers import trainers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from tokenmill.tasks.common.digest import digest_of
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.groups import VocabSettings
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.config.values import flag_of
-from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, added_spellings, steps_of, vocab_of
+from tokenmill.tasks.encode.config import (
+    BYTE_ALPHABET,
+    BYTE_TOKENS,
+    SPLIT_PATTERNS,
+    Config,
+    added_spellings,
+    steps_of,
+    vocab_of,
+)
 from tokenmill.tasks.encode.load import CONFIG_FILE, EXTENDING_FILE, TOKENIZER_FILE, save_named
 from tokenmill.tasks.encode.reference import EMPTY_MODEL, build_normalizer
 
@@ -26,7 +34,7 @@ PLAIN_OPTIONS = ("vocab_size", "min_frequency", "limit_alphabet", "max_token_len
 
 
 @dataclass(frozen=True)
-class Rules:
+class BpeRules:
     """The options of `BpeTrainer`."""
 
     vocab_size: int
@@ -54,9 +62,9 @@ class TrainerConfig:
     """An untrained tokenizer, and the rules by which to train it."""
 
     config: Config  # tokenizer.json with no vocabulary
-    extras: Config  # tokenizer_config.json
+    tokenizer_config: Config
     splitting: Config  # the part that decides the words, as a tokenizer.json of its own
-    rules: Rules
+    rules: BpeRules
     unigram: UnigramRules | None = None
     base: str | None = None  # under `--extend`, a hash of that tokenizer
     base_size: int = 0
@@ -65,7 +73,7 @@ class TrainerConfig:
     def digest(self) -> str:
         """A hash of its configuration and its rules."""
         more = [asdict(self.unigram)] if self.unigram else [self.base] if self.base else []
-        return digest_of(self.config, self.extras, asdict(self.rules), *more)
+        return digest_of(self.config, self.tokenizer_config, asdict(self.rules), *more)
 
 
 def trainer_options(trainer: Any) -> dict[str, Any]:
@@ -105,7 +113,7 @@ def make_trainer_config(
         raise InputError(f"The tokenizer's model is {model['type']}, and the trainer is for {trainer['model']}.")
     unigram = _unigram_rules(model, trainer, given, is_own) if model["type"] == "Unigram" else None
     own_added = [_without_id(token) for token in config["added_tokens"]] if is_own else []
-    specials = {token["content"]: token for token in _specials(config, trainer, given, is_own)}
+    specials = {token["content"]: token for token in _special_tokens(config, trainer, given, is_own)}
     if unigram and unigram.unk_token and unigram.unk_token not in specials:
         specials = {unigram.unk_token: {"content": unigram.unk_token, **SPECIAL}} | specials
     if "" in specials:
@@ -116,13 +124,12 @@ def make_trainer_config(
     if not options.get("vocab_size"):
         raise InputError("--vocab-size is needed.", "Give the number of tokens to make, such as 32000.")
     alphabet = {*given.initial_alphabet, *trainer.get("initial_alphabet", ())}
-    rules = Rules(
+    rules = BpeRules(
         first_tokens=(*specials, *(BYTE_TOKENS if model.get("byte_fallback") and not is_own else ())),
         initial_alphabet="".join(sorted(alphabet.union(BYTE_ALPHABET if is_byte_level(config) and not is_own else ()))),
         **{name: options[name] for name in PLAIN_OPTIONS if options.get(name) is not None},
     )
-    splitting = {name: config[name] for name in ("normalizer", "pre_tokenizer")}
-    splitting |= {"model": EMPTY_MODEL, "added_tokens": [token | {"id": n} for n, token in enumerate(own_added)]}
+    splitting = _splitting_steps(config, own_added)
     config["model"] = {key: value for key, value in model.items() if key not in ("vocab", "merges")}
     config["added_tokens"] = [*specials.values(), *(token for token in own_added if token["content"] not in specials)]
     return TrainerConfig(config, orjson.loads((folder / CONFIG_FILE).read_bytes()), splitting, rules, unigram)
@@ -140,21 +147,22 @@ def make_extension_config(name: str | None, folder: Path, settings: Settings) ->
     if given.add_tokens is None:
         raise InputError("--extend needs --add-tokens.", "Give the number of new tokens, such as 8000.")
     own = {"vocab_size", "special_tokens", "limit_alphabet", "initial_alphabet", "max_token_length", *AFFIXES}
-    _refuse(given, {*own, "word_table"}, "--extend, which keeps the tokenizer's own rules")
+    _refuse_flags(given, {*own, "word_table"}, "--extend, which keeps the tokenizer's own rules")
     base_size = max(vocab_of(config).values()) + 1
     affixes: dict[str, Any] = {name: model[name] or None for name in AFFIXES}
-    rules = Rules(base_size + given.add_tokens, (), min_frequency=given.min_frequency or 0, **affixes)
-    splitting = {name: config[name] for name in ("normalizer", "pre_tokenizer")}
-    splitting |= {
-        "model": EMPTY_MODEL,
-        "added_tokens": [token | {"id": n} for n, token in enumerate(config["added_tokens"])],
-    }
+    rules = BpeRules(base_size + given.add_tokens, (), min_frequency=given.min_frequency or 0, **affixes)
+    splitting = _splitting_steps(config, config["added_tokens"])
     extras = orjson.loads((folder / CONFIG_FILE).read_bytes()) | orjson.loads((folder / EXTENDING_FILE).read_bytes())
     return TrainerConfig(splitting, extras, splitting, rules, base=digest_of(config), base_size=base_size)
 
 
+def _splitting_steps(config: Config, added_tokens: list[Any]) -> Config:
+    steps = {name: config[name] for name in ("normalizer", "pre_tokenizer")}
+    return steps | {"model": EMPTY_MODEL, "added_tokens": [token | {"id": n} for n, token in enumerate(added_tokens)]}
+
+
 def _unigram_rules(model: Config, trainer: Config, given: VocabSettings, is_own: bool) -> UnigramRules:
-    _refuse(given, {"min_frequency", "word_table", *AFFIXES}, "a Unigram model")
+    _refuse_flags(given, {"min_frequency", "word_table", *AFFIXES}, "a Unigram model")
     options = {name: trainer[name] for name in UNIGRAM_OPTIONS if trainer.get(name) is not None}
     if model["unk_id"] is not None and not is_own:
         options.setdefault("unk_token", model["vocab"][model["unk_id"]][0])
@@ -166,7 +174,7 @@ def _unigram_rules(model: Config, trainer: Config, given: VocabSettings, is_own:
     return rules
 
 
-def _refuse(given: VocabSettings, names: set[str], context: str) -> None:
+def _refuse_flags(given: VocabSettings, names: set[str], context: str) -> None:
     for name in sorted(names):
         if getattr(given, name) != VocabSettings.model_fields[name].default:
             raise InputError(f"{flag_of(name)} does not apply to {context}.", "Drop it.")
@@ -176,7 +184,7 @@ def _without_id(token: Config) -> dict[str, Any]:
     return {key: value for key, value in token.items() if key != "id"}
 
 
-def _specials(config: Config, trainer: Config, given: VocabSettings, is_own: bool) -> Iterator[dict[str, Any]]:
+def _special_tokens(config: Config, trainer: Config, given: VocabSettings, is_own: bool) -> Iterator[dict[str, Any]]:
     """The special tokens, in the order of their ids.
 
     A later entry for a token replaces an earlier one's options, and keeps its place.
@@ -184,21 +192,28 @@ def _specials(config: Config, trainer: Config, given: VocabSettings, is_own: boo
     yield from ({"content": token, **SPECIAL} for token in given.special_tokens)
     yield from trainer.get("special_tokens", ())
     if not is_own:
-        needed = [config["model"].get("unk_token"), *named_tokens(config)]
+        needed = [config["model"].get("unk_token"), *template_tokens(config)]
         had = {token["content"]: token for token in sorted(config["added_tokens"], key=lambda token: token["id"])}
         yield from (_without_id(token) for token in had.values() if token["special"] or token["content"] in needed)
         yield from ({"content": token, **SPECIAL} for token in needed if token and token not in had)
 
 
-def processors_of(config: Config) -> list[Any]:
+def write_tokenizer_config(folder: Path, entries: Config) -> None:
+    """Write a trained tokenizer's tokenizer_config.json."""
+    # The generic class takes tokenizer.json as it is. A model's own class would rebuild parts of it.
+    entries = {**entries, "tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / CONFIG_FILE).write_bytes(orjson.dumps(entries, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS))
+
+
+def post_processor_steps(config: Config) -> list[Any]:
     """A tokenizer's post-processor as a list of steps."""
     processor = config["post_processor"]
     return processor.get("processors", [processor]) if processor else []
 
 
-def named_tokens(config: Config) -> Iterator[str]:
+def template_tokens(config: Config) -> Iterator[str]:
     """The tokens whose ids the template and the padding spell out."""
-    for step in processors_of(config):
+    for step in post_processor_steps(config):
         yield from (step[role][0] for role in ("cls", "sep") if role in step)
         yield from (token for entry in step.get("special_tokens", {}).values() for token in entry["tokens"])
     if config["padding"]:
@@ -228,3 +243,46 @@ def words_are_bytes(splitting: Config) -> bool:
     is_printable = added is not None and all("!" <= char <= "~" for word in added.values() for char in word)
     ends_in_bytes = [step["type"] for step in steps_of(splitting["pre_tokenizer"])][-1:] == ["ByteLevel"]
     return ends_in_bytes and is_printable
+
+
+def _gpt2_preset() -> Tokenizer:
+    """GPT-2's recipe: byte-level BPE, with `<|endoftext|>`."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    return tokenizer
+
+
+def _llama3_preset() -> Tokenizer:
+    """Llama 3's recipe: byte-level BPE with its split pattern, and `<|begin_of_text|>` before each text."""
+    tokenizer, bos = Tokenizer(models.BPE(ignore_merges=True)), "<|begin_of_text|>"
+    split = pre_tokenizers.Split(Regex(SPLIT_PATTERNS["llama3"]), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    template = processors.TemplateProcessing(f"{bos} $A", f"{bos} $A {bos}:1 $B:1", [(bos, 0)])
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(trim_offsets=False), template])
+    tokenizer.add_special_tokens([bos, "<|end_of_text|>"])
+    return tokenizer
+
+
+def _bert_preset() -> Tokenizer:
+    """Uncased BERT's recipe: WordPiece, with `[CLS]` and `[SEP]` around each text."""
+    tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.add_special_tokens(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"])
+    return tokenizer
+
+
+def _unigram_preset() -> Tokenizer:
+    """SentencePiece's recipe: Unigram over NFKC text with marked spaces, and `</s>` after each text."""
+    tokenizer = Tokenizer(models.Unigram([("<unk>", 0.0)], 0, False))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Replace(Regex(r"\s+"), " ")])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.post_processor = processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", [("</s>", 2)])
+    tokenizer.add_special_tokens(["<unk>", "<pad>", "</s>"])
+    return tokenizer
+
+
+PRESETS = {"gpt2": _gpt2_preset, "llama3": _llama3_preset, "bert": _bert_preset, "unigram": _unigram_preset}

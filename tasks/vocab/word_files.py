@@ -1,4 +1,4 @@
-"""Temporary files of words and their counts, for passes over more words than memory holds. No Numba here.
+"""Temporary files of words and their counts, for passes over more words than memory holds.
 
 A word is its text, or, once merging has begun, the bytes of its token ids. Either way it can be counted as it is.
 """
@@ -9,19 +9,20 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, Tokens, cut_by_weight, string_buffers
+from tokenmill.tasks.common.arrays import Flags, Ints, Tokens, cut_by_weight, string_buffers
 from tokenmill.tasks.common.memory import ReportProgress
 from tokenmill.tasks.common.units import KiB
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.vocab.word_histogram import SCHEMA
 
+SCHEMA = pa.schema([("word", pa.binary()), ("count", pa.int64())])  # of every table of words
+LONGEST_WORD_BYTES = 16 * KiB  # a longer word is cut, so that no single one takes much of the table
 BATCH_BYTES = 256 * KiB  # so that a batch has far fewer pairs than the table that counts them
 ID_BYTES = 4
 
 
 @dataclass(frozen=True)
 class WordFile:
-    """A partition of the words."""
+    """A temporary file of words and counts, which is one partition of a pass over the words."""
 
     index: int
     name: str
@@ -43,13 +44,13 @@ def write_words(folder: Folder, index: int, batches: Iterable[pa.RecordBatch]) -
     return WordFile(index, name, size)
 
 
-def write_table(folder: Folder, words: pa.Table) -> WordFile:
-    """The same for a table. The caller gives the file its index."""
+def write_word_table(folder: Folder, words: pa.Table) -> WordFile:
+    """Write a table of words to a new temporary file. The caller gives the file its index."""
     return write_words(folder, 0, words.to_batches())
 
 
 def read_words(folder: Folder, file: WordFile, report: ReportProgress = lambda *_: None) -> Iterator[pa.RecordBatch]:
-    """A file's words, a small batch at a time."""
+    """Read a file's words, a small batch at a time."""
     done = 0
     with folder.reading(file.name) as handle:
         for batch in pa.ipc.open_stream(handle, options=pa.ipc.IpcReadOptions(use_threads=False)):
@@ -58,14 +59,21 @@ def read_words(folder: Folder, file: WordFile, report: ReportProgress = lambda *
             report(min(done, file.size), 0)
 
 
-def tokens_in(batch: pa.RecordBatch) -> Tokens:
-    """The words of a batch that is spelled in token ids."""
+def unpack_token_ids(batch: pa.RecordBatch) -> Tokens:
+    """Read the words of a batch that is spelled in token ids."""
     data, offsets = string_buffers(batch["word"])
     return Tokens(data.copy().view(np.int32), offsets.astype(np.int64) // ID_BYTES)
 
 
-def batch_of(words: Tokens, counts: Ints) -> pa.RecordBatch:
-    """Words that are spelled in token ids as a batch, less those that have no pair left to merge."""
+def pack_token_ids(words: Tokens, counts: Ints) -> pa.RecordBatch:
+    """Make a batch of words that are spelled in token ids, less those that have no pair left to merge."""
     offsets, ids = (words.offsets * ID_BYTES).astype(np.int32), np.ascontiguousarray(words.ids, np.int32)
     column = pa.Array.from_buffers(pa.binary(), len(counts), [None, pa.py_buffer(offsets), pa.py_buffer(ids)])
     return pa.record_batch([column, counts], schema=SCHEMA).filter(words.lengths > 1)
+
+
+def has_next_token(words: Tokens) -> Flags:
+    """For each token, whether another follows it in its word."""
+    flags = np.ones(len(words.ids), np.bool_)
+    flags[words.offsets[1:] - 1] = False
+    return flags

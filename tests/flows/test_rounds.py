@@ -21,13 +21,11 @@ from tokenmill.tasks.common.memory import UNLIMITED
 from tokenmill.tasks.dataset.parts import write_part
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.vocab.merge_log import last_merges, pairs_of, tokens_after
-from tokenmill.tasks.vocab.rounds.spec import RoundSpec
-from tokenmill.tasks.vocab.rounds.start import start_of
+from tokenmill.tasks.vocab.merge_log import deduplicate_merges, merged_id_pairs, vocab_after_merges
+from tokenmill.tasks.vocab.rounds import RoundSpec, load_initial_vocab
 from tokenmill.tasks.vocab.select import count_histogram
-from tokenmill.tasks.vocab.trainer_config import Rules
-from tokenmill.tasks.vocab.word_files import write_words
-from tokenmill.tasks.vocab.word_histogram import SCHEMA
+from tokenmill.tasks.vocab.trainer_config import BpeRules
+from tokenmill.tasks.vocab.word_files import SCHEMA, write_words
 
 SEEDS = int(os.environ.get("TOKENMILL_ROUND_SEEDS", "8"))
 LINES = [line for text in PROSE[:20] for line in text.splitlines() if line.strip()]
@@ -36,7 +34,7 @@ LINES = [line for text in PROSE[:20] for line in text.splitlines() if line.strip
 @pytest.fixture
 def merging_here(monkeypatch):
     """Each round's merging runs in the tests' process, which saves over a second a round."""
-    monkeypatch.setattr(rounds, "in_merging_process", lambda context, function, *sizes: function())
+    monkeypatch.setattr(rounds, "run_in_merging_process", lambda context, function, *sizes: function())
     monkeypatch.setattr(rounds, "tell", lambda _: None)
 
 
@@ -59,9 +57,14 @@ def in_rounds(counts, rules, table_bytes, path, monkeypatch):
         spec = rounds.merge_in_rounds(
             context, plan, spec, "0" * 32, lambda: [write_words(folder, 0, words.to_batches())]
         )
-    first = start_of(spec).tokens
-    tokens = tokens_after(first, spec.merges(), rules.continuing_subword_prefix)
-    return first, tokens, [[tokens[a], tokens[b]] for a, b in pairs_of(last_merges(spec.merges()))], len(spec.done)
+    first = load_initial_vocab(spec).tokens
+    tokens = vocab_after_merges(first, spec.read_merges(), rules.continuing_subword_prefix)
+    return (
+        first,
+        tokens,
+        [[tokens[a], tokens[b]] for a, b in merged_id_pairs(deduplicate_merges(spec.read_merges()))],
+        len(spec.done_rounds),
+    )
 
 
 def stock(texts, pre_tokenizer=None, **options):
@@ -88,7 +91,7 @@ def test_any_options_and_a_tiny_table_give_the_stock_result(merging_here, tmp_pa
         "vocab_size": rng.randint(1, 50)
     }
     specials = rng.sample(["<s>", "ab", "b", "aab"], rng.randint(0, 3))
-    rules = Rules(first_tokens=tuple(specials), **options)
+    rules = BpeRules(first_tokens=tuple(specials), **options)
     first, tokens, merges, _ = in_rounds(counts, rules, rng.randint(1, 100), tmp_path, monkeypatch)
     if {"continuing_subword_prefix", "end_of_word_suffix"} & set(options):
         specials = first  # the stock trainer numbers characters with affixes at random
@@ -99,7 +102,9 @@ def test_any_options_and_a_tiny_table_give_the_stock_result(merging_here, tmp_pa
 @pytest.mark.parametrize("table_bytes", [1, 12, 1000])
 def test_a_token_that_is_spelled_in_two_ways_ends_its_round(merging_here, tmp_path, monkeypatch, table_bytes):
     counts, options = {"xab": 9, "##ab": 3, "##a": 4, "##": 2}, {"vocab_size": 100, "continuing_subword_prefix": "##"}
-    first, _, merges, count = in_rounds(counts, Rules(first_tokens=(), **options), table_bytes, tmp_path, monkeypatch)
+    first, _, merges, count = in_rounds(
+        counts, BpeRules(first_tokens=(), **options), table_bytes, tmp_path, monkeypatch
+    )
     assert merges == stock(Counter(counts).elements(), special_tokens=first, **options)["merges"]
     assert count > 1
 
@@ -115,7 +120,7 @@ def test_a_round_leaves_no_bucket_file_even_if_it_buckets_them_twice(merging_her
     monkeypatch.setattr("tokenmill.flows.sort.run_missing", run_here)
     monkeypatch.setattr("tokenmill.flows.training.words.RANGE_BYTES", 50)
     counts = Counter(" ".join(LINES).split())
-    _, _, merges, _ = in_rounds(counts, Rules(first_tokens=(), vocab_size=120), 10**6, tmp_path, monkeypatch)
+    _, _, merges, _ = in_rounds(counts, BpeRules(first_tokens=(), vocab_size=120), 10**6, tmp_path, monkeypatch)
     assert merges == stock(counts.elements(), vocab_size=120)["merges"] != []
     assert rebucketed
     assert {path.suffix for path in tmp_path.glob(".tokenmill/parts/*")} == {".merges", ".json"}
@@ -137,7 +142,7 @@ def test_a_stopped_run_goes_on_from_its_last_round_and_leaves_only_the_counts(
             raise KeyboardInterrupt
         return merged[-1]
 
-    monkeypatch.setattr(rounds, "in_merging_process", stopping_once)
+    monkeypatch.setattr(rounds, "run_in_merging_process", stopping_once)
     with pytest.raises(KeyboardInterrupt):
         train("rounds", merge_table="3KB")
     model = train("rounds", merge_table="4KB")

@@ -3,6 +3,8 @@
 import json
 import random
 import shutil
+import subprocess
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,7 +17,7 @@ from transformers import AutoTokenizer
 import tokenmill
 from tokenmill import InputError
 from tokenmill.tasks.io.files import File, absolute
-from tokenmill.tasks.vocab.spec import Weight
+from tokenmill.tasks.vocab.count import FileWeight
 
 pytestmark = pytest.mark.filterwarnings("ignore:The tokenizer is byte-level and lacks")
 
@@ -293,7 +295,7 @@ def test_a_dry_run_writes_nothing(train, corpus, out):
 )
 def test_a_weight_matches_within_the_input(glob, matched):
     files = [File(f"/home/eng/c/{name}", name, 0, "", "text", "") for name in ("en1.txt", "fr1.txt", "en/old/a.txt")]
-    weight = Weight(tuple(filter(None, glob.split("/"))), tuple(filter(None, absolute(glob).split("/"))), 2)
+    weight = FileWeight(tuple(filter(None, glob.split("/"))), tuple(filter(None, absolute(glob).split("/"))), 2)
     assert [number for number, file in enumerate(files) if weight.applies_to(file)] == matched
 
 
@@ -303,3 +305,11 @@ def test_decoders_undo_affixes_and_marked_spaces(train, corpus):
     for recipe in ({"like": hub(GPT2), "continuing_subword_prefix": "##"}, {"tokenizer": marked}):
         trained = train(corpus, vocab_size=600, overwrite=True, **recipe)
         assert trained.decode(trained.encode("The unbelievable loop").ids) == "The unbelievable loop"
+
+
+def test_the_driver_does_not_load_numba(corpus, out):
+    program = (
+        f"import sys, tokenmill; tokenmill.train({str(corpus)!r}, output={str(out)!r}, preset='unigram', "
+        "vocab_size=200, workers=1, dashboard='off', quiet=True); assert 'numba' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -15,8 +15,8 @@ import tokenmill
 from tokenmill import InputError
 from tokenmill.flows.training import unigram
 from tokenmill.tasks.encode.compiled.spans import from_bytes
-from tokenmill.tasks.vocab.unigram.lattice import add_expected, build_lattice
-from tokenmill.tasks.vocab.unigram.pieces import Pieces
+from tokenmill.tasks.vocab.compiled.lattice import add_expected_counts, build_lattice
+from tokenmill.tasks.vocab.unigram import Pieces
 
 LINES = [line for text in PROSE[:40] for line in text.splitlines() if line.strip()]
 
@@ -48,7 +48,7 @@ def test_expected_counts_are_those_of_listing_every_path(seed):
             for piece in path:
                 wanted[piece] += count * chance / sum(paths.values())
     spans, found = from_bytes([word.encode() for word in words]), np.zeros(len(texts))
-    add_expected(build_lattice(pieces), spans, np.array(list(words.values())), found)
+    add_expected_counts(build_lattice(pieces.spellings, pieces.scores()), spans, np.array(list(words.values())), found)
     assert found.tolist() == pytest.approx([wanted[text] for text in texts], abs=0.005)
 
 
@@ -71,7 +71,7 @@ def test_a_trainer_gives_no_more_tokens_than_the_stock_one_on_other_text(train):
 
 
 def test_the_preset_loads_and_is_the_same_bytes_after_a_stop_in_other_partitions(train, out, tmp_path, monkeypatch):
-    settings, once, calls = {"preset": "unigram", "vocab_size": 400}, unigram._once, []
+    settings, once, calls = {"preset": "unigram", "vocab_size": 400}, unigram._run_once, []
     train(**settings)
     loaded = AutoTokenizer.from_pretrained(out)
     assert loaded.decode(loaded("the  ﬁrst\nline")["input_ids"]) == "the first line</s>"
@@ -83,7 +83,7 @@ def test_the_preset_loads_and_is_the_same_bytes_after_a_stop_in_other_partitions
             raise KeyboardInterrupt
         return once(context, stage, task)
 
-    monkeypatch.setattr(unigram, "_once", stopping)
+    monkeypatch.setattr(unigram, "_run_once", stopping)
     monkeypatch.setattr("tokenmill.flows.training.words.RANGE_BYTES", 100_000)  # so that there are several word files
     settings |= {"output": tmp_path / "other", "partition_size": "30KB"}
     with pytest.raises(KeyboardInterrupt):

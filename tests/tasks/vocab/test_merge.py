@@ -11,21 +11,21 @@ from support import PROSE, heavy
 from tokenizers import Tokenizer, models, trainers
 
 from tokenmill.tasks.vocab.alphabet import build_alphabet
-from tokenmill.tasks.vocab.cells import cells_of
-from tokenmill.tasks.vocab.merge import merge
-from tokenmill.tasks.vocab.merge_log import last_merges, pairs_of
-from tokenmill.tasks.vocab.select import count_histogram, select
-from tokenmill.tasks.vocab.trainer_config import Rules
-from tokenmill.tasks.vocab.word_counts import SCHEMA
+from tokenmill.tasks.vocab.compiled.cells import lay_out_words
+from tokenmill.tasks.vocab.compiled.merge import train_merges
+from tokenmill.tasks.vocab.merge_log import deduplicate_merges, merged_id_pairs
+from tokenmill.tasks.vocab.select import count_histogram, select_words
+from tokenmill.tasks.vocab.trainer_config import BpeRules
+from tokenmill.tasks.vocab.word_files import SCHEMA
 
 
 def ours(counts, rules, most_pairs=0):
     table = pa.table([[word.encode() for word in counts], list(counts.values())], schema=SCHEMA)
     histogram = count_histogram(False, table)
     alphabet = build_alphabet(rules, histogram.chars, histogram.char_counts, as_bytes=False)
-    cells = cells_of([select(1, table)], table.nbytes, alphabet.ids, as_bytes=False)
-    tokens, made = merge(cells, alphabet.tokens, rules, 1, lambda _: None, most_pairs)
-    merges = pairs_of(last_merges(made))
+    cells = lay_out_words([select_words(1, table)], table.nbytes, alphabet.ids, as_bytes=False)
+    tokens, made = train_merges(cells, alphabet.tokens, rules, 1, lambda _: None, most_pairs)
+    merges = merged_id_pairs(deduplicate_merges(made))
     return alphabet.tokens, tokens, [[tokens[left], tokens[right]] for left, right in merges]
 
 
@@ -96,7 +96,7 @@ def test_any_options_give_the_stock_result(seed):
             rng.randint(1, 150),
             tuple(rng.sample(["<s>", "ab", "b", "aab"], rng.randint(0, 3))),
         )
-        rules = Rules(
+        rules = BpeRules(
             first_tokens=specials, **options | {"initial_alphabet": "".join(options.get("initial_alphabet", ""))}
         )
         first, *result = ours(counts, rules, most_pairs=rng.choice([0, 0, 4, 12, 40]))
@@ -107,7 +107,7 @@ def test_any_options_give_the_stock_result(seed):
 
 def test_a_token_that_is_spelled_in_two_ways_keeps_its_id_and_its_pairs_merge_again():
     counts = {"xab": 9, "##ab": 3, "##a": 4, "##": 2}
-    first, tokens, merges = ours(counts, Rules(100, (), continuing_subword_prefix="##"))
+    first, tokens, merges = ours(counts, BpeRules(100, (), continuing_subword_prefix="##"))
     assert ["##", "##a"] in merges
     assert (tokens, merges) == stock(counts, first, vocab_size=100, continuing_subword_prefix="##")
 
@@ -115,11 +115,11 @@ def test_a_token_that_is_spelled_in_two_ways_keeps_its_id_and_its_pairs_merge_ag
 @pytest.mark.parametrize("most_pairs", [0, 300])
 def test_prose_gives_the_stock_result_however_few_pairs_are_held(most_pairs):
     counts = Counter(" ".join(PROSE).split())
-    assert ours(counts, Rules(5000, ()), most_pairs)[1:] == stock(counts, (), vocab_size=5000)
+    assert ours(counts, BpeRules(5000, ()), most_pairs)[1:] == stock(counts, (), vocab_size=5000)
 
 
 def test_counts_beyond_32_bits():
-    assert ours({"ab": 3 * 10**9, "cd": 10**9, "ef": 5 * 10**9}, Rules(9, ()))[2] == [
+    assert ours({"ab": 3 * 10**9, "cd": 10**9, "ef": 5 * 10**9}, BpeRules(9, ()))[2] == [
         ["e", "f"],
         ["a", "b"],
         ["c", "d"],
@@ -127,4 +127,4 @@ def test_counts_beyond_32_bits():
     rng = random.Random(0)
     for _ in range(20):
         counts = random_counts(rng, "abc", most_count=2**50)
-        assert ours(counts, Rules(43, ()))[2] == plain(counts, 43 - len(set().union(*counts)))
+        assert ours(counts, BpeRules(43, ()))[2] == plain(counts, 43 - len(set().union(*counts)))

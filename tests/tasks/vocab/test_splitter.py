@@ -15,10 +15,10 @@ from tokenizers import Tokenizer, trainers
 from tokenmill.tasks.common.arrays import string_buffers
 from tokenmill.tasks.encode.config import token_of
 from tokenmill.tasks.encode.reference import EMPTY_MODEL
-from tokenmill.tasks.vocab.limits import LONGEST_WORD_BYTES
-from tokenmill.tasks.vocab.splitter import Splitter
+from tokenmill.tasks.vocab.compiled.splitter import WordSplitter
+from tokenmill.tasks.vocab.compiled.word_counts import WordCounts
 from tokenmill.tasks.vocab.trainer_config import words_are_bytes
-from tokenmill.tasks.vocab.word_counts import WordCounts
+from tokenmill.tasks.vocab.word_files import LONGEST_WORD_BYTES
 
 ENGINES = ["compiled", "reference"]
 
@@ -30,8 +30,8 @@ def splitting_of(name):
 
 
 def counted(splitting, engine, texts, weights=None):
-    splitter, table = Splitter(splitting, engine), WordCounts(500_000, 10**7)
-    for words in splitter.words(*string_buffers(pa.array(texts)), np.array(weights or [1] * len(texts))):
+    splitter, table = WordSplitter(splitting, engine), WordCounts(500_000, 10**7)
+    for words in splitter.split_words(*string_buffers(pa.array(texts)), np.array(weights or [1] * len(texts))):
         table.add(*words)
     spell = token_of if words_are_bytes(splitting) else bytes.decode
     return {spell(row["word"]): row["count"] for row in table.as_batch().to_pylist()}, splitter.cut_words

@@ -6,6 +6,7 @@ from tokenmill.tasks.common.arrays import Flags, Ints, Tokens
 from tokenmill.tasks.encode.compiled.heap import heap_pop, heap_push
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.pairs import MISSING, PairMap, empty_pair_map, get_pair, put_pair
+from tokenmill.tasks.vocab.word_files import has_next_token
 
 NO_RANK = 2**31 - 1
 LONGEST_SCANNED = 48  # tokens; scanning a longer word for each merge would take quadratic time
@@ -14,29 +15,22 @@ GONE = -1  # in place of a token that has been merged into the one before
 STALE = -2  # the rank of a pair whose token has just changed
 
 
-def ranks_of(keys: Ints) -> PairMap:
-    """A table from each pair to its place among these keys."""
+def build_pair_ranks(keys: Ints) -> PairMap:
+    """Build a table from each pair to its place among these keys."""
     ranks = empty_pair_map(len(keys) + 1)
     _put_all(ranks, np.array(keys, np.int64))
     return ranks
 
 
-def has_pair(words: Tokens) -> Flags:
-    """For each token, whether another follows it in its word."""
-    flags = np.ones(len(words.ids), np.bool_)
-    flags[words.offsets[1:] - 1] = False
-    return flags
-
-
-def has_pair_in(ranks: PairMap, words: Tokens) -> Flags:
+def starts_ranked_pair(ranks: PairMap, words: Tokens) -> Flags:
     """For each token, whether the table has the pair that starts with it."""
-    flags = has_pair(words)
+    flags = has_next_token(words)
     _keep_known(ranks, words.ids, flags)
     return flags
 
 
-def merged(words: Tokens, ranks: PairMap, tokens: Ints) -> Tokens:
-    """The words after the merges of `ranks`, in their order. `tokens` has the id that each of them makes."""
+def apply_merges(words: Tokens, ranks: PairMap, tokens: Ints) -> Tokens:
+    """Apply the merges of `ranks` to words, in their order. `tokens` has the id that each merge makes."""
     ids, offsets = words.ids.copy(), words.offsets.copy()
     longest = words.lengths.max(initial=0)
     links = np.empty((longest + 1, 2), np.int32)
@@ -104,11 +98,11 @@ def _join(ids: Ints, pair_ranks: Ints, size: int, rank: int, token: int) -> int:
 
 @inline
 def _merge_by_heap(ranks: PairMap, tokens: Ints, ids: Ints, size: int, links: Ints, heap: Ints) -> int:
-    """The same merges for a long word, from a heap of each pair's rank and place. Returns the word's new size."""
+    """Merge a long word from a heap of each pair's rank and place, and return the word's new size."""
     count = 0
     for at in range(size):
         links[at, BEFORE], links[at, AFTER] = at - 1, at + 1
-        count = _offer(ranks, ids, at, at + 1, size, -1, heap, count)
+        count = _push_if_ranked(ranks, ids, at, at + 1, size, -1, heap, count)
     while count:
         rank, left = heap[0] >> 32, heap[0] & 0xFFFFFFFF
         count, right = heap_pop(heap, count), i64(links[left, AFTER])
@@ -116,8 +110,8 @@ def _merge_by_heap(ranks: PairMap, tokens: Ints, ids: Ints, size: int, links: In
             continue
         following = i64(links[right, AFTER])
         ids[left], ids[right], links[left, AFTER], links[following, BEFORE] = tokens[rank], GONE, following, left
-        count = _offer(ranks, ids, i64(links[left, BEFORE]), left, size, rank, heap, count)
-        count = _offer(ranks, ids, left, following, size, rank, heap, count)
+        count = _push_if_ranked(ranks, ids, i64(links[left, BEFORE]), left, size, rank, heap, count)
+        count = _push_if_ranked(ranks, ids, left, following, size, rank, heap, count)
     kept = 0
     for at in range(size):
         if ids[at] != GONE:
@@ -126,7 +120,9 @@ def _merge_by_heap(ranks: PairMap, tokens: Ints, ids: Ints, size: int, links: In
 
 
 @inline
-def _offer(ranks: PairMap, ids: Ints, left: int, right: int, size: int, last: int, heap: Ints, count: int) -> int:
+def _push_if_ranked(
+    ranks: PairMap, ids: Ints, left: int, right: int, size: int, last: int, heap: Ints, count: int
+) -> int:
     """Put the pair of two places on the heap, if a merge after `last` applies to it."""
     rank = get_pair(ranks, i64(ids[left]), i64(ids[right])) if left >= 0 and right < size else MISSING
     return heap_push(heap, count, i64(rank) << 32 | left) if rank != MISSING and rank > last else count

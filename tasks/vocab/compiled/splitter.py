@@ -23,20 +23,20 @@ from tokenmill.tasks.encode.encoder import (
     disagreement,
     spot_check_sample,
 )
-from tokenmill.tasks.vocab.limits import LONGEST_WORD_BYTES
 from tokenmill.tasks.vocab.trainer_config import added_words, words_are_bytes
+from tokenmill.tasks.vocab.word_files import LONGEST_WORD_BYTES
 
 LONGEST_STRETCH_BYTES = 448 * KiB  # with no safe cut: what the reference can split within a task's working memory
 
 
-class Words(NamedTuple):
+class WeightedWords(NamedTuple):
     """The words of some texts, with each text's weight."""
 
     spans: Spans
     weights: Ints  # one for the words up to each END
 
 
-class Splitter:
+class WordSplitter:
     """Splits texts into words, as a tokenizer's normalizer and pre-tokenizer do.
 
     Not for sharing between threads. `cut_words` sums the weights of the words that it has had to cut.
@@ -51,14 +51,14 @@ class Splitter:
         self._unchecked_bytes = SPOT_CHECK_EVERY_BYTES
         self.cut_words = 0
 
-    def words(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[Words]:
-        """The words of some texts, a bounded group at a time. `weights` has one weight for each text."""
+    def split_words(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[WeightedWords]:
+        """Split texts into words, a bounded group at a time. `weights` has one weight for each text."""
         self._unchecked_bytes += len(data)
         if self._stages and len(data) and self._unchecked_bytes >= SPOT_CHECK_EVERY_BYTES:
             self._unchecked_bytes = 0
             self._spot_check(spot_check_sample(data))
-        split = self._compiled if self._stages else self._by_reference
-        return (self._shortened(split(*group)) for group in self._groups(data, offsets, weights))
+        split = self._split_compiled if self._stages else self._split_by_reference
+        return (self._cut_long_words(split(*group)) for group in self._groups(data, offsets, weights))
 
     def _groups(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[tuple[Bytes, Ints, Ints]]:
         sizes = np.diff(offsets)
@@ -80,17 +80,17 @@ class Splitter:
             for start, stop in pairwise(forced[1:]):
                 yield text[start:stop], np.array([0, stop - start]), np.array([weight])
 
-    def _compiled(self, data: Bytes, offsets: Ints, weights: Ints) -> Words:
+    def _split_compiled(self, data: Bytes, offsets: Ints, weights: Ints) -> WeightedWords:
         assert self._stages
         text, starts, ends, _ = self._stages.words(data, offsets)
         if len(self._added.starts) and len(tokens := np.flatnonzero(starts == TOKEN)):
             ids = ends[tokens]
             starts[tokens], ends[tokens] = len(text) + self._added.starts[ids], len(text) + self._added.ends[ids]
             text = np.concatenate([text, self._added.text])
-        return Words(Spans(text, starts, ends), weights)
+        return WeightedWords(Spans(text, starts, ends), weights)
 
-    def _by_reference(self, data: Bytes, offsets: Ints, weights: Ints) -> Words:
-        """A stock trainer that is fed texts keeps their words with their counts, just as it would train on them."""
+    def _split_by_reference(self, data: Bytes, offsets: Ints, weights: Ints) -> WeightedWords:
+        """Split with a stock trainer, which keeps the words of its texts and their counts."""
         buffer, texts = data.tobytes(), dict[int, list[str]]()
         for (start, end), weight in zip(pairwise(offsets.tolist()), weights.tolist(), strict=True):
             texts.setdefault(weight, []).append(buffer[start:end].decode())
@@ -105,20 +105,24 @@ class Splitter:
             words += map(bytes_of if self._as_bytes else str.encode, found)
             counts += (count * weight for count in found.values())
         spans = whole(np.frombuffer(b"".join(words), np.uint8), offsets_of([len(word) for word in words]))
-        return Words(spans, np.array(counts, np.int64))
+        return WeightedWords(spans, np.array(counts, np.int64))
 
-    def _shortened(self, words: Words) -> Words:
+    def _cut_long_words(self, words: WeightedWords) -> WeightedWords:
         text, starts, ends, _ = words.spans
         if not len(long := np.flatnonzero(ends - starts > LONGEST_WORD_BYTES)):
             return words
         self.cut_words += int(words.weights[np.cumsum(starts == END)[long]].sum())
         cuts = [_char_starts(text, starts[word], ends[word], LONGEST_WORD_BYTES)[1:-1] for word in long]
         places, inner = np.repeat(long, [len(part) for part in cuts]), np.concatenate(cuts)
-        return Words(Spans(text, np.insert(starts, places + 1, inner), np.insert(ends, places, inner)), words.weights)
+        return WeightedWords(
+            Spans(text, np.insert(starts, places + 1, inner), np.insert(ends, places, inner)), words.weights
+        )
 
     def _spot_check(self, sample: Bytes) -> None:
         bounds, one = np.array([0, len(sample)]), np.ones(1, np.int64)
-        if _listed(self._compiled(sample, bounds, one)) != _listed(self._by_reference(sample, bounds, one)):
+        if _sorted_words(self._split_compiled(sample, bounds, one)) != _sorted_words(
+            self._split_by_reference(sample, bounds, one)
+        ):
             raise disagreement(sample)
 
 
@@ -132,7 +136,7 @@ def _char_starts(text: Bytes, start: int, end: int, step: int) -> list[int]:
     return [*places, int(end)]
 
 
-def _listed(words: Words) -> list[bytes]:
+def _sorted_words(words: WeightedWords) -> list[bytes]:
     text, starts, ends, _ = words.spans
     weights = words.weights[np.cumsum(starts == END)[starts != END]].tolist()
     found = [text[start:end].tobytes() for start, end in zip(starts.tolist(), ends.tolist(), strict=True) if start >= 0]

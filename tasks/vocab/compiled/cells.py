@@ -16,10 +16,9 @@ from tokenmill.tasks.common.arrays import Ints, Tokens
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.spans import Spans
 from tokenmill.tasks.encode.compiled.utf8 import read_unit
-from tokenmill.tasks.vocab.alphabet import LEFT_OUT
-from tokenmill.tasks.vocab.word_counts import spans_of
-from tokenmill.tasks.vocab.word_files import tokens_in
-from tokenmill.tasks.vocab.word_histogram import LAST, NOT_FIRST, PLACES
+from tokenmill.tasks.vocab.alphabet import LAST, LEFT_OUT, NOT_FIRST, PLACES
+from tokenmill.tasks.vocab.compiled.word_counts import word_spans
+from tokenmill.tasks.vocab.word_files import unpack_token_ids
 
 BORDER = 2**31 - 1  # before and after each word
 BLOCK_BITS = 8
@@ -35,25 +34,27 @@ class WordCells(NamedTuple):
     first_runs: Ints  # by block of cells
 
 
-def cells_of(batches: Iterable[pa.RecordBatch], most_cells: int, char_ids: Ints, *, as_bytes: bool) -> WordCells:
+def lay_out_words(batches: Iterable[pa.RecordBatch], most_cells: int, char_ids: Ints, *, as_bytes: bool) -> WordCells:
     """Lay out batches of words and counts as cells, with each character's id from `char_ids`."""
-    return _cells_by(lambda batch, *out: _lay_out(spans_of(batch), char_ids, as_bytes, *out), batches, most_cells)
+    return _build_cells(lambda batch, *out: _lay_out(word_spans(batch), char_ids, as_bytes, *out), batches, most_cells)
 
 
-def cells_of_tokens(batches: Iterable[pa.RecordBatch], most_cells: int, lengths: Ints) -> WordCells:
-    """The same for words that are spelled in token ids. Each token takes as many cells as `lengths` says."""
-    return _cells_by(lambda batch, *out: _lay_out_tokens(tokens_in(batch), lengths, *out), batches, most_cells)
+def lay_out_token_ids(batches: Iterable[pa.RecordBatch], most_cells: int, lengths: Ints) -> WordCells:
+    """Lay out words that are spelled in token ids as cells. Each token takes as many cells as `lengths` says."""
+    return _build_cells(
+        lambda batch, *out: _lay_out_tokens(unpack_token_ids(batch), lengths, *out), batches, most_cells
+    )
 
 
-def char_ids_of(batch: pa.RecordBatch, char_ids: Ints, *, as_bytes: bool) -> Tokens:
-    """Each word as the ids of its characters."""
-    words = spans_of(batch)
+def words_to_char_ids(batch: pa.RecordBatch, char_ids: Ints, *, as_bytes: bool) -> Tokens:
+    """Turn each word into the ids of its characters."""
+    words = word_spans(batch)
     ids, ends = np.empty(len(words.text) + len(batch), np.int32), np.empty(len(batch), np.int32)
     ids = ids[: _lay_out(words, char_ids, as_bytes, ids, 0, ends)]
     return Tokens(ids[ids != BORDER], np.append(0, ends - np.arange(1, len(ends) + 1)))
 
 
-def _cells_by(lay_out: Callable[..., int], batches: Iterable[pa.RecordBatch], most_cells: int) -> WordCells:
+def _build_cells(lay_out: Callable[..., int], batches: Iterable[pa.RecordBatch], most_cells: int) -> WordCells:
     ids, size = np.empty(most_cells + 1, np.int32), 1
     ids[0], run_ends, run_counts = BORDER, [np.ones(1, np.int32)], [np.zeros(1, np.int64)]
     for batch in filter(len, batches):
@@ -94,26 +95,26 @@ def _lay_out_tokens(words: Tokens, lengths: Ints, ids: Ints, size: int, ends: In
 
 
 @inline
-def after(ids: Ints, at: int) -> int:
+def next_token_cell(ids: Ints, at: int) -> int:
     """The first cell of the token after the one that starts at `at`."""
     return at + max(-i64(ids[at + 1]), 1)
 
 
 @inline
-def before(ids: Ints, at: int) -> int:
+def previous_token_cell(ids: Ints, at: int) -> int:
     """The first cell of the token before the one that starts at `at`."""
     return at - max(-i64(ids[at - 1]), 1)
 
 
 @inline
-def join(ids: Ints, left: int, right: int, end: int, token: int) -> None:
+def merge_cells(ids: Ints, left: int, right: int, end: int, token: int) -> None:
     """Merge the tokens that start at `left` and `right`, and end before `end`, into `token`."""
     ids[left] = token
     ids[left + 1] = ids[right] = ids[end - 1] = left - end
 
 
 @inline
-def count_at(cells: WordCells, at: int) -> int:
+def word_count_at(cells: WordCells, at: int) -> int:
     """The count of the word that this cell belongs to."""
     run = i64(cells.first_runs[at >> BLOCK_BITS])
     while cells.run_ends[run] <= at:

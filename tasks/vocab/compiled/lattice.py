@@ -1,15 +1,18 @@
 """All the ways to spell a word in pieces: how often each piece is expected, and what stands in for one that goes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Bytes, Ints
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.pairs import MISSING
 from tokenmill.tasks.encode.compiled.spans import Spans, from_bytes
 from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, child_of, value_of
-from tokenmill.tasks.vocab.unigram.pieces import Floats, Pieces
+
+Floats = NDArray[np.float64]
 
 # A longer word is taken in stretches. It has at most 2**512 paths, which a float can count.
 STRETCH_BYTES = 512
@@ -30,25 +33,25 @@ class Lattice(NamedTuple):
     backward: Floats
 
 
-def build_lattice(pieces: Pieces) -> Lattice:
-    """The lattice for these pieces."""
-    trie = build_trie({spelling: number for number, spelling in enumerate(pieces.spellings)})
+def build_lattice(spellings: Sequence[bytes], scores: Floats) -> Lattice:
+    """Build the lattice for pieces with these spellings and log probabilities."""
+    trie = build_trie({spelling: number for number, spelling in enumerate(spellings)})
     places = STRETCH_BYTES + 1
     edges, weights = np.empty((places**2 // 2, 3), np.int32), np.empty(places**2 // 2)
     best, forward, backward = np.empty((3, places))
-    return Lattice(trie, pieces.scores(), edges, weights, best, forward, backward)
+    return Lattice(trie, scores, edges, weights, best, forward, backward)
 
 
-def add_expected(lattice: Lattice, words: Spans, counts: Ints, expected: Floats) -> None:
+def add_expected_counts(lattice: Lattice, words: Spans, counts: Ints, expected: Floats) -> None:
     """Add how often each piece is expected in these words."""
     _expect(lattice, words, counts.astype(np.float64), expected)
 
 
-def replacement_scores(pieces: Pieces) -> Floats:
+def replacement_scores(spellings: Sequence[bytes], scores: Floats) -> Floats:
     """For each piece, the score of the best way to spell it without itself."""
-    scores = np.empty(len(pieces.spellings))
-    _spell_otherwise(build_lattice(pieces), from_bytes(pieces.spellings), scores)
-    return scores
+    replaced = np.empty(len(spellings))
+    _spell_otherwise(build_lattice(spellings, scores), from_bytes(spellings), replaced)
+    return replaced
 
 
 @kernel

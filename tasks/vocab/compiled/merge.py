@@ -15,37 +15,43 @@ from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.encode.compiled.intrinsics import prefetch
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.words import WordTable, build_word_table, has_room, number_word
-from tokenmill.tasks.vocab.cells import BORDER, WordCells, after, before, count_at, join
-from tokenmill.tasks.vocab.merge_log import NO_MERGES, PAIR, REST, TOKEN, last_merges
-from tokenmill.tasks.vocab.pair_heap import outranks, push
-from tokenmill.tasks.vocab.pair_index import (
-    AHEAD,
-    LEFT,
-    RIGHT,
-    WEIGHT,
-    Tally,
-    add_pairs_of,
-    clear,
-    empty_tally,
-    fill,
-    key_at,
-    note,
+from tokenmill.tasks.vocab.compiled.cells import (
+    BORDER,
+    WordCells,
+    merge_cells,
+    next_token_cell,
+    previous_token_cell,
+    word_count_at,
 )
-from tokenmill.tasks.vocab.pair_table import (
+from tokenmill.tasks.vocab.compiled.pair_table import (
+    AHEAD,
     COUNT,
     EMPTY,
     FLOOR_COUNT,
     KEY,
+    LEFT,
     PAIRS,
+    RIGHT,
     START,
     STOP,
+    WEIGHT,
+    NeighbourTally,
     PairTable,
+    clear_tally,
     empty_pair_table,
-    home_of,
-    slot_of,
-    take_best,
+    empty_tally,
+    find_pair_slot,
+    hash_to_slot,
+    index_token_pairs,
+    pair_outranks,
+    pop_best_pair,
+    push_pair,
+    refill_pair_table,
+    tallied_pair_key,
+    tally_pair,
 )
-from tokenmill.tasks.vocab.trainer_config import Rules
+from tokenmill.tasks.vocab.merge_log import NO_MERGES, PAIR, REST, TOKEN, deduplicate_merges
+from tokenmill.tasks.vocab.trainer_config import BpeRules
 
 STEP_MERGES = 500  # between reports of progress
 PAIRS_A_TOKEN, LEAST_PAIRS = 5, 100_000
@@ -62,57 +68,57 @@ class Vocabulary(NamedTuple):
     prefix: Bytes
 
 
-class Round(NamedTuple):
-    """What is different if the cells hold only fragments of the words, as in one round of `rounds`."""
+class RoundBounds(NamedTuple):
+    """The limits of merging in one round, whose cells hold only fragments of the words."""
 
     earlier: Ints  # the merges so far
     floor: tuple[int, int]  # the count and the key of the best pair at which the words were cut
     only_new_tokens: bool = False  # a pair that spells a token which exists is passed over
 
 
-class _Stop(NamedTuple):
+class _StopRule(NamedTuple):
     least_count: int
     floor_count: int
     floor_key: int
     if_known: int  # what to do about a pair that spells a token which exists
 
 
-class Merged(NamedTuple):
+class MergeResult(NamedTuple):
     """The tokens in the order of their ids, and the merges that were made, as rows of `merge_log`."""
 
     tokens: list[str]
     made: Ints
 
 
-def merge(
+def train_merges(
     cells: WordCells,
     first: list[str],
-    rules: Rules,
+    rules: BpeRules,
     unit: int,
     report: Callable[[int], None],
     most_pairs: int = 0,
-    within: Round | None = None,
-) -> Merged:
+    within: RoundBounds | None = None,
+) -> MergeResult:
     """Merge the most frequent pair again and again, until the vocabulary is full or no pair qualifies.
 
     `first` is the vocabulary so far, and `unit` what one occurrence counts. `most_pairs` affects only the speed.
     """
     most = len(first) + max(min(rules.vocab_size - len(first), len(cells.ids)), 0)
-    tokens, known = _tokens_of(first, most, rules.continuing_subword_prefix or ""), len(first)
+    tokens, known = _build_vocabulary(first, most, rules.continuing_subword_prefix or ""), len(first)
     longest = BORDER if rules.max_token_length is None else min(rules.max_token_length, BORDER)
     most_pairs = most_pairs or max(min(PAIRS_A_TOKEN * most, 2 * len(cells.ids)), LEAST_PAIRS)
     table = empty_pair_table(most_pairs, 2 * len(cells.ids))
     tally, step = empty_tally(most, longest), np.empty((STEP_MERGES, 3), np.int64)
-    earlier, floor, only_new_tokens = within or Round(NO_MERGES, (0, 0))
+    earlier, floor, only_new_tokens = within or RoundBounds(NO_MERGES, (0, 0))
     if_known = PASS_OVER if only_new_tokens else END_ROUND if within else MERGE_ON
-    stop, made = _Stop(rules.min_frequency * unit, *floor, if_known), [earlier]
-    _mark(cells.ids, tokens.in_cells)
+    stop, made = _StopRule(rules.min_frequency * unit, *floor, if_known), [earlier]
+    _mark_tokens_in_cells(cells.ids, tokens.in_cells)
     status = REFILL
     while known < most and status != FINISHED:
         if status == REFILL:
-            fill(table, cells, tally, known)
-            final = last_merges(np.concatenate(made))
-            _restore(table, final[:, PAIR].copy(), final[:, REST].copy())
+            refill_pair_table(table, cells, tally, known)
+            final = deduplicate_merges(np.concatenate(made))
+            _restore_merged_counts(table, final[:, PAIR].copy(), final[:, REST].copy())
         status, count, known = _merge(cells, table, tally, tokens, known, most, stop, step)
         if status == TOO_LONG:
             raise InputError("The tokens have grown to thousands of characters.", "Limit them with --max-token-length.")
@@ -120,30 +126,30 @@ def merge(
         report(known)
     text = tokens.spellings.text[: tokens.spellings.offsets[known]].tobytes()
     bounds = pairwise(tokens.spellings.offsets[: known + 1].tolist())
-    return Merged([text[start:end].decode() for start, end in bounds], np.concatenate(made)[len(earlier) :])
+    return MergeResult([text[start:end].decode() for start, end in bounds], np.concatenate(made)[len(earlier) :])
 
 
-def _tokens_of(first: list[str], most: int, prefix: str) -> Vocabulary:
+def _build_vocabulary(first: list[str], most: int, prefix: str) -> Vocabulary:
     room = max(SPELLING_BYTES_A_TOKEN * most, LEAST_SPELLING_BYTES)
     spellings = build_word_table([token.encode() for token in first], most - len(first), room)
     return Vocabulary(spellings, np.zeros(most, np.bool_), np.frombuffer(bytearray(prefix.encode()), np.uint8))
 
 
 @kernel
-def _mark(ids: Ints, in_cells: Flags) -> None:
+def _mark_tokens_in_cells(ids: Ints, in_cells: Flags) -> None:
     for token in ids:
         if 0 <= token < BORDER:
             in_cells[token] = True
 
 
 @kernel
-def _restore(table: PairTable, keys: Ints, rests: Ints) -> None:
-    """The reference never clears a merged pair's count. So one that arises again is merged again at once."""
+def _restore_merged_counts(table: PairTable, keys: Ints, rests: Ints) -> None:
+    """Add the counts that merged pairs had left. The reference never clears those, so such a pair merges at once."""
     for number in range(len(keys)):
-        slot = slot_of(table, keys[number])
+        slot = find_pair_slot(table, keys[number])
         if table.slots[slot, KEY] != EMPTY and table.heap.size[0] < len(table.heap.entries) // 2:
             table.slots[slot, COUNT] += rests[number]
-            push(table.heap, table.slots[slot, COUNT], keys[number])
+            push_pair(table.heap, table.slots[slot, COUNT], keys[number])
             table.state[PAIRS] += 1
 
 
@@ -151,24 +157,24 @@ def _restore(table: PairTable, keys: Ints, rests: Ints) -> None:
 def _merge(
     cells: WordCells,
     table: PairTable,
-    tally: Tally,
+    tally: NeighbourTally,
     tokens: Vocabulary,
     known: int,
     most: int,
-    stop: _Stop,
+    stop: _StopRule,
     made: Ints,
 ) -> tuple[int, int, int]:
-    """Returns what to do next, how many merges are in `made`, and the size of the vocabulary."""
+    """Merge until `made` is full or it must stop. Returns what to do next, its length, and the token count."""
     count = 0
     while count < len(made) and known < most:
-        slot = take_best(table)
+        slot = pop_best_pair(table)
         if slot == EMPTY:
             return REFILL if table.state[FLOOR_COUNT] >= max(stop.least_count, 1) else FINISHED, count, known
         key, best = i64(table.slots[slot, KEY]), table.slots[slot, COUNT]
-        if best < stop.least_count or not outranks(best, key, stop.floor_count, stop.floor_key):
+        if best < stop.least_count or not pair_outranks(best, key, stop.floor_count, stop.floor_key):
             return FINISHED, count, known
         left, right = key >> 32, key & 0xFFFFFFFF
-        token = _spell(tokens, known, left, right)
+        token = _add_merged_token(tokens, known, left, right)
         if token == EMPTY:
             return TOO_LONG, count, known
         is_new = token == known
@@ -176,20 +182,20 @@ def _merge(
             continue
         known += is_new
         places = table.places[table.slots[slot, START] : table.slots[slot, STOP]]
-        places = places[: _join_all(cells, places, left, right, token, table, tally)]
+        places = places[: _merge_occurrences(cells, places, left, right, token, table, tally)]
         made[count, PAIR], made[count, TOKEN], made[count, REST] = key, token, table.slots[slot, COUNT]
         table.slots[slot, COUNT], count = 0, count + 1
         if not is_new and stop.if_known == END_ROUND:  # its old pairs gain, and the words may have been cut at those
             return FINISHED, count, known
         # Affixes can spell a token in a second way, and then its old pairs gain.
         was_in_cells, tokens.in_cells[token] = tokens.in_cells[token], True
-        if was_in_cells or not add_pairs_of(token, places, True, cells, table, tally):
+        if was_in_cells or not index_token_pairs(token, places, True, cells, table, tally):
             return REFILL, count, known
     return GO_ON, count, known
 
 
 @inline
-def _spell(tokens: Vocabulary, known: int, left: int, right: int) -> int:
+def _add_merged_token(tokens: Vocabulary, known: int, left: int, right: int) -> int:
     """The id of the two tokens as one, which is `known` if it is new. EMPTY if there is no room to spell it."""
     text, offsets, prefix = tokens.spellings.text, tokens.spellings.offsets, tokens.prefix
     first, second = text[offsets[left] : offsets[left + 1]], text[offsets[right] : offsets[right + 1]]
@@ -205,28 +211,30 @@ def _spell(tokens: Vocabulary, known: int, left: int, right: int) -> int:
 
 
 @inline
-def _join_all(cells: WordCells, places: Ints, left: int, right: int, token: int, table: PairTable, tally: Tally) -> int:
+def _merge_occurrences(
+    cells: WordCells, places: Ints, left: int, right: int, token: int, table: PairTable, tally: NeighbourTally
+) -> int:
     """Merge from left to right, and lower the counts of the pairs that this breaks. `places` keeps those merged."""
     ids, merged, touched, last_end = cells.ids, 0, 0, 0
     for number in range(len(places)):
         prefetch(ids, places[min(number + AHEAD, len(places) - 1)])
         at = i64(places[number])
-        middle = after(ids, at)
+        middle = next_token_cell(ids, at)
         if ids[at] != left or ids[middle] != right:
             continue
-        end, count = after(ids, middle), count_at(cells, at)
+        end, count = next_token_cell(ids, middle), word_count_at(cells, at)
         # Between two merges that touch, the first has already taken the pair off.
-        if at != last_end and ids[before(ids, at)] != BORDER:
-            touched = note(tally, touched, 2 * i64(ids[before(ids, at)]) + LEFT, count)
+        if at != last_end and ids[previous_token_cell(ids, at)] != BORDER:
+            touched = tally_pair(tally, touched, 2 * i64(ids[previous_token_cell(ids, at)]) + LEFT, count)
         if ids[end] != BORDER:
-            touched = note(tally, touched, 2 * i64(ids[end]) + RIGHT, count)
-        join(ids, at, middle, end, token)
+            touched = tally_pair(tally, touched, 2 * i64(ids[end]) + RIGHT, count)
+        merge_cells(ids, at, middle, end, token)
         places[merged], merged, last_end = at, merged + 1, end
     for row in tally.touched[:touched]:
-        prefetch(table.slots, 4 * home_of(table, key_at(row, left, right)))
+        prefetch(table.slots, 4 * hash_to_slot(table, tallied_pair_key(row, left, right)))
     for row in tally.touched[:touched]:
-        slot = slot_of(table, key_at(row, left, right))
+        slot = find_pair_slot(table, tallied_pair_key(row, left, right))
         if table.slots[slot, KEY] != EMPTY:
             table.slots[slot, COUNT] -= tally.rows[row, WEIGHT]
-    clear(tally, touched)
+    clear_tally(tally, touched)
     return merged

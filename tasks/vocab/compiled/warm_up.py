@@ -1,0 +1,45 @@
+"""Fill the cache of kernels by training on a few letters, since a kernel compiles when it is first called."""
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.encode.cache import compiling
+from tokenmill.tasks.encode.config import Config
+from tokenmill.tasks.vocab.alphabet import build_alphabet
+from tokenmill.tasks.vocab.compiled.apply_merges import apply_merges, build_pair_ranks, starts_ranked_pair
+from tokenmill.tasks.vocab.compiled.cells import lay_out_token_ids, lay_out_words, words_to_char_ids
+from tokenmill.tasks.vocab.compiled.lattice import add_expected_counts, build_lattice, replacement_scores
+from tokenmill.tasks.vocab.compiled.merge import train_merges
+from tokenmill.tasks.vocab.compiled.splitter import WordSplitter
+from tokenmill.tasks.vocab.compiled.word_counts import WordCounts, count_chars, hash_words, word_spans
+from tokenmill.tasks.vocab.merge_log import PAIR, TOKEN
+from tokenmill.tasks.vocab.trainer_config import BpeRules, words_are_bytes
+from tokenmill.tasks.vocab.word_files import pack_token_ids, unpack_token_ids
+
+
+def warm_up(splitting: Config, engine: str) -> None:
+    """Compile all that training with these steps can need, so that no worker has to."""
+    with compiling((splitting, engine)):
+        table = WordCounts(100, 1000)
+        text, offsets = np.frombuffer(b"abab", np.uint8), np.array([0, 4])
+        for words in WordSplitter(splitting, engine).split_words(text, offsets, np.ones(1, int)):
+            table.add(*words)
+        batch = table.as_batch()
+        hash_words(batch)
+        _merge(batch, words_are_bytes(splitting))
+        add_expected_counts(
+            build_lattice([b"a"], np.zeros(1)), word_spans(batch), np.ones(len(batch), np.int64), np.zeros(1)
+        )
+        replacement_scores([b"a"], np.zeros(1))
+
+
+def _merge(batch: pa.RecordBatch, as_bytes: bool) -> None:
+    rules = BpeRules(100, ())
+    alphabet = build_alphabet(rules, *count_chars(batch, as_bytes=as_bytes), as_bytes=as_bytes)
+    cells = lay_out_words([batch], 1000, alphabet.ids, as_bytes=as_bytes)
+    _, made = train_merges(cells, alphabet.tokens, rules, 1, lambda _: None, most_pairs=4)
+    in_ids = pack_token_ids(words_to_char_ids(batch, alphabet.ids, as_bytes=as_bytes), batch["count"].to_numpy())
+    lay_out_token_ids([in_ids], 1000, np.ones(rules.vocab_size, np.int32))
+    ranks = build_pair_ranks(made[:, PAIR])
+    starts_ranked_pair(ranks, unpack_token_ids(in_ids))
+    apply_merges(unpack_token_ids(in_ids), ranks, made[:, TOKEN].copy())

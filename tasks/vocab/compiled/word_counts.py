@@ -1,0 +1,123 @@
+"""Count words in a hash table of a fixed size, spill it to bucket files, and sum the counts of those files."""
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.tasks.common.arrays import Ints, scrambled, string_buffers
+from tokenmill.tasks.common.units import MiB
+from tokenmill.tasks.dataset.parts import Part
+from tokenmill.tasks.encode.compiled.intrinsics import load_u64
+from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, kernel
+from tokenmill.tasks.encode.compiled.spans import END, Spans, from_words, padded, size_of
+from tokenmill.tasks.encode.compiled.utf8 import read_unit
+from tokenmill.tasks.encode.compiled.words import FIRST_BYTES, empty_word_table, has_room, number_words
+from tokenmill.tasks.encode.unicode import CODE_POINTS
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.sort.buckets import write_bucket_file
+from tokenmill.tasks.vocab.alphabet import LAST, NOT_FIRST, PLACES
+from tokenmill.tasks.vocab.word_files import ID_BYTES, SCHEMA
+
+# 16 MiB of slots, 16 of text, and 8 of offsets and counts.
+TABLE_WORDS, TABLE_BYTES = 690_000, 16 * MiB
+
+
+class WordCounts:
+    """Counts up to `most_words` distinct words, of `most_bytes` in all."""
+
+    def __init__(self, most_words: int, most_bytes: int) -> None:
+        self._table, self._counts = empty_word_table(most_words, most_bytes), np.zeros(most_words, np.int64)
+        self._size = 0
+
+    def has_room(self, words: Spans) -> bool:
+        """Whether these words fit, even if all of them are new."""
+        return has_room(self._table, self._size, len(words.starts), size_of(words))
+
+    def add(self, words: Spans, weights: Ints, *, by_word: bool = False) -> None:
+        """Count words. There is a weight for each word under `by_word`, and else for the words up to each END."""
+        numbers = np.empty(len(words.starts), np.int32)
+        self._size = number_words(self._table, self._size, words, numbers)
+        _add(self._counts, numbers, weights.astype(np.int64), by_word)
+
+    def as_batch(self) -> pa.RecordBatch:
+        """The words whose counts are not zero, with those counts. The batch may share this table's memory."""
+        table, counts = self._table, self._counts[: self._size]
+        words = pa.Array.from_buffers(pa.binary(), self._size, [None, *map(pa.py_buffer, (table.offsets, table.text))])
+        batch = pa.record_batch([words, counts], schema=SCHEMA)
+        return batch if counts.all() else batch.filter(counts != 0)
+
+
+@kernel
+def _add(counts: Ints, numbers: Ints, weights: Ints, by_word: bool) -> None:
+    at = 0
+    for number in numbers:
+        if number >= 0:
+            counts[number] += weights[at]
+        at += by_word or number == END
+
+
+class BucketedCounter:
+    """Counts in a bounded table, which is written out as a bucket file whenever it is full."""
+
+    def __init__(self, folder: Folder, depth: int) -> None:
+        self._folder, self._depth = folder, depth
+        self._table: WordCounts | None = None
+        self._bucket_files: list[Part] = []
+
+    def add(self, words: Spans, weights: Ints, *, by_word: bool = False) -> None:
+        """Count words, as `WordCounts.add` does. The table is written out first if they do not fit."""
+        if self._table and not self._table.has_room(words):
+            self.flush()
+        self._table = self._table or WordCounts(max(TABLE_WORDS, len(words.starts)), max(TABLE_BYTES, size_of(words)))
+        self._table.add(words, weights, by_word=by_word)
+
+    def flush(self) -> list[Part]:
+        """Write out the table, and return all the bucket files so far."""
+        if self._table:
+            batch, self._table = self._table.as_batch(), None
+            self._bucket_files.append(write_bucket_file(self._folder, batch, hash_words(batch), self._depth))
+        return self._bucket_files
+
+
+def word_spans(batch: pa.RecordBatch) -> Spans:
+    """A batch's column `word` as spans."""
+    return from_words(*string_buffers(batch["word"]))
+
+
+def token_id_spans(ids: Ints, starts: Ints, ends: Ints) -> Spans:
+    """Stretches of token ids as spans of their bytes, so that they can be counted like words."""
+    return Spans(padded(ids.view(np.uint8)), *((places * ID_BYTES).astype(np.int32) for places in (starts, ends)))
+
+
+def hash_words(batch: pa.RecordBatch) -> Ints:
+    """A hash of each word. Stored counts are in its buckets, and it decides which rare words are sampled."""
+    keys = np.empty(len(batch), np.uint64)
+    _hash(word_spans(batch), keys)
+    return scrambled(keys)
+
+
+@kernel
+def _hash(words: Spans, keys: Ints) -> None:
+    for word in range(len(keys)):
+        start, end = i64(words.starts[word]), i64(words.ends[word])
+        key = np.uint64(end - start) * SPREAD
+        for at in range(start, end, 8):
+            key = (key ^ key >> np.uint64(32) ^ load_u64(words.text, at) & FIRST_BYTES[min(end - at, 8)]) * SPREAD
+        keys[word] = key
+
+
+def count_chars(batch: pa.RecordBatch, *, as_bytes: bool) -> tuple[Ints, Ints]:
+    """Count the characters of a batch of words. Returns each as code point or byte * PLACES + place, and the counts."""
+    char_counts = np.zeros((256 if as_bytes else CODE_POINTS) * PLACES, np.int64)
+    _count_chars(word_spans(batch), batch["count"].to_numpy().copy(), as_bytes, char_counts)
+    chars = np.flatnonzero(char_counts)
+    return chars, char_counts[chars]
+
+
+@kernel
+def _count_chars(words: Spans, counts: Ints, as_bytes: bool, char_counts: Ints) -> None:
+    for word in range(len(counts)):
+        at, end, place = i64(words.starts[word]), i64(words.ends[word]), 0
+        while at < end:
+            char, at = read_unit(words.text, at, as_bytes)
+            char_counts[char * PLACES + place + LAST * (at == end)] += counts[word]
+            place = NOT_FIRST
