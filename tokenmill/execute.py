@@ -20,7 +20,6 @@ from tokenmill.flows.transaction import transact
 from tokenmill.live import live_progress
 from tokenmill.named_datasets import DatasetLike, named_datasets
 from tokenmill.tasks.common.errors import InputChanged, InputError, TokenmillError
-from tokenmill.tasks.common.lazy_pandas import defer_pandas
 from tokenmill.tasks.config.groups import RunSettings
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.dataset.locate import output_of
@@ -105,8 +104,6 @@ def check_working_folders(run: RunSettings, dataset: Folder) -> None:
 @contextmanager
 def open_runner(run: RunSettings, client: Client | None, *, is_command: bool, runs_one_flow: bool) -> Iterator[Runner]:
     """A runner whose local cluster, if it starts one, ends with the block."""
-    if is_command:
-        defer_pandas()
     with MemoryMeter(count_caller=is_command) as meter:
         progress = Progress(meter, say=(lambda _: None) if run.quiet else display.say)
         if client is None and not run.scheduler and default_client():

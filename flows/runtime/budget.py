@@ -12,14 +12,15 @@ from tokenmill.tasks.config.groups import RunSettings
 DEFAULT_SHARE = 0.7  # of the memory that is free
 KILL_SHARE = 0.95  # of its limit, at which the nanny restarts a worker
 
-DRIVER_BYTES = 225 * MB  # this process (75), the scheduler's (80), and what the workers share (70)
+DRIVER_BYTES = 225 * MB  # this process (75), the scheduler's (85), and the fork server with the workers' imports (65)
 DASK_PAGES_BYTES = 30 * MB  # Bokeh, which Dask's own pages of the dashboard need and ours does not
-BARE_WORKER_BYTES = 125 * MB  # Python, Dask and Arrow
-NUMBA_BYTES = 45 * MB
-# Of those two, what a forked worker shares with its parents. It counts against the worker's limit, and not twice in the
-# ceiling.
-SHARED_BYTES, SHARED_NUMBA_BYTES = 70 * MB * can_fork(), 20 * MB * can_fork()
-PANDAS_BYTES = 35 * MB
+# A worker's figures are resident sizes, since those are what its nanny holds to the limit.
+BARE_WORKER_BYTES = 125 * MB  # Python, Dask, Arrow, and pandas, which Arrow imports
+NUMBA_BYTES = 58 * MB
+# Of those two, what a forked worker shares with its parents, and the code of libraries. That counts against the
+# worker's limit, and not against the ceiling.
+SHARED_BYTES, SHARED_NUMBA_BYTES = 70 * MB * can_fork(), 34 * MB * can_fork()
+USER_IMPORTS_BYTES = 35 * MB  # for the libraries of a user's function or collection, such as dask.dataframe
 SMALL_CACHE_BYTES = 11 * MB  # the compiled engine's word cache
 CACHE_GROWTH_BYTES = 33 * MB  # what it takes on top, in a worker that still has ROOMY_BYTES for its task
 ROOMY_BYTES = 250 * MB
@@ -67,7 +68,7 @@ def memory_needs(
     listing = files * FILE_BYTES + members * MEMBER_BYTES
     # transformers builds a tokenizer more than once as it loads it.
     return MemoryNeeds(
-        BARE_WORKER_BYTES + compiled * NUMBA_BYTES + clients + user_code * PANDAS_BYTES + thread,
+        BARE_WORKER_BYTES + compiled * NUMBA_BYTES + clients + user_code * USER_IMPORTS_BYTES + thread,
         DRIVER_BYTES + clients + collection * COLLECTION_BYTES + listing + extracting_bytes,
         startup_bytes=300 * MB + listing + max(reference_bytes, loaded_bytes) * 3 // 2,
         has_kernels=compiled,

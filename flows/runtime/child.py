@@ -170,14 +170,6 @@ def without_torch(function: Callable[[], T]) -> T:
     return function()
 
 
-def without_pandas(function: Callable[[], T]) -> T:
-    """In the child: call a function that builds Arrow arrays, and spare it the import of pandas."""
-    from tokenmill.tasks.common.lazy_pandas import defer_pandas
-
-    defer_pandas()
-    return function()
-
-
 def tell(news: object, kind: str = "news") -> None:
     """In the child: pass something to the `on_news` of its parent."""
     _to_parent().write(pickle.dumps((kind, news)))

@@ -11,7 +11,6 @@ from distributed import Client, futures_of, get_worker
 
 from tokenmill.flows.runtime.worker import T, Task
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.lazy_pandas import load_pandas
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.config.groups import RunSettings
 from tokenmill.tasks.config.settings import Settings
@@ -58,7 +57,6 @@ def on_items(
     items: Iterable[Any],
 ) -> T:
     """On a worker: run a task on one partition of a bag."""
-    load_pandas()
     worker = get_worker()
     inputs = (other.key for other in worker.state.tasks[worker.get_current_task()].dependencies)
     if any(_name_of(key) in persisted and isinstance(worker.data.get(key), Iterator) for key in inputs):

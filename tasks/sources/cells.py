@@ -13,7 +13,6 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from tokenmill.tasks.common.lazy_pandas import load_pandas
 from tokenmill.tasks.sources.partition import Cells
 
 Faults = dict[int, str]
@@ -147,8 +146,6 @@ def python_cells(cells: Cells) -> list[Any]:
     """The cells as Python values. Arrow's strings come as bytes, since they may not be valid UTF-8."""
     if isinstance(cells, list):
         return cells
-    if "[ns" in str(cells.type):  # at any depth
-        load_pandas()
     values: list[Any] = (cells.cast(pa.large_binary()) if plain_type(cells.type) == pa.string() else cells).to_pylist()
     return values
 

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.lazy_pandas import load_pandas
 from tokenmill.tasks.sources.cells import plain_value
 from tokenmill.tasks.sources.objects import find_in_any_case
 from tokenmill.tasks.sources.partition import Cells, Columns, RawBatch, row_count
@@ -35,7 +34,6 @@ class Map:
 
     def apply(self, batch: RawBatch) -> RawBatch:
         """What the function makes of the batch."""
-        load_pandas()
         name = self.function.name
         argument = BATCH_FORMATS[self.batch_format](batch.columns)
         with running_user_code(f"The function {name}, which got {DESCRIPTIONS[self.batch_format]},"):

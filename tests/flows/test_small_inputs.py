@@ -45,10 +45,10 @@ def test_a_cluster_serves_a_larger_input_the_users_code_and_whoever_asks_for_one
         tokenmill.tokenize(iter(["w1 " * 333] * count), tokenizer=word_tokenizer(), output=out, **settings)
 
 
-def test_the_second_run_imports_neither_transformers_nor_pandas(lines_file, tmp_path):
+def test_the_second_run_does_not_import_transformers(lines_file, tmp_path):
     script = """
 import atexit, sys, tokenmill.cli, tokenmill.flows.planning.tokenizer as planning
-atexit.register(lambda: print([name for name in ("transformers", "pandas") if name in sys.modules]))
+atexit.register(lambda: print([name for name in ("transformers",) if name in sys.modules]))
 if sys.argv[-1].endswith("second"):
     del planning.in_child
 tokenmill.cli.main()
