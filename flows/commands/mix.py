@@ -16,14 +16,13 @@ from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.dataset.manifest import Manifest, scattered, windows_of
 from tokenmill.tasks.dataset.receipts import total
 from tokenmill.tasks.dataset.summary import DryRun, MixedDataset
-from tokenmill.tasks.mix.mixture import Mixture
-from tokenmill.tasks.mix.shares import repeat_warnings, token_shares, tokens_without_repeats
-from tokenmill.tasks.mix.write import Recipe, TokenRange, count_name, mix_rows
+from tokenmill.tasks.mix.mixture import Mixture, repeat_warnings, token_shares, tokens_without_repeats
+from tokenmill.tasks.mix.write import MixSpec, TokenRange, dataset_count_key, mix_rows
 
 
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     """Check the datasets, the shares and the output."""
-    settings, mixture = context.settings[MixSettings], Mixture.of(request.datasets)
+    settings, mixture = context.settings[MixSettings], Mixture.open(request.datasets)
     shares = token_shares(dict(settings.share), mixture.tokens)
     tokens = settings.tokens or tokens_without_repeats(shares, mixture.tokens)
     folders = {name: source.stored.folder for name, source in mixture.sources.items()}
@@ -33,23 +32,23 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
 
     totals = {name: source.manifest["totals"] for name, source in mixture.sources.items()}
     bytes_per_token = sum(shares[name] * own["output_bytes"] / own["tokens"] for name, own in totals.items())
-    own_counts = [count_name(name, count) for name in folders for count in ("rows", "tokens")]
-    warnings = [*mixture.left_out(), *repeat_warnings(shares, mixture.tokens, tokens)]
-    size, recipe = ceil(tokens * bytes_per_token), Recipe(folders, mixture.identities, shares, settings.seed)
+    own_counts = [dataset_count_key(name, count) for name in folders for count in ("rows", "tokens")]
+    warnings = [*mixture.dropped_column_warnings(), *repeat_warnings(shares, mixture.tokens, tokens)]
+    size, mix = ceil(tokens * bytes_per_token), MixSpec(folders, mixture.identities, shares, settings.seed)
     derivation = replace(derivation, source=mixture.stored, size=size, own_counts=own_counts, warnings=warnings)
 
     def dry_run() -> DryRun:
         partitions = sum(1 for _ in _partitions(derivation, tokens))
         return context.dry_run(partitions, size, context.facts(warnings)) | {"tokens": round(tokens)}
 
-    return derivation.as_plan(partial(run, mixture, recipe, tokens), dry_run)
+    return derivation.as_plan(partial(run, mixture, mix, tokens), dry_run)
 
 
-def run(mixture: Mixture, recipe: Recipe, tokens: float, derivation: Derivation) -> Draft:
+def run(mixture: Mixture, mix: MixSpec, tokens: float, derivation: Derivation) -> Draft:
     """Write a mixture of this many tokens."""
-    context, spec = derivation.context, derivation.spec(recipe.facts)
+    context, spec = derivation.context, derivation.spec(mix.key_fields)
     context.progress.begin("Mixing", derivation.size)
-    task, partitions = partial(mix_rows, spec, recipe), _partitions(derivation, tokens)
+    task, partitions = partial(mix_rows, spec, mix), _partitions(derivation, tokens)
     done = run_missing(context, derivation.ledger, "mix", task, lambda one: one.key(spec), partitions)
 
     manifests = [source.manifest for source in mixture.sources.values()]
@@ -58,7 +57,7 @@ def run(mixture: Mixture, recipe: Recipe, tokens: float, derivation: Derivation)
         "has_separator": all(manifest["has_separator"] for manifest in manifests),
         "splits": max(manifest["splits"] for manifest in manifests),
         "windows": scattered(next(filter(None, map(windows_of, manifests)), None)),
-        "totals": {"datasets": _taken(mixture, total(receipt["counts"] for receipt in done.receipts))},
+        "totals": {"datasets": _totals_by_dataset(mixture, total(receipt["counts"] for receipt in done.receipts))},
     }
     return derivation.draft_dataset(done, changes)
 
@@ -71,10 +70,10 @@ def _partitions(derivation: Derivation, tokens: float) -> Iterator[TokenRange]:
         yield TokenRange(index, start, end, int(derivation.size * (end - start) / tokens))
 
 
-def _taken(mixture: Mixture, counts: Mapping[str, int]) -> dict[str, MixedDataset]:
+def _totals_by_dataset(mixture: Mixture, counts: Mapping[str, int]) -> dict[str, MixedDataset]:
     taken = {}
     for name, source in mixture.sources.items():
-        rows, tokens = (counts.get(count_name(name, count), 0) for count in ("rows", "tokens"))
+        rows, tokens = (counts.get(dataset_count_key(name, count), 0) for count in ("rows", "tokens"))
         share, epochs = tokens / max(counts["tokens"], 1), rows / source.table.total("rows")
         taken[name] = MixedDataset(rows=rows, tokens=tokens, share=share, epochs=epochs)
     return taken

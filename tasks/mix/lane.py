@@ -1,106 +1,163 @@
 """The order in which a lane takes rows from its streams: always from the one that is furthest behind its share.
 
-A row's **time** is the tokens before it by its dataset's clock, divided by the share. The lane gives its rows in the
-order of their times, so by time t it has given about t tokens, and each stream its share of them.
+A row's **time** is the number of tokens before it in its dataset, divided by the dataset's share. The lane gives its
+rows in the order of their times, so by time t it has given about t tokens, and each stream its share of them.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import count, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tasks.mix.clock import Clock
-from tokenmill.tasks.mix.stream import Floats, Stream
+from tokenmill.tasks.mix.stream import Floats, RowStream
 
-TICK = 2**17  # tokens that are planned at a time. They are at most as many rows, of some 50 bytes each.
+WINDOW_TOKENS = 2**17  # tokens that are planned at a time. They are at most as many rows, of some 50 bytes each.
 SEARCHED_ROWS = 2  # on each side of an estimated cursor
+FEW_TOKENS = 2**14  # in a dataset whose rows may as well count as equally long
+KEPT_BREAKPOINTS = 2**20  # at 16 bytes each
+MOST_SPANS = 256
 
 # A row that a lane takes: the number of its stream, and its planned size.
-PICK = np.dtype([("stream", np.int64), ("bytes", np.int64)])
-Picks = NDArray[np.void]
+PLANNED_ROW = np.dtype([("stream", np.int64), ("bytes", np.int64)])
+PlannedRows = NDArray[np.void]
 
 
-class Place(NamedTuple):
-    """A place in a lane: a cursor for each stream, and the rows that are left of the tick that it lies in."""
+class TokenClock:
+    """Converts between a cursor and the tokens that one dataset has given before it, averaged over the lanes.
+
+    If each lane counted its own tokens, one whose rows are long would run through every dataset ahead of the others,
+    and repeat rows that they have not reached. With one clock for all, their cursors stay within a row of each other.
+
+    The tokens grow in straight lines between breakpoints, where some stream comes to another row group. Those are
+    worked out for a span of about one epoch's rows at a time.
+    """
+
+    def __init__(self, streams: Sequence[RowStream]) -> None:
+        self._streams = streams
+        groups, first = streams[0].source.table.groups, streams[0]
+        self._row_tokens = first.tokens / first.rows
+        self._is_even = first.tokens <= FEW_TOKENS or not np.ptp(groups["tokens"] / np.maximum(groups["rows"], 1))
+        self._span_rows = -(-first.rows // len(streams))
+        kept_spans = min(max(KEPT_BREAKPOINTS // len(groups), 2), MOST_SPANS)
+        self._breakpoints = lru_cache(kept_spans)(self._find_breakpoints)
+
+    def tokens_before(self, start: int, end: int, phase: float = 0) -> Floats:
+        """For each row between two cursors: the tokens before it, with `phase` of its own."""
+        places = np.arange(start, end) + float(phase)
+        if self._is_even:
+            return places * self._row_tokens
+        tokens = np.empty(len(places))
+        for span in range(start // self._span_rows, -(-end // self._span_rows)):
+            within = slice(max(span * self._span_rows - start, 0), (span + 1) * self._span_rows - start)
+            tokens[within] = np.interp(places[within], *self._breakpoints(span))
+        return tokens
+
+    def cursor_near(self, tokens: float) -> int:
+        """The cursor before which about this many tokens come. Rounding can put it one row off."""
+        if self._is_even:
+            return int(tokens / self._row_tokens)
+        span = int(tokens / self._row_tokens) // self._span_rows
+        while span and tokens < self._breakpoints(span)[1][0]:
+            span -= 1
+        while tokens > self._breakpoints(span)[1][-1]:
+            span += 1
+        rows, tokens_before = self._breakpoints(span)
+        return int(np.interp(tokens, tokens_before, rows))
+
+    def _find_breakpoints(self, span: int) -> tuple[Floats, Floats]:
+        start, end = span * self._span_rows, (span + 1) * self._span_rows
+        each = [stream.token_breakpoints(start, end) for stream in self._streams]
+        rows = np.unique(np.concatenate([own_rows for own_rows, _ in each]).clip(start, end)).astype(np.float64)
+        tokens = np.zeros(len(rows))
+        for points in each:
+            tokens += np.interp(rows, *points)
+        return rows, tokens / len(each)
+
+
+class LanePosition(NamedTuple):
+    """A position in a lane: a cursor for each stream, and the rows that are left of the window that it lies in."""
 
     cursors: list[int]
-    tick: int
-    rest: Picks
+    window: int
+    rest: PlannedRows
 
 
 class Lane:
-    """Merges one stream of each dataset. Time starts at the cursors of `origin`.
+    """A virtual shard of a mixture, which interleaves one stream of each dataset from `start_cursors` on.
 
     Lanes differ in their `phase`, from 0 to 1, so that they do not all turn to a rare dataset at the same step.
     """
 
     def __init__(
         self,
-        streams: Sequence[Stream],
+        streams: Sequence[RowStream],
         shares: Sequence[float],
-        origin: Sequence[int] = (),
+        start_cursors: Sequence[int] = (),
         phase: float = 0,
-        clocks: Sequence[Clock] = (),
+        clocks: Sequence[TokenClock] = (),
     ) -> None:
-        self._clocks = clocks or [Clock([stream]) for stream in streams]
+        self._clocks = clocks or [TokenClock([stream]) for stream in streams]
         self.streams = streams
         self._shares = shares
-        self._origin = list(origin) or [0] * len(streams)
+        self._start_cursors = list(start_cursors) or [0] * len(streams)
         self._phase = phase
-        starts = zip(self._clocks, self._origin, strict=True)
-        self._origin_tokens = [float(clock.tokens_before(cursor, cursor + 1)[0]) for clock, cursor in starts]
-        # A whole TICK would be thousands of laps of a tiny dataset.
-        self._tick = min(TICK, *(stream.tokens / share for stream, share in zip(streams, shares, strict=True) if share))
+        starts = zip(self._clocks, self._start_cursors, strict=True)
+        self._start_tokens = [float(clock.tokens_before(cursor, cursor + 1)[0]) for clock, cursor in starts]
+        # A full window would be thousands of epochs of a tiny dataset.
+        self._window_tokens = min(
+            WINDOW_TOKENS, *(stream.tokens / share for stream, share in zip(streams, shares, strict=True) if share)
+        )
 
     def cursors_at(self, time: float) -> list[int]:
         """Each stream's cursor, once the rows before a time have been given."""
         return [self._cursor_at(number, time) for number in range(len(self.streams))]
 
-    def picks_between(self, starts: Sequence[int], ends: Sequence[int]) -> Picks:
-        """The rows between the cursors of two times, in the lane's order."""
+    def plan_rows_between(self, starts: Sequence[int], ends: Sequence[int]) -> PlannedRows:
+        """Plan the rows between two lists of cursors, in the lane's order."""
         times = list(map(self._times, count(), starts, ends))
-        sizes = list(map(Stream.row_bytes, self.streams, starts, ends))
-        picks = np.empty(sum(map(len, times)), PICK)
+        sizes = list(map(RowStream.row_bytes, self.streams, starts, ends))
+        picks = np.empty(sum(map(len, times)), PLANNED_ROW)
         picks["stream"] = np.repeat(np.arange(len(times)), list(map(len, times)))
         picks["bytes"] = np.concatenate(sizes)
         return picks[np.argsort(np.concatenate(times), kind="stable")]
 
-    def place_after(self, rows: int) -> Place:
-        """Where the lane is after it has given some rows. It takes a time that is logarithmic in their number."""
+    def position_after(self, rows: int) -> LanePosition:
+        """Find the lane's position after it has given some rows, in a time that is logarithmic in their number."""
 
-        def rows_before(tick: int) -> int:
-            return sum(self.cursors_at(tick * self._tick)) - sum(self._origin)
+        def rows_before(window: int) -> int:
+            return sum(self.cursors_at(window * self._window_tokens)) - sum(self._start_cursors)
 
         beyond = next(2**power for power in count() if rows_before(2**power) > rows)
-        tick = bisect_right(range(beyond), rows, lo=beyond // 2, key=rows_before) - 1
-        starts = self.cursors_at(tick * self._tick)
-        picks = self.picks_between(starts, self.cursors_at((tick + 1) * self._tick))
-        given, rest = np.split(picks, [rows - rows_before(tick)])
+        window = bisect_right(range(beyond), rows, lo=beyond // 2, key=rows_before) - 1
+        starts = self.cursors_at(window * self._window_tokens)
+        picks = self.plan_rows_between(starts, self.cursors_at((window + 1) * self._window_tokens))
+        given, rest = np.split(picks, [rows - rows_before(window)])
         cursors = starts + np.bincount(given["stream"], minlength=len(starts))
-        return Place(cursors.tolist(), tick, rest)
+        return LanePosition(cursors.tolist(), window, rest)
 
-    def picks_from(self, place: Place, sizes: Iterable[int]) -> Iterator[Picks]:
-        """The lane's rows from a place on, so many at a time."""
-        borders = (self.cursors_at(tick * self._tick) for tick in count(place.tick + 1))
-        ticks, held = starmap(self.picks_between, pairwise(borders)), place.rest
+    def plan_rows_from(self, position: LanePosition, sizes: Iterable[int]) -> Iterator[PlannedRows]:
+        """Plan the lane's rows from a position on, in chunks of these sizes."""
+        borders = (self.cursors_at(window * self._window_tokens) for window in count(position.window + 1))
+        windows, held = starmap(self.plan_rows_between, pairwise(borders)), position.rest
         for size in sizes:
             while len(held) < size:
-                held = np.concatenate([held, next(ticks)])
+                held = np.concatenate([held, next(windows)])
             yield held[:size]
             held = held[size:]
 
     def _times(self, number: int, start: int, end: int) -> Floats:
         tokens = self._clocks[number].tokens_before(start, end, self._phase)
-        return (tokens - self._origin_tokens[number]) / self._shares[number]
+        return (tokens - self._start_tokens[number]) / self._shares[number]
 
     def _cursor_at(self, number: int, time: float) -> int:
-        share, origin = self._shares[number], self._origin[number]
+        share, start = self._shares[number], self._start_cursors[number]
         if not share:
-            return origin
-        near = self._clocks[number].cursor_near(self._origin_tokens[number] + time * share)
-        low = max(near - SEARCHED_ROWS, origin)
+            return start
+        near = self._clocks[number].cursor_near(self._start_tokens[number] + time * share)
+        low = max(near - SEARCHED_ROWS, start)
         times = self._times(number, low, near + SEARCHED_ROWS + 1)
         return low + int(np.searchsorted(times, time))

@@ -1,13 +1,14 @@
-"""The datasets of a mixture, and how their rows are brought to the same columns."""
+"""The datasets of a mixture, the columns that they have in common, and each one's share of the tokens."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import fsum
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import InputError, did_you_mean, listing
 from tokenmill.tasks.dataset.check import check_same_tokenizer
 from tokenmill.tasks.dataset.group_table import GroupTable
 from tokenmill.tasks.dataset.locate import output_of
@@ -17,10 +18,11 @@ from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, Role
 
 DATASET = pa.field("_dataset", pa.string())
+SHARE_DIGITS = 15  # so that 7 and 3 give the very same mixture as 0.7 and 0.3
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceDataset:
     """A dataset that rows are drawn from."""
 
     name: str | None  # None if it is loaded by itself
@@ -29,18 +31,18 @@ class Source:
     table: GroupTable
 
     @classmethod
-    def of(cls, folder: Folder, name: str | None = None) -> Self:
-        """The dataset in a folder."""
+    def open(cls, folder: Folder, name: str | None = None) -> Self:
+        """Open the dataset in a folder."""
         manifest = read_manifest(folder)
         return cls(name, manifest, StoredDataset.of(folder, manifest), GroupTable.of(folder))
 
-    def own_columns(self, schema: pa.Schema) -> list[str]:
-        """The columns of a mixture that this dataset has stored. If it is a mixture itself, its rows are renamed."""
+    def stored_columns(self, schema: pa.Schema) -> list[str]:
+        """The columns of a mixture to read from this dataset. A `_dataset` of its own is replaced by its name."""
         names = [name for name in schema.names if name in self.stored.schema.names]
         return [name for name in names if name != DATASET.name or self.name is None]
 
-    def conformed(self, rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-        """Rows that have `own_columns`, with all the columns of a mixture."""
+    def conform_rows(self, rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+        """Add the columns of a mixture's schema that these rows lack."""
 
         def column(field: pa.Field) -> pa.Array:
             if field.name in rows.schema.names:
@@ -55,7 +57,7 @@ class Source:
 
 
 # What the datasets of a mixture must agree on, and how a message says it.
-TRAITS: dict[str, Callable[[Source], object]] = {
+MATCHING_PROPERTIES: dict[str, Callable[[SourceDataset], object]] = {
     "objective": lambda source: str(source.stored.objective or "plain text"),
     "padding": lambda source: "padded" if source.stored.is_padded else "not padded",
     "side of padding": lambda source: "left" if source.stored.pads_left else "right",
@@ -68,39 +70,39 @@ TRAITS: dict[str, Callable[[Source], object]] = {
 class Mixture:
     """Datasets that can be mixed. They are sorted by name, so the order in which they were given does not matter."""
 
-    sources: dict[str, Source]
+    sources: dict[str, SourceDataset]
 
     @classmethod
-    def of(cls, folders: Mapping[str, Folder]) -> Self:
-        """The datasets in some folders. Raises InputError if their rows do not go together."""
-        sources = {name: Source.of(folders[name], name) for name in sorted(folders)}
+    def open(cls, folders: Mapping[str, Folder]) -> Self:
+        """Open the datasets in some folders. Raises InputError if their rows do not go together."""
+        sources = {name: SourceDataset.open(folders[name], name) for name in sorted(folders)}
         check_same_tokenizer(folders.values())
         first, *others = sources.values()
         for source in sources.values():
             if not source.table.total("tokens"):
                 raise InputError(f"{output_of(source.stored.folder)} has no tokens.", "Leave it out of the mixture.")
         for other in others:
-            _check_alike(first, other)
+            _check_compatible(first, other)
         return cls(sources)
 
     @property
     def tokens(self) -> dict[str, int]:
-        """The size of each dataset."""
+        """The number of tokens in each dataset."""
         return {name: source.table.total("tokens") for name, source in self.sources.items()}
 
     @property
     def identities(self) -> dict[str, str]:
-        """What each dataset is known by, wherever it lies."""
+        """A hash of each dataset's content, which does not depend on where it lies."""
         return {name: source.table.identity for name, source in self.sources.items()}
 
     @property
-    def first(self) -> Source:
-        """The dataset that stands for all, in what they agree on."""
+    def first(self) -> SourceDataset:
+        """The first dataset, which stands for all in the properties that they must share."""
         return next(iter(self.sources.values()))
 
     @property
     def stored(self) -> StoredDataset:
-        """The mixture's rows: the columns that all the datasets have, and the name of each row's dataset."""
+        """Describe the mixture's rows: the columns that all the datasets have, and the name of each row's dataset."""
         datasets = [source.stored for source in self.sources.values()]
         first = datasets[0]
         shared = [column for column in first.columns if all(column in other.columns for other in datasets)]
@@ -110,7 +112,7 @@ class Mixture:
         kept = [field.name for field in fields if field.name in first.kept]
         return replace(first, schema=pa.schema([*fields, DATASET]), kept=(*kept, DATASET.name))
 
-    def left_out(self, roles: Sequence[Role] = tuple(Role)) -> list[str]:
+    def dropped_column_warnings(self, roles: Sequence[Role] = tuple(Role)) -> list[str]:
         """A warning if columns with these roles are lost, since some dataset lacks them."""
         columns = (column for source in self.sources.values() for column in source.stored.columns)
         lost = {column.name for column in columns if column.role in roles} - {*self.stored.schema.names}
@@ -118,11 +120,52 @@ class Mixture:
         return [f"{cause}: {listing(sorted(lost))}."] if lost else []
 
 
-def _check_alike(one: Source, other: Source) -> None:
-    for trait, value_of in TRAITS.items():
+def _check_compatible(one: SourceDataset, other: SourceDataset) -> None:
+    for trait, value_of in MATCHING_PROPERTIES.items():
         if value_of(one) != value_of(other):
             raise InputError(
                 f"The datasets {one.name!r} and {other.name!r} differ in their {trait}: {value_of(one)} against "
                 f"{value_of(other)}.",
                 "Tokenize both in the same way.",
             )
+
+
+def token_shares(asked: Mapping[str, float], tokens: Mapping[str, int], flag: str = "--share") -> dict[str, float]:
+    """Each dataset's share, so that all add up to 1. `tokens` is the size of each.
+
+    The datasets that have no share of their own divide the rest by their sizes.
+    """
+    for name in (name for name in asked if name not in tokens):
+        remedy = did_you_mean(name, tokens)
+        raise InputError(
+            f"there is no such dataset. The datasets are: {listing(tokens)}.", remedy, place=f"{flag} {name!r}"
+        )
+    total, others = fsum(asked.values()), {name: size for name, size in tokens.items() if name not in asked}
+    if not others and not total:
+        raise InputError("every share is 0.", "Give at least one dataset a larger share.", place=flag)
+    if not others:
+        return {name: _rounded(asked[name] / total) for name in tokens}
+    if _rounded(total) >= 1:
+        raise InputError(
+            f"the shares add up to {total:g}, which leaves nothing for {listing(others)}.",
+            "Give every dataset a share, or give shares that add up to less than 1.",
+            place=flag,
+        )
+    rest = {name: (1 - total) * size / sum(others.values()) for name, size in others.items()}
+    return {name: _rounded((rest | dict(asked))[name]) for name in tokens}
+
+
+def _rounded(share: float) -> float:
+    return float(f"{share:.{SHARE_DIGITS}g}")
+
+
+def tokens_without_repeats(shares: Mapping[str, float], tokens: Mapping[str, int]) -> float:
+    """The size of the mixture at which the first dataset runs out."""
+    return min(tokens[name] / share for name, share in shares.items() if share)
+
+
+def repeat_warnings(shares: Mapping[str, float], tokens: Mapping[str, int], total: float) -> Iterator[str]:
+    """A warning for each dataset that a mixture of `total` tokens goes through more than once."""
+    for name, share in shares.items():
+        if (epochs := round(share * total / tokens[name], 2)) > 1:
+            yield f"The mixture goes through {name!r} {epochs:,g} times, since that has only {tokens[name]:,} tokens."

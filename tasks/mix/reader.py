@@ -1,4 +1,4 @@
-"""Read the rows that lanes pick."""
+"""Read the rows that lanes have planned."""
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -10,13 +10,13 @@ from cachetools import LRUCache, cached
 from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.random_order import balanced_order
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.mix.lane import Picks
-from tokenmill.tasks.mix.mixture import Source
-from tokenmill.tasks.mix.stream import Stream
+from tokenmill.tasks.mix.lane import PlannedRows
+from tokenmill.tasks.mix.mixture import SourceDataset
+from tokenmill.tasks.mix.stream import RowStream
 
 CACHED_BYTES = 24 * MiB  # of row groups, since lanes share those at their borders, and a small dataset repeats
 
-ReadGroup = Callable[[Source, int], pa.RecordBatch]
+ReadGroup = Callable[[SourceDataset, int], pa.RecordBatch]
 
 
 class LaneReader:
@@ -27,17 +27,17 @@ class LaneReader:
 
     def __init__(
         self,
-        streams: Sequence[Stream],
+        streams: Sequence[RowStream],
         cursors: Sequence[int],
         schema: pa.Schema,
         held_bytes: int,
         before_reading: Callable[[int], None] = lambda group_bytes: None,
     ) -> None:
         @cached(LRUCache(CACHED_BYTES, attrgetter("nbytes")), key=lambda source, group: (source.name, group))
-        def read(source: Source, group: int) -> pa.RecordBatch:
+        def read(source: SourceDataset, group: int) -> pa.RecordBatch:
             entry = source.table.groups[group]
             before_reading(int(entry["bytes"]))
-            return source.table.read(entry, source.own_columns(schema))
+            return source.table.read(entry, source.stored_columns(schema))
 
         piece_bytes = held_bytes // len(streams)
         starts = zip(streams, cursors, strict=True)
@@ -45,8 +45,8 @@ class LaneReader:
         self._no_rows = pa.RecordBatch.from_pylist([], schema)
         self._held = [self._no_rows] * len(streams)
 
-    def gather(self, picks: Picks) -> tuple[pa.RecordBatch, Ints]:
-        """The rows of some picks, stream by stream, and where among those each pick is."""
+    def read_rows(self, picks: PlannedRows) -> tuple[pa.RecordBatch, Ints]:
+        """Read planned rows. Returns them grouped by stream, and the index among those of each planned row."""
         counts = np.bincount(picks["stream"]).tolist()
         parts = [part for number, count in enumerate(counts) for part in self._next_rows(number, count)]
         places = np.empty(len(picks), np.int64)
@@ -64,24 +64,24 @@ class LaneReader:
 
 
 def _pieces(
-    stream: Stream, cursor: int, schema: pa.Schema, piece_bytes: int, read: ReadGroup
+    stream: RowStream, cursor: int, schema: pa.Schema, piece_bytes: int, read: ReadGroup
 ) -> Iterator[pa.RecordBatch]:
     """A stream's rows in order. Only the piece is kept while it is in use, and not its row group."""
     source = stream.source
 
-    def piece(lap: int, group: int, places: range) -> pa.RecordBatch:
+    def piece(epoch: int, group: int, places: range) -> pa.RecordBatch:
         rows = read(source, group)
         if len(rows) == 1:  # it may be very long, so it is not copied
             chosen = rows
         elif stream.seeds is None:
             chosen = rows.take(np.arange(places.start, places.stop))
         else:
-            order = balanced_order(source.stored.lengths_in(rows), *stream.seeds, lap, group)
+            order = balanced_order(source.stored.lengths_in(rows), *stream.seeds, epoch, group)
             chosen = rows.take(order[places.start : places.stop])
-        return source.conformed(chosen, schema)
+        return source.conform_rows(chosen, schema)
 
-    for lap, group, places in stream.slices_from(cursor):
+    for epoch, group, places in stream.slices_from(cursor):
         entry = source.table.groups[group]
         size = max(int(piece_bytes * entry["rows"] // entry["bytes"]), 1)
         for start in range(0, len(places), size):
-            yield piece(lap, group, places[start : start + size])
+            yield piece(epoch, group, places[start : start + size])

@@ -1,8 +1,8 @@
 """The endless order in which one lane goes through one dataset.
 
-The row groups are put in a random order and cut into a portion for each lane, with equal numbers of rows. A **lap** is
-one lane's pass over one portion. For each lap the lanes move on to the next portion, so together they go through the
-dataset once a lap. A **cursor** is the number of rows that a stream has given.
+The row groups are put in a random order and cut into a portion for each lane, with equal numbers of rows. In each
+epoch a lane reads one portion, and then moves on to the next, so together the lanes read the dataset once an epoch.
+A **cursor** is the number of rows that a stream has given.
 
 The manifest counts tokens by row group, so the plan takes a group's rows to be equally long. The reader makes that
 nearly true of any stretch of them, by giving them in a balanced order.
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Ints, offsets_of
 from tokenmill.tasks.common.random_order import permutation
-from tokenmill.tasks.mix.mixture import Source
+from tokenmill.tasks.mix.mixture import SourceDataset
 
 Floats = NDArray[np.float64]
 Seeds = tuple[object, ...] | None  # None for the stored order
@@ -26,8 +26,8 @@ Seeds = tuple[object, ...] | None  # None for the stored order
 SLICE = np.dtype([(name, np.int64) for name in ("group", "start", "end", "tokens", "row_bytes")])
 
 
-class Lap(NamedTuple):
-    """The slices of a lap, in order, with the stream's rows and tokens before each and after the last."""
+class StreamEpoch(NamedTuple):
+    """A stream's slices of row groups in one epoch, with the rows and tokens before each and after the last."""
 
     number: int
     slices: NDArray[np.void]
@@ -35,14 +35,14 @@ class Lap(NamedTuple):
     tokens: Ints
 
 
-def streams_of(source: Source, lanes: int, seeds: Seeds, rows: int | None = None) -> list["Stream"]:
-    """Each lane's stream. With `rows`, only that many rows are dealt."""
+def split_into_streams(source: SourceDataset, lanes: int, seeds: Seeds, rows: int | None = None) -> list["RowStream"]:
+    """Split a dataset's rows into a stream for each lane. With `rows`, only that many rows are used."""
     groups = source.table.groups
     order = np.arange(len(groups)) if seeds is None else permutation(len(groups), *seeds)
     group_borders = offsets_of(groups["rows"][order])
-    dealt = int(group_borders[-1]) if rows is None else rows
-    lane_borders = np.array([dealt * lane // lanes for lane in range(lanes + 1)])
-    cuts = np.union1d(group_borders[group_borders < dealt], lane_borders)
+    used = int(group_borders[-1]) if rows is None else rows
+    lane_borders = np.array([used * lane // lanes for lane in range(lanes + 1)])
+    cuts = np.union1d(group_borders[group_borders < used], lane_borders)
     places = np.searchsorted(group_borders, cuts[:-1], "right") - 1
 
     slices = np.zeros(len(places), SLICE)
@@ -54,19 +54,19 @@ def streams_of(source: Source, lanes: int, seeds: Seeds, rows: int | None = None
     slices["tokens"] = tokens * slices["end"] // whole["rows"] - tokens * slices["start"] // whole["rows"]
     slices["row_bytes"] = -(-whole["bytes"] // whole["rows"])
     portions = np.split(slices, np.searchsorted(cuts[:-1], lane_borders[1:-1]))
-    return [Stream(source, portions[lane:] + portions[:lane], seeds) for lane in range(lanes)]
+    return [RowStream(source, portions[lane:] + portions[:lane], seeds) for lane in range(lanes)]
 
 
-class Stream:
-    """Says which row comes at any cursor, in constant time."""
+class RowStream:
+    """One lane's endless sequence of one dataset's rows. It finds the row at any cursor in constant time."""
 
-    def __init__(self, source: Source, portions: list[NDArray[np.void]], seeds: Seeds) -> None:
+    def __init__(self, source: SourceDataset, portions: list[NDArray[np.void]], seeds: Seeds) -> None:
         self.source = source
         self.seeds = seeds
         self._portions = portions
         self._rows = offsets_of([int((portion["end"] - portion["start"]).sum()) for portion in portions])
         self._tokens = offsets_of([int(portion["tokens"].sum()) for portion in portions])
-        self._latest: Lap | None = None
+        self._latest: StreamEpoch | None = None
 
     @property
     def tokens(self) -> int:
@@ -79,47 +79,47 @@ class Stream:
         return int(self._rows[-1])
 
     @property
-    def first_lap_rows(self) -> int:
+    def first_epoch_rows(self) -> int:
         """The rows in the lane's own portion."""
         return int(self._rows[1])
 
     def slices_from(self, cursor: int) -> Iterator[tuple[int, int, range]]:
-        """What the stream gives from a cursor on: a lap's number, a row group, and places in the order of its rows."""
-        for number in count(self._lap_at(cursor).number):
-            lap = self._lap(number)
-            first = max(int(np.searchsorted(lap.rows, cursor, "right")) - 1, 0)
-            for piece, before in zip(lap.slices[first:], lap.rows[first:], strict=False):
+        """Yield what comes from a cursor on: an epoch, a row group, and places in the order of that group's rows."""
+        for number in count(self._epoch_at(cursor).number):
+            epoch = self._plan_epoch(number)
+            first = max(int(np.searchsorted(epoch.rows, cursor, "right")) - 1, 0)
+            for piece, before in zip(epoch.slices[first:], epoch.rows[first:], strict=False):
                 yield number, int(piece["group"]), range(piece["start"] + max(cursor - before, 0), piece["end"])
 
     def row_bytes(self, start: int, end: int) -> Ints:
         """The planned size of each row between two cursors."""
         sizes = [np.empty(0, np.int64)]
-        for lap in self._laps_between(start, end):
-            sizes.append(np.repeat(lap.slices["row_bytes"], np.diff(lap.rows.clip(start, end))))
+        for epoch in self._epochs_between(start, end):
+            sizes.append(np.repeat(epoch.slices["row_bytes"], np.diff(epoch.rows.clip(start, end))))
         return np.concatenate(sizes)
 
-    def corners(self, start: int, end: int) -> tuple[Ints, Ints]:
-        """The rows and the tokens at each border of a slice, in the laps between two cursors."""
-        laps = list(self._laps_between(start, end))
-        return np.concatenate([lap.rows for lap in laps]), np.concatenate([lap.tokens for lap in laps])
+    def token_breakpoints(self, start: int, end: int) -> tuple[Ints, Ints]:
+        """The rows and the tokens before each slice of a row group, in the epochs between two cursors."""
+        epochs = list(self._epochs_between(start, end))
+        return np.concatenate([epoch.rows for epoch in epochs]), np.concatenate([epoch.tokens for epoch in epochs])
 
-    def _laps_between(self, start: int, end: int) -> Iterator[Lap]:
+    def _epochs_between(self, start: int, end: int) -> Iterator[StreamEpoch]:
         while start < end:
-            yield (lap := self._lap_at(start))
-            start = int(lap.rows[-1])
+            yield (epoch := self._epoch_at(start))
+            start = int(epoch.rows[-1])
 
-    def _lap_at(self, cursor: int) -> Lap:
+    def _epoch_at(self, cursor: int) -> StreamEpoch:
         cycles, rest = divmod(cursor, self.rows)
-        return self._lap(cycles * len(self._portions) + int(np.searchsorted(self._rows, rest, "right")) - 1)
+        return self._plan_epoch(cycles * len(self._portions) + int(np.searchsorted(self._rows, rest, "right")) - 1)
 
-    def _lap(self, number: int) -> Lap:
-        lap = self._latest
-        if lap is None or lap.number != number:
+    def _plan_epoch(self, number: int) -> StreamEpoch:
+        epoch = self._latest
+        if epoch is None or epoch.number != number:
             cycles, portion = divmod(number, len(self._portions))
             slices = self._portions[portion]
             if self.seeds is not None and len(slices) > 1:
                 slices = slices[permutation(len(slices), *self.seeds, number)]
             rows = cycles * self._rows[-1] + self._rows[portion] + offsets_of(slices["end"] - slices["start"])
             tokens = cycles * self._tokens[-1] + self._tokens[portion] + offsets_of(slices["tokens"])
-            lap = self._latest = Lap(number, slices, rows, tokens)
-        return lap
+            epoch = self._latest = StreamEpoch(number, slices, rows, tokens)
+        return epoch

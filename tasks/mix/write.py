@@ -18,17 +18,17 @@ from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.stored import require_for_reading
 from tokenmill.tasks.derive.spec import DeriveSpec, in_batches
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.mix.lane import TICK, Lane
-from tokenmill.tasks.mix.mixture import Source
+from tokenmill.tasks.mix.lane import WINDOW_TOKENS, Lane
+from tokenmill.tasks.mix.mixture import SourceDataset
 from tokenmill.tasks.mix.reader import LaneReader
-from tokenmill.tasks.mix.stream import streams_of
+from tokenmill.tasks.mix.stream import split_into_streams
 
 HELD_BYTES = 32 * MiB
 GATHERED_BYTES = 4 * MiB
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MixSpec:
     """All that decides the order of a stored mixture. A worker reads the manifests itself, as they can be large."""
 
     folders: Mapping[str, Folder]
@@ -37,24 +37,24 @@ class Recipe:
     seed: int
 
     @property
-    def facts(self) -> tuple[object, ...]:
-        """What a receipt depends on."""
+    def key_fields(self) -> tuple[object, ...]:
+        """The values that a receipt's key depends on."""
         return list(self.identities.items()), list(self.shares.values()), self.seed
 
-    def lane(self) -> Lane:
-        """The mixture's lane."""
+    def build_lane(self) -> Lane:
+        """Open the datasets, and build the mixture's one lane."""
         streams = []
         for name, identity in self.identities.items():
-            source = Source.of(self.folders[name], name)
+            source = SourceDataset.open(self.folders[name], name)
             if source.table.identity != identity:
                 raise InputError(f"{output_of(self.folders[name])} has changed during the run.", "Rerun the command.")
-            streams += streams_of(source, 1, (self.seed, name))
+            streams += split_into_streams(source, 1, (self.seed, name))
         return Lane(streams, list(self.shares.values()))
 
 
 @dataclass(frozen=True)
 class TokenRange:
-    """A partition of a mixture: the rows between two times, which count about as its tokens do."""
+    """A partition of a mixture: the rows from about one count of tokens to another."""
 
     index: int
     start: int
@@ -69,31 +69,33 @@ class TokenRange:
         return f"partition {self.index} (from token {self.start:,})"
 
 
-def count_name(dataset: str, count: str) -> str:
-    """What a receipt calls the "rows" or the "tokens" of one dataset."""
+def dataset_count_key(dataset: str, count: str) -> str:
+    """The key under which a receipt counts the "rows" or the "tokens" of one dataset."""
     return f"{count} of {dataset}"
 
 
 def mix_rows(
-    spec: DeriveSpec, recipe: Recipe, partition: TokenRange, memory: TaskMemory, report: ReportProgress
+    spec: DeriveSpec, mix: MixSpec, partition: TokenRange, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
     """Write a partition's rows, and count them by dataset."""
-    lane = thread_cached(("lane", recipe.facts, [folder.url for folder in recipe.folders.values()]), recipe.lane)
+    lane = thread_cached(("lane", mix.key_fields, [folder.url for folder in mix.folders.values()]), mix.build_lane)
     counts = Counter[str]()
 
     def mixed() -> Iterator[pa.RecordBatch]:
         cursors = lane.cursors_at(partition.start)
         reader = LaneReader(lane.streams, cursors, spec.source.schema, HELD_BYTES, partial(require_for_reading, memory))
-        for time in range(partition.start, int(np.ceil(partition.end)), TICK):
+        for time in range(partition.start, int(np.ceil(partition.end)), WINDOW_TOKENS):
             report(int(partition.size * (time - partition.start) / (partition.end - partition.start)), 0)
-            later = lane.cursors_at(min(time + TICK, partition.end))
-            picks, cursors = lane.picks_between(cursors, later), later
+            later = lane.cursors_at(min(time + WINDOW_TOKENS, partition.end))
+            picks, cursors = lane.plan_rows_between(cursors, later), later
             for start, end in cut_by_weight(picks["bytes"], GATHERED_BYTES):
-                rows, order = reader.gather(picks[start:end])
+                rows, order = reader.read_rows(picks[start:end])
                 lengths = spec.source.lengths_in(rows)[order]
-                for number, name in enumerate(recipe.identities):
+                for number, name in enumerate(mix.identities):
                     own = lengths[picks["stream"][start:end] == number]
-                    counts.update({count_name(name, "rows"): len(own), count_name(name, "tokens"): int(own.sum())})
+                    counts.update(
+                        {dataset_count_key(name, "rows"): len(own), dataset_count_key(name, "tokens"): int(own.sum())}
+                    )
                 yield from in_batches(rows, order)
 
     written = spec.write(partition.index, spec.source.schema, mixed())

@@ -12,7 +12,7 @@ from support import flat, words
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.feed import lanes
+from tokenmill.feed import elastic
 from tokenmill.tasks.dataset.group_table import GroupTable
 
 HALVES = {"short": 0.5, "long": 0.5}
@@ -70,7 +70,7 @@ def test_the_budgets_do_not_change_the_steps(sources, monkeypatch):
     settings = {"global_batch_size": 16, "share": HALVES, "steps": 40}
     expected = global_steps(sources, **settings)
     for name, value in (("HELD_BYTES", 5000), ("BLOCK_BYTES", 3000), ("PLANNED_ROWS", 50)):
-        monkeypatch.setattr(lanes, name, value)
+        monkeypatch.setattr(elastic, name, value)
     assert global_steps(sources, 2, **settings) == expected
 
 

@@ -24,8 +24,8 @@ class Block(NamedTuple):
     place: tuple[int, ...] = ()  # from where it can be made again
 
 
-class Cut(NamedTuple):
-    """One batch, not yet gathered, since another worker may be the one to give it."""
+class BatchSlice(NamedTuple):
+    """The rows of one batch, as indices into blocks. They are not copied yet, since another worker may give them."""
 
     parts: list[tuple[pa.RecordBatch, Ints]]
     cursor: tuple[int, ...]  # its last block's place, and how many of that block's rows are then out
@@ -41,7 +41,7 @@ class Cut(NamedTuple):
         return taken[0] if len(taken) == 1 else pa.concat_batches(taken)
 
 
-def cuts(blocks: Iterator[Block], sizes: Iterable[int]) -> Iterator[Cut]:
+def cuts(blocks: Iterator[Block], sizes: Iterable[int]) -> Iterator[BatchSlice]:
     """Cut the blocks' rows into batches of these sizes. The last is short if the blocks run out."""
     block, at = None, 0
     for size in sizes:
@@ -52,18 +52,18 @@ def cuts(blocks: Iterator[Block], sizes: Iterable[int]) -> Iterator[Cut]:
                 parts = [(rows.take(chosen), np.arange(len(chosen))) for rows, chosen in parts]
                 cursor, block = (*block.place, at) if block else (), None
                 if (block := next(blocks, None)) is None:
-                    yield from [Cut(parts, cursor)] if parts else []
+                    yield from [BatchSlice(parts, cursor)] if parts else []
                     return
                 at = block.start
                 continue
             end = min(at + size, len(block.order))
             parts.append((block.rows, block.order[at:end]))
             size, at = size - (end - at), end
-        yield Cut(parts, (*block.place, at) if block else ())
+        yield BatchSlice(parts, (*block.place, at) if block else ())
 
 
 def prefetch_one(items: Generator[T, None, None]) -> Iterator[T]:
-    """Make each item in a thread, while the one before it is in use. None is no item."""
+    """Make each item in a thread, while the one before it is in use. No item may be None."""
     pool = ThreadPoolExecutor(1, "tokenmill-feed")
     try:
         coming = pool.submit(next, items, None)

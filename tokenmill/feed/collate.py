@@ -8,10 +8,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.feed.settings import ColumnSettings, FeedSettings
 from tokenmill.tasks.common.arrays import Flags, Ints, offsets_of, tokens_of
-from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.errors import InputError, did_you_mean, listing
 from tokenmill.tasks.common.units import format_bytes
-from tokenmill.tasks.shape.columns import ATTENTION_MASK, DOCUMENT_LENGTHS, LABELS, LENGTH, Column, Role, causal_labels
+from tokenmill.tasks.dataset.manifest import Manifest
+from tokenmill.tasks.dataset.stored import StoredDataset
+from tokenmill.tasks.shape.columns import (
+    ATTENTION_MASK,
+    DOCUMENT_LENGTHS,
+    INPUT_IDS,
+    LABELS,
+    LENGTH,
+    Column,
+    Objective,
+    Role,
+    causal_labels,
+    kind_of,
+)
 
 Batch = dict[str, Any]
 
@@ -36,32 +50,32 @@ class Collate:
         return pa.schema(column.field for column in self.columns)
 
     def __call__(self, rows: pa.RecordBatch | None) -> Batch:
-        """None stands for no rows."""
+        """Collate rows into a batch. None stands for no rows."""
         if rows is None:
             rows = pa.RecordBatch.from_pylist([], self.schema)
         batch: Batch = {}
         for ids in (column for column in self.columns if column.role is Role.IDS):
-            arrays = self._flat(ids, rows) if self.is_flat else self._text(ids, rows)
+            arrays = self._flatten_rows(ids, rows) if self.is_flat else self._pad_rows(ids, rows)
             batch |= {ids.name if kind == ids.kind else ids.prefix + kind: array for kind, array in arrays.items()}
         for column in self.columns:
             if column.role is Role.TARGET:
                 target = tokens_of(rows[column.name])
-                batch[column.name] = _padded(target.ids, _filled_cells(target.lengths), column.padding)
+                batch[column.name] = _pad(target.ids, _token_mask(target.lengths), column.padding)
             elif column.role in (Role.LENGTH, Role.RECORD):
-                batch[column.name] = _plain(rows[column.name])
+                batch[column.name] = _to_numpy(rows[column.name])
         return {name: array[0] for name, array in batch.items()} if self.is_single and len(rows) else batch
 
-    def _text(self, ids: Column, rows: pa.RecordBatch) -> Batch:
-        """The padded arrays that go with one column of ids, by their kinds."""
-        filled = _filled_cells(_lengths_of(rows[ids.name]))
+    def _pad_rows(self, ids: Column, rows: pa.RecordBatch) -> Batch:
+        """Pad the arrays that go with one column of ids, and return them by their kinds."""
+        filled = _token_mask(_list_lengths(rows[ids.name]))
         filled = filled[:, ::-1] if self.pads_left else filled
         batch: Batch = {}
         for column in (column for column in self.columns if column.prefix == ids.prefix):
             if column.is_per_token and column.role is not Role.TARGET:
                 padding = self.pad_id if column is ids else column.padding
-                batch[column.kind] = _padded(_values_of(rows[column.name], padding), filled, padding)
+                batch[column.kind] = _pad(_flat_values(rows[column.name], padding), filled, padding)
             elif column.role is Role.DOCUMENTS:
-                batch[POSITION_IDS] = _padded(positions_in(tokens_of(rows[column.name]).ids), filled, 0)
+                batch[POSITION_IDS] = _pad(position_ids_for(tokens_of(rows[column.name]).ids), filled, 0)
         # By position, since the pad token may be the EOS, which is to be learnt.
         if ATTENTION_MASK.kind not in batch:
             batch[ATTENTION_MASK.kind] = filled.astype(np.int64)
@@ -71,18 +85,19 @@ class Collate:
             batch[LENGTH.kind] = batch[ATTENTION_MASK.kind].sum(axis=1)
         return batch
 
-    def _flat(self, ids: Column, rows: pa.RecordBatch) -> Batch:
-        """With no attention mask and no cache, transformers finds the documents by `position_ids` under SDPA.
+    def _flatten_rows(self, ids: Column, rows: pa.RecordBatch) -> Batch:
+        """Join the rows into one, with no padding.
 
+        With no attention mask and no cache, transformers finds the documents by `position_ids` under SDPA.
         FlashAttention takes their borders from the four keys that are named after its arguments.
         """
         is_packed = DOCUMENT_LENGTHS.name in self.schema.names
-        lengths = tokens_of(rows[DOCUMENT_LENGTHS.name]).ids if is_packed else _lengths_of(rows[ids.name])
+        lengths = tokens_of(rows[DOCUMENT_LENGTHS.name]).ids if is_packed else _list_lengths(rows[ids.name])
         columns = (column for column in self.columns if column.is_per_token and column.role is not Role.MASK)
         batch: Batch = {
-            column.kind: _values_of(rows[column.name], column.padding).astype(np.int64)[None] for column in columns
+            column.kind: _flat_values(rows[column.name], column.padding).astype(np.int64)[None] for column in columns
         }
-        batch[POSITION_IDS] = positions_in(lengths).astype(np.int64)[None]
+        batch[POSITION_IDS] = position_ids_for(lengths).astype(np.int64)[None]
         if LABELS.kind in (*self.emit, *batch):  # no document's first token is to be predicted from the one before
             labels = batch[LABELS.kind if LABELS.kind in batch else ids.kind]
             batch[LABELS.kind] = causal_labels(labels, batch[POSITION_IDS] == 0, np.int64)
@@ -96,12 +111,43 @@ class Collate:
         return batch | attention | {"use_cache": False}
 
 
+def build_collate(
+    stored: StoredDataset, manifest: Manifest, columns: ColumnSettings, settings: FeedSettings, place: str
+) -> Collate:
+    """Choose the columns to read and to make. Raises InputError, naming `place`, if one that is asked for is absent."""
+    for name in (name for name in columns.keep if name not in stored.kept):
+        remedy = did_you_mean(name, stored.kept) or " Keep it when you tokenize."
+        raise InputError(f"{place} has no kept column {name!r}. It has: {listing(stored.kept)}.", remedy)
+    for kind in {*map(kind_of, columns.emit)} - {ATTENTION_MASK.kind, LABELS.kind, LENGTH.kind}:
+        if all(column.kind != kind for column in stored.columns):
+            raise InputError(f"{place} has no {kind}.", "Emit them when you tokenize.")
+    is_one_text = stored.id_columns == [INPUT_IDS.name] and stored.objective in (None, Objective.MASKED)
+    if columns.padding_free and (stored.is_padded or not is_one_text or settings.batch_size is None):
+        raise InputError(
+            "padding_free takes batches of rows for a language model, with one text and no padding.", "Drop it."
+        )
+    has_classes = "labels" in stored.schema.names and not pa.types.is_list(stored.schema.field("labels").type)
+    if has_classes and "labels" in columns.emit:
+        raise InputError(f"{place} has a class or a score as its `labels`.", "Drop emit='labels'.")
+    wanted = tuple(column for column in stored.columns if column.name in columns.keep or column.name not in stored.kept)
+    emit = tuple(name for name in columns.emit if all(column.name != name for column in wanted))
+    pad_id = pad_id_of(manifest["pad_id"], manifest["eos_id"])
+    return Collate(
+        wanted,
+        emit,
+        pad_id,
+        is_single=settings.batch_size is None,
+        pads_left=stored.pads_left,
+        is_flat=columns.padding_free,
+    )
+
+
 def pad_id_of(pad_id: int | None, eos_id: int | None) -> int:
     """The id to pad with: the pad token's, else the EOS, else 0. Any id serves, since the mask hides it."""
     return next(choice for choice in (pad_id, eos_id, 0) if choice is not None)
 
 
-def _filled_cells(lengths: Ints) -> Flags:
+def _token_mask(lengths: Ints) -> Flags:
     """Which cells of the padded matrix hold a token."""
     longest = int(lengths.max(initial=0))
     cells = len(lengths) * longest
@@ -113,11 +159,11 @@ def _filled_cells(lengths: Ints) -> Flags:
     return np.arange(longest, dtype=np.int32) < lengths[:, None]
 
 
-def _lengths_of(lists: pa.ListArray) -> Ints:
+def _list_lengths(lists: pa.ListArray) -> Ints:
     return np.asarray(pc.list_value_length(lists), np.int64)
 
 
-def _values_of(lists: pa.ListArray, null: int) -> Ints:
+def _flat_values(lists: pa.ListArray, null: int) -> Ints:
     """A value for each token, or for `offset_mapping` a pair."""
     values = lists.flatten()
     if pa.types.is_list(values.type):
@@ -125,7 +171,7 @@ def _values_of(lists: pa.ListArray, null: int) -> Ints:
     return np.asarray(values.fill_null(null) if values.null_count else values)
 
 
-def positions_in(document_lengths: Ints) -> Ints:
+def position_ids_for(document_lengths: Ints) -> Ints:
     """Each token's place in its document."""
     starts = offsets_of(document_lengths).astype(np.int32)
     positions = np.arange(starts[-1], dtype=np.int32)
@@ -133,7 +179,7 @@ def positions_in(document_lengths: Ints) -> Ints:
     return positions
 
 
-def _padded(values: Ints, filled: Flags, padding: int) -> Ints:
+def _pad(values: Ints, filled: Flags, padding: int) -> Ints:
     shape = filled.shape + values.shape[1:]
     if len(values) == filled.size:
         return values.astype(np.int64).reshape(shape)
@@ -142,7 +188,7 @@ def _padded(values: Ints, filled: Flags, padding: int) -> Ints:
     return array
 
 
-def _plain(cells: pa.Array) -> Any:
+def _to_numpy(cells: pa.Array) -> Any:
     if pa.types.is_integer(cells.type) and not cells.null_count:
         return cells.to_numpy().astype(np.uint64 if cells.type == pa.uint64() else np.int64)
     if pa.types.is_floating(cells.type) or (pa.types.is_boolean(cells.type) and not cells.null_count):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.feed.collate import POSITION_IDS, Batch, Collate, positions_in
+from tokenmill.feed.collate import POSITION_IDS, Batch, Collate, position_ids_for
 from tokenmill.tasks.common.arrays import tokens_of
 from tokenmill.tasks.common.errors import InputError, TokenmillError, listing
 from tokenmill.tasks.dataset.stored import StoredDataset
@@ -39,7 +39,7 @@ def with_borders(packed: "datasets.Dataset", row_tokens: int) -> "datasets.Datas
 
 def _with_borders(rows: pa.Table) -> pa.Table:
     lengths, ids = (rows[column.name].combine_chunks() for column in (DOCUMENT_LENGTHS, INPUT_IDS))
-    positions = pa.ListArray.from_arrays(tokens_of(ids).offsets, positions_in(tokens_of(lengths).ids))
+    positions = pa.ListArray.from_arrays(tokens_of(ids).offsets, position_ids_for(tokens_of(lengths).ids))
     return rows.append_column(SEQ_LENGTHS, lengths).append_column(POSITION_IDS, positions)
 
 
@@ -73,7 +73,7 @@ class Collator:
         columns = tuple(column for column in self.columns if column.name in rows[0] or column.role not in OPTIONAL)
         if missing := [column.name for column in columns if column.name not in rows[0]]:
             raise InputError(f"The rows lack {listing(missing)}.", "Pass to_hf(), or set remove_unused_columns=False.")
-        cells = [pa.array([_plain(row[column.name]) for row in rows], column.type) for column in columns]
+        cells = [pa.array([_to_python(row[column.name]) for row in rows], column.type) for column in columns]
         is_language_model = INPUT_IDS.name in rows[0] and all(column.name != LABELS.name for column in columns)
         emit = (LABELS.kind,) if is_language_model else ()
         collate = Collate(columns, emit, self.pad_id, pads_left=self.pads_left, is_flat=is_packed)
@@ -89,6 +89,6 @@ def _with_document_lengths(row: Row) -> Row:
     return {**row, DOCUMENT_LENGTHS.name: np.diff(np.flatnonzero(positions == 0), append=len(positions))}
 
 
-def _plain(value: Any) -> Any:
-    """A dataset can be formatted to give tensors or arrays."""
+def _to_python(value: Any) -> Any:
+    """Convert a tensor or an array, which a formatted dataset gives, to a list."""
     return value.tolist() if hasattr(value, "tolist") else value

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.feed.blocks import ROW_BYTES, Block, Cut, cuts, prefetch_one
-from tokenmill.feed.collate import Batch
-from tokenmill.feed.columns import build_collate
+from tokenmill.feed.blocks import ROW_BYTES, Block, cuts, prefetch_one
+from tokenmill.feed.collate import Batch, build_collate
 from tokenmill.feed.loader import Loader, check_state, log
 from tokenmill.feed.passes import Position, Worker
 from tokenmill.feed.settings import ColumnSettings, FeedSettings
@@ -25,7 +24,7 @@ from tokenmill.tasks.dataset.group_table import find_identical_version
 from tokenmill.tasks.dataset.history import read_history
 from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.mix.mixture import Source
+from tokenmill.tasks.mix.mixture import SourceDataset
 
 WINDOW_BYTES = 64 * MiB  # one is in use while the next is read and then joined, so three at the peak
 
@@ -36,27 +35,27 @@ class DatasetLoader(Loader):
     def __init__(
         self, folder: Folder, settings: FeedSettings, columns: ColumnSettings, *, is_pinned: bool = False
     ) -> None:
-        super().__init__(settings, {"dataset": None, **self._order_of(settings)})
+        super().__init__(settings, {"dataset": None, **self._ordering_settings(settings)})
         self._columns = columns
         self._is_pinned = is_pinned  # to the version that the user named
         self._open(folder)
 
-    def _adopt(self, state: Mapping[str, Any], worker: Worker) -> Position:
+    def _restore(self, state: Mapping[str, Any], worker: Worker) -> Position:
         saved = state.get("dataset")
         # A worker's change of version would not reach the other copies of the loader.
-        is_other = saved and saved != self._identity["dataset"] and not (self._is_pinned or worker.among)
+        is_other = saved and saved != self._identity["dataset"] and not (self._is_pinned or worker.num_workers)
         if is_other and (folder := find_identical_version(self._source.table.folder, state["dataset"])):
             check_state(state, self._identity | {"dataset": saved})
             self._open(folder)
-        return super()._adopt(state, worker)
+        return super()._restore(state, worker)
 
-    def _order_of(self, settings: FeedSettings) -> dict[str, Any]:
+    def _ordering_settings(self, settings: FeedSettings) -> dict[str, Any]:
         """The settings that decide the batches."""
         return settings.model_dump(exclude={"rank", "steps"})
 
     def _open(self, folder: Folder) -> None:
         settings = self._settings
-        self._source = source = Source.of(folder)
+        self._source = source = SourceDataset.open(folder)
         self.version = read_history(folder).version  #: of the dataset, which this loader stays on
         self._identity["dataset"] = source.table.identity
         self._collate = build_collate(source.stored, source.manifest, self._columns, settings, str(folder))
@@ -78,7 +77,7 @@ class DatasetLoader(Loader):
         return f"<tokenmill loader of {output_of(self._source.table.folder)}: {plural(self._steps, 'step')} an epoch>"
 
     def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
-        """Every worker reads every window, since that makes the order the same for any number of them."""
+        """Yield a worker's batches. Each reads every window, which makes the order the same for any number of them."""
         settings, steps = self._settings, range(start.batches, self._steps)
         first, last = (self._used * rank // settings.world_size for rank in (settings.rank, settings.rank + 1))
 
@@ -89,13 +88,10 @@ class DatasetLoader(Loader):
         blocks = prefetch_one(self._blocks(start.epoch, first, row_at(start.batches), last))
         sizes = (row_at(step + 1) - row_at(step) for step in steps)
         # A loop's variable would keep the last batch's window alive while the next one is read.
-        yield from map(self._batch_of, islice(cuts(blocks, sizes), worker.number, None, worker.slots))
-
-    def _batch_of(self, cut: Cut) -> tuple[Batch, tuple[int, ...]]:
-        return self._collate(cut.rows() if cut.parts else None), ()
+        yield from map(self._collate_slice, islice(cuts(blocks, sizes), worker.number, None, worker.slots))
 
     def _blocks(self, epoch: int, first: int, resume: int, last: int) -> Generator[Block, None, None]:
-        """The epoch's rows from `first` to `last`, less the windows that end before `resume`."""
+        """Read the epoch's rows from `first` to `last`, less the windows that end before `resume`."""
         shuffle, seed = self._settings.shuffle, self._settings.seed
         groups = self._source.table.groups
         groups = groups[permutation(len(groups), seed, epoch)] if shuffle else groups

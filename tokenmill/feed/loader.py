@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tokenmill.feed.collate import Batch
-from tokenmill.feed.passes import Passes, Position, Worker
+from tokenmill.feed.blocks import BatchSlice
+from tokenmill.feed.collate import Batch, Collate
+from tokenmill.feed.passes import EpochState, Position, Worker
 from tokenmill.feed.settings import FeedSettings
 from tokenmill.flows.output.migrations import fill_unrecorded
 from tokenmill.tasks.common.errors import InputError, TokenmillError
@@ -24,30 +25,34 @@ class Loader(ABC):
     """An iterable of batches, as dicts of NumPy arrays. Each pass over it is the next epoch."""
 
     _has_cursors = False
+    _collate: Collate
 
-    def __init__(self, settings: FeedSettings, identity: Mapping[str, Any], note_words: int = 0) -> None:
-        """`identity` is all that decides the batches."""
-        self._settings, self._identity, self._passes = settings, dict(identity), Passes(note_words)
+    def __init__(self, settings: FeedSettings, identity: Mapping[str, Any], extra_words: int = 0) -> None:
+        """`identity` holds all that decides the batches. A state must match it."""
+        self._settings, self._identity, self._epoch_state = settings, dict(identity), EpochState(extra_words)
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
-        """This worker's batches, each with the cursor after it."""
+        """Yield this worker's batches, each with the cursor after it."""
+
+    def _collate_slice(self, batch: BatchSlice) -> tuple[Batch, tuple[int, ...]]:
+        return self._collate(batch.rows() if batch.parts else None), ()
 
     def __iter__(self) -> Iterator[Batch]:
-        yield from self._pass(Worker())
+        yield from self._iterate_pass(Worker())
 
-    def _pass(self, worker: Worker) -> Iterator[Batch]:
-        number, start = self._passes.begin(worker)
+    def _iterate_pass(self, worker: Worker) -> Iterator[Batch]:
+        number, start = self._epoch_state.begin_pass(worker)
 
         def batches() -> Iterator[Batch]:
             for batch, cursor in self._batches_for(start, worker):
-                self._passes.gave(number, worker, cursor)
+                self._epoch_state.record_batch_given(number, worker, cursor)
                 yield batch
-            if not worker.among:
-                self._passes.finish(number)
+            if not worker.num_workers:
+                self._epoch_state.finish_pass(number)
 
         return batches()
 
@@ -63,8 +68,8 @@ class Loader(ABC):
             >>> loader.state_dict()["epoch"]
             3
         """
-        upcoming = self._passes.upcoming()
-        self._passes.move_to(upcoming if upcoming.epoch == epoch else Position(epoch))
+        start = self._epoch_state.next_pass_start()
+        self._epoch_state.set_next_pass_start(start if start.epoch == epoch else Position(epoch))
 
     def state_dict(self, taken: int | None = None) -> dict[str, Any]:
         """The place after the last batch, as plain data.
@@ -78,9 +83,9 @@ class Loader(ABC):
             >>> state["epoch"], state["batches"]
             (0, 1)
         """
-        if self._has_cursors and self._passes.was_resumed_by_workers:
+        if self._has_cursors and self._epoch_state.was_resumed_by_workers:
             raise InputError("torchdata has resumed this pass, and only it knows the place.", "Save its state_dict().")
-        position = self._passes.position(taken)
+        position = self._epoch_state.position(taken)
         if position.batches and len(position.cursors) > 1 and self._settings.batch_size is None:
             raise InputError("Single rows from several workers have no one place.", "Give the loader a batch_size.")
         return self._state_at(position)
@@ -107,11 +112,11 @@ class Loader(ABC):
 
     def _resume(self, state: Mapping[str, Any], worker: Worker) -> None:
         check_state(state, {})
-        position = self._adopt(state, worker)
-        (self._passes.resume_worker if worker.among else self._passes.move_to)(position)
+        position = self._restore(state, worker)
+        (self._epoch_state.resume_worker if worker.num_workers else self._epoch_state.set_next_pass_start)(position)
 
-    def _adopt(self, state: Mapping[str, Any], worker: Worker) -> Position:
-        """Check that a state fits, take on what it says beside its place, and return that place."""
+    def _restore(self, state: Mapping[str, Any], worker: Worker) -> Position:
+        """Check that a state fits this loader, restore its other fields, and return its position."""
         check_state(state, self._identity)
         cursors = tuple(map(tuple, state.get("cursors", ())))
         return Position(state["epoch"], state["batches"], cursors, state.get("first_lane", 0))

@@ -33,7 +33,7 @@ WORDS = LAYOUT.itemsize // 8
 
 
 class Position(NamedTuple):
-    """A place in the batches, from which a pass can start."""
+    """A position in a loader's batches, from which a pass can start."""
 
     epoch: int
     batches: int = 0  # of that epoch, that are done
@@ -45,26 +45,26 @@ class Worker(NamedTuple):
     """One of a DataLoader's workers, or by default the caller's own process."""
 
     number: int = 0
-    among: int = 0  # how many there are: none for a pass in the caller's own process
+    num_workers: int = 0  # how many there are: none for a pass in the caller's own process
     seed: int = 0
 
     @property
     def slots(self) -> int:
         """How many slots the pass has: one for each worker, and at least one."""
-        return self.among or 1
+        return self.num_workers or 1
 
 
-class Passes:
-    """A loader's place: where its next pass starts, and how many batches each worker has given in this one."""
+class EpochState:
+    """A loader's position: where its next pass starts, and how many batches each worker has given in this one."""
 
-    def __init__(self, note_words: int = 0) -> None:
-        self.memory: Any = np.zeros(WORDS + note_words, np.int64)  # or a tensor in shared memory
+    def __init__(self, extra_words: int = 0) -> None:
+        self.memory: Any = np.zeros(WORDS + extra_words, np.int64)  # or a tensor in shared memory
         self._own_start = Position(0)  # of the pass that this process is in
         self._is_resuming = False
 
     @property
-    def notes(self) -> Ints:
-        """Integers of the loader's own, which its workers share too."""
+    def extra_state(self) -> Ints:
+        """More integers in the shared memory, for the loader's own use."""
         return np.asarray(self.memory)[WORDS:]
 
     @property
@@ -72,42 +72,42 @@ class Passes:
         return np.asarray(self.memory)[:WORDS].view(LAYOUT)[0]
 
     @property
-    def _latest(self) -> int:
+    def _latest_pass(self) -> int:
         return int(self._state["ticket"].max()) >> 32
 
     @property
     def was_resumed_by_workers(self) -> bool:
         """Whether each worker of the current pass was given its own place, as torchdata does it."""
-        state, number = self._state, self._latest
+        state, number = self._state, self._latest_pass
         return number != state["before"] and bool(state["resumed"][state["ticket"] >> 32 == number].any())
 
-    def move_to(self, position: Position) -> None:
+    def set_next_pass_start(self, position: Position) -> None:
         """Set where the next pass starts."""
         state = self._state
-        state["before"], state["epoch"], state["batches"] = self._latest, position.epoch, position.batches
+        state["before"], state["epoch"], state["batches"] = self._latest_pass, position.epoch, position.batches
         state["slots"], state["first_slot"] = len(position.cursors), position.first_slot
         for slot, cursor in enumerate(position.cursors):
             state["cursors"][slot] = cursor
 
-    def upcoming(self) -> Position:
+    def next_pass_start(self) -> Position:
         """Where the next pass starts."""
-        return self._start_of(self._latest + 1)
+        return self._pass_start(self._latest_pass + 1)
 
-    def begin(self, worker: Worker) -> tuple[int, Position]:
-        """Join the pass that this worker's fellows have begun, or begin the next. Returns its number and its start."""
-        if worker.among > MOST_WORKERS:
+    def begin_pass(self, worker: Worker) -> tuple[int, Position]:
+        """Join the pass that other workers have begun, or begin the next. Returns its number and its start."""
+        if worker.num_workers > MOST_WORKERS:
             raise InputError(f"A loader serves at most {MOST_WORKERS} workers.", "Lower num_workers.")
-        state, common = self._state, hash((worker.among, worker.seed)) % 2**32
+        state, common = self._state, hash((worker.num_workers, worker.seed)) % 2**32
         latest = int(state["ticket"].max())
-        has_begun = worker.among and latest % 2**32 == common and state["ticket"][worker.number] != latest
+        has_begun = worker.num_workers and latest % 2**32 == common and state["ticket"][worker.number] != latest
         number = (latest >> 32) + (not has_begun)
-        state["workers"][worker.number], state["given"][worker.number] = worker.among, 0
+        state["workers"][worker.number], state["given"][worker.number] = worker.num_workers, 0
         state["resumed"][worker.number] = self._own_start.batches + 1 if self._is_resuming else 0
         state["ticket"][worker.number] = number << 32 | common
         if self._is_resuming:
             state["before"], state["epoch"] = number - 1, self._own_start.epoch  # for the passes after this one
         else:
-            self._own_start = self._start_of(number)
+            self._own_start = self._pass_start(number)
         self._is_resuming = False
         return number, self._own_start
 
@@ -116,34 +116,34 @@ class Passes:
         self._own_start, self._is_resuming = position, True
 
     def worker_position(self, worker: Worker) -> Position:
-        """A place from which this worker gives its next batch. It says nothing of the other workers."""
+        """The position from which this worker gives its next batch. It says nothing of the other workers."""
         start, given = self._own_start, int(self._state["given"][worker.number])
         cursors = list(start.cursors or [(0,) * CURSOR] * worker.slots)
         if given and len(cursors) == worker.slots:
             cursors[(start.first_slot + worker.number) % worker.slots] = self._cursor_after(worker.number, given)
         return start._replace(batches=start.batches + given * worker.slots, cursors=tuple(cursors))
 
-    def gave(self, number: int, worker: Worker, cursor: tuple[int, ...]) -> None:
+    def record_batch_given(self, number: int, worker: Worker, cursor: tuple[int, ...]) -> None:
         """Record that a worker has given one more batch of pass `number`, and its cursor after that batch."""
         state = self._state
         if state["ticket"][worker.number] >> 32 == number:  # an older pass may still be running
             state["recent"][worker.number, state["given"][worker.number] % RECENT, : len(cursor)] = cursor
             state["given"][worker.number] += 1
 
-    def finish(self, number: int) -> None:
+    def finish_pass(self, number: int) -> None:
         """End a pass, so that the place is the start of the next epoch.
 
         Only the caller's own process knows when the loop has seen the end.
         """
-        if number == self._latest > self._state["before"]:
-            self.move_to(self.upcoming())
+        if number == self._latest_pass > self._state["before"]:
+            self.set_next_pass_start(self.next_pass_start())
 
     def position(self, taken: int | None) -> Position:
         """The place after `taken` batches of the current pass, or after all those given so far if that is None."""
-        state, number = self._state, self._latest
+        state, number = self._state, self._latest_pass
         if number == state["before"] and (taken or 0) >= 0:
-            return self.upcoming()
-        start, is_in = self._start_of(number), state["ticket"] >> 32 == number
+            return self.next_pass_start()
+        start, is_in = self._pass_start(number), state["ticket"] >> 32 == number
         workers = int(state["workers"][is_in].max())
         if self.was_resumed_by_workers:  # each starts at a whole round, so some are a round further than others
             start = start._replace(batches=int((state["resumed"][is_in] - 1).sum()) // int(is_in.sum()))
@@ -158,7 +158,7 @@ class Passes:
             raise InputError(
                 f"taken={taken}, but this pass has given {given.sum():,} batches.", "Count from its start."
             )
-        counts, last = _in_turn(given, taken)
+        counts, last = _batches_by_worker(given, taken)
         cursors = list(start.cursors or [(0,) * CURSOR] * len(given))
         for worker, count in enumerate(counts):
             if given[worker] - count >= RECENT:
@@ -172,7 +172,7 @@ class Passes:
     def _cursor_after(self, worker: int, batches: int) -> tuple[int, ...]:
         return tuple(self._state["recent"][worker, (batches - 1) % RECENT].tolist())
 
-    def _start_of(self, number: int) -> Position:
+    def _pass_start(self, number: int) -> Position:
         state = self._state
         if later := max(number - int(state["before"]) - 1, 0):
             return Position(int(state["epoch"]) + later)
@@ -180,7 +180,7 @@ class Passes:
         return Position(int(state["epoch"]), int(state["batches"]), cursors, int(state["first_slot"]))
 
 
-def _in_turn(given: Any, taken: int) -> tuple[list[int], int]:
+def _batches_by_worker(given: Any, taken: int) -> tuple[list[int], int]:
     """How many batches came from each worker, and which gave the last. One that has run out is passed over."""
     rounds = bisect_right(range(int(given.max()) + 1), taken, key=lambda count: int(np.minimum(given, count).sum())) - 1
     counts = np.minimum(given, rounds)

@@ -8,19 +8,19 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tokenmill.feed.collate import Batch
-from tokenmill.feed.passes import Passes, Position, Worker
+from tokenmill.feed.passes import EpochState, Position, Worker
 
 
 class _Loader(Protocol):
     """What a `TorchLoader` needs of the `loader.Loader` that makes it."""
 
-    _passes: Passes
+    _epoch_state: EpochState
 
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[Batch]: ...
     def set_epoch(self, epoch: int) -> None: ...
     def state_dict(self, taken: int | None = None) -> dict[str, Any]: ...
-    def _pass(self, worker: Worker) -> Iterator[Batch]: ...
+    def _iterate_pass(self, worker: Worker) -> Iterator[Batch]: ...
     def _state_at(self, position: Position) -> dict[str, Any]: ...
     def _resume(self, state: Mapping[str, Any], worker: Worker) -> None: ...
 
@@ -30,10 +30,10 @@ class TorchLoader(IterableDataset[Batch]):
 
     def __init__(self, loader: _Loader) -> None:
         self._loader = loader
-        passes = loader._passes
-        if not isinstance(passes.memory, torch.Tensor):
-            passes.memory = torch.tensor(passes.memory)
-        passes.memory.share_memory_()
+        state = loader._epoch_state
+        if not isinstance(state.memory, torch.Tensor):
+            state.memory = torch.tensor(state.memory)
+        state.memory.share_memory_()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy by plain pickle needs shared memory of its own. A spawned worker gets this one's."""
@@ -46,7 +46,7 @@ class TorchLoader(IterableDataset[Batch]):
         # A worker has to count the pass even if it is asked for no batch. In the main process, torchdata makes
         # iterators that it never uses, so there a pass begins with its first batch.
         worker = _this_worker()
-        return map(to_tensors, self._loader._pass(worker) if worker.among else self._loader)
+        return map(to_tensors, self._loader._iterate_pass(worker) if worker.num_workers else self._loader)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, as `Loader.set_epoch` does."""
@@ -57,8 +57,8 @@ class TorchLoader(IterableDataset[Batch]):
 
         torchdata's `StatefulDataLoader` calls it in each worker, and gets that worker's own place.
         """
-        if (worker := _this_worker()).among:
-            return self._loader._state_at(self._loader._passes.worker_position(worker))
+        if (worker := _this_worker()).num_workers:
+            return self._loader._state_at(self._loader._epoch_state.worker_position(worker))
         return self._loader.state_dict(taken)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -11,12 +11,10 @@ from support import flat
 from tokenmill import InputError
 from tokenmill.tasks.common.random_order import balanced_order
 from tokenmill.tasks.dataset.group_table import GROUP
-from tokenmill.tasks.mix import clock as clock_module
 from tokenmill.tasks.mix import lane as lane_module
-from tokenmill.tasks.mix.clock import Clock
-from tokenmill.tasks.mix.lane import Lane
-from tokenmill.tasks.mix.shares import token_shares
-from tokenmill.tasks.mix.stream import streams_of
+from tokenmill.tasks.mix.lane import Lane, TokenClock
+from tokenmill.tasks.mix.mixture import token_shares
+from tokenmill.tasks.mix.stream import split_into_streams
 
 
 def made_up(rng):
@@ -27,7 +25,7 @@ def made_up(rng):
 
 
 def rows_of(stream, cursor=0):
-    return ((lap, group, place) for lap, group, places in stream.slices_from(cursor) for place in places)
+    return ((epoch, group, place) for epoch, group, places in stream.slices_from(cursor) for place in places)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -35,32 +33,32 @@ def test_the_lanes_together_give_each_row_once_a_lap_from_any_cursor(seed):
     rng = np.random.default_rng(seed)
     source, lanes = made_up(rng), int(rng.integers(1, 9))
     every_row = [(group, place) for group, rows in enumerate(source.table.groups["rows"]) for place in range(rows)]
-    streams = streams_of(source, lanes, (seed,))
+    streams = split_into_streams(source, lanes, (seed,))
     given = [list(islice(rows_of(stream), 3 * len(every_row))) for stream in streams]
-    for lap in range(3):
-        assert sorted(row[1:] for row in flat(given) if row[0] == lap) == every_row
+    for epoch in range(3):
+        assert sorted(row[1:] for row in flat(given) if row[0] == epoch) == every_row
     for cursor in rng.integers(0, len(given[0]), 10).tolist():
         assert next(rows_of(streams[0], cursor)) == given[0][cursor]
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_lane_takes_from_the_stream_that_is_furthest_behind_and_finds_any_place(seed, monkeypatch):
-    monkeypatch.setattr(lane_module, "TICK", 500)
+    monkeypatch.setattr(lane_module, "WINDOW_TOKENS", 500)
     rng = np.random.default_rng(seed)
-    streams = [streams_of(made_up(rng), 4, (seed, number))[1] for number in range(3)]
+    streams = [split_into_streams(made_up(rng), 4, (seed, number))[1] for number in range(3)]
     shares, origin = [0.7, *rng.permutation([0.3, 0.0001 * (seed % 2)])], rng.integers(0, 50, 3).tolist()
     timed = []
     for number, (stream, share, start) in enumerate(zip(streams, shares, origin, strict=True)):
-        tokens = Clock([stream]).tokens_before(start, start + 400, 0.25) - Clock([stream]).tokens_before(
+        tokens = TokenClock([stream]).tokens_before(start, start + 400, 0.25) - TokenClock([stream]).tokens_before(
             start, start + 1
         )
         timed.append([(amount / share, number) for amount in tokens if share])
     expected = [number for _, number in islice(heapq.merge(*timed), 400)]
     lane = Lane(streams, shares, origin, 0.25)
     for rows in (0, 1, *rng.integers(0, 300, 6).tolist()):
-        place = lane.place_after(rows)
+        place = lane.position_after(rows)
         assert place.cursors == (origin + np.bincount(np.array(expected[:rows], int), minlength=3)).tolist()
-        chunks = lane.picks_from(place, [1, 60, 39])
+        chunks = lane.plan_rows_from(place, [1, 60, 39])
         assert flat(picks["stream"].tolist() for picks in chunks) == expected[rows : rows + 100]
 
 
@@ -99,16 +97,19 @@ def test_shares_that_make_no_mixture_are_refused(asked, message):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_lanes_that_share_their_clocks_stay_together_and_keep_the_shares(seed, monkeypatch):
-    monkeypatch.setattr(clock_module, "FEW_TOKENS", 0)
+    monkeypatch.setattr(lane_module, "FEW_TOKENS", 0)
     rng = np.random.default_rng(seed)
-    streams = [streams_of(made_up(rng), 8, (seed, number)) for number in range(2)]
-    clocks = list(map(Clock, streams))
+    streams = [split_into_streams(made_up(rng), 8, (seed, number)) for number in range(2)]
+    clocks = list(map(TokenClock, streams))
     lanes = [Lane(own, [0.3, 0.7], (), n / 8, clocks) for n, own in enumerate(zip(*streams, strict=True))]
     for rows in (10, 300, 20_000):
-        cursors = np.array([lane.place_after(rows).cursors for lane in lanes])
+        cursors = np.array([lane.position_after(rows).cursors for lane in lanes])
         assert np.ptp(cursors, axis=0).max() <= 1
     tokens = [
-        sum(np.interp(cursor, *stream.corners(cursor, cursor + 1)) for stream, cursor in zip(own, ends, strict=True))
+        sum(
+            np.interp(cursor, *stream.token_breakpoints(cursor, cursor + 1))
+            for stream, cursor in zip(own, ends, strict=True)
+        )
         for own, ends in zip(streams, cursors.T.tolist(), strict=True)
     ]
     assert tokens[0] / sum(tokens) == pytest.approx(0.3, abs=0.01)
