@@ -1,36 +1,126 @@
-"""On the scheduler: the tokenmill page of Dask's dashboard, and the setting up of all that runs there."""
+"""On the scheduler: tokenmill's page of Dask's dashboard, and its Prometheus metrics beside Dask's own."""
 
-from typing import Any
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from dask.utils import key_split
-from tornado.ioloop import PeriodicCallback
+from distributed import SchedulerPlugin
 from tornado.web import RequestHandler
 
-from tokenmill.flows.monitor.metrics import serve_metrics
-from tokenmill.flows.monitor.status import EXTENSION, record, steps_on, workers_on
+from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, Snapshot
 
 PAGE = "tokenmill"
+SNAPSHOT_TOPIC = "tokenmill-snapshots"  # of the events that each driver sends every second
+SILENT_SECONDS = 10
+KEPT_STEPS = 20
 SHOWN_WORKERS = 200
-CLEANING_MILLISECONDS = 1000
 # Dask's pages with logs, exceptions or code. They may quote a record, or the arguments of a task.
 PRIVATE_PAGES = r"/(?:info/(?!main/workers|worker/)|exceptions|individual-exceptions|eventstream).*"
 
+STEP_METRICS = (
+    ("progress_ratio", "share", "The share of the current stage that is done."),
+    ("remaining_seconds", "seconds_left", "The time left in the current stage."),
+    ("partitions_total", "partitions", "Partitions done or reused in the current stage."),
+    ("tokens_total", "tokens", "Tokens written in the current stage."),
+    ("retries_total", "retries", "Partitions and S3 requests that were tried again."),
+    ("workers_lost_total", "workers_lost", "Workers that died, left or were restarted."),
+    ("local_memory_bytes", "memory_bytes", "The memory of the driver and of any local workers."),
+)
+WORKER_METRICS = (
+    ("memory_bytes", "memory_bytes", "The memory of a worker's process."),
+    ("memory_limit_bytes", "limit_bytes", "A worker's limit, or 0 for none."),
+    ("spilled_bytes", "spilled_bytes", "What a worker has spilled to disk."),
+)
+
+
+class StepStatus(NamedTuple):
+    """The last snapshot of a step, and how many seconds ago it arrived."""
+
+    snapshot: Snapshot
+    age: float
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether snapshots of an unfinished step have stopped arriving, as when its driver is killed or cut off."""
+        return self.age > SILENT_SECONDS and self.snapshot.stage not in (COMPLETE, STOPPED)
+
+
+class WorkerStatus(NamedTuple):
+    """One worker's state, as the dashboard and the metrics show it."""
+
+    name: str
+    status: str
+    tasks: int
+    memory_bytes: int
+    limit_bytes: int
+    spilled_bytes: int
+
+    @property
+    def share(self) -> float:
+        """The fraction of its memory limit that the worker uses, or 0 if it has no limit."""
+        return self.memory_bytes / self.limit_bytes if self.limit_bytes else 0
+
+
+class DashboardPlugin(SchedulerPlugin):
+    """Keeps each output's last snapshot. The driver registers it as it connects, so a scheduler needs no setup."""
+
+    name = "tokenmill"
+    idempotent = True
+
+    async def start(self, scheduler: Any) -> None:
+        """Add the page to the scheduler's web server."""
+        self.scheduler = scheduler
+        self._snapshots: dict[str, tuple[Snapshot, float]] = {}  # by output, with the time of arrival
+        scheduler.http_application.add_handlers(".*", [(f".*/{PAGE}", _Page, {"plugin": self})])
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        """Keep a snapshot that a driver has sent."""
+        if topic != SNAPSHOT_TOPIC:
+            return
+        self._snapshots.pop(msg["output"], None)
+        self._snapshots[msg["output"]] = Snapshot(**msg), time.monotonic()
+        if len(self._snapshots) > KEPT_STEPS:
+            del self._snapshots[next(iter(self._snapshots))]
+        _metrics.serve(self)
+        key_split.cache_clear()  # Dask would otherwise keep the split keys of 100,000 finished tasks
+
+    def step_statuses(self) -> list[StepStatus]:
+        """List the last snapshot for each output, the newest step first."""
+        steps = (StepStatus(snapshot, time.monotonic() - when) for snapshot, when in self._snapshots.values())
+        return sorted(steps, key=lambda step: step.age + step.snapshot.seconds)
+
+    def worker_statuses(self) -> list[WorkerStatus]:
+        """List the scheduler's workers, those nearest to their memory limit first."""
+        rows = (
+            WorkerStatus(
+                str(worker.name),
+                worker.status.name,
+                len(worker.processing),
+                worker.memory.process,
+                worker.memory_limit or 0,
+                worker.memory.spilled,
+            )
+            for worker in self.scheduler.workers.values()
+        )
+        return sorted(rows, key=lambda row: (-round(row.share, 1), row.name))
+
 
 class _Page(RequestHandler):
-    def initialize(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
+    def initialize(self, plugin: DashboardPlugin) -> None:
+        self._plugin = plugin
 
     def get(self) -> None:
         from tokenmill.flows.monitor.pages import render
 
-        steps, workers = steps_on(self._scheduler), workers_on(self._scheduler)
-        has_dask_pages = bool(self._scheduler.http_application.applications)
+        steps, workers = self._plugin.step_statuses(), self._plugin.worker_statuses()
+        has_dask_pages = bool(self._plugin.scheduler.http_application.applications)
         self.write(
             render("dashboard", steps=steps, workers=workers, shown=SHOWN_WORKERS, has_dask_pages=has_dask_pages)
         )
 
 
-class _Refusal(RequestHandler):
+class _ForbiddenPage(RequestHandler):
     def prepare(self) -> None:
         self.set_status(403)
         self.finish("tokenmill closes this page, which could quote records. The run prints its errors.")
@@ -38,22 +128,48 @@ class _Refusal(RequestHandler):
 
 def close_private_pages(scheduler: Any) -> None:
     """Keep the corpus from the other users of the machine, who can all open a local cluster's dashboard."""
-    scheduler.http_application.add_handlers(".*", [(PRIVATE_PAGES, _Refusal)])
+    scheduler.http_application.add_handlers(".*", [(PRIVATE_PAGES, _ForbiddenPage)])
 
 
-def install(dask_scheduler: Any) -> None:
-    """Add tokenmill's page, metrics and snapshot handler to a scheduler.
+class _MetricsCollector:
+    """A process has one Prometheus registry, so this serves the scheduler that last got a snapshot."""
 
-    The driver runs this as it connects, so a scheduler needs no configuration.
-    """
-    is_installed = EXTENSION in dask_scheduler.extensions
-    last = dask_scheduler.extensions.setdefault(EXTENSION, {})
-    serve_metrics(dask_scheduler)
-    if is_installed:
-        return
-    dask_scheduler.handlers["tokenmill_record"] = lambda snapshot: record(last, snapshot)
-    # Dask's cache of split keys would otherwise keep those of 100,000 finished tasks.
-    cleaning = PeriodicCallback(key_split.cache_clear, CLEANING_MILLISECONDS)
-    dask_scheduler.periodic_callbacks["tokenmill-cleaning"] = cleaning
-    cleaning.start()
-    dask_scheduler.http_application.add_handlers(".*", [(f".*/{PAGE}", _Page, {"scheduler": dask_scheduler})])
+    plugin: DashboardPlugin | None = None
+
+    def serve(self, plugin: DashboardPlugin) -> None:
+        from prometheus_client import REGISTRY
+
+        is_first, self.plugin = self.plugin is None, plugin
+        if is_first:
+            REGISTRY.register(self)
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+        assert self.plugin
+        steps, labels = self.plugin.step_statuses(), ["output", "command"]
+        for name, field, help in STEP_METRICS:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"tokenmill_{name}", help, labels=labels)
+            for step in steps:
+                if (value := getattr(step.snapshot, field)) is not None:
+                    family.add_metric([step.snapshot.output, step.snapshot.command], value)
+            yield family
+        stage = GaugeMetricFamily("tokenmill_stage", "1 for the stage that a step is in.", labels=[*labels, "stage"])
+        age = GaugeMetricFamily("tokenmill_silence_seconds", "Since the driver last sent news.", labels=labels)
+        skipped = CounterMetricFamily("tokenmill_skipped_records", "Records skipped.", labels=[*labels, "reason"])
+        for snapshot, seconds in steps:
+            stage.add_metric([snapshot.output, snapshot.command, snapshot.stage.split()[0].lower()], 1)
+            age.add_metric([snapshot.output, snapshot.command], seconds)
+            for reason, count in ({"bad_record": 0} | snapshot.skipped).items():
+                skipped.add_metric([snapshot.output, snapshot.command, reason], count)
+        yield from (stage, age, skipped)
+        workers = self.plugin.worker_statuses()
+        for name, field, help in WORKER_METRICS:
+            family = GaugeMetricFamily(f"tokenmill_worker_{name}", help, labels=["worker"])
+            for worker in workers:
+                family.add_metric([worker.name], getattr(worker, field))
+            yield family
+
+
+_metrics = _MetricsCollector()

@@ -23,10 +23,10 @@ class _History:
         if len(self.peaks) >= MOST_SPANS:
             old, self.peaks, self.seconds = self.peaks, {}, 2 * self.seconds
             for span, peaks in old.items():
-                self._raise(span // 2, peaks)
-        self._raise(int((now - self._started) / self.seconds), values)
+                self._raise_peaks(span // 2, peaks)
+        self._raise_peaks(int((now - self._started) / self.seconds), values)
 
-    def _raise(self, span: int, values: tuple[int, ...]) -> None:
+    def _raise_peaks(self, span: int, values: tuple[int, ...]) -> None:
         self.peaks[span] = tuple(map(max, values, self.peaks.get(span, values)))
 
 
@@ -40,7 +40,7 @@ class MemoryMeter:
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="tokenmill-meter", daemon=True)
         self.now = self.peak = 0
-        self.elsewhere = 0  # what the workers of the user's cluster hold
+        self.cluster_bytes = 0  # what the workers of the user's cluster hold
         self.begin_history()
 
     def begin_history(self) -> None:
@@ -48,7 +48,7 @@ class MemoryMeter:
         self._history = _History(time.monotonic())
 
     def history(self) -> dict[str, Any]:
-        """The peak of each span of time."""
+        """List the start of each span of time, with the peak memory on this machine and on the user's cluster."""
         spans = [(round(span * self._history.seconds, 2), *peaks) for span, peaks in self._history.peaks.copy().items()]
         return {name: [span[at] for span in spans] for at, name in enumerate(("seconds", "local", "cluster"))}
 
@@ -59,7 +59,7 @@ class MemoryMeter:
             ours = {self._process, *self._process.children(recursive=True)} - self._others
             self.now = max(sum(map(measure_memory, ours)) - self._baseline, 0)
             self.peak = max(self.peak, self.now)
-            self._history.add(time.monotonic(), self.now, self.elsewhere)
+            self._history.add(time.monotonic(), self.now, self.cluster_bytes)
             # The kernel walks every page to give PSS. This keeps that to a fortieth of a core.
             pause = max(SAMPLE_SECONDS, 40 * (time.thread_time() - started))
 

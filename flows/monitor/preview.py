@@ -18,35 +18,35 @@ SHOWN_ROWS, SHOWN_ITEMS, DECODED_TOKENS, SHOWN_CHARS = 5, 8, 40, 120
 
 
 class Cell(NamedTuple):
-    """One value of the table."""
+    """One value of the preview's table, with its decoded text if it holds ids."""
 
     value: str
     decoded: Sequence[Passage] = ()
 
 
 def make_preview(folder: Folder, manifest: Manifest) -> str:
-    """A fragment of HTML, in which all of the dataset's text is escaped."""
+    """Render a dataset as a fragment of HTML, in which all of its text is escaped."""
     decoder = load_decoder(StoredDataset.of(folder, manifest), manifest)
     rows = (batch.slice(row, 1) for batch in batches_of(folder) for row in range(len(batch)))
-    table = [_cells(row, decoder) for row in islice(rows, SHOWN_ROWS)]
+    table = [_row_cells(row, decoder) for row in islice(rows, SHOWN_ROWS)]
     return render("preview", place=str(folder), manifest=manifest, rows=table)
 
 
-def _cells(row: pa.RecordBatch, decoder: RowDecoder) -> list[Cell]:
+def _row_cells(row: pa.RecordBatch, decoder: RowDecoder) -> list[Cell]:
     decoded = {
         excerpt.column: excerpt.passages + [Passage("…", False)] * excerpt.is_cut
         for excerpt in make_excerpts(decoder, row, 0, DECODED_TOKENS)
     }
-    return [Cell(_value(row[name][0]), decoded.get(name, ())) for name in row.schema.names]
+    return [Cell(_format_cell(row[name][0]), decoded.get(name, ())) for name in row.schema.names]
 
 
-def _value(scalar: pa.Scalar) -> str:
+def _format_cell(scalar: pa.Scalar) -> str:
     if not isinstance(scalar, pa.ListScalar) or not scalar.is_valid:
-        return _short(scalar.as_py())
-    items = ", ".join(map(_short, scalar.values[:SHOWN_ITEMS].to_pylist()))
+        return _truncate(scalar.as_py())
+    items = ", ".join(map(_truncate, scalar.values[:SHOWN_ITEMS].to_pylist()))
     return f"[{items}, …] ({len(scalar):,})" if len(scalar) > SHOWN_ITEMS else f"[{items}]"
 
 
-def _short(value: Any) -> str:
+def _truncate(value: Any) -> str:
     text = str(value)
     return text if len(text) <= SHOWN_CHARS else f"{text[:SHOWN_CHARS]}…"

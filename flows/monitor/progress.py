@@ -80,7 +80,7 @@ class Progress:
         """Reset the counters for a new command, or for the next step of a job."""
         self._command, self._output, self._started = command, output, time.monotonic()
         self.retries, self.workers_lost, self.skipped = 0, 0, Counter[str]()
-        self._earlier_requests = s3.retry_count()
+        self._earlier_s3_retries = s3.retry_count()
         self.meter.begin_history()
         self.begin("Starting", None)
 
@@ -90,39 +90,39 @@ class Progress:
         `reused` is the part of that which is done already.
         """
         self.stage, self._total, self._unit, self.reused_bytes, self.partitions = stage, total, unit, reused, 0
-        self._first: tuple[float, int, int] | None = None  # the time of the first report, and `_done` then
+        self._first_report: tuple[float, int, int] | None = None  # the time of the first report, and the work then
         self._running, self._finished = {}, (0, 0)
         self.on_stage()
 
-    def start(self, partition: int) -> None:
+    def start_partition(self, partition: int) -> None:
         """Record that a partition has been submitted."""
         self._running[partition] = (0, 0)
 
-    def update(self, partition: int, done_bytes: int, tokens: int, retries: int = 0) -> None:
+    def update_partition(self, partition: int, done_bytes: int, tokens: int, retries: int = 0) -> None:
         """Record how far a running partition has come, and add the requests that it has retried."""
         self.retries += retries
         if partition in self._running:  # a report can arrive after the result
             self._running[partition] = (done_bytes, tokens)
-            self._first = self._first or (time.monotonic(), *self._done())
+            self._first_report = self._first_report or (time.monotonic(), *self._work_done())
 
-    def finish(self, partition: int, done_bytes: int, tokens: int, retries: int = 0) -> None:
+    def finish_partition(self, partition: int, done_bytes: int, tokens: int, retries: int = 0) -> None:
         """Record that a partition has ended, and add its bytes and tokens to the stage's totals."""
         self.retries += retries
         self._running.pop(partition, None)
         self._finished = (self._finished[0] + done_bytes, self._finished[1] + tokens)
-        self._first = self._first or (time.monotonic(), *self._done())
+        self._first_report = self._first_report or (time.monotonic(), *self._work_done())
 
-    def _done(self) -> tuple[int, int]:
+    def _work_done(self) -> tuple[int, int]:
         """The bytes and tokens of this run's own work."""
         parts = [self._finished, *self._running.copy().values()]
         return sum(part[0] for part in parts), sum(part[1] for part in parts)
 
     def snapshot(self) -> Snapshot:
         """The current state of the step, with its rate and the time left."""
-        now, (work, tokens), total = time.monotonic(), self._done(), self._total
+        now, (work, tokens), total = time.monotonic(), self._work_done(), self._total
         done, is_running = work + self.reused_bytes, self.stage not in (COMPLETE, STOPPED)
         # Rates count from the first report, since the cluster's start says nothing of them.
-        since, work_before, tokens_before = self._first or (now, work, tokens)
+        since, work_before, tokens_before = self._first_report or (now, work, tokens)
         has_pace = is_running and work > work_before and now > since
         return Snapshot(
             command=self._command,
@@ -137,7 +137,7 @@ class Progress:
             tokens=tokens,
             tokens_per_second=(tokens - tokens_before) / (now - since) if has_pace and tokens > tokens_before else None,
             memory_bytes=self.meter.now,
-            retries=self.retries + s3.retry_count() - self._earlier_requests,
+            retries=self.retries + s3.retry_count() - self._earlier_s3_retries,
             workers_lost=self.workers_lost,
             skipped=dict(self.skipped),
         )

@@ -1,10 +1,19 @@
 """`tokenmill report`: one HTML page on a complete output."""
 
+import math
+from bisect import bisect
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-from tokenmill.flows.monitor.pages import charts, render
+import numpy as np
+
+from tokenmill.flows.monitor.pages import render
 from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.units import format_bytes, format_count, format_seconds
 from tokenmill.tasks.config.recorded import describe_settings
 from tokenmill.tasks.dataset.check import read_summary
 from tokenmill.tasks.dataset.history import current_folder
@@ -15,6 +24,8 @@ from tokenmill.tasks.io.files import absolute, is_within, redacted
 from tokenmill.tasks.io.folder import Folder
 
 PERCENTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
+MOST_BARS = 40
+SKEW = 8  # once the longest row is this many times the median, each bar covers more lengths than the last
 
 
 def write_report(folder: Folder, output: str | None) -> str:
@@ -26,19 +37,19 @@ def write_report(folder: Folder, output: str | None) -> str:
         )
     if not redacted(url).lower().endswith((".html", ".htm")):
         raise InputError("the report is one file, whose name must end in .html.", place=f"--output {redacted(url)}")
-    page, (parent, _, name) = _page_of(current_folder(folder)), url.rpartition("/")
+    page, (parent, _, name) = _render_report(current_folder(folder)), url.rpartition("/")
     with Folder(parent, folder.options).writing(name) as handle:
         handle.write(page.encode())
     return redacted(url)
 
 
-def _page_of(folder: Folder) -> str:
+def _render_report(folder: Folder) -> str:
     manifest = read_manifest(folder, any_kind=True)
     kind = manifest["kind"]
     summary = read_summary(folder, manifest)
     sample = None if kind in NO_DATASET or not summary["rows"] else sample_of(folder, manifest)
     lengths = [
-        (column, charts.histogram(found), {name: charts.percentile(found, at) for name, at in PERCENTILES.items()})
+        (column, length_histogram(found), {name: percentile(found, at) for name, at in PERCENTILES.items()})
         for column, found in (sample.lengths.items() if sample else ())
     ]
     return render(
@@ -51,7 +62,7 @@ def _page_of(folder: Folder) -> str:
         lengths=lengths,
         inputs=counts_by_input(folder) if kind == "tokenize" else {},
         pairs=_decoded_pairs(folder, manifest.get("sample_pairs", [])),
-        memory=_memory_of(folder.read_json(MEMORY_USE)),
+        memory=_memory_section(folder.read_json(MEMORY_USE)),
     )
 
 
@@ -63,9 +74,91 @@ def _decoded_pairs(folder: Folder, pairs: list[SamplePair]) -> list[tuple[Sample
     return [(pair, decode(pair["ids"]), decode(pair["duplicate_of_ids"])) for pair in pairs]
 
 
-def _memory_of(history: dict[str, Any] | None) -> dict[str, Any] | None:
+def _memory_section(history: dict[str, Any] | None) -> dict[str, Any] | None:
     if not history or not history["seconds"]:
         return None
     names = [name for name in ("local", "cluster") if name == "local" or any(history[name])]
-    chart = charts.memory_chart(history, names, ceiling := history.get("ceiling"))
+    chart = memory_chart(history, names, ceiling := history.get("ceiling"))
     return {"chart": chart, "ceiling": ceiling, "peaks": {name: max(history[name]) for name in names}}
+
+
+class Bar(NamedTuple):
+    """One bar of a histogram, in SVG coordinates, with its tooltip."""
+
+    x: float
+    y: float
+    width: float
+    title: str
+
+
+@dataclass
+class Chart:
+    """The ticks, bars and lines of one chart, in the coordinates in which the template draws it as SVG."""
+
+    most_x: float
+    most_y: float
+    x_ticks: list[tuple[float, str]] = field(default_factory=list)
+    y_ticks: list[tuple[float, str]] = field(default_factory=list)
+    bars: list[Bar] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    left, right, top, bottom = 70, 980, 10, 190
+
+    def x(self, value: float) -> float:
+        """The horizontal SVG coordinate of a value."""
+        return round(self.left + (self.right - self.left) * value / self.most_x, 1)
+
+    def y(self, value: float) -> float:
+        """The vertical SVG coordinate of a value."""
+        return round(self.bottom - (self.bottom - self.top) * value / self.most_y, 1)
+
+    def set_y_ticks(self, show: Callable[[float], str]) -> None:
+        """Put ticks at round values on the vertical axis, labelled by `show`."""
+        self.y_ticks = [(self.y(value), show(value)) for value in _tick_values(self.most_y, 4)]
+
+
+def _tick_values(most: float, wanted: int, unit: int = 1) -> Iterable[int]:
+    power = 10 ** max(math.floor(math.log10(most / unit / wanted)), 0)
+    step = unit * next(power * times for times in (1, 2, 5, 10) if most / unit / (power * times) <= wanted)
+    return range(0, int(most) + 1, step)
+
+
+def percentile(lengths: Counter[int], share: float) -> int:
+    """The smallest length that at least this share of the rows do not exceed. `share` is from 0 to 1."""
+    values = sorted(lengths)
+    return values[int(np.searchsorted(np.cumsum([lengths[value] for value in values]), share * lengths.total()))]
+
+
+def length_histogram(lengths: Counter[int]) -> Chart:
+    """A bar chart of row lengths, from the number of rows of each length."""
+    edges = _bin_edges(min(lengths), percentile(lengths, 0.5), max(lengths))
+    rows = np.histogram(list(lengths), edges, weights=list(lengths.values()))[0].tolist()
+    chart = Chart(len(rows), max(rows))
+    chart.set_y_ticks(format_count)
+    every = -(-len(edges) // 14)
+    chart.x_ticks = [(chart.x(at), f"{edge:,}") for at, edge in enumerate(edges) if not at % every]
+    for at, ((low, high), held) in enumerate(zip(pairwise(edges), rows, strict=True)):
+        span = f"{low:,}" if high == low + 1 else f"{low:,} to {high - 1:,}"
+        y = min(chart.y(held), chart.bottom - bool(held))  # so that one row among millions shows
+        chart.bars.append(Bar(chart.x(at) + 1, y, chart.x(at + 1) - chart.x(at) - 2, f"{span} tokens: {held:,} rows"))
+    return chart
+
+
+def _bin_edges(least: int, median: int, most: int) -> list[int]:
+    if most <= max(SKEW * median, MOST_BARS):
+        width = 2 ** math.ceil(math.log2(max((most + 1) / MOST_BARS, 1)))
+        return list(range(0, most + width + 1, width))
+    growing = sorted({0, *(round(2 ** (step / 2)) for step in range(2 * most.bit_length() + 1))})
+    return growing[bisect(growing, least) - 1 : bisect(growing, most) + 1]
+
+
+def memory_chart(history: Mapping[str, Sequence[float]], names: Sequence[str], ceiling: int | None) -> Chart:
+    """A line chart of memory over time, with a line for each of the history's series in `names`."""
+    seconds, peak = history["seconds"], max(max(history[name]) for name in names)
+    # A ceiling that is far above would flatten the line.
+    chart = Chart(max(seconds[-1], 1), max(ceiling if ceiling and ceiling < 4 * peak else 0, peak, 1) * 1.05)
+    chart.set_y_ticks(format_bytes)
+    unit = 3600 if chart.most_x > 4 * 3600 else 60 if chart.most_x > 100 else 1
+    chart.x_ticks = [(chart.x(at), format_seconds(at)) for at in _tick_values(chart.most_x, 8, unit)]
+    for name in names:
+        chart.lines.append(" ".join(f"{chart.x(x)},{chart.y(y)}" for x, y in zip(seconds, history[name], strict=True)))
+    return chart

@@ -1,1 +1,1 @@
-"""Running tasks on Dask: the memory budget, the worker pool, the routine that runs a bag, retries and resuming."""
+"""Running tasks on Dask: the memory budget, the worker pool, and the routine that runs a bag and retries it."""

@@ -58,7 +58,7 @@ def memory_needs(
     loaded_bytes: int = 0,
     extracting_bytes: int = 0,
 ) -> MemoryNeeds:
-    """What a flow needs, from the size of its tokenizer and from what else it uses.
+    """Estimate a flow's memory from the size of its tokenizer and from what else it uses.
 
     `reference_bytes` is the tokenizer's size in a worker, and `loaded_bytes` in `tokenizers`, if that is more.
     `members` is how many of the `files` lie in archives.
@@ -87,27 +87,27 @@ class MemoryBudget:
     fixed_limit: int | None = None
     has_dask_pages: bool = False  # there is room for them in the dashboard
 
-    def limit(self, workers: int) -> int:
-        """Each worker's limit, when there are this many."""
+    def worker_memory_limit(self, workers: int) -> int:
+        """Each worker's memory limit, when there are this many workers."""
         left = self.ceiling - self.needs.driver_bytes - self.has_dask_pages * DASK_PAGES_BYTES
         return self.fixed_limit or left // workers + self.needs.shared_bytes
 
-    def remedy(self, free_bytes: int) -> str:
+    def suggest_flags(self, free_bytes: int) -> str:
         """The flags that would give one worker this much memory for its task."""
-        limit = limit_for(self.needs, free_bytes)
+        limit = required_worker_limit(self.needs, free_bytes)
         total = self.needs.driver_bytes + DASK_PAGES_BYTES + limit - self.needs.shared_bytes
-        ceiling = f"--memory {flag_value(total + 10 * MB)}"
-        return f"--workers 1 --worker-memory {flag_value(limit, MB)} {ceiling}" if self.fixed_limit else ceiling
+        ceiling = f"--memory {format_size_flag(total + 10 * MB)}"
+        return f"--workers 1 --worker-memory {format_size_flag(limit, MB)} {ceiling}" if self.fixed_limit else ceiling
 
 
-def limit_for(needs: MemoryNeeds, free_bytes: int, threads: int = 1) -> int:
+def required_worker_limit(needs: MemoryNeeds, free_bytes: int, threads: int = 1) -> int:
     """The memory limit that a worker needs so that each of its threads has `free_bytes` for a task."""
     if needs.has_kernels and free_bytes > ROOMY_BYTES:
         free_bytes += CACHE_GROWTH_BYTES
     return math.ceil((needs.worker_bytes + (threads - 1) * needs.thread_bytes + threads * free_bytes) / KILL_SHARE)
 
 
-def task_memory_in(limit: int, threads: int, needs: MemoryNeeds, kill_share: float = KILL_SHARE) -> TaskMemory:
+def task_memory_for_limit(limit: int, threads: int, needs: MemoryNeeds, kill_share: float = KILL_SHARE) -> TaskMemory:
     """What one task may use, on a worker with this limit."""
     free_bytes = (limit * kill_share - needs.worker_bytes - (threads - 1) * needs.thread_bytes) / threads
     if not needs.has_kernels:
@@ -117,28 +117,34 @@ def task_memory_in(limit: int, threads: int, needs: MemoryNeeds, kill_share: flo
     return TaskMemory(free_bytes - CACHE_GROWTH_BYTES)
 
 
-def flag_value(size: int, step: int = 50 * MB) -> str:
-    """A size rounded up, as a flag takes it."""
+def format_size_flag(size: int, step: int = 50 * MB) -> str:
+    """Round a size up, and spell it as a flag takes it, such as 450MB or 1.5GB."""
     size = math.ceil(size / step) * step
     return f"{size / GB:g}GB" if size >= GB else f"{size // MB}MB"
 
 
 def plan_budget(run: RunSettings, needs: MemoryNeeds, *, cores: int, free_bytes: int) -> MemoryBudget:
-    """The budget for these settings on this machine. Raises InputError if the ceiling is too small."""
-    least = limit_for(needs, WORKING_BYTES)
+    """Divide the memory ceiling on this machine. Raises InputError if the ceiling is too small."""
+    least = required_worker_limit(needs, WORKING_BYTES)
     if run.worker_memory and run.worker_memory < least:
-        raise InputError("--worker-memory is too small for this tokenizer.", f"Give at least {flag_value(least)}.")
+        raise InputError(
+            "--worker-memory is too small for this tokenizer.", f"Give at least {format_size_flag(least)}."
+        )
     each = (run.worker_memory or least) - needs.shared_bytes
     smallest = max(needs.driver_bytes + each * (run.workers or 1), needs.startup_bytes)
     ceiling = run.memory or max(int(free_bytes * DEFAULT_SHARE), min(smallest, free_bytes))
     if ceiling < smallest:
-        cause = f"--memory {flag_value(ceiling, MB)}" if run.memory else f"The free memory, {flag_value(ceiling, MB)},"
+        cause = (
+            f"--memory {format_size_flag(ceiling, MB)}"
+            if run.memory
+            else f"The free memory, {format_size_flag(ceiling, MB)},"
+        )
         if ceiling < MB:
             cause = f"--memory {ceiling}, which is in bytes as it has no unit,"
         fewer = ", or fewer --workers" if (run.workers or 1) > 1 else ""
         raise InputError(
             f"{cause} is too small for this tokenizer, this input and {plural(run.workers or 1, 'worker')}.",
-            f"Use --memory {flag_value(smallest)}{fewer}.",
+            f"Use --memory {format_size_flag(smallest)}{fewer}.",
         )
     workers = run.workers or min(cores, (ceiling - needs.driver_bytes) // each)
     has_dask_pages = needs.driver_bytes + DASK_PAGES_BYTES + each * workers <= ceiling

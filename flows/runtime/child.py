@@ -33,7 +33,7 @@ from tokenmill.tasks.io.files import full_disk_errors
 T = TypeVar("T")
 
 LOG_TAIL_BYTES = 1500
-LEAVING_SECONDS = 5
+EXIT_SECONDS = 5
 REAPER = "import contextlib, os\nwith contextlib.suppress(ChildProcessError):\n    while True: os.wait()"
 CHILD_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
@@ -47,7 +47,7 @@ CHILD_ENVIRONMENT = {
 }
 
 # In the child: what to do before its own children are killed.
-on_leaving = ExitStack()
+exit_callbacks = ExitStack()
 
 
 class ChildProcess:
@@ -62,17 +62,10 @@ class ChildProcess:
         """
         self._purpose, self._log = purpose, scratch / f"{os.urandom(4).hex()}.log"
         self._is_called = False
+        arguments = [str(scratch), os.path.abspath(sys.path[0]), *imports]
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-c",
-                    f"from {__name__} import serve; serve()",
-                    scratch,
-                    _script_folder(),
-                    *imports,
-                ],
+                [sys.executable, "-P", "-c", f"from {__name__} import run_child; run_child()", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -89,7 +82,7 @@ class ChildProcess:
             cloudpickle.dump(function, self._requests)
             self._requests.flush()
 
-    def call(self, function: Callable[[], T], on_news: Callable[[Any], None] | None = None) -> T:
+    def call(self, function: Callable[[], T], on_message: Callable[[Any], None] | None = None) -> T:
         """Run a function in the child, and return its result.
 
         Call it only once. Whatever the function has started keeps running until `close`.
@@ -105,8 +98,8 @@ class ChildProcess:
                 raise value
             if kind == "result":
                 return cast(T, value)
-            if on_news:
-                on_news(value)
+            if on_message:
+                on_message(value)
 
     def check(self) -> None:
         """Raise TokenmillError if the child has ended."""
@@ -127,7 +120,7 @@ class ChildProcess:
                     self._process.kill()
                 self._requests.write(b"bye")
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(LEAVING_SECONDS)
+                self._process.wait(EXIT_SECONDS)
         finally:
             for pid in processes_by(os.getsid).get(self._process.pid, ()):
                 with suppress(OSError):
@@ -148,17 +141,15 @@ def _import_path() -> str:
     return os.pathsep.join(path for number, path in enumerate(sys.path) if number or os.path.abspath(path) == here)
 
 
-def _script_folder() -> str:
-    return os.path.abspath(sys.path[0])
-
-
-def in_child(purpose: str, scratch: Path, function: Callable[[], T], on_news: Callable[[Any], None] | None = None) -> T:
+def in_child(
+    purpose: str, scratch: Path, function: Callable[[], T], on_message: Callable[[Any], None] | None = None
+) -> T:
     """Run a function in a new child process, and return its result.
 
     Use it for work that would never give its memory back to this process.
     """
     with ChildProcess(purpose, scratch) as child:
-        return child.call(function, on_news)
+        return child.call(function, on_message)
 
 
 def without_torch(function: Callable[[], T]) -> T:
@@ -170,9 +161,9 @@ def without_torch(function: Callable[[], T]) -> T:
     return function()
 
 
-def tell(news: object, kind: str = "news") -> None:
-    """In the child: pass something to the `on_news` of its parent."""
-    _to_parent().write(pickle.dumps((kind, news)))
+def tell(message: object, kind: str = "message") -> None:
+    """In the child: send a message, such as its progress, to the parent's `on_message`."""
+    _to_parent().write(pickle.dumps((kind, message)))
     _to_parent().flush()
 
 
@@ -181,7 +172,7 @@ def _to_parent() -> IO[bytes]:
     return os.fdopen(os.dup(1), "wb")
 
 
-def serve() -> None:
+def run_child() -> None:
     """The child's entry point: read a function from standard input, run it, and send back the result."""
     gc.set_threshold(COLLECTION_THRESHOLD)
     _to_parent()
@@ -195,9 +186,9 @@ def serve() -> None:
     for module in sys.argv[3:]:
         import_module(module)
     if not requests.peek(1):
-        _leave(requests, scratch)
+        _exit_when_input_closes(requests, scratch)
     function = pickle.load(requests)
-    threading.Thread(target=_leave, args=(requests, scratch)).start()
+    threading.Thread(target=_exit_when_input_closes, args=(requests, scratch)).start()
     try:
         try:
             with full_disk_errors(scratch):
@@ -211,10 +202,11 @@ def serve() -> None:
     threading.Event().wait()
 
 
-def _leave(requests: IO[bytes], scratch: Path) -> None:
+def _exit_when_input_closes(requests: IO[bytes], scratch: Path) -> None:
+    """In the child: wait for the parent to close the pipe or to die, and then end with all that was started."""
     orphaned = not requests.read(1)
-    signal.alarm(LEAVING_SECONDS)
-    on_leaving.close()
+    signal.alarm(EXIT_SECONDS)
+    exit_callbacks.close()
     children = psutil.Process().children()
     for child in children:
         with suppress(psutil.Error):

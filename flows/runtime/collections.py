@@ -25,14 +25,14 @@ from tokenmill.tasks.sources.request import ReadRequest
 
 
 def open_collection(collection: Any, settings: Settings) -> Source:
-    """The collection as a source. Nothing of it is computed."""
+    """Open a Dask collection as a source, without computing any of it."""
     spec = record_spec(settings, keeps_empty=True)
     check_flags(settings.read, ())
     return Source(spec, bag=as_bag(_with_wanted_columns(collection, spec.request)))
 
 
 def as_bag(collection: Any) -> Bag:
-    """A bag with the collection's partitions. An item of it is a text, a dict, a list of either, or a frame."""
+    """Convert a collection to a bag of its partitions. An item is a text, a dict, a list of either, or a frame."""
     if isinstance(collection, Bag):
         return collection
     parts = collection if isinstance(collection, list | tuple) else [collection]
@@ -59,7 +59,7 @@ def on_items(
     """On a worker: run a task on one partition of a bag."""
     worker = get_worker()
     inputs = (other.key for other in worker.state.tasks[worker.get_current_task()].dependencies)
-    if any(_name_of(key) in persisted and isinstance(worker.data.get(key), Iterator) for key in inputs):
+    if any(_collection_name(key) in persisted and isinstance(worker.data.get(key), Iterator) for key in inputs):
         raise InputError(
             "The bag was persisted with generators as its partitions, which can be read only once.",
             "Call map_partitions(list) on it before persist().",
@@ -71,7 +71,7 @@ def on_items(
 
 def persisted_names(bag: Bag) -> frozenset[Any]:
     """The names of the persisted collections that a bag is made from."""
-    return frozenset(_name_of(future.key) for future in futures_of(bag))
+    return frozenset(_collection_name(future.key) for future in futures_of(bag))
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def default_client() -> Client | None:
     return client if client.status == "running" and not client.asynchronous else None
 
 
-def _name_of(key: Any) -> Any:
+def _collection_name(key: Any) -> Any:
     return key[0] if isinstance(key, tuple) else key
 
 
@@ -119,7 +119,7 @@ def _is_frame(collection: Any) -> bool:
 
 
 def _with_wanted_columns(collection: Any, request: ReadRequest) -> Any:
-    """Choosing a DataFrame's columns here lets Dask skip reading the others."""
+    """Select the columns of a DataFrame that are read, so that Dask can skip the others."""
     if not _is_frame(collection) or collection.ndim == 1 or request.reads_all:
         return collection
     present = list(map(str, collection.columns))

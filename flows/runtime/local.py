@@ -2,10 +2,15 @@
 
 import errno
 import multiprocessing
+import os
 import socket
+import ssl
+import tempfile
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import dask
 from distributed import LocalCluster, Security
@@ -13,8 +18,7 @@ from distributed import LocalCluster, Security
 from tokenmill.flows.monitor.dashboard import close_private_pages
 from tokenmill.flows.runtime import subprocesses
 from tokenmill.flows.runtime.budget import KILL_SHARE
-from tokenmill.flows.runtime.child import CHILD_ENVIRONMENT, on_leaving
-from tokenmill.flows.runtime.tls import make_security
+from tokenmill.flows.runtime.child import CHILD_ENVIRONMENT, exit_callbacks
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.system import can_fork
 
@@ -86,7 +90,7 @@ def start_local_cluster(
 
     nannies = list(cluster.workers.values())
     for nanny in nannies:
-        on_leaving.callback(nanny.close_gracefully)  # so that it does not restart its worker
+        exit_callbacks.callback(nanny.close_gracefully)  # so that it does not restart its worker
     own_bytes = int(limit * KILL_SHARE) - shared_bytes
     threading.Thread(target=subprocesses.watch_subprocesses, args=(nannies, own_bytes), daemon=True).start()
 
@@ -125,3 +129,55 @@ def _explain_failed_start(error: BaseException, dashboard: str) -> TokenmillErro
     if not _can_listen_on(dashboard):
         return InputError(f"The dashboard cannot listen on {dashboard} ({cause}).", "Give --dashboard another address.")
     return TokenmillError(f"The local cluster did not start ({cause}).", "Once that is fixed, rerun the command.")
+
+
+def make_security(folder: Path) -> Security:
+    """Make a TLS certificate for the cluster, in a file that only this user can read.
+
+    Without it, any user of the machine could run code on the workers.
+    """
+    made = Security.temporary()
+    descriptor, path = tempfile.mkstemp(".pem", dir=folder)
+    with os.fdopen(descriptor, "w") as file:
+        file.write(made.tls_client_cert + made.tls_client_key)
+    files = {f"tls_{role}_{part}": path for role in ("client", "scheduler", "worker") for part in ("cert", "key")}
+    return _IsolatingSecurity(require_encryption=True, tls_ca_file=path, **files)  # type: ignore[no-untyped-call]
+
+
+class _IsolatingSecurity(Security):
+    def get_connection_args(self, role: str) -> dict[str, Any]:
+        return _with_isolated_sockets(super().get_connection_args(role))  # type: ignore[no-untyped-call]
+
+    def get_listen_args(self, role: str) -> dict[str, Any]:
+        return _with_isolated_sockets(super().get_listen_args(role))  # type: ignore[no-untyped-call]
+
+
+def _with_isolated_sockets(arguments: dict[str, Any]) -> dict[str, Any]:
+    arguments["ssl_context"].sslsocket_class = _IsolatedSocket
+    return arguments
+
+
+def _clearing_ssl_errors(operation: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return operation(*arguments, **keywords)
+        except ssl.SSLError:
+            raise
+        except OSError:
+            with suppress(ssl.SSLError):  # Python has no call that only clears the queue, and this failure does
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ciphers("none")
+            raise
+
+    return call
+
+
+class _IsolatedSocket(ssl.SSLSocket):
+    """A socket whose failure does not spread.
+
+    With OpenSSL 3.4 or later, Python leaves a broken pipe in the thread's queue of errors, and raises it again on the
+    next read of any other socket (CPython's issue 148594). One closed connection would cost the scheduler its workers.
+    """
+
+    do_handshake = _clearing_ssl_errors(ssl.SSLSocket.do_handshake)
+    read = _clearing_ssl_errors(ssl.SSLSocket.read)
+    send = _clearing_ssl_errors(ssl.SSLSocket.send)

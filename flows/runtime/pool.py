@@ -1,6 +1,7 @@
 """Where tasks run: on a local cluster, started when the first task needs it, or on the user's own."""
 
 import os
+import ssl
 import tempfile
 import time
 from collections import Counter
@@ -11,11 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+import dask
 from dask.system import CPU_COUNT
 from distributed import Client, Security
 from distributed.client import ClosedClientError
-from distributed.comm.addressing import get_address_host
-from distributed.comm.core import CommClosedError
+from distributed.comm.addressing import get_address_host, parse_address
+from distributed.comm.core import CommClosedError, FatalCommClosedError
 
 from tokenmill.flows.monitor.dashboard import PAGE
 from tokenmill.flows.monitor.progress import Progress
@@ -23,16 +25,15 @@ from tokenmill.flows.runtime.budget import (
     DEFAULT_SHARE,
     MemoryBudget,
     MemoryNeeds,
-    flag_value,
-    limit_for,
+    format_size_flag,
     plan_budget,
-    task_memory_in,
+    required_worker_limit,
+    task_memory_for_limit,
 )
 from tokenmill.flows.runtime.child import ChildProcess
-from tokenmill.flows.runtime.connect import connect
 from tokenmill.flows.runtime.forking import start_fork_server
 from tokenmill.flows.runtime.local import start_local_cluster
-from tokenmill.flows.runtime.supervisor import LOST, Supervisor
+from tokenmill.flows.runtime.supervisor import CONNECTION_LOST, Supervisor
 from tokenmill.flows.runtime.worker import WorkerRequirements
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import UNLIMITED, WORKING_BYTES, TaskMemory, release_free_memory
@@ -46,6 +47,8 @@ from tokenmill.tasks.io.folder import Folder
 CONNECT_SECONDS = 30
 WORKERLESS_SECONDS = 600
 SCHEDULER_IMPORTS = ("tokenmill.flows.runtime.waves", "tokenmill.tasks.tokenize")  # to unpickle the tasks
+ENCRYPTED = ("tls", "wss")
+CERTIFICATES = "distributed.comm.tls.ca-file, and client.cert and client.key beside it, in Dask's configuration"
 
 
 @dataclass(frozen=True)
@@ -66,36 +69,31 @@ class WorkerPool:
         self.scratch = scratch  # a local folder that goes when the run ends
         self.needs = MemoryNeeds(0)
         self.progress, self.requirements = progress, WorkerRequirements(own_versions(), run.stall_timeout)
-        self._run, self._theirs = run, client
+        self._run, self._external_client = run, client
         self._free_bytes = free_memory()
         self._stack = ExitStack()
         self._client: Client | None = None
         self._supervisor: Supervisor | None = None
-        self._host: ChildProcess | None = None
-        self._next_host: ChildProcess | None = None
-        self._next_has_kernels = False
+        self._cluster_process: ChildProcess | None = None
+        self._spare_process: ChildProcess | None = None
+        self._spare_has_kernels = False
         self._workers, self._limit = 0, 0
         self._workerless_since: float | None = None
         self._runs_one_flow = runs_one_flow  # and so no later one needs the memory that this process keeps
-        self._is_inline = False
+        self.is_inline = False  # the tasks run in this process, with no cluster
         self._most_workers = 0
         self.budget: MemoryBudget | None = None
         self.workload = Workload()
 
     @property
-    def is_inline(self) -> bool:
-        """Whether the tasks run in this process, with no cluster."""
-        return self._is_inline
-
-    @property
     def most_workers(self) -> int:
         """The most workers that have run at once."""
-        return 1 if self._is_inline else self._most_workers
+        return 1 if self.is_inline else self._most_workers
 
     @property
     def is_external(self) -> bool:
         """Whether the cluster is the user's own, and not a local one."""
-        return bool(self._theirs or self._run.scheduler)
+        return bool(self._external_client or self._run.scheduler)
 
     @property
     def may_run_inline(self) -> bool:
@@ -106,7 +104,7 @@ class WorkerPool:
 
     def run_inline(self) -> None:
         """Run all later tasks in this process."""
-        self._is_inline = True
+        self.is_inline = True
 
     def require_output(self, output: Folder, claim: str) -> None:
         """Have each worker check that it sees the file `claim` in the output, before it runs a task of this flow."""
@@ -115,7 +113,11 @@ class WorkerPool:
     @property
     def widest_task_memory(self) -> TaskMemory:
         """What a task may use if it has this machine's whole budget to itself."""
-        return task_memory_in(self.budget.limit(1), 1, self.budget.needs) if self.budget else UNLIMITED
+        return (
+            task_memory_for_limit(self.budget.worker_memory_limit(1), 1, self.budget.needs)
+            if self.budget
+            else UNLIMITED
+        )
 
     @property
     def ceiling(self) -> int:
@@ -124,15 +126,15 @@ class WorkerPool:
 
     @property
     def worker_limit(self) -> int:
-        """The most workers that a local cluster may have. It is 1 on the user's cluster, where no worker is started."""
+        """The most workers that a local cluster may have, or 1 on the user's cluster."""
         return self.budget.workers if self.budget else 1
 
     def prepare(self, *, expects_kernels: bool = False) -> None:
         """Start the local cluster's process early, so that the seconds of its imports overlap other work."""
-        if not (self.is_external or self._is_inline or self._host or self._next_host):
+        if not (self.is_external or self.is_inline or self._cluster_process or self._spare_process):
             setup = partial(start_fork_server, self.scratch, has_kernels=expects_kernels)
-            self._next_host = ChildProcess("hosts the cluster", self.scratch, setup, SCHEDULER_IMPORTS)
-            self._next_has_kernels = expects_kernels
+            self._spare_process = ChildProcess("hosts the cluster", self.scratch, setup, SCHEDULER_IMPORTS)
+            self._spare_has_kernels = expects_kernels
 
     def size_for(self, needs: MemoryNeeds, workload: Workload | None = None) -> None:
         """Set the memory budget for a flow.
@@ -152,8 +154,8 @@ class WorkerPool:
             has_kernels=needs.has_kernels or self.needs.has_kernels,
             shared_bytes=self.needs.shared_bytes,
         )
-        most = replace(self.budget, needs=both).limit(self._workers or 1)
-        if self._workers and limit_for(both, WORKING_BYTES) <= self._limit <= most:
+        most = replace(self.budget, needs=both).worker_memory_limit(self._workers or 1)
+        if self._workers and required_worker_limit(both, WORKING_BYTES) <= self._limit <= most:
             self.needs = both
         else:
             self.release()
@@ -166,26 +168,26 @@ class WorkerPool:
 
     def release(self) -> None:
         """End the local cluster. The next task starts another."""
-        if self._host:
+        if self._cluster_process:
             self._stack.close()
-            self._host, self._client, self._supervisor, self._workers, self._limit = None, None, None, 0, 0
+            self._cluster_process, self._client, self._supervisor, self._workers, self._limit = None, None, None, 0, 0
 
     def client(self, tasks: int) -> Client:
-        """A client for at least this many tasks at once, as far as the budget allows."""
+        """Return a client for this many tasks at once, as far as the budget allows. It starts a cluster if need be."""
         if self.budget and self._workers < (workers := min(tasks, self.budget.workers)):
-            self._start(self.budget, workers)
+            self._start_local_cluster(self.budget, workers)
         elif self._client is None:
-            link = self._use(self._theirs or self._connect(str(self._run.scheduler))).dashboard_link
+            link = self._supervise(self._external_client or self._connect(str(self._run.scheduler))).dashboard_link
             self.progress.say(f"Running on your cluster. Dashboard: {link.removesuffix('/status')}/{PAGE}")
         assert self._client
         return self._client
 
-    def threads(self) -> int:
-        """How many tasks can run at once, which changes as workers come and go. Raises if the cluster is of no use."""
+    def count_threads(self) -> int:
+        """Count the tasks that can run at once, as workers come and go. Raises if the cluster is of no use."""
         assert self._supervisor
-        if self._host:
-            self._host.check()
-        self._supervisor.spares_results = self.workload.reads_collection and self.is_external
+        if self._cluster_process:
+            self._cluster_process.check()
+        self._supervisor.protects_results = self.workload.reads_collection and self.is_external
         self._supervisor.check()
         workers = self._supervisor.workers
         self._most_workers = max(self._most_workers, len(workers))
@@ -194,11 +196,11 @@ class WorkerPool:
             return 0
         self._workerless_since = None
         for limit, threads in {(info["memory_limit"], info["nthreads"]) for info in workers.values()}:
-            if limit and task_memory_in(limit, threads, self.needs).free_bytes < 0:
+            if limit and task_memory_for_limit(limit, threads, self.needs).free_bytes < 0:
                 raise InputError(
                     f"A worker has a memory limit of {format_bytes(limit)} for {plural(threads, 'thread')}, which is "
                     "too small for this step.",
-                    f"Give each {flag_value(limit_for(self.needs, WORKING_BYTES, threads))}.",
+                    f"Give each {format_size_flag(required_worker_limit(self.needs, WORKING_BYTES, threads))}.",
                 )
         return sum(info["nthreads"] for info in workers.values())
 
@@ -206,7 +208,7 @@ class WorkerPool:
         seconds = self._run.cluster_timeout or WORKERLESS_SECONDS
         if self._workerless_since is None:
             self._workerless_since = time.monotonic()
-            if not self._host:
+            if not self._cluster_process:
                 self.progress.say(f"Waiting up to {format_seconds(seconds)} for a worker.")
         elif time.monotonic() - self._workerless_since > seconds:
             raise TokenmillError(
@@ -215,35 +217,36 @@ class WorkerPool:
             )
 
     @property
-    def stalls(self) -> Counter[str]:
+    def stall_counts(self) -> Counter[str]:
         """How often each partition's worker was restarted for lack of progress, by the partition's name."""
-        return self._supervisor.stalls if self._supervisor else Counter()
+        return self._supervisor.stall_counts if self._supervisor else Counter()
 
     def end_step(self, stage: str) -> None:
         """Publish a step's last stage to the dashboard, and clear the state that belonged to that step."""
         self.progress.stage, self.requirements = stage, self.requirements._replace(output=None, claim="")
         self.workload = Workload()
-        self.stalls.clear()
+        self.stall_counts.clear()
         if self._supervisor:
-            self._supervisor.tell_now()
+            self._supervisor.send_snapshot_now()
 
-    def widen(self) -> bool:
-        """Give all the memory to one worker. False if that gains nothing."""
-        if not self.budget or (self.budget.limit(1) <= self._limit and self.needs == self.budget.needs):
+    def use_one_large_worker(self) -> bool:
+        """Restart the local cluster with one worker that has all the memory. False if that gains nothing."""
+        if not self.budget or (self.budget.worker_memory_limit(1) <= self._limit and self.needs == self.budget.needs):
             return False
-        self._start(self.budget, 1)
+        self._start_local_cluster(self.budget, 1)
         return True
 
-    def remedy(self, free_bytes: int) -> str:
+    def memory_remedy(self, free_bytes: int) -> str:
         """The advice, for an error message, on how to give one task this much memory."""
         if self.budget:
-            return f"Rerun with {self.budget.remedy(free_bytes)}"
-        return f"Rerun on workers with a memory limit of {flag_value(limit_for(self.needs, free_bytes))} a thread"
+            return f"Rerun with {self.budget.suggest_flags(free_bytes)}"
+        limit = required_worker_limit(self.needs, free_bytes)
+        return f"Rerun on workers with a memory limit of {format_size_flag(limit)} a thread"
 
-    def _start(self, budget: MemoryBudget, workers: int) -> None:
+    def _start_local_cluster(self, budget: MemoryBudget, workers: int) -> None:
         self.release()
         self.needs = budget.needs  # new workers hold nothing of an earlier flow
-        limit = self._limit = budget.limit(workers)
+        limit = self._limit = budget.worker_memory_limit(workers)
         start = partial(
             start_local_cluster,
             workers,
@@ -254,14 +257,14 @@ class WorkerPool:
             has_dask_pages=budget.has_dask_pages,
         )
         release_free_memory()  # of the planning
-        if self._next_host and self.needs.has_kernels and not self._next_has_kernels:
-            self._next_host.close()  # its workers would each load Numba, which the budget takes to be shared
-            self._next_host = None
+        if self._spare_process and self.needs.has_kernels and not self._spare_has_kernels:
+            self._spare_process.close()  # its workers would each load Numba, which the budget takes to be shared
+            self._spare_process = None
         self.prepare(expects_kernels=self.needs.has_kernels)
-        self._host, self._next_host = self._next_host, None
-        assert self._host
-        address, security, dashboard = self._stack.enter_context(self._host).call(start)
-        self._use(self._connect(address, security))
+        self._cluster_process, self._spare_process = self._spare_process, None
+        assert self._cluster_process
+        address, security, dashboard = self._stack.enter_context(self._cluster_process).call(start)
+        self._supervise(self._connect(address, security))
         self._workers = workers
         ceiling = format_bytes(budget.ceiling)
         link = f" Dashboard: {dashboard}/{PAGE}" if dashboard else ""
@@ -269,8 +272,8 @@ class WorkerPool:
             f"{plural(workers, 'worker')} of up to {format_bytes(limit)}, under a memory ceiling of {ceiling}.{link}"
         )
 
-    def _use(self, client: Client) -> Client:
-        supervisor = Supervisor(client, self.progress, self._run.stall_timeout, is_local=bool(self._host))
+    def _supervise(self, client: Client) -> Client:
+        supervisor = Supervisor(client, self.progress, self._run.stall_timeout, is_local=bool(self._cluster_process))
         self._client, self._supervisor = client, self._stack.enter_context(supervisor)
         return client
 
@@ -284,15 +287,15 @@ class WorkerPool:
 
     def __exit__(self, *_: object) -> None:
         with self._stack:
-            if self._next_host:
-                self._next_host.close()
+            if self._spare_process:
+                self._spare_process.close()
 
 
 @contextmanager
 def open_pool(
     run: RunSettings, client: Client | None, progress: Progress, *, runs_one_flow: bool
 ) -> Iterator[WorkerPool]:
-    """A pool with a new scratch folder. The folder and any local cluster end with the block."""
+    """Open a pool with a new scratch folder. The folder and any local cluster end with the block."""
     with storage_errors(parent := os.path.abspath(run.spill_dir or tempfile.gettempdir())):
         os.makedirs(parent, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix="tokenmill-", dir=parent, ignore_cleanup_errors=True)
@@ -304,7 +307,7 @@ def open_pool(
         try:
             yield pool
         except (ClosedClientError, CommClosedError):
-            raise TokenmillError(*LOST) from None
+            raise TokenmillError(*CONNECTION_LOST) from None
 
 
 def _check_choice_of_cluster(run: RunSettings, client: object) -> None:
@@ -323,3 +326,36 @@ def _check_choice_of_cluster(run: RunSettings, client: object) -> None:
         raise InputError(
             "--workers and --worker-memory size a local cluster, and yours keeps its own size.", "Drop them."
         )
+
+
+def connect(address: str, seconds: float, security: Security | None = None) -> Client:
+    """Connect to a scheduler, which has this long to answer. With no `security`, Dask's configuration applies."""
+    place, is_tls = redacted(address), parse_address(address)[0] in ENCRYPTED
+    if not (security or dask.config.get("distributed.client.security-loader", None)):  # which brings certificates
+        _check_certificates(place)
+    try:
+        client: Client = Client(address, timeout=seconds, set_as_default=False, security=security)
+    except FatalCommClosedError as error:
+        cause = getattr(error.__cause__, "reason", None) or str(error).rstrip(". ")
+        if "UNKNOWN_CA" in cause:  # the scheduler's alert, which arrives only if it wins against the reset
+            cause = "it does not trust the client's certificate"
+        raise InputError(f"The TLS handshake with {place} failed: {cause}.", f"Check {CERTIFICATES}.") from None
+    except OSError:
+        hint = "One that does not trust the client's certificate" if is_tls else "One that requires tls://"
+        raise TokenmillError(
+            f"No Dask scheduler has answered at {place} in {format_seconds(seconds)}.",
+            f"Check --scheduler, or raise --cluster-timeout. {hint} does not answer either.",
+        ) from None
+    return client
+
+
+def _check_certificates(place: str) -> None:
+    security = Security()
+    if security.require_encryption and parse_address(place)[0] == "tcp":
+        raise InputError(f"Dask's configuration requires encryption, and {place} has none.", "Give a tls:// address.")
+    try:
+        context = security.get_connection_args("client")["ssl_context"]
+    except (ssl.SSLError, OSError) as error:
+        raise InputError(f"The certificates cannot be loaded: {error.strerror}.", f"Check {CERTIFICATES}.") from None
+    if parse_address(place)[0] == "tls" and context is None:
+        raise InputError(f"{place} needs a client certificate, and none is set.", f"Set {CERTIFICATES}.")

@@ -17,37 +17,37 @@ from tokenmill.tasks.user_code.tracebacks import UserCodeError, is_raised_by_tok
 TRIES = 3
 MOST_STALLS = 2
 HOPELESS_FAILURES = 10
-LONGEST_REST_SECONDS = 15
+LONGEST_BACKOFF_SECONDS = 15
 NAMED = 5  # of the other partitions that failed
 
 
-class Stalled(Exception):
-    """The partition's worker was restarted for lack of progress, each time."""
+class TaskStalled(Exception):
+    """A partition made no progress, and its worker was restarted for that on every try."""
 
 
 @dataclass
 class FailureStreak:
-    """Failures with no success between them. Resting after each keeps an outage from failing every partition."""
+    """Failures with no success between them. Backing off after each keeps an outage from failing every partition."""
 
     count: int = 0
     started: float = 0
     seconds: float = 0
-    rest_until: float = 0
+    backoff_until: float = 0
     follows_success: bool = False  # the last outcome was one
 
     def add_success(self) -> None:
         """End the streak."""
-        self.count, self.seconds, self.rest_until, self.follows_success = 0, 0, 0, True
+        self.count, self.seconds, self.backoff_until, self.follows_success = 0, 0, 0, True
 
     def add_failure(self, now: float) -> bool:
-        """Count a failure. Returns whether it is the first since the last rest, and so worth a line in the log."""
+        """Count a failure. Returns whether it is the first since the last backoff, and so worth a line in the log."""
         if not self.count:
             self.started = now
-        is_news = now >= self.rest_until
+        is_news = now >= self.backoff_until
         self.count += 1
         self.follows_success = False
         self.seconds = now - self.started
-        self.rest_until = now + min(1 + self.seconds, LONGEST_REST_SECONDS)
+        self.backoff_until = now + min(1 + self.seconds, LONGEST_BACKOFF_SECONDS)
         return is_news
 
     @property
@@ -68,14 +68,14 @@ def raise_if_fatal(partition: Descriptor, failure: Exception, *, has_upstream: b
 
 def is_retryable(failure: Exception) -> bool:
     """Whether the failure may be transient, so that the same attempt could succeed next time."""
-    return not isinstance(failure, OutOfMemory | KilledWorker | Stalled)
+    return not isinstance(failure, OutOfMemory | KilledWorker | TaskStalled)
 
 
 def describe_failure(failure: Exception) -> str:
     """The cause of a failure in words, to follow a colon in a message."""
     if isinstance(failure, KilledWorker):
         return "its worker died each time, most likely at its memory limit"
-    if isinstance(failure, Stalled):
+    if isinstance(failure, TaskStalled):
         return "it stopped making progress each time"
     if isinstance(failure, StorageError):
         return failure.with_flags(remedy=False).removesuffix(".")
@@ -84,14 +84,14 @@ def describe_failure(failure: Exception) -> str:
     return redacted(repr(failure)) + place
 
 
-def final_error(
+def give_up_error(
     pool: WorkerPool, failed: Sequence[tuple[Descriptor, Exception]], kept: str = "The other partitions are kept."
 ) -> TokenmillError:
     """The error with which a run gives up on these partitions."""
     # Lack of memory comes last, and then the greatest, so that one rerun has enough for all.
     partition, failure = max(failed, key=lambda entry: getattr(entry[1], "needed_bytes", float("inf")))
     if isinstance(failure, OutOfMemory):
-        remedy = pool.remedy(failure.needed_bytes)
+        remedy = pool.memory_remedy(failure.needed_bytes)
         return InputError(f"The memory is too small for {failure.what} in {partition}.", f"{remedy}. {kept}")
     cause = f"Gave up on {partition}: {describe_failure(failure)}."
     remedy = f"{_remedy_for(failure, pool.workload.user_code)}. {kept}"
@@ -109,6 +109,6 @@ def _remedy_for(failure: Exception, user_code: str) -> str:
         return f"That limit holds for {user_code} and its subprocesses too. Make it use less memory, or rerun with more"
     if isinstance(failure, KilledWorker):
         return "Rerun with more memory"
-    if isinstance(failure, Stalled):
+    if isinstance(failure, TaskStalled):
         return f"If {user_code or 'it'} is only slow, raise --stall-timeout"
     return "Once that is fixed, rerun the command to resume"

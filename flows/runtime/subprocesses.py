@@ -1,6 +1,7 @@
 """Hold the processes that a local worker starts to that worker's memory limit, and end them when it ends.
 
 Dask's nanny looks at the worker alone, and a user's function may start a pool or any program.
+This module imports nothing heavy, since a nanny keeps whatever it loads.
 """
 
 import os
@@ -39,6 +40,15 @@ def watch_subprocesses(nannies: Collection[Nanny], limit: int) -> NoReturn:
             if pid in workers:
                 known[pid] = family
         time.sleep(max(POLL_SECONDS, PAUSE_PER_CPU_SECOND * (time.thread_time() - started)))
+
+
+def kill_worker(dask_worker: Nanny) -> None:
+    """Kill a nanny's worker with its subprocesses, so that the nanny starts another.
+
+    After Dask's own, gentle restart of a busy worker, the nanny often closes instead.
+    """
+    worker = psutil.Process(dask_worker.pid)
+    kill_all([worker, *worker.children(recursive=True)])
 
 
 def _with_descendants(pids: Collection[int]) -> set[psutil.Process]:

@@ -20,9 +20,9 @@ from dask.task_spec import Task, TaskRef
 from distributed import Client, Future, futures_of
 
 from tokenmill.flows.runtime.pool import WorkerPool
-from tokenmill.flows.runtime.retries import MOST_STALLS, FailureStreak, Stalled, raise_if_fatal
-from tokenmill.flows.runtime.supervisor import LOST
-from tokenmill.flows.runtime.worker import OnWorker, Outcome, T, W
+from tokenmill.flows.runtime.retries import MOST_STALLS, FailureStreak, TaskStalled, raise_if_fatal
+from tokenmill.flows.runtime.supervisor import CONNECTION_LOST
+from tokenmill.flows.runtime.worker import Outcome, T, W, WorkerTask
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 
 POLL_SECONDS = 1.0
@@ -31,11 +31,11 @@ DRAW_SECONDS = 0.5  # for one wave, since planning a large CSV file or spooling 
 
 # Gives the bag whose partition i is passed to the task of the descriptor with index i. A local cluster can be
 # replaced during a run, so it is asked anew for each wave.
-Upstream = Callable[[Client], Bag]
+UpstreamBag = Callable[[Client], Bag]
 
 
 def make_bag(name: str, function: Callable[..., Any], partitions: Sequence[W], upstream: Bag | None = None) -> Bag:
-    """A bag with one task for each descriptor.
+    """Make a bag with one task for each partition.
 
     `from_sequence(...).map(function)` would give the scheduler two tasks for each, in an arbitrary order.
     """
@@ -57,31 +57,31 @@ def _earliest_first(indices: list[int], key: tuple[str, int]) -> int:
 
 
 @dataclass
-class Waves(Generic[W, T]):
+class ClusterExecutor(Generic[W, T]):
     """Runs a task on a cluster, a wave of partitions at a time."""
 
     pool: WorkerPool
     name: str
     task: Callable[..., T]
-    upstream: Upstream | None
+    upstream: UpstreamBag | None
     backlog: int  # how many partitions may be in flight while all goes well
     streak: FailureStreak
     _running: dict["Future[Outcome[T]]", W] = field(default_factory=dict)
     _finished: "queue.SimpleQueue[Future[Outcome[T]]]" = field(default_factory=queue.SimpleQueue)
 
-    def outcomes(self, partitions: Iterator[W]) -> Iterator[tuple[W, Outcome[T]]]:
-        """Each partition with its result or its failure, in the order in which they end."""
+    def run_partitions(self, partitions: Iterator[W]) -> Iterator[tuple[W, Outcome[T]]]:
+        """Try each partition once, and yield it with its result or its failure, in the order in which they end."""
         client = self.pool.client(1)
         topic = f"{self.name}-{uuid.uuid4().hex}"
-        on_worker: OnWorker[W, T] = OnWorker(self.task, self.pool.needs, self.pool.requirements, topic)
-        client.subscribe_topic(topic, lambda event: self.pool.progress.update(*event[1]))
+        worker_task: WorkerTask[W, T] = WorkerTask(self.task, self.pool.needs, self.pool.requirements, topic)
+        client.subscribe_topic(topic, lambda event: self.pool.progress.update_partition(*event[1]))
         has_more = True
         try:
             while self._running or has_more:
                 size = self._next_wave_size()
-                wave, has_more = self._draw(partitions, size) if has_more else ([], False)
+                wave, has_more = self._take_wave(partitions, size) if has_more else ([], False)
                 if wave:
-                    self._submit(client, on_worker, wave)
+                    self._submit(client, worker_task, wave)
                 wants_more = has_more and len(wave) < size
                 yield from self._collect(client, wait=not wants_more and bool(self._running or has_more))
         finally:
@@ -90,14 +90,14 @@ class Waves(Generic[W, T]):
                 for future in self._running:
                     future.release()
 
-    def widen(self) -> bool:
+    def use_one_large_worker(self) -> bool:
         """Restart a local cluster with one worker that has all the memory. False if that gains nothing."""
-        return self.pool.widen()
+        return self.pool.use_one_large_worker()
 
     def _next_wave_size(self) -> int:
-        threads = self.pool.threads()
+        threads = self.pool.count_threads()
         in_flight = len(self._running)
-        if time.monotonic() < self.streak.rest_until:
+        if time.monotonic() < self.streak.backoff_until:
             return 0
         if self.upstream:  # its partitions may share work, as after a shuffle, which a second wave would repeat
             return self.backlog
@@ -106,8 +106,8 @@ class Waves(Generic[W, T]):
         most = max(self.backlog, enough) if self.streak.follows_success else enough
         return most - in_flight if in_flight < max(most // 2, enough - 1, 1) else 0
 
-    def _draw(self, partitions: Iterator[W], size: int) -> tuple[list[W], bool]:
-        """Up to `size` partitions, and whether more may follow."""
+    def _take_wave(self, partitions: Iterator[W], size: int) -> tuple[list[W], bool]:
+        """Take up to `size` partitions, and say whether more may follow."""
         wave: list[W] = []
         deadline = time.monotonic() + DRAW_SECONDS
         while len(wave) < size and (self.upstream or time.monotonic() < deadline):
@@ -116,9 +116,9 @@ class Waves(Generic[W, T]):
             wave.append(partition)
         return wave, True
 
-    def _submit(self, client: Client, on_worker: OnWorker[W, T], wave: list[W]) -> None:
+    def _submit(self, client: Client, worker_task: WorkerTask[W, T], wave: list[W]) -> None:
         upstream = self.upstream(client) if self.upstream else None
-        bag = make_bag(self.name, on_worker, wave, upstream)
+        bag = make_bag(self.name, worker_task, wave, upstream)
         # Optimizing fuses our task with those that make its data, so that the data never leaves their worker.
         try:
             persisted = client.persist(bag, optimize_graph=upstream is not None)
@@ -133,7 +133,7 @@ class Waves(Generic[W, T]):
         for number, partition in enumerate(wave):
             future = futures[bag.name, number]
             self._running[future] = partition
-            self.pool.progress.start(partition.index)
+            self.pool.progress.start_partition(partition.index)
             future.add_done_callback(self._finished.put)
 
     def _collect(self, client: Client, *, wait: bool) -> Iterator[tuple[W, Outcome[T]]]:
@@ -144,12 +144,12 @@ class Waves(Generic[W, T]):
             else:  # its result has gone with its worker, and Dask runs it again
                 time.sleep(GATHER_SECONDS)  # until that has begun, the callback comes at once
                 future.add_done_callback(self._finished.put)
-        stalled = {label for label, count in self.pool.stalls.copy().items() if count >= MOST_STALLS}
+        stalled = {label for label, count in self.pool.stall_counts.copy().items() if count >= MOST_STALLS}
         for future in list(self._running) if stalled else ():
             if future not in ready and str(self._running[future]) in stalled:
                 future.release()
-                yield self._running.pop(future), Stalled()
-        for future, outcome in zip(ready, _outcomes_of(client, ready), strict=True):
+                yield self._running.pop(future), TaskStalled()
+        for future, outcome in zip(ready, _fetch_outcomes(client, ready), strict=True):
             partition = self._running.pop(future)
             if isinstance(outcome, Exception):
                 raise_if_fatal(partition, outcome, has_upstream=self.upstream is not None)
@@ -167,26 +167,26 @@ class Waves(Generic[W, T]):
         return [first, *(self._finished.get() for _ in range(min(self._finished.qsize(), GATHERED)))]
 
 
-def _outcomes_of(client: Client, futures: "list[Future[Outcome[T]]]") -> list[Outcome[T]]:
+def _fetch_outcomes(client: Client, futures: "list[Future[Outcome[T]]]") -> list[Outcome[T]]:
     """Fetch the results in one request, unless a task has failed."""
     try:
         if futures and all(future.status == "finished" for future in futures):
             with suppress(Exception):  # one has failed since, and asking for each tells which
                 return list(client.gather(futures))
-        return [_outcome_of(future) for future in futures]
+        return [_fetch_outcome(future) for future in futures]
     finally:
         for future in futures:
             future.release()  # else a finished task would run again if its worker died
 
 
-def _outcome_of(future: "Future[Outcome[T]]") -> Outcome[T]:
+def _fetch_outcome(future: "Future[Outcome[T]]") -> Outcome[T]:
     try:
         if future.status == "error":  # `result` would add our own frames to the traceback
             failure: Exception = future.exception()
             return failure.with_traceback(future.traceback())
         outcome: Outcome[T] = future.result()
     except CancelledError:
-        raise TokenmillError(*LOST) from None
+        raise TokenmillError(*CONNECTION_LOST) from None
     except Exception as error:
         return error
     return outcome

@@ -1,4 +1,4 @@
-"""What runs around each task on its worker: checks before it, and signs of life while it lasts."""
+"""What runs around each task on its worker: checks before it, and heartbeats while it lasts."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 import dask
 from distributed import Worker, get_worker
 
-from tokenmill.flows.runtime.budget import KILL_SHARE, MemoryNeeds, task_memory_in
+from tokenmill.flows.runtime.budget import KILL_SHARE, MemoryNeeds, task_memory_for_limit
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import UNLIMITED, OutOfMemory, ReportProgress, TaskMemory
 from tokenmill.tasks.common.versions import check_versions, own_versions
@@ -31,6 +31,18 @@ class Descriptor(Protocol):
         """The partition's share of the stage's progress, usually in bytes."""
 
 
+@dataclass(frozen=True)
+class SinglePartition:
+    """The one partition of a task that reads no input."""
+
+    label: str
+    index: int = 0
+    size: int = 1
+
+    def __str__(self) -> str:
+        return self.label
+
+
 T = TypeVar("T")
 W = TypeVar("W", bound=Descriptor)
 Task = Callable[[W, TaskMemory, ReportProgress], T]
@@ -38,7 +50,7 @@ Task = Callable[[W, TaskMemory, ReportProgress], T]
 REPORT_SECONDS = 0.25
 STALLED = "tokenmill_stalled"  # in a worker's heartbeat: its tasks that have been silent for too long
 
-_deadlines: dict[tuple[str, str], float] = {}  # for the next sign of life, by worker and task
+_heartbeat_deadlines: dict[tuple[str, str], float] = {}  # for the next sign of life, by worker and task
 
 
 class WorkerRequirements(NamedTuple):
@@ -51,7 +63,7 @@ class WorkerRequirements(NamedTuple):
 
 
 @lru_cache(16)
-def _check_reach(worker: str, output: Folder, claim: str) -> None:
+def _check_output_is_visible(worker: str, output: Folder, claim: str) -> None:
     """Check that this worker sees the output. One with a disk of its own would write there, and see no error."""
     try:
         if output.read(claim) is not None:
@@ -65,7 +77,7 @@ def _check_reach(worker: str, output: Folder, claim: str) -> None:
 
 
 @contextmanager
-def supervised(label: str, requirements: WorkerRequirements) -> Iterator[Callable[[], None]]:
+def supervise_task(label: str, requirements: WorkerRequirements) -> Iterator[Callable[[], None]]:
     """Check the worker, and watch the task in the block for stalls.
 
     It yields a function that the task calls to show that it is alive. That call also ends a task which the driver has
@@ -74,29 +86,33 @@ def supervised(label: str, requirements: WorkerRequirements) -> Iterator[Callabl
     worker = get_worker()
     key, state = (worker.address, label), worker.state.tasks[worker.get_current_task()]
 
-    def pulse() -> None:
-        _deadlines[key] = time.monotonic() + requirements.stall_seconds
+    def heartbeat() -> None:
+        _heartbeat_deadlines[key] = time.monotonic() + requirements.stall_seconds
         if state.state == "cancelled":
             raise CancelledError
 
-    worker.metrics[STALLED] = _stalled_on
+    worker.metrics[STALLED] = _stalled_tasks
     try:
-        pulse()
+        heartbeat()
         check_versions(f"The worker {worker.address}", own_versions(), requirements.versions)
         if requirements.output:
-            _check_reach(worker.address, requirements.output, requirements.claim)
-        yield pulse
+            _check_output_is_visible(worker.address, requirements.output, requirements.claim)
+        yield heartbeat
     finally:
-        _deadlines.pop(key, None)
+        _heartbeat_deadlines.pop(key, None)
 
 
-def _stalled_on(worker: Worker) -> list[str]:
+def _stalled_tasks(worker: Worker) -> list[str]:
     now = time.monotonic()
-    return [label for (address, label), due in _deadlines.copy().items() if address == worker.address and due < now]
+    return [
+        label
+        for (address, label), due in _heartbeat_deadlines.copy().items()
+        if address == worker.address and due < now
+    ]
 
 
 @dataclass(frozen=True)
-class Success(Generic[T]):
+class TaskResult(Generic[T]):
     """A task's result, with its count of tokens and the S3 retries that it has not reported yet."""
 
     result: T
@@ -104,12 +120,12 @@ class Success(Generic[T]):
     retries: int
 
 
-Outcome: TypeAlias = Success[T] | Exception
+Outcome: TypeAlias = TaskResult[T] | Exception
 
 
 @dataclass
-class OnWorker(Generic[W, T]):
-    """A task, told how much memory its worker has and where to report."""
+class WorkerTask(Generic[W, T]):
+    """Wraps a task for a worker: it checks the worker, and gives the task its memory and its progress reporter."""
 
     task: Callable[..., T]
     needs: MemoryNeeds
@@ -122,15 +138,15 @@ class OnWorker(Generic[W, T]):
 
         def report(done_bytes: int, done_tokens: int) -> None:
             nonlocal last, tokens
-            pulse()
+            heartbeat()
             tokens = done_tokens
             if time.monotonic() - last > REPORT_SECONDS:
                 last = time.monotonic()
                 worker.log_event(self.topic, (partition.index, done_bytes, tokens, s3.take_retries()))
 
         try:
-            with supervised(str(partition), self.requirements) as pulse:
-                return Success(self.task(partition, self._memory(worker), report, *data), tokens, s3.take_retries())
+            with supervise_task(str(partition), self.requirements) as heartbeat:
+                return TaskResult(self.task(partition, self._memory(worker), report, *data), tokens, s3.take_retries())
         except (TokenmillError, OutOfMemory, CancelledError) as error:
             # As a result, it puts no traceback in the cluster's log, and its frames keep no record alive.
             return type(error)(*error.args)
@@ -139,4 +155,4 @@ class OnWorker(Generic[W, T]):
         if not (limit := worker.memory_manager.memory_limit):
             return UNLIMITED
         share = dask.config.get("distributed.worker.memory.terminate") or KILL_SHARE
-        return task_memory_in(limit, worker.state.nthreads, self.needs, share)
+        return task_memory_for_limit(limit, worker.state.nthreads, self.needs, share)

@@ -10,7 +10,7 @@ from tokenmill.flows.output.carry_over import CarriedOver
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.planning.inputs import match_with_output
 from tokenmill.flows.planning.source import choose_grouping, open_input, size_pool_for
-from tokenmill.flows.runtime.budget import LOADING_BYTES, flag_value
+from tokenmill.flows.runtime.budget import LOADING_BYTES, format_size_flag
 from tokenmill.flows.runtime.child import in_child, without_torch
 from tokenmill.tasks.common.digest import digest_of
 from tokenmill.tasks.common.errors import InputError
@@ -150,7 +150,7 @@ def check_merge_fits(context: FlowContext, table_bytes: int, vocab_size: int) ->
         words = f" from {format_bytes(table_bytes)} of words" if table_bytes else ""
         raise InputError(
             f"A memory ceiling of {format_bytes(context.pool.ceiling)} is too small for {vocab_size:,} tokens{words}.",
-            f"Use --memory {flag_value(needed)}{f', or a smaller {flag}' * bool(table_bytes)}.",
+            f"Use --memory {format_size_flag(needed)}{f', or a smaller {flag}' * bool(table_bytes)}.",
         )
 
 

@@ -37,10 +37,10 @@ def run_in_merging_process(context: FlowContext, function: Callable[[], T], tabl
     """Run a function that merges this many bytes of words, in a process of its own that has the memory for it."""
     check_merge_fits(context, table_bytes, vocab_size)
     context.pool.free_up(merging_bytes(table_bytes, vocab_size))
-    context.progress.start(0)
+    context.progress.start_partition(0)
 
     def report(tokens: int) -> None:
-        context.progress.update(0, tokens - context.progress.reused_bytes, 0)
+        context.progress.update_partition(0, tokens - context.progress.reused_bytes, 0)
 
     return in_child("merges", context.pool.scratch, function, report)
 

@@ -1,14 +1,13 @@
 """Run Unigram training: start from a BPE's tokens, and re-estimate and prune them until few enough are left."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.runtime.bags import run_bag
-from tokenmill.flows.runtime.worker import Task
+from tokenmill.flows.runtime.worker import SinglePartition, Task
 from tokenmill.flows.training.checkpoints import PiecesCheckpoint
 from tokenmill.flows.training.plan import TrainPlan
 from tokenmill.flows.training.words import run_stage
@@ -16,18 +15,6 @@ from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.vocab.rounds import RoundSpec
 from tokenmill.tasks.vocab.unigram import Pieces, expected_piece_counts, prune_pieces, seed_pieces
 from tokenmill.tasks.vocab.word_files import WordFile
-
-
-@dataclass(frozen=True)
-class _SinglePartition:
-    """The one partition of a task that reads no words."""
-
-    name: str
-    index: int = 0
-    size: int = 1
-
-    def __str__(self) -> str:
-        return f"the {self.name.lower()} of the pieces"
 
 
 def train_pieces(
@@ -53,8 +40,8 @@ def train_pieces(
         PiecesCheckpoint(part).save(folder, key)
 
 
-def _run_once(context: FlowContext, stage: str, task: Task[_SinglePartition, Part]) -> Part:
-    return run_stage(context, stage, stage.lower(), task, [_SinglePartition(stage)])[0]
+def _run_once(context: FlowContext, stage: str, task: Task[SinglePartition, Part]) -> Part:
+    return run_stage(context, stage, stage.lower(), task, [SinglePartition(f"the {stage.lower()} of the pieces")])[0]
 
 
 def _with_expected_counts(context: FlowContext, spec: RoundSpec, part: Part, words: list[WordFile]) -> Part:

@@ -9,8 +9,7 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.runtime.bags import run_bag
-from tokenmill.flows.runtime.spilled import SpilledResults
+from tokenmill.flows.runtime.bags import PersistedResults, run_bag
 from tokenmill.flows.runtime.worker import T, Task, W
 from tokenmill.flows.sort import BucketRanges, plan_bucket_ranges
 from tokenmill.flows.training.checkpoints import SelectionCheckpoint
@@ -33,7 +32,7 @@ from tokenmill.tasks.vocab.word_files import SCHEMA, WordFile, write_word_table
 
 RANGE_BYTES = 24 * MB  # of counts, that one task adds up
 
-SummedCounts = SpilledResults[BucketRange, pa.Table]
+SummedCounts = PersistedResults[BucketRange, pa.Table]
 
 
 def plan_word_ranges(context: FlowContext, plan: TrainPlan, bucket_files: Iterable[Part]) -> BucketRanges:

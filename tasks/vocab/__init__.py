@@ -4,6 +4,6 @@
     select    the words that fit the table
     save      the tokenizer, after merging those words in one process
 
-WeightedWords that do not fit are merged in `rounds`, and so are those that `extend` a tokenizer or seed a `unigram`.
+Words that do not fit are merged in `rounds`, and so are those that `extend` a tokenizer or seed a `unigram`.
 `trainer_config` describes the tokenizer before training. Only the modules in `compiled` load Numba.
 """

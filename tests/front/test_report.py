@@ -8,7 +8,7 @@ import pytest
 from support import WORDS, cli, words
 
 from tokenmill.flows.monitor.meter import MOST_SPANS, _History
-from tokenmill.flows.monitor.pages import charts
+from tokenmill.flows.monitor.report import length_histogram
 from tokenmill.tasks.dataset import profile
 from tokenmill.tasks.dataset.manifest import read_manifest
 from tokenmill.tasks.io.folder import Folder
@@ -52,7 +52,7 @@ def test_inputs_are_listed_by_file_and_then_by_folder(run, tmp_path, out, monkey
 
 @pytest.mark.parametrize("lengths", [[0], [1], [128] * 9 + [3], [1, 2, 3, 10**8], [0, 0, 0, 64], list(range(2049))])
 def test_the_histogram_holds_every_row(lengths):
-    bars = charts.histogram(Counter(lengths)).bars
+    bars = length_histogram(Counter(lengths)).bars
     assert sum(int(re.search(r": ([\d,]+) rows", bar.title)[1].replace(",", "")) for bar in bars) == len(lengths)
     assert len(bars) < 60
 

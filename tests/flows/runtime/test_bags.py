@@ -1,6 +1,7 @@
 """The routine that runs a bag, on a real cluster."""
 
 import time
+import urllib.request
 
 import dask.bag
 import pytest
@@ -73,3 +74,11 @@ def test_an_adaptive_cluster_sees_the_backlog(bag, client):
     target = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.adaptive_target())
     results.close()
     assert target >= 8
+
+
+def test_the_scheduler_serves_the_runs_page_and_metrics(run, client, lines_file, out):
+    run(lines_file)
+    home = client.dashboard_link.removesuffix("/status")
+    with urllib.request.urlopen(f"{home}/tokenmill") as page, urllib.request.urlopen(f"{home}/metrics") as metrics:
+        assert str(out) in page.read().decode()
+        assert f'tokenmill_stage{{command="tokenize",output="{out}",stage="complete"}} 1.0' in metrics.read().decode()

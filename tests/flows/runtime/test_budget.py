@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tokenmill import InputError
-from tokenmill.flows.runtime.budget import memory_needs, plan_budget, task_memory_in
+from tokenmill.flows.runtime.budget import memory_needs, plan_budget, task_memory_for_limit
 from tokenmill.tasks.common.memory import WORKING_BYTES
 from tokenmill.tasks.common.system import free_memory
 from tokenmill.tasks.common.units import GB, MB
@@ -20,8 +20,8 @@ def budget(cores=8, free=16 * GB, **options):
 def test_workers_follow_from_the_ceiling_and_stay_inside_it(memory, workers):
     plan = budget(memory=memory)
     assert plan.workers == workers
-    assert NEEDS.driver_bytes + workers * (plan.limit(workers) - NEEDS.shared_bytes) <= plan.ceiling
-    assert task_memory_in(plan.limit(workers), 1, NEEDS).free_bytes >= WORKING_BYTES
+    assert NEEDS.driver_bytes + workers * (plan.worker_memory_limit(workers) - NEEDS.shared_bytes) <= plan.ceiling
+    assert task_memory_for_limit(plan.worker_memory_limit(workers), 1, NEEDS).free_bytes >= WORKING_BYTES
 
 
 def test_the_default_is_a_share_of_what_is_free_or_all_of_it_if_the_job_needs_that():
@@ -68,7 +68,7 @@ def test_free_memory_is_within_the_cgroups_above_us(tmp_path, groups, folder, li
 def test_dasks_pages_are_left_out_where_they_would_cost_a_worker():
     tight, roomy = budget(memory="500MB"), budget(memory="550MB")
     assert (tight.has_dask_pages, roomy.has_dask_pages) == (False, True)
-    assert roomy.limit(1) - tight.limit(1) == 20 * MB
+    assert roomy.worker_memory_limit(1) - tight.worker_memory_limit(1) == 20 * MB
 
 
 def test_a_tokenizer_that_is_small_in_a_worker_must_still_fit_while_it_loads():

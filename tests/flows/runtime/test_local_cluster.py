@@ -29,8 +29,7 @@ import tokenmill
 from tokenmill import InputError
 from tokenmill.flows.runtime.child import ChildProcess
 from tokenmill.flows.runtime.forking import WORKER_NAME, start_fork_server
-from tokenmill.flows.runtime.local import start_local_cluster
-from tokenmill.flows.runtime.tls import make_security
+from tokenmill.flows.runtime.local import make_security, start_local_cluster
 
 
 @pytest.fixture(scope="module")

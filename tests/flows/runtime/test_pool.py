@@ -8,7 +8,7 @@ from support import PROSE, SMOL, heavy
 import tokenmill
 from tokenmill import InputError
 from tokenmill.flows.runtime import pool
-from tokenmill.flows.runtime.budget import memory_needs, task_memory_in
+from tokenmill.flows.runtime.budget import memory_needs, task_memory_for_limit
 from tokenmill.tasks.common.memory import WORKING_BYTES
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.config.groups import RunSettings
@@ -29,7 +29,7 @@ def test_each_step_has_its_working_memory_at_any_ceiling(cores, tmp_path, monkey
             for needs, tasks in [(HEAVY, 3), (LIGHT, 3), (LIGHT, 99), (HEAVY, 1), (LIGHT, 1), (HEAVY, 99)]:
                 workers.size_for(needs)
                 workers.client(tasks)
-                assert task_memory_in(workers._limit, 1, workers.needs).free_bytes >= WORKING_BYTES
+                assert task_memory_for_limit(workers._limit, 1, workers.needs).free_bytes >= WORKING_BYTES
                 assert needs.driver_bytes + workers._workers * (workers._limit - workers.needs.shared_bytes) <= ceiling
 
 

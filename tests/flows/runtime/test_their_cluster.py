@@ -50,7 +50,7 @@ def test_a_worker_that_joins_with_another_version_writes_nothing(run, empty, lin
     empty.new_spec["options"]["preload"] = [f"import sys; sys.path.insert(0, {str(other.parent)!r})"]
     with ThreadPoolExecutor() as pool, Client(empty, set_as_default=False) as client:
         running = pool.submit(run, lines_file, client=client)
-        wait_for(lambda: "tokenmill" in empty.scheduler.extensions)
+        wait_for(lambda: "tokenmill" in empty.scheduler.plugins)
         empty.scale(1)
         with pytest.raises(InputError, match=r"The worker .* has tokenmill 0.0.1"):
             running.result()
@@ -85,7 +85,7 @@ def test_the_waits_for_a_scheduler_and_for_workers_end(run, empty, lines_file):
 def test_a_run_waits_for_its_first_worker(run, empty, lines_file):
     with ThreadPoolExecutor() as pool, Client(empty, set_as_default=False) as client:
         running = pool.submit(run, lines_file, client=client)
-        wait_for(lambda: "tokenmill" in empty.scheduler.extensions)
+        wait_for(lambda: "tokenmill" in empty.scheduler.plugins)
         empty.scale(1)
         assert len(running.result()) == 1000
 
