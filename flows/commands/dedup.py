@@ -25,14 +25,13 @@ from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.summary import Totals
 from tokenmill.tasks.dedup.choose import AllLinks, choose_duplicates
-from tokenmill.tasks.dedup.keys import key_records
-from tokenmill.tasks.dedup.links import RANGE_BYTES, link_records
-from tokenmill.tasks.dedup.listing import Duplicates
+from tokenmill.tasks.dedup.keys import write_record_keys
+from tokenmill.tasks.dedup.links import RANGE_BYTES, link_candidate_duplicates
 from tokenmill.tasks.dedup.records import ComparedDataset
-from tokenmill.tasks.dedup.remove import MarkedRange, remove_duplicates
-from tokenmill.tasks.dedup.rule import VERSION, Rule
+from tokenmill.tasks.dedup.remove import RemovedDuplicates, ShardsWithDuplicates, remove_duplicates
+from tokenmill.tasks.dedup.rule import RULE_VERSION, DuplicateRule
+from tokenmill.tasks.dedup.shingles import TOKENIZER_LOADING_COST
 from tokenmill.tasks.dedup.sketches import SketchFile
-from tokenmill.tasks.dedup.spelling import LOADING_COST
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.io.folder import Folder
@@ -54,7 +53,7 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
         _check_comparable(dataset, datasets[-1])
         if not context.settings[DedupSettings].near:
             _check_shaped_alike(dataset, datasets[-1])
-    loading_bytes = _loading_bytes(source) if context.settings[DedupSettings].near else 0
+    loading_bytes = _tokenizer_loading_bytes(source) if context.settings[DedupSettings].near else 0
     settings = {"against": names or None}
     derivation = prepare_derivation(
         context, source, extra_bytes=lambda *_: loading_bytes, others=against, more_settings=settings
@@ -86,7 +85,7 @@ def _check_comparable(other: ComparedDataset, source: ComparedDataset) -> None:
 
 
 def _check_shaped_alike(other: ComparedDataset, source: ComparedDataset) -> None:
-    """Otherwise one text has other ids in each, and the run would find nothing in silence."""
+    """Raise InputError if one text would have other ids in each dataset, so that no duplicate would be found."""
     if (other.has_windows, other.stride) != (source.has_windows, source.stride):
         difference = "their windows"
     elif other.lacks_special_tokens != source.lacks_special_tokens:
@@ -99,17 +98,17 @@ def _check_shaped_alike(other: ComparedDataset, source: ComparedDataset) -> None
     )
 
 
-def _loading_bytes(source: Folder) -> int:
+def _tokenizer_loading_bytes(source: Folder) -> int:
     """What reading the tokenizer takes, beyond the buffers that are not yet in use by then."""
-    return max(source.list(TOKENIZER)[TOKENIZER_FILE].size * LOADING_COST - WORKING_BYTES // 2, 0)
+    return max(source.list(TOKENIZER)[TOKENIZER_FILE].size * TOKENIZER_LOADING_COST - WORKING_BYTES // 2, 0)
 
 
 def run(datasets: Sequence[ComparedDataset], derivation: Derivation) -> Draft:
     """Write the last of the datasets without its duplicates, and list those."""
     context = derivation.context
-    rule = Rule.for_source(datasets[-1], context.settings[DedupSettings].near)
+    rule = DuplicateRule.for_source(datasets[-1], context.settings[DedupSettings].near)
     key = digest_of(
-        _keying_spec(derivation, rule, one).key_of(shards) for one in datasets for shards in _partitions(one)
+        _make_hashing_spec(derivation, rule, one).key_of(shards) for one in datasets for shards in _list_partitions(one)
     )
     context.progress.begin("Hashing", derivation.size)
     finished, old = derivation.finished_before(key), derivation.ledger.finished_manifest()
@@ -117,46 +116,49 @@ def run(datasets: Sequence[ComparedDataset], derivation: Derivation) -> Draft:
         done, conflicts = finished, old["totals"].get("conflicts", 0)
     else:
         choice = _find_duplicates(derivation, rule, datasets)
-        done, conflicts = _remove(derivation, datasets[-1], choice["parts"]), choice["counts"]["conflicts"]
-    duplicates = Duplicates(derivation.ledger.folder, list(_parts_of(done)), datasets)
-    derivation.ledger.folder.write_lines(DUPLICATES, duplicates.lines())
-    sample = old["sample_pairs"] if old and finished else _sample(context, duplicates)
+        done, conflicts = (
+            _write_without_duplicates(derivation, datasets[-1], choice["parts"]),
+            choice["counts"]["conflicts"],
+        )
+    duplicates = RemovedDuplicates(derivation.ledger.folder, list(_list_parts(done)), datasets)
+    derivation.ledger.folder.write_lines(DUPLICATES, duplicates.to_json_lines())
+    sample = old["sample_pairs"] if old and finished else _sample_duplicates(context, duplicates)
     totals: Totals = {"conflicts": conflicts} if rule.has_labels else {}
     return derivation.draft_dataset(done, {"key": key, "sample_pairs": sample, "totals": totals})
 
 
-def _partitions(dataset: ComparedDataset) -> Iterator[ShardRange]:
+def _list_partitions(dataset: ComparedDataset) -> Iterator[ShardRange]:
     return dataset.partitions(listed_shards(dataset.stored.folder))
 
 
-def _parts_of(done: Completed) -> Iterator[Part]:
+def _list_parts(done: Completed) -> Iterator[Part]:
     return (part for receipt in done.receipts for part in receipt["parts"])
 
 
-def _keying_spec(derivation: Derivation, rule: Rule, dataset: ComparedDataset) -> DeriveSpec:
+def _make_hashing_spec(derivation: Derivation, rule: DuplicateRule, dataset: ComparedDataset) -> DeriveSpec:
     tokenizer = derivation.manifest["tokenizer"]["sha256"]
-    return derivation.spec("keys", VERSION, astuple(rule), tokenizer, dataset.eos_id, dataset.stride)
+    return derivation.spec("keys", RULE_VERSION, astuple(rule), tokenizer, dataset.eos_id, dataset.stride)
 
 
-def _find_duplicates(derivation: Derivation, rule: Rule, datasets: Sequence[ComparedDataset]) -> Receipt:
+def _find_duplicates(derivation: Derivation, rule: DuplicateRule, datasets: Sequence[ComparedDataset]) -> Receipt:
     """The receipt that counts the conflicts, and has a list of duplicates for each partition of the source."""
     context, ledger = derivation.context, derivation.ledger
-    keyed = [_key(derivation, rule, dataset) for dataset in datasets]
+    keyed = [_hash_dataset(derivation, rule, dataset) for dataset in datasets]
     files = (part for done in keyed for receipt in done.receipts for part in receipt["parts"][:-2])
-    spec = derivation.spec("links", VERSION, astuple(rule))
+    spec = derivation.spec("links", RULE_VERSION, astuple(rule))
     range_bytes = min(spec.partition_size, RANGE_BYTES)
     ranges = plan_bucket_ranges(context, ledger, files, range_bytes, partial(rebucket_rows, ledger.folder))
     context.progress.begin("Comparing", ranges.size)
-    task = partial(link_records, spec, rule.near)
-    links = list(_parts_of(run_missing(context, ledger, "link", task, lambda one: spec.key(one.key), ranges)))
+    task = partial(link_candidate_duplicates, spec, rule.near)
+    links = list(_list_parts(run_missing(context, ledger, "link", task, lambda one: spec.key(one.key), ranges)))
 
     source = datasets[-1]
-    borders = [partition.first_row for partition in _partitions(source)]
+    borders = [partition.first_row for partition in _list_partitions(source)]
     borders.append(source.first_row + derivation.manifest["totals"]["rows"])
     sketches = [
         SketchFile(partition.first_row, *receipt["parts"][-2:])
         for dataset, done in zip(datasets, keyed, strict=True)
-        for partition, receipt in zip(_partitions(dataset), done.receipts, strict=True)
+        for partition, receipt in zip(_list_partitions(dataset), done.receipts, strict=True)
     ]
     all_links = AllLinks(spec.key(links, sketches, borders), links, sketches, borders)
     context.progress.begin("Choosing", all_links.size)
@@ -164,24 +166,24 @@ def _find_duplicates(derivation: Derivation, rule: Rule, datasets: Sequence[Comp
     return run_missing(context, ledger, "choose", choose, attrgetter("key"), [all_links]).receipts[0]
 
 
-def _key(derivation: Derivation, rule: Rule, dataset: ComparedDataset) -> Completed:
-    context, spec = derivation.context, _keying_spec(derivation, rule, dataset)
-    context.progress.begin("Hashing", sum(partition.size for partition in _partitions(dataset)))
-    task = partial(key_records, spec, dataset, rule, derivation.manifest["tokenizer"]["sha256"])
-    return run_missing(context, derivation.ledger, "hash", task, spec.key_of, _partitions(dataset))
+def _hash_dataset(derivation: Derivation, rule: DuplicateRule, dataset: ComparedDataset) -> Completed:
+    context, spec = derivation.context, _make_hashing_spec(derivation, rule, dataset)
+    context.progress.begin("Hashing", sum(partition.size for partition in _list_partitions(dataset)))
+    task = partial(write_record_keys, spec, dataset, rule, derivation.manifest["tokenizer"]["sha256"])
+    return run_missing(context, derivation.ledger, "hash", task, spec.key_of, _list_partitions(dataset))
 
 
-def _remove(derivation: Derivation, source: ComparedDataset, duplicates: Sequence[Part]) -> Completed:
+def _write_without_duplicates(derivation: Derivation, source: ComparedDataset, duplicates: Sequence[Part]) -> Completed:
     spec = derivation.spec("remove", source.first_row)
-    marked = (MarkedRange(**vars(one), duplicates=duplicates[one.index]) for one in _partitions(source))
+    marked = (ShardsWithDuplicates(**vars(one), duplicates=duplicates[one.index]) for one in _list_partitions(source))
     derivation.context.progress.begin("Removing", derivation.size)
     task = partial(remove_duplicates, spec, source)
     return run_missing(derivation.context, derivation.ledger, "dedup", task, lambda one: one.key(spec), marked)
 
 
-def _sample(context: FlowContext, duplicates: Duplicates) -> list[SamplePair]:
-    """A worker reads the rows, since they may be too long for the driver."""
-    [(_, sample)] = run_bag(context.pool, "sample", Duplicates.sample, [duplicates])
+def _sample_duplicates(context: FlowContext, duplicates: RemovedDuplicates) -> list[SamplePair]:
+    """Sample pairs of duplicates for the report. A worker reads the rows, which may be too long for the driver."""
+    [(_, sample)] = run_bag(context.pool, "sample", RemovedDuplicates.sample, [duplicates])
     return sample
 
 

@@ -14,7 +14,7 @@ from tokenmill.tasks.config.groups import ExportSettings
 from tokenmill.tasks.config.settings import dataset_schema
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.summary import DryRun
-from tokenmill.tasks.derive.export import Target, export_shards, plan_pairs
+from tokenmill.tasks.derive.export import ExportFormat, export_shards, plan_megatron_pairs
 from tokenmill.tasks.derive.spec import ShardRange
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import Role
@@ -31,7 +31,7 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
         warnings.append(f"An export holds only the ids, so these columns are left out: {listing(dropped)}.")
 
     def dry_run() -> DryRun:
-        return context.dry_run(sum(1 for _ in _partitions(derivation)), derivation.size, context.facts(warnings))
+        return context.dry_run(sum(1 for _ in _plan_partitions(derivation)), derivation.size, context.facts(warnings))
 
     return replace(derivation, warnings=warnings, files=[DATA_PATH] * (to == "megatron")).as_plan(run, dry_run)
 
@@ -39,23 +39,25 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
 def run(derivation: Derivation) -> Draft:
     """Write the dataset in Megatron's or datatrove's format."""
     context, ledger, manifest = derivation.context, derivation.ledger, derivation.manifest
-    target = Target(to := context.settings[ExportSettings].to, manifest["vocab_size"], manifest["tokenizer"]["name"])
+    target = ExportFormat(
+        to := context.settings[ExportSettings].to, manifest["vocab_size"], manifest["tokenizer"]["name"]
+    )
     spec = derivation.spec(*astuple(target))
     context.progress.begin("Exporting", derivation.size)
     task = partial(export_shards, spec, target)
-    done = run_missing(context, ledger, "export", task, spec.key_of, _partitions(derivation))
+    done = run_missing(context, ledger, "export", task, spec.key_of, _plan_partitions(derivation))
     files, lists = ledger.finalize_shards(done.receipts), []
     if to == "megatron":
-        lists.append(ledger.put(DATA_PATH, _data_path(context.output, files).encode()))
+        lists.append(ledger.put(DATA_PATH, _format_megatron_data_path(context.output, files).encode()))
     return derivation.draft(done, files, {"files": lists})
 
 
-def _partitions(derivation: Derivation) -> Iterator[ShardRange]:
+def _plan_partitions(derivation: Derivation) -> Iterator[ShardRange]:
     is_megatron = derivation.context.settings[ExportSettings].to == "megatron"
-    return plan_pairs(derivation.shards) if is_megatron else derivation.partitions()
+    return plan_megatron_pairs(derivation.shards) if is_megatron else derivation.partitions()
 
 
-def _data_path(output: Folder, files: Iterable[ShardEntry]) -> str:
+def _format_megatron_data_path(output: Folder, files: Iterable[ShardEntry]) -> str:
     """A line for each pair of files. megatron-core repeats several pairs only if they have weights."""
     tokens = {f"{output}/{file['name'][:-4]}": file["tokens"] for file in files if file["name"].endswith(".bin")}
     if len(tokens) > 1:

@@ -1,4 +1,4 @@
-"""The `pack` flow."""
+"""The `pack` flow: fill rows of one length with a dataset's documents."""
 
 from dataclasses import replace
 from functools import partial
@@ -21,17 +21,17 @@ from tokenmill.tasks.config.groups import PackSettings
 from tokenmill.tasks.config.settings import dataset_schema
 from tokenmill.tasks.dataset.manifest import Manifest, read_manifest
 from tokenmill.tasks.dataset.receipts import total
-from tokenmill.tasks.derive.pack import pack_shards, packed_columns, plan_pack, pooled_bytes
+from tokenmill.tasks.derive.pack import estimate_pool_bytes, pack_shards, packed_columns, plan_pack_partitions
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import Objective, Role
 
 
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     """Check that the dataset's rows are documents that can be packed."""
-    context = _with_strategy(context, request.dataset)
+    context = _choose_strategy(context, request.dataset)
     settings = context.settings[PackSettings]
     derivation = prepare_derivation(
-        context, request.dataset, extra_bytes=lambda source, _: pooled_bytes(source, settings)
+        context, request.dataset, extra_bytes=lambda source, _: estimate_pool_bytes(source, settings)
     )
     source, warnings = derivation.source, check_documents(derivation)
     if source.is_packed:
@@ -51,15 +51,17 @@ def run(derivation: Derivation) -> Draft:
     spec = derivation.spec(settings.length, settings.strategy, *["first labels ignored"] * has_labels)
     context.progress.begin("Packing", derivation.size)
     task = partial(pack_shards, spec, settings)
-    done = run_missing(context, derivation.ledger, "pack", task, spec.key_of, plan_pack(derivation.shards, settings))
+    done = run_missing(
+        context, derivation.ledger, "pack", task, spec.key_of, plan_pack_partitions(derivation.shards, settings)
+    )
     counts = total(receipt["counts"] for receipt in done.receipts)
     waste = 1 - counts["tokens"] / (counts["rows"] * settings.length) if counts.get("rows") else 0.0
     changes: Manifest = {"kept": [], "classes": None, "windows": None, "totals": {"waste": waste}}
     return derivation.draft_dataset(done, changes, pa.schema(column.field for column in packed_columns(source)))
 
 
-def _with_strategy(context: FlowContext, dataset: Folder) -> FlowContext:
-    """Masked data packs by best fit, since an answer must stay in one row with its prompt."""
+def _choose_strategy(context: FlowContext, dataset: Folder) -> FlowContext:
+    """Switch masked data to best fit, since an answer must stay in one row with its prompt."""
     settings = context.settings[PackSettings]
     if read_manifest(dataset).get("objective") != Objective.MASKED or settings.strategy == "best-fit":
         return context

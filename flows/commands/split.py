@@ -11,13 +11,13 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.groups import SplitSettings
 from tokenmill.tasks.config.settings import dataset_schema
 from tokenmill.tasks.dataset.manifest import read_manifest, windows_of
-from tokenmill.tasks.derive.split import Share, plan_shares, select_share
+from tokenmill.tasks.derive.split import SplitShare, plan_split_shares, select_split_rows
 
 
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     """Check the fractions, the dataset and each split's folder."""
     settings, dataset = context.settings[SplitSettings], request.dataset
-    shares = plan_shares(dict(settings.fraction), settings.seed, read_manifest(dataset)["splits"])
+    shares = plan_split_shares(dict(settings.fraction), settings.seed, read_manifest(dataset)["splits"])
     derivations = {name: prepare_derivation(context, dataset, output=context.output / name) for name in shares}
     outputs = {name: derivation.output for name, derivation in derivations.items()}
     stale, first = stale_splits(context, outputs), next(iter(derivations.values()))
@@ -27,11 +27,11 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     return Plan(outputs, partial(run, derivations, shares), first.dry_run, stale, {"input_bytes": first.size})
 
 
-def run(derivations: Mapping[str, Derivation], shares: Mapping[str, Share]) -> dict[str, Draft]:
+def run(derivations: Mapping[str, Derivation], shares: Mapping[str, SplitShare]) -> dict[str, Draft]:
     """Split the dataset by record, into one dataset for each split."""
     drafts = {}
     for name, derivation in derivations.items():
-        select = partial(select_share, shares[name], derivation.source.id_columns)
+        select = partial(select_split_rows, shares[name], derivation.source.id_columns)
         drafts[name] = derivation.map_batches(f"Splitting off {name}", select, shares[name])
         drafts[name].manifest["splits"] += 1
     return drafts
@@ -55,6 +55,6 @@ COMMAND = Command(
     dataset_schema("split", SplitSettings),
     DatasetRequest,
     plan,
-    split_names=lambda settings: plan_shares(dict(settings[SplitSettings].fraction), 0),
+    split_names=lambda settings: plan_split_shares(dict(settings[SplitSettings].fraction), 0),
     check_forecast=partial(check_unpacked, remedy="Split before you pack, and pack each split."),
 )

@@ -14,7 +14,7 @@ class BadChat(Exception):
     """A conversation cannot be read, rendered or masked. The message gives the cause, and then the remedy."""
 
 
-class Part(NamedTuple):
+class TextPart(NamedTuple):
     """A stretch of a message's text that has a loss flag of its own."""
 
     text: str
@@ -26,7 +26,7 @@ class Reasoning(NamedTuple):
 
     text: str
     field: str  # as the record spells it
-    parts: Sequence[Part] = ()  # of the text, if some are not trained
+    parts: Sequence[TextPart] = ()  # of the text, if some are not trained
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -40,7 +40,7 @@ class Message(NamedTuple):
     role: str
     content: Any = None  # text, but a tool's result may be any value
     is_trained: bool | None = None  # if a loss flag says otherwise than its role
-    parts: Sequence[Part] = ()  # of the content, if some are not trained
+    parts: Sequence[TextPart] = ()  # of the content, if some are not trained
     reasoning: Reasoning | None = None
     calls: Sequence[Json] = ()  # each as {"type": "function", "function": {"name": ..., "arguments": {...}}}
     fields: Mapping[str, Any] | None = None  # the others, such as `tool_call_id`, which the template gets as they are
@@ -51,12 +51,12 @@ class Message(NamedTuple):
         return bool(self.parts or (self.reasoning and self.reasoning.parts))
 
     @property
-    def essence(self) -> tuple[Any, ...]:
-        """What two copies of a message have in common, whatever their flags and metadata."""
+    def comparison_key(self) -> tuple[Any, ...]:
+        """What decides whether two messages are the same, whatever their flags and metadata."""
         content = self.content.strip() if isinstance(self.content, str) else self.content
         return self.role, content or None, list(self.calls), self.reasoning and self.reasoning.text
 
-    def for_template(self) -> Json:
+    def to_template_dict(self) -> Json:
         """The message as chat templates take it."""
         role, content, _, _, reasoning, calls, fields = self
         message: Json = {"role": role} if content is None else {"role": role, "content": content}
@@ -76,18 +76,18 @@ class Chat(NamedTuple):
     prompt: tuple[int, int] = (0, 0)  # the range of the messages that `--prompt` gave, whose answers are not trained
 
 
-class Fragment(NamedTuple):
+class TextFragment(NamedTuple):
     """A stretch of a text that is encoded by itself. It reaches to the start of the next."""
 
     start: int
     is_literal: bool  # it spells a control token, and is encoded as plain text
 
 
-class Example(NamedTuple):
+class RenderedExample(NamedTuple):
     """A text to train on."""
 
     text: str
     spans: Sequence[Span] = ()  # those that are trained
     left_out_messages: int = 0  # untrained messages, tool calls and lists of tools that the template has not written
     left_out_reasoning: int = 0  # earlier or untrained turns whose reasoning it has not written
-    fragments: Sequence[Fragment] = ()  # but for the first, if the record spells control tokens
+    fragments: Sequence[TextFragment] = ()  # but for the first, if the record spells control tokens

@@ -9,24 +9,24 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tokenmill.tasks.chat.conversation import ASSISTANT, TOOL, USER, BadChat, Chat, Message
-from tokenmill.tasks.chat.marks import TAG, marked
-from tokenmill.tasks.chat.template import ChatTemplate, probing_call
+from tokenmill.tasks.chat.marks import TAG, render_with_marks
+from tokenmill.tasks.chat.template import ChatTemplate, make_tool_call_probe
 
-UNIT = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
+TAG_OR_WORD = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 SPACED_TAG = re.compile(rf"(?:{TAG})\s*")
 
 QUESTION, ANSWER = Message(USER, "Q"), Message(ASSISTANT, "A")
-RESULT = Message(TOOL, "R", fields={"name": "f", "tool_call_id": "call00000"})
+TOOL_RESULT = Message(TOOL, "R", fields={"name": "f", "tool_call_id": "call00000"})
 
 
-class TurnFrame(NamedTuple):
+class TurnDelimiters(NamedTuple):
     """What a template writes before and after the assistant's part."""
 
     headers: tuple[str, ...]  # the likeliest first
     ending: re.Pattern[str] | None  # any of the texts that close a turn
     has_end_token: bool  # or else an answer may run straight into the next header
 
-    def header_end(self, text: str, start: int, end: int, *, takes_last: bool) -> int | None:
+    def find_header_end(self, text: str, start: int, end: int, *, takes_last: bool) -> int | None:
         """Where the first or the last header in this range of a text ends, or None if there is none.
 
         As much of a header counts as is there, and a longer one counts before a shorter.
@@ -34,21 +34,21 @@ class TurnFrame(NamedTuple):
         for header in self.headers:
             if (place := (text.rfind if takes_last else text.find)(header, start, end)) >= 0:
                 return place + len(header)
-            opener = re.compile(re.escape(UNIT.findall(header)[0]))
+            opener = re.compile(re.escape(TAG_OR_WORD.findall(header)[0]))
             places = sorted((found.start() for found in opener.finditer(text, start, end)), reverse=takes_last)
-            lengths = {place: len(_shared_start(header, text[place:end])) for place in places}
+            lengths = {place: len(_common_prefix(header, text[place:end])) for place in places}
             if any(lengths.values()):
                 place = max(lengths, key=lengths.__getitem__)
                 return place + lengths[place]
         return None
 
-    def turn_end(self, text: str, start: int, end: int) -> int | None:
+    def find_turn_end(self, text: str, start: int, end: int) -> int | None:
         """Where the first ending in this range of a text ends, or None if there is none."""
         found = self.ending and self.ending.search(text, start, end)
         return found.end() if found else None
 
 
-def find_turn_frame(template: ChatTemplate, options: str) -> TurnFrame:
+def find_turn_delimiters(template: ChatTemplate, options: str) -> TurnDelimiters:
     """Probe a template with these `chat_template_kwargs`. Raises BadChat if it cannot render a plain conversation.
 
     The comments show what ChatML gives, less its line feeds. Its header is `<|im_start|>assistant`, and its ending is
@@ -57,7 +57,9 @@ def find_turn_frame(template: ChatTemplate, options: str) -> TurnFrame:
 
     def after(chat: Chat, message: int, *, as_prompt: bool = False) -> str:
         """The template's own text between a message and the next. Message -1 stands for the start."""
-        text, marks, _ = marked(template, chat._replace(options=options), as_prompt=as_prompt).checked()
+        text, marks, _ = render_with_marks(
+            template, chat._replace(options=options), as_prompt=as_prompt
+        ).require_marks()
         start = max((mark.place for mark in marks if mark.message == message), default=0 if message < 0 else None)
         if start is None:
             raise BadChat("the chat template leaves out the text of a plain message. Name another with --chat-template")
@@ -70,37 +72,39 @@ def find_turn_frame(template: ChatTemplate, options: str) -> TurnFrame:
 
     between = after(Chat([QUESTION, ANSWER]), 0)  # <|im_end|><|im_start|>assistant
     before_question = after(Chat([QUESTION]), -1)  # <|im_start|>user
-    bare_endings = _find_bare_endings(before_question, between, after_answer, after_last_answer, template.eos_token)
+    bare_endings = _find_tokenless_endings(
+        before_question, between, after_answer, after_last_answer, template.eos_token
+    )
 
-    header = before_answer.removeprefix(_shared_start(before_answer, after_question))
+    header = before_answer.removeprefix(_common_prefix(before_answer, after_question))
     final_header = ""
     if before_answer == after_question:  # the template writes a generation prompt always, or never
-        header = final_header = _final_header(after_last_answer, after_answer, after_question)
+        header = final_header = _find_trailing_header(after_last_answer, after_answer, after_question)
         header, before_answer = "" if before_question.endswith(header) else header, between
-    headers = [header, _from_last_tag(before_answer)]
+    headers = [header, _suffix_from_last_tag(before_answer)]
     after_last_answer = after_last_answer.removesuffix(final_header)
     closes_turns = bool(SPACED_TAG.search(after_last_answer))
-    endings = bare_endings or _endings(after_last_answer, after_answer, closes_turns=closes_turns)
+    endings = bare_endings or _find_turn_endings(after_last_answer, after_answer, closes_turns=closes_turns)
 
     with suppress(BadChat):  # many templates know no tools
-        call = probing_call({})
-        result = call._replace(messages=[*call.messages, RESULT])
+        call = make_tool_call_probe({})
+        result = call._replace(messages=[*call.messages, TOOL_RESULT])
         after_last_call, after_call = after(call, 1).removesuffix(final_header), after(result, 1)
         if not bare_endings:
-            endings += _endings(after_last_call, after_call, closes_turns=closes_turns)
-        elif own := SPACED_TAG.findall(_shared_start(after_last_call.removesuffix(after_last_answer), after_call)):
+            endings += _find_turn_endings(after_last_call, after_call, closes_turns=closes_turns)
+        elif own := SPACED_TAG.findall(_common_prefix(after_last_call.removesuffix(after_last_answer), after_call)):
             endings.append(own[-1])
         after_result = after(result, 2, as_prompt=True)
-        headers += [_from_last_tag(after_result), *SPACED_TAG.findall(after_result)[:1]]
+        headers += [_suffix_from_last_tag(after_result), *SPACED_TAG.findall(after_result)[:1]]
 
     # A last space belongs to the word after it, with which it makes one token.
     spellings = sorted({ending.rstrip(" ") for ending in endings} - {""}, key=lambda ending: (-len(ending), ending))
     ending = re.compile("|".join(map(re.escape, spellings))) if spellings else None
     spelt = tuple(header.lstrip().rstrip(" ") for header in headers if header.strip())
-    return TurnFrame(spelt, ending, has_end_token=not bare_endings)
+    return TurnDelimiters(spelt, ending, has_end_token=not bare_endings)
 
 
-def _find_bare_endings(
+def _find_tokenless_endings(
     before_question: str, between: str, followed: str, last: str, eos_token: str | None
 ) -> list[str]:
     """What closes an answer if the template has no token for that: some whitespace, and any EOS after the last one.
@@ -108,9 +112,9 @@ def _find_bare_endings(
     The list is empty if it has such a token. The next turn's tag counts as one if it is the model's only way to stop,
     as in GLM, where nothing at all stands before it.
     """
-    next_header = _shared_end(before_question, followed).lstrip()
+    next_header = _common_suffix(before_question, followed).lstrip()
     own = followed.removesuffix(next_header)
-    for header in (next_header, _shared_end(between, last).lstrip()):  # some templates end every text with a header
+    for header in (next_header, _common_suffix(between, last).lstrip()):  # some templates end every text with a header
         last = last.removesuffix(header)
     if SPACED_TAG.search(own):
         return []
@@ -119,19 +123,19 @@ def _find_bare_endings(
         if also_closes_question or tag[0].strip() in (eos_token, *re.findall(TAG, last)) or not (own or last):
             return []
     final = SPACED_TAG.search(last)
-    return [_shared_start(own, last), last[: final.end()] if final else ""]
+    return [_common_prefix(own, last), last[: final.end()] if final else ""]
 
 
-def _final_header(last: str, followed: str, after_question: str) -> str:
+def _find_trailing_header(last: str, followed: str, after_question: str) -> str:
     """The header with which some templates end every conversation. It starts with the tag that any turn starts with."""
-    shared = _shared_start(last, followed)
-    header = _from_last_tag(shared) + last[len(shared) :]
+    shared = _common_prefix(last, followed)
+    header = _suffix_from_last_tag(shared) + last[len(shared) :]
     return header if shared != last and after_question.endswith(header) else ""
 
 
-def _endings(last: str, followed: str, *, closes_turns: bool) -> list[str]:
+def _find_turn_endings(last: str, followed: str, *, closes_turns: bool) -> list[str]:
     """What closes a turn, from the text after it when it is the last, and when another follows."""
-    shared = _shared_start(last, followed)
+    shared = _common_prefix(last, followed)
     if closes_turns and SPACED_TAG.search(shared):
         return SPACED_TAG.findall(shared)[-1:]
     # gpt-oss closes its last turn with a tag of its own. GLM closes none, and stops at the tag of the next.
@@ -139,16 +143,16 @@ def _endings(last: str, followed: str, *, closes_turns: bool) -> list[str]:
     return [*tags[0], *tags[1]] or [shared]
 
 
-def _shared_start(first: str, second: str) -> str:
-    pairs = zip(UNIT.finditer(first), UNIT.finditer(second), strict=False)
+def _common_prefix(first: str, second: str) -> str:
+    pairs = zip(TAG_OR_WORD.finditer(first), TAG_OR_WORD.finditer(second), strict=False)
     return "".join(one[0] for one, _ in takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
 
 
-def _shared_end(first: str, second: str) -> str:
-    pairs = zip(reversed(UNIT.findall(first)), reversed(UNIT.findall(second)), strict=False)
+def _common_suffix(first: str, second: str) -> str:
+    pairs = zip(reversed(TAG_OR_WORD.findall(first)), reversed(TAG_OR_WORD.findall(second)), strict=False)
     return "".join(reversed([one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]))
 
 
-def _from_last_tag(text: str) -> str:
-    """Where there is no header, the assistant's part starts after what closes the turn before it."""
+def _suffix_from_last_tag(text: str) -> str:
+    """Return a text from its last tag on. With no header, an answer starts after the tag that ends the turn before."""
     return text[max((tag.start() for tag in SPACED_TAG.finditer(text)), default=0) :]

@@ -17,9 +17,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.tasks.chat.conversation import BadChat, Chat, Example
-from tokenmill.tasks.chat.spans import ChatRenderer
-from tokenmill.tasks.chat.template import ChatSource
+from tokenmill.tasks.chat.conversation import BadChat, Chat, RenderedExample
+from tokenmill.tasks.chat.template import ChatTemplateSource
+from tokenmill.tasks.chat.trained_spans import ChatRenderer
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.units import MB, format_bytes
 
@@ -30,40 +30,40 @@ SPARE_CHARS = 64_000  # that a template may write beyond what the conversation a
 LEAST_MESSAGE_BYTES = 20  # of a request. A template may write all its own text for each message.
 REPLY_BUFFER_BYTES = 64_000
 
-Outcome = list[Example] | BadChat  # of one record
+RenderOutcome = list[RenderedExample] | BadChat  # of one record
 
 _thread = threading.local()
 
 
 @dataclass(frozen=True)
-class LimitedRenderer:
+class SubprocessChatRenderer:
     """A `ChatRenderer` that runs in this thread's subprocess. It raises InputError if the template passes a limit."""
 
-    source: ChatSource
+    source: ChatTemplateSource
 
-    def render_examples(self, chats: Sequence[Chat], train_on: str) -> Iterator[Outcome]:
+    def render_examples(self, chats: Sequence[Chat], train_on: str) -> Iterator[RenderOutcome]:
         """Each conversation's text with its trained spans."""
         return self._render("render_example", [(chat,) for chat in chats], train_on=train_on)
 
     def render_cells(
         self, records: Sequence[tuple[str, ...]], what: str, ignored: frozenset[str], train_on: str
-    ) -> Iterator[Outcome]:
-        """The same for records that are still text, which is quicker to send than their messages."""
+    ) -> Iterator[RenderOutcome]:
+        """Read and render records that are still text, which is quicker to send than their messages."""
         return self._render("render_cells", records, what=what, ignored=ignored, train_on=train_on)
 
-    def render_preferences(self, pairs: Sequence[tuple[Chat, Chat]]) -> Iterator[Outcome]:
+    def render_preferences(self, pairs: Sequence[tuple[Chat, Chat]]) -> Iterator[RenderOutcome]:
         """For each pair of conversations, the text of their prompt and of both as a whole."""
         return self._render("render_preference", pairs)
 
-    def _render(self, method: str, records: Sequence[tuple[Any, ...]], **options: Any) -> Iterator[Outcome]:
-        process: _Process | None = getattr(_thread, "process", None)
-        if not process or process.owner != os.getpid() or process.unread:
+    def _render(self, method: str, records: Sequence[tuple[Any, ...]], **options: Any) -> Iterator[RenderOutcome]:
+        process: _RenderProcess | None = getattr(_thread, "process", None)
+        if not process or process.owner_pid != os.getpid() or process.unread_replies:
             stop_rendering()
-            process = _thread.process = _Process()
+            process = _thread.process = _RenderProcess()
         requests = list(map(pickle.dumps, records))
         process.send(self.source, method, options, requests)
         for record, request in zip(records, requests, strict=True):
-            if isinstance(reply := process.receive(len(request)), _OverLimit):
+            if isinstance(reply := process.receive(len(request)), _TemplateLimitError):
                 stop_rendering()
                 near = " or soon after" * (len(records) > 1)  # a process that is killed takes its last replies with it
                 start = record[0].messages[0].content if isinstance(record[0], Chat) else record[0]
@@ -83,17 +83,17 @@ def stop_rendering() -> None:
         process.close()
 
 
-class _OverLimit(Exception):
-    """The message says what the template does."""
+class _TemplateLimitError(Exception):
+    """A template has passed a limit of memory, time or length. The message says which."""
 
 
-class _Process:
+class _RenderProcess:
     """The subprocess, which ends with the thread that holds it."""
 
     def __init__(self) -> None:
-        self.owner = os.getpid()
-        self.unread = 0  # replies, which a caller that gave up has left behind
-        self._source: ChatSource | None = None
+        self.owner_pid = os.getpid()
+        self.unread_replies = 0  # replies, which a caller that gave up has left behind
+        self._source: ChatTemplateSource | None = None
         here = os.path.dirname(sys.modules["tokenmill"].__path__[0])
         start = f"import sys; sys.path += {[here, *map(str, sys.path)]!r}; from {__name__} import serve; serve()"
         self._child = subprocess.Popen(
@@ -102,10 +102,10 @@ class _Process:
         assert self._child.stdin
         assert self._child.stdout
         self._requests, self._replies = self._child.stdin, self._child.stdout
-        self.close = weakref.finalize(self, _end, self._child, self.owner)
+        self.close = weakref.finalize(self, _kill_own_child, self._child, self.owner_pid)
 
-    def send(self, source: ChatSource, method: str, options: dict[str, Any], chats: list[bytes]) -> None:
-        self.unread = len(chats)
+    def send(self, source: ChatTemplateSource, method: str, options: dict[str, Any], chats: list[bytes]) -> None:
+        self.unread_replies = len(chats)
         with suppress(BrokenPipeError):  # the missing reply will say why
             pickle.dump((None if source == self._source else source, method, options, chats), self._requests)
             self._requests.flush()
@@ -116,21 +116,21 @@ class _Process:
             reply = pickle.load(self._replies)
         except (EOFError, pickle.UnpicklingError):
             if (code := self._child.wait()) == -signal.SIGPROF:
-                return _OverLimit(f"does not finish in {_seconds_for(size):.0f} s")
+                return _TemplateLimitError(f"does not finish in {_time_limit_seconds(size):.0f} s")
             raise TokenmillError(
                 f"The process that renders the chat template ended with code {code}.", "Rerun the command to resume."
             ) from None
-        self.unread -= 1
+        self.unread_replies -= 1
         return reply
 
 
-def _end(child: "subprocess.Popen[bytes]", owner: int) -> None:
+def _kill_own_child(child: "subprocess.Popen[bytes]", owner: int) -> None:
     if owner == os.getpid():  # a fork has only a copy of the handle
         with suppress(BrokenPipeError), child:
             child.kill()
 
 
-def _seconds_for(size: int) -> float:
+def _time_limit_seconds(size: int) -> float:
     return BASE_SECONDS + size / BYTES_PER_SECOND
 
 
@@ -149,16 +149,18 @@ def serve() -> None:
         with suppress(ValueError):  # the user's own limit is lower
             resource.setrlimit(resource.RLIMIT_DATA, (limit, hard_limit))
         for request in requests:
-            signal.setitimer(signal.ITIMER_PROF, _seconds_for(len(request)))  # it ends the process, even inside C
+            signal.setitimer(
+                signal.ITIMER_PROF, _time_limit_seconds(len(request))
+            )  # it ends the process, even inside C
             try:
                 renderer = renderer or ChatRenderer(source)
                 examples = getattr(renderer, method)(*pickle.loads(request), **options)
-                _check_length(max(len(example.text) for example in examples), source, len(request))
+                _check_rendered_length(max(len(example.text) for example in examples), source, len(request))
                 replies.write(pickle.dumps(examples))
             except BadChat as error:
                 replies.write(pickle.dumps(error))
-            except (MemoryError, InputError, _OverLimit) as error:
-                too_large = _OverLimit(f"needs over {format_bytes(limit)} of memory")
+            except (MemoryError, InputError, _TemplateLimitError) as error:
+                too_large = _TemplateLimitError(f"needs over {format_bytes(limit)} of memory")
                 replies.write(pickle.dumps(too_large if isinstance(error, MemoryError) else error))
                 break  # the caller gives up the rest
         replies.flush()
@@ -166,7 +168,7 @@ def serve() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, usual_limits)
 
 
-def _check_length(chars: int, source: ChatSource, size: int) -> None:
+def _check_rendered_length(chars: int, source: ChatTemplateSource, size: int) -> None:
     own_chars = max(len(source.text), len(source.text_for_tools)) * (size // LEAST_MESSAGE_BYTES + 1)
     if chars > RENDERING_COST * size + own_chars + SPARE_CHARS:
-        raise _OverLimit(f"writes {chars:,} characters")
+        raise _TemplateLimitError(f"writes {chars:,} characters")

@@ -20,12 +20,12 @@ MOST_PYTHON_ITEMS = 40_000  # strings, commas and brackets. Python's parser take
 MOST_DEPTH = 100
 
 
-def parse(text: str, what: str) -> Any:
-    """The value that a text spells. Raises BadChat, in which `what` names the text, if it spells none."""
+def parse_serialized(text: str, what: str) -> Any:
+    """Parse JSON or a Python `repr`. Raises BadChat, in which `what` names the text, if it is neither."""
     try:
         value = orjson.loads(text)
     except ValueError:
-        value = _parse_python(text, what)
+        value = _parse_python_repr(text, what)
     if text.count("{") + text.count("[") > MOST_DEPTH and _is_too_deep(value):
         raise BadChat(f"{what} is nested more than {MOST_DEPTH} levels deep. Flatten it")
     return value
@@ -40,8 +40,8 @@ def _is_too_deep(value: Any) -> bool:
     return True
 
 
-def _parse_python(text: str, what: str) -> Any:
-    source, items = NUMPY_SYNTAX.subn(_as_python, text := text.strip())
+def _parse_python_repr(text: str, what: str) -> Any:
+    source, items = NUMPY_SYNTAX.subn(_rewrite_numpy_syntax, text := text.strip())
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if items <= MOST_PYTHON_ITEMS and isinstance(value := ast.literal_eval(source), list | tuple | dict):
             value = orjson.loads(orjson.dumps(value))  # tuples become lists, and sets fail
@@ -49,10 +49,10 @@ def _parse_python(text: str, what: str) -> Any:
     raise BadChat(f"{what} holds {text!r:.60}, which is not JSON or is cut off. Write it as json.dumps does")
 
 
-def unquote(value: Any, what: str) -> Any:
-    """A value, or the one that it spells if it is text, however many times it has been serialized."""
+def deserialize_fully(value: Any, what: str) -> Any:
+    """Parse a value for as long as it is text, since it may have been serialized several times."""
     while isinstance(value, str):
-        value = parse(value, what)
+        value = parse_serialized(value, what)
     return value
 
 
@@ -66,7 +66,7 @@ def drop_nulls(value: Any) -> Any:
     return list(map(drop_nulls, value)) if is_list else value
 
 
-def _as_python(found: re.Match[str]) -> str:
+def _rewrite_numpy_syntax(found: re.Match[str]) -> str:
     if not (item := found["item"]):
         return "(" if found["call"] else found[0].replace("nan", "None")
     return (")" if item.startswith(",") else item) + ("," if found["gap"] else "")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import date
 from typing import Any
 
-from tokenmill.tasks.chat.template import ChatSource
+from tokenmill.tasks.chat.template import ChatTemplateSource
 from tokenmill.tasks.common.errors import InputError, listing
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.io.files import absolute, filesystem, redacted, storage_errors
@@ -18,7 +18,7 @@ BRACKETED = re.compile(r"[<\[◁].+[>\]▷]")
 
 def choose_chat_template(
     settings: Settings, tokenizer_config: Mapping[str, Any], added_tokens: Sequence[Mapping[str, Any]]
-) -> ChatSource | None:
+) -> ChatTemplateSource | None:
     """The template that `--chat-template` names, or else the tokenizer's. None if it has none."""
     chosen = settings.tuning
     own = tokenizer_config.get("chat_template") or {}
@@ -28,14 +28,14 @@ def choose_chat_template(
         text = named[name]
         text_for_tools = named.get(TOOL_USE, text) if name == DEFAULT else text
     elif name != DEFAULT:
-        text = text_for_tools = _read(name, settings.run.storage_option)
+        text = text_for_tools = _read_template_file(name, settings.run.storage_option)
     elif named:
         raise InputError(f"The tokenizer has the chat templates {listing(named)}.", "Name one with --chat-template.")
     else:
         return None
     tokens = sorted((role, token) for role, token in tokenizer_config.items() if role.endswith("_token"))
     wraps_texts = chosen.chat_template is not None and "chat" not in settings.renderers
-    source = ChatSource(
+    source = ChatTemplateSource(
         redacted(name), text, text_for_tools, tuple(tokens), chosen.chat_date or PINNED_DATE, wraps_texts
     )
     if chosen.trust_special_tokens:
@@ -45,9 +45,9 @@ def choose_chat_template(
 
 
 def _find_control_tokens(
-    added_tokens: Sequence[Mapping[str, Any]], listed: Sequence[str] | None, source: ChatSource
+    added_tokens: Sequence[Mapping[str, Any]], listed: Sequence[str] | None, source: ChatTemplateSource
 ) -> tuple[str, ...]:
-    """As in transformers: the special tokens, and the added ones that the tokenizer lists or else the template has."""
+    """List the special tokens, and the added ones that are `listed` or else in the template, as transformers does."""
 
     def is_control(token: str) -> bool:
         if listed is not None:
@@ -57,7 +57,7 @@ def _find_control_tokens(
     return tuple(token["content"] for token in added_tokens if token["special"] or is_control(token["content"]))
 
 
-def _read(name: str, options: Mapping[str, Any]) -> str:
+def _read_template_file(name: str, options: Mapping[str, Any]) -> str:
     if "{%" in name or "{{" in name:
         raise InputError(
             "--chat-template takes a file, and was given a template's text.", "Save it, and name the file."

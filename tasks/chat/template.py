@@ -21,14 +21,14 @@ BLOCK_MARKS = "tokenmill_block_marks"  # the variable that holds what to write a
 DICT_ATTRIBUTES = frozenset(dir(dict))
 LOOP_COUNTERS = frozenset(("first", "last", "index", "index0", "length"))
 PROBE = "73519"
-TOOL: Json = {
+PROBE_TOOL: Json = {
     "type": "function",
     "function": {"name": "f", "description": "F", "parameters": {"type": "object", "properties": {}}},
 }
 
 
 @dataclass(frozen=True)
-class ChatSource:
+class ChatTemplateSource:
     """The text of a chat template, and the constants that it is given. It is sent with each task."""
 
     name: str
@@ -55,10 +55,15 @@ class ChatSource:
 class ChatTemplate:
     """One compiled template."""
 
-    def __init__(self, source: ChatSource, text: str) -> None:
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"])
+    def __init__(self, source: ChatTemplateSource, text: str) -> None:
+        sandbox = _FastSandbox(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
+        )
         sandbox.filters["tojson"] = _to_json
-        constants = {"raise_exception": _raise, "strftime_now": datetime.combine(source.today, time()).strftime}
+        constants = {
+            "raise_exception": _raise_template_error,
+            "strftime_now": datetime.combine(source.today, time()).strftime,
+        }
         self._constants = {**sandbox.globals, **constants, "documents": None, **dict(source.special_tokens)}
         try:
             self._template = sandbox.from_string(text)
@@ -66,16 +71,18 @@ class ChatTemplate:
             place = f"The chat template {source.name!r}, line {error.lineno}"
             raise InputError(f"{str(error.message).rstrip('.')}.", "Fix it, or name another.", place=place) from None
         self.eos_token = dict(source.special_tokens).get("eos_token")
-        self.has_markers = any(name.name == BLOCK_MARKS for name in sandbox.parse(text).find_all(nodes.Name))
+        self.has_generation_markers = any(name.name == BLOCK_MARKS for name in sandbox.parse(text).find_all(nodes.Name))
         self._adapters: list[Callable[[Json], Json]] = []
         probe = Message(USER, PROBE)
-        self._adapt_if_needed(_with_parts, Chat([probe]))  # for models that see images
-        self._adapt_if_needed(_with_quoted_arguments, probing_call({"x": PROBE}))  # for DeepSeek's
-        self._adapt_if_needed(_with_content, Chat([probe, probing_call({}, None).messages[1]]))  # OpenAI's is null
-        self.writes_text_beside_calls = self._writes(probing_call({}, PROBE))
-        tools = [{**TOOL, "function": {**TOOL["function"], "name": f"f{PROBE}"}}]
+        self._adapt_if_needed(_wrap_content_in_parts, Chat([probe]))  # for models that see images
+        self._adapt_if_needed(_serialize_call_arguments, make_tool_call_probe({"x": PROBE}))  # for DeepSeek's
+        self._adapt_if_needed(
+            _add_empty_content, Chat([probe, make_tool_call_probe({}, None).messages[1]])
+        )  # OpenAI's is null
+        self.writes_text_beside_calls = self._writes_probe(make_tool_call_probe({}, PROBE))
+        tools = [{**PROBE_TOOL, "function": {**PROBE_TOOL["function"], "name": f"f{PROBE}"}}]
         starts = ([Message(USER, "Q")], [Message(SYSTEM, "S"), Message(USER, "Q")])
-        self.writes_tools = any(self._writes(Chat(start, tools)) for start in starts)
+        self.writes_tools = any(self._writes_probe(Chat(start, tools)) for start in starts)
 
     def render(
         self,
@@ -89,7 +96,7 @@ class ChatTemplate:
 
         `as_prompt` adds the header of the assistant's next turn.
         """
-        messages = messages or [message.for_template() for message in chat.messages]
+        messages = messages or [message.to_template_dict() for message in chat.messages]
         for adapt in self._adapters:
             messages = list(map(adapt, messages))
         variables = {**self._constants, **((chat.options and orjson.loads(chat.options)) or {})}
@@ -106,33 +113,33 @@ class ChatTemplate:
 
     def _adapt_if_needed(self, adapt: Callable[[Json], Json], probe: Chat) -> None:
         """Pass messages in another form, if the template writes the probe's text only in that form."""
-        adapted = [adapt(message.for_template()) for message in probe.messages]
-        if not self._writes(probe) and self._writes(probe, adapted):
+        adapted = [adapt(message.to_template_dict()) for message in probe.messages]
+        if not self._writes_probe(probe) and self._writes_probe(probe, adapted):
             self._adapters.insert(0, adapt)
 
-    def _writes(self, probe: Chat, messages: Sequence[Json] = ()) -> bool:
+    def _writes_probe(self, probe: Chat, messages: Sequence[Json] = ()) -> bool:
         try:
             return PROBE in self.render(probe, messages)
         except BadChat:
             return False
 
 
-def probing_call(arguments: Any, content: str | None = "") -> Chat:
+def make_tool_call_probe(arguments: Any, content: str | None = "") -> Chat:
     """A question that is answered with a tool call."""
     call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": arguments}}
-    return Chat([Message(USER, "Q"), Message(ASSISTANT, content, calls=[call])], [TOOL])
+    return Chat([Message(USER, "Q"), Message(ASSISTANT, content, calls=[call])], [PROBE_TOOL])
 
 
-def _with_content(message: Json) -> Json:
+def _add_empty_content(message: Json) -> Json:
     return message if "content" in message else {**message, "content": ""}
 
 
-def _with_parts(message: Json) -> Json:
+def _wrap_content_in_parts(message: Json) -> Json:
     content = message.get("content")
     return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
-def _with_quoted_arguments(message: Json) -> Json:
+def _serialize_call_arguments(message: Json) -> Json:
     if not message.get("tool_calls"):
         return message
     calls = [
@@ -142,9 +149,9 @@ def _with_quoted_arguments(message: Json) -> Json:
     return {**message, "tool_calls": calls}
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class _FastSandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The same as Jinja's, but quick for `message.role` and `loop.first`, which need none of its checks."""
+        """Get an attribute, and skip Jinja's checks where none is needed, as for `message.role` and `loop.first`."""
         if type(obj) is LoopContext and attribute in LOOP_COUNTERS:
             return getattr(obj, attribute)
         if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
@@ -152,7 +159,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}`, with which a template says itself what is trained."""
 
     tags = {"generation"}  # noqa: RUF012  (as Jinja declares it)
@@ -174,5 +181,5 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def _raise(message: str) -> NoReturn:
+def _raise_template_error(message: str) -> NoReturn:
     raise TemplateError(message)

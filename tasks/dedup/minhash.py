@@ -15,12 +15,12 @@ CHANCE_MATCH = 1 / 16  # that four bits of different values are equal
 LEAST_RECALL = 0.9  # of the pairs at the threshold itself, the share that must have a band in common
 NO_SHINGLE = np.uint32(2**32 - 1)
 
-Minima = NDArray[np.uint32]  # HASHES values for each text
+MinHashes = NDArray[np.uint32]  # HASHES values for each text
 
 _FACTORS = scrambled(np.arange(HASHES), seed=1) | 1
 
 
-def compute_minhashes(shingles: Tokens) -> Minima:
+def compute_minhashes(shingles: Tokens) -> MinHashes:
     """Each text's least shingle under each hash. A text that has none gets NO_SHINGLE throughout."""
     minima = np.full((HASHES, len(shingles.lengths)), NO_SHINGLE)
     filled = np.flatnonzero(shingles.lengths)
@@ -34,7 +34,7 @@ def compute_minhashes(shingles: Tokens) -> Minima:
     return np.ascontiguousarray(minima.T)
 
 
-def band_width(threshold: float) -> int:
+def choose_band_width(threshold: float) -> int:
     """The most values that a band can have, if the bands are still to find the pairs at this similarity."""
 
     def recall(width: int) -> float:
@@ -43,21 +43,21 @@ def band_width(threshold: float) -> int:
     return max(width for width in range(1, HASHES + 1) if recall(width) >= LEAST_RECALL)
 
 
-def band_keys(minima: Minima, threshold: float) -> NDArray[np.uint64]:
+def compute_band_keys(minima: MinHashes, threshold: float) -> NDArray[np.uint64]:
     """For each text, a hash of each of its bands."""
-    width = band_width(threshold)
+    width = choose_band_width(threshold)
     bands = HASHES // width
     terms = (minima * _FACTORS)[:, : bands * width]
     return scrambled(terms.reshape(len(minima), bands, width).sum(axis=2))
 
 
-def compute_signatures(minima: Minima) -> Bytes:
+def compute_signatures(minima: MinHashes) -> Bytes:
     """For each text, four bits of each value."""
     bits = ((minima * np.uint32(0x9E3779B1)) >> 28).astype(np.uint8)
     return (bits[:, ::2] << np.uint8(4)) | bits[:, 1::2]
 
 
-def are_similar(ones: Bytes, others: Bytes, threshold: float) -> Flags:
+def are_signatures_similar(ones: Bytes, others: Bytes, threshold: float) -> Flags:
     """For pairs of signatures, whether they put the texts' Jaccard similarity at the threshold or above."""
     differences = ones ^ others
     matches = np.count_nonzero(differences < 16, axis=1) + np.count_nonzero((differences & 15) == 0, axis=1)

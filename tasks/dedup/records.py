@@ -7,20 +7,21 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, Tokens, TokenValues, gathered, offsets_of, tokens_of
+from tokenmill.tasks.common.arrays import Ints, Tokens, TokenValues, tokens_of
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, windows_of
 from tokenmill.tasks.dataset.shards import CONTINUES, ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset, require_for_reading
-from tokenmill.tasks.dedup.words import SHINGLE_WORDS, count_words
+from tokenmill.tasks.dedup.shingles import SHINGLE_WORDS, count_words
 from tokenmill.tasks.derive.spec import ShardRange
+from tokenmill.tasks.encode.protocol import drop_last_id
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.render.text_template import parse_template
+from tokenmill.tasks.render.text_template import parse_text_template
 from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Column, Objective, Role
 
 
-class Records(NamedTuple):
+class RecordTokens(NamedTuple):
     """Some whole records. Record i has the rows from `borders[i]` to `borders[i + 1]`."""
 
     texts: list[Tokens]  # the ids of each row, for each text that a row has
@@ -39,11 +40,11 @@ class ComparedDataset:
     stride: int
     has_windows: bool
     lacks_special_tokens: bool  # as far as the manifest says
-    joins_columns: bool  # likewise. See the function of that name.
+    may_share_boilerplate: bool  # likewise. See the function of that name.
 
     @classmethod
     def of(cls, folder: Folder, manifest: Manifest, first_row: int) -> Self:
-        """The dataset in a folder. Raises InputError if its records cannot be told apart."""
+        """Describe the dataset in a folder. Raises InputError if its records cannot be told apart."""
         stored, windows = StoredDataset.of(folder, manifest), windows_of(manifest)
         if stored.is_packed:
             raise InputError(f"{folder} is packed, so a row is no record.", "Deduplicate before you pack.")
@@ -74,7 +75,7 @@ class ComparedDataset:
     def partitions(self, shards: Iterable[ShardEntry]) -> Iterator[ShardRange]:
         """One partition for each shard, except that shards which share a record stay together."""
         first_row = self.first_row
-        for index, together in enumerate(_sharing_records(shards)):
+        for index, together in enumerate(_group_shards_sharing_records(shards)):
             yield ShardRange(index, tuple(together), sum(shard["bytes"] for shard in together), first_row)
             first_row += sum(shard["rows"] for shard in together)
 
@@ -92,7 +93,7 @@ class ComparedDataset:
                 if CONTINUES not in rows.schema.names:
                     yield rows
                     continue
-                if len(starts := borders_of(rows)[:-1]):
+                if len(starts := find_record_borders(rows)[:-1]):
                     begun.append(rows[: starts[-1]])
                     rows = rows[starts[-1] :]
                     yield from filter(len, [release()])
@@ -101,24 +102,24 @@ class ComparedDataset:
         if begun:
             yield release()
 
-    def records_in(self, batch: pa.RecordBatch, count: int) -> Iterator[Records]:
+    def split_into_records(self, batch: pa.RecordBatch, count: int) -> Iterator[RecordTokens]:
         """The records of one of `batches`, `count` at a time."""
-        all_borders = borders_of(batch)
+        all_borders = find_record_borders(batch)
         for start in range(0, len(all_borders) - 1, count):
             borders = all_borders[start : start + count + 1]
             rows = batch[borders[0] : borders[-1]]
-            texts, mask = self.texts_in(rows), None
-            classes = [self._labels_in(rows, texts[0]) for _ in self.class_columns]
+            texts, mask = self.extract_texts(rows), None
+            classes = [self._extract_labels(rows, texts[0]) for _ in self.class_columns]
             if self.stored.objective is Objective.MASKED:
-                labels = self._labels_in(rows, texts[0])
+                labels = self._extract_labels(rows, texts[0])
                 mask = Tokens((labels.ids != IGNORED_LABEL).view(np.uint8), labels.offsets)
-            yield Records(texts, classes, mask, borders - borders[0])
+            yield RecordTokens(texts, classes, mask, borders - borders[0])
 
-    def texts_in(self, rows: pa.RecordBatch) -> list[Tokens]:
+    def extract_texts(self, rows: pa.RecordBatch) -> list[Tokens]:
         """The ids of each text column, without padding and without a last EOS."""
-        return [_without_last(self._unpadded(rows, column), self.eos_id) for column in self.text_columns]
+        return [drop_last_id(self._strip_padding(rows, column), self.eos_id) for column in self.text_columns]
 
-    def _labels_in(self, rows: pa.RecordBatch, text: Tokens) -> Tokens:
+    def _extract_labels(self, rows: pa.RecordBatch, text: Tokens) -> Tokens:
         """Each row's one label, or a label for each id of its `text`."""
         if not pa.types.is_list(rows[LABELS.name].type):
             return Tokens(rows[LABELS.name].to_numpy(), np.arange(len(rows) + 1))
@@ -127,7 +128,7 @@ class ComparedDataset:
             labels = labels.where(tokens_of(rows[mask]).ids != 0)
         return TokenValues(labels).sliced(np.zeros(len(rows), np.int64), text.lengths.astype(np.int64)).tokens
 
-    def _unpadded(self, rows: pa.RecordBatch, column: Column) -> Tokens:
+    def _strip_padding(self, rows: pa.RecordBatch, column: Column) -> Tokens:
         tokens = tokens_of(rows[column.name])
         if not self.stored.is_padded:
             return tokens
@@ -136,7 +137,7 @@ class ComparedDataset:
         return tokens.where(tokens_of(rows[self.stored.mask_columns[column.name]]).ids != 0)
 
 
-def borders_of(rows: pa.RecordBatch) -> Ints:
+def find_record_borders(rows: pa.RecordBatch) -> Ints:
     """The rows at which records begin, and then the number of rows."""
     if CONTINUES not in rows.schema.names:
         return np.arange(len(rows) + 1)
@@ -150,13 +151,13 @@ def joins_columns(manifest: Manifest) -> bool:
     """
     settings = manifest["settings"]
     answers = filter(None, map(settings.get, ("completion", "chosen", "rejected", "target")))
-    templates = [parse_template("--text", word) for word in (*(settings.get("text") or ()), *answers)]
+    templates = [parse_text_template("--text", word) for word in (*(settings.get("text") or ()), *answers)]
     is_labelled_join = settings.get("label") and any(len(template.columns) > 1 for template in templates)
     has_boilerplate = any(count_words(text) >= SHINGLE_WORDS for template in templates for text, _ in template.parts)
     return bool(manifest.get("joins_columns") or settings.get("text_pair") or is_labelled_join or has_boilerplate)
 
 
-def _sharing_records(shards: Iterable[ShardEntry]) -> Iterator[list[ShardEntry]]:
+def _group_shards_sharing_records(shards: Iterable[ShardEntry]) -> Iterator[list[ShardEntry]]:
     together: list[ShardEntry] = []
     for shard in (shard for shard in shards if shard["rows"]):
         if together and not shard.get("continues"):
@@ -165,13 +166,3 @@ def _sharing_records(shards: Iterable[ShardEntry]) -> Iterator[list[ShardEntry]]
         together.append(shard)
     if together:
         yield together
-
-
-def _without_last(tokens: Tokens, last_id: int | None) -> Tokens:
-    if last_id is None or not len(tokens.ids):
-        return tokens
-    has_it = (tokens.lengths > 0) & (tokens.ids[tokens.offsets[1:] - 1] == last_id)
-    lengths = tokens.lengths - has_it
-    return Tokens(
-        gathered(tokens.ids, tokens.offsets[:-1].astype(np.int64), lengths.astype(np.int64)), offsets_of(lengths)
-    )

@@ -1,22 +1,32 @@
-"""The last task of `dedup`: write a partition's rows without the duplicates."""
+"""The last task of `dedup`: write the rows without the duplicates, and list the records that were removed."""
 
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
+import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.dataset.locate import output_of
+from tokenmill.tasks.dataset.manifest import SamplePair
 from tokenmill.tasks.dataset.parts import Part
+from tokenmill.tasks.dataset.profile import SHOWN_ROWS, SHOWN_TOKENS
 from tokenmill.tasks.dataset.receipts import Receipt
-from tokenmill.tasks.dedup.pairs import read_pairs
-from tokenmill.tasks.dedup.records import ComparedDataset, borders_of
+from tokenmill.tasks.dataset.rows import batches_of
+from tokenmill.tasks.dedup.links import PAIR_BYTES, RowPairs, read_pairs
+from tokenmill.tasks.dedup.records import ComparedDataset, find_record_borders
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
+from tokenmill.tasks.io.folder import Folder
+
+LISTED_PAIRS = 10_000  # that are Python objects at a time
 
 
 @dataclass(frozen=True, kw_only=True)
-class MarkedRange(ShardRange):
+class ShardsWithDuplicates(ShardRange):
     """A partition, with the part that lists its duplicates."""
 
     duplicates: Part
@@ -27,7 +37,11 @@ class MarkedRange(ShardRange):
 
 
 def remove_duplicates(
-    spec: DeriveSpec, dataset: ComparedDataset, partition: MarkedRange, memory: TaskMemory, report: ReportProgress
+    spec: DeriveSpec,
+    dataset: ComparedDataset,
+    partition: ShardsWithDuplicates,
+    memory: TaskMemory,
+    report: ReportProgress,
 ) -> Receipt:
     """Write the other records' rows. The receipt keeps the list of duplicates, for `duplicates.jsonl`."""
     seen = Counter[str]()
@@ -40,7 +54,7 @@ def remove_duplicates(
             while (not len(coming) or coming[-1, 0] < end) and (chunk := next(chunks, None)) is not None:
                 coming = np.concatenate([coming, chunk])
             duplicates, coming = np.split(coming, [np.searchsorted(coming[:, 0], end)])
-            borders = borders_of(rows)
+            borders = find_record_borders(rows)
             is_kept = ~np.isin(first_row + borders[:-1], duplicates[:, 0])
             found_in_against = int(np.count_nonzero(duplicates[:, 1] < dataset.first_row))
             seen.update(records=len(is_kept), duplicate=len(duplicates), found_in_against=found_in_against)
@@ -54,3 +68,66 @@ def remove_duplicates(
     written = written._replace(parts=[partition.duplicates])
     skipped = dict(+Counter(duplicate=seen["duplicate"]))
     return spec.receipt(partition.key(spec), partition.size, written, seen["records"], skipped)
+
+
+@dataclass(frozen=True)
+class RemovedDuplicates:
+    """The records that `dedup` has removed. It also serves as the partition of the task that samples them."""
+
+    folder: Folder
+    parts: list[Part]
+    datasets: Sequence[ComparedDataset]  # the source is the last
+    index: int = 0
+    size: int = 0
+
+    def __str__(self) -> str:
+        return "the sample of the duplicates"
+
+    def to_json_lines(self) -> Iterator[bytes]:
+        """The lines of `duplicates.jsonl`."""
+        source = self.datasets[-1]
+        names = {dataset.first_row: self._get_against_name(dataset) for dataset in self.datasets}
+        for pairs in self._read_pairs():
+            for start in range(0, len(pairs), LISTED_PAIRS):
+                for row, first in pairs[start : start + LISTED_PAIRS].tolist():
+                    home = self._find_dataset(first)
+                    line = {"row": row - source.first_row, "duplicate_of": first - home.first_row}
+                    yield orjson.dumps(line if home is source else line | {"against": names[home.first_row]})
+
+    def sample(self, memory: TaskMemory, report: ReportProgress) -> list[SamplePair]:
+        """A few pairs, at even steps through the list."""
+        count = sum(part["bytes"] for part in self.parts) // PAIR_BYTES
+        wanted = np.unique(np.arange(SHOWN_ROWS) * count // SHOWN_ROWS)
+        sample = []
+        for pairs in self._read_pairs():
+            sample += [
+                self._build_sample_pair(*pair) for pair in pairs[wanted[(wanted >= 0) & (wanted < len(pairs))]].tolist()
+            ]
+            wanted -= len(pairs)
+            report(0, 0)
+        return sample
+
+    def _read_pairs(self) -> Iterable[RowPairs]:
+        return (pairs for part in self.parts for pairs in read_pairs(self.folder, part))
+
+    def _find_dataset(self, row: int) -> ComparedDataset:
+        return self.datasets[bisect_right(self.datasets, row, key=attrgetter("first_row")) - 1]
+
+    def _get_against_name(self, dataset: ComparedDataset) -> str | None:
+        return None if dataset is self.datasets[-1] else str(output_of(dataset.stored.folder))
+
+    def _build_sample_pair(self, row: int, first: int) -> SamplePair:
+        source, home = self.datasets[-1], self._find_dataset(first)
+        return SamplePair(
+            row=row - source.first_row,
+            ids=_read_first_ids(source, row),
+            duplicate_of=first - home.first_row,
+            duplicate_of_ids=_read_first_ids(home, first),
+            against=self._get_against_name(home),
+        )
+
+
+def _read_first_ids(dataset: ComparedDataset, row: int) -> list[int]:
+    rows = next(batches_of(dataset.stored.folder, row - dataset.first_row))
+    starts = [tokens.ids[:SHOWN_TOKENS] for tokens in dataset.extract_texts(rows[:1])]
+    return list(np.concatenate(starts)[:SHOWN_TOKENS].tolist())

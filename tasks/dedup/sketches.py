@@ -33,8 +33,8 @@ ITEM_BYTES = 8
 COMPARING_COST = 12  # of a sketch's bytes: two of them, the copies in the index, and the arrays of a comparison
 
 
-class Sketch(NamedTuple):
-    """A record's sketch."""
+class RecordSketch(NamedTuple):
+    """The hashes and shingles by which a record is compared with a candidate duplicate."""
 
     text_hash: tuple[int, int]  # of its ids
     label_hash: int  # of its classes, its mask and the order of its answers
@@ -43,14 +43,14 @@ class Sketch(NamedTuple):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        """Read one record's share of what `serialize` gives."""
+        """Read one record's share of what `serialize_sketches` gives."""
         values = np.frombuffer(data, np.uint64)
         low, high, labels, classes, count = values[:5].tolist()
         borders = accumulate(values[5 : 5 + count].tolist(), initial=5 + count)
         return cls((low, high), labels, classes, [values[start:end] for start, end in pairwise(borders)])
 
 
-def serialize(hashes: Hashes, fields: Sequence[Tokens]) -> Tokens:
+def serialize_sketches(hashes: Hashes, fields: Sequence[Tokens]) -> Tokens:
     """Lay out some records' sketches, one after the other. `hashes` has a row of the four hashes for each record."""
     count = len(hashes)
     sizes = [np.full(count, len(fields)), *(field.lengths for field in fields)]
@@ -62,7 +62,7 @@ def serialize(hashes: Hashes, fields: Sequence[Tokens]) -> Tokens:
     return Tokens(values, offsets_of(lengths.sum(axis=1)))
 
 
-def pack_items(records: Ints, shingles: Ints, segments: Ints) -> Hashes:
+def pack_sketch_items(records: Ints, shingles: Ints, segments: Ints) -> Hashes:
     """Make an item of each shingle, from its record's number, its hash and its segment's hash."""
     items = records.astype(np.uint64) << np.uint64(RECORD_SHIFT)
     # Other bits than those of the MinHash values, so that a collision which links two records does not also pass them.
@@ -71,23 +71,23 @@ def pack_items(records: Ints, shingles: Ints, segments: Ints) -> Hashes:
     return items
 
 
-def sample_items(items: Hashes) -> Hashes:
+def sample_sketch_items(items: Hashes) -> Hashes:
     """Sort some records' items, and drop those that are repeated or lie beyond their record's sample."""
     items = np.sort(items)
-    items = items[_is_new(items)]
-    starts = np.flatnonzero(_is_new(items >> RECORD_SHIFT))
+    items = items[_differs_from_previous(items)]
+    starts = np.flatnonzero(_differs_from_previous(items >> RECORD_SHIFT))
     ranks = np.arange(len(items)) - np.repeat(starts, np.diff(starts, append=len(items)))
     sample: Hashes = items[(ranks < SAMPLE_SIZE) | (items & SEGMENT_MASK != 0)]
     return sample
 
 
-def split_items(items: Hashes, count: int) -> Tokens:
+def split_items_by_record(items: Hashes, count: int) -> Tokens:
     """Divide sorted items among their `count` records, and take the records' numbers out of them."""
     offsets = np.searchsorted(items >> RECORD_SHIFT, np.arange(count + 1, dtype=np.uint64))
     return Tokens(items & np.uint64(2**RECORD_SHIFT - 1), offsets)
 
 
-def similarity(one: Hashes, other: Hashes, most_shared: float = inf) -> float:
+def estimate_jaccard(one: Hashes, other: Hashes, most_shared: float = inf) -> float:
     """The Jaccard similarity of two fields, less what says nothing of them.
 
     A shingle that both have does not count if it starts in a segment that both have, such as a system prompt. At most
@@ -97,27 +97,27 @@ def similarity(one: Hashes, other: Hashes, most_shared: float = inf) -> float:
         if len(items) == SAMPLE_SIZE and not items[0] & SEGMENT_MASK:  # nothing is known beyond the end of a sample
             one, other = one[one <= items[-1]], other[other <= items[-1]]
     ones, others = one >> SEGMENT_BITS, other >> SEGMENT_BITS
-    is_shared = _is_among(ones, others)
+    is_shared = _is_in_sorted(ones, others)
     differing = _count_distinct(ones) + _count_distinct(others) - 2 * _count_distinct(ones[is_shared])
     if not differing:
         return 1.0
     if len(one) and one[0] & SEGMENT_MASK:
-        is_shared &= ~_is_among(one & SEGMENT_MASK, np.sort(other & SEGMENT_MASK))
+        is_shared &= ~_is_in_sorted(one & SEGMENT_MASK, np.sort(other & SEGMENT_MASK))
     shared = min(_count_distinct(ones[is_shared]), most_shared)
     return shared / (shared + differing)
 
 
-def _is_new(ordered: Ints) -> Flags:
+def _differs_from_previous(ordered: Ints) -> Flags:
     is_new = np.ones(len(ordered), np.bool_)
     is_new[1:] = ordered[1:] != ordered[:-1]
     return is_new
 
 
 def _count_distinct(ordered: Ints) -> int:
-    return int(np.count_nonzero(_is_new(ordered)))
+    return int(np.count_nonzero(_differs_from_previous(ordered)))
 
 
-def _is_among(values: Ints, ordered: Ints) -> Flags:
+def _is_in_sorted(values: Ints, ordered: Ints) -> Flags:
     if not len(ordered):
         return np.zeros(len(values), np.bool_)
     is_among: Flags = ordered.take(ordered.searchsorted(values), mode="clip") == values

@@ -15,7 +15,7 @@ from tokenmill.tasks.dataset.parts import Sink, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import Shard, ShardEntry, shard_name
 from tokenmill.tasks.dataset.stored import StoredDataset
-from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange, Written
+from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange, WrittenShards
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import INPUT_IDS
 
@@ -26,7 +26,7 @@ INDEXED_ROWS = 2**18  # at a time
 
 
 @dataclass(frozen=True)
-class Target:
+class ExportFormat:
     """The format to export to, and what it needs to know of the tokenizer."""
 
     format: str
@@ -41,7 +41,7 @@ class Target:
         return "<u2" if self.vocab_size <= 65_536 else "<u4"
 
 
-def plan_pairs(shards: Iterable[ShardEntry]) -> Iterator[ShardRange]:
+def plan_megatron_pairs(shards: Iterable[ShardEntry]) -> Iterator[ShardRange]:
     """The shards of each pair of Megatron's files. Shards that are added at the end change only the last pair.
 
     megatron-core splits each pair by itself, and fails if a split of one is empty. So no pair is small: what is left at
@@ -56,31 +56,31 @@ def plan_pairs(shards: Iterable[ShardEntry]) -> Iterator[ShardRange]:
         rows += shard["rows"]
         if (tokens >= PAIR_TOKENS and rows >= PAIR_ROWS) or len(waiting) == MOST_SHARDS:
             if last:
-                yield _range_of(index, last)
+                yield _make_shard_range(index, last)
                 index += 1
             last, waiting = waiting, []
             tokens = rows = 0
     if last or waiting:
-        yield _range_of(index, last + waiting)
+        yield _make_shard_range(index, last + waiting)
 
 
-def _range_of(index: int, shards: Sequence[ShardEntry]) -> ShardRange:
+def _make_shard_range(index: int, shards: Sequence[ShardEntry]) -> ShardRange:
     return ShardRange(index, tuple(shards), sum(shard["bytes"] for shard in shards))
 
 
 def export_shards(
-    spec: DeriveSpec, target: Target, partition: ShardRange, memory: TaskMemory, report: ReportProgress
+    spec: DeriveSpec, target: ExportFormat, partition: ShardRange, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
     """The task of `export`: write some shards' ids and their index in the target's format."""
     rows = sum(shard["rows"] for shard in partition.shards)
     tokens = sum(shard["tokens"] for shard in partition.shards)
     if not tokens:  # neither tool can map an empty file
-        return spec.receipt(spec.key_of(partition), partition.size, Written([]), rows, skipped={"empty": rows})
+        return spec.receipt(spec.key_of(partition), partition.size, WrittenShards([]), rows, skipped={"empty": rows})
 
     write = partial(_write_file, spec.output, partition)
     # The index takes the lengths twice, and there may be more of them than memory holds.
     with new_sink(spec.output) as spool:
-        ids = _ids_of(spec.source, partition, spool, memory, report)
+        ids = _read_ids(spec.source, partition, spool, memory, report)
         converted = map(partial(np.asarray, dtype=target.dtype), ids)
         files = [write(".bin" if target.format == "megatron" else ".ds", converted)]
 
@@ -91,17 +91,19 @@ def export_shards(
                 yield np.frombuffer(block, "<i4")
 
     if target.format == "megatron":
-        files.append(write(".idx", _megatron_index(lengths, rows, target.dtype)))
+        files.append(write(".idx", _build_megatron_index(lengths, rows, target.dtype)))
     else:
-        metadata = f"{target.tokenizer_name}|{np.dtype(target.dtype).itemsize}\n{tokens}\n{_with_prefix(tokens)}T"
-        files.append(write(".ds.index", (bounds[1:] for bounds in _bounds(lengths()))))
+        metadata = (
+            f"{target.tokenizer_name}|{np.dtype(target.dtype).itemsize}\n{tokens}\n{_format_with_si_prefix(tokens)}T"
+        )
+        files.append(write(".ds.index", (bounds[1:] for bounds in _accumulate_offsets(lengths()))))
         files.append(write(".ds.metadata", [metadata.encode()]))
     spec.output.remove(spool.name)
     files[0]["rows"], files[0]["tokens"] = rows, tokens
-    return spec.receipt(spec.key_of(partition), partition.size, Written(files))
+    return spec.receipt(spec.key_of(partition), partition.size, WrittenShards(files))
 
 
-def _ids_of(
+def _read_ids(
     source: StoredDataset, partition: ShardRange, lengths: Sink, memory: TaskMemory, report: ReportProgress
 ) -> Iterator[Ints]:
     """The ids, a row group at a time. The length of each row is written to `lengths`."""
@@ -132,23 +134,23 @@ def _write_file(output: Folder, partition: ShardRange, suffix: str, blocks: Iter
     return file
 
 
-def _bounds(lengths: Iterable[Ints]) -> Iterator[Ints]:
+def _accumulate_offsets(lengths: Iterable[Ints]) -> Iterator[Ints]:
     start = 0
     for part in lengths:
         yield (bounds := (start + offsets_of(part)).astype("<i8"))
         start = bounds[-1]
 
 
-def _megatron_index(lengths: Callable[[], Iterator[Ints]], count: int, dtype: str) -> Iterator[Ints | bytes]:
-    """Each row is a document of one sequence."""
+def _build_megatron_index(lengths: Callable[[], Iterator[Ints]], count: int, dtype: str) -> Iterator[Ints | bytes]:
+    """Yield the blocks of Megatron's `.idx` file, in which each row is a document of one sequence."""
     yield MEGATRON_MAGIC + struct.pack("<QBQQ", MEGATRON_VERSION, MEGATRON_CODES[dtype], count, count + 1)
     yield from lengths()
-    yield from (bounds[:-1] * np.dtype(dtype).itemsize for bounds in _bounds(lengths()))
+    yield from (bounds[:-1] * np.dtype(dtype).itemsize for bounds in _accumulate_offsets(lengths()))
     yield bytes(8)
-    yield from (bounds[1:] for bounds in _bounds(map(np.ones_like, lengths())))
+    yield from (bounds[1:] for bounds in _accumulate_offsets(map(np.ones_like, lengths())))
 
 
-def _with_prefix(count: int) -> str:
-    """To three digits, as in "1.23 M"."""
+def _format_with_si_prefix(count: int) -> str:
+    """Format a count to three digits, as in "1.23 M"."""
     power = (len(str(count)) - 1) // 3
     return f"{count / 1000**power:.{2 - (len(str(count)) - 1) % 3}f} {['', 'k', 'M', 'G', 'T'][power]}"

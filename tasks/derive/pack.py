@@ -1,5 +1,6 @@
 """Pack documents into rows of one length, and keep the length of each document, or piece of one, in its row."""
 
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -17,13 +18,15 @@ from tokenmill.tasks.config.groups import PackSettings
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset
-from tokenmill.tasks.derive.best_fit import packed_rows
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, IGNORED_LABEL, INPUT_IDS, Column, Objective, Role
 from tokenmill.tasks.shape.rows import BATCH_BYTES
 
 POOL_BYTES = 40 * MB  # of ids, among which best fit chooses at a time. They are held twice while they are joined.
 DOCUMENT_BYTES = 150  # what placing a document costs
+
+# Waste of up to SPARE_SHARE plus SPARE_ROWS is not worth further cuts, nor is a gap under LEAST_GAP of a row.
+SPARE_SHARE, SPARE_ROWS, LEAST_GAP = 0.002, 16, 1 / 32
 
 
 class Documents(NamedTuple):
@@ -37,7 +40,7 @@ class Documents(NamedTuple):
         """The number of tokens."""
         return int(self.offsets[-1])
 
-    def cut(self, start: int, end: int) -> "Documents":
+    def slice_tokens(self, start: int, end: int) -> "Documents":
         """Some of the tokens, with the borders that lie among them. No document is left empty."""
         first, last = np.searchsorted(self.offsets, [start, end])
         offsets = np.unique(np.r_[start, self.offsets[first:last], end]) - start
@@ -50,13 +53,13 @@ def packed_columns(source: StoredDataset) -> list[Column]:
     return [ids, DOCUMENT_LENGTHS, *others]
 
 
-def pooled_bytes(source: StoredDataset, settings: PackSettings) -> int:
+def estimate_pool_bytes(source: StoredDataset, settings: PackSettings) -> int:
     """What best fit holds of the columns other than the ids, beyond a task's usual buffers."""
     ids, *others = (column.type.value_type.byte_width for column in packed_columns(source) if column.is_per_token)
     return 2 * POOL_BYTES * sum(others) // ids if settings.strategy == "best-fit" else 0
 
 
-def plan_pack(shards: Sequence[ShardEntry], settings: PackSettings) -> Iterator[ShardRange]:
+def plan_pack_partitions(shards: Sequence[ShardEntry], settings: PackSettings) -> Iterator[ShardRange]:
     """The partitions. Shards that are added at the end leave all but the last as they were."""
     if settings.strategy == "best-fit":
         weights = [sum(size + DOCUMENT_BYTES * rows for rows, size in shard["row_groups"]) for shard in shards]
@@ -78,7 +81,7 @@ def plan_pack(shards: Sequence[ShardEntry], settings: PackSettings) -> Iterator[
 def pack_shards(
     spec: DeriveSpec, settings: PackSettings, partition: ShardRange, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
-    """The task of `pack`."""
+    """Pack one partition's documents into rows, and write those as shards."""
     columns = packed_columns(spec.source)
     names = [column.name for column in columns if column.is_per_token]
     seen = Counter[str]()
@@ -99,43 +102,43 @@ def pack_shards(
 
     batches: Iterator[pa.RecordBatch]
     if settings.strategy == "best-fit":
-        pools = _pools(documents_in(partition.shards))
-        batches = chain.from_iterable(map(partial(_fitted, columns, settings.length), pools))
+        pools = _gather_into_pools(documents_in(partition.shards))
+        batches = chain.from_iterable(map(partial(_pack_pool, columns, settings.length), pools))
     else:
         own, *following = partition.shards
         borrowed = (partition.skipped_tokens - own["tokens"]) % settings.length
-        groups = chain(documents_in([own]), _head(documents_in(following, is_own=False), borrowed))
-        batches = _concatenated(columns, groups, partition.skipped_tokens, settings.length)
+        groups = chain(documents_in([own]), _take_first_tokens(documents_in(following, is_own=False), borrowed))
+        batches = _pack_by_concatenating(columns, groups, partition.skipped_tokens, settings.length)
     written = spec.write(partition.index, pa.schema(column.field for column in columns), batches)
     skipped = dict(+Counter(empty=seen["empty"]))
     return spec.receipt(spec.key_of(partition), partition.size, written, seen["records"], skipped)
 
 
-def _joined(parts: Sequence[Documents]) -> Documents:
+def _concatenate_documents(parts: Sequence[Documents]) -> Documents:
     values = {name: np.concatenate([part.values[name] for part in parts]) for name in parts[0].values}
     return Documents(values, offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])))
 
 
-def _head(groups: Iterator[Documents], count: int) -> Iterator[Documents]:
+def _take_first_tokens(groups: Iterator[Documents], count: int) -> Iterator[Documents]:
     while count and (documents := next(groups, None)):
         taken = min(count, documents.size)
-        yield documents.cut(0, taken)
+        yield documents.slice_tokens(0, taken)
         count -= taken
 
 
-def _rows_in_a_batch(length: int) -> int:
+def _rows_per_batch(length: int) -> int:
     return max(BATCH_BYTES // 4 // length, 1)
 
 
-def _concatenated(
+def _pack_by_concatenating(
     columns: Sequence[Column], groups: Iterable[Documents], skip: int, length: int
 ) -> Iterator[pa.RecordBatch]:
-    step = _rows_in_a_batch(length) * length
+    step = _rows_per_batch(length) * length
 
     def rows(documents: Documents) -> pa.RecordBatch:
         ends: Ints = np.r_[np.arange(0, documents.size, length), documents.size]
         borders = np.union1d(documents.offsets, ends)
-        return _batch(columns, Documents(documents.values, borders), np.searchsorted(borders, ends))
+        return _build_packed_batch(columns, Documents(documents.values, borders), np.searchsorted(borders, ends))
 
     waiting: list[Documents] = []
     for documents in groups:
@@ -144,21 +147,21 @@ def _concatenated(
         while start < documents.size:
             missing = step - sum(part.size for part in waiting)
             end = min(start + missing, documents.size)
-            waiting.append(documents.cut(start, end))
+            waiting.append(documents.slice_tokens(start, end))
             if end - start == missing:
-                yield rows(_joined(waiting))
+                yield rows(_concatenate_documents(waiting))
                 waiting.clear()
             start = end
     if waiting:
-        yield rows(_joined(waiting))
+        yield rows(_concatenate_documents(waiting))
 
 
-def _pools(groups: Iterable[Documents]) -> Iterator[Documents]:
+def _gather_into_pools(groups: Iterable[Documents]) -> Iterator[Documents]:
     waiting: list[Documents] = []
     size = 0
 
     def release() -> Documents:
-        pool = _joined(waiting)
+        pool = _concatenate_documents(waiting)
         waiting.clear()
         return pool
 
@@ -172,14 +175,14 @@ def _pools(groups: Iterable[Documents]) -> Iterator[Documents]:
         yield release()
 
 
-def _fitted(columns: Sequence[Column], length: int, pool: Documents) -> Iterator[pa.RecordBatch]:
-    for starts, lengths, rows in packed_rows(pool.offsets, length, _rows_in_a_batch(length)):
+def _pack_pool(columns: Sequence[Column], length: int, pool: Documents) -> Iterator[pa.RecordBatch]:
+    for starts, lengths, rows in pack_best_fit(pool.offsets, length, _rows_per_batch(length)):
         values = {name: gathered(flat, starts, lengths) for name, flat in pool.values.items()}
-        yield _batch(columns, Documents(values, offsets_of(lengths)), offsets_of(np.bincount(rows)))
+        yield _build_packed_batch(columns, Documents(values, offsets_of(lengths)), offsets_of(np.bincount(rows)))
 
 
-def _batch(columns: Sequence[Column], documents: Documents, bounds: Ints) -> pa.RecordBatch:
-    """Row n has the documents from `bounds[n]` to `bounds[n + 1]`."""
+def _build_packed_batch(columns: Sequence[Column], documents: Documents, bounds: Ints) -> pa.RecordBatch:
+    """Build the rows. Row n has the documents from `bounds[n]` to `bounds[n + 1]`."""
     offsets = documents.offsets[bounds].astype(np.int32)
 
     def array_of(column: Column) -> pa.Array:
@@ -196,3 +199,122 @@ def _batch(columns: Sequence[Column], documents: Documents, bounds: Ints) -> pa.
 
     schema = pa.schema(column.field for column in columns)
     return pa.record_batch([array_of(column).cast(column.type) for column in columns], schema=schema)
+
+
+class PlacedPieces(NamedTuple):
+    """Documents, or parts of them: where each starts among the tokens, its length, and the row that it goes to."""
+
+    starts: Ints
+    lengths: Ints
+    rows: Ints
+
+
+def pack_best_fit(offsets: Ints, capacity: int, rows_at_once: int) -> Iterator[PlacedPieces]:
+    """Pack documents into rows of `capacity` tokens, and yield the pieces of so many rows at a time, by row.
+
+    Rows come in the order of their first pieces, and pieces in the order of the documents. Memory grows with the
+    documents and not with the rows, of which one long document can give millions.
+    """
+    listed = _sort_in_row_order(_place_partial_pieces(offsets, capacity))
+    # What the listed pieces leave out are full rows. Each of those is found by how many such rows come before it.
+    by_start = np.argsort(listed.starts)
+    listed_tokens = offsets_of(listed.lengths[by_start])
+    full_before = (listed.starts[by_start] - listed_tokens[:-1]) // capacity
+    _, firsts = np.unique(listed.rows, return_index=True)
+    ranks = np.searchsorted(listed.starts[by_start], listed.starts[firsts])
+    numbers = np.arange(len(firsts)) + full_before[ranks]  # of the listed rows, among all the rows
+    row_count = len(numbers) + int(offsets[-1] - listed_tokens[-1]) // capacity
+
+    for first in range(0, row_count, rows_at_once):
+        end = min(first + rows_at_once, row_count)
+        low, high = np.searchsorted(numbers, [first, end])
+        chosen = slice(*np.searchsorted(listed.rows, [low, high]))
+        full = np.arange(first - low, end - high)
+        full_starts = full * capacity + listed_tokens[np.searchsorted(full_before, full, "right")]
+        full_rows = np.delete(np.arange(end - first), numbers[low:high] - first)
+        yield _merge_pieces_by_row(
+            PlacedPieces(listed.starts[chosen], listed.lengths[chosen], numbers[listed.rows[chosen]] - first),
+            PlacedPieces(full_starts, np.full(len(full), capacity), full_rows),
+        )
+
+
+def _merge_pieces_by_row(first: PlacedPieces, second: PlacedPieces) -> PlacedPieces:
+    order = np.argsort(np.concatenate([first.rows, second.rows]), kind="stable")
+    return PlacedPieces(*(np.concatenate(both)[order] for both in zip(first, second, strict=True)))
+
+
+def _sort_in_row_order(pieces: PlacedPieces) -> PlacedPieces:
+    """Number the rows in the order of their first pieces, and sort the pieces by row and then by start."""
+    by_start = np.argsort(pieces.starts)
+    _, firsts, rows = np.unique(pieces.rows[by_start], return_index=True, return_inverse=True)
+    rows = np.argsort(np.argsort(firsts))[rows]
+    order = np.argsort(rows, kind="stable")
+    return PlacedPieces(pieces.starts[by_start[order]], pieces.lengths[by_start[order]], rows[order])
+
+
+def _place_partial_pieces(offsets: Ints, capacity: int) -> PlacedPieces:
+    """The pieces that do not fill a row by themselves, each with its row.
+
+    A document that is longer than a row gives full rows and a rest. Documents of about half a row leave many gaps that
+    no whole piece fits, so some of those full rows are cut up to fill the largest.
+    """
+    sizes = np.diff(offsets)
+    has_rest = sizes % capacity > 0
+    lengths = sizes[has_rest] % capacity
+    rests = PlacedPieces(offsets[1:][has_rest] - lengths, lengths, assign_best_fit_rows(lengths, capacity))
+
+    gaps = capacity - np.bincount(rests.rows, lengths).astype(np.int64)
+    row_count = len(gaps) + int((sizes // capacity).sum())
+    widest = np.argsort(-gaps, kind="stable")[: np.count_nonzero(gaps >= capacity * LEAST_GAP)]
+    excess = int(gaps.sum() / capacity - SPARE_SHARE * row_count) - SPARE_ROWS
+    cut_rows = _choose_rows_to_cut(offsets, capacity, min(excess, int(gaps[widest].sum()) // capacity))
+
+    # Along the tokens of those rows, a new piece starts with each gap and with each row.
+    ends, total = np.cumsum(gaps[widest]), len(cut_rows) * capacity
+    cuts = np.union1d(ends[ends < total], np.arange(0, total, capacity))
+    fillers = PlacedPieces(
+        cut_rows[cuts // capacity] + cuts % capacity,
+        np.diff(cuts, append=total),
+        widest[np.searchsorted(ends, cuts, "right")],
+    )
+    return PlacedPieces(*map(np.concatenate, zip(rests, fillers, strict=True)))
+
+
+def _choose_rows_to_cut(offsets: Ints, capacity: int, most: int) -> Ints:
+    """The starts of up to `most` full rows, at even steps through those of the documents that are over a row long."""
+    sizes = np.diff(offsets)
+    firsts = offsets_of(np.where(sizes > capacity, sizes // capacity, 0))
+    count = max(min(most, int(firsts[-1])), 0)
+    chosen = np.arange(count) * firsts[-1] // max(count, 1)
+    documents = np.searchsorted(firsts, chosen, "right") - 1
+    starts: Ints = offsets[documents] + (chosen - firsts[documents]) * capacity
+    return starts
+
+
+def assign_best_fit_rows(lengths: Ints, capacity: int) -> Ints:
+    """Each piece's row: the longest goes first, to the fullest row that has room. Lengths are from 1 to `capacity`."""
+    order = np.argsort(-lengths, kind="stable")
+    sizes, counts = np.unique(lengths, return_counts=True)
+    rooms: list[int] = []  # the free spaces that some row has, in order
+    rows_by_room: dict[int, list[int]] = {}
+    rows, taken, opened = list[int](), list[int](), 0
+    for size, left in zip(sizes[::-1].tolist(), counts[::-1].tolist(), strict=True):
+        while left:
+            if (at := bisect_left(rooms, size)) == len(rooms):
+                row, room, opened = opened, capacity, opened + 1
+            else:
+                room = rooms[at]
+                row = rows_by_room[room].pop()
+                if not rows_by_room[room]:
+                    del rooms[at], rows_by_room[room]
+            # The row that is best for one piece is best for the next of its size, so they go in together.
+            count = min(left, room // size)
+            rows.append(row)
+            taken.append(count)
+            left, room = left - count, room - count * size
+            if room not in rows_by_room:
+                insort(rooms, room)
+            rows_by_room.setdefault(room, []).append(row)
+    placed = np.empty(len(lengths), np.int64)
+    placed[order] = np.repeat(rows, taken)
+    return placed

@@ -10,14 +10,14 @@ from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import format_bytes
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dataset.shards import CONTINUES
-from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange, Written, in_batches
+from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange, WrittenShards, in_batches
 from tokenmill.tasks.sort.buckets import BucketRange, read_buckets, weight_of
 from tokenmill.tasks.sort.keyed import KEY, write_keyed_rows
 
 SORT_COST = 2.5  # its batches, the same joined, and the rows on their way out
 
 
-def bucket_rows(
+def scatter_rows_to_buckets(
     spec: DeriveSpec, seed: int, partition: ShardRange, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
     """The first task of `shuffle`: give each row of a shard a random key, and write the rows as bucket files."""
@@ -40,11 +40,11 @@ def sort_buckets(spec: DeriveSpec, buckets: BucketRange, memory: TaskMemory, rep
         weight += weight_of(batch)
         batches += [batch] if memory.fits(int(weight * SORT_COST)) else []  # read on, to ask for enough at once
     memory.require(int(weight * SORT_COST), f"sorting {format_bytes(weight)} of rows")
-    written = spec.write(buckets.index, spec.source.schema, _sorted(batches)) if batches else Written([])
+    written = spec.write(buckets.index, spec.source.schema, _sort_by_key(batches)) if batches else WrittenShards([])
     return spec.receipt(spec.key(buckets.key), 0, written)
 
 
-def _sorted(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _sort_by_key(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     rows = pa.concat_batches(batches)
     batches.clear()
     yield from in_batches(rows.drop_columns(KEY), np.argsort(rows[KEY].to_numpy()))

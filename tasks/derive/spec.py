@@ -1,4 +1,4 @@
-"""What these tasks share: the shards that one reads, and how it writes its rows."""
+"""What the tasks that read a dataset share: the shards that each one reads, and how it writes its rows."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -39,7 +39,7 @@ class ShardRange:
         return f"partition {self.index} ({self.shards[0]['name']})"
 
 
-class Written(NamedTuple):
+class WrittenShards(NamedTuple):
     """What a task has written: its shards, the counts that those do not hold, and any parts to keep."""
 
     shards: list[Shard]
@@ -64,12 +64,12 @@ class DeriveSpec:
     def key_of(self, partition: ShardRange) -> str:
         """The key of a shard range's receipt, which follows from the content of its shards."""
         return self.key(
-            list(map(_content_of, partition.shards)),
+            list(map(_identify_shard_content, partition.shards)),
             partition.first_row,
             partition.skipped_tokens,
         )
 
-    def write(self, index: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Written:
+    def write(self, index: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> WrittenShards:
         """Write batches as the shards of the partition with this index."""
         counts = Counter[str]()
 
@@ -79,13 +79,13 @@ class DeriveSpec:
             return rows, self.source.tokens_in(rows)
 
         shards = write_shards(self.output, index, schema, map(counted, batches), 2 * self.partition_size)
-        return Written(shards, counts)
+        return WrittenShards(shards, counts)
 
     def receipt(
         self,
         key: str,
         size: int,
-        written: Written,
+        written: WrittenShards,
         records: int | None = None,
         skipped: dict[str, int] | None = None,
     ) -> Receipt:
@@ -123,6 +123,6 @@ def in_batches(rows: pa.RecordBatch, order: Ints) -> Iterator[pa.RecordBatch]:
         yield rows.take(order[start:end]) if end - start > 1 else rows.slice(order[start], 1)
 
 
-def _content_of(shard: ShardEntry) -> list[object]:
+def _identify_shard_content(shard: ShardEntry) -> list[object]:
     content: list[object] = [shard["sha256"], shard.get("records")]
     return [*content, shard["windows"]] if "windows" in shard else content

@@ -19,7 +19,7 @@ from tokenmill.tasks.dataset.shards import RECORD
 REST = "train"
 
 
-class Share(NamedTuple):
+class SplitShare(NamedTuple):
     """Which records belong to one split.
 
     Each split in turn draws from the records that are left, so a split that is added last does not change those drawn
@@ -30,7 +30,7 @@ class Share(NamedTuple):
     is_rest: bool = False
 
 
-def plan_shares(fractions: Mapping[str, float], seed: int, earlier_splits: int = 0) -> dict[str, Share]:
+def plan_split_shares(fractions: Mapping[str, float], seed: int, earlier_splits: int = 0) -> dict[str, SplitShare]:
     """Each split's share by its name, with `train` as the rest. Raises InputError for bad names or fractions."""
     for name in (name for name in fractions if not re.fullmatch(r"\w[\w.-]*", name)):
         raise InputError(
@@ -46,12 +46,12 @@ def plan_shares(fractions: Mapping[str, float], seed: int, earlier_splits: int =
     for name in others:
         draws.append((int(digest_of(seed, earlier_splits, name)[:16], 16), fractions[name] / left))
         left -= fractions[name]
-    return {REST: Share(tuple(draws), is_rest=True)} | {
-        name: Share(tuple(draws[:n])) for n, name in enumerate(others, 1)
+    return {REST: SplitShare(tuple(draws), is_rest=True)} | {
+        name: SplitShare(tuple(draws[:n])) for n, name in enumerate(others, 1)
     }
 
 
-def select_share(share: Share, id_columns: Sequence[str], rows: pa.RecordBatch) -> pa.RecordBatch:
+def select_split_rows(share: SplitShare, id_columns: Sequence[str], rows: pa.RecordBatch) -> pa.RecordBatch:
     """Keep those of the rows that belong to this share."""
     if RECORD in rows.schema.names:
         hashes = rows[RECORD].to_numpy()

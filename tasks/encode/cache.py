@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tokenmill.tasks.common.system import processor_features
 
-SOURCES = (
+KERNEL_SOURCES = (
     "encode/compiled/*.py",
     "encode/regex/*.py",
     "vocab/**/*.py",
@@ -34,26 +34,26 @@ def cache_home() -> Path:
 
 @cache
 def cache_folder() -> Path:
-    """A folder for this installation and this kind of processor.
+    """Return the cache folder for this installation and this kind of processor.
 
     Numba notices an edit only in a kernel's own file, not in those of the kernels it calls, so the
     name covers them all.
     """
-    sources = sorted(path for glob in SOURCES for path in Path(__file__).parents[1].glob(glob))
+    sources = sorted(path for glob in KERNEL_SOURCES for path in Path(__file__).parents[1].glob(glob))
     stamps = [(str(path), path.stat().st_mtime_ns, path.read_bytes()) for path in sources]
     versions = (sys.version, version("numba"), version("tokenizers"))
-    name = hashlib.sha256(repr((stamps, versions, _processor())).encode()).hexdigest()
+    name = hashlib.sha256(repr((stamps, versions, _identify_processor())).encode()).hexdigest()
     folder = cache_home() / name[:16]
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
-        return _writable_copy(folder)
+        return _make_writable_copy(folder)
     return folder
 
 
-def _writable_copy(folder: Path) -> Path:
-    """Numba reads only a cache that it could write to, and one that comes in an image is read-only."""
-    if not (copy := _private_folder() / folder.name).exists():
+def _make_writable_copy(folder: Path) -> Path:
+    """Copy a read-only cache, such as one in an image, since Numba reads only a cache that it can write to."""
+    if not (copy := _make_private_temp_folder() / folder.name).exists():
         with tempfile.TemporaryDirectory(dir=copy.parent) as parent, suppress(OSError):  # another may be first
             for path in filter(Path.is_file, folder.rglob("*")):
                 (target := Path(parent, "copy", path.relative_to(folder))).parent.mkdir(parents=True, exist_ok=True)
@@ -63,8 +63,8 @@ def _writable_copy(folder: Path) -> Path:
     return copy
 
 
-def _processor() -> list[str | None]:
-    """What identifies this processor, found without asking LLVM, which the driver never loads."""
+def _identify_processor() -> list[str | None]:
+    """Identify this processor without asking LLVM, which the driver never loads."""
     found = [platform.machine(), os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")]
     if None not in found:  # the kernels are for that processor, whichever this is
         return found
@@ -73,7 +73,7 @@ def _processor() -> list[str | None]:
 
 def is_compiled(kernels: object) -> bool:
     """Whether the kernels and tables with this description are in the cache."""
-    return _marker(kernels).exists()
+    return _ready_marker_path(kernels).exists()
 
 
 def compiling_notice() -> str:
@@ -97,15 +97,15 @@ def compiling(kernels: object) -> Iterator[None]:
         with suppress(OSError):  # a file system with no locks only costs time
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
-        _marker(kernels).touch()
+        _ready_marker_path(kernels).touch()
 
 
-def _marker(kernels: object) -> Path:
+def _ready_marker_path(kernels: object) -> Path:
     return cache_folder() / f"{hashlib.sha256(repr(kernels).encode()).hexdigest()[:16]}.ready"
 
 
-def _private_folder() -> Path:
-    """A folder that all of this user's processes find. Kernels are code, so nobody else may write to it."""
+def _make_private_temp_folder() -> Path:
+    """Return a temporary folder that this user's processes share. Kernels are code, so nobody else may write to it."""
     folder = Path(tempfile.gettempdir()) / f"tokenmill-cache-{os.getuid()}"
     folder.mkdir(0o700, exist_ok=True)
     status = folder.lstat()

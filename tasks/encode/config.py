@@ -25,7 +25,7 @@ BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 def bytes_of(token: str) -> bytes:
-    """What a byte-level token stands for. Nothing, if it has a character from outside that alphabet."""
+    """Convert a byte-level token to its bytes, or to none if it has a character from outside that alphabet."""
     try:
         return token.translate(_TO_BYTES).encode("latin-1")
     except UnicodeEncodeError:
@@ -42,8 +42,8 @@ def has_byte_level(config: Config) -> bool:
     return any(step["type"] == "ByteLevel" for step in steps_of(config["pre_tokenizer"]))
 
 
-def splitters_of(config: Config) -> list[Config]:
-    """The pre-tokenizer's steps, less a first one that splits at spaces which are all gone by then, as Gemma's does."""
+def list_pre_tokenizers(config: Config) -> list[Config]:
+    """List the pre-tokenizer's steps, less a first one that splits at spaces which normalizing has replaced (Gemma)."""
     splitters, space = steps_of(config["pre_tokenizer"]), {"String": " "}
     match steps_of(config["normalizer"]), splitters:
         case [*_, {"pattern": replaced, "content": content}], [{"pattern": sought, "invert": False}, *others]:

@@ -6,42 +6,40 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Tokens, offsets_of, tokens_of
+from tokenmill.tasks.common.arrays import Tokens, tokens_of
 from tokenmill.tasks.common.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.common.thread_cache import thread_cached
 from tokenmill.tasks.encode.aligner import TextAligner
 from tokenmill.tasks.encode.encoder import TextEncoder
-from tokenmill.tasks.encode.protocol import Encoded, SequenceEncoder
+from tokenmill.tasks.encode.protocol import EncodeResult, SequenceEncoder, drop_last_id
 from tokenmill.tasks.encode.tokenizer_info import NO_ENGINE, TokenizerInfo
 
 
 def encoder_for(
-    facts: TokenizerInfo, read_tokenizer: Callable[[], bytes], memory: TaskMemory = UNLIMITED
+    info: TokenizerInfo, read_tokenizer: Callable[[], bytes], memory: TaskMemory = UNLIMITED
 ) -> SequenceEncoder:
     """This thread's encoder. `read_tokenizer` gives `tokenizer.json`, and is called only if one has to be built."""
-    if facts.engine == NO_ENGINE:
-        return GivenIds(facts.vocab_size, facts.appended_eos_id)
+    if info.engine == NO_ENGINE:
+        return GivenIdsEncoder(info.vocab_size, info.appended_eos_id)
 
     def build() -> TextEncoder:
-        kind = TextAligner if facts.is_aligned else TextEncoder
+        kind = TextAligner if info.is_aligned else TextEncoder
         return kind(
-            read_tokenizer(), facts.engine, split_special=facts.split_special, has_small_cache=memory.has_small_cache
+            read_tokenizer(), info.engine, split_special=info.split_special, has_small_cache=memory.has_small_cache
         )
 
-    return thread_cached(
-        (facts.digest, facts.engine, facts.split_special, facts.is_aligned, memory.has_small_cache), build
-    )
+    return thread_cached((info.digest, info.engine, info.split_special, info.is_aligned, memory.has_small_cache), build)
 
 
 @dataclass(frozen=True)
-class GivenIds:
+class GivenIdsEncoder:
     """The encoder for `--ids`. It passes them on, and refuses a row that holds one from outside the vocabulary."""
 
     vocab_size: int
     appended_eos_id: int | None  # a row that ends with it loses it here, so that `--append-eos` leaves it with one
 
-    def encode(self, sequences: pa.ListArray, dtype: str, memory: TaskMemory) -> Encoded:
-        """The same ids, as `dtype`."""
+    def encode(self, sequences: pa.ListArray, dtype: str, memory: TaskMemory) -> EncodeResult:
+        """Convert the ids to `dtype`, and refuse the rows that have one outside the vocabulary."""
         tokens = tokens_of(sequences)
         places = np.flatnonzero((tokens.ids < 0) | (tokens.ids >= self.vocab_size))
         rows, firsts = np.unique(np.searchsorted(tokens.offsets, places, "right") - 1, return_index=True)
@@ -50,12 +48,5 @@ class GivenIds:
             "Name the --tokenizer that made the ids"
             for row, token_id in zip(rows.tolist(), tokens.ids[places[firsts]].tolist(), strict=True)
         }
-        tokens = self._without_eos(tokens)
-        return Encoded(Tokens(tokens.ids.astype(dtype), tokens.offsets.astype(np.int64)), refused)
-
-    def _without_eos(self, tokens: Tokens) -> Tokens:
-        if self.appended_eos_id is None or not len(tokens.ids):
-            return tokens
-        lasts = tokens.offsets[1:] - 1
-        has_eos = (tokens.lengths > 0) & (tokens.ids[lasts] == self.appended_eos_id)
-        return Tokens(np.delete(tokens.ids, lasts[has_eos]), offsets_of(tokens.lengths - has_eos))
+        tokens = drop_last_id(tokens, self.appended_eos_id)
+        return EncodeResult(Tokens(tokens.ids.astype(dtype), tokens.offsets.astype(np.int64)), refused)

@@ -1,24 +1,30 @@
 """Save any tokenizer the user names as the two files that the rest of tokenmill reads, and `AutoTokenizer` too."""
 
 import copy
+import hashlib
 import os
+import pickle
 import tempfile
 from collections.abc import Container, Mapping
+from contextlib import suppress
 from http import HTTPStatus
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import orjson
 from tokenizers import Tokenizer
+from tokenizers.implementations import BaseTokenizer
 
 from tokenmill.tasks.common.errors import InputError, NeedsOwnProcess, TokenmillError, tokenizer_errors
-from tokenmill.tasks.encode.resolved import recall, remember, stamp_of
+from tokenmill.tasks.common.units import MB
+from tokenmill.tasks.encode.cache import cache_folder
 from tokenmill.tasks.io.files import filesystem, is_local, redacted, storage_errors
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 TARGET_FILE = "target.json"  # a target's language and the ids around it. It is no part of the saved tokenizer.
-OTHER_FILES = (CONFIG_FILE, "config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-CARRIED_OVER = (
+COMPANION_FILES = (CONFIG_FILE, "config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+SAVED_ATTRIBUTES = (
     *("model_input_names", "model_max_length", "split_special_tokens"),
     *("chat_template", "sanitize_control_tokens", "chat_control_tokens"),
 )
@@ -37,6 +43,12 @@ USUAL_SPELLINGS = {
     "mask_token": ("[MASK]", "<mask>"),
 }
 
+CACHE_FORMAT = 3  # raise it when the remembered files change, since the cache outlives an upgrade
+MOST_CACHED_BYTES = 256 * MB  # of all the entries. Those that were used longest ago go first.
+HUB_FILES = ("tokenizer_config.json", "config.json")  # every tokenizer on the Hub has one of them
+
+Files = dict[str, bytes]
+
 
 def usual_token(role: str, specials: Container[str]) -> str | None:
     """The special token that has a usual spelling for this role, or None unless there is exactly one."""
@@ -52,8 +64,7 @@ def name_of(tokenizer: Any) -> str | None:
 def save_object(tokenizer: Any, folder: Path, *, with_target: bool = False) -> None:
     """Save a `tokenizers.Tokenizer` or a transformers tokenizer, and leave it as it is."""
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-    backend = getattr(backend, "_tokenizer", backend)  # as in ByteLevelBPETokenizer and its kin
-    if not isinstance(backend, Tokenizer):
+    if not isinstance(backend, Tokenizer | BaseTokenizer):  # the latter is ByteLevelBPETokenizer and its kin
         raise InputError(
             f"The tokenizer is a {type(tokenizer).__name__}, which has no `tokenizers` backend.",
             "Pass a fast tokenizer or a tokenizers.Tokenizer, or convert this one to a tokenizer.json.",
@@ -64,25 +75,25 @@ def save_object(tokenizer: Any, folder: Path, *, with_target: bool = False) -> N
     roles = {
         role: str(token)
         for role, token in getattr(tokenizer, "special_tokens_map", {}).items()
-        if role[-6:] == "_token"
+        if role.endswith("_token")
     }
-    extras = {name: value for name in CARRIED_OVER if (value := getattr(tokenizer, name, None))}
+    extras = {name: value for name in SAVED_ATTRIBUTES if (value := getattr(tokenizer, name, None))}
     if extras.get("model_max_length", 0) >= 2**63:  # how transformers spells "none"
         del extras["model_max_length"]
     # transformers sets the backend's flag anew on each call, so there it only tells of the last call.
-    if getattr(tokenizer, "split_special_tokens", backend.encode_special_tokens):
+    if getattr(tokenizer, "split_special_tokens", getattr(backend, "encode_special_tokens", False)):
         extras["split_special_tokens"] = True
     (folder / CONFIG_FILE).write_bytes(orjson.dumps(roles | extras))
     kept = {name: value for name in KEPT_BY_EXTENDING if (value := getattr(tokenizer, name, None))}
     (folder / EXTENDING_FILE).write_bytes(orjson.dumps(kept))
     (folder / TARGET_FILE).unlink(missing_ok=True)
     if with_target and hasattr(tokenizer, "tgt_lang"):
-        target = {"around": _around_target(copy.deepcopy(tokenizer)), "tgt_lang": str(tokenizer.tgt_lang)}
+        target = {"around": _find_target_special_tokens(copy.deepcopy(tokenizer)), "tgt_lang": str(tokenizer.tgt_lang)}
         (folder / TARGET_FILE).write_bytes(orjson.dumps(target))
 
 
-def _around_target(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """A tokenizer for translation, such as NLLB's, gives a target other special tokens. This call changes it."""
+def _find_target_special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Find the ids that a tokenizer for translation, such as NLLB's, puts around a target. This changes its state."""
     if tokenizer.tgt_lang is None:
         raise InputError(
             "--target needs this tokenizer's target language.", "Load it with tgt_lang=, and pass or save that."
@@ -108,14 +119,14 @@ def save_named(
     url = name.removeprefix("file://")
     if is_driver and not is_local(url):
         raise NeedsOwnProcess
-    path, name = Path(url).expanduser() if is_local(url) else _fetched(url, options, folder), redacted(name)
+    path, name = Path(url).expanduser() if is_local(url) else _download_tokenizer(url, options, folder), redacted(name)
     if path.is_file():
         with tokenizer_errors("not a tokenizer.json that we can read ({}).", REMEDY, f"{flag} {name}"):
             tokenizer = Tokenizer.from_file(str(path))
         save_object(tokenizer, folder)
         return
-    pretrained = _pretrained_name(name, path, flag)
-    if files := recall(pretrained, with_target):
+    pretrained = _resolve_pretrained_name(name, path, flag)
+    if files := read_cached_tokenizer(pretrained, with_target):
         (folder / TARGET_FILE).unlink(missing_ok=True)
         for file, content in files.items():
             (folder / file).write_bytes(content)
@@ -125,7 +136,7 @@ def save_named(
         _save_pretrained(pretrained, folder, flag, with_target=with_target, may_remember=is_local(url))
 
 
-def _pretrained_name(name: str, path: Path, flag: str) -> str:
+def _resolve_pretrained_name(name: str, path: Path, flag: str) -> str:
     """What to give `AutoTokenizer`: a folder or a Hub name."""
     if (saved := path / ".tokenmill/tokenizer").is_dir():
         return str(saved)
@@ -141,19 +152,17 @@ def _pretrained_name(name: str, path: Path, flag: str) -> str:
 
 
 def _save_pretrained(name: str, folder: Path, flag: str, *, with_target: bool, may_remember: bool) -> None:
-    before = stamp_of(name) if os.path.isdir(name) else None  # a folder could change while it is being read
-    save_object(_auto_tokenizer(name, flag), folder, with_target=with_target)
+    before = (
+        fingerprint_tokenizer_source(name) if os.path.isdir(name) else None
+    )  # a folder could change while it is being read
+    save_object(_load_auto_tokenizer(name, flag), folder, with_target=with_target)
     if may_remember:
         paths = (folder / file for file in (TOKENIZER_FILE, CONFIG_FILE, EXTENDING_FILE, TARGET_FILE))
-        remember(
-            name,
-            with_target,
-            before or stamp_of(name),
-            {path.name: path.read_bytes() for path in paths if path.exists()},
-        )
+        files = {path.name: path.read_bytes() for path in paths if path.exists()}
+        cache_tokenizer(name, with_target, before or fingerprint_tokenizer_source(name), files)
 
 
-def _fetched(url: str, options: Mapping[str, Any], folder: Path) -> Path:
+def _download_tokenizer(url: str, options: Mapping[str, Any], folder: Path) -> Path:
     """A copy of a tokenizer.json, or of those files of a folder that a tokenizer is made from."""
     local = Path(tempfile.mkdtemp(dir=folder))
     with storage_errors(url):
@@ -162,12 +171,12 @@ def _fetched(url: str, options: Mapping[str, Any], folder: Path) -> Path:
             (local / TOKENIZER_FILE).write_bytes(system.cat_file(path))
             return local / TOKENIZER_FILE
         (local / TOKENIZER_FILE).write_bytes(system.cat_file(f"{path}/{TOKENIZER_FILE}"))
-        for name in (name for name in OTHER_FILES if system.isfile(f"{path}/{name}")):
+        for name in (name for name in COMPANION_FILES if system.isfile(f"{path}/{name}")):
             (local / name).write_bytes(system.cat_file(f"{path}/{name}"))
     return local
 
 
-def _auto_tokenizer(name: str, flag: str) -> Any:
+def _load_auto_tokenizer(name: str, flag: str) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer
 
@@ -175,7 +184,7 @@ def _auto_tokenizer(name: str, flag: str) -> Any:
         with tokenizer_errors("it could not be loaded ({}).", REMEDY, f"{flag} {name}"):
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except InputError as error:
-        if outage := _outage_behind(error.__context__):
+        if outage := _describe_hub_outage(error.__context__):
             remedy = "Rerun later, or give a folder from save_pretrained."
             raise TokenmillError(f"the Hugging Face Hub {outage}.", remedy, place=f"{flag} {name}") from None
         raise
@@ -185,8 +194,8 @@ def _auto_tokenizer(name: str, flag: str) -> Any:
     return tokenizer
 
 
-def _outage_behind(error: BaseException | None) -> str | None:
-    """How the Hub has failed, if that caused this error and may pass by itself. transformers raises only OSError."""
+def _describe_hub_outage(error: BaseException | None) -> str | None:
+    """Describe the Hub's failure, if a temporary one caused this error. transformers raises only OSError."""
     while error:
         if status := getattr(getattr(error, "response", None), "status_code", None):
             if status == HTTPStatus.TOO_MANY_REQUESTS:
@@ -198,3 +207,57 @@ def _outage_behind(error: BaseException | None) -> str | None:
             return f"cannot be reached ({type(error).__name__})"
         error = error.__cause__
     return None
+
+
+def read_cached_tokenizer(name: str, with_target: bool) -> Files | None:
+    """Return the cached files of a tokenizer, unless its folder or its Hub repository has changed since.
+
+    They are cached because importing transformers takes longer than a small run.
+    """
+    entry = _cache_entry_path(name, with_target)
+    with suppress(Exception):  # whatever is wrong, loading the tokenizer anew will overcome it or explain it
+        fingerprint, files = pickle.loads(entry.read_bytes())
+        if fingerprint == fingerprint_tokenizer_source(name, asks_hub=True):
+            entry.touch()
+            return dict(files)
+    return None
+
+
+def cache_tokenizer(name: str, with_target: bool, fingerprint: object, files: Files) -> None:
+    """Cache the files of a tokenizer that has just been loaded, if there is a fingerprint to check them by."""
+    if fingerprint is None:
+        return
+    entry = _cache_entry_path(name, with_target)
+    with suppress(OSError):
+        entry.parent.mkdir(exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=entry.parent, delete=False) as draft:
+            pickle.dump((fingerprint, files), draft)
+        os.replace(draft.name, entry)
+        _evict_least_recently_used(entry.parent)
+
+
+def fingerprint_tokenizer_source(name: str, *, asks_hub: bool = False) -> object:
+    """What changes when the tokenizer does: the sizes and times of a folder's files, or a repository's commit."""
+    if os.path.isdir(name):
+        paths = sorted([*Path(name).glob("*"), *Path(name).glob("additional_chat_templates/*")])
+        return [(path.name, path.stat().st_size, path.stat().st_ctime_ns) for path in paths if path.is_file()]
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    for file in HUB_FILES:
+        if isinstance(cached := try_to_load_from_cache(name, file), str):  # the path holds the commit
+            return hf_hub_download(name, file) if asks_hub else cached
+    return None
+
+
+def _cache_entry_path(name: str, with_target: bool) -> Path:
+    place = os.path.abspath(name) if os.path.isdir(name) else name
+    key = hashlib.sha256(repr((CACHE_FORMAT, place, with_target, version("transformers"))).encode()).hexdigest()
+    return cache_folder() / "tokenizers" / key[:32]
+
+
+def _evict_least_recently_used(folder: Path) -> None:
+    kept_bytes = 0
+    for entry in sorted(folder.iterdir(), key=os.path.getmtime, reverse=True):
+        kept_bytes += entry.stat().st_size
+        if kept_bytes > MOST_CACHED_BYTES:
+            entry.unlink()

@@ -1,23 +1,29 @@
 """The reference engine: `tokenizers` itself. It takes every tokenizer, at about 2 MB/s."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import orjson
-from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
+import pyarrow as pa
+import pyarrow.compute as pc
+from tokenizers import AddedToken, Tokenizer, models
 
-from tokenmill.tasks.common.arrays import Bytes, Ints, Tokens, offsets_of
+from tokenmill.tasks.common.arrays import Bytes, Flags, Ints, Tokens, offsets_of
 from tokenmill.tasks.common.errors import tokenizer_errors
-from tokenmill.tasks.encode.alignment import UNSURE, AlignedTokens
+from tokenmill.tasks.encode.alignment import AlignedTokens
 from tokenmill.tasks.encode.config import Config, steps_of
 
 EMPTY_MODEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
 
+# A model that knows nothing gives each word whole, as an unknown token with the id 0.
+WHOLE_WORD_MODEL = {"type": "Unigram", "vocab": [["\0word\0", 0.0]], "unk_id": 0}
+BPE_OPTIONS = ("unk_token", "end_of_word_suffix", "fuse_unk", "byte_fallback", "ignore_merges")
+
 
 def load_reference(config: Config) -> Tokenizer:
-    """The very tokenizer that was saved as this JSON.
+    """Load a parsed `tokenizer.json` into `tokenizers`, with exactly the scores that were saved.
 
     The library's own parser is off by a bit in a quarter of a Unigram's scores, and that breaks ties between
     segmentations the other way. So such a model is built from the scores as Python parsed them.
@@ -44,25 +50,6 @@ def build_pre_tokenizer(steps: Sequence[Config]) -> Any:
     return Tokenizer.from_buffer(orjson.dumps({"model": EMPTY_MODEL, "pre_tokenizer": pre_tokenizer})).pre_tokenizer
 
 
-def origin_finder(steps: Sequence[Config]) -> Callable[[str, str], Ints]:
-    """A function of a short text and its normal form, which gives for each byte of that the byte that it came from.
-
-    They are all UNSURE if the text would shift the offsets of what follows it.
-    """
-    tokenizer = Tokenizer(models.WordLevel({"": 0}, unk_token=""))
-    tokenizer.normalizer = build_normalizer(steps)
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
-
-    def find_origins(text: str, normal: str) -> Ints:
-        *chars, following = [start for start, _ in tokenizer.encode(f"{text}0").offsets] or [UNSURE]
-        widths = [len(char.encode()) for char in normal]
-        if len(chars) != len(normal) or following != len(text):
-            return np.full(sum(widths), UNSURE)
-        return np.repeat(offsets_of([len(char.encode()) for char in text])[chars], widths)
-
-    return find_origins
-
-
 def vanishing_tokens(config: Config) -> list[str]:
     """The added tokens that normalize to nothing.
 
@@ -76,44 +63,131 @@ def vanishing_tokens(config: Config) -> list[str]:
 
 
 class ReferenceEngine:
-    """Encodes with a `tokenizers.Tokenizer`. `vanishing` are its `vanishing_tokens`, for the message if it fails."""
+    """Encodes with the `tokenizers` library, from a parsed `tokenizer.json`."""
 
-    def __init__(self, tokenizer: Tokenizer, vanishing: Sequence[str] = ()) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, config: Config, *, split_special: bool) -> None:
+        self._tokenizer = load_reference(config)
+        self._tokenizer.encode_special_tokens = split_special
+        self._tokenizer.post_processor = None  # it could trim the offsets
         self._remedy = "Check that its model has an unknown token."
-        if vanishing:
+        if vanishing := vanishing_tokens(config):
             self._remedy = f"Its added token {vanishing[0]!a} normalizes to nothing. Remove that token."
 
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
         """The ids of each text, with no special tokens around them."""
-        return _tokens_of(self._encodings(self._tokenizer.encode_batch_fast, data, offsets))
+        return _concatenate_ids(self._encode_texts(self._tokenizer.encode_batch_fast, data, offsets))
 
     def align(self, data: Bytes, offsets: Ints) -> AlignedTokens:
-        """The same ids, with their alignment."""
-        encodings = self._encodings(self._tokenizer.encode_batch, data, offsets)
+        """Encode each text, and give each token's character offsets and word number."""
+        encodings = self._encode_texts(self._tokenizer.encode_batch, data, offsets)
         bounds = np.fromiter(chain.from_iterable(chain.from_iterable(one.offsets for one in encodings)), np.int32)
         words = np.fromiter(chain.from_iterable(one.word_ids for one in encodings), np.int32)
-        return AlignedTokens(_tokens_of(encodings), np.column_stack([bounds.reshape(-1, 2), words]))
+        return AlignedTokens(_concatenate_ids(encodings), np.column_stack([bounds.reshape(-1, 2), words]))
 
-    def model_for(self, words: Sequence[str]) -> Callable[[str], list[int]]:
+    def build_word_encoder(self, words: Sequence[str]) -> Callable[[str], list[int]]:
         """A function from any of these pre-tokenized words to its ids."""
         return lambda word: [token.id for token in self._tokenizer.model.tokenize(word)]
 
-    def _encodings(self, encode_batch: Callable[..., list[Any]], data: Bytes, offsets: Ints) -> list[Any]:
+    def _encode_texts(self, encode_batch: Callable[..., list[Any]], data: Bytes, offsets: Ints) -> list[Any]:
         buffer = data.tobytes()
         texts = [buffer[start:end].decode() for start, end in pairwise(offsets.tolist())]
         with tokenizer_errors("The tokenizer cannot encode this corpus: {}.", self._remedy):
             return encode_batch(texts, add_special_tokens=False)
 
 
-def build_reference_engine(config: Config, *, split_special: bool) -> ReferenceEngine:
-    """The reference engine for a parsed `tokenizer.json`."""
-    tokenizer = load_reference(config)
-    tokenizer.encode_special_tokens = split_special
-    tokenizer.post_processor = None  # it could trim the offsets
-    return ReferenceEngine(tokenizer, vanishing_tokens(config))
-
-
-def _tokens_of(encodings: Sequence[Any]) -> Tokens:
+def _concatenate_ids(encodings: Sequence[Any]) -> Tokens:
     ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.uint32)
     return Tokens(ids, offsets_of([len(encoding) for encoding in encodings]))
+
+
+def build_word_splitting_tokenizer(config: Config, *, split_special: bool = False) -> Tokenizer:
+    """Build a tokenizer with every step but the model, so that it gives whole words and added tokens."""
+    tokenizer = Tokenizer.from_buffer(orjson.dumps({**config, "model": WHOLE_WORD_MODEL, "post_processor": None}))
+    tokenizer.encode_special_tokens = split_special
+    return tokenizer
+
+
+class LowMemoryReference:
+    """Encodes short texts with `tokenizers`, without its whole vocabulary in memory.
+
+    `tokenizers` takes about 1 KB for each token, which is more than all the rest of a worker for today's vocabularies.
+    But a text can only get the tokens that it spells, so each text gets a model with just those. This works only for a
+    tokenizer that the compiled engine covers.
+    """
+
+    def __init__(self, config: Config, steps: Tokenizer) -> None:
+        model = config["model"]
+        self._steps = steps
+        self._added = {steps.token_to_id(token["content"]): token["id"] for token in config["added_tokens"]}
+        self._options = {name: value for name, value in model.items() if name not in ("vocab", "merges")}
+        if model["type"] == "Unigram":
+            tokens = [piece for piece, _ in model["vocab"]]
+            self._ids, self._scores = np.arange(len(tokens)), np.array([score for _, score in model["vocab"]])
+        else:
+            tokens, self._ids = list(model["vocab"]), np.array(list(model["vocab"].values()))
+        places = {token: place for place, token in enumerate(tokens)} if model["type"] == "BPE" else {}
+        merged = (places[token] for left, right in model.get("merges", ()) for token in (left, right, left + right))
+        self._merges = np.fromiter(merged, np.int32).reshape(-1, 3)
+        self._tokens, self._longest_token = pa.array(tokens, pa.string()), max(map(len, tokens))
+        self._is_always_kept = self._find_always_kept_tokens()
+        self._suffix = model.get("end_of_word_suffix") or ""
+        drops_letters = model["type"] == "BPE" and not model["unk_token"]
+        self._letters = {token for token in tokens if len(token) <= 1 + len(self._suffix)} if drops_letters else None
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text, with no special tokens around them."""
+        words = self._steps.encode(text, add_special_tokens=False)
+        model = self.build_word_encoder(words.tokens)
+        each = zip(words.tokens, words.ids, strict=True)
+        return [token_id for word, added in each for token_id in ([self._added[added]] if added else model(word))]
+
+    def build_word_encoder(self, words: Sequence[str]) -> Callable[[str], list[int]]:
+        """A function from any of these pre-tokenized words to its ids."""
+        spellings = {*words, *map(self._drop_unknown_letters, words)}
+        spelled = pa.array(set(chain.from_iterable(map(self._list_candidate_tokens, spellings))), pa.string())
+        return self._build_reduced_model(self._is_always_kept | np.asarray(pc.is_in(self._tokens, spelled)))
+
+    def _find_always_kept_tokens(self) -> Flags:
+        """Mark the tokens that a text can get unspelled, and the one that sets a Unigram's unknown score."""
+        is_kept: Flags = np.array(pc.match_substring(self._tokens, "<0x"))
+        if unknown := self._options.get("unk_token"):
+            is_kept |= np.asarray(pc.match_substring(self._tokens, unknown))
+        if self._options["type"] == "Unigram":
+            is_kept[[self._options["unk_id"] or 0, int(self._scores.argmin())]] = True
+        return is_kept
+
+    def _drop_unknown_letters(self, word: str) -> str:
+        """Drop the letters that a BPE with no unknown token lacks, as it does, so that their neighbours can merge."""
+        if self._letters is None:
+            return word
+        tokens = [*word[:-1], word[-1:] + self._suffix]
+        return "".join(token[:1] for token in tokens if token in self._letters)
+
+    def _list_candidate_tokens(self, word: str) -> Iterator[str]:
+        """Every token that could stand for a part of the word."""
+        prefix = self._options.get("continuing_subword_prefix")
+        for start in range(len(word)):
+            parts = [word[start:end] for end in range(start + 1, min(start + self._longest_token, len(word)) + 1)]
+            yield from parts
+            if prefix:
+                yield from (prefix + part for part in parts)
+            if self._suffix:
+                yield word[start:] + self._suffix
+
+    def _build_reduced_model(self, is_kept: Flags) -> Callable[[str], list[int]]:
+        """A function from a word to its ids, by a model that has only these tokens."""
+        options, places = self._options, np.flatnonzero(is_kept)
+        tokens, ids = self._tokens.take(places).to_pylist(), self._ids[places].tolist()
+        vocab = {token: number for number, token in enumerate(tokens)}
+        model: Any
+        if options["type"] == "Unigram":
+            unknown = None if options["unk_id"] is None else ids.index(options["unk_id"])
+            pieces = list(zip(tokens, self._scores[places].tolist(), strict=True))
+            model = models.Unigram(pieces, unknown, options["byte_fallback"])
+        elif options["type"] == "BPE":
+            pairs = self._tokens.take(self._merges[is_kept[self._merges].all(axis=1), :2].ravel()).to_pylist()
+            given = {name: options[name] for name in BPE_OPTIONS if options[name]}
+            model = models.BPE(vocab, list(zip(pairs[::2], pairs[1::2], strict=True)), **given)
+        else:
+            model = Tokenizer.from_buffer(orjson.dumps({"model": {**options, "vocab": vocab}})).model
+        return lambda word: [ids[token.id] for token in model.tokenize(word)]

@@ -21,16 +21,16 @@ class Slot(NamedTuple):
 Template = tuple[Slot, ...]
 
 # No vocabulary has these, so they stand out among the special tokens.
-STAND_INS = {"a": 2**31 - 2, "b": 2**31 - 1}
+PLACEHOLDER_IDS = {"a": 2**31 - 2, "b": 2**31 - 1}
 
 
 def read_template(config: Config, *, pair: bool, special_tokens: bool) -> Template:
     """The template of a tokenizer's post-processor, for one text or for a pair."""
-    model = {"type": "WordLevel", "vocab": STAND_INS, "unk_token": "a"}
+    model = {"type": "WordLevel", "vocab": PLACEHOLDER_IDS, "unk_token": "a"}
     probe = Tokenizer.from_buffer(orjson.dumps({"model": model, "post_processor": config["post_processor"]}))
     with tokenizer_errors("The tokenizer's post-processor fails: {}.", "Check the special tokens in its template."):
         encoding = probe.encode("a", "b" if pair else None, add_special_tokens=special_tokens)
-    sequences = {token_id: index for index, token_id in enumerate(STAND_INS.values())}
+    sequences = {token_id: index for index, token_id in enumerate(PLACEHOLDER_IDS.values())}
     return tuple(
         Slot(sequences[token_id], 0, type_id) if token_id in sequences else Slot(None, token_id, type_id)
         for token_id, type_id in zip(encoding.ids, encoding.type_ids, strict=True)

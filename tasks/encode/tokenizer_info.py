@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tokenmill.tasks.chat.render_process import LimitedRenderer
-from tokenmill.tasks.chat.template import ChatSource
+from tokenmill.tasks.chat.render_process import SubprocessChatRenderer
+from tokenmill.tasks.chat.template import ChatTemplateSource
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.encode.template import Template
 
@@ -39,7 +39,7 @@ class TokenizerInfo:
     is_aligned: bool = False  # the run needs to know where each token comes from
     target_template: Template | None = None  # under --target
     tgt_lang: str | None = None  # under --target, of a tokenizer for translation
-    chat: ChatSource | None = None  # if the records may be conversations, and there is a template
+    chat: ChatTemplateSource | None = None  # if the records may be conversations, and there is a template
 
     @property
     def resident_bytes(self) -> int:
@@ -48,7 +48,7 @@ class TokenizerInfo:
             return self.reference_bytes
         return int(self.reference_bytes * COMPILED_SHARE)
 
-    def chat_renderer(self) -> LimitedRenderer:
+    def chat_renderer(self) -> SubprocessChatRenderer:
         """The renderer for conversations. Raises InputError if this tokenizer cannot serve them."""
         if self.chat is None:
             raise InputError(
@@ -57,4 +57,4 @@ class TokenizerInfo:
             )
         if self.split_special:
             raise InputError("A chat template writes special tokens as text.", "Drop --split-special-tokens.")
-        return LimitedRenderer(self.chat)
+        return SubprocessChatRenderer(self.chat)

@@ -25,17 +25,17 @@ REGEX_CLASS = LETTER | NUMBER | SPACE | OTHER
 # As the reference's own Rust code sees it.
 WHITESPACE, PUNCTUATION, NUMERIC, WORD = 16, 32, 64, 128
 
-OUTSIDERS = {LETTER: r"\P{L}+", NUMBER: r"\P{N}+", SPACE: r"\S+"}
+NON_MEMBER_PATTERNS = {LETTER: r"\P{L}+", NUMBER: r"\P{N}+", SPACE: r"\S+"}
 
 
-def every_char() -> Iterator[str]:
+def iterate_all_chars() -> Iterator[str]:
     """All characters, in runs short enough to cost the reference little memory."""
     for start in range(0, CODE_POINTS, 0x800):
         if not 0xD800 <= start < 0xE000:
             yield "".join(map(chr, range(start, start + 0x800)))
 
 
-def cached_table(name: str, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+def load_or_build_table(name: str, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
     """Load the named table from this machine's cache, or else make it and save it there."""
     path = cache_folder() / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.npy"
     try:
@@ -49,29 +49,29 @@ def cached_table(name: str, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
 
 
 @cache
-def char_classes() -> Ints:
+def load_char_classes() -> Ints:
     """The class bits of each code point, such as LETTER and WHITESPACE."""
-    return cached_table("classes", _probe_classes)
+    return load_or_build_table("classes", _probe_classes)
 
 
 def _probe_classes() -> Ints:
     classes = np.zeros(CODE_POINTS, np.uint8)
-    keepers = {bit: normalizers.Replace(Regex(others), "") for bit, others in OUTSIDERS.items()}
+    keepers = {bit: normalizers.Replace(Regex(others), "") for bit, others in NON_MEMBER_PATTERNS.items()}
     bert, digits, runs = pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Digits(), pre_tokenizers.Whitespace()
-    for chars in every_char():
+    for chars in iterate_all_chars():
         for bit, keep_members in keepers.items():
-            classes[code_points(keep_members.normalize_str(chars))] |= bit
+            classes[to_code_points(keep_members.normalize_str(chars))] |= bit
         # Between letters, whitespace vanishes, and what a pre-tokenizer sets apart becomes a word of its own.
         text = f"aa{'aa'.join(chars)}aa"
         words = [word for word, _ in bert.pre_tokenize_str(text)]
-        classes[code_points(set(chars).difference(*words))] |= WHITESPACE
-        classes[code_points(word for word in words if len(word) == 1)] |= PUNCTUATION
-        classes[code_points(word for word, _ in digits.pre_tokenize_str(text) if len(word) == 1)] |= NUMERIC
-        classes[code_points("".join(word for word, _ in runs.pre_tokenize_str(text) if len(word) > 1))] |= WORD
+        classes[to_code_points(set(chars).difference(*words))] |= WHITESPACE
+        classes[to_code_points(word for word in words if len(word) == 1)] |= PUNCTUATION
+        classes[to_code_points(word for word, _ in digits.pre_tokenize_str(text) if len(word) == 1)] |= NUMERIC
+        classes[to_code_points("".join(word for word, _ in runs.pre_tokenize_str(text) if len(word) > 1))] |= WORD
     classes[classes & REGEX_CLASS == 0] |= OTHER
     return classes
 
 
-def code_points(chars: Iterable[str]) -> Ints:
+def to_code_points(chars: Iterable[str]) -> Ints:
     """The number of each character."""
     return np.frombuffer("".join(chars).encode("utf-32-le"), np.uint32)

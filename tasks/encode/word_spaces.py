@@ -11,7 +11,7 @@ def add_prefix_space(config: Config) -> dict[str, Any]:
 
     For GPT-2 and RoBERTa, that is what transformers makes with `add_prefix_space=True`.
     """
-    if not (has_byte_level(config) or config["model"].get("byte_fallback")) or not _glues_words(config):
+    if not (has_byte_level(config) or config["model"].get("byte_fallback")) or not _loses_word_spaces(config):
         return dict(config)
     splitter, processor = config["pre_tokenizer"], config["post_processor"]
     if splitter and splitter["type"] == "ByteLevel":
@@ -24,7 +24,7 @@ def add_prefix_space(config: Config) -> dict[str, Any]:
     return {**config, "pre_tokenizer": {"type": "Sequence", "pretokenizers": [prefix, *steps_of(splitter)]}}
 
 
-def _glues_words(config: Config) -> bool:
+def _loses_word_spaces(config: Config) -> bool:
     """Whether the model gets the space between two words of a text, and none if each word comes by itself."""
     normalizer = build_normalizer(steps_of(config["normalizer"]))
     splitter = build_pre_tokenizer(steps_of(config["pre_tokenizer"]))

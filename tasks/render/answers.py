@@ -7,15 +7,14 @@ from typing import Any, Self
 import pyarrow as pa
 
 from tokenmill.tasks.chat.conversation import ASSISTANT, USER, BadChat, Chat, Message
-from tokenmill.tasks.chat.messages import MessageReader, parse_if_messages
-from tokenmill.tasks.chat.surroundings import read_surroundings
+from tokenmill.tasks.chat.messages import MessageReader, parse_if_messages, read_chat_context
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.render.nested import as_text_or_messages
 from tokenmill.tasks.render.protocol import Converter
 from tokenmill.tasks.render.side_columns import SideColumns
-from tokenmill.tasks.render.text_template import TextTemplate, parse_template
+from tokenmill.tasks.render.text_template import TextTemplate, parse_text_template
 from tokenmill.tasks.sources.cells import as_text
 
 TextOrMessages = str | list[Message]
@@ -31,7 +30,7 @@ class PromptAndAnswers:
 
     templates: Mapping[str, TextTemplate]  # by flag
     text_flags: frozenset[str]  # those that were given a template and no bare column, and so are never messages
-    is_always_chat: bool  # `--chat-template` or `--system` was given, so texts become messages too
+    always_uses_template: bool  # `--chat-template` or `--system` was given, so texts become messages too
     side: SideColumns
 
     @classmethod
@@ -39,7 +38,7 @@ class PromptAndAnswers:
         """Parse `--prompt`, if it was given, and the flags of the answers."""
         tuning = settings.tuning
         given = dict(answers) if tuning.prompt is None else {"--prompt": tuning.prompt, **answers}
-        templates = {flag: parse_template(flag, word) for flag, word in given.items()}
+        templates = {flag: parse_text_template(flag, word) for flag, word in given.items()}
         prompt = templates["--prompt"].columns if "--prompt" in templates else []
         columns = [column for flag in answers for column in templates[flag].columns]
         return cls(
@@ -57,7 +56,7 @@ class PromptAndAnswers:
 
     @property
     def inputs(self) -> dict[str, Converter]:
-        """Those columns with their converters."""
+        """The columns to read, each with its converter."""
         texts = (*self.text_flags, "--system")
         return {name: as_text if flag in texts else as_text_or_messages for name, flag in self.flags.items()}
 
@@ -72,25 +71,25 @@ class PromptAndAnswers:
     def read(
         self, cells: Sequence[str], encoder: BatchEncoder
     ) -> tuple[Chat | None, TextOrMessages, list[TextOrMessages]]:
-        """A record's surroundings, its prompt and its answers. It has no surroundings if it is to stay plain text."""
+        """Read a record's context, its prompt and its answers. The context is None if the record stays plain text."""
         *own, tools, variables = cells
         reader = MessageReader(self.side.ignored)
         read = {flag: self._read_cell(flag, cell, reader) for flag, cell in zip(self.templates, own, strict=True)}
         prompt, answers = read.pop("--prompt", ""), list(read.values())
-        surroundings = read_surroundings(tools, variables, reader)
-        if self.is_always_chat or not all(isinstance(part, str) for part in (prompt, *answers)):
-            encoder.count(**{CONVERSATIONS: all(answers)})
-            return surroundings, prompt, answers
-        is_wrapped = bool(surroundings.messages or surroundings.tools)
-        if is_wrapped and not encoder.facts.chat:
-            name = "tools" if surroundings.tools else "system"
-            name = "history" if surroundings.messages and surroundings.messages[-1].role == ASSISTANT else name
+        context = read_chat_context(tools, variables, reader)
+        if self.always_uses_template or not all(isinstance(part, str) for part in (prompt, *answers)):
+            encoder.add_counts(**{CONVERSATIONS: all(answers)})
+            return context, prompt, answers
+        is_wrapped = bool(context.messages or context.tools)
+        if is_wrapped and not encoder.tokenizer_info.chat:
+            name = "tools" if context.tools else "system"
+            name = "history" if context.messages and context.messages[-1].role == ASSISTANT else name
             raise BadChat(
                 f"the record has the column {name!r}, and the tokenizer has no chat template to write it. "
                 f"Pass --chat-template FILE, put the column in --prompt, or pass --ignore {name}"
             )
-        encoder.count(**{WRAPPED if is_wrapped else PLAIN: all(answers)})
-        return surroundings if is_wrapped else None, prompt, answers
+        encoder.add_counts(**{WRAPPED if is_wrapped else PLAIN: all(answers)})
+        return context if is_wrapped else None, prompt, answers
 
     def _read_cell(self, flag: str, cell: str, reader: MessageReader) -> TextOrMessages:
         if flag in self.text_flags:
@@ -119,13 +118,13 @@ def format_warnings(counts: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def join_turns(prompt: TextOrMessages, answer: TextOrMessages) -> tuple[list[Message], int]:
+def join_prompt_and_answer(prompt: TextOrMessages, answer: TextOrMessages) -> tuple[list[Message], int]:
     """The conversation of a prompt and an answer, and how many of its messages are the prompt.
 
     Many datasets have the prompt by itself, and again at the start of the answer. It is taken once.
     """
     asked, said = as_messages(prompt, USER), as_messages(answer, ASSISTANT)
-    questions, answers = [one.essence for one in asked], [one.essence for one in said]
+    questions, answers = [one.comparison_key for one in asked], [one.comparison_key for one in said]
     if isinstance(prompt, str):
         return (said, 0) if asked and questions[0] in answers else (asked + said, len(asked))
     for length in range(min(len(asked), len(said)), 0, -1):

@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.chat.conversation import Example
-from tokenmill.tasks.chat.render_process import LimitedRenderer, Outcome
+from tokenmill.tasks.chat.conversation import RenderedExample
+from tokenmill.tasks.chat.render_process import RenderOutcome, SubprocessChatRenderer
 from tokenmill.tasks.common.arrays import TokenValues
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.batch import BatchEncoder
-from tokenmill.tasks.render.examples import encode_masked, render_records
+from tokenmill.tasks.render.examples import encode_with_loss_mask, render_records
 from tokenmill.tasks.render.nested import as_json
 from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.render.side_columns import SideColumns
@@ -26,8 +26,8 @@ def renderer(column: str, settings: Settings) -> Renderer:
     side = SideColumns.parse(settings, [column], [])
     return Renderer(
         {column: as_json, **side.inputs},
-        partial(_render, column),
-        encode=partial(_encode, side, settings.tuning.train_on),
+        partial(_select_chat_columns, column),
+        encode=partial(_encode_chats, side, settings.tuning.train_on),
         objective=Objective.MASKED,
         side=side,
         answer_inputs=(column,),
@@ -35,16 +35,18 @@ def renderer(column: str, settings: Settings) -> Renderer:
     )
 
 
-def _render(column: str, columns: Mapping[str, pa.Array]) -> list[pa.Array]:
+def _select_chat_columns(column: str, columns: Mapping[str, pa.Array]) -> list[pa.Array]:
     return [columns[name] for name in (column, *SideColumns.ARRAYS)]
 
 
-def _encode(side: SideColumns, train_on: str, arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:
-    def read(*cells: str) -> tuple[str, ...] | list[Example]:
-        return cells if cells[0] else [Example("")]
+def _encode_chats(
+    side: SideColumns, train_on: str, arrays: Sequence[pa.Array], encoder: BatchEncoder
+) -> list[TokenValues]:
+    def read(*cells: str) -> tuple[str, ...] | list[RenderedExample]:
+        return cells if cells[0] else [RenderedExample("")]
 
-    def render(renderer: LimitedRenderer, records: list[tuple[str, ...]]) -> Iterator[Outcome]:
+    def render(renderer: SubprocessChatRenderer, records: list[tuple[str, ...]]) -> Iterator[RenderOutcome]:
         return renderer.render_cells(records, repr(side.prompt_columns[0]), side.ignored, train_on)
 
     [examples], _ = render_records(arrays, encoder, read, render)
-    return [encode_masked(examples, encoder, np.zeros(len(examples), np.bool_))]
+    return [encode_with_loss_mask(examples, encoder, np.zeros(len(examples), np.bool_))]

@@ -5,16 +5,15 @@ from functools import partial
 
 import pyarrow as pa
 
-from tokenmill.tasks.chat.conversation import Chat, Example
-from tokenmill.tasks.chat.surroundings import surround
+from tokenmill.tasks.chat.conversation import Chat, RenderedExample
+from tokenmill.tasks.chat.messages import prepend_chat_context
 from tokenmill.tasks.common.arrays import TokenValues
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.batch import BatchEncoder
-from tokenmill.tasks.render.answers import PromptAndAnswers, check_one_format, join_turns
-from tokenmill.tasks.render.examples import encode_masked, render_records
+from tokenmill.tasks.render.answers import PromptAndAnswers, check_one_format, join_prompt_and_answer
+from tokenmill.tasks.render.examples import add_special_tokens_to_plain_texts, encode_with_loss_mask, render_records
 from tokenmill.tasks.render.protocol import Renderer
-from tokenmill.tasks.render.special_tokens import with_special_tokens
 from tokenmill.tasks.shape.columns import Objective
 
 
@@ -28,26 +27,30 @@ def renderer(column: str, settings: Settings) -> Renderer:
     return Renderer(
         fields.inputs,
         fields.render,
-        encode=partial(_encode, fields, settings.tuning.train_on),
+        encode=partial(_encode_completions, fields, settings.tuning.train_on),
         objective=Objective.MASKED,
         side=fields.side,
         flags=fields.flags,
     )
 
 
-def _encode(
+def _encode_completions(
     fields: PromptAndAnswers, train_on: str, arrays: Sequence[pa.Array], encoder: BatchEncoder
 ) -> list[TokenValues]:
-    def read(*cells: str) -> Chat | list[Example]:
-        surroundings, prompt, [completion] = fields.read(cells, encoder)
-        if surroundings:
-            return surround(surroundings, *join_turns(prompt, completion)) if completion else [Example("")]
+    def read(*cells: str) -> Chat | list[RenderedExample]:
+        context, prompt, [completion] = fields.read(cells, encoder)
+        if context:
+            return (
+                prepend_chat_context(context, *join_prompt_and_answer(prompt, completion))
+                if completion
+                else [RenderedExample("")]
+            )
         text = f"{prompt}{completion}"
-        return [Example(text, [(0 if train_on == "all" else len(prompt), len(text))])]
+        return [RenderedExample(text, [(0 if train_on == "all" else len(prompt), len(text))])]
 
     [examples], is_plain = render_records(
         arrays, encoder, read, lambda own, chats: own.render_examples(chats, train_on)
     )
     check_one_format(encoder.counts)
-    texts = encode_masked(examples, encoder, is_plain)
-    return [with_special_tokens(texts, encoder.facts, is_plain, trains_all=train_on == "all")]
+    texts = encode_with_loss_mask(examples, encoder, is_plain)
+    return [add_special_tokens_to_plain_texts(texts, encoder.tokenizer_info, is_plain, trains_all=train_on == "all")]

@@ -8,7 +8,7 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.config.settings import Settings
-from tokenmill.tasks.render.protocol import Renderer, as_they_are
+from tokenmill.tasks.render.protocol import Renderer, render_unchanged
 from tokenmill.tasks.sources.cells import ARROW_REFUSALS, Faults, python_cells
 from tokenmill.tasks.sources.partition import Cells
 
@@ -17,7 +17,7 @@ IDS = pa.list_(pa.int64())
 
 def renderer(column: str, settings: Settings) -> Renderer:
     """The renderer that passes a column of ids on."""
-    return Renderer({column: as_ids}, as_they_are, gives_ids=True)
+    return Renderer({column: as_ids}, render_unchanged, gives_ids=True)
 
 
 def as_ids(name: str, cells: Cells, faults: Faults) -> pa.ListArray:
@@ -32,14 +32,14 @@ def as_ids(name: str, cells: Cells, faults: Faults) -> pa.ListArray:
             return pa.concat_arrays([array]).cast(IDS)
     rows = []
     for row, cell in enumerate(python_cells(cells)):
-        ids = _ids_of(cell)
+        ids = _parse_ids(cell)
         if ids is None:
             faults.setdefault(row, f"{name!r} holds {cell!r:.60} where a list of token ids should be. Fix the record")
         rows.append(ids or [])
     return pa.array(rows, IDS)
 
 
-def _ids_of(cell: Any) -> list[int] | None:
+def _parse_ids(cell: Any) -> list[int] | None:
     if isinstance(cell, str | bytes | bytearray):
         try:
             cell = orjson.loads(cell) if cell.strip() else None

@@ -1,4 +1,4 @@
-"""Labels become numbers. Which numbers depends on all of them, so the whole input is looked at first."""
+"""Turn labels into numbers. The numbering depends on all the labels, so the whole input is scanned first."""
 
 import re
 import unicodedata
@@ -61,7 +61,11 @@ class Labels:
     def warnings(self) -> list[str]:
         """Signs that dirty values have become classes of their own."""
         names = () if self.is_given else self.classes or ()
-        return [*_notes_on_numbers(names), *_notes_on_twins(names), *_notes_on_unlabelled(self.unlabelled)]
+        return [
+            *_warn_of_renumbered_labels(names),
+            *_warn_of_lookalike_labels(names),
+            *_warn_of_no_label_value(self.unlabelled),
+        ]
 
     def encode(self, array: pa.StringArray) -> pa.Array:
         """The number of each label."""
@@ -114,7 +118,7 @@ def number_labels(settings: Settings, seen: LabelsSeen) -> Labels:
     if settings.read.classes:
         return Labels("int64", settings.read.classes, is_given=True)
     if seen.numbers:
-        return Labels("int64" if seen.integers else "float32", unlabelled=_find_unlabelled(seen.names))
+        return Labels("int64" if seen.integers else "float32", unlabelled=_find_no_label_value(seen.names))
     others = sorted(name for name in seen.names if not _is_number(name))
     if others and all(re.fullmatch(COMMA_NUMBER, name) for name in others):
         raise InputError(
@@ -132,21 +136,21 @@ def number_labels(settings: Settings, seen: LabelsSeen) -> Labels:
             f"{column} has over {MOST_CLASSES:,} values, and not all are numbers: {listing(seen.names, 3)}.",
             "Name a column of classes or scores, or copy this one with --keep.",
         )
-    return Labels("int64", tuple(sorted(seen.names)), unlabelled=_find_unlabelled(seen.names))
+    return Labels("int64", tuple(sorted(seen.names)), unlabelled=_find_no_label_value(seen.names))
 
 
 def _is_number(name: str) -> bool:
     return bool(re.match(NUMBER, name, re.ASCII))
 
 
-def _find_unlabelled(names: Iterable[str]) -> str | None:
+def _find_no_label_value(names: Iterable[str]) -> str | None:
     """The only negative value among whole numbers or names, as GLUE's -1 is. A loss leaves out -100 by itself."""
     numbers = {float(name) for name in names if _is_number(name)} - {IGNORED_LABEL}
     negative = [number for number in numbers if number < 0]
     return f"{negative[0]:.0f}" if len(negative) == 1 and all(map(float.is_integer, numbers)) else None
 
 
-def _notes_on_unlabelled(value: str | None) -> list[str]:
+def _warn_of_no_label_value(value: str | None) -> list[str]:
     if value is None:
         return []
     return [
@@ -155,7 +159,7 @@ def _notes_on_unlabelled(value: str | None) -> list[str]:
     ]
 
 
-def _notes_on_numbers(names: Sequence[str]) -> list[str]:
+def _warn_of_renumbered_labels(names: Sequence[str]) -> list[str]:
     odd = [name for name in names if not _is_number(name)]
     words = [name for name in odd if not re.fullmatch(WRITTEN_NUMBER, name)]
     if 0 < 2 * len(words) < len(names):
@@ -165,11 +169,11 @@ def _notes_on_numbers(names: Sequence[str]) -> list[str]:
     return []
 
 
-def _notes_on_twins(names: Sequence[str]) -> list[str]:
+def _warn_of_lookalike_labels(names: Sequence[str]) -> list[str]:
     notes = []
-    if twins := _twins(names, str.casefold):
+    if twins := _find_lookalikes(names, str.casefold):
         notes.append(f"These labels differ only in case, and are different classes: {listing(twins, 6)}.")
-    if twins := _twins(names, partial(unicodedata.normalize, "NFKC")):
+    if twins := _find_lookalikes(names, partial(unicodedata.normalize, "NFKC")):
         spelt = ", ".join(f"{name!a:.80}" for name in twins[:6])  # they look the same unless they are escaped
         notes.append(
             f"These labels differ only in their Unicode form, such as a composed or a decomposed accent, and are "
@@ -178,6 +182,6 @@ def _notes_on_twins(names: Sequence[str]) -> list[str]:
     return notes
 
 
-def _twins(names: Sequence[str], fold: Callable[[str], str]) -> list[str]:
+def _find_lookalikes(names: Sequence[str], fold: Callable[[str], str]) -> list[str]:
     counts = Counter(map(fold, names))
     return [name for name in names if counts[fold(name)] > 1]

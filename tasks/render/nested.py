@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tokenmill.tasks.chat.conversation import BadChat
 from tokenmill.tasks.chat.messages import is_message
-from tokenmill.tasks.chat.serialized import drop_nulls, parse
+from tokenmill.tasks.chat.serialized import drop_nulls, parse_serialized
 from tokenmill.tasks.sources.cells import (
     ARROW_REFUSALS,
     CellError,
@@ -27,12 +27,12 @@ TEXTS = pa.list_(pa.string())
 
 def as_json(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
     """Convert cells to JSON text. Text is taken to be that already, and null or an empty list becomes no text."""
-    return pa.array(convert_each(name, cells, _json_of, faults, b""), pa.string())
+    return pa.array(convert_each(name, cells, _cell_to_json, faults, b""), pa.string())
 
 
 def as_text_or_messages(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
     """Convert cells to text, and those that are messages to a JSON list."""
-    return pa.array(convert_each(name, cells, partial(_text_or_messages_of, name), faults, b""), pa.string())
+    return pa.array(convert_each(name, cells, partial(_cell_to_text_or_messages, name), faults, b""), pa.string())
 
 
 def as_texts(name: str, cells: Cells, faults: Faults) -> pa.ListArray:
@@ -43,7 +43,7 @@ def as_texts(name: str, cells: Cells, faults: Faults) -> pa.ListArray:
         if items in (pa.string(), pa.int64()) and not array.null_count and not array.flatten().null_count:
             array.validate(full=True)
             return array.cast(TEXTS)
-    return pa.array(convert_each(name, cells, _texts_of, faults, []), TEXTS)
+    return pa.array(convert_each(name, cells, _cell_to_texts, faults, []), TEXTS)
 
 
 def without_nulls(cells: Cells) -> Cells:
@@ -51,25 +51,25 @@ def without_nulls(cells: Cells) -> Cells:
     return list(map(drop_nulls, python_cells(cells))) if isinstance(cells, list) or is_nested(cells) else cells
 
 
-def _json_of(cell: Any) -> bytes:
+def _cell_to_json(cell: Any) -> bytes:
     if not isinstance(cell, list | tuple | dict):
         cell = plain_value(cell)
     if not isinstance(cell, list | tuple | dict):
         return b"" if cell is None else text_of(cell)
     try:
-        return orjson.dumps(cell, default=_plain) if cell else b""
+        return orjson.dumps(cell, default=_numpy_to_python) if cell else b""
     except orjson.JSONEncodeError as error:
         raise CellError(f"cannot be written as JSON ({error}). Fix the record") from None
 
 
-def _plain(value: Any) -> Any:
-    """For the arrays and numbers of NumPy, which pandas puts in nested cells."""
+def _numpy_to_python(value: Any) -> Any:
+    """Convert for orjson the arrays and numbers of NumPy, which pandas puts in nested cells."""
     if not hasattr(value, "tolist"):
         raise TypeError
     return value.tolist()
 
 
-def _text_or_messages_of(name: str, cell: Any) -> bytes:
+def _cell_to_text_or_messages(name: str, cell: Any) -> bytes:
     cell = cell if isinstance(cell, str | list | dict) else plain_value(cell)
     if isinstance(cell, list | tuple) and cell and not is_message(cell[0]):
         remedy = f"Name one of its items, as in {name}.0"
@@ -78,14 +78,14 @@ def _text_or_messages_of(name: str, cell: Any) -> bytes:
         raise CellError(
             f"holds an object that is no message. Name one of its fields, as in {name}.{next(iter(cell), '')}"
         )
-    return _json_of([cell] if isinstance(cell, dict) else cell)
+    return _cell_to_json([cell] if isinstance(cell, dict) else cell)
 
 
-def _texts_of(cell: Any) -> list[bytes]:
+def _cell_to_texts(cell: Any) -> list[bytes]:
     items = plain_value(cell)
     if isinstance(items, str | bytes | bytearray):
         with suppress(BadChat):
-            items = parse(text_of(items).decode(), "") if items.strip() else None
+            items = parse_serialized(text_of(items).decode(), "") if items.strip() else None
     if items is not None and not isinstance(items, list | tuple):
         shown = text_of(cell).decode() if isinstance(cell, bytes | bytearray) else cell
         raise CellError(f"holds {shown!r:.60} where a list should be. Write it as a JSON list")

@@ -20,13 +20,13 @@ from tokenmill.tasks.sources.partition import Cells
 Converter = Callable[[str, Cells, Faults], pa.Array]
 
 
-def encode_each(arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:
-    """The usual way from rendered arrays to sequences: each array is one."""
+def encode_each_array(arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:
+    """Encode each rendered array as one sequence, as most renderers do."""
     return [encoder.encode(array) for array in arrays]
 
 
-def as_they_are(columns: Mapping[str, pa.Array]) -> list[pa.Array]:
-    """The `render` of a renderer whose inputs need none."""
+def render_unchanged(columns: Mapping[str, pa.Array]) -> list[pa.Array]:
+    """Return the input columns as the arrays to encode."""
     return list(columns.values())
 
 
@@ -40,7 +40,7 @@ class Renderer:
     is_pair: bool = False  # two sequences share the one column
     gives_ids: bool = False  # the sequences are lists of ids, and not texts
     # For fine-tuning, where sequences and their labels are made from several arrays, with the tokenizer at hand.
-    encode: Callable[[Sequence[pa.Array], BatchEncoder], list[TokenValues]] = encode_each
+    encode: Callable[[Sequence[pa.Array], BatchEncoder], list[TokenValues]] = encode_each_array
     objective: Objective | None = None
     side: SideColumns | None = None  # for conversations. `render` also gets its two arrays.
     answer_inputs: tuple[str, ...] = ()  # a record also counts as empty if all of these are

@@ -35,13 +35,13 @@ class TextTemplate:
         return parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, "")
 
     def fill_or_empty(self, columns: Mapping[str, pa.StringArray]) -> pa.StringArray:
-        """The same, but no text for a record whose columns are all empty, whatever the template puts around them."""
+        """Fill in the template, but give no text for a record whose columns are all empty."""
         texts = self.fill(columns)
         sizes = np.sum([pc.binary_length(columns[name]) for name in self.columns], axis=0)
         return texts if sizes.all() else pc.if_else(sizes > 0, texts, "")
 
 
-def parse_template(flag: str, word: str) -> TextTemplate:
+def parse_text_template(flag: str, word: str) -> TextTemplate:
     """Parse `[NAME=]COLUMN_OR_TEMPLATE`. `flag` is named in errors."""
     named = re.fullmatch(r"(\w+)=(.+)", word, re.DOTALL)
     name, body = named.groups() if named else ("", word)

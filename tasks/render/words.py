@@ -11,17 +11,17 @@ from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.alignment import WORDS
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.render.nested import as_texts
-from tokenmill.tasks.render.protocol import Renderer, as_they_are
+from tokenmill.tasks.render.protocol import Renderer, render_unchanged
 from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Objective
 
 
 def renderer(column: str, settings: Settings) -> Renderer:
     """The renderer for `--words`. The reader has checked that there is one label for each word, if there are any."""
     objective = Objective.WORD_LABELS if settings.tuning.word_labels else None
-    return Renderer({column: as_texts}, as_they_are, encode=_encode, objective=objective)
+    return Renderer({column: as_texts}, render_unchanged, encode=_encode_word_lists, objective=objective)
 
 
-def _encode(arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:
+def _encode_word_lists(arrays: Sequence[pa.Array], encoder: BatchEncoder) -> list[TokenValues]:
     words, *labels = arrays
     counts = pc.list_value_length(words).to_numpy()
     first_words = offsets_of(counts)

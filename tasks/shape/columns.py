@@ -1,19 +1,93 @@
-"""Every column that tokenmill makes, declared once. Shaping, packing, exporting and collating all work from these."""
+"""Every column that tokenmill makes, declared once with how it is made. Packing and collating work from these too."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Flags, Ints
+from tokenmill.tasks.common.arrays import Flags, Ints, TokenValues, gathered
 from tokenmill.tasks.encode.alignment import IS_ADDED, REPORTED_ENDS, REPORTED_STARTS, WORDS
-from tokenmill.tasks.shape.parts import RowParts
+from tokenmill.tasks.encode.template import Template
 
 IGNORED_LABEL = -100
 NO_WORD = -1
 PREFERENCE_NAMES = ("prompt", "chosen", "rejected")
+
+
+class TokenSlices(NamedTuple):
+    """For each row, which of a text's tokens it takes."""
+
+    texts: TokenValues
+    starts: Ints
+    lengths: Ints
+
+    def slice_rows(self, start: int, end: int) -> "TokenSlices":
+        """The slices of the rows from `start` up to `end`."""
+        return TokenSlices(self.texts, self.starts[start:end], self.lengths[start:end])
+
+    def flatten(self, name: str | None = None) -> Ints:
+        """The ids of all the slices, back to back, or their values of this name."""
+        values = self.texts.tokens.ids if name is None else self.texts.values[name]
+        return gathered(values, self.starts, self.lengths)
+
+
+class RowSegments(NamedTuple):
+    """Some rows, from which each column is made. A row is one run for each slot of the template, and one of padding."""
+
+    ids: Ints
+    texts: Sequence[TokenSlices]
+    template: Template
+    runs: Ints  # the length of each run, by row. The padding's is the last.
+    pads_left: bool
+
+    @property
+    def lengths(self) -> Ints:
+        """The tokens of each row, without padding."""
+        lengths: Ints = self.runs[:, :-1].sum(axis=1)
+        return lengths
+
+    def fill_by_slot(self, values: Sequence[int], padding: int, dtype: np.typing.DTypeLike) -> Ints:
+        """Give each token the value of its slot of the template, or `padding`."""
+        by_slot, runs = np.array([*values, padding], dtype), self.runs
+        if self.pads_left:
+            by_slot, runs = np.roll(by_slot, 1), np.roll(runs, 1, axis=1)
+        return np.repeat(np.tile(by_slot, len(runs)), runs.ravel())
+
+    def fill_with_text_values(
+        self, name: str | None, values: Sequence[int], padding: int, dtype: np.typing.DTypeLike
+    ) -> Ints:
+        """Give each token of a text its value of this name, or its id, and any other token the value of its slot."""
+        if len(self.template) == 1 and not self.runs[:, -1].any():
+            return self.texts[0].flatten(name).astype(dtype, copy=False)
+        array = self.fill_by_slot(values, padding, dtype)
+        for index, text in enumerate(self.texts):
+            array[self.fill_by_slot([slot.sequence == index for slot in self.template], False, bool)] = text.flatten(
+                name
+            )
+        return array
+
+    def gather_text_values(self, name: str, elsewhere: int) -> Ints:
+        """The texts' values of this name, with `elsewhere` for special tokens and padding."""
+        return self.fill_with_text_values(name, [elsewhere] * len(self.template), elsewhere, np.int32)
+
+
+def build_row_segments(
+    texts: Sequence[TokenSlices], template: Template, padded_length: int | None, pad_id: int, *, pads_left: bool
+) -> RowSegments:
+    """Put the slices of one or two texts into a template."""
+    runs = np.ones((len(texts[0].lengths), len(template) + 1), np.int64)
+    for place, slot in enumerate(template):
+        if slot.sequence is not None:
+            runs[:, place] = texts[slot.sequence].lengths
+    ids = texts[0].texts.tokens.ids
+    parts = RowSegments(ids, texts, template, runs, pads_left)
+    runs[:, -1] = 0 if padded_length is None else padded_length - parts.lengths
+    return parts._replace(
+        ids=parts.fill_with_text_values(None, [slot.token_id for slot in template], pad_id, ids.dtype)
+    )
 
 
 class Role(Enum):
@@ -49,7 +123,7 @@ class Column:
     is_per_token: bool = False
     padding: int = 0  # for a column that is per token. The ids are padded with the tokenizer's own pad token.
     survives_packing: bool = False
-    make: Callable[[RowParts], Ints | pa.Array] | None = None
+    make: Callable[[RowSegments], Ints | pa.Array] | None = None
     prefix: str = ""  # tells the columns of several texts apart
     alias: str = ""  # its whole name, where trainers expect another than the usual one
 
@@ -71,59 +145,65 @@ def causal_labels(ids: Ints, is_padding: Flags, dtype: np.typing.DTypeLike) -> I
     return labels
 
 
-def _ids(rows: RowParts) -> Ints:
+def _make_input_ids(rows: RowSegments) -> Ints:
     return rows.ids
 
 
-def _attention_mask(rows: RowParts) -> Ints:
-    return rows.by_run([1] * len(rows.template), ATTENTION_MASK.padding, np.int8)
+def _make_attention_mask(rows: RowSegments) -> Ints:
+    return rows.fill_by_slot([1] * len(rows.template), ATTENTION_MASK.padding, np.int8)
 
 
-def _token_type_ids(rows: RowParts) -> Ints:
-    return rows.by_run([slot.type_id for slot in rows.template], TOKEN_TYPE_IDS.padding, np.int8)
+def _make_token_type_ids(rows: RowSegments) -> Ints:
+    return rows.fill_by_slot([slot.type_id for slot in rows.template], TOKEN_TYPE_IDS.padding, np.int8)
 
 
-def _length(rows: RowParts) -> Ints:
+def _make_lengths(rows: RowSegments) -> Ints:
     return rows.lengths
 
 
-def _labels(rows: RowParts) -> Ints:
-    is_padding = rows.by_run([0] * len(rows.template), 1, np.int8).view(np.bool_)
+def _make_labels(rows: RowSegments) -> Ints:
+    is_padding = rows.fill_by_slot([0] * len(rows.template), 1, np.int8).view(np.bool_)
     return causal_labels(rows.ids, is_padding, np.int32)
 
 
-def _given_labels(rows: RowParts) -> Ints:
-    return rows.of_texts(LABELS.kind, IGNORED_LABEL)
+def _copy_given_labels(rows: RowSegments) -> Ints:
+    return rows.gather_text_values(LABELS.kind, IGNORED_LABEL)
 
 
-def _offset_mapping(rows: RowParts) -> pa.Array:
-    pairs = np.column_stack([rows.of_texts(REPORTED_STARTS, 0), rows.of_texts(REPORTED_ENDS, 0)]).ravel()
+def _make_offset_mapping(rows: RowSegments) -> pa.Array:
+    pairs = np.column_stack(
+        [rows.gather_text_values(REPORTED_STARTS, 0), rows.gather_text_values(REPORTED_ENDS, 0)]
+    ).ravel()
     return pa.ListArray.from_arrays(np.arange(0, len(pairs) + 1, 2, dtype=np.int32), pairs)
 
 
-def _word_ids(rows: RowParts) -> pa.Array:
-    words = rows.of_texts(WORDS, NO_WORD)
+def _make_word_ids(rows: RowSegments) -> pa.Array:
+    words = rows.gather_text_values(WORDS, NO_WORD)
     return pa.array(words, mask=words == NO_WORD)
 
 
-def _special_tokens_mask(rows: RowParts) -> Ints:
+def _make_special_tokens_mask(rows: RowSegments) -> Ints:
     by_slot = [slot.sequence is None for slot in rows.template]
     if IS_ADDED in rows.texts[0].texts.values:
-        return rows.filled(IS_ADDED, by_slot, SPECIAL_TOKENS_MASK.padding, np.int8)
-    return rows.by_run(by_slot, SPECIAL_TOKENS_MASK.padding, np.int8)
+        return rows.fill_with_text_values(IS_ADDED, by_slot, SPECIAL_TOKENS_MASK.padding, np.int8)
+    return rows.fill_by_slot(by_slot, SPECIAL_TOKENS_MASK.padding, np.int8)
 
 
 # The type of the ids depends on the size of the vocabulary.
-INPUT_IDS = Column("input_ids", pa.list_(pa.uint32()), Role.IDS, True, survives_packing=True, make=_ids)
+INPUT_IDS = Column("input_ids", pa.list_(pa.uint32()), Role.IDS, True, survives_packing=True, make=_make_input_ids)
 # A packed row has no padding, and is not a pair.
-ATTENTION_MASK = Column("attention_mask", pa.list_(pa.int8()), Role.MASK, True, make=_attention_mask)
-TOKEN_TYPE_IDS = Column("token_type_ids", pa.list_(pa.int8()), Role.SEGMENTS, True, make=_token_type_ids)
-LENGTH = Column("length", pa.int32(), Role.LENGTH, survives_packing=True, make=_length)
-LABELS = Column("labels", pa.list_(pa.int32()), Role.LABELS, True, IGNORED_LABEL, survives_packing=True, make=_labels)
+ATTENTION_MASK = Column("attention_mask", pa.list_(pa.int8()), Role.MASK, True, make=_make_attention_mask)
+TOKEN_TYPE_IDS = Column("token_type_ids", pa.list_(pa.int8()), Role.SEGMENTS, True, make=_make_token_type_ids)
+LENGTH = Column("length", pa.int32(), Role.LENGTH, survives_packing=True, make=_make_lengths)
+LABELS = Column(
+    "labels", pa.list_(pa.int32()), Role.LABELS, True, IGNORED_LABEL, survives_packing=True, make=_make_labels
+)
 DOCUMENT_LENGTHS = Column("document_lengths", pa.list_(pa.int32()), Role.DOCUMENTS)
 
-OFFSET_MAPPING = Column("offset_mapping", pa.list_(pa.list_(pa.int32())), Role.ALIGNMENT, True, make=_offset_mapping)
-WORD_IDS = Column("word_ids", pa.list_(pa.int32()), Role.ALIGNMENT, True, NO_WORD, make=_word_ids)
+OFFSET_MAPPING = Column(
+    "offset_mapping", pa.list_(pa.list_(pa.int32())), Role.ALIGNMENT, True, make=_make_offset_mapping
+)
+WORD_IDS = Column("word_ids", pa.list_(pa.int32()), Role.ALIGNMENT, True, NO_WORD, make=_make_word_ids)
 SPECIAL_TOKENS_MASK = Column(
     "special_tokens_mask",
     pa.list_(pa.int8()),
@@ -131,14 +211,14 @@ SPECIAL_TOKENS_MASK = Column(
     True,
     1,
     survives_packing=True,
-    make=_special_tokens_mask,
+    make=_make_special_tokens_mask,
 )
 
 COLUMNS = (
     *(INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS, LENGTH, LABELS, DOCUMENT_LENGTHS),
     *(OFFSET_MAPPING, WORD_IDS, SPECIAL_TOKENS_MASK),
 )
-GIVEN_LABELS = replace(LABELS, make=_given_labels)  # by a renderer
+GIVEN_LABELS = replace(LABELS, make=_copy_given_labels)  # by a renderer
 TARGET_LABELS = replace(LABELS, role=Role.TARGET, survives_packing=False)
 
 
@@ -148,7 +228,7 @@ def kind_of(emitted: str) -> str:
 
 
 def prefixed(column: Column, prefix: str, objective: Objective | None) -> Column:
-    """One text's column of a kind."""
+    """Return a column's declaration for the text whose columns have this prefix."""
     is_renamed = objective is Objective.PREFERENCE and column.role is Role.IDS
     return replace(column, prefix=prefix, alias=f"{prefix}ids" if is_renamed else "")
 

@@ -16,7 +16,7 @@ NOTHING_TO_TRAIN = "nothing_to_train"
 
 
 class RowPlan(NamedTuple):
-    """The plan for a batch. Each array has a value for each record."""
+    """How a batch's records become rows: what each keeps, loses and gives. Each array has a value for each record."""
 
     kept: list[Ints]  # for each text, how many of its ids a row holds at most
     rows: Ints
@@ -25,12 +25,12 @@ class RowPlan(NamedTuple):
     skipped: Counter[str]
 
 
-def fit(layout: Layout, sequences: Sequence[TokenValues], wanted: Flags) -> RowPlan:
+def plan_rows(layout: Layout, sequences: Sequence[TokenValues], wanted: Flags) -> RowPlan:
     """Plan the rows of the wanted records."""
     lengths = [texts.tokens.lengths for texts in sequences]
-    kept = [most for output in layout.outputs for most in _kept(layout, output, lengths)]
+    kept = [most for output in layout.outputs for most in _count_kept_tokens(layout, output, lengths)]
     if layout.joint_length:
-        kept = _kept_together(kept, layout.joint_length, cuts_prompt_first=layout.cuts_prompt_first)
+        kept = _truncate_prompt_and_answers(kept, layout.joint_length, cuts_prompt_first=layout.cuts_prompt_first)
     over = np.sum(lengths, axis=0) - np.sum(kept, axis=0)
     step = kept[-1] - layout.stride
     # A pair has no windows if its first text leaves the second no room to move on.
@@ -67,8 +67,8 @@ def truncate_pair(first: Ints, second: Ints, usable: int) -> list[Ints]:
     return [np.where(first > second, longer, shorter), np.where(first > second, shorter, longer)]
 
 
-def shared_lengths(first: Tokens, second: Tokens) -> Ints:
-    """For each row, how many ids the two start with."""
+def count_common_prefix_ids(first: Tokens, second: Tokens) -> Ints:
+    """Count, for each row, the ids at the start that both sides have in common."""
     lengths = np.minimum(first.lengths, second.lengths)
     one, other = (TokenValues(tokens).sliced(np.zeros_like(lengths), lengths).tokens for tokens in (first, second))
     differences = np.append(np.flatnonzero(one.ids != other.ids), len(one.ids))
@@ -77,7 +77,7 @@ def shared_lengths(first: Tokens, second: Tokens) -> Ints:
     return shared
 
 
-def _kept(layout: Layout, output: Output, lengths: Sequence[Ints]) -> list[Ints]:
+def _count_kept_tokens(layout: Layout, output: Output, lengths: Sequence[Ints]) -> list[Ints]:
     first, *others = (lengths[index] for index in output.sequences)
     if not others:
         return [np.minimum(first, output.usable)]
@@ -87,7 +87,7 @@ def _kept(layout: Layout, output: Output, lengths: Sequence[Ints]) -> list[Ints]
     return [whole, np.minimum(others[0], output.usable - whole)]
 
 
-def _kept_together(kept: Sequence[Ints], most: int, *, cuts_prompt_first: bool) -> list[Ints]:
+def _truncate_prompt_and_answers(kept: Sequence[Ints], most: int, *, cuts_prompt_first: bool) -> list[Ints]:
     """Shorten a prompt and its answers until it fits with each. The prompt keeps at least one token."""
     prompt, *answers = kept
     if cuts_prompt_first:
@@ -106,11 +106,13 @@ def _is_too_short(layout: Layout, lengths: Sequence[Ints]) -> Flags:
 def _has_nothing_to_train(layout: Layout, sequences: Sequence[TokenValues], kept: Sequence[Ints]) -> Flags:
     is_untrained = np.zeros(len(kept[0]), np.bool_)
     if layout.objective is Objective.PREFERENCE:
-        are_equal = (kept[1] == kept[2]) & (shared_lengths(sequences[1].tokens, sequences[2].tokens) >= kept[1])
+        are_equal = (kept[1] == kept[2]) & (
+            count_common_prefix_ids(sequences[1].tokens, sequences[2].tokens) >= kept[1]
+        )
         is_untrained = (kept[1] == 0) | (kept[2] == 0) | are_equal
     elif layout.objective is Objective.MASKED:
         [(tokens, values)] = sequences
-        starts = tokens.offsets[1:] - kept[0] if layout.outputs[0].cuts_left else tokens.offsets[:-1]
+        starts = tokens.offsets[1:] - kept[0] if layout.outputs[0].truncates_left else tokens.offsets[:-1]
         trained = np.flatnonzero(values[LABELS.kind] != IGNORED_LABEL)
         is_untrained = np.searchsorted(trained, starts) == np.searchsorted(trained, starts + kept[0])
     return is_untrained

@@ -22,7 +22,7 @@ class Output:
     columns: tuple[Column, ...]
     max_length: int | None
     min_length: int = 0
-    cuts_left: bool = False
+    truncates_left: bool = False
     pads_left: bool = False
 
     @property

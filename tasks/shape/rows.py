@@ -11,10 +11,9 @@ from tokenmill.tasks.common.arrays import Flags, Ints, Tokens, TokenValues, cell
 from tokenmill.tasks.common.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.encode.template import Template
-from tokenmill.tasks.shape.columns import OFFSET_MAPPING, WORD_IDS, Column, Role
-from tokenmill.tasks.shape.fit import RowPlan, fit
+from tokenmill.tasks.shape.columns import OFFSET_MAPPING, WORD_IDS, Column, Role, TokenSlices, build_row_segments
+from tokenmill.tasks.shape.fit import RowPlan, plan_rows
 from tokenmill.tasks.shape.layout import Layout, Output
-from tokenmill.tasks.shape.parts import TokenSlices, row_parts
 
 BATCH_BYTES = 2 * MiB
 PLANNED_ROWS = 65_536  # at a time, at some 100 bytes each
@@ -38,32 +37,32 @@ class Shaper:
         self, sequences: Sequence[TokenValues], extras: Mapping[str, pa.Array], wanted: Flags
     ) -> Iterator[tuple[pa.RecordBatch, int]]:
         """The wanted records' rows, with `extras` repeated for each. A batch comes with its count of tokens."""
-        plan = fit(self.layout, sequences, wanted)
+        plan = plan_rows(self.layout, sequences, wanted)
         self.skipped += plan.skipped
         self.truncated_tokens += int(plan.cut_tokens.sum())
         self.truncated_records += int(np.count_nonzero(plan.cut_tokens))
         firsts = offsets_of(plan.rows)
         extra_bytes = sum(map(cell_sizes, extras.values()), np.zeros(len(wanted), np.int64))
         columns = [column for column in self.layout.outputs[0].columns if column.is_per_token]
-        token_bytes = sum(map(_token_bytes, columns))
+        token_bytes = sum(map(_bytes_per_token, columns))
         scratch_bytes = SCRATCH_BYTES_PER_TOKEN + sum(WRITING_BYTES.get(column.kind, 0) for column in columns)
         held = sum(array.nbytes for tokens, values in sequences for array in (tokens.ids, *values.values()))
         for first in range(0, firsts[-1], PLANNED_ROWS):
             rows = np.arange(first, min(first + PLANNED_ROWS, firsts[-1]))
             records = np.searchsorted(firsts, rows, "right") - 1
             windows = rows - firsts[records]
-            slices = list(self._slices(sequences, plan, records, windows))
-            widths = sum(self._widths(output, slices) for output in self.layout.outputs)
+            slices = list(self._slice_texts(sequences, plan, records, windows))
+            widths = sum(self._compute_row_lengths(output, slices) for output in self.layout.outputs)
             longest = int(np.max(widths))
             self.memory.require(held + longest * (token_bytes + scratch_bytes), f"a row of {longest:,} tokens")
             for start, end in cut_by_weight(widths * token_bytes + extra_bytes[records] + 8, BATCH_BYTES):
-                parts = [part.rows(start, end) for part in slices]
-                yield self._batch(parts, extras, records[start:end], windows[start:end])
+                parts = [part.slice_rows(start, end) for part in slices]
+                yield self._build_batch(parts, extras, records[start:end], windows[start:end])
 
-    def _slices(
+    def _slice_texts(
         self, sequences: Sequence[TokenValues], plan: RowPlan, records: Ints, windows: Ints
     ) -> Iterator[TokenSlices]:
-        """Each text's part in some rows, which are these windows of these records."""
+        """Yield the slice of each text that the rows take, which are these windows of these records."""
         for output in self.layout.outputs:
             for index in output.sequences:
                 tokens = sequences[index].tokens
@@ -71,23 +70,23 @@ class Shaper:
                 lengths = np.minimum(plan.kept[index][records], tokens.lengths[records] - passed)
                 from_end = tokens.offsets[records + 1] - passed - lengths
                 yield TokenSlices(
-                    sequences[index], from_end if output.cuts_left else tokens.offsets[records] + passed, lengths
+                    sequences[index], from_end if output.truncates_left else tokens.offsets[records] + passed, lengths
                 )
 
-    def _widths(self, output: Output, slices: Sequence[TokenSlices]) -> Ints:
+    def _compute_row_lengths(self, output: Output, slices: Sequence[TokenSlices]) -> Ints:
         if self.layout.pad_id is not None:
             return np.full(len(slices[0].lengths), output.max_length)
         specials = np.full(len(slices[0].lengths), output.special_count)
         return sum((slices[index].lengths for index in output.sequences), specials)
 
-    def _batch(
+    def _build_batch(
         self, slices: Sequence[TokenSlices], extras: Mapping[str, pa.Array], records: Ints, windows: Ints
     ) -> tuple[pa.RecordBatch, int]:
         columns, tokens, pad_id = dict[str, pa.Array](), 0, self.layout.pad_id
         for output in self.layout.outputs:
             texts = [slices[index] for index in output.sequences]
             padded_length = None if pad_id is None else output.max_length
-            parts = row_parts(texts, output.template, padded_length, pad_id or 0, pads_left=output.pads_left)
+            parts = build_row_segments(texts, output.template, padded_length, pad_id or 0, pads_left=output.pads_left)
             offsets = pa.array(offsets_of(parts.runs.sum(axis=1)), pa.int32())
             for column in output.columns:
                 assert column.make
@@ -109,9 +108,9 @@ def wrapped(tokens: Tokens, template: Template) -> pa.ListArray:
     if len(template) == 1:
         return pa.ListArray.from_arrays(pa.array(tokens.offsets, pa.int32()), tokens.ids)
     whole = TokenSlices(TokenValues(tokens), tokens.offsets[:-1], tokens.lengths)
-    parts = row_parts([whole], template, None, 0, pads_left=False)
+    parts = build_row_segments([whole], template, None, 0, pads_left=False)
     return pa.ListArray.from_arrays(pa.array(offsets_of(parts.lengths), pa.int32()), parts.ids)
 
 
-def _token_bytes(column: Column) -> int:
+def _bytes_per_token(column: Column) -> int:
     return 12 if column.kind == OFFSET_MAPPING.kind else int(column.type.value_type.byte_width)

@@ -4,10 +4,9 @@ from collections.abc import Collection
 
 from tokenmill.tasks.config.groups import TransformSettings
 from tokenmill.tasks.sources.request import SOURCE, ReadRequest
-from tokenmill.tasks.transform.decode import Decode
-from tokenmill.tasks.transform.map import Map
+from tokenmill.tasks.transform.map import DecodeText, MapTransform
 from tokenmill.tasks.transform.protocol import Transform
-from tokenmill.tasks.transform.where import Where
+from tokenmill.tasks.transform.where import WhereFilter
 
 
 def build_transforms(
@@ -26,15 +25,15 @@ def build_transforms(
     """
     early = [condition for condition in settings.conditions if not settings.map or condition.column not in made_columns]
     late = [condition for condition in settings.conditions if condition not in early]
-    passed = tuple(map(Where, early))
+    passed = tuple(map(WhereFilter, early))
     used = [name for name, flag in request.flags.items() if flag != "--where" or name in made_columns]
     used += [*(request.side.used if request.side else ()), *(name for name in request.settings.keep if name == SOURCE)]
     return [
         *passed,
-        *([Decode(tuple(input_columns))] if decode else []),
+        *([DecodeText(tuple(input_columns))] if decode else []),
         *(
-            Map(function, settings.batch_format, request.text_columns, tuple(used), passed)
+            MapTransform(function, settings.batch_format, request.text_columns, tuple(used), passed)
             for function in settings.functions
         ),
-        *map(Where, late),
+        *map(WhereFilter, late),
     ]

@@ -1,4 +1,4 @@
-"""`--map`: call the user's function on each batch."""
+"""`--map`: decode each batch's text, and call the user's function on it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,17 +9,62 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.sources.cells import plain_value
+from tokenmill.tasks.sources.cells import NOT_UNICODE, Faults, plain_array, plain_value, python_cells
 from tokenmill.tasks.sources.objects import find_in_any_case
 from tokenmill.tasks.sources.partition import Cells, Columns, RawBatch, row_count
 from tokenmill.tasks.sources.tables import columns_of_records, is_frame, whole_columns
-from tokenmill.tasks.transform.where import Where
+from tokenmill.tasks.transform.where import WhereFilter
 from tokenmill.tasks.user_code.function import UserFunction
 from tokenmill.tasks.user_code.tracebacks import UserCodeError, running_user_code
 
 
 @dataclass(frozen=True)
-class Map:
+class DecodeText:
+    """The transform that gives the user's code text as `str`, and the same columns in every batch.
+
+    It drops no record, but one that is not valid UTF-8 becomes a bad one.
+    """
+
+    input_columns: tuple[str, ...]  # a batch of JSON may lack some, which are then filled with nulls
+    reason = ""
+
+    def apply(self, batch: RawBatch) -> RawBatch:
+        """Decode the batch's text, and fill the columns that it lacks with nulls."""
+        faults: Faults = {}
+        columns: dict[str, Cells] = {name: [None] * batch.size for name in self.input_columns}
+        for name, cells in batch.columns.items():
+            columns[name] = _decode_column(name, cells, batch.text_type, faults)
+        return replace(
+            batch, columns=columns, faults=faults, text_type=str, present=batch.present or tuple(batch.columns)
+        )
+
+
+def _decode_column(name: str, cells: Cells, text_type: type, faults: Faults) -> Cells:
+    if isinstance(cells, list):
+        return cells if text_type is str else _decode_cells(name, cells, text_type, faults)
+    array = plain_array(cells)
+    if array.type != pa.string():
+        return array
+    try:
+        array.validate(full=True)  # Parquet readers let invalid UTF-8 through
+    except pa.ArrowInvalid:
+        return _decode_cells(name, python_cells(array), bytes, faults)
+    return array
+
+
+def _decode_cells(name: str, cells: list[Any], text_type: type, faults: Faults) -> list[Any]:
+    decoded = list(cells)
+    for row, cell in enumerate(cells):
+        if isinstance(cell, bytes | bytearray) and type(cell) is text_type:
+            try:
+                decoded[row] = cell.decode()
+            except UnicodeError:
+                faults.setdefault(row, f"{name!r} {NOT_UNICODE}")
+    return decoded
+
+
+@dataclass(frozen=True)
+class MapTransform:
     """The transform that calls a user's function.
 
     If the number of rows is unchanged, the function's columns are merged into the batch. Else they replace it.
@@ -29,33 +74,33 @@ class Map:
     batch_format: str
     text_columns: tuple[str, ...] = ()
     used_columns: tuple[str, ...] = ()  # all that later steps read, which must stay in line with the texts
-    passed: tuple[Where, ...] = ()  # the conditions that ran before it
+    earlier_filters: tuple[WhereFilter, ...] = ()  # the conditions that ran before it
     reason = "dropped_by_map"
 
     def apply(self, batch: RawBatch) -> RawBatch:
-        """What the function makes of the batch."""
+        """Call the function on a batch, and check what it returns."""
         name = self.function.name
         argument = BATCH_FORMATS[self.batch_format](batch.columns)
-        with running_user_code(f"The function {name}, which got {DESCRIPTIONS[self.batch_format]},"):
+        with running_user_code(f"The function {name}, which got {FORMAT_DESCRIPTIONS[self.batch_format]},"):
             result = self.function(argument)
         try:
-            columns = _columns_of(result)
+            columns = _read_returned_columns(result)
         except InputError as error:
             raise UserCodeError(*error.after(f"The function {name} returned no valid batch.").args) from None
         except pa.ArrowException as error:
             raise UserCodeError(f"The function {name} returned no valid batch. {error}") from None
         count = row_count(columns)
         if count == batch.size:
-            batch = batch.take(_rows_behind(result, count))
+            batch = batch.take(_find_source_rows(result, count))
             if len(self.used_columns) > 1:
-                _check_order(name, batch.columns, columns, self.text_columns, self.used_columns)
+                _check_columns_reordered_alike(name, batch.columns, columns, self.text_columns, self.used_columns)
             made = replace(batch, columns={**batch.columns, **columns}, made_by=name)
         else:
             # Nobody knows which record a row came from, so each gets the position of the batch.
             positions = np.full(count, batch.positions[0])
             made = replace(batch, columns=columns, positions=positions, made_by=name, has_own_positions=False)
-        for where in self.passed:
-            _check_condition(name, where, batch.columns, made)
+        for where in self.earlier_filters:
+            _check_condition_still_holds(name, where, batch.columns, made)
         return made
 
 
@@ -88,10 +133,10 @@ def _as_pandas(columns: Columns) -> Any:
 
 
 BATCH_FORMATS: dict[str, Callable[[Columns], Any]] = {"dict": as_lists, "pandas": _as_pandas, "arrow": _as_arrow}
-DESCRIPTIONS = {"dict": "a dict of lists", "pandas": "a DataFrame", "arrow": "an Arrow table"}
+FORMAT_DESCRIPTIONS = {"dict": "a dict of lists", "pandas": "a DataFrame", "arrow": "an Arrow table"}
 
 
-def _rows_behind(result: Any, count: int) -> list[int]:
+def _find_source_rows(result: Any, count: int) -> list[int]:
     """The record of each row. If a function has sorted a pandas frame, its index tells."""
     index = getattr(result, "index", None)
     is_ours = getattr(index, "dtype", None) == np.int64 and getattr(index, "name", None) is None
@@ -99,35 +144,37 @@ def _rows_behind(result: Any, count: int) -> list[int]:
     return rows if sorted(rows) == list(range(count)) else list(range(count))
 
 
-def _columns_of(result: Any) -> Columns:
+def _read_returned_columns(result: Any) -> Columns:
     if isinstance(result, list) and all(isinstance(record, Mapping) for record in result):
-        return _plain(columns_of_records(result)) if result else {}
+        return _convert_numpy_values(columns_of_records(result)) if result else {}
     if isinstance(result, Mapping) and not result:  # it could mean either
         raise InputError("It returned an empty dict.", "Return the batch to keep its rows, or [] to drop them.")
     if isinstance(result, Mapping) or is_frame(result):
-        return _plain(whole_columns(result))
+        return _convert_numpy_values(whole_columns(result))
     kind = "None" if result is None else f"a {type(result).__name__}"
     raise InputError(
         f"It returned {kind}.", "Return columns by name, as in {'text': texts}, or a DataFrame or an Arrow table."
     )
 
 
-def _plain(columns: Columns) -> Columns:
-    """pandas holds a nested list as a NumPy array, and a model's scores are NumPy numbers."""
+def _convert_numpy_values(columns: Columns) -> Columns:
+    """Convert NumPy values to Python's. pandas holds a nested list as an array, and a model's scores are NumPy's."""
     return {
         name: list(map(plain_value, cells)) if isinstance(cells, list) else cells for name, cells in columns.items()
     }
 
 
-def _check_order(name: str, given: Columns, returned: Columns, texts: Sequence[str], used: Sequence[str]) -> None:
+def _check_columns_reordered_alike(
+    name: str, given: Columns, returned: Columns, texts: Sequence[str], used: Sequence[str]
+) -> None:
     """Raise if a column of `texts` came back in another order, and one of the `used` columns did not move with it."""
     for text in texts:
         for before, after in _find_reorderings(given, returned, text):
             for other in used:
                 if other == text or (cells := find_in_any_case(given, other)) is None:
                     continue
-                values, new = _spell(cells), find_in_any_case(returned, other)
-                merged = values if new is None else _spell(new)
+                values, new = _repr_cells(cells), find_in_any_case(returned, other)
+                merged = values if new is None else _repr_cells(new)
                 pairs = Counter(zip(before, values, strict=True))
                 if Counter(merged) == Counter(values) and Counter(zip(after, merged, strict=True)) != pairs:
                     raise UserCodeError(
@@ -138,7 +185,7 @@ def _check_order(name: str, given: Columns, returned: Columns, texts: Sequence[s
 
 
 def _find_reorderings(given: Columns, returned: Columns, text: str) -> Iterator[tuple[list[str], list[str]]]:
-    """The given and the returned cells, for each given column that the returned one is in another order."""
+    """Yield the given and the returned cells, for each given column that the returned `text` is a permutation of."""
     if (result := find_in_any_case(returned, text)) is None:
         return
     cells, same_name = _as_list(result), find_in_any_case(given, text)
@@ -146,7 +193,7 @@ def _find_reorderings(given: Columns, returned: Columns, text: str) -> Iterator[
     candidates = [_as_list(column) for column in (others if same_name is None else [same_name])]
     for column in candidates if cells not in candidates else ():
         if cells[0] in column and cells[-1] in column:  # which spares nearly every batch the rest
-            before, after = _spell(column), _spell(cells)
+            before, after = _repr_cells(column), _repr_cells(cells)
             if Counter(before) == Counter(after):
                 yield before, after
 
@@ -155,19 +202,19 @@ def _as_list(cells: Cells) -> list[Any]:
     return cells if isinstance(cells, list) else cells.to_pylist()
 
 
-def _spell(cells: Cells) -> list[str]:
+def _repr_cells(cells: Cells) -> list[str]:
     """Cells in a form that can be hashed, and in which NaN equals itself."""
     return list(map(repr, _as_list(cells)))
 
 
-def _check_condition(name: str, where: Where, given: Columns, result: RawBatch) -> None:
+def _check_condition_still_holds(name: str, where: WhereFilter, given: Columns, result: RawBatch) -> None:
     """Raise if a column that `where` has tested came back with a new value that fails the test."""
     column = where.condition.column
     before, after = find_in_any_case(given, column), find_in_any_case(result.columns, column)
     if after is None or after is before or all(cell is None for cell in _as_list(after)):
         return
-    passed = {cell for cell in _as_list([] if before is None else before) if _is_plain(cell)}
-    new = [cell for cell in _as_list(after) if not _is_plain(cell) or cell not in passed]
+    passed = {cell for cell in _as_list([] if before is None else before) if _is_hashable(cell)}
+    new = [cell for cell in _as_list(after) if not _is_hashable(cell) or cell not in passed]
     kept = where.apply(replace(result, columns={column: new}, positions=np.arange(len(new))))
     if failed := {*range(len(new))}.difference(kept.positions.tolist()).union(kept.positions[list(kept.faults)]):
         raise UserCodeError(
@@ -177,5 +224,5 @@ def _check_condition(name: str, where: Where, given: Columns, result: RawBatch) 
         )
 
 
-def _is_plain(cell: Any) -> bool:
+def _is_hashable(cell: Any) -> bool:
     return not isinstance(cell, list | dict | bytearray)

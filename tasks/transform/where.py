@@ -29,7 +29,7 @@ BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 @dataclass(frozen=True)
-class Where:
+class WhereFilter:
     """The transform that filters by a condition.
 
     As in SQL, a missing value fails every comparison, except `== null`.
@@ -50,14 +50,14 @@ class Where:
         faults: dict[int, str] = {}
         for row, cell in enumerate([None] * batch.size if cells is None else python_cells(cells)):
             try:
-                if self._holds(cell, value):
+                if self._passes(cell, value):
                     kept.append(row)
             except CellError as error:
                 faults[row] = f"{name!r} {error}"
                 kept.append(row)
         return replace(batch, faults=faults).take(kept)
 
-    def _holds(self, cell: Any, value: Value) -> bool:
+    def _passes(self, cell: Any, value: Value) -> bool:
         compare = OPERATORS[self.condition.operator]
         # An empty cell is the only way in which CSV can spell a missing value.
         is_null = cell in (None, "", b"") or (isinstance(cell, float) and np.isnan(cell))
@@ -68,23 +68,23 @@ class Where:
         if isinstance(cell, list | tuple | dict):
             raise CellError(f"holds a {type(cell).__name__}, which --where cannot compare. Name a plain field")
         if isinstance(value, str):
-            return compare(*self._with_text(cell, value))
+            return compare(*self._make_comparable(cell, value))
         if isinstance(cell, int | float | Decimal):
             return compare(float(cell) if isinstance(cell, Decimal) else cell, value)
-        return self._holds_for_text(text_of(cell).decode().strip(), value)
+        return self._text_passes(text_of(cell).decode().strip(), value)
 
-    def _with_text(self, cell: Any, value: str) -> tuple[Any, Any]:
+    def _make_comparable(self, cell: Any, value: str) -> tuple[Any, Any]:
         """A cell and a value that is text, as two things of one kind."""
         if isinstance(cell, date):
-            return _as_times(cell, value)
+            return _to_comparable_times(cell, value)
         if isinstance(cell, int | float | Decimal) and self.condition.operator not in ("==", "!="):
             raise InputError(
                 f"--where compares {self.condition.column!r}, which holds numbers, with {value!r}.", "Give a number."
             )
         return text_of(cell).decode(), value
 
-    def _holds_for_text(self, text: str, value: bool | int | float) -> bool:
-        """Text is read as the kind of value that it is compared with."""
+    def _text_passes(self, text: str, value: bool | int | float) -> bool:
+        """Test a text cell, which is read as the kind of value that it is compared with."""
         if not text:
             return False
         parsed = BOOLEANS.get(text.lower()) if isinstance(value, bool) else parse_number(text)
@@ -93,8 +93,8 @@ class Where:
         return OPERATORS[self.condition.operator](parsed, value)
 
 
-def _as_times(cell: date, value: str) -> tuple[datetime, datetime]:
-    """A date is its midnight. A time with no zone is in the zone of the other."""
+def _to_comparable_times(cell: date, value: str) -> tuple[datetime, datetime]:
+    """Convert a cell and a value to times. A date is its midnight, and a time with no zone is in that of the other."""
     try:
         bound = datetime.fromisoformat(value)
     except ValueError:

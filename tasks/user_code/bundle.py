@@ -1,27 +1,141 @@
-"""The user's own modules and files, as they were when the run began. They go to the workers with each task."""
+"""Find the user's own modules that some code imports, without running any of it, and bundle them with their files.
+
+A bundle holds them as they were when the run began, and goes to the workers with each task.
+"""
 
 import ast
+import dis
 import hashlib
-import json
+import importlib
 import os
 import sys
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.metadata import distributions
+from importlib.util import resolve_name
 from pathlib import Path
-from typing import Any, Self
+from types import CodeType
+from typing import Any, NamedTuple, Self
 
-import psutil
-
+from tokenmill.tasks.common.digest import digest_of
 from tokenmill.tasks.common.units import MB
-from tokenmill.tasks.user_code.fingerprint import fingerprint_module, fingerprint_of_text
-from tokenmill.tasks.user_code.imports import Module
+
+NEVER_USER_CODE = frozenset(("tokenmill", "__main__", *sys.stdlib_module_names))
 
 SENT_BYTES = 8 * MB  # of the modules, and again of the other files. The workers need their own copy of the rest.
 THIS_PROCESS = uuid.uuid4().hex  # which a fork of it shares
+
+
+class ModuleLocation(NamedTuple):
+    """Where a module lies."""
+
+    name: str
+    file: str | None  # a namespace package has none
+    folders: tuple[str, ...] = ()  # in which a package's modules lie
+
+    @classmethod
+    def from_spec(cls, name: str, spec: ModuleSpec) -> "ModuleLocation":
+        """The module that a finder has described."""
+        return cls(name, spec.origin if spec.has_location else None, tuple(spec.submodule_search_locations or ()))
+
+    @property
+    def is_user_code(self) -> bool:
+        """Whether it is the user's, and not installed. One that is installed as editable is the user's."""
+        places = [self.file] if self.file else self.folders
+        return self.name.partition(".")[0] not in NEVER_USER_CODE and not all(map(is_installed, places))
+
+
+def is_installed(path: str) -> bool:
+    """Whether a file belongs to Python or to an installed package, which `pip install --target` may put anywhere."""
+    if path.startswith((f"{sys.prefix}/lib/python", f"{sys.base_prefix}/lib/python")):
+        return True
+    if not {"site-packages", "dist-packages"}.isdisjoint(path.split("/")):
+        return True
+    return any(path.startswith(folder) and path in _installed_files(folder) for folder in sys.path if folder)
+
+
+@cache
+def _installed_files(folder: str) -> frozenset[str]:
+    packages = (package for package in distributions(path=[folder]) if package.read_text("RECORD"))
+    return frozenset(str(file.locate()) for package in packages for file in package.files or ())
+
+
+def find_module(name: str, folders: Sequence[str]) -> ModuleLocation | None:
+    """Look for a module, and import no parent of it. `folders` come before `sys.path`, but hide nothing installed."""
+    parent, _, last = name.rpartition(".")
+    if parent:
+        package = find_module(parent, folders)
+        spec = PathFinder.find_spec(last, package.folders) if package and last else None
+        return ModuleLocation.from_spec(name, spec) if spec else None
+    if not name.isidentifier():
+        return None
+    # With no folders, the code is this process's, and may have imported the module from a path that is gone.
+    loaded = None if folders else getattr(sys.modules.get(name), "__spec__", None)
+    on_path = loaded or next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
+    found = [ModuleLocation.from_spec(name, spec) for spec in (PathFinder.find_spec(name, folders), on_path) if spec]
+    return min(found, key=lambda module: (module.is_user_code, module.file is None), default=None)
+
+
+def find_user_modules(names: Iterable[str], folders: Sequence[str]) -> dict[str, ModuleLocation]:
+    """The user's modules among these, with their packages and all of the user's that they import."""
+    importlib.invalidate_caches()
+    found: dict[str, ModuleLocation] = {}
+    waiting, seen = list(names), set[str]()
+    while waiting:
+        if (name := waiting.pop()) in seen or name.partition(".")[0] in NEVER_USER_CODE:
+            continue
+        seen.add(name)
+        waiting.append(name.rpartition(".")[0])
+        if not (module := find_module(name, folders)) or not module.is_user_code:
+            continue
+        found[name] = module
+        if module.file and module.file.endswith(".py"):
+            package = name if module.folders else name.rpartition(".")[0]
+            with suppress(OSError, SyntaxError, ValueError):  # importing it will say so, if the code gets that far
+                waiting += find_imports_in_source(ast.parse(Path(module.file).read_bytes()), package)
+    # A folder of data may have the name of a library that only the workers have.
+    used = {name.partition(".")[0] for name, module in found.items() if module.file}
+    return {name: found[name] for name in sorted(found) if name.partition(".")[0] in used}
+
+
+def find_imports_in_source(tree: ast.AST, package: str) -> Iterator[str]:
+    """The names that a file may import as modules, wherever in it that happens."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=aliases):
+                yield from (alias.name for alias in aliases)
+            case ast.ImportFrom(module=module, names=aliases, level=level):
+                yield from _resolve_import_names(
+                    "." * level + (module or ""), [alias.name for alias in aliases], package
+                )
+            case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
+                if ast.unparse(function).rpartition(".")[2] in ("import_module", "__import__"):
+                    yield from _resolve_import_names(name, (), package)
+
+
+def find_imports_in_bytecode(code: CodeType, package: str) -> Iterator[str]:
+    """The names that a function's body may import as modules."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":  # the two steps before it load its arguments
+            yield from _resolve_import_names("." * level.argval + step.argval, members.argval or (), package)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from find_imports_in_bytecode(inner, package)
+
+
+def _resolve_import_names(module: str, members: Iterable[str], package: str) -> list[str]:
+    """List the absolute names that `from module import members` may import, since a member may be a module too."""
+    try:
+        module = resolve_name(module, package)
+    except ImportError:
+        return []
+    return [module, *(f"{module}.{member}" for member in members)]
 
 
 @dataclass(frozen=True)
@@ -50,51 +164,37 @@ def read_files(paths: Iterable[Any]) -> tuple[UserFile, ...]:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class CodeBundle:
     """All that a function needs beside the installed packages."""
 
-    modules: Mapping[str, Module] = field(default_factory=dict)
+    modules: Mapping[str, ModuleLocation] = field(default_factory=dict)
     sources: Mapping[str, UserFile] = field(default_factory=dict)  # by the name of the module
     folders: tuple[str, ...] = ()  # that the user's modules are imported from
     depends: tuple[UserFile, ...] = ()
     version: str | None = None  # `--map-version`, with which the user answers for any other module
     working_folder: str = field(default_factory=os.getcwd)
-    made_in: str = THIS_PROCESS
+    calling_process: str = THIS_PROCESS
     read_at: float = field(default_factory=time.time)  # a later run loads the same modules anew
 
     @classmethod
-    def read(cls, modules: Mapping[str, Module], folders: Iterable[str]) -> Self:
+    def read(cls, modules: Mapping[str, ModuleLocation], folders: Iterable[str]) -> Self:
         """The bundle of these modules, as their files are now."""
         paths = {name: module.file for name, module in modules.items() if module.file}
         return cls(modules, dict(zip(paths, read_files(paths.values()), strict=True)), tuple(folders))
 
     @property
-    def is_at_home(self) -> bool:
+    def is_in_calling_process(self) -> bool:
         """Whether this is the process in which the user called tokenmill."""
-        return self.made_in == THIS_PROCESS
+        return self.calling_process == THIS_PROCESS
 
     @cached_property
     def key(self) -> str:
-        """What tells it from any bundle that could behave otherwise."""
+        """A hash that differs between any two bundles that could behave differently."""
         files = [(file.path, file.sha256) for file in (*self.sources.values(), *self.depends)]
         place = self.working_folder if self.depends else None
-        return fingerprint_of_text(repr([list(self.modules), files, self.folders, self.version, place]))
+        return digest_of(list(self.modules), files, self.folders, self.version, place)
 
-    def fingerprint(self, name: str) -> str:
-        """The hash of one of its modules, less comments and layout."""
-        source = self.sources[name]
-        return fingerprint_module(name, source.content or Path(source.path).read_bytes())
-
-    def with_live_constants(self) -> Self:
-        """The bundle whose modules end by setting each constant that this process has changed, as in `config.N = 5`."""
-        sources = dict(self.sources)
-        for name, file in self.sources.items():
-            if file.content and (changed := "".join(_changed_constants(name, file.path, file.content))):
-                content = file.content + changed.encode()
-                sources[name] = UserFile(file.path, hashlib.sha256(content).hexdigest(), content)
-        return replace(self, sources=sources)
-
-    def joined(self, other: "Bundle") -> Self:
+    def merge(self, other: "CodeBundle") -> Self:
         """Both bundles as one, so that a module which both have is loaded once. If they disagree, this one alone."""
         if any(self.modules.get(name, module) != module for name, module in other.modules.items()):
             return self
@@ -104,21 +204,3 @@ class Bundle:
             sources=dict(sorted({**other.sources, **self.sources}.items())),
             folders=tuple(sorted({*self.folders, *other.folders})),
         )
-
-
-def _changed_constants(module: str, path: str, source: bytes) -> Iterator[str]:
-    """An assignment for each global of a loaded module whose value is plain data, and not the literal in its file."""
-    # In a file that has been edited since the import, it is the literal that is the newer.
-    if module not in sys.modules or not path.endswith(".py") or os.stat(path).st_ctime > psutil.Process().create_time():
-        return
-    for node in ast.parse(source).body:
-        match node:
-            case (
-                ast.Assign(targets=[ast.Name(id=name)], value=value)
-                | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
-            ):
-                with suppress(ValueError, TypeError, AttributeError):  # no literal, or no plain data
-                    literal, live = ast.literal_eval(value), getattr(sys.modules[module], name)
-                    plain = json.loads(json.dumps(live, allow_nan=False))
-                    if plain == live != literal and literal not in ({}, []):  # an empty one is mostly a cache
-                        yield f"\n{name} = {plain!a}\n"

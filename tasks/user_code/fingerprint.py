@@ -15,13 +15,13 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from tokenmill.tasks.user_code.imports import is_installed
+from tokenmill.tasks.user_code.bundle import is_installed
 
 CONSTANTS = (str, int, float, complex, range, PurePath, type(None))
-DEEPEST = 50
+MOST_DEPTH = 50
 
 
-def fingerprint_of_source(source: bytes, path: Path, name: str) -> str:
+def fingerprint_source(source: bytes, path: Path, name: str) -> str:
     """The hash of a function that is named in a file. The whole file counts. Raises ValueError if it is not Python."""
     try:
         tree = ast.parse(source)
@@ -39,9 +39,9 @@ def fingerprint_module(name: str, source: bytes) -> str:
     return fingerprint_of_text(f"{name}\n{text}")
 
 
-def fingerprint_of_callable(function: Any) -> str:
-    """For an object: its bytecode counts, with the values and the user's other functions that it refers to."""
-    return _Walker().digest(function)
+def fingerprint_callable(function: Any) -> str:
+    """Hash a function object by its bytecode, with the values and the user's other functions that it refers to."""
+    return _StableHasher().digest(function)
 
 
 def is_users_module(name: str | None) -> bool:
@@ -56,7 +56,7 @@ def fingerprint_of_text(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
 
-class _Walker:
+class _StableHasher:
     """Hashes a value by its parts, in a way that is the same in every process. A pickle would not be."""
 
     def __init__(self) -> None:
@@ -69,13 +69,13 @@ class _Walker:
             return repr(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = value, "itself"
-            parts = [self.digest(part, depth + 1) for part in _parts_of(value)] if depth < DEEPEST else []
+            parts = [self.digest(part, depth + 1) for part in _list_hashed_parts(value)] if depth < MOST_DEPTH else []
             ordered = sorted(parts) if isinstance(value, set | frozenset) else parts
             self._seen[id(value)] = value, fingerprint_of_text(repr([type(value).__name__, ordered]))
         return self._seen[id(value)][1]
 
 
-def _parts_of(value: Any) -> Iterable[Any]:
+def _list_hashed_parts(value: Any) -> Iterable[Any]:
     match value:
         case list() | tuple() | set() | frozenset():
             return value
@@ -88,7 +88,7 @@ def _parts_of(value: Any) -> Iterable[Any]:
         case CodeType():
             return [value.co_code, value.co_names, value.co_consts]
         case FunctionType():
-            return _parts_of_function(value)
+            return _list_function_parts(value)
         case type() if is_users_module(value.__module__):
             return [value.__bases__, {name: member for name, member in vars(value).items() if name != "__slotnames__"}]
         case type():
@@ -108,19 +108,19 @@ def _parts_of(value: Any) -> Iterable[Any]:
     return [recipe] if isinstance(recipe, str) else [list(one) if isinstance(one, Iterator) else one for one in recipe]
 
 
-def _parts_of_function(function: FunctionType) -> list[Any]:
+def _list_function_parts(function: FunctionType) -> list[Any]:
     captured = []
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # the variable has no value yet
             captured.append(cell.cell_contents)
     if not is_users_module(function.__module__):  # it may still wrap a function of the user's
         return [function.__qualname__, *filter(callable, captured)]
-    names = sorted(_names_in(function.__code__) & function.__globals__.keys())
+    names = sorted(_find_global_names(function.__code__) & function.__globals__.keys())
     used = {name: function.__globals__[name] for name in names}
     return [function.__code__, function.__defaults__, function.__kwdefaults__, captured, used]
 
 
-def _names_in(code: CodeType) -> set[str]:
+def _find_global_names(code: CodeType) -> set[str]:
     """The globals that it loads, also in the functions and comprehensions inside it."""
     names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    return names.union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+    return names.union(*(_find_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

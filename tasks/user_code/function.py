@@ -4,12 +4,14 @@ The driver and the scheduler never import or unpickle it, since its libraries wo
 """
 
 import ast
+import hashlib
 import io
+import json
 import os
 import pickle
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial, reduce
@@ -19,19 +21,26 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+import psutil
 
 from tokenmill.tasks.common.errors import InputError, did_you_mean
-from tokenmill.tasks.user_code.bundle import Bundle, UserFile
-from tokenmill.tasks.user_code.fingerprint import fingerprint_of_callable, fingerprint_of_source, is_users_module
-from tokenmill.tasks.user_code.importer import Importer, call_with_bundle
-from tokenmill.tasks.user_code.imports import (
-    Module,
+from tokenmill.tasks.user_code.bundle import (
+    CodeBundle,
+    ModuleLocation,
+    UserFile,
+    find_imports_in_bytecode,
+    find_imports_in_source,
     find_module,
-    find_own_modules,
-    imports_in_bytecode,
-    imports_in_source,
+    find_user_modules,
     is_installed,
 )
+from tokenmill.tasks.user_code.fingerprint import (
+    fingerprint_callable,
+    fingerprint_module,
+    fingerprint_source,
+    is_users_module,
+)
+from tokenmill.tasks.user_code.importer import BundleImporter, call_with_bundle
 
 CACHED_FUNCTIONS = 8
 IMPORT_BY_PATH = re.compile(rb"^[^#\n]*\b(spec_from_file_location|SourceFileLoader|run_path)\(", re.MULTILINE)
@@ -47,15 +56,15 @@ class UserFunction:
     name: str
     fingerprint: str  # of its own file, or of its bytecode
     imports: tuple[tuple[str, str], ...]  # the name and the fingerprint of each of the user's other modules
-    bundle: Bundle = field(repr=False, compare=False)
+    bundle: CodeBundle = field(repr=False, compare=False)
     target: tuple[str, str] | bytes = field(repr=False, compare=False)  # its module and its name there, or its pickle
 
     def __call__(self, batch: Any) -> Any:
         """What the function returns for a batch."""
         if not isinstance(self.target, bytes):
             return call_with_bundle(self.bundle, partial(_import_function, *self.target), batch)
-        if self.bundle.is_at_home:  # where its modules are loaded already
-            return _unpickle_at_home(self.target)(batch)
+        if self.bundle.is_in_calling_process:  # where its modules are loaded already
+            return _unpickle_in_calling_process(self.target)(batch)
         return call_with_bundle(self.bundle, partial(_unpickle_on_worker, self.target), batch)
 
 
@@ -74,19 +83,19 @@ def user_function(value: Any) -> UserFunction:
 def bundle_together(
     functions: Sequence[UserFunction], depends: tuple[UserFile, ...], version: str | None
 ) -> list[UserFunction]:
-    """The functions of one run, which share their modules and the files of `--map-depends`."""
+    """Give the functions of one run the same modules, the files of `--map-depends` and the `--map-version`."""
     bundles = [function.bundle for function in functions]
     for bundle in bundles if not depends and version is None else ():
         _refuse_imports_by_path(bundle)
-    shared = (reduce(Bundle.joined, bundles, bundle) for bundle in bundles)
+    shared = (reduce(CodeBundle.merge, bundles, bundle) for bundle in bundles)
     return [
         replace(function, bundle=replace(bundle, depends=depends, version=version, read_at=bundles[0].read_at))
         for function, bundle in zip(functions, shared, strict=True)
     ]
 
 
-def _refuse_imports_by_path(bundle: Bundle) -> None:
-    """Such an import passes no finder, so nothing would show which file it runs."""
+def _refuse_imports_by_path(bundle: CodeBundle) -> None:
+    """Raise InputError for an import by path, which passes no finder, so nothing would show which file it runs."""
     project = (bundle.working_folder, *bundle.folders[:1])  # and no library that is installed as editable
     for source in bundle.sources.values():
         if source.path.startswith(project) and (call := IMPORT_BY_PATH.search(source.content or b"")):
@@ -100,12 +109,42 @@ def _refuse_imports_by_path(bundle: Bundle) -> None:
 def _from_callable(function: Function) -> UserFunction:
     inner = function.func if isinstance(function, partial) else function
     name = getattr(inner, "__name__", type(inner).__name__)
-    pickler = _pickle(function, sys.modules.get(getattr(inner, "__module__", None) or ""))
-    bundle = Bundle.read(find_own_modules(pickler.imports, ()), _own_folders()).with_live_constants()
-    return UserFunction(name, fingerprint_of_callable(function), _imports(bundle), bundle, pickler.file.getvalue())
+    pickler = _pickle_function(function, sys.modules.get(getattr(inner, "__module__", None) or ""))
+    bundle = _add_changed_constants(CodeBundle.read(find_user_modules(pickler.imports, ()), _list_user_path_folders()))
+    return UserFunction(
+        name, fingerprint_callable(function), _fingerprint_imports(bundle), bundle, pickler.file.getvalue()
+    )
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+def _add_changed_constants(bundle: CodeBundle) -> CodeBundle:
+    """Make each module end by setting the constants that this process has changed, as in `config.N = 5`."""
+    sources = dict(bundle.sources)
+    for name, file in bundle.sources.items():
+        if file.content and (changed := "".join(_find_changed_constants(name, file.path, file.content))):
+            content = file.content + changed.encode()
+            sources[name] = UserFile(file.path, hashlib.sha256(content).hexdigest(), content)
+    return replace(bundle, sources=sources)
+
+
+def _find_changed_constants(module: str, path: str, source: bytes) -> Iterator[str]:
+    """An assignment for each global of a loaded module whose value is plain data, and not the literal in its file."""
+    # In a file that has been edited since the import, it is the literal that is the newer.
+    if module not in sys.modules or not path.endswith(".py") or os.stat(path).st_ctime > psutil.Process().create_time():
+        return
+    for node in ast.parse(source).body:
+        match node:
+            case (
+                ast.Assign(targets=[ast.Name(id=name)], value=value)
+                | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
+            ):
+                with suppress(ValueError, TypeError, AttributeError):  # no literal, or no plain data
+                    literal, live = ast.literal_eval(value), getattr(sys.modules[module], name)
+                    plain = json.loads(json.dumps(live, allow_nan=False))
+                    if plain == live != literal and literal not in ({}, []):  # an empty one is mostly a cache
+                        yield f"\n{name} = {plain!a}\n"
+
+
+class _ImportTrackingPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles a function, and then the list of what went with it by value. It notes what a worker will import."""
 
     def __init__(self, function: Function) -> None:
@@ -124,24 +163,26 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if is_users_module(value.__module__):
                 self._by_value.append(value)
             if isinstance(value, FunctionType):
-                self.imports.update(imports_in_bytecode(value.__code__, value.__globals__.get("__package__") or ""))
+                self.imports.update(
+                    find_imports_in_bytecode(value.__code__, value.__globals__.get("__package__") or "")
+                )
         elif isinstance(value, type | FunctionType) or (callable(value) and hasattr(value, "__wrapped__")):
             self.imports.add(getattr(value, "__module__", None) or "")
         return recipe
 
 
-def _pickle(function: Function, module: ModuleType | None) -> _Pickler:
-    """A function from the user's own module is sent with its code, since that module may be a whole script."""
+def _pickle_function(function: Function, module: ModuleType | None) -> _ImportTrackingPickler:
+    """Pickle a function. One from the user's own module goes with its code, since that may be a whole script."""
     is_own = module is not None and is_users_module(module.__name__)
     if module and is_own and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
         cloudpickle.register_pickle_by_value(module)
         try:
             with suppress(Exception):  # it uses a global such as a lock, so workers must import the module
-                return _Pickler(function)
+                return _ImportTrackingPickler(function)
         finally:
             cloudpickle.unregister_pickle_by_value(module)
     try:
-        return _Pickler(function)
+        return _ImportTrackingPickler(function)
     except Exception as error:
         raise ValueError(
             f"it cannot be sent to the workers ({error}). Open connections, files and locks inside the function"
@@ -149,43 +190,50 @@ def _pickle(function: Function, module: ModuleType | None) -> _Pickler:
 
 
 def _from_file(path: Path, name: str) -> UserFunction:
-    source = _read(path)
-    fingerprint, tree = fingerprint_of_source(source, path, name), ast.parse(source)
+    source = _read_source_file(path)
+    fingerprint, tree = fingerprint_source(source, path, name), ast.parse(source)
     levels = max((node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)), default=0)
     # Its package starts at the first folder that is none, or as far up as its relative imports go.
     root = next((up for up in path.parents[levels:] if not (up / "__init__.py").exists()), path.parent)
     folders = list(dict.fromkeys(map(str, (path.parent, root))))
     module = ".".join(path.relative_to(root).with_suffix("").parts) if levels else path.stem
-    if not (found := find_module(module, folders)) or found.file != str(path) or not found.is_own:
+    if not (found := find_module(module, folders)) or found.file != str(path) or not found.is_user_code:
         module = f"_map_{path.stem}".replace(".", "_")  # since its own name is that of another module, or of none
     package = module.rpartition(".")[0]
-    modules = find_own_modules([package, *imports_in_source(tree, package)], folders)
-    bundle = Bundle.read({module: Module(module, str(path))} | modules, [*folders, *_own_folders()])
-    return UserFunction(f"{path.name}:{name}", fingerprint, _imports(bundle, module), bundle, (module, name))
+    modules = find_user_modules([package, *find_imports_in_source(tree, package)], folders)
+    bundle = CodeBundle.read(
+        {module: ModuleLocation(module, str(path))} | modules, [*folders, *_list_user_path_folders()]
+    )
+    return UserFunction(
+        f"{path.name}:{name}", fingerprint, _fingerprint_imports(bundle, module), bundle, (module, name)
+    )
 
 
 def _from_module(module: str, name: str) -> UserFunction:
     folder = os.getcwd()
     if (file := Path(folder, f"{module}.py")).is_file():
         return _from_file(file, name)
-    modules = find_own_modules([module], [folder])
+    modules = find_user_modules([module], [folder])
     if not (found := find_module(module, [folder])):
         raise ValueError(f"there is no module {module!r}. Install it, or {SPEC_REMEDY}")
     path = Path(found.file or "")
-    fingerprint = fingerprint_of_source(_read(path) if path.suffix == ".py" else b"", path, name)
-    bundle = Bundle.read(modules, [folder, *_own_folders()])
-    return UserFunction(f"{module}:{name}", fingerprint, _imports(bundle, module), bundle, (module, name))
+    fingerprint = fingerprint_source(_read_source_file(path) if path.suffix == ".py" else b"", path, name)
+    bundle = CodeBundle.read(modules, [folder, *_list_user_path_folders()])
+    return UserFunction(f"{module}:{name}", fingerprint, _fingerprint_imports(bundle, module), bundle, (module, name))
 
 
-def _imports(bundle: Bundle, own_module: str = "") -> tuple[tuple[str, str], ...]:
-    return tuple((name, bundle.fingerprint(name)) for name in bundle.sources if name != own_module)
+def _fingerprint_imports(bundle: CodeBundle, own_module: str = "") -> tuple[tuple[str, str], ...]:
+    files = {name: file for name, file in bundle.sources.items() if name != own_module}
+    return tuple(
+        (name, fingerprint_module(name, file.content or Path(file.path).read_bytes())) for name, file in files.items()
+    )
 
 
-def _own_folders() -> list[str]:
+def _list_user_path_folders() -> list[str]:
     return [folder for folder in map(os.path.abspath, sys.path) if not is_installed(f"{folder}/")]
 
 
-def _read(path: Path) -> bytes:
+def _read_source_file(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
@@ -193,12 +241,12 @@ def _read(path: Path) -> bytes:
 
 
 @lru_cache(CACHED_FUNCTIONS)
-def _unpickle_at_home(data: bytes) -> Function:
+def _unpickle_in_calling_process(data: bytes) -> Function:
     function: Function = pickle.loads(data)
     return function
 
 
-def _unpickle_on_worker(data: bytes, importer: Importer) -> Function:
+def _unpickle_on_worker(data: bytes, importer: BundleImporter) -> Function:
     if data not in importer.unpickled:
         unpickler = pickle.Unpickler(io.BytesIO(data))
         importer.unpickled[data] = unpickler.load(), unpickler.load()
@@ -211,7 +259,7 @@ def _unpickle_on_worker(data: bytes, importer: Importer) -> Function:
     return function
 
 
-def _import_function(module_name: str, name: str, importer: Importer) -> Function:
+def _import_function(module_name: str, name: str, importer: BundleImporter) -> Function:
     found: Any
     module = found = import_module(module_name)
     for part in name.split("."):

@@ -28,17 +28,16 @@ from cachetools import LRUCache
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.system import can_fork
 from tokenmill.tasks.common.units import format_bytes
-from tokenmill.tasks.user_code.bundle import SENT_BYTES, Bundle, UserFile
-from tokenmill.tasks.user_code.imports import Module
+from tokenmill.tasks.user_code.bundle import SENT_BYTES, CodeBundle, ModuleLocation, UserFile
 
 KEPT_BUNDLES = 4  # in each worker, so that a model which a module loads is loaded once
 KEPT_FUNCTIONS = 8
 
 
-class Importer:
+class BundleImporter:
     """One bundle in one process: a finder for `sys.meta_path`, and the modules that it has loaded."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: CodeBundle) -> None:
         self._bundle, self.read_at = bundle, bundle.read_at
         self.unpickled: LRUCache[bytes, Any] = LRUCache(KEPT_FUNCTIONS)  # they refer to this bundle's modules
         self._modules: dict[str, ModuleType] = {}
@@ -47,9 +46,9 @@ class Importer:
         files = [*bundle.sources.values(), *bundle.depends]
         if not all(os.path.exists(file.path) for file in files):
             self._root = tempfile.mkdtemp(prefix="tokenmill-code-")
-            weakref.finalize(self, _remove_copy, self._root, os.getpid())
+            weakref.finalize(self, _remove_copied_files, self._root, os.getpid())
             for file in {file.path: file for file in files}.values():
-                _write_copy(file, Path(self._root + file.path))
+                _write_file_copy(file, Path(self._root + file.path))
             os.makedirs(self._root + bundle.working_folder, exist_ok=True)
         self._own_path = [folder for folder in sys.path if os.path.abspath(folder) not in bundle.folders]
         # At the end, so that a user's file never hides a module of the standard library.
@@ -58,7 +57,7 @@ class Importer:
     def find_spec(self, name: str, path: Sequence[str] | None, _: object = None) -> ModuleSpec | None:
         """The spec of one of the user's modules, or None to leave the import to Python."""
         if not (module := self._bundle.modules.get(name)):
-            return self._find_unforeseen(name, path)
+            return self._find_unbundled_module(name, path)
         self._names.add(name)
         folders = [self._root + folder for folder in module.folders] or None
         if not module.file:
@@ -69,12 +68,12 @@ class Importer:
             _check_unchanged(source)
         return _spec_for_file(name, self._root + source.path, source.content, folders)
 
-    def _find_unforeseen(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    def _find_unbundled_module(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         """Refuse a module of the user's that a rerun would not look at, such as one whose name is computed."""
         if not self._is_users_import() or not (spec := PathFinder.find_spec(name, path)):
             return None
-        module, top = Module.from_spec(name, spec), name.partition(".")[0]
-        if not module.is_own or (top not in self._names and PathFinder.find_spec(top, self._own_path)):
+        module, top = ModuleLocation.from_spec(name, spec), name.partition(".")[0]
+        if not module.is_user_code or (top not in self._names and PathFinder.find_spec(top, self._own_path)):
             return None
         self._names.add(name)
         if not module.file:
@@ -111,8 +110,8 @@ class Importer:
         sys.meta_path.insert(0, self)
         try:
             with ExitStack() as stack:
-                if not self._bundle.is_at_home:
-                    stack.enter_context(_allowing_pools())
+                if not self._bundle.is_in_calling_process:
+                    stack.enter_context(_allow_process_pools())
                     if self._bundle.depends and os.path.isdir(folder := self._root + self._bundle.working_folder):
                         stack.enter_context(chdir(folder))
                 yield
@@ -123,25 +122,28 @@ class Importer:
             sys.modules.update(hidden)
 
 
-class _Turns:
-    """Threads may call functions of one bundle at the same time. Those of another bundle wait for them."""
+class _BundleLock:
+    """Lets threads call functions of one bundle at the same time, while those of another bundle wait."""
 
     def __init__(self) -> None:
-        self._importers: LRUCache[str, Importer] = LRUCache(KEPT_BUNDLES)
+        self._importers: LRUCache[str, BundleImporter] = LRUCache(KEPT_BUNDLES)
         self._changed, self._stack = threading.Condition(), ExitStack()
         self._key, self._calls = "", 0
 
     def after_fork(self) -> None:
-        """The calls of other threads will never end here. The modules stay, since a pool's process needs them."""
+        """Forget the calls of other threads, which never end in a fork. The modules stay, for a pool's process."""
         self._changed, self._calls = threading.Condition(), 0
 
     @contextmanager
-    def taking(self, bundle: Bundle) -> Iterator[Importer]:
+    def hold(self, bundle: CodeBundle) -> Iterator[BundleImporter]:
+        """Install a bundle for the length of one call, once no call of another bundle is going on."""
+        if not self._importers:  # the first call, so that a process which calls no function has no hook
+            os.register_at_fork(after_in_child=self.after_fork)
         with self._changed:
             self._changed.wait_for(lambda: not self._calls or self._key == bundle.key)
             importer = self._importers.get(bundle.key)
             if not importer or (importer.read_at < bundle.read_at and not self._calls):
-                importer = self._importers[bundle.key] = Importer(bundle)
+                importer = self._importers[bundle.key] = BundleImporter(bundle)
             if not self._calls:
                 self._stack.close()  # of a call that was going on at a fork
                 self._stack.enter_context(importer.installed())
@@ -156,21 +158,20 @@ class _Turns:
                     self._changed.notify_all()
 
 
-_turns = _Turns()
-os.register_at_fork(after_in_child=_turns.after_fork)
+_bundle_lock = _BundleLock()
 
 
-def call_with_bundle(bundle: Bundle, load: Callable[[Importer], Callable[[Any], Any]], batch: Any) -> Any:
+def call_with_bundle(bundle: CodeBundle, load: Callable[[BundleImporter], Callable[[Any], Any]], batch: Any) -> Any:
     """Call the function that `load` gives on a batch, with the bundle's modules and files at hand."""
-    with _turns.taking(bundle) as importer:
+    with _bundle_lock.hold(bundle) as importer:
         importer.check_files()
         result = load(importer)(batch)
         importer.check_files()
         return result
 
 
-class _TextLoader(SourceFileLoader):
-    """Never uses cached bytecode, which misses an edit that keeps a file's size and second."""
+class _SourceTextLoader(SourceFileLoader):
+    """Compiles a module from its text. Cached bytecode would miss an edit that keeps a file's size and second."""
 
     def __init__(self, name: str, path: str, source: bytes) -> None:
         super().__init__(name, path)
@@ -184,11 +185,11 @@ class _TextLoader(SourceFileLoader):
 
 def _spec_for_file(name: str, path: str, content: bytes | None, folders: list[str] | None) -> ModuleSpec | None:
     source = Path(path).read_bytes() if content is None and path.endswith(".py") else content or b""
-    loader = _TextLoader(name, path, source) if path.endswith(".py") else None
+    loader = _SourceTextLoader(name, path, source) if path.endswith(".py") else None
     return spec_from_file_location(name, path, loader=loader, submodule_search_locations=folders)
 
 
-def _write_copy(file: UserFile, copy: Path) -> None:
+def _write_file_copy(file: UserFile, copy: Path) -> None:
     copy.parent.mkdir(parents=True, exist_ok=True)
     if file.content is not None:
         copy.write_bytes(file.content)
@@ -202,7 +203,7 @@ def _write_copy(file: UserFile, copy: Path) -> None:
         )
 
 
-def _remove_copy(folder: str, owner: int) -> None:
+def _remove_copied_files(folder: str, owner: int) -> None:
     if owner == os.getpid():  # and not a fork of it
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -228,8 +229,11 @@ def _hash_file(path: str, *stamp: int) -> str:
 
 
 @contextmanager
-def _allowing_pools() -> Iterator[None]:
-    """A daemon, as Dask's workers are by default, may not start a pool. Only a forked one has the user's functions."""
+def _allow_process_pools() -> Iterator[None]:
+    """Let the user's function start a process pool, which a daemon, as Dask's workers are by default, may not.
+
+    The pool is forked, since only a fork has the user's functions.
+    """
     process, method = multiprocessing.current_process(), multiprocessing.get_start_method(allow_none=True)
     was_daemon, process.daemon = process.daemon, False
     multiprocessing.set_start_method("fork" if can_fork() else method, force=True)

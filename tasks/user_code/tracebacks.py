@@ -7,7 +7,7 @@ from types import FrameType
 
 from tokenmill.tasks.common.errors import RAISED, InputError, TokenmillError
 
-OURS = ("tokenmill", "dask", "distributed", "tlz", "toolz", "contextlib", "importlib")
+HIDDEN_PACKAGES = ("tokenmill", "dask", "distributed", "tlz", "toolz", "contextlib", "importlib")
 SHOWN_CHARS = 2000  # of an exception's message, which may quote a whole batch
 
 
@@ -29,9 +29,9 @@ def running_user_code(subject: str) -> Iterator[None]:
 def user_traceback(error: BaseException) -> str:
     """An exception as Python prints it, less the frames of tokenmill and Dask."""
     frames = [
-        traceback.FrameSummary(_file_of(frame), line, frame.f_code.co_name)
+        traceback.FrameSummary(_get_frame_file(frame), line, frame.f_code.co_name)
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if _package(frame) not in OURS
+        if _get_frame_package(frame) not in HIDDEN_PACKAGES
     ]
     stack = "".join(traceback.format_list(frames))
     message = "".join(traceback.format_exception_only(error)).rstrip()[:SHOWN_CHARS]
@@ -40,14 +40,14 @@ def user_traceback(error: BaseException) -> str:
 
 def is_raised_by_tokenmill(error: BaseException) -> bool:
     """Whether any of tokenmill's code is in its traceback."""
-    return any(_package(frame) == "tokenmill" for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(_get_frame_package(frame) == "tokenmill" for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-def _file_of(frame: FrameType) -> str:
-    """cloudpickle drops the name of a function's file, but keeps that of its module."""
+def _get_frame_file(frame: FrameType) -> str:
+    """Return a frame's file. cloudpickle drops the name of a function's file, but keeps that of its module."""
     name = frame.f_code.co_filename
     return str(frame.f_globals.get("__file__", name)) if name == "<dynamic-code>" else name
 
 
-def _package(frame: FrameType) -> str:
+def _get_frame_package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]

@@ -241,7 +241,9 @@ def test_several_pairs_have_weights_and_a_rerun_writes_only_the_last(one_a_shard
 def test_an_export_with_a_pair_for_each_shard_becomes_a_fresh_one(one_a_shard, derive, tmp_path, monkeypatch):
     data = one_a_shard("w0 w1", "w2")
     with monkeypatch.context() as as_released:
-        as_released.setattr("tokenmill.flows.commands.export._partitions", lambda derivation: derivation.partitions())
+        as_released.setattr(
+            "tokenmill.flows.commands.export._plan_partitions", lambda derivation: derivation.partitions()
+        )
         assert derive("export", data, to="megatron")["partitions"] == 2
     derive("export", data, to="megatron")
     derive("export", data, "fresh", to="megatron")

@@ -10,7 +10,7 @@ from support import BERT, GPT2, hub, read_rows, shard_bytes, word_tokenizer
 import tokenmill
 from tokenmill.flows.runtime import pool
 from tokenmill.tasks import tokenize as task
-from tokenmill.tasks.encode import load, resolved
+from tokenmill.tasks.encode import load
 
 
 class ClusterStarted(Exception):
@@ -64,7 +64,7 @@ def test_a_folder_is_loaded_again_once_it_has_changed(tmp_path, monkeypatch):
     hub(BERT).save_pretrained(tmp_path)
     assert tokenmill.Encoder(tmp_path).encode(["Hi"]).to_pylist() == hub(BERT)(["Hi"])["input_ids"]
     with monkeypatch.context() as remembering:
-        remembering.delattr(load, "_auto_tokenizer")
+        remembering.delattr(load, "_load_auto_tokenizer")
         assert tokenmill.Encoder(tmp_path).encode(["Hi"]).to_pylist() == hub(BERT)(["Hi"])["input_ids"]
     config = tmp_path / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"do_lower_case": False}))
@@ -74,25 +74,25 @@ def test_a_folder_is_loaded_again_once_it_has_changed(tmp_path, monkeypatch):
 
 def test_a_hub_name_is_loaded_again_after_a_new_commit(monkeypatch):
     tokenmill.Encoder(GPT2)
-    assert resolved.recall(GPT2, False)
+    assert load.read_cached_tokenizer(GPT2, False)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file: f"snapshots/another/{file}")
-    assert resolved.recall(GPT2, False) is None
+    assert load.read_cached_tokenizer(GPT2, False) is None
 
 
 def test_a_tokenizer_that_an_earlier_release_remembered_is_loaded_again(tmp_path, monkeypatch):
     hub(BERT).save_pretrained(tmp_path)
     with monkeypatch.context() as earlier:
-        earlier.setattr(resolved, "LAYOUT", resolved.LAYOUT - 1)
+        earlier.setattr(load, "CACHE_FORMAT", load.CACHE_FORMAT - 1)
         tokenmill.Encoder(tmp_path)
-        assert resolved.recall(str(tmp_path), False)
-    assert resolved.recall(str(tmp_path), False) is None
+        assert load.read_cached_tokenizer(str(tmp_path), False)
+    assert load.read_cached_tokenizer(str(tmp_path), False) is None
 
 
 def test_the_remembered_tokenizers_have_a_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(resolved, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(resolved, "MOST_BYTES", 2500)
+    monkeypatch.setattr(load, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(load, "MOST_CACHED_BYTES", 2500)
     for name in "abcd":
-        resolved.remember(name, False, "stamp", {"file": bytes(1000)})
+        load.cache_tokenizer(name, False, "stamp", {"file": bytes(1000)})
     assert len(list((tmp_path / "tokenizers").iterdir())) == 2
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from support import BERT, GPT2, PROSE, T5, backend, hub, tricky_texts, word_tokenizer
+from tokenizers import ByteLevelBPETokenizer
 
 from tokenmill import Encoder, InputError
 from tokenmill.tasks.encode.compiled.normalize import Normalizer
@@ -67,7 +68,12 @@ def test_an_interrupted_call_leaves_the_encoder_sound(step, monkeypatch):
     encoder, texts = Encoder(backend(BERT)), tricky_texts(5, 50)
     with monkeypatch.context() as patch:
         patch.setattr(
-            *((encoder._encoder._engine._cache, "_model") if step == "model" else (Normalizer, "_ask")), interrupt
+            *(
+                (encoder._encoder._engine._cache, "_model")
+                if step == "model"
+                else (Normalizer, "_normalize_new_clusters")
+            ),
+            interrupt,
         )
         with pytest.raises(KeyboardInterrupt):
             encoder.encode(texts)
@@ -104,3 +110,10 @@ def test_processes_that_start_together_compile_once(tmp_path):
     assert sorted(int(misses) for misses, _ in outputs) == [0, 1]
     assert any(b"Compiling the tokenizer's kernels" in errors for _, errors in outputs)
     assert subprocess.run(words, **options).stderr == b""
+
+
+def test_it_takes_one_of_the_librarys_ready_made_tokenizers():
+    tokenizer, texts = ByteLevelBPETokenizer(), ["hello there", "the other hello"]
+    tokenizer.train_from_iterator(texts, vocab_size=270, min_frequency=1, show_progress=False)
+    ids = Encoder(tokenizer, engine="reference").encode(texts).to_pylist()
+    assert ids == [tokenizer.encode(text).ids for text in texts]

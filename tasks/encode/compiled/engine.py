@@ -7,13 +7,13 @@ import numpy as np
 from tokenmill.tasks.common.arrays import Bytes, Ints, Tokens
 from tokenmill.tasks.encode.alignment import AlignedTokens
 from tokenmill.tasks.encode.cache import compiling
-from tokenmill.tasks.encode.compiled.align import align_words, count_characters, token_lengths
 from tokenmill.tasks.encode.compiled.bpe import build_bpe, encode_bpe
 from tokenmill.tasks.encode.compiled.recipe import build_recipe, build_words_recipe, kernels_of
 from tokenmill.tasks.encode.compiled.spans import padded
 from tokenmill.tasks.encode.compiled.stages import Stages
+from tokenmill.tasks.encode.compiled.token_offsets import align_tokens, build_token_lengths, find_first_characters
 from tokenmill.tasks.encode.compiled.unigram import build_unigram, encode_unigram
-from tokenmill.tasks.encode.compiled.word_cache import LARGE_CACHE, SMALL_CACHE, Model, WordCache
+from tokenmill.tasks.encode.compiled.word_cache import LARGE_CACHE, SMALL_CACHE, WordCache, WordModel
 from tokenmill.tasks.encode.compiled.wordpiece import build_wordpiece, encode_wordpiece
 from tokenmill.tasks.encode.config import Config, dtype_for, has_byte_level, vocab_of
 
@@ -28,9 +28,9 @@ class CompiledEngine:
             recipe = build_recipe(config)
             self._stages = Stages(config, recipe, split_special=split_special, is_traced=is_aligned)
             size = SMALL_CACHE if has_small_cache else LARGE_CACHE
-            self._cache = WordCache(_model_of(config), dtype_for(vocab_of(config).values()), *size)
+            self._cache = WordCache(_build_model(config), dtype_for(vocab_of(config).values()), *size)
             self._splits_for_cache = recipe != build_words_recipe(config)
-            self._lengths = token_lengths(config) if is_aligned else None
+            self._lengths = build_token_lengths(config) if is_aligned else None
             run = self.align if is_aligned else self.encode
             run(np.frombuffer(b"a", np.uint8), np.array([0, 1]))  # kernels compile when they are first called
 
@@ -39,18 +39,18 @@ class CompiledEngine:
         return self._cache.encode(self._stages.words(data, offsets), len(offsets) - 1)
 
     def align(self, data: Bytes, offsets: Ints) -> AlignedTokens:
-        """The same ids with their alignment, in which some starts may be UNSURE. The engine must be built for it."""
+        """Encode and align each text. Some starts may be UNSURE. The engine must be built with `is_aligned`."""
         assert self._lengths
         words = self._stages.words(data, offsets)
         span_offsets = np.zeros(len(words.starts) + 1, np.int32)
         tokens = self._cache.encode(words, len(offsets) - 1, span_offsets)
         firsts, alignment = np.empty(len(offsets) - 1, np.int32), np.empty((len(tokens.ids), 3), np.int32)
-        count_characters(padded(data), offsets.astype(np.int32), firsts)
-        align_words(self._lengths, words, Tokens(tokens.ids, span_offsets), firsts, self._splits_for_cache, alignment)
+        find_first_characters(padded(data), offsets.astype(np.int32), firsts)
+        align_tokens(self._lengths, words, Tokens(tokens.ids, span_offsets), firsts, self._splits_for_cache, alignment)
         return AlignedTokens(tokens, alignment)
 
 
-def _model_of(config: Config) -> Model:
+def _build_model(config: Config) -> WordModel:
     model = config["model"]
     if model["type"] == "BPE":
         return partial(encode_bpe, build_bpe(model, is_byte_level=has_byte_level(config)))

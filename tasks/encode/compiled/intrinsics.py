@@ -16,10 +16,10 @@ from tokenmill.tasks.encode.compiled.kernel import inline
 F = TypeVar("F", bound=Callable[..., Any])
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-COPIED_BYTES, CACHE_LINE_BYTES = 32, 64
+VECTOR_BYTES, CACHE_LINE_BYTES = 32, 64
 
 
-def _emits(result: Any, generate: Callable[..., Any]) -> Callable[[F], F]:
+def _define_intrinsic(result: Any, generate: Callable[..., Any]) -> Callable[[F], F]:
     """Give a declared function its body. `generate` gets a builder, each array's data and each number as an int64."""
 
     def typed(kinds: tuple[Any, ...]) -> Any:
@@ -39,38 +39,31 @@ def _emits(result: Any, generate: Callable[..., Any]) -> Callable[[F], F]:
     return lambda declared: intrinsic(by_count[declared.__code__.co_argcount])
 
 
-def _address(builder: Any, data: Any, at: Any, kind: Any) -> Any:
+def _emit_address(builder: Any, data: Any, at: Any, kind: Any) -> Any:
     return builder.bitcast(builder.gep(data, [at]), kind.as_pointer())
 
 
-def _load(builder: Any, data: Any, at: Any, kind: Any) -> Any:
-    return builder.load(_address(builder, data, at, kind), align=1)
+def _emit_load(builder: Any, data: Any, at: Any, kind: Any) -> Any:
+    return builder.load(_emit_address(builder, data, at, kind), align=1)
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def _emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(get_or_insert_function(builder.module, kind, name), values)
 
 
-@_emits(numba.uint64, lambda builder, text, at: _load(builder, text, at, I64))
+@_define_intrinsic(numba.uint64, lambda builder, text, at: _emit_load(builder, text, at, I64))
 def load_u64(text: Bytes, at: int) -> np.uint64:
     """Eight bytes from any position, little-endian."""
 
 
-def _prefetch(builder: Any, data: Any, at: Any) -> None:
+def _emit_prefetch(builder: Any, data: Any, at: Any) -> None:
     for_reading, into_every_cache, as_data = I32(0), I32(3), I32(1)
-    _call(
-        builder,
-        "llvm.prefetch.p0",
-        ir.VoidType(),
-        _address(builder, data, at, I8),
-        for_reading,
-        into_every_cache,
-        as_data,
-    )
+    address = _emit_address(builder, data, at, I8)
+    _emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_every_cache, as_data)
 
 
-@_emits(numba.void, _prefetch)
+@_define_intrinsic(numba.void, _emit_prefetch)
 def prefetch(array: NDArray[Any], at: int) -> None:
     """Start to fetch an item, by its flat index, that a later step will need. It never faults."""
 
@@ -82,58 +75,58 @@ def prefetch_all(array: NDArray[Any]) -> None:
         prefetch(array, at)
 
 
-def _copy(builder: Any, source: Any, start: Any, target: Any, at: Any) -> None:
-    kind = ir.VectorType(I8, COPIED_BYTES)
-    builder.store(_load(builder, source, start, kind), _address(builder, target, at, kind), align=1)
+def _emit_vector_copy(builder: Any, source: Any, start: Any, target: Any, at: Any) -> None:
+    kind = ir.VectorType(I8, VECTOR_BYTES)
+    builder.store(_emit_load(builder, source, start, kind), _emit_address(builder, target, at, kind), align=1)
 
 
-@_emits(numba.void, _copy)
+@_define_intrinsic(numba.void, _emit_vector_copy)
 def copy_vector(source: NDArray[Any], start: int, target: NDArray[Any], at: int) -> None:
-    """Copy COPIED_BYTES, which is quicker than to find out that fewer would do."""
+    """Copy VECTOR_BYTES from one array to another, even if fewer are needed, which is quicker than to check."""
 
 
-def _between(builder: Any, text: Any, at: Any, low: Any, high: Any) -> Any:
+def _emit_byte_range_test(builder: Any, text: Any, at: Any, low: Any, high: Any) -> Any:
     kind = ir.VectorType(I8, 64)
 
     def spread(number: Any) -> Any:
         one = builder.insert_element(kind(ir.Undefined), builder.trunc(number, I8), I32(0))
         return builder.shuffle_vector(one, one, ir.VectorType(I32, 64)(None))
 
-    above = builder.sub(_load(builder, text, at, kind), spread(low))
+    above = builder.sub(_emit_load(builder, text, at, kind), spread(low))
     return builder.bitcast(builder.icmp_unsigned("<=", above, spread(builder.sub(high, low))), I64)
 
 
-@_emits(numba.int64, _between)
-def bytes_between(text: Bytes, at: int, low: int, high: int) -> int:
+@_define_intrinsic(numba.int64, _emit_byte_range_test)
+def mask_bytes_in_range(text: Bytes, at: int, low: int, high: int) -> int:
     """A bit for each of 64 bytes, the first lowest: whether it is from `low` through `high`."""
 
 
-def _least(builder: Any, numbers: Any, at: Any) -> Any:
-    vector = _load(builder, numbers, at, ir.VectorType(I32, 64))
-    return builder.sext(_call(builder, "llvm.vector.reduce.smin.v64i32", I32, vector), I64)
+def _emit_minimum(builder: Any, numbers: Any, at: Any) -> Any:
+    vector = _emit_load(builder, numbers, at, ir.VectorType(I32, 64))
+    return builder.sext(_emit_call(builder, "llvm.vector.reduce.smin.v64i32", I32, vector), I64)
 
 
-@_emits(numba.int64, _least)
-def least_of_64(numbers: Ints, at: int) -> int:
+@_define_intrinsic(numba.int64, _emit_minimum)
+def min_of_64(numbers: Ints, at: int) -> int:
     """The least of the 64 int32 numbers from `at` on."""
 
 
-@_emits(numba.int64, lambda builder, bits: builder.cttz(bits, ir.IntType(1)(0)))
+@_define_intrinsic(numba.int64, lambda builder, bits: builder.cttz(bits, ir.IntType(1)(0)))
 def lowest_bit(bits: int) -> int:
     """The place of the lowest set bit, or 64 if there is none."""
 
 
-@_emits(numba.int64, lambda builder, bits: builder.sub(I64(63), builder.ctlz(bits, ir.IntType(1)(0))))
+@_define_intrinsic(numba.int64, lambda builder, bits: builder.sub(I64(63), builder.ctlz(bits, ir.IntType(1)(0))))
 def highest_bit(bits: int) -> int:
     """The place of the highest set bit, or -1 if there is none."""
 
 
 @inline
-def low_bits(count: int) -> int:
+def low_bit_mask(count: int) -> int:
     """A mask of the lowest `count` bits, up to 63."""
     return ~(-1 << count)
 
 
-@_emits(numba.int64, lambda builder, bits: builder.ctpop(bits))
+@_define_intrinsic(numba.int64, lambda builder, bits: builder.ctpop(bits))
 def bit_count(bits: int) -> int:
     """The number of set bits."""

@@ -22,12 +22,12 @@ i64 = cast(Callable[[Any], int], np.int64)
 
 # 2**64 over the golden ratio. Multiplying by it spreads a key into the high bits.
 SPREAD = np.uint64(0x9E3779B97F4A7C15)
-OTHER_SPREAD = np.uint64(0xD6E8FEB86659FD93)
+SECOND_HASH_MULTIPLIER = np.uint64(0xD6E8FEB86659FD93)
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
-class _UnsignedIndices(FunctionPass):
-    """Numba tests each signed index for being negative, which is a fifth of a tight loop. So we call them unsigned."""
+class _UnsignedIndexPass(FunctionPass):
+    """Makes array indices unsigned. Numba tests each signed one for being negative, a fifth of a tight loop's time."""
 
     _name = "tokenmill_unsigned_indices"
 
@@ -47,16 +47,16 @@ class _UnsignedIndices(FunctionPass):
         return True
 
 
-class _Compiler(compiler.CompilerBase):
+class _KernelCompiler(compiler.CompilerBase):
     def define_pipelines(self) -> list[Any]:
         passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
-        passes.add_pass_after(_UnsignedIndices, NopythonRewrites)
+        passes.add_pass_after(_UnsignedIndexPass, NopythonRewrites)
         passes.finalize()
         return [passes]
 
 
 # Without its runtime Numba counts no references, which would cost two atomic operations per array in each call.
-OPTIONS = {"_nrt": False, "error_model": "numpy", "pipeline_class": _Compiler, "no_cfunc_wrapper": True}
+OPTIONS = {"_nrt": False, "error_model": "numpy", "pipeline_class": _KernelCompiler, "no_cfunc_wrapper": True}
 
 
 def kernel(function: F) -> F:
@@ -74,6 +74,6 @@ def inline(function: F) -> F:
     return cast(F, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **OPTIONS))
 
 
-def portable(function: F) -> F:
+def kernel_callable(function: F) -> F:
     """Let kernels call a function that stays plain Python for others."""
     return cast(F, register_jitable(_nrt=False)(function))

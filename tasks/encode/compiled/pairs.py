@@ -24,7 +24,7 @@ def empty_pair_map(most: int) -> PairMap:
 
 
 @inline
-def _slot_of(pairs: PairMap, key: int) -> int:
+def _find_pair_slot(pairs: PairMap, key: int) -> int:
     slot = i64((np.uint64(key) * SPREAD) >> pairs.shift)
     # One test for both ways to stop, since no processor can guess which of them it will be.
     while min(pairs.slots[slot, 0] ^ key, pairs.slots[slot, 0] + 1) > 0:
@@ -35,12 +35,12 @@ def _slot_of(pairs: PairMap, key: int) -> int:
 @inline
 def get_pair(pairs: PairMap, left: int, right: int) -> int:
     """The value of a pair, or MISSING."""
-    return i64(pairs.slots[_slot_of(pairs, i64(left) << 32 | i64(right)), 1])
+    return i64(pairs.slots[_find_pair_slot(pairs, i64(left) << 32 | i64(right)), 1])
 
 
 @inline
 def put_pair(pairs: PairMap, left: int, right: int, value: int) -> None:
     """Set the value of a pair."""
     key = i64(left) << 32 | i64(right)
-    slot = _slot_of(pairs, key)
+    slot = _find_pair_slot(pairs, key)
     pairs.slots[slot, 0], pairs.slots[slot, 1] = key, value

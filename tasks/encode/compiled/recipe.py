@@ -12,13 +12,13 @@ from tokenmill.tasks.encode.config import (
     Config,
     dtype_for,
     has_byte_level,
-    splitters_of,
+    list_pre_tokenizers,
     steps_of,
     vocab_of,
 )
 from tokenmill.tasks.encode.reference import vanishing_tokens
 from tokenmill.tasks.encode.regex.parse import UnsupportedPattern
-from tokenmill.tasks.encode.regex.steps import GPT2_RULE, Pattern, SplitRule, build_split_rule, compile_pattern
+from tokenmill.tasks.encode.regex.split_rules import GPT2_RULE, Pattern, SplitRule, build_split_rule, read_step_pattern
 
 # These map each character by itself, but for short clusters of them.
 CHARWISE_NORMALIZERS = {
@@ -44,16 +44,16 @@ class StageCall(NamedTuple):
     options: Mapping[str, Any]
 
 
-class Recipe(NamedTuple):
-    """The way from text to words."""
+class StagePlan(NamedTuple):
+    """The stages that turn text into words: those that normalize, and those that split."""
 
     normalizing: tuple[StageCall, ...]
     splitting: tuple[StageCall, ...]
 
 
-def build_words_recipe(config: Config) -> Recipe:
+def build_words_recipe(config: Config) -> StagePlan:
     """The stages from text to words for a tokenizer, whatever its model. Raises NotCovered if a step has no kernel."""
-    added, splitters = config["added_tokens"], splitters_of(config)
+    added, splitters = config["added_tokens"], list_pre_tokenizers(config)
     if any(token["rstrip"] for token in added) and any(t["lstrip"] and t["content"][0].isspace() for t in added):
         raise NotCovered("added tokens that strip the space with which others start")
     if vanishing := vanishing_tokens(config):
@@ -62,17 +62,19 @@ def build_words_recipe(config: Config) -> Recipe:
     if any(step.get("prepend_scheme") == "first" for step in splitters[0 if steps_of(config["normalizer"]) else 1 :]):
         raise NotCovered("Metaspace that marks only the first word, after another step")
     normalizing: list[StageCall] = []
-    for is_charwise, group in groupby(steps_of(config["normalizer"]), _is_charwise):
+    for is_charwise, group in groupby(steps_of(config["normalizer"]), _is_per_character):
         steps = list(group)
-        normalizing += [StageCall("normalize", {"steps": steps})] if is_charwise else map(_normalizing, steps)
+        normalizing += [StageCall("normalize", {"steps": steps})] if is_charwise else map(_plan_normalizer_stage, steps)
     splitting: list[StageCall] = []
     for number, step in enumerate(splitters):
-        splitting += _splitting(step, reads_bytes=any(earlier["type"] == "ByteLevel" for earlier in splitters[:number]))
-    return Recipe(tuple(normalizing), tuple(splitting))
+        splitting += _plan_pre_tokenizer_stages(
+            step, reads_bytes=any(earlier["type"] == "ByteLevel" for earlier in splitters[:number])
+        )
+    return StagePlan(tuple(normalizing), tuple(splitting))
 
 
-def build_recipe(config: Config) -> Recipe:
-    """The way from text to the words that the model gets, if there is a kernel for that model too."""
+def build_recipe(config: Config) -> StagePlan:
+    """Plan the stages from text to the model's words. Raises an error if a step or the model has no kernel."""
     model, is_byte_level = config["model"], has_byte_level(config)
     match model["type"], is_byte_level:
         case "BPE", _:
@@ -100,7 +102,7 @@ def build_recipe(config: Config) -> Recipe:
             raise NotCovered(f"{'byte-level ' * is_byte_level}{model['type']} models")
     recipe = build_words_recipe(config)
     if model["type"] == "BPE" and not is_byte_level and not any(s.stage.startswith("split") for s in recipe.splitting):
-        return recipe._replace(splitting=(*recipe.splitting, *_harmless_splitting(model)))
+        return recipe._replace(splitting=(*recipe.splitting, *_plan_split_for_caching(model)))
     return recipe
 
 
@@ -116,46 +118,52 @@ def kernels_of(config: Config, *, is_aligned: bool = False) -> object:
     )
 
 
-def _is_charwise(step: Config) -> bool:
+def _is_per_character(step: Config) -> bool:
     return step["type"] in CHARWISE_NORMALIZERS or len(step.get("pattern", {}).get("String", "")) == 1
 
 
-def _normalizing(step: Config) -> StageCall:
+def _plan_normalizer_stage(step: Config) -> StageCall:
     match step:
         case {"type": "Prepend", "prepend": str(mark)} if mark:
-            return _marking(mark, "every")
+            return _plan_space_marking(mark, "every")
         case {"type": "Replace", "content": content}:
-            return StageCall("replace", {"pattern": _checked(compile_pattern(step)), "content": content})
+            return StageCall(
+                "replace_matches", {"pattern": _require_supported_pattern(read_step_pattern(step)), "content": content}
+            )
         case {"type": "Strip", "strip_left": left, "strip_right": right}:
-            return StageCall("strip", {"left": left, "right": right})
+            return StageCall("strip_whitespace", {"left": left, "right": right})
     raise NotCovered(f"this {step['type']} normalizer")
 
 
-def _splitting(step: Config, *, reads_bytes: bool) -> list[StageCall]:
+def _plan_pre_tokenizer_stages(step: Config, *, reads_bytes: bool) -> list[StageCall]:
     if rule := build_split_rule(step):
-        return [_by_rule(rule, reads_bytes=reads_bytes)]
+        return [_plan_pattern_split(rule, reads_bytes=reads_bytes)]
     match step:
         case _ if reads_bytes:
             raise NotCovered(f"{step['type']} after ByteLevel")
         case {"type": "ByteLevel", "add_prefix_space": prefix_space, "use_regex": use_regex}:
-            return [_marking(" ", "always")] * prefix_space + ([_by_rule(GPT2_RULE)] if use_regex else [])
+            return [_plan_space_marking(" ", "always")] * prefix_space + (
+                [_plan_pattern_split(GPT2_RULE)] if use_regex else []
+            )
         case {"type": "Metaspace", "replacement": mark, "prepend_scheme": prefix, "split": split}:
-            return [_marking(mark, prefix, replaces_spaces=True)] + [StageCall("split_before", {"mark": mark})] * split
+            return [_plan_space_marking(mark, prefix, replaces_spaces=True)] + [
+                StageCall("split_before_mark", {"mark": mark})
+            ] * split
         case {"type": kind} if kind in CLASS_SPLITTERS:
-            return [StageCall("split_by_class", {"step": kind})]
+            return [StageCall("split_by_char_class", {"step": kind})]
     raise NotCovered(f"this {step['type']} pre-tokenizer")
 
 
-def _marking(mark: str, prefix: str, *, replaces_spaces: bool = False) -> StageCall:
-    return StageCall("mark_spaces", {"mark": mark, "prefix": prefix, "replaces_spaces": replaces_spaces})
+def _plan_space_marking(mark: str, prefix: str, *, replaces_spaces: bool = False) -> StageCall:
+    return StageCall("insert_space_marks", {"mark": mark, "prefix": prefix, "replaces_spaces": replaces_spaces})
 
 
-def _by_rule(rule: SplitRule, *, reads_bytes: bool = False) -> StageCall:
-    _checked(rule.pattern)
+def _plan_pattern_split(rule: SplitRule, *, reads_bytes: bool = False) -> StageCall:
+    _require_supported_pattern(rule.pattern)
     return StageCall("split_by_rule", {"rule": rule, "reads_bytes": reads_bytes})
 
 
-def _checked(pattern: Pattern) -> Pattern:
+def _require_supported_pattern(pattern: Pattern) -> Pattern:
     try:
         pattern.automaton()
     except UnsupportedPattern as cause:
@@ -163,8 +171,8 @@ def _checked(pattern: Pattern) -> Pattern:
     return pattern
 
 
-def _harmless_splitting(model: Config) -> Iterator[StageCall]:
-    """Llama 2 takes a whole text for one word, which no cache would meet twice. So split it where no merge can."""
+def _plan_split_for_caching(model: Config) -> Iterator[StageCall]:
+    """Split where no merge can join, since Llama 2 takes a whole text for one word, which no cache meets twice."""
     lefts = {left for left, right in model["merges"] if right.startswith(METASPACE)}
     stands_for_others = any(re.search("<0x..>$", left) or left.endswith(model["unk_token"] or "\0") for left in lefts)
     # The neighbours of a character that is dropped can merge across it.
@@ -173,7 +181,7 @@ def _harmless_splitting(model: Config) -> Iterator[StageCall]:
     marks_edges = model["ignore_merges"] or model["end_of_word_suffix"]
     if METASPACE in model["vocab"] and not (marks_edges or stands_for_others or may_meet):
         yield StageCall(
-            "split_before", {"mark": METASPACE, "unless_after": "".join(sorted({left[-1] for left in lefts}))}
+            "split_before_mark", {"mark": METASPACE, "unless_after": "".join(sorted({left[-1] for left in lefts}))}
         )
 
 

@@ -5,11 +5,16 @@ import numpy as np
 from tokenmill.tasks.common.arrays import Bytes, Flags, Ints
 from tokenmill.tasks.encode.compiled.intrinsics import copy_vector, load_u64, lowest_bit
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
-from tokenmill.tasks.encode.compiled.matching import Matcher, build_matcher, next_match, no_visits
-from tokenmill.tasks.encode.compiled.spans import END, Spans, blank, first, push, trace
-from tokenmill.tasks.encode.compiled.utf8 import run_end, run_start
-from tokenmill.tasks.encode.regex.steps import Pattern
-from tokenmill.tasks.encode.unicode import WHITESPACE, char_classes
+from tokenmill.tasks.encode.compiled.regex_matcher import (
+    RegexMatcher,
+    allocate_visited_states,
+    build_regex_matcher,
+    find_next_match,
+)
+from tokenmill.tasks.encode.compiled.spans import END, Spans, allocate_spans, append_span, copy_origin, truncate_spans
+from tokenmill.tasks.encode.compiled.utf8 import skip_back_chars_in_class, skip_chars_in_class
+from tokenmill.tasks.encode.regex.split_rules import Pattern
+from tokenmill.tasks.encode.unicode import WHITESPACE, load_char_classes
 
 BLANK = ord(" ")
 BLANKS, LOW_BITS, HIGH_BITS = (np.uint64(int.from_bytes(bytes([byte]) * 8)) for byte in (BLANK, 1, 0x80))
@@ -18,45 +23,45 @@ NO_SPAN, EVERY_SPAN, UNMARKED_SPANS, UNMARKED_TEXTS = range(4)
 PREFIXED = {"never": NO_SPAN, "every": EVERY_SPAN, "always": UNMARKED_SPANS, "first": UNMARKED_TEXTS}
 
 
-def mark_spaces(spans: Spans, *, mark: str, prefix: str, replaces_spaces: bool) -> Spans:
+def insert_space_marks(spans: Spans, *, mark: str, prefix: str, replaces_spaces: bool) -> Spans:
     """Put `mark` before the spans that `prefix` names, and perhaps in place of each space."""
     spelling = np.frombuffer(bytearray(mark.encode()), np.uint8)
-    out = blank(spans, len(spans.starts), (len(spans.text) + len(spans.starts)) * len(spelling))
-    size = _mark_spaces(spelling, PREFIXED[prefix], replaces_spaces, spans, out)
-    return first(out, len(spans.starts), size)
+    out = allocate_spans(spans, len(spans.starts), (len(spans.text) + len(spans.starts)) * len(spelling))
+    size = _insert_space_marks(spelling, PREFIXED[prefix], replaces_spaces, spans, out)
+    return truncate_spans(out, len(spans.starts), size)
 
 
 @kernel
-def _mark_spaces(mark: Bytes, prefixed: int, each: bool, spans: Spans, out: Spans) -> int:
+def _insert_space_marks(mark: Bytes, prefixed: int, each: bool, spans: Spans, out: Spans) -> int:
     size, text = 0, spans.text
     for span in range(len(spans.starts)):
         at, end, start = i64(spans.starts[span]), i64(spans.ends[span]), size
         if at < 0:
-            push(out, span, at, end)
+            append_span(out, span, at, end)
             continue
         is_first = span == 0 or spans.starts[span - 1] == END
         is_marked = (each and text[at] == BLANK) or _starts_with(text, at, mark)
         may_be_marked = prefixed == UNMARKED_SPANS or (prefixed == UNMARKED_TEXTS and is_first)
         if prefixed == EVERY_SPAN or (may_be_marked and not is_marked):
-            size = _put(mark, out, size)
-            trace(spans, at, out, start, size)
+            size = _append_mark(mark, out, size)
+            copy_origin(spans, at, out, start, size)
         if not len(out.origins):
-            at, size = end, _copy_marked(mark, each, text, at, end, out.text, size)
+            at, size = end, _copy_replacing_spaces(mark, each, text, at, end, out.text, size)
         while at < end:
             byte, at, before = text[at], at + 1, size
             if byte == BLANK and each:
-                size = _put(mark, out, size)
+                size = _append_mark(mark, out, size)
             else:
                 out.text[size] = byte
                 size += 1
-            trace(spans, at - 1, out, before, size)
-        push(out, span, start, size)
+            copy_origin(spans, at - 1, out, before, size)
+        append_span(out, span, start, size)
     return size
 
 
 @inline
-def _copy_marked(mark: Bytes, each: bool, text: Bytes, at: int, end: int, out: Bytes, size: int) -> int:
-    """The same as the loop that traces origins, but eight bytes at a time up to each space."""
+def _copy_replacing_spaces(mark: Bytes, each: bool, text: Bytes, at: int, end: int, out: Bytes, size: int) -> int:
+    """Copy text eight bytes at a time, with the mark for each space if `each` is set. It traces no origins."""
     while at < end:
         copy_vector(text, at, out, size)
         others = load_u64(text, at) ^ BLANKS
@@ -79,55 +84,57 @@ def _starts_with(text: Bytes, at: int, mark: Bytes) -> bool:
 
 
 @inline
-def _put(mark: Bytes, out: Spans, size: int) -> int:
+def _append_mark(mark: Bytes, out: Spans, size: int) -> int:
     for at in range(len(mark)):
         out.text[size + at] = mark[at]
     return size + len(mark)
 
 
-def replace(spans: Spans, *, pattern: Pattern, content: str) -> Spans:
+def replace_matches(spans: Spans, *, pattern: Pattern, content: str) -> Spans:
     """Put `content` in place of each match of a pattern, and drop the spans that become empty."""
-    spelling, matcher = np.frombuffer(bytearray(content.encode()), np.uint8), build_matcher(pattern)
-    out = blank(spans, len(spans.starts), len(spans.text) * max(len(spelling), 1))
-    return first(out, *_replace(matcher, no_visits(matcher, spans.text), spelling, spans, out))
+    spelling, matcher = np.frombuffer(bytearray(content.encode()), np.uint8), build_regex_matcher(pattern)
+    out = allocate_spans(spans, len(spans.starts), len(spans.text) * max(len(spelling), 1))
+    return truncate_spans(
+        out, *_replace_matches(matcher, allocate_visited_states(matcher, spans.text), spelling, spans, out)
+    )
 
 
 @kernel
-def _replace(matcher: Matcher, visits: Flags, content: Bytes, spans: Spans, out: Spans) -> tuple[int, int]:
+def _replace_matches(matcher: RegexMatcher, visits: Flags, content: Bytes, spans: Spans, out: Spans) -> tuple[int, int]:
     count = size = 0
     for span in range(len(spans.starts)):
         at, end, first_byte = i64(spans.starts[span]), i64(spans.ends[span]), size
         if at < 0:
-            count = push(out, count, at, end)
+            count = append_span(out, count, at, end)
         while 0 <= at < end:
-            start, stop = next_match(matcher, spans.text, at, end, visits)
+            start, stop = find_next_match(matcher, spans.text, at, end, visits)
             for place in range(at, start):
                 out.text[size] = spans.text[place]
-                trace(spans, place, out, size, size + 1)
+                copy_origin(spans, place, out, size, size + 1)
                 size += 1
             if start < stop:
-                before, size = size, _put(content, out, size)
-                trace(spans, stop - 1, out, before, size)  # as in the reference, it comes from the last character
+                before, size = size, _append_mark(content, out, size)
+                copy_origin(spans, stop - 1, out, before, size)  # as in the reference, it comes from the last character
             at = stop
         if first_byte < size:
-            count = push(out, count, first_byte, size)
+            count = append_span(out, count, first_byte, size)
     return count, size
 
 
-def strip(spans: Spans, *, left: bool, right: bool) -> Spans:
+def strip_whitespace(spans: Spans, *, left: bool, right: bool) -> Spans:
     """Strip whitespace from the chosen ends of each span, and drop the spans that become empty."""
-    out = blank(spans, len(spans.starts))
-    return first(out, _strip(char_classes(), left, right, spans, out))
+    out = allocate_spans(spans, len(spans.starts))
+    return truncate_spans(out, _strip_whitespace(load_char_classes(), left, right, spans, out))
 
 
 @kernel
-def _strip(classes: Ints, left: bool, right: bool, spans: Spans, out: Spans) -> int:
+def _strip_whitespace(classes: Ints, left: bool, right: bool, spans: Spans, out: Spans) -> int:
     count = 0
     for span in range(len(spans.starts)):
         start, end = i64(spans.starts[span]), i64(spans.ends[span])
         if start >= 0:
-            start = run_end(classes, spans.text, start, end, WHITESPACE) if left else start
-            end = run_start(classes, spans.text, end, start, WHITESPACE) if right else end
+            start = skip_chars_in_class(classes, spans.text, start, end, WHITESPACE) if left else start
+            end = skip_back_chars_in_class(classes, spans.text, end, start, WHITESPACE) if right else end
         if start < 0 or start < end:
-            count = push(out, count, start, end)
+            count = append_span(out, count, start, end)
     return count

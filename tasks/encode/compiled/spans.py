@@ -11,10 +11,10 @@ from tokenmill.tasks.encode.compiled.kernel import inline
 # A start below zero marks a span with no text, which every stage passes on as it is.
 TOKEN = -1  # an added token, with its id in `ends`
 END = -2  # closes each text
-PLACE = -3  # when origins are traced, two follow each TOKEN, with those of its first and its last byte in `ends`
+ORIGIN = -3  # when origins are traced, two follow each TOKEN, with those of its first and its last byte in `ends`
 SLACK = 80  # bytes after the text, so that a kernel can load a whole vector from any position
 
-UNTRACED: Ints = np.empty(0, np.int32)
+NO_ORIGINS: Ints = np.empty(0, np.int32)
 
 
 class Spans(NamedTuple):
@@ -23,7 +23,7 @@ class Spans(NamedTuple):
     text: Bytes
     starts: Ints
     ends: Ints
-    origins: Ints = UNTRACED  # for each byte, the number of the character of the input that it came from
+    origins: Ints = NO_ORIGINS  # for each byte, the number of the character of the input that it came from
 
 
 def padded(data: Bytes) -> Bytes:
@@ -34,7 +34,7 @@ def padded(data: Bytes) -> Bytes:
 
 
 def whole(data: Bytes, offsets: Ints) -> Spans:
-    """Each text as one span, unless it is empty, and its END."""
+    """Make a span of each text that is not empty, and an END after every text."""
     bounds = np.full((2, len(offsets) - 1, 2), END, np.int32)
     bounds[0, :, 0], bounds[1, :, 0] = offsets[:-1], offsets[1:]
     starts, ends = bounds.reshape(2, -1)
@@ -53,7 +53,7 @@ def from_bytes(words: Sequence[bytes]) -> Spans:
     return from_words(np.frombuffer(b"".join(words), np.uint8), offsets_of([len(word) for word in words]))
 
 
-def blank(source: Spans, most: int, size: int | None = None) -> Spans:
+def allocate_spans(source: Spans, most: int, size: int | None = None) -> Spans:
     """Space for up to `most` spans of the same text, or of a new one of up to `size` bytes.
 
     Pages that a kernel never writes cost no memory.
@@ -64,8 +64,8 @@ def blank(source: Spans, most: int, size: int | None = None) -> Spans:
     return Spans(np.empty(size, np.uint8), starts, ends, np.empty(size if len(source.origins) else 0, np.int32))
 
 
-def first(spans: Spans, count: int, size: int | None = None) -> Spans:
-    """The spans, and the bytes of text, that a kernel has filled."""
+def truncate_spans(spans: Spans, count: int, size: int | None = None) -> Spans:
+    """Cut the output of a kernel down to the `count` spans and the `size` bytes that it has filled."""
     text = spans.text if size is None else spans.text[: size + SLACK]
     return Spans(text, spans.starts[:count], spans.ends[:count], spans.origins)
 
@@ -76,7 +76,7 @@ def size_of(spans: Spans) -> int:
 
 
 @inline
-def trace(spans: Spans, at: int, out: Spans, start: int, end: int) -> None:
+def copy_origin(spans: Spans, at: int, out: Spans, start: int, end: int) -> None:
     """If origins are traced, give the new bytes from `start` up to `end` that of the old byte `at`."""
     if len(out.origins):
         for place in range(start, end):
@@ -84,7 +84,7 @@ def trace(spans: Spans, at: int, out: Spans, start: int, end: int) -> None:
 
 
 @inline
-def push(out: Spans, count: int, start: int, end: int) -> int:
+def append_span(out: Spans, count: int, start: int, end: int) -> int:
     """Write a span at the index `count`, and return the new count."""
     out.starts[count], out.ends[count] = start, end
     return count + 1

@@ -4,36 +4,38 @@ from collections.abc import Callable
 from functools import partial
 
 from tokenmill.tasks.common.arrays import Bytes, Ints
-from tokenmill.tasks.encode.compiled.added import build_added, find_added
-from tokenmill.tasks.encode.compiled.align import character_numbers
+from tokenmill.tasks.encode.compiled.added_tokens import build_added_tokens, split_at_added_tokens
 from tokenmill.tasks.encode.compiled.normalize import Normalizer
-from tokenmill.tasks.encode.compiled.recipe import Recipe, StageCall
-from tokenmill.tasks.encode.compiled.rewrite import mark_spaces, replace, strip
+from tokenmill.tasks.encode.compiled.recipe import StageCall, StagePlan
+from tokenmill.tasks.encode.compiled.rewrite import insert_space_marks, replace_matches, strip_whitespace
 from tokenmill.tasks.encode.compiled.spans import Spans, whole
-from tokenmill.tasks.encode.compiled.split import split_before, split_by_class, split_by_rule
+from tokenmill.tasks.encode.compiled.split import split_before_mark, split_by_char_class, split_by_rule
+from tokenmill.tasks.encode.compiled.token_offsets import map_bytes_to_characters
 from tokenmill.tasks.encode.config import Config, added_spellings, steps_of
 from tokenmill.tasks.encode.reference import build_normalizer
 
 Stage = Callable[[Spans], Spans]
 
-FUNCTIONS: dict[str, Callable[..., Spans]] = {
-    "mark_spaces": mark_spaces,
-    "strip": strip,
-    "replace": replace,
+STAGE_FUNCTIONS: dict[str, Callable[..., Spans]] = {
+    "insert_space_marks": insert_space_marks,
+    "strip_whitespace": strip_whitespace,
+    "replace_matches": replace_matches,
     "split_by_rule": split_by_rule,
-    "split_by_class": split_by_class,
-    "split_before": split_before,
+    "split_by_char_class": split_by_char_class,
+    "split_before_mark": split_before_mark,
 }
 
 
 class Stages:
     """A recipe's stages in order, with those that find the tokenizer's added tokens. It may trace origins too."""
 
-    def __init__(self, config: Config, recipe: Recipe, *, split_special: bool = False, is_traced: bool = False) -> None:
-        stage_of = partial(_stage_of, is_traced=is_traced)
+    def __init__(
+        self, config: Config, recipe: StagePlan, *, split_special: bool = False, is_traced: bool = False
+    ) -> None:
+        stage_of = partial(_build_stage, is_traced=is_traced)
         self._is_traced = is_traced
         raw, normalized = (
-            [partial(find_added, build_added(tokens, split_special=split_special))] if tokens else []
+            [partial(split_at_added_tokens, build_added_tokens(tokens, split_special=split_special))] if tokens else []
             for tokens in added_spellings(config, build_normalizer(steps_of(config["normalizer"])))
         )
         self._stages: list[Stage] = [
@@ -47,13 +49,13 @@ class Stages:
         """The words and added tokens of some texts, with an END after each text."""
         spans = whole(data, offsets)
         if self._is_traced:
-            spans = spans._replace(origins=character_numbers(spans.text))
+            spans = spans._replace(origins=map_bytes_to_characters(spans.text))
         for stage in self._stages:
             spans = stage(spans)
         return spans
 
 
-def _stage_of(step: StageCall, *, is_traced: bool) -> Stage:
+def _build_stage(step: StageCall, *, is_traced: bool) -> Stage:
     if step.stage == "normalize":
         return Normalizer(**step.options, is_traced=is_traced)
-    return partial(FUNCTIONS[step.stage], **step.options)
+    return partial(STAGE_FUNCTIONS[step.stage], **step.options)

@@ -25,12 +25,12 @@ def build_trie(values: Mapping[bytes, int]) -> Trie:
     nodes = len(words.text)
     for _ in range(2):
         trie = Trie(empty_pair_map(nodes), np.full(nodes, MISSING, np.int32))
-        nodes = _insert(trie, words, numbers)
+        nodes = _insert_tokens(trie, words, numbers)
     return trie
 
 
 @kernel
-def _insert(trie: Trie, words: Spans, values: Ints) -> int:
+def _insert_tokens(trie: Trie, words: Spans, values: Ints) -> int:
     nodes = 1
     for word in range(len(values)):
         node = 0
@@ -57,7 +57,7 @@ def value_of(trie: Trie, node: int) -> int:
 
 
 @inline
-def longest_match(trie: Trie, text: Bytes, start: int, end: int) -> tuple[int, int]:
+def find_longest_token(trie: Trie, text: Bytes, start: int, end: int) -> tuple[int, int]:
     """The value of the longest token at `start`, or MISSING, and where that token ends."""
     node, value, stop = 0, i64(MISSING), start
     for at in range(start, end):

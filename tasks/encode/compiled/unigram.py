@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from tokenmill.tasks.common.arrays import Bytes, Ints, Tokens
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.pairs import MISSING
-from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, child_of, longest_match, value_of
+from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, child_of, find_longest_token, value_of
 from tokenmill.tasks.encode.compiled.utf8 import read_char
 from tokenmill.tasks.encode.config import BYTE_TOKENS
 
 UNKNOWN_PENALTY = 10.0  # below the lowest score
 
 
-class Unigram(NamedTuple):
+class UnigramTables(NamedTuple):
     """A Unigram model, as the tables that its kernel reads."""
 
     trie: Trie
@@ -26,7 +26,7 @@ class Unigram(NamedTuple):
     fallback_ids: Ints  # by byte, or MISSING
 
 
-class Paths(NamedTuple):
+class ViterbiPaths(NamedTuple):
     """By position in a word: the best path that ends there, and its last token."""
 
     scores: NDArray[np.float64]
@@ -34,33 +34,35 @@ class Paths(NamedTuple):
     ids: Ints
 
 
-def build_unigram(model: Mapping[str, Any]) -> Unigram:
+def build_unigram(model: Mapping[str, Any]) -> UnigramTables:
     """Build the tables from the `model` of a `tokenizer.json`."""
     ids = {piece.encode(): index for index, (piece, _) in enumerate(model["vocab"])}
     scores = np.array([score for _, score in model["vocab"]], np.float64)
     fallback = [ids.get(token.encode(), MISSING) if model["byte_fallback"] else MISSING for token in BYTE_TOKENS]
-    return Unigram(build_trie(ids), scores, model["unk_id"], scores.min() - UNKNOWN_PENALTY, np.array(fallback))
+    return UnigramTables(build_trie(ids), scores, model["unk_id"], scores.min() - UNKNOWN_PENALTY, np.array(fallback))
 
 
-def encode_unigram(model: Unigram, text: Bytes, offsets: Ints, out: Tokens) -> None:
+def encode_unigram(model: UnigramTables, text: Bytes, offsets: Ints, out: Tokens) -> None:
     """Write the ids of each word in `text` to `out`."""
     size = int(np.diff(offsets).max(initial=0)) + 1
-    _encode(model, text, offsets, Paths(np.empty(size), np.empty(size, np.int32), np.empty(size, np.int32)), out)
+    _encode_unigram_words(
+        model, text, offsets, ViterbiPaths(np.empty(size), np.empty(size, np.int32), np.empty(size, np.int32)), out
+    )
 
 
 @kernel
-def _encode(model: Unigram, text: Bytes, offsets: Ints, paths: Paths, out: Tokens) -> None:
+def _encode_unigram_words(model: UnigramTables, text: Bytes, offsets: Ints, paths: ViterbiPaths, out: Tokens) -> None:
     for word in range(len(offsets) - 1):
         spelling, ids = text[offsets[word] : offsets[word + 1]], out.ids[out.offsets[word] :]
-        _find_paths(model, spelling, paths)
-        count = _walk_back(model, spelling, paths, ids)
+        _find_best_paths(model, spelling, paths)
+        count = _backtrack_best_path(model, spelling, paths, ids)
         for at in range(count // 2):
             ids[at], ids[count - 1 - at] = ids[count - 1 - at], ids[at]
         out.offsets[word + 1] = out.offsets[word] + count
 
 
 @inline
-def _find_paths(model: Unigram, word: Bytes, paths: Paths) -> None:
+def _find_best_paths(model: UnigramTables, word: Bytes, paths: ViterbiPaths) -> None:
     for at in range(len(word) + 1):
         paths.scores[at] = -np.inf if at else 0.0
     start = 0
@@ -72,21 +74,21 @@ def _find_paths(model: Unigram, word: Bytes, paths: Paths) -> None:
                 break
             token = value_of(model.trie, node)
             if token != MISSING:
-                _offer(paths, start, at + 1, token, model.scores[token])
+                _update_best_path(paths, start, at + 1, token, model.scores[token])
                 is_known |= at + 1 == after
         if not is_known:
-            _offer(paths, start, after, model.unknown_id, model.unknown_score)
+            _update_best_path(paths, start, after, model.unknown_id, model.unknown_score)
         start = after
 
 
 @inline
-def _offer(paths: Paths, start: int, end: int, token: int, score: float) -> None:
+def _update_best_path(paths: ViterbiPaths, start: int, end: int, token: int, score: float) -> None:
     if score + paths.scores[start] > paths.scores[end]:
         paths.scores[end], paths.starts[end], paths.ids[end] = score + paths.scores[start], start, token
 
 
 @inline
-def _walk_back(model: Unigram, word: Bytes, paths: Paths, ids: Ints) -> int:
+def _backtrack_best_path(model: UnigramTables, word: Bytes, paths: ViterbiPaths, ids: Ints) -> int:
     """Write the best path's ids, last first, and return how many there are."""
     count, end = 0, len(word)
     while end:
@@ -94,7 +96,7 @@ def _walk_back(model: Unigram, word: Bytes, paths: Paths, ids: Ints) -> int:
         if token == model.unknown_id:
             while start and paths.ids[start] == model.unknown_id:
                 start = i64(paths.starts[start])
-            count = _spell_unknown(model, word, start, end, ids, count)
+            count = _encode_unknown_run(model, word, start, end, ids, count)
         else:
             ids[count], count = token, count + 1
         end = start
@@ -102,9 +104,9 @@ def _walk_back(model: Unigram, word: Bytes, paths: Paths, ids: Ints) -> int:
 
 
 @inline
-def _spell_unknown(model: Unigram, word: Bytes, start: int, end: int, ids: Ints, count: int) -> int:
+def _encode_unknown_run(model: UnigramTables, word: Bytes, start: int, end: int, ids: Ints, count: int) -> int:
     """A run of unknown tokens is looked up as one. Failing that it is its bytes, or else one unknown token."""
-    token, stop = longest_match(model.trie, word, start, end)
+    token, stop = find_longest_token(model.trie, word, start, end)
     if stop < end:
         token, at = model.unknown_id, end
         while at > start and model.fallback_ids[word[at - 1]] != MISSING:

@@ -21,12 +21,12 @@ def read_char(text: Bytes, at: int) -> tuple[int, int]:
 
 @inline
 def read_unit(text: Bytes, at: int, is_byte_level: bool) -> tuple[int, int]:
-    """What a BPE starts from: a byte, or a character."""
+    """Read the byte, or else the character, at a position. Return it and the position after it."""
     return (i64(text[at]), at + 1) if is_byte_level else read_char(text, at)
 
 
 @inline
-def char_before(text: Bytes, at: int) -> int:
+def find_previous_char(text: Bytes, at: int) -> int:
     """Where the character that ends at `at` starts."""
     at -= 1
     while text[at] & 0xC0 == 0x80:
@@ -35,7 +35,7 @@ def char_before(text: Bytes, at: int) -> int:
 
 
 @inline
-def run_end(classes: Ints, text: Bytes, at: int, end: int, members: int) -> int:
+def skip_chars_in_class(classes: Ints, text: Bytes, at: int, end: int, members: int) -> int:
     """Where the run of characters that are in one of the classes `members` ends."""
     while at < end:
         char, after = read_char(text, at)
@@ -46,15 +46,15 @@ def run_end(classes: Ints, text: Bytes, at: int, end: int, members: int) -> int:
 
 
 @inline
-def run_start(classes: Ints, text: Bytes, at: int, start: int, members: int) -> int:
+def skip_back_chars_in_class(classes: Ints, text: Bytes, at: int, start: int, members: int) -> int:
     """Where the run of characters in the classes `members` that ends at `at` starts, but not before `start`."""
-    while at > start and classes[read_char(text, char_before(text, at))[0]] & members:
-        at = char_before(text, at)
+    while at > start and classes[read_char(text, find_previous_char(text, at))[0]] & members:
+        at = find_previous_char(text, at)
     return at
 
 
 @inline
-def gap_end(classes: Ints, text: Bytes, at: int, end: int, members: int) -> int:
+def skip_chars_outside_class(classes: Ints, text: Bytes, at: int, end: int, members: int) -> int:
     """Where the run of characters that are in none of the classes `members` ends."""
     while at < end:
         char, after = read_char(text, at)

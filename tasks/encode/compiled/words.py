@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Bytes, Ints
-from tokenmill.tasks.encode.compiled.intrinsics import COPIED_BYTES, copy_vector, load_u64, prefetch
-from tokenmill.tasks.encode.compiled.kernel import OTHER_SPREAD, SPREAD, i64, inline, kernel, portable
+from tokenmill.tasks.encode.compiled.intrinsics import VECTOR_BYTES, copy_vector, load_u64, prefetch
+from tokenmill.tasks.encode.compiled.kernel import SECOND_HASH_MULTIPLIER, SPREAD, i64, inline, kernel, kernel_callable
 from tokenmill.tasks.encode.compiled.spans import SLACK, Spans, from_bytes
 
 # A slot is two machine words: a word's first 8 bytes; then, from the low end, its next 4, its length up to 13, and
@@ -19,7 +19,7 @@ NUMBER_SHIFT, KEY_MASK = np.uint64(40), np.uint64(2**40 - 1)
 # By length: which bits of the two halves belong to the word.
 FIRST_BYTES = np.array([2 ** (8 * min(count, 8)) - 1 for count in range(LONG + 1)], np.uint64)
 NEXT_BYTES = np.array([2 ** (8 * min(max(count - 8, 0), 4)) - 1 for count in range(LONG + 1)], np.uint64)
-STRETCH = 256  # words
+WORDS_AT_ONCE = 256  # words
 
 
 class WordTable(NamedTuple):
@@ -31,12 +31,12 @@ class WordTable(NamedTuple):
     offsets: Ints
 
 
-class Keys(NamedTuple):
-    """Scratch space for the hash keys of up to STRETCH words."""
+class WordKeyScratch(NamedTuple):
+    """Scratch space for the hash keys of up to WORDS_AT_ONCE words."""
 
     heads: NDArray[np.uint64]
     tails: NDArray[np.uint64]
-    left: Ints  # the words that the first slot has not settled
+    unresolved: Ints  # the words that the first slot has not settled
 
 
 def empty_word_table(most_words: int, most_bytes: int) -> WordTable:
@@ -54,7 +54,7 @@ def build_word_table(distinct: Sequence[bytes], more_words: int = 0, more_bytes:
     return table
 
 
-@portable
+@kernel_callable
 def has_room(table: WordTable, known: int, words: int, size: int) -> bool:
     """Whether a table that holds `known` words can take `words` more, of `size` bytes in all."""
     return known + words < len(table.offsets) and int(table.offsets[known]) + size + SLACK <= len(table.text)
@@ -65,35 +65,41 @@ def number_words(table: WordTable, known: int, words: Spans, numbers: Ints) -> i
 
     A span that is no word keeps its mark as its number.
     """
-    keys = Keys(np.empty(STRETCH, np.uint64), np.empty(STRETCH, np.uint64), np.empty(STRETCH, np.int32))
-    return _number_words(table, known, words, numbers, keys)
+    keys = WordKeyScratch(
+        np.empty(WORDS_AT_ONCE, np.uint64), np.empty(WORDS_AT_ONCE, np.uint64), np.empty(WORDS_AT_ONCE, np.int32)
+    )
+    return _intern_words(table, known, words, numbers, keys)
 
 
 @kernel
-def _number_words(table: WordTable, known: int, words: Spans, numbers: Ints, keys: Keys) -> int:
-    """Most words are short, and in the first slot that they try. A run of those is done with no branch."""
-    for first in range(0, len(words.starts), STRETCH):
-        count, left = min(STRETCH, len(words.starts) - first), 0
+def _intern_words(table: WordTable, known: int, words: Spans, numbers: Ints, keys: WordKeyScratch) -> int:
+    """Number the words. Most are short and in the first slot that they try, which takes no branch."""
+    for first in range(0, len(words.starts), WORDS_AT_ONCE):
+        count, left = min(WORDS_AT_ONCE, len(words.starts) - first), 0
         for at in range(count):
             start = i64(words.starts[first + at])
-            head, tail = _key(words.text, max(start, 0), words.ends[first + at] - start if start >= 0 else LONG)
-            keys.heads[at], keys.tails[at], numbers[first + at] = head, tail, _hash(head, tail) >> table.shift
+            head, tail = _make_word_key(
+                words.text, max(start, 0), words.ends[first + at] - start if start >= 0 else LONG
+            )
+            keys.heads[at], keys.tails[at], numbers[first + at] = head, tail, _hash_word_key(head, tail) >> table.shift
             prefetch(table.slots, 2 * i64(numbers[first + at]))
         for at in range(count):
             slot, tail = numbers[first + at], keys.tails[at]
             rest = table.slots[slot, 1]
-            numbers[first + at], keys.left[left] = i64(rest >> NUMBER_SHIFT) - 1, first + at
+            numbers[first + at], keys.unresolved[left] = i64(rest >> NUMBER_SHIFT) - 1, first + at
             differs = (table.slots[slot, 0] ^ keys.heads[at]) | (rest & KEY_MASK ^ tail)
             left += (differs != 0) | (i64(tail) >= LONG << 32)
-        for word in keys.left[:left]:
+        for word in keys.unresolved[:left]:
             start = numbers[word] = words.starts[word]
             if start >= 0:
-                numbers[word] = _home(table, words.text, start, words.ends[word] - start)
+                numbers[word] = _find_home_slot(table, words.text, start, words.ends[word] - start)
                 prefetch(table.slots, 2 * numbers[word])
-        for word in keys.left[:left]:
+        for word in keys.unresolved[:left]:
             start = i64(words.starts[word])
             if start >= 0:
-                numbers[word] = _find(table, known, i64(numbers[word]), words.text, start, words.ends[word] - start)
+                numbers[word] = _find_or_add_word(
+                    table, known, i64(numbers[word]), words.text, start, words.ends[word] - start
+                )
                 known += numbers[word] == known
     return known
 
@@ -101,62 +107,64 @@ def _number_words(table: WordTable, known: int, words: Spans, numbers: Ints, key
 @inline
 def number_word(table: WordTable, known: int, text: Bytes, start: int, length: int) -> int:
     """The word's number. A new word is added, and gets the number `known`."""
-    return _find(table, known, _home(table, text, start, length), text, start, length)
+    return _find_or_add_word(table, known, _find_home_slot(table, text, start, length), text, start, length)
 
 
 @inline
-def look_up(table: WordTable, text: Bytes, start: int, length: int) -> int:
+def find_word_number(table: WordTable, text: Bytes, start: int, length: int) -> int:
     """The word's number, or -1."""
-    slot = _slot_of(table, _home(table, text, start, length), text, start, length)
+    slot = _find_word_slot(table, _find_home_slot(table, text, start, length), text, start, length)
     return i64(table.slots[slot, 1] >> NUMBER_SHIFT) - 1
 
 
 @inline
-def _find(table: WordTable, known: int, home: int, text: Bytes, start: int, length: int) -> int:
-    slot = _slot_of(table, home, text, start, length)
+def _find_or_add_word(table: WordTable, known: int, home: int, text: Bytes, start: int, length: int) -> int:
+    slot = _find_word_slot(table, home, text, start, length)
     if not table.slots[slot, 1]:
-        head, tail = _key(text, start, length)
+        head, tail = _make_word_key(text, start, length)
         table.slots[slot, 0], table.slots[slot, 1] = head, tail | np.uint64(known + 1) << NUMBER_SHIFT
-        _append(table, known, text, start, length)
+        _store_word_bytes(table, known, text, start, length)
     return i64(table.slots[slot, 1] >> NUMBER_SHIFT) - 1
 
 
 @inline
-def _slot_of(table: WordTable, slot: int, text: Bytes, start: int, length: int) -> int:
-    """From `slot` on: the word's own, or the empty one where it belongs."""
-    head, tail = _key(text, start, length)
+def _find_word_slot(table: WordTable, slot: int, text: Bytes, start: int, length: int) -> int:
+    """Probe from `slot` on for the word's own slot, or the empty one where it belongs."""
+    head, tail = _make_word_key(text, start, length)
     while table.slots[slot, 1]:
         rest = table.slots[slot, 1]
         alike = table.slots[slot, 0] == head and rest & KEY_MASK == tail
-        if alike and (length <= INLINE_BYTES or _equal(table, i64(rest >> NUMBER_SHIFT) - 1, text, start, length)):
+        if alike and (
+            length <= INLINE_BYTES or _equals_stored_word(table, i64(rest >> NUMBER_SHIFT) - 1, text, start, length)
+        ):
             break
         slot = (slot + 1) & (len(table.slots) - 1)
     return slot
 
 
 @inline
-def _key(text: Bytes, start: int, length: int) -> tuple[np.uint64, np.uint64]:
+def _make_word_key(text: Bytes, start: int, length: int) -> tuple[np.uint64, np.uint64]:
     length = min(length, LONG)
     tail = load_u64(text, start + 8) & NEXT_BYTES[length] | np.uint64(length << 32)
     return load_u64(text, start) & FIRST_BYTES[length], tail
 
 
 @inline
-def _hash(head: np.uint64, tail: np.uint64) -> np.uint64:
-    return (head ^ tail * OTHER_SPREAD) * SPREAD
+def _hash_word_key(head: np.uint64, tail: np.uint64) -> np.uint64:
+    return (head ^ tail * SECOND_HASH_MULTIPLIER) * SPREAD
 
 
 @inline
-def _home(table: WordTable, text: Bytes, start: int, length: int) -> int:
-    head, tail = _key(text, start, length)
-    mixed = _hash(head, tail)
+def _find_home_slot(table: WordTable, text: Bytes, start: int, length: int) -> int:
+    head, tail = _make_word_key(text, start, length)
+    mixed = _hash_word_key(head, tail)
     for at in range(INLINE_BYTES, length, 8):
-        mixed = _hash(mixed ^ mixed >> np.uint64(32), load_u64(text, start + min(at, length - 8)))
+        mixed = _hash_word_key(mixed ^ mixed >> np.uint64(32), load_u64(text, start + min(at, length - 8)))
     return i64(mixed >> table.shift)
 
 
 @inline
-def _equal(table: WordTable, number: int, text: Bytes, start: int, length: int) -> bool:
+def _equals_stored_word(table: WordTable, number: int, text: Bytes, start: int, length: int) -> bool:
     stored = i64(table.offsets[number])
     if table.offsets[number + 1] - stored != length:
         return False
@@ -168,8 +176,8 @@ def _equal(table: WordTable, number: int, text: Bytes, start: int, length: int) 
 
 
 @inline
-def _append(table: WordTable, number: int, text: Bytes, start: int, length: int) -> None:
+def _store_word_bytes(table: WordTable, number: int, text: Bytes, start: int, length: int) -> None:
     stored = table.offsets[number]
-    for at in range(0, length, COPIED_BYTES):
+    for at in range(0, length, VECTOR_BYTES):
         copy_vector(text, start + at, table.text, stored + at)
     table.offsets[number + 1] = stored + length

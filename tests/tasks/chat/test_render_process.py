@@ -12,8 +12,8 @@ from support import command, word_tokenizer, write_jsonl
 import tokenmill
 from tokenmill import InputError
 from tokenmill.tasks.chat.conversation import Chat, Message
-from tokenmill.tasks.chat.render_process import LimitedRenderer, stop_rendering
-from tokenmill.tasks.chat.template import ChatSource
+from tokenmill.tasks.chat.render_process import SubprocessChatRenderer, stop_rendering
+from tokenmill.tasks.chat.template import ChatTemplateSource
 
 PLAIN = "{% for m in messages %}<s> {{ m.role }} {{ m.content }} </s> {% endfor %}"
 MESSAGES = [{"role": "user", "content": "w1 w2"}, {"role": "assistant", "content": "w3"}]
@@ -37,7 +37,7 @@ def text_of(template, messages):
 
 
 def renderer(text):
-    return LimitedRenderer(ChatSource("t.jinja", text, text, (), date(2026, 1, 1)))
+    return SubprocessChatRenderer(ChatTemplateSource("t.jinja", text, text, (), date(2026, 1, 1)))
 
 
 @pytest.fixture(autouse=True)

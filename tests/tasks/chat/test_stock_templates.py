@@ -18,8 +18,8 @@ from transformers import PreTrainedTokenizerFast
 
 from tokenmill import InputError
 from tokenmill.tasks.chat.conversation import BadChat, Chat, Message
-from tokenmill.tasks.chat.spans import ChatRenderer
-from tokenmill.tasks.chat.template import ChatSource
+from tokenmill.tasks.chat.template import ChatTemplateSource
+from tokenmill.tasks.chat.trained_spans import ChatRenderer
 
 pytestmark = pytest.mark.trainers
 
@@ -165,7 +165,7 @@ def test_a_skeleton_gives_the_spans_that_marks_give(path):
     """A field that no template reads keeps a conversation from having a skeleton."""
     rng, text = random.Random(path.stem), path.read_text()
     renderer = ChatRenderer(
-        ChatSource("t", text, text, (("bos_token", "<s>"), ("eos_token", "</s>")), date(2026, 1, 1))
+        ChatTemplateSource("t", text, text, (("bos_token", "<s>"), ("eos_token", "</s>")), date(2026, 1, 1))
     )
     words = ["a", "b c", "\n", " ", "<think>", "</think>", "<|im_end|>", "assistant"]
     compared = 0

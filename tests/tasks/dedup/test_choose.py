@@ -6,7 +6,7 @@ from support import WORDS, files_under
 import tokenmill
 from tokenmill.flows.commands import dedup as flow
 from tokenmill.tasks.common.memory import UNLIMITED
-from tokenmill.tasks.dedup import choose, pairs
+from tokenmill.tasks.dedup import choose, links
 
 
 @pytest.mark.parametrize("near", [None, 0.7])
@@ -26,6 +26,6 @@ def test_the_choice_is_the_same_whatever_the_size_of_a_block(run, client, tmp_pa
     run_missing = flow.run_missing
     monkeypatch.setattr(flow, "run_missing", in_this_process)
     monkeypatch.setattr(choose, "BLOCK_LINKS", 150)
-    monkeypatch.setattr(pairs, "CHUNK_PAIRS", 16)
+    monkeypatch.setattr(links, "CHUNK_PAIRS", 16)
     tokenmill.dedup(data, output=tmp_path / "small", **settings)
     assert files_under(tmp_path / "small") == files_under(tmp_path / "usual")

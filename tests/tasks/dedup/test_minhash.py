@@ -6,8 +6,7 @@ from support import BERT, GPT2, PROSE, SMOL, T5, XLMR, backend
 
 from tokenmill.tasks.common.arrays import Tokens, offsets_of
 from tokenmill.tasks.dedup import minhash
-from tokenmill.tasks.dedup.spelling import Spelling
-from tokenmill.tasks.dedup.words import hash_shingles
+from tokenmill.tasks.dedup.shingles import FastDetokenizer, hash_shingles
 
 
 def shingles_of(texts):
@@ -43,7 +42,7 @@ def test_spelled_ids_have_the_words_of_the_tokenizers_own_decoding(name):
     texts = ["Tokenization of unbelievably long words", "привет мир naïve", ""]
     ids = [reference.encode(text, add_special_tokens=False).ids for text in texts]
     tokens = Tokens(np.array([*ids[0], *ids[1]]), offsets_of(list(map(len, ids))))
-    spelled = Spelling(reference.to_str().encode()).texts_of(tokens)
+    spelled = FastDetokenizer(reference.to_str().encode()).decode(tokens)
     expected = reference.decode_batch(ids, skip_special_tokens=False)
     assert ["".join(text.split()) for text in spelled] == ["".join(text.split()) for text in expected]
     assert spelled[0].split() == expected[0].split()

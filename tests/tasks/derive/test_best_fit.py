@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tokenmill.tasks.derive.best_fit import best_fit, packed_rows
+from tokenmill.tasks.derive.pack import assign_best_fit_rows, pack_best_fit
 
 
 def test_best_fit_fills_rows_as_the_plain_method_does():
@@ -17,7 +17,7 @@ def test_best_fit_fills_rows_as_the_plain_method_does():
             best = max((size for size in filled if size + length <= 20), default=0)
             filled.remove(best) if best else None
             filled.append(best + length)
-        assert sorted(np.bincount(best_fit(np.array(lengths), 20), lengths)) == sorted(filled)
+        assert sorted(np.bincount(assign_best_fit_rows(np.array(lengths), 20), lengths)) == sorted(filled)
 
 
 @pytest.mark.parametrize("rows_at_once", [7, 10**6])
@@ -27,7 +27,7 @@ def test_only_documents_that_are_too_long_are_cut_to_fill_gaps(rows_at_once):
         rng.choice([0, 100, rng.randint(101, 900), 1000, *rng.choices(range(35, 46), k=12)]) for _ in range(5000)
     ]
     offsets = np.cumsum([0, *lengths])
-    parts = enumerate(packed_rows(offsets, 100, rows_at_once))
+    parts = enumerate(pack_best_fit(offsets, 100, rows_at_once))
     starts, sizes, rows = np.hstack([(*part[:2], part.rows + n * rows_at_once) for n, part in parts])
     order, filled = np.argsort(starts), np.bincount(rows, sizes)
     assert np.cumsum(sizes[order]).tolist() == [*starts[order][1:], offsets[-1]]
@@ -44,7 +44,7 @@ def test_memory_does_not_grow_with_the_rows_of_a_long_document(length):
     offsets = np.arange(5) * 2_000_001
     tracemalloc.start()
     try:
-        tokens = sum(int(pieces.lengths.sum()) for pieces in packed_rows(offsets, length, 2**15))
+        tokens = sum(int(pieces.lengths.sum()) for pieces in pack_best_fit(offsets, length, 2**15))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -32,7 +32,7 @@ from tokenmill.tasks.encode.compiled.recipe import NotCovered, build_recipe
 from tokenmill.tasks.encode.compiled.stages import Stages
 from tokenmill.tasks.encode.config import token_of
 from tokenmill.tasks.encode.encoder import TextEncoder
-from tokenmill.tasks.encode.unicode import every_char
+from tokenmill.tasks.encode.unicode import iterate_all_chars
 
 COVERED = [GPT2, SMOL, BERT, XLMR, *TRAINED, *heavy(ROBERTA, CASED_BERT, MINILM, T5, ALBERT)]
 
@@ -41,7 +41,7 @@ def assert_same_ids(reference, texts, split_special=False):
     encoder = TextEncoder(reference.to_str().encode(), "compiled", split_special=split_special)
     reference.encode_special_tokens = split_special
     for text in texts[:: max(len(texts) // 20, 1)]:
-        encoder._spot_check(np.frombuffer(text[:200].encode(), np.uint8))  # against the lean reference
+        encoder._check_against_reference(np.frombuffer(text[:200].encode(), np.uint8))  # against the lean reference
     ours = id_lists(encoder.encode(pa.array(texts, pa.string())).tokens)
     for text, ids, theirs in zip(
         texts, ours, reference.encode_batch_fast(texts, add_special_tokens=False), strict=True
@@ -64,7 +64,7 @@ def test_prose_and_characters_that_tables_disagree_on(name):
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", [GPT2, BERT, T5, "o200k", "job 2"])
 def test_every_assigned_plane_between_letters(name):
-    runs = [run for run in every_char() if run[0] < "\U00020000" or "\U000e0000" <= run[0] < "\U000e0800"]
+    runs = [run for run in iterate_all_chars() if run[0] < "\U00020000" or "\U000e0000" <= run[0] < "\U000e0800"]
     assert_same_ids(family(name), ["a".join(run[at : at + 32]) for run in runs for at in range(0, len(run), 32)])
 
 

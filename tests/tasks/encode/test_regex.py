@@ -8,7 +8,7 @@ from tokenizers import Regex
 from tokenizers import pre_tokenizers as p
 
 from tokenmill.tasks.encode.regex.parse import UnsupportedPattern
-from tokenmill.tasks.encode.regex.steps import Pattern
+from tokenmill.tasks.encode.regex.split_rules import Pattern
 
 
 @pytest.mark.parametrize("first", range(0, 200, 50))

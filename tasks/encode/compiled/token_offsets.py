@@ -1,4 +1,4 @@
-"""From traced words and their ids to each token's characters and word.
+"""Compute each token's character offsets and word number, from its word's ids and the origins of the word's bytes.
 
 The models give only ids, so a token's bytes within its word follow from the lengths of the tokens before it. Where
 those do not add up, as after a character that was dropped, the text is left to the reference.
@@ -12,7 +12,7 @@ from tokenmill.tasks.common.arrays import Bytes, Ints, Tokens
 from tokenmill.tasks.encode.alignment import END, START, UNSURE, WORD
 from tokenmill.tasks.encode.compiled import spans
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
-from tokenmill.tasks.encode.compiled.spans import PLACE, TOKEN, Spans
+from tokenmill.tasks.encode.compiled.spans import ORIGIN, TOKEN, Spans
 from tokenmill.tasks.encode.config import BYTE_TOKENS, Config, has_byte_level, vocab_of
 
 ANY_LENGTH = -1  # of the unknown token, which takes what the others leave of its word
@@ -21,12 +21,12 @@ ANY_LENGTH = -1  # of the unknown token, which takes what the others leave of it
 class TokenLengths(NamedTuple):
     """By id, how many bytes of its word a token stands for."""
 
-    opening: Ints
-    continuing: Ints
+    at_word_start: Ints
+    inside_word: Ints
 
 
-def token_lengths(config: Config) -> TokenLengths:
-    """The lengths for a tokenizer's model."""
+def build_token_lengths(config: Config) -> TokenLengths:
+    """Build the table of how many bytes each token of the model stands for."""
     model, vocab = config["model"], vocab_of({**config, "added_tokens": []})
     opening = np.zeros(max(vocab_of(config).values()) + 1, np.int32)
     opening[list(vocab.values())] = list(map(len, vocab if has_byte_level(config) else map(str.encode, vocab)))
@@ -44,7 +44,7 @@ def token_lengths(config: Config) -> TokenLengths:
     return TokenLengths(opening, continuing)
 
 
-def character_numbers(text: Bytes) -> Ints:
+def map_bytes_to_characters(text: Bytes) -> Ints:
     """For each byte of UTF-8, the number of its character."""
     numbers = np.empty(len(text), np.int32)
     _number_characters(text, numbers)
@@ -60,7 +60,7 @@ def _number_characters(text: Bytes, numbers: Ints) -> None:
 
 
 @kernel
-def count_characters(data: Bytes, offsets: Ints, firsts: Ints) -> None:
+def find_first_characters(data: Bytes, offsets: Ints, firsts: Ints) -> None:
     """Write the number of each text's first character to `firsts`."""
     number = 0
     for text in range(len(firsts)):
@@ -70,7 +70,7 @@ def count_characters(data: Bytes, offsets: Ints, firsts: Ints) -> None:
 
 
 @kernel
-def align_words(
+def align_tokens(
     lengths: TokenLengths, words: Spans, tokens: Tokens, firsts: Ints, are_parts: bool, alignment: Ints
 ) -> None:
     """Fill the alignment. `tokens` has a range for each span, and `firsts` each text's first character.
@@ -82,45 +82,45 @@ def align_words(
         mark, first, end = i64(words.starts[span]), i64(tokens.offsets[span]), i64(tokens.offsets[span + 1])
         if mark == spans.END:
             text, number = text + 1, -1
-        elif mark != PLACE:
+        elif mark != ORIGIN:
             number += not (are_parts and follows_text and mark >= 0)
             if mark == TOKEN:
-                _put(alignment, first, words.ends[span + 1], words.ends[span + 2], firsts[text])
+                _write_token_offsets(alignment, first, words.ends[span + 1], words.ends[span + 2], firsts[text])
             else:
-                _align_word(lengths, words, span, tokens.ids, first, end, firsts[text], alignment)
+                _align_word_tokens(lengths, words, span, tokens.ids, first, end, firsts[text], alignment)
             for token in range(first, end):
                 alignment[token, WORD] = number
         follows_text = mark >= 0
 
 
 @inline
-def _align_word(
+def _align_word_tokens(
     lengths: TokenLengths, words: Spans, span: int, ids: Ints, first: int, end: int, base: int, alignment: Ints
 ) -> None:
     at = i64(words.starts[span])
     rest, unknowns = words.ends[span] - at, 0
     for token in range(first, end):
-        length = _length(lengths, ids[token], token == first)
+        length = _token_byte_length(lengths, ids[token], token == first)
         rest -= max(length, 0)
         unknowns += length == ANY_LENGTH
     adds_up = rest == 0 if unknowns == 0 else unknowns == 1 and rest > 0
     for token in range(first, end):
         if adds_up:
-            length = _length(lengths, ids[token], token == first)
+            length = _token_byte_length(lengths, ids[token], token == first)
             stop = at + (rest if length == ANY_LENGTH else length)
-            _put(alignment, token, words.origins[at], words.origins[stop - 1], base)
+            _write_token_offsets(alignment, token, words.origins[at], words.origins[stop - 1], base)
             at = stop
         else:
             alignment[token, START] = UNSURE
 
 
 @inline
-def _length(lengths: TokenLengths, token_id: int, is_opening: bool) -> int:
-    return i64(lengths.opening[token_id] if is_opening else lengths.continuing[token_id])
+def _token_byte_length(lengths: TokenLengths, token_id: int, is_opening: bool) -> int:
+    return i64(lengths.at_word_start[token_id] if is_opening else lengths.inside_word[token_id])
 
 
 @inline
-def _put(alignment: Ints, token: int, first_origin: int, last_origin: int, base: int) -> None:
+def _write_token_offsets(alignment: Ints, token: int, first_origin: int, last_origin: int, base: int) -> None:
     is_sure = first_origin != UNSURE and last_origin != UNSURE
     alignment[token, START] = first_origin - base if is_sure else UNSURE
     alignment[token, END] = last_origin + 1 - base

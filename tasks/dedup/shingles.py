@@ -1,17 +1,27 @@
-"""From texts to the hashes of their word 5-grams, which MinHash calls shingles.
+"""From ids to texts, and from those to the hashes of their word 5-grams, which MinHash calls shingles.
 
 A word is what lies between whitespace, with its case folded. In a script without spaces, each character is a word.
 A segment is what lies between two marks of SEGMENT_END, or if lines count too, between any of those and line feeds.
 """
 
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+import orjson
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints, Tokens, offsets_of, scrambled
+from tokenmill.tasks.common.arrays import Bytes, Flags, Ints, Tokens, offsets_of, scrambled, string_buffers
+from tokenmill.tasks.encode.config import bytes_of
+
+TOKENIZER_LOADING_COST = 14  # for each byte of `tokenizer.json`, as Python objects
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+METASPACE = "\u2581"
 
 SHINGLE_WORDS = 5
 SEGMENT_END = "\x1e"  # the record separator, which is whitespace
@@ -30,6 +40,59 @@ LAST_SPACE = 0x3000
 HASHED_PLACES = 1024  # a character's factor follows from its place in its word, and repeats after this many
 
 
+class FastDetokenizer:
+    """Decodes ids by a table of each token's bytes, many times as fast as `tokenizers` does.
+
+    The result has the words of the tokenizer's own decoding, but not always its spaces, so it is only for comparing
+    texts. A special token is a word, and a segment by itself.
+    """
+
+    def __init__(self, tokenizer_json: bytes) -> None:
+        config = orjson.loads(tokenizer_json)
+        model, added = config["model"], config.get("added_tokens") or []
+        vocab = model["vocab"]
+        ids = vocab if isinstance(vocab, dict) else {piece: number for number, (piece, _) in enumerate(vocab)}
+        steps = {kind for stage in ("pre_tokenizer", "decoder") for kind in _list_step_types(config.get(stage))}
+        is_joined = bool(config.get("decoder")) or "Metaspace" in steps  # else a space goes between any two tokens
+        spellings = {
+            number: _token_to_bytes(token, model, "ByteLevel" in steps, is_joined) for token, number in ids.items()
+        }
+        spellings |= {token["id"]: token["content"].encode() for token in added}
+        special = {token["id"] for token in added if token["special"]}
+        unknown = {model.get("unk_id"), ids.get(model.get("unk_token"))}
+        for number in special:
+            gap = b" " if number in unknown else SEGMENT_END.encode()
+            spellings[number] = gap + spellings[number] + gap
+        size = max(spellings) + 1
+        self._bytes = pa.array([spellings.get(number, b"") for number in range(size)], pa.binary())
+        self.is_special = np.zeros(size, np.bool_)  #: by id. The unknown token stands for text, so it is not.
+        self.is_special[list(special - unknown)] = True
+
+    def decode(self, tokens: Tokens) -> list[str]:
+        """The text of each list of ids."""
+        data, offsets = string_buffers(self._bytes.take(tokens.ids))
+        borders = pairwise(offsets[tokens.offsets].tolist())
+        return [str(data.data[start:end], "utf-8", "replace") for start, end in borders]
+
+
+def _list_step_types(step: Any) -> Iterator[str]:
+    if step:
+        yield step["type"]
+        for inner in step.get("pretokenizers") or step.get("decoders") or ():
+            yield from _list_step_types(inner)
+
+
+def _token_to_bytes(token: str, model: Mapping[str, Any], is_byte_level: bool, is_joined: bool) -> bytes:
+    if model.get("byte_fallback") and (match := BYTE_TOKEN.fullmatch(token)):
+        return bytes.fromhex(match[1])
+    prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
+    starts_word = not token.startswith(prefix) if prefix else not (is_joined or is_byte_level or suffix)
+    ends_word = bool(suffix) and token.endswith(suffix)
+    token = token.removeprefix(prefix).removesuffix(suffix)
+    data = (is_byte_level and bytes_of(token)) or token.replace(METASPACE, " ").encode()
+    return b" " * starts_word + data + b" " * ends_word
+
+
 def hash_shingles(texts: Sequence[str], has_segments: Flags, *, splits_lines: bool) -> tuple[Tokens, Ints]:
     """A 64-bit hash for each 5-gram of each text, and one for the segment that each of them starts in.
 
@@ -46,7 +109,7 @@ def hash_shingles(texts: Sequence[str], has_segments: Flags, *, splits_lines: bo
     text_starts = words.offsets[:-1] + (SHINGLE_WORDS - 1) * np.arange(len(texts))
     starts = np.arange(offsets[-1]) + np.repeat(text_starts - offsets[:-1], counts)
     hashes = np.zeros(len(starts), np.uint64)
-    for place, factor in enumerate(_factors()[:SHINGLE_WORDS]):
+    for place, factor in enumerate(_hash_multipliers()[:SHINGLE_WORDS]):
         hashes += padded[place:][starts] * factor
     segments = np.zeros(len(starts), np.uint64)
     if has_segments.any() and len(starts):
@@ -72,25 +135,25 @@ def _hash_segments(words: NDArray[np.uint64], segment_numbers: Ints) -> NDArray[
 
 def _hash_words(chars: Ints) -> tuple[NDArray[np.uint64], Ints]:
     """A 64-bit hash for each word of some code points that start with a space, and where each word starts."""
-    kinds = _kinds().take(chars)
+    kinds = _char_kind_table().take(chars)
     is_start = (kinds[1:] == UNSPACED) | ((kinds[1:] == LETTER) & (kinds[:-1] != LETTER))
     starts = np.flatnonzero(is_start) + 1
     if not len(starts):
         return np.zeros(0, np.uint64), starts
     first = starts[0]
     places: Ints = np.arange(first, len(chars)) - np.repeat(starts, np.diff(starts, append=len(chars)))
-    terms = _factors().take(places & (HASHED_PLACES - 1))
+    terms = _hash_multipliers().take(places & (HASHED_PLACES - 1))
     terms *= (chars[first:] + 1) * (kinds[first:] != SPACE)
     return scrambled(np.add.reduceat(terms, starts - first)), starts
 
 
 @cache
-def _factors() -> NDArray[np.uint64]:
+def _hash_multipliers() -> NDArray[np.uint64]:
     return scrambled(np.arange(HASHED_PLACES)) | np.uint64(1)
 
 
 @cache
-def _kinds() -> Bytes:
+def _char_kind_table() -> Bytes:
     kinds = np.full(sys.maxunicode + 1, LETTER, np.uint8)
     for first, last in UNSPACED_SCRIPTS:
         kinds[first : last + 1] = UNSPACED

@@ -7,29 +7,36 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.tasks.encode.config import SPLIT_PATTERNS, Config
-from tokenmill.tasks.encode.regex.automaton import DEAD, START, TEXT_END, Automaton, build_automaton
-from tokenmill.tasks.encode.regex.charsets import DIGIT_SET, PUNCTUATION_SET
-from tokenmill.tasks.encode.regex.parse import Chars, literal, parse
+from tokenmill.tasks.encode.regex.automaton import (
+    DEAD,
+    DIGIT_SET,
+    PUNCTUATION_SET,
+    START,
+    TEXT_END,
+    Automaton,
+    build_automaton,
+)
+from tokenmill.tasks.encode.regex.parse import CharSet, parse_literal, parse_regex
 
 # A pattern divides a text into segments of these two kinds.
 GAP, MATCH = 0, 1
-TREES = {"Regex": parse, "String": literal, "Set": Chars}
+PARSERS = {"Regex": parse_regex, "String": parse_literal, "Set": CharSet}
 
 
 class Pattern(NamedTuple):
     """A pattern as `tokenizer.json` has it."""
 
-    kind: str  # one of TREES
+    kind: str  # one of PARSERS
     source: str
 
     def automaton(self) -> Automaton:
-        """Its tables. Raises UnsupportedPattern."""
-        return _automaton_of(self)
+        """Return the pattern's automaton. Raises UnsupportedPattern."""
+        return _build_cached_automaton(self)
 
 
 @lru_cache(32)
-def _automaton_of(pattern: Pattern) -> Automaton:
-    return build_automaton(TREES[pattern.kind](pattern.source))
+def _build_cached_automaton(pattern: Pattern) -> Automaton:
+    return build_automaton(PARSERS[pattern.kind](pattern.source))
 
 
 class SplitRule(NamedTuple):
@@ -39,41 +46,43 @@ class SplitRule(NamedTuple):
     behavior: str = "Isolated"
     delimiter: int = MATCH  # the kind of segment that the behavior applies to
 
-    def drops(self, kind: int) -> bool:
+    def drops_segment(self, kind: int) -> bool:
         """Whether a segment of this kind is left out."""
         return self.behavior == "Removed" and kind == self.delimiter
 
-    def joins(self, left: int, right: int) -> bool:
+    def joins_segments(self, left: int, right: int) -> bool:
         """Whether two neighbouring segments of these kinds are one word."""
         if left == right:
-            return self.behavior == "Contiguous" or (left == GAP and not self.drops(GAP))
+            return self.behavior == "Contiguous" or (left == GAP and not self.drops_segment(GAP))
         return self.behavior == ("MergedWithNext" if left == self.delimiter else "MergedWithPrevious")
 
-    def is_settled(self, left: str, right: str) -> bool:
+    def decides_border_locally(self, left: str, right: str) -> bool:
         """Whether these two characters alone decide if a word ends between them, and change no word beyond.
 
         That is so if no attempt at a match gets from the one past the other, or could tell the second from the end of
         the text; and if they are always parted, or never, whether or not each is in a match.
         """
         classes, targets, matches = self.pattern.automaton()
-        first, second = classes.of(ord(left)), classes.of(ord(right))
+        first, second = classes.classify(ord(left)), classes.classify(ord(right))
         between = targets[:, first]  # every state that an attempt can be in
         if np.any(targets[between, second] != DEAD) or np.any(matches[between, second] != matches[between, TEXT_END]):
             return False
         after = targets[START, second]
-        lefts = _kinds(may_match=matches[between, second].any(), must_match=matches[between[START], second])
-        rights = _kinds(may_match=after != DEAD, must_match=matches[after].all())
-        return len({self.joins(*kinds) for kinds in product(lefts, rights)}) == 1
+        lefts = _list_possible_segments(
+            may_match=matches[between, second].any(), must_match=matches[between[START], second]
+        )
+        rights = _list_possible_segments(may_match=after != DEAD, must_match=matches[after].all())
+        return len({self.joins_segments(*kinds) for kinds in product(lefts, rights)}) == 1
 
 
-def _kinds(*, may_match: bool | np.bool_, must_match: bool | np.bool_) -> tuple[int, ...]:
+def _list_possible_segments(*, may_match: bool | np.bool_, must_match: bool | np.bool_) -> tuple[int, ...]:
     return (MATCH,) if must_match else (GAP, MATCH) if may_match else (GAP,)
 
 
 GPT2_RULE = SplitRule(Pattern("Regex", SPLIT_PATTERNS["gpt2"]))
 
 
-def compile_pattern(step: Config) -> Pattern:
+def read_step_pattern(step: Config) -> Pattern:
     """The pattern of a `Split` or a `Replace`."""
     [(kind, source)] = step["pattern"].items()
     return Pattern(kind, source)
@@ -83,7 +92,7 @@ def build_split_rule(step: Config) -> SplitRule | None:
     """The rule of a pre-tokenizer that does nothing but split by a pattern, or None for any other."""
     match step["type"]:
         case "Split":
-            return SplitRule(compile_pattern(step), step["behavior"], GAP if step["invert"] else MATCH)
+            return SplitRule(read_step_pattern(step), step["behavior"], GAP if step["invert"] else MATCH)
         case "Punctuation":
             return SplitRule(Pattern("Set", PUNCTUATION_SET), step["behavior"])
         case "Digits":
