@@ -28,7 +28,7 @@ from tokenmill.tasks.dedup.choose import AllLinks, choose_duplicates
 from tokenmill.tasks.dedup.keys import write_record_keys
 from tokenmill.tasks.dedup.links import RANGE_BYTES, link_candidate_duplicates
 from tokenmill.tasks.dedup.records import ComparedDataset
-from tokenmill.tasks.dedup.remove import RemovedDuplicates, ShardsWithDuplicates, remove_duplicates
+from tokenmill.tasks.dedup.remove import RemovalPartition, RemovedDuplicates, remove_duplicates
 from tokenmill.tasks.dedup.rule import RULE_VERSION, DuplicateRule
 from tokenmill.tasks.dedup.shingles import TOKENIZER_LOADING_COST
 from tokenmill.tasks.dedup.sketches import SketchFile
@@ -116,10 +116,8 @@ def run(datasets: Sequence[ComparedDataset], derivation: Derivation) -> Draft:
         done, conflicts = finished, old["totals"].get("conflicts", 0)
     else:
         choice = _find_duplicates(derivation, rule, datasets)
-        done, conflicts = (
-            _write_without_duplicates(derivation, datasets[-1], choice["parts"]),
-            choice["counts"]["conflicts"],
-        )
+        done = _drop_duplicates(derivation, datasets[-1], choice["parts"])
+        conflicts = choice["counts"]["conflicts"]
     duplicates = RemovedDuplicates(derivation.ledger.folder, list(_list_parts(done)), datasets)
     derivation.ledger.folder.write_lines(DUPLICATES, duplicates.to_json_lines())
     sample = old["sample_pairs"] if old and finished else _sample_duplicates(context, duplicates)
@@ -173,9 +171,9 @@ def _hash_dataset(derivation: Derivation, rule: DuplicateRule, dataset: Compared
     return run_missing(context, derivation.ledger, "hash", task, spec.key_of, _list_partitions(dataset))
 
 
-def _write_without_duplicates(derivation: Derivation, source: ComparedDataset, duplicates: Sequence[Part]) -> Completed:
+def _drop_duplicates(derivation: Derivation, source: ComparedDataset, duplicates: Sequence[Part]) -> Completed:
     spec = derivation.spec("remove", source.first_row)
-    marked = (ShardsWithDuplicates(**vars(one), duplicates=duplicates[one.index]) for one in _list_partitions(source))
+    marked = (RemovalPartition(**vars(one), duplicates=duplicates[one.index]) for one in _list_partitions(source))
     derivation.context.progress.begin("Removing", derivation.size)
     task = partial(remove_duplicates, spec, source)
     return run_missing(derivation.context, derivation.ledger, "dedup", task, lambda one: one.key(spec), marked)

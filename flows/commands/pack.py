@@ -21,7 +21,7 @@ from tokenmill.tasks.config.groups import PackSettings
 from tokenmill.tasks.config.settings import dataset_schema
 from tokenmill.tasks.dataset.manifest import Manifest, read_manifest
 from tokenmill.tasks.dataset.receipts import total
-from tokenmill.tasks.derive.pack import estimate_pool_bytes, pack_shards, packed_columns, plan_pack_partitions
+from tokenmill.tasks.derive.pack import estimate_pool_bytes, pack_shards, packed_columns, plan_partitions
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import Objective, Role
 
@@ -52,7 +52,7 @@ def run(derivation: Derivation) -> Draft:
     context.progress.begin("Packing", derivation.size)
     task = partial(pack_shards, spec, settings)
     done = run_missing(
-        context, derivation.ledger, "pack", task, spec.key_of, plan_pack_partitions(derivation.shards, settings)
+        context, derivation.ledger, "pack", task, spec.key_of, plan_partitions(derivation.shards, settings)
     )
     counts = total(receipt["counts"] for receipt in done.receipts)
     waste = 1 - counts["tokens"] / (counts["rows"] * settings.length) if counts.get("rows") else 0.0

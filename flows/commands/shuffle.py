@@ -17,7 +17,7 @@ from tokenmill.tasks.config.settings import dataset_schema
 from tokenmill.tasks.dataset.manifest import scattered, windows_of
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset
-from tokenmill.tasks.derive.shuffle import SORT_COST, scatter_rows_to_buckets, sort_buckets
+from tokenmill.tasks.derive.shuffle import SORT_COST, sort_buckets, write_row_buckets
 from tokenmill.tasks.derive.spec import DeriveSpec
 from tokenmill.tasks.sort.keyed import rebucket_rows
 
@@ -47,9 +47,7 @@ def _shuffle(derivation: Derivation, spec: DeriveSpec, seed: int) -> Completed:
     context, ledger = derivation.context, derivation.ledger
     starts = accumulate((shard["rows"] for shard in derivation.shards), initial=0)
     partitions = (replace(one, first_row=start) for one, start in zip(derivation.partitions(), starts, strict=False))
-    bucketed = run_missing(
-        context, ledger, "bucket", partial(scatter_rows_to_buckets, spec, seed), spec.key_of, partitions
-    )
+    bucketed = run_missing(context, ledger, "bucket", partial(write_row_buckets, spec, seed), spec.key_of, partitions)
     files = (part for receipt in bucketed.receipts for part in receipt["parts"])
     ranges = plan_bucket_ranges(context, ledger, files, spec.partition_size, partial(rebucket_rows, spec.output))
     context.progress.begin("Shuffling", ranges.size)

@@ -64,22 +64,21 @@ class ControlTokenEscaper:
 
     def _has_untrusted_token(self, chat: Chat) -> bool:
         if self._source.distrusts_all:
-            return self._contains_control_token(chat)
+            return self._has_control_token(chat)
         for message in chat.messages:
             is_distrusted = message.role in DISTRUSTED_ROLES
             if is_distrusted and (
-                self._contains_control_token(message.content)
-                or (message.fields and self._contains_control_token(message.fields))
+                self._has_control_token(message.content) or (message.fields and self._has_control_token(message.fields))
             ):
                 return True
-        return bool(chat.tools) and self._contains_control_token(chat.tools)
+        return bool(chat.tools) and self._has_control_token(chat.tools)
 
-    def _contains_control_token(self, value: Any) -> bool:
+    def _has_control_token(self, value: Any) -> bool:
         if isinstance(value, str):
             return bool(self._pattern.search(value))
         if isinstance(value, dict):
-            return any(map(self._contains_control_token, value.items()))
-        return isinstance(value, list | tuple) and any(map(self._contains_control_token, value))
+            return any(map(self._has_control_token, value.items()))
+        return isinstance(value, list | tuple) and any(map(self._has_control_token, value))
 
     def _escape_chat(self, chat: Chat, fence: str) -> Chat:
         def bracket(value: Any) -> Any:

@@ -72,9 +72,7 @@ def find_turn_delimiters(template: ChatTemplate, options: str) -> TurnDelimiters
 
     between = after(Chat([QUESTION, ANSWER]), 0)  # <|im_end|><|im_start|>assistant
     before_question = after(Chat([QUESTION]), -1)  # <|im_start|>user
-    bare_endings = _find_tokenless_endings(
-        before_question, between, after_answer, after_last_answer, template.eos_token
-    )
+    bare_endings = _find_plain_endings(before_question, between, after_answer, after_last_answer, template.eos_token)
 
     header = before_answer.removeprefix(_common_prefix(before_answer, after_question))
     final_header = ""
@@ -104,7 +102,7 @@ def find_turn_delimiters(template: ChatTemplate, options: str) -> TurnDelimiters
     return TurnDelimiters(spelt, ending, has_end_token=not bare_endings)
 
 
-def _find_tokenless_endings(
+def _find_plain_endings(
     before_question: str, between: str, followed: str, last: str, eos_token: str | None
 ) -> list[str]:
     """What closes an answer if the template has no token for that: some whitespace, and any EOS after the last one.

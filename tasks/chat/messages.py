@@ -26,14 +26,14 @@ from tokenmill.tasks.chat.conversation import (
     Reasoning,
     TextPart,
 )
-from tokenmill.tasks.chat.serialized import deserialize_fully, parse_serialized
+from tokenmill.tasks.chat.serialized import deserialize, parse_serialized
 from tokenmill.tasks.chat.tools import read_tool_calls, read_tools, split_thought_and_calls
 from tokenmill.tasks.chat.unknown_fields import (
     EMPTY,
     FieldKind,
     classify_message_field,
     extract_texts,
-    parse_if_serialized,
+    parse_if_nested,
     read_flag_as_number,
 )
 from tokenmill.tasks.common.errors import listing
@@ -138,7 +138,7 @@ class MessageReader:
 
     def read(self, value: Any, what: str) -> list[Message]:
         """Read a list of messages, which may be serialized, and may be changed. `what` names it in errors."""
-        value = deserialize_fully(value, what)
+        value = deserialize(value, what)
         if not isinstance(value, list) and not is_message(value):
             raise BadChat(f"{what} holds {value!r:.60} where a list of messages should be. Fix the record")
         messages: list[Message] = []
@@ -148,7 +148,7 @@ class MessageReader:
                 if type(text) is str and role in (USER, ASSISTANT, SYSTEM, "human", "gpt"):  # as most are
                     messages.append(Message(ROLES[role], text))
                     continue
-            for fields in self._split_into_messages(deserialize_fully(item, where := f"message {number}"), where):
+            for fields in self._split_into_messages(deserialize(item, where := f"message {number}"), where):
                 self._add_message(messages, fields, where)
         return messages
 
@@ -277,7 +277,7 @@ class MessageReader:
 def find_suspect_fields(fields: Mapping[str, Any]) -> dict[str, FieldKind]:
     """The fields that we do not read, and that look as if they bear on training."""
     kinds = {
-        name: classify_message_field(name, parse_if_serialized(value))
+        name: classify_message_field(name, parse_if_nested(value))
         for name, value in fields.items()
         if name not in KNOWN_FIELDS
     }
@@ -409,10 +409,10 @@ def read_chat_context(tools: str, variables: str, reader: MessageReader) -> Chat
         raise BadChat(f"in {HISTORY!r}, {error}, or pass --ignore {HISTORY}") from None
     # Some templates announce tools even for an empty list.
     schemas = read_tools(tools, repr(TOOLS)) or None
-    return prepend_chat_context(Chat(messages, schemas, orjson.dumps(options).decode() if options else ""), history)
+    return prepend_context(Chat(messages, schemas, orjson.dumps(options).decode() if options else ""), history)
 
 
-def prepend_chat_context(context: Chat, messages: Sequence[Message], prompt_length: int = 0) -> Chat:
+def prepend_context(context: Chat, messages: Sequence[Message], prompt_length: int = 0) -> Chat:
     """Put a record's own messages after those of its context. The first `prompt_length` of them are a prompt."""
     earlier, tools, options, _ = context
     if not earlier:
@@ -435,6 +435,6 @@ def _split_off_system_message(messages: Sequence[Message]) -> tuple[Sequence[Mes
 
 def read_template_variables(text: str) -> Json:
     """The template's variables in a text of JSON, which may be empty."""
-    if not isinstance(options := deserialize_fully(text or {}, repr(OPTIONS)) or {}, dict):
+    if not isinstance(options := deserialize(text or {}, repr(OPTIONS)) or {}, dict):
         raise BadChat(f"{OPTIONS!r} is not an object. Fix the record")
     return options

@@ -149,9 +149,8 @@ def serve() -> None:
         with suppress(ValueError):  # the user's own limit is lower
             resource.setrlimit(resource.RLIMIT_DATA, (limit, hard_limit))
         for request in requests:
-            signal.setitimer(
-                signal.ITIMER_PROF, _time_limit_seconds(len(request))
-            )  # it ends the process, even inside C
+            # The timer ends the process, even inside C.
+            signal.setitimer(signal.ITIMER_PROF, _time_limit_seconds(len(request)))
             try:
                 renderer = renderer or ChatRenderer(source)
                 examples = getattr(renderer, method)(*pickle.loads(request), **options)

@@ -49,7 +49,7 @@ def _parse_python_repr(text: str, what: str) -> Any:
     raise BadChat(f"{what} holds {text!r:.60}, which is not JSON or is cut off. Write it as json.dumps does")
 
 
-def deserialize_fully(value: Any, what: str) -> Any:
+def deserialize(value: Any, what: str) -> Any:
     """Parse a value for as long as it is text, since it may have been serialized several times."""
     while isinstance(value, str):
         value = parse_serialized(value, what)

@@ -61,7 +61,7 @@ class ChatTemplate:
         )
         sandbox.filters["tojson"] = _to_json
         constants = {
-            "raise_exception": _raise_template_error,
+            "raise_exception": _raise_exception,
             "strftime_now": datetime.combine(source.today, time()).strftime,
         }
         self._constants = {**sandbox.globals, **constants, "documents": None, **dict(source.special_tokens)}
@@ -71,14 +71,13 @@ class ChatTemplate:
             place = f"The chat template {source.name!r}, line {error.lineno}"
             raise InputError(f"{str(error.message).rstrip('.')}.", "Fix it, or name another.", place=place) from None
         self.eos_token = dict(source.special_tokens).get("eos_token")
-        self.has_generation_markers = any(name.name == BLOCK_MARKS for name in sandbox.parse(text).find_all(nodes.Name))
+        self.has_generation_tags = any(name.name == BLOCK_MARKS for name in sandbox.parse(text).find_all(nodes.Name))
         self._adapters: list[Callable[[Json], Json]] = []
         probe = Message(USER, PROBE)
         self._adapt_if_needed(_wrap_content_in_parts, Chat([probe]))  # for models that see images
         self._adapt_if_needed(_serialize_call_arguments, make_tool_call_probe({"x": PROBE}))  # for DeepSeek's
-        self._adapt_if_needed(
-            _add_empty_content, Chat([probe, make_tool_call_probe({}, None).messages[1]])
-        )  # OpenAI's is null
+        # OpenAI's form has no content beside a call.
+        self._adapt_if_needed(_add_empty_content, Chat([probe, make_tool_call_probe({}, None).messages[1]]))
         self.writes_text_beside_calls = self._writes_probe(make_tool_call_probe({}, PROBE))
         tools = [{**PROBE_TOOL, "function": {**PROBE_TOOL["function"], "name": f"f{PROBE}"}}]
         starts = ([Message(USER, "Q")], [Message(SYSTEM, "S"), Message(USER, "Q")])
@@ -181,5 +180,5 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def _raise_template_error(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)

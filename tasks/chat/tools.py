@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokenmill.tasks.chat.conversation import BadChat, Json
-from tokenmill.tasks.chat.serialized import deserialize_fully
+from tokenmill.tasks.chat.serialized import deserialize
 
 SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's
 ARGUMENT_FIELDS = ("arguments", "parameters", "input", "args")
@@ -16,7 +16,7 @@ CALL_GAP = re.compile(r"(?:\s|</?tool_call>)*")
 
 def read_tools(value: Any, what: str) -> list[Json]:
     """A list of tools, each as `{"type": "function", "function": {...}}`. `what` names it in errors."""
-    tools = [deserialize_fully(tool, f"a tool in {what}") for tool in _as_list(deserialize_fully(value or [], what))]
+    tools = [deserialize(tool, f"a tool in {what}") for tool in _as_list(deserialize(value or [], what))]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadChat(f"{what} is not a list of JSON schemas. Fix the record")
     return list(map(_read_tool, tools))
@@ -28,18 +28,16 @@ def _read_tool(tool: Json) -> Json:
             return tool
         own = {"parameters" if name in SCHEMA_FIELDS else name: item for name, item in tool.items() if name != "type"}
         tool = {"type": "function", "function": own}
-    function = deserialize_fully(tool["function"], "a tool")
+    function = deserialize(tool["function"], "a tool")
     if isinstance(function, dict) and isinstance(schema := function.get("parameters"), str):
-        function["parameters"] = deserialize_fully(schema or {}, "a tool's 'parameters'")
+        function["parameters"] = deserialize(schema or {}, "a tool's 'parameters'")
     return ({} if "type" in tool else {"type": "function"}) | tool | {"function": function}
 
 
 def read_tool_calls(value: Any, where: str) -> list[Json]:
     """One call or a list of them, each with its arguments as an object. `where` is the message, for errors."""
     what = f"the tool call in {where}"
-    return [
-        _read_tool_call(deserialize_fully(call, what), where) for call in _as_list(deserialize_fully(value or [], what))
-    ]
+    return [_read_tool_call(deserialize(call, what), where) for call in _as_list(deserialize(value or [], what))]
 
 
 def split_thought_and_calls(text: str, where: str) -> tuple[str, list[Json]]:
@@ -70,13 +68,13 @@ def _read_tool_call(call: Any, where: str) -> Json:
     if isinstance(call, dict) and "function" not in call:
         outer = {"id": call.pop("id")} if "id" in call else {}
         call = {"type": "function", **outer, "function": {name: call[name] for name in call if name != "type"}}
-    function = deserialize_fully(call["function"], f"the tool call in {where}") if isinstance(call, dict) else None
+    function = deserialize(call["function"], f"the tool call in {where}") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadChat(f"a tool call in {where} names no function. Fix the record")
     field = next((name for name in ARGUMENT_FIELDS if function.get(name)), None)
     if not field and (others := function.keys() - {"name", "id", "description", *ARGUMENT_FIELDS}):
         raise BadChat(f"a tool call in {where} has {min(others)!r}, and no 'arguments'. Put its arguments there")
-    arguments = deserialize_fully(function[field], f"{field!r} in {where}") if field else {}
+    arguments = deserialize(function[field], f"{field!r} in {where}") if field else {}
     own = {name: item for name, item in function.items() if name != field}
     return {**call, "function": own | {"arguments": arguments or {}}}
 

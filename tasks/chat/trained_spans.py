@@ -12,7 +12,7 @@ from tokenmill.tasks.chat.control_tokens import ControlTokenEscaper
 from tokenmill.tasks.chat.conversation import ASSISTANT, BadChat, Chat, Message, RenderedExample, Span
 from tokenmill.tasks.chat.frame import TurnDelimiters, find_turn_delimiters
 from tokenmill.tasks.chat.marks import GENERATION_BLOCK, Mark, MessageField, count_omissions, render_with_marks
-from tokenmill.tasks.chat.messages import MessageReader, prepend_chat_context, read_chat_context
+from tokenmill.tasks.chat.messages import MessageReader, prepend_context, read_chat_context
 from tokenmill.tasks.chat.template import ChatTemplate, ChatTemplateSource
 
 MOST_SKELETON_MESSAGES = 64  # longer conversations seldom share their roles
@@ -20,7 +20,7 @@ PLACEHOLDER = "Q7351x{}z"
 
 MOST_FRAMES = 64  # one for each value of `chat_template_kwargs`
 MOST_SKELETONS = 128  # one for each sequence of roles
-USE_MARKERS_REMEDY = "Use a --chat-template with {% generation %} markers"
+MARKERS_REMEDY = "Use a --chat-template with {% generation %} markers"
 
 
 class TemplateSkeleton(NamedTuple):
@@ -93,9 +93,7 @@ class ChatRenderer:
         reader = MessageReader(ignored)
         if not (messages := reader.read(conversation, what)):
             return [RenderedExample("")]
-        return self.render_example(
-            prepend_chat_context(read_chat_context(tools, variables, reader), messages), train_on
-        )
+        return self.render_example(prepend_context(read_chat_context(tools, variables, reader), messages), train_on)
 
     def render_example(self, chat: Chat, train_on: str) -> list[RenderedExample]:
         """A conversation's text with its trained spans."""
@@ -112,9 +110,8 @@ class ChatRenderer:
     def _learn_skeleton(
         self, roles: tuple[str, ...], options: str, prompt: Span, train_on: str
     ) -> TemplateSkeleton | None:
-        if (
-            self._template.has_generation_markers
-        ):  # what those enclose may depend on the text, and the rendering would not show it
+        # What generation tags enclose may depend on the text, and the rendering would not show it.
+        if self._template.has_generation_tags:
             return None
         chat = Chat(make_placeholder_messages(roles), None, options, prompt)
         with suppress(BadChat):
@@ -139,7 +136,7 @@ class ChatRenderer:
             spans = []
         else:
             if (
-                template.has_generation_markers
+                template.has_generation_tags
                 and rendering.marks is None
                 and not is_flagged
                 and trained == _find_assistant_messages(messages)
@@ -172,14 +169,12 @@ class ChatRenderer:
         """The spans of these messages."""
         template, messages = self._choose_template(chat), chat.messages
         spans = []
-        if template.has_generation_markers:
+        if template.has_generation_tags:
             answers = _find_assistant_messages(messages)
-            spans = list(_find_generation_blocks(marks, answers, {*answers} - {*chosen}))
+            spans = list(_find_generation_spans(marks, answers, {*answers} - {*chosen}))
             if not (chosen := {*chosen} - {*answers}):
                 return spans
-        marks = (
-            [mark for mark in marks if mark.message != GENERATION_BLOCK] if template.has_generation_markers else marks
-        )
+        marks = [mark for mark in marks if mark.message != GENERATION_BLOCK] if template.has_generation_tags else marks
         return [*spans, *_find_turn_spans(text, marks, messages, chosen, self._find_delimiters(template, chat.options))]
 
     def _choose_template(self, chat: Chat) -> ChatTemplate:
@@ -209,7 +204,7 @@ def _choose_trained_messages(chat: Chat, train_on: str) -> list[int]:
     ]
 
 
-def _find_generation_blocks(
+def _find_generation_spans(
     marks: Sequence[Mark], answers: Collection[int], untrained: Collection[int]
 ) -> Iterator[Span]:
     """The template's own blocks, less those of the untrained answers."""
@@ -290,6 +285,4 @@ def _subtract_spans(spans: Sequence[Span], holes: Sequence[Span]) -> list[Span]:
 
 
 def _uncertain_mask_error(message: int, cause: str) -> BadChat:
-    return BadChat(
-        f"the mask of message {message + 1} is not sure, since the chat template {cause}. {USE_MARKERS_REMEDY}"
-    )
+    return BadChat(f"the mask of message {message + 1} is not sure, since the chat template {cause}. {MARKERS_REMEDY}")

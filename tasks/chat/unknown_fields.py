@@ -110,7 +110,7 @@ def classify_field_name(name: str) -> tuple[FieldKind, ...]:
 
 
 def classify_column(name: str, value: Any) -> FieldKind | None:
-    """Guess what a column holds, or return None for metadata. Pass the value through `parse_if_serialized` first."""
+    """Guess what a column holds, or return None for metadata. Pass the value through `parse_if_nested` first."""
     if value in EMPTY:
         return None
     words = split_name_into_words(name)
@@ -141,7 +141,7 @@ def classify_message_field(name: str, value: Any, *, is_nested: bool = False) ->
     return next((one for one in kinds if one not in (None, FieldKind.CONTEXT, FieldKind.QUESTION)), None)
 
 
-def parse_if_serialized(value: Any) -> Any:
+def parse_if_nested(value: Any) -> Any:
     """A value, or the list or the object that it spells if it is such a text."""
     if isinstance(value, bytes | bytearray):
         value = value.decode(errors="replace")

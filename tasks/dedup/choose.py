@@ -21,7 +21,7 @@ from tokenmill.tasks.dataset.parts import Part, keep_part, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup.keys import most_keys_per_record
 from tokenmill.tasks.dedup.links import RowPairs, SpillingPairQueue, read_pairs, stack_pairs
-from tokenmill.tasks.dedup.rule import DuplicateRule, DuplicateVerdict
+from tokenmill.tasks.dedup.rule import DuplicateRule, Verdict
 from tokenmill.tasks.dedup.sketches import RecordSketch, SketchFile, SketchReader
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.folder import Folder
@@ -91,9 +91,8 @@ class _DuplicateChooser:
         self._rule, self._reader, self._heartbeat = rule, reader, pulse
         self._first_row = first_row  # of the source. The rows before it are those of `--against`, which all stay.
         self._execute = index.execute
-        self._decisions = (
-            index.new_table()
-        )  # by row: the sketch of a record that stays, or else the row that stays for it
+        # By row: the sketch of a record that stays, or else the row that stays for it.
+        self._decisions = index.new_table()
         self.conflicts = 0
 
     def choose(self, folder: Folder, links: Iterable[RowPairs], rows: int) -> Iterator[tuple[int, RowPairs]]:
@@ -140,9 +139,9 @@ class _DuplicateChooser:
             kept = self._get_sketch_or_original(row)
             assert isinstance(kept, bytes)
             verdict = self._rule.compare_sketches(record, RecordSketch.parse(kept), is_against=row < self._first_row)
-            if verdict is DuplicateVerdict.DUPLICATE:
+            if verdict is Verdict.DUPLICATE:
                 return row
-            has_conflict |= verdict is DuplicateVerdict.CONFLICT
+            has_conflict |= verdict is Verdict.CONFLICT
         self.conflicts += has_conflict
         return None
 

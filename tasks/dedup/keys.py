@@ -162,7 +162,7 @@ def write_record_keys(
                     _write_sketches(
                         serialize_sketches(hashes, [field.items for field in fields]), records, sketches, offsets
                     )
-                yield _build_key_entries(rule, first_row + records.borders[:-1], hashes, fields)
+                yield _build_entries(rule, first_row + records.borders[:-1], hashes, fields)
                 first_row += int(records.borders[-1])
 
     with new_sink(spec.output) as sketches, new_sink(spec.output) as offsets:
@@ -207,9 +207,7 @@ def _hash_records(records: RecordTokens, rule: DuplicateRule) -> Hashes:
     return np.column_stack([combined(texts), combined(labels)[:, 0], combined(classes)[:, 0]])
 
 
-def _build_key_entries(
-    rule: DuplicateRule, rows: Ints, hashes: Hashes, fields: Sequence[HashedField]
-) -> pa.RecordBatch:
+def _build_entries(rule: DuplicateRule, rows: Ints, hashes: Hashes, fields: Sequence[HashedField]) -> pa.RecordBatch:
     text_keys, text_signatures, labels, classes = np.hsplit(hashes, 4)
     exact_keys = np.hstack([text_keys, text_keys ^ scrambled(labels)]) if rule.has_labels else text_keys
     signatures = np.tile(text_signatures, minhash.SIGNATURE_BYTES // ITEM_BYTES if rule.near else 1).view(np.uint8)

@@ -55,14 +55,12 @@ def find_links(chunks: Iterable[pa.RecordBatch], threshold: float) -> Iterator[R
         places = np.flatnonzero(~is_first & (order >= len(entries) - len(chunk)))
         key_starts = np.flatnonzero(is_first)
         firsts = key_starts[np.searchsorted(key_starts, places) - 1]
-        yield _link_similar_entries(entries, order[places], order[firsts], order[places - 1], threshold)
+        yield _link_similar(entries, order[places], order[firsts], order[places - 1], threshold)
         is_last = np.append(is_first[1:], True)
         held = entries.take(order[is_first | is_last])
 
 
-def _link_similar_entries(
-    entries: pa.RecordBatch, new: Ints, firsts: Ints, previous: Ints, threshold: float
-) -> RowPairs:
+def _link_similar(entries: pa.RecordBatch, new: Ints, firsts: Ints, previous: Ints, threshold: float) -> RowPairs:
     column = entries[SIGNATURE]
     signatures = np.frombuffer(column.buffers()[1], np.uint8, column.nbytes).reshape(len(entries), -1)
     ones, others = np.append(new, new[previous != firsts]), np.append(firsts, previous[previous != firsts])

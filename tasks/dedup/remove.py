@@ -26,7 +26,7 @@ LISTED_PAIRS = 10_000  # that are Python objects at a time
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShardsWithDuplicates(ShardRange):
+class RemovalPartition(ShardRange):
     """A partition, with the part that lists its duplicates."""
 
     duplicates: Part
@@ -37,11 +37,7 @@ class ShardsWithDuplicates(ShardRange):
 
 
 def remove_duplicates(
-    spec: DeriveSpec,
-    dataset: ComparedDataset,
-    partition: ShardsWithDuplicates,
-    memory: TaskMemory,
-    report: ReportProgress,
+    spec: DeriveSpec, dataset: ComparedDataset, partition: RemovalPartition, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
     """Write the other records' rows. The receipt keeps the list of duplicates, for `duplicates.jsonl`."""
     seen = Counter[str]()

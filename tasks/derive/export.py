@@ -93,9 +93,7 @@ def export_shards(
     if target.format == "megatron":
         files.append(write(".idx", _build_megatron_index(lengths, rows, target.dtype)))
     else:
-        metadata = (
-            f"{target.tokenizer_name}|{np.dtype(target.dtype).itemsize}\n{tokens}\n{_format_with_si_prefix(tokens)}T"
-        )
+        metadata = f"{target.tokenizer_name}|{np.dtype(target.dtype).itemsize}\n{tokens}\n{_format_si(tokens)}T"
         files.append(write(".ds.index", (bounds[1:] for bounds in _accumulate_offsets(lengths()))))
         files.append(write(".ds.metadata", [metadata.encode()]))
     spec.output.remove(spool.name)
@@ -150,7 +148,7 @@ def _build_megatron_index(lengths: Callable[[], Iterator[Ints]], count: int, dty
     yield from (bounds[1:] for bounds in _accumulate_offsets(map(np.ones_like, lengths())))
 
 
-def _format_with_si_prefix(count: int) -> str:
+def _format_si(count: int) -> str:
     """Format a count to three digits, as in "1.23 M"."""
     power = (len(str(count)) - 1) // 3
     return f"{count / 1000**power:.{2 - (len(str(count)) - 1) % 3}f} {['', 'k', 'M', 'G', 'T'][power]}"

@@ -59,7 +59,7 @@ def estimate_pool_bytes(source: StoredDataset, settings: PackSettings) -> int:
     return 2 * POOL_BYTES * sum(others) // ids if settings.strategy == "best-fit" else 0
 
 
-def plan_pack_partitions(shards: Sequence[ShardEntry], settings: PackSettings) -> Iterator[ShardRange]:
+def plan_partitions(shards: Sequence[ShardEntry], settings: PackSettings) -> Iterator[ShardRange]:
     """The partitions. Shards that are added at the end leave all but the last as they were."""
     if settings.strategy == "best-fit":
         weights = [sum(size + DOCUMENT_BYTES * rows for rows, size in shard["row_groups"]) for shard in shards]

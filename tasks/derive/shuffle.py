@@ -17,7 +17,7 @@ from tokenmill.tasks.sort.keyed import KEY, write_keyed_rows
 SORT_COST = 2.5  # its batches, the same joined, and the rows on their way out
 
 
-def scatter_rows_to_buckets(
+def write_row_buckets(
     spec: DeriveSpec, seed: int, partition: ShardRange, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
     """The first task of `shuffle`: give each row of a shard a random key, and write the rows as bucket files."""

@@ -16,9 +16,8 @@ from tokenmill.tasks.encode.cutter import NoSafeCutError
 from tokenmill.tasks.encode.encoder import NO_SAFE_CUT_MESSAGE, TextEncoder, disagreement
 from tokenmill.tasks.encode.reference import ReferenceEngine
 
-ALIGNMENT_MEMORY_FACTOR = (
-    40  # bytes for each byte of a long text: at worst a token, whose alignment is held three times
-)
+# Bytes for each byte of a long text: at worst a token, whose alignment is held three times.
+ALIGNMENT_COST = 40
 
 
 class TextAligner(TextEncoder):
@@ -86,7 +85,7 @@ class TextAligner(TextEncoder):
 
     def _align_in_pieces(self, text: Bytes, memory: TaskMemory) -> Iterator[AlignedTokens]:
         """Align a long text piece by piece. Each piece starts one character early, whose tokens are dropped."""
-        memory.require(ALIGNMENT_MEMORY_FACTOR * len(text), f"the offsets of a text of {format_bytes(len(text))}")
+        memory.require(ALIGNMENT_COST * len(text), f"the offsets of a text of {format_bytes(len(text))}")
         done_chars = last_word = 0
         for lead, cut, end in self._plan_pieces(text, "uint32", memory):
             both = np.concatenate([text[lead:cut], text[lead:end]])

@@ -46,7 +46,7 @@ class BatchEncoder:
         if self.tokenizer_info.engine == NO_ENGINE:
             self._refuse_padded_ids(tokens)
         else:
-            self._count_text_statistics(
+            self._update_counts(
                 array, tokens, counts_special=not (may_spell_special or self.tokenizer_info.split_special)
             )
         return TokenValues(tokens, values)
@@ -55,7 +55,7 @@ class BatchEncoder:
         """Add to the partition's counts. Zeros are left out, so that the summary does not show them."""
         self.counts.update({name: count for name, count in counts.items() if count})
 
-    def _count_text_statistics(self, texts: pa.StringArray, tokens: Tokens, *, counts_special: bool) -> None:
+    def _update_counts(self, texts: pa.StringArray, tokens: Tokens, *, counts_special: bool) -> None:
         info = self.tokenizer_info
         self.counts["text_bytes"] += pc.sum(pc.binary_length(texts), min_count=0).as_py()
         if info.unknown and (unknown := _count_occurrences([info.unknown[1]], tokens.ids)):

@@ -153,10 +153,7 @@ class Cutter:
         alone, joined = left, left + right
         if self._normalizer:
             # At the start of a text, a prefix can merge with `left` and hide what it becomes after other text.
-            if not (
-                self._normalizes_independently(left, right)
-                and self._normalizes_independently(NEUTRAL_CHAR + left, right)
-            ):
+            if not (self._normalizes_apart(left, right) and self._normalizes_apart(NEUTRAL_CHAR + left, right)):
                 return False
             alone, joined = self._normalizer.normalize_str(alone), self._normalizer.normalize_str(joined)
         if not self._patterns_decide_locally(alone, joined):
@@ -184,15 +181,11 @@ class Cutter:
             if words[: len(before)] == before:
                 return True
             last, whole = before[-1], "".join(words[len(before) - 1 : len(before)])
-            if (
-                whole == last
-                or not whole.startswith(last)
-                or not rule.decides_border_locally(last[-1], whole[len(last)])
-            ):
+            if whole == last or not whole.startswith(last) or not rule.is_border_local(last[-1], whole[len(last)]):
                 return False
         return True
 
-    def _normalizes_independently(self, left: str, right: str) -> bool:
+    def _normalizes_apart(self, left: str, right: str) -> bool:
         alone, joined = self._normalizer.normalize_str(left), self._normalizer.normalize_str(left + right)
         if not alone or len(joined) <= len(alone) or not joined.startswith(alone):
             return False

@@ -51,11 +51,8 @@ class TextEncoder:
     ) -> None:
         config = orjson.loads(tokenizer_json)
         steps = build_word_splitting_tokenizer(config, split_special=split_special)
-        self._engine_name, self._group_bytes, self._unchecked_bytes = (
-            engine,
-            GROUP_BYTES[engine],
-            SPOT_CHECK_EVERY_BYTES,
-        )
+        self._engine_name, self._group_bytes = engine, GROUP_BYTES[engine]
+        self._unchecked_bytes = SPOT_CHECK_EVERY_BYTES
         self._cutter, self._normalizer, self._splitter = Cutter(config, steps), steps.normalizer, steps.pre_tokenizer
         self._added_ids = {token["content"]: token["id"] for token in config["added_tokens"]}
         self._literal_ids: dict[str, list[int]] = {}  # it has at most one entry for each added token
@@ -133,9 +130,7 @@ class TextEncoder:
         """For each piece of a long text: where the character before it starts, where it starts, and where it ends."""
         cuts = [(0, 0), *self._find_cuts(text)]
         ends = [cut for _, cut in cuts[1:]] + [len(text)]
-        longest = max(
-            self._estimate_normalized_bytes(text[lead:end]) for (lead, _), end in zip(cuts, ends, strict=True)
-        )
+        longest = max(self._normalized_size(text[lead:end]) for (lead, _), end in zip(cuts, ends, strict=True))
         # The text and its ids stay in memory meanwhile. A refusal asks for enough to shape the ids too.
         id_bytes = np.dtype(dtype).itemsize * len(text)
         needed = longest * ENGINE_MEMORY_FACTOR[self._engine_name] + len(text) + id_bytes
@@ -151,7 +146,7 @@ class TextEncoder:
             tokens = self._engine.encode(both, np.array([0, cut - lead, len(both)]))
             yield tokens.ids[2 * tokens.offsets[1] :]
 
-    def _estimate_normalized_bytes(self, piece: Bytes) -> int:
+    def _normalized_size(self, piece: Bytes) -> int:
         """About a piece's size once normalized, and at least its own.
 
         Only a long piece is measured, since only that can outgrow the working memory.

@@ -152,14 +152,13 @@ def _resolve_pretrained_name(name: str, path: Path, flag: str) -> str:
 
 
 def _save_pretrained(name: str, folder: Path, flag: str, *, with_target: bool, may_remember: bool) -> None:
-    before = (
-        fingerprint_tokenizer_source(name) if os.path.isdir(name) else None
-    )  # a folder could change while it is being read
+    # A folder could change while it is being read.
+    before = fingerprint_tokenizer(name) if os.path.isdir(name) else None
     save_object(_load_auto_tokenizer(name, flag), folder, with_target=with_target)
     if may_remember:
         paths = (folder / file for file in (TOKENIZER_FILE, CONFIG_FILE, EXTENDING_FILE, TARGET_FILE))
         files = {path.name: path.read_bytes() for path in paths if path.exists()}
-        cache_tokenizer(name, with_target, before or fingerprint_tokenizer_source(name), files)
+        cache_tokenizer(name, with_target, before or fingerprint_tokenizer(name), files)
 
 
 def _download_tokenizer(url: str, options: Mapping[str, Any], folder: Path) -> Path:
@@ -217,7 +216,7 @@ def read_cached_tokenizer(name: str, with_target: bool) -> Files | None:
     entry = _cache_entry_path(name, with_target)
     with suppress(Exception):  # whatever is wrong, loading the tokenizer anew will overcome it or explain it
         fingerprint, files = pickle.loads(entry.read_bytes())
-        if fingerprint == fingerprint_tokenizer_source(name, asks_hub=True):
+        if fingerprint == fingerprint_tokenizer(name, asks_hub=True):
             entry.touch()
             return dict(files)
     return None
@@ -236,7 +235,7 @@ def cache_tokenizer(name: str, with_target: bool, fingerprint: object, files: Fi
         _evict_least_recently_used(entry.parent)
 
 
-def fingerprint_tokenizer_source(name: str, *, asks_hub: bool = False) -> object:
+def fingerprint_tokenizer(name: str, *, asks_hub: bool = False) -> object:
     """What changes when the tokenizer does: the sizes and times of a folder's files, or a repository's commit."""
     if os.path.isdir(name):
         paths = sorted([*Path(name).glob("*"), *Path(name).glob("additional_chat_templates/*")])

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.chat.conversation import ASSISTANT, SYSTEM_ROLES, USER, BadChat, Chat, Message, RenderedExample
-from tokenmill.tasks.chat.messages import prepend_chat_context
+from tokenmill.tasks.chat.messages import prepend_context
 from tokenmill.tasks.chat.render_process import SubprocessChatRenderer
 from tokenmill.tasks.common.arrays import TokenValues
 from tokenmill.tasks.common.errors import InputError
@@ -28,7 +28,7 @@ from tokenmill.tasks.render.answers import (
 from tokenmill.tasks.render.examples import add_special_tokens_to_plain_texts, encode_examples, render_records
 from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.shape.columns import PREFERENCE_NAMES, Objective
-from tokenmill.tasks.shape.fit import count_common_prefix_ids
+from tokenmill.tasks.shape.fit import count_common_prefix
 
 ASKING_ROLES = (USER, *SYSTEM_ROLES)
 
@@ -57,8 +57,8 @@ def _encode_preferences(
         if not all(answers):
             return [RenderedExample("")] * 3
         if context:
-            wholes, length = _build_conversation_pair(prompt, answers)
-            chosen, rejected = (prepend_chat_context(context, whole, length) for whole in wholes)
+            wholes, length = _build_chat_pair(prompt, answers)
+            chosen, rejected = (prepend_context(context, whole, length) for whole in wholes)
             return chosen, rejected
         texts = [f"{prompt}{answer}" for answer in answers]
         length = len(prompt) if "--prompt" in fields.templates else _count_common_prefix(*texts)
@@ -69,14 +69,12 @@ def _encode_preferences(
     encoded = [encode_examples(examples, encoder, is_plain) for examples in columns]
     prompt = add_special_tokens_to_plain_texts(encoded[0], encoder.tokenizer_info, is_plain, ends=False)
     wholes = [add_special_tokens_to_plain_texts(whole, encoder.tokenizer_info, is_plain) for whole in encoded[1:]]
-    shared = np.minimum(*(count_common_prefix_ids(prompt.tokens, whole.tokens) for whole in wholes))
+    shared = np.minimum(*(count_common_prefix(prompt.tokens, whole.tokens) for whole in wholes))
     answers = [whole.sliced(shared, whole.tokens.lengths - shared) for whole in wholes]
     return [prompt.sliced(np.zeros_like(shared), shared), *answers]
 
 
-def _build_conversation_pair(
-    prompt: TextOrMessages, answers: Sequence[TextOrMessages]
-) -> tuple[list[list[Message]], int]:
+def _build_chat_pair(prompt: TextOrMessages, answers: Sequence[TextOrMessages]) -> tuple[list[list[Message]], int]:
     """The two whole conversations, and how many messages of each are the prompt."""
     wholes, lengths = map(list, zip(*(join_prompt_and_answer(prompt, answer) for answer in answers), strict=True))
     for own, other in ((0, 1), (1, 0)):

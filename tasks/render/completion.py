@@ -6,7 +6,7 @@ from functools import partial
 import pyarrow as pa
 
 from tokenmill.tasks.chat.conversation import Chat, RenderedExample
-from tokenmill.tasks.chat.messages import prepend_chat_context
+from tokenmill.tasks.chat.messages import prepend_context
 from tokenmill.tasks.common.arrays import TokenValues
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.settings import Settings
@@ -41,7 +41,7 @@ def _encode_completions(
         context, prompt, [completion] = fields.read(cells, encoder)
         if context:
             return (
-                prepend_chat_context(context, *join_prompt_and_answer(prompt, completion))
+                prepend_context(context, *join_prompt_and_answer(prompt, completion))
                 if completion
                 else [RenderedExample("")]
             )

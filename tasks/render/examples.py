@@ -45,9 +45,7 @@ def render_records(
     """
     size = sum(array.nbytes for array in arrays)
     encoder.memory.require(RENDERING_COST * size, f"a conversation of {format_bytes(size)}")
-    records = [
-        _read_or_return_error(read, cells) for cells in zip(*(array.to_pylist() for array in arrays), strict=True)
-    ]
+    records = [_try_reading(read, cells) for cells in zip(*(array.to_pylist() for array in arrays), strict=True)]
     requests = [record for record in records if not isinstance(record, list | BadChat)]
     rendered = render(encoder.tokenizer_info.chat_renderer(), requests) if requests else iter(())
     rows, chars = [], 0
@@ -64,7 +62,7 @@ def render_records(
     return list(zip(*rows, strict=True)), is_plain
 
 
-def _read_or_return_error(read: Callable[..., Request], cells: Sequence[str]) -> Request | BadChat:
+def _try_reading(read: Callable[..., Request], cells: Sequence[str]) -> Request | BadChat:
     try:
         return read(*cells)
     except BadChat as error:

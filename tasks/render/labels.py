@@ -61,11 +61,7 @@ class Labels:
     def warnings(self) -> list[str]:
         """Signs that dirty values have become classes of their own."""
         names = () if self.is_given else self.classes or ()
-        return [
-            *_warn_of_renumbered_labels(names),
-            *_warn_of_lookalike_labels(names),
-            *_warn_of_no_label_value(self.unlabelled),
-        ]
+        return [*_renumbering_warnings(names), *_lookalike_warnings(names), *_no_label_warnings(self.unlabelled)]
 
     def encode(self, array: pa.StringArray) -> pa.Array:
         """The number of each label."""
@@ -150,7 +146,7 @@ def _find_no_label_value(names: Iterable[str]) -> str | None:
     return f"{negative[0]:.0f}" if len(negative) == 1 and all(map(float.is_integer, numbers)) else None
 
 
-def _warn_of_no_label_value(value: str | None) -> list[str]:
+def _no_label_warnings(value: str | None) -> list[str]:
     if value is None:
         return []
     return [
@@ -159,7 +155,7 @@ def _warn_of_no_label_value(value: str | None) -> list[str]:
     ]
 
 
-def _warn_of_renumbered_labels(names: Sequence[str]) -> list[str]:
+def _renumbering_warnings(names: Sequence[str]) -> list[str]:
     odd = [name for name in names if not _is_number(name)]
     words = [name for name in odd if not re.fullmatch(WRITTEN_NUMBER, name)]
     if 0 < 2 * len(words) < len(names):
@@ -169,7 +165,7 @@ def _warn_of_renumbered_labels(names: Sequence[str]) -> list[str]:
     return []
 
 
-def _warn_of_lookalike_labels(names: Sequence[str]) -> list[str]:
+def _lookalike_warnings(names: Sequence[str]) -> list[str]:
     notes = []
     if twins := _find_lookalikes(names, str.casefold):
         notes.append(f"These labels differ only in case, and are different classes: {listing(twins, 6)}.")

@@ -33,7 +33,7 @@ from tokenmill.tasks.chat.unknown_fields import (
     classify_field_name,
     extract_texts,
     is_default_loss_flag,
-    parse_if_serialized,
+    parse_if_nested,
     read_flag_as_number,
 )
 from tokenmill.tasks.config.settings import Settings
@@ -165,7 +165,7 @@ class SideColumns:
             prompt, answers = ([named[name][row] for name in own] for own in (self.prompt_columns, self.answer_columns))
             used = _RecordContent(prompt, answers, systems[row], arrays[0][row], is_mapped)
             try:
-                arrays[0][row], arrays[1][row] = _extract_tools_and_variables(used, values, uses, arrays[1][row])
+                arrays[0][row], arrays[1][row] = _extract_context(used, values, uses, arrays[1][row])
                 for name, value in values.items():
                     if (meant := self._find_misspelt(name)) and not named[meant][row]:
                         raise BadChat(f"the record has no {meant!r}, but has {name!r}. Rename the field")
@@ -203,7 +203,7 @@ class SideColumns:
         if kind in (FieldKind.CONTEXT, FieldKind.QUESTION, FieldKind.HISTORY) and not self.prompt_columns:
             return f"Pass --prompt {quote(name)}"
         if kind in (FieldKind.CONTEXT, FieldKind.QUESTION):
-            if is_scalar and self.answer_columns and isinstance(parse_if_serialized(used.prompt[0]), str):
+            if is_scalar and self.answer_columns and isinstance(parse_if_nested(used.prompt[0]), str):
                 return f"Add it to --prompt, as in '{{{self.prompt_columns[0]}}} {{{name}}}'"
             return "Add it to the prompt with --map"
         renamed = {FieldKind.HISTORY: HISTORY, FieldKind.TOOLS: TOOLS}.get(kind)
@@ -213,7 +213,7 @@ class SideColumns:
         """Add a fault for each record that has an answer and no prompt. `prompts` are the columns of `--prompt`."""
         for row, cells in enumerate(zip(*map(python_cells, prompts), strict=True) if self.answer_columns else ()):
             is_lacking = all(cell is None for cell in cells)
-            answer = is_lacking and parse_if_serialized(inputs[self.answer_columns[0]][row].as_py())
+            answer = is_lacking and parse_if_nested(inputs[self.answer_columns[0]][row].as_py())
             if answer and not (isinstance(answer, list) and len(answer) > 1):  # a conversation has its own prompt
                 faults.setdefault(row, f"the record has no {self.prompt_columns[0]!r}. Give it one, or an empty text")
 
@@ -224,13 +224,8 @@ class SideColumns:
 
 def changes_rows(ignored: str) -> bool:
     """Whether passing this name to `--ignore` can change a row, and not only let a refused record through."""
-    return _normalize_name(ignored.rpartition(".")[2]) in (
-        *COLUMN_USES,
-        *KNOWN_FIELDS,
-        *CALL_PARTS,
-        *RESULT_PARTS,
-        INLINE_REASONING,
-    )
+    name = _normalize_name(ignored.rpartition(".")[2])
+    return name in (*COLUMN_USES, *KNOWN_FIELDS, *CALL_PARTS, *RESULT_PARTS, INLINE_REASONING)
 
 
 @dataclass
@@ -246,16 +241,16 @@ class _RecordContent:
     @property
     def ends_with_question(self) -> bool:
         """Whether the prompt is a list of messages whose last is the user's."""
-        last = messages[-1] if isinstance(messages := parse_if_serialized(self.prompt[0]), list) and messages else None
+        last = messages[-1] if isinstance(messages := parse_if_nested(self.prompt[0]), list) and messages else None
         return isinstance(last, dict) and ROLES.get(str(last.get("role") or last.get("from")).casefold()) == USER
 
     def already_contains(self, value: Any, kind: FieldKind) -> bool:
         """Whether a cell adds nothing to the record, as `prompt` does beside the messages that start with it."""
-        prompt, answers = list(map(parse_if_serialized, self.prompt)), list(map(parse_if_serialized, self.answers))
+        prompt, answers = list(map(parse_if_nested, self.prompt)), list(map(parse_if_nested, self.answers))
         # An answer often quotes its input, which is no reason to do without that. But it may be a whole conversation.
         is_asked = kind in (FieldKind.CONTEXT, FieldKind.QUESTION, FieldKind.SYSTEM) and bool(prompt)
         holding = [one for one in answers if not is_asked or (isinstance(one, list) and len(one) > 1)]
-        own = dict.fromkeys(extract_texts([prompt, holding, self.system, parse_if_serialized(self.tools)]))
+        own = dict.fromkeys(extract_texts([prompt, holding, self.system, parse_if_nested(self.tools)]))
         joined, least = "\n".join(own), 0 if self.is_mapped else QUOTED_CHARS
         texts = list(extract_texts(value)) or [str(value)]
         if all(text in own or (len(text) >= least and text in joined) for text in texts):
@@ -267,13 +262,11 @@ class _RecordContent:
         return kind is FieldKind.HISTORY and next(extract_texts(_drop_system_messages(value)), None) == question
 
 
-def _extract_tools_and_variables(
-    used: _RecordContent, values: Json, uses: Mapping[str, str], options: str
-) -> tuple[str, str]:
+def _extract_context(used: _RecordContent, values: Json, uses: Mapping[str, str], options: str) -> tuple[str, str]:
     """Take the cells that are used out of `values`, and return the record's tools and variables."""
     for name in (uses[use] for use in OTHER_TOOLS if uses.get(use) in values):
         if (
-            not parse_if_serialized(used.tools)
+            not parse_if_nested(used.tools)
             and not isinstance(values[name], str)
             and classify_column(TOOLS, values[name])
         ):
@@ -319,7 +312,7 @@ def _dump_json(value: Any, name: str) -> str:
 
 
 def _read_cell_value(cell: Any) -> Any:
-    value = parse_if_serialized(
+    value = parse_if_nested(
         list(cell) if isinstance(cell, tuple) else plain_value(cell) if hasattr(cell, "dtype") else cell
     )
     return None if isinstance(value, float) and value != value else value  # NaN is how pandas spells null

@@ -56,7 +56,7 @@ class RowSegments(NamedTuple):
             by_slot, runs = np.roll(by_slot, 1), np.roll(runs, 1, axis=1)
         return np.repeat(np.tile(by_slot, len(runs)), runs.ravel())
 
-    def fill_with_text_values(
+    def fill_from_texts(
         self, name: str | None, values: Sequence[int], padding: int, dtype: np.typing.DTypeLike
     ) -> Ints:
         """Give each token of a text its value of this name, or its id, and any other token the value of its slot."""
@@ -64,14 +64,13 @@ class RowSegments(NamedTuple):
             return self.texts[0].flatten(name).astype(dtype, copy=False)
         array = self.fill_by_slot(values, padding, dtype)
         for index, text in enumerate(self.texts):
-            array[self.fill_by_slot([slot.sequence == index for slot in self.template], False, bool)] = text.flatten(
-                name
-            )
+            is_text = self.fill_by_slot([slot.sequence == index for slot in self.template], False, bool)
+            array[is_text] = text.flatten(name)
         return array
 
-    def gather_text_values(self, name: str, elsewhere: int) -> Ints:
+    def gather_values(self, name: str, elsewhere: int) -> Ints:
         """The texts' values of this name, with `elsewhere` for special tokens and padding."""
-        return self.fill_with_text_values(name, [elsewhere] * len(self.template), elsewhere, np.int32)
+        return self.fill_from_texts(name, [elsewhere] * len(self.template), elsewhere, np.int32)
 
 
 def build_row_segments(
@@ -85,9 +84,7 @@ def build_row_segments(
     ids = texts[0].texts.tokens.ids
     parts = RowSegments(ids, texts, template, runs, pads_left)
     runs[:, -1] = 0 if padded_length is None else padded_length - parts.lengths
-    return parts._replace(
-        ids=parts.fill_with_text_values(None, [slot.token_id for slot in template], pad_id, ids.dtype)
-    )
+    return parts._replace(ids=parts.fill_from_texts(None, [slot.token_id for slot in template], pad_id, ids.dtype))
 
 
 class Role(Enum):
@@ -167,25 +164,23 @@ def _make_labels(rows: RowSegments) -> Ints:
 
 
 def _copy_given_labels(rows: RowSegments) -> Ints:
-    return rows.gather_text_values(LABELS.kind, IGNORED_LABEL)
+    return rows.gather_values(LABELS.kind, IGNORED_LABEL)
 
 
 def _make_offset_mapping(rows: RowSegments) -> pa.Array:
-    pairs = np.column_stack(
-        [rows.gather_text_values(REPORTED_STARTS, 0), rows.gather_text_values(REPORTED_ENDS, 0)]
-    ).ravel()
+    pairs = np.column_stack([rows.gather_values(REPORTED_STARTS, 0), rows.gather_values(REPORTED_ENDS, 0)]).ravel()
     return pa.ListArray.from_arrays(np.arange(0, len(pairs) + 1, 2, dtype=np.int32), pairs)
 
 
 def _make_word_ids(rows: RowSegments) -> pa.Array:
-    words = rows.gather_text_values(WORDS, NO_WORD)
+    words = rows.gather_values(WORDS, NO_WORD)
     return pa.array(words, mask=words == NO_WORD)
 
 
 def _make_special_tokens_mask(rows: RowSegments) -> Ints:
     by_slot = [slot.sequence is None for slot in rows.template]
     if IS_ADDED in rows.texts[0].texts.values:
-        return rows.fill_with_text_values(IS_ADDED, by_slot, SPECIAL_TOKENS_MASK.padding, np.int8)
+        return rows.fill_from_texts(IS_ADDED, by_slot, SPECIAL_TOKENS_MASK.padding, np.int8)
     return rows.fill_by_slot(by_slot, SPECIAL_TOKENS_MASK.padding, np.int8)
 
 

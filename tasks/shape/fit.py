@@ -67,7 +67,7 @@ def truncate_pair(first: Ints, second: Ints, usable: int) -> list[Ints]:
     return [np.where(first > second, longer, shorter), np.where(first > second, shorter, longer)]
 
 
-def count_common_prefix_ids(first: Tokens, second: Tokens) -> Ints:
+def count_common_prefix(first: Tokens, second: Tokens) -> Ints:
     """Count, for each row, the ids at the start that both sides have in common."""
     lengths = np.minimum(first.lengths, second.lengths)
     one, other = (TokenValues(tokens).sliced(np.zeros_like(lengths), lengths).tokens for tokens in (first, second))
@@ -106,9 +106,7 @@ def _is_too_short(layout: Layout, lengths: Sequence[Ints]) -> Flags:
 def _has_nothing_to_train(layout: Layout, sequences: Sequence[TokenValues], kept: Sequence[Ints]) -> Flags:
     is_untrained = np.zeros(len(kept[0]), np.bool_)
     if layout.objective is Objective.PREFERENCE:
-        are_equal = (kept[1] == kept[2]) & (
-            count_common_prefix_ids(sequences[1].tokens, sequences[2].tokens) >= kept[1]
-        )
+        are_equal = (kept[1] == kept[2]) & (count_common_prefix(sequences[1].tokens, sequences[2].tokens) >= kept[1])
         is_untrained = (kept[1] == 0) | (kept[2] == 0) | are_equal
     elif layout.objective is Objective.MASKED:
         [(tokens, values)] = sequences

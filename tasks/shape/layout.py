@@ -5,10 +5,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from tokenmill.tasks.encode.template import Template
-from tokenmill.tasks.shape.columns import (
-    Column,
-    Objective,
-)
+from tokenmill.tasks.shape.columns import Column, Objective
 
 UNBOUNDED = 2**62
 

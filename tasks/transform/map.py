@@ -93,7 +93,7 @@ class MapTransform:
         if count == batch.size:
             batch = batch.take(_find_source_rows(result, count))
             if len(self.used_columns) > 1:
-                _check_columns_reordered_alike(name, batch.columns, columns, self.text_columns, self.used_columns)
+                _check_row_order(name, batch.columns, columns, self.text_columns, self.used_columns)
             made = replace(batch, columns={**batch.columns, **columns}, made_by=name)
         else:
             # Nobody knows which record a row came from, so each gets the position of the batch.
@@ -164,9 +164,7 @@ def _convert_numpy_values(columns: Columns) -> Columns:
     }
 
 
-def _check_columns_reordered_alike(
-    name: str, given: Columns, returned: Columns, texts: Sequence[str], used: Sequence[str]
-) -> None:
+def _check_row_order(name: str, given: Columns, returned: Columns, texts: Sequence[str], used: Sequence[str]) -> None:
     """Raise if a column of `texts` came back in another order, and one of the `used` columns did not move with it."""
     for text in texts:
         for before, after in _find_reorderings(given, returned, text):

@@ -97,39 +97,37 @@ def find_user_modules(names: Iterable[str], folders: Sequence[str]) -> dict[str,
         if module.file and module.file.endswith(".py"):
             package = name if module.folders else name.rpartition(".")[0]
             with suppress(OSError, SyntaxError, ValueError):  # importing it will say so, if the code gets that far
-                waiting += find_imports_in_source(ast.parse(Path(module.file).read_bytes()), package)
+                waiting += find_source_imports(ast.parse(Path(module.file).read_bytes()), package)
     # A folder of data may have the name of a library that only the workers have.
     used = {name.partition(".")[0] for name, module in found.items() if module.file}
     return {name: found[name] for name in sorted(found) if name.partition(".")[0] in used}
 
 
-def find_imports_in_source(tree: ast.AST, package: str) -> Iterator[str]:
+def find_source_imports(tree: ast.AST, package: str) -> Iterator[str]:
     """The names that a file may import as modules, wherever in it that happens."""
     for node in ast.walk(tree):
         match node:
             case ast.Import(names=aliases):
                 yield from (alias.name for alias in aliases)
             case ast.ImportFrom(module=module, names=aliases, level=level):
-                yield from _resolve_import_names(
-                    "." * level + (module or ""), [alias.name for alias in aliases], package
-                )
+                yield from _resolve_imports("." * level + (module or ""), [alias.name for alias in aliases], package)
             case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
                 if ast.unparse(function).rpartition(".")[2] in ("import_module", "__import__"):
-                    yield from _resolve_import_names(name, (), package)
+                    yield from _resolve_imports(name, (), package)
 
 
-def find_imports_in_bytecode(code: CodeType, package: str) -> Iterator[str]:
+def find_bytecode_imports(code: CodeType, package: str) -> Iterator[str]:
     """The names that a function's body may import as modules."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname == "IMPORT_NAME":  # the two steps before it load its arguments
-            yield from _resolve_import_names("." * level.argval + step.argval, members.argval or (), package)
+            yield from _resolve_imports("." * level.argval + step.argval, members.argval or (), package)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from find_imports_in_bytecode(inner, package)
+            yield from find_bytecode_imports(inner, package)
 
 
-def _resolve_import_names(module: str, members: Iterable[str], package: str) -> list[str]:
+def _resolve_imports(module: str, members: Iterable[str], package: str) -> list[str]:
     """List the absolute names that `from module import members` may import, since a member may be a module too."""
     try:
         module = resolve_name(module, package)

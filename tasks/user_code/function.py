@@ -28,9 +28,9 @@ from tokenmill.tasks.user_code.bundle import (
     CodeBundle,
     ModuleLocation,
     UserFile,
-    find_imports_in_bytecode,
-    find_imports_in_source,
+    find_bytecode_imports,
     find_module,
+    find_source_imports,
     find_user_modules,
     is_installed,
 )
@@ -110,7 +110,7 @@ def _from_callable(function: Function) -> UserFunction:
     inner = function.func if isinstance(function, partial) else function
     name = getattr(inner, "__name__", type(inner).__name__)
     pickler = _pickle_function(function, sys.modules.get(getattr(inner, "__module__", None) or ""))
-    bundle = _add_changed_constants(CodeBundle.read(find_user_modules(pickler.imports, ()), _list_user_path_folders()))
+    bundle = _add_changed_constants(CodeBundle.read(find_user_modules(pickler.imports, ()), _list_user_folders()))
     return UserFunction(
         name, fingerprint_callable(function), _fingerprint_imports(bundle), bundle, pickler.file.getvalue()
     )
@@ -163,9 +163,7 @@ class _ImportTrackingPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if is_users_module(value.__module__):
                 self._by_value.append(value)
             if isinstance(value, FunctionType):
-                self.imports.update(
-                    find_imports_in_bytecode(value.__code__, value.__globals__.get("__package__") or "")
-                )
+                self.imports.update(find_bytecode_imports(value.__code__, value.__globals__.get("__package__") or ""))
         elif isinstance(value, type | FunctionType) or (callable(value) and hasattr(value, "__wrapped__")):
             self.imports.add(getattr(value, "__module__", None) or "")
         return recipe
@@ -200,10 +198,8 @@ def _from_file(path: Path, name: str) -> UserFunction:
     if not (found := find_module(module, folders)) or found.file != str(path) or not found.is_user_code:
         module = f"_map_{path.stem}".replace(".", "_")  # since its own name is that of another module, or of none
     package = module.rpartition(".")[0]
-    modules = find_user_modules([package, *find_imports_in_source(tree, package)], folders)
-    bundle = CodeBundle.read(
-        {module: ModuleLocation(module, str(path))} | modules, [*folders, *_list_user_path_folders()]
-    )
+    modules = find_user_modules([package, *find_source_imports(tree, package)], folders)
+    bundle = CodeBundle.read({module: ModuleLocation(module, str(path))} | modules, [*folders, *_list_user_folders()])
     return UserFunction(
         f"{path.name}:{name}", fingerprint, _fingerprint_imports(bundle, module), bundle, (module, name)
     )
@@ -218,7 +214,7 @@ def _from_module(module: str, name: str) -> UserFunction:
         raise ValueError(f"there is no module {module!r}. Install it, or {SPEC_REMEDY}")
     path = Path(found.file or "")
     fingerprint = fingerprint_source(_read_source_file(path) if path.suffix == ".py" else b"", path, name)
-    bundle = CodeBundle.read(modules, [folder, *_list_user_path_folders()])
+    bundle = CodeBundle.read(modules, [folder, *_list_user_folders()])
     return UserFunction(f"{module}:{name}", fingerprint, _fingerprint_imports(bundle, module), bundle, (module, name))
 
 
@@ -229,7 +225,7 @@ def _fingerprint_imports(bundle: CodeBundle, own_module: str = "") -> tuple[tupl
     )
 
 
-def _list_user_path_folders() -> list[str]:
+def _list_user_folders() -> list[str]:
     return [folder for folder in map(os.path.abspath, sys.path) if not is_installed(f"{folder}/")]
 
 

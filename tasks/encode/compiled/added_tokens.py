@@ -6,17 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.tasks.common.arrays import Bytes, Flags, Ints
-from tokenmill.tasks.encode.compiled.intrinsics import lowest_bit, mask_bytes_in_range
+from tokenmill.tasks.encode.compiled.intrinsics import byte_range_mask, lowest_bit
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.pairs import MISSING
 from tokenmill.tasks.encode.compiled.spans import ORIGIN, TOKEN, Spans, allocate_spans, append_span, truncate_spans
 from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, find_longest_token
-from tokenmill.tasks.encode.compiled.utf8 import (
-    find_previous_char,
-    read_char,
-    skip_back_chars_in_class,
-    skip_chars_in_class,
-)
+from tokenmill.tasks.encode.compiled.utf8 import find_previous_char, find_run_end, find_run_start, read_char
 from tokenmill.tasks.encode.unicode import WHITESPACE, WORD, load_char_classes
 
 
@@ -69,15 +64,13 @@ def _split_at_added_tokens(added: AddedTokens, spans: Spans, out: Spans) -> int:
     for span in range(len(spans.starts)):
         start, end = i64(spans.starts[span]), i64(spans.ends[span])
         count = (
-            append_span(out, count, start, end)
-            if start < 0
-            else _split_span_at_added_tokens(added, spans.text, start, end, out, count)
+            append_span(out, count, start, end) if start < 0 else _split_span(added, spans.text, start, end, out, count)
         )
     return count
 
 
 @inline
-def _split_span_at_added_tokens(added: AddedTokens, text: Bytes, start: int, end: int, out: Spans, count: int) -> int:
+def _split_span(added: AddedTokens, text: Bytes, start: int, end: int, out: Spans, count: int) -> int:
     at = taken = start
     while at < end:
         if not added.is_first_byte[text[at]]:
@@ -86,14 +79,12 @@ def _split_span_at_added_tokens(added: AddedTokens, text: Bytes, start: int, end
         index, stop = find_longest_token(added.trie, text, at, end)
         is_token = index != MISSING and not added.stays_text[index]
         if is_token and not (added.single_word[index] and _touches_word(added.classes, text, at, stop, start, end)):
-            before = skip_back_chars_in_class(added.classes, text, at, taken, WHITESPACE) if added.lstrip[index] else at
+            before = find_run_start(added.classes, text, at, taken, WHITESPACE) if added.lstrip[index] else at
             if taken < before:
                 count = append_span(out, count, taken, before)
             count = append_span(out, count, TOKEN, added.ids[index])
             taken = (
-                skip_chars_in_class(added.classes, text, max(stop, taken), end, WHITESPACE)
-                if added.rstrip[index]
-                else stop
+                find_run_end(added.classes, text, max(stop, taken), end, WHITESPACE) if added.rstrip[index] else stop
             )
             if len(out.origins):
                 count = append_span(out, count, ORIGIN, out.origins[before])
@@ -105,9 +96,7 @@ def _split_span_at_added_tokens(added: AddedTokens, text: Bytes, start: int, end
 @inline
 def _find_byte_in_ranges(ranges: tuple[int, int, int, int], text: Bytes, at: int, end: int) -> int:
     while at < end:
-        found = mask_bytes_in_range(text, at, ranges[0], ranges[1]) | mask_bytes_in_range(
-            text, at, ranges[2], ranges[3]
-        )
+        found = byte_range_mask(text, at, ranges[0], ranges[1]) | byte_range_mask(text, at, ranges[2], ranges[3])
         if found:
             return at + lowest_bit(found)
         at += 64

@@ -110,8 +110,8 @@ class ShortWordRows(NamedTuple):
 
     symbols: Ints
     priorities: Ints  # rank * WIDTH + position, of the pair that starts there. At least NO_PRIORITY between uses.
-    live_symbol_bits: Ints  # by row: a bit for each symbol that is left
-    unfinished_rows: Ints
+    live_bits: Ints  # by row: a bit for each symbol that is left
+    pending: Ints
 
 
 class LinkedWord(NamedTuple):
@@ -159,7 +159,7 @@ def prepare_byte_merge_row(byte_ids: Ints, priorities: Ints, word: Bytes, rows: 
     rows.priorities[base] = NO_PRIORITY
 
 
-def build_byte_pair_priorities(byte_ids: Ints, lefts: Ints, rights: Ints) -> Ints:
+def build_pair_priorities(byte_ids: Ints, lefts: Ints, rights: Ints) -> Ints:
     """For each two bytes, the rank of their merge times WIDTH. `lefts` and `rights` are the ids of all merges."""
     byte_of = np.full(max(byte_ids.max(), lefts.max(initial=0), rights.max(initial=0)) + 1, -1)
     byte_of[byte_ids] = np.arange(256)
@@ -172,32 +172,30 @@ def build_byte_pair_priorities(byte_ids: Ints, lefts: Ints, rights: Ints) -> Int
 @inline
 def _reset_merge_row(rows: ShortWordRows, row: int, count: int) -> None:
     rows.symbols[row * WIDTH] = rows.symbols[row * WIDTH + count + 1] = NO_SYMBOL
-    rows.live_symbol_bits[row], rows.unfinished_rows[row] = low_bit_mask(count + 2), row
+    rows.live_bits[row], rows.pending[row] = low_bit_mask(count + 2), row
 
 
 @inline
 def merge_short_words(ranks: MergeRanks, rows: ShortWordRows, busy: int) -> None:
-    """Merge the first `unfinished_rows` rows until none has a pair left to merge."""
+    """Merge the first `pending` rows until none has a pair left to merge."""
     while busy:
         # Two loops, so that a word's end is no branch.
         still = 0
         for number in range(busy):
-            row = rows.unfinished_rows[number] & ROWS - 1
+            row = rows.pending[number] & ROWS - 1
             priority = min_of_64(rows.priorities, row * WIDTH)
-            rows.unfinished_rows[still] = priority * ROWS + row
+            rows.pending[still] = priority * ROWS + row
             still += priority < NO_PRIORITY
         busy = still
         for number in range(busy):
-            _merge_best_pair(
-                ranks, rows, rows.unfinished_rows[number] & ROWS - 1, rows.unfinished_rows[number] >> ROW_BITS
-            )
+            _merge_best_pair(ranks, rows, rows.pending[number] & ROWS - 1, rows.pending[number] >> ROW_BITS)
 
 
 @inline
 def _merge_best_pair(ranks: MergeRanks, rows: ShortWordRows, row: int, priority: int) -> None:
     base, at = row * WIDTH, priority & WIDTH - 1
-    gone = lowest_bit(rows.live_symbol_bits[row] & ~low_bit_mask(at + 1))
-    alive = rows.live_symbol_bits[row] = rows.live_symbol_bits[row] ^ (1 << gone)
+    gone = lowest_bit(rows.live_bits[row] & ~low_bit_mask(at + 1))
+    alive = rows.live_bits[row] = rows.live_bits[row] ^ (1 << gone)
     rows.symbols[base + at], rows.priorities[base + gone] = ranks.merged_ids[priority >> WIDTH_BITS], NO_PRIORITY
     _set_pair_priority(ranks, rows, base, highest_bit(alive & low_bit_mask(at)), at)
     _set_pair_priority(ranks, rows, base, at, lowest_bit(alive & ~low_bit_mask(at + 1)))
@@ -213,9 +211,8 @@ def _set_pair_priority(ranks: MergeRanks, rows: ShortWordRows, base: int, left: 
 @inline
 def copy_merged_row(rows: ShortWordRows, row: int, ids: Ints, size: int) -> int:
     """Append a merged row's symbols to `ids` at `size`, and return the new size."""
-    alive = (
-        rows.live_symbol_bits[row] & low_bit_mask(highest_bit(rows.live_symbol_bits[row])) & ~1
-    )  # less the two NO_SYMBOLs
+    # The NO_SYMBOL at each end is left out.
+    alive = rows.live_bits[row] & low_bit_mask(highest_bit(rows.live_bits[row])) & ~1
     while alive:
         ids[size], size, alive = rows.symbols[row * WIDTH + lowest_bit(alive)], size + 1, alive & (alive - 1)
     return size
@@ -267,9 +264,8 @@ class BpeTables(NamedTuple):
     fuses_unknown: bool
     ranks: MergeRanks
     is_byte_pair_merged: Flags  # by two bytes: some merge joins them. Empty unless each byte is a symbol.
-    byte_pair_priorities: (
-        Ints  # see `build_byte_pair_priorities`. Empty unless each byte is a symbol of its own, with no suffix.
-    )
+    # See `build_pair_priorities`. Empty unless each byte is a symbol of its own, with no suffix.
+    pair_priorities: Ints
     whole_words: WordTable  # under `ignore_merges`, the tokens that merging would miss
     whole_ids: Ints
 
@@ -300,9 +296,7 @@ def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> BpeTables:
         fuses_unknown=model["fuse_unk"],
         ranks=build_merge_ranks(*ids.T),
         is_byte_pair_merged=joinable,
-        byte_pair_priorities=build_byte_pair_priorities(initial_ids, *ids.T[:2])
-        if are_bytes_symbols
-        else np.empty(0, np.int32),
+        pair_priorities=build_pair_priorities(initial_ids, *ids.T[:2]) if are_bytes_symbols else np.empty(0, np.int32),
         whole_words=build_word_table([]),
         whole_ids=np.empty(0, np.int32),
     )
@@ -353,16 +347,16 @@ def _encode_bpe_words(
             if is_long or filled == ROWS:
                 size, filled = _merge_and_write_rows(bpe, rows, owners[:filled], out, size), 0
             if is_long:
-                count = _write_initial_symbols(bpe, text, start, stop, end, out.ids, size)
+                count = _write_symbols(bpe, text, start, stop, end, out.ids, size)
                 size = out.offsets[word + 1] = size + merge_long_word(bpe.ranks, out.ids[size:], count, chain)
             else:
                 if whole >= 0:
                     rows.symbols[filled * WIDTH + 1] = bpe.whole_ids[whole]
                     prepare_merge_row(bpe.ranks, rows, filled, 1)
-                elif len(bpe.byte_pair_priorities):
-                    prepare_byte_merge_row(bpe.initial_ids, bpe.byte_pair_priorities, text[start:stop], rows, filled)
+                elif len(bpe.pair_priorities):
+                    prepare_byte_merge_row(bpe.initial_ids, bpe.pair_priorities, text[start:stop], rows, filled)
                 else:
-                    count = _write_initial_symbols(bpe, text, start, stop, end, rows.symbols, filled * WIDTH + 1)
+                    count = _write_symbols(bpe, text, start, stop, end, rows.symbols, filled * WIDTH + 1)
                     prepare_merge_row(bpe.ranks, rows, filled, count)
                 owners[filled], filled = word, filled + 1
             start = stop
@@ -390,9 +384,7 @@ def _find_word_part_end(joinable: Flags, text: Bytes, start: int, end: int) -> i
 
 
 @inline
-def _write_initial_symbols(
-    bpe: BpeTables, text: Bytes, at: int, end: int, word_end: int, symbols: Ints, first: int
-) -> int:
+def _write_symbols(bpe: BpeTables, text: Bytes, at: int, end: int, word_end: int, symbols: Ints, first: int) -> int:
     """Write the symbols that merging starts from. An unknown one waits for the next known one, as in the reference."""
     count, is_waiting = first, False
     while at < end:

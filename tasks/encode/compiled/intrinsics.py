@@ -97,7 +97,7 @@ def _emit_byte_range_test(builder: Any, text: Any, at: Any, low: Any, high: Any)
 
 
 @_define_intrinsic(numba.int64, _emit_byte_range_test)
-def mask_bytes_in_range(text: Bytes, at: int, low: int, high: int) -> int:
+def byte_range_mask(text: Bytes, at: int, low: int, high: int) -> int:
     """A bit for each of 64 bytes, the first lowest: whether it is from `low` through `high`."""
 
 

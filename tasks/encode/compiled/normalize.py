@@ -243,7 +243,7 @@ def _normalize_spans(
                     size = _append_bytes(
                         clusters.results, clusters.offsets[number], clusters.offsets[number + 1], out, last_size
                     )
-                    is_sure &= not len(out.origins) or _write_cluster_origins(
+                    is_sure &= not len(out.origins) or _copy_cluster_origins(
                         clusters, number, spans, last, out, last_size
                     )
                     is_sure &= not (may_shift and size == last_size)
@@ -263,7 +263,7 @@ def _normalize_spans(
 
 
 @inline
-def _write_cluster_origins(clusters: ClusterCache, number: int, spans: Spans, at: int, out: Spans, size: int) -> bool:
+def _copy_cluster_origins(clusters: ClusterCache, number: int, spans: Spans, at: int, out: Spans, size: int) -> bool:
     """Write the origins of a cluster's result, and say whether they are sure."""
     for place in range(clusters.offsets[number], clusters.offsets[number + 1]):
         if clusters.sources[place] == UNSURE:

@@ -64,10 +64,10 @@ def build_words_recipe(config: Config) -> StagePlan:
     normalizing: list[StageCall] = []
     for is_charwise, group in groupby(steps_of(config["normalizer"]), _is_per_character):
         steps = list(group)
-        normalizing += [StageCall("normalize", {"steps": steps})] if is_charwise else map(_plan_normalizer_stage, steps)
+        normalizing += [StageCall("normalize", {"steps": steps})] if is_charwise else map(_plan_normalizer, steps)
     splitting: list[StageCall] = []
     for number, step in enumerate(splitters):
-        splitting += _plan_pre_tokenizer_stages(
+        splitting += _plan_pre_tokenizer(
             step, reads_bytes=any(earlier["type"] == "ByteLevel" for earlier in splitters[:number])
         )
     return StagePlan(tuple(normalizing), tuple(splitting))
@@ -122,48 +122,47 @@ def _is_per_character(step: Config) -> bool:
     return step["type"] in CHARWISE_NORMALIZERS or len(step.get("pattern", {}).get("String", "")) == 1
 
 
-def _plan_normalizer_stage(step: Config) -> StageCall:
+def _plan_normalizer(step: Config) -> StageCall:
     match step:
         case {"type": "Prepend", "prepend": str(mark)} if mark:
-            return _plan_space_marking(mark, "every")
+            return _plan_space_marks(mark, "every")
         case {"type": "Replace", "content": content}:
             return StageCall(
-                "replace_matches", {"pattern": _require_supported_pattern(read_step_pattern(step)), "content": content}
+                "replace_matches", {"pattern": _check_pattern(read_step_pattern(step)), "content": content}
             )
         case {"type": "Strip", "strip_left": left, "strip_right": right}:
             return StageCall("strip_whitespace", {"left": left, "right": right})
     raise NotCovered(f"this {step['type']} normalizer")
 
 
-def _plan_pre_tokenizer_stages(step: Config, *, reads_bytes: bool) -> list[StageCall]:
+def _plan_pre_tokenizer(step: Config, *, reads_bytes: bool) -> list[StageCall]:
     if rule := build_split_rule(step):
         return [_plan_pattern_split(rule, reads_bytes=reads_bytes)]
     match step:
         case _ if reads_bytes:
             raise NotCovered(f"{step['type']} after ByteLevel")
         case {"type": "ByteLevel", "add_prefix_space": prefix_space, "use_regex": use_regex}:
-            return [_plan_space_marking(" ", "always")] * prefix_space + (
+            return [_plan_space_marks(" ", "always")] * prefix_space + (
                 [_plan_pattern_split(GPT2_RULE)] if use_regex else []
             )
         case {"type": "Metaspace", "replacement": mark, "prepend_scheme": prefix, "split": split}:
-            return [_plan_space_marking(mark, prefix, replaces_spaces=True)] + [
-                StageCall("split_before_mark", {"mark": mark})
-            ] * split
+            marking = _plan_space_marks(mark, prefix, replaces_spaces=True)
+            return [marking, StageCall("split_before_mark", {"mark": mark})] if split else [marking]
         case {"type": kind} if kind in CLASS_SPLITTERS:
             return [StageCall("split_by_char_class", {"step": kind})]
     raise NotCovered(f"this {step['type']} pre-tokenizer")
 
 
-def _plan_space_marking(mark: str, prefix: str, *, replaces_spaces: bool = False) -> StageCall:
+def _plan_space_marks(mark: str, prefix: str, *, replaces_spaces: bool = False) -> StageCall:
     return StageCall("insert_space_marks", {"mark": mark, "prefix": prefix, "replaces_spaces": replaces_spaces})
 
 
 def _plan_pattern_split(rule: SplitRule, *, reads_bytes: bool = False) -> StageCall:
-    _require_supported_pattern(rule.pattern)
+    _check_pattern(rule.pattern)
     return StageCall("split_by_rule", {"rule": rule, "reads_bytes": reads_bytes})
 
 
-def _require_supported_pattern(pattern: Pattern) -> Pattern:
+def _check_pattern(pattern: Pattern) -> Pattern:
     try:
         pattern.automaton()
     except UnsupportedPattern as cause:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.tasks.common.arrays import Bytes, Flags, Ints
-from tokenmill.tasks.encode.compiled.intrinsics import lowest_bit, mask_bytes_in_range
+from tokenmill.tasks.encode.compiled.intrinsics import byte_range_mask, lowest_bit
 from tokenmill.tasks.encode.compiled.kernel import i64, inline
 from tokenmill.tasks.encode.compiled.utf8 import read_unit
 from tokenmill.tasks.encode.config import BYTE_ALPHABET
@@ -23,8 +23,8 @@ class RegexMatcher(NamedTuple):
     classes: Bytes  # by byte or by code point
     class_count: int  # the number of classes. A state goes by the start of its row in `transitions`.
     transitions: Ints  # the next state << 1 | whether a match ends before this character
-    lowest_first_char: int  # of the ASCII characters that can start a match
-    highest_first_char: int
+    min_first_char: int  # of the ASCII characters that can start a match
+    max_first_char: int
 
 
 @lru_cache(16)
@@ -39,7 +39,7 @@ def build_regex_matcher(pattern: Pattern, *, reads_bytes: bool = False) -> Regex
     return RegexMatcher(reads_bytes, table, classes.size, moves, openers[0], openers[-1])
 
 
-def allocate_visited_states(matcher: RegexMatcher, text: Bytes) -> Flags:
+def allocate_visits(matcher: RegexMatcher, text: Bytes) -> Flags:
     """Allocate the flags that say, by checkpoint and state, whether an attempt at a match has been there."""
     return np.zeros(((len(text) >> CHECKPOINT_BITS) + 1, len(matcher.transitions) // matcher.class_count), np.bool_)
 
@@ -81,8 +81,8 @@ def find_next_match(matcher: RegexMatcher, text: Bytes, at: int, end: int, visit
                 return at, stop
         at = after
         if char < 0x80:  # more of ASCII is likely to follow
-            may_open = mask_bytes_in_range(
-                text, at, matcher.lowest_first_char, matcher.highest_first_char
-            ) | mask_bytes_in_range(text, at, 0x80, 0xFF)
+            may_open = byte_range_mask(text, at, matcher.min_first_char, matcher.max_first_char) | byte_range_mask(
+                text, at, 0x80, 0xFF
+            )
             at += lowest_bit(may_open)
     return end, end

@@ -7,12 +7,12 @@ from tokenmill.tasks.encode.compiled.intrinsics import copy_vector, load_u64, lo
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.regex_matcher import (
     RegexMatcher,
-    allocate_visited_states,
+    allocate_visits,
     build_regex_matcher,
     find_next_match,
 )
 from tokenmill.tasks.encode.compiled.spans import END, Spans, allocate_spans, append_span, copy_origin, truncate_spans
-from tokenmill.tasks.encode.compiled.utf8 import skip_back_chars_in_class, skip_chars_in_class
+from tokenmill.tasks.encode.compiled.utf8 import find_run_end, find_run_start
 from tokenmill.tasks.encode.regex.split_rules import Pattern
 from tokenmill.tasks.encode.unicode import WHITESPACE, load_char_classes
 
@@ -94,9 +94,7 @@ def replace_matches(spans: Spans, *, pattern: Pattern, content: str) -> Spans:
     """Put `content` in place of each match of a pattern, and drop the spans that become empty."""
     spelling, matcher = np.frombuffer(bytearray(content.encode()), np.uint8), build_regex_matcher(pattern)
     out = allocate_spans(spans, len(spans.starts), len(spans.text) * max(len(spelling), 1))
-    return truncate_spans(
-        out, *_replace_matches(matcher, allocate_visited_states(matcher, spans.text), spelling, spans, out)
-    )
+    return truncate_spans(out, *_replace_matches(matcher, allocate_visits(matcher, spans.text), spelling, spans, out))
 
 
 @kernel
@@ -133,8 +131,8 @@ def _strip_whitespace(classes: Ints, left: bool, right: bool, spans: Spans, out:
     for span in range(len(spans.starts)):
         start, end = i64(spans.starts[span]), i64(spans.ends[span])
         if start >= 0:
-            start = skip_chars_in_class(classes, spans.text, start, end, WHITESPACE) if left else start
-            end = skip_back_chars_in_class(classes, spans.text, end, start, WHITESPACE) if right else end
+            start = find_run_end(classes, spans.text, start, end, WHITESPACE) if left else start
+            end = find_run_start(classes, spans.text, end, start, WHITESPACE) if right else end
         if start < 0 or start < end:
             count = append_span(out, count, start, end)
     return count

@@ -5,23 +5,17 @@ from itertools import product
 import numpy as np
 
 from tokenmill.tasks.common.arrays import Bytes, Flags, Ints
-from tokenmill.tasks.encode.compiled.intrinsics import (
-    bit_count,
-    highest_bit,
-    low_bit_mask,
-    lowest_bit,
-    mask_bytes_in_range,
-)
+from tokenmill.tasks.encode.compiled.intrinsics import bit_count, byte_range_mask, highest_bit, low_bit_mask, lowest_bit
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.regex_matcher import (
     RegexMatcher,
-    allocate_visited_states,
+    allocate_visits,
     build_regex_matcher,
     find_match_end,
     find_next_match,
 )
 from tokenmill.tasks.encode.compiled.spans import Spans, allocate_spans, append_span, truncate_spans
-from tokenmill.tasks.encode.compiled.utf8 import read_char, skip_chars_in_class, skip_chars_outside_class
+from tokenmill.tasks.encode.compiled.utf8 import find_gap_end, find_run_end, read_char
 from tokenmill.tasks.encode.config import SPLIT_PATTERNS
 from tokenmill.tasks.encode.regex.split_rules import GAP, MATCH, Pattern, SplitRule
 from tokenmill.tasks.encode.unicode import (
@@ -39,7 +33,7 @@ from tokenmill.tasks.encode.unicode import (
 # scanner that takes a character at a time guesses wrong at the end of nearly every word. These rules have no branch,
 # but cover only the common part of each pattern, and leave the rest to the automaton. Each matches all of any text.
 GPT2, LLAMA3, QWEN = range(3)
-VECTORIZED_PATTERNS = {
+FAST_PATTERNS = {
     Pattern("Regex", SPLIT_PATTERNS[name]): number for number, name in enumerate(("gpt2", "llama3", "qwen"))
 }
 
@@ -58,13 +52,12 @@ DECIDED_BYTES = 60  # of the 64 bytes, so that the character after each is in si
 def split_by_rule(spans: Spans, *, rule: SplitRule, reads_bytes: bool) -> Spans:
     """Split each span by a pattern. `reads_bytes` says that the step comes after `ByteLevel`."""
     words, matcher = _allocate_word_spans(spans), build_regex_matcher(rule.pattern, reads_bytes=reads_bytes)
-    visits = allocate_visited_states(matcher, spans.text)
-    if rule.pattern in VECTORIZED_PATTERNS and not (
+    visits = allocate_visits(matcher, spans.text)
+    if rule.pattern in FAST_PATTERNS and not (
         reads_bytes or rule.drops_segment(MATCH) or rule.joins_segments(MATCH, MATCH)
     ):
         return truncate_spans(
-            words,
-            _split_vectorized(load_char_classes(), VECTORIZED_PATTERNS[rule.pattern], matcher, visits, spans, words),
+            words, _split_vectorized(load_char_classes(), FAST_PATTERNS[rule.pattern], matcher, visits, spans, words)
         )
     drops = np.array([rule.drops_segment(GAP), rule.drops_segment(MATCH)])
     joins = np.reshape([rule.joins_segments(*kinds) for kinds in product((GAP, MATCH), repeat=2)], (2, 2))
@@ -160,9 +153,9 @@ def _split_by_char_class(classes: Ints, dropped: int, alone: int, together: int,
             char, stop = read_char(text, at)
             if not classes[char] & dropped:
                 if classes[char] & together:
-                    stop = skip_chars_in_class(classes, text, stop, end, together)
+                    stop = find_run_end(classes, text, stop, end, together)
                 elif not classes[char] & alone:
-                    stop = skip_chars_outside_class(classes, text, stop, end, dropped | alone | together)
+                    stop = find_gap_end(classes, text, stop, end, dropped | alone | together)
                 count = append_span(out, count, at, stop)
             at = stop
     return count
@@ -204,9 +197,9 @@ def _is_in_sorted(ordered: Ints, value: int) -> bool:
 @inline
 def find_gpt2_word_starts(classes: Ints, text: Bytes, at: int, end: int) -> int:
     """A bit for each byte after `at` at which a word surely starts, by GPT-2's pattern. A word must start at `at`."""
-    odd = mask_bytes_in_range(text, at, APOSTROPHE, APOSTROPHE)
+    odd = byte_range_mask(text, at, APOSTROPHE, APOSTROPHE)
     letters, digits, spaces, odd = _classify_bytes(classes, text, at, end, odd, LETTER | NUMBER | OTHER)
-    blanks = mask_bytes_in_range(text, at, BLANK, BLANK)
+    blanks = byte_range_mask(text, at, BLANK, BLANK)
     changes = (letters ^ (letters << 1)) | (digits ^ (digits << 1)) | (spaces ^ (spaces << 1))
     return _keep_certain_starts((changes & ~(blanks << 1)) | _mark_last_spaces(spaces), odd, end - at)
 
@@ -216,15 +209,15 @@ def find_llama3_word_starts(classes: Ints, text: Bytes, at: int, end: int, group
     """Mark the word starts after `at` by Llama 3's pattern, which groups digits by three, or Qwen's, which does not."""
     letters, digits, spaces, odd = _classify_bytes(classes, text, at, end, 0, LETTER | OTHER)
     symbols = ~(letters | digits | spaces)
-    newlines = mask_bytes_in_range(text, at, LF, LF) | mask_bytes_in_range(text, at, CR, CR)
+    newlines = byte_range_mask(text, at, LF, LF) | byte_range_mask(text, at, CR, CR)
     indents = spaces & ~newlines
 
     # A lone symbol or the last of some spaces leads the letters after it, and a blank leads symbols.
-    first_symbols = symbols & ~(symbols << 1) & ~(mask_bytes_in_range(text, at, BLANK, BLANK) << 1)
-    after_first_symbols = _move_bits_past_runs(mask_bytes_in_range(text, at, 0x80, 0xBF), first_symbols << 1)
+    first_symbols = symbols & ~(symbols << 1) & ~(byte_range_mask(text, at, BLANK, BLANK) << 1)
+    after_first_symbols = _move_bits_past_runs(byte_range_mask(text, at, 0x80, 0xBF), first_symbols << 1)
     first_letters = letters & ~((letters | indents) << 1) & ~after_first_symbols
     # A contraction may end before its letters do.
-    odd |= mask_bytes_in_range(text, at, APOSTROPHE, APOSTROPHE) & first_symbols & letters >> 1 & letters >> 2
+    odd |= byte_range_mask(text, at, APOSTROPHE, APOSTROPHE) & first_symbols & letters >> 1 & letters >> 2
 
     # Symbols take the line ends after them. Other whitespace is a word up to its last line end.
     free_spaces = spaces & ~(newlines & ~(newlines + (newlines & symbols << 1)))
@@ -262,10 +255,10 @@ def _classify_bytes(classes: Ints, text: Bytes, at: int, end: int, odd: int, cov
 
     Beyond ASCII, every character outside the classes `covered` is odd.
     """
-    letters = mask_bytes_in_range(text, at, UPPER_A, UPPER_Z) | mask_bytes_in_range(text, at, LOWER_A, LOWER_Z)
-    digits = mask_bytes_in_range(text, at, ZERO, NINE)
-    spaces = mask_bytes_in_range(text, at, TAB, CR) | mask_bytes_in_range(text, at, BLANK, BLANK)
-    leads = mask_bytes_in_range(text, at, 0xC0, 0xFF) & low_bit_mask(min(end - at, DECIDED_BYTES + 1, lowest_bit(odd)))
+    letters = byte_range_mask(text, at, UPPER_A, UPPER_Z) | byte_range_mask(text, at, LOWER_A, LOWER_Z)
+    digits = byte_range_mask(text, at, ZERO, NINE)
+    spaces = byte_range_mask(text, at, TAB, CR) | byte_range_mask(text, at, BLANK, BLANK)
+    leads = byte_range_mask(text, at, 0xC0, 0xFF) & low_bit_mask(min(end - at, DECIDED_BYTES + 1, lowest_bit(odd)))
     while leads:
         place = lowest_bit(leads)
         char, after = read_char(text, at + place)

@@ -35,7 +35,7 @@ def find_previous_char(text: Bytes, at: int) -> int:
 
 
 @inline
-def skip_chars_in_class(classes: Ints, text: Bytes, at: int, end: int, members: int) -> int:
+def find_run_end(classes: Ints, text: Bytes, at: int, end: int, members: int) -> int:
     """Where the run of characters that are in one of the classes `members` ends."""
     while at < end:
         char, after = read_char(text, at)
@@ -46,7 +46,7 @@ def skip_chars_in_class(classes: Ints, text: Bytes, at: int, end: int, members: 
 
 
 @inline
-def skip_back_chars_in_class(classes: Ints, text: Bytes, at: int, start: int, members: int) -> int:
+def find_run_start(classes: Ints, text: Bytes, at: int, start: int, members: int) -> int:
     """Where the run of characters in the classes `members` that ends at `at` starts, but not before `start`."""
     while at > start and classes[read_char(text, find_previous_char(text, at))[0]] & members:
         at = find_previous_char(text, at)
@@ -54,7 +54,7 @@ def skip_back_chars_in_class(classes: Ints, text: Bytes, at: int, start: int, me
 
 
 @inline
-def skip_chars_outside_class(classes: Ints, text: Bytes, at: int, end: int, members: int) -> int:
+def find_gap_end(classes: Ints, text: Bytes, at: int, end: int, members: int) -> int:
     """Where the run of characters that are in none of the classes `members` ends."""
     while at < end:
         char, after = read_char(text, at)

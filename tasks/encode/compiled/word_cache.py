@@ -52,7 +52,7 @@ class HotLookup(NamedTuple):
 
     ids: Ints
     missed: Spans
-    missed_positions: Ints  # for each of those, how many of the ids come before it
+    miss_places: Ints  # for each of those, how many of the ids come before it
 
 
 def allocate_hot_word_table(dtype: str) -> HotWordTable:
@@ -86,7 +86,7 @@ def _look_up_hot_words(keys: NDArray[np.uint64], words: Spans, out: HotLookup) -
         rest = keys[4 * slot + 3] ^ tail
         is_cold = (keys[4 * slot + 2] ^ head) | rest << np.uint64(4) != 0
         copy_vector(keys, 4 * slot, out.ids, size)
-        out.missed.starts[cold], out.missed_positions[cold] = word, size
+        out.missed.starts[cold], out.miss_places[cold] = word, size
         size += i64(rest >> COUNT_SHIFT) & (is_cold - 1)
         cold += is_cold
     for number in range(cold):
@@ -169,10 +169,8 @@ def _assemble_ids(
     for word in range(len(numbers)):
         prefetch(known.offsets, numbers[min(word + 2 * PREFETCHED_WORDS, last)])
         prefetch(known.ids, known.offsets[max(numbers[min(word + PREFETCHED_WORDS, last)], 0)])
-        size, taken = (
-            _append_ids(sifted.ids, taken, i64(sifted.missed_positions[word]), out.ids, size, 2),
-            i64(sifted.missed_positions[word]),
-        )
+        place = i64(sifted.miss_places[word])
+        size, taken = _append_ids(sifted.ids, taken, place, out.ids, size, 2), place
         number = i64(numbers[word])
         if number >= 0:
             start, end = i64(known.offsets[number]), i64(known.offsets[number + 1])

@@ -19,7 +19,7 @@ NUMBER_SHIFT, KEY_MASK = np.uint64(40), np.uint64(2**40 - 1)
 # By length: which bits of the two halves belong to the word.
 FIRST_BYTES = np.array([2 ** (8 * min(count, 8)) - 1 for count in range(LONG + 1)], np.uint64)
 NEXT_BYTES = np.array([2 ** (8 * min(max(count - 8, 0), 4)) - 1 for count in range(LONG + 1)], np.uint64)
-WORDS_AT_ONCE = 256  # words
+BLOCK_WORDS = 256  # words
 
 
 class WordTable(NamedTuple):
@@ -32,7 +32,7 @@ class WordTable(NamedTuple):
 
 
 class WordKeyScratch(NamedTuple):
-    """Scratch space for the hash keys of up to WORDS_AT_ONCE words."""
+    """Scratch space for the hash keys of up to BLOCK_WORDS words."""
 
     heads: NDArray[np.uint64]
     tails: NDArray[np.uint64]
@@ -66,7 +66,7 @@ def number_words(table: WordTable, known: int, words: Spans, numbers: Ints) -> i
     A span that is no word keeps its mark as its number.
     """
     keys = WordKeyScratch(
-        np.empty(WORDS_AT_ONCE, np.uint64), np.empty(WORDS_AT_ONCE, np.uint64), np.empty(WORDS_AT_ONCE, np.int32)
+        np.empty(BLOCK_WORDS, np.uint64), np.empty(BLOCK_WORDS, np.uint64), np.empty(BLOCK_WORDS, np.int32)
     )
     return _intern_words(table, known, words, numbers, keys)
 
@@ -74,8 +74,8 @@ def number_words(table: WordTable, known: int, words: Spans, numbers: Ints) -> i
 @kernel
 def _intern_words(table: WordTable, known: int, words: Spans, numbers: Ints, keys: WordKeyScratch) -> int:
     """Number the words. Most are short and in the first slot that they try, which takes no branch."""
-    for first in range(0, len(words.starts), WORDS_AT_ONCE):
-        count, left = min(WORDS_AT_ONCE, len(words.starts) - first), 0
+    for first in range(0, len(words.starts), BLOCK_WORDS):
+        count, left = min(BLOCK_WORDS, len(words.starts) - first), 0
         for at in range(count):
             start = i64(words.starts[first + at])
             head, tail = _make_word_key(

@@ -172,7 +172,7 @@ class _RegexParser:
             least, most = COUNTS[quantifier[0]]
             is_possessive = self._consume("+")
             node = (
-                _build_possessive_repeat(part, least, most)
+                _build_possessive(part, least, most)
                 if is_possessive
                 else _build_repeat(part, least, most, self._consume("?"))
             )
@@ -219,7 +219,7 @@ def _build_repeat(part: Node, least: int, most: int | None, is_lazy: bool) -> No
     return Concatenation((*[part] * least, rest))
 
 
-def _build_possessive_repeat(part: Node, least: int, most: int | None) -> Node:
+def _build_possessive(part: Node, least: int, most: int | None) -> Node:
     """Build a repeat that gives nothing back, so it can stop only before a character that it would not take."""
     if not isinstance(part, CharSet):
         raise UnsupportedPattern("a possessive repeat of a group")

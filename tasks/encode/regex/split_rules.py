@@ -56,7 +56,7 @@ class SplitRule(NamedTuple):
             return self.behavior == "Contiguous" or (left == GAP and not self.drops_segment(GAP))
         return self.behavior == ("MergedWithNext" if left == self.delimiter else "MergedWithPrevious")
 
-    def decides_border_locally(self, left: str, right: str) -> bool:
+    def is_border_local(self, left: str, right: str) -> bool:
         """Whether these two characters alone decide if a word ends between them, and change no word beyond.
 
         That is so if no attempt at a match gets from the one past the other, or could tell the second from the end of
@@ -68,14 +68,12 @@ class SplitRule(NamedTuple):
         if np.any(targets[between, second] != DEAD) or np.any(matches[between, second] != matches[between, TEXT_END]):
             return False
         after = targets[START, second]
-        lefts = _list_possible_segments(
-            may_match=matches[between, second].any(), must_match=matches[between[START], second]
-        )
-        rights = _list_possible_segments(may_match=after != DEAD, must_match=matches[after].all())
+        lefts = _segment_kinds(may_match=matches[between, second].any(), must_match=matches[between[START], second])
+        rights = _segment_kinds(may_match=after != DEAD, must_match=matches[after].all())
         return len({self.joins_segments(*kinds) for kinds in product(lefts, rights)}) == 1
 
 
-def _list_possible_segments(*, may_match: bool | np.bool_, must_match: bool | np.bool_) -> tuple[int, ...]:
+def _segment_kinds(*, may_match: bool | np.bool_, must_match: bool | np.bool_) -> tuple[int, ...]:
     return (MATCH,) if must_match else (GAP, MATCH) if may_match else (GAP,)
 
 
