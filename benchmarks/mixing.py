@@ -16,7 +16,7 @@ import orjson
 from harness import DATA, GPT2, Verdicts, command, corpus, documents, fresh, measure, rows_of, tokenize
 
 import tokenmill
-from tokenmill.tasks.dataset.group_table import GroupTable
+from tokenmill.tasks.dataset.row_groups import GroupTable
 
 STRETCH, MIXED_TOKENS, TIMED_TOKENS = 10**7, 10**8, 10**8
 REAL = {"prose": 0.5, "multilingual": 0.2, "code": 0.3}

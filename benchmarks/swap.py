@@ -19,20 +19,20 @@ from servers import seaweedfs
 from tokenizer_files import tokenizer_file
 
 import tokenmill
-from tokenmill.flows.output import ledger
+from tokenmill.flows import transaction
 
 
 def main(shards: int = 300) -> None:
     text, seconds = corpus("prose"), []
     settings = {"tokenizer": tokenizer_file("GPT-2"), "partition_size": text.stat().st_size // shards, "quiet": True}
 
-    def timed(output, swap=ledger.swap) -> None:
+    def timed(output, swap=transaction.swap) -> None:
         started = time.monotonic()
         swap(output)
         seconds.append(time.monotonic() - started)
 
     (server := fresh("swap-s3")).mkdir(parents=True)
-    with seaweedfs(server) as endpoint, mock.patch.object(ledger, "swap", timed):
+    with seaweedfs(server) as endpoint, mock.patch.object(transaction, "swap", timed):
         os.environ["AWS_ENDPOINT_URL"] = endpoint
         for place, output in (("a disk", fresh("swap")), ("S3", "s3://private/swap")):
             tokenmill.tokenize(text, output=output, dashboard="off", **settings)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from tokenmill.flows.monitor.progress import Progress
-from tokenmill.flows.output.claim import Claim, claim_wait_seconds, is_claimed
-from tokenmill.flows.output.ledger import Ledger
+from tokenmill.flows.output.lease import Lease, is_leased, lease_wait_seconds
+from tokenmill.flows.output.resume import EarlierRuns, find_earlier_runs
 from tokenmill.flows.output.swap import swap
 from tokenmill.flows.runtime.pool import WorkerPool
 from tokenmill.tasks.config.settings import Settings
@@ -27,25 +27,25 @@ class FlowContext:
     pool: WorkerPool
     disk_index: DiskIndex
     started: float = field(default_factory=time.monotonic)
-    resources: ExitStack = field(default_factory=ExitStack)  # claims and connections; whoever runs the flow closes it
+    resources: ExitStack = field(default_factory=ExitStack)  # leases and connections; whoever runs the flow closes it
 
     @property
     def progress(self) -> Progress:
         """Where the flow says how far it has come."""
         return self.pool.progress
 
-    def ledger(self, folder: Folder | None = None) -> Ledger:
-        """The ledger of the output, or of another folder that this flow writes.
+    def find_earlier_runs(self, folder: Folder | None = None) -> EarlierRuns:
+        """Find the runs of this command on the output, or on another folder that it writes.
 
         The checks are to see the folder at rest, so this first waits out another run if it may, and completes a swap.
         """
         run, folder = self.settings.run, folder or self.output
-        if not run.dry_run and (is_swapping(folder) or (claim_wait_seconds() and is_claimed(folder))):
-            with Claim(folder, self.progress.say):
+        if not run.dry_run and (is_swapping(folder) or (lease_wait_seconds() and is_leased(folder))):
+            with Lease(folder, self.progress.say):
                 if is_swapping(folder):
                     swap(folder)
-        kind = self.settings.command
-        return Ledger(folder, kind, self.disk_index, overwrite=run.overwrite, keep_versions=run.keep_versions)
+        earlier = find_earlier_runs(folder, self.disk_index, overwrite=run.overwrite)
+        return earlier.matching_command(self.settings.command)
 
     def facts(
         self, warnings: Iterable[str], reused: int = 0, engine: str | None = None, engine_reason: str | None = None

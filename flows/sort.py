@@ -9,13 +9,13 @@ from itertools import chain, groupby
 from operator import attrgetter, itemgetter
 
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.incremental import run_missing
 from tokenmill.flows.output.ledger import Ledger
-from tokenmill.flows.resume import run_missing
 from tokenmill.flows.runtime.worker import Task
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import Receipt, paths_of
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
-from tokenmill.tasks.sort.buckets import BUCKETS, BucketFiles, BucketRange, groups_of, list_bucket_files
+from tokenmill.tasks.sort import BUCKETS, BucketFiles, BucketRange, groups_of, list_bucket_files
 
 KEY_BYTES = 8
 

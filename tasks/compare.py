@@ -10,8 +10,7 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Flags, string_buffers
-from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.common.thread_cache import thread_cached
+from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.encode.config import BYTE_TOKENS, has_byte_level, token_of, vocab_of
 from tokenmill.tasks.encode.encoder import TextEncoder
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo

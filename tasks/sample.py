@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.memory import OutOfMemory, TaskMemory
+from tokenmill.tasks.common.memory import UNLIMITED, OutOfMemory, TaskMemory
 from tokenmill.tasks.dataset.decode import RowDecoder
 from tokenmill.tasks.dataset.receipts import total
 from tokenmill.tasks.dataset.shards import write_shards
@@ -22,9 +22,9 @@ from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.kinds import encoder_for
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.convert import LABEL
+from tokenmill.tasks.pipeline.prescan import infer_schema, sample_schema
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.rows import CountedRows, RowPipeline, TokenizeSpec
-from tokenmill.tasks.pipeline.survey import probe, run_here
 from tokenmill.tasks.render.answers import FORMAT_COUNTS, check_one_format
 from tokenmill.tasks.render.labels import labels_seen, number_labels
 from tokenmill.tasks.shape.columns import Objective, columns_of
@@ -35,18 +35,23 @@ PERCENTILES = (0, 50, 90, 99, 100)
 
 
 def sample_partitions(
-    spec: TokenizeSpec, tokenizer_json: bytes, needs_probe: bool, partitions: Sequence[Partition], memory: TaskMemory
+    spec: TokenizeSpec,
+    tokenizer_json: bytes,
+    needs_schema_sample: bool,
+    partitions: Sequence[Partition],
+    memory: TaskMemory,
 ) -> dict[str, Any]:
     """Run the first batch of each partition into a folder that is thrown away, and describe the rows."""
     encoder = encoder_for(spec.tokenizer, lambda: tokenizer_json, memory)
     if not spec.records.renderer.gives_ids:
         BatchEncoder(spec.tokenizer, encoder, memory, Counter()).encode(pa.array(["loads the kernels"]))
-    if needs_probe:
-        probed, _ = probe(spec.records, iter(partitions), run_here)
-        spec = replace(spec, records=probed)
-    if (
-        spec.layout.objective is Objective.WORD_LABELS
-    ):  # the rows cannot be made without numbers, so the sample's classes serve
+    if needs_schema_sample:
+        inferred, _ = infer_schema(
+            spec.records, iter(partitions), lambda records, one: sample_schema(RecordReader(one, records, UNLIMITED))
+        )
+        spec = replace(spec, records=inferred)
+    # Rows of word labels cannot be made without numbers, so the sample's classes serve.
+    if spec.layout.objective is Objective.WORD_LABELS:
         firsts = (next(RecordReader(partition, spec.records, memory).batches(), None) for partition in partitions)
         seen = labels_seen(batch[LABEL] for batch in firsts if batch)
         spec = replace(spec, labels=number_labels(spec.records.settings, seen))

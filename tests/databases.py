@@ -6,12 +6,12 @@ from contextlib import closing
 from support import GPT2, PROSE, read_rows
 
 import tokenmill
-from tokenmill.flows import resume
+from tokenmill.flows import incremental
 
 
 def after_partitions(monkeypatch, count, action):
     """Call `action` once, when the run has done so many partitions."""
-    add, done = resume._Tally.add, []
+    add, done = incremental._Tally.add, []
 
     def adding(*arguments):
         add(*arguments)
@@ -19,8 +19,8 @@ def after_partitions(monkeypatch, count, action):
         if len(done) == count:
             action()
 
-    monkeypatch.setattr(resume._Tally, "add", adding)
-    monkeypatch.setattr(resume, "BACKLOG", 2)
+    monkeypatch.setattr(incremental._Tally, "add", adding)
+    monkeypatch.setattr(incremental, "BACKLOG", 2)
 
 
 def check_job_3(server, run, tmp_path):

@@ -10,11 +10,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tokenmill.api.compare import compare
     from tokenmill.api.derive import dedup, export, mix, pack, shuffle, split
     from tokenmill.api.job import run
     from tokenmill.api.load import load, stream
-    from tokenmill.api.text import read, tokenize, train
+    from tokenmill.api.text import compare, read, tokenize, train
     from tokenmill.dataset import Dataset, open
     from tokenmill.encoder import Encoder
     from tokenmill.tasks.common.errors import InputError, TokenmillError
@@ -43,11 +42,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("tokenize", "train", "read"), "api.text"),
+    **dict.fromkeys(("tokenize", "train", "read", "compare"), "api.text"),
     **dict.fromkeys(("shuffle", "split", "pack", "dedup", "mix", "export"), "api.derive"),
     **dict.fromkeys(("Dataset", "open"), "dataset"),
     **dict.fromkeys(("InputError", "TokenmillError"), "tasks.common.errors"),
-    "compare": "api.compare",
     "run": "api.job",
     "Encoder": "encoder",
     "sql": "tasks.sources.sql.query",

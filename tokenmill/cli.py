@@ -4,27 +4,74 @@ import gc
 import io
 import logging
 import os
+import signal
 import sys
+import threading
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 from tokenmill import display
-from tokenmill.flags import SettingsCommand, setting_flags
 from tokenmill.flows.commands import COMMANDS, load_command
-from tokenmill.interrupts import stop_quietly_on_signals
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import COLLECTION_THRESHOLD
-from tokenmill.tasks.common.units import plural
+from tokenmill.tasks.common.units import format_bytes, plural
 from tokenmill.tasks.config.groups import RunSettings
-from tokenmill.tasks.config.settings import COMPARE, RUN, TOKENIZE, TRAIN, Schema, Settings
+from tokenmill.tasks.config.settings import COMPARE, RUN, TOKENIZE, TRAIN, Schema, Settings, keywords_of
+from tokenmill.tasks.config.values import choices_of, flag_of, format_setting
 
 if TYPE_CHECKING:
     from tokenmill.tasks.io.folder import Folder
 
 
 EXAMPLE = "tokenmill tokenize corpus/ --tokenizer openai-community/gpt2 --output ids --memory 2GB"
+
+# What most runs need. A command's help starts with its own flags and these.
+COMMON = ("text", "chat", "max_length", "append_eos", "vocab_size", "memory", "dry_run", "overwrite")
+FIRST_HEADING = "What most runs need"
+
+RETRY_SECONDS = 0.05
+
+
+def _option(name: str, field: Any) -> click.Option:
+    extra, help = field.json_schema_extra, field.description
+    if field.annotation is bool:
+        return click.Option([flag_of(name)], is_flag=True, help=help)
+    metavar = extra["metavar"] or "|".join(choices_of(field.annotation))
+    if field.default and not field.is_required():
+        help += f" Default: {(format_bytes if metavar == 'SIZE' else format_setting)(field.default)}."
+    return click.Option(
+        [flag_of(name)], metavar=metavar, multiple=extra["repeatable"], required=field.is_required(), help=help
+    )
+
+
+def setting_flags(schema: Schema, *only: str) -> list[click.Parameter]:
+    """A flag for each of a command's settings, or just for those named in `only`."""
+    fields = schema.keywords
+    return [_option(name, fields[name]) for name in only or fields]
+
+
+class SettingsCommand(click.Command):
+    """A command with a flag for each setting. Its help lists the usual flags first, and the others by group."""
+
+    def __init__(self, *arguments: Any, schema: Schema, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.schema = schema
+        self.params += setting_flags(schema)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Write the flags to the help, in one section for each group."""
+        headings = {name: group.__doc__ for group in self.schema.groups for name in keywords_of(group)}
+        headings = {name: heading for name, heading in headings.items() if name not in COMMON}
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                sections.setdefault(headings.get(parameter.name or "") or FIRST_HEADING, []).append(record)
+        for heading, records in sorted(sections.items(), key=lambda section: section[0] != FIRST_HEADING):
+            with formatter.section(heading):
+                formatter.write_dl(records)
 
 
 class Commands(click.Group):
@@ -97,12 +144,12 @@ def train(inputs: tuple[str, ...], output: str, **options: Any) -> None:
 def compare(inputs: tuple[str, ...], tokenizer: tuple[str, ...], **options: Any) -> None:
     """Measure how well each tokenizer fits each input."""
     settings = _settings_of(COMPARE, options)
-    from tokenmill.comparison import describe_comparison, run_comparison
+    from tokenmill.execute import run_comparison
 
     result = run_comparison(inputs, tokenizer, settings, is_command=True)
     for warning in result["warnings"]:
         display.say(f"Warning: {warning}")
-    display.print_json(result) if settings.run.json_ else display.show(describe_comparison(result["rows"]))
+    display.print_json(result) if settings.run.json_ else display.show(display.describe_comparison(result["rows"]))
 
 
 @cli.command(cls=SettingsCommand, schema=RUN)
@@ -188,8 +235,8 @@ def verify(path: str, storage_option: tuple[str, ...], json: bool) -> None:
 @click.option("--full", is_flag=True, help="Show long rows whole.")
 def inspect(path: str, storage_option: tuple[str, ...], json: bool, rows: int, start: int, full: bool) -> None:
     """Show rows, with their ids decoded back to text."""
+    from tokenmill.tasks.dataset.decode import read_decoded
     from tokenmill.tasks.dataset.manifest import read_manifest
-    from tokenmill.tasks.dataset.rows import read_decoded
 
     found = read_decoded(folder := _latest(path, storage_option), start, rows)
     fates = read_manifest(folder).get("input_columns", {})
@@ -212,6 +259,29 @@ def report(path: str, storage_option: tuple[str, ...], json: bool, output: str |
 
 for _name in COMMANDS.keys() - cli.commands.keys():
     cli.add_command(click.Command(_name, help=_help_of(_name)))
+
+
+def stop_quietly_on_signals() -> None:
+    """Make SIGINT and SIGTERM silence the logs and raise KeyboardInterrupt. A signal that is ignored stays so."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
+    sys.unraisablehook = _retry_lost_interrupt
+
+
+def _stop(*_: object) -> NoReturn:
+    # Dask's calls are not safe to interrupt at every line, and its threads log a traceback for what is left half done.
+    logging.disable()
+    warnings.simplefilter("ignore")
+    raise KeyboardInterrupt
+
+
+def _retry_lost_interrupt(lost: Any) -> None:
+    """Python prints and drops an exception that is raised inside a finalizer, such as that of a Dask future."""
+    if lost.exc_type is KeyboardInterrupt:
+        threading.Timer(RETRY_SECONDS, os.kill, [os.getpid(), signal.SIGTERM]).start()
+    else:
+        sys.__unraisablehook__(lost)
 
 
 def _fail(message: str, code: int) -> NoReturn:

@@ -3,6 +3,7 @@
 import glob
 import operator
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex, overload
@@ -18,7 +19,7 @@ from tokenmill.tasks.dataset.check import read_summary
 from tokenmill.tasks.dataset.history import current_folder, find_version, version_folder
 from tokenmill.tasks.dataset.locate import located_urls
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, read_manifest
-from tokenmill.tasks.dataset.row_index import RowIndex
+from tokenmill.tasks.dataset.row_groups import RowIndex
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import Summary
 from tokenmill.tasks.io.files import absolute, redacted
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 ITERATED_ROWS = 256  # that are turned into Python objects at a time
+
+NAMED = re.compile(r"(\w[\w.-]*)=(.*)", re.DOTALL)
 
 
 class Dataset:
@@ -245,6 +248,10 @@ class Dataset:
         return pa.chunked_array([batch[name] for batch in self._rows.batches([name])], kind)
 
 
+DatasetLike = str | os.PathLike[str] | Dataset
+Datasets = Mapping[str, DatasetLike] | Sequence[DatasetLike]
+
+
 def open(
     path: str | os.PathLike[str], *, version: int | None = None, storage_option: Mapping[str, Any] | None = None
 ) -> Dataset:
@@ -263,7 +270,7 @@ def open(
     return Dataset(folder_at(path, storage_option or {}), version)
 
 
-def folder_at(path: str | os.PathLike[str] | Dataset, options: Mapping[str, Any]) -> Folder:
+def folder_at(path: DatasetLike, options: Mapping[str, Any]) -> Folder:
     """The folder that a path, a URL or a Dataset stands for."""
     if isinstance(path, Dataset):
         return path._output
@@ -272,16 +279,14 @@ def folder_at(path: str | os.PathLike[str] | Dataset, options: Mapping[str, Any]
     return Folder(absolute(os.fspath(path)), options)
 
 
-def dataset_folder(
-    path: str | os.PathLike[str] | Dataset, options: Mapping[str, Any], version: int | None = None
-) -> Folder:
+def dataset_folder(path: DatasetLike, options: Mapping[str, Any], version: int | None = None) -> Folder:
     """The folder to read a dataset from: that of this version, else that of a Dataset's own, else the latest's."""
     if isinstance(path, Dataset) and version is None:
         return path._folder
     return version_folder(folder_at(path, options), version)
 
 
-def is_pinned(dataset: str | os.PathLike[str] | Dataset) -> bool:
+def is_pinned(dataset: DatasetLike) -> bool:
     """Whether the user has opened this dataset by its version, so that no other version may stand in for it."""
     return isinstance(dataset, Dataset) and dataset._is_pinned
 
@@ -308,3 +313,29 @@ def _outline(manifest: Manifest) -> list[Any]:
 def _as_numpy(cells: pa.ChunkedArray) -> np.typing.NDArray[Any]:
     array: np.typing.NDArray[Any] = cells.to_numpy()
     return array.astype(np.int64) if array.dtype.kind in "iu" and array.dtype != np.uint64 else array
+
+
+def listed_datasets(given: DatasetLike | Sequence[DatasetLike] | None) -> list[Any]:
+    """None, one dataset or several, as a list."""
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def named_datasets(given: Datasets | DatasetLike) -> dict[str, DatasetLike]:
+    """The datasets of a mixture by their names. In a list, each is `NAME=DIR`, or has the name of its folder."""
+    pairs = given.items() if isinstance(given, Mapping) else map(_named, listed_datasets(given))
+    named: dict[str, DatasetLike] = {}
+    for name, dataset in pairs:
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise InputError(f"{name!r} is no name for a dataset.", "Give a word, such as 'web'.")
+        if name in named:
+            raise InputError(f"Two datasets have the name {name!r}.", "Give each its own, as in web=DIR code=DIR.")
+        named[name] = dataset
+    if not named:
+        raise InputError("A mixture needs at least one dataset.")
+    return named
+
+
+def _named(dataset: DatasetLike) -> tuple[str, DatasetLike]:
+    if isinstance(dataset, str) and (match := NAMED.fullmatch(dataset)):
+        return match[1], match[2]
+    return str(folder_at(dataset, {})).rpartition("/")[2], dataset

@@ -6,7 +6,8 @@ All output goes through `say` or `show`, since a record, a column or a file name
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import starmap
+from itertools import groupby, starmap
+from operator import itemgetter
 from typing import Any, TextIO
 
 import orjson
@@ -23,6 +24,8 @@ OVERCOME = {"retries": "retries:", "workers_lost": "lost workers:"}
 TRAINED, END_TRAINED = "\ufdd0", "\ufdd1"
 COLOUR = {ord(TRAINED): "\x1b[32m", ord(END_TRAINED): "\x1b[0m"}
 BRACKETS = {ord(TRAINED): "⟦", ord(END_TRAINED): "⟧"}
+BAR_WIDTH = 20
+COMPARISON_HEADINGS = ("tokenizer", "bytes/token", "", "tokens/word", "fallback", "unknown", "vocabulary used")
 
 Facts = Mapping[str, Any]
 
@@ -217,3 +220,32 @@ def _quoted_passages(passages: Sequence[Facts], most_chars: int | None) -> str:
             text = f"{text[: most_chars // 4]}...{text[-most_chars // 4 :]}"
         shown.append(f"{TRAINED}{text}{END_TRAINED}" if passage["is_trained"] else text)
     return f"'{''.join(shown)}'" + "..." * (len(shown) < len(passages))
+
+
+def describe_comparison(rows: Sequence[Facts]) -> str:
+    """A table for each input. The bars of all have one scale, and a longer one is better."""
+    most = max(row["bytes_per_token"] for row in rows)
+    cells = [_comparison_cells(row, most) for row in rows]
+    widths = [max(map(len, column)) for column in zip(COMPARISON_HEADINGS, *cells, strict=True)]
+
+    def line(parts: Sequence[str]) -> str:
+        name, size, bar, *others = zip(parts, widths, strict=True)
+        aligned = [str.ljust(*name), str.rjust(*size), str.ljust(*bar), *(str.rjust(*other) for other in others)]
+        return "  " + "  ".join(aligned)
+
+    by_input = groupby(zip(map(itemgetter("input"), rows), cells, strict=True), itemgetter(0))
+    return "\n\n".join(
+        "\n".join([name, line(COMPARISON_HEADINGS), *(line(own) for _, own in group)]) for name, group in by_input
+    )
+
+
+def _comparison_cells(row: Facts, most: float) -> tuple[str, ...]:
+    return (
+        row["tokenizer"],
+        f"{row['bytes_per_token']:.2f}",
+        "█" * round(BAR_WIDTH * row["bytes_per_token"] / most),
+        f"{row['tokens_per_word']:.2f}",
+        f"{row['fallback_share']:.1%}",
+        f"{row['unknown_share']:.1%}",
+        f"{row['vocab_share']:.1%}",
+    )

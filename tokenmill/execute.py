@@ -1,36 +1,49 @@
 """Run flows for the command and for Python: with a worker pool, a memory meter, live progress and a summary."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from distributed import Client
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
 
 from tokenmill import display
-from tokenmill.dataset import dataset_folder, folder_at
+from tokenmill.dataset import DatasetLike, dataset_folder, folder_at, named_datasets
 from tokenmill.flows.command import DatasetRequest, Request, TextRequest
 from tokenmill.flows.commands import load_command
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.monitor.meter import MemoryMeter
-from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, Progress
+from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, Progress, Snapshot
 from tokenmill.flows.runtime.collections import client_for, default_client
 from tokenmill.flows.runtime.pool import WorkerPool, open_pool
 from tokenmill.flows.transaction import transact
-from tokenmill.live import live_progress
-from tokenmill.named_datasets import DatasetLike, named_datasets
 from tokenmill.tasks.common.errors import InputChanged, InputError, TokenmillError
 from tokenmill.tasks.config.groups import RunSettings
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.encode.cache import cache_home
+from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.io.disk_index import DiskIndex
-from tokenmill.tasks.io.files import is_within
+from tokenmill.tasks.io.files import is_within, redacted
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.sources.sql.connect import is_database_url, shown
+
+if TYPE_CHECKING:
+    from tokenmill.flows.commands.compare import Comparison
 
 RESTARTS = 4
 UNUSED_CLIENT = "A default Dask client exists, but this run uses a local cluster of its own. Pass client= to use yours."
+
+BAR_SECONDS, LINE_SECONDS = 0.2, 10.0
 
 
 @dataclass(frozen=True)
@@ -138,3 +151,69 @@ def conclude(result: Summary | DryRun, run: RunSettings, *, is_command: bool) ->
             display.say(f"Warning: {warning}")
     if run.json_:
         display.print_json(result)
+
+
+def _bar(snapshot: Snapshot) -> Table:
+    row = Table.grid(padding=(0, 1))
+    bar = ProgressBar(total=None if snapshot.share is None else 1, completed=snapshot.share or 0, width=20)
+    row.add_row(Text(snapshot.stage), bar, Text(str(snapshot)))
+    return row
+
+
+@contextmanager
+def live_progress(progress: Progress, *, quiet: bool) -> Iterator[None]:
+    """Show the progress on standard error: a bar on a terminal or in a notebook, else a line now and then."""
+    console, stop = Console(stderr=True), threading.Event()
+
+    def log_lines() -> None:
+        while not stop.wait(LINE_SECONDS):
+            snapshot = progress.snapshot()
+            progress.say(f"{snapshot.stage}: {snapshot}")
+
+    with ExitStack() as stack:
+        if not quiet and (console.is_interactive or _has_widgets(console)):
+            live = Live(
+                console=console,
+                get_renderable=lambda: _bar(progress.snapshot()),
+                refresh_per_second=1 / BAR_SECONDS,
+                transient=True,
+                redirect_stdout=False,
+            )
+            stack.enter_context(live)
+            stack.callback(setattr, progress, "on_stage", progress.on_stage)
+            progress.on_stage = live.refresh  # so that a short stage shows too
+        elif not quiet:
+            threading.Thread(target=log_lines, name="tokenmill-progress", daemon=True).start()
+            stack.callback(stop.set)
+        yield
+
+
+def _has_widgets(console: Console) -> bool:
+    """A notebook can redraw a bar only through ipywidgets."""
+    return console.is_jupyter and find_spec("ipywidgets") is not None
+
+
+def run_comparison(inputs: Any, tokenizers: Any, settings: Settings, *, is_command: bool) -> "Comparison":
+    """Measure each tokenizer on each input. Either is a path or a name, a list of those, or a dict by name."""
+    from tokenmill.flows.commands import compare  # as every command is, it is imported only when it runs
+
+    inputs, tokenizers = _by_name(inputs, "input"), _by_name(tokenizers, "tokenizer")
+    for name in inputs if is_command else ():
+        if os.path.exists(os.path.join(name, TOKENIZER_FILE)):
+            raise InputError(f"{name} is a tokenizer, and not an input.", "Put --tokenizer before each tokenizer.")
+    with open_runner(settings.run, None, is_command=is_command, runs_one_flow=True) as runner:
+        context = runner.context(settings, runner.pool.scratch / "compare")
+        runner.progress.begin_step(settings.command, ", ".join(inputs))
+        with context.resources, live_progress(runner.progress, quiet=settings.run.quiet):
+            return compare.run(context, inputs, tokenizers)
+
+
+def _by_name(given: Any, kind: str) -> dict[str, Any]:
+    items = given if isinstance(given, list | tuple | Mapping) else [given]
+    if not items:
+        raise InputError(f"There is no {kind} to compare.", "Give at least one.")
+    if isinstance(items, Mapping):
+        return {str(name): item for name, item in items.items()}
+    if not all(isinstance(item, str | os.PathLike) for item in items):
+        raise InputError(f"Each {kind} that is an object needs a name.", "Pass a dict, such as {'mine': ...}.")
+    return {shown(item) if is_database_url(item) else redacted(os.fspath(item)): item for item in items}

@@ -99,7 +99,7 @@ def _check_step(context: FlowContext, job: Job, step: Step, makers: Makers) -> N
 
 def _check_output(context: FlowContext, step: Step) -> None:
     settings = {name: value for name, value in step.settings.recorded().items() if name not in step.command.set_by_data}
-    context.ledger(context.output / TRAIN if step.splits else context.output).earlier.check_settings(settings)
+    context.find_earlier_runs(context.output / TRAIN if step.splits else context.output).matching_settings(settings)
 
 
 def _foresee(path: str, makers: Makers) -> DatasetTraits:

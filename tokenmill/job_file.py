@@ -9,13 +9,12 @@ from typing import Any
 
 import yaml
 
+from tokenmill.dataset import listed_datasets, named_datasets
 from tokenmill.flows.command import Command
 from tokenmill.flows.commands import COMMANDS, load_command
-from tokenmill.named_datasets import listed_datasets, named_datasets
 from tokenmill.tasks.common.errors import InputError, listing
-from tokenmill.tasks.config.foreign_keywords import advice_for
 from tokenmill.tasks.config.groups import RunSettings
-from tokenmill.tasks.config.settings import Settings, keywords_of
+from tokenmill.tasks.config.settings import Settings, advice_for, keywords_of
 from tokenmill.tasks.io.files import absolute, check_path, filesystem, is_within, redacted, storage_errors
 
 OF_LOCAL_CLUSTER = ("workers", "worker_memory")

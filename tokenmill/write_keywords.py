@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import tokenmill
 from tokenmill.flows.commands import COMMANDS, load_command
-from tokenmill.tasks.config.settings import COMPARE, READ, RUN, STREAM, Schema
+from tokenmill.tasks.config.settings import COMPARE, READ, RUN, STREAM, Schema, dataset_schema
 from tokenmill.tasks.config.values import Takes
 
 PATH = Path(__file__).with_name("keywords.py")
@@ -25,19 +25,29 @@ from typing import Any, Literal, Required, TypedDict
 
 def keywords_source() -> str:
     """The text of `keywords.py`."""
-    schemas = [
-        *(load_command(name).schema for name in COMMANDS if name in tokenmill.__all__),
-        RUN,
-        COMPARE,
-        STREAM,
-        READ,
-    ]
-    return HEADER + "".join(f"\n\n{''.join(_class_lines(schema))}" for schema in schemas)
+    commands = [load_command(name).schema for name in COMMANDS if name in tokenmill.__all__]
+    declared: dict[str, list[str]] = {}
+    classes = []
+    for schema in sorted([*commands, RUN, COMPARE, STREAM, READ, dataset_schema("dataset")], key=_count_keywords):
+        name, fields = f"{schema.command.capitalize()}Keywords", list(_field_lines(schema))
+        classes.append(_class_source(name, schema.command, fields, declared))
+        declared[name] = fields
+    return HEADER + "".join(classes)
 
 
-def _class_lines(schema: Schema) -> Iterator[str]:
-    yield f"class {schema.command.capitalize()}Keywords(TypedDict, total=False):\n"
-    yield f'    """The settings of `tokenmill.{schema.command}`."""\n\n'
+def _count_keywords(schema: Schema) -> int:
+    return len(schema.keywords)
+
+
+def _class_source(name: str, command: str, fields: list[str], declared: dict[str, list[str]]) -> str:
+    """Write a class that inherits from the largest earlier one whose keywords are all its own too."""
+    base = next((other for other in reversed(declared) if set(declared[other]) <= set(fields)), "TypedDict")
+    subject = "every function that reads a dataset" if command == "dataset" else f"`tokenmill.{command}`"
+    own = "".join(line for line in fields if line not in declared.get(base, ()))
+    return f'\n\nclass {name}({base}, total=False):\n    """The settings of {subject}."""\n\n{own}'
+
+
+def _field_lines(schema: Schema) -> Iterator[str]:
     for name, field in schema.keywords.items():
         if name in ("dry_run", "splits"):  # they decide what a function returns, so they are parameters of their own
             continue

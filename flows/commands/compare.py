@@ -9,10 +9,11 @@ import numpy as np
 
 from tokenmill.flows.command import TextRequest
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.incremental import run_on_source
+from tokenmill.flows.output.ledger import Ledger
+from tokenmill.flows.planning.prescan import prescan_input
 from tokenmill.flows.planning.source import open_input, run_inline_if_small, size_pool_for
-from tokenmill.flows.planning.survey import survey_input
 from tokenmill.flows.planning.tokenizer import load_tokenizer
-from tokenmill.flows.resume import run_on_source
 from tokenmill.flows.runtime.budget import SMALL_CACHE_BYTES
 from tokenmill.flows.transaction import PlannedOutput, open_outputs
 from tokenmill.tasks.common.errors import InputError
@@ -50,7 +51,7 @@ def run(context: FlowContext, inputs: Mapping[str, Any], given: Mapping[str, Any
     """Measure each given tokenizer on each input. The output folder holds only temporary files."""
     settings = context.settings
     sources = {name: open_input(context, TextRequest(data), settings) for name, data in inputs.items()}
-    sources = run_inline_if_small(context, sources)
+    run_inline_if_small(context, sources.values())
     tokenizers = _load(context, next(iter(sources.values())), given)
     all_facts = [one.facts for one in tokenizers.values()]
     size_pool_for(
@@ -60,15 +61,15 @@ def run(context: FlowContext, inputs: Mapping[str, Any], given: Mapping[str, Any
         loaded_bytes=max(facts.reference_bytes for facts in all_facts),
         compiled=any(facts.engine == "compiled" for facts in all_facts),
     )
-    open_outputs(context, [PlannedOutput(ledger := context.ledger(), {}, None)])
+    open_outputs(context, [PlannedOutput(ledger := Ledger(context.find_earlier_runs()), {}, None)])
 
     result = Comparison(rows=[], warnings=[])
     for name, source in sources.items():
-        surveyed = survey_input(context, ledger, source)
-        context.progress.begin("Comparing", surveyed.total, surveyed.unit)
+        prescanned = prescan_input(context, ledger, source)
+        context.progress.begin("Comparing", prescanned.total, prescanned.unit)
         totals, skipped = [Usage(np.zeros(facts.vocab_size, np.bool_)) for facts in all_facts], Counter[str]()
-        task = partial(measure_partition, surveyed.spec, list(tokenizers.values()))
-        for _, (usages, own_skipped) in run_on_source(context, source, "compare", task, surveyed.partitions):
+        task = partial(measure_partition, prescanned.spec, list(tokenizers.values()))
+        for _, (usages, own_skipped) in run_on_source(context, source, "compare", task, prescanned.partitions):
             skipped.update(own_skipped)
             for total, usage in zip(totals, usages, strict=True):
                 total.add(usage)

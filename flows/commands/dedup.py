@@ -7,13 +7,13 @@ from operator import attrgetter
 
 from tokenmill.flows.command import Command, DatasetRequest
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.incremental import Completed, run_missing
 from tokenmill.flows.planning.derive import Derivation, check_unpacked, prepare_derivation
-from tokenmill.flows.resume import Completed, run_missing
 from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.sort import plan_bucket_ranges
 from tokenmill.flows.transaction import Draft, Plan
-from tokenmill.tasks.common.digest import digest_of
 from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.hashing import digest_of
 from tokenmill.tasks.common.memory import WORKING_BYTES
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.groups import DedupSettings
@@ -35,7 +35,7 @@ from tokenmill.tasks.dedup.sketches import SketchFile
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sort.keyed import rebucket_rows
+from tokenmill.tasks.sort import rebucket_rows
 
 
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:
@@ -111,7 +111,7 @@ def run(datasets: Sequence[ComparedDataset], derivation: Derivation) -> Draft:
         _make_hashing_spec(derivation, rule, one).key_of(shards) for one in datasets for shards in _list_partitions(one)
     )
     context.progress.begin("Hashing", derivation.size)
-    finished, old = derivation.finished_before(key), derivation.ledger.finished_manifest()
+    finished, old = derivation.finished_before(key), derivation.ledger.earlier.finished_manifest()
     if finished and old:
         done, conflicts = finished, old["totals"].get("conflicts", 0)
     else:

@@ -6,8 +6,8 @@ from functools import partial
 
 from tokenmill.flows.command import Command, DatasetRequest
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.incremental import run_missing
 from tokenmill.flows.planning.derive import Derivation, check_documents, check_joinable, prepare_derivation
-from tokenmill.flows.resume import run_missing
 from tokenmill.flows.transaction import Draft, Plan
 from tokenmill.tasks.common.errors import listing
 from tokenmill.tasks.config.groups import ExportSettings

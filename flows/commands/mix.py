@@ -7,8 +7,8 @@ from math import ceil
 
 from tokenmill.flows.command import Command, DatasetRequest, Forecast
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.incremental import run_missing
 from tokenmill.flows.planning.derive import Derivation, prepare_derivation
-from tokenmill.flows.resume import run_missing
 from tokenmill.flows.transaction import Draft, Plan
 from tokenmill.tasks.config.groups import MixSettings
 from tokenmill.tasks.config.settings import dataset_schema

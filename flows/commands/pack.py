@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from tokenmill.flows.command import Command, DatasetRequest, Forecast
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.incremental import run_missing
 from tokenmill.flows.planning.derive import (
     Derivation,
     check_documents,
@@ -14,7 +15,6 @@ from tokenmill.flows.planning.derive import (
     check_unpacked,
     prepare_derivation,
 )
-from tokenmill.flows.resume import run_missing
 from tokenmill.flows.transaction import Draft, Plan
 from tokenmill.tasks.common.errors import InputError, listing
 from tokenmill.tasks.config.groups import PackSettings

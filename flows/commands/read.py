@@ -14,20 +14,18 @@ from tokenmill.tasks.common.memory import UNLIMITED
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.dataset.stored import RowGroup, StoredDataset
-from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.bags import batches_of_items
 from tokenmill.tasks.pipeline.convert import cells_of
+from tokenmill.tasks.pipeline.prescan import prescan_locally
 from tokenmill.tasks.pipeline.reader import RecordReader
-from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_source
+from tokenmill.tasks.pipeline.source import FileSource, batches_of_items, is_dask_collection, open_source
 from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.pipeline.survey import run_here, survey
 from tokenmill.tasks.sources.kinds import IN_MEMORY, StreamKind
 from tokenmill.tasks.sources.partition import Partition, RawBatch
+from tokenmill.tasks.sources.plan import plan_files
 from tokenmill.tasks.sources.request import missing_column
 from tokenmill.tasks.sources.spool import placeholder
-from tokenmill.tasks.sources.sql.query import HOLDS_LOCKS, holds_locks
 from tokenmill.tasks.sources.stamps import unchanged
-from tokenmill.tasks.sources.streams import column_types, open_stream
+from tokenmill.tasks.sources.streams import OpenStream, column_types
 from tokenmill.tasks.transform.map import as_lists
 
 if TYPE_CHECKING:
@@ -43,21 +41,21 @@ def bag_of_records(data: Any, settings: Settings) -> Bag:
     if is_dask_collection(data):
         if settings.read.limit:
             raise InputError("read() takes no limit= for a Dask collection.", "Use its own take() or head().")
-        source = open_collection(data, settings)
-        return _flat(source.bag.map_partitions(partial(_records_of_items, source.spec)))
-    if holds_locks(data, settings.read.query):
-        log.warning(HOLDS_LOCKS)
+        collection = open_collection(data, settings)
+        return _flat(collection.bag.map_partitions(partial(_records_of_items, collection.spec)))
     source = open_source(data, settings, None)
     _check_conditions(source.spec, source.paths[0])
     for note in source.notes:
         log.warning(note)
     spec = source.spec
-    if source.batches is None:
-        return _flat(from_sequence(_partitions_of(source), partition_size=1).map(partial(_records_of_files, spec)))
-    if source.kind is IN_MEMORY:
-        parts = _within_limit(source.batches, settings.read.limit)
+    if isinstance(source, FileSource):
+        partitions = plan_files(source.files, spec.request, settings.run.partition_size)
+        planned = prescan_locally(source, partitions)[0] if settings.read.limit else partitions
+        return _flat(from_sequence(planned, partition_size=1).map(partial(_records_of_files, spec)))
+    if source.stream.kind is IN_MEMORY:
+        parts = _within_limit(source.stream.batches(), settings.read.limit)
         return _flat(from_sequence(parts, partition_size=1).map(partial(_records_of_batch, spec)))
-    return _flat(from_sequence([data]).map(partial(_records_of_stream, spec, source.kind)))
+    return _flat(from_sequence([data]).map(partial(_records_of_stream, spec, source.stream.kind)))
 
 
 def bag_of_rows(dataset: StoredDataset, groups: Iterable[RowGroup]) -> Bag:
@@ -93,12 +91,6 @@ def _check_conditions(spec: RecordSpec, place: str) -> None:
         raise missing_column(place, spec.missing_columns[0], "--where", spec.input_columns)
 
 
-def _partitions_of(source: Source) -> list[Partition]:
-    settings = source.spec.settings
-    partitions = source.partitions(settings.run.partition_size, Folder(""))
-    return survey(source.spec, partitions, run_here).partitions if settings.read.limit else list(partitions)
-
-
 def _within_limit(batches: Iterable[RawBatch], limit: int | None) -> Iterator[RawBatch]:
     for batch in batches:
         if limit and batch.positions[-1] >= limit:
@@ -117,7 +109,7 @@ def _records_of_batch(spec: RecordSpec, batch: RawBatch) -> Iterator[Record]:
 
 
 def _records_of_stream(spec: RecordSpec, kind: StreamKind, data: Any) -> Iterator[Record]:
-    return _records_of_batches(spec, kind, open_stream(kind, data, spec.request).batches)
+    return _records_of_batches(spec, kind, OpenStream(kind, data, spec.request).batches())
 
 
 def _records_of_items(spec: RecordSpec, items: Iterable[Any]) -> list[Iterator[Record]]:

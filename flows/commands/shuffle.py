@@ -7,8 +7,8 @@ from itertools import accumulate
 
 from tokenmill.flows.command import Command, DatasetRequest
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.incremental import Completed, run_missing
 from tokenmill.flows.planning.derive import Derivation, prepare_derivation
-from tokenmill.flows.resume import Completed, run_missing
 from tokenmill.flows.sort import plan_bucket_ranges
 from tokenmill.flows.transaction import Draft, Plan
 from tokenmill.tasks.common.memory import WORKING_BYTES
@@ -19,7 +19,7 @@ from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.derive.shuffle import SORT_COST, sort_buckets, write_row_buckets
 from tokenmill.tasks.derive.spec import DeriveSpec
-from tokenmill.tasks.sort.keyed import rebucket_rows
+from tokenmill.tasks.sort import rebucket_rows
 
 
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:

@@ -11,10 +11,11 @@ from tokenmill.flows.context import FlowContext
 from tokenmill.flows.output import migrations
 from tokenmill.flows.output.carry_over import CarriedOver
 from tokenmill.flows.output.ledger import Ledger
+from tokenmill.flows.output.resume import EarlierRuns
 from tokenmill.flows.planning.dry_run import dry_run, summed
 from tokenmill.flows.planning.inputs import check_no_leak, match_with_output, read_input
+from tokenmill.flows.planning.prescan import Prescanned, prescan_input
 from tokenmill.flows.planning.source import choose_grouping, open_input, open_splits, run_inline_if_small, size_pool_for
-from tokenmill.flows.planning.survey import Surveyed, survey_input
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.planning.warnings import fine_tuning_warnings, skipped_warnings, unsplit_files
 from tokenmill.flows.runtime.budget import DRIVER_BYTES, LOADING_BYTES
@@ -77,17 +78,17 @@ def plan(context: FlowContext, request: TokenizeRequest) -> Plan:
 
 
 def _plan_splits(context: FlowContext, request: TokenizeRequest) -> dict[str, SplitPlan]:
-    """The quick checks come first."""
+    """Plan each split, or the whole output. The quick checks come first."""
     settings, pool = context.settings, context.pool
     if settings.tuning.splits:
         sources = open_splits(context, request, settings)
     else:
         sources = {WHOLE: open_input(context, request, settings)}
-    ledgers = {name: context.ledger(None if name == WHOLE else context.output / name) for name in sources}
+    found = {name: context.find_earlier_runs(None if name == WHOLE else context.output / name) for name in sources}
     spec = next(iter(sources.values())).spec
     check_shape(settings, spec.renderer)
 
-    sources = run_inline_if_small(context, sources)
+    run_inline_if_small(context, sources.values())
     context.progress.begin("Loading the tokenizer", None)
     pool.free_up(LOADING_BYTES)
     if not settings.run.dry_run and pool.ceiling >= DRIVER_BYTES + LOADING_BYTES:
@@ -97,7 +98,8 @@ def _plan_splits(context: FlowContext, request: TokenizeRequest) -> dict[str, Sp
     )
     layout = plan_layout(settings, spec.renderer, facts)
 
-    recorded = {name: _check_settings(context, request, ledger, facts) for name, ledger in ledgers.items()}
+    recorded = _recorded_settings(context, request, facts)
+    fitting = {name: _match_settings(context, request, earlier, recorded, facts) for name, earlier in found.items()}
     size_pool_for(
         context,
         [choose_grouping(context, sources[name]) for name in sources],
@@ -106,45 +108,48 @@ def _plan_splits(context: FlowContext, request: TokenizeRequest) -> dict[str, Sp
         compiled=facts.engine == "compiled",
     )
     plans = {}
-    for name, ledger in ledgers.items():
-        source, carried = match_with_output(context, sources[name], ledger)
+    for name, earlier in fitting.items():
+        source, ledger, carried = match_with_output(context, sources[name], earlier)
         migrations.check_kept_rows(ledger.output, carried.manifest, carried.missing, settings, facts)
-        carried.check_alike({"tokenizer": recorded[name]["tokenizer"]})
-        plans[name] = SplitPlan(source, facts, layout, ledger, carried, recorded[name])
+        carried.check_alike({"tokenizer": recorded["tokenizer"]})
+        plans[name] = SplitPlan(source, facts, layout, ledger, carried, recorded)
     for name, plan in plans.items():
         others = [file for other in plans.values() if other is not plan for file in other.carried.succession.new]
-        check_no_leak(context, name, plan.source, plan.carried, others)
+        check_no_leak(context, name, plan.source, plan.ledger.known, plan.carried, others)
     return plans
 
 
-def _check_settings(
-    context: FlowContext, request: TokenizeRequest, ledger: Ledger, facts: TokenizerInfo
-) -> dict[str, Any]:
-    """Compare the settings with those of the output, and return them as it is to record them."""
+def _recorded_settings(context: FlowContext, request: TokenizeRequest, facts: TokenizerInfo) -> dict[str, Any]:
+    """The settings as the output stores them."""
     tokenizer, settings = request.tokenizer, context.settings.recorded()
     if facts.chat:
         settings["chat_template"] = facts.chat.recorded
     if facts.target_template is not None:
         settings["tgt_lang"] = facts.tgt_lang
     name = redacted(name_of(tokenizer) or getattr(tokenizer, "name_or_path", "") or "an object")
-    recorded = {"tokenizer": {"name": name, "sha256": facts.digest}, **settings}
+    return {"tokenizer": {"name": name, "sha256": facts.digest}, **settings}
+
+
+def _match_settings(
+    context: FlowContext, request: TokenizeRequest, earlier: EarlierRuns, recorded: dict[str, Any], facts: TokenizerInfo
+) -> EarlierRuns:
+    """Rule out the earlier runs with other settings, apart from the changes that need no `--overwrite`."""
+    compared, name = {"chat_template": None} | recorded, recorded["tokenizer"]["name"]
     # A tokenizer that a job trains changes with its corpus, which is no change of settings.
-    has_same_name = ledger.saved_settings.get("tokenizer", {}).get("name") == name
-    is_retrained = has_same_name and request.tokenizer_is_trained_by_job
-    compared = {"chat_template": None} | (settings if is_retrained else recorded)
-    if _may_ignore_more(context, ledger):
+    if request.tokenizer_is_trained_by_job and earlier.saved_settings.get("tokenizer", {}).get("name") == name:
+        del compared["tokenizer"]
+    if _may_ignore_more(context, earlier):
         del compared["ignore"]
-    ledger.earlier.check_settings(compared, migrations.unspaced_settings(name, facts.unspaced_digest))
-    return recorded
+    return earlier.matching_settings(compared, migrations.unspaced_settings(name, facts.unspaced_digest))
 
 
-def _may_ignore_more(context: FlowContext, ledger: Ledger) -> bool:
+def _may_ignore_more(context: FlowContext, earlier: EarlierRuns) -> bool:
     """Whether `--ignore` has only gained names, as the remedy for a record that has stopped a run.
 
     That needs no `--overwrite` of an unfinished output. Rows that cannot be made again must not have used such a field.
     """
-    saved, given = {*ledger.saved_settings.get("ignore", ())}, {*context.settings.tuning.ignore}
-    if not ledger.finished_manifest():
+    saved, given = {*earlier.saved_settings.get("ignore", ())}, {*context.settings.tuning.ignore}
+    if not earlier.finished_manifest():
         return saved <= given
     return saved <= given and context.settings.run.keep_missing and not any(map(changes_rows, given - saved))
 
@@ -153,25 +158,27 @@ def run(context: FlowContext, plans: Mapping[str, SplitPlan]) -> dict[str, Draft
     """Tokenize the input into the output folder, or each of its splits into a folder there."""
     if reason := next(iter(plans.values())).tokenizer.engine_reason:
         context.progress.say(f"Using the reference engine: {reason}.")
-    surveys = {name: survey_input(context, plan.ledger, plan.source) for name, plan in plans.items()}
-    seen = reduce(or_, (surveyed.labels or LabelsSeen() for surveyed in surveys.values()))
+    prescans = {name: prescan_input(context, plan.ledger, plan.source) for name, plan in plans.items()}
+    seen = reduce(or_, (prescanned.labels or LabelsSeen() for prescanned in prescans.values()))
     labels = _labels_of(max(plans.values(), key=lambda plan: len(plan.carried.receipts)), seen)
-    return {name: _tokenize(context, name, plan, surveys[name], labels) for name, plan in plans.items()}
+    return {name: _tokenize(context, name, plan, prescans[name], labels) for name, plan in plans.items()}
 
 
-def _tokenize(context: FlowContext, split: str, plan: SplitPlan, surveyed: Surveyed, labels: Labels | None) -> Draft:
+def _tokenize(
+    context: FlowContext, split: str, plan: SplitPlan, prescanned: Prescanned, labels: Labels | None
+) -> Draft:
     source, ledger, tokenizer = plan.source, plan.ledger, plan.tokenizer
-    context.progress.begin(f"Tokenizing {split}".strip(), surveyed.total, surveyed.unit)
-    spec = TokenizeSpec(surveyed.spec, tokenizer, plan.layout, labels, ledger.key_salt)
+    context.progress.begin(f"Tokenizing {split}".strip(), prescanned.total, prescanned.unit)
+    spec = TokenizeSpec(prescanned.spec, tokenizer, plan.layout, labels, ledger.earlier.key_salt)
     plan.carried.check_alike({"columns": _columns_of(spec)})
 
     for name in (TOKENIZER_FILE, CONFIG_FILE):
         ledger.put(f"{TOKENIZER}/{name}", (context.pool.scratch / name).read_bytes())
     task = partial(tokenize_partition, spec, ledger.folder)
-    done, carried = read_input(context, ledger, source, plan.carried, "tokenize", task, spec, surveyed.partitions)
+    done, carried = read_input(context, ledger, source, plan.carried, "tokenize", task, spec, prescanned.partitions)
 
     receipts = done.receipts
-    shards = ledger.finalize_shards(receipts, surveyed.receipts)
+    shards = ledger.finalize_shards(receipts, prescanned.receipts)
     shards = shards or [write_empty_shard(ledger.folder, spec.schema)]
     check_one_format(counts := sum_receipts(receipts))
     totals = sum_receipts(receipts, shards, at_least=TOKENIZE_COUNTS, without=FORMAT_COUNTS) | carried.totals

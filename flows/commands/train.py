@@ -7,11 +7,11 @@ from itertools import chain
 
 from tokenmill.flows.command import Command
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.incremental import Completed
 from tokenmill.flows.output.carry_over import CarriedOver
 from tokenmill.flows.planning.inputs import read_input
-from tokenmill.flows.planning.survey import Surveyed, survey_input
+from tokenmill.flows.planning.prescan import Prescanned, prescan_input
 from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_files
-from tokenmill.flows.resume import Completed
 from tokenmill.flows.runtime.budget import LOADING_BYTES
 from tokenmill.flows.runtime.child import in_child, tell
 from tokenmill.flows.training.checkpoints import CheckpointKeys, SelectionCheckpoint, checkpoint_keys
@@ -20,8 +20,8 @@ from tokenmill.flows.training.rounds import merge_in_rounds, run_in_merging_proc
 from tokenmill.flows.training.unigram import train_pieces
 from tokenmill.flows.training.words import select_training_words, write_word_files
 from tokenmill.flows.transaction import WHOLE, Draft, Plan, PlannedOutput
-from tokenmill.tasks.common.digest import digest_of
 from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.hashing import digest_of
 from tokenmill.tasks.common.units import KiB, format_bytes, plural
 from tokenmill.tasks.config.groups import CountSettings
 from tokenmill.tasks.config.settings import TRAIN
@@ -55,29 +55,28 @@ def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> Draft:
     """Train a tokenizer on the input, and save the files with these names in the output folder."""
     source, ledger = plan.source, plan.ledger
     _compile_once(context, plan)
-    surveyed = survey_input(context, ledger, source)
-    context.progress.begin("Counting", surveyed.total, surveyed.unit)
-    counted, carried = _count(context, plan, surveyed)
+    prescanned = prescan_input(context, ledger, source)
+    context.progress.begin("Counting", prescanned.total, prescanned.unit)
+    counted, carried = _count(context, plan, prescanned)
     totals = _counted_totals(counted.receipts) | carried.totals
 
     keys = checkpoint_keys(plan, counted.receipts)
     saved = SelectionCheckpoint.load(ledger, keys.selection)
     selected, words = (saved, []) if saved else select_training_words(context, plan, counted.receipts, keys.selection)
     unfinished = filter(None, map(ledger.reusable, (keys.rounds, keys.pieces)))
-    ledger.finalize_shards(counted.receipts, chain([selected.receipt], unfinished, surveyed.receipts))
-    ledger.forget_removed_receipts()
+    ledger.finalize_shards(counted.receipts, chain([selected.receipt], unfinished, prescanned.receipts))
     if not selected.selection.kept_words:
         raise _no_words(selected.selection, totals)
 
     key = digest_of(keys.selection, plan.trainer_config.digest, [file.found_in for file in source.files])
-    old = ledger.finished_manifest()
+    old = ledger.earlier.finished_manifest()
     if old and old["key"] == key and not any(changed_files(context.output, old["files"])):
         trained, files = old["trained"], old["files"]
     else:
         trained = _train(context, plan, counted.receipts, keys, selected, words)
         files = [ledger.put(name, (context.pool.scratch / name).read_bytes()) for name in names]
         # Again, so that nothing of the rounds stays.
-        ledger.finalize_shards(counted.receipts, chain([selected.receipt], surveyed.receipts))
+        ledger.finalize_shards(counted.receipts, chain([selected.receipt], prescanned.receipts))
 
     totals = _final_totals(plan, totals, selected.selection, trained)
     manifest: Manifest = {"settings": plan.recorded, "key": key, "trained": trained, "totals": totals, "files": files}
@@ -110,12 +109,12 @@ def _compile_once(context: FlowContext, plan: TrainPlan) -> None:
         in_child("compiles", context.pool.scratch, partial(compile_kernels, splitting, engine))
 
 
-def _count(context: FlowContext, plan: TrainPlan, surveyed: Surveyed) -> tuple[Completed, CarriedOver]:
+def _count(context: FlowContext, plan: TrainPlan, prescanned: Prescanned) -> tuple[Completed, CarriedOver]:
     if plan.engine_reason:
         context.progress.say(f"Counting on the reference engine: {plan.engine_reason}.")
-    spec = replace(plan.spec, records=surveyed.spec)
+    spec = replace(plan.spec, records=prescanned.spec)
     task = partial(count_partition, spec)
-    return read_input(context, plan.ledger, plan.source, plan.carried, "count", task, spec, surveyed.partitions)
+    return read_input(context, plan.ledger, plan.source, plan.carried, "count", task, spec, prescanned.partitions)
 
 
 def _counted_totals(counted: Sequence[Receipt]) -> Totals:
@@ -133,7 +132,7 @@ def _train(
     words: list[WordFile],
 ) -> Trained:
     """Train on the selected words, and leave the tokenizer's files in the scratch folder."""
-    plan.ledger.note_work()
+    plan.ledger.record_new_work()
     trainer_config, spec = plan.trainer_config, _round_spec(context, plan, selected.chars)
     saving = SaveSpec(trainer_config, _samples(context, plan, counted), context.pool.scratch)
     kept_bytes = selected.selection.kept_bytes

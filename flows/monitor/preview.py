@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from tokenmill.flows.monitor.pages import render
-from tokenmill.tasks.dataset.decode import Passage, RowDecoder
+from tokenmill.tasks.dataset.decode import Passage, RowDecoder, batches_of, load_decoder
 from tokenmill.tasks.dataset.manifest import Manifest
 from tokenmill.tasks.dataset.profile import make_excerpts
-from tokenmill.tasks.dataset.rows import batches_of, load_decoder
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.folder import Folder
 

@@ -16,10 +16,10 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import format_bytes, format_count, format_seconds
 from tokenmill.tasks.config.recorded import describe_settings
 from tokenmill.tasks.dataset.check import read_summary
+from tokenmill.tasks.dataset.decode import tokenizer_of
 from tokenmill.tasks.dataset.history import current_folder
 from tokenmill.tasks.dataset.manifest import MEMORY_USE, NO_DATASET, SamplePair, read_manifest
 from tokenmill.tasks.dataset.profile import counts_by_input, sample_of
-from tokenmill.tasks.dataset.rows import tokenizer_of
 from tokenmill.tasks.io.files import absolute, is_within, redacted
 from tokenmill.tasks.io.folder import Folder
 

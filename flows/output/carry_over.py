@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tokenmill.flows.output import migrations
 from tokenmill.flows.output.ledger import Ledger
+from tokenmill.flows.output.resume import EarlierRuns
 from tokenmill.tasks.common.errors import InputError, listing
 from tokenmill.tasks.config.recorded import comparable
 from tokenmill.tasks.dataset.known_inputs import KnownInputs, Succession, match_inputs
@@ -91,10 +92,10 @@ class CarriedOver:
         return DiskList(disk_index, heapq.merge((unordered[number] for _, number in order), own, key=place))
 
     def check_whole(self, ledger: Ledger) -> None:
-        """Raise InputError if a kept partition is damaged. Call it under the claim."""
+        """Raise InputError if a kept partition is damaged. Call it under the lease."""
         for receipt in self.receipts:
             if not ledger.reusable(receipt["key"]):
-                raise _damaged(ledger, receipt["inputs"])
+                raise _damaged(ledger.output, receipt["inputs"])
 
     def check_alike(self, new: Manifest) -> None:
         """Raise InputError if the kept rows would not fit with the new ones, by these keys of the new manifest."""
@@ -107,11 +108,11 @@ class CarriedOver:
                 )
 
 
-def held_inputs(ledger: Ledger, folder: Folder) -> HeldInputs:
+def held_inputs(earlier: EarlierRuns, folder: Folder) -> HeldInputs:
     """The inputs that the receipts in the output, or in its staging folder, have rows of."""
-    is_finished = bool(folder == ledger.output and find_manifest(folder))
+    is_finished = bool(folder == earlier.output and find_manifest(folder))
     entries = {entry_version(entry): "missing" in entry for entry in listed_inputs(folder)} if is_finished else {}
-    receipts = migrations.with_pieces(ledger.earlier.indexes[folder], entries)
+    receipts = migrations.with_pieces(earlier.indexes[folder], entries)
     read = dict.fromkeys(version for receipt in receipts if receipt["inputs"] for version in versions_read(receipt))
     versions = dict.fromkeys([*(version for version in entries if version in read), *read])
     return HeldInputs(versions, {version for version, is_missing in entries.items() if is_missing}, is_finished)
@@ -129,16 +130,16 @@ def vanished_inputs(
 
 
 def carry_over(
-    ledger: Ledger, files: Sequence[File], known: KnownInputs, rewritten: Sequence[str], disk_index: DiskIndex
+    earlier: EarlierRuns, files: Sequence[File], known: KnownInputs, rewritten: Sequence[str]
 ) -> CarriedOver:
     """The partitions of the finished output that hold rows of an input which none of the files succeeds.
 
     The old rows go of the files that have been corrected in place under a path in `rewritten`, and of the inputs that
     had such a path if no file has it now.
     """
-    if not (manifest := ledger.finished_manifest()):
+    if not (manifest := earlier.finished_manifest()):
         return CarriedOver(succession=Succession(new=list(files)))
-    entries = {entry_version(entry): "missing" in entry for entry in listed_inputs(ledger.output)}
+    entries = {entry_version(entry): "missing" in entry for entry in listed_inputs(earlier.output)}
     held = HeldInputs(entries.keys(), {version for version in entries if entries[version]}, True)
     succession = match_inputs(held.versions, held.missing, files, known)
     in_place, places = _files_in_place(held, succession), [redacted(absolute(place)) for place in rewritten]
@@ -147,31 +148,29 @@ def carry_over(
     corrected |= {version for version in succession.lost if version.path in vacated}
     succession = replace(succession, lost=[version for version in succession.lost if version not in corrected])
     carried = CarriedOver(corrected=corrected, manifest=manifest, held=held, succession=succession)
-    carried = _carry(ledger, carried, disk_index)
+    carried = _carry(earlier, carried)
     _check_not_overwritten(carried, known, [version for version in carried.versions if version in known.contents])
     return carried
 
 
-def match_unhashed(
-    ledger: Ledger, carried: CarriedOver, known: KnownInputs, own: Sequence[Receipt], disk_index: DiskIndex
-) -> CarriedOver:
+def match_unhashed(ledger: Ledger, carried: CarriedOver, own: Sequence[Receipt]) -> CarriedOver:
     """Once the new files are read, drop each missing input with no hash whose rows one of them has given again."""
-    if not (unhashed := [version for version in carried.versions if version not in known.contents]):
+    if not (unhashed := [version for version in carried.versions if version not in ledger.known.contents]):
         return carried
     old, new = carried.succession, {file.version: file for file in carried.succession.new}
     moved = migrations.match_by_rows(ledger.folder, carried.receipts, set(unhashed), own, new.keys())
     grown = old.grown | {version: new.pop(successor) for version, successor in moved.items()}
     succession = Succession(old.same, grown, [version for version in old.lost if version not in moved], [*new.values()])
-    carried = _carry(ledger, replace(carried, succession=succession), disk_index)
-    _check_not_overwritten(carried, known, [version for version in unhashed if version not in moved])
+    carried = _carry(ledger.earlier, replace(carried, succession=succession))
+    _check_not_overwritten(carried, ledger.known, [version for version in unhashed if version not in moved])
     return carried
 
 
-def _carry(ledger: Ledger, carried: CarriedOver, disk_index: DiskIndex) -> CarriedOver:
-    """The same with the receipts that its lost inputs have rows in."""
-    succession, receipts = carried.succession, DiskList[Receipt](disk_index)
+def _carry(earlier: EarlierRuns, carried: CarriedOver) -> CarriedOver:
+    """Add the receipts that hold rows of the lost inputs. Raises InputError if those cannot be kept whole."""
+    succession, receipts = carried.succession, DiskList[Receipt](earlier.disk_index)
     lost, covered, readable = set(succession.lost), set[str](), 0
-    for receipt in migrations.with_pieces(_finished_receipts(ledger, carried.manifest), carried.held.versions):
+    for receipt in migrations.with_pieces(_finished_receipts(earlier, carried.manifest), carried.held.versions):
         readable += 1
         versions = versions_read(receipt)
         if not (gone := [version for version in versions if version in lost]):
@@ -190,17 +189,17 @@ def _carry(ledger: Ledger, carried: CarriedOver, disk_index: DiskIndex) -> Carri
         receipts.append(receipt)
         covered.update(succession.same[version].path for version in versions if version not in lost)
     if lost and readable < carried.manifest["totals"]["partitions"]:  # nothing tells whose rows the others stood for
-        raise _damaged(ledger, [version.path for version in succession.lost])
+        raise _damaged(earlier.output, [version.path for version in succession.lost])
     return replace(carried, receipts=receipts, versions=succession.lost, covered=frozenset(covered))
 
 
-def _finished_receipts(ledger: Ledger, manifest: Manifest) -> Iterator[Receipt]:
-    """Those that can be read, in order."""
-    index = ledger.earlier.indexes[ledger.output]
+def _finished_receipts(earlier: EarlierRuns, manifest: Manifest) -> Iterator[Receipt]:
+    """The finished output's receipts that can be read, in order."""
+    index = earlier.indexes[earlier.output]
     if manifest["kind"] == "train":  # its manifest lists no receipts, since the order of counts does not matter
         yield from (receipt for receipt in index if receipt["inputs"])
         return
-    yield from filter(None, map(index.get, listed_receipts(ledger.output)))
+    yield from filter(None, map(index.get, listed_receipts(earlier.output)))
 
 
 def _check_not_overwritten(carried: CarriedOver, known: KnownInputs, lost: Iterable[FileVersion]) -> None:
@@ -236,8 +235,8 @@ def _files_in_place(held: HeldInputs, succession: Succession) -> dict[FileVersio
     return in_place
 
 
-def _damaged(ledger: Ledger, paths: Sequence[str]) -> InputError:
+def _damaged(output: Folder, paths: Sequence[str]) -> InputError:
     return InputError(
-        f"The rows that {ledger.output} has of {listing(paths, 3)} cannot be kept: a shard or a receipt is damaged.",
+        f"The rows that {output} has of {listing(paths, 3)} cannot be kept: a shard or a receipt is damaged.",
         f"Bring the input back, or {DROP}.",
     )

@@ -1,9 +1,11 @@
-"""Which files in a folder are tokenmill's own. No other file is ever moved or removed."""
+"""What an output folder holds: which files are tokenmill's own, and which receipts can be trusted.
+
+No other file is ever moved or removed. The indexes lie on the driver's disk, so its memory stays constant.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tokenmill.flows.output.finalize import shards_in
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.dataset.manifest import (
     DUPLICATES,
@@ -16,8 +18,47 @@ from tokenmill.tasks.dataset.manifest import (
     find_settings,
 )
 from tokenmill.tasks.dataset.parts import PARTS
-from tokenmill.tasks.dataset.receipts import RECEIPTS
-from tokenmill.tasks.io.folder import HIDDEN, Folder
+from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, parts_of, read_receipts
+from tokenmill.tasks.dataset.shards import SHARD_NAME, Shard, content_suffix
+from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
+from tokenmill.tasks.io.folder import HIDDEN, Entry, Folder
+
+ShardFile = tuple[str, int, float]  # a file's name, size and time
+
+
+def shards_in(folder: Folder) -> Iterator[tuple[str, Entry]]:
+    """The name and the entry of each file in a folder that is named like a shard."""
+    return ((name, entry) for name, entry in folder.scan() if SHARD_NAME.fullmatch(name))
+
+
+class ShardFiles:
+    """The shards that lie in a folder, found by their content and not by their place."""
+
+    def __init__(self, disk_index: DiskIndex) -> None:
+        self._files = DiskMap[ShardFile](disk_index)
+
+    def __iter__(self) -> Iterator[ShardFile]:
+        return self._files.values()
+
+    def __contains__(self, name: str) -> bool:
+        return self._files.get(self._key(name)) is not None
+
+    def add_all(self, folder: Folder) -> None:
+        """Add the shards that the folder has now."""
+        for name, entry in shards_in(folder):
+            self._files[self._key(name)] = name, entry.size, entry.modified
+
+    def ending_in(self, ending: str) -> Iterator[ShardFile]:
+        """The shards whose names have this ending, and so the same content."""
+        return self._files.values(f"{ending}/")
+
+    def pop(self, name: str) -> ShardFile | None:
+        """Forget the shard with this name, and return it, or None if it is not known."""
+        return self._files.pop(self._key(name))
+
+    @staticmethod
+    def _key(name: str) -> str:
+        return f"{name.rpartition('-')[2]}/{name}"
 
 
 def data_files(folder: Folder) -> Iterator[str]:
@@ -38,3 +79,68 @@ def describing_files(folder: Folder) -> list[str]:
     hidden = {f"{HIDDEN}/{name}" for name in folder.list(HIDDEN)}
     own = [name for name in (SKIPPED, DUPLICATES, MEMORY_USE, SETTINGS, RUN, MANIFEST) if name in hidden]
     return [*beside_shards, *tokenizer, *own]
+
+
+class ReceiptIndex:
+    """The receipts of earlier runs. One is trusted only if the shards and parts that it lists are there, whole."""
+
+    def __init__(self, folder: Folder, disk_index: DiskIndex) -> None:
+        self._folder = folder
+        self._disk_index = disk_index
+        self._receipts = DiskMap[tuple[Receipt, float]](disk_index)  # each with the time at which it was written
+        self._shards = ShardFiles(disk_index)
+        self._part_sizes = DiskMap[int](disk_index)
+        self._is_whole = DiskMap[bool](disk_index)  # by ending, as many partitions may have the same shard
+
+    def __iter__(self) -> Iterator[Receipt]:
+        return (receipt for receipt, _ in self._receipts.values())
+
+    def read_receipts(self) -> None:
+        """Bring the index up to date with the folder. Only new and changed receipts are read."""
+        old = self._receipts
+        self._receipts = DiskMap(self._disk_index)
+
+        def is_known(key: str, written: float) -> bool:
+            entry = old.get(key)
+            if not entry or entry[1] != written:
+                return False
+            self._receipts[key] = entry
+            return True
+
+        for receipt, written in read_receipts(self._folder, is_known):
+            self._receipts[receipt["key"]] = receipt, written
+
+    def list_files(self) -> None:
+        """Note which shards and parts are there. Call it under the lease, before `reusable`."""
+        self._shards.add_all(self._folder)
+        for name, entry in self._folder.scan(PARTS):
+            self._part_sizes[name] = entry.size
+
+    def get(self, key: str) -> Receipt | None:
+        """The receipt with this key, whether or not its files are there."""
+        entry = self._receipts.get(key)
+        return entry[0] if entry else None
+
+    def time_written(self, key: str) -> float:
+        """When the receipt with this key was written, or 0 if there is none."""
+        entry = self._receipts.get(key)
+        return entry[1] if entry else 0
+
+    def reusable(self, key: str) -> Receipt | None:
+        """The receipt with this key, if its partition need not be done again."""
+        if not (entry := self._receipts.get(key)):
+            return None
+        receipt, written = entry
+        has_parts = all(self._part_sizes.get(part["name"]) == part["bytes"] for part in parts_of(receipt))
+        return receipt if has_parts and all(self._has(shard, written) for shard in receipt["shards"]) else None
+
+    def _has(self, shard: Shard, written: float) -> bool:
+        ending = content_suffix(shard)
+        if (is_whole := self._is_whole.get(ending)) is None:
+            # Reading every shard would make a rerun as slow as the disk, so only those touched since are read.
+            verdicts = {
+                size == shard["bytes"] and (modified <= written or self._folder.checksum(name) == shard["sha256"])
+                for name, size, modified in self._shards.ending_in(ending)
+            }
+            is_whole = self._is_whole[ending] = verdicts == {True}
+        return is_whole

@@ -12,8 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.flows.output.finalize import shards_in
-from tokenmill.flows.output.receipt_index import ReceiptIndex
+from tokenmill.flows.output.inventory import ReceiptIndex, shards_in
 from tokenmill.tasks.common.errors import InputError, listing
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.versions import own_versions

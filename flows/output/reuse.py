@@ -10,10 +10,9 @@ from itertools import pairwise
 
 from tokenmill.flows.output import migrations
 from tokenmill.flows.output.ledger import Ledger
-from tokenmill.tasks.common.digest import digest_of
-from tokenmill.tasks.dataset.known_inputs import KnownInputs
+from tokenmill.tasks.common.hashing import digest_of
 from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance, Receipt, rewrite_receipt, versions_read
-from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
+from tokenmill.tasks.io.disk_index import DiskMap
 from tokenmill.tasks.io.files import File, FileVersion
 from tokenmill.tasks.pipeline.provenance import ReadingSpec, describe_reading, planning_facts, reads_files
 from tokenmill.tasks.sources.content import Content
@@ -23,8 +22,9 @@ from tokenmill.tasks.sources.partition import Partition, Piece
 class ReceiptFinder:
     """Finds, for one pass over the input, the receipts that earlier runs wrote for the same content."""
 
-    def __init__(self, ledger: Ledger, spec: ReadingSpec, known: KnownInputs, disk_index: DiskIndex) -> None:
-        self._ledger, self._spec, self._known, self._disk_index = ledger, spec, known, disk_index
+    def __init__(self, ledger: Ledger, spec: ReadingSpec) -> None:
+        self._ledger, self._spec, self._known = ledger, spec, ledger.known
+        self._indexes = [ledger.earlier.indexes[folder] for folder in ledger.earlier.receipt_folders]
 
     def find(self, partition: Partition) -> Receipt | None:
         """The receipt of a planned partition, or None if it has to be run."""
@@ -45,8 +45,7 @@ class ReceiptFinder:
 
     def mark_if_unhashed(self, partition: Partition) -> Partition:
         """The partition, as an `UnhashedPartition` if it is done but for the hashes of its files."""
-        indexes = (self._ledger.earlier.indexes[folder] for folder in self._ledger.receipt_folders)
-        receipt = reads_files(partition) and migrations.unhashed_receipt(indexes, self._spec, partition)
+        receipt = reads_files(partition) and migrations.unhashed_receipt(self._indexes, self._spec, partition)
         return migrations.UnhashedPartition(**vars(partition), receipt=receipt) if receipt else partition
 
     def find_repartitioned(
@@ -59,7 +58,7 @@ class ReceiptFinder:
         places = {file.path: place for place, file in enumerate(files)}
         compared = slice(None if is_grouped else -1)
         keys_by_files = defaultdict[tuple[FileVersion, ...], list[str]](list)
-        for receipt in self._ledger.earlier.indexes[self._ledger.receipt_folders[-1]]:
+        for receipt in self._indexes[-1]:
             versions = versions_read(receipt) if receipt["inputs"] and "pieces" in receipt else []
             if not all(version in successors for version in versions) or (len(versions) > 1 and not is_grouped):
                 continue
@@ -102,9 +101,9 @@ class ReceiptFinder:
 
     @cached_property
     def _keys_by_content(self) -> DiskMap[str]:
-        keys = DiskMap[str](self._disk_index)
-        for folder in self._ledger.receipt_folders:
-            for receipt in (receipt for receipt in self._ledger.earlier.indexes[folder] if "pieces" in receipt):
+        keys = DiskMap[str](self._ledger.earlier.disk_index)
+        for index in self._indexes:
+            for receipt in (receipt for receipt in index if "pieces" in receipt):
                 if all(contents := list(map(self._known.content_behind, receipt["pieces"]))):
                     keys[_content_key(receipt, contents) + receipt["key"]] = receipt["key"]
         return keys

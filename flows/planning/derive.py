@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from tokenmill.flows.command import DatasetTraits, Forecast
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.incremental import Completed, run_missing
 from tokenmill.flows.output.ledger import Ledger
-from tokenmill.flows.resume import Completed, run_missing
 from tokenmill.flows.runtime.budget import memory_needs
 from tokenmill.flows.transaction import WHOLE, Draft, Plan, PlannedOutput
-from tokenmill.tasks.common.digest import digest_of
 from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.hashing import digest_of
 from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.dataset.manifest import (
     Manifest,
@@ -75,7 +75,7 @@ class Derivation:
     def spec(self, *key: object) -> DeriveSpec:
         """The spec to send with each task. `key` is whatever else decides the output, such as a seed."""
         ledger, partition_size = self.ledger, self.context.settings.run.partition_size
-        return DeriveSpec(self.source, ledger.folder, partition_size, key, ledger.key_salt)
+        return DeriveSpec(self.source, ledger.folder, partition_size, key, ledger.earlier.key_salt)
 
     def dry_run(self) -> DryRun:
         """The result of a dry run."""
@@ -98,7 +98,7 @@ class Derivation:
 
         A complete sort has removed its bucket files, so it is recognized by the key in its manifest.
         """
-        old = self.ledger.finished_manifest()
+        old = self.ledger.earlier.finished_manifest()
         if not old or old["key"] != key:
             return None
         receipts = DiskList[Receipt](self.context.disk_index)
@@ -162,11 +162,9 @@ def prepare_derivation(
         check_output_is_outside(folder, output)
     settings = {**context.settings.recorded(), **more_settings}
     origin = origin or str(output_of(source))
-    ledger = context.ledger(output)
-    ledger.earlier.check_settings(settings)
+    earlier = context.find_earlier_runs(output).matching_settings(settings)
     marks = _source_marks([source, *others], output)
-    if not run.prune:
-        ledger.earlier.check_source(origin, marks)
+    ledger = Ledger(earlier if run.prune else earlier.matching_source(origin, marks))
     shards = DiskList[ShardEntry](context.disk_index, (shard for shard in listed_shards(source) if shard["rows"]))
     stored = StoredDataset.of(source, manifest)
     remote = any(folder.is_remote for folder in (source, output, *others))

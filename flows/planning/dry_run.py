@@ -8,8 +8,8 @@ from itertools import accumulate, islice
 from typing import Any, cast
 
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.incremental import run_on_source
 from tokenmill.flows.planning.warnings import fine_tuning_warnings
-from tokenmill.flows.resume import run_on_source
 from tokenmill.flows.runtime.child import in_child
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS, total
@@ -18,7 +18,7 @@ from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.rows import TokenizeSpec
-from tokenmill.tasks.pipeline.source import Source
+from tokenmill.tasks.pipeline.source import DaskSource, Source, StreamSource
 from tokenmill.tasks.sample import sample_partitions
 from tokenmill.tasks.shape.layout import Layout
 from tokenmill.tasks.sources.partition import BATCH_BYTES, Partition
@@ -37,7 +37,8 @@ def dry_run(context: FlowContext, source: Source, tokenizer: TokenizerInfo, layo
     step, scratch = context.settings.run.partition_size, Folder(str(context.pool.scratch))
     # A stream may have no end, so only its start is looked at.
     partitions = places = list(islice(source.partitions(step, scratch), None if source.files else 2))
-    is_whole = bool(source.files) or (source.bag is None and len(partitions) < 2)
+    is_collection = isinstance(source, DaskSource)
+    is_whole = bool(source.files) or (not is_collection and len(partitions) < 2)
     if source.size and len(partitions) < SAMPLES:  # a finer plan gives more places to sample
         places = list(source.partitions(min(max(source.size // SAMPLES, BATCH_BYTES), step), scratch))
     sample: dict[str, Any] = dict.fromkeys((*TOKENIZE_COUNTS, "input_bytes", "output_bytes", "microseconds"), 0)
@@ -61,7 +62,7 @@ def dry_run(context: FlowContext, source: Source, tokenizer: TokenizerInfo, layo
         "tokens": estimate("tokens"),
         "output_bytes": estimate("output_bytes"),
         "seconds": round(seconds) if is_whole else None,
-        "skipped": {reason: round(count * scale) for reason, count in sample["skipped"].items() if source.bag is None},
+        "skipped": {reason: round(count * scale) for reason, count in sample["skipped"].items() if not is_collection},
         "files": len(source.files),
         "workers": workers,
         "sample": sample,
@@ -82,11 +83,11 @@ def _sample(context: FlowContext, source: Source, spec: TokenizeSpec, partitions
     Otherwise it runs in a child process, which starts sooner.
     """
     pool = context.pool
-    sampler = partial(sample_partitions, spec, (pool.scratch / TOKENIZER_FILE).read_bytes(), source.needs_probe)
+    sampler = partial(sample_partitions, spec, (pool.scratch / TOKENIZER_FILE).read_bytes(), source.needs_schema_sample)
     # A stream is spooled to this machine's scratch folder, which the user's own workers may not see.
-    can_be_reached = source.batches is None or not pool.is_external
+    can_be_reached = not (isinstance(source, StreamSource) and pool.is_external)
     if pool.workload.user_code and can_be_reached and partitions:
-        task = partial(_sample_on_worker, sampler, partitions[1:] if source.bag is None else [])
+        task = partial(_sample_on_worker, sampler, [] if isinstance(source, DaskSource) else partitions[1:])
         [(_, sample)] = run_on_source(context, source, "sample", task, partitions[:1])
         return sample
     return in_child("samples the input", pool.scratch, partial(sampler, partitions, pool.widest_task_memory))

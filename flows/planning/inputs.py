@@ -6,11 +6,12 @@ from functools import partial
 from itertools import chain
 
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.incremental import Completed, run_missing_of_source
 from tokenmill.flows.output.carry_over import CarriedOver, carry_over, held_inputs, match_unhashed, vanished_inputs
 from tokenmill.flows.output.ledger import Ledger
+from tokenmill.flows.output.resume import EarlierRuns
 from tokenmill.flows.output.reuse import ReceiptFinder
 from tokenmill.flows.planning.source import SMALL_BYTES, choose_grouping
-from tokenmill.flows.resume import Completed, run_missing_of_source
 from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.runtime.worker import Task
 from tokenmill.tasks.common.errors import InputError, listing
@@ -23,45 +24,46 @@ from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.provenance import ReadingSpec
-from tokenmill.tasks.pipeline.source import Source
+from tokenmill.tasks.pipeline.source import FileSource, Source
 from tokenmill.tasks.sources.content import Content, HashedFile, hash_files
 from tokenmill.tasks.sources.partition import Partition, Piece
 from tokenmill.tasks.sources.plan import FILES_IN_A_GROUP
 from tokenmill.tasks.sources.stamps import changed_during_run, check_unchanged, touched_files
 
 
-def match_with_output(context: FlowContext, source: Source, ledger: Ledger) -> tuple[Source, CarriedOver]:
+def match_with_output(context: FlowContext, source: Source, earlier: EarlierRuns) -> tuple[Source, Ledger, CarriedOver]:
     """Account for each input that the output has rows of. It may hash files, so size the pool first."""
     run, carried = context.settings.run, CarriedOver()
     if run.keep_missing:
-        ledger.earlier.prefer_finished()
-        _check_keep_missing(source, ledger)
+        earlier = earlier.preferring_finished()
+        _check_keep_missing(source, earlier)
     elif run.rewritten:
         raise InputError("--rewritten goes with --keep-missing, without which any changed file is redone.", "Drop it.")
-    source = replace(source, known=KnownInputs(ledger.earlier.receipts()))
-    _recognize_files(context, source, ledger)
+    known = _recognize_files(context, source, earlier)
     if run.keep_missing:
-        carried = carry_over(ledger, source.files, source.known, run.rewritten, context.disk_index)
+        carried = carry_over(earlier, source.files, known, run.rewritten)
     paths, kept, notes = set(source.paths), {*carried.versions, *carried.corrected}, list(source.notes)
 
     def find_vanished(folder: Folder) -> list[str]:
-        gone = vanished_inputs(held_inputs(ledger, folder), source.files, paths, source.known)
+        gone = vanished_inputs(held_inputs(earlier, folder), source.files, paths, known)
         return [f"{one.path} as it was" if one.path in paths else one.path for one in gone if one not in kept]
 
     if not run.prune:
-        ledger.earlier.check_inputs(find_vanished)
-        if gone := [path for folder in ledger.receipt_folders[:-1] for path in find_vanished(folder)]:
+        earlier = earlier.matching_inputs(find_vanished)
+        if gone := [path for folder in earlier.receipt_folders[:-1] for path in find_vanished(folder)]:
             notes.append(
                 f"A run that did not finish had read {listing(gone, 5)}. That input is gone, so it has no rows."
             )
-    return replace(choose_grouping(context, source), unread=carried.covered, notes=notes), carried
+    if isinstance(source, FileSource):
+        source = replace(source, unread=carried.covered)
+    return replace(choose_grouping(context, source), notes=notes), Ledger(earlier, known), carried
 
 
 def check_no_leak(
-    context: FlowContext, split: str, source: Source, carried: CarriedOver, others: Sequence[File]
+    context: FlowContext, split: str, source: Source, known: KnownInputs, carried: CarriedOver, others: Sequence[File]
 ) -> None:
     """Raise InputError if a split would keep the rows of an input that is among the new files of the other splits."""
-    kept = {content: version for version in carried.versions if (content := source.known.content_with_records(version))}
+    kept = {content: version for version in carried.versions if (content := known.content_with_records(version))}
     for file, hashed in _hash(context, source, others if kept else (), frozenset(kept)):
         for old in (kept[content] for content in hashed.begins_with if content.length >= hashed.first_record):
             raise InputError(
@@ -81,53 +83,52 @@ def read_input(
     partitions: Iterable[Partition],
 ) -> tuple[Completed, CarriedOver]:
     """Run the task on all content that has no receipt. Returns all the receipts, and what is carried over."""
-    disk_index, finder = context.disk_index, ReceiptFinder(ledger, spec, source.known, context.disk_index)
-    kept = DiskList[Receipt](disk_index)
-    if source.files and ledger.receipt_folders and not spec.records.settings.read.limit:
-        same = {old: file for old, file in _match(source, ledger).same.items() if file.path not in source.unread}
+    finder, kept = ReceiptFinder(ledger, spec), DiskList[Receipt](context.disk_index)
+    if isinstance(source, FileSource) and ledger.earlier.receipt_folders and not spec.records.settings.read.limit:
+        matched = _match(source, ledger.earlier, ledger.known).same
+        same = {old: file for old, file in matched.items() if file.path not in source.unread}
         is_grouped = source.ungrouped < len(source.files)
-        kept = DiskList(disk_index, finder.find_repartitioned(source.files, same, is_grouped=is_grouped))
-    if kept:
-        source = replace(source, unread=source.unread.union(path for one in kept for path in one["inputs"]))
-        partitions = source.partitions(context.settings.run.partition_size, ledger.folder)
-        context.progress.reused_bytes += sum(receipt["input_bytes"] for receipt in kept)
+        if kept := DiskList(context.disk_index, finder.find_repartitioned(source.files, same, is_grouped=is_grouped)):
+            source = replace(source, unread=source.unread.union(path for one in kept for path in one["inputs"]))
+            partitions = source.partitions(context.settings.run.partition_size, ledger.folder)
+            context.progress.reused_bytes += sum(receipt["input_bytes"] for receipt in kept)
 
     done = run_missing_of_source(context, ledger, source, name, task, spec, partitions)
     if done.reused < len(done.receipts):  # each task has checked its own files, but one may have changed since
         _check_still_as_read(context, source, done.receipts)
-    carried = match_unhashed(ledger, carried, source.known, done.receipts, disk_index)
+    carried = match_unhashed(ledger, carried, done.receipts)
     if not (count := len(kept) + len(carried.receipts)):
         return done, carried
     others = chain(kept, (finder.follow_moves(receipt, carried.succession.same) for receipt in carried.receipts))
-    return Completed(
-        carried.in_input_order(source.files, disk_index, done.receipts, others), done.reused + count
-    ), carried
+    receipts = carried.in_input_order(source.files, context.disk_index, done.receipts, others)
+    return Completed(receipts, done.reused + count), carried
 
 
-def _recognize_files(context: FlowContext, source: Source, ledger: Ledger) -> None:
+def _recognize_files(context: FlowContext, source: Source, earlier: EarlierRuns) -> KnownInputs:
     """Hash the files that may hold what an earlier run has read. The others are hashed as they are read."""
-    known, settings = source.known, context.settings
+    known, settings = KnownInputs(earlier.receipts()), context.settings
     for file, hashed in _hash(context, source, known.likely_copies(source.files), known.begun_contents):
         known.add(file, hashed)
     if not known.contents or settings.read.limit:
-        return
-    succession = _match(source, ledger)
+        return known
+    succession = _match(source, earlier, known)
     if not any(version in known.contents for version in succession.lost):
-        return
+        return known
     # The size of a file does not tell what it holds if it is compressed, or if it has grown.
     if settings.run.keep_missing:
-        earlier = (*succession.same, *succession.lost)
-        files, wanted = succession.new, frozenset(filter(None, map(known.contents.get, earlier)))
+        read = (*succession.same, *succession.lost)
+        files, wanted = succession.new, frozenset(filter(None, map(known.contents.get, read)))
     else:
         unknown = (file for file in succession.new if file.version not in known.contents)
         files, wanted = [file for file in unknown if file.path.lower().endswith(COMPRESSED_SUFFIXES)], frozenset()
     for file, hashed in _hash(context, source, files, wanted):
         known.add(file, hashed)
+    return known
 
 
-def _match(source: Source, ledger: Ledger) -> Succession:
-    held = held_inputs(ledger, ledger.receipt_folders[-1])
-    return match_inputs(held.versions, held.missing, source.files, source.known)
+def _match(source: Source, earlier: EarlierRuns, known: KnownInputs) -> Succession:
+    held = held_inputs(earlier, earlier.receipt_folders[-1])
+    return match_inputs(held.versions, held.missing, source.files, known)
 
 
 def _hash(
@@ -165,7 +166,7 @@ def _check_still_as_read(context: FlowContext, source: Source, receipts: Sequenc
                 raise changed_during_run(file)
 
 
-def _check_keep_missing(source: Source, ledger: Ledger) -> None:
+def _check_keep_missing(source: Source, earlier: EarlierRuns) -> None:
     settings = source.spec.settings
     if settings.run.prune:
         raise InputError(
@@ -175,9 +176,9 @@ def _check_keep_missing(source: Source, ledger: Ledger) -> None:
         raise InputError("--limit takes the first records, which --keep-missing would add to.", "Give one of them.")
     if not source.files:
         raise InputError("--keep-missing keeps the rows of files, and this input is no file.", "Drop the flag.")
-    output, paths = ledger.output, set(source.paths)
-    earlier = listed_inputs(current_folder(output)) if ledger.is_overwriting else ()  # also if it resumes an overwrite
-    if gone := sorted(entry["path"] for entry in earlier if "missing" in entry or entry["path"] not in paths):
+    output, paths = earlier.output, set(source.paths)
+    listed = listed_inputs(current_folder(output)) if earlier.is_overwriting else ()  # also if it resumes an overwrite
+    if gone := sorted(entry["path"] for entry in listed if "missing" in entry or entry["path"] not in paths):
         raise InputError(
             f"{output} has the only rows of {listing(gone, 3)}, which --overwrite would drop and --keep-missing is to "
             "keep.",

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from itertools import chain
 
 from tokenmill.flows.command import TextRequest
 from tokenmill.flows.context import FlowContext
@@ -14,11 +13,19 @@ from tokenmill.tasks.common.errors import InputError, listing
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.cache import cache_folder
-from tokenmill.tasks.pipeline.source import Source, is_dask_collection, open_server, open_source
-from tokenmill.tasks.sources.batches import batch_bytes
+from tokenmill.tasks.io.files import is_local
+from tokenmill.tasks.pipeline.source import (
+    DaskSource,
+    FileSource,
+    Source,
+    TableSource,
+    is_dask_collection,
+    open_server,
+    open_source,
+)
 from tokenmill.tasks.sources.plan import extracting_bytes, file_to_extract, ungrouped_files
 from tokenmill.tasks.sources.splits import files_by_split
-from tokenmill.tasks.sources.sql.query import HOLDS_LOCKS, holds_locks, url_in
+from tokenmill.tasks.sources.sql.query import url_in
 
 SMALL_BYTES = 8 * MB  # of an input that a cluster would only delay
 
@@ -27,12 +34,10 @@ def open_input(context: FlowContext, request: TextRequest, settings: Settings) -
     """The flow's input as a source, whichever kind it is."""
     if is_dask_collection(request.source):
         return open_collection(request.source, settings)
-    if holds_locks(request.source, settings.read.query):
-        context.progress.say_once(HOLDS_LOCKS)
-    if url := url_in(request.source):
+    if (url := url_in(request.source)) and not settings.read.query:
         return open_server(url, settings, context.resources)
     working_folders = [str(context.pool.scratch), str(cache_folder()), *request.later_outputs]
-    return open_source(request.source, settings, context.output, working_folders)
+    return open_source(request.source, settings, context.output, working_folders, context.progress.say_once)
 
 
 def open_splits(context: FlowContext, request: TextRequest, settings: Settings) -> dict[str, Source]:
@@ -54,6 +59,8 @@ def open_splits(context: FlowContext, request: TextRequest, settings: Settings) 
 
 def choose_grouping(context: FlowContext, source: Source) -> Source:
     """Choose which of the source's files are grouped, and which one is split by extracting it."""
+    if not isinstance(source, FileSource):
+        return source
     run = context.settings.run
     ungrouped = ungrouped_files(len(source.files), keep_missing=run.keep_missing)
     # The other files decide which one is extracted. Under --keep-missing, a file's shards must not depend on them.
@@ -67,50 +74,34 @@ def size_pool_for(
     context: FlowContext, sources: Collection[Source], *, tokenizer_bytes: int, compiled: bool, loaded_bytes: int = 0
 ) -> None:
     """Tell the pool what its workers will hold and run. Raises InputError if the ceiling is too small for that."""
-    names, has_bag = next(iter(sources)).spec.function_names, any(source.bag is not None for source in sources)
+    names, has_bag = next(iter(sources)).spec.function_names, any(isinstance(source, DaskSource) for source in sources)
     user_code = [f"the function {name}" for name in names]
     if has_bag:
         user_code.append("each partition of the collection")
     needs = memory_needs(
         reference_bytes=tokenizer_bytes,
         compiled=compiled,
-        remote=any(source.is_remote for source in sources) or context.output.is_remote,
-        database=any(source.table is not None for source in sources),
+        remote=context.output.is_remote or not all(is_local(file.url) for source in sources for file in source.files),
+        database=any(isinstance(source, TableSource) for source in sources),
         files=sum(len(source.files) for source in sources),
         members=sum(file.member is not None for source in sources for file in source.files),
         user_code=bool(user_code),
         collection=has_bag,
         loaded_bytes=loaded_bytes,
-        extracting_bytes=max(extracting_bytes(source.extracted) for source in sources),
+        extracting_bytes=max(extracting_bytes(one.extracted) if isinstance(one, FileSource) else 0 for one in sources),
     )
     context.pool.size_for(needs, Workload(" and ".join(user_code), reads_collection=has_bag))
 
 
-def run_inline_if_small(context: FlowContext, sources: Mapping[str, Source]) -> dict[str, Source]:
-    """Do without a cluster if the sources are small together. Returns those to go on with, as this peeks at streams.
+def run_inline_if_small(context: FlowContext, sources: Collection[Source]) -> None:
+    """Do without a cluster if the sources are small together.
 
     A run with the user's code is never small, since only a worker can hold that code to a memory limit.
     """
-    checked, room = dict(sources), min(SMALL_BYTES, context.settings.run.partition_size)
     if not context.pool.may_run_inline:
-        return checked
-    for name, source in sources.items():
-        if source.bag is not None or source.table or source.spec.function_names or room < 0:
-            return checked
-        checked[name], size = _measured(source, room)
-        room -= size
-    if room >= 0:
-        context.pool.run_inline()
-    return checked
-
-
-def _measured(source: Source, most: int) -> tuple[Source, int]:
-    """The same source with its size, or with some size over `most`."""
-    if source.batches is None:
-        return source, source.size or 0
-    seen, size = [], 0
-    while size <= most and (batch := next(source.batches, None)):
-        seen.append(batch)
-        size += batch_bytes(batch)
-    given_back = (seen.pop(0) for _ in range(len(seen)))  # so that each is freed once it is spooled
-    return replace(source, batches=chain(given_back, source.batches)), size
+        return
+    room = min(SMALL_BYTES, context.settings.run.partition_size)
+    for source in sources:
+        if source.spec.function_names or (size := source.size_up_to(room)) is None or (room := room - size) < 0:
+            return
+    context.pool.run_inline()

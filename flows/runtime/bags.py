@@ -32,8 +32,7 @@ from tokenmill.flows.runtime.worker import (
     supervise_task,
 )
 from tokenmill.tasks.chat.render_process import stop_rendering
-from tokenmill.tasks.common.memory import OutOfMemory, ReportProgress, TaskMemory
-from tokenmill.tasks.common.thread_cache import clear_thread_cache
+from tokenmill.tasks.common.memory import OutOfMemory, ReportProgress, TaskMemory, clear_thread_cache
 from tokenmill.tasks.common.units import MB
 
 U = TypeVar("U")

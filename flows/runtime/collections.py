@@ -16,19 +16,18 @@ from tokenmill.tasks.config.groups import RunSettings
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.io.files import full_disk_errors
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.bags import run_on_items
-from tokenmill.tasks.pipeline.source import Source, is_dask_collection
+from tokenmill.tasks.pipeline.source import DaskSource, is_dask_collection, run_on_items
 from tokenmill.tasks.pipeline.spec import record_spec
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.plan import check_flags
 from tokenmill.tasks.sources.request import ReadRequest
 
 
-def open_collection(collection: Any, settings: Settings) -> Source:
+def open_collection(collection: Any, settings: Settings) -> DaskSource:
     """Open a Dask collection as a source, without computing any of it."""
     spec = record_spec(settings, keeps_empty=True)
     check_flags(settings.read, ())
-    return Source(spec, bag=as_bag(_with_wanted_columns(collection, spec.request)))
+    return DaskSource(spec=spec, bag=as_bag(_with_wanted_columns(collection, spec.request)))
 
 
 def as_bag(collection: Any) -> Bag:

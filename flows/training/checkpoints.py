@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.training.plan import TrainPlan
-from tokenmill.tasks.common.digest import digest_of
+from tokenmill.tasks.common.hashing import digest_of
 from tokenmill.tasks.dataset.parts import Part, parts_ending
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.io.folder import Folder

@@ -12,8 +12,8 @@ from tokenmill.flows.planning.inputs import match_with_output
 from tokenmill.flows.planning.source import choose_grouping, open_input, size_pool_for
 from tokenmill.flows.runtime.budget import LOADING_BYTES, format_size_flag
 from tokenmill.flows.runtime.child import in_child, without_torch
-from tokenmill.tasks.common.digest import digest_of
 from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.hashing import digest_of
 from tokenmill.tasks.common.units import GB, MB, format_bytes
 from tokenmill.tasks.config.groups import CountSettings, ReadSettings, VocabSettings
 from tokenmill.tasks.config.settings import Settings
@@ -77,7 +77,7 @@ class TrainPlan:
 def plan_train(context: FlowContext, request: TrainRequest) -> TrainPlan:
     """Make the checks, and return the plan. Nothing is written."""
     settings, pool, given = _reading_counts(context.settings), context.pool, context.settings[VocabSettings]
-    ledger = context.ledger()
+    earlier = context.find_earlier_runs()
     context.progress.begin("Loading the recipe", None)
     name, trainer_config = _load_trainer_config(context, request)
     source = open_input(context, request, settings)
@@ -86,13 +86,13 @@ def plan_train(context: FlowContext, request: TrainRequest) -> TrainPlan:
     everything = context.settings.recorded()
     counting = {name: value for name, value in everything.items() if name not in VocabSettings.model_fields}
     counting["recipe"] = {"name": name, "sha256": digest_of(trainer_config.splitting)}
-    ledger.earlier.check_settings(counting)
+    earlier = earlier.matching_settings(counting)
 
     tokens = merged_vocab_size(trainer_config)
     seed_bytes = tokens * SEED_BYTES if trainer_config.unigram else 0  # held once the tables are gone
     held_bytes = max(TABLES_BYTES, seed_bytes) + trainer_config.base_size * ENTRY_BYTES["BPE"]
     size_pool_for(context, [choose_grouping(context, source)], tokenizer_bytes=held_bytes, compiled=True)
-    source, carried = match_with_output(context, source, ledger)
+    source, ledger, carried = match_with_output(context, source, earlier)
     globs = match_weight_globs(settings[CountSettings].weight, source.files, carried.missing)
     if given.word_table and given.merge_table:
         raise InputError(
@@ -117,7 +117,7 @@ def plan_train(context: FlowContext, request: TrainRequest) -> TrainPlan:
 
 def _check_not_sampled(ledger: Ledger) -> None:
     """Refuse to replace a tokenizer that was trained on a sample by one with other ids, unless the user says so."""
-    if (old := ledger.finished_manifest()) and old["totals"]["threshold"] != 1:
+    if (old := ledger.earlier.finished_manifest()) and old["totals"]["threshold"] != 1:
         raise InputError(
             f"{ledger.output} was trained on a sample of the words, and training on all would change its ids.",
             f"To keep sampling, pass --word-table {old['settings']['word_table']}. "

@@ -12,7 +12,7 @@ from tokenmill.flows.training.checkpoints import RoundsCheckpoint
 from tokenmill.flows.training.plan import TrainPlan, check_merge_fits, merging_bytes
 from tokenmill.flows.training.words import plan_word_ranges, run_stage
 from tokenmill.tasks.dataset.parts import Part, path_of
-from tokenmill.tasks.sort.buckets import BucketRange
+from tokenmill.tasks.sort import BucketRange
 from tokenmill.tasks.vocab.rounds import (
     BestPairs,
     RoundResult,

@@ -18,7 +18,7 @@ from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.dataset.parts import Part, keep_part, new_sink, parts_ending, write_part
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sort.buckets import BucketRange
+from tokenmill.tasks.sort import BucketRange
 from tokenmill.tasks.vocab.select import (
     WordHistogram,
     count_histogram,

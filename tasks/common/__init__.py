@@ -1,1 +1,1 @@
-"""What all the stages share: errors, units, arrays, the columns of a row, and the memory of a task."""
+"""What all the stages share: errors, units, arrays, hashes, and the memory of a task."""

@@ -1,8 +1,6 @@
 """Small tools for the NumPy and Arrow arrays that the stages pass to each other."""
 
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -64,27 +62,6 @@ def tokens_of(lists: pa.ListArray) -> Tokens:
     """The values and offsets of an Arrow list array. Nothing is copied but the offsets."""
     offsets = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int32)
     return Tokens(lists.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
-
-
-def hash_rows(columns: Sequence[tuple[NDArray[Any], Ints]]) -> Ints:
-    """A hash of each row, from each column's values and offsets. Stored splits depend on it."""
-    sums = [0] * (len(columns[0][1]) - 1)
-    for values, offsets in columns:
-        data, bounds = values.data, pairwise(offsets.tolist())
-        sums = [zlib.crc32(data[start:end], before) for (start, end), before in zip(bounds, sums, strict=True)]
-    return np.array(sums, np.uint32)
-
-
-def scrambled(values: Ints, seed: int = 0) -> NDArray[np.uint64]:
-    """SplitMix64: numbers that look random, and differ for different values. Stored outputs depend on it."""
-    mixed = values.astype(np.uint64)
-    if seed:
-        mixed ^= scrambled(np.array([seed], np.uint64))
-    mixed += np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        mixed ^= mixed >> np.uint64(shift)
-        mixed *= np.uint64(factor)
-    return mixed
 
 
 def string_buffers(texts: pa.StringArray) -> tuple[Bytes, Ints]:

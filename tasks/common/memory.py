@@ -5,8 +5,10 @@ asks for what it is about to allocate. The answer never changes the output: the 
 to a larger worker, or stops the run with a ceiling that works.
 """
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 from tokenmill.tasks.common.units import MB, format_bytes
 
@@ -20,6 +22,10 @@ COLLECTION_THRESHOLD = 20_000
 # How a task tells whoever runs it the input bytes and the tokens that it has done so far.
 # It is also the sign of life that keeps its worker from being restarted, and raises if the run has been stopped.
 ReportProgress = Callable[[int, int], None]
+
+T = TypeVar("T")
+
+_thread = threading.local()
 
 
 class OutOfMemory(Exception):
@@ -64,3 +70,20 @@ def release_free_memory() -> None:
     import pyarrow as pa
 
     pa.system_memory_pool().release_unused()  # it trims the heap that all libraries share
+
+
+def thread_cached(key: object, build: Callable[[], T]) -> T:
+    """Keep what is slow to build, such as an encoder, from one of a worker thread's tasks to the next.
+
+    A thread keeps one object, and drops it before it builds that for another `key`.
+    """
+    if getattr(_thread, "key", None) != key:
+        clear_thread_cache()
+        _thread.value, _thread.key = build(), key
+        release_free_memory()
+    return cast(T, _thread.value)
+
+
+def clear_thread_cache() -> None:
+    """Free this thread's object."""
+    _thread.key = _thread.value = None

@@ -29,25 +29,24 @@ class FormatKind(NamedTuple):
     suffixes: tuple[str, ...]
     magic: bytes = b""  # what its files start with
     settings: tuple[str, ...] = ()
-
-    @property
-    def is_text(self) -> bool:
-        """Whether its files may be compressed, or in another encoding."""
-        return self.module in ("text", "jsonl", "csv", "conll")
+    is_text: bool = False  # its files may be compressed, or in another encoding
+    is_database: bool = False  # a library opens its files in place, and the latest rows may lie in a log beside them
 
 
 _CSV_SETTINGS = ("delimiter", "no_quotes", "quote_escape", "column_names")
+_SQLITE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
+_CONLL_SUFFIXES = (".conll", ".conllu", ".conllx", ".conllup", ".iob", ".iob2")
 
 # The keys are the choices of --format.
 FORMATS = {
-    "text": FormatKind("text", (".txt", ".text", ".md", ".rst"), settings=("split_by",)),
-    "jsonl": FormatKind("jsonl", (".jsonl", ".ndjson", ".json"), b'{"', ("field",)),
-    "csv": FormatKind("csv", (".csv",), settings=_CSV_SETTINGS),
-    "tsv": FormatKind("csv", (".tsv", ".tab"), settings=_CSV_SETTINGS),
+    "text": FormatKind("text", (".txt", ".text", ".md", ".rst"), settings=("split_by",), is_text=True),
+    "jsonl": FormatKind("jsonl", (".jsonl", ".ndjson", ".json"), b'{"', ("field",), is_text=True),
+    "csv": FormatKind("csv", (".csv",), settings=_CSV_SETTINGS, is_text=True),
+    "tsv": FormatKind("csv", (".tsv", ".tab"), settings=_CSV_SETTINGS, is_text=True),
     "parquet": FormatKind("parquet", (".parquet", ".pq"), b"PAR1"),
     "arrow": FormatKind("arrow", (".arrow", ".arrows", ".feather", ".ipc"), b"ARROW1"),
-    "sqlite": FormatKind("sqlite", (".sqlite", ".sqlite3", ".db"), b"SQLite format 3\0", ("table", "query")),
-    "conll": FormatKind("conll", (".conll", ".conllu", ".conllx", ".conllup", ".iob", ".iob2"), b"", ("column_names",)),
+    "sqlite": FormatKind("sqlite", _SQLITE_SUFFIXES, b"SQLite format 3\0", ("table", "query"), is_database=True),
+    "conll": FormatKind("conll", _CONLL_SUFFIXES, settings=("column_names",), is_text=True),
     "xlsx": FormatKind("xlsx", (".xlsx", ".xlsm"), settings=("table", "column_names")),
 }
 FORMAT_CHOICES = ("auto", *FORMATS, *ARCHIVES)

@@ -1,11 +1,10 @@
 """Which groups of settings each command takes, and a command's settings once they are checked."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
-from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.config.foreign_keywords import advice_for
+from tokenmill.tasks.common.errors import InputError, did_you_mean
 from tokenmill.tasks.config.groups import (
     CountSettings,
     FineTuningSettings,
@@ -23,6 +22,44 @@ from tokenmill.tasks.config.values import (
 G = TypeVar("G", bound=Group)
 
 ANSWERING = ("completion", "chosen")  # the renderers whose rows end with an EOS by default
+
+# For keywords of transformers, `datasets` and pandas: ours, and advice that the commands which take ours give.
+FOREIGN_KEYWORDS = {
+    "truncation": ("max_length", "Pass max_length=N, which truncates unless overflow= says otherwise."),
+    "padding": ("pad", "Pass pad=True with max_length=N. Without it, a loader pads each batch to its longest row."),
+    "pad_to_max_length": ("pad", "Pass pad=True with max_length=N."),
+    "add_special_tokens": ("no_special_tokens", "They are added unless you pass no_special_tokens=True."),
+    "add_eos_token": ("append_eos", "Pass append_eos=True."),
+    "return_overflowing_tokens": ("overflow", "Pass overflow='window' with max_length=N."),
+    "return_attention_mask": ("emit", "Pass emit='attention_mask'."),
+    "return_token_type_ids": ("emit", "Pass emit='token_type_ids'."),
+    "return_length": ("emit", "Pass emit='length'."),
+    "return_tensors": ("emit", "Leave it out. A loader gives NumPy arrays, and its torch() gives tensors."),
+    "max_seq_length": ("max_length", "Pass max_length=N."),
+    "block_size": ("length", "Pass length=N."),
+    "batched": ("map", "Leave it out. Records are always read in batches, and a map= function gets a batch."),
+    "batch_size": ("map", "Leave it out. Batches are sized in bytes, and partition_size= sets the size of a task."),
+    "num_proc": ("workers", "Pass workers=N."),
+    "num_workers": ("workers", "Pass workers=N."),
+    "n_workers": ("workers", "Pass workers=N."),
+    "n_jobs": ("workers", "Pass workers=N."),
+    "memory_limit": ("memory", "Pass memory= for the whole run, or worker_memory= for each worker."),
+    "remove_columns": ("keep", "Columns are dropped unless keep= names them."),
+    "columns": ("keep", "Name the columns to encode with text=, and those to copy with keep=."),
+    "input_columns": ("text", "Name the columns to encode with text=."),
+    "text_column": ("text", "Pass text=COLUMN."),
+    "dataset_text_field": ("text", "Pass text=COLUMN."),
+    "load_from_cache_file": ("overwrite", "A rerun reuses finished work unless you pass overwrite=True."),
+    "storage_options": ("storage_option", "Pass storage_option={...}."),
+    "sep": ("delimiter", "Pass delimiter=CHAR."),
+    "quoting": ("no_quotes", "Pass no_quotes=True if quotes are ordinary characters."),
+    "escapechar": ("quote_escape", "Pass quote_escape='backslash'."),
+    "splits": ("text", "Only tokenize writes splits. Name the files of one split as the input."),
+    "probabilities": ("share", "Pass share={name: share}. A share is of the tokens, and not of the rows."),
+    "weights": ("share", "Pass share={name: share}. A share is of the tokens, and not of the rows."),
+    "threshold": ("near", "Pass near=SIMILARITY, such as 0.8."),
+    "nrows": ("limit", "Pass limit=N."),
+}
 
 
 def keywords_of(group: type[Group]) -> dict[str, Any]:
@@ -122,7 +159,7 @@ class Settings:
         return self.read.label or self.tuning.word_labels
 
     @property
-    def surveys_labels(self) -> bool:
+    def prescans_labels(self) -> bool:
         """Whether the input has to be read once first, to find the classes."""
         return bool(self.label_column) and not self.read.classes
 
@@ -154,3 +191,9 @@ class Settings:
         return {name: value for dump in dumps for name, value in dump.items()} | {
             "partition_size": self.run.partition_size
         }
+
+
+def advice_for(name: str, known: Collection[str]) -> str:
+    """A sentence to append to the message about an unknown keyword, or nothing if no `known` one is like it."""
+    ours, advice = FOREIGN_KEYWORDS.get(name, ("", ""))
+    return f" {advice}" if ours in known else did_you_mean(name, known)

@@ -10,10 +10,9 @@ import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import offsets_of
 from tokenmill.tasks.common.units import MB
-from tokenmill.tasks.dataset.decode import Passage, RowDecoder
+from tokenmill.tasks.dataset.decode import Passage, RowDecoder, load_decoder
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
 from tokenmill.tasks.dataset.receipts import read_receipts
-from tokenmill.tasks.dataset.rows import load_decoder
 from tokenmill.tasks.dataset.stored import StoredDataset, row_groups_of, unpadded_lengths
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, LABELS, Column, Objective, Role

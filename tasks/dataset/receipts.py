@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypedDict, cast
 
 import orjson
 
-from tokenmill.tasks.common.digest import digest_of
 from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.hashing import digest_of
 from tokenmill.tasks.dataset.parts import Part, path_of
 from tokenmill.tasks.dataset.shards import Shard, hidden_parts
 from tokenmill.tasks.dataset.summary import Totals
@@ -19,7 +19,7 @@ from tokenmill.tasks.sources.partition import Partition
 
 RECEIPTS = f"{HIDDEN}/receipts"
 CHECKSUM = "checksum"  # a key of a receipt's file, which covers the others
-SURVEYED = "surveyed_records"  # the count that only a survey's receipt has
+PRESCANNED = "surveyed_records"  # the count that only a prescan's receipt has
 
 TOKENIZE_COUNTS = (
     *("records", "rows", "tokens", "text_bytes", "text_tokens"),
@@ -154,9 +154,9 @@ def _adds_up(receipt: Receipt) -> bool:
     return False
 
 
-def is_survey(receipt: Receipt) -> bool:
-    """Whether a receipt is that of a survey, which only looks at its partition."""
-    return SURVEYED in receipt["counts"]
+def is_prescan(receipt: Receipt) -> bool:
+    """Whether a receipt is that of a prescan, which only looks at its partition."""
+    return PRESCANNED in receipt["counts"]
 
 
 def read_receipts(

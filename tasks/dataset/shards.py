@@ -12,10 +12,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 import pyarrow as pa
 
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.dataset.id_pages import id_columns
-from tokenmill.tasks.dataset.long_row import long_columns, write_long_row
+from tokenmill.tasks.dataset.parquet_writer import SplicedFile, id_page_writers, long_columns, write_long_row
 from tokenmill.tasks.dataset.parts import Part, Sink, keep_part, new_sink
-from tokenmill.tasks.dataset.spliced import SplicedFile
 from tokenmill.tasks.io.folder import Folder
 
 ROW_GROUP_BYTES = 4 * MiB  # in memory; small, so that a loader can hold many at once
@@ -195,7 +193,7 @@ class _Writer:
 @contextmanager
 def _parquet_file(sink: Sink, schema: pa.Schema) -> Iterator[WriteGroup]:
     file = SplicedFile(sink.write, schema, parquet_options(schema))
-    yield lambda table: file.add_group(table, id_columns(table))
+    yield lambda table: file.add_group(table, id_page_writers(table))
     file.close()
 
 

@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_digest
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints, Tokens, TokenValues, cut_by_weight, offsets_of, scrambled
-from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.common.thread_cache import thread_cached
+from tokenmill.tasks.common.arrays import Bytes, Flags, Ints, Tokens, TokenValues, cut_by_weight, offsets_of
+from tokenmill.tasks.common.hashing import scrambled
+from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.dataset.manifest import saved_tokenizer
 from tokenmill.tasks.dataset.parts import Sink, keep_part, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
@@ -35,7 +35,7 @@ from tokenmill.tasks.dedup.sketches import (
 )
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.shape.columns import Objective
-from tokenmill.tasks.sort.keyed import KEY, write_keyed_rows
+from tokenmill.tasks.sort import KEY, write_keyed_rows
 
 HASHED_TOKENS = 2**16  # at a time, at some 200 bytes each. It keeps their shingles in the processor's cache.
 SKETCHING_COST = 64  # bytes for each token of a text that keeps all its shingles, while those are sorted

@@ -20,8 +20,7 @@ from tokenmill.tasks.dedup.keys import ROW, SIGNATURE
 from tokenmill.tasks.dedup.minhash import are_signatures_similar
 from tokenmill.tasks.derive.spec import DeriveSpec
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sort.buckets import BucketRange, read_buckets
-from tokenmill.tasks.sort.keyed import KEY
+from tokenmill.tasks.sort import KEY, BucketRange, read_buckets
 
 RANGE_BYTES = 24 * MiB  # of entries, which are held up to three times while they are sorted
 CHUNK_BYTES = 4 * MiB

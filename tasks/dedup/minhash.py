@@ -7,7 +7,8 @@ bits of each make the signature that rules out most false candidates before thei
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Tokens, scrambled
+from tokenmill.tasks.common.arrays import Bytes, Flags, Tokens
+from tokenmill.tasks.common.hashing import scrambled
 
 HASHES = 128
 SIGNATURE_BYTES = HASHES // 2

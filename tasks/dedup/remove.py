@@ -11,12 +11,12 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.dataset.decode import batches_of
 from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.dataset.manifest import SamplePair
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.profile import SHOWN_ROWS, SHOWN_TOKENS
 from tokenmill.tasks.dataset.receipts import Receipt
-from tokenmill.tasks.dataset.rows import batches_of
 from tokenmill.tasks.dedup.links import PAIR_BYTES, RowPairs, read_pairs
 from tokenmill.tasks.dedup.records import ComparedDataset, find_record_borders
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange

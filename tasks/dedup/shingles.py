@@ -16,7 +16,8 @@ import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints, Tokens, offsets_of, scrambled, string_buffers
+from tokenmill.tasks.common.arrays import Bytes, Flags, Ints, Tokens, offsets_of, string_buffers
+from tokenmill.tasks.common.hashing import scrambled
 from tokenmill.tasks.encode.config import bytes_of
 
 TOKENIZER_LOADING_COST = 14  # for each byte of `tokenizer.json`, as Python objects

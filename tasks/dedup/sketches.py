@@ -16,7 +16,8 @@ from typing import IO, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Flags, Ints, Tokens, gathered, offsets_of, scrambled
+from tokenmill.tasks.common.arrays import Flags, Ints, Tokens, gathered, offsets_of
+from tokenmill.tasks.common.hashing import scrambled
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import format_bytes
 from tokenmill.tasks.dataset.parts import Part, open_part

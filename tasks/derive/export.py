@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints, offsets_of, tokens_of
-from tokenmill.tasks.common.digest import digest_of
+from tokenmill.tasks.common.hashing import digest_of
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.parts import Sink, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt

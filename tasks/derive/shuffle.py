@@ -5,14 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import scrambled
+from tokenmill.tasks.common.hashing import scrambled
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import format_bytes
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dataset.shards import CONTINUES
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange, WrittenShards, in_batches
-from tokenmill.tasks.sort.buckets import BucketRange, read_buckets, weight_of
-from tokenmill.tasks.sort.keyed import KEY, write_keyed_rows
+from tokenmill.tasks.sort import KEY, BucketRange, read_buckets, weight_of, write_keyed_rows
 
 SORT_COST = 2.5  # its batches, the same joined, and the rows on their way out
 

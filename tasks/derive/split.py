@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import hash_rows, scrambled, tokens_of
-from tokenmill.tasks.common.digest import digest_of
+from tokenmill.tasks.common.arrays import tokens_of
 from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.hashing import digest_of, hash_rows, scrambled
 from tokenmill.tasks.dataset.shards import RECORD
 
 REST = "train"

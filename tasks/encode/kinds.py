@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Tokens, tokens_of
-from tokenmill.tasks.common.memory import UNLIMITED, TaskMemory
-from tokenmill.tasks.common.thread_cache import thread_cached
+from tokenmill.tasks.common.memory import UNLIMITED, TaskMemory, thread_cached
 from tokenmill.tasks.encode.aligner import TextAligner
 from tokenmill.tasks.encode.encoder import TextEncoder
 from tokenmill.tasks.encode.protocol import EncodeResult, SequenceEncoder, drop_last_id

@@ -101,7 +101,7 @@ def filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     try:
         system, path = fsspec.url_to_fs(unchained, **{**defaults, **options})
         if unchained != url:
-            path = system._strip_protocol(url)
+            path = fsspec.core.strip_protocol(url)
         if s3.is_s3(system):
             system = s3.shared(system)
     except (ImportError, ValueError, TypeError) as error:
@@ -188,7 +188,7 @@ def is_storage_failure(error: Exception) -> bool:
 def full_disk_errors(scratch: os.PathLike[str] | str) -> Iterator[None]:
     """Turn a full disk into an error that says where.
 
-    It is for code that writes to a scratch folder, or through libraries, and so not under `naming`.
+    It is for code that writes to a scratch folder, or through libraries, and so not under `storage_errors`.
     """
     try:
         yield

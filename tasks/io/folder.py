@@ -1,8 +1,10 @@
 """A dataset's folder, on a disk or behind a URL. A file appears in it whole or not at all."""
 
+import errno
 import hashlib
 import os
 import shutil
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,11 +13,13 @@ from datetime import datetime
 from typing import IO, Any, NamedTuple, TypeVar
 
 import orjson
+from fsspec.asyn import sync
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.units import KiB
-from tokenmill.tasks.io import azure, s3
+from tokenmill.tasks.common.units import KiB, format_seconds
+from tokenmill.tasks.io import s3
 from tokenmill.tasks.io.files import BLOCK_BYTES, concurrently, filesystem, is_local, redacted, storage_errors
+from tokenmill.tasks.io.s3 import retry_seconds
 
 # Hidden, because `datasets` takes even files that start with an underscore for data.
 HIDDEN = ".tokenmill"
@@ -23,6 +27,8 @@ TEMPORARY = f"{HIDDEN}/tmp"
 LINES_BYTES = 256 * KiB  # that are read at a time
 
 T = TypeVar("T")
+
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.05, 2
 
 
 class Entry(NamedTuple):
@@ -235,10 +241,10 @@ class Folder:
 
 def _copy_object(system: Any, old: str, new: str) -> None:
     system.cp_file(old, new)
-    if not azure.is_azure(system):
+    if not hasattr(system, "service_client"):  # only adlfs returns while a copy may still be pending
         return
     try:
-        azure.wait_for_copy(system, new)
+        _wait_for_azure_copy(system, new)
     except BaseException:
         with suppress(Exception):  # a blob has its name before it has its content
             system.rm_file(new)
@@ -256,3 +262,23 @@ def _scan_disk(path: str) -> Iterator[tuple[str, Entry]]:
 def _time_of(info: Mapping[str, Any]) -> float:
     time = info.get("mtime") or info.get("LastModified") or info.get("last_modified") or 0
     return time.timestamp() if isinstance(time, datetime) else time if isinstance(time, int | float) else 0
+
+
+def _wait_for_azure_copy(system: Any, path: str) -> None:
+    """Return once the copy to this blob is whole. Raises OSError if it has failed, or has stopped making progress."""
+    progress, deadline, pause = None, time.monotonic() + retry_seconds(), FIRST_PAUSE_SECONDS
+    while (copy := sync(system.loop, _fetch_copy_state, system, path)).status == "pending":
+        if copy.progress != progress:
+            progress, deadline = copy.progress, time.monotonic() + retry_seconds()
+        elif time.monotonic() >= deadline:
+            raise OSError(errno.EIO, f"The copy has made no progress for {format_seconds(retry_seconds())}")
+        time.sleep(pause)
+        pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+    if copy.status in ("failed", "aborted"):
+        raise OSError(errno.EIO, f"The copy has ended as {copy.status}: {copy.status_description or 'no cause given'}")
+
+
+async def _fetch_copy_state(system: Any, path: str) -> Any:
+    container, blob, _ = system.split_path(path)
+    async with system.service_client.get_blob_client(container, blob) as client:
+        return (await client.get_blob_properties()).copy

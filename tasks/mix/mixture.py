@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from tokenmill.tasks.common.errors import InputError, did_you_mean, listing
 from tokenmill.tasks.dataset.check import check_same_tokenizer
-from tokenmill.tasks.dataset.group_table import GroupTable
 from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.dataset.manifest import Manifest, read_manifest
+from tokenmill.tasks.dataset.row_groups import GroupTable
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, Role

@@ -8,7 +8,7 @@ import pyarrow as pa
 from cachetools import LRUCache, cached
 
 from tokenmill.tasks.common.arrays import Ints
-from tokenmill.tasks.common.random_order import balanced_order
+from tokenmill.tasks.common.hashing import balanced_order
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.mix.lane import PlannedRows
 from tokenmill.tasks.mix.mixture import SourceDataset

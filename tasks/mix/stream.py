@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Ints, offsets_of
-from tokenmill.tasks.common.random_order import permutation
+from tokenmill.tasks.common.hashing import permutation
 from tokenmill.tasks.mix.mixture import SourceDataset
 
 Floats = NDArray[np.float64]

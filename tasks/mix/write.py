@@ -10,8 +10,7 @@ import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import cut_by_weight
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.common.thread_cache import thread_cached
+from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.dataset.receipts import Receipt

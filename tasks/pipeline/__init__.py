@@ -4,5 +4,5 @@ source    what the user passed as input, checked and ready to be planned into pa
 spec      what to do with each record, worked out from the settings
 reader    stages 1 to 3: a partition's records, read, transformed and rendered
 rows      stages 4 and 5: those records, encoded and shaped into rows
-survey    the passes that must come before the first row is written
+prescan   the passes that must come before the first row is written
 """

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
-from tokenmill.tasks.common.digest import digest_of
+from tokenmill.tasks.common.hashing import digest_of
 from tokenmill.tasks.common.memory import ReportProgress
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance
@@ -20,7 +20,7 @@ from tokenmill.tasks.sources.stamps import unchanged
 
 
 class ReadingSpec(Protocol):
-    """The spec of a pass over the input: tokenizing, counting words or surveying."""
+    """The spec of a pass over the input: tokenizing, counting words or prescanning."""
 
     @property
     def records(self) -> RecordSpec:

@@ -20,8 +20,7 @@ from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.render.labels import label_faults
 from tokenmill.tasks.sources import spool
 from tokenmill.tasks.sources.any_format import load_format
-from tokenmill.tasks.sources.batches import bounded
-from tokenmill.tasks.sources.joining import JoinedBatch, PieceBatch, alone, join_small
+from tokenmill.tasks.sources.batches import JoinedBatch, PieceBatch, alone, bounded, join_small
 from tokenmill.tasks.sources.partition import BATCH_BYTES, BLANK, MISNAMED_RUN, Partition, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import PieceReader
 from tokenmill.tasks.sources.request import missing_column
@@ -201,9 +200,9 @@ class RecordReader:
 
 def _source_of(piece: Piece) -> PieceReader:
     if piece.file.format == TABLE_RANGE:
-        from tokenmill.tasks.sources.sql import range_reader  # it needs SQLAlchemy
+        from tokenmill.tasks.sources.sql import ranges  # it needs SQLAlchemy
 
-        return range_reader
+        return ranges
     return spool if piece.file.format == spool.FORMAT else load_format(piece.file.format)
 
 

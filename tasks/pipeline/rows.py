@@ -12,15 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.tasks.common.arrays import (
-    Ints,
-    cell_sizes,
-    cut_by_weight,
-    hash_rows,
-    string_buffers,
-    tokens_of,
-)
-from tokenmill.tasks.common.digest import digest_of
+from tokenmill.tasks.common.arrays import Ints, cell_sizes, cut_by_weight, string_buffers, tokens_of
+from tokenmill.tasks.common.hashing import digest_of, hash_rows
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.recorded import comparable_settings
 from tokenmill.tasks.dataset.receipts import NEW_SALT, KeySalt, key_of

@@ -1,28 +1,38 @@
-"""What the user passed as input, checked and ready to be planned: files, a record stream or a Dask collection."""
+"""The user's input, checked and ready to be planned: files, a record stream, a server's table or a Dask collection."""
 
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.memory import UNLIMITED, ReportProgress, TaskMemory
+from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.dataset.check import check_inputs_complete
-from tokenmill.tasks.dataset.known_inputs import KnownInputs
-from tokenmill.tasks.io.files import File, is_local
+from tokenmill.tasks.io.files import File, storage_errors
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.convert import converted, with_source
+from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.spec import RecordSpec, record_spec
+from tokenmill.tasks.sources.batches import batch_bytes
 from tokenmill.tasks.sources.find import find_files
-from tokenmill.tasks.sources.kinds import IN_MEMORY, StreamKind
+from tokenmill.tasks.sources.in_memory import columns_of_items
+from tokenmill.tasks.sources.kinds import IN_MEMORY, find_stream_kind
 from tokenmill.tasks.sources.partition import Partition, RawBatch
 from tokenmill.tasks.sources.plan import UNGROUPED_FILES, check_files, check_flags, plan_files
-from tokenmill.tasks.sources.spool import placeholder, spool
-from tokenmill.tasks.sources.sql.connect import SQLITE_URL, check_url
-from tokenmill.tasks.sources.sql.query import url_in
-from tokenmill.tasks.sources.streams import open_stream, stream_kind_of
+from tokenmill.tasks.sources.request import ReadRequest
+from tokenmill.tasks.sources.spool import placeholder, spool, spool_whole
+from tokenmill.tasks.sources.sql.connect import SQLITE_URL, check_url, shown
+from tokenmill.tasks.sources.sql.query import HOLDS_LOCKS, holds_locks, url_in
+from tokenmill.tasks.sources.streams import OpenStream, column_types, raw_batches
+from tokenmill.tasks.user_code.tracebacks import running_user_code
 
 if TYPE_CHECKING:
     from tokenmill.tasks.sources.sql.ranges import OpenTable
@@ -31,28 +41,30 @@ NO_KEY = (
     "The table has no primary key, so one connection read all of it, in an order that may differ the next time. "
     "Name a unique column with --key."
 )
+HASHED_FILES, HASHED_BYTES = 8, 65_536  # how many files a stream's identity looks into, and how far
+
+log = logging.getLogger("tokenmill")
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Source:
-    """An input. It has `files`, `batches`, a `bag` or a `table`."""
+@dataclass(frozen=True, kw_only=True)
+class Source(ABC):
+    """An input that can be planned into partitions."""
 
     spec: RecordSpec
-    files: list[File] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # warnings for the user
-    kind: StreamKind = IN_MEMORY  # unless it is files
-    batches: Iterator[RawBatch] | None = None  # of a record stream, which can be read once
-    bag: Any = None  # a Dask collection, as a Bag
-    table: "OpenTable | None" = None  # on a server, and with a key
-    ungrouped: int = UNGROUPED_FILES  # how many files, from the first, get a partition of their own
-    unread: frozenset[str] = frozenset()  # the paths of files whose rows are carried over, and so get no partition
-    extracted: File | None = None  # a file that is split by copying its pieces to temporary files
-    known: KnownInputs = field(default_factory=KnownInputs)  # the content of its files, and of earlier runs' inputs
+    notes: Sequence[str] = ()  # warnings for the user
+    files: Sequence[File] = ()
+    path: str = IN_MEMORY.path  # stands for a file's path in receipts and messages, if it has no files
+
+    @abstractmethod
+    def partitions(self, size: int, folder: Folder) -> Iterator[Partition]:
+        """Partitions of about `size` bytes, made as they are asked for. Temporary files go to `folder`."""
 
     @property
     def paths(self) -> list[str]:
         """The names by which receipts list its files, or one stand-in name if it has none."""
-        return [file.path for file in self.files] or [self.kind.path]
+        return [file.path for file in self.files] or [self.path]
 
     @property
     def size(self) -> int | None:
@@ -60,47 +72,140 @@ class Source:
         return sum(file.size for file in self.files) if self.files else None
 
     @property
-    def is_remote(self) -> bool:
-        """Whether any of its files lies behind a URL."""
-        return not all(is_local(file.url) for file in self.files)
+    def is_spooled(self) -> bool:
+        """Whether the driver copies its records to temporary files, as it plans the partitions."""
+        return False
 
     @property
-    def needs_probe(self) -> bool:
-        """Whether the spec depends on records that only a worker can get, from a bag or through a user's function."""
-        settings = self.spec.settings
-        if self.bag is not None:
-            return bool(settings.read.keep or settings.transform.where)
-        return bool(settings.read.keep and settings.transform.map)
+    def needs_schema_sample(self) -> bool:
+        """Whether the spec depends on records that only a worker can get, such as those of a user's function."""
+        return bool(self.spec.settings.read.keep and self.spec.settings.transform.map)
+
+    def size_up_to(self, most: int) -> int | None:
+        """Its bytes, or some number over `most` if it has more. None if only a worker could tell."""
+        return self.size
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileSource(Source):
+    """Files on a disk or behind URLs."""
+
+    ungrouped: int = UNGROUPED_FILES  # how many files, from the first, get a partition of their own
+    unread: frozenset[str] = frozenset()  # the paths of files whose rows are carried over, and so get no partition
+    extracted: File | None = None  # a file that is split by copying its pieces to temporary files
 
     def partitions(self, size: int, folder: Folder) -> Iterator[Partition]:
-        """Partitions of about `size` bytes, made as they are asked for. Temporary files go to `folder`."""
-        if self.bag is not None:
-            # A bag keeps its own partitions. Their bytes are not known, so each counts as one.
-            pieces = (placeholder(self.kind.path, 1, (index,)) for index in range(self.bag.npartitions))
-            return (Partition(index, (piece,)) for index, piece in enumerate(pieces))
-        if self.table:
-            return self.table.partitions(size)
-        if self.batches is None:
-            extracts = {self.extracted.path: folder} if self.extracted else {}
-            return plan_files(
-                self.files, self.spec.request, size, ungrouped=self.ungrouped, extracts=extracts, unread=self.unread
-            )
-        batches = self.batches
+        """Split the large files, and group the small ones."""
+        extracts = {self.extracted.path: folder} if self.extracted else {}
+        return plan_files(
+            self.files, self.spec.request, size, ungrouped=self.ungrouped, extracts=extracts, unread=self.unread
+        )
+
+    @property
+    def is_spooled(self) -> bool:
+        """Whether the driver copies the pieces of a file that can only be read from its start."""
+        return self.extracted is not None
+
+    def open(self, partition: Partition, *, peek: bool = False) -> RecordReader:
+        """Read a partition in this process. A file can be read again, so `peek` changes nothing."""
+        return RecordReader(partition, self.spec, UNLIMITED)
+
+    def identity(self) -> str:
+        """Describe the files for a saved state. Their times are left out, so that a copy is the same input."""
+        files, heads = self.files, []
+        for file in files[:: len(files) // HASHED_FILES + 1]:
+            with storage_errors(file.url), file.open(HASHED_BYTES) as handle:
+                heads.append(handle.read(HASHED_BYTES))
+        return f"{plural(len(files), 'file')} ({digest_of([(file.name, file.size) for file in files], heads)[:16]})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamSource(Source):
+    """A Python object or a query, which one process reads from start to end."""
+
+    stream: OpenStream
+
+    def partitions(self, size: int, folder: Folder) -> Iterator[Partition]:
+        """Spool the records to files, for the workers to read."""
+        batches = self.stream.batches()
         if not self.spec.transforms:  # converted batches are cheaper to write and to read
-            batches = map(partial(with_source, self.spec, self.kind.path), batches)
-            batches = map(partial(converted, self.spec), batches)
-        return spool(batches, self.kind.path, size, folder)
+            batches = map(partial(converted, self.spec), map(partial(with_source, self.spec, self.path), batches))
+        return spool(batches, self.path, size, folder)
+
+    @property
+    def is_spooled(self) -> bool:
+        """A stream always is."""
+        return True
+
+    def size_up_to(self, most: int) -> int:
+        """Peek at the records until they end, or have more than `most` bytes."""
+        size, batches = 0, self.stream.peek()
+        while size <= most and (batch := next(batches, None)):
+            size += batch_bytes(batch)
+        return size
+
+    def open(self, partition: Partition, *, peek: bool = False) -> RecordReader:
+        """Read the stream in this process, as the one partition. With `peek`, an iterator loses no record by that."""
+        peeks = peek and isinstance(self.stream.data, Iterator)
+        return RecordReader(partition, self.spec, UNLIMITED, self.stream.peek() if peeks else self.stream.batches())
+
+    def identity(self) -> str:
+        """Describe the object for a saved state."""
+        data = self.stream.data
+        if self.stream.kind != IN_MEMORY:
+            identity = shown(url) if (url := url_in(data)) else getattr(data, "identity", "")
+            return f"{self.path} ({digest_of(identity)[:16]})"
+        column = next(iter(data.values())) if isinstance(data, Mapping) else data
+        return f"{plural(len(column), 'record')} in memory" if isinstance(column, Sized) else "an iterator"
 
 
-def open_source(data: Any, settings: Settings, output: Folder | None, working_folders: Sequence[str] = ()) -> Source:
+@dataclass(frozen=True, kw_only=True)
+class TableSource(Source):
+    """A table with a key on a database server, which the workers read through connections of their own."""
+
+    table: "OpenTable"
+
+    def partitions(self, size: int, folder: Folder) -> Iterator[Partition]:
+        """Split the table into ranges of its key."""
+        return self.table.partitions(size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DaskSource(Source):
+    """A Dask collection, whose partitions are computed on the workers that read them."""
+
+    bag: Any  # the collection as a Bag
+
+    def partitions(self, size: int, folder: Folder) -> Iterator[Partition]:
+        """The bag's own partitions. Their bytes are not known, so each counts as one."""
+        return (Partition(index, (placeholder(self.path, 1, (index,)),)) for index in range(self.bag.npartitions))
+
+    @property
+    def needs_schema_sample(self) -> bool:
+        """Whether the spec depends on the columns, which are not known until a partition is computed."""
+        return bool(self.spec.settings.read.keep or self.spec.settings.transform.where)
+
+
+LocalSource = FileSource | StreamSource  # those that `stream` and `read` can read with no cluster
+
+
+def open_source(
+    data: Any,
+    settings: Settings,
+    output: Folder | None,
+    working_folders: Sequence[str] = (),
+    warn: Callable[[str], None] = log.warning,
+) -> LocalSource:
     """Find the files or start the stream, and check that it has the columns which the settings name."""
+    if holds_locks(data, settings.read.query):
+        warn(HOLDS_LOCKS)
     is_server = url_in(data) is not None
     if is_server or (paths := _paths_of(data)) is None:
-        kind = stream_kind_of(data)
+        kind = find_stream_kind(data)
         spec = record_spec(settings, keeps_empty=kind.keeps_empty)
         check_flags(settings.read, (), is_server=is_server)
-        types, batches = open_stream(kind, data, spec.request)
-        return Source(spec.for_input([types]), kind=kind, batches=batches)
+        stream = OpenStream(kind, data, spec.request)
+        return StreamSource(spec=spec.for_input([stream.types]), path=kind.path, stream=stream)
     spec = record_spec(settings, keeps_empty=False)
     run, output_url = settings.run, output.url if output else None
     found = find_files(
@@ -109,13 +214,11 @@ def open_source(data: Any, settings: Settings, output: Folder | None, working_fo
     check_inputs_complete(found.files)
     check_flags(settings.read, {file.format for file in found.files})
     heads, notes = check_files(found.files, spec.request)
-    return Source(spec.for_input(heads), found.files, found.notes + notes)
+    return FileSource(spec=spec.for_input(heads), files=found.files, notes=found.notes + notes)
 
 
 def open_server(url: str, settings: Settings, stack: ExitStack) -> Source:
-    """A table as ranges of its key, for the workers to read. A query, or a table with no key, is a stream."""
-    if settings.read.query:
-        return open_source(url, settings, None)
+    """Open a server's table as ranges of its key, for the workers to read. One with no key is a stream."""
     spec = record_spec(settings, keeps_empty=False)
     check_flags(settings.read, (), is_server=True)
     check_url(url)
@@ -123,10 +226,9 @@ def open_server(url: str, settings: Settings, stack: ExitStack) -> Source:
 
     if not (table := open_table(url, spec.request, stack)):
         return replace(open_source(url, settings, None), notes=[NO_KEY])
-    kind = stream_kind_of(url)._replace(path=table.file.path)
     if settings.run.dry_run:  # it looks only at the start
-        return replace(open_source(url, settings, None), kind=kind)
-    return Source(spec.for_input([table.column_types()]), kind=kind, table=table)
+        return replace(open_source(url, settings, None), path=table.file.path)
+    return TableSource(spec=spec.for_input([table.column_types()]), path=table.file.path, table=table)
 
 
 def is_dask_collection(data: Any) -> bool:
@@ -153,3 +255,50 @@ def _paths_of(data: Any) -> list[str] | None:
 
 def _is_path_like(text: str) -> bool:
     return os.path.lexists(text) or "/" in text or "*" in text or bool(os.path.splitext(text)[1][1:].isalnum())
+
+
+def run_on_items(
+    task: Callable[[Partition, TaskMemory, ReportProgress], T],
+    request: ReadRequest,
+    partition: Partition,
+    items: Iterable[Any],
+    scratch: Folder,
+    memory: TaskMemory,
+    report: ReportProgress,
+) -> T:
+    """Call `task` with a partition that holds these items. They are one partition of the user's Dask collection.
+
+    The records are spooled to `scratch`, a folder on this worker. That gives their hash, by which a rerun recognizes
+    them, before any is tokenized, and a partition that is a generator is never in memory whole.
+    """
+
+    def reported(batch: RawBatch) -> RawBatch:
+        report(0, 0)
+        return batch
+
+    [stand_in] = partition.pieces
+    batches = map(reported, batches_of_items(partition.index, items, request, partition.limit))
+    piece = replace(spool_whole(batches, stand_in.file.path, scratch), keys=stand_in.keys)
+    # A bag's progress is counted in partitions, so the task's bytes are left out.
+    return task(replace(partition, pieces=(piece,)), memory, lambda _, tokens: report(0, tokens))
+
+
+def batches_of_items(
+    index: int | None, items: Iterable[Any], request: ReadRequest, limit: int | None
+) -> Iterator[RawBatch]:
+    """The items of a bag's partition as raw batches. It stops once it has `limit` records."""
+    name = "a partition" if index is None else f"partition {index}"
+    parts = columns_of_items(_computed(name, items), request)
+    if (first := next(parts, None)) is None:
+        return
+    request.require_columns(f"{name.capitalize()} of the collection", column_types(first), is_sparse=True)
+    for batch in raw_batches(chain([first], parts), request):
+        yield replace(batch, unit=f"{name} row")
+        if limit and batch.positions[-1] >= limit:
+            return
+
+
+def _computed(name: str, items: Iterable[Any]) -> Iterator[Any]:
+    """Dask runs a bag's functions only as its items are drawn."""
+    with running_user_code(f"Computing {name} of the collection"):
+        yield from items

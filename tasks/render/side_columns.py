@@ -40,9 +40,9 @@ from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.render.nested import as_json
 from tokenmill.tasks.render.text_template import TextTemplate, parse_text_template
 from tokenmill.tasks.sources.cells import Faults, as_text, plain_type, plain_value, python_cells
+from tokenmill.tasks.sources.in_memory import columns_of_records
 from tokenmill.tasks.sources.objects import find_column
 from tokenmill.tasks.sources.partition import Cells, Columns
-from tokenmill.tasks.sources.tables import columns_of_records
 
 THINKING_OPTION, EFFORT_OPTION = "enable_thinking", "reasoning_effort"
 OTHER_TOOLS = ("functions", "available_tools")  # these may also be metadata, such as a list of names

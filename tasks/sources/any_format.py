@@ -1,10 +1,14 @@
-"""What holds for a file of any format: it may be a Git LFS pointer, and its folders may give it columns."""
+"""What holds for a file of any format: it may be a Git LFS pointer, and its folders may give it columns.
 
-from collections.abc import Iterator, Sequence
+Hive, Spark and pyarrow write such a column's value in a folder's name, as in `lang=en/`.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from typing import cast
+from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -12,12 +16,16 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.io.files import File, storage_errors
+from tokenmill.tasks.sources.formats.chunks import is_plain
 from tokenmill.tasks.sources.partition import Piece, RawBatch
 from tokenmill.tasks.sources.protocol import Format, Head
 from tokenmill.tasks.sources.request import ReadRequest
 
 POINTER_START = b"version https://git-lfs.github.com/spec/v1"
 POINTER_BYTES = range(120, 200)  # that line, a SHA-256 and a size. Files of other sizes are spared the look.
+
+HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+COMPARED_FILES = 100  # as many as have their columns checked before work starts
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,12 @@ class AnyFormat:
         """Pieces of about `size` bytes."""
         refuse_lfs_pointer(file)
         return self.module.split(file, _own_share(file, request), size)
+
+    def needs_extracts(self, file: File, request: ReadRequest) -> bool:
+        """Whether the file can only be read from its start, so that `split` has to copy its pieces."""
+        if hasattr(self.module, "needs_extracts"):
+            return bool(self.module.needs_extracts(file, request))
+        return FORMATS[file.format].is_text and not is_plain(file, request)
 
     def read(self, piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
         """The piece's records, with the columns of its path."""
@@ -74,3 +88,29 @@ def _own_share(file: File, request: ReadRequest) -> ReadRequest:
 def _with_path_values(file: File, batch: RawBatch) -> RawBatch:
     values = {name: pa.repeat(pa.scalar(value, pa.string()), batch.size) for name, value in file.path_columns}
     return replace(batch, columns={**batch.columns, **values})
+
+
+def with_path_columns(files: list[File], request: ReadRequest) -> list[File]:
+    """Give the files the wanted columns that their folders name, and that the files themselves lack.
+
+    All of them are wanted if all columns are read, as they are for a user's function.
+    """
+    named = {name for file in files for name in _values_in(file, None if request.reads_all else request.columns)}
+    if not named or (not request.reads_all and named.issuperset(request.text_columns)):
+        return files
+    stored = _stored_columns(files[:COMPARED_FILES], request.without(named))
+    lacking = [name for name in named if name.casefold() not in stored]
+    return [replace(file, path_columns=tuple(_values_in(file, lacking).items())) for file in files]
+
+
+def _stored_columns(files: Sequence[File], request: ReadRequest) -> set[str]:
+    heads = (load_format(file.format).head(file, request) for file in files)
+    return {name.casefold() for head in heads for name in head.columns or ()}
+
+
+def _values_in(file: File, names: Collection[str] | None) -> dict[str, str | None]:
+    if "=" not in file.path or FORMATS[file.format].is_database:  # no tool partitions a database by folders
+        return {}
+    pairs = (folder.split("=", 1) for folder in file.path.split("/")[:-1] if "=" in folder)
+    values = {unquote(name): None if value == HIVE_NULL else unquote(value) for name, value in pairs}
+    return {name: value for name, value in values.items() if names is None or name in names}

@@ -166,7 +166,7 @@ def _parquet_prefixes(file: File, request: ReadRequest) -> Iterator[Content]:
 
 def _read_content(file: File, start: int, end: int | None) -> Iterator[tuple[int, bytes]]:
     """`content_blocks`, with a database's log after it. SQLite commits to the log and leaves the file as it is."""
-    if file.format != "sqlite" or not os.path.exists(log := f"{file.url}-wal"):
+    if not FORMATS[file.format].is_database or not os.path.exists(log := f"{file.url}-wal"):
         yield from content_blocks(file, start, end)
         return
     yield from content_blocks(file, start, file.size)

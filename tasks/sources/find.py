@@ -27,23 +27,24 @@ from tokenmill.tasks.io.files import (
     storage_errors,
 )
 from tokenmill.tasks.io.folder import HIDDEN
-from tokenmill.tasks.sources.any_format import refuse_lfs_pointer
-from tokenmill.tasks.sources.archives.files import contents_of
+from tokenmill.tasks.sources.any_format import refuse_lfs_pointer, with_path_columns
+from tokenmill.tasks.sources.archives import list_archive
 from tokenmill.tasks.sources.formats.chunks import peek
-from tokenmill.tasks.sources.hub import CARD, CARD_BYTES, Commits, default_configuration
 from tokenmill.tasks.sources.layouts import (
+    CARD,
+    CARD_BYTES,
     converted_originals,
+    default_configuration,
     find_compressed_twins,
     find_metadata_files,
     is_bookkeeping,
     stale_files,
 )
 from tokenmill.tasks.sources.overlap import OutputGuard, without_repeats
-from tokenmill.tasks.sources.path_columns import with_path_columns
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.sources.splits import check_one_split
 from tokenmill.tasks.sources.stamps import CTIME, Info, info_of, stamp_of
-from tokenmill.tasks.sources.walk import is_matched, list_local, list_remote, split_glob
+from tokenmill.tasks.sources.walk import Commits, is_matched, list_local, list_remote, split_glob
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class _Input:
 
     def members_of(self, archive: File, pattern: str) -> Found:
         """The files in an archive, chosen as those of a folder are."""
-        contents = contents_of(archive)
+        contents = list_archive(archive)
         stale = stale_files(contents.read, contents.entries)
         files, left_out, outdated = [], [], []
         for path, entry in contents.entries.items():

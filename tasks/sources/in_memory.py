@@ -1,22 +1,30 @@
-"""Data in the caller's memory, as a record stream. Nothing is converted whole, and nothing of theirs grows."""
+"""Data in the caller's memory, as a record stream: iterables, and the frames and series of other libraries.
+
+Nothing is converted whole, nothing of the caller's grows, and none of those libraries is imported.
+"""
 
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.errors import InputError, listing
 from tokenmill.tasks.sources.batches import size_of, sizes_of
 from tokenmill.tasks.sources.cells import types_in
-from tokenmill.tasks.sources.partition import BATCH_BYTES, BATCH_ROWS, Columns
+from tokenmill.tasks.sources.kinds import IN_MEMORY
+from tokenmill.tasks.sources.partition import BATCH_BYTES, BATCH_ROWS, Cells, Columns
 from tokenmill.tasks.sources.request import ReadRequest
-from tokenmill.tasks.sources.tables import columns_of_records, is_column, is_frame, slices_of
 
 # The iterators that earlier calls have read from. Of those that allow no weak reference, only the last is kept.
 _begun: weakref.WeakSet[Any] = weakref.WeakSet()
 _last_begun: deque[Any] = deque(maxlen=1)
+
+PLACE = IN_MEMORY.subject
+LIBRARIES = ("pandas", "polars", "datasets", "pyarrow")
+COPIED_ROWS = 256  # at a time, from a column whose slices are copies
 
 
 def accepts(data: Any) -> bool:
@@ -27,7 +35,7 @@ def accepts(data: Any) -> bool:
 def read(data: Any, request: ReadRequest) -> Iterator[Columns]:
     """The records of a frame, a series, a dict of columns or an iterable."""
     if isinstance(data, Iterator):
-        _claim(data)
+        _refuse_if_begun(data)
     if is_column(data) or is_frame(data) or isinstance(data, Mapping):
         return slices_of(data, request)
     if isinstance(data, Iterable) and not isinstance(data, bytes | set | frozenset):
@@ -37,7 +45,7 @@ def read(data: Any, request: ReadRequest) -> Iterator[Columns]:
     )
 
 
-def _claim(iterator: Iterator[Any]) -> None:
+def _refuse_if_begun(iterator: Iterator[Any]) -> None:
     """Refuse an iterator that was read before.
 
     A call that failed has used up its start, and a second call would silently lose those records.
@@ -105,3 +113,108 @@ class _HeldRecords:
     @property
     def _is_full(self) -> bool:
         return self._size >= BATCH_BYTES or len(self._records) >= BATCH_ROWS
+
+
+def library_of(value: Any) -> str:
+    """Which of LIBRARIES a value's class comes from, if any."""
+    modules = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    return next((module for module in modules if module in LIBRARIES), "")
+
+
+def is_frame(value: Any) -> bool:
+    """Whether a value is a frame of any library. This asks its class, since asking a lazy frame makes it compute."""
+    return hasattr(type(value), "columns") or (hasattr(type(value), "column_names") and isinstance(value, Sized))
+
+
+def is_column(value: Any) -> bool:
+    """Whether a value is a pandas or Polars series, or an Arrow or NumPy array."""
+    is_series = library_of(value) in ("pandas", "polars") and hasattr(type(value), "dtype")
+    return is_series or isinstance(value, pa.Array | pa.ChunkedArray | np.ndarray)
+
+
+def slices_of(table: Any, request: ReadRequest) -> Iterator[Columns]:
+    """The wanted columns of a series, a dict of columns or a frame, as views of the caller's data."""
+    if is_column(table):
+        if len(request.text_columns) > 1 and not request.reads_all:
+            raise InputError("A series is one column, but --text names several.", "Pass a frame or a dict of columns.")
+        return _slices({request.bare_column: table}, request)
+    if isinstance(table, Mapping):
+        return _slices(table, request)
+    if not (library := library_of(table)) or not isinstance(table, Sized):
+        raise InputError(
+            f"tokenmill cannot read a {type(table).__module__.partition('.')[0]} {type(table).__name__}.",
+            "Pass the files behind it, or a generator of its parts as pandas, Polars or Arrow frames.",
+        )
+    return _slices_of_frame(table, library, request)
+
+
+def _slices_of_frame(frame: Any, library: str, request: ReadRequest) -> Iterator[Columns]:
+    if library == "datasets":  # one that is shuffled or filtered copies the rows that it gives
+        return (part for table in frame.with_format("arrow").iter(COPIED_ROWS) for part in slices_of(table, request))
+    return _slices(_columns_of_frame(frame, request.reads), request)
+
+
+def whole_columns(table: Any) -> Columns:
+    """All the columns of a dict of columns or a frame."""
+    columns = table if isinstance(table, Mapping) else _columns_of_frame(table, lambda name: True)
+    count = _length_of(columns)
+    return {str(name): _slice(column, 0, count) for name, column in columns.items()}
+
+
+def columns_of_records(records: Sequence[Mapping[str, Any]]) -> Columns:
+    """Dicts as columns. A field that a record lacks is null."""
+    names = dict.fromkeys(name for record in records for name in record) or {"": None}
+    return {str(name): [record.get(name) for record in records] for name in names}
+
+
+def _columns_of_frame(frame: Any, is_wanted: Callable[[str], bool]) -> dict[Any, Any]:
+    names = list(frame.schema.names if library_of(frame) == "pyarrow" else frame.columns)
+    if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1 and is_wanted(str(name))]:
+        raise InputError(f"The frame has several columns named {listing(twice)}.", "Rename all but one.")
+    return {name: frame[name] for name in names if names.count(name) == 1}
+
+
+def _slices(columns: Mapping[Any, Any], request: ReadRequest) -> Iterator[Columns]:
+    wanted = {
+        str(name): column
+        for name, column in columns.items()
+        if (request.inspects if is_column(column) or isinstance(column, list) else request.reads)(str(name))
+    }
+    nested = [name for name in request.columns if name.startswith(tuple(f"{outer}." for outer in wanted))]
+    request.require_columns(PLACE, [*map(str, columns), *nested])
+    count = _length_of(wanted)
+    step = BATCH_ROWS if all(map(_slices_are_views, wanted.values())) else COPIED_ROWS
+    for start in range(0, count, step):
+        yield {name: _slice(column, start, start + step) for name, column in wanted.items()}
+
+
+def _length_of(columns: Mapping[Any, Any]) -> int:
+    for name, column in columns.items():
+        if isinstance(column, str | bytes | Mapping | set) or not isinstance(column, Sized) or is_frame(column):
+            raise InputError(f"The column {name!r} is a {type(column).__name__}.", "Pass a series, an array or a list.")
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise InputError(f"The columns differ in length: {lengths}.", "Pass one value for each row in all of them.")
+    return max(lengths.values(), default=0)
+
+
+def _slices_are_views(column: Any) -> bool:
+    if isinstance(column, np.ndarray):
+        return column.dtype.kind not in "SUT"
+    return is_column(column) or isinstance(column, list | tuple | range)
+
+
+def _slice(column: Any, start: int, end: int) -> Cells:
+    if library_of(column) == "pandas":
+        part = column.array[start:end]
+        if part.dtype.kind != "O" or getattr(part.dtype, "storage", "") == "pyarrow":
+            return pa.array(part, from_pandas=True)
+        return [None if absent else cell for cell, absent in zip(part.tolist(), part.isna(), strict=True)]
+    part = column[start:end]
+    if library_of(column) == "polars":
+        import polars
+
+        return part.to_arrow(compat_level=polars.CompatLevel.newest())  # the older layouts are copies
+    if isinstance(part, np.ndarray):
+        return pa.array(part) if part.dtype.kind in "biufM" and part.ndim == 1 else part.tolist()
+    return part if isinstance(part, pa.Array | pa.ChunkedArray) else list(part)

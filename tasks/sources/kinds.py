@@ -1,7 +1,7 @@
 """The table of record streams. A new one is one module in this folder and one line here."""
 
 from importlib import import_module
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from tokenmill.tasks.sources.protocol import RecordStream
 
@@ -29,3 +29,8 @@ STREAMS = (
     StreamKind("sql.query", "<query>", "The query"),
     IN_MEMORY,
 )
+
+
+def find_stream_kind(data: Any) -> StreamKind:
+    """The first kind of stream that accepts this object."""
+    return next(kind for kind in STREAMS if kind.load().accepts(data))

@@ -1,23 +1,31 @@
-"""What the layout of a folder says about its files: which are no data, and which are stale."""
+"""Which of a folder's files are data, by the layouts that other tools write and by a dataset's card."""
 
 import os
+import posixpath
 import re
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
+import yaml
 
 from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.formats import COMPRESSED_SUFFIXES
 from tokenmill.tasks.io.files import File
+from tokenmill.tasks.sources.walk import is_matched
 
 PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog|citation)\b.*", re.IGNORECASE)
 DATASET_CARDS = ("dataset_infos.json", "dataset_info.json")
 STATE, SPLITS = "state.json", "dataset_dict.json"
 SAVED_DATASET_FILES = ("dataset_info.json", STATE)
 SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")
+
+CARD = "README.md"
+CARD_BYTES = 4 * MiB  # that are read of it. The card of a dataset in 2,000 languages has 0.5.
+FRONT_MATTER = re.compile(rb"\A(?:\xef\xbb\xbf)?\s*---\s*\n(.*?)\n---", re.DOTALL)
 
 
 def is_bookkeeping(path: str, paths: Container[str]) -> bool:
@@ -87,3 +95,49 @@ def converted_originals(files: Sequence[File]) -> set[str]:
 def _stem(name: str) -> str:
     stem, suffix = os.path.splitext(name)
     return os.path.splitext(stem)[0] if suffix.lower() in COMPRESSED_SUFFIXES else stem
+
+
+class Configuration(NamedTuple):
+    """One of the ways in which a card lets its dataset be loaded: some globs, each with its split if it names one."""
+
+    name: str
+    globs: dict[str, str | None]
+
+    def splits(self, files: Sequence[File]) -> dict[str, str | None]:
+        """The split of each of these files that it takes, by the file's name."""
+        return {file.name: split for glob, split in self.globs.items() for file in files if is_matched(file.name, glob)}
+
+
+def default_configuration(card: bytes, place: str) -> Configuration | None:
+    """The configuration that `datasets` loads if none is named. None if the card has none at all.
+
+    Raises InputError if it has several and no default, since one is often a sample or a raw form of another.
+    """
+    declared = []
+    with suppress(yaml.YAMLError, LookupError, TypeError, AttributeError):  # any README may lie in a folder
+        front = FRONT_MATTER.match(card)
+        entries = yaml.safe_load(front[1])["configs"] if front else []
+        declared = [(_parse_configuration(entry), entry.get("default")) for entry in entries]
+    defaults = [one for one, is_default in declared if is_default or len(declared) == 1]
+    defaults += [one for one, _ in declared if one.name == "default"]
+    if defaults or not declared:
+        return next(iter(defaults), None)
+    example = f"{place}/{next(iter(declared[0][0].globs), '')}"
+    raise InputError(
+        f"its card has the configurations {listing((one.name for one, _ in declared))}, which may overlap, and no "
+        "default.",
+        f"Name the files of those that you want, as in {example!r}.",
+        place=place,
+    )
+
+
+def _parse_configuration(entry: Mapping[str, Any]) -> Configuration:
+    data_files = entry.get("data_files") or "**"
+    if isinstance(data_files, Mapping):
+        data_files = [{"split": split, "path": path} for split, path in data_files.items()]
+    globs = {}
+    for item in [data_files] if isinstance(data_files, str) else data_files:
+        paths, split = (item, None) if isinstance(item, str) else (item["path"], item.get("split"))
+        for path in [paths] if isinstance(paths, str) else paths:
+            globs[posixpath.normpath(posixpath.join(entry.get("data_dir") or "", path))] = split
+    return Configuration(str(entry["config_name"]), globs)

@@ -1,8 +1,9 @@
 """Plan files into partitions. The plan follows from the files and the settings alone."""
 
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 
 import pyarrow as pa
 
@@ -15,8 +16,7 @@ from tokenmill.tasks.io.compression import MAGIC_BYTES, detect_compression
 from tokenmill.tasks.io.files import File, storage_errors
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.sources.any_format import load_format
-from tokenmill.tasks.sources.formats import sqlite
-from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, is_plain
+from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES
 from tokenmill.tasks.sources.partition import Partition, Piece
 from tokenmill.tasks.sources.request import ReadRequest
 
@@ -64,11 +64,11 @@ def check_flags(settings: ReadSettings, formats: Collection[str], *, is_server: 
                 raise InputError(f"{flag_of(name)} is for {kinds}, and no input is one.", "Drop it, or pass --format.")
 
 
-def ungrouped_files(count: int, *, keep_missing: bool) -> int:
-    """How many of an output's `count` input files, from the first, get a partition of their own."""
+def ungrouped_files(total: int, *, keep_missing: bool) -> int:
+    """How many of an output's `total` input files, from the first, get a partition of their own."""
     if keep_missing:  # the rows of a file that is gone could not be told from those of one that has changed
-        return count
-    return UNGROUPED_FILES if count <= UNGROUPED_FILES else 0
+        return total
+    return UNGROUPED_FILES if total <= UNGROUPED_FILES else 0
 
 
 def file_to_extract(files: Sequence[File], request: ReadRequest, size: int) -> File | None:
@@ -79,9 +79,7 @@ def file_to_extract(files: Sequence[File], request: ReadRequest, size: int) -> F
     file = max(files, key=lambda file: file.size, default=None)
     if not file or file.size <= size // 4 or 2 * file.size <= sum(other.size for other in files):
         return None
-    if file.format == "sqlite":
-        return None if sqlite.has_keys(file, request) else file
-    return file if FORMATS[file.format].is_text and not is_plain(file, request) else None
+    return file if load_format(file.format).needs_extracts(file, request) else None
 
 
 def extracting_bytes(file: File | None) -> int:
@@ -90,7 +88,7 @@ def extracting_bytes(file: File | None) -> int:
         return 0
     with storage_errors(file.url), file.open(PEEK_BYTES) as handle:
         compressions = {detect_compression(handle.read(MAGIC_BYTES)), file.member and file.member.compression}
-    is_light = file.format != "sqlite" and compressions.isdisjoint(("xz", "zstd"))
+    is_light = not FORMATS[file.format].is_database and compressions.isdisjoint(("xz", "zstd"))
     return (20 if is_light else 130) * MB
 
 
@@ -99,44 +97,30 @@ def plan_files(
     request: ReadRequest,
     size: int,
     *,
-    roughly: bool = False,
     ungrouped: int = UNGROUPED_FILES,
     extracts: Mapping[str, Folder] = {},
     unread: Collection[str] = (),
 ) -> Iterator[Partition]:
     """Split and group files into partitions of about `size` bytes.
 
-    They are made lazily, since finding the borders in a large CSV file or table takes a pass over it. `roughly` spares
-    a table that pass, at the price of uneven partitions. The first `ungrouped` files share no partition.
-    `extracts` has the folder for the temporary pieces of a `file_to_extract`, by its path. The files whose paths are in
-    `unread` get no partition, and none reaches across them.
+    They are made lazily, since finding the borders in a large CSV file or table takes a pass over it. The first
+    `ungrouped` files share no partition. `extracts` has the folder for the temporary pieces of a `file_to_extract`, by
+    its path. The files whose paths are in `unread` get no partition, and none reaches across them.
     """
-    groups = _groups(files, request, size, roughly, ungrouped, extracts, unread)
-    return (Partition(index, pieces) for index, pieces in enumerate(groups))
-
-
-def _groups(
-    files: Iterable[File],
-    request: ReadRequest,
-    size: int,
-    roughly: bool,
-    ungrouped: int,
-    extracts: Mapping[str, Folder],
-    unread: Collection[str],
-) -> Iterator[tuple[Piece, ...]]:
+    indexes = count()
     group: list[Piece] = []
     weight = 0
     for number, file in enumerate(files):
         # The text in Parquet can be far larger than the file.
         is_large = file.size > (size // 4 if file.format == "parquet" else size)
-        if is_large or file.format == "sqlite" or file.path in extracts or file.path in unread:
+        if is_large or FORMATS[file.format].is_database or file.path in extracts or file.path in unread:
             if group:
-                yield tuple(group)
+                yield Partition(next(indexes), tuple(group))
             group, weight = [], 0
             if file.path in unread:
                 continue
-            split = sqlite.split_roughly if roughly and file.format == "sqlite" else load_format(file.format).split
-            yield from ((piece,) for piece in split(file, replace(request, extract_to=extracts.get(file.path)), size))
+            pieces = load_format(file.format).split(file, replace(request, extract_to=extracts.get(file.path)), size)
+            yield from (Partition(next(indexes), (piece,)) for piece in pieces)
             continue
         group.append(Piece(file, file.size))
         share = max(file.size, size // FILES_IN_A_GROUP)
@@ -144,7 +128,7 @@ def _groups(
         # A group ends where a hash of the name says, so that one new file does not regroup the rest.
         ends_here = zlib.crc32(file.name.encode(errors="surrogateescape")) * 0x9E3779B1 % 2**32 < 2**32 * share / size
         if number < ungrouped or ends_here or weight >= 4 * size:
-            yield tuple(group)
+            yield Partition(next(indexes), tuple(group))
             group, weight = [], 0
     if group:
-        yield tuple(group)
+        yield Partition(next(indexes), tuple(group))

@@ -46,6 +46,7 @@ class ReadRequest:
     has_splits: bool = False  # `--splits` keeps the files of train, validation and test apart
     is_transformed: bool = False  # by `--where` or `--map`
     extract_to: Folder | None = None  # lets `split` copy the pieces of a file that it could not split otherwise
+    splits_roughly: bool = False  # lets `split` give uneven pieces, where that spares it a pass over the file
 
     @cached_property
     def columns(self) -> list[str]:

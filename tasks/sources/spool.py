@@ -133,8 +133,9 @@ def _to_pickle(batch: RawBatch) -> bytes:
     pickler = pickle.Pickler(sink, protocol=5)
     pickler.fast = True  # with its memo, equal values would give other bytes when they are one object
     try:
-        fields = (columns, batch.positions.tolist(), dict(batch.faults), batch.unit, batch.present)
-        pickler.dump((*fields, True) if batch.has_filled_nulls else fields)  # receipts go by the bytes of the others
+        pickler.dump(
+            (columns, batch.positions.tolist(), dict(batch.faults), batch.unit, batch.present, batch.has_filled_nulls)
+        )
     except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
         raise InputError(
             f"A record from {batch.unit} {batch.positions[0]} on cannot be pickled ({error}).", "Pass plain values."
@@ -143,10 +144,10 @@ def _to_pickle(batch: RawBatch) -> bytes:
 
 
 def _from_pickle(data: bytes, done_bytes: int) -> RawBatch:
-    stored, positions, faults, unit, present, *filled = pickle.loads(data)
+    stored, positions, faults, unit, present, is_filled = pickle.loads(data)
     columns = {name: cells if isinstance(cells, list) else _unpacked(cells) for name, cells in stored.items()}
     return RawBatch(
-        columns, np.array(positions, np.int64), done_bytes, faults, unit, present=present, has_filled_nulls=bool(filled)
+        columns, np.array(positions, np.int64), done_bytes, faults, unit, present=present, has_filled_nulls=is_filled
     )
 
 

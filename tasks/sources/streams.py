@@ -1,45 +1,61 @@
-"""What all record streams share: turning their dicts of columns into raw batches, and typing their columns."""
+"""Read a record stream: turn its dicts of columns into raw batches, and type its columns."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import pyarrow as pa
 
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.sources.batches import numbered_batches
 from tokenmill.tasks.sources.cells import plain_type, plain_value, type_of, types_in
-from tokenmill.tasks.sources.kinds import STREAMS, StreamKind
+from tokenmill.tasks.sources.in_memory import library_of
+from tokenmill.tasks.sources.kinds import StreamKind
 from tokenmill.tasks.sources.objects import arrow_fields, fields_of, find_column
 from tokenmill.tasks.sources.partition import SAMPLE_ROWS, Cells, Columns, RawBatch, row_count
 from tokenmill.tasks.sources.request import ReadRequest
-from tokenmill.tasks.sources.tables import library_of
 
 
-class OpenStream(NamedTuple):
-    """A stream whose first records have been looked at. They are still in `batches`."""
+class OpenStream:
+    """A Python object that is read as a record stream. Its first records are looked at now, to check the columns."""
 
-    types: dict[str, pa.DataType]
-    batches: Iterator[RawBatch]
+    def __init__(self, kind: StreamKind, data: Any, request: ReadRequest) -> None:
+        self.kind, self.data, self._request = kind, data, request
+        self._peeked = deque[RawBatch]()
+        self._rest: Iterator[RawBatch] | None
+        self.types, self._rest = self._start()
 
+    def batches(self) -> Iterator[RawBatch]:
+        """All the records. A later call reads the object again, which an iterator does not allow."""
+        peeked, rest = self._peeked, self._rest or self._start()[1]
+        self.close()
+        return chain((peeked.popleft() for _ in range(len(peeked))), rest)  # so that each is freed once it is used
 
-def stream_kind_of(data: Any) -> StreamKind:
-    """The first kind of stream that accepts this object."""
-    return next(kind for kind in STREAMS if kind.load().accepts(data))
+    def peek(self) -> Iterator[RawBatch]:
+        """The first records. Those that are drawn stay in memory, and `batches` gives them again."""
+        self._rest = self._rest or self._start()[1]
+        yield from list(self._peeked)
+        for batch in self._rest:
+            self._peeked.append(batch)
+            yield batch
 
+    def close(self) -> None:
+        """Give up the reading that has been begun, and with it any connection."""
+        self._peeked, self._rest = deque(), None
 
-def open_stream(kind: StreamKind, data: Any, request: ReadRequest) -> OpenStream:
-    """Start reading, and check the columns by the first records."""
-    parts = kind.load().read(data, request)
-    if (first := next(parts, None)) is None:
-        raise InputError(f"{kind.subject} has no records.", "If it is an iterator, pass a fresh one.")
-    types = column_types(first)
-    request.require_columns(kind.subject, types)
-    batches = raw_batches(_starting_with([first], parts), request)
-    if request.reads_objects and library_of(data) == "datasets":  # an IterableDataset gives dicts made from Arrow
-        batches = map(partial(replace, has_filled_nulls=True), batches)
-    return OpenStream(types, batches)
+    def _start(self) -> tuple[dict[str, pa.DataType], Iterator[RawBatch]]:
+        request, parts = self._request, self.kind.load().read(self.data, self._request)
+        if (first := next(parts, None)) is None:
+            raise InputError(f"{self.kind.subject} has no records.", "If it is an iterator, pass a fresh one.")
+        types = column_types(first)
+        request.require_columns(self.kind.subject, types)
+        batches = raw_batches(_starting_with([first], parts), request)
+        if request.reads_objects and library_of(self.data) == "datasets":  # its dicts are made from Arrow
+            batches = map(partial(replace, has_filled_nulls=True), batches)
+        return types, batches
 
 
 def raw_batches(parts: Iterator[Columns], request: ReadRequest) -> Iterator[RawBatch]:

@@ -2,14 +2,14 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.formats import format_by_name
-from tokenmill.tasks.io.files import storage_errors
+from tokenmill.tasks.io.files import HUB, filesystem, storage_errors
 from tokenmill.tasks.sources.stamps import Info, info_of
 
 
@@ -119,3 +119,27 @@ def _add_folder(folder: str, parents: frozenset[str], listing: Listing) -> None:
             _add_folder(path, parents | {real}, listing)
         elif os.path.isfile(path) or (format_by_name(path) and not os.path.exists(path)):
             listing.files[path] = info_of(path, {})  # a broken link to data is an error
+
+
+@dataclass
+class Commits:
+    """Resolves each branch once, so that all the inputs of a run are of one commit, whatever is pushed meanwhile."""
+
+    options: Mapping[str, Any]
+    _roots: dict[str, str] = field(default_factory=dict)
+
+    def pin(self, url: str) -> tuple[str, str]:
+        """The start of a URL as it is given and with its commit. Both are empty unless it names a repository."""
+        if not url.startswith(HUB):
+            return "", ""
+        from huggingface_hub import HfApi
+
+        system, path = filesystem(url, self.options)
+        if not hasattr(place := system.resolve_path(path), "revision"):  # a bucket has no commits
+            return "", ""
+        root = url.removesuffix(place.path_in_repo).rstrip("/")
+        if root not in self._roots:
+            api = HfApi(endpoint=system.endpoint, token=system.token)
+            commit = api.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
+            self._roots[root] = f"{root.partition('@')[0]}@{commit}"
+        return root, self._roots[root]

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.sources.cells import NOT_UNICODE, Faults, plain_array, plain_value, python_cells
+from tokenmill.tasks.sources.in_memory import columns_of_records, is_frame, whole_columns
 from tokenmill.tasks.sources.objects import find_in_any_case
 from tokenmill.tasks.sources.partition import Cells, Columns, RawBatch, row_count
-from tokenmill.tasks.sources.tables import columns_of_records, is_frame, whole_columns
 from tokenmill.tasks.transform.where import WhereFilter
 from tokenmill.tasks.user_code.function import UserFunction
 from tokenmill.tasks.user_code.tracebacks import UserCodeError, running_user_code

@@ -14,10 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.common.arrays import Ints, string_buffers
-from tokenmill.tasks.common.digest import digest_of
 from tokenmill.tasks.common.errors import InputError, listing
-from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.common.thread_cache import thread_cached
+from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.config.groups import CountSettings
 from tokenmill.tasks.config.recorded import changed_settings
 from tokenmill.tasks.dataset.parts import Part, write_part

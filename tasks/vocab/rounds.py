@@ -17,11 +17,10 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints, Tokens
-from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.common.thread_cache import thread_cached
+from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.dataset.parts import Part, read_json_part, write_part
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sort.buckets import BucketRange
+from tokenmill.tasks.sort import BucketRange
 from tokenmill.tasks.vocab.alphabet import Alphabet, build_alphabet
 from tokenmill.tasks.vocab.extend import BaseTokenizer
 from tokenmill.tasks.vocab.merge_log import MERGE_BYTES, PAIR, TOKEN, read_merges, token_lengths, vocab_after_merges

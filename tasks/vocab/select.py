@@ -15,7 +15,7 @@ from tokenmill.tasks.common.arrays import Ints, string_buffers
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sort.buckets import BucketRange, read_buckets
+from tokenmill.tasks.sort import BucketRange, read_buckets
 from tokenmill.tasks.vocab.word_files import SCHEMA, WordFile, write_words
 
 # Every integer to 1,024, then steps of at most 0.2%, so that a histogram over them stays small.

@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.common.thread_cache import clear_thread_cache, thread_cached
+from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, clear_thread_cache, thread_cached
 from tokenmill.tasks.dataset.parts import Part, open_part, write_part
 from tokenmill.tasks.encode.config import bytes_of
 from tokenmill.tasks.io.folder import Folder

@@ -20,7 +20,7 @@ from kube import ROOT, TOOLS, container_of, of_kind, pods_in, render
 from processes import wait_for
 from support import GPT2, PROSE, backend, cli, shard_bytes, write_pretraining_sources
 
-from tokenmill.flows.output.claim import Claim
+from tokenmill.flows.output.lease import Lease
 from tokenmill.tasks.io.folder import Folder
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
@@ -195,7 +195,7 @@ def test_the_dag_runs_in_airflow_and_does_not_retry_bad_input(laptop, tmp_path):
 
     assert (done := airflow("db", "migrate")).returncode == 0, done.stdout
     # Another run holds the first output, until the DAG's run has said that it waits.
-    claim = Claim(Folder(str(tmp_path / FOLDERS[0])), print).__enter__()
+    claim = Lease(Folder(str(tmp_path / FOLDERS[0])), print).__enter__()
     command = [TOOLS / "venv/bin/airflow", "dags", "test", "tokenmill"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, env=env | {"DATA": str(laptop)}, **pipes) as dag:

@@ -13,7 +13,7 @@ from support import flat, words
 import tokenmill
 from tokenmill import InputError
 from tokenmill.feed import elastic
-from tokenmill.tasks.dataset.group_table import GroupTable
+from tokenmill.tasks.dataset.row_groups import GroupTable
 
 HALVES = {"short": 0.5, "long": 0.5}
 

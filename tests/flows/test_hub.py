@@ -8,7 +8,7 @@ import pytest
 from hub_server import NAME, TOKEN, gated_dataset
 from support import WORDS, read, read_rows
 
-from tokenmill.flows.output.ledger import Ledger
+from tokenmill.flows import transaction
 from tokenmill.tasks.common.errors import InputError
 
 URL = f"hf://datasets/{NAME}"
@@ -62,8 +62,8 @@ def test_a_commit_during_the_run_is_not_read(files, options, run, monkeypatch, t
         commit(b"w2")
 
     commit(b"w1")
-    begin, urls = Ledger.begin, [URL + tail for tail in tails]
-    monkeypatch.setattr(Ledger, "begin", begin_and_commit)
+    begin, urls = transaction.open_outputs, [URL + tail for tail in tails]
+    monkeypatch.setattr(transaction, "open_outputs", begin_and_commit)
     data = run(urls, storage_option=options, keep="_source")
     assert data["input_ids"] == [[5], [5]]
     assert data["_source"][0].replace("@main", "") == f"{URL}/data/0.jsonl:byte 0"

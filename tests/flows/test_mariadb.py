@@ -207,7 +207,10 @@ def test_the_limits_of_the_server_cut_no_slow_reader_off(server, setting):
         readers = [
             (partition.pieces[0].keys.rows for partition in table.partitions(10**6, Folder(""))),
             (batch.size for batch in RecordReader(whole, table.spec, UNLIMITED).raw(0)),
-            *((b.size for b in open_source(one, Settings.parse({}), None).batches) for one in sources_of(server)),
+            *(
+                (b.size for b in open_source(one, Settings.parse({}), None).stream.batches())
+                for one in sources_of(server)
+            ),
         ]
         first = [next(reader) for reader in readers]
         connections = server.status("Connections")
@@ -227,7 +230,7 @@ def test_a_dry_run_fetches_a_sample(server, run):
 def test_a_query_goes_on_after_a_lost_connection(server):
     create(server, *LONG)
     for source in sources_of(server):
-        batches = open_source(source, Settings.parse({"keep": "id"}), None).batches
+        batches = open_source(source, Settings.parse({"keep": "id"}), None).stream.batches()
         first = next(batches)
         [[reader]] = server.execute("SELECT max(id) FROM information_schema.processlist WHERE info LIKE '%ORDER_BY%id'")
         server.execute(f"KILL {reader}")

@@ -13,9 +13,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import tokenmill
 from tokenmill import InputError
+from tokenmill.flows.incremental import Completed
 from tokenmill.flows.monitor.meter import MemoryMeter
 from tokenmill.flows.monitor.progress import Progress
-from tokenmill.flows.resume import Completed
 from tokenmill.flows.training import rounds
 from tokenmill.tasks.common.memory import UNLIMITED
 from tokenmill.tasks.dataset.parts import write_part

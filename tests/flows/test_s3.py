@@ -15,7 +15,7 @@ from support import PROSE, WORDS, cli, read, shard_bytes
 
 import tokenmill
 from tokenmill import InputError, TokenmillError
-from tokenmill.flows.output.claim import Claim
+from tokenmill.flows.output.lease import Lease
 from tokenmill.tasks.dataset.history import GUARD
 from tokenmill.tasks.io.folder import Folder
 
@@ -281,7 +281,7 @@ def test_a_folder_is_listed_past_one_page(s3, endpoint, root):
 
 def test_a_second_run_is_refused_on_s3(s3, endpoint, root, run, lines_file):
     options = {"endpoint_url": endpoint}
-    with Claim(Folder(root, options), print), pytest.raises(InputError, match="being written by another run"):
+    with Lease(Folder(root, options), print), pytest.raises(InputError, match="being written by another run"):
         run(lines_file, output=root, storage_option=options)
     assert len(run(lines_file, output=root, storage_option=options)) == 1000
 

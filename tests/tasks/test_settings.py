@@ -9,8 +9,7 @@ from support import read
 import tokenmill
 from tokenmill import InputError
 from tokenmill.flows.commands import COMMANDS, load_command
-from tokenmill.tasks.config.foreign_keywords import ADVICE
-from tokenmill.tasks.config.settings import COMPARE, READ, RUN, STREAM, Settings
+from tokenmill.tasks.config.settings import ADVICE, COMPARE, READ, RUN, STREAM, Settings
 
 SCHEMAS = [*(load_command(name).schema for name in COMMANDS), RUN, COMPARE, STREAM, READ]
 NUMBERS = {

@@ -6,11 +6,10 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from tokenmill.dataset import Dataset
+from tokenmill.dataset import Dataset, DatasetLike, Datasets
 from tokenmill.execute import dataset_request, execute, output_folder
 from tokenmill.flows.command import TextRequest
 from tokenmill.flows.commands import load_command
-from tokenmill.named_datasets import DatasetLike, Datasets
 from tokenmill.tasks.config.settings import Schema, Settings
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.io.folder import Folder

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, Unpack, overload
 
 from tokenmill.api.call import Path, call, dataset_or_estimates, splits_or_estimates, taking_settings
-from tokenmill.dataset import Dataset
+from tokenmill.dataset import Dataset, DatasetLike, Datasets, listed_datasets
 from tokenmill.flows.commands import load_command
 from tokenmill.keywords import (
     DedupKeywords,
@@ -14,7 +14,6 @@ from tokenmill.keywords import (
     ShuffleKeywords,
     SplitKeywords,
 )
-from tokenmill.named_datasets import DatasetLike, Datasets, listed_datasets
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 
 if TYPE_CHECKING:

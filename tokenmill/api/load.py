@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, Literal, Unpack, overload
 
-from tokenmill.dataset import as_input, dataset_folder, is_pinned
+from tokenmill.dataset import DatasetLike, as_input, dataset_folder, is_pinned, named_datasets
 from tokenmill.feed.elastic import ElasticLoader
 from tokenmill.feed.from_dataset import DatasetLoader
 from tokenmill.feed.from_mixture import MixtureLoader
 from tokenmill.feed.loader import Loader
 from tokenmill.feed.settings import ColumnSettings, FeedSettings, feed_settings
 from tokenmill.keywords import StreamKeywords
-from tokenmill.named_datasets import DatasetLike, named_datasets
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.groups import MixSettings

@@ -1,20 +1,25 @@
 """The functions that read raw input."""
 
 import os
+import warnings
 from typing import TYPE_CHECKING, Any, Literal, Unpack, cast, overload
 
 from tokenizers import Tokenizer
 
+from tokenmill import display
 from tokenmill.api.call import Path, call, dataset_or_estimates, splits_or_estimates, taking_settings
 from tokenmill.dataset import Dataset, as_input
+from tokenmill.execute import run_comparison
 from tokenmill.flows.commands import load_command
+from tokenmill.flows.commands.compare import Fit
 from tokenmill.flows.commands.tokenize import TokenizeRequest
 from tokenmill.keywords import (
+    CompareKeywords,
     ReadKeywords,
     TokenizeKeywords,
     TrainKeywords,
 )
-from tokenmill.tasks.config.settings import READ, TOKENIZE, TRAIN, Settings
+from tokenmill.tasks.config.settings import COMPARE, READ, TOKENIZE, TRAIN, Settings
 from tokenmill.tasks.dataset.summary import DryRun
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 
@@ -216,3 +221,26 @@ def read(source: Any, **settings: Unpack[ReadKeywords]) -> "Bag":
     from tokenmill.flows.commands.read import bag_of_records
 
     return bag_of_records(as_input(source), Settings.parse(settings, READ))
+
+
+@taking_settings(COMPARE)
+def compare(source: Any, *, tokenizer: Any, **settings: Unpack[CompareKeywords]) -> list[Fit]:
+    """Measure how well each tokenizer fits each input, and return a dict for each pair of them.
+
+    Args:
+        source: A path, a list of paths, or a dict from names to anything that `tokenize` reads.
+        tokenizer: A name or a path, a list of those, or a dict from names to tokenizers of any kind.
+        **settings: Each flag of `tokenmill compare`, with underscores for dashes.
+
+    Example:
+        >>> [fit] = tokenmill.compare({"greeting": {"text": ["Hello world"]}}, tokenizer="openai-community/gpt2")
+        >>> fit["bytes_per_token"]
+        5.5
+    """
+    parsed = Settings.parse(settings, COMPARE)
+    result = run_comparison(source, tokenizer, parsed, is_command=False)
+    for warning in result["warnings"]:
+        warnings.warn(warning, stacklevel=2)
+    if parsed.run.json_:
+        display.print_json(result)
+    return result["rows"]

@@ -18,11 +18,11 @@ from tokenmill.feed.loader import Loader, check_state, log
 from tokenmill.feed.passes import Position, Worker
 from tokenmill.feed.settings import ColumnSettings, FeedSettings
 from tokenmill.tasks.common.arrays import cut_by_weight, offsets_of
-from tokenmill.tasks.common.random_order import permutation
+from tokenmill.tasks.common.hashing import permutation
 from tokenmill.tasks.common.units import MiB, plural
-from tokenmill.tasks.dataset.group_table import find_identical_version
 from tokenmill.tasks.dataset.history import read_history
 from tokenmill.tasks.dataset.locate import output_of
+from tokenmill.tasks.dataset.row_groups import find_identical_version
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.mix.mixture import SourceDataset
 

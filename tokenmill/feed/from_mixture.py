@@ -16,7 +16,7 @@ from tokenmill.feed.passes import Position, Worker
 from tokenmill.feed.settings import ColumnSettings, FeedSettings
 from tokenmill.tasks.common.errors import InputError, listing
 from tokenmill.tasks.common.units import plural
-from tokenmill.tasks.dataset.group_table import find_identical_version
+from tokenmill.tasks.dataset.row_groups import find_identical_version
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.mix.lane import Lane, TokenClock
 from tokenmill.tasks.mix.mixture import DATASET, Mixture, repeat_warnings, token_shares

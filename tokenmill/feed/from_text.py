@@ -19,7 +19,7 @@ from tokenmill.feed.settings import FeedSettings
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.planning.warnings import template_warnings
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.random_order import permutation
+from tokenmill.tasks.common.hashing import permutation
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.kinds import encoder_for
@@ -54,21 +54,22 @@ class TextLoader(Loader):
 
     def __init__(self, source: Any, tokenizer: Any, feed: FeedSettings, settings: Settings) -> None:
         self._input = raw = RawInput(source, settings)
-        check_shape(settings, raw.spec.renderer)
+        spec = raw.source.spec
+        check_shape(settings, spec.renderer)
         with tempfile.TemporaryDirectory(prefix="tokenmill-") as path:
-            facts = load_tokenizer(tokenizer, raw.spec, Path(path), log.warning, encodes_here=True)
+            facts = load_tokenizer(tokenizer, spec, Path(path), log.warning, encodes_here=True)
             self._tokenizer = Path(path, TOKENIZER_FILE).read_bytes()
-        self._spec = TokenizeSpec(raw.spec, facts, plan_layout(settings, raw.spec.renderer, facts), raw.labels)
-        columns = columns_of(self._spec.schema, [name for name, _ in raw.spec.kept], raw.spec.renderer.objective)
+        self._spec = TokenizeSpec(spec, facts, plan_layout(settings, spec.renderer, facts), raw.labels)
+        columns = columns_of(self._spec.schema, [name for name, _ in spec.kept], spec.renderer.objective)
         pad_id, pads_left = pad_id_of(facts.pad_id, facts.eos_id), settings.shape.pad_side == "left"
         self._collate = Collate(columns, (), pad_id, is_single=feed.batch_size is None, pads_left=pads_left)
         self.classes = list(raw.labels.classes) if raw.labels and raw.labels.classes else None
         self.counts = Counter[str]()  #: of all that this process has read so far
-        identity = {"input": raw.identity, "tokenizer": facts.digest[:16]}
+        identity = {"input": raw.source.identity(), "tokenizer": facts.digest[:16]}
         if facts.chat:
             identity["chat_template"] = facts.chat.recorded["sha256"][:16]
         super().__init__(feed, identity | feed.model_dump() | settings.recorded())
-        for note in (*raw.notes, *(raw.labels.warnings if raw.labels else ()), *template_warnings(facts)):
+        for note in (*raw.source.notes, *(raw.labels.warnings if raw.labels else ()), *template_warnings(facts)):
             log.warning(note)
         if feed.world_size > 1 and not feed.steps and feed.rank == 0:
             log.warning("Ranks can get different numbers of batches, which would hang an all-reduce. Pass steps=N.")
@@ -144,7 +145,7 @@ class TextLoader(Loader):
         encoder = encoder_for(self._spec.tokenizer, lambda: self._tokenizer)
         bad = 0
         for number, (partition, offset, stride) in islice(enumerate(strided), start[0], None):
-            pipeline, seen = RowPipeline(self._spec, encoder, self._input.reader(partition)), 0
+            pipeline, seen = RowPipeline(self._spec, encoder, self._input.source.open(partition)), 0
             accounted = Counter[str]()
             batches = pipeline.reader.batches(joins_files=False)  # stored states count these batches
             for batch_number, batch in enumerate(batches):

@@ -1,22 +1,30 @@
-"""CSV and TSV. Every cell is text."""
+"""CSV and TSV. Every cell is text.
 
+pyarrow, which makes no Python objects, parses the rows that it is sure to read as `csv` does.
+
+A quoted cell of several lines is valid CSV, and so are rows that lie between two stray quotes in a file that quotes
+nothing. The second would merge rows in silence, so a cell whose lines look like rows stops the run.
+"""
+
+import codecs
 import csv
 import re
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache, partial
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 
+from tokenmill.tasks.common.arrays import without_validity
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import KiB, plural
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.sources.formats.chunks import Chunk, is_plain, locate, read_chunks, read_piece_chunks
-from tokenmill.tasks.sources.formats.csv_dialect import Dialect, RowEnds
-from tokenmill.tasks.sources.formats.csv_header import HEADER_BYTES, Header, read_header
-from tokenmill.tasks.sources.formats.csv_quotes import find_stray_quotes, looks_like_rows
+from tokenmill.tasks.sources.formats.csv_layout import HEADER_BYTES, QUOTE, Dialect, Header, RowEnds, read_header
 from tokenmill.tasks.sources.formats.frames import Frame, read_frames, split_by_scanning
-from tokenmill.tasks.sources.formats.quick_csv import parse_csv
 from tokenmill.tasks.sources.partition import BLANK, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import Head
 from tokenmill.tasks.sources.request import ReadRequest
@@ -27,6 +35,10 @@ COST = 7  # the record, the same as a string, the parser's 4 bytes a character, 
 TAIL_BYTES = 4 * KiB
 TOTAL_ROW = re.compile(rb"[^\w\x80-\xff]*(grand )?(totals?|sum)[^a-z\x80-\xff]*[0-9][^a-z\x80-\xff]*", re.IGNORECASE)
 BACKSLASH_REMEDY = 'Pass --quote-escape backslash if the file writes a quote as \\", as Spark does'
+
+LONGEST_LONE_CELL = 100  # in lines, for a file of one column, where no delimiter shows that a line is a row
+LONGEST_TABLE_IN_A_CELL = 20  # in lines, in a file whose other cells show that its writer quotes them
+DIGIT = re.compile(rb"\d")
 
 
 def head(file: File, request: ReadRequest) -> Head:
@@ -93,7 +105,7 @@ def _rows(piece: Piece, request: ReadRequest, header: Header, frame: Frame) -> R
         row, lines = stray
         remedy = "Pass --no-quotes if they are rows, or --quote-escape double if they are one cell"
         raise refusal(positions[row], _swallowing(lines), _remedy(body.records()[row], dialect, remedy))
-    if request.takes_arrow and (arrays := parse_csv(body, dialect, width, header.indexes)):
+    if request.takes_arrow and (arrays := _parse_with_arrow(body, dialect, width, header.indexes)):
         return RawBatch(arrays, positions, frame.done_bytes)
     records = body.records()
     parsed, rows, faults = dialect.parse(records), [], {}
@@ -137,3 +149,115 @@ def _wrong_width(cells: list[str], header: Header, record: bytes) -> str:
     usual = f"{opening} the cells that hold {header.dialect.delimiter!r} or a line break, or pass the right --delimiter"
     remedy = _remedy(record, header.dialect, usual)
     return f"the row has {plural(len(cells), 'cell')}, but {header.origin} has {len(header.names)}. {remedy}"
+
+
+def _parse_with_arrow(
+    rows: Frame, dialect: Dialect, width: int, indexes: Mapping[str, int]
+) -> dict[str, pa.Array] | None:
+    """The cells at these indexes of each row, as undecoded bytes. None if a row is at all unusual."""
+    if dialect.spaced or dialect.backslashes or dialect.newline != "\n":
+        return None
+    block = rows.text()
+    # pyarrow would drop a byte order mark, and fill a blank line with empty cells.
+    if block.startswith(codecs.BOM_UTF8) or np.diff(rows.bounds()).min() <= len(b"\r\n") or not block.endswith(b"\n"):
+        return None
+    if dialect.quotes and not is_strictly_quoted(block, dialect.delimiter):
+        return None
+    names = list(map(str, range(width)))
+    wanted = {names[index]: pa.binary() for index in indexes.values()}
+    with suppress(ValueError, pa.ArrowException):
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(block),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.delimiter,
+                quote_char=dialect.quotes and '"',
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=wanted, include_columns=list(wanted)),
+        )
+        [batch] = table.to_batches()
+        if len(batch) == len(rows.positions):  # a carriage return would end a row too
+            return {name: without_validity(batch[names[index]]) for name, index in indexes.items()}
+    return None
+
+
+def is_strictly_quoted(block: bytes, delimiter: str) -> bool:
+    """Whether each quote starts a cell, ends one or is doubled. pyarrow passes over the others in silence."""
+    data = np.frombuffer(block, np.uint8)
+    quotes = np.flatnonzero(data == QUOTE)
+    is_border = np.zeros(256, np.bool_)
+    is_border[list(f'{delimiter}"\r\n'.encode())] = True
+    # The block ends with a line feed, which therefore also stands before its first byte.
+    return bool(
+        len(quotes) % 2 == 0 and is_border[data[quotes[::2] - 1]].all() and is_border[data[quotes[1::2] + 1]].all()
+    )
+
+
+def find_stray_quotes(frame: Frame, dialect: Dialect, width: int) -> tuple[int, int] | None:
+    """The first record that looks like several rows, and how many lines follow its first. None if none does."""
+    text, bounds = frame.text(), frame.bounds()
+    if text.count(newline := dialect.newline.encode()) <= len(frame.positions) - (not text.endswith(newline)):
+        return None
+
+    @cache
+    def has_bare_quote() -> bool:
+        return not (dialect.spaced or is_strictly_quoted(text + b"\n", dialect.delimiter))
+
+    line_ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(newline))
+    inner_lines = np.searchsorted(line_ends, bounds[1:] - 1) - np.searchsorted(line_ends, bounds[:-1])
+    rows, is_tsv = np.flatnonzero(inner_lines).tolist(), dialect.delimiter == "\t"
+
+    def is_suspect(row: int) -> bool:
+        record = text[bounds[row] : bounds[row + 1]]
+        if width > 1:
+            return looks_like_rows(record, dialect, width, is_wary_of_prose=not is_tsv)
+        return not _has_marks_of_prose(record, dialect) and (inner_lines[row] >= LONGEST_LONE_CELL or has_bare_quote())
+
+    if not (suspects := list(filter(is_suspect, rows))):
+        return None
+    # Prose has commas, so a few of many quoted cells do look like rows. The other cells then show that the file quotes.
+    if not is_tsv and not has_bare_quote() and (len(suspects) < len(rows) or _has_escaped_cell(text, dialect)):
+        suspects = [row for row in suspects if width > 1 and inner_lines[row] >= LONGEST_TABLE_IN_A_CELL]
+    return (suspects[0], int(inner_lines[suspects[0]])) if suspects else None
+
+
+def looks_like_rows(record: bytes, dialect: Dialect, width: int, *, is_wary_of_prose: bool = False) -> bool:
+    """Whether a record's lines would be rows, were its quotes ordinary characters."""
+    delimiter, lines = dialect.delimiter.encode(), _lines(record, dialect)
+    if (first := next(lines, b"")).count(delimiter) != width - 1:
+        return False
+    votes, is_full = 0, False
+    for line in lines:
+        is_full = line.count(delimiter) == width - 1
+        is_row = is_full and (first.startswith(delimiter) or not line.startswith(delimiter))  # code is indented
+        cells = line.split(delimiter), first.split(delimiter)
+        if is_full and any(cell.isdigit() and above.isdigit() for cell, above in zip(*cells, strict=True)):
+            votes += 2  # a column of ids or labels goes on, which outweighs one damaged row
+        else:
+            votes += 1 if is_row and (not is_wary_of_prose or all(map(_is_like, *cells))) else -1
+    return is_full and votes > 0
+
+
+def _is_like(cell: bytes, above: bytes) -> bool:
+    """Whether two texts could be cells of one column. Prose has a space after a comma, and no number before it."""
+    if above.isdigit():
+        return not cell or bool(DIGIT.search(cell))
+    return above.startswith(b" ") or not cell.startswith(b" ")
+
+
+def _lines(record: bytes, dialect: Dialect) -> Iterator[bytes]:
+    lines = (line[0].removesuffix(b"\r") for line in re.finditer(b"[^%s]+" % dialect.newline.encode(), record))
+    return filter(None, lines)
+
+
+def _has_marks_of_prose(record: bytes, dialect: Dialect) -> bool:
+    return any(mark in record for mark in (b'""', b"\n\n", b"\n\r\n", dialect.delimiter.encode()))
+
+
+def _has_escaped_cell(text: bytes, dialect: Dialect) -> bool:
+    """Whether some line has a quoted cell with a delimiter or a doubled quote in it, as only a CSV writer makes."""
+    border = re.escape(dialect.delimiter.encode())
+    cell = rb'(?:^|(?<=%b))"[^"\r\n%b]*+(?:%b|"")(?:[^"\r\n]|"")*+"(?:%b|\r?$)' % ((border,) * 4)
+    return bool(re.search(cell, text, re.MULTILINE))

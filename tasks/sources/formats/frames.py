@@ -1,7 +1,9 @@
 """Find whole records in chunks of text, and split a file between records. A scanner knows where records end."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
+from dataclasses import replace
+from itertools import groupby, pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +12,10 @@ from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.memory import TaskMemory, release_free_memory
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.io.files import File
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.io.range_hash import RangeHash, Span, as_digest
 from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, Chunk, is_plain, read_chunks
-from tokenmill.tasks.sources.formats.extracts import extracted_pieces
-from tokenmill.tasks.sources.partition import BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Piece
+from tokenmill.tasks.sources.partition import BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Extract, Piece
 from tokenmill.tasks.sources.request import ReadRequest
 
 LONG_RECORD_BYTES = 8 * MiB
@@ -178,7 +181,7 @@ def split_by_scanning(file: File, request: ReadRequest, size: int, scanner: Scan
 
 def _pieces(file: File, request: ReadRequest, size: int, cuts: Iterator[int], scanner: Scanner) -> Iterator[Piece]:
     if request.extract_to:
-        yield from extracted_pieces(file, request, scanner, size, request.extract_to)
+        yield from _extracted_pieces(file, request, scanner, size, request.extract_to)
         return
     start = 0
     for cut in cuts if is_plain(file, request) else ():
@@ -186,3 +189,46 @@ def _pieces(file: File, request: ReadRequest, size: int, cuts: Iterator[int], sc
             yield Piece(file, cut - start, start, cut)
             start = cut
     yield Piece(file, file.size - start, start)
+
+
+def _extracted_pieces(
+    file: File, request: ReadRequest, scanner: Callable[[bytes], Ints], size: int, folder: Folder
+) -> Iterator[Piece]:
+    """Split a file that can only be read from its start, by copying about `size` bytes of its text to each extract.
+
+    Each is written only when the one before it is asked for.
+    """
+    held, done_bytes, follows = Piece(file, 0, end=0), 0, b""
+    running = RangeHash(0)
+    chunks = read_chunks(replace(file, on_read=running.feed), request)
+    for _, numbered in groupby(_numbered_by_piece(chunks, scanner, size), itemgetter(0)):
+        name, written = folder.temporary_name(), 0
+        with folder.writing(name) as sink:
+            for _, last in numbered:
+                sink.write(last.data)
+                written += len(last.data)
+        if held.extract:
+            yield held
+            done_bytes += held.size
+        end = last.offset + len(last.data)
+        copy = File(file.path, name, written, "", Extract.FORMAT, folder.url_of(name), folder.options)
+        span = Span(0, running.position, as_digest(running.value), running.is_done)
+        extract = Extract(copy, end - written, follows, span)
+        held = Piece(file, last.done_bytes - done_bytes, held.end or 0, end, (), extract)
+        follows = last.data[-1:]
+    yield replace(held, size=file.size - done_bytes, end=None)
+
+
+def _numbered_by_piece(
+    chunks: Iterable[Chunk], scanner: Callable[[bytes], Ints], size: int
+) -> Iterator[tuple[int, Chunk]]:
+    """The chunks, cut where a piece ends, each with the number of its piece."""
+    number = cut = 0
+    for data, offset, done_bytes in chunks:
+        ends, at = scanner(data) + offset, offset
+        while len(ends) and ends[-1] >= cut + size:
+            cut = int(ends[np.searchsorted(ends, cut + size)])
+            yield number, Chunk(data[at - offset : cut - offset], at, done_bytes)
+            number, at = number + 1, cut
+        if at < offset + len(data):
+            yield number, Chunk(data[at - offset :], at, done_bytes)

@@ -17,8 +17,7 @@ from tokenmill.tasks.sources.cells import NOT_UNICODE, type_of
 from tokenmill.tasks.sources.formats.chunks import byte_before, locate, peek, read_piece_chunks
 from tokenmill.tasks.sources.formats.frames import Frame, line_ends, read_frames, split_by_scanning, split_by_seeking
 from tokenmill.tasks.sources.formats.json_scan import FieldArrays, JsonLayout, ValueEnds
-from tokenmill.tasks.sources.formats.long_strings import LONG_BYTES
-from tokenmill.tasks.sources.formats.quick_json import QUICK_COST, parse_json
+from tokenmill.tasks.sources.formats.quick_json import LONG_BYTES, QUICK_COST, parse_json
 from tokenmill.tasks.sources.objects import field_of, fields_of
 from tokenmill.tasks.sources.partition import BLANK, MISNAMED_RUN, SAMPLE_BYTES, SAMPLE_ROWS, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import Head

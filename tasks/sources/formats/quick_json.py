@@ -3,6 +3,8 @@
 pyarrow does not check the fields that it ignores. So it is given every field of the first record, and refuses others.
 """
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count
@@ -14,15 +16,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from tokenmill.tasks.common.arrays import without_validity
+from tokenmill.tasks.common.arrays import string_buffers, without_validity
+from tokenmill.tasks.common.units import KiB
 from tokenmill.tasks.sources.formats.frames import Frame
-from tokenmill.tasks.sources.formats.long_strings import put_back, take_long_strings
 from tokenmill.tasks.sources.partition import BATCH_BYTES
 
 QUICK_COST = 3  # for each byte of a long record: itself, and its decoded string while that grows
 TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_(), float: pa.float64(), type(None): pa.null()}
 EXACT_TYPES = (pa.string(), pa.int64(), pa.bool_())  # a column of floats would turn a 1 into 1.0
 MOST_FIELDS = 100  # each takes memory in every row, whether the record has it or not
+
+LONG_BYTES = 256 * KiB
+STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+# At most 1 MB of a string, which ends within no character, escape or surrogate pair.
+PART = re.compile(rb"(?:[^\\]{1,1000}+[\x80-\xbf]*+|\\u[dD][89abAB]..\\u....|\\u....|\\.){1,1000}+", re.DOTALL)
 
 
 def parse_json(lines: Frame, names: Sequence[str]) -> dict[str, pa.Array] | None:
@@ -77,3 +84,33 @@ def _is_valid(array: pa.Array) -> bool:
         return _is_valid(array.values)
     array.validate(full=True)
     return array.type != pa.float64() or bool(pc.all(pc.is_finite(array), min_count=0).as_py())
+
+
+def take_long_strings(record: bytes) -> tuple[bytes, dict[str, bytearray]]:
+    """The record with a short name in place of each long string, and each of those as UTF-8 by its name.
+
+    They are decoded a part at a time, since a parser would hold each several times over. Raises ValueError if one is
+    not valid.
+    """
+    taken = {}
+
+    def shortened(string: re.Match[bytes]) -> bytes:
+        if string.end() - string.start() < LONG_BYTES:
+            return string[0]
+        name = os.urandom(16).hex()
+        taken[name] = bytearray()
+        for part in PART.finditer(record, string.start() + 1, string.end() - 1):
+            taken[name] += orjson.loads(b'"%s"' % part[0]).encode()
+        return b'"%s%s' % (name.encode(), record[string.end() - 1 : string.end()])
+
+    return STRING.sub(shortened, record) if len(record) >= LONG_BYTES else record, taken
+
+
+def put_back(array: pa.Array, taken: dict[str, bytearray]) -> pa.Array:
+    """A column whose first cell may be the name of a long string, with that string in its place."""
+    if not taken or (text := taken.pop(array[0].as_py(), None)) is None:
+        return array
+    others, offsets = string_buffers(array[1:])
+    bounds = np.append(0, offsets + len(text)).astype(np.int32)
+    text += others.data
+    return pa.StringArray.from_buffers(len(array), pa.py_buffer(bounds), pa.py_buffer(text))

@@ -158,8 +158,11 @@ def head(file: File, request: ReadRequest) -> Head:
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
     """Split a table into ranges of keys of about `size` bytes. Without keys, it is one piece or extracts."""
     if request.extract_to:
-        yield from _extracted_pieces(file, request, size, request.extract_to)
-        return
+        return _extracted_pieces(file, request, size, request.extract_to)
+    return (_split_roughly if request.splits_roughly else _split_evenly)(file, request, size)
+
+
+def _split_evenly(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
     with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
         wanted, after, start, left = _wanted(file, request, relation), (), 0, file.size
         while relation.keys:
@@ -173,10 +176,10 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
         yield Piece(file, left, start, keys=(after, ()))
 
 
-def has_keys(file: File, request: ReadRequest) -> bool:
-    """Whether what is to be read can be split by its keys."""
+def needs_extracts(file: File, request: ReadRequest) -> bool:
+    """Whether what is to be read has no keys to be split by."""
     with _opened(file, request, WORKING_BYTES // COST) as (_, relation):
-        return bool(relation.keys)
+        return not relation.keys
 
 
 def _extracted_pieces(file: File, request: ReadRequest, size: int, folder: Folder) -> Iterator[Piece]:
@@ -219,13 +222,13 @@ def _rows_after(rows: Iterator[Key], piece: Piece) -> Iterator[Key]:
     return rows
 
 
-def split_roughly(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
+def _split_roughly(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
     """Equal ranges of rowids, if they have few gaps. That takes two lookups, however large the table is."""
     with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
         ends = (f"SELECT {end}({key}) FROM {relation.source}" for key in relation.keys for end in ("min", "max"))
         low, high = (db.execute(sql).fetchone()[0] or 0 for sql in ends) if relation.has_rowid else (0, file.size)
     if high - low >= file.size:  # more rowids than bytes
-        return split(file, request, size)
+        return _split_evenly(file, request, size)
     count = min(-(-file.size // size), high - low + 1)
     bounds: list[Key] = [(), *((low - 1 + (high - low + 1) * n // count,) for n in range(1, count)), ()]
     return (Piece(file, file.size // count, keys=keys) for keys in pairwise(bounds))

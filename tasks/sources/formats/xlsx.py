@@ -17,7 +17,7 @@ from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import KiB, plural
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.sources.formats.csv import TOTAL_ROW, describe_total
-from tokenmill.tasks.sources.formats.csv_header import HEADER_ROWS, NO_HEADER_HINT, find_indexes, find_side_indexes
+from tokenmill.tasks.sources.formats.csv_layout import HEADER_ROWS, NO_HEADER_HINT, find_indexes, find_side_indexes
 from tokenmill.tasks.sources.formats.workbook import (
     LONGEST_ROW_BYTES,
     Row,

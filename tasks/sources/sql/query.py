@@ -22,7 +22,7 @@ from tokenmill.tasks.sources.sql.connect import (
     is_mysql,
     shown,
 )
-from tokenmill.tasks.sources.sql.locks import watching_locks
+from tokenmill.tasks.sources.sql.postgres import watching_locks
 from tokenmill.tasks.sources.sql.rows import BUFFERED_ROWS, Row, fetched, in_parts
 
 TRIES = 3  # in a row that give no new rows

@@ -3,7 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, scrambled, string_buffers
+from tokenmill.tasks.common.arrays import Ints, string_buffers
+from tokenmill.tasks.common.hashing import scrambled
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.encode.compiled.intrinsics import load_u64
@@ -13,7 +14,7 @@ from tokenmill.tasks.encode.compiled.utf8 import read_unit
 from tokenmill.tasks.encode.compiled.words import FIRST_BYTES, empty_word_table, has_room, number_words
 from tokenmill.tasks.encode.unicode import CODE_POINTS
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sort.buckets import write_bucket_file
+from tokenmill.tasks.sort import write_bucket_file
 from tokenmill.tasks.vocab.alphabet import LAST, NOT_FIRST, PLACES
 from tokenmill.tasks.vocab.word_files import ID_BYTES, SCHEMA
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokenmill.tasks.dataset import id_pages, long_row, shards
+from tokenmill.tasks.dataset import parquet_writer, shards
 from tokenmill.tasks.dataset.shards import write_shards
 from tokenmill.tasks.io.folder import Folder
 
@@ -45,15 +45,15 @@ def random_row(rng):
 
 @pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 1500), marks=pytest.mark.heavy)], ids=str)
 def test_random_rows_read_back_in_pyarrow_duckdb_and_polars(tmp_path, monkeypatch, seeds):
-    monkeypatch.setattr(long_row, "LONG_ROW_VALUES", 1)
+    monkeypatch.setattr(parquet_writer, "LONG_ROW_VALUES", 1)
     with duckdb.connect() as database:
         for seed in seeds:
             rng, path = random.Random(seed), tmp_path / f"{seed}.parquet"
-            monkeypatch.setattr(long_row, "CHUNK_VALUES", rng.choice([63, 64, 2**18]))
-            monkeypatch.setattr(long_row, "PAGE_VALUES", rng.choice([63, 64, 2**28]))
+            monkeypatch.setattr(parquet_writer, "CHUNK_VALUES", rng.choice([63, 64, 2**18]))
+            monkeypatch.setattr(parquet_writer, "LONG_PAGE_VALUES", rng.choice([63, 64, 2**28]))
             row = random_row(rng)
             with path.open("wb") as file:
-                long_row.write_long_row(file.write, row)
+                parquet_writer.write_long_row(file.write, row)
             assert pq.read_table(path).equals(row), seed
             assert polars.read_parquet(path).equals(polars.from_arrow(row)), seed
             assert pa.table(database.sql(f"FROM '{path}'")).cast(row.schema).equals(row), seed
@@ -68,12 +68,12 @@ def test_a_long_row_is_not_held_again_while_it_is_written():
         held.append(len(data) + pa.total_allocated_bytes() - before)
         file.write(data)
 
-    long_row.write_long_row(write, row)
+    parquet_writer.write_long_row(write, row)
     assert pq.read_table(file).equals(row)
     assert max(held) < ids.nbytes / 8
 
 
-@pytest.mark.parametrize("length", [5, long_row.LONG_ROW_VALUES + 1])
+@pytest.mark.parametrize("length", [5, parquet_writer.LONG_ROW_VALUES + 1])
 def test_ids_are_stored_plain(tmp_path, length):
     rows = pa.record_batch({"input_ids": pa.array([np.zeros(length, np.uint16)], pa.list_(pa.uint16()))})
     write_shards(Folder(str(tmp_path)), 0, rows.schema, [(rows, length)], 10**9)
@@ -84,7 +84,7 @@ def test_ids_are_stored_plain(tmp_path, length):
 @pytest.mark.parametrize("seed", range(20))
 def test_shards_with_our_own_pages_read_back_equal_in_pyarrow_and_duckdb(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(id_pages, "PAGE_VALUES", rng.choice([1, 7, 2**18]))
+    monkeypatch.setattr(parquet_writer, "PAGE_VALUES", rng.choice([1, 7, 2**18]))
     monkeypatch.setattr(shards, "ROW_GROUP_BYTES", rng.choice([1, 2000]))
 
     def lists(kind, values):

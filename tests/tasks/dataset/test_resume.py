@@ -136,7 +136,7 @@ def test_a_receipt_whose_row_count_was_altered_is_not_trusted(run, rerun, corpus
 def test_a_rerun_does_not_survey_the_input_again(run, tmp_path, settings, monkeypatch):
     paths = [write_jsonl(tmp_path / f"{y}.jsonl", [{"text": "w1", "y": y}] * 2) for y in ("neg", "pos")]
     wanted = read_rows(run(paths, **settings))
-    monkeypatch.setattr("tokenmill.flows.planning.survey.survey_partition", lambda *_: 1 / 0)
+    monkeypatch.setattr("tokenmill.flows.planning.prescan.prescan_partition", lambda *_: 1 / 0)
     assert read_rows(run(paths, **settings)) == wanted
 
 

@@ -201,12 +201,12 @@ def test_a_derived_dataset_follows_its_source(run, derive, corpus, tmp_path):
 @pytest.mark.parametrize("word", ["w10", "w11"])
 def test_a_file_that_is_written_during_the_run_stops_it_only_if_it_differs(run, corpus, monkeypatch, word):
     def check_and_rewrite(ledger, **options):
-        check_claim(ledger, **options)
+        check_lease(ledger, **options)
         if any(ledger.output.scan(".tokenmill/receipts")) and not written:
             written.append(rewrite_in_secret(path, lambda path: write(path, word, rows=10)))
 
-    path, written, check_claim = write(corpus / "a.txt", rows=10), [], Ledger.check_claim
-    monkeypatch.setattr(Ledger, "check_claim", check_and_rewrite)
+    path, written, check_lease = write(corpus / "a.txt", rows=10), [], Ledger.check_lease
+    monkeypatch.setattr(Ledger, "check_lease", check_and_rewrite)
     if word != "w10":
         with pytest.raises(TokenmillError, match="a.txt changed during the run"):
             run(corpus)

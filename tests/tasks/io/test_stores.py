@@ -14,7 +14,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile
 from support import read
 
-from tokenmill.flows.output import claim
+from tokenmill.flows.output import lease
 from tokenmill.tasks.common.errors import InputError, StorageError
 from tokenmill.tasks.io.folder import Folder
 
@@ -176,10 +176,10 @@ def test_a_claim_is_renewed_again_after_any_error(folder, monkeypatch, fail):
             fail()
         has_recovered.set()
 
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.01)
     requests, has_recovered = [], threading.Event()
-    with claim.Claim(folder, print) as held:
+    with lease.Lease(folder, print) as held:
         Store.fault = fault
         assert has_recovered.wait(60)
         held.check(look=True)
-    assert not claim.is_claimed(folder)
+    assert not lease.is_leased(folder)

@@ -9,8 +9,8 @@ import pytest
 from support import flat
 
 from tokenmill import InputError
-from tokenmill.tasks.common.random_order import balanced_order
-from tokenmill.tasks.dataset.group_table import GROUP
+from tokenmill.tasks.common.hashing import balanced_order
+from tokenmill.tasks.dataset.row_groups import GROUP
 from tokenmill.tasks.mix import lane as lane_module
 from tokenmill.tasks.mix.lane import Lane, TokenClock
 from tokenmill.tasks.mix.mixture import token_shares

@@ -8,7 +8,7 @@ from support import PROSE, read
 
 from tokenmill import InputError
 from tokenmill.tasks.sources.formats import frames
-from tokenmill.tasks.sources.formats.csv_dialect import Dialect, RowEnds
+from tokenmill.tasks.sources.formats.csv_layout import Dialect, RowEnds
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from support import read
 from tokenmill import InputError
 from tokenmill.tasks.common.memory import OutOfMemory, TaskMemory
 from tokenmill.tasks.sources.formats import chunks, parquet
-from tokenmill.tasks.sources.formats.arrow_messages import contents_of, scan_messages
+from tokenmill.tasks.sources.formats.arrow import contents_of, scan_messages
 
 SEEDS = range(int(os.environ.get("TOKENMILL_FUZZ_SEEDS", "12")))
 PARTS = [*'ab  ,;|\t""\\\\\n\n[]{}:', "\r\n", "é", "文", "😀", "\u2028", "\0", '\\"', '","', "},{"]

@@ -10,7 +10,7 @@ import pytest
 from support import read, write_jsonl
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.sources.joining import JOINED_BYTES, PieceBatch, join_small
+from tokenmill.tasks.sources.batches import JOINED_BYTES, PieceBatch, join_small
 from tokenmill.tasks.sources.partition import RawBatch
 
 KINDS = ["txt", "jsonl", "csv", "parquet", "arrow", "db"]

@@ -16,7 +16,7 @@ from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.source import open_source
 from tokenmill.tasks.sources.formats import csv as csv_format
-from tokenmill.tasks.sources.formats import jsonl, long_strings
+from tokenmill.tasks.sources.formats import jsonl, quick_json
 
 JSON_DAMAGE = [
     *(b"\n", b"\r", b" ", b'"', b"\\", b"}", b"{", b",", b"\0", b"\xff", b"\xed\xa0\x80", b"\xef\xbb\xbf", b"}\n{"),
@@ -77,9 +77,9 @@ def counting(monkeypatch, module, name):
     return taken
 
 
-@pytest.mark.parametrize("long_bytes", [long_strings.LONG_BYTES, 12])
+@pytest.mark.parametrize("long_bytes", [quick_json.LONG_BYTES, 12])
 def test_json_lines_are_read_alike(tmp_path, monkeypatch, long_bytes):
-    monkeypatch.setattr(long_strings, "LONG_BYTES", long_bytes)
+    monkeypatch.setattr(quick_json, "LONG_BYTES", long_bytes)
     taken = counting(monkeypatch, jsonl, "parse_json")
     for seed in range(400):
         rng = random.Random(seed)
@@ -112,7 +112,7 @@ def test_a_long_json_string_is_decoded_in_parts(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), pytest.param("tsv", "\t", marks=pytest.mark.heavy)])
 def test_csv_is_read_alike(tmp_path, monkeypatch, suffix, delimiter):
-    taken = counting(monkeypatch, csv_format, "parse_csv")
+    taken = counting(monkeypatch, csv_format, "_parse_with_arrow")
     for seed in range(400):
         rng, sink = random.Random(seed), io.StringIO()
         names = rng.choice([["text"], ["id", "text"], ["text", "id", "unused"]])

@@ -1,8 +1,8 @@
-"""One run at a time in a folder, on any storage whose listings are up to date.
+"""A lease keeps a second run out of an output folder, on any storage whose listings are up to date.
 
-A run writes its claim and then looks for others, so of two that start together at least one sees the other. It
-writes the claim anew every few seconds. A claim is dead once its process is gone, or when it has not changed for a
-minute. Only the storage's clock is compared with itself.
+A run writes its lease and then looks for others, so of two that start together at least one sees the other. It
+renews the lease every few seconds. A lease is dead once its process is gone, or when it has not changed for a
+minute. Only the storage's clock is compared with itself. The file's name and the messages call it a claim.
 """
 
 import os
@@ -33,7 +33,7 @@ NAME = re.compile(r"claim-(?P<host>.*)-(?P<machine>\w+)-(?P<pid>\d+)-(?P<born>\d
 _held: set[str] = set()  # by this process
 
 
-def claim_wait_seconds() -> int:
+def lease_wait_seconds() -> int:
     """How long to wait for another run on the same output to end, which TOKENMILL_CLAIM_WAIT_SECONDS sets."""
     given = os.environ.get("TOKENMILL_CLAIM_WAIT_SECONDS") or "0"
     if not given.isdecimal():
@@ -41,27 +41,27 @@ def claim_wait_seconds() -> int:
     return int(given)
 
 
-def is_claimed(folder: Folder) -> bool:
-    """Whether a folder has a claim, living or dead."""
+def is_leased(folder: Folder) -> bool:
+    """Whether a folder has a lease, living or dead."""
     return any(map(NAME.fullmatch, folder.list(HIDDEN)))
 
 
-class Claim:
+class Lease:
     """A lease on an output folder, held and renewed for as long as its `with` block lasts."""
 
     def __init__(self, folder: Folder, say: Callable[[str], None]) -> None:
         self._folder, self._say = folder, say
         host = re.sub(r"[^\w.-]", "_", socket.gethostname())
-        self._name = f"claim-{host}-{_machine()}-{os.getpid()}-{start_time_of(os.getpid())}-{os.urandom(4).hex()}"
+        self._name = f"claim-{host}-{_machine_id()}-{os.getpid()}-{start_time_of(os.getpid())}-{os.urandom(4).hex()}"
         self.path = f"{HIDDEN}/{self._name}"
         self._is_lost, self._renewed, self._stop = False, 0.0, threading.Event()
-        self._keeper = threading.Thread(target=self._keep, name="tokenmill-claim", daemon=True)
+        self._renewer = threading.Thread(target=self._renew_until_stopped, name="tokenmill-lease", daemon=True)
 
     def __enter__(self) -> Self:
         _held.add(self._name)
-        self._keeper.start()
+        self._renewer.start()
         try:
-            self._win()
+            self._acquire()
         except BaseException:
             self.__exit__()
             raise
@@ -70,10 +70,10 @@ class Claim:
     def __exit__(self, *_: object) -> None:
         _held.discard(self._name)
         self._stop.set()
-        self._keeper.join(RELEASE_SECONDS)
+        self._renewer.join(RELEASE_SECONDS)
 
     def check(self, *, look: bool = False) -> None:
-        """Raise if the claim has been lost. With `look`, ask the storage instead of trusting the last renewal."""
+        """Raise if the lease has been lost. With `look`, ask the storage instead of trusting the last renewal."""
         if self._is_lost or (look and self._name not in self._folder.list(HIDDEN)):
             raise TokenmillError(
                 f"This run has lost its claim on {self._folder}: another run took it for dead, or the folder was "
@@ -81,11 +81,11 @@ class Claim:
                 "Once no other is running, rerun the command to resume.",
             )
 
-    def _win(self) -> None:
-        seconds = claim_wait_seconds()
+    def _acquire(self) -> None:
+        seconds = lease_wait_seconds()
         deadline = time.monotonic() + seconds
         for tries in count():
-            if not (rival := self._contend()):
+            if not (rival := self._find_rival()):
                 return
             self._folder.remove(self.path)
             holder = f"{self._folder} is being written by another run: process {rival['pid']} on {rival['host']}."
@@ -105,25 +105,25 @@ class Claim:
             with self._folder.writing(self.path) as handle:
                 handle.write(f"{time.time()}\n".encode())
         except TokenmillError:
-            # An empty claim lets the run go on to remove what fills the disk.
+            # An empty lease lets the run go on to remove what fills the disk.
             if self._folder.is_remote or self._name not in self._folder.list(HIDDEN):
                 raise
 
-    def _contend(self) -> re.Match[str] | None:
+    def _find_rival(self) -> re.Match[str] | None:
         """A living rival, if there is one. Dead ones are removed."""
         self._write()
         entries = self._folder.list(HIDDEN)
         now, listed = entries[self._name].modified if self._name in entries else 0, time.monotonic()
         for rival in filter(None, map(NAME.fullmatch, entries.keys() - {self._name})):
             left = LEASE_SECONDS - max(now - entries[rival[0]].modified, 0) - (time.monotonic() - listed)
-            if _lives_here(rival, left > 0) if rival["machine"] == _machine() else self._beats(rival, left):
+            if _is_alive_here(rival, left > 0) if rival["machine"] == _machine_id() else self._is_renewed(rival, left):
                 return rival
             self._folder.remove(f"{HIDDEN}/{rival[0]}")
         self._write()
         self._renewed = time.time()
         return None
 
-    def _beats(self, rival: re.Match[str], seconds: float) -> bool:
+    def _is_renewed(self, rival: re.Match[str], seconds: float) -> bool:
         path, end = f"{HIDDEN}/{rival[0]}", time.monotonic() + seconds
         first = seen = self._folder.read(path)
         if seconds > 0:
@@ -134,7 +134,7 @@ class Claim:
             seen = self._folder.read(path)
         return seen not in (first, None)
 
-    def _keep(self) -> None:
+    def _renew_until_stopped(self) -> None:
         while not self._stop.wait(BEAT_SECONDS):
             with suppress(Exception):  # the run's own writes will say what is wrong
                 if self._renewed and not self._is_lost:
@@ -147,14 +147,14 @@ class Claim:
         self._is_lost = self._name not in self._folder.list(HIDDEN)
         if not self._is_lost:
             self._write()
-            # A write that was held up for so long may have brought back a claim that another run had removed.
+            # A write that was held up for so long may have brought back a lease that another run had removed.
             if time.time() - self._renewed > LEASE_SECONDS:
                 self._is_lost = any(map(NAME.fullmatch, self._folder.list(HIDDEN).keys() - {self._name}))
             self._renewed = time.time()
 
 
-def _lives_here(rival: re.Match[str], is_fresh: bool) -> bool:
-    """Whether a claim made on this machine is still in force.
+def _is_alive_here(rival: re.Match[str], is_fresh: bool) -> bool:
+    """Whether a lease taken on this machine is still in force.
 
     A living process is not proof: one that has outlived its run, such as a notebook's, may have failed to remove it.
     """
@@ -171,5 +171,5 @@ def _lives_here(rival: re.Match[str], is_fresh: bool) -> bool:
     return is_same and (is_fresh or status == psutil.STATUS_STOPPED)
 
 
-def _machine() -> str:
+def _machine_id() -> str:
     return sha256(repr(host_identity()).encode()).hexdigest()[:12]

@@ -14,18 +14,18 @@ import pytest
 from support import files_under
 
 from tokenmill import InputError, TokenmillError
-from tokenmill.flows.output import claim
-from tokenmill.flows.output.claim import Claim
+from tokenmill.flows.output import lease
+from tokenmill.flows.output.lease import Lease
 from tokenmill.tasks.io.folder import Folder
 
 HOLD = """
 import sys
-from tokenmill.flows.output import claim
+from tokenmill.flows.output import lease
 from tokenmill.tasks.io import folder
-claim.BEAT_SECONDS = 0.1
+lease.BEAT_SECONDS = 0.1
 if sys.argv[2] == "elsewhere":
-    claim._machine = lambda: "other"
-with claim.Claim(folder.Folder(sys.argv[1]), print):
+    lease._machine_id = lambda: "other"
+with lease.Lease(folder.Folder(sys.argv[1]), print):
     print("held", flush=True)
     sys.stdin.read()
 """
@@ -44,8 +44,8 @@ def holder(out, where="here"):
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.1)
-    monkeypatch.setattr(claim, "LEASE_SECONDS", 2)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 2)
 
 
 def test_a_second_run_is_refused_while_the_first_lives_and_not_once_it_is_killed(run, lines_file, out):
@@ -73,20 +73,20 @@ def test_a_scheduled_run_waits_for_the_holder_to_end(run, lines_file, out, quick
 
 
 def test_a_run_that_is_suspended_still_lives(out, monkeypatch):
-    monkeypatch.setattr(claim, "LEASE_SECONDS", 0)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0)
     with holder(out) as first:
         os.kill(first.pid, signal.SIGSTOP)
         os.waitpid(first.pid, os.WUNTRACED)
-        with pytest.raises(InputError, match="another run"), Claim(Folder(str(out)), print):
+        with pytest.raises(InputError, match="another run"), Lease(Folder(str(out)), print):
             pass
 
 
 def test_a_claim_from_another_machine_lasts_while_it_is_renewed(out, quick):
     with holder(out, "elsewhere") as first:
-        with pytest.raises(InputError, match="another run"), Claim(Folder(str(out)), print):
+        with pytest.raises(InputError, match="another run"), Lease(Folder(str(out)), print):
             pass
         first.kill()
-        with Claim(Folder(str(out)), print) as second:
+        with Lease(Folder(str(out)), print) as second:
             assert os.listdir(out / ".tokenmill") == [os.path.basename(second.path)]
 
 
@@ -94,7 +94,7 @@ def test_an_old_claim_from_another_machine_costs_no_wait(out):
     (out / ".tokenmill").mkdir(parents=True)
     (old := out / ".tokenmill/claim-pod-other-1-1-ab").touch()
     os.utime(old, (time.time() - 3600,) * 2)
-    with Claim(Folder(str(out)), pytest.fail):
+    with Lease(Folder(str(out)), pytest.fail):
         assert not old.exists()
 
 
@@ -104,7 +104,7 @@ def test_of_runs_that_start_together_no_two_hold_the_folder(out):
     def contend(_):
         start.wait()
         try:
-            with Claim(Folder(str(out)), print):
+            with Lease(Folder(str(out)), print):
                 end.wait()
                 return True
         except InputError:
@@ -131,12 +131,13 @@ def test_a_disk_that_a_dead_run_has_filled_is_cleared(out):
     code = """
 import pathlib, sys, faults
 from tokenmill.tasks.io import folder
-from tokenmill.flows.output import ledger
+from tokenmill.flows import transaction
+from tokenmill.flows.output import ledger, resume
 from tokenmill.tasks.io import disk_index
 with disk_index.DiskIndex(pathlib.Path(sys.argv[1]).parent) as held:
-    account = ledger.Ledger(folder.Folder(sys.argv[1]), "tokenize", held, overwrite=False)
+    account = ledger.Ledger(resume.find_earlier_runs(folder.Folder(sys.argv[1]), held, overwrite=False))
     faults.limit_files(0)
-    with account.claimed(print):
+    with transaction._leased(account, print):
         pass
 """
     subprocess.run([sys.executable, "-c", code, out], cwd=Path(__file__).parents[2], capture_output=True, check=True)

@@ -1,7 +1,9 @@
-"""All the row groups of a dataset as one array, on which a loader or a mixture works out its order."""
+"""Indexes of a dataset's row groups: a table on which a loader works out its order, and access to rows by number."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Self
 
 import numpy as np
@@ -9,13 +11,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import offsets_of
-from tokenmill.tasks.common.digest import digest_of
+from tokenmill.tasks.common.hashing import digest_of
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.dataset.history import version_folders
 from tokenmill.tasks.dataset.locate import output_of
 from tokenmill.tasks.dataset.manifest import listed_shards
 from tokenmill.tasks.dataset.shards import ShardEntry
-from tokenmill.tasks.dataset.stored import read_row_group
+from tokenmill.tasks.dataset.stored import RowGroup, StoredDataset, read_row_group, row_groups_of
 from tokenmill.tasks.io.folder import Folder
 
 GROUP = np.dtype([(name, np.int64) for name in ("shard", "number", "rows", "bytes", "tokens")])
@@ -70,3 +72,45 @@ def _tokens_by_group(shard: ShardEntry) -> list[int]:
         return shard["group_tokens"]
     borders = offsets_of([size for _, size in shard["row_groups"]]).tolist()
     return list(np.diff([shard["tokens"] * border // max(borders[-1], 1) for border in borders]))
+
+
+class RowIndex:
+    """Reads a dataset's rows by number.
+
+    It keeps the last row group that it read, so that neighbouring rows cost no more reads.
+    """
+
+    def __init__(self, dataset: StoredDataset) -> None:
+        self.dataset = dataset
+        self._groups = list(row_groups_of(dataset.folder))
+        self._last: tuple[RowGroup, pa.RecordBatch] | None = None
+
+    def groups(self) -> list[RowGroup]:
+        """The row groups, in order."""
+        return self._groups
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """All the rows, a row group at a time."""
+        return (self.dataset.read(group, columns) for group in self._groups)
+
+    def take(self, numbers: Iterable[int]) -> pa.Table:
+        """The rows with these numbers, in that order. Each row group is read once."""
+        wanted = np.fromiter(numbers, np.int64)
+        order = np.argsort(wanted, kind="stable")
+        rising = wanted[order]
+        batches = []
+        start = 0
+        while start < len(rising):
+            group = self._groups[bisect_right(self._groups, rising[start], key=attrgetter("first_row")) - 1]
+            end = int(np.searchsorted(rising, group.first_row + group.rows))
+            if end == start:
+                raise IndexError(f"There is no row {rising[start]:,}.")
+            batches.append(self._read(group).take(rising[start:end] - group.first_row))
+            start = end
+        return pa.Table.from_batches(batches, self.dataset.schema).take(np.argsort(order))
+
+    def _read(self, group: RowGroup) -> pa.RecordBatch:
+        last = self._last  # another thread may replace it
+        if last is None or last[0] != group:
+            last = self._last = group, self.dataset.read(group)
+        return last[1]

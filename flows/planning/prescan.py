@@ -1,4 +1,4 @@
-"""Run the probe and the survey on the workers, for the settings that need them."""
+"""Infer the schema and prescan the input on the workers, for the settings that need them."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,28 +9,35 @@ from operator import or_
 from typing import NamedTuple
 
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.incremental import for_each_receipt, run_on_source
 from tokenmill.flows.output.ledger import Ledger
-from tokenmill.flows.resume import for_each_receipt, run_on_source
-from tokenmill.flows.runtime.worker import T
 from tokenmill.tasks.common.units import KiB
-from tokenmill.tasks.dataset.receipts import SURVEYED, Receipt
+from tokenmill.tasks.dataset.manifest import read_settings, write_settings
+from tokenmill.tasks.dataset.receipts import PRESCANNED, Receipt
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskList
 from tokenmill.tasks.io.files import File, concurrently
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.reader import RecordReader
-from tokenmill.tasks.pipeline.source import Source
+from tokenmill.tasks.pipeline.prescan import (
+    PrescanSpec,
+    SchemaSample,
+    infer_schema,
+    prescan_partition,
+    read_labels_seen,
+    sample_schema,
+    up_to_limit,
+    with_reader,
+)
+from tokenmill.tasks.pipeline.source import DaskSource, Source, TableSource
 from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.pipeline.survey import probe, up_to_limit, with_reader
 from tokenmill.tasks.render.labels import LabelsSeen
 from tokenmill.tasks.sources import spool
 from tokenmill.tasks.sources.partition import Extract, Partition, Piece
-from tokenmill.tasks.survey import SurveySpec, labels_in, survey_partition
 
 FEW_LABELS_BYTES = 32 * KiB  # of a partition's labels, up to which those of many partitions are fetched at once
 
 
 class _StoredPlan:
-    """Partitions that wait on disk between the survey and the main pass, so that the driver's memory stays constant.
+    """Partitions that wait on disk between the prescan and the main pass, so that the driver's memory stays constant.
 
     URLs and storage options can hold secrets, and are not written.
     """
@@ -70,70 +77,76 @@ def _with_files(piece: Piece, change: Callable[[File], File]) -> Piece:
     return replace(piece, file=change(piece.file), extract=extract)
 
 
-class Surveyed(NamedTuple):
+class Prescanned(NamedTuple):
     """What the main pass needs to know of its input."""
 
     spec: RecordSpec
     partitions: Iterable[Partition]
     labels: LabelsSeen | None = None
-    receipts: Sequence[Receipt] = ()  # of the survey, for a rerun
+    receipts: Sequence[Receipt] = ()  # of the prescan, for a rerun
     total: int | None = None  # of the main pass, for its progress
     unit: str | None = None
 
 
-def survey_input(context: FlowContext, ledger: Ledger, source: Source) -> Surveyed:
-    """Probe and survey the input as far as the settings require."""
+def prescan_input(context: FlowContext, ledger: Ledger, source: Source) -> Prescanned:
+    """Infer the schema and prescan the input, as far as the settings require."""
     read = source.spec.settings.read
     partitions = source.partitions(context.settings.run.partition_size, ledger.folder)
-    total, unit = (source.size, None) if source.bag is None else (source.bag.npartitions, "partitions")
+    total, unit = (source.bag.npartitions, "partitions") if isinstance(source, DaskSource) else (source.size, None)
     context.progress.begin("Surveying", total, unit)
-    surveyed = _probe(context, source, partitions) if source.needs_probe else Surveyed(source.spec, partitions)
-    if read.limit or source.spec.settings.surveys_labels:
+    prescanned = (
+        _infer_schema(context, source, partitions)
+        if source.needs_schema_sample
+        else Prescanned(source.spec, partitions)
+    )
+    if read.limit or source.spec.settings.prescans_labels:
         context.progress.begin("Surveying", None if read.limit else total, None if read.limit else unit)
-        plan = _StoredPlan(context.disk_index, [source.table.file] if source.table else source.files, ledger.folder)
-        surveyed = _survey(context, ledger, source, surveyed, plan)
+        files = [source.table.file] if isinstance(source, TableSource) else source.files
+        plan = _StoredPlan(context.disk_index, files, ledger.folder)
+        prescanned = _prescan(context, ledger, source, prescanned, plan)
         total = plan.size
-        ledger.save_input_bytes(None if unit else total)
-    return surveyed._replace(total=total, unit=unit)
+        write_settings(ledger.folder, read_settings(ledger.folder) | {"input_bytes": None if unit else total})
+    return prescanned._replace(total=total, unit=unit)
 
 
-def _probe(context: FlowContext, source: Source, partitions: Iterator[Partition]) -> Surveyed:
-    def run(
-        function: Callable[[RecordReader], T], spec: RecordSpec, partitions: Iterable[Partition]
-    ) -> Iterator[tuple[Partition, T]]:
-        return run_on_source(context, source, "survey", partial(with_reader, function, spec), partitions)
+def _infer_schema(context: FlowContext, source: Source, partitions: Iterator[Partition]) -> Prescanned:
+    def sample(spec: RecordSpec, partition: Partition) -> SchemaSample:
+        [(_, result)] = run_on_source(context, source, "survey", partial(with_reader, sample_schema, spec), [partition])
+        return result
 
-    # A probe needs one worker, and starting the others later would start the cluster twice.
+    # This needs one worker, and starting the others later would start the cluster twice.
     if not source.spec.settings.read.limit:
         first = list(islice(partitions, context.pool.worker_limit))
         context.pool.client(len(first))
         partitions = chain(first, partitions)
-    return Surveyed(*probe(source.spec, partitions, run))
+    return Prescanned(*infer_schema(source.spec, partitions, sample))
 
 
-def _survey(context: FlowContext, ledger: Ledger, source: Source, probed: Surveyed, plan: _StoredPlan) -> Surveyed:
-    """Survey the partitions that have no receipt of a survey, and add all those within the limit to `plan`."""
-    read, spec = probed.spec.settings.read, SurveySpec(probed.spec, ledger.folder)
+def _prescan(
+    context: FlowContext, ledger: Ledger, source: Source, inferred: Prescanned, plan: _StoredPlan
+) -> Prescanned:
+    """Prescan the partitions that have no receipt of that, and add all those within the limit to `plan`."""
+    read, spec = inferred.spec.settings.read, PrescanSpec(inferred.spec, ledger.folder)
     receipts = DiskList[Receipt](context.disk_index)
 
     def add(partition: Partition, receipt: Receipt, is_reused: bool) -> None:
         receipts[partition.index] = receipt
 
-    def survey(partitions: Iterable[Partition]) -> None:
-        task = partial(survey_partition, spec)
+    def scan(partitions: Iterable[Partition]) -> None:
+        task = partial(prescan_partition, spec)
         for_each_receipt(context, ledger, source, "survey", task, spec, partitions, add)
 
     def records_in(partition: Partition) -> int:
-        survey([partition])
-        return receipts[partition.index]["counts"][SURVEYED]
+        scan([partition])
+        return receipts[partition.index]["counts"][PRESCANNED]
 
     if read.limit:
-        for partition in up_to_limit(probed.partitions, read.limit, records_in):
+        for partition in up_to_limit(inferred.partitions, read.limit, records_in):
             plan.add(partition)
     else:
-        survey(map(plan.add, probed.partitions))
-    if not probed.spec.settings.surveys_labels:
-        return Surveyed(probed.spec, plan, None, receipts)
+        scan(map(plan.add, inferred.partitions))
+    if not inferred.spec.settings.prescans_labels:
+        return Prescanned(inferred.spec, plan, None, receipts)
     are_few = all(part["bytes"] < FEW_LABELS_BYTES for receipt in receipts for part in receipt["parts"])
-    seen = concurrently(partial(labels_in, ledger.folder), receipts, remote=ledger.folder.is_remote and are_few)
-    return Surveyed(probed.spec, plan, reduce(or_, seen, LabelsSeen()), receipts)
+    seen = concurrently(partial(read_labels_seen, ledger.folder), receipts, remote=ledger.folder.is_remote and are_few)
+    return Prescanned(inferred.spec, plan, reduce(or_, seen, LabelsSeen()), receipts)

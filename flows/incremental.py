@@ -18,7 +18,7 @@ from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.provenance import ReadingSpec
 from tokenmill.tasks.pipeline.reader import too_many_bad_records
-from tokenmill.tasks.pipeline.source import Source
+from tokenmill.tasks.pipeline.source import DaskSource, Source
 from tokenmill.tasks.sources import spool
 from tokenmill.tasks.sources.partition import Partition
 
@@ -76,21 +76,20 @@ def for_each_receipt(
     take: TakeReceipt[Partition],
 ) -> None:
     """Pass each partition's receipt to `take`, in any order. The task runs on those that have none."""
-    if source.bag is None:
-        finder = ReceiptFinder(ledger, spec, source.known, context.disk_index)
+    if not isinstance(source, DaskSource):
+        finder = ReceiptFinder(ledger, spec)
         missing = map(finder.mark_if_unhashed, _without_done(context, ledger, finder.find, partitions, take))
-        for partition, receipt in run_on_source(
-            context, source, name, partial(run_or_hash, task, spec, ledger.folder), missing
-        ):
+        task_or_hash = partial(run_or_hash, task, spec, ledger.folder)
+        for partition, receipt in run_on_source(context, source, name, task_or_hash, missing):
             take(partition, receipt, isinstance(partition, UnhashedPartition))
         return
     # The key of a bag's partition follows from its content, so only its worker can look for its receipt.
     ledger.remove_broken_receipts()
-    resuming = partial(_unless_done, task, spec.key_of, (ledger.folder, *ledger.receipt_folders))
+    resuming = partial(_unless_done, task, spec.key_of, (ledger.folder, *ledger.earlier.receipt_folders))
     for partition, receipt in run_on_source(context, source, name, resuming, partitions):
         is_reused = ledger.reusable(receipt["key"]) is not None
         if not is_reused:
-            ledger.note_work()
+            ledger.record_new_work()
         take(partition, receipt, is_reused)
 
 
@@ -98,11 +97,11 @@ def run_on_source(
     context: FlowContext, source: Source, name: str, task: Task[Partition, T], partitions: Iterable[Partition]
 ) -> Iterator[tuple[Partition, T]]:
     """`run_bag` over some of a source's partitions. Those of a Dask collection are computed where the task runs."""
-    backlog = _backlog_of(context, source)
-    if source.bag is None:
+    if not isinstance(source, DaskSource):
+        backlog = min(SPOOLED_BYTES // context.settings.run.partition_size, BACKLOG) if source.is_spooled else BACKLOG
         return run_bag(context.pool, name, task, partitions, backlog=backlog)
-    with_items = partial(on_items, task, source.spec.request, persisted_names(source.bag))
-    return run_bag(context.pool, name, with_items, partitions, upstream=lambda _: source.bag, backlog=backlog)
+    bag, with_items = source.bag, partial(on_items, task, source.spec.request, persisted_names(source.bag))
+    return run_bag(context.pool, name, with_items, partitions, upstream=lambda _: bag, backlog=bag.npartitions)
 
 
 def _without_done(
@@ -118,15 +117,8 @@ def _without_done(
             take(partition, receipt, True)
             context.progress.reused_bytes += partition.size
         else:
-            ledger.note_work()
+            ledger.record_new_work()
             yield partition
-
-
-def _backlog_of(context: FlowContext, source: Source) -> int:
-    if source.bag is not None:
-        return int(source.bag.npartitions)
-    is_spooled = source.extracted or source.batches is not None
-    return min(SPOOLED_BYTES // context.settings.run.partition_size, BACKLOG) if is_spooled else BACKLOG
 
 
 def _unless_done(
@@ -152,7 +144,7 @@ class _Tally:
         self.reused = 0
 
     def add(self, partition: Descriptor, receipt: Receipt, is_reused: bool) -> None:
-        self._ledger.check_claim()
+        self._ledger.check_lease()
         self.receipts[partition.index] = receipt
         self.reused += is_reused
         self._context.progress.partitions += 1

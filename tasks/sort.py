@@ -14,12 +14,13 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, offsets_of
-from tokenmill.tasks.common.digest import digest_of
+from tokenmill.tasks.common.arrays import Ints, coalesce, offsets_of
 from tokenmill.tasks.common.errors import TokenmillError
-from tokenmill.tasks.common.memory import ReportProgress
+from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import KiB, MiB
 from tokenmill.tasks.dataset.parts import Part, keep_part, new_sink, open_part, path_of
+from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.io.files import concurrently
 from tokenmill.tasks.io.folder import Folder
 
@@ -27,6 +28,10 @@ BUCKETS = 256
 ROW_WEIGHT = 16  # what sorting or hashing a row costs, beside its own bytes
 READ_BYTES = 64 * KiB  # a bucket is small, so reading ahead would fetch mostly those of others
 ORDINARY_BYTES = 64 * MiB  # a file that weighs more holds a long row, and is not read ahead of its turn
+
+KEY = ".key"  # the column in which the rows of `shuffle` and `dedup` carry their key
+# Held twice while they are joined, and 8 bytes a row are the key, so sorting at most doubles it.
+BUCKET_FILE_BYTES = 20 * MiB
 
 
 class BucketFiles(TypedDict):
@@ -137,3 +142,18 @@ def _buckets_of(folder: Folder, buckets: range, file: Part) -> Iterator[pa.Recor
             yield from filter(len, map(reader.get_batch, buckets))
         except pa.ArrowInvalid:
             raise TokenmillError(f"{folder}/{path_of(file)} is damaged.", "Delete it, and rerun.") from None
+
+
+def write_keyed_rows(folder: Folder, batches: Iterable[pa.RecordBatch], depth: int = 0) -> list[Part]:
+    """Write rows as bucket files, by byte `depth` of their KEY. Rows with the same key stay in their order."""
+
+    def bucket_file(rows: pa.RecordBatch) -> Part:
+        return write_bucket_file(folder, rows, rows[KEY].to_numpy(), depth)
+
+    return list(map(bucket_file, coalesce(batches, BUCKET_FILE_BYTES)))
+
+
+def rebucket_rows(folder: Folder, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> Receipt:
+    """The task that divides a bucket range that is too large into new bucket files, by the next byte of the keys."""
+    batches = read_buckets(folder, buckets, report)
+    return write_receipt(folder, buckets.key, (), 0, parts=write_keyed_rows(folder, batches, buckets.depth + 1))

@@ -1,0 +1,92 @@
+"""Stable hashes, and the random orders that follow from them. Receipts' keys and stored outputs depend on these.
+
+The orders use no generator of NumPy's, since it may change their streams in any release.
+"""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.tasks.common.arrays import Ints
+
+
+def digest_of(*facts: object) -> str:
+    """A stable hash of some JSON values or bytes, as 32 hexadecimal digits.
+
+    An iterator counts as the list of its items, and is never held whole.
+    """
+    digest = hashlib.sha256()
+    for text in _as_json(iter(facts)):
+        digest.update(text.encode())
+    return digest.hexdigest()[:32]
+
+
+def _as_json(value: object) -> Iterator[str]:
+    if not isinstance(value, Iterator):
+        yield json.dumps(value, default=_as_text, sort_keys=True)
+        return
+    yield "["
+    for number, item in enumerate(value):
+        yield ", " if number else ""
+        yield from _as_json(item)
+    yield "]"
+
+
+def _as_text(value: object) -> str:
+    """A table's key may also be a UUID, a date or a decimal."""
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def hash_rows(columns: Sequence[tuple[NDArray[Any], Ints]]) -> Ints:
+    """A hash of each row, from each column's values and offsets. Stored splits depend on it."""
+    sums = [0] * (len(columns[0][1]) - 1)
+    for values, offsets in columns:
+        data, bounds = values.data, pairwise(offsets.tolist())
+        sums = [zlib.crc32(data[start:end], before) for (start, end), before in zip(bounds, sums, strict=True)]
+    return np.array(sums, np.uint32)
+
+
+def scrambled(values: Ints, seed: int = 0) -> NDArray[np.uint64]:
+    """SplitMix64: numbers that look random, and differ for different values. Stored outputs depend on it."""
+    mixed = values.astype(np.uint64)
+    if seed:
+        mixed ^= scrambled(np.array([seed], np.uint64))
+    mixed += np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return mixed
+
+
+def permutation(count: int, *seeds: object) -> Ints:
+    """A random order of `count` items."""
+    return np.argsort(scrambled(np.arange(count), _seed_of(*seeds)))
+
+
+def balanced_order(lengths: Ints, *seeds: object) -> Ints:
+    """A random order of rows in which every stretch has about as many tokens as its number of rows leads one to expect.
+
+    The rows are ranked by length. A coin sends one of each two neighbours to the first half of the order and the other
+    to the second, and each half is divided again in the same way. That is a van der Corput sequence, scrambled.
+    """
+    shuffled = permutation(len(lengths), *seeds)
+    by_length = shuffled[np.argsort(lengths[shuffled], kind="stable")]
+    ranks = np.arange(len(lengths), dtype=np.uint64)
+    places: Ints = np.zeros_like(ranks)
+    salts = scrambled(np.arange(len(lengths).bit_length()), _seed_of(*seeds))
+    for level, salt in enumerate(salts):
+        pairs = (ranks >> (level + 1) << level) | places
+        coins = scrambled(pairs ^ salt)
+        places = 2 * places + ((ranks >> level) ^ coins) % 2
+    order: Ints = by_length[np.argsort(places)]
+    return order
+
+
+def _seed_of(*seeds: object) -> int:
+    return int(digest_of(*seeds)[:16], 16)

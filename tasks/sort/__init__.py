@@ -1,1 +1,0 @@
-"""Sorting rows that do not fit in memory."""

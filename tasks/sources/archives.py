@@ -1,0 +1,189 @@
+"""List a tar or a zip, whose members are read in place as if they were the files of a folder."""
+
+import io
+import posixpath
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import IO, NamedTuple
+
+from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.units import MiB
+from tokenmill.tasks.config.formats import FORMATS
+from tokenmill.tasks.io.compression import MAGIC_BYTES, detect_compression
+from tokenmill.tasks.io.files import File, Member, Zipped, storage_errors
+from tokenmill.tasks.io.members import KEPT_BYTES, ArchiveReader, damaged, open_member
+
+END_MARK = bytes(tarfile.BLOCKSIZE)
+VOLUME_LABEL = b"V"  # a header that is no member
+LONGEST_EXTENSION_BYTES = 1 * MiB  # of a header that holds the long name or the pax fields of the next member
+IS_SPARSE = "is stored as a sparse file. Unpack it, or make the tar without --sparse"
+
+ENCRYPTED_FLAG, UTF8_FLAG = 1, 0x800
+ZIP_END_MARK, LONGEST_END_BYTES = b"PK\5\6", 22 + 2**16  # the last record, which may have a comment
+UNSTATED = 0xFFFF
+# Python's readers of the other methods cannot be held to a budget of memory.
+ZIP_METHODS = {zipfile.ZIP_STORED: None, zipfile.ZIP_DEFLATED: "deflate"}
+OTHER_METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "zstd", 95: "xz", 98: "PPMd"}
+
+
+class ArchiveEntry(NamedTuple):
+    """A member that is no folder."""
+
+    name: str
+    size: int
+    member: Member | None  # None for one with no content of its own, such as a symbolic link
+    obstacle: str = ""  # why it cannot be read, and the remedy
+
+
+class Contents(NamedTuple):
+    """An archive's members, each under the path that it would have if the archive were a folder."""
+
+    archive: File
+    entries: dict[str, ArchiveEntry]  # in the order in which they are to be read
+    replaced: list[str]  # the paths that several members have. As in unpacking, the last of them stands.
+
+    def file(self, path: str, format: str) -> File:
+        """One member. Raises InputError if it cannot be read in place, in this format."""
+        archive, entry = self.archive, self.entries[path]
+        name = path[len(archive.path) + 1 :]
+        name = name if archive.path == archive.found_in else f"{archive.name}/{name}"
+        shown = path.encode(errors="backslashreplace").decode()  # a name need not be UTF-8
+        place = archive.url, archive.options, archive.found_in
+        file = File(shown, name, entry.size, archive.stamp, format, *place, member=entry.member, ctime=archive.ctime)
+        if obstacle := entry.obstacle or _obstacle(file):
+            raise InputError(f"{shown} {obstacle}.")
+        return file
+
+    def read(self, path: str) -> bytes:
+        """The bytes of a small member."""
+        if path not in self.entries or not self.entries[path].member:
+            raise FileNotFoundError(path)
+        with self.file(path, "text").open() as handle:
+            return handle.read(KEPT_BYTES)
+
+
+def list_archive(archive: File) -> Contents:
+    """The members in the order of their paths, as a folder's files are. A compressed tar has only its own order."""
+    entries: dict[str, ArchiveEntry] = {}
+    replaced = []
+    for entry in (_tar_entries if archive.format == "tar" else _zip_entries)(archive):
+        path = archive.path + posixpath.normpath(f"/{entry.name.lstrip('/')}")  # without `./` and `../`
+        if path in entries:
+            replaced.append(path)
+        entries[path] = entry
+    return Contents(archive, dict(sorted(entries.items(), key=_place)), replaced)
+
+
+def _place(item: tuple[str, ArchiveEntry]) -> tuple[int, str]:
+    path, member = item[0], item[1].member
+    return member.offset if member and member.compression and not member.zipped else 0, path
+
+
+def _obstacle(file: File) -> str:
+    if FORMATS[file.format].is_database:
+        return "is a database, which SQLite cannot open inside an archive. Unpack it"
+    is_read_in_order = FORMATS[file.format].is_text or file.format == "xlsx"  # which is copied to a temporary file
+    if not is_read_in_order and not file.can_seek and file.size > KEPT_BYTES:
+        return f"is compressed by its archive, and {file.format} is not read in order. Unpack it, or use a plain tar"
+    return ""
+
+
+class _TarFile(io.RawIOBase):
+    """A tar's bytes for `tarfile`. The last read is kept, since going back would decompress the tar from its start."""
+
+    def __init__(self, reader: ArchiveReader) -> None:
+        self._reader, self._position = reader, 0
+        self.last_offset, self.last_read = -1, b""
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset
+        return offset
+
+    def read(self, size: int = -1) -> bytes:
+        if not 0 <= size <= LONGEST_EXTENSION_BYTES or self._position < self.last_offset:
+            raise tarfile.ReadError  # the header before has a size that cannot be true
+        if size and (self._position, size) != (self.last_offset, len(self.last_read)):
+            self.last_offset, self.last_read = self._position, self._reader.read_at(self._position, size)
+        self._position += len(data := self.last_read[:size])
+        return data
+
+
+def _tar_entries(archive: File) -> Iterator[ArchiveEntry]:
+    """List a tar's members in the order in which they lie. A compressed tar is read to its end for that."""
+    with storage_errors(archive.url), archive.open(tarfile.BLOCKSIZE) as handle:
+        compression = detect_compression(handle.read(MAGIC_BYTES))
+    earlier: dict[str, ArchiveEntry] = {}
+    with closing(ArchiveReader(archive, compression)) as reader:
+        for info in _tar_headers(reader):
+            if info.isdir() or info.name.endswith("/") or info.type == VOLUME_LABEL:
+                continue
+            if info.islnk() and (target := earlier.get(info.linkname)):
+                yield target._replace(name=info.name)
+                continue
+            member = Member(open_member, archive, info.offset_data, compression) if info.isreg() else None
+            earlier[info.name] = ArchiveEntry(info.name, info.size, member, IS_SPARSE if info.issparse() else "")
+            yield earlier[info.name]
+
+
+def _tar_headers(reader: ArchiveReader) -> Iterator[tarfile.TarInfo]:
+    """`tarfile` stops in silence at a damaged header, and at the first end mark of tars that were joined."""
+    file, has_ended = _TarFile(reader), False
+    with suppress(tarfile.TarError, ValueError, LookupError, RecursionError):
+        while block := file.read(tarfile.BLOCKSIZE):
+            if not (has_ended := block == END_MARK):
+                file.seek(file.last_offset)
+                tar = tarfile.TarFile(fileobj=file, encoding="utf-8")
+                while info := tar.next():
+                    tar.members.clear()  # type: ignore[attr-defined]  # it would hold them all
+                    yield info
+                if not (has_ended := file.last_read == END_MARK):
+                    break
+    if file.last_read or not has_ended:
+        cause = f"there is no tar header at byte {file.last_offset:,}" if file.last_read else "it has no end mark"
+        raise damaged(reader.archive, cause)
+
+
+def _zip_entries(archive: File) -> Iterator[ArchiveEntry]:
+    """List a zip's members, from the directory at its end."""
+    with storage_errors(archive.url), archive.open() as handle:
+        try:
+            infos = zipfile.ZipFile(handle).infolist()
+        except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+            raise damaged(archive, error) from None
+        if _stated_count(handle, archive.size) not in (len(infos) % 2**16, UNSTATED):
+            raise damaged(archive, "its directory lacks some members")
+    infos.reverse()
+    while infos:
+        info = infos.pop()  # so that each is freed once it is listed
+        name = info.filename.replace("\\", "/")  # as some tools on Windows write it
+        if info.header_offset < 0:
+            raise damaged(archive, "its start is missing")
+        if not name.endswith("/"):
+            stored_name = info.orig_filename.encode("utf-8" if info.flag_bits & UTF8_FLAG else "cp437")
+            zipped = Zipped(info.compress_type, info.compress_size, info.CRC, zlib.crc32(stored_name))
+            member = Member(open_member, archive, info.header_offset, ZIP_METHODS.get(info.compress_type), zipped)
+            yield ArchiveEntry(
+                name, info.file_size, None if stat.S_ISLNK(info.external_attr >> 16) else member, _zip_obstacle(info)
+            )
+
+
+def _stated_count(handle: IO[bytes], size: int) -> int:
+    """How many members the last record counts. `zipfile` does not look, and damage can hide some from it."""
+    handle.seek(max(size - LONGEST_END_BYTES, 0))
+    return int.from_bytes(handle.read().rpartition(ZIP_END_MARK)[2][6:8], "little")
+
+
+def _zip_obstacle(info: zipfile.ZipInfo) -> str:
+    if info.flag_bits & ENCRYPTED_FLAG:
+        return "is encrypted. Unpack the zip with its password, and read the folder"
+    if info.compress_type in ZIP_METHODS:
+        return ""
+    method = OTHER_METHODS.get(info.compress_type, f"method {info.compress_type}")
+    return f"is compressed with {method}, and only Deflate is read in place. Unpack the zip, and read the folder"
