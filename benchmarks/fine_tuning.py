@@ -107,8 +107,8 @@ def offsets(verdict: Verdicts) -> None:
     """On one core, from texts to arrays of ids, offsets and word ids."""
     from transformers import AutoTokenizer
 
-    from tokenmill.tasks.encode.aligner import TextAligner
-    from tokenmill.tasks.encode.alignment import WORD
+    from tokenmill.tasks.encode.encoder import TextAligner
+    from tokenmill.tasks.encode.protocol import WORD
 
     for model in (GPT2, BERT, XLMR):
         reference = AutoTokenizer.from_pretrained(model).backend_tokenizer
@@ -118,7 +118,7 @@ def offsets(verdict: Verdicts) -> None:
             for texts in batches_of(name):
                 array, started = pa.array(texts, pa.string()), time.thread_time()
                 aligned, _ = aligner.align(array)
-                bounds = aligner.reported_offsets(array, aligned)
+                bounds = aligner.trim_offsets(array, aligned)
                 between = time.thread_time()
                 encodings = [reference.encode(text, add_special_tokens=False) for text in texts]
                 expected = [(encoding.ids, encoding.offsets, encoding.word_ids) for encoding in encodings]

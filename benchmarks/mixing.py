@@ -16,7 +16,7 @@ import orjson
 from harness import DATA, GPT2, Verdicts, command, corpus, documents, fresh, measure, rows_of, tokenize
 
 import tokenmill
-from tokenmill.tasks.dataset.row_groups import GroupTable
+from tokenmill.tasks.dataset.row_groups import RowGroupTable
 
 STRETCH, MIXED_TOKENS, TIMED_TOKENS = 10**7, 10**8, 10**8
 REAL = {"prose": 0.5, "multilingual": 0.2, "code": 0.3}
@@ -109,8 +109,8 @@ def check_resuming(verdict: Verdicts) -> None:
 
 
 def check_reads(verdict: Verdicts) -> None:
-    reads, read = Counter[Any](), GroupTable.read
-    GroupTable.read = lambda table, group, columns: reads.update([group.tolist()]) or read(table, group, columns)
+    reads, read = Counter[Any](), RowGroupTable.read
+    RowGroupTable.read = lambda table, group, columns: reads.update([group.tolist()]) or read(table, group, columns)
     for rank in range(8):
         for _ in tokenmill.load(DATA / "mix-packed-code", global_batch_size=64, shuffle=True, rank=rank, world_size=8):
             pass

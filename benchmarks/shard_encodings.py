@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from harness import BERT, GPT2, Verdicts, corpus, documents
 
 import tokenmill
-from tokenmill.tasks.common.arrays import cell_sizes, cut_by_weight
+from tokenmill.tasks.common.arrays import cell_sizes, split_by_weight
 from tokenmill.tasks.dataset.parquet_writer import write_long_row
 from tokenmill.tasks.dataset.shards import ROW_GROUP_BYTES, parquet_options
 
@@ -54,7 +54,7 @@ def least_cpu_seconds(work: Callable[[], object]) -> float:
 
 
 def cost_of(table: pa.Table, options: dict[str, Any]) -> Cost:
-    groups = cut_by_weight(cell_sizes(table["input_ids"].combine_chunks()), ROW_GROUP_BYTES)
+    groups = split_by_weight(cell_sizes(table["input_ids"].combine_chunks()), ROW_GROUP_BYTES)
 
     def write() -> pa.Buffer:
         sink = pa.BufferOutputStream()

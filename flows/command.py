@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.transaction import Plan
-from tokenmill.tasks.config.settings import Schema, Settings
+from tokenmill.tasks.config.settings import CommandSchema, Settings
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import Objective
 
@@ -83,7 +83,7 @@ class Command(Generic[R]):
         set_by_data: The settings whose defaults depend on the dataset, so that a job cannot compare them ahead.
     """
 
-    schema: Schema
+    schema: CommandSchema
     request: type[R]
     plan: Callable[[FlowContext, R], Plan]
     arguments: Collection[str] = ()

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.output.ledger import Ledger
-from tokenmill.flows.output.migrations import UnhashedPartition, run_or_hash
+from tokenmill.flows.output.migrations import UnhashedPartition, run_or_upgrade_receipt
 from tokenmill.flows.output.reuse import ReceiptFinder
 from tokenmill.flows.runtime.bags import BACKLOG, run_bag
-from tokenmill.flows.runtime.collections import on_items, persisted_names
-from tokenmill.flows.runtime.worker import Descriptor, T, Task, W
+from tokenmill.flows.runtime.collections import persisted_names, run_on_bag_partition
+from tokenmill.flows.runtime.worker import PartitionLike, T, Task, W
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.dataset.receipts import Receipt, read_receipt
@@ -27,30 +27,30 @@ SPOOLED_BYTES = 128 * MB  # of a stream, that may wait in the output folder beyo
 TakeReceipt = Callable[[W, Receipt, bool], None]  # a partition, its receipt, and whether an earlier run wrote that
 
 
-class Completed(NamedTuple):
+class CompletedPass(NamedTuple):
     """The outcome of a pass over all the partitions."""
 
     receipts: Sequence[Receipt]  # every partition's, in order
     reused: int  # how many of them an earlier run wrote
 
 
-def run_missing(
+def run_missing_partitions(
     context: FlowContext,
     ledger: Ledger,
     name: str,
     task: Task[W, Receipt],
     key_of: Callable[[W], str],
     partitions: Iterable[W],
-) -> Completed:
+) -> CompletedPass:
     """Run the task on each partition whose key has no reusable receipt."""
     tally = _Tally(context, ledger)
     missing = _without_done(context, ledger, lambda one: ledger.reusable(key_of(one)), partitions, tally.add)
     for partition, receipt in run_bag(context.pool, name, task, missing):
         tally.add(partition, receipt, False)
-    return Completed(tally.receipts, tally.reused)
+    return CompletedPass(tally.receipts, tally.reused)
 
 
-def run_missing_of_source(
+def run_missing_source_partitions(
     context: FlowContext,
     ledger: Ledger,
     source: Source,
@@ -58,11 +58,11 @@ def run_missing_of_source(
     task: Task[Partition, Receipt],
     spec: ReadingSpec,
     partitions: Iterable[Partition],
-) -> Completed:
-    """`run_missing` for the flows that read text, from any kind of source."""
+) -> CompletedPass:
+    """`run_missing_partitions` for the flows that read text, from any kind of source."""
     tally = _Tally(context, ledger)
     for_each_receipt(context, ledger, source, name, task, spec, partitions, tally.add)
-    return Completed(tally.receipts, tally.reused)
+    return CompletedPass(tally.receipts, tally.reused)
 
 
 def for_each_receipt(
@@ -79,7 +79,7 @@ def for_each_receipt(
     if not isinstance(source, DaskSource):
         finder = ReceiptFinder(ledger, spec)
         missing = map(finder.mark_if_unhashed, _without_done(context, ledger, finder.find, partitions, take))
-        task_or_hash = partial(run_or_hash, task, spec, ledger.folder)
+        task_or_hash = partial(run_or_upgrade_receipt, task, spec, ledger.folder)
         for partition, receipt in run_on_source(context, source, name, task_or_hash, missing):
             take(partition, receipt, isinstance(partition, UnhashedPartition))
         return
@@ -100,7 +100,7 @@ def run_on_source(
     if not isinstance(source, DaskSource):
         backlog = min(SPOOLED_BYTES // context.settings.run.partition_size, BACKLOG) if source.is_spooled else BACKLOG
         return run_bag(context.pool, name, task, partitions, backlog=backlog)
-    bag, with_items = source.bag, partial(on_items, task, source.spec.request, persisted_names(source.bag))
+    bag, with_items = source.bag, partial(run_on_bag_partition, task, source.spec.request, persisted_names(source.bag))
     return run_bag(context.pool, name, with_items, partitions, upstream=lambda _: bag, backlog=bag.npartitions)
 
 
@@ -143,14 +143,14 @@ class _Tally:
         self.receipts = DiskList[Receipt](context.disk_index)
         self.reused = 0
 
-    def add(self, partition: Descriptor, receipt: Receipt, is_reused: bool) -> None:
+    def add(self, partition: PartitionLike, receipt: Receipt, is_reused: bool) -> None:
         self._ledger.check_lease()
         self.receipts[partition.index] = receipt
         self.reused += is_reused
         self._context.progress.partitions += 1
         self._context.progress.skipped.update(receipt["skipped"])
         if isinstance(partition, Partition):
-            spool.remove_files(partition, self._ledger.folder)
+            spool.remove_spooled_files(partition, self._ledger.folder)
         self._bad_records += len(receipt["bad_records"])
         if self._bad_records > (most := self._context.settings.run.max_bad_records):
             raise too_many_bad_records(most, receipt["bad_records"][-1])

@@ -9,13 +9,13 @@ from itertools import chain, groupby
 from operator import attrgetter, itemgetter
 
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.incremental import run_missing
+from tokenmill.flows.incremental import run_missing_partitions
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.runtime.worker import Task
 from tokenmill.tasks.dataset.parts import Part
-from tokenmill.tasks.dataset.receipts import Receipt, paths_of
+from tokenmill.tasks.dataset.receipts import Receipt, receipt_paths
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
-from tokenmill.tasks.sort import BUCKETS, BucketFiles, BucketRange, groups_of, list_bucket_files
+from tokenmill.tasks.sort import BUCKETS, BucketFiles, BucketRange, group_bucket_files, list_bucket_files
 
 KEY_BYTES = 8
 
@@ -50,7 +50,7 @@ class BucketRanges:
     def rebucketed_files(self) -> Iterator[str]:
         """The paths of the receipts and bucket files that were written to make these ranges."""
         for receipt in chain.from_iterable(self.rebucketed):
-            yield from paths_of(receipt)
+            yield from receipt_paths(receipt)
 
 
 def plan_bucket_ranges(
@@ -74,12 +74,12 @@ def plan_bucket_ranges(
             if files["weight"] <= round_bytes or files["rows"] <= BUCKETS or len(prefix) // 2 == KEY_BYTES - 1:
                 ready.add(prefix, files, max(round_bytes // max(files["weight"], 1), 1))
                 continue
-            for group in groups_of(ledger.folder, files, round_bytes):
+            for group in group_bucket_files(ledger.folder, files, round_bytes):
                 large.add(prefix, group, 1)
         if not large.count:
             return ready
         context.progress.begin("Sorting", large.size)
-        done = run_missing(context, ledger, "rebucket", rebucket, attrgetter("key"), large)
+        done = run_missing_partitions(context, ledger, "rebucket", rebucket, attrgetter("key"), large)
         ready.rebucketed.append(done.receipts)
         pairs = zip(large.with_prefixes(), done.receipts, strict=True)
         level = ((prefix, part) for (prefix, _), receipt in pairs for part in receipt["parts"])

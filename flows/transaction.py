@@ -12,18 +12,24 @@ from itertools import chain
 from typing import Any, Final, NamedTuple, cast
 
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.output.carry_over import CarriedOver
-from tokenmill.flows.output.inventory import data_files, describing_files, shards_in
+from tokenmill.flows.output.carry_over import CarriedOverRows
+from tokenmill.flows.output.inventory import data_files, list_shard_files, metadata_files
 from tokenmill.flows.output.lease import Lease, is_leased
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.output.resume import OVERWRITING
-from tokenmill.flows.output.swap import drop_versions, list_obsolete, remove_inner_folder, swap, write_guard
+from tokenmill.flows.output.swap import (
+    remove_old_versions,
+    remove_version_folder,
+    swap,
+    write_incomplete_marker,
+    write_obsolete_list,
+)
 from tokenmill.flows.runtime.bags import check_cluster
 from tokenmill.tasks.common.errors import InputError, TokenmillError
-from tokenmill.tasks.common.hashing import digest_of
-from tokenmill.tasks.common.versions import own_versions
+from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.common.versions import installed_versions
 from tokenmill.tasks.dataset.check import read_summary
-from tokenmill.tasks.dataset.history import FIRST_RUN_GUARD, GUARD, GUARDS, History
+from tokenmill.tasks.dataset.history import FIRST_RUN_GUARD, GUARD, GUARDS, VersionHistory
 from tokenmill.tasks.dataset.locate import STAGING
 from tokenmill.tasks.dataset.manifest import (
     MANIFEST,
@@ -35,13 +41,13 @@ from tokenmill.tasks.dataset.manifest import (
     Manifest,
     ManifestLists,
     SavedSettings,
-    draft_manifest,
     find_manifest,
     listed_shards,
+    write_draft_manifest,
     write_settings,
 )
 from tokenmill.tasks.dataset.parts import PARTS
-from tokenmill.tasks.dataset.receipts import RECEIPTS, total
+from tokenmill.tasks.dataset.receipts import RECEIPTS, sum_counts
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.summary import DryRun, RunFacts, Summary, Totals
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
@@ -64,7 +70,7 @@ class PlannedOutput:
     files: Collection[str] = ()  # that will stand beside the shards
     source_marks: Sequence[str] = ()
     tokenizer_from: Folder | None = None  # the dataset whose tokenizer it gets
-    carried: CarriedOver | None = None
+    carried: CarriedOverRows | None = None
 
 
 class Draft(NamedTuple):
@@ -147,7 +153,7 @@ def _begin(kind: str, planned: PlannedOutput) -> None:
     ledger, earlier = planned.ledger, planned.ledger.earlier
     ledger.check_lease(look=True)
     if ledger.output / STAGING not in earlier.receipt_folders:
-        remove_inner_folder(ledger.output / STAGING)
+        remove_version_folder(ledger.output / STAGING)
     if earlier.is_finished:
         ledger.folder.remove_all(planned.files)  # the swap would bring in those of a killed run, if this one wrote none
     elif not earlier.receipt_folders:
@@ -161,20 +167,20 @@ def _begin(kind: str, planned: PlannedOutput) -> None:
         document["source_marks"] = list(planned.source_marks)
     write_settings(ledger.folder, document)
     if not earlier.is_finished and kind not in NO_DATASET:
-        write_guard(ledger.output, FIRST_RUN_GUARD)
+        write_incomplete_marker(ledger.output, FIRST_RUN_GUARD)
 
 
 def _discard(ledger: Ledger) -> None:
     """Remove the output with all its versions, and nothing else."""
     output = ledger.output
     ledger.check_lease(look=True)
-    remove_inner_folder(output / STAGING)
-    if any(shards_in(output)):
-        write_guard(output, FIRST_RUN_GUARD)
+    remove_version_folder(output / STAGING)
+    if any(list_shard_files(output)):
+        write_incomplete_marker(output, FIRST_RUN_GUARD)
     output.remove(MANIFEST)
-    drop_versions(output, 0)
+    remove_old_versions(output, 0)
     output.remove_all(data_files(output))
-    for name in (*GUARDS, *describing_files(output)):
+    for name in (*GUARDS, *metadata_files(output)):
         output.remove(name)
     for name in (RECEIPTS, PARTS, TOKENIZER):
         output.remove_tree(name)
@@ -184,17 +190,17 @@ def _prepare(context: FlowContext, ledger: Ledger, draft: Draft) -> _Prepared:
     """Write the facts of the run, and the manifest under a temporary name. No reader sees them yet."""
     ledger.check_lease(look=True)
     is_replacing, (version, keep_versions) = ledger.earlier.is_finished, ledger.earlier.history
-    manifest: Manifest = {"kind": context.settings.command, "versions": own_versions(), **draft.manifest}
+    manifest: Manifest = {"kind": context.settings.command, "versions": installed_versions(), **draft.manifest}
     is_new_version = is_replacing and not _is_unchanged(ledger.output, manifest, draft.lists.shards)
     asked = context.settings.run.keep_versions
-    history = History(version + is_new_version, keep_versions if asked is None else asked)
+    history = VersionHistory(version + is_new_version, keep_versions if asked is None else asked)
     ledger.folder.write_json(RUN, {**draft.facts, **history._asdict()})
     if ledger.has_new_work or not is_replacing:
         memory_use = {"ceiling": draft.facts["memory_bytes"], **context.progress.meter.history()}
         ledger.folder.write_json(MEMORY_USE, memory_use)
     if is_replacing:
-        list_obsolete(ledger.output, _obsolete_files(ledger, draft))
-    return _Prepared(ledger, draft_manifest(ledger.folder, manifest, draft.lists), is_new_version)
+        write_obsolete_list(ledger.output, _obsolete_files(ledger, draft))
+    return _Prepared(ledger, write_draft_manifest(ledger.folder, manifest, draft.lists), is_new_version)
 
 
 def _is_unchanged(output: Folder, manifest: Manifest, shards: Iterable[ShardEntry]) -> bool:
@@ -207,7 +213,7 @@ def _hash_content(manifest: Manifest, shards: Iterable[ShardEntry]) -> str:
     """Hash all that a reader gets. An input that was only touched changes the manifest, but not this."""
     tokenizer = manifest.get("tokenizer", {}).get("sha256")
     facts = [manifest.get(name) for name in ("kind", "classes", "files", "pad_id", "eos_id")]
-    return digest_of(tokenizer, facts, iter(shards))
+    return stable_hash(tokenizer, facts, iter(shards))
 
 
 def _obsolete_files(ledger: Ledger, draft: Draft) -> Iterator[str]:
@@ -215,9 +221,9 @@ def _obsolete_files(ledger: Ledger, draft: Draft) -> Iterator[str]:
     wanted = ledger.kept_files
     assert wanted
     listed = (entry["name"] for entry in chain(draft.lists.shards, draft.manifest.get("files", ())))
-    for name in chain(listed, describing_files(ledger.folder), (MEMORY_USE, MANIFEST)):
+    for name in chain(listed, metadata_files(ledger.folder), (MEMORY_USE, MANIFEST)):
         wanted[name] = True
-    names = chain(data_files(ledger.output), describing_files(ledger.output))
+    names = chain(data_files(ledger.output), metadata_files(ledger.output))
     return (name for name in names if not wanted.get(name))
 
 
@@ -225,7 +231,7 @@ def _publish(outputs: Sequence[_Prepared]) -> None:
     """Complete some outputs that belong together, so that no reader gets an old one beside a new one."""
     for ledger, _, is_new_version in outputs:
         if is_new_version and len(outputs) > 1:
-            write_guard(ledger.output, GUARD)
+            write_incomplete_marker(ledger.output, GUARD)
     for ledger, manifest_name, _ in outputs:
         ledger.folder.move(manifest_name, MANIFEST)  # from here on, tokenmill opens the new version
     for ledger, _, _ in outputs:
@@ -266,8 +272,8 @@ def _is_split(folder: Folder) -> bool:
 def _sum_splits(context: FlowContext, splits: Mapping[str, Summary]) -> dict[str, Any]:
     each, first = splits.values(), next(iter(splits.values()))
     warnings = dict.fromkeys(warning for split in each for warning in split["warnings"])
-    totals = total({name: split[name] for name in SUMMED if name in split} for split in each)
+    totals = sum_counts({name: split[name] for name in SUMMED if name in split} for split in each)
     reused = sum(split["partitions_reused"] for split in each)
     facts = context.facts(warnings, reused, first["engine"], first["engine_reason"])
-    shared = {"skipped": total(split["skipped"] for split in each), "classes": first["classes"]}
+    shared = {"skipped": sum_counts(split["skipped"] for split in each), "classes": first["classes"]}
     return {"output": str(context.output), **totals, **shared, **facts, "splits": splits}

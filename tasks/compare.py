@@ -9,9 +9,9 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Flags, string_buffers
+from tokenmill.tasks.common.arrays import Bools, string_buffers
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
-from tokenmill.tasks.encode.config import BYTE_TOKENS, has_byte_level, token_of, vocab_of
+from tokenmill.tasks.encode.config import BYTE_TOKENS, bytes_to_byte_level, has_byte_level, read_vocab
 from tokenmill.tasks.encode.encoder import TextEncoder
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
 from tokenmill.tasks.pipeline.reader import RENDERED, RecordReader
@@ -21,7 +21,7 @@ from tokenmill.tasks.sources.partition import Partition
 IS_SPACE = np.isin(np.arange(256), list(b" \t\n\r\f\v"))
 
 
-class Compared(NamedTuple):
+class ComparedTokenizer(NamedTuple):
     """A tokenizer to measure, and the path of its `tokenizer.json`."""
 
     facts: TokenizerInfo
@@ -29,17 +29,17 @@ class Compared(NamedTuple):
 
 
 @dataclass
-class Usage:
+class TokenCounts:
     """What one tokenizer has made of some text."""
 
-    is_used: Flags  # by id
+    is_used: Bools  # by id
     text_bytes: int = 0
     words: int = 0
     tokens: int = 0
     fallback_tokens: int = 0
     unknown_tokens: int = 0
 
-    def add(self, other: "Usage") -> None:
+    def add(self, other: "TokenCounts") -> None:
         """Count more text."""
         self.is_used |= other.is_used
         self.text_bytes += other.text_bytes
@@ -50,11 +50,15 @@ class Usage:
 
 
 def measure_partition(
-    spec: RecordSpec, tokenizers: Sequence[Compared], partition: Partition, memory: TaskMemory, report: ReportProgress
-) -> tuple[list[Usage], dict[str, int]]:
+    spec: RecordSpec,
+    tokenizers: Sequence[ComparedTokenizer],
+    partition: Partition,
+    memory: TaskMemory,
+    report: ReportProgress,
+) -> tuple[list[TokenCounts], dict[str, int]]:
     """Each tokenizer's usage, and the records that were skipped, by reason."""
     loaded = thread_cached([one.facts.digest for one in tokenizers], lambda: list(map(_loaded, tokenizers)))
-    usages = [Usage(np.zeros(one.facts.vocab_size, np.bool_)) for one in tokenizers]
+    usages = [TokenCounts(np.zeros(one.facts.vocab_size, np.bool_)) for one in tokenizers]
     reader = RecordReader(partition, spec, memory, on_read=lambda done_bytes: report(done_bytes, 0))
     for batch in reader.batches():
         for texts in (batch[f"{RENDERED}{number}"] for number in range(spec.renderer.sequence_count)):
@@ -68,18 +72,18 @@ def measure_partition(
                 counts = np.bincount(tokens.ids, minlength=len(is_fallback))
                 unknown = int(counts[one.facts.unknown[1]]) if one.facts.unknown else 0
                 fallback = int(counts[is_fallback].sum())
-                usage.add(Usage(counts > 0, text_bytes, words, len(tokens.ids), fallback, unknown))
+                usage.add(TokenCounts(counts > 0, text_bytes, words, len(tokens.ids), fallback, unknown))
     return usages, dict(reader.skipped)
 
 
-def _loaded(tokenizer: Compared) -> tuple[TextEncoder, Flags]:
+def _loaded(tokenizer: ComparedTokenizer) -> tuple[TextEncoder, Bools]:
     """The encoder, and by id whether a token is the unknown one or a single byte of a longer character."""
     facts, saved = tokenizer.facts, tokenizer.path.read_bytes()
     config, is_fallback = orjson.loads(saved), np.zeros(facts.vocab_size, np.bool_)
     tokens = [*BYTE_TOKENS][128:] if config["model"].get("byte_fallback") else []
-    tokens += [token_of(bytes([byte])) for byte in range(128, 256)] if has_byte_level(config) else []
+    tokens += [bytes_to_byte_level(bytes([byte])) for byte in range(128, 256)] if has_byte_level(config) else []
     tokens += [facts.unknown[0]] if facts.unknown else []
-    vocab = vocab_of(config)
+    vocab = read_vocab(config)
     is_fallback[[vocab[token] for token in tokens if token in vocab]] = True
     del config, vocab
     return TextEncoder(saved, facts.engine, split_special=facts.split_special, has_small_cache=True), is_fallback

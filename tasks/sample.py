@@ -16,18 +16,18 @@ from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import UNLIMITED, OutOfMemory, TaskMemory
 from tokenmill.tasks.dataset.decode import RowDecoder
-from tokenmill.tasks.dataset.receipts import total
+from tokenmill.tasks.dataset.receipts import sum_counts
 from tokenmill.tasks.dataset.shards import write_shards
 from tokenmill.tasks.encode.batch import BatchEncoder
-from tokenmill.tasks.encode.kinds import encoder_for
+from tokenmill.tasks.encode.kinds import get_cached_encoder
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.convert import LABEL
 from tokenmill.tasks.pipeline.prescan import infer_schema, sample_schema
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.rows import CountedRows, RowPipeline, TokenizeSpec
-from tokenmill.tasks.render.answers import FORMAT_COUNTS, check_one_format
-from tokenmill.tasks.render.labels import labels_seen, number_labels
-from tokenmill.tasks.shape.columns import Objective, columns_of
+from tokenmill.tasks.render.answers import FORMAT_COUNTS, check_formats_not_mixed
+from tokenmill.tasks.render.labels import build_label_encoder, scan_labels
+from tokenmill.tasks.shape.columns import Objective, describe_columns
 from tokenmill.tasks.sources.partition import Partition
 
 SHOWN_ROWS = 3
@@ -42,7 +42,7 @@ def sample_partitions(
     memory: TaskMemory,
 ) -> dict[str, Any]:
     """Run the first batch of each partition into a folder that is thrown away, and describe the rows."""
-    encoder = encoder_for(spec.tokenizer, lambda: tokenizer_json, memory)
+    encoder = get_cached_encoder(spec.tokenizer, lambda: tokenizer_json, memory)
     if not spec.records.renderer.gives_ids:
         BatchEncoder(spec.tokenizer, encoder, memory, Counter()).encode(pa.array(["loads the kernels"]))
     if needs_schema_sample:
@@ -53,8 +53,8 @@ def sample_partitions(
     # Rows of word labels cannot be made without numbers, so the sample's classes serve.
     if spec.layout.objective is Objective.WORD_LABELS:
         firsts = (next(RecordReader(partition, spec.records, memory).batches(), None) for partition in partitions)
-        seen = labels_seen(batch[LABEL] for batch in firsts if batch)
-        spec = replace(spec, labels=number_labels(spec.records.settings, seen))
+        seen = scan_labels(batch[LABEL] for batch in firsts if batch)
+        spec = replace(spec, labels=build_label_encoder(spec.records.settings, seen))
     counts, skipped = [], []
     lengths: list[Ints] = [np.empty(0, np.int64)]
     shown: list[pa.RecordBatch] = []
@@ -67,7 +67,7 @@ def sample_partitions(
     with tempfile.TemporaryDirectory(prefix="tokenmill-", dir=_spill_dir(spec)) as output:
         for partition in partitions:
             try:
-                first_batch = _first_batch_of(RecordReader(partition, spec.records, memory))
+                first_batch = _limit_to_first_batch(RecordReader(partition, spec.records, memory))
                 started = time.perf_counter()
                 pipeline = RowPipeline(spec, encoder, RecordReader(first_batch, spec.records, memory), lengths.append)
                 rows = map(show, pipeline.rows())
@@ -83,16 +83,16 @@ def sample_partitions(
             }
             counts.append(pipeline.totals() | costs)
             skipped.append(pipeline.skipped())
-    sums = total(counts)
-    check_one_format(sums)
+    sums = sum_counts(counts)
+    check_formats_not_mixed(sums)
     all_lengths = np.concatenate(lengths)
     percentiles = np.percentile(all_lengths, PERCENTILES, method="nearest").tolist() if len(all_lengths) else []
-    columns = columns_of(spec.schema, [name for name, _ in spec.records.kept], spec.layout.objective)
+    columns = describe_columns(spec.schema, [name for name, _ in spec.records.kept], spec.layout.objective)
     classes = spec.labels.classes if spec.labels else None
     decoder = RowDecoder(Tokenizer.from_buffer(tokenizer_json), columns, spec.layout.objective, classes)
     return {
         **{name: count for name, count in sums.items() if name not in FORMAT_COUNTS},
-        "skipped": total(skipped),
+        "skipped": sum_counts(skipped),
         "length_percentiles": dict(zip(map(str, PERCENTILES), percentiles, strict=False)),
         "first_rows": decoder.rows(shown, SHOWN_ROWS),
     }
@@ -104,7 +104,7 @@ def _spill_dir(spec: TokenizeSpec) -> str | None:
     return folder if folder and os.path.isdir(folder) else None
 
 
-def _first_batch_of(reader: RecordReader) -> Partition:
+def _limit_to_first_batch(reader: RecordReader) -> Partition:
     """The reader's partition, limited to the records that give its first batch."""
     next(reader.batches(), None)
     return replace(reader.partition, limit=reader.records or None)

@@ -14,14 +14,14 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, coalesce, offsets_of
+from tokenmill.tasks.common.arrays import Ints, coalesce_batches, lengths_to_offsets
 from tokenmill.tasks.common.errors import TokenmillError
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import KiB, MiB
-from tokenmill.tasks.dataset.parts import Part, keep_part, new_sink, open_part, path_of
+from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink, open_part, part_path
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
-from tokenmill.tasks.io.files import concurrently
+from tokenmill.tasks.io.files import map_concurrently
 from tokenmill.tasks.io.folder import Folder
 
 BUCKETS = 256
@@ -62,13 +62,13 @@ class BucketRange:
     @property
     def key(self) -> str:
         """A hash of its files and buckets, for the key of a receipt."""
-        return digest_of(self.files["key"], self.numbers.start, self.numbers.stop)
+        return stable_hash(self.files["key"], self.numbers.start, self.numbers.stop)
 
     def __str__(self) -> str:
         return f"bucket range {self.index}"
 
 
-def weight_of(rows: pa.RecordBatch) -> int:
+def estimate_sort_bytes(rows: pa.RecordBatch) -> int:
     """About how many bytes of memory it takes to hold these rows and sort or hash them."""
     return int(rows.nbytes) + ROW_WEIGHT * len(rows)
 
@@ -76,12 +76,12 @@ def weight_of(rows: pa.RecordBatch) -> int:
 def write_bucket_file(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: int) -> Part:
     """Write rows as a bucket file, by byte `depth` of their keys, counted from the highest."""
     buckets = (keys >> np.uint64(56 - 8 * depth)).astype(np.uint8)
-    order, bounds = np.argsort(buckets, kind="stable"), offsets_of(np.bincount(buckets, minlength=BUCKETS))
+    order, bounds = np.argsort(buckets, kind="stable"), lengths_to_offsets(np.bincount(buckets, minlength=BUCKETS))
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
     with new_sink(folder) as sink, pa.ipc.new_file(sink, rows.schema, options=options) as writer:
         for start, end in pairwise(bounds.tolist()):
             writer.write_batch(rows if end - start == len(rows) else rows.take(order[start:end]))
-    return keep_part(folder, sink, ".arrow") | {"rows": len(rows), "weight": weight_of(rows)}
+    return commit_part(folder, sink, ".arrow") | {"rows": len(rows), "weight": estimate_sort_bytes(rows)}
 
 
 def list_bucket_files(folder: Folder, parts: Iterable[Part]) -> BucketFiles:
@@ -90,7 +90,7 @@ def list_bucket_files(folder: Folder, parts: Iterable[Part]) -> BucketFiles:
 
     def lines() -> Iterator[bytes]:
         for part in parts:
-            files["key"] = digest_of(files["key"], part["name"])
+            files["key"] = stable_hash(files["key"], part["name"])
             files["count"] += 1
             files["rows"] += part["rows"]
             files["weight"] += part["weight"]
@@ -101,7 +101,7 @@ def list_bucket_files(folder: Folder, parts: Iterable[Part]) -> BucketFiles:
     return files
 
 
-def groups_of(folder: Folder, files: BucketFiles, group_bytes: int) -> Iterator[BucketFiles]:
+def group_bucket_files(folder: Folder, files: BucketFiles, group_bytes: int) -> Iterator[BucketFiles]:
     """The same files, in groups that weigh about `group_bytes`."""
     parts = _listed(folder, files)
 
@@ -124,10 +124,10 @@ def read_buckets(folder: Folder, buckets: BucketRange, report: ReportProgress) -
 
     It takes a few small reads from each file, so behind a URL several files are read at once.
     """
-    size, read = buckets.size, partial(_buckets_of, folder, buckets.numbers)
+    size, read = buckets.size, partial(_read_file_buckets, folder, buckets.numbers)
     files = _listed(folder, buckets.files)
     if folder.is_remote and buckets.files["heaviest"] < ORDINARY_BYTES:
-        parts: Iterator[Iterable[pa.RecordBatch]] = concurrently(lambda one: list(read(one)), files, remote=True)
+        parts: Iterator[Iterable[pa.RecordBatch]] = map_concurrently(lambda one: list(read(one)), files, remote=True)
     else:
         parts = map(read, files)
     for number, batches in enumerate(parts):
@@ -135,13 +135,13 @@ def read_buckets(folder: Folder, buckets: BucketRange, report: ReportProgress) -
         yield from batches
 
 
-def _buckets_of(folder: Folder, buckets: range, file: Part) -> Iterator[pa.RecordBatch]:
+def _read_file_buckets(folder: Folder, buckets: range, file: Part) -> Iterator[pa.RecordBatch]:
     with open_part(folder, file, READ_BYTES) as handle:
         try:
             reader = pa.ipc.open_file(handle, options=pa.ipc.IpcReadOptions(use_threads=False))
             yield from filter(len, map(reader.get_batch, buckets))
         except pa.ArrowInvalid:
-            raise TokenmillError(f"{folder}/{path_of(file)} is damaged.", "Delete it, and rerun.") from None
+            raise TokenmillError(f"{folder}/{part_path(file)} is damaged.", "Delete it, and rerun.") from None
 
 
 def write_keyed_rows(folder: Folder, batches: Iterable[pa.RecordBatch], depth: int = 0) -> list[Part]:
@@ -150,7 +150,7 @@ def write_keyed_rows(folder: Folder, batches: Iterable[pa.RecordBatch], depth: i
     def bucket_file(rows: pa.RecordBatch) -> Part:
         return write_bucket_file(folder, rows, rows[KEY].to_numpy(), depth)
 
-    return list(map(bucket_file, coalesce(batches, BUCKET_FILE_BYTES)))
+    return list(map(bucket_file, coalesce_batches(batches, BUCKET_FILE_BYTES)))
 
 
 def rebucket_rows(folder: Folder, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> Receipt:

@@ -6,12 +6,12 @@ from itertools import starmap
 import pyarrow as pa
 
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.dataset.manifest import saved_tokenizer
+from tokenmill.tasks.dataset.manifest import read_tokenizer_json
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dataset.shards import write_shards
-from tokenmill.tasks.encode.kinds import encoder_for
+from tokenmill.tasks.encode.kinds import get_cached_encoder
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.provenance import hashing
+from tokenmill.tasks.pipeline.provenance import hash_while_reading
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.rows import CountedRows, RowPipeline, TokenizeSpec
 from tokenmill.tasks.sources.partition import Partition
@@ -21,7 +21,7 @@ def tokenize_partition(
     spec: TokenizeSpec, folder: Folder, partition: Partition, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
     """Write the partition's shards to `folder`, and then its receipt."""
-    encoder = encoder_for(spec.tokenizer, partial(saved_tokenizer, folder), memory)
+    encoder = get_cached_encoder(spec.tokenizer, partial(read_tokenizer_json, folder), memory)
 
     def report_bytes(done_bytes: int, _: int = 0) -> None:
         report(done_bytes, pipeline.counts["tokens"])
@@ -30,7 +30,7 @@ def tokenize_partition(
         report_bytes(reader.done_bytes)
         return batch, tokens
 
-    with hashing(spec, partition, report_bytes) as (observed, provenance):
+    with hash_while_reading(spec, partition, report_bytes) as (observed, provenance):
         reader = RecordReader(observed, spec.records, memory, on_read=report_bytes)
         pipeline = RowPipeline(spec, encoder, reader)
         rows = starmap(reported, pipeline.rows())

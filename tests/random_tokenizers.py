@@ -13,9 +13,14 @@ from tokenizers import normalizers as n
 from tokenizers import pre_tokenizers as p
 
 from tokenmill.tasks.common.arrays import string_buffers
-from tokenmill.tasks.encode.compiled.recipe import NotCovered, build_recipe, build_words_recipe, choose_engine
+from tokenmill.tasks.encode.compiled.recipe import (
+    UnsupportedTokenizerError,
+    choose_engine,
+    plan_encoding_stages,
+    plan_word_stages,
+)
 from tokenmill.tasks.encode.compiled.spans import END
-from tokenmill.tasks.encode.compiled.stages import Stages
+from tokenmill.tasks.encode.compiled.stages import TextToWordStages
 from tokenmill.tasks.encode.config import BYTE_TOKENS, SPLIT_PATTERNS
 from tokenmill.tasks.encode.encoder import TextEncoder
 
@@ -168,7 +173,7 @@ def compare_in_pieces(seed):
     tokenizer, texts = random_case(seed)
     expected = {text: ids for text in texts if (ids := reference_ids(tokenizer, text)) is not None}
     saved = tokenizer.to_str().encode()
-    engine, _ = choose_engine(lambda: build_recipe(orjson.loads(saved)), "auto")
+    engine, _ = choose_engine(lambda: plan_encoding_stages(orjson.loads(saved)), "auto")
     engines, differences = sorted({"reference", engine}), []
     for engine in engines:
         encoder = TextEncoder(saved, engine, split_special=tokenizer.encode_special_tokens)
@@ -176,7 +181,7 @@ def compare_in_pieces(seed):
         found = id_lists(encoder.encode(pa.array(list(expected), pa.string())).tokens)
         wrong = [text for text, ids in zip(expected, found, strict=True) if ids != expected[text]]
         differences += [f"seed {seed}, {engine} engine: {text!a}" for text in wrong[:1]]
-    return Outcome(engines, len(encoder._cutter.cuts(memoryview(texts[3].encode()))), differences)
+    return Outcome(engines, len(encoder._cutter.find_cuts(memoryview(texts[3].encode()))), differences)
 
 
 def words_of(pre_tokenizer, texts, normalizer=None):
@@ -184,7 +189,7 @@ def words_of(pre_tokenizer, texts, normalizer=None):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
     config, words = orjson.loads(tokenizer.to_str()), [[]]
-    text, starts, ends, _ = Stages(config, build_words_recipe(config)).words(*string_buffers(pa.array(texts)))
+    text, starts, ends, _ = TextToWordStages(config, plan_word_stages(config)).words(*string_buffers(pa.array(texts)))
     for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
         if start == END:
             words.append([])
@@ -201,7 +206,7 @@ def compare_pattern(seed):
     replace = n.Replace(Regex(pattern), rng.choice(["", "x", "▁▁"]))
     try:
         found = zip(words_of(split, texts), map("".join, words_of(None, texts, replace)), strict=True)
-    except NotCovered:
+    except UnsupportedTokenizerError:
         return None
 
     def expected(text):

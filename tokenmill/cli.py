@@ -19,8 +19,8 @@ from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import COLLECTION_THRESHOLD
 from tokenmill.tasks.common.units import format_bytes, plural
 from tokenmill.tasks.config.groups import RunSettings
-from tokenmill.tasks.config.settings import COMPARE, RUN, TOKENIZE, TRAIN, Schema, Settings, keywords_of
-from tokenmill.tasks.config.values import choices_of, flag_of, format_setting
+from tokenmill.tasks.config.settings import COMPARE, RUN, TOKENIZE, TRAIN, CommandSchema, Settings, keyword_fields
+from tokenmill.tasks.config.values import format_setting, keyword_to_flag, literal_choices
 
 if TYPE_CHECKING:
     from tokenmill.tasks.io.folder import Folder
@@ -38,16 +38,16 @@ RETRY_SECONDS = 0.05
 def _option(name: str, field: Any) -> click.Option:
     extra, help = field.json_schema_extra, field.description
     if field.annotation is bool:
-        return click.Option([flag_of(name)], is_flag=True, help=help)
-    metavar = extra["metavar"] or "|".join(choices_of(field.annotation))
+        return click.Option([keyword_to_flag(name)], is_flag=True, help=help)
+    metavar = extra["metavar"] or "|".join(literal_choices(field.annotation))
     if field.default and not field.is_required():
         help += f" Default: {(format_bytes if metavar == 'SIZE' else format_setting)(field.default)}."
     return click.Option(
-        [flag_of(name)], metavar=metavar, multiple=extra["repeatable"], required=field.is_required(), help=help
+        [keyword_to_flag(name)], metavar=metavar, multiple=extra["repeatable"], required=field.is_required(), help=help
     )
 
 
-def setting_flags(schema: Schema, *only: str) -> list[click.Parameter]:
+def setting_flags(schema: CommandSchema, *only: str) -> list[click.Parameter]:
     """A flag for each of a command's settings, or just for those named in `only`."""
     fields = schema.keywords
     return [_option(name, fields[name]) for name in only or fields]
@@ -56,14 +56,14 @@ def setting_flags(schema: Schema, *only: str) -> list[click.Parameter]:
 class SettingsCommand(click.Command):
     """A command with a flag for each setting. Its help lists the usual flags first, and the others by group."""
 
-    def __init__(self, *arguments: Any, schema: Schema, **keywords: Any) -> None:
+    def __init__(self, *arguments: Any, schema: CommandSchema, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.schema = schema
         self.params += setting_flags(schema)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """Write the flags to the help, in one section for each group."""
-        headings = {name: group.__doc__ for group in self.schema.groups for name in keywords_of(group)}
+        headings = {name: group.__doc__ for group in self.schema.groups for name in keyword_fields(group)}
         headings = {name: heading for name, heading in headings.items() if name not in COMMON}
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
@@ -86,7 +86,7 @@ class Commands(click.Group):
         return super().resolve_command(ctx, args)
 
 
-def _help_of(name: str) -> str:
+def _command_help(name: str) -> str:
     return f"{COMMANDS[name]} Run it again to resume."
 
 
@@ -105,10 +105,10 @@ def _deriving_command(name: str) -> click.Command:
     def derive(datasets: str | tuple[str, ...], output: str, against: tuple[str, ...] = (), **options: Any) -> None:
         from tokenmill.execute import dataset_request, execute
 
-        settings = _settings_of(command.schema, options)
+        settings = _parse_settings(command.schema, options)
         execute(settings, dataset_request(settings, datasets, against), output, None, is_command=True)
 
-    return SettingsCommand(name, schema=command.schema, callback=derive, params=parameters, help=_help_of(name))
+    return SettingsCommand(name, schema=command.schema, callback=derive, params=parameters, help=_command_help(name))
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -117,7 +117,7 @@ def cli() -> None:
     """Tokenize a corpus of any size to Parquet, inside a memory ceiling, with the same ids as Hugging Face."""
 
 
-@cli.command(cls=SettingsCommand, schema=TOKENIZE, help=f"{_help_of('tokenize')}\n\nFor example: {EXAMPLE}")
+@cli.command(cls=SettingsCommand, schema=TOKENIZE, help=f"{_command_help('tokenize')}\n\nFor example: {EXAMPLE}")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option("--tokenizer", metavar="NAME_OR_PATH", required=True, help="A Hub name, a folder or a tokenizer.json.")
 @click.option("--output", metavar="DIR", required=True, help="The dataset's folder.")
@@ -126,7 +126,7 @@ def tokenize(inputs: tuple[str, ...], tokenizer: str, output: str, **options: An
     _execute_on_text(TOKENIZE, inputs, output, options, tokenizer=tokenizer)
 
 
-@cli.command(cls=SettingsCommand, schema=TRAIN, help=_help_of("train"))
+@cli.command(cls=SettingsCommand, schema=TRAIN, help=_command_help("train"))
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option("--output", metavar="DIR", required=True, help="The tokenizer's folder.")
 @click.option("--like", metavar="NAME_OR_PATH", help="Copy this tokenizer's steps and special tokens.")
@@ -143,7 +143,7 @@ def train(inputs: tuple[str, ...], output: str, **options: Any) -> None:
 @click.option("--tokenizer", metavar="NAME_OR_PATH", required=True, multiple=True, help="One to measure. Repeatable.")
 def compare(inputs: tuple[str, ...], tokenizer: tuple[str, ...], **options: Any) -> None:
     """Measure how well each tokenizer fits each input."""
-    settings = _settings_of(COMPARE, options)
+    settings = _parse_settings(COMPARE, options)
     from tokenmill.execute import run_comparison
 
     result = run_comparison(inputs, tokenizer, settings, is_command=True)
@@ -161,15 +161,15 @@ def run(job: str, **options: Any) -> None:
     run_job(job, None, options, is_command=True)
 
 
-def _settings_of(schema: Schema, options: dict[str, Any]) -> Settings:
+def _parse_settings(schema: CommandSchema, options: dict[str, Any]) -> Settings:
     given = {name: value for name, value in options.items() if value != () and value is not False}
     return Settings.parse(given, schema)
 
 
 def _execute_on_text(
-    schema: Schema, inputs: tuple[str, ...], output: str, options: dict[str, Any], **arguments: str | None
+    schema: CommandSchema, inputs: tuple[str, ...], output: str, options: dict[str, Any], **arguments: str | None
 ) -> None:
-    settings = _settings_of(schema, options)
+    settings = _parse_settings(schema, options)
     from tokenmill.execute import execute
 
     execute(settings, load_command(schema.command).request(inputs, **arguments), output, None, is_command=True)
@@ -188,11 +188,11 @@ def _latest(path: str, storage_option: tuple[str, ...]) -> "Folder":
 
 
 def _folder(path: str, storage_option: tuple[str, ...]) -> "Folder":
-    from tokenmill.dataset import folder_at
+    from tokenmill.dataset import to_folder
 
     if os.path.isfile(path):
         raise InputError(f"{path} is a file.", "Name the dataset's folder.")
-    return folder_at(path, RunSettings.pick({"storage_option": storage_option}).storage_option)
+    return to_folder(path, RunSettings.pick({"storage_option": storage_option}).storage_option)
 
 
 @_dataset_command
@@ -258,7 +258,7 @@ def report(path: str, storage_option: tuple[str, ...], json: bool, output: str |
 
 
 for _name in COMMANDS.keys() - cli.commands.keys():
-    cli.add_command(click.Command(_name, help=_help_of(_name)))
+    cli.add_command(click.Command(_name, help=_command_help(_name)))
 
 
 def stop_quietly_on_signals() -> None:

@@ -12,17 +12,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.feed.collate import pad_id_of
-from tokenmill.feed.collator import Collator, with_borders
-from tokenmill.tasks.common.errors import InputError, TokenmillError, did_you_mean, listing
+from tokenmill.feed.collate import Collator, add_document_borders, choose_pad_id
+from tokenmill.tasks.common.errors import InputError, TokenmillError, did_you_mean, quote_names
 from tokenmill.tasks.dataset.check import read_summary
 from tokenmill.tasks.dataset.history import current_folder, find_version, version_folder
-from tokenmill.tasks.dataset.locate import located_urls
+from tokenmill.tasks.dataset.locate import locate_shard_urls
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, read_manifest
 from tokenmill.tasks.dataset.row_groups import RowIndex
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import Summary
-from tokenmill.tasks.io.files import absolute, redacted
+from tokenmill.tasks.io.files import absolute_url, redact_credentials
 from tokenmill.tasks.io.folder import Folder
 
 if TYPE_CHECKING:
@@ -109,7 +108,7 @@ class Dataset:
     @property
     def files(self) -> list[str]:
         """The shards, in input order. URLs come without any credentials."""
-        return list(map(redacted, self._urls))
+        return list(map(redact_credentials, self._urls))
 
     @property
     def classes(self) -> list[str] | None:
@@ -184,7 +183,7 @@ class Dataset:
         rows = datasets.load_dataset("parquet", data_files=self._patterns, split="train", storage_options=options)
         if not self._rows.dataset.is_packed:
             return rows
-        return with_borders(rows, self._summary["tokens"] // len(self) + 1)
+        return add_document_borders(rows, self._summary["tokens"] // len(self) + 1)
 
     def collator(self) -> Callable[[Sequence[Mapping[str, Any]]], dict[str, Any]]:
         """A `data_collator` for transformers' `Trainer`, which turns rows of `to_hf()` into PyTorch tensors.
@@ -195,7 +194,7 @@ class Dataset:
         Example:
             >>> collate = tokenmill.open("out").collator()
         """
-        return Collator.of(self._rows.dataset, pad_id_of(self._manifest["pad_id"], self._manifest["eos_id"]))
+        return Collator.of(self._rows.dataset, choose_pad_id(self._manifest["pad_id"], self._manifest["eos_id"]))
 
     @property
     def _folder(self) -> Folder:
@@ -215,7 +214,7 @@ class Dataset:
     @property
     def _urls(self) -> list[str]:
         folder = self._folder
-        return located_urls(folder, (shard["name"] for shard in listed_shards(folder)))
+        return locate_shard_urls(folder, (shard["name"] for shard in listed_shards(folder)))
 
     @property
     def _patterns(self) -> list[str]:
@@ -240,7 +239,7 @@ class Dataset:
 
     def _column(self, name: str) -> pa.ChunkedArray:
         if name not in self.columns:
-            columns = listing(self.columns)
+            columns = quote_names(self.columns)
             raise InputError(
                 f"{self._output} has no column {name!r}. It has: {columns}.", did_you_mean(name, self.columns)
             )
@@ -267,23 +266,23 @@ def open(
         >>> len(data) == data.summary["rows"]
         True
     """
-    return Dataset(folder_at(path, storage_option or {}), version)
+    return Dataset(to_folder(path, storage_option or {}), version)
 
 
-def folder_at(path: DatasetLike, options: Mapping[str, Any]) -> Folder:
+def to_folder(path: DatasetLike, options: Mapping[str, Any]) -> Folder:
     """The folder that a path, a URL or a Dataset stands for."""
     if isinstance(path, Dataset):
         return path._output
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise InputError(f"{path!r} is no folder for a dataset.", "Give a path or a URL.")
-    return Folder(absolute(os.fspath(path)), options)
+    return Folder(absolute_url(os.fspath(path)), options)
 
 
 def dataset_folder(path: DatasetLike, options: Mapping[str, Any], version: int | None = None) -> Folder:
     """The folder to read a dataset from: that of this version, else that of a Dataset's own, else the latest's."""
     if isinstance(path, Dataset) and version is None:
         return path._folder
-    return version_folder(folder_at(path, options), version)
+    return version_folder(to_folder(path, options), version)
 
 
 def is_pinned(dataset: DatasetLike) -> bool:
@@ -291,7 +290,7 @@ def is_pinned(dataset: DatasetLike) -> bool:
     return isinstance(dataset, Dataset) and dataset._is_pinned
 
 
-def as_input(source: Any) -> Any:
+def dataset_to_input(source: Any) -> Any:
     """A Dataset that is passed as raw input, as for `ids=`, is read as its Parquet files."""
     if not isinstance(source, Dataset):
         return source
@@ -338,4 +337,4 @@ def named_datasets(given: Datasets | DatasetLike) -> dict[str, DatasetLike]:
 def _named(dataset: DatasetLike) -> tuple[str, DatasetLike]:
     if isinstance(dataset, str) and (match := NAMED.fullmatch(dataset)):
         return match[1], match[2]
-    return str(folder_at(dataset, {})).rpartition("/")[2], dataset
+    return str(to_folder(dataset, {})).rpartition("/")[2], dataset

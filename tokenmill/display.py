@@ -12,8 +12,8 @@ from typing import Any, TextIO
 
 import orjson
 
-from tokenmill.tasks.common.errors import listing
-from tokenmill.tasks.common.units import format_bytes, format_seconds, plural, printable
+from tokenmill.tasks.common.errors import quote_names
+from tokenmill.tasks.common.units import escape_unprintable, format_bytes, format_seconds, plural
 from tokenmill.tasks.config.recorded import describe_settings
 
 SHOWN_CHARS, SHOWN_PASSAGES = 400, 40
@@ -32,17 +32,17 @@ Facts = Mapping[str, Any]
 
 def say(text: str) -> None:
     """Print a message to standard error, with control characters escaped."""
-    print(_painted(printable(text), sys.stderr), file=sys.stderr, flush=True)
+    print(_painted(escape_unprintable(text), sys.stderr), file=sys.stderr, flush=True)
 
 
 def show(text: str) -> None:
     """Print a result to standard output, with control characters escaped."""
-    print(_painted(printable(text), sys.stdout), flush=True)
+    print(_painted(escape_unprintable(text), sys.stdout), flush=True)
 
 
 def print_json(value: Any) -> None:
     """Print a value to standard output as one line of JSON."""
-    print(printable(orjson.dumps(value, default=str).decode()), flush=True)
+    print(escape_unprintable(orjson.dumps(value, default=str).decode()), flush=True)
 
 
 def _painted(text: str, stream: TextIO) -> str:
@@ -72,7 +72,7 @@ def _accounts(facts: Facts) -> dict[str, str]:
         "conflicts": f"{plural(conflicts, 'record')} kept, with an earlier text and other labels" if conflicts else "",
         "datasets": NEXT_LINE.join(starmap(_mixed, facts.get("datasets", {}).items())),
         "unknown": plural(facts["unknown_tokens"], "token") if facts.get("unknown_tokens") else "",
-        "classes": listing(facts["classes"], 10) if facts.get("classes") else "",
+        "classes": quote_names(facts["classes"], 10) if facts.get("classes") else "",
         "truncated": f"{plural(facts['truncated_tokens'], 'token')} from {plural(cut, 'record')}" if cut else "",
     }
 

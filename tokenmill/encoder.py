@@ -9,15 +9,15 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import cell_sizes, cut_by_weight
-from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.arrays import cell_sizes, split_by_weight
+from tokenmill.tasks.common.errors import Fault, InputError
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode import encoder
-from tokenmill.tasks.encode.load import TOKENIZER_FILE, name_of, save_object
+from tokenmill.tasks.encode.load import TOKENIZER_FILE, get_tokenizer_name, save_tokenizer_object
 from tokenmill.tasks.pipeline.tokenizer import prepare_tokenizer
 from tokenmill.tasks.render.text import renderer
-from tokenmill.tasks.shape.rows import wrapped
+from tokenmill.tasks.shape.rows import add_special_tokens
 from tokenmill.tasks.sources.cells import as_text
 
 SLICE_BYTES = 8 * MiB
@@ -51,8 +51,8 @@ class Encoder:
     ) -> None:
         settings = Settings.parse({"split_special_tokens": split_special_tokens, "engine": engine})
         with tempfile.TemporaryDirectory(prefix="tokenmill-") as path:
-            if (name := name_of(tokenizer)) is None:
-                save_object(tokenizer, Path(path))
+            if (name := get_tokenizer_name(tokenizer)) is None:
+                save_tokenizer_object(tokenizer, Path(path))
             facts = prepare_tokenizer(name, Path(path), settings, renderer("text", settings), log.warning)
             self.__setstate__((Path(path, TOKENIZER_FILE).read_bytes(), facts, special_tokens))
 
@@ -93,11 +93,11 @@ class Encoder:
             with self._lock:
                 tokens, refused = self._encoder.encode(part, facts.dtype)
             if refused:
-                raise InputError(f"Text {done + min(refused)}: {refused[min(refused)]}.")
+                raise refused[min(refused)].as_error(f"Text {done + min(refused)}")
             done, ids = done + len(part), ids + len(tokens.ids) + len(part) * (len(template) - 1)
             if ids >= 2**31:
                 raise InputError("The texts give more ids than an Arrow list array holds.", "Encode fewer at a time.")
-            parts.append(wrapped(tokens, template))
+            parts.append(add_special_tokens(tokens, template))
         if not parts:
             return pa.array([], pa.list_(pa.type_for_alias(facts.dtype)))
         return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
@@ -128,13 +128,13 @@ def _slices(texts: pa.Array | pa.ChunkedArray) -> Iterator[pa.StringArray]:
     if (texts.type.value_type if pa.types.is_dictionary(texts.type) else texts.type) not in TEXT_TYPES:
         raise InputError(f"encode takes strings, and got an array of {texts.type}.", "Cast it first.")
     for chunk in texts.chunks if isinstance(texts, pa.ChunkedArray) else [texts]:
-        for start, end in cut_by_weight(cell_sizes(chunk), SLICE_BYTES):
+        for start, end in split_by_weight(cell_sizes(chunk), SLICE_BYTES):
             yield chunk[start:end].cast(pa.string()).fill_null("")
 
 
 def _check_unicode(texts: pa.StringArray, first: int) -> None:
     """Parquet lets any bytes pass for a string, and the kernels trust what they read."""
-    faults: dict[int, str] = {}
+    faults: dict[int, Fault] = {}
     as_text("text", texts, faults)
     if faults:
         raise InputError(f"Text {first + min(faults)} is not valid UTF-8.", "Fix it.")

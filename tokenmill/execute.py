@@ -16,26 +16,25 @@ from rich.table import Table
 from rich.text import Text
 
 from tokenmill import display
-from tokenmill.dataset import DatasetLike, dataset_folder, folder_at, named_datasets
+from tokenmill.dataset import DatasetLike, dataset_folder, named_datasets, to_folder
 from tokenmill.flows.command import DatasetRequest, Request, TextRequest
 from tokenmill.flows.commands import load_command
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.monitor.meter import MemoryMeter
-from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, Progress, Snapshot
-from tokenmill.flows.runtime.collections import client_for, default_client
+from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, MemoryMeter, Progress, Snapshot
+from tokenmill.flows.runtime.collections import choose_client, default_client
 from tokenmill.flows.runtime.pool import WorkerPool, open_pool
 from tokenmill.flows.transaction import transact
 from tokenmill.tasks.common.errors import InputChanged, InputError, TokenmillError
 from tokenmill.tasks.config.groups import RunSettings
 from tokenmill.tasks.config.settings import Settings
-from tokenmill.tasks.dataset.locate import output_of
+from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.encode.cache import cache_home
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.io.disk_index import DiskIndex
-from tokenmill.tasks.io.files import is_within, redacted
+from tokenmill.tasks.io.files import is_within, redact_credentials
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sources.sql.connect import is_database_url, shown
+from tokenmill.tasks.sources.sql.connect import is_database_url, redact_database_url
 
 if TYPE_CHECKING:
     from tokenmill.flows.commands.compare import Comparison
@@ -95,7 +94,7 @@ class Runner:
 
 def output_folder(output: Any, run: RunSettings) -> Folder:
     """The output, with the storage options that are meant for it."""
-    return folder_at(output, run.output_storage_option or run.storage_option)
+    return to_folder(output, run.output_storage_option or run.storage_option)
 
 
 def dataset_request(settings: Settings, datasets: Any, against: Sequence[DatasetLike] = ()) -> DatasetRequest:
@@ -108,7 +107,7 @@ def dataset_request(settings: Settings, datasets: Any, against: Sequence[Dataset
 
 def check_working_folders(run: RunSettings, dataset: Folder) -> None:
     """Raise InputError if the spill folder or the cache lies in a dataset, whose readers would take it for data."""
-    dataset = output_of(dataset)
+    dataset = output_root(dataset)
     for name, place in (("--spill-dir", run.spill_dir), ("TOKENMILL_CACHE", str(cache_home()))):
         if place and is_within(place, dataset.url):
             raise InputError(f"{name} {place} is, or is inside, {dataset}.", "Give it a folder of its own.")
@@ -137,14 +136,14 @@ def execute(
         for dataset in (*request.datasets.values(), *request.against):
             check_working_folders(settings.run, dataset)
     elif client is None and not settings.run.scheduler:
-        client = client_for(request.source, settings.run)
+        client = choose_client(request.source, settings.run)
     with open_runner(settings.run, client, is_command=is_command, runs_one_flow=True) as runner:
         result = runner.run(runner.context(settings, output), request)
-    conclude(result, settings.run, is_command=is_command)
+    print_result(result, settings.run, is_command=is_command)
     return result
 
 
-def conclude(result: Summary | DryRun, run: RunSettings, *, is_command: bool) -> None:
+def print_result(result: Summary | DryRun, run: RunSettings, *, is_command: bool) -> None:
     """Print the warnings and the JSON. That comes last, so it is also the last line of a log of both streams."""
     if is_command:
         for warning in result["warnings"]:
@@ -216,4 +215,7 @@ def _by_name(given: Any, kind: str) -> dict[str, Any]:
         return {str(name): item for name, item in items.items()}
     if not all(isinstance(item, str | os.PathLike) for item in items):
         raise InputError(f"Each {kind} that is an object needs a name.", "Pass a dict, such as {'mine': ...}.")
-    return {shown(item) if is_database_url(item) else redacted(os.fspath(item)): item for item in items}
+    return {
+        redact_database_url(item) if is_database_url(item) else redact_credentials(os.fspath(item)): item
+        for item in items
+    }

@@ -4,19 +4,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final, cast
 
 from tokenmill.dataset import dataset_folder
-from tokenmill.execute import Runner, check_working_folders, conclude, dataset_request, open_runner
+from tokenmill.execute import Runner, check_working_folders, dataset_request, open_runner, print_result
 from tokenmill.flows.command import DatasetTraits, Forecast, Request, TextRequest
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.planning.source import open_input
-from tokenmill.job_file import Job, Step, at, read_job
+from tokenmill.job_file import Job, Step, errors_at, read_job
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.dataset.manifest import NO_DATASET, read_manifest
 from tokenmill.tasks.dataset.summary import Summary
-from tokenmill.tasks.io.files import absolute, real_place
+from tokenmill.tasks.io.files import absolute_url, canonical_url
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.layout import check_shape
-from tokenmill.tasks.pipeline.spec import record_spec
+from tokenmill.tasks.pipeline.spec import build_record_spec
 from tokenmill.tasks.sources.splits import TRAIN
 
 SUMMED: Final = ("partitions", "partitions_reused", "retries", "workers_lost", "seconds")
@@ -28,9 +28,9 @@ def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command:
     job = read_job(path, overrides, has_client=client is not None)
     summaries: list[Summary] = []
     for step in job.steps:
-        with at(step.place):
+        with errors_at(step.place):
             for dataset in [step.output] if step.command.reads_text else [step.output, *step.reads]:
-                check_working_folders(job.run, Folder(absolute(dataset)))
+                check_working_folders(job.run, Folder(absolute_url(dataset)))
     with open_runner(job.run, client, is_command=is_command, runs_one_flow=False) as runner:
         makers = _check_steps(runner, job)
         if job.run.dry_run:
@@ -38,31 +38,31 @@ def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command:
             runner.progress.say(f"Dry run: the checks of {steps} passed, and nothing was written.")
         for number, step in enumerate(() if job.run.dry_run else job.steps, 1):
             runner.progress.say(f"Step {number} of {len(job.steps)}: {step.settings.command}")
-            with at(step.place):
+            with errors_at(step.place):
                 result = cast(
-                    Summary, runner.run(runner.context(step.settings, step.output), _request_of(job, step, makers))
+                    Summary, runner.run(runner.context(step.settings, step.output), _build_request(job, step, makers))
                 )
             summaries.append({"command": step.settings.command, **result})
-        summary = _summary_of(summaries, runner.progress.meter.peak)
-    conclude(summary, job.run, is_command=is_command)
+        summary = _summarize_job(summaries, runner.progress.meter.peak)
+    print_result(summary, job.run, is_command=is_command)
     return summary
 
 
 def _check_steps(runner: Runner, job: Job) -> Makers:
     makers: Makers = {}
     for step in job.steps:
-        with at(step.place):
+        with errors_at(step.place):
             # The first step's own checks come before any work anyway.
             if makers or job.run.dry_run:
                 context = runner.context(step.settings, step.output)
                 with context.resources:
                     _check_step(context, job, step, makers)
-            output = real_place(step.output)
+            output = canonical_url(step.output)
             makers |= dict.fromkeys([f"{output}/{name}" for name in step.splits] or [output], step)
     return makers
 
 
-def _request_of(job: Job, step: Step, makers: Makers) -> Request:
+def _build_request(job: Job, step: Step, makers: Makers) -> Request:
     if not step.command.reads_text:
         datasets = dict(zip(step.names, step.inputs, strict=True)) if step.names else step.inputs[0]
         return dataset_request(step.settings, datasets, step.against)
@@ -76,23 +76,23 @@ def _request_of(job: Job, step: Step, makers: Makers) -> Request:
 
 
 def _waits_for(paths: Iterable[str], makers: Makers) -> bool:
-    return any(real_place(path) in makers for path in paths)
+    return any(canonical_url(path) in makers for path in paths)
 
 
 def _check_step(context: FlowContext, job: Job, step: Step, makers: Makers) -> None:
     """Plan the step if all that it reads is there already, and else make the checks that the earlier steps allow."""
     settings, command = step.settings, step.command
     if not _waits_for([*step.reads, *step.arguments.values()], makers):
-        command.plan(context, _request_of(job, step, makers))
+        command.plan(context, _build_request(job, step, makers))
     elif not command.reads_text:
         _check_output(context, step)
         for path in step.reads:
-            if real_place(path) not in makers:
+            if canonical_url(path) not in makers:
                 read_manifest(dataset_folder(path, settings.run.storage_option))
-        datasets = [_foresee(path, makers) for path in step.reads if real_place(path) in makers]
+        datasets = [_foresee(path, makers) for path in step.reads if canonical_url(path) in makers]
         command.check_forecast(Forecast(settings, step.names, datasets))
     elif settings.command == "tokenize" and not _waits_for(step.reads, makers):  # only its tokenizer is missing
-        request = cast(TextRequest, _request_of(job, step, makers))
+        request = cast(TextRequest, _build_request(job, step, makers))
         check_shape(settings, open_input(context, request, settings).spec.renderer)
         _check_output(context, step)
 
@@ -104,12 +104,12 @@ def _check_output(context: FlowContext, step: Step) -> None:
 
 def _foresee(path: str, makers: Makers) -> DatasetTraits:
     """Describe a dataset by the steps that will make it. Raises InputError if they will make none."""
-    maker = makers[real_place(path)]
+    maker = makers[canonical_url(path)]
     if (kind := maker.settings.command) in NO_DATASET:
         raise InputError(f"{path} will hold {NO_DATASET[kind]}, and no dataset.", "Set `input`.")
     lineage = [step.settings for step in _lineage(maker, makers)]
     tokenizing = [settings for settings in lineage if settings.command == "tokenize"]
-    objectives = (record_spec(settings, keeps_empty=False).renderer.objective for settings in tokenizing)
+    objectives = (build_record_spec(settings, keeps_empty=False).renderer.objective for settings in tokenizing)
     return DatasetTraits(
         path,
         is_packed=any(settings.command == "pack" for settings in lineage),
@@ -122,11 +122,11 @@ def _lineage(step: Step, makers: Makers) -> Iterator[Step]:
     """A step, and all the steps that its rows come from."""
     yield step
     for name in () if step.command.reads_text else step.inputs:
-        if maker := makers.get(real_place(name)):
+        if maker := makers.get(canonical_url(name)):
             yield from _lineage(maker, makers)
 
 
-def _summary_of(steps: list[Summary], peak_memory_bytes: int) -> Summary:
+def _summarize_job(steps: list[Summary], peak_memory_bytes: int) -> Summary:
     """The counts of the last step's output, and the sums of the work."""
     last: Mapping[str, object] = steps[-1] if steps else {"dry_run": True}
     summary = {

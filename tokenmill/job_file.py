@@ -12,10 +12,10 @@ import yaml
 from tokenmill.dataset import listed_datasets, named_datasets
 from tokenmill.flows.command import Command
 from tokenmill.flows.commands import COMMANDS, load_command
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.config.groups import RunSettings
-from tokenmill.tasks.config.settings import Settings, advice_for, keywords_of
-from tokenmill.tasks.io.files import absolute, check_path, filesystem, is_within, redacted, storage_errors
+from tokenmill.tasks.config.settings import Settings, keyword_fields, suggest_keyword
+from tokenmill.tasks.io.files import absolute_url, check_path, filesystem, is_within, redact_credentials, storage_errors
 
 OF_LOCAL_CLUSTER = ("workers", "worker_memory")
 OF_THE_JOB = (
@@ -86,7 +86,7 @@ _Yaml.add_constructor(
 
 
 @contextmanager
-def at(place: str) -> Iterator[None]:
+def errors_at(place: str) -> Iterator[None]:
     """Put `place` before the message of any InputError that the block raises."""
     try:
         yield
@@ -96,13 +96,13 @@ def at(place: str) -> Iterator[None]:
 
 def read_job(path: str, overrides: Mapping[str, Any], *, has_client: bool = False) -> Job:
     """Read and check a job file. `overrides` are run settings, which win over the file's."""
-    document, name = _document(path), redacted(path)
-    with at(name):
+    document, name = _document(path), redact_credentials(path)
+    with errors_at(name):
         if not isinstance(document, dict) or not isinstance(document.get("steps"), list) or not document["steps"]:
             raise InputError("A job file needs `steps:`, a list such as `- tokenize: {input: ..., output: ...}`.")
         shared = _keywords({key: value for key, value in document.items() if key != "steps"})
-        for key in {*shared, *overrides} - keywords_of(RunSettings).keys():
-            remedy = advice_for(key, keywords_of(RunSettings)) or " Other settings go in their step."
+        for key in {*shared, *overrides} - keyword_fields(RunSettings).keys():
+            remedy = suggest_keyword(key, keyword_fields(RunSettings)) or " Other settings go in their step."
             raise InputError(f"{key!r} is no setting of the whole job.", remedy)
         overrides = {
             key: value for key, value in overrides.items() if value is not None and value is not False and value != ()
@@ -113,13 +113,13 @@ def read_job(path: str, overrides: Mapping[str, Any], *, has_client: bool = Fals
     steps: list[Step] = []
     for number, entry in enumerate(document["steps"], 1):
         place = f"{name}, step {number}" + (f" (line {entry.line})" if isinstance(entry, _Keys) else "")
-        with at(place):
-            steps.append(_step(place, entry, shared, overrides, steps, os.path.dirname(absolute(path))))
+        with errors_at(place):
+            steps.append(_step(place, entry, shared, overrides, steps, os.path.dirname(absolute_url(path))))
     return Job(run, steps)
 
 
 def _document(path: str) -> Any:
-    with storage_errors(url := absolute(path)):
+    with storage_errors(url := absolute_url(path)):
         system, place = filesystem(url, {})
         text = system.cat_file(place)
     try:
@@ -129,13 +129,15 @@ def _document(path: str) -> Any:
         is_too_deep = True
     except yaml.YAMLError as error:
         mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it is not text"
-        place = f"{redacted(path)}, line {mark.line + 1}" if mark else redacted(path)
+        place = f"{redact_credentials(path)}, line {mark.line + 1}" if mark else redact_credentials(path)
         raise InputError(
             f"{cause}.", "Fix the YAML; a value with braces, brackets or a colon needs quotes.", place=place
         ) from None
     if is_too_deep:
         raise InputError(
-            f"its lists or mappings are nested over {DEEPEST} deep.", "Check its brackets.", place=redacted(path)
+            f"its lists or mappings are nested over {DEEPEST} deep.",
+            "Check its brackets.",
+            place=redact_credentials(path),
         )
     return document
 
@@ -156,7 +158,7 @@ def _step(
         raise InputError("A step is a command with its keys indented under it, as in `- pack: {length: 2048, ...}`.")
     [(name, keys)] = entry.items()
     if name not in COMMANDS:
-        raise InputError(f"There is no step {name!r}.", f"The steps are: {listing(COMMANDS)}.")
+        raise InputError(f"There is no step {name!r}.", f"The steps are: {quote_names(COMMANDS)}.")
     command = load_command(name)
     keys, known = _keywords(keys), command.schema.keywords
     for key in keys:
@@ -165,7 +167,7 @@ def _step(
         if key not in (
             choices := [*known, *command.arguments, *["against"] * command.takes_against, "input", "output"]
         ):
-            raise InputError(f"{name} has no key {key!r}.", advice_for(key, choices))
+            raise InputError(f"{name} has no key {key!r}.", suggest_keyword(key, choices))
     if "input" not in keys and before and not (command.reads_text or command.reads_several):
         keys["input"] = f"{before[-1].output}/train" if before[-1].splits else before[-1].output
     needs_tokenizer = "tokenizer" in command.arguments
@@ -207,12 +209,12 @@ def _texts(value: Any) -> tuple[str, ...]:
 def _check_overlap(earlier: Step, step: Step) -> None:
     """Refuse an output that would replace what an earlier step writes or reads."""
     if is_within(step.output, earlier.output) or is_within(earlier.output, step.output):
-        other = redacted(absolute(earlier.output))
+        other = redact_credentials(absolute_url(earlier.output))
         raise InputError(f"An earlier step writes {other}, which overlaps.", "Give each step an output of its own.")
     for name in earlier.reads:
         if is_within(name, step.output):
             raise InputError(
-                f"An earlier step reads {redacted(name)}, which this would replace.", "Choose another output."
+                f"An earlier step reads {redact_credentials(name)}, which this would replace.", "Choose another output."
             )
 
 

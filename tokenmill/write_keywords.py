@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import tokenmill
 from tokenmill.flows.commands import COMMANDS, load_command
-from tokenmill.tasks.config.settings import COMPARE, READ, RUN, STREAM, Schema, dataset_schema
-from tokenmill.tasks.config.values import Takes
+from tokenmill.tasks.config.settings import COMPARE, READ, RUN, STREAM, CommandSchema, dataset_schema
+from tokenmill.tasks.config.values import AcceptedType
 
 PATH = Path(__file__).with_name("keywords.py")
 HEADER = '''"""The keywords of each function, for editors and type checkers. None stands for the default.
@@ -35,7 +35,7 @@ def keywords_source() -> str:
     return HEADER + "".join(classes)
 
 
-def _count_keywords(schema: Schema) -> int:
+def _count_keywords(schema: CommandSchema) -> int:
     return len(schema.keywords)
 
 
@@ -47,7 +47,7 @@ def _class_source(name: str, command: str, fields: list[str], declared: dict[str
     return f'\n\nclass {name}({base}, total=False):\n    """The settings of {subject}."""\n\n{own}'
 
 
-def _field_lines(schema: Schema) -> Iterator[str]:
+def _field_lines(schema: CommandSchema) -> Iterator[str]:
     for name, field in schema.keywords.items():
         if name in ("dry_run", "splits"):  # they decide what a function returns, so they are parameters of their own
             continue
@@ -58,7 +58,7 @@ def _field_lines(schema: Schema) -> Iterator[str]:
 def _type_of(annotation: Any) -> str:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        marks = [mark.source for mark in arguments if isinstance(mark, Takes)]
+        marks = [mark.source for mark in arguments if isinstance(mark, AcceptedType)]
         return marks[-1] if marks else _type_of(arguments[0])
     if origin in (Union, UnionType):
         return " | ".join(_type_of(choice) for choice in arguments if choice is not NoneType)

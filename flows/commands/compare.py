@@ -18,14 +18,14 @@ from tokenmill.flows.runtime.budget import SMALL_CACHE_BYTES
 from tokenmill.flows.transaction import PlannedOutput, open_outputs
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import plural
-from tokenmill.tasks.compare import Compared, Usage, measure_partition
+from tokenmill.tasks.compare import ComparedTokenizer, TokenCounts, measure_partition
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.pipeline.source import Source
 
 LOSSY_SHARE = 0.01  # of unknown tokens, from which the other figures flatter a tokenizer
 
 
-class Fit(TypedDict):
+class TokenizerFit(TypedDict):
     """How well one tokenizer fits one input."""
 
     input: str
@@ -43,7 +43,7 @@ class Fit(TypedDict):
 class Comparison(TypedDict):
     """The result of `compare`."""
 
-    rows: list[Fit]
+    rows: list[TokenizerFit]
     warnings: list[str]
 
 
@@ -67,7 +67,7 @@ def run(context: FlowContext, inputs: Mapping[str, Any], given: Mapping[str, Any
     for name, source in sources.items():
         prescanned = prescan_input(context, ledger, source)
         context.progress.begin("Comparing", prescanned.total, prescanned.unit)
-        totals, skipped = [Usage(np.zeros(facts.vocab_size, np.bool_)) for facts in all_facts], Counter[str]()
+        totals, skipped = [TokenCounts(np.zeros(facts.vocab_size, np.bool_)) for facts in all_facts], Counter[str]()
         task = partial(measure_partition, prescanned.spec, list(tokenizers.values()))
         for _, (usages, own_skipped) in run_on_source(context, source, "compare", task, prescanned.partitions):
             skipped.update(own_skipped)
@@ -75,7 +75,7 @@ def run(context: FlowContext, inputs: Mapping[str, Any], given: Mapping[str, Any
                 total.add(usage)
         if not totals[0].words:
             raise InputError(f"{name} has no words to measure.", "Check the input and --text.")
-        result["rows"] += map(partial(_fit_of, name), tokenizers, totals)
+        result["rows"] += map(partial(_measure_fit, name), tokenizers, totals)
         result["warnings"] += source.notes
         if bad := skipped["bad_record"]:
             result["warnings"].append(f"Skipped {plural(bad, 'bad record')} of {name}.")
@@ -88,20 +88,20 @@ def run(context: FlowContext, inputs: Mapping[str, Any], given: Mapping[str, Any
     return result
 
 
-def _load(context: FlowContext, source: Source, given: Mapping[str, Any]) -> dict[str, Compared]:
+def _load(context: FlowContext, source: Source, given: Mapping[str, Any]) -> dict[str, ComparedTokenizer]:
     context.progress.begin("Loading the tokenizers", None)
     tokenizers = {}
     for number, (name, tokenizer) in enumerate(given.items()):
         (folder := context.pool.scratch / f"tokenizer-{number}").mkdir()
         say, is_inline = context.progress.say_once, context.pool.is_inline
         facts = load_tokenizer(tokenizer, source.spec, folder, say, encodes_here=is_inline)
-        tokenizers[name] = Compared(facts, folder / TOKENIZER_FILE)
+        tokenizers[name] = ComparedTokenizer(facts, folder / TOKENIZER_FILE)
     return tokenizers
 
 
-def _fit_of(input_name: str, tokenizer_name: str, usage: Usage) -> Fit:
+def _measure_fit(input_name: str, tokenizer_name: str, usage: TokenCounts) -> TokenizerFit:
     tokens = max(usage.tokens, 1)
-    return Fit(
+    return TokenizerFit(
         input=input_name,
         tokenizer=tokenizer_name,
         text_bytes=usage.text_bytes,

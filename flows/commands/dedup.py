@@ -7,20 +7,20 @@ from operator import attrgetter
 
 from tokenmill.flows.command import Command, DatasetRequest
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.incremental import Completed, run_missing
+from tokenmill.flows.incremental import CompletedPass, run_missing_partitions
 from tokenmill.flows.planning.derive import Derivation, check_unpacked, prepare_derivation
 from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.sort import plan_bucket_ranges
 from tokenmill.flows.transaction import Draft, Plan
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import WORKING_BYTES
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.groups import DedupSettings
 from tokenmill.tasks.config.settings import dataset_schema
 from tokenmill.tasks.dataset.check import check_same_tokenizer
-from tokenmill.tasks.dataset.locate import output_of
-from tokenmill.tasks.dataset.manifest import DUPLICATES, TOKENIZER, SamplePair, listed_shards, read_manifest
+from tokenmill.tasks.dataset.locate import output_root
+from tokenmill.tasks.dataset.manifest import DUPLICATES, TOKENIZER, DuplicateSample, listed_shards, read_manifest
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.summary import Totals
@@ -41,9 +41,9 @@ from tokenmill.tasks.sort import rebucket_rows
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     """Check the source, the datasets of `--against` and the output."""
     source, against = request.dataset, request.against
-    names = [str(output_of(folder)) for folder in against]
-    if str(output_of(source)) in names:
-        raise InputError(f"--against {output_of(source)} is the dataset itself, so no record would be left.")
+    names = [str(output_root(folder)) for folder in against]
+    if str(output_root(source)) in names:
+        raise InputError(f"--against {output_root(source)} is the dataset itself, so no record would be left.")
     datasets, first_row = [], 0
     for folder in (*against, source):  # in this order, so that the records of --against are the ones that stay
         manifest = read_manifest(folder)
@@ -107,7 +107,7 @@ def run(datasets: Sequence[ComparedDataset], derivation: Derivation) -> Draft:
     """Write the last of the datasets without its duplicates, and list those."""
     context = derivation.context
     rule = DuplicateRule.for_source(datasets[-1], context.settings[DedupSettings].near)
-    key = digest_of(
+    key = stable_hash(
         _make_hashing_spec(derivation, rule, one).key_of(shards) for one in datasets for shards in _list_partitions(one)
     )
     context.progress.begin("Hashing", derivation.size)
@@ -129,7 +129,7 @@ def _list_partitions(dataset: ComparedDataset) -> Iterator[ShardRange]:
     return dataset.partitions(listed_shards(dataset.stored.folder))
 
 
-def _list_parts(done: Completed) -> Iterator[Part]:
+def _list_parts(done: CompletedPass) -> Iterator[Part]:
     return (part for receipt in done.receipts for part in receipt["parts"])
 
 
@@ -148,7 +148,9 @@ def _find_duplicates(derivation: Derivation, rule: DuplicateRule, datasets: Sequ
     ranges = plan_bucket_ranges(context, ledger, files, range_bytes, partial(rebucket_rows, ledger.folder))
     context.progress.begin("Comparing", ranges.size)
     task = partial(link_candidate_duplicates, spec, rule.near)
-    links = list(_list_parts(run_missing(context, ledger, "link", task, lambda one: spec.key(one.key), ranges)))
+    links = list(
+        _list_parts(run_missing_partitions(context, ledger, "link", task, lambda one: spec.key(one.key), ranges))
+    )
 
     source = datasets[-1]
     borders = [partition.first_row for partition in _list_partitions(source)]
@@ -161,25 +163,27 @@ def _find_duplicates(derivation: Derivation, rule: DuplicateRule, datasets: Sequ
     all_links = AllLinks(spec.key(links, sketches, borders), links, sketches, borders)
     context.progress.begin("Choosing", all_links.size)
     choose = partial(choose_duplicates, ledger.folder, rule, str(context.pool.scratch))
-    return run_missing(context, ledger, "choose", choose, attrgetter("key"), [all_links]).receipts[0]
+    return run_missing_partitions(context, ledger, "choose", choose, attrgetter("key"), [all_links]).receipts[0]
 
 
-def _hash_dataset(derivation: Derivation, rule: DuplicateRule, dataset: ComparedDataset) -> Completed:
+def _hash_dataset(derivation: Derivation, rule: DuplicateRule, dataset: ComparedDataset) -> CompletedPass:
     context, spec = derivation.context, _make_hashing_spec(derivation, rule, dataset)
     context.progress.begin("Hashing", sum(partition.size for partition in _list_partitions(dataset)))
     task = partial(write_record_keys, spec, dataset, rule, derivation.manifest["tokenizer"]["sha256"])
-    return run_missing(context, derivation.ledger, "hash", task, spec.key_of, _list_partitions(dataset))
+    return run_missing_partitions(context, derivation.ledger, "hash", task, spec.key_of, _list_partitions(dataset))
 
 
-def _drop_duplicates(derivation: Derivation, source: ComparedDataset, duplicates: Sequence[Part]) -> Completed:
+def _drop_duplicates(derivation: Derivation, source: ComparedDataset, duplicates: Sequence[Part]) -> CompletedPass:
     spec = derivation.spec("remove", source.first_row)
     marked = (RemovalPartition(**vars(one), duplicates=duplicates[one.index]) for one in _list_partitions(source))
     derivation.context.progress.begin("Removing", derivation.size)
     task = partial(remove_duplicates, spec, source)
-    return run_missing(derivation.context, derivation.ledger, "dedup", task, lambda one: one.key(spec), marked)
+    return run_missing_partitions(
+        derivation.context, derivation.ledger, "dedup", task, lambda one: one.key(spec), marked
+    )
 
 
-def _sample_duplicates(context: FlowContext, duplicates: RemovedDuplicates) -> list[SamplePair]:
+def _sample_duplicates(context: FlowContext, duplicates: RemovedDuplicates) -> list[DuplicateSample]:
     """Sample pairs of duplicates for the report. A worker reads the rows, which may be too long for the driver."""
     [(_, sample)] = run_bag(context.pool, "sample", RemovedDuplicates.sample, [duplicates])
     return sample

@@ -6,10 +6,15 @@ from functools import partial
 
 from tokenmill.flows.command import Command, DatasetRequest
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.incremental import run_missing
-from tokenmill.flows.planning.derive import Derivation, check_documents, check_joinable, prepare_derivation
+from tokenmill.flows.incremental import run_missing_partitions
+from tokenmill.flows.planning.derive import (
+    Derivation,
+    check_can_concatenate,
+    check_rows_are_documents,
+    prepare_derivation,
+)
 from tokenmill.flows.transaction import Draft, Plan
-from tokenmill.tasks.common.errors import listing
+from tokenmill.tasks.common.errors import quote_names
 from tokenmill.tasks.config.groups import ExportSettings
 from tokenmill.tasks.config.settings import dataset_schema
 from tokenmill.tasks.dataset.shards import ShardEntry
@@ -17,18 +22,18 @@ from tokenmill.tasks.dataset.summary import DryRun
 from tokenmill.tasks.derive.export import ExportFormat, export_shards, plan_megatron_pairs
 from tokenmill.tasks.derive.spec import ShardRange
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.shape.columns import Role
+from tokenmill.tasks.shape.columns import ColumnRole
 
 DATA_PATH = "data-path.txt"  # the value of Megatron's --data-path
-LOST_ROLES = (Role.LABELS, Role.SEGMENTS, Role.RECORD)
+LOST_ROLES = (ColumnRole.LABELS, ColumnRole.SEGMENTS, ColumnRole.RECORD)
 
 
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     """Check that the dataset's rows are documents that can stand back to back."""
     derivation, to = prepare_derivation(context, request.dataset), context.settings[ExportSettings].to
-    warnings = check_documents(derivation)
+    warnings = check_rows_are_documents(derivation)
     if dropped := [column.name for column in derivation.source.columns if column.role in LOST_ROLES]:
-        warnings.append(f"An export holds only the ids, so these columns are left out: {listing(dropped)}.")
+        warnings.append(f"An export holds only the ids, so these columns are left out: {quote_names(dropped)}.")
 
     def dry_run() -> DryRun:
         return context.dry_run(sum(1 for _ in _plan_partitions(derivation)), derivation.size, context.facts(warnings))
@@ -45,7 +50,7 @@ def run(derivation: Derivation) -> Draft:
     spec = derivation.spec(*astuple(target))
     context.progress.begin("Exporting", derivation.size)
     task = partial(export_shards, spec, target)
-    done = run_missing(context, ledger, "export", task, spec.key_of, _plan_partitions(derivation))
+    done = run_missing_partitions(context, ledger, "export", task, spec.key_of, _plan_partitions(derivation))
     files, lists = ledger.finalize_shards(done.receipts), []
     if to == "megatron":
         lists.append(ledger.put(DATA_PATH, _format_megatron_data_path(context.output, files).encode()))
@@ -69,5 +74,5 @@ COMMAND = Command(
     dataset_schema("export", ExportSettings),
     DatasetRequest,
     plan,
-    check_forecast=lambda forecast: check_joinable("export", forecast.dataset),
+    check_forecast=lambda forecast: check_can_concatenate("export", forecast.dataset),
 )

@@ -7,14 +7,14 @@ from math import ceil
 
 from tokenmill.flows.command import Command, DatasetRequest, Forecast
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.incremental import run_missing
+from tokenmill.flows.incremental import run_missing_partitions
 from tokenmill.flows.planning.derive import Derivation, prepare_derivation
 from tokenmill.flows.transaction import Draft, Plan
 from tokenmill.tasks.config.groups import MixSettings
 from tokenmill.tasks.config.settings import dataset_schema
-from tokenmill.tasks.dataset.locate import output_of
-from tokenmill.tasks.dataset.manifest import Manifest, scattered, windows_of
-from tokenmill.tasks.dataset.receipts import total
+from tokenmill.tasks.dataset.locate import output_root
+from tokenmill.tasks.dataset.manifest import Manifest, mark_windows_shuffled, window_info
+from tokenmill.tasks.dataset.receipts import sum_counts
 from tokenmill.tasks.dataset.summary import DryRun, MixedDataset
 from tokenmill.tasks.mix.mixture import Mixture, repeat_warnings, token_shares, tokens_without_repeats
 from tokenmill.tasks.mix.write import MixSpec, TokenRange, dataset_count_key, mix_rows
@@ -27,7 +27,7 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     tokens = settings.tokens or tokens_without_repeats(shares, mixture.tokens)
     folders = {name: source.stored.folder for name, source in mixture.sources.items()}
     first, *others = folders.values()
-    origin = " ".join(f"{name}={output_of(folder)}" for name, folder in folders.items())
+    origin = " ".join(f"{name}={output_root(folder)}" for name, folder in folders.items())
     derivation = prepare_derivation(context, first, others=others, origin=origin)
 
     totals = {name: source.manifest["totals"] for name, source in mixture.sources.items()}
@@ -49,15 +49,15 @@ def run(mixture: Mixture, mix: MixSpec, tokens: float, derivation: Derivation) -
     context, spec = derivation.context, derivation.spec(mix.key_fields)
     context.progress.begin("Mixing", derivation.size)
     task, partitions = partial(mix_rows, spec, mix), _partitions(derivation, tokens)
-    done = run_missing(context, derivation.ledger, "mix", task, lambda one: one.key(spec), partitions)
+    done = run_missing_partitions(context, derivation.ledger, "mix", task, lambda one: one.key(spec), partitions)
 
     manifests = [source.manifest for source in mixture.sources.values()]
     changes: Manifest = {
         "kept": list(derivation.source.kept),
         "has_separator": all(manifest["has_separator"] for manifest in manifests),
         "splits": max(manifest["splits"] for manifest in manifests),
-        "windows": scattered(next(filter(None, map(windows_of, manifests)), None)),
-        "totals": {"datasets": _totals_by_dataset(mixture, total(receipt["counts"] for receipt in done.receipts))},
+        "windows": mark_windows_shuffled(next(filter(None, map(window_info, manifests)), None)),
+        "totals": {"datasets": _totals_by_dataset(mixture, sum_counts(receipt["counts"] for receipt in done.receipts))},
     }
     return derivation.draft_dataset(done, changes)
 

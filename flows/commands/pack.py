@@ -7,23 +7,23 @@ import pyarrow as pa
 
 from tokenmill.flows.command import Command, DatasetRequest, Forecast
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.incremental import run_missing
+from tokenmill.flows.incremental import run_missing_partitions
 from tokenmill.flows.planning.derive import (
     Derivation,
-    check_documents,
-    check_joinable,
+    check_can_concatenate,
+    check_rows_are_documents,
     check_unpacked,
     prepare_derivation,
 )
 from tokenmill.flows.transaction import Draft, Plan
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.config.groups import PackSettings
 from tokenmill.tasks.config.settings import dataset_schema
 from tokenmill.tasks.dataset.manifest import Manifest, read_manifest
-from tokenmill.tasks.dataset.receipts import total
+from tokenmill.tasks.dataset.receipts import sum_counts
 from tokenmill.tasks.derive.pack import estimate_pool_bytes, pack_shards, packed_columns, plan_partitions
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.shape.columns import Objective, Role
+from tokenmill.tasks.shape.columns import ColumnRole, Objective
 
 
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:
@@ -33,12 +33,12 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     derivation = prepare_derivation(
         context, request.dataset, extra_bytes=lambda source, _: estimate_pool_bytes(source, settings)
     )
-    source, warnings = derivation.source, check_documents(derivation)
+    source, warnings = derivation.source, check_rows_are_documents(derivation)
     if source.is_packed:
         raise InputError(f"{source.folder} is packed already.", "Pack the dataset that it was made from.")
     lost = (column for column in source.columns if not column.survives_packing)
-    if dropped := [column.name for column in lost if column.role is not Role.MASK]:  # that one is all ones
-        warnings.append(f"A packed row holds many documents, so these columns are left out: {listing(dropped)}.")
+    if dropped := [column.name for column in lost if column.role is not ColumnRole.MASK]:  # that one is all ones
+        warnings.append(f"A packed row holds many documents, so these columns are left out: {quote_names(dropped)}.")
     return replace(derivation, warnings=warnings).as_plan(run)
 
 
@@ -47,14 +47,14 @@ def run(derivation: Derivation) -> Draft:
     context, source = derivation.context, derivation.source
     settings = context.settings[PackSettings]
     # Rows that were packed with the labels as they came are wrong, so their receipts must not match.
-    has_labels = any(column.role is Role.LABELS for column in source.columns)
+    has_labels = any(column.role is ColumnRole.LABELS for column in source.columns)
     spec = derivation.spec(settings.length, settings.strategy, *["first labels ignored"] * has_labels)
     context.progress.begin("Packing", derivation.size)
     task = partial(pack_shards, spec, settings)
-    done = run_missing(
+    done = run_missing_partitions(
         context, derivation.ledger, "pack", task, spec.key_of, plan_partitions(derivation.shards, settings)
     )
-    counts = total(receipt["counts"] for receipt in done.receipts)
+    counts = sum_counts(receipt["counts"] for receipt in done.receipts)
     waste = 1 - counts["tokens"] / (counts["rows"] * settings.length) if counts.get("rows") else 0.0
     changes: Manifest = {"kept": [], "classes": None, "windows": None, "totals": {"waste": waste}}
     return derivation.draft_dataset(done, changes, pa.schema(column.field for column in packed_columns(source)))
@@ -72,7 +72,7 @@ def _choose_strategy(context: FlowContext, dataset: Folder) -> FlowContext:
 
 def _check_forecast(forecast: Forecast) -> None:
     check_unpacked(forecast, "Pack the dataset that it is made from.")
-    check_joinable("pack", forecast.dataset)
+    check_can_concatenate("pack", forecast.dataset)
 
 
 COMMAND = Command(

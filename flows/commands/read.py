@@ -14,17 +14,17 @@ from tokenmill.tasks.common.memory import UNLIMITED
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.dataset.stored import RowGroup, StoredDataset
-from tokenmill.tasks.pipeline.convert import cells_of
+from tokenmill.tasks.pipeline.convert import require_column
 from tokenmill.tasks.pipeline.prescan import prescan_locally
 from tokenmill.tasks.pipeline.reader import RecordReader
-from tokenmill.tasks.pipeline.source import FileSource, batches_of_items, is_dask_collection, open_source
+from tokenmill.tasks.pipeline.source import FileSource, bag_items_to_batches, is_dask_collection, open_source
 from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.sources.fingerprints import checking_unchanged
 from tokenmill.tasks.sources.kinds import IN_MEMORY, StreamKind
 from tokenmill.tasks.sources.partition import Partition, RawBatch
 from tokenmill.tasks.sources.plan import plan_files
-from tokenmill.tasks.sources.request import missing_column
-from tokenmill.tasks.sources.spool import placeholder
-from tokenmill.tasks.sources.stamps import unchanged
+from tokenmill.tasks.sources.request import missing_column_error
+from tokenmill.tasks.sources.spool import placeholder_piece
 from tokenmill.tasks.sources.streams import OpenStream, column_types
 from tokenmill.tasks.transform.map import as_lists
 
@@ -88,7 +88,7 @@ def _rows_of(dataset: StoredDataset, group: RowGroup) -> list[Record]:
 def _check_conditions(spec: RecordSpec, place: str) -> None:
     """With all columns wanted, the source has not checked for any, and a misspelt one would filter out everything."""
     if spec.input_columns and spec.missing_columns and not spec.function_names:
-        raise missing_column(place, spec.missing_columns[0], "--where", spec.input_columns)
+        raise missing_column_error(place, spec.missing_columns[0], "--where", spec.input_columns)
 
 
 def _within_limit(batches: Iterable[RawBatch], limit: int | None) -> Iterator[RawBatch]:
@@ -100,7 +100,7 @@ def _within_limit(batches: Iterable[RawBatch], limit: int | None) -> Iterator[Ra
 
 
 def _records_of_files(spec: RecordSpec, partition: Partition) -> Iterator[Record]:
-    with unchanged(partition):
+    with checking_unchanged(partition):
         yield from _records(RecordReader(partition, spec, UNLIMITED))
 
 
@@ -113,7 +113,7 @@ def _records_of_stream(spec: RecordSpec, kind: StreamKind, data: Any) -> Iterato
 
 
 def _records_of_items(spec: RecordSpec, items: Iterable[Any]) -> list[Iterator[Record]]:
-    batches = batches_of_items(None, items, spec.request, None)
+    batches = bag_items_to_batches(None, items, spec.request, None)
     if (first := next(batches, None)) is None:
         return []
     spec = spec.for_input([column_types(first.columns)])
@@ -122,7 +122,7 @@ def _records_of_items(spec: RecordSpec, items: Iterable[Any]) -> list[Iterator[R
 
 
 def _records_of_batches(spec: RecordSpec, kind: StreamKind, batches: Iterator[RawBatch]) -> Iterator[Record]:
-    partition = Partition(0, (placeholder(kind.path),), spec.settings.read.limit)
+    partition = Partition(0, (placeholder_piece(kind.path),), spec.settings.read.limit)
     return _records(RecordReader(partition, spec, UNLIMITED, batches))
 
 
@@ -132,7 +132,7 @@ def _records(reader: RecordReader) -> Iterator[Record]:
     for batch in reader.transformed():
         if not batch.size:
             continue
-        columns = as_lists({name: cells_of(spec, batch, name) for name in chosen} if chosen else batch.columns)
+        columns = as_lists({name: require_column(spec, batch, name) for name in chosen} if chosen else batch.columns)
         texts = spec.request.text_columns if chosen else columns
         for values in zip(*columns.values(), strict=True):
             record = dict(zip(columns, values, strict=True))

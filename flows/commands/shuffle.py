@@ -7,14 +7,14 @@ from itertools import accumulate
 
 from tokenmill.flows.command import Command, DatasetRequest
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.incremental import Completed, run_missing
+from tokenmill.flows.incremental import CompletedPass, run_missing_partitions
 from tokenmill.flows.planning.derive import Derivation, prepare_derivation
 from tokenmill.flows.sort import plan_bucket_ranges
 from tokenmill.flows.transaction import Draft, Plan
 from tokenmill.tasks.common.memory import WORKING_BYTES
 from tokenmill.tasks.config.groups import ShuffleSettings
 from tokenmill.tasks.config.settings import dataset_schema
-from tokenmill.tasks.dataset.manifest import scattered, windows_of
+from tokenmill.tasks.dataset.manifest import mark_windows_shuffled, window_info
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.derive.shuffle import SORT_COST, sort_buckets, write_row_buckets
@@ -35,7 +35,9 @@ def run(derivation: Derivation) -> Draft:
     key = spec.key(map(spec.key_of, derivation.partitions()))
     derivation.context.progress.begin("Spreading", derivation.size)
     done = derivation.finished_before(key) or _shuffle(derivation, spec, seed)
-    return derivation.draft_dataset(done, {"key": key, "windows": scattered(windows_of(derivation.manifest))})
+    return derivation.draft_dataset(
+        done, {"key": key, "windows": mark_windows_shuffled(window_info(derivation.manifest))}
+    )
 
 
 def _sorting_bytes(partition_size: int, source: StoredDataset, shards: Sequence[ShardEntry]) -> int:
@@ -43,16 +45,18 @@ def _sorting_bytes(partition_size: int, source: StoredDataset, shards: Sequence[
     return max(int(range_bytes * SORT_COST) - WORKING_BYTES, 0)
 
 
-def _shuffle(derivation: Derivation, spec: DeriveSpec, seed: int) -> Completed:
+def _shuffle(derivation: Derivation, spec: DeriveSpec, seed: int) -> CompletedPass:
     context, ledger = derivation.context, derivation.ledger
     starts = accumulate((shard["rows"] for shard in derivation.shards), initial=0)
     partitions = (replace(one, first_row=start) for one, start in zip(derivation.partitions(), starts, strict=False))
-    bucketed = run_missing(context, ledger, "bucket", partial(write_row_buckets, spec, seed), spec.key_of, partitions)
+    bucketed = run_missing_partitions(
+        context, ledger, "bucket", partial(write_row_buckets, spec, seed), spec.key_of, partitions
+    )
     files = (part for receipt in bucketed.receipts for part in receipt["parts"])
     ranges = plan_bucket_ranges(context, ledger, files, spec.partition_size, partial(rebucket_rows, spec.output))
     context.progress.begin("Shuffling", ranges.size)
     task = partial(sort_buckets, spec)
-    return run_missing(context, ledger, "shuffle", task, lambda buckets: spec.key(buckets.key), ranges)
+    return run_missing_partitions(context, ledger, "shuffle", task, lambda buckets: spec.key(buckets.key), ranges)
 
 
 COMMAND = Command(dataset_schema("shuffle", ShuffleSettings), DatasetRequest, plan)

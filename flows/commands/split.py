@@ -10,7 +10,7 @@ from tokenmill.flows.transaction import Draft, Plan, stale_splits
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.groups import SplitSettings
 from tokenmill.tasks.config.settings import dataset_schema
-from tokenmill.tasks.dataset.manifest import read_manifest, windows_of
+from tokenmill.tasks.dataset.manifest import read_manifest, window_info
 from tokenmill.tasks.derive.split import SplitShare, plan_split_shares, select_split_rows
 
 
@@ -44,7 +44,7 @@ def _check_whole_records(derivation: Derivation) -> None:
             f"{derivation.source.folder} is packed, so one document could land in several splits.",
             "Split the dataset that it was made from, and pack each split.",
         )
-    if windows_of(derivation.manifest) and not all("records" in shard for shard in derivation.shards):
+    if window_info(derivation.manifest) and not all("records" in shard for shard in derivation.shards):
         raise InputError(
             f"{derivation.source.folder} is a mixture of windows, so one record could land in several splits.",
             "Split the datasets that it was made from, and mix their splits.",

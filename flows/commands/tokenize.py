@@ -9,15 +9,21 @@ from typing import Any
 from tokenmill.flows.command import Command, TextRequest
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.output import migrations
-from tokenmill.flows.output.carry_over import CarriedOver
+from tokenmill.flows.output.carry_over import CarriedOverRows
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.output.resume import EarlierRuns
-from tokenmill.flows.planning.dry_run import dry_run, summed
-from tokenmill.flows.planning.inputs import check_no_leak, match_with_output, read_input
-from tokenmill.flows.planning.prescan import Prescanned, prescan_input
-from tokenmill.flows.planning.source import choose_grouping, open_input, open_splits, run_inline_if_small, size_pool_for
+from tokenmill.flows.planning.dry_run import dry_run, sum_dry_runs
+from tokenmill.flows.planning.inputs import check_no_leak_between_splits, match_inputs_with_output, process_input
+from tokenmill.flows.planning.prescan import PrescanResult, prescan_input
+from tokenmill.flows.planning.source import (
+    choose_file_grouping,
+    open_input,
+    open_splits,
+    run_inline_if_small,
+    size_pool_for,
+)
 from tokenmill.flows.planning.tokenizer import load_tokenizer
-from tokenmill.flows.planning.warnings import fine_tuning_warnings, skipped_warnings, unsplit_files
+from tokenmill.flows.planning.warnings import fine_tuning_warnings, skipped_warnings, unsplit_file_warnings
 from tokenmill.flows.runtime.budget import DRIVER_BYTES, LOADING_BYTES
 from tokenmill.flows.transaction import WHOLE, Draft, Plan, PlannedOutput, stale_splits
 from tokenmill.tasks.common.units import plural
@@ -26,19 +32,19 @@ from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, ManifestLists
 from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS, sum_receipts
 from tokenmill.tasks.dataset.shards import write_empty_shard
 from tokenmill.tasks.dataset.summary import DryRun, Totals
-from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, name_of
+from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, get_tokenizer_name
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
-from tokenmill.tasks.io.files import redacted
+from tokenmill.tasks.io.files import redact_credentials
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.layout import check_shape, plan_layout
 from tokenmill.tasks.pipeline.rows import TokenizeSpec
 from tokenmill.tasks.pipeline.source import Source
-from tokenmill.tasks.render.answers import FORMAT_COUNTS, check_one_format, format_warnings
-from tokenmill.tasks.render.labels import Labels, LabelsSeen, number_labels
-from tokenmill.tasks.render.side_columns import changes_rows
+from tokenmill.tasks.render.answers import FORMAT_COUNTS, check_formats_not_mixed, warn_of_mixed_formats
+from tokenmill.tasks.render.labels import LabelEncoder, LabelsSeen, build_label_encoder
+from tokenmill.tasks.render.side_columns import ignoring_changes_rows
 from tokenmill.tasks.shape.columns import Objective
 from tokenmill.tasks.shape.fit import check_something_to_train
-from tokenmill.tasks.shape.layout import Layout
+from tokenmill.tasks.shape.layout import RowLayout
 from tokenmill.tasks.sources.splits import SPLITS
 from tokenmill.tasks.tokenize import tokenize_partition
 
@@ -56,9 +62,9 @@ class SplitPlan:
 
     source: Source
     tokenizer: TokenizerInfo
-    layout: Layout
+    layout: RowLayout
     ledger: Ledger
-    carried: CarriedOver
+    carried: CarriedOverRows
     recorded: dict[str, Any]  # the settings, as the output stores them
 
 
@@ -71,7 +77,7 @@ def plan(context: FlowContext, request: TokenizeRequest) -> Plan:
     }
 
     def estimate() -> DryRun:
-        return summed([dry_run(context, one.source, one.tokenizer, one.layout) for one in plans.values()])
+        return sum_dry_runs([dry_run(context, one.source, one.tokenizer, one.layout) for one in plans.values()])
 
     stale = [] if WHOLE in plans else stale_splits(context, outputs)
     return Plan(outputs, partial(run, context, plans), estimate, stale)
@@ -90,9 +96,9 @@ def _plan_splits(context: FlowContext, request: TokenizeRequest) -> dict[str, Sp
 
     run_inline_if_small(context, sources.values())
     context.progress.begin("Loading the tokenizer", None)
-    pool.free_up(LOADING_BYTES)
+    pool.make_room_for(LOADING_BYTES)
     if not settings.run.dry_run and pool.ceiling >= DRIVER_BYTES + LOADING_BYTES:
-        pool.prepare(expects_kernels=settings.run.engine != "reference")
+        pool.prestart_cluster(expects_kernels=settings.run.engine != "reference")
     facts = load_tokenizer(
         request.tokenizer, spec, pool.scratch, context.progress.say_once, encodes_here=pool.is_inline
     )
@@ -102,20 +108,20 @@ def _plan_splits(context: FlowContext, request: TokenizeRequest) -> dict[str, Sp
     fitting = {name: _match_settings(context, request, earlier, recorded, facts) for name, earlier in found.items()}
     size_pool_for(
         context,
-        [choose_grouping(context, sources[name]) for name in sources],
+        [choose_file_grouping(context, sources[name]) for name in sources],
         tokenizer_bytes=facts.resident_bytes,
         loaded_bytes=facts.reference_bytes,
         compiled=facts.engine == "compiled",
     )
     plans = {}
     for name, earlier in fitting.items():
-        source, ledger, carried = match_with_output(context, sources[name], earlier)
+        source, ledger, carried = match_inputs_with_output(context, sources[name], earlier)
         migrations.check_kept_rows(ledger.output, carried.manifest, carried.missing, settings, facts)
         carried.check_alike({"tokenizer": recorded["tokenizer"]})
         plans[name] = SplitPlan(source, facts, layout, ledger, carried, recorded)
     for name, plan in plans.items():
         others = [file for other in plans.values() if other is not plan for file in other.carried.succession.new]
-        check_no_leak(context, name, plan.source, plan.ledger.known, plan.carried, others)
+        check_no_leak_between_splits(context, name, plan.source, plan.ledger.known, plan.carried, others)
     return plans
 
 
@@ -126,7 +132,7 @@ def _recorded_settings(context: FlowContext, request: TokenizeRequest, facts: To
         settings["chat_template"] = facts.chat.recorded
     if facts.target_template is not None:
         settings["tgt_lang"] = facts.tgt_lang
-    name = redacted(name_of(tokenizer) or getattr(tokenizer, "name_or_path", "") or "an object")
+    name = redact_credentials(get_tokenizer_name(tokenizer) or getattr(tokenizer, "name_or_path", "") or "an object")
     return {"tokenizer": {"name": name, "sha256": facts.digest}, **settings}
 
 
@@ -140,7 +146,7 @@ def _match_settings(
         del compared["tokenizer"]
     if _may_ignore_more(context, earlier):
         del compared["ignore"]
-    return earlier.matching_settings(compared, migrations.unspaced_settings(name, facts.unspaced_digest))
+    return earlier.matching_settings(compared, migrations.settings_before_prefix_space(name, facts.unspaced_digest))
 
 
 def _may_ignore_more(context: FlowContext, earlier: EarlierRuns) -> bool:
@@ -151,7 +157,7 @@ def _may_ignore_more(context: FlowContext, earlier: EarlierRuns) -> bool:
     saved, given = {*earlier.saved_settings.get("ignore", ())}, {*context.settings.tuning.ignore}
     if not earlier.finished_manifest():
         return saved <= given
-    return saved <= given and context.settings.run.keep_missing and not any(map(changes_rows, given - saved))
+    return saved <= given and context.settings.run.keep_missing and not any(map(ignoring_changes_rows, given - saved))
 
 
 def run(context: FlowContext, plans: Mapping[str, SplitPlan]) -> dict[str, Draft]:
@@ -160,27 +166,27 @@ def run(context: FlowContext, plans: Mapping[str, SplitPlan]) -> dict[str, Draft
         context.progress.say(f"Using the reference engine: {reason}.")
     prescans = {name: prescan_input(context, plan.ledger, plan.source) for name, plan in plans.items()}
     seen = reduce(or_, (prescanned.labels or LabelsSeen() for prescanned in prescans.values()))
-    labels = _labels_of(max(plans.values(), key=lambda plan: len(plan.carried.receipts)), seen)
+    labels = _number_labels(max(plans.values(), key=lambda plan: len(plan.carried.receipts)), seen)
     return {name: _tokenize(context, name, plan, prescans[name], labels) for name, plan in plans.items()}
 
 
 def _tokenize(
-    context: FlowContext, split: str, plan: SplitPlan, prescanned: Prescanned, labels: Labels | None
+    context: FlowContext, split: str, plan: SplitPlan, prescanned: PrescanResult, labels: LabelEncoder | None
 ) -> Draft:
     source, ledger, tokenizer = plan.source, plan.ledger, plan.tokenizer
     context.progress.begin(f"Tokenizing {split}".strip(), prescanned.total, prescanned.unit)
     spec = TokenizeSpec(prescanned.spec, tokenizer, plan.layout, labels, ledger.earlier.key_salt)
-    plan.carried.check_alike({"columns": _columns_of(spec)})
+    plan.carried.check_alike({"columns": _column_types(spec)})
 
     for name in (TOKENIZER_FILE, CONFIG_FILE):
         ledger.put(f"{TOKENIZER}/{name}", (context.pool.scratch / name).read_bytes())
     task = partial(tokenize_partition, spec, ledger.folder)
-    done, carried = read_input(context, ledger, source, plan.carried, "tokenize", task, spec, prescanned.partitions)
+    done, carried = process_input(context, ledger, source, plan.carried, "tokenize", task, spec, prescanned.partitions)
 
     receipts = done.receipts
     shards = ledger.finalize_shards(receipts, prescanned.receipts)
     shards = shards or [write_empty_shard(ledger.folder, spec.schema)]
-    check_one_format(counts := sum_receipts(receipts))
+    check_formats_not_mixed(counts := sum_receipts(receipts))
     totals = sum_receipts(receipts, shards, at_least=TOKENIZE_COUNTS, without=FORMAT_COUNTS) | carried.totals
     check_something_to_train(totals["rows"], totals["skipped"], context.settings)
     warnings = [
@@ -188,30 +194,32 @@ def _tokenize(
         *(spec.labels.warnings if spec.labels else ()),
         *_warnings(totals, ledger.output),
         *fine_tuning_warnings(totals, tokenizer, context.settings),
-        *format_warnings(counts),
-        *unsplit_files(context, source, done.receipts),
+        *warn_of_mixed_formats(counts),
+        *unsplit_file_warnings(context, source, done.receipts),
     ]
     lists = ManifestLists(shards, (receipt["key"] for receipt in receipts), carried.inputs(source.files))
     facts = context.facts(warnings, done.reused, tokenizer.engine, tokenizer.engine_reason)
     return Draft(_manifest(plan, spec, totals), lists, facts)
 
 
-def _labels_of(plan: SplitPlan, seen: LabelsSeen) -> Labels | None:
+def _number_labels(plan: SplitPlan, seen: LabelsSeen) -> LabelEncoder | None:
     """Rows that are carried over cannot be renumbered, so with those a new class gets the next free number."""
     settings, old = plan.source.spec.settings, plan.carried.manifest
     if not settings.label_column:
         return None
     if not plan.carried.receipts or settings.read.classes:
-        return number_labels(settings, seen)
+        return build_label_encoder(settings, seen)
     if old["classes"] is None:
-        labels = number_labels(settings, replace(seen, integers=seen.integers and old["columns"]["labels"] != "float"))
+        labels = build_label_encoder(
+            settings, replace(seen, integers=seen.integers and old["columns"]["labels"] != "float")
+        )
         plan.carried.check_alike({"classes": list(labels.classes) if labels.classes else None})
         return labels
-    labels = number_labels(settings, replace(seen, integers=False, numbers=False))
+    labels = build_label_encoder(settings, replace(seen, integers=False, numbers=False))
     return replace(labels, classes=tuple(dict.fromkeys([*old["classes"], *(labels.classes or ())])))
 
 
-def _columns_of(spec: TokenizeSpec) -> dict[str, str]:
+def _column_types(spec: TokenizeSpec) -> dict[str, str]:
     return {field.name: str(field.type) for field in spec.schema}
 
 
@@ -223,8 +231,8 @@ def _manifest(plan: SplitPlan, spec: TokenizeSpec, totals: Totals) -> Manifest:
         "eos_id": plan.tokenizer.eos_id,
         "vocab_size": plan.tokenizer.vocab_size,
         "is_padded": plan.layout.pad_id is not None,
-        "has_separator": plan.layout.objective is Objective.MASKED or plan.layout.outputs[0].special_count > 0,
-        "columns": _columns_of(spec),
+        "has_separator": plan.layout.objective is Objective.MASKED or plan.layout.outputs[0].special_token_count > 0,
+        "columns": _column_types(spec),
         "splits": 0,
         "kept": [name for name, _ in spec.records.kept],
         "classes": list(spec.labels.classes) if spec.labels and spec.labels.classes is not None else None,

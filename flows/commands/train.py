@@ -7,13 +7,13 @@ from itertools import chain
 
 from tokenmill.flows.command import Command
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.incremental import Completed
-from tokenmill.flows.output.carry_over import CarriedOver
-from tokenmill.flows.planning.inputs import read_input
-from tokenmill.flows.planning.prescan import Prescanned, prescan_input
-from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_files
+from tokenmill.flows.incremental import CompletedPass
+from tokenmill.flows.output.carry_over import CarriedOverRows
+from tokenmill.flows.planning.inputs import process_input
+from tokenmill.flows.planning.prescan import PrescanResult, prescan_input
+from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_file_warnings
 from tokenmill.flows.runtime.budget import LOADING_BYTES
-from tokenmill.flows.runtime.child import in_child, tell
+from tokenmill.flows.runtime.child import run_in_child, send_to_parent
 from tokenmill.flows.training.checkpoints import CheckpointKeys, SelectionCheckpoint, checkpoint_keys
 from tokenmill.flows.training.plan import TrainPlan, TrainRequest, merged_vocab_size, plan_train
 from tokenmill.flows.training.rounds import merge_in_rounds, run_in_merging_process
@@ -21,7 +21,7 @@ from tokenmill.flows.training.unigram import train_pieces
 from tokenmill.flows.training.words import select_training_words, write_word_files
 from tokenmill.flows.transaction import WHOLE, Draft, Plan, PlannedOutput
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.units import KiB, format_bytes, plural
 from tokenmill.tasks.config.groups import CountSettings
 from tokenmill.tasks.config.settings import TRAIN
@@ -29,7 +29,7 @@ from tokenmill.tasks.dataset.check import changed_files
 from tokenmill.tasks.dataset.manifest import Manifest, ManifestLists
 from tokenmill.tasks.dataset.parts import Part, read_json_part
 from tokenmill.tasks.dataset.receipts import Receipt, sum_receipts
-from tokenmill.tasks.dataset.summary import DryRun, Totals, Trained
+from tokenmill.tasks.dataset.summary import DryRun, Totals, TrainingResult
 from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.vocab.count import LARGEST_TOTAL, compile_kernels, count_partition
@@ -68,7 +68,7 @@ def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> Draft:
     if not selected.selection.kept_words:
         raise _no_words(selected.selection, totals)
 
-    key = digest_of(keys.selection, plan.trainer_config.digest, [file.found_in for file in source.files])
+    key = stable_hash(keys.selection, plan.trainer_config.digest, [file.found_in for file in source.files])
     old = ledger.earlier.finished_manifest()
     if old and old["key"] == key and not any(changed_files(context.output, old["files"])):
         trained, files = old["trained"], old["files"]
@@ -85,7 +85,7 @@ def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> Draft:
         *skipped_warnings(totals, context.output),
         *_warnings(plan, totals),
         *trained["warnings"],
-        *unsplit_files(context, source, counted.receipts),
+        *unsplit_file_warnings(context, source, counted.receipts),
     ]
     facts = context.facts(warnings, counted.reused, plan.spec.engine, plan.engine_reason)
     return Draft(manifest, ManifestLists(inputs=carried.inputs(source.files)), facts)
@@ -105,16 +105,16 @@ def _compile_once(context: FlowContext, plan: TrainPlan) -> None:
     if not is_compiled((splitting, engine)):
         context.progress.begin("Compiling", None)
         context.progress.say_once(compiling_notice())
-        context.pool.free_up(LOADING_BYTES)
-        in_child("compiles", context.pool.scratch, partial(compile_kernels, splitting, engine))
+        context.pool.make_room_for(LOADING_BYTES)
+        run_in_child("compiles", context.pool.scratch, partial(compile_kernels, splitting, engine))
 
 
-def _count(context: FlowContext, plan: TrainPlan, prescanned: Prescanned) -> tuple[Completed, CarriedOver]:
+def _count(context: FlowContext, plan: TrainPlan, prescanned: PrescanResult) -> tuple[CompletedPass, CarriedOverRows]:
     if plan.engine_reason:
         context.progress.say(f"Counting on the reference engine: {plan.engine_reason}.")
     spec = replace(plan.spec, records=prescanned.spec)
     task = partial(count_partition, spec)
-    return read_input(context, plan.ledger, plan.source, plan.carried, "count", task, spec, prescanned.partitions)
+    return process_input(context, plan.ledger, plan.source, plan.carried, "count", task, spec, prescanned.partitions)
 
 
 def _counted_totals(counted: Sequence[Receipt]) -> Totals:
@@ -130,7 +130,7 @@ def _train(
     keys: CheckpointKeys,
     selected: SelectionCheckpoint,
     words: list[WordFile],
-) -> Trained:
+) -> TrainingResult:
     """Train on the selected words, and leave the tokenizer's files in the scratch folder."""
     plan.ledger.record_new_work()
     trainer_config, spec = plan.trainer_config, _round_spec(context, plan, selected.chars)
@@ -138,7 +138,9 @@ def _train(
     kept_bytes = selected.selection.kept_bytes
     vocab_size = min(trainer_config.rules.vocab_size, trainer_config.base_size + kept_bytes)
     if selected.words and plan.may_merge_at_once(kept_bytes):
-        merge = partial(merge_and_save, saving, spec, selected.words, kept_bytes + selected.selection.kept_words, tell)
+        merge = partial(
+            merge_and_save, saving, spec, selected.words, kept_bytes + selected.selection.kept_words, send_to_parent
+        )
         context.progress.begin("Merging", vocab_size, "tokens")
         return run_in_merging_process(context, merge, kept_bytes, vocab_size)
     if kept_bytes > plan.table_bytes:
@@ -174,7 +176,7 @@ def _samples(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt]) 
     return {} if context.settings[CountSettings].counts else read_excerpts(plan.ledger.folder, counted, inputs)
 
 
-def _final_totals(plan: TrainPlan, counted: Totals, selection: Selection, trained: Trained) -> Totals:
+def _final_totals(plan: TrainPlan, counted: Totals, selection: Selection, trained: TrainingResult) -> Totals:
     unit, base_size = plan.spec.count_unit, plan.trainer_config.base_size
     is_whole = selection.kept_words == selection.words and selection.threshold == 1
     threshold = selection.threshold / unit if unit > 1 else selection.threshold

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from tokenmill.flows.monitor.pages import render
-from tokenmill.tasks.dataset.decode import Passage, RowDecoder, batches_of, load_decoder
+from tokenmill.tasks.dataset.decode import Passage, RowDecoder, load_decoder, read_batches
 from tokenmill.tasks.dataset.manifest import Manifest
 from tokenmill.tasks.dataset.profile import make_excerpts
 from tokenmill.tasks.dataset.stored import StoredDataset
@@ -26,7 +26,7 @@ class Cell(NamedTuple):
 def make_preview(folder: Folder, manifest: Manifest) -> str:
     """Render a dataset as a fragment of HTML, in which all of its text is escaped."""
     decoder = load_decoder(StoredDataset.of(folder, manifest), manifest)
-    rows = (batch.slice(row, 1) for batch in batches_of(folder) for row in range(len(batch)))
+    rows = (batch.slice(row, 1) for batch in read_batches(folder) for row in range(len(batch)))
     table = [_row_cells(row, decoder) for row in islice(rows, SHOWN_ROWS)]
     return render("preview", place=str(folder), manifest=manifest, rows=table)
 

@@ -16,11 +16,11 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import format_bytes, format_count, format_seconds
 from tokenmill.tasks.config.recorded import describe_settings
 from tokenmill.tasks.dataset.check import read_summary
-from tokenmill.tasks.dataset.decode import tokenizer_of
+from tokenmill.tasks.dataset.decode import load_saved_tokenizer
 from tokenmill.tasks.dataset.history import current_folder
-from tokenmill.tasks.dataset.manifest import MEMORY_USE, NO_DATASET, SamplePair, read_manifest
-from tokenmill.tasks.dataset.profile import counts_by_input, sample_of
-from tokenmill.tasks.io.files import absolute, is_within, redacted
+from tokenmill.tasks.dataset.manifest import MEMORY_USE, NO_DATASET, DuplicateSample, read_manifest
+from tokenmill.tasks.dataset.profile import counts_by_input, sample_dataset
+from tokenmill.tasks.io.files import absolute_url, is_within, redact_credentials
 from tokenmill.tasks.io.folder import Folder
 
 PERCENTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
@@ -30,24 +30,26 @@ SKEW = 8  # once the longest row is this many times the median, each bar covers 
 
 def write_report(folder: Folder, output: str | None) -> str:
     """Write the report on a folder to `output`, or else to the working folder, and return its path or URL."""
-    url = absolute(output or f"{str(folder).rpartition('/')[2]}-report.html")
+    url = absolute_url(output or f"{str(folder).rpartition('/')[2]}-report.html")
     if is_within(url, folder.url):
         raise InputError(
             f"Readers of {folder} would take a report in it for data.", "Name another place with --output."
         )
-    if not redacted(url).lower().endswith((".html", ".htm")):
-        raise InputError("the report is one file, whose name must end in .html.", place=f"--output {redacted(url)}")
+    if not redact_credentials(url).lower().endswith((".html", ".htm")):
+        raise InputError(
+            "the report is one file, whose name must end in .html.", place=f"--output {redact_credentials(url)}"
+        )
     page, (parent, _, name) = _render_report(current_folder(folder)), url.rpartition("/")
     with Folder(parent, folder.options).writing(name) as handle:
         handle.write(page.encode())
-    return redacted(url)
+    return redact_credentials(url)
 
 
 def _render_report(folder: Folder) -> str:
     manifest = read_manifest(folder, any_kind=True)
     kind = manifest["kind"]
     summary = read_summary(folder, manifest)
-    sample = None if kind in NO_DATASET or not summary["rows"] else sample_of(folder, manifest)
+    sample = None if kind in NO_DATASET or not summary["rows"] else sample_dataset(folder, manifest)
     lengths = [
         (column, length_histogram(found), {name: percentile(found, at) for name, at in PERCENTILES.items()})
         for column, found in (sample.lengths.items() if sample else ())
@@ -66,11 +68,11 @@ def _render_report(folder: Folder) -> str:
     )
 
 
-def _decoded_pairs(folder: Folder, pairs: list[SamplePair]) -> list[tuple[SamplePair, str, str]]:
+def _decoded_pairs(folder: Folder, pairs: list[DuplicateSample]) -> list[tuple[DuplicateSample, str, str]]:
     """Each pair of `dedup`, with the text of the removed record and of the one that it duplicates."""
     if not pairs:
         return []
-    decode = partial(tokenizer_of(folder).decode, skip_special_tokens=False)
+    decode = partial(load_saved_tokenizer(folder).decode, skip_special_tokens=False)
     return [(pair, decode(pair["ids"]), decode(pair["duplicate_of_ids"])) for pair in pairs]
 
 

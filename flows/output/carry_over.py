@@ -13,28 +13,28 @@ from typing import NamedTuple
 from tokenmill.flows.output import migrations
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.output.resume import EarlierRuns
-from tokenmill.tasks.common.errors import InputError, listing
-from tokenmill.tasks.config.recorded import comparable
-from tokenmill.tasks.dataset.known_inputs import KnownInputs, Succession, match_inputs
+from tokenmill.tasks.common.errors import InputError, quote_names
+from tokenmill.tasks.config.recorded import comparable_value
+from tokenmill.tasks.dataset.known_inputs import InputMatches, KnownInputs, match_inputs
 from tokenmill.tasks.dataset.manifest import (
     InputEntry,
     Manifest,
-    entry_version,
+    entry_to_file_version,
     find_manifest,
     input_entry,
     listed_inputs,
     listed_receipts,
 )
-from tokenmill.tasks.dataset.receipts import Receipt, versions_read
+from tokenmill.tasks.dataset.receipts import Receipt, input_versions
 from tokenmill.tasks.dataset.summary import Totals
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskList
-from tokenmill.tasks.io.files import File, FileVersion, absolute, is_within, redacted
+from tokenmill.tasks.io.files import File, FileVersion, absolute_url, is_within, redact_credentials
 from tokenmill.tasks.io.folder import Folder
 
 DROP = "pass --prune in place of --keep-missing to drop the rows of all missing inputs"
 
 
-class HeldInputs(NamedTuple):
+class InputsWithRows(NamedTuple):
     """The inputs that a folder has rows of."""
 
     versions: Collection[FileVersion]  # in the order of the manifest, if there is one
@@ -43,7 +43,7 @@ class HeldInputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CarriedOver:
+class CarriedOverRows:
     """What a run carries over. It is empty unless inputs are missing and their rows are to stay."""
 
     receipts: Sequence[Receipt] = ()
@@ -51,8 +51,8 @@ class CarriedOver:
     corrected: frozenset[FileVersion] = frozenset()  # inputs whose rows go, as `--rewritten` asks
     covered: frozenset[str] = frozenset()  # inputs that are still there, and whose rows are in those partitions
     manifest: Manifest = field(default_factory=Manifest)  # of the finished output
-    held: HeldInputs = field(default_factory=lambda: HeldInputs((), (), False))
-    succession: Succession = field(default_factory=Succession)
+    held: InputsWithRows = field(default_factory=lambda: InputsWithRows((), (), False))
+    succession: InputMatches = field(default_factory=InputMatches)
 
     @property
     def missing(self) -> list[str]:
@@ -82,10 +82,10 @@ class CarriedOver:
         self, files: Sequence[File], disk_index: DiskIndex, own: Sequence[Receipt], others: Iterable[Receipt]
     ) -> Sequence[Receipt]:
         """A run's own receipts, which are in order, with the others among them."""
-        places = {entry_version(entry): place for place, entry in enumerate(self.inputs(files))}
+        places = {entry_to_file_version(entry): place for place, entry in enumerate(self.inputs(files))}
 
         def place(receipt: Receipt) -> tuple[int, int]:
-            return places[versions_read(receipt)[0]], receipt["pieces"][0]["range"][0]
+            return places[input_versions(receipt)[0]], receipt["pieces"][0]["range"][0]
 
         unordered = DiskList(disk_index, others)
         order = sorted((place(receipt), number) for number, receipt in enumerate(unordered))
@@ -100,26 +100,28 @@ class CarriedOver:
     def check_alike(self, new: Manifest) -> None:
         """Raise InputError if the kept rows would not fit with the new ones, by these keys of the new manifest."""
         for name, value in new.items() if self.receipts else ():
-            if comparable(self.manifest.get(name)) != comparable(value):
+            if comparable_value(self.manifest.get(name)) != comparable_value(value):
                 raise InputError(
-                    f"This run changes the {name} of the dataset, and the rows of {listing(self.missing, 3)} cannot be "
-                    "made again, as the input is gone.",
+                    f"This run changes the {name} of the dataset, and the rows of {quote_names(self.missing, 3)} "
+                    "cannot be made again, as the input is gone.",
                     f"Bring it back, choose another --output, or {DROP}.",
                 )
 
 
-def held_inputs(earlier: EarlierRuns, folder: Folder) -> HeldInputs:
+def find_held_inputs(earlier: EarlierRuns, folder: Folder) -> InputsWithRows:
     """The inputs that the receipts in the output, or in its staging folder, have rows of."""
     is_finished = bool(folder == earlier.output and find_manifest(folder))
-    entries = {entry_version(entry): "missing" in entry for entry in listed_inputs(folder)} if is_finished else {}
-    receipts = migrations.with_pieces(earlier.indexes[folder], entries)
-    read = dict.fromkeys(version for receipt in receipts if receipt["inputs"] for version in versions_read(receipt))
+    entries = (
+        {entry_to_file_version(entry): "missing" in entry for entry in listed_inputs(folder)} if is_finished else {}
+    )
+    receipts = migrations.upgrade_receipts(earlier.indexes[folder], entries)
+    read = dict.fromkeys(version for receipt in receipts if receipt["inputs"] for version in input_versions(receipt))
     versions = dict.fromkeys([*(version for version in entries if version in read), *read])
-    return HeldInputs(versions, {version for version, is_missing in entries.items() if is_missing}, is_finished)
+    return InputsWithRows(versions, {version for version, is_missing in entries.items() if is_missing}, is_finished)
 
 
 def vanished_inputs(
-    held: HeldInputs, files: Sequence[File], paths: Collection[str], known: KnownInputs
+    held: InputsWithRows, files: Sequence[File], paths: Collection[str], known: KnownInputs
 ) -> list[FileVersion]:
     """The held inputs that have neither moved nor been changed in place. `paths` are those of today's inputs."""
     lost = match_inputs(held.versions, held.missing, files, known).lost
@@ -129,59 +131,64 @@ def vanished_inputs(
     return [version for version in lost if version in held.missing or version.path not in paths]
 
 
-def carry_over(
+def plan_carry_over(
     earlier: EarlierRuns, files: Sequence[File], known: KnownInputs, rewritten: Sequence[str]
-) -> CarriedOver:
+) -> CarriedOverRows:
     """The partitions of the finished output that hold rows of an input which none of the files succeeds.
 
     The old rows go of the files that have been corrected in place under a path in `rewritten`, and of the inputs that
     had such a path if no file has it now.
     """
     if not (manifest := earlier.finished_manifest()):
-        return CarriedOver(succession=Succession(new=list(files)))
-    entries = {entry_version(entry): "missing" in entry for entry in listed_inputs(earlier.output)}
-    held = HeldInputs(entries.keys(), {version for version in entries if entries[version]}, True)
+        return CarriedOverRows(succession=InputMatches(new=list(files)))
+    entries = {entry_to_file_version(entry): "missing" in entry for entry in listed_inputs(earlier.output)}
+    held = InputsWithRows(entries.keys(), {version for version in entries if entries[version]}, True)
     succession = match_inputs(held.versions, held.missing, files, known)
-    in_place, places = _files_in_place(held, succession), [redacted(absolute(place)) for place in rewritten]
+    in_place, places = (
+        _files_in_place(held, succession),
+        [redact_credentials(absolute_url(place)) for place in rewritten],
+    )
     corrected = frozenset(old for old, file in in_place.items() if any(is_within(file.path, one) for one in places))
     vacated = set(places).difference(file.path for file in files)
     corrected |= {version for version in succession.lost if version.path in vacated}
     succession = replace(succession, lost=[version for version in succession.lost if version not in corrected])
-    carried = CarriedOver(corrected=corrected, manifest=manifest, held=held, succession=succession)
+    carried = CarriedOverRows(corrected=corrected, manifest=manifest, held=held, succession=succession)
     carried = _carry(earlier, carried)
     _check_not_overwritten(carried, known, [version for version in carried.versions if version in known.contents])
     return carried
 
 
-def match_unhashed(ledger: Ledger, carried: CarriedOver, own: Sequence[Receipt]) -> CarriedOver:
+def match_unhashed_inputs(ledger: Ledger, carried: CarriedOverRows, own: Sequence[Receipt]) -> CarriedOverRows:
     """Once the new files are read, drop each missing input with no hash whose rows one of them has given again."""
     if not (unhashed := [version for version in carried.versions if version not in ledger.known.contents]):
         return carried
     old, new = carried.succession, {file.version: file for file in carried.succession.new}
-    moved = migrations.match_by_rows(ledger.folder, carried.receipts, set(unhashed), own, new.keys())
+    moved = migrations.match_inputs_by_rows(ledger.folder, carried.receipts, set(unhashed), own, new.keys())
     grown = old.grown | {version: new.pop(successor) for version, successor in moved.items()}
-    succession = Succession(old.same, grown, [version for version in old.lost if version not in moved], [*new.values()])
+    succession = InputMatches(
+        old.same, grown, [version for version in old.lost if version not in moved], [*new.values()]
+    )
     carried = _carry(ledger.earlier, replace(carried, succession=succession))
     _check_not_overwritten(carried, ledger.known, [version for version in unhashed if version not in moved])
     return carried
 
 
-def _carry(earlier: EarlierRuns, carried: CarriedOver) -> CarriedOver:
+def _carry(earlier: EarlierRuns, carried: CarriedOverRows) -> CarriedOverRows:
     """Add the receipts that hold rows of the lost inputs. Raises InputError if those cannot be kept whole."""
     succession, receipts = carried.succession, DiskList[Receipt](earlier.disk_index)
     lost, covered, readable = set(succession.lost), set[str](), 0
-    for receipt in migrations.with_pieces(_finished_receipts(earlier, carried.manifest), carried.held.versions):
+    for receipt in migrations.upgrade_receipts(_finished_receipts(earlier, carried.manifest), carried.held.versions):
         readable += 1
-        versions = versions_read(receipt)
+        versions = input_versions(receipt)
         if not (gone := [version for version in versions if version in lost]):
             continue
         for changed in (version for version in versions if version not in lost and version not in succession.same):
             raise InputError(
                 f"{changed.path} has changed, and its old rows share a partition with those of "
-                f"{listing([version.path for version in gone], 3)}, which cannot be made again.",
+                f"{quote_names([version.path for version in gone], 3)}, which cannot be made again.",
                 f"Bring either back as it was, or {DROP}.",
             )
-        if twins := migrations.find_lookalike(receipt, gone, succession.new):
+        if twins := migrations.find_lookalike_input(receipt, gone, succession.new):
             raise InputError(
                 f"{twins[1].path} looks like {twins[0].path}, which is gone, so keeping those rows could double them.",
                 f"If it is that file, move it back, or {DROP}. If it is another, give it another name and time.",
@@ -202,7 +209,7 @@ def _finished_receipts(earlier: EarlierRuns, manifest: Manifest) -> Iterator[Rec
     yield from filter(None, map(index.get, listed_receipts(earlier.output)))
 
 
-def _check_not_overwritten(carried: CarriedOver, known: KnownInputs, lost: Iterable[FileVersion]) -> None:
+def _check_not_overwritten(carried: CarriedOverRows, known: KnownInputs, lost: Iterable[FileVersion]) -> None:
     """Stop at a file whose old content is nowhere and whose new content is unknown. It is a new day or a correction."""
     succession = carried.succession
     in_place, new = _files_in_place(carried.held, succession), {file.path for file in succession.new}
@@ -221,7 +228,7 @@ def _check_not_overwritten(carried: CarriedOver, known: KnownInputs, lost: Itera
             )
 
 
-def _files_in_place(held: HeldInputs, succession: Succession) -> dict[FileVersion, File]:
+def _files_in_place(held: InputsWithRows, succession: InputMatches) -> dict[FileVersion, File]:
     """For each input that has just been lost, the file that has its path, or its name in a folder that has moved."""
     successors = succession.same | succession.grown
     files = {file.path: file for file in (*successors.values(), *succession.new)}
@@ -237,6 +244,6 @@ def _files_in_place(held: HeldInputs, succession: Succession) -> dict[FileVersio
 
 def _damaged(output: Folder, paths: Sequence[str]) -> InputError:
     return InputError(
-        f"The rows that {output} has of {listing(paths, 3)} cannot be kept: a shard or a receipt is damaged.",
+        f"The rows that {output} has of {quote_names(paths, 3)} cannot be kept: a shard or a receipt is damaged.",
         f"Bring the input back, or {DROP}.",
     )

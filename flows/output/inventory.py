@@ -18,20 +18,20 @@ from tokenmill.tasks.dataset.manifest import (
     find_settings,
 )
 from tokenmill.tasks.dataset.parts import PARTS
-from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, parts_of, read_receipts
+from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, read_receipts, receipt_parts
 from tokenmill.tasks.dataset.shards import SHARD_NAME, Shard, content_suffix
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
-from tokenmill.tasks.io.folder import HIDDEN, Entry, Folder
+from tokenmill.tasks.io.folder import HIDDEN, Folder, FolderEntry
 
 ShardFile = tuple[str, int, float]  # a file's name, size and time
 
 
-def shards_in(folder: Folder) -> Iterator[tuple[str, Entry]]:
+def list_shard_files(folder: Folder) -> Iterator[tuple[str, FolderEntry]]:
     """The name and the entry of each file in a folder that is named like a shard."""
     return ((name, entry) for name, entry in folder.scan() if SHARD_NAME.fullmatch(name))
 
 
-class ShardFiles:
+class ShardFileIndex:
     """The shards that lie in a folder, found by their content and not by their place."""
 
     def __init__(self, disk_index: DiskIndex) -> None:
@@ -45,7 +45,7 @@ class ShardFiles:
 
     def add_all(self, folder: Folder) -> None:
         """Add the shards that the folder has now."""
-        for name, entry in shards_in(folder):
+        for name, entry in list_shard_files(folder):
             self._files[self._key(name)] = name, entry.size, entry.modified
 
     def ending_in(self, ending: str) -> Iterator[ShardFile]:
@@ -63,12 +63,12 @@ class ShardFiles:
 
 def data_files(folder: Folder) -> Iterator[str]:
     """The shards, parts and receipts in a folder. Receipts come last, since they vouch for the others."""
-    yield from (name for name, _ in shards_in(folder))
+    yield from (name for name, _ in list_shard_files(folder))
     for place in (PARTS, RECEIPTS):
         yield from (f"{place}/{name}" for name, _ in folder.scan(place))
 
 
-def describing_files(folder: Folder) -> list[str]:
+def metadata_files(folder: Folder) -> list[str]:
     """A folder's other files, whose names stay the same from version to version. The manifest comes last."""
     beside_shards = []
     with suppress(InputError):
@@ -88,7 +88,7 @@ class ReceiptIndex:
         self._folder = folder
         self._disk_index = disk_index
         self._receipts = DiskMap[tuple[Receipt, float]](disk_index)  # each with the time at which it was written
-        self._shards = ShardFiles(disk_index)
+        self._shards = ShardFileIndex(disk_index)
         self._part_sizes = DiskMap[int](disk_index)
         self._is_whole = DiskMap[bool](disk_index)  # by ending, as many partitions may have the same shard
 
@@ -131,7 +131,7 @@ class ReceiptIndex:
         if not (entry := self._receipts.get(key)):
             return None
         receipt, written = entry
-        has_parts = all(self._part_sizes.get(part["name"]) == part["bytes"] for part in parts_of(receipt))
+        has_parts = all(self._part_sizes.get(part["name"]) == part["bytes"] for part in receipt_parts(receipt))
         return receipt if has_parts and all(self._has(shard, written) for shard in receipt["shards"]) else None
 
     def _has(self, shard: Shard, written: float) -> bool:

@@ -20,7 +20,7 @@ from typing import Self
 import psutil
 
 from tokenmill.tasks.common.errors import InputError, TokenmillError
-from tokenmill.tasks.common.system import host_identity, start_time_of
+from tokenmill.tasks.common.system import host_identity, process_start_time
 from tokenmill.tasks.common.units import format_seconds
 from tokenmill.tasks.io.folder import HIDDEN, Folder
 
@@ -52,7 +52,9 @@ class Lease:
     def __init__(self, folder: Folder, say: Callable[[str], None]) -> None:
         self._folder, self._say = folder, say
         host = re.sub(r"[^\w.-]", "_", socket.gethostname())
-        self._name = f"claim-{host}-{_machine_id()}-{os.getpid()}-{start_time_of(os.getpid())}-{os.urandom(4).hex()}"
+        self._name = (
+            f"claim-{host}-{_machine_id()}-{os.getpid()}-{process_start_time(os.getpid())}-{os.urandom(4).hex()}"
+        )
         self.path = f"{HIDDEN}/{self._name}"
         self._is_lost, self._renewed, self._stop = False, 0.0, threading.Event()
         self._renewer = threading.Thread(target=self._renew_until_stopped, name="tokenmill-lease", daemon=True)
@@ -162,7 +164,7 @@ def _is_alive_here(rival: re.Match[str], is_fresh: bool) -> bool:
         return rival[0] in _held
     try:
         status = psutil.Process(pid).status()
-        is_same = status != psutil.STATUS_ZOMBIE and start_time_of(pid) == int(rival["born"])
+        is_same = status != psutil.STATUS_ZOMBIE and process_start_time(pid) == int(rival["born"])
     except (psutil.NoSuchProcess, FileNotFoundError):
         # Where /proc hides the processes of other users, a signal still finds them.
         return is_fresh and psutil.pid_exists(pid)

@@ -7,15 +7,15 @@ from itertools import chain
 
 import orjson
 
-from tokenmill.flows.output.inventory import ShardFiles
+from tokenmill.flows.output.inventory import ShardFileIndex
 from tokenmill.flows.output.lease import Lease
 from tokenmill.flows.output.resume import EarlierRuns
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.dataset.known_inputs import KnownInputs
-from tokenmill.tasks.dataset.locate import STAGING, output_of
+from tokenmill.tasks.dataset.locate import STAGING, output_root
 from tokenmill.tasks.dataset.manifest import SKIPPED, FileEntry
 from tokenmill.tasks.dataset.parts import PARTS
-from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, paths_of, receipt_name
+from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, receipt_name, receipt_paths
 from tokenmill.tasks.dataset.shards import ShardEntry, content_suffix, shard_name
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskList, DiskMap
 from tokenmill.tasks.io.folder import Folder
@@ -92,8 +92,8 @@ def _rename_shards(folder: Folder, disk_index: DiskIndex, receipts: Iterable[Rec
     for index, receipt in enumerate(receipts):
         for number, shard in enumerate(receipt["shards"]):
             shards.append({"name": shard_name(index, number, shard), **shard})
-    output = output_of(folder)
-    spare, finished = ShardFiles(disk_index), ShardFiles(disk_index)
+    output = output_root(folder)
+    spare, finished = ShardFileIndex(disk_index), ShardFileIndex(disk_index)
     spare.add_all(folder)
     if folder != output:
         finished.add_all(output)
@@ -127,7 +127,7 @@ def _keep_only(folder: Folder, disk_index: DiskIndex, receipts: Iterable[Receipt
     kept, bad = DiskMap[bool](disk_index), []
     for receipt in receipts:
         bad += receipt["bad_records"]
-        for path in paths_of(receipt):
+        for path in receipt_paths(receipt):
             kept[path] = True
     paths = (f"{place}/{name}" for place in (RECEIPTS, PARTS) for name, _ in folder.scan(place))
     folder.remove_all(path for path in paths if not kept.get(path))

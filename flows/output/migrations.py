@@ -12,34 +12,34 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.flows.output.inventory import ReceiptIndex, shards_in
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.flows.output.inventory import ReceiptIndex, list_shard_files
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.common.versions import own_versions
-from tokenmill.tasks.config.recorded import default_of
+from tokenmill.tasks.common.versions import installed_versions
+from tokenmill.tasks.config.recorded import setting_default
 from tokenmill.tasks.config.settings import ANSWERING, Settings
-from tokenmill.tasks.dataset.locate import output_of
+from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.manifest import Manifest, SavedSettings, listed_shards
-from tokenmill.tasks.dataset.parts import open_part, parts_ending
-from tokenmill.tasks.dataset.receipts import KeySalt, PieceEntry, Receipt, rewrite_receipt, versions_read
+from tokenmill.tasks.dataset.parts import open_part, parts_with_suffix
+from tokenmill.tasks.dataset.receipts import KeySalt, PieceEntry, Receipt, input_versions, rewrite_receipt
 from tokenmill.tasks.dataset.shards import content_suffix
-from tokenmill.tasks.dataset.stored import opened, read_group
+from tokenmill.tasks.dataset.stored import open_shard, read_group
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
 from tokenmill.tasks.io.files import File, FileVersion
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.provenance import ReadingSpec, hashing
+from tokenmill.tasks.pipeline.provenance import ReadingSpec, hash_while_reading
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.request import SOURCE
 
 
-def read_salt(saved: SavedSettings, find_manifest: Callable[[], Manifest | None]) -> KeySalt:
+def read_key_salt(saved: SavedSettings, find_manifest: Callable[[], Manifest | None]) -> KeySalt:
     """Read an output's salt. Before release 0.2 the keys held pyarrow's version, which only the manifest recorded."""
     if "key_salt" in saved:
         return KeySalt(saved.get("revision", 1), saved["key_salt"])
-    return KeySalt(saved.get("revision", 1), (find_manifest() or {}).get("versions", own_versions())["pyarrow"])
+    return KeySalt(saved.get("revision", 1), (find_manifest() or {}).get("versions", installed_versions())["pyarrow"])
 
 
-def fill_unrecorded(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+def fill_unrecorded_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
     """Saved settings, with those that an earlier release did not record.
 
     Those had their defaults, except for a target's language, the modules and files that a function uses, and how
@@ -51,7 +51,7 @@ def fill_unrecorded(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dic
         unknown += ["map_imports", "map_depends"]
     if _has_old_defaults(saved):
         unknown += ["system", "ignore", "trust_special_tokens", "no_append_eos"]
-    return {name: value if name in unknown else default_of(name) for name, value in current.items()} | dict(saved)
+    return {name: value if name in unknown else setting_default(name) for name, value in current.items()} | dict(saved)
 
 
 def _has_old_defaults(saved: Mapping[str, Any]) -> bool:
@@ -78,14 +78,14 @@ def _check_defaults(
     lacks_eos = not saved.get("chat") and not saved["append_eos"]
     if (lacks_eos and settings.appends_eos) or (has_template and not settings.tuning.trust_special_tokens):
         raise InputError(
-            f"An earlier release made the rows of {listing(missing, 3)} with other defaults, and they cannot be made "
-            "again, as the input is gone.",
+            f"An earlier release made the rows of {quote_names(missing, 3)} with other defaults, and they cannot be "
+            "made again, as the input is gone.",
             f"To go on with those defaults, pass {'--no-append-eos and ' * lacks_eos}--trust-special-tokens. Or bring "
             "the input back, or choose another --output.",
         )
 
 
-def unspaced_settings(name: str, unspaced_digest: str | None) -> dict[str, Any]:
+def settings_before_prefix_space(name: str, unspaced_digest: str | None) -> dict[str, Any]:
     """The tokenizer as it was recorded before `--words` added the prefix space. Such an output is redone."""
     return {"tokenizer": {"name": name, "sha256": unspaced_digest}} if unspaced_digest else {}
 
@@ -94,7 +94,7 @@ def _check_words_are_spaced(manifest: Manifest, missing: Sequence[str], unspaced
     """Raise InputError if the rows of the missing inputs have words with no spaces, and so cannot stay."""
     if manifest["tokenizer"]["sha256"] == unspaced_digest:
         raise InputError(
-            f"An earlier release encoded the words of {listing(missing, 3)} with no spaces between them, and those "
+            f"An earlier release encoded the words of {quote_names(missing, 3)} with no spaces between them, and those "
             "rows cannot be made again, as the input is gone.",
             "Bring it back, choose another --output, or pass --prune in place of --keep-missing to drop the rows of "
             "all missing inputs.",
@@ -107,11 +107,11 @@ def _check_target_language(output: Folder, manifest: Manifest, missing: Sequence
         return
     marks = {slot.token_id for slot in facts.target_template or () if slot.sequence is None}
     for shard in islice((shard for shard in listed_shards(output) if shard["rows"]), 1):
-        with opened(output, shard["name"]) as parquet:
+        with open_shard(output, shard["name"]) as parquet:
             if not marks.issubset(read_group(parquet, 0, ["labels"])["labels"][0].as_py()):
                 raise InputError(
                     f"{output} was made with another tgt_lang than {facts.tgt_lang}, and the rows of "
-                    f"{listing(missing, 3)} cannot be made again.",
+                    f"{quote_names(missing, 3)} cannot be made again.",
                     "Use that one, or choose another --output.",
                 )
 
@@ -123,7 +123,7 @@ class UnhashedPartition(Partition):
     receipt: Receipt
 
 
-def unhashed_receipt(indexes: Iterable[ReceiptIndex], spec: ReadingSpec, partition: Partition) -> Receipt | None:
+def find_unhashed_receipt(indexes: Iterable[ReceiptIndex], spec: ReadingSpec, partition: Partition) -> Receipt | None:
     """The partition's receipt under its old key, unless one of its files has been written to since."""
     pieces = tuple(replace(piece, file=replace(piece.file, ctime=0)) for piece in partition.pieces)
     key = spec.key_of(replace(partition, pieces=pieces))
@@ -134,7 +134,7 @@ def unhashed_receipt(indexes: Iterable[ReceiptIndex], spec: ReadingSpec, partiti
     return None
 
 
-def run_or_hash(
+def run_or_upgrade_receipt(
     task: Callable[[Partition, TaskMemory, ReportProgress], Receipt],
     spec: ReadingSpec,
     folder: Folder,
@@ -145,7 +145,7 @@ def run_or_hash(
     """Run the task, unless the partition is done. Then hash its files, and write its receipt in today's form."""
     if not isinstance(partition, UnhashedPartition):
         return task(partition, memory, report)
-    with hashing(spec, partition, report) as (_, provenance):
+    with hash_while_reading(spec, partition, report) as (_, provenance):
         pass
     if partition.limit is not None:  # text that was not read here has no hash, though the rows were made from it
         for piece in provenance["pieces"]:
@@ -153,7 +153,7 @@ def run_or_hash(
     return rewrite_receipt(folder, partition.receipt, spec.key_of(partition), partition.size, provenance)
 
 
-def with_pieces(receipts: Iterable[Receipt], listed: Iterable[FileVersion]) -> Iterator[Receipt]:
+def upgrade_receipts(receipts: Iterable[Receipt], listed: Iterable[FileVersion]) -> Iterator[Receipt]:
     """The receipts, of which those that name no pieces get them, with no hash, from the inputs of their manifest."""
     by_path = {version.path: version for version in listed}
     for number, receipt in enumerate(receipts):
@@ -165,7 +165,7 @@ def with_pieces(receipts: Iterable[Receipt], listed: Iterable[FileVersion]) -> I
         yield receipt
 
 
-def find_lookalike(
+def find_lookalike_input(
     receipt: Receipt, gone: Sequence[FileVersion], new: Sequence[File]
 ) -> tuple[FileVersion, File] | None:
     """A missing input of an unhashed group of files, and a new file that may be it. Their rows cannot be compared."""
@@ -180,7 +180,7 @@ def find_lookalike(
     return next(((by_mark[mark], file) for mark, file in pairs if mark in by_mark), None)
 
 
-def match_by_rows(
+def match_inputs_by_rows(
     folder: Folder,
     old_receipts: Sequence[Receipt],
     old_inputs: Collection[FileVersion],
@@ -191,7 +191,9 @@ def match_by_rows(
     if not new_inputs:
         return {}
     old, new = _numbers_by_input(old_receipts, old_inputs), _numbers_by_input(new_receipts, new_inputs)
-    names = {name.rpartition("-")[2]: name for place in (output_of(folder), folder) for name, _ in shards_in(place)}
+    names = {
+        name.rpartition("-")[2]: name for place in (output_root(folder), folder) for name, _ in list_shard_files(place)
+    }
     waiting = defaultdict[Hashable, list[FileVersion]](list)
     for version, numbers in new.items():
         waiting[_first_record(folder, [new_receipts[number] for number in numbers])].append(version)
@@ -209,7 +211,7 @@ def match_by_rows(
 
 def _numbers_by_input(receipts: Sequence[Receipt], wanted: Collection[FileVersion]) -> dict[FileVersion, list[int]]:
     numbers = defaultdict[FileVersion, list[int]](list)
-    for number, versions in enumerate(map(versions_read, receipts)):
+    for number, versions in enumerate(map(input_versions, receipts)):
         if len(versions) == 1 and versions[0] in wanted:
             numbers[versions[0]].append(number)
     return numbers
@@ -229,12 +231,12 @@ def _begins_with(folder: Folder, names: dict[str, str], new: Sequence[Receipt], 
 
     def row_groups(receipts: Sequence[Receipt]) -> Iterator[pa.RecordBatch]:
         for ending in endings(receipts):
-            with opened(folder, names[ending]) as parquet:
+            with open_shard(folder, names[ending]) as parquet:
                 columns = [name for name in parquet.schema_arrow.names if name != SOURCE]
                 yield from (read_group(parquet, number, columns) for number in range(parquet.num_row_groups))
 
     if not endings(old):  # a file that was cut otherwise has other counts in each part, and is known by its totals
-        counts = [[parts_ending(receipt["parts"], ".arrow") for receipt in receipts] for receipts in (new, old)]
+        counts = [[parts_with_suffix(receipt["parts"], ".arrow") for receipt in receipts] for receipts in (new, old)]
         return len(new) != len(old) or counts[0] == counts[1]
     if endings(new)[: len(endings(old))] == endings(old):
         return True

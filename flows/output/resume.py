@@ -10,12 +10,12 @@ from itertools import islice
 from typing import Any, NamedTuple, Self
 
 from tokenmill.flows.output.inventory import ReceiptIndex
-from tokenmill.flows.output.migrations import fill_unrecorded, read_salt
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.flows.output.migrations import fill_unrecorded_settings, read_key_salt
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.common.units import plural
-from tokenmill.tasks.config.recorded import comparable
-from tokenmill.tasks.config.values import flag_of, format_setting
-from tokenmill.tasks.dataset.history import History, is_swapping, read_history
+from tokenmill.tasks.config.recorded import comparable_value
+from tokenmill.tasks.config.values import format_setting, keyword_to_flag
+from tokenmill.tasks.dataset.history import VersionHistory, is_swapping, read_history
 from tokenmill.tasks.dataset.locate import STAGING
 from tokenmill.tasks.dataset.manifest import MANIFEST, Manifest, SavedSettings, find_manifest, find_settings
 from tokenmill.tasks.dataset.receipts import NEW_SALT, KeySalt, Receipt, is_prescan
@@ -46,7 +46,7 @@ class EarlierRuns:
 
     output: Folder
     is_finished: bool
-    history: History
+    history: VersionHistory
     disk_index: DiskIndex
     indexes: Mapping[Folder, ReceiptIndex]  # of the output and of its staging folder
     found: list[EarlierRun] | None  # None under --overwrite, which looks for none
@@ -66,7 +66,7 @@ class EarlierRuns:
     @cached_property
     def key_salt(self) -> KeySalt:
         """The salt of the run that is resumed, or else that of a new output."""
-        return read_salt(self.fitting[0].saved, self.finished_manifest) if self.fitting else NEW_SALT
+        return read_key_salt(self.fitting[0].saved, self.finished_manifest) if self.fitting else NEW_SALT
 
     @property
     def is_overwriting(self) -> bool:
@@ -138,7 +138,7 @@ class EarlierRuns:
             keep = ", or --keep-missing to keep them" if self._extends_finished(run) else ""
             return InputError(
                 f"{self.output} holds rows of {plural(len(gone), 'input')} that this run does not have: "
-                f"{listing(gone, 5)}.",
+                f"{quote_names(gone, 5)}.",
                 f"Bring them back, or pass --prune to drop their rows{keep}.",
             )
 
@@ -165,7 +165,7 @@ def find_earlier_runs(output: Folder, disk_index: DiskIndex, *, overwrite: bool)
     theirs = (name for name, _ in output.scan() if not name.startswith(".") and name != "lost+found")
     if (some := sorted(islice(theirs, 1000))) and not output.list(HIDDEN):
         raise InputError(
-            f"{output} holds files that are not tokenmill's: {listing(some, 5)}.",
+            f"{output} holds files that are not tokenmill's: {quote_names(some, 5)}.",
             "Choose an empty or new folder for --output.",
         )
     is_finished = output.has(MANIFEST)
@@ -191,9 +191,9 @@ def _find_runs(output: Folder, indexes: Mapping[Folder, ReceiptIndex]) -> list[E
 
 def _changes(run: EarlierRun, settings: Mapping[str, Any]) -> str:
     """A line for each setting that differs. A run that has stopped may go on with the remedy that it named."""
-    saved = fill_unrecorded(run.saved["settings"], settings)
+    saved = fill_unrecorded_settings(run.saved["settings"], settings)
     return "".join(
-        f"\n  {flag_of(name)}: was {format_setting(saved[name])}, now {format_setting(value)}"
+        f"\n  {keyword_to_flag(name)}: was {format_setting(saved[name])}, now {format_setting(value)}"
         for name, value in settings.items()
-        if comparable(saved[name]) != comparable(value) and (name, saved[name], value) not in REMEDIES
+        if comparable_value(saved[name]) != comparable_value(value) and (name, saved[name], value) not in REMEDIES
     )

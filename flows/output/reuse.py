@@ -10,12 +10,12 @@ from itertools import pairwise
 
 from tokenmill.flows.output import migrations
 from tokenmill.flows.output.ledger import Ledger
-from tokenmill.tasks.common.hashing import digest_of
-from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance, Receipt, rewrite_receipt, versions_read
+from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance, Receipt, input_versions, rewrite_receipt
 from tokenmill.tasks.io.disk_index import DiskMap
 from tokenmill.tasks.io.files import File, FileVersion
-from tokenmill.tasks.pipeline.provenance import ReadingSpec, describe_reading, planning_facts, reads_files
-from tokenmill.tasks.sources.content import Content
+from tokenmill.tasks.pipeline.provenance import ReadingSpec, build_provenance, partitioning_facts, reads_files
+from tokenmill.tasks.sources.content import ContentHash
 from tokenmill.tasks.sources.partition import Partition, Piece
 
 
@@ -35,7 +35,7 @@ class ReceiptFinder:
         contents = [self._known.contents.get(piece.file.version) for piece in partition.pieces]
         if not all(contents):
             return None
-        provenance = describe_reading(self._spec, partition)
+        provenance = build_provenance(self._spec, partition)
         keys = self._keys_by_content.values(_content_key(provenance, contents))
         if not (receipt := next(filter(None, map(self._ledger.reusable, keys)), None)):
             return None
@@ -45,7 +45,7 @@ class ReceiptFinder:
 
     def mark_if_unhashed(self, partition: Partition) -> Partition:
         """The partition, as an `UnhashedPartition` if it is done but for the hashes of its files."""
-        receipt = reads_files(partition) and migrations.unhashed_receipt(self._indexes, self._spec, partition)
+        receipt = reads_files(partition) and migrations.find_unhashed_receipt(self._indexes, self._spec, partition)
         return migrations.UnhashedPartition(**vars(partition), receipt=receipt) if receipt else partition
 
     def find_repartitioned(
@@ -59,11 +59,11 @@ class ReceiptFinder:
         compared = slice(None if is_grouped else -1)
         keys_by_files = defaultdict[tuple[FileVersion, ...], list[str]](list)
         for receipt in self._indexes[-1]:
-            versions = versions_read(receipt) if receipt["inputs"] and "pieces" in receipt else []
+            versions = input_versions(receipt) if receipt["inputs"] and "pieces" in receipt else []
             if not all(version in successors for version in versions) or (len(versions) > 1 and not is_grouped):
                 continue
             now = [successors[version] for version in versions]
-            layouts = zip(receipt.get("pieces", ()), map(planning_facts, now), strict=False)
+            layouts = zip(receipt.get("pieces", ()), map(partitioning_facts, now), strict=False)
             is_in_order = all(places[other.path] == places[one.path] + 1 for one, other in pairwise(now))
             if is_in_order and any(piece["layout"][compared] != facts[compared] for piece, facts in layouts):
                 keys_by_files[tuple(versions)].append(receipt["key"])
@@ -79,20 +79,20 @@ class ReceiptFinder:
         """A receipt that is kept with its own borders, brought up to date with the files that are still there."""
         pieces = [
             piece | {"file": list(successors[version].version)} if version in successors else piece
-            for piece, version in zip(receipt["pieces"], versions_read(receipt), strict=True)
+            for piece, version in zip(receipt["pieces"], input_versions(receipt), strict=True)
         ]
         if (stored := self._ledger.reusable(receipt["key"])) and stored.get("pieces") == pieces:
             return stored
         size = receipt["input_bytes"]
-        if any(successors[one].size != one.bytes for one in versions_read(receipt) if one in successors):
+        if any(successors[one].size != one.bytes for one in input_versions(receipt) if one in successors):
             size = sum(FileVersion(*piece["file"]).bytes for piece in pieces if not piece["range"][0])
         provenance = Provenance(context=receipt["context"], pieces=pieces)
-        return rewrite_receipt(self._ledger.folder, receipt, digest_of(provenance), size, provenance)
+        return rewrite_receipt(self._ledger.folder, receipt, stable_hash(provenance), size, provenance)
 
     def _cover(self, receipts: Sequence[Receipt], files: Sequence[File]) -> bool:
         """Whether the receipts hold all the records of these files once, as this run would make them."""
         whole = Partition(0, tuple(Piece(file, file.size) for file in files))
-        context = describe_reading(self._spec, whole)["context"]
+        context = build_provenance(self._spec, whole)["context"]
         pieces = [piece for receipt in receipts for piece in receipt["pieces"]]
         contents = [self._known.contents.get(FileVersion(*piece["file"])) for piece in pieces]
         ranges = sorted((receipt["pieces"][0]["range"] for receipt in receipts), key=lambda ends: ends[0])
@@ -109,6 +109,6 @@ class ReceiptFinder:
         return keys
 
 
-def _content_key(provenance: Provenance, contents: Sequence[Content | None]) -> str:
+def _content_key(provenance: Provenance, contents: Sequence[ContentHash | None]) -> str:
     pieces: list[PieceEntry] = provenance["pieces"]
-    return digest_of(provenance["context"], contents, [piece["range"] for piece in pieces])
+    return stable_hash(provenance["context"], contents, [piece["range"] for piece in pieces])

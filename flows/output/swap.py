@@ -6,9 +6,9 @@ step here can be repeated, so the next run completes a swap that was cut short.
 
 from collections.abc import Iterable, Iterator
 
-from tokenmill.flows.output.inventory import data_files, describing_files
+from tokenmill.flows.output.inventory import data_files, metadata_files
 from tokenmill.tasks.dataset.history import GUARD, GUARDS, is_complete, read_history
-from tokenmill.tasks.dataset.locate import STAGING, VERSIONS, kept_folder, kept_numbers
+from tokenmill.tasks.dataset.locate import STAGING, VERSIONS, old_version_folder, old_version_numbers
 from tokenmill.tasks.dataset.manifest import MANIFEST, SETTINGS, TOKENIZER
 from tokenmill.tasks.dataset.parts import PARTS
 from tokenmill.tasks.dataset.receipts import RECEIPTS
@@ -18,12 +18,12 @@ from tokenmill.tasks.io.folder import HIDDEN, Folder
 OBSOLETE = f"{HIDDEN}/obsolete.txt"  # in the staging folder: the output's files that the replacement does not have
 
 
-def list_obsolete(output: Folder, names: Iterable[str]) -> None:
+def write_obsolete_list(output: Folder, names: Iterable[str]) -> None:
     """Record which of the output's files the swap is to take away."""
     (output / STAGING).write_lines(OBSOLETE, (name.encode() for name in names))
 
 
-def write_guard(output: Folder, name: str) -> None:
+def write_incomplete_marker(output: Folder, name: str) -> None:
     """Write a file that is named like a shard and is no Parquet, so that other readers of the folder fail."""
     output.write(name, b"tokenmill has not finished this folder. If its run has stopped, rerun the command.\n")
 
@@ -34,11 +34,11 @@ def swap(output: Folder) -> None:
     new, old = read_history(staging), read_history(output)
     is_new_version = new.version != old.version
     keeps_old = is_new_version and new.keep_versions > 0
-    if keeps_old and not is_complete(kept_folder(output, old.version)):
-        for name in describing_files(output):
+    if keeps_old and not is_complete(old_version_folder(output, old.version)):
+        for name in metadata_files(output):
             output.copy(name, f"{VERSIONS}/{old.version}/{name}")
     if is_new_version:
-        write_guard(output, GUARD)
+        write_incomplete_marker(output, GUARD)
 
     if keeps_old:
         shards = (name for name in _obsolete(staging) if SHARD_NAME.fullmatch(name) or name.endswith(RECORDS_SUFFIX))
@@ -46,25 +46,25 @@ def swap(output: Folder) -> None:
     output.remove_all(_obsolete(staging))
     output.move_all((f"{STAGING}/{name}", name) for name in data_files(staging))
     # These are copied, so that the staging folder describes the new version until the output does.
-    for name in describing_files(staging):
+    for name in metadata_files(staging):
         output.copy(f"{STAGING}/{name}", name)
     for guard in GUARDS:
         output.remove(guard)
     for place in (PARTS, RECEIPTS, TOKENIZER):
         output.remove_if_empty(place)
-    drop_versions(output, new.keep_versions)
-    remove_inner_folder(staging)
+    remove_old_versions(output, new.keep_versions)
+    remove_version_folder(staging)
 
 
-def drop_versions(output: Folder, keep: int) -> None:
+def remove_old_versions(output: Folder, keep: int) -> None:
     """Remove all but the last `keep` earlier versions. The oldest go first, since no later one reads their files."""
-    numbers = kept_numbers(output)
+    numbers = old_version_numbers(output)
     for version in numbers[: max(len(numbers) - keep, 0)]:
-        remove_inner_folder(kept_folder(output, version))
+        remove_version_folder(old_version_folder(output, version))
     output.remove_if_empty(VERSIONS)
 
 
-def remove_inner_folder(folder: Folder) -> None:
+def remove_version_folder(folder: Folder) -> None:
     """Remove a staging folder or a kept version. What a kill leaves of it does not pass for finished."""
     folder.remove(MANIFEST)
     folder.remove(SETTINGS)

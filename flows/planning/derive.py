@@ -10,26 +10,26 @@ import pyarrow as pa
 
 from tokenmill.flows.command import DatasetTraits, Forecast
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.incremental import Completed, run_missing
+from tokenmill.flows.incremental import CompletedPass, run_missing_partitions
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.runtime.budget import memory_needs
 from tokenmill.flows.transaction import WHOLE, Draft, Plan, PlannedOutput
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import digest_of
-from tokenmill.tasks.dataset.locate import output_of
+from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.manifest import (
     Manifest,
     ManifestLists,
     listed_receipts,
     listed_shards,
     read_manifest,
-    windows_of,
+    window_info,
 )
 from tokenmill.tasks.dataset.receipts import Receipt, sum_receipts
 from tokenmill.tasks.dataset.shards import ShardEntry, write_empty_shard
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import DryRun, Totals
-from tokenmill.tasks.dedup.records import joins_columns
+from tokenmill.tasks.dedup.records import may_share_boilerplate
 from tokenmill.tasks.derive.spec import BatchFunction, DeriveSpec, ShardRange, map_shard
 from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.io.files import is_within
@@ -90,10 +90,12 @@ class Derivation:
         context, spec = self.context, self.spec(*key)
         context.progress.begin(stage, self.size)
         task = partial(map_shard, spec, function, dropped_as)
-        done = run_missing(context, self.ledger, context.settings.command, task, spec.key_of, self.partitions())
+        done = run_missing_partitions(
+            context, self.ledger, context.settings.command, task, spec.key_of, self.partitions()
+        )
         return self.draft_dataset(done)
 
-    def finished_before(self, key: str) -> Completed | None:
+    def finished_before(self, key: str) -> CompletedPass | None:
         """The receipts of an identical run that is already complete, or None.
 
         A complete sort has removed its bucket files, so it is recognized by the key in its manifest.
@@ -106,16 +108,18 @@ class Derivation:
             if not receipt:
                 return None
             receipts.append(receipt)
-        return Completed(receipts, len(receipts))
+        return CompletedPass(receipts, len(receipts))
 
-    def draft_dataset(self, done: Completed, changes: Manifest | None = None, schema: pa.Schema | None = None) -> Draft:
+    def draft_dataset(
+        self, done: CompletedPass, changes: Manifest | None = None, schema: pa.Schema | None = None
+    ) -> Draft:
         """Put the shards in order, and describe the dataset. Its schema is by default the source's."""
         ledger, schema = self.ledger, schema or self.source.schema
         shards = ledger.finalize_shards(done.receipts) or [write_empty_shard(ledger.folder, schema)]
         columns = {field.name: str(field.type).replace("<element:", "<item:") for field in schema}
         return self.draft(done, shards, {"columns": columns, **(changes or {})})
 
-    def draft(self, done: Completed, shards: Sequence[ShardEntry], changes: Manifest) -> Draft:
+    def draft(self, done: CompletedPass, shards: Sequence[ShardEntry], changes: Manifest) -> Draft:
         """Describe the output as the source's manifest does but for `changes`."""
         names = [*INHERITED, *(name for name in INHERITED_IF_THERE if name in self.manifest)]
         inherited = cast(Manifest, {name: self.manifest.get(name) for name in names})
@@ -126,7 +130,7 @@ class Derivation:
         }
         manifest: Manifest = {
             **inherited,
-            "windows": windows_of(self.manifest),
+            "windows": window_info(self.manifest),
             "settings": self.settings,
             "source": self.origin,
             **changes,
@@ -134,7 +138,7 @@ class Derivation:
         }
         if not manifest["windows"]:
             del manifest["windows"]
-        if joins_columns(self.manifest):
+        if may_share_boilerplate(self.manifest):
             manifest["joins_columns"] = True
         warnings = self.warnings if totals["rows"] else [*self.warnings, f"{self.ledger.output} has no rows."]
         lists = ManifestLists(shards, (receipt["key"] for receipt in done.receipts))
@@ -161,7 +165,7 @@ def prepare_derivation(
     for folder in (source, *others):
         check_output_is_outside(folder, output)
     settings = {**context.settings.recorded(), **more_settings}
-    origin = origin or str(output_of(source))
+    origin = origin or str(output_root(source))
     earlier = context.find_earlier_runs(output).matching_settings(settings)
     marks = _source_marks([source, *others], output)
     ledger = Ledger(earlier if run.prune else earlier.matching_source(origin, marks))
@@ -169,7 +173,7 @@ def prepare_derivation(
     stored = StoredDataset.of(source, manifest)
     remote = any(folder.is_remote for folder in (source, output, *others))
     needs = memory_needs(reference_bytes=extra_bytes(stored, shards), compiled=False, remote=remote)
-    context.pool.size_for(needs)
+    context.pool.set_budget(needs)
     size = sum(shard["bytes"] for shard in shards)
     return Derivation(context, manifest, stored, shards, size, ledger, settings, origin, marks)
 
@@ -177,20 +181,22 @@ def prepare_derivation(
 def _source_marks(sources: Sequence[Folder], output: Folder) -> list[str]:
     """What a move leaves of the sources: their shards, and their paths from an output that moves with them."""
     shards = ((shard["sha256"] for shard in listed_shards(source)) for source in sources)
-    paths = [posixpath.relpath(str(output_of(source)), str(output)) for source in sources]
-    return [digest_of(*shards), digest_of(paths)]
+    paths = [posixpath.relpath(str(output_root(source)), str(output)) for source in sources]
+    return [stable_hash(*shards), stable_hash(paths)]
 
 
 def check_output_is_outside(source: Folder, output: Folder) -> None:
     """Raise InputError if the output is the source, or lies inside it."""
-    if is_within(output.url, output_of(source).url) or is_within(source.url, output.url_of(HIDDEN)):
+    if is_within(output.url, output_root(source).url) or is_within(source.url, output.url_of(HIDDEN)):
         raise InputError(f"{output} is, or is inside, the dataset that is being read.", "Choose another --output.")
 
 
-def check_documents(derivation: Derivation) -> list[str]:
+def check_rows_are_documents(derivation: Derivation) -> list[str]:
     """Refuse a source whose rows cannot be put back to back, as `pack` and `export` do. Returns warnings."""
     command, source = derivation.context.settings.command, derivation.source
-    check_joinable(command, DatasetTraits(str(source.folder), source.is_packed, source.is_padded, source.objective))
+    check_can_concatenate(
+        command, DatasetTraits(str(source.folder), source.is_packed, source.is_padded, source.objective)
+    )
     if source.id_columns != ["input_ids"]:
         raise InputError(
             f"{source.folder} has several texts in a row, and {command} takes one.", "Join them with a template."
@@ -200,7 +206,7 @@ def check_documents(derivation: Derivation) -> list[str]:
     return ["The documents have no separator, so a model cannot tell where one ends. Tokenize with --append-eos."]
 
 
-def check_joinable(command: str, dataset: DatasetTraits) -> None:
+def check_can_concatenate(command: str, dataset: DatasetTraits) -> None:
     """Refuse to put rows back to back if they are padded, or if their labels would not survive it."""
     if dataset.is_padded:
         raise InputError(

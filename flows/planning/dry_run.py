@@ -10,9 +10,9 @@ from typing import Any, cast
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.incremental import run_on_source
 from tokenmill.flows.planning.warnings import fine_tuning_warnings
-from tokenmill.flows.runtime.child import in_child
+from tokenmill.flows.runtime.child import run_in_child
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS, total
+from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS, sum_counts
 from tokenmill.tasks.dataset.summary import DryRun, Totals
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
@@ -20,7 +20,7 @@ from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.rows import TokenizeSpec
 from tokenmill.tasks.pipeline.source import DaskSource, Source, StreamSource
 from tokenmill.tasks.sample import sample_partitions
-from tokenmill.tasks.shape.layout import Layout
+from tokenmill.tasks.shape.layout import RowLayout
 from tokenmill.tasks.sources.partition import BATCH_BYTES, Partition
 
 SAMPLES = 24  # of a batch each
@@ -30,7 +30,7 @@ SUMMED = ("files", "partitions", "input_bytes", "records", "rows", "tokens", "ou
 Sampler = Callable[[Sequence[Partition], TaskMemory], dict[str, Any]]
 
 
-def dry_run(context: FlowContext, source: Source, tokenizer: TokenizerInfo, layout: Layout) -> DryRun:
+def dry_run(context: FlowContext, source: Source, tokenizer: TokenizerInfo, layout: RowLayout) -> DryRun:
     """The estimates for the whole input, and the sample that they come from."""
     budget, limit = context.pool.budget, context.settings.read.limit
     context.progress.begin("Sampling", None)
@@ -42,7 +42,7 @@ def dry_run(context: FlowContext, source: Source, tokenizer: TokenizerInfo, layo
     if source.size and len(partitions) < SAMPLES:  # a finer plan gives more places to sample
         places = list(source.partitions(min(max(source.size // SAMPLES, BATCH_BYTES), step), scratch))
     sample: dict[str, Any] = dict.fromkeys((*TOKENIZE_COUNTS, "input_bytes", "output_bytes", "microseconds"), 0)
-    places = [replace(places[0], limit=limit)] if limit and places else _evenly(places)
+    places = [replace(places[0], limit=limit)] if limit and places else _spread_evenly(places)
     sample |= _sample(context, source, TokenizeSpec(source.spec, tokenizer, layout, None), places)
 
     size = sum(partition.size for partition in partitions)
@@ -70,11 +70,11 @@ def dry_run(context: FlowContext, source: Source, tokenizer: TokenizerInfo, layo
     }
 
 
-def summed(dry_runs: Sequence[DryRun]) -> DryRun:
+def sum_dry_runs(dry_runs: Sequence[DryRun]) -> DryRun:
     """The estimates for several splits together, with the sample of the first."""
     each: Sequence[Mapping[str, Any]] = dry_runs
     sums = {name: None if any(one[name] is None for one in each) else sum(one[name] for one in each) for name in SUMMED}
-    return cast(DryRun, {**each[0], **sums, "skipped": total(one["skipped"] for one in each)})
+    return cast(DryRun, {**each[0], **sums, "skipped": sum_counts(one["skipped"] for one in each)})
 
 
 def _sample(context: FlowContext, source: Source, spec: TokenizeSpec, partitions: list[Partition]) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _sample(context: FlowContext, source: Source, spec: TokenizeSpec, partitions
         task = partial(_sample_on_worker, sampler, [] if isinstance(source, DaskSource) else partitions[1:])
         [(_, sample)] = run_on_source(context, source, "sample", task, partitions[:1])
         return sample
-    return in_child("samples the input", pool.scratch, partial(sampler, partitions, pool.widest_task_memory))
+    return run_in_child("samples the input", pool.scratch, partial(sampler, partitions, pool.widest_task_memory))
 
 
 def _sample_on_worker(
@@ -99,7 +99,7 @@ def _sample_on_worker(
     return sampler([first, *others], memory)
 
 
-def _evenly(partitions: list[Partition]) -> list[Partition]:
+def _spread_evenly(partitions: list[Partition]) -> list[Partition]:
     """Partitions at even steps through the bytes of the input, or all of them if they are few."""
     if len(partitions) <= SAMPLES:
         return partitions

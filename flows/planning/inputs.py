@@ -6,18 +6,24 @@ from functools import partial
 from itertools import chain
 
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.incremental import Completed, run_missing_of_source
-from tokenmill.flows.output.carry_over import CarriedOver, carry_over, held_inputs, match_unhashed, vanished_inputs
+from tokenmill.flows.incremental import CompletedPass, run_missing_source_partitions
+from tokenmill.flows.output.carry_over import (
+    CarriedOverRows,
+    find_held_inputs,
+    match_unhashed_inputs,
+    plan_carry_over,
+    vanished_inputs,
+)
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.output.resume import EarlierRuns
 from tokenmill.flows.output.reuse import ReceiptFinder
-from tokenmill.flows.planning.source import SMALL_BYTES, choose_grouping
+from tokenmill.flows.planning.source import SMALL_BYTES, choose_file_grouping
 from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.runtime.worker import Task
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.config.formats import COMPRESSED_SUFFIXES
 from tokenmill.tasks.dataset.history import current_folder
-from tokenmill.tasks.dataset.known_inputs import KnownInputs, Succession, match_inputs
+from tokenmill.tasks.dataset.known_inputs import InputMatches, KnownInputs, match_inputs
 from tokenmill.tasks.dataset.manifest import listed_inputs
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.io.disk_index import DiskList
@@ -25,15 +31,17 @@ from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.provenance import ReadingSpec
 from tokenmill.tasks.pipeline.source import FileSource, Source
-from tokenmill.tasks.sources.content import Content, HashedFile, hash_files
+from tokenmill.tasks.sources.content import ContentHash, HashedFile, hash_files
+from tokenmill.tasks.sources.fingerprints import check_unchanged, file_changed_error, find_touched_files
 from tokenmill.tasks.sources.partition import Partition, Piece
 from tokenmill.tasks.sources.plan import FILES_IN_A_GROUP
-from tokenmill.tasks.sources.stamps import changed_during_run, check_unchanged, touched_files
 
 
-def match_with_output(context: FlowContext, source: Source, earlier: EarlierRuns) -> tuple[Source, Ledger, CarriedOver]:
+def match_inputs_with_output(
+    context: FlowContext, source: Source, earlier: EarlierRuns
+) -> tuple[Source, Ledger, CarriedOverRows]:
     """Account for each input that the output has rows of. It may hash files, so size the pool first."""
-    run, carried = context.settings.run, CarriedOver()
+    run, carried = context.settings.run, CarriedOverRows()
     if run.keep_missing:
         earlier = earlier.preferring_finished()
         _check_keep_missing(source, earlier)
@@ -41,26 +49,31 @@ def match_with_output(context: FlowContext, source: Source, earlier: EarlierRuns
         raise InputError("--rewritten goes with --keep-missing, without which any changed file is redone.", "Drop it.")
     known = _recognize_files(context, source, earlier)
     if run.keep_missing:
-        carried = carry_over(earlier, source.files, known, run.rewritten)
+        carried = plan_carry_over(earlier, source.files, known, run.rewritten)
     paths, kept, notes = set(source.paths), {*carried.versions, *carried.corrected}, list(source.notes)
 
     def find_vanished(folder: Folder) -> list[str]:
-        gone = vanished_inputs(held_inputs(earlier, folder), source.files, paths, known)
+        gone = vanished_inputs(find_held_inputs(earlier, folder), source.files, paths, known)
         return [f"{one.path} as it was" if one.path in paths else one.path for one in gone if one not in kept]
 
     if not run.prune:
         earlier = earlier.matching_inputs(find_vanished)
         if gone := [path for folder in earlier.receipt_folders[:-1] for path in find_vanished(folder)]:
             notes.append(
-                f"A run that did not finish had read {listing(gone, 5)}. That input is gone, so it has no rows."
+                f"A run that did not finish had read {quote_names(gone, 5)}. That input is gone, so it has no rows."
             )
     if isinstance(source, FileSource):
         source = replace(source, unread=carried.covered)
-    return replace(choose_grouping(context, source), notes=notes), Ledger(earlier, known), carried
+    return replace(choose_file_grouping(context, source), notes=notes), Ledger(earlier, known), carried
 
 
-def check_no_leak(
-    context: FlowContext, split: str, source: Source, known: KnownInputs, carried: CarriedOver, others: Sequence[File]
+def check_no_leak_between_splits(
+    context: FlowContext,
+    split: str,
+    source: Source,
+    known: KnownInputs,
+    carried: CarriedOverRows,
+    others: Sequence[File],
 ) -> None:
     """Raise InputError if a split would keep the rows of an input that is among the new files of the other splits."""
     kept = {content: version for version in carried.versions if (content := known.content_with_records(version))}
@@ -72,16 +85,16 @@ def check_no_leak(
             )
 
 
-def read_input(
+def process_input(
     context: FlowContext,
     ledger: Ledger,
     source: Source,
-    carried: CarriedOver,
+    carried: CarriedOverRows,
     name: str,
     task: Task[Partition, Receipt],
     spec: ReadingSpec,
     partitions: Iterable[Partition],
-) -> tuple[Completed, CarriedOver]:
+) -> tuple[CompletedPass, CarriedOverRows]:
     """Run the task on all content that has no receipt. Returns all the receipts, and what is carried over."""
     finder, kept = ReceiptFinder(ledger, spec), DiskList[Receipt](context.disk_index)
     if isinstance(source, FileSource) and ledger.earlier.receipt_folders and not spec.records.settings.read.limit:
@@ -93,15 +106,15 @@ def read_input(
             partitions = source.partitions(context.settings.run.partition_size, ledger.folder)
             context.progress.reused_bytes += sum(receipt["input_bytes"] for receipt in kept)
 
-    done = run_missing_of_source(context, ledger, source, name, task, spec, partitions)
+    done = run_missing_source_partitions(context, ledger, source, name, task, spec, partitions)
     if done.reused < len(done.receipts):  # each task has checked its own files, but one may have changed since
         _check_still_as_read(context, source, done.receipts)
-    carried = match_unhashed(ledger, carried, done.receipts)
+    carried = match_unhashed_inputs(ledger, carried, done.receipts)
     if not (count := len(kept) + len(carried.receipts)):
         return done, carried
     others = chain(kept, (finder.follow_moves(receipt, carried.succession.same) for receipt in carried.receipts))
     receipts = carried.in_input_order(source.files, context.disk_index, done.receipts, others)
-    return Completed(receipts, done.reused + count), carried
+    return CompletedPass(receipts, done.reused + count), carried
 
 
 def _recognize_files(context: FlowContext, source: Source, earlier: EarlierRuns) -> KnownInputs:
@@ -126,13 +139,13 @@ def _recognize_files(context: FlowContext, source: Source, earlier: EarlierRuns)
     return known
 
 
-def _match(source: Source, earlier: EarlierRuns, known: KnownInputs) -> Succession:
-    held = held_inputs(earlier, earlier.receipt_folders[-1])
+def _match(source: Source, earlier: EarlierRuns, known: KnownInputs) -> InputMatches:
+    held = find_held_inputs(earlier, earlier.receipt_folders[-1])
     return match_inputs(held.versions, held.missing, source.files, known)
 
 
 def _hash(
-    context: FlowContext, source: Source, files: Sequence[File], wanted: Collection[Content]
+    context: FlowContext, source: Source, files: Sequence[File], wanted: Collection[ContentHash]
 ) -> Iterator[tuple[File, HashedFile]]:
     if not files:
         return
@@ -159,11 +172,11 @@ def _in_groups(files: Iterable[File], size: int) -> Iterator[Partition]:
 def _check_still_as_read(context: FlowContext, source: Source, receipts: Sequence[Receipt]) -> None:
     """Raise if a file has changed during the run, even if it has kept its size and its mtime."""
     check_unchanged(source.files)
-    if touched := touched_files(source.files):
+    if touched := find_touched_files(source.files):
         read = KnownInputs(receipts).contents
         for file, hashed in _hash(context, source, [file for file in touched if file.version in read], ()):
             if hashed.content != read[file.version]:
-                raise changed_during_run(file)
+                raise file_changed_error(file)
 
 
 def _check_keep_missing(source: Source, earlier: EarlierRuns) -> None:
@@ -180,7 +193,7 @@ def _check_keep_missing(source: Source, earlier: EarlierRuns) -> None:
     listed = listed_inputs(current_folder(output)) if earlier.is_overwriting else ()  # also if it resumes an overwrite
     if gone := sorted(entry["path"] for entry in listed if "missing" in entry or entry["path"] not in paths):
         raise InputError(
-            f"{output} has the only rows of {listing(gone, 3)}, which --overwrite would drop and --keep-missing is to "
-            "keep.",
+            f"{output} has the only rows of {quote_names(gone, 3)}, which --overwrite would drop and --keep-missing "
+            "is to keep.",
             "Choose another --output, or drop one of the two flags.",
         )

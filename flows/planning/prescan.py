@@ -15,17 +15,17 @@ from tokenmill.tasks.common.units import KiB
 from tokenmill.tasks.dataset.manifest import read_settings, write_settings
 from tokenmill.tasks.dataset.receipts import PRESCANNED, Receipt
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskList
-from tokenmill.tasks.io.files import File, concurrently
+from tokenmill.tasks.io.files import File, map_concurrently
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.prescan import (
     PrescanSpec,
     SchemaSample,
+    call_with_reader,
     infer_schema,
+    partitions_within_limit,
     prescan_partition,
     read_labels_seen,
     sample_schema,
-    up_to_limit,
-    with_reader,
 )
 from tokenmill.tasks.pipeline.source import DaskSource, Source, TableSource
 from tokenmill.tasks.pipeline.spec import RecordSpec
@@ -77,7 +77,7 @@ def _with_files(piece: Piece, change: Callable[[File], File]) -> Piece:
     return replace(piece, file=change(piece.file), extract=extract)
 
 
-class Prescanned(NamedTuple):
+class PrescanResult(NamedTuple):
     """What the main pass needs to know of its input."""
 
     spec: RecordSpec
@@ -88,7 +88,7 @@ class Prescanned(NamedTuple):
     unit: str | None = None
 
 
-def prescan_input(context: FlowContext, ledger: Ledger, source: Source) -> Prescanned:
+def prescan_input(context: FlowContext, ledger: Ledger, source: Source) -> PrescanResult:
     """Infer the schema and prescan the input, as far as the settings require."""
     read = source.spec.settings.read
     partitions = source.partitions(context.settings.run.partition_size, ledger.folder)
@@ -97,7 +97,7 @@ def prescan_input(context: FlowContext, ledger: Ledger, source: Source) -> Presc
     prescanned = (
         _infer_schema(context, source, partitions)
         if source.needs_schema_sample
-        else Prescanned(source.spec, partitions)
+        else PrescanResult(source.spec, partitions)
     )
     if read.limit or source.spec.settings.prescans_labels:
         context.progress.begin("Surveying", None if read.limit else total, None if read.limit else unit)
@@ -109,9 +109,11 @@ def prescan_input(context: FlowContext, ledger: Ledger, source: Source) -> Presc
     return prescanned._replace(total=total, unit=unit)
 
 
-def _infer_schema(context: FlowContext, source: Source, partitions: Iterator[Partition]) -> Prescanned:
+def _infer_schema(context: FlowContext, source: Source, partitions: Iterator[Partition]) -> PrescanResult:
     def sample(spec: RecordSpec, partition: Partition) -> SchemaSample:
-        [(_, result)] = run_on_source(context, source, "survey", partial(with_reader, sample_schema, spec), [partition])
+        [(_, result)] = run_on_source(
+            context, source, "survey", partial(call_with_reader, sample_schema, spec), [partition]
+        )
         return result
 
     # This needs one worker, and starting the others later would start the cluster twice.
@@ -119,12 +121,12 @@ def _infer_schema(context: FlowContext, source: Source, partitions: Iterator[Par
         first = list(islice(partitions, context.pool.worker_limit))
         context.pool.client(len(first))
         partitions = chain(first, partitions)
-    return Prescanned(*infer_schema(source.spec, partitions, sample))
+    return PrescanResult(*infer_schema(source.spec, partitions, sample))
 
 
 def _prescan(
-    context: FlowContext, ledger: Ledger, source: Source, inferred: Prescanned, plan: _StoredPlan
-) -> Prescanned:
+    context: FlowContext, ledger: Ledger, source: Source, inferred: PrescanResult, plan: _StoredPlan
+) -> PrescanResult:
     """Prescan the partitions that have no receipt of that, and add all those within the limit to `plan`."""
     read, spec = inferred.spec.settings.read, PrescanSpec(inferred.spec, ledger.folder)
     receipts = DiskList[Receipt](context.disk_index)
@@ -141,12 +143,14 @@ def _prescan(
         return receipts[partition.index]["counts"][PRESCANNED]
 
     if read.limit:
-        for partition in up_to_limit(inferred.partitions, read.limit, records_in):
+        for partition in partitions_within_limit(inferred.partitions, read.limit, records_in):
             plan.add(partition)
     else:
         scan(map(plan.add, inferred.partitions))
     if not inferred.spec.settings.prescans_labels:
-        return Prescanned(inferred.spec, plan, None, receipts)
+        return PrescanResult(inferred.spec, plan, None, receipts)
     are_few = all(part["bytes"] < FEW_LABELS_BYTES for receipt in receipts for part in receipt["parts"])
-    seen = concurrently(partial(read_labels_seen, ledger.folder), receipts, remote=ledger.folder.is_remote and are_few)
-    return Prescanned(inferred.spec, plan, reduce(or_, seen, LabelsSeen()), receipts)
+    seen = map_concurrently(
+        partial(read_labels_seen, ledger.folder), receipts, remote=ledger.folder.is_remote and are_few
+    )
+    return PrescanResult(inferred.spec, plan, reduce(or_, seen, LabelsSeen()), receipts)

@@ -9,7 +9,7 @@ from tokenmill.flows.context import FlowContext
 from tokenmill.flows.runtime.budget import memory_needs
 from tokenmill.flows.runtime.collections import open_collection
 from tokenmill.flows.runtime.pool import Workload
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.cache import cache_folder
@@ -20,12 +20,12 @@ from tokenmill.tasks.pipeline.source import (
     Source,
     TableSource,
     is_dask_collection,
-    open_server,
+    open_server_table,
     open_source,
 )
-from tokenmill.tasks.sources.plan import extracting_bytes, file_to_extract, ungrouped_files
+from tokenmill.tasks.sources.plan import count_ungrouped_files, extraction_memory, file_to_extract
 from tokenmill.tasks.sources.splits import files_by_split
-from tokenmill.tasks.sources.sql.query import url_in
+from tokenmill.tasks.sources.sql.query import find_server_url
 
 SMALL_BYTES = 8 * MB  # of an input that a cluster would only delay
 
@@ -34,8 +34,8 @@ def open_input(context: FlowContext, request: TextRequest, settings: Settings) -
     """The flow's input as a source, whichever kind it is."""
     if is_dask_collection(request.source):
         return open_collection(request.source, settings)
-    if (url := url_in(request.source)) and not settings.read.query:
-        return open_server(url, settings, context.resources)
+    if (url := find_server_url(request.source)) and not settings.read.query:
+        return open_server_table(url, settings, context.resources)
     working_folders = [str(context.pool.scratch), str(cache_folder()), *request.later_outputs]
     return open_source(request.source, settings, context.output, working_folders, context.progress.say_once)
 
@@ -44,7 +44,9 @@ def open_splits(context: FlowContext, request: TextRequest, settings: Settings) 
     """A source for each split: the values of a dict such as a `DatasetDict`, or else the input's files by name."""
     if isinstance(request.source, Mapping):
         if not request.source or not all(re.fullmatch(r"[^\W_][\w.-]*", str(name)) for name in request.source):
-            raise InputError(f"splits: {listing(request.source)} cannot name folders.", "Use names such as 'train'.")
+            raise InputError(
+                f"splits: {quote_names(request.source)} cannot name folders.", "Use names such as 'train'."
+            )
         return {
             str(name): open_input(context, replace(request, source=data), settings)
             for name, data in request.source.items()
@@ -57,12 +59,12 @@ def open_splits(context: FlowContext, request: TextRequest, settings: Settings) 
     return {name: replace(source, files=files) for name, files in files_by_split(source.files).items()}
 
 
-def choose_grouping(context: FlowContext, source: Source) -> Source:
+def choose_file_grouping(context: FlowContext, source: Source) -> Source:
     """Choose which of the source's files are grouped, and which one is split by extracting it."""
     if not isinstance(source, FileSource):
         return source
     run = context.settings.run
-    ungrouped = ungrouped_files(len(source.files), keep_missing=run.keep_missing)
+    ungrouped = count_ungrouped_files(len(source.files), keep_missing=run.keep_missing)
     # The other files decide which one is extracted. Under --keep-missing, a file's shards must not depend on them.
     may_extract = not (run.dry_run or run.keep_missing)
     request, size = source.spec.request, run.partition_size
@@ -88,9 +90,9 @@ def size_pool_for(
         user_code=bool(user_code),
         collection=has_bag,
         loaded_bytes=loaded_bytes,
-        extracting_bytes=max(extracting_bytes(one.extracted) if isinstance(one, FileSource) else 0 for one in sources),
+        extracting_bytes=max(extraction_memory(one.extracted) if isinstance(one, FileSource) else 0 for one in sources),
     )
-    context.pool.size_for(needs, Workload(" and ".join(user_code), reads_collection=has_bag))
+    context.pool.set_budget(needs, Workload(" and ".join(user_code), reads_collection=has_bag))
 
 
 def run_inline_if_small(context: FlowContext, sources: Collection[Source]) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tokenmill.flows.context import FlowContext
-from tokenmill.tasks.common.errors import listing
+from tokenmill.tasks.common.errors import quote_names
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.dataset.manifest import SKIPPED
@@ -47,8 +47,8 @@ def template_warnings(tokenizer: TokenizerInfo) -> Iterator[str]:
     """Warn of a chat template that may have been written for another tokenizer, or only for inference."""
     if tags := tokenizer.missing_tags:
         yield (
-            f"The chat template writes {listing(tags, 5)}, which the vocabulary lacks, so each is split into pieces. "
-            "If they are meant to be tokens, add them to the tokenizer."
+            f"The chat template writes {quote_names(tags, 5)}, which the vocabulary lacks, so each is split into "
+            "pieces. If they are meant to be tokens, add them to the tokenizer."
         )
     if tokenizer.leaves_answers_open:
         yield (
@@ -57,7 +57,7 @@ def template_warnings(tokenizer: TokenizerInfo) -> Iterator[str]:
         )
 
 
-def unsplit_files(context: FlowContext, source: Source, receipts: Sequence[Receipt]) -> Iterator[str]:
+def unsplit_file_warnings(context: FlowContext, source: Source, receipts: Sequence[Receipt]) -> Iterator[str]:
     """Warn of a file that one worker had to read while others had nothing to do."""
     partitions_of = Counter(path for receipt in receipts for path in receipt["inputs"])
     fair_share = sum(receipt["counts"].get("text_bytes", 0) for receipt in receipts) / max(context.pool.most_workers, 2)

@@ -31,7 +31,7 @@ from tokenmill.flows.runtime.worker import (
     WorkerRequirements,
     supervise_task,
 )
-from tokenmill.tasks.chat.render_process import stop_rendering
+from tokenmill.tasks.chat.render_process import stop_render_process
 from tokenmill.tasks.common.memory import OutOfMemory, ReportProgress, TaskMemory, clear_thread_cache
 from tokenmill.tasks.common.units import MB
 
@@ -121,7 +121,7 @@ class InlineExecutor(Generic[W, T]):
                 yield partition, outcome
         finally:
             clear_thread_cache()
-            stop_rendering()
+            stop_render_process()
 
     def use_one_large_worker(self) -> bool:
         """Return False, since a task in this process has all the memory already."""

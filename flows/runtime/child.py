@@ -26,7 +26,7 @@ import psutil
 
 from tokenmill.tasks.common.errors import TokenmillError
 from tokenmill.tasks.common.memory import COLLECTION_THRESHOLD
-from tokenmill.tasks.common.system import kill_all, processes_by
+from tokenmill.tasks.common.system import group_processes, kill_all
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.io.files import full_disk_errors
 
@@ -122,7 +122,7 @@ class ChildProcess:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(EXIT_SECONDS)
         finally:
-            for pid in processes_by(os.getsid).get(self._process.pid, ()):
+            for pid in group_processes(os.getsid).get(self._process.pid, ()):
                 with suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
             self._process.wait()
@@ -141,7 +141,7 @@ def _import_path() -> str:
     return os.pathsep.join(path for number, path in enumerate(sys.path) if number or os.path.abspath(path) == here)
 
 
-def in_child(
+def run_in_child(
     purpose: str, scratch: Path, function: Callable[[], T], on_message: Callable[[Any], None] | None = None
 ) -> T:
     """Run a function in a new child process, and return its result.
@@ -161,7 +161,7 @@ def without_torch(function: Callable[[], T]) -> T:
     return function()
 
 
-def tell(message: object, kind: str = "message") -> None:
+def send_to_parent(message: object, kind: str = "message") -> None:
     """In the child: send a message, such as its progress, to the parent's `on_message`."""
     _to_parent().write(pickle.dumps((kind, message)))
     _to_parent().flush()
@@ -193,9 +193,9 @@ def run_child() -> None:
         try:
             with full_disk_errors(scratch):
                 result = function()
-            tell(result, "result")
+            send_to_parent(result, "result")
         except TokenmillError as error:
-            tell(error, "error")
+            send_to_parent(error, "error")
     except BaseException:  # a panic in Rust is no Exception
         traceback.print_exc()
         os._exit(1)

@@ -16,17 +16,17 @@ from tokenmill.tasks.config.groups import RunSettings
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.io.files import full_disk_errors
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.source import DaskSource, is_dask_collection, run_on_items
-from tokenmill.tasks.pipeline.spec import record_spec
+from tokenmill.tasks.pipeline.source import DaskSource, is_dask_collection, run_on_bag_items
+from tokenmill.tasks.pipeline.spec import build_record_spec
 from tokenmill.tasks.sources.partition import Partition
-from tokenmill.tasks.sources.plan import check_flags
+from tokenmill.tasks.sources.plan import check_format_flags
 from tokenmill.tasks.sources.request import ReadRequest
 
 
 def open_collection(collection: Any, settings: Settings) -> DaskSource:
     """Open a Dask collection as a source, without computing any of it."""
-    spec = record_spec(settings, keeps_empty=True)
-    check_flags(settings.read, ())
+    spec = build_record_spec(settings, keeps_empty=True)
+    check_format_flags(settings.read, ())
     return DaskSource(spec=spec, bag=as_bag(_with_wanted_columns(collection, spec.request)))
 
 
@@ -46,7 +46,7 @@ def as_bag(collection: Any) -> Bag:
     return bag
 
 
-def on_items(
+def run_on_bag_partition(
     task: Task[Partition, T],
     request: ReadRequest,
     persisted: frozenset[Any],
@@ -65,7 +65,7 @@ def on_items(
         )
     parent = worker.local_directory
     with full_disk_errors(parent), tempfile.TemporaryDirectory(prefix="tokenmill-", dir=parent) as scratch:
-        return run_on_items(task, request, partition, items, Folder(scratch), memory, report)
+        return run_on_bag_items(task, request, partition, items, Folder(scratch), memory, report)
 
 
 def persisted_names(bag: Bag) -> frozenset[Any]:
@@ -86,7 +86,7 @@ class ItemsInOrder:
             yield from partition.compute(scheduler=scheduler)
 
 
-def client_for(data: Any, run: RunSettings) -> Client | None:
+def choose_client(data: Any, run: RunSettings) -> Client | None:
     """The client for a run that names no cluster, or None for a local cluster.
 
     Only a Dask collection runs on the user's own cluster without being asked to.

@@ -8,7 +8,7 @@ import tempfile
 from multiprocessing import forkserver
 from pathlib import Path
 
-from tokenmill.tasks.common.system import can_fork, short_path_to
+from tokenmill.tasks.common.system import can_fork, short_socket_folder
 
 WORKER_NAME = "dask-worker"  # since its command line is that of the fork server
 
@@ -19,5 +19,5 @@ def start_fork_server(private_folder: Path, *, has_kernels: bool) -> None:
         return
     kernels = ["tokenmill.flows.runtime.preload_kernels"] if has_kernels else []
     multiprocessing.set_forkserver_preload([*kernels, "tokenmill.flows.runtime.preload"])
-    tempfile.tempdir = short_path_to(private_folder)  # for the server's socket
+    tempfile.tempdir = short_socket_folder(private_folder)  # for the server's socket
     forkserver.ensure_running()

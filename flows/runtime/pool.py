@@ -37,11 +37,11 @@ from tokenmill.flows.runtime.supervisor import CONNECTION_LOST, Supervisor
 from tokenmill.flows.runtime.worker import WorkerRequirements
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import UNLIMITED, WORKING_BYTES, TaskMemory, release_free_memory
-from tokenmill.tasks.common.system import free_memory
+from tokenmill.tasks.common.system import available_memory
 from tokenmill.tasks.common.units import format_bytes, format_seconds, plural
-from tokenmill.tasks.common.versions import own_versions
+from tokenmill.tasks.common.versions import installed_versions
 from tokenmill.tasks.config.groups import RunSettings
-from tokenmill.tasks.io.files import full_disk_errors, redacted, storage_errors
+from tokenmill.tasks.io.files import full_disk_errors, redact_credentials, storage_errors
 from tokenmill.tasks.io.folder import Folder
 
 CONNECT_SECONDS = 30
@@ -68,9 +68,9 @@ class WorkerPool:
         _check_choice_of_cluster(run, client)
         self.scratch = scratch  # a local folder that goes when the run ends
         self.needs = MemoryNeeds(0)
-        self.progress, self.requirements = progress, WorkerRequirements(own_versions(), run.stall_timeout)
+        self.progress, self.requirements = progress, WorkerRequirements(installed_versions(), run.stall_timeout)
         self._run, self._external_client = run, client
-        self._free_bytes = free_memory()
+        self._free_bytes = available_memory()
         self._stack = ExitStack()
         self._client: Client | None = None
         self._supervisor: Supervisor | None = None
@@ -129,14 +129,14 @@ class WorkerPool:
         """The most workers that a local cluster may have, or 1 on the user's cluster."""
         return self.budget.workers if self.budget else 1
 
-    def prepare(self, *, expects_kernels: bool = False) -> None:
+    def prestart_cluster(self, *, expects_kernels: bool = False) -> None:
         """Start the local cluster's process early, so that the seconds of its imports overlap other work."""
         if not (self.is_external or self.is_inline or self._cluster_process or self._spare_process):
             setup = partial(start_fork_server, self.scratch, has_kernels=expects_kernels)
             self._spare_process = ChildProcess("hosts the cluster", self.scratch, setup, SCHEDULER_IMPORTS)
             self._spare_has_kernels = expects_kernels
 
-    def size_for(self, needs: MemoryNeeds, workload: Workload | None = None) -> None:
+    def set_budget(self, needs: MemoryNeeds, workload: Workload | None = None) -> None:
         """Set the memory budget for a flow.
 
         Call it before the flow's first task. The last flow's workers are kept if they have enough memory for both
@@ -161,7 +161,7 @@ class WorkerPool:
             self.release()
             self.needs = needs
 
-    def free_up(self, size: int) -> None:
+    def make_room_for(self, size: int) -> None:
         """End the local workers, unless a process of this size fits beside them."""
         if self.needs.driver_bytes + self._workers * (self.needs.worker_bytes + WORKING_BYTES) + size > self.ceiling:
             self.release()
@@ -260,7 +260,7 @@ class WorkerPool:
         if self._spare_process and self.needs.has_kernels and not self._spare_has_kernels:
             self._spare_process.close()  # its workers would each load Numba, which the budget takes to be shared
             self._spare_process = None
-        self.prepare(expects_kernels=self.needs.has_kernels)
+        self.prestart_cluster(expects_kernels=self.needs.has_kernels)
         self._cluster_process, self._spare_process = self._spare_process, None
         assert self._cluster_process
         address, security, dashboard = self._stack.enter_context(self._cluster_process).call(start)
@@ -318,7 +318,7 @@ def _check_choice_of_cluster(run: RunSettings, client: object) -> None:
             get_address_host(run.scheduler)
         except ValueError as error:  # a client that has failed on it would hang as Python exits
             raise InputError(
-                f"{error}.", "Give tcp:// or tls://HOST:PORT.", place=f"--scheduler {redacted(run.scheduler)}"
+                f"{error}.", "Give tcp:// or tls://HOST:PORT.", place=f"--scheduler {redact_credentials(run.scheduler)}"
             ) from None
     if client is not None and run.scheduler:
         raise InputError("client= and scheduler= both name a cluster.", "Give one of them.")
@@ -330,7 +330,7 @@ def _check_choice_of_cluster(run: RunSettings, client: object) -> None:
 
 def connect(address: str, seconds: float, security: Security | None = None) -> Client:
     """Connect to a scheduler, which has this long to answer. With no `security`, Dask's configuration applies."""
-    place, is_tls = redacted(address), parse_address(address)[0] in ENCRYPTED
+    place, is_tls = redact_credentials(address), parse_address(address)[0] in ENCRYPTED
     if not (security or dask.config.get("distributed.client.security-loader", None)):  # which brings certificates
         _check_certificates(place)
     try:

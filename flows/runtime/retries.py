@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from distributed import KilledWorker
 
 from tokenmill.flows.runtime.pool import WorkerPool
-from tokenmill.flows.runtime.worker import Descriptor
+from tokenmill.flows.runtime.worker import PartitionLike
 from tokenmill.tasks.common.errors import RAISED, InputError, StorageError, TokenmillError
 from tokenmill.tasks.common.memory import OutOfMemory
 from tokenmill.tasks.io import s3
-from tokenmill.tasks.io.files import redacted
-from tokenmill.tasks.user_code.tracebacks import UserCodeError, is_raised_by_tokenmill, user_traceback
+from tokenmill.tasks.io.files import redact_credentials
+from tokenmill.tasks.user_code.tracebacks import UserCodeError, format_user_traceback, is_raised_by_tokenmill
 
 TRIES = 3
 MOST_STALLS = 2
@@ -56,14 +56,14 @@ class FailureStreak:
         return self.count >= HOPELESS_FAILURES and self.seconds >= s3.retry_seconds()
 
 
-def raise_if_fatal(partition: Descriptor, failure: Exception, *, has_upstream: bool) -> None:
+def raise_if_fatal(partition: PartitionLike, failure: Exception, *, has_upstream: bool) -> None:
     """Stop the run for a failure that no second try could fix."""
     if isinstance(failure, TokenmillError):
         if not isinstance(failure, StorageError):
             raise failure
     elif has_upstream and failure.__traceback__ and is_retryable(failure) and not is_raised_by_tokenmill(failure):
         subject = f"Computing partition {partition.index} of the collection"
-        raise UserCodeError(f"{subject} {RAISED}{user_traceback(failure)}")
+        raise UserCodeError(f"{subject} {RAISED}{format_user_traceback(failure)}")
 
 
 def is_retryable(failure: Exception) -> bool:
@@ -81,11 +81,11 @@ def describe_failure(failure: Exception) -> str:
         return failure.with_flags(remedy=False).removesuffix(".")
     frames = traceback.extract_tb(failure.__traceback__)
     place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-    return redacted(repr(failure)) + place
+    return redact_credentials(repr(failure)) + place
 
 
 def give_up_error(
-    pool: WorkerPool, failed: Sequence[tuple[Descriptor, Exception]], kept: str = "The other partitions are kept."
+    pool: WorkerPool, failed: Sequence[tuple[PartitionLike, Exception]], kept: str = "The other partitions are kept."
 ) -> TokenmillError:
     """The error with which a run gives up on these partitions."""
     # Lack of memory comes last, and then the greatest, so that one rerun has enough for all.

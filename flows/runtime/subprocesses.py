@@ -14,7 +14,7 @@ import psutil
 from distributed import Nanny, Worker
 
 from tokenmill.flows.runtime.forking import WORKER_NAME
-from tokenmill.tasks.common.system import kill_all, measure_memory, name_this_process, processes_by
+from tokenmill.tasks.common.system import group_processes, kill_all, measure_memory, name_this_process
 
 POLL_SECONDS = 0.05
 PAUSE_PER_CPU_SECOND = 20  # on a machine with many processes, looking takes at most a twentieth of a core
@@ -31,7 +31,7 @@ def watch_subprocesses(nannies: Collection[Nanny], limit: int) -> NoReturn:
     known: dict[int, set[psutil.Process]] = {}  # by the id of the worker that started them
     while True:
         started = time.thread_time()
-        workers, groups = {nanny.pid for nanny in nannies} - {None}, processes_by(os.getpgid)
+        workers, groups = {nanny.pid for nanny in nannies} - {None}, group_processes(os.getpgid)
         for pid in workers | known.keys():
             family = {process for process in known.pop(pid, ()) if process.is_running()}
             family.update(_with_descendants(groups.get(pid, ())))

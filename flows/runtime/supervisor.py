@@ -19,7 +19,7 @@ from tokenmill.flows.runtime.subprocesses import kill_worker
 from tokenmill.flows.runtime.worker import STALLED
 from tokenmill.tasks.common.errors import TokenmillError
 from tokenmill.tasks.common.units import format_seconds
-from tokenmill.tasks.common.versions import check_versions, own_versions
+from tokenmill.tasks.common.versions import check_versions, installed_versions
 
 WorkerInfo = dict[str, Any]  # a worker, as the scheduler describes it
 
@@ -89,10 +89,10 @@ class Supervisor:
         if not self._is_local:
             # A task that cannot be unpickled would end its process, so this uses the standard library alone.
             found = {}
-            for name in own_versions():
+            for name in installed_versions():
                 with suppress(ImportError):
                     found[name] = await self._client.run_on_scheduler(version, name)
-            check_versions("The scheduler", found, own_versions())
+            check_versions("The scheduler", found, installed_versions())
         await self._client.register_plugin(DashboardPlugin())
         await self._poll()
         await self._finish_requests()
@@ -187,13 +187,13 @@ class Supervisor:
     async def _check_worker_versions(self, addresses: list[str]) -> None:
         found: dict[str, dict[str, Any]] = {}
         with suppress(Exception):  # one that is busy or leaving is still checked by each task that it runs
-            for name in own_versions():
+            for name in installed_versions():
                 asking = self._client.run(version, name, workers=addresses, on_error="return")
                 for address, seen in (await asyncio.wait_for(asking, REQUEST_SECONDS)).items():
                     if isinstance(seen, str | ImportError):
-                        found.setdefault(address, dict(own_versions()))[name] = seen
+                        found.setdefault(address, dict(installed_versions()))[name] = seen
         try:
             for address, versions in found.items():
-                check_versions(f"The worker {address}", versions, own_versions())
+                check_versions(f"The worker {address}", versions, installed_versions())
         except TokenmillError as error:
             self._failure = error

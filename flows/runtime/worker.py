@@ -14,12 +14,12 @@ from distributed import Worker, get_worker
 from tokenmill.flows.runtime.budget import KILL_SHARE, MemoryNeeds, task_memory_for_limit
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import UNLIMITED, OutOfMemory, ReportProgress, TaskMemory
-from tokenmill.tasks.common.versions import check_versions, own_versions
+from tokenmill.tasks.common.versions import check_versions, installed_versions
 from tokenmill.tasks.io import s3
 from tokenmill.tasks.io.folder import Folder
 
 
-class Descriptor(Protocol):
+class PartitionLike(Protocol):
     """A partition of any kind: a small descriptor, never data. Its `str` names it in messages."""
 
     @property
@@ -44,7 +44,7 @@ class SinglePartition:
 
 
 T = TypeVar("T")
-W = TypeVar("W", bound=Descriptor)
+W = TypeVar("W", bound=PartitionLike)
 Task = Callable[[W, TaskMemory, ReportProgress], T]
 
 REPORT_SECONDS = 0.25
@@ -94,7 +94,7 @@ def supervise_task(label: str, requirements: WorkerRequirements) -> Iterator[Cal
     worker.metrics[STALLED] = _stalled_tasks
     try:
         heartbeat()
-        check_versions(f"The worker {worker.address}", own_versions(), requirements.versions)
+        check_versions(f"The worker {worker.address}", installed_versions(), requirements.versions)
         if requirements.output:
             _check_output_is_visible(worker.address, requirements.output, requirements.claim)
         yield heartbeat
@@ -142,11 +142,13 @@ class WorkerTask(Generic[W, T]):
             tokens = done_tokens
             if time.monotonic() - last > REPORT_SECONDS:
                 last = time.monotonic()
-                worker.log_event(self.topic, (partition.index, done_bytes, tokens, s3.take_retries()))
+                worker.log_event(self.topic, (partition.index, done_bytes, tokens, s3.take_unreported_retries()))
 
         try:
             with supervise_task(str(partition), self.requirements) as heartbeat:
-                return TaskResult(self.task(partition, self._memory(worker), report, *data), tokens, s3.take_retries())
+                return TaskResult(
+                    self.task(partition, self._memory(worker), report, *data), tokens, s3.take_unreported_retries()
+                )
         except (TokenmillError, OutOfMemory, CancelledError) as error:
             # As a result, it puts no traceback in the cluster's log, and its frames keep no record alive.
             return type(error)(*error.args)

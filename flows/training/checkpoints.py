@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.training.plan import TrainPlan
-from tokenmill.tasks.common.hashing import digest_of
-from tokenmill.tasks.dataset.parts import Part, parts_ending
+from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.dataset.parts import Part, parts_with_suffix
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.vocab.select import Selection
@@ -22,8 +22,8 @@ class CheckpointKeys(NamedTuple):
 
 def checkpoint_keys(plan: TrainPlan, counted: Sequence[Receipt]) -> CheckpointKeys:
     """Hash all that decides each checkpoint of training on these counts."""
-    selection = digest_of(map(_identify_counts, counted), plan.table_bytes if plan.is_sampling else None)
-    rounds, pieces = (digest_of(selection, plan.trainer_config.digest, stage) for stage in ("rounds", "pieces"))
+    selection = stable_hash(map(_identify_counts, counted), plan.table_bytes if plan.is_sampling else None)
+    rounds, pieces = (stable_hash(selection, plan.trainer_config.digest, stage) for stage in ("rounds", "pieces"))
     return CheckpointKeys(selection, rounds, pieces)
 
 
@@ -47,7 +47,7 @@ class SelectionCheckpoint(NamedTuple):
         """Load the checkpoint that an earlier run has saved, if there is one."""
         if not (receipt := ledger.reusable(key)):
             return None
-        [chars], words = parts_ending(receipt["parts"], ".json"), parts_ending(receipt["parts"], ".arrows")
+        [chars], words = parts_with_suffix(receipt["parts"], ".json"), parts_with_suffix(receipt["parts"], ".arrows")
         return cls(Selection(**receipt["counts"]), chars, words[0] if words else None, receipt)
 
     @classmethod

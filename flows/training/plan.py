@@ -6,21 +6,21 @@ from typing import Any
 
 from tokenmill.flows.command import TextRequest
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.output.carry_over import CarriedOver
+from tokenmill.flows.output.carry_over import CarriedOverRows
 from tokenmill.flows.output.ledger import Ledger
-from tokenmill.flows.planning.inputs import match_with_output
-from tokenmill.flows.planning.source import choose_grouping, open_input, size_pool_for
+from tokenmill.flows.planning.inputs import match_inputs_with_output
+from tokenmill.flows.planning.source import choose_file_grouping, open_input, size_pool_for
 from tokenmill.flows.runtime.budget import LOADING_BYTES, format_size_flag
-from tokenmill.flows.runtime.child import in_child, without_torch
+from tokenmill.flows.runtime.child import run_in_child, without_torch
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.units import GB, MB, format_bytes
 from tokenmill.tasks.config.groups import CountSettings, ReadSettings, VocabSettings
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.compiled.recipe import choose_engine
-from tokenmill.tasks.encode.load import name_of, save_object
+from tokenmill.tasks.encode.load import get_tokenizer_name, save_tokenizer_object
 from tokenmill.tasks.encode.tokenizer_info import ENTRY_BYTES
-from tokenmill.tasks.io.files import is_within, redacted
+from tokenmill.tasks.io.files import is_within, redact_credentials
 from tokenmill.tasks.pipeline.source import Source
 from tokenmill.tasks.vocab.count import CountSpec, check_compiled_support, match_weight_globs
 from tokenmill.tasks.vocab.trainer_config import (
@@ -64,7 +64,7 @@ class TrainPlan:
     spec: CountSpec
     engine_reason: str | None
     ledger: Ledger
-    carried: CarriedOver
+    carried: CarriedOverRows
     recorded: dict[str, Any]
     table_bytes: int  # the most words that are merged at a time
     is_sampling: bool  # if there are more
@@ -85,14 +85,14 @@ def plan_train(context: FlowContext, request: TrainRequest) -> TrainPlan:
 
     everything = context.settings.recorded()
     counting = {name: value for name, value in everything.items() if name not in VocabSettings.model_fields}
-    counting["recipe"] = {"name": name, "sha256": digest_of(trainer_config.splitting)}
+    counting["recipe"] = {"name": name, "sha256": stable_hash(trainer_config.splitting)}
     earlier = earlier.matching_settings(counting)
 
     tokens = merged_vocab_size(trainer_config)
     seed_bytes = tokens * SEED_BYTES if trainer_config.unigram else 0  # held once the tables are gone
     held_bytes = max(TABLES_BYTES, seed_bytes) + trainer_config.base_size * ENTRY_BYTES["BPE"]
-    size_pool_for(context, [choose_grouping(context, source)], tokenizer_bytes=held_bytes, compiled=True)
-    source, ledger, carried = match_with_output(context, source, earlier)
+    size_pool_for(context, [choose_file_grouping(context, source)], tokenizer_bytes=held_bytes, compiled=True)
+    source, ledger, carried = match_inputs_with_output(context, source, earlier)
     globs = match_weight_globs(settings[CountSettings].weight, source.files, carried.missing)
     if given.word_table and given.merge_table:
         raise InputError(
@@ -175,7 +175,7 @@ def _load_trainer_config(context: FlowContext, request: TrainRequest) -> tuple[s
     if preset is not None and preset not in PRESETS:
         raise InputError(f"choose one of {', '.join(PRESETS)}.", place=f"--preset {preset!r}")
     chosen = choices[0] if choices and preset is None else PRESETS[preset := preset or "gpt2"]()
-    name, scratch = name_of(chosen), context.pool.scratch
+    name, scratch = get_tokenizer_name(chosen), context.pool.scratch
     if base is not None and name and is_within(name, context.output.url):
         raise InputError(f"--extend reads {name}, which --output would replace.", "Choose another --output.")
     options = {} if trainer is None else trainer_options(trainer)
@@ -183,7 +183,7 @@ def _load_trainer_config(context: FlowContext, request: TrainRequest) -> tuple[s
     if base is not None:
         make = partial(make_extension_config, name, scratch, context.settings)
     if name is None:
-        save_object(chosen, scratch)
+        save_tokenizer_object(chosen, scratch)
         return preset or "an object", make()
-    context.pool.free_up(LOADING_BYTES)
-    return redacted(name), in_child("loads the tokenizer", scratch, partial(without_torch, make))
+    context.pool.make_room_for(LOADING_BYTES)
+    return redact_credentials(name), run_in_child("loads the tokenizer", scratch, partial(without_torch, make))

@@ -6,12 +6,12 @@ from functools import partial
 from itertools import chain
 
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.runtime.child import in_child, tell
+from tokenmill.flows.runtime.child import run_in_child, send_to_parent
 from tokenmill.flows.runtime.worker import T, Task, W
 from tokenmill.flows.training.checkpoints import RoundsCheckpoint
 from tokenmill.flows.training.plan import TrainPlan, check_merge_fits, merging_bytes
 from tokenmill.flows.training.words import plan_word_ranges, run_stage
-from tokenmill.tasks.dataset.parts import Part, path_of
+from tokenmill.tasks.dataset.parts import Part, part_path
 from tokenmill.tasks.sort import BucketRange
 from tokenmill.tasks.vocab.rounds import (
     BestPairs,
@@ -36,13 +36,13 @@ GROWTH, MOST_GROWTH = 5, 16  # from one round to the next, if its table was full
 def run_in_merging_process(context: FlowContext, function: Callable[[], T], table_bytes: int, vocab_size: int) -> T:
     """Run a function that merges this many bytes of words, in a process of its own that has the memory for it."""
     check_merge_fits(context, table_bytes, vocab_size)
-    context.pool.free_up(merging_bytes(table_bytes, vocab_size))
+    context.pool.make_room_for(merging_bytes(table_bytes, vocab_size))
     context.progress.start_partition(0)
 
     def report(tokens: int) -> None:
         context.progress.update_partition(0, tokens - context.progress.reused_bytes, 0)
 
-    return in_child("merges", context.pool.scratch, function, report)
+    return run_in_child("merges", context.pool.scratch, function, report)
 
 
 def merge_in_rounds(
@@ -107,7 +107,7 @@ class _RoundRunner:
             larger = fragments
             fragments, cells = self._cut_words(larger, best)
             self.remove_files(larger)
-        merge = partial(merge_fragments, self.spec, fragments, cells, best.floor, tell)
+        merge = partial(merge_fragments, self.spec, fragments, cells, best.floor, send_to_parent)
         most_tokens = min(self.spec.most_tokens, self.spec.merge_count + self.plan.trainer_config.base_size + cells)
         unit = "candidate pieces" if self.plan.trainer_config.unigram else "tokens"
         self.context.progress.begin(self._stage_name("Merging"), self.spec.rules.vocab_size, unit, reused=self.known)
@@ -129,7 +129,7 @@ class _RoundRunner:
     def _run_on_buckets(self, stage: str, name: str, task: Task[BucketRange, T], bucket_files: list[Part]) -> list[T]:
         ranges = plan_word_ranges(self.context, self.plan, bucket_files)
         results = self._run(stage, name, task, list(ranges))
-        self.spec.folder.remove_all({*map(path_of, bucket_files), *ranges.rebucketed_files()})
+        self.spec.folder.remove_all({*map(part_path, bucket_files), *ranges.rebucketed_files()})
         return results
 
     def _run(self, stage: str, name: str, task: Task[W, T], partitions: Sequence[W]) -> list[T]:

@@ -15,7 +15,7 @@ from tokenmill.flows.sort import BucketRanges, plan_bucket_ranges
 from tokenmill.flows.training.checkpoints import SelectionCheckpoint
 from tokenmill.flows.training.plan import TrainPlan
 from tokenmill.tasks.common.units import MB
-from tokenmill.tasks.dataset.parts import Part, keep_part, new_sink, parts_ending, write_part
+from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink, parts_with_suffix, write_part
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.sort import BucketRange
@@ -79,7 +79,7 @@ def select_training_words(
 
 
 def _counted_ranges(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt]) -> list[BucketRange]:
-    bucket_files = (part for receipt in counted for part in parts_ending(receipt["parts"], ".arrow"))
+    bucket_files = (part for receipt in counted for part in parts_with_suffix(receipt["parts"], ".arrow"))
     return list(plan_word_ranges(context, plan, bucket_files))
 
 
@@ -93,4 +93,4 @@ def _store_selected(context: FlowContext, folder: Folder, sums: SummedCounts, ra
         for path in waiting:
             sink.write(path.read_bytes())
             path.unlink()
-    return keep_part(folder, sink, ".arrows")
+    return commit_part(folder, sink, ".arrows")

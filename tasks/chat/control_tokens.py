@@ -63,7 +63,7 @@ class ControlTokenEscaper:
         return example._replace(text="".join(text), spans=spans, fragments=fragments)
 
     def _has_untrusted_token(self, chat: Chat) -> bool:
-        if self._source.distrusts_all:
+        if self._source.escapes_all_roles:
             return self._has_control_token(chat)
         for message in chat.messages:
             is_distrusted = message.role in DISTRUSTED_ROLES
@@ -90,7 +90,7 @@ class ControlTokenEscaper:
                 return type(value)(*map(bracket, value))
             return list(map(bracket, value)) if isinstance(value, list) else value
 
-        is_all = self._source.distrusts_all
+        is_all = self._source.escapes_all_roles
         messages = [bracket(one) if is_all or one.role in DISTRUSTED_ROLES else one for one in chat.messages]
         options = (
             orjson.dumps(bracket(orjson.loads(chat.options))).decode() if is_all and chat.options else chat.options

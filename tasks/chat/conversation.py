@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tokenmill.tasks.common.errors import RecordError
+
 Json = dict[str, Any]
 Span = tuple[int, int]  # in characters
 
@@ -10,8 +12,8 @@ SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
 SYSTEM_ROLES, TOOL_ROLES = (SYSTEM, "developer"), (TOOL, "ipython", "environment")
 
 
-class BadChat(Exception):
-    """A conversation cannot be read, rendered or masked. The message gives the cause, and then the remedy."""
+class BadChat(RecordError):
+    """A conversation cannot be read, rendered or masked."""
 
 
 class TextPart(NamedTuple):

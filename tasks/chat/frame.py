@@ -62,7 +62,9 @@ def find_turn_delimiters(template: ChatTemplate, options: str) -> TurnDelimiters
         ).require_marks()
         start = max((mark.place for mark in marks if mark.message == message), default=0 if message < 0 else None)
         if start is None:
-            raise BadChat("the chat template leaves out the text of a plain message. Name another with --chat-template")
+            raise BadChat(
+                "the chat template leaves out the text of a plain message", "Name another with --chat-template"
+            )
         return text[start : min((mark.place for mark in marks if mark.message > message), default=None)]
 
     after_question = after(Chat([QUESTION]), 0)  # <|im_end|>

@@ -14,12 +14,13 @@ from tokenmill.tasks.chat.conversation import ASSISTANT, USER, BadChat, Chat, Js
 from tokenmill.tasks.chat.messages import INLINE_REASONING, TEXT_BESIDE_CALLS, find_suspect_fields, suspect_field_error
 from tokenmill.tasks.chat.template import PROBE, ChatTemplate
 from tokenmill.tasks.chat.unknown_fields import FieldKind
+from tokenmill.tasks.common.errors import Fault
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]|◁[^▷\s]+▷"
 GENERATION_BLOCK = -1  # in place of a message's number, for the marks around a template's own `generation` blocks
-MARKS_CHANGED_RENDERING = (
-    "the chat template treats the text differently once it is marked, so the assistant's part is not sure. "
-    "Use a --chat-template with {% generation %} markers"
+MARKS_CHANGED_RENDERING = Fault(
+    "the chat template treats the text differently once it is marked, so the assistant's part is not sure",
+    "Use a --chat-template with {% generation %} markers",
 )
 
 ANOTHER_TEMPLATE = "Name a --chat-template that writes it"
@@ -62,7 +63,7 @@ class MarkedRendering(NamedTuple):
     def require_marks(self) -> tuple[str, list[Mark], list[Omission]]:
         """Return the text, the marks and the omissions. Raises BadChat if marking has changed the rendering."""
         if self.marks is None:
-            raise BadChat(MARKS_CHANGED_RENDERING)
+            raise BadChat(*MARKS_CHANGED_RENDERING)
         return self.text, self.marks, self.omissions
 
 
@@ -195,7 +196,7 @@ def count_omissions(
         )
         is_needed = number in trained and (number == last or not is_thought)
         if is_needed or (message.role == USER and field is MessageField.CONTENT and not is_partial):
-            raise BadChat(_describe_omission(omission, message))
+            raise _omission_error(omission, message)
         (reasoning if is_thought else messages).add(number)
     return len(messages) + lacks_tools, len(reasoning)
 
@@ -222,7 +223,7 @@ def _rendering_depends_on(template: ChatTemplate, chat: Chat, field: str) -> boo
         return True
 
 
-def _describe_omission(omission: Omission, message: Message) -> str:
+def _omission_error(omission: Omission, message: Message) -> BadChat:
     """Say what the template has left out, and what the user can do about it."""
     what, ignored = "the text of", ""
     if omission.field is MessageField.REASONING and message.reasoning:
@@ -236,4 +237,4 @@ def _describe_omission(omission: Omission, message: Message) -> str:
     elif omission.is_partial:
         what = "some of the text of"
     remedy = f"{ANOTHER_TEMPLATE}, or to train without it pass --ignore {ignored}" if ignored else ANOTHER_TEMPLATE
-    return f"the chat template leaves out {what} message {omission.message + 1}. {remedy}"
+    return BadChat(f"the chat template leaves out {what} message {omission.message + 1}", remedy)

@@ -36,7 +36,7 @@ from tokenmill.tasks.chat.unknown_fields import (
     parse_if_nested,
     read_flag_as_number,
 )
-from tokenmill.tasks.common.errors import listing
+from tokenmill.tasks.common.errors import quote_names
 
 CALLING_ROLES = ("function_call", "tool_call", "tool_calls")  # the turn's text is the JSON of its calls
 ROLES = {
@@ -92,8 +92,8 @@ def parse_if_messages(text: str, what: str) -> Any:
     except BadChat:
         if CUT_BEFORE_ROLE.match(text) or ROLE.search(text):
             raise BadChat(
-                f"{what} starts as messages do, with {text!r:.60}, but is not JSON or is cut off. "
-                "Fix the record, or if it is text, name its column in braces"
+                f"{what} starts as messages do, with {text!r:.60}, but is not JSON or is cut off",
+                "Fix the record, or if it is text, name its column in braces",
             ) from None
         return None
     # An answer may well be a JSON object that has a `role`, so a lone one must have a role of ours.
@@ -116,7 +116,7 @@ class _MessageDraft:
     def to_message(self, fields: Json) -> Message:
         flags = {part.is_trained for part in (*self.text, *self.reasoning) if part.text}
         if self.calls and True in flags and not self.is_trained:
-            raise BadChat(f"{self.where} trains its text and not its tool calls. Give those a message of their own")
+            raise BadChat(f"{self.where} trains its text and not its tool calls", "Give those a message of their own")
         is_trained = self.is_trained if self.calls or not flags else True in flags
         text, thought = (_merge_parts_by_flag(parts) if is_trained else () for parts in (self.text, self.reasoning))
         return Message(
@@ -140,7 +140,7 @@ class MessageReader:
         """Read a list of messages, which may be serialized, and may be changed. `what` names it in errors."""
         value = deserialize(value, what)
         if not isinstance(value, list) and not is_message(value):
-            raise BadChat(f"{what} holds {value!r:.60} where a list of messages should be. Fix the record")
+            raise BadChat(f"{what} holds {value!r:.60} where a list of messages should be", "Fix the record")
         messages: list[Message] = []
         for number, item in enumerate(value if isinstance(value, list) else [value], 1):
             if type(item) is dict and len(item) == 2 and INLINE_REASONING not in self.ignored:
@@ -157,7 +157,7 @@ class MessageReader:
         if isinstance(item, list) and len(item) == 2 and all(isinstance(text, str) for text in item):
             item = {USER: item[0], ASSISTANT: item[1]}
         if not isinstance(item, dict):
-            raise BadChat(f"{where} is {item!r:.60}, and not an object with a role. Fix the record")
+            raise BadChat(f"{where} is {item!r:.60}, and not an object with a role", "Fix the record")
         fields = self._normalize_fields(item)
         question, answer = (_find_first_field(names, fields) for names in (QUESTION_FIELDS, ANSWER_FIELDS))
         if _find_first_field(ROLE_FIELDS, fields) or not question or not answer:
@@ -181,8 +181,8 @@ class MessageReader:
         """Read one message, and add it to the conversation so far."""
         spelling = _pop_role(fields, where)
         if CONTENT_FIELDS.isdisjoint(fields):
-            others = f", but only {listing(fields, 5)}" if fields else ""
-            raise BadChat(f"{where} has no content{others}. Fix the record")
+            others = f", but only {quote_names(fields, 5)}" if fields else ""
+            raise BadChat(f"{where} has no content{others}", "Fix the record")
         role = ROLES[spelling]
         draft = _MessageDraft(role, where, read_loss_flag(fields, where, default=role == ASSISTANT))
         content = _pop_content(fields, where, self.ignored)
@@ -197,16 +197,16 @@ class MessageReader:
         self._add_reasoning(draft, fields)
         for calls in [read_tool_calls(fields.pop(name), where) for name in CALL_FIELDS if name in fields]:
             if draft.calls and calls and [one["function"] for one in calls] != [one["function"] for one in draft.calls]:
-                raise BadChat(f"{where} has different tool calls in two places. Put them all in 'tool_calls'")
+                raise BadChat(f"{where} has different tool calls in two places", "Put them all in 'tool_calls'")
             draft.calls = draft.calls or calls
         for call in draft.calls:
             if (
                 read_loss_flag(self._normalize_fields(call["function"] | call), where, default=draft.is_trained)
                 != draft.is_trained
             ):
-                raise BadChat(f"a tool call in {where} has a loss flag of its own. Give it a message of its own")
+                raise BadChat(f"a tool call in {where} has a loss flag of its own", "Give it a message of its own")
         if spelling in CALLING_ROLES and not draft.calls:
-            raise BadChat(f"a tool call in {where} names no function. Fix the record")
+            raise BadChat(f"a tool call in {where} names no function", "Fix the record")
 
         is_wrapper = bool(draft.calls or draft.results)  # it may be there only for those
         self._leave_out_ignored(draft)
@@ -221,12 +221,14 @@ class MessageReader:
         if isinstance(content, str):
             draft.text += split_by_loss_ranges(content, fields, draft.where, default=draft.is_trained)
         elif name := next((name for name in RANGE_FIELDS if fields.get(name)), None):
-            raise BadChat(f"{draft.where} has {name!r} beside a list of parts. Flag the parts, or pass --ignore {name}")
+            raise BadChat(
+                f"{draft.where} has {name!r} beside a list of parts", f"Flag the parts, or pass --ignore {name}"
+            )
         elif _is_list_of_parts(content, draft.role):
             for part in content:
                 self._add_part(draft, self._normalize_fields(part))
         else:
-            raise BadChat(f"the content of {draft.where} is {content!r:.60}, and not text. Fix the record")
+            raise BadChat(f"the content of {draft.where} is {content!r:.60}, and not text", "Fix the record")
 
     def _add_part(self, draft: _MessageDraft, part: Json) -> None:
         kind, where = str(part.pop("type", "text")).casefold(), f"a part of {draft.where}"
@@ -250,8 +252,8 @@ class MessageReader:
             draft.reasoning, draft.reasoning_field = [*draft.reasoning, TextPart(value, is_trained)], kind
         else:
             raise BadChat(
-                f"{draft.where} has a part of the type {kind!r:.40} with no text to tokenize. "
-                f"To train without it, pass --ignore {kind:.40}"
+                f"{draft.where} has a part of the type {kind!r:.40} with no text to tokenize",
+                f"To train without it, pass --ignore {kind:.40}",
             )
 
     def _add_reasoning(self, draft: _MessageDraft, fields: Json) -> None:
@@ -262,7 +264,9 @@ class MessageReader:
             if (parts := own.text + own.reasoning) and not _join_parts(draft.reasoning):
                 draft.reasoning, draft.reasoning_field = parts, name
             elif _join_parts(parts) not in ("", _join_parts(draft.reasoning)):
-                raise BadChat(f"{own.where} differs from its {draft.reasoning_field!r}. Name one of them with --ignore")
+                raise BadChat(
+                    f"{own.where} differs from its {draft.reasoning_field!r}", "Name one of them with --ignore"
+                )
 
     def _leave_out_ignored(self, draft: _MessageDraft) -> None:
         """Apply the names of `--ignore` that stand for calls, for the text beside them, or for inline reasoning."""
@@ -287,8 +291,8 @@ def find_suspect_fields(fields: Mapping[str, Any]) -> dict[str, FieldKind]:
 def suspect_field_error(where: str, name: str, kind: FieldKind) -> BadChat:
     """Make the error for an unknown field that seems to bear on training, and that the template does not read."""
     return BadChat(
-        f"{where} has the field {name!r:.40}, which looks like {kind.value} and would be dropped. "
-        f"Rename it with --map, or to train without it pass --ignore {name:.40}"
+        f"{where} has the field {name!r:.40}, which looks like {kind.value} and would be dropped",
+        f"Rename it with --map, or to train without it pass --ignore {name:.40}",
     )
 
 
@@ -304,7 +308,7 @@ def _pop_content(fields: Json, where: str, ignored: Collection[str]) -> Any:
     said = [name for name in names if values[name] not in EMPTY]
     first, *others = [name for name in said if name not in ignored] or said[:1] or names[:1] or [""]
     for other in (name for name in others if list(extract_texts(values[name])) != list(extract_texts(values[first]))):
-        raise BadChat(f"{where} has other text in {other!r} than in {first!r}. To drop that, pass --ignore {other}")
+        raise BadChat(f"{where} has other text in {other!r} than in {first!r}", f"To drop that, pass --ignore {other}")
     return values.get(first)
 
 
@@ -312,8 +316,8 @@ def _pop_role(fields: Json, where: str) -> str:
     role = fields.pop(_find_first_field(ROLE_FIELDS, fields), None)
     spelling = role.strip().casefold().replace("-", "_") if isinstance(role, str) else ""
     if spelling not in ROLES:
-        cause = f"the unknown role {role!r:.40}" if role else f"no role, but only {listing(fields, 5)}"
-        raise BadChat(f"{where} has {cause}. Use system, user, assistant or tool")
+        cause = f"the unknown role {role!r:.40}" if role else f"no role, but only {quote_names(fields, 5)}"
+        raise BadChat(f"{where} has {cause}", "Use system, user, assistant or tool")
     return spelling
 
 
@@ -357,8 +361,8 @@ def read_loss_flag(fields: Json, where: str, *, default: bool) -> bool:
             continue
         if (number := read_flag_as_number(value)) not in (0, 1):
             raise BadChat(
-                f"{name!r} in {where} is {value!r:.40}, but a token is either trained or not. "
-                f"Make it 0 or 1, or to train whatever it says pass --ignore {name}"
+                f"{name!r} in {where} is {value!r:.40}, but a token is either trained or not",
+                f"Make it 0 or 1, or to train whatever it says pass --ignore {name}",
             )
         votes.append(bool(number) != (name == MASKED_FIELD))
     return all(votes) if votes else default
@@ -371,7 +375,7 @@ def split_by_loss_ranges(text: str, fields: Json, where: str, *, default: bool) 
     parts, done = [], 0
     for start, end, is_trained in sorted(_read_loss_ranges(fields[name], f"{name!r} in {where}")):
         if not done <= start <= end:
-            raise BadChat(f"the ranges of {name!r} in {where} overlap or run backwards. Fix the record")
+            raise BadChat(f"the ranges of {name!r} in {where} overlap or run backwards", "Fix the record")
         parts += [TextPart(text[done:start], False), TextPart(text[start:end], is_trained)]
         done = end
     return [*parts, TextPart(text[done:], False)]
@@ -389,7 +393,7 @@ def _read_loss_ranges(ranges: Any, what: str) -> list[tuple[int, int, bool]]:
             for one in ranges
         ]
     except (TypeError, KeyError, ValueError):
-        raise BadChat(f"{what} is not a list of begin_offset, end_offset and train. Fix the record") from None
+        raise BadChat(f"{what} is not a list of begin_offset, end_offset and train", "Fix the record") from None
 
 
 def read_chat_context(tools: str, variables: str, reader: MessageReader) -> Chat:
@@ -406,7 +410,8 @@ def read_chat_context(tools: str, variables: str, reader: MessageReader) -> Chat
     try:
         history = reader.read(earlier.get(HISTORY) or [], "the cell")
     except BadChat as error:
-        raise BadChat(f"in {HISTORY!r}, {error}, or pass --ignore {HISTORY}") from None
+        cause, remedy = error.fault
+        raise BadChat(f"in {HISTORY!r}, {cause}", f"{remedy}, or pass --ignore {HISTORY}") from None
     # Some templates announce tools even for an empty list.
     schemas = read_tools(tools, repr(TOOLS)) or None
     return prepend_context(Chat(messages, schemas, orjson.dumps(options).decode() if options else ""), history)
@@ -420,8 +425,8 @@ def prepend_context(context: Chat, messages: Sequence[Message], prompt_length: i
     (system, history), (own_system, own) = _split_off_system_message(earlier), _split_off_system_message(messages)
     if system and own_system and list(extract_texts(system[0].content)) != list(extract_texts(own_system[0].content)):
         raise BadChat(
-            f"the record has two system prompts, {system[0].content!r:.40} and {own_system[0].content!r:.40}. "
-            "To use the one among its messages, pass --ignore system"
+            f"the record has two system prompts, {system[0].content!r:.40} and {own_system[0].content!r:.40}",
+            "To use the one among its messages, pass --ignore system",
         )
     is_repeated = [one.comparison_key for one in own[: len(history)]] == [one.comparison_key for one in history]
     start = [*(own_system or system), *(() if is_repeated else history)]
@@ -436,5 +441,5 @@ def _split_off_system_message(messages: Sequence[Message]) -> tuple[Sequence[Mes
 def read_template_variables(text: str) -> Json:
     """The template's variables in a text of JSON, which may be empty."""
     if not isinstance(options := deserialize(text or {}, repr(OPTIONS)) or {}, dict):
-        raise BadChat(f"{OPTIONS!r} is not an object. Fix the record")
+        raise BadChat(f"{OPTIONS!r} is not an object", "Fix the record")
     return options

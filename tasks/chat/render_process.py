@@ -58,13 +58,13 @@ class SubprocessChatRenderer:
     def _render(self, method: str, records: Sequence[tuple[Any, ...]], **options: Any) -> Iterator[RenderOutcome]:
         process: _RenderProcess | None = getattr(_thread, "process", None)
         if not process or process.owner_pid != os.getpid() or process.unread_replies:
-            stop_rendering()
+            stop_render_process()
             process = _thread.process = _RenderProcess()
         requests = list(map(pickle.dumps, records))
         process.send(self.source, method, options, requests)
         for record, request in zip(records, requests, strict=True):
             if isinstance(reply := process.receive(len(request)), _TemplateLimitError):
-                stop_rendering()
+                stop_render_process()
                 near = " or soon after" * (len(records) > 1)  # a process that is killed takes its last replies with it
                 start = record[0].messages[0].content if isinstance(record[0], Chat) else record[0]
                 raise InputError(
@@ -77,7 +77,7 @@ class SubprocessChatRenderer:
             yield reply
 
 
-def stop_rendering() -> None:
+def stop_render_process() -> None:
     """End this thread's subprocess, if it has one. The next conversation starts another."""
     if process := vars(_thread).pop("process", None):
         process.close()

@@ -27,7 +27,7 @@ def parse_serialized(text: str, what: str) -> Any:
     except ValueError:
         value = _parse_python_repr(text, what)
     if text.count("{") + text.count("[") > MOST_DEPTH and _is_too_deep(value):
-        raise BadChat(f"{what} is nested more than {MOST_DEPTH} levels deep. Flatten it")
+        raise BadChat(f"{what} is nested more than {MOST_DEPTH} levels deep", "Flatten it")
     return value
 
 
@@ -46,7 +46,7 @@ def _parse_python_repr(text: str, what: str) -> Any:
         if items <= MOST_PYTHON_ITEMS and isinstance(value := ast.literal_eval(source), list | tuple | dict):
             value = orjson.loads(orjson.dumps(value))  # tuples become lists, and sets fail
             return value if source == text else drop_nulls(value)
-    raise BadChat(f"{what} holds {text!r:.60}, which is not JSON or is cut off. Write it as json.dumps does")
+    raise BadChat(f"{what} holds {text!r:.60}, which is not JSON or is cut off", "Write it as json.dumps does")
 
 
 def deserialize(value: Any, what: str) -> Any:

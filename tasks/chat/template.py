@@ -38,7 +38,7 @@ class ChatTemplateSource:
     today: date
     wraps_texts: bool = False  # a prompt and an answer that are plain texts go through it too
     control_tokens: tuple[str, ...] = ()  # which a user's or a tool's text must not spell
-    distrusts_all: bool = False  # nor any other text of a record, as `sanitize_control_tokens` asks
+    escapes_all_roles: bool = False  # nor any other text of a record, as `sanitize_control_tokens` asks
 
     @property
     def recorded(self) -> dict[str, str]:
@@ -108,7 +108,7 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template can fail in any way that Python can
             cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-            raise BadChat(f"the chat template fails on it: {cause:.300}. Fix the record") from None
+            raise BadChat(f"the chat template fails on it: {cause:.300}", "Fix the record") from None
 
     def _adapt_if_needed(self, adapt: Callable[[Json], Json], probe: Chat) -> None:
         """Pass messages in another form, if the template writes the probe's text only in that form."""

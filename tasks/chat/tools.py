@@ -18,7 +18,7 @@ def read_tools(value: Any, what: str) -> list[Json]:
     """A list of tools, each as `{"type": "function", "function": {...}}`. `what` names it in errors."""
     tools = [deserialize(tool, f"a tool in {what}") for tool in _as_list(deserialize(value or [], what))]
     if not all(isinstance(tool, dict) for tool in tools):
-        raise BadChat(f"{what} is not a list of JSON schemas. Fix the record")
+        raise BadChat(f"{what} is not a list of JSON schemas", "Fix the record")
     return list(map(_read_tool, tools))
 
 
@@ -70,10 +70,10 @@ def _read_tool_call(call: Any, where: str) -> Json:
         call = {"type": "function", **outer, "function": {name: call[name] for name in call if name != "type"}}
     function = deserialize(call["function"], f"the tool call in {where}") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadChat(f"a tool call in {where} names no function. Fix the record")
+        raise BadChat(f"a tool call in {where} names no function", "Fix the record")
     field = next((name for name in ARGUMENT_FIELDS if function.get(name)), None)
     if not field and (others := function.keys() - {"name", "id", "description", *ARGUMENT_FIELDS}):
-        raise BadChat(f"a tool call in {where} has {min(others)!r}, and no 'arguments'. Put its arguments there")
+        raise BadChat(f"a tool call in {where} has {min(others)!r}, and no 'arguments'", "Put its arguments there")
     arguments = deserialize(function[field], f"{field!r} in {where}") if field else {}
     own = {name: item for name, item in function.items() if name != field}
     return {**call, "function": own | {"arguments": arguments or {}}}

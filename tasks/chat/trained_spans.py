@@ -285,4 +285,4 @@ def _subtract_spans(spans: Sequence[Span], holes: Sequence[Span]) -> list[Span]:
 
 
 def _uncertain_mask_error(message: int, cause: str) -> BadChat:
-    return BadChat(f"the mask of message {message + 1} is not sure, since the chat template {cause}. {MARKERS_REMEDY}")
+    return BadChat(f"the mask of message {message + 1} is not sure, since the chat template {cause}", MARKERS_REMEDY)

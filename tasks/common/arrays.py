@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.integer[Any]]
-Flags = NDArray[np.bool_]
+Bools = NDArray[np.bool_]
 
 
-def offsets_of(lengths: Ints | Sequence[int]) -> Ints:
+def lengths_to_offsets(lengths: Ints | Sequence[int]) -> Ints:
     """The running sums of some lengths, starting with 0, as in an Arrow list array."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
@@ -31,7 +31,7 @@ class Tokens(NamedTuple):
         """The number of ids of each text."""
         return np.diff(self.offsets)
 
-    def where(self, is_kept: Flags) -> "Tokens":
+    def where(self, is_kept: Bools) -> "Tokens":
         """The same texts with only some of their ids."""
         dropped = np.flatnonzero(~is_kept)
         return Tokens(self.ids[is_kept], self.offsets - np.searchsorted(dropped, self.offsets))
@@ -46,11 +46,11 @@ class TokenValues(NamedTuple):
     def sliced(self, starts: Ints, lengths: Ints) -> "TokenValues":
         """Some of each text's tokens. `starts` count from the text's own start."""
         starts = self.tokens.offsets[:-1] + starts
-        values = {name: gathered(array, starts, lengths) for name, array in self.values.items()}
-        return TokenValues(Tokens(gathered(self.tokens.ids, starts, lengths), offsets_of(lengths)), values)
+        values = {name: gather_ranges(array, starts, lengths) for name, array in self.values.items()}
+        return TokenValues(Tokens(gather_ranges(self.tokens.ids, starts, lengths), lengths_to_offsets(lengths)), values)
 
 
-def gathered(values: Ints, starts: Ints, lengths: Ints) -> Ints:
+def gather_ranges(values: Ints, starts: Ints, lengths: Ints) -> Ints:
     """Ranges of an array, back to back. The result keeps little alive but itself."""
     flat: Ints = pa.LargeListViewArray.from_arrays(starts, lengths, values).flatten().to_numpy()
     # Arrow gives adjacent ranges as a view, which would keep all that was truncated or dropped in memory.
@@ -58,7 +58,7 @@ def gathered(values: Ints, starts: Ints, lengths: Ints) -> Ints:
     return flat.copy() if is_small_view else flat
 
 
-def tokens_of(lists: pa.ListArray) -> Tokens:
+def tokens_from_arrow(lists: pa.ListArray) -> Tokens:
     """The values and offsets of an Arrow list array. Nothing is copied but the offsets."""
     offsets = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int32)
     return Tokens(lists.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
@@ -71,14 +71,14 @@ def string_buffers(texts: pa.StringArray) -> tuple[Bytes, Ints]:
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
-def without_validity(array: pa.Array) -> pa.Array:
+def drop_null_bitmap(array: pa.Array) -> pa.Array:
     """An array with no nulls, less its bitmap of them. That would count in the bytes by which batches are cut."""
     return pa.Array.from_buffers(array.type, len(array), [None, *array.buffers()[1:]], 0, array.offset)
 
 
-def cut_by_weight(weights: Ints, budget: int) -> list[tuple[int, int]]:
+def split_by_weight(weights: Ints, budget: int) -> list[tuple[int, int]]:
     """Consecutive ranges that weigh at most `budget` each. An item over the budget gets a range to itself."""
-    totals = offsets_of(weights)
+    totals = lengths_to_offsets(weights)
     ranges, start = [], 0
     while start < len(weights):
         end = max(int(np.searchsorted(totals, totals[start] + budget, "right")) - 1, start + 1)
@@ -100,16 +100,16 @@ def cell_sizes(array: pa.Array) -> Ints:
     if kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
         return cast(Ints, pc.binary_length(array).fill_null(0).to_numpy().astype(np.int64) + 4)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        ends = offsets_of(pc.list_value_length(array).fill_null(0).to_numpy())
+        ends = lengths_to_offsets(pc.list_value_length(array).fill_null(0).to_numpy())
         if pa.types.is_integer(kind.value_type):
             return cast(Ints, np.diff(ends) * kind.value_type.byte_width + 4)
-        return np.diff(offsets_of(cell_sizes(array.flatten()))[ends]) + 4
+        return np.diff(lengths_to_offsets(cell_sizes(array.flatten()))[ends]) + 4
     if pa.types.is_primitive(kind):
         return np.full(len(array), 8)
     return np.full(len(array), array.nbytes // max(len(array), 1) + 1)
 
 
-def coalesce(batches: Iterable[pa.RecordBatch], budget_bytes: int) -> Iterator[pa.RecordBatch]:
+def coalesce_batches(batches: Iterable[pa.RecordBatch], budget_bytes: int) -> Iterator[pa.RecordBatch]:
     """Join small batches until they reach the budget. No reference to a batch is kept once it is handed on."""
     held: list[pa.RecordBatch] = []
     size = 0

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import NamedTuple, Self
 
 # Each flag that has a keyword in Python, with its choices if it has any, or None if it is a switch. A group of
 # settings adds its own as it is declared.
@@ -32,20 +32,20 @@ class TokenmillError(Exception):
     @property
     def cause(self) -> str:
         """What is wrong."""
-        return with_keywords(self.args[0])
+        return flags_to_keywords(self.args[0])
 
     @property
     def remedy(self) -> str:
         """What to do about it. It is empty if the cause says that."""
-        return with_keywords(self.args[1])
+        return flags_to_keywords(self.args[1])
 
     @property
     def place(self) -> str:
         """Where it is wrong."""
-        return with_keywords(self.args[2])
+        return flags_to_keywords(self.args[2])
 
     def __str__(self) -> str:
-        return with_keywords(self.with_flags())
+        return flags_to_keywords(self.with_flags())
 
     def with_flags(self, *, remedy: bool = True) -> str:
         """The message as the command prints it."""
@@ -76,7 +76,7 @@ class InputChanged(TokenmillError):
     """A database is no longer as the run first saw it. The run starts over, and keeps what has not changed."""
 
 
-def with_keywords(message: str) -> str:
+def flags_to_keywords(message: str) -> str:
     """Respell the flags in a message as keywords: `--memory 2GB --overwrite` becomes `memory="2GB" overwrite=True`."""
     respelled, start = "", 0
     while match := FLAG.search(message, start):
@@ -124,7 +124,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {folded[close[0]]!r}?" if close else ""
 
 
-def listing(names: Iterable[object], most: int = 30) -> str:
+def quote_names(names: Iterable[object], most: int = 30) -> str:
     """Quoted names for a message. Quoting also keeps control characters off the terminal."""
     # A long one loses its middle, since a path is told from others by its end.
     quoted = [text if len(text := repr(name)) <= 80 else f"{text[:27]}...{text[-50:]}" for name in names]
@@ -134,3 +134,26 @@ def listing(names: Iterable[object], most: int = 30) -> str:
 
 class NeedsOwnProcess(Exception):
     """The work would import transformers or compile, and neither gives its memory back to the process."""
+
+
+class Fault(NamedTuple):
+    """Why a record is bad, and what to do about it. Neither ends with a full stop, since the reader adds to both."""
+
+    cause: str
+    remedy: str
+
+    def about(self, subject: str) -> "Fault":
+        """The same fault, with some words before its cause, such as the name of the column."""
+        return Fault(f"{subject} {self.cause}", self.remedy)
+
+    def as_error(self, place: str) -> InputError:
+        """The error that stops a run at this record."""
+        return InputError(f"{self.cause}.", f"{self.remedy}.", place)
+
+
+class RecordError(Exception):
+    """One record is bad. Whoever catches this notes its fault, and goes on with the next record."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.fault = Fault(cause, remedy)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tokenmill.tasks.common.arrays import Ints
 
 
-def digest_of(*facts: object) -> str:
+def stable_hash(*facts: object) -> str:
     """A stable hash of some JSON values or bytes, as 32 hexadecimal digits.
 
     An iterator counts as the list of its items, and is never held whole.
@@ -52,11 +52,11 @@ def hash_rows(columns: Sequence[tuple[NDArray[Any], Ints]]) -> Ints:
     return np.array(sums, np.uint32)
 
 
-def scrambled(values: Ints, seed: int = 0) -> NDArray[np.uint64]:
+def splitmix64(values: Ints, seed: int = 0) -> NDArray[np.uint64]:
     """SplitMix64: numbers that look random, and differ for different values. Stored outputs depend on it."""
     mixed = values.astype(np.uint64)
     if seed:
-        mixed ^= scrambled(np.array([seed], np.uint64))
+        mixed ^= splitmix64(np.array([seed], np.uint64))
     mixed += np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         mixed ^= mixed >> np.uint64(shift)
@@ -66,10 +66,10 @@ def scrambled(values: Ints, seed: int = 0) -> NDArray[np.uint64]:
 
 def permutation(count: int, *seeds: object) -> Ints:
     """A random order of `count` items."""
-    return np.argsort(scrambled(np.arange(count), _seed_of(*seeds)))
+    return np.argsort(splitmix64(np.arange(count), _combine_seeds(*seeds)))
 
 
-def balanced_order(lengths: Ints, *seeds: object) -> Ints:
+def length_balanced_order(lengths: Ints, *seeds: object) -> Ints:
     """A random order of rows in which every stretch has about as many tokens as its number of rows leads one to expect.
 
     The rows are ranked by length. A coin sends one of each two neighbours to the first half of the order and the other
@@ -79,14 +79,14 @@ def balanced_order(lengths: Ints, *seeds: object) -> Ints:
     by_length = shuffled[np.argsort(lengths[shuffled], kind="stable")]
     ranks = np.arange(len(lengths), dtype=np.uint64)
     places: Ints = np.zeros_like(ranks)
-    salts = scrambled(np.arange(len(lengths).bit_length()), _seed_of(*seeds))
+    salts = splitmix64(np.arange(len(lengths).bit_length()), _combine_seeds(*seeds))
     for level, salt in enumerate(salts):
         pairs = (ranks >> (level + 1) << level) | places
-        coins = scrambled(pairs ^ salt)
+        coins = splitmix64(pairs ^ salt)
         places = 2 * places + ((ranks >> level) ^ coins) % 2
     order: Ints = by_length[np.argsort(places)]
     return order
 
 
-def _seed_of(*seeds: object) -> int:
-    return int(digest_of(*seeds)[:16], 16)
+def _combine_seeds(*seeds: object) -> int:
+    return int(stable_hash(*seeds)[:16], 16)

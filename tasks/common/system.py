@@ -24,7 +24,7 @@ CGROUPS = (
 )
 
 
-def free_memory(root: Path = Path("/")) -> int:
+def available_memory(root: Path = Path("/")) -> int:
     """What the machine has available, within the limit of every cgroup above this process."""
     free: int = psutil.virtual_memory().available
     with suppress(OSError):
@@ -56,7 +56,7 @@ def measure_memory(process: psutil.Process) -> int:
         return 0
 
 
-def processes_by(leader: Callable[[int], int]) -> dict[int, list[int]]:
+def group_processes(leader: Callable[[int], int]) -> dict[int, list[int]]:
     """The ids of all processes, by their group (`os.getpgid`) or by their session (`os.getsid`)."""
     found: dict[int, list[int]] = {}
     for pid in psutil.pids():
@@ -83,12 +83,12 @@ def name_this_process(name: str) -> None:
         Path("/proc/self/comm").write_text(name)
 
 
-def short_path_to(folder: Path) -> str:
+def short_socket_folder(folder: Path) -> str:
     """A path to a folder that leaves room for a socket's name, since the whole may have only 108 bytes."""
     return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}" if IS_LINUX else str(folder)
 
 
-def start_time_of(pid: int) -> int:
+def process_start_time(pid: int) -> int:
     """A process's start time, which tells it from a later process with the same id.
 
     Linux gives it in ticks, which setting the clock cannot move.

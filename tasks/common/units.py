@@ -37,6 +37,6 @@ def format_count(count: float) -> str:
     return f"{count:.0f}"
 
 
-def printable(text: str) -> str:
+def escape_unprintable(text: str) -> str:
     """The text with JSON's escapes for the characters that could drive a terminal, or reorder the text around them."""
     return UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)

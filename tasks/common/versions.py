@@ -10,7 +10,7 @@ LIBRARIES = ("tokenmill", "tokenizers", "pyarrow")
 
 
 @cache
-def own_versions() -> dict[str, str]:
+def installed_versions() -> dict[str, str]:
     """The version of each of LIBRARIES that this process has."""
     return {name: version(name) for name in LIBRARIES}
 

@@ -12,14 +12,14 @@ _CRAWL = "a web archive (WARC)", "Extract its pages' text to JSON Lines or Parqu
 _WORKBOOK = "a spreadsheet in another format than .xlsx", "Save it as .xlsx"
 _DOCUMENT = "a formatted document", "Extract its text"
 _TABLE = "a table in a binary format", "Convert it to Parquet"
-UNREAD_KINDS = {
+UNSUPPORTED_KINDS = {
     **dict.fromkeys((".warc", ".wet", ".wat"), _CRAWL),
     **dict.fromkeys((".xls", ".xlsb", ".ods"), _WORKBOOK),
     **dict.fromkeys((".pdf", ".docx", ".doc", ".odt", ".epub"), _DOCUMENT),
     **dict.fromkeys((".avro", ".orc", ".tfrecord"), _TABLE),
     **dict.fromkeys((".7z", ".rar"), ("a kind of archive other than tar and zip", "Unpack it")),
 }
-UNREAD_MAGIC = {b"WARC/": _CRAWL, b"%PDF-": _DOCUMENT}
+UNSUPPORTED_MAGIC = {b"WARC/": _CRAWL, b"%PDF-": _DOCUMENT}
 
 
 class FormatKind(NamedTuple):
@@ -57,10 +57,10 @@ def format_by_name(name: str) -> str | None:
     return next((format for format, kind in FORMATS.items() if _suffix(name) in kind.suffixes), None)
 
 
-def describe_unread(name: str, head: bytes = b"") -> str | None:
+def describe_unsupported_file(name: str, head: bytes = b"") -> str | None:
     """The end of a sentence on what a file is, and the remedy, if its suffix or its start shows an unread kind."""
-    by_content = (kind for magic, kind in UNREAD_MAGIC.items() if head.startswith(magic))
-    kind = UNREAD_KINDS.get(_suffix(name)) or next(by_content, None)
+    by_content = (kind for magic, kind in UNSUPPORTED_MAGIC.items() if head.startswith(magic))
+    kind = UNSUPPORTED_KINDS.get(_suffix(name)) or next(by_content, None)
     return kind and f"is {kind[0]}, which tokenmill does not read. {kind[1]}."
 
 

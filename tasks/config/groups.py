@@ -20,6 +20,7 @@ from tokenmill.tasks.config.condition import Condition, parse_condition
 from tokenmill.tasks.config.formats import FORMAT_CHOICES
 from tokenmill.tasks.config.renderers import RENDERERS
 from tokenmill.tasks.config.values import (
+    AcceptedType,
     Chars,
     Classes,
     Codec,
@@ -31,7 +32,6 @@ from tokenmill.tasks.config.values import (
     Factors,
     FormatName,
     Functions,
-    Group,
     Lengths,
     NamedWords,
     Names,
@@ -39,9 +39,9 @@ from tokenmill.tasks.config.values import (
     Path,
     Seconds,
     Seed,
+    SettingsGroup,
     Shares,
     Size,
-    Takes,
     TokenCount,
     UserFiles,
     Version,
@@ -49,11 +49,11 @@ from tokenmill.tasks.config.values import (
     setting,
 )
 from tokenmill.tasks.user_code.bundle import UserFile
-from tokenmill.tasks.user_code.fingerprint import fingerprint_of_text
-from tokenmill.tasks.user_code.function import UserFunction, bundle_together
+from tokenmill.tasks.user_code.fingerprint import fingerprint_text
+from tokenmill.tasks.user_code.function import UserFunction, share_code_bundle
 
 
-class ReadSettings(Group):
+class ReadSettings(SettingsGroup):
     """Reading"""
 
     text: NamedWords = setting(
@@ -97,7 +97,7 @@ class ReadSettings(Group):
         return "text" in self.model_fields_set or bool(self.keep)
 
 
-class TransformSettings(Group):
+class TransformSettings(SettingsGroup):
     """Filtering and changing records"""
 
     where: Conditions = setting(
@@ -123,7 +123,7 @@ class TransformSettings(Group):
     @property
     def functions(self) -> list[UserFunction]:
         """The functions of `--map`, each with all the files that it needs."""
-        return bundle_together(self.map, self.map_depends, self.map_version)
+        return share_code_bundle(self.map, self.map_depends, self.map_version)
 
     @field_validator("map_depends")
     @classmethod
@@ -145,17 +145,17 @@ class TransformSettings(Group):
 
     @field_serializer("map")
     def _recorded(self, functions: tuple[UserFunction, ...]) -> list[dict[str, str]]:
-        version = None if self.map_version is None else fingerprint_of_text(self.map_version)
+        version = None if self.map_version is None else fingerprint_text(self.map_version)
         return [{"name": function.name, "sha256": version or function.fingerprint} for function in functions]
 
 
 _RENDERER_FLAGS: dict[str, Any] = {
     name: (str | None, setting(None, "COLUMN", help)) for name, help in RENDERERS.items()
 }
-RenderSettings = create_model("RenderSettings", __base__=Group, __doc__="Fine-tuning", **_RENDERER_FLAGS)
+RenderSettings = create_model("RenderSettings", __base__=SettingsGroup, __doc__="Fine-tuning", **_RENDERER_FLAGS)
 
 
-class FineTuningSettings(Group):
+class FineTuningSettings(SettingsGroup):
     """Fine-tuning"""
 
     prompt: str | None = setting(None, "COLUMN", "What --completion or --chosen answers. It is not trained.")
@@ -183,7 +183,7 @@ class FineTuningSettings(Group):
         return {name: value for name, value in dump(self).items() if name != "chat_template"}
 
 
-class ShapeSettings(Group):
+class ShapeSettings(SettingsGroup):
     """Shaping rows"""
 
     max_length: Lengths = setting(
@@ -211,7 +211,7 @@ class ShapeSettings(Group):
     )
 
 
-class VocabSettings(Group):
+class VocabSettings(SettingsGroup):
     """The vocabulary. These can change on a rerun with no new count."""
 
     vocab_size: Annotated[int, Field(gt=0, le=10_000_000)] | None = setting(
@@ -241,22 +241,22 @@ class VocabSettings(Group):
     )
 
 
-class CountSettings(Group):
+class CountSettings(SettingsGroup):
     """Counting"""
 
     weight: Factors = setting((), "GLOB=FACTOR", "Count these files so many times over. Repeatable.", repeatable=True)
-    counts: Annotated[bool, Takes("bool | str | PathLike[str] | list[str]")] = setting(
+    counts: Annotated[bool, AcceptedType("bool | str | PathLike[str] | list[str]")] = setting(
         False, None, "The input is a table with the columns word and count."
     )
 
 
-class ShuffleSettings(Group):
+class ShuffleSettings(SettingsGroup):
     """Shuffling"""
 
     seed: Seed = setting(0, "N", "The same seed gives the same order. Default: 0.")
 
 
-class SplitSettings(Group):
+class SplitSettings(SettingsGroup):
     """Splitting"""
 
     fraction: Factors = setting(
@@ -265,7 +265,7 @@ class SplitSettings(Group):
     seed: Seed = setting(0, "N", "Another seed gives other splits. Default: 0.")
 
 
-class PackSettings(Group):
+class PackSettings(SettingsGroup):
     """Packing"""
 
     length: Annotated[int, Field(gt=0, le=2**20)] = setting(..., "N", "The most ids in a packed row.")
@@ -274,7 +274,7 @@ class PackSettings(Group):
     )
 
 
-class DedupSettings(Group):
+class DedupSettings(SettingsGroup):
     """Deduplicating"""
 
     near: Annotated[float, Field(ge=0.3, le=1)] | None = setting(
@@ -282,7 +282,7 @@ class DedupSettings(Group):
     )
 
 
-class MixSettings(Group):
+class MixSettings(SettingsGroup):
     """Mixing"""
 
     share: Shares = setting(
@@ -294,13 +294,13 @@ class MixSettings(Group):
     seed: Seed = setting(0, "N", "The same seed gives the same order. Default: 0.")
 
 
-class ExportSettings(Group):
+class ExportSettings(SettingsGroup):
     """Exporting"""
 
     to: Literal["megatron", "datatrove"] = setting(..., None, "Whose format to write: megatron or datatrove.")
 
 
-class RunSettings(Group):
+class RunSettings(SettingsGroup):
     """Running"""
 
     memory: Size | None = setting(

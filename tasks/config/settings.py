@@ -16,10 +16,10 @@ from tokenmill.tasks.config.groups import (
     VocabSettings,
 )
 from tokenmill.tasks.config.values import (
-    Group,
+    SettingsGroup,
 )
 
-G = TypeVar("G", bound=Group)
+G = TypeVar("G", bound=SettingsGroup)
 
 ANSWERING = ("completion", "chosen")  # the renderers whose rows end with an EOS by default
 
@@ -62,47 +62,47 @@ FOREIGN_KEYWORDS = {
 }
 
 
-def keywords_of(group: type[Group]) -> dict[str, Any]:
+def keyword_fields(group: type[SettingsGroup]) -> dict[str, Any]:
     """Each keyword's declaration. A last underscore only keeps a name clear of pydantic's own."""
     return {name.removesuffix("_"): field for name, field in group.model_fields.items()}
 
 
-class Schema(NamedTuple):
+class CommandSchema(NamedTuple):
     """A command's name, the groups of settings that it takes, and those of their keywords that it does not."""
 
     command: str
-    groups: tuple[type[Group], ...]
+    groups: tuple[type[SettingsGroup], ...]
     unused: tuple[str, ...] = ()
 
     @property
     def keywords(self) -> dict[str, Any]:
         """The declaration of each keyword that the command takes."""
-        declared = (keywords_of(group).items() for group in self.groups)
+        declared = (keyword_fields(group).items() for group in self.groups)
         return {name: field for group in declared for name, field in group if name not in self.unused}
 
 
-def dataset_schema(command: str, *groups: type[Group]) -> Schema:
+def dataset_schema(command: str, *groups: type[SettingsGroup]) -> CommandSchema:
     """The schema of a command that reads a dataset: its own groups, and the settings for running."""
-    return Schema(command, (*groups, RunSettings), ("engine", "max_bad_records", "keep_missing", "rewritten"))
+    return CommandSchema(command, (*groups, RunSettings), ("engine", "max_bad_records", "keep_missing", "rewritten"))
 
 
-_NO_RUN = tuple(keywords_of(RunSettings).keys() - {"engine", "max_bad_records", "storage_option"})
+_NO_RUN = tuple(keyword_fields(RunSettings).keys() - {"engine", "max_bad_records", "storage_option"})
 _NO_LABEL = ("label", "classes")
 _TOKENIZING = (ReadSettings, TransformSettings, RenderSettings, FineTuningSettings, ShapeSettings, RunSettings)
 _NO_COMPARING = (
-    *(name for group in (RenderSettings, FineTuningSettings, ShapeSettings) for name in keywords_of(group)),
+    *(name for group in (RenderSettings, FineTuningSettings, ShapeSettings) for name in keyword_fields(group)),
     *("keep", *_NO_LABEL, "text_pair", "map_version", "scheduler", "cluster_timeout", "output_storage_option"),
     *("overwrite", "prune", "keep_missing", "rewritten", "keep_versions", "dry_run"),
 )
 # These are used without the command's module: by the stages, the loaders and the help.
-TOKENIZE = Schema("tokenize", _TOKENIZING)
-TRAIN = Schema(
+TOKENIZE = CommandSchema("tokenize", _TOKENIZING)
+TRAIN = CommandSchema(
     "train", (VocabSettings, CountSettings, ReadSettings, TransformSettings, RunSettings), ("keep", *_NO_LABEL)
 )
-RUN = Schema("run", (RunSettings,))
-COMPARE = Schema("compare", _TOKENIZING, _NO_COMPARING)
-STREAM = Schema("stream", _TOKENIZING, (*_NO_RUN, "splits"))
-READ = Schema(
+RUN = CommandSchema("run", (RunSettings,))
+COMPARE = CommandSchema("compare", _TOKENIZING, _NO_COMPARING)
+STREAM = CommandSchema("stream", _TOKENIZING, (*_NO_RUN, "splits"))
+READ = CommandSchema(
     "read",
     (ReadSettings, TransformSettings, RunSettings),
     (*(name for name in _NO_RUN if name != "partition_size"), *_NO_LABEL, "engine", "text_pair", "map_version"),
@@ -114,14 +114,14 @@ class Settings:
     """The settings of one command, by group: `settings[PackSettings].length`."""
 
     command: str
-    groups: tuple[Group, ...]
+    groups: tuple[SettingsGroup, ...]
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any], schema: Schema = TOKENIZE) -> Self:
+    def parse(cls, options: Mapping[str, Any], schema: CommandSchema = TOKENIZE) -> Self:
         """Check a command's options, and sort them into groups. An unknown or invalid one raises InputError."""
         known = schema.keywords
         for name in options.keys() - known.keys():
-            raise InputError(f"There is no setting {name!r}.", advice_for(str(name), known))
+            raise InputError(f"There is no setting {name!r}.", suggest_keyword(str(name), known))
         options = {**options, "json_": options.get("json")}
         if options.get("append_eos") is False and any(options.get(name) for name in ANSWERING):
             options["no_append_eos"] = True
@@ -180,7 +180,7 @@ class Settings:
         """The settings for running, such as the memory ceiling and the cluster."""
         return self[RunSettings]
 
-    def updated(self, kind: type[Group], **values: Any) -> Self:
+    def updated(self, kind: type[SettingsGroup], **values: Any) -> Self:
         """A copy with other values in one group. They are not checked."""
         groups = (group.model_copy(update=values) if isinstance(group, kind) else group for group in self.groups)
         return replace(self, groups=tuple(groups))
@@ -193,7 +193,7 @@ class Settings:
         }
 
 
-def advice_for(name: str, known: Collection[str]) -> str:
+def suggest_keyword(name: str, known: Collection[str]) -> str:
     """A sentence to append to the message about an unknown keyword, or nothing if no `known` one is like it."""
     ours, advice = FOREIGN_KEYWORDS.get(name, ("", ""))
     return f" {advice}" if ours in known else did_you_mean(name, known)

@@ -26,8 +26,8 @@ from pydantic import (
 from tokenmill.tasks.common.errors import FLAGS, InputError
 from tokenmill.tasks.config.condition import parse_condition
 from tokenmill.tasks.config.formats import FORMAT_CHOICES
-from tokenmill.tasks.user_code.bundle import UserFile, read_files
-from tokenmill.tasks.user_code.function import UserFunction, user_function
+from tokenmill.tasks.user_code.bundle import UserFile, read_user_files
+from tokenmill.tasks.user_code.function import UserFunction, parse_user_function
 
 MOST_DIGITS = 19  # a longer number fits neither a manifest's JSON nor a kernel's integers
 LONGEST_WAIT = 10**9  # seconds, or 31 years; the system's timers overflow at about 290
@@ -36,7 +36,7 @@ THOUSANDS = re.compile(r"[,_](?=[0-9]{3}(?![0-9]))")
 COUNT = re.compile(r"([0-9]{1,30}(?:\.[0-9]*)?(?:E[0-9]{1,2})?) ?([KMBGT]?)")
 
 
-class Takes(NamedTuple):
+class AcceptedType(NamedTuple):
     """In a setting's annotation: the type of its keyword in Python, which is wider than the parsed value's."""
 
     source: str
@@ -47,7 +47,7 @@ def setting(default: Any, metavar: str | None, help: str, *, repeatable: bool = 
     return Field(default, description=help, json_schema_extra={"metavar": metavar, "repeatable": repeatable})
 
 
-def flag_of(keyword: str) -> str:
+def keyword_to_flag(keyword: str) -> str:
     """The flag for a keyword. "recipe" and "source" stay as they are, since no single flag gives them."""
     if keyword == "map_imports":
         return "the modules that --map imports"
@@ -56,7 +56,7 @@ def flag_of(keyword: str) -> str:
     return keyword if keyword in ("recipe", "source") else "--" + keyword.replace("_", "-")
 
 
-def choices_of(annotation: Any) -> tuple[str, ...]:
+def literal_choices(annotation: Any) -> tuple[str, ...]:
     """The words that a setting of this type may be, or nothing if it is not limited to some."""
     literals = (kind for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal)
     return get_args(next(literals, None))
@@ -188,44 +188,46 @@ def _as_conditions(words: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _as_functions(value: Any) -> tuple[UserFunction, ...]:
-    return tuple(map(user_function, value if isinstance(value, list | tuple) else [value]))
+    return tuple(map(parse_user_function, value if isinstance(value, list | tuple) else [value]))
 
 
-Words = Annotated[tuple[str, ...], BeforeValidator(_as_words), Takes("str | Sequence[str]")]
-NamedWords = Annotated[Words, Takes("str | Sequence[str] | Mapping[str, str]")]
-Names = Annotated[tuple[str, ...], BeforeValidator(_as_names), Takes("str | Sequence[str]")]
-Classes = Annotated[tuple[str, ...], BeforeValidator(_as_names), Takes("str | Sequence[str] | Sequence[int]")]
-Date = Annotated[datetime.date, Takes("str | date")]
+Words = Annotated[tuple[str, ...], BeforeValidator(_as_words), AcceptedType("str | Sequence[str]")]
+NamedWords = Annotated[Words, AcceptedType("str | Sequence[str] | Mapping[str, str]")]
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_names), AcceptedType("str | Sequence[str]")]
+Classes = Annotated[tuple[str, ...], BeforeValidator(_as_names), AcceptedType("str | Sequence[str] | Sequence[int]")]
+Date = Annotated[datetime.date, AcceptedType("str | date")]
 Emitted = Annotated[
     tuple[
         Literal["attention_mask", "token_type_ids", "length", "labels", "offsets", "word_ids", "special_tokens_mask"],
         ...,
     ],
     BeforeValidator(_as_comma_list),
-    Takes("str | Sequence[str]"),
+    AcceptedType("str | Sequence[str]"),
 ]
 Lengths = Annotated[
-    dict[str, Annotated[int, Field(gt=0, lt=2**31)]], BeforeValidator(_as_lengths), Takes("int | Mapping[str, int]")
+    dict[str, Annotated[int, Field(gt=0, lt=2**31)]],
+    BeforeValidator(_as_lengths),
+    AcceptedType("int | Mapping[str, int]"),
 ]
 Factors = Annotated[
     tuple[tuple[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]], ...],
     BeforeValidator(_as_factors),
-    Takes("Mapping[str, float] | str | Sequence[str]"),
+    AcceptedType("Mapping[str, float] | str | Sequence[str]"),
 ]
 Shares = Annotated[
     tuple[tuple[str, Annotated[float, Field(ge=0, le=10**15, allow_inf_nan=False)]], ...],
     BeforeValidator(lambda value: sorted(_as_factors(value))),
-    Takes("Mapping[str, float] | str | Sequence[str]"),
+    AcceptedType("Mapping[str, float] | str | Sequence[str]"),
 ]
 # Up to here, a float counts single tokens.
-TokenCount = Annotated[int, Field(gt=0, le=10**15), BeforeValidator(_as_count), Takes("int | str")]
-Chars = Annotated[str, BeforeValidator(_as_chars), Takes("Collection[str]")]
+TokenCount = Annotated[int, Field(gt=0, le=10**15), BeforeValidator(_as_count), AcceptedType("int | str")]
+Chars = Annotated[str, BeforeValidator(_as_chars), AcceptedType("Collection[str]")]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 Seconds = Annotated[int, Field(gt=0, lt=10**MOST_DIGITS), AfterValidator(lambda seconds: min(seconds, LONGEST_WAIT))]
-Size = Annotated[ByteSize, Field(gt=0), AfterValidator(int), Takes("int | str")]
-Path = Annotated[str, BeforeValidator(_as_path), Takes("str | PathLike[str]")]
-Options = Annotated[dict[str, Any], BeforeValidator(_as_options), Field(repr=False), Takes("Mapping[str, Any]")]
-Dashboard = Annotated[str, BeforeValidator(_as_dashboard), Takes("str | int")]
+Size = Annotated[ByteSize, Field(gt=0), AfterValidator(int), AcceptedType("int | str")]
+Path = Annotated[str, BeforeValidator(_as_path), AcceptedType("str | PathLike[str]")]
+Options = Annotated[dict[str, Any], BeforeValidator(_as_options), Field(repr=False), AcceptedType("Mapping[str, Any]")]
+Dashboard = Annotated[str, BeforeValidator(_as_dashboard), AcceptedType("str | int")]
 Codec = Annotated[str, AfterValidator(_as_codec)]
 Delimiter = Annotated[str, AfterValidator(_as_delimiter)]
 FormatName = Annotated[str, AfterValidator(_as_format)]
@@ -233,17 +235,17 @@ Conditions = Annotated[Words, AfterValidator(_as_conditions)]
 Functions = Annotated[
     tuple[UserFunction, ...],
     PlainValidator(_as_functions),
-    Takes("Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str]"),
+    AcceptedType("Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str]"),
 ]
 UserFiles = Annotated[
     tuple[UserFile, ...],
-    PlainValidator(lambda value: read_files(value if isinstance(value, list | tuple) else [value])),
-    Takes("str | PathLike[str] | Sequence[str | PathLike[str]]"),
+    PlainValidator(lambda value: read_user_files(value if isinstance(value, list | tuple) else [value])),
+    AcceptedType("str | PathLike[str] | Sequence[str | PathLike[str]]"),
 ]
-Version = Annotated[str, BeforeValidator(str), Takes("str | int")]
+Version = Annotated[str, BeforeValidator(str), AcceptedType("str | int")]
 
 
-class Group(BaseModel):
+class SettingsGroup(BaseModel):
     """The base of every group of settings: a frozen pydantic model that refuses unknown fields."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
@@ -252,7 +254,9 @@ class Group(BaseModel):
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
         """Tell the errors how to spell this group's flags as keywords."""
         for name, field in cls.model_fields.items():
-            FLAGS[flag_of(name.removesuffix("_"))] = None if field.annotation is bool else choices_of(field.annotation)
+            FLAGS[keyword_to_flag(name.removesuffix("_"))] = (
+                None if field.annotation is bool else literal_choices(field.annotation)
+            )
 
     @field_validator("*")
     @classmethod
@@ -262,7 +266,7 @@ class Group(BaseModel):
         return value
 
     @classmethod
-    def pick(cls, options: Mapping[str, Any], spell: Callable[[str], str] = flag_of) -> Self:
+    def pick(cls, options: Mapping[str, Any], spell: Callable[[str], str] = keyword_to_flag) -> Self:
         """This group's share of the options. None stands for the default."""
         try:
             return cls(**{name: options[name] for name in cls.model_fields if options.get(name) is not None})
@@ -273,7 +277,9 @@ class Group(BaseModel):
                 cause = "give a size such as 512MB or 4GB"
             name = str(first["loc"][0])
             if first["type"] == "missing":
-                raise InputError(f"{flag_of(name)} is needed.", f"{cls.model_fields[name].description}") from None
+                raise InputError(
+                    f"{keyword_to_flag(name)} is needed.", f"{cls.model_fields[name].description}"
+                ) from None
             given = (
                 first["input"][0] if isinstance(first["input"], tuple) and len(first["input"]) == 1 else first["input"]
             )

@@ -13,13 +13,13 @@ from tokenmill.tasks.config.values import format_setting
 from tokenmill.tasks.dataset.history import (
     GUARD,
     GUARDS,
-    History,
+    VersionHistory,
     current_folder,
     is_outdated_split,
     is_swapping,
     version_numbers,
 )
-from tokenmill.tasks.dataset.locate import STAGING, output_of
+from tokenmill.tasks.dataset.locate import STAGING, output_root
 from tokenmill.tasks.dataset.manifest import (
     RUN,
     SETTINGS,
@@ -30,9 +30,9 @@ from tokenmill.tasks.dataset.manifest import (
     read_manifest,
     read_settings,
 )
-from tokenmill.tasks.dataset.parts import PARTS, path_of
+from tokenmill.tasks.dataset.parts import PARTS, part_path
 from tokenmill.tasks.dataset.receipts import read_receipts
-from tokenmill.tasks.dataset.shards import SHARD_NAME, ShardEntry, hidden_parts
+from tokenmill.tasks.dataset.shards import SHARD_NAME, ShardEntry, hidden_column_parts
 from tokenmill.tasks.dataset.summary import Summary
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
@@ -41,8 +41,8 @@ from tokenmill.tasks.io.folder import Folder
 def read_summary(folder: Folder, manifest: Manifest) -> Summary:
     """The dataset's totals, and the facts of the run that last completed it."""
     facts = folder.read_json(RUN) or {}
-    summary = {"output": str(output_of(folder)), **manifest["totals"], "classes": manifest.get("classes")}
-    return cast(Summary, summary | History()._asdict() | facts)
+    summary = {"output": str(output_root(folder)), **manifest["totals"], "classes": manifest.get("classes")}
+    return cast(Summary, summary | VersionHistory()._asdict() | facts)
 
 
 def read_status(folder: Folder) -> dict[str, Any]:
@@ -80,9 +80,9 @@ def find_problems(folder: Folder, manifest: Manifest) -> Iterator[str]:
         return
     shards, parts = list(listed_shards(folder)), folder.list(PARTS)
     yield from changed_files(folder, [*shards, *manifest.get("files", ())])
-    for part in (part for shard in shards for part in hidden_parts(shard).values()):
-        if part["name"] not in parts or not folder.checksum(path_of(part)).startswith(part["name"].partition(".")[0]):
-            yield f"{path_of(part)} is missing, or does not match its checksum"
+    for part in (part for shard in shards for part in hidden_column_parts(shard).values()):
+        if part["name"] not in parts or not folder.checksum(part_path(part)).startswith(part["name"].partition(".")[0]):
+            yield f"{part_path(part)} is missing, or does not match its checksum"
     for name in sorted(folder.list().keys() - {shard["name"] for shard in shards}):
         if name.endswith(".parquet") and not name.startswith(".") and shards:
             yield f"{name} is not in the manifest, but readers of the folder would take it for data"
@@ -101,7 +101,7 @@ def check_inputs_complete(files: Sequence[File]) -> None:
         if SHARD_NAME.fullmatch(name) and not file.member:
             folders[place] = Folder(file.url.rpartition("/")[0], file.options)
     for folder in folders.values():
-        if folder == output_of(folder) and _is_output(folder):
+        if folder == output_root(folder) and _is_output(folder):
             read_manifest(folder)
             present = folder.list()
             if GUARD in present:
@@ -120,7 +120,7 @@ def _is_output(folder: Folder) -> bool:
 
 def check_same_tokenizer(datasets: Iterable[Folder]) -> None:
     """Raise InputError unless the ids of these datasets mean the same."""
-    tokenizers = ((output_of(folder), read_manifest(folder)["tokenizer"]) for folder in datasets)
+    tokenizers = ((output_root(folder), read_manifest(folder)["tokenizer"]) for folder in datasets)
     for (one, ones), (other, others) in pairwise(tokenizers):
         if ones["sha256"] != others["sha256"]:
             raise InputError(
@@ -141,10 +141,10 @@ def changed_files(folder: Folder, files: Iterable[ShardEntry | FileEntry]) -> It
             yield f"{name} has {entries[name].size:,} bytes, and the manifest says {shard['bytes']:,}"
         elif folder.checksum(name) != shard["sha256"]:
             yield f"{name} does not match its checksum"
-        elif name.endswith(".parquet") and (rows := _rows_of(folder, name)) != shard.get("rows"):
+        elif name.endswith(".parquet") and (rows := _count_rows(folder, name)) != shard.get("rows"):
             yield f"{name} has {rows:,} rows, and the manifest says {shard.get('rows'):,}"
 
 
-def _rows_of(folder: Folder, name: str) -> int:
+def _count_rows(folder: Folder, name: str) -> int:
     with folder.reading(name) as handle:
         return int(pq.read_metadata(handle).num_rows)

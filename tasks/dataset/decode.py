@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import plural
-from tokenmill.tasks.dataset.locate import open_located
-from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, read_manifest, saved_tokenizer
+from tokenmill.tasks.dataset.locate import open_in_any_version
+from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, read_manifest, read_tokenizer_json
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import (
@@ -21,8 +21,8 @@ from tokenmill.tasks.shape.columns import (
     LABELS,
     PREFERENCE_NAMES,
     Column,
+    ColumnRole,
     Objective,
-    Role,
 )
 
 Row = Mapping[str, Any]
@@ -52,7 +52,7 @@ class RowDecoder:
     def passages(self, row: Row, column: Column) -> list[Passage]:
         """The text of a column of ids, with special tokens and no padding, cut where training starts or ends."""
         ids = row[column.name]
-        if column.role is Role.TARGET:
+        if column.role is ColumnRole.TARGET:
             return [Passage(self._text([token for token in ids if token != IGNORED_LABEL]), True)]
         is_answer = self.objective is Objective.PREFERENCE and column.prefix != f"{PREFERENCE_NAMES[0]}_"
         has_mask = self.objective in (Objective.MASKED, Objective.WORD_LABELS)
@@ -68,7 +68,7 @@ class RowDecoder:
         return passages
 
     def _described(self, row: Row) -> dict[str, Any]:
-        texts = (column for column in self.columns if column.role in (Role.IDS, Role.TARGET))
+        texts = (column for column in self.columns if column.role in (ColumnRole.IDS, ColumnRole.TARGET))
         passages = {column.name: self.passages(row, column) for column in texts}
         decoded = {name: "".join(passage.text for passage in found) for name, found in passages.items()}
         if self.classes and self.objective is Objective.WORD_LABELS:
@@ -82,13 +82,13 @@ class RowDecoder:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False))
 
 
-def batches_of(folder: Folder, start: int = 0) -> Iterator[pa.RecordBatch]:
+def read_batches(folder: Folder, start: int = 0) -> Iterator[pa.RecordBatch]:
     """The rows from `start` on, a row group at a time. Earlier row groups are not read."""
     for shard in listed_shards(folder):
         if start >= shard["rows"]:
             start -= shard["rows"]
             continue
-        with open_located(folder, shard["name"]) as handle:
+        with open_in_any_version(folder, shard["name"]) as handle:
             # To read ahead, Arrow's threads would call our file, and from Python 3.14 such a call can hang an exit.
             parquet = pq.ParquetFile(handle, pre_buffer=False)
             for group in range(parquet.num_row_groups):
@@ -98,14 +98,14 @@ def batches_of(folder: Folder, start: int = 0) -> Iterator[pa.RecordBatch]:
                 start = max(start - rows, 0)
 
 
-def tokenizer_of(folder: Folder) -> Tokenizer:
+def load_saved_tokenizer(folder: Folder) -> Tokenizer:
     """The tokenizer that is saved with a dataset."""
-    return Tokenizer.from_buffer(saved_tokenizer(folder))
+    return Tokenizer.from_buffer(read_tokenizer_json(folder))
 
 
 def load_decoder(dataset: StoredDataset, manifest: Manifest) -> RowDecoder:
     """The decoder of a dataset's rows."""
-    return RowDecoder(tokenizer_of(dataset.folder), dataset.columns, dataset.objective, manifest["classes"])
+    return RowDecoder(load_saved_tokenizer(dataset.folder), dataset.columns, dataset.objective, manifest["classes"])
 
 
 def read_decoded(folder: Folder, start: int, count: int) -> list[dict[str, Any]]:
@@ -114,6 +114,6 @@ def read_decoded(folder: Folder, start: int, count: int) -> list[dict[str, Any]]
     if start and start >= (rows := manifest["totals"]["rows"]):
         raise InputError(f"--start {start} is past the end: {folder} has {plural(rows, 'row')}, counted from 0.")
     try:
-        return load_decoder(StoredDataset.of(folder, manifest), manifest).rows(batches_of(folder, start), count)
+        return load_decoder(StoredDataset.of(folder, manifest), manifest).rows(read_batches(folder, start), count)
     except pa.ArrowException as error:
         raise InputError(f"{folder} has a damaged shard ({error}).", "Find it with: tokenmill verify") from None

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.dataset.locate import STAGING, kept_folder, kept_numbers
+from tokenmill.tasks.dataset.locate import STAGING, old_version_folder, old_version_numbers
 from tokenmill.tasks.dataset.manifest import MANIFEST, RUN, read_manifest
 from tokenmill.tasks.io.folder import Folder
 
@@ -21,20 +21,20 @@ GUARDS = FIRST_RUN_GUARD, GUARD = (
 )
 
 
-class History(NamedTuple):
+class VersionHistory(NamedTuple):
     """What `run.json` says of the versions."""
 
     version: int = 1
     keep_versions: int = 0
 
 
-def read_history(folder: Folder) -> History:
+def read_history(folder: Folder) -> VersionHistory:
     """The number of the version in a folder, and how many earlier ones its run was told to keep."""
     with suppress(InputError):  # a rerun is the remedy for a damaged file, and must get past it
         if isinstance(facts := folder.read_json(RUN), dict):
-            return History(**{name: facts[name] for name in History._fields if name in facts})
-    kept = kept_numbers(folder)
-    return History(max(kept, default=0) + 1, len(kept))
+            return VersionHistory(**{name: facts[name] for name in VersionHistory._fields if name in facts})
+    kept = old_version_numbers(folder)
+    return VersionHistory(max(kept, default=0) + 1, len(kept))
 
 
 def is_complete(folder: Folder) -> bool:
@@ -66,7 +66,9 @@ def version_folders(output: Folder) -> Iterator[Folder]:
     """The folder of each version that can be opened, the latest first."""
     yield (current := current_folder(output))
     latest = read_history(current).version
-    kept = (kept_folder(output, version) for version in reversed(kept_numbers(output)) if version < latest)
+    kept = (
+        old_version_folder(output, version) for version in reversed(old_version_numbers(output)) if version < latest
+    )
     yield from filter(is_complete, kept)
 
 
@@ -77,7 +79,7 @@ def version_numbers(output: Folder) -> list[int]:
 
 def find_version(output: Folder, version: int) -> Folder | None:
     """The folder that describes this version, or None if it is not kept."""
-    folders = (output / STAGING, kept_folder(output, version), output)
+    folders = (output / STAGING, old_version_folder(output, version), output)
     return next((folder for folder in folders if is_complete(folder) and read_history(folder).version == version), None)
 
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.dataset.receipts import PieceEntry, Receipt
 from tokenmill.tasks.io.files import File, FileVersion
-from tokenmill.tasks.io.range_hash import Span
-from tokenmill.tasks.sources.content import Content, HashedFile, join_spans
+from tokenmill.tasks.io.range_hash import HashedRange
+from tokenmill.tasks.sources.content import ContentHash, HashedFile, join_hashed_ranges
 from tokenmill.tasks.sources.plan import UNGROUPED_FILES
 
 SMALL_BYTES = 1 * MB  # among many files, a copy of a smaller one shares a partition, so knowing it saves nothing
@@ -28,27 +28,29 @@ class KnownInputs:
     """
 
     def __init__(self, receipts: Iterable[Receipt] = ()) -> None:
-        self.contents: dict[FileVersion, Content] = {}
-        self.beginnings: dict[FileVersion, list[Content]] = {}
-        self._begun: dict[FileVersion, Content] = {}  # of a file that was not read to its end, the part that was
-        self._continued: dict[FileVersion, Content] = {}  # the content of a hashed file that begins as that one does
-        self._blank: set[Content] = set()  # contents with no record, such as a header alone
+        self.contents: dict[FileVersion, ContentHash] = {}
+        self.beginnings: dict[FileVersion, list[ContentHash]] = {}
+        self._begun: dict[FileVersion, ContentHash] = {}  # of a file that was not read to its end, the part that was
+        self._continued: dict[
+            FileVersion, ContentHash
+        ] = {}  # the content of a hashed file that begins as that one does
+        self._blank: set[ContentHash] = set()  # contents with no record, such as a header alone
         self._first_records: dict[FileVersion, int] = {}  # where that of a hashed file ends
-        spans, have_records = defaultdict[FileVersion, list[Span]](list), set[FileVersion]()
+        spans, have_records = defaultdict[FileVersion, list[HashedRange]](list), set[FileVersion]()
         for receipt in receipts:
             for piece in (piece for piece in receipt.get("pieces", ()) if piece["span"]):
-                spans[version := FileVersion(*piece["file"])].append(Span(*piece["span"] or ()))
+                spans[version := FileVersion(*piece["file"])].append(HashedRange(*piece["span"] or ()))
                 if piece["span"] and piece["span"][1] and _count_records(receipt):
                     have_records.add(version)
         while spans:
             version, parts = spans.popitem()
-            if joined := join_spans(parts):
-                (self.contents if joined.is_last else self._begun)[version] = Content(joined.end, joined.digest)
+            if joined := join_hashed_ranges(parts):
+                (self.contents if joined.is_last else self._begun)[version] = ContentHash(joined.end, joined.digest)
                 if joined.is_last and version not in have_records:
                     self._blank.add(self.contents[version])
 
     @property
-    def begun_contents(self) -> frozenset[Content]:
+    def begun_contents(self) -> frozenset[ContentHash]:
         """The starts of the files that were not read to their ends, as under `--limit` or in a stopped run."""
         return frozenset(self._begun.values())
 
@@ -77,7 +79,7 @@ class KnownInputs:
             if is_alike and (version not in self._continued or version.path == file.path):
                 self._continued[version] = hashed.content
 
-    def earlier_states(self, version: FileVersion) -> list[Content]:
+    def earlier_states(self, version: FileVersion) -> list[ContentHash]:
         """The known contents that a hashed file begins with, and that hold a whole record of it.
 
         Any file may begin with a header, or with the first letters of another's line, so those tell nothing.
@@ -85,15 +87,15 @@ class KnownInputs:
         beginnings = (content for content in self.beginnings.get(version, ()) if content not in self._blank)
         return [content for content in beginnings if content.length >= self._first_records[version]]
 
-    def content_with_records(self, version: FileVersion) -> Content | None:
+    def content_with_records(self, version: FileVersion) -> ContentHash | None:
         """The content of a file, unless it is unknown or has no record."""
         return None if (content := self.contents.get(version)) in self._blank else content
 
-    def content_read(self, version: FileVersion) -> Content | None:
+    def content_read(self, version: FileVersion) -> ContentHash | None:
         """The content of a file, or else that of a hashed file which equals it as far as it was read."""
         return self.contents.get(version) or self._continued.get(version)
 
-    def content_behind(self, piece: PieceEntry) -> Content | None:
+    def content_behind(self, piece: PieceEntry) -> ContentHash | None:
         """The content of any file of which this piece of a receipt would be a piece too."""
         version = FileVersion(*piece["file"])
         if version in self.contents:
@@ -103,7 +105,7 @@ class KnownInputs:
 
 
 @dataclass(frozen=True)
-class Succession:
+class InputMatches:
     """Which of today's files each earlier input has become. A file succeeds one input at most."""
 
     same: dict[FileVersion, File] = field(default_factory=dict)  # the file has the input's content
@@ -114,7 +116,7 @@ class Succession:
 
 def match_inputs(
     earlier: Iterable[FileVersion], missing: Collection[FileVersion], files: Sequence[File], known: KnownInputs
-) -> Succession:
+) -> InputMatches:
     """Pair the earlier inputs with today's files. Of the `earlier`, the `missing` were gone on the last run already."""
     left, free = dict.fromkeys(earlier), {file.version: file for file in files}
     same = {version: free.pop(version) for version in left if version in free}
@@ -148,7 +150,7 @@ def match_inputs(
     # An input that was never hashed is known by its path, its size and its stamp.
     unhashed = {old[:3]: old for old in (*returned, *live) if old not in known.contents and old not in same}
     same |= {unhashed[version[:3]]: free.pop(version) for version in list(free) if version[:3] in unhashed}
-    return Succession(same, grown, [old for old in left if old not in same and old not in grown], list(free.values()))
+    return InputMatches(same, grown, [old for old in left if old not in same and old not in grown], list(free.values()))
 
 
 def _count_records(receipt: Receipt) -> int:

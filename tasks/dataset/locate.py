@@ -20,23 +20,23 @@ VERSIONS = f"{HIDDEN}/versions"
 _INNER_FOLDER = re.compile(rf"/({re.escape(STAGING)}|{re.escape(VERSIONS)}/\d+)$")
 
 
-def output_of(folder: Folder) -> Folder:
+def output_root(folder: Folder) -> Folder:
     """The output that a staging folder or a kept version belongs to. Any other folder is its own."""
     return Folder(_INNER_FOLDER.sub("", folder.url), folder.options)
 
 
-def kept_folder(output: Folder, version: int) -> Folder:
+def old_version_folder(output: Folder, version: int) -> Folder:
     """Where an earlier version of the output is kept."""
     return output / f"{VERSIONS}/{version}"
 
 
-def kept_numbers(output: Folder) -> list[int]:
+def old_version_numbers(output: Folder) -> list[int]:
     """The numbers of the kept versions' folders, the oldest first."""
     return sorted(int(name) for name, _ in output.scan(VERSIONS) if name.isdecimal())
 
 
 @contextmanager
-def open_located(folder: Folder, name: str, block_bytes: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
+def open_in_any_version(folder: Folder, name: str, block_bytes: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
     """Open one of a folder's shards or parts for reading bytes."""
     with ExitStack() as stack:
         failures = []
@@ -51,9 +51,9 @@ def open_located(folder: Folder, name: str, block_bytes: int = BLOCK_BYTES) -> I
         yield handle
 
 
-def located_urls(folder: Folder, shards: Iterable[str]) -> list[str]:
+def locate_shard_urls(folder: Folder, shards: Iterable[str]) -> list[str]:
     """The path or URL of each of a folder's shards."""
-    if folder == output_of(folder):
+    if folder == output_root(folder):
         return [folder.url_of(name) for name in shards]
     found = {name: place for place in _places(folder) for name, _ in place.scan()}
     return [found.get(name, folder).url_of(name) for name in shards]
@@ -61,7 +61,7 @@ def located_urls(folder: Folder, shards: Iterable[str]) -> list[str]:
 
 def _places(folder: Folder) -> Iterator[Folder]:
     """A file only ever moves forward through these, so a search that runs beside a swap cannot miss it."""
-    output = output_of(folder)
+    output = output_root(folder)
     yield from dict.fromkeys([folder, output])
-    for version in kept_numbers(output):
-        yield kept_folder(output, version)
+    for version in old_version_numbers(output):
+        yield old_version_folder(output, version)

@@ -12,7 +12,7 @@ import orjson
 
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.dataset.shards import ShardEntry
-from tokenmill.tasks.dataset.summary import Totals, Trained
+from tokenmill.tasks.dataset.summary import Totals, TrainingResult
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.io.files import FileVersion
 from tokenmill.tasks.io.folder import HIDDEN, Folder
@@ -49,14 +49,14 @@ class InputEntry(TypedDict):
     missing: NotRequired[bool]  # it is gone, and its rows are kept
 
 
-class Windows(TypedDict):
+class WindowInfo(TypedDict):
     """How the rows are windows of longer records."""
 
     stride: int
     are_in_order: bool  # a record's windows still follow each other
 
 
-class SamplePair(TypedDict):
+class DuplicateSample(TypedDict):
     """A record that `dedup` has removed and the one that it duplicates, each with the start of its ids."""
 
     row: int
@@ -87,13 +87,13 @@ class Manifest(TypedDict, total=False):
     objective: str  # of fine-tuning data: a value of `Objective`
     pad_side: str  # if it is "left"
     joins_columns: bool  # if its texts were joined from parts that records may share. `dedup` goes by it.
-    windows: Windows | None
+    windows: WindowInfo | None
     columns: dict[str, str]
     input_columns: dict[str, str]  # of fine-tuning data: what became of each, in words
     source: str  # the dataset that it was made from
     key: str  # of a whole shuffle, dedup or training, by which a rerun knows that nothing is left to do
-    sample_pairs: list[SamplePair]
-    trained: Trained
+    sample_pairs: list[DuplicateSample]
+    trained: TrainingResult
     files: list[FileEntry]
 
 
@@ -123,7 +123,7 @@ def input_entry(version: FileVersion) -> InputEntry:
     return entry | {"ctime": version.ctime} if version.ctime else entry
 
 
-def entry_version(entry: InputEntry) -> FileVersion:
+def entry_to_file_version(entry: InputEntry) -> FileVersion:
     """The version of a file that the manifest lists."""
     return FileVersion(entry["path"], entry["bytes"], entry["stamp"], entry.get("ctime", 0))
 
@@ -133,23 +133,23 @@ def find_manifest(folder: Folder) -> Manifest | None:
     return cast("Manifest | None", _read_versioned(folder, MANIFEST))
 
 
-def saved_tokenizer(folder: Folder) -> bytes:
+def read_tokenizer_json(folder: Folder) -> bytes:
     """The `tokenizer.json` that a dataset was made with."""
     with folder.reading(f"{TOKENIZER}/{TOKENIZER_FILE}") as handle:
         return handle.read()
 
 
-def windows_of(manifest: Manifest) -> Windows | None:
+def window_info(manifest: Manifest) -> WindowInfo | None:
     """How a dataset's rows are windows of its records, or None if they are not."""
     settings = manifest["settings"]
     if settings.get("overflow") == "window":
-        return Windows(stride=settings["stride"], are_in_order=True)
+        return WindowInfo(stride=settings["stride"], are_in_order=True)
     return manifest.get("windows")
 
 
-def scattered(windows: Windows | None) -> Windows | None:
+def mark_windows_shuffled(windows: WindowInfo | None) -> WindowInfo | None:
     """The same windows, once the rows are in another order."""
-    return windows and Windows(stride=windows["stride"], are_in_order=False)
+    return windows and WindowInfo(stride=windows["stride"], are_in_order=False)
 
 
 def find_settings(folder: Folder) -> SavedSettings | None:
@@ -222,7 +222,7 @@ def write_settings(folder: Folder, document: SavedSettings) -> None:
     folder.write_json(SETTINGS, {"format_version": FORMAT_VERSION, **document})
 
 
-def draft_manifest(folder: Folder, manifest: Manifest, lists: ManifestLists) -> str:
+def write_draft_manifest(folder: Folder, manifest: Manifest, lists: ManifestLists) -> str:
     """Write the manifest under a temporary name, and return that. Renaming it makes the folder complete."""
     head = {"format_version": FORMAT_VERSION, **manifest}
     with folder.writing(temporary := folder.temporary_name()) as handle:

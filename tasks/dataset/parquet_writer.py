@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.tasks.common.arrays import Ints, cut_by_weight, tokens_of
+from tokenmill.tasks.common.arrays import Ints, split_by_weight, tokens_from_arrow
 from tokenmill.tasks.io import thrift
 from tokenmill.tasks.io.thrift import I32, I64, LIST, STRUCT, Struct
 
@@ -53,13 +53,13 @@ class Page(NamedTuple):
 WritePages = Callable[[Write], Iterable[Page]]
 
 
-class SplicedFile:
+class SplicedParquetWriter:
     """Passes the bytes of a Parquet file to `write`. `options` are the keywords of pyarrow's writer."""
 
     def __init__(self, write: Write, schema: pa.Schema, options: Mapping[str, Any]) -> None:
         self._write, self._options = write, options
         pq.ParquetWriter(empty := pa.BufferOutputStream(), schema, **options).close()
-        self._footer = _footer_of(empty.getvalue().to_pybytes())
+        self._footer = _parse_footer(empty.getvalue().to_pybytes())
         self._groups: list[Struct] = []
         self._at = len(MAGIC)
         write(MAGIC)
@@ -72,12 +72,12 @@ class SplicedFile:
         buffer = pa.BufferOutputStream()
         pq.write_table(pa.table(columns, schema=table.schema), buffer, row_group_size=len(table), **self._options)
         file = buffer.getvalue().to_pybytes()
-        [group] = _footer_of(file)[ROW_GROUPS][1]
+        [group] = _parse_footer(file)[ROW_GROUPS][1]
         start, size = self._at, 0
         for chunk in group[COLUMNS][1]:
             meta = chunk[METADATA]
             if write_pages := own.get(meta[PATH][1][0].decode()):
-                meta = chunk[METADATA] = _metadata_of(list(write_pages(self._write)), meta, self._at)
+                meta = chunk[METADATA] = _chunk_metadata(list(write_pages(self._write)), meta, self._at)
             else:
                 self._copy(file, meta)
             self._at += meta[STORED_BYTES]
@@ -109,12 +109,12 @@ def page_header(levels: bytes, count: int, packed_bytes: int) -> bytes:
     return thrift.encode(Struct((1, I32, DATA_PAGE), (2, I32, size), (3, I32, packed_bytes), (5, STRUCT, kind)))
 
 
-def level_runs(*runs: tuple[int, int]) -> bytes:
+def encode_level_runs(*runs: tuple[int, int]) -> bytes:
     """Levels as Parquet stores them, from runs of a count and a level."""
-    return with_size(b"".join(thrift.varint(count << 1) + bytes([level]) for count, level in runs))
+    return prefix_length(b"".join(thrift.varint(count << 1) + bytes([level]) for count, level in runs))
 
 
-def with_size(levels: bytes) -> bytes:
+def prefix_length(levels: bytes) -> bytes:
     """Encoded levels after their size."""
     return len(levels).to_bytes(4, "little") + levels
 
@@ -123,12 +123,12 @@ def _empty_lists(field: pa.Field, count: int) -> pa.Array:
     return pa.ListArray.from_arrays(np.zeros(count + 1, np.int32), pa.array([], field.type.value_type), field.type)
 
 
-def _footer_of(file: bytes) -> Struct:
+def _parse_footer(file: bytes) -> Struct:
     footer: Struct = thrift.decode(file, len(file) - 8 - int.from_bytes(file[-8:-4], "little"))[0]
     return footer
 
 
-def _metadata_of(pages: list[Page], emptied: Struct, at: int) -> Struct:
+def _chunk_metadata(pages: list[Page], emptied: Struct, at: int) -> Struct:
     return Struct(
         (TYPE, I32, emptied[TYPE]),
         (ENCODINGS, LIST, (I32, [RLE, PLAIN])),
@@ -152,14 +152,14 @@ def _is_plain(lists: pa.ListArray) -> bool:
 
 
 def _write_id_pages(column: pa.ChunkedArray, write: Write) -> Iterator[Page]:
-    ids, offsets = tokens_of(column.combine_chunks())
+    ids, offsets = tokens_from_arrow(column.combine_chunks())
     codec = pa.Codec("zstd", 1)
-    for first, end in cut_by_weight(np.diff(offsets), PAGE_VALUES):
+    for first, end in split_by_weight(np.diff(offsets), PAGE_VALUES):
         count = int(offsets[end] - offsets[first])
         goes_on = np.ones(count, np.bool_)  # the repetition level, which is 0 at the start of a row
         goes_on[offsets[first:end] - offsets[first]] = False
         bits = np.packbits(goes_on, bitorder="little").tobytes()
-        levels = with_size(thrift.varint(len(bits) << 1 | 1) + bits) + level_runs((count, PRESENT))
+        levels = prefix_length(thrift.varint(len(bits) << 1 | 1) + bits) + encode_level_runs((count, PRESENT))
         page = np.empty(len(levels) + 4 * count, np.uint8)
         page[: len(levels)] = np.frombuffer(levels, np.uint8)
         page[len(levels) :].view("<i4")[:] = ids[offsets[first] : offsets[end]]
@@ -186,7 +186,7 @@ def long_columns(table: pa.Table) -> dict[str, Ints]:
 def write_long_row(write: Write, row: pa.Table) -> None:
     """Write a table of one row as a Parquet file, passing its bytes to `write` a little at a time."""
     options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False, "data_page_version": "1.0"}
-    file = SplicedFile(write, row.schema, options)
+    file = SplicedParquetWriter(write, row.schema, options)
     file.add_group(row, {name: partial(_write_long_pages, values) for name, values in long_columns(row).items()})
     file.close()
 
@@ -195,7 +195,7 @@ def _write_long_pages(values: Ints, write: Write) -> Iterator[Page]:
     """A page's header comes first and holds its compressed size, so it is compressed twice instead of being kept."""
     for start in range(0, len(values), LONG_PAGE_VALUES):
         page = values[start : start + LONG_PAGE_VALUES]
-        levels = _levels_of(len(page), starts_row=start == 0)
+        levels = _long_row_levels(len(page), starts_row=start == 0)
         packed_bytes = _compress(lambda data: None, levels, page)
         write(header := page_header(levels, len(page), packed_bytes))
         _compress(write, levels, page)
@@ -226,7 +226,7 @@ def _compress(write: Write, levels: bytes, values: Ints) -> int:
     return file.size
 
 
-def _levels_of(count: int, *, starts_row: bool) -> bytes:
+def _long_row_levels(count: int, *, starts_row: bool) -> bytes:
     """A page's repetition and definition levels. Repetition level 0 starts a row, and 1 goes on with it."""
-    repetition = level_runs((1, 0), (count - 1, 1)) if starts_row else level_runs((count, 1))
-    return repetition + level_runs((count, PRESENT))
+    repetition = encode_level_runs((1, 0), (count - 1, 1)) if starts_row else encode_level_runs((count, 1))
+    return repetition + encode_level_runs((count, PRESENT))

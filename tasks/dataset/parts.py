@@ -7,7 +7,7 @@ from typing import IO, Any, NotRequired, TypedDict
 
 import orjson
 
-from tokenmill.tasks.dataset.locate import open_located, output_of
+from tokenmill.tasks.dataset.locate import open_in_any_version, output_root
 from tokenmill.tasks.io.files import BLOCK_BYTES
 from tokenmill.tasks.io.folder import HIDDEN, Folder
 
@@ -23,7 +23,7 @@ class Part(TypedDict):
     weight: NotRequired[int]  # about what its rows take in memory
 
 
-class Sink:
+class HashingSink:
     """A file under a temporary name, with its checksum so far."""
 
     closed = False
@@ -40,16 +40,16 @@ class Sink:
 
 
 @contextmanager
-def new_sink(folder: Folder) -> Iterator[Sink]:
+def new_sink(folder: Folder) -> Iterator[HashingSink]:
     """Open a sink in the folder. It is closed when the block ends."""
     with folder.writing(name := folder.temporary_name()) as handle:
-        yield Sink(name, handle)
+        yield HashingSink(name, handle)
 
 
-def keep_part(folder: Folder, sink: Sink, suffix: str) -> Part:
+def commit_part(folder: Folder, sink: HashingSink, suffix: str) -> Part:
     """Name a closed sink by its content, so that a task which runs twice leaves the same files."""
     part = Part(name=f"{sink.digest.hexdigest()[:32]}{suffix}", bytes=sink.size)
-    folder.move(sink.name, path_of(part))
+    folder.move(sink.name, part_path(part))
     return part
 
 
@@ -57,22 +57,22 @@ def write_part(folder: Folder, data: bytes, suffix: str) -> Part:
     """Write bytes as a part, named by their checksum."""
     with new_sink(folder) as sink:
         sink.write(data)
-    return keep_part(folder, sink, suffix)
+    return commit_part(folder, sink, suffix)
 
 
-def parts_ending(parts: Iterable[Part], suffix: str) -> list[Part]:
+def parts_with_suffix(parts: Iterable[Part], suffix: str) -> list[Part]:
     """The parts whose names end with this suffix."""
     return [part for part in parts if part["name"].endswith(suffix)]
 
 
-def path_of(part: Part) -> str:
+def part_path(part: Part) -> str:
     """A part's path within the output folder."""
     return f"{PARTS}/{part['name']}"
 
 
 def open_part(folder: Folder, part: Part, block_bytes: int = BLOCK_BYTES) -> AbstractContextManager[IO[bytes]]:
     """Open a part for reading bytes. In a staging folder, it may be one that the finished output holds."""
-    return open_located(folder, path_of(part), block_bytes)
+    return open_in_any_version(folder, part_path(part), block_bytes)
 
 
 def read_json_part(folder: Folder, part: Part) -> Any:
@@ -82,4 +82,4 @@ def read_json_part(folder: Folder, part: Part) -> Any:
     try:
         return orjson.loads(data)
     except ValueError:
-        raise output_of(folder).damaged(path_of(part)) from None
+        raise output_root(folder).damaged(part_path(part)) from None

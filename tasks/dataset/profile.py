@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import offsets_of
+from tokenmill.tasks.common.arrays import lengths_to_offsets
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.dataset.decode import Passage, RowDecoder, load_decoder
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
 from tokenmill.tasks.dataset.receipts import read_receipts
-from tokenmill.tasks.dataset.stored import StoredDataset, row_groups_of, unpadded_lengths
+from tokenmill.tasks.dataset.stored import StoredDataset, list_row_groups, unpadded_lengths
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, LABELS, Column, Objective, Role
+from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, LABELS, Column, ColumnRole, Objective
 
 SAMPLED_BYTES, SAMPLED_GROUPS = 256 * MB, 500  # of row groups, which are read one at a time
 LONG_ROW_BYTES = 16 * MB  # such a row has a shard to itself, so the manifest knows its length
@@ -33,7 +33,7 @@ class Excerpt(NamedTuple):
     is_cut: bool
 
 
-class Sample(NamedTuple):
+class DatasetSample(NamedTuple):
     """The lengths of the sampled rows, and excerpts from a few of them."""
 
     rows: int
@@ -41,20 +41,22 @@ class Sample(NamedTuple):
     excerpts: list[Excerpt]
 
 
-def sample_of(folder: Folder, manifest: Manifest) -> Sample:
+def sample_dataset(folder: Folder, manifest: Manifest) -> DatasetSample:
     """Sample row groups at even steps through the dataset, or all of a small one."""
     stored, sums = StoredDataset.of(folder, manifest), Counter[str]()
     decoder = load_decoder(stored, manifest)
     labels = [
-        column.name for column in stored.columns if column.role in (Role.LABELS, Role.TARGET) and stored.objective
+        column.name
+        for column in stored.columns
+        if column.role in (ColumnRole.LABELS, ColumnRole.TARGET) and stored.objective
     ]
-    for group in row_groups_of(folder):
+    for group in list_row_groups(folder):
         sums.update(groups=1, size=group.size)
     step = max(-(-sums["size"] // SAMPLED_BYTES), -(-sums["groups"] // SAMPLED_GROUPS), 1)
-    groups = list(islice(row_groups_of(folder), 0, None, step))
-    *starts, rows = offsets_of(np.array([group.rows for group in groups], np.int64)).tolist()
+    groups = list(islice(list_row_groups(folder), 0, None, step))
+    *starts, rows = lengths_to_offsets(np.array([group.rows for group in groups], np.int64)).tolist()
     shown = sorted({rows * number // SHOWN_ROWS for number in range(SHOWN_ROWS)})
-    sample = Sample(rows, {name: Counter() for name in stored.id_columns}, [])
+    sample = DatasetSample(rows, {name: Counter() for name in stored.id_columns}, [])
     masks = stored.mask_columns
     tokens = {shard["name"]: shard["tokens"] for shard in listed_shards(folder) if shard["rows"] == 1}
     for group, start in zip(groups, starts, strict=True):
@@ -73,7 +75,7 @@ def sample_of(folder: Folder, manifest: Manifest) -> Sample:
 def make_excerpts(decoder: RowDecoder, row: pa.RecordBatch, number: int, most: int = SHOWN_TOKENS) -> Iterator[Excerpt]:
     """The start of each text of one row. Of masked data more is shown, since a prompt comes first."""
     most = MASKED_TOKENS if decoder.objective is Objective.MASKED else most
-    for column in (column for column in decoder.columns if column.role in (Role.IDS, Role.TARGET)):
+    for column in (column for column in decoder.columns if column.role in (ColumnRole.IDS, ColumnRole.TARGET)):
         places = _token_places(row, column)
         names = [column.name, *[LABELS.name] * (decoder.objective in (Objective.MASKED, Objective.WORD_LABELS))]
         start = {name: row[name][0].values[places.start :][: min(len(places), most)].to_pylist() for name in names}
@@ -83,7 +85,7 @@ def make_excerpts(decoder: RowDecoder, row: pa.RecordBatch, number: int, most: i
 def _token_places(row: pa.RecordBatch, column: Column) -> range:
     """Where a row's tokens lie among its padding."""
     mask, ids = column.prefix + ATTENTION_MASK.kind, row[column.name][0].values
-    if column.role is Role.TARGET:
+    if column.role is ColumnRole.TARGET:
         return range(np.count_nonzero(ids.to_numpy() != IGNORED_LABEL))
     if mask not in row.schema.names or not len(ids):
         return range(len(ids))

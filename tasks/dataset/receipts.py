@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypedDict, cast
 import orjson
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import digest_of
-from tokenmill.tasks.dataset.parts import Part, path_of
-from tokenmill.tasks.dataset.shards import Shard, hidden_parts
+from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.dataset.parts import Part, part_path
+from tokenmill.tasks.dataset.shards import Shard, hidden_column_parts
 from tokenmill.tasks.dataset.summary import Totals
-from tokenmill.tasks.io.files import FileVersion, concurrently
+from tokenmill.tasks.io.files import FileVersion, map_concurrently
 from tokenmill.tasks.io.folder import HIDDEN, Folder
 from tokenmill.tasks.sources.partition import Partition
 
@@ -99,7 +99,7 @@ def write_receipt(
         "parts": list(parts),
         **(provenance or Provenance()),
     }
-    folder.write_json(receipt_name(key), {**receipt, CHECKSUM: _checksum_of(receipt)})
+    folder.write_json(receipt_name(key), {**receipt, CHECKSUM: _checksum(receipt)})
     return receipt
 
 
@@ -121,7 +121,7 @@ def rewrite_receipt(folder: Folder, old: Receipt, key: str, input_bytes: int, pr
     )
 
 
-def versions_read(receipt: Receipt) -> list[FileVersion]:
+def input_versions(receipt: Receipt) -> list[FileVersion]:
     """The file of each of the pieces that a receipt lists."""
     return [FileVersion(*piece["file"]) for piece in receipt["pieces"]]
 
@@ -132,16 +132,16 @@ def read_receipt(folder: Folder, key: str) -> Receipt | None:
         receipt = folder.read_json(receipt_name(key))
         if isinstance(receipt, dict) and receipt.get("key") == key:
             checksum = receipt.pop(CHECKSUM, None)
-            is_sound = checksum == _checksum_of(receipt) if checksum else _adds_up(cast(Receipt, receipt))
+            is_sound = checksum == _checksum(receipt) if checksum else _counts_match_shards(cast(Receipt, receipt))
             return cast(Receipt, receipt) if is_sound else None
     return None
 
 
-def _checksum_of(receipt: object) -> str:
+def _checksum(receipt: object) -> str:
     return hashlib.sha256(orjson.dumps(receipt, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
 
 
-def _adds_up(receipt: Receipt) -> bool:
+def _counts_match_shards(receipt: Receipt) -> bool:
     """The check for a receipt with no checksum, as earlier releases wrote them: its counts are those of its shards."""
     with suppress(LookupError, TypeError, AttributeError):
         counts, shards = receipt["counts"], receipt["shards"]
@@ -172,12 +172,14 @@ def read_receipts(
         return (receipt, item[1]) if receipt else None
 
     found = ((name.removesuffix(".json"), entry.modified) for name, entry in folder.scan(RECEIPTS))
-    return filter(None, concurrently(read, (item for item in found if not is_known(*item)), remote=folder.is_remote))
+    return filter(
+        None, map_concurrently(read, (item for item in found if not is_known(*item)), remote=folder.is_remote)
+    )
 
 
-def parts_of(receipt: Receipt) -> list[Part]:
+def receipt_parts(receipt: Receipt) -> list[Part]:
     """All the parts that a receipt lists, including the hidden columns of its shards."""
-    return [*receipt["parts"], *(part for shard in receipt["shards"] for part in hidden_parts(shard).values())]
+    return [*receipt["parts"], *(part for shard in receipt["shards"] for part in hidden_column_parts(shard).values())]
 
 
 def receipt_name(key: str) -> str:
@@ -185,19 +187,19 @@ def receipt_name(key: str) -> str:
     return f"{RECEIPTS}/{key}.json"
 
 
-def paths_of(receipt: Receipt) -> list[str]:
+def receipt_paths(receipt: Receipt) -> list[str]:
     """The paths, within the output folder, of a receipt and of its parts."""
-    return [receipt_name(receipt["key"]), *map(path_of, parts_of(receipt))]
+    return [receipt_name(receipt["key"]), *map(part_path, receipt_parts(receipt))]
 
 
-def key_of(partition: Partition, context: str) -> str:
+def partition_key(partition: Partition, context: str) -> str:
     """The key of a partition's receipt: a hash of its pieces, its limit and `context`.
 
     That is all that its output depends on, beside the dataset's settings. Its place in the input is left out.
     """
     pieces = [(p.file.path, p.file.size, p.file.stamp, p.start, p.end, p.keys) for p in partition.pieces]
     ctimes = [piece.file.ctime for piece in partition.pieces if piece.file.ctime]
-    return digest_of(pieces, partition.limit, context, *ctimes)
+    return stable_hash(pieces, partition.limit, context, *ctimes)
 
 
 def sum_receipts(
@@ -208,12 +210,12 @@ def sum_receipts(
     without: Iterable[str] = (),
 ) -> Totals:
     """The sums of the receipts. The counts in `at_least` are there even if no receipt has them."""
-    counts = dict.fromkeys(at_least, 0) | total(receipt["counts"] for receipt in receipts)
+    counts = dict.fromkeys(at_least, 0) | sum_counts(receipt["counts"] for receipt in receipts)
     for name in without:
         counts.pop(name, None)
     return {
         **cast(Totals, counts),
-        "skipped": total(receipt["skipped"] for receipt in receipts),
+        "skipped": sum_counts(receipt["skipped"] for receipt in receipts),
         "partitions": len(receipts),
         "shards": len(shards),
         "input_bytes": sum(receipt["input_bytes"] for receipt in receipts),
@@ -221,7 +223,7 @@ def sum_receipts(
     }
 
 
-def total(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+def sum_counts(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
     """Sum several dicts of counts, key by key."""
     sums: Counter[str] = Counter()
     for count in counts:

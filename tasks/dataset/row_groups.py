@@ -10,21 +10,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import offsets_of
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.arrays import lengths_to_offsets
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.dataset.history import version_folders
-from tokenmill.tasks.dataset.locate import output_of
+from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.manifest import listed_shards
 from tokenmill.tasks.dataset.shards import ShardEntry
-from tokenmill.tasks.dataset.stored import RowGroup, StoredDataset, read_row_group, row_groups_of
+from tokenmill.tasks.dataset.stored import RowGroup, StoredDataset, list_row_groups, read_row_group
 from tokenmill.tasks.io.folder import Folder
 
 GROUP = np.dtype([(name, np.int64) for name in ("shard", "number", "rows", "bytes", "tokens")])
 
 
 @dataclass(frozen=True)
-class GroupTable:
+class RowGroupTable:
     """A dataset's row groups, in order, as its manifest lists them."""
 
     folder: Folder
@@ -37,7 +37,7 @@ class GroupTable:
         """Read the table from a dataset's manifest."""
         shards = list(listed_shards(folder))
         groups = (group for number, shard in enumerate(shards) for group in _groups_in(number, shard))
-        return cls(folder, identity_of(shards), [shard["name"] for shard in shards], np.fromiter(groups, GROUP))
+        return cls(folder, dataset_identity(shards), [shard["name"] for shard in shards], np.fromiter(groups, GROUP))
 
     def total(self, field: str) -> int:
         """The dataset's "rows", its "tokens", or its "bytes" in memory."""
@@ -48,17 +48,17 @@ class GroupTable:
         return read_row_group(self.folder, self.shard_names[group["shard"]], int(group["number"]), columns)
 
 
-def identity_of(shards: Iterable[ShardEntry]) -> str:
+def dataset_identity(shards: Iterable[ShardEntry]) -> str:
     """What a saved state knows its dataset by. It follows from the content, so a copy is the same dataset."""
     contents = [(shard["rows"], shard["sha256"]) for shard in shards]
-    digest = digest_of(checksum for _, checksum in contents)
+    digest = stable_hash(checksum for _, checksum in contents)
     return f"{plural(sum(rows for rows, _ in contents), 'row')} ({digest[:16]})"
 
 
 def find_identical_version(folder: Folder, identity: str) -> Folder | None:
     """The folder of that version of a dataset which has this identity, if it is the latest or has been kept."""
-    versions = version_folders(output_of(folder))
-    return next((version for version in versions if identity_of(listed_shards(version)) == identity), None)
+    versions = version_folders(output_root(folder))
+    return next((version for version in versions if dataset_identity(listed_shards(version)) == identity), None)
 
 
 def _groups_in(shard_number: int, shard: ShardEntry) -> Iterator[tuple[int, ...]]:
@@ -70,7 +70,7 @@ def _tokens_by_group(shard: ShardEntry) -> list[int]:
     """Earlier releases counted only a whole shard's tokens, so those are divided by the sizes of its groups."""
     if "group_tokens" in shard:
         return shard["group_tokens"]
-    borders = offsets_of([size for _, size in shard["row_groups"]]).tolist()
+    borders = lengths_to_offsets([size for _, size in shard["row_groups"]]).tolist()
     return list(np.diff([shard["tokens"] * border // max(borders[-1], 1) for border in borders]))
 
 
@@ -82,7 +82,7 @@ class RowIndex:
 
     def __init__(self, dataset: StoredDataset) -> None:
         self.dataset = dataset
-        self._groups = list(row_groups_of(dataset.folder))
+        self._groups = list(list_row_groups(dataset.folder))
         self._last: tuple[RowGroup, pa.RecordBatch] | None = None
 
     def groups(self) -> list[RowGroup]:

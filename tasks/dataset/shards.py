@@ -12,8 +12,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 import pyarrow as pa
 
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.dataset.parquet_writer import SplicedFile, id_page_writers, long_columns, write_long_row
-from tokenmill.tasks.dataset.parts import Part, Sink, keep_part, new_sink
+from tokenmill.tasks.dataset.parquet_writer import SplicedParquetWriter, id_page_writers, long_columns, write_long_row
+from tokenmill.tasks.dataset.parts import HashingSink, Part, commit_part, new_sink
 from tokenmill.tasks.io.folder import Folder
 
 ROW_GROUP_BYTES = 4 * MiB  # in memory; small, so that a loader can hold many at once
@@ -55,7 +55,7 @@ class ShardEntry(Shard):
     name: str
 
 
-def hidden_parts(shard: Shard) -> dict[PartKey, Part]:
+def hidden_column_parts(shard: Shard) -> dict[PartKey, Part]:
     """The parts that hold a shard's hidden columns."""
     return {key: shard[key] for key in HIDDEN_COLUMNS if key in shard}
 
@@ -102,12 +102,12 @@ def write_empty_shard(folder: Folder, schema: pa.Schema) -> ShardEntry:
 class _Writer:
     def __init__(self, folder: Folder, partition: int, schema: pa.Schema, stack: ExitStack) -> None:
         self._folder, self._partition, self._schema, self._stack = folder, partition, schema, stack
-        self._open: tuple[Sink, WriteGroup] | None = None
+        self._open: tuple[HashingSink, WriteGroup] | None = None
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = self._tokens = 0
         self._groups: list[tuple[int, int]] = []
         self._group_tokens: list[int] = []
-        self._hidden: dict[PartKey, Sink] = {}
+        self._hidden: dict[PartKey, HashingSink] = {}
         self._continues = False
         self.shards: list[Shard] = []
 
@@ -130,7 +130,7 @@ class _Writer:
         elif len(self._held) == MOST_HELD_BATCHES:
             self._held = [pa.concat_batches(self._held)]
 
-    def begin(self) -> tuple[Sink, WriteGroup]:
+    def begin(self) -> tuple[HashingSink, WriteGroup]:
         if not self._open:
             sink = self._new_sink()
             self._open = sink, self._stack.enter_context(_parquet_file(sink, self._schema))
@@ -155,10 +155,10 @@ class _Writer:
             batch = batch.drop_columns(field.name)
         return batch
 
-    def _new_sink(self) -> Sink:
+    def _new_sink(self) -> HashingSink:
         return self._stack.enter_context(new_sink(self._folder))
 
-    def _write_group(self) -> Sink:
+    def _write_group(self) -> HashingSink:
         sink, write_group = self.begin()
         table = pa.Table.from_batches(self._held, self._schema)
         self._group_tokens.append(self._tokens)
@@ -170,7 +170,7 @@ class _Writer:
             pa.default_memory_pool().release_unused()
         return sink
 
-    def _publish(self, sink: Sink) -> None:
+    def _publish(self, sink: HashingSink) -> None:
         self._stack.close()
         shard = Shard(
             rows=sum(rows for rows, _ in self._groups),
@@ -181,7 +181,7 @@ class _Writer:
         shard["row_groups"] = self._groups
         shard["group_tokens"] = self._group_tokens
         for key, hidden in self._hidden.items():
-            shard[key] = keep_part(self._folder, hidden, RECORDS_SUFFIX)
+            shard[key] = commit_part(self._folder, hidden, RECORDS_SUFFIX)
         if self._continues:
             shard["continues"] = True
         self._folder.move(sink.name, shard_name(self._partition, len(self.shards), shard))
@@ -191,8 +191,8 @@ class _Writer:
 
 
 @contextmanager
-def _parquet_file(sink: Sink, schema: pa.Schema) -> Iterator[WriteGroup]:
-    file = SplicedFile(sink.write, schema, parquet_options(schema))
+def _parquet_file(sink: HashingSink, schema: pa.Schema) -> Iterator[WriteGroup]:
+    file = SplicedParquetWriter(sink.write, schema, parquet_options(schema))
     yield lambda table: file.add_group(table, id_page_writers(table))
     file.close()
 

@@ -11,16 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tokenmill.tasks.common.arrays import Ints, offsets_of, tokens_of
+from tokenmill.tasks.common.arrays import Ints, lengths_to_offsets, tokens_from_arrow
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import KiB, format_bytes
-from tokenmill.tasks.dataset.locate import open_located
+from tokenmill.tasks.dataset.locate import open_in_any_version
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
 from tokenmill.tasks.dataset.parts import open_part
-from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, ShardEntry, hidden_parts
+from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, ShardEntry, hidden_column_parts
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.shape.columns import ATTENTION_MASK, Column, Objective, Role, columns_of
+from tokenmill.tasks.shape.columns import ATTENTION_MASK, Column, ColumnRole, Objective, describe_columns
 
 READ_COST = 11  # of a row group's bytes: Parquet widens each id to 4 bytes, adds two levels, and grows by doubling
 READ_AHEAD_BYTES = 64 * KiB
@@ -36,7 +36,7 @@ class RowGroup(NamedTuple):
     size: int  # in memory
 
 
-def row_groups_of(folder: Folder) -> Iterator[RowGroup]:
+def list_row_groups(folder: Folder) -> Iterator[RowGroup]:
     """Every row group of a dataset, in order, as its manifest lists them."""
     first_row = 0
     for shard in listed_shards(folder):
@@ -59,7 +59,7 @@ class StoredDataset:
     @classmethod
     def of(cls, folder: Folder, manifest: Manifest) -> Self:
         """The dataset that a manifest describes. The schema is read from its first shard."""
-        with opened(folder, next(listed_shards(folder))["name"]) as parquet:
+        with open_shard(folder, next(listed_shards(folder))["name"]) as parquet:
             schema = parquet.schema_arrow.remove_metadata()
         objective = Objective(manifest["objective"]) if "objective" in manifest else None
         return cls(
@@ -74,23 +74,23 @@ class StoredDataset:
     @cached_property
     def columns(self) -> tuple[Column, ...]:
         """The declaration of each column."""
-        return columns_of(self.schema, self.kept, self.objective)
+        return describe_columns(self.schema, self.kept, self.objective)
 
     @property
     def id_columns(self) -> list[str]:
         """The names of the columns of ids: one, or one for each text."""
-        return [column.name for column in self.columns if column.role is Role.IDS]
+        return [column.name for column in self.columns if column.role is ColumnRole.IDS]
 
     @property
     def mask_columns(self) -> dict[str, str]:
         """For each column of ids, the name of the mask that hides its padding. It is empty without padding."""
-        ids = (column for column in self.columns if column.role is Role.IDS and self.is_padded)
+        ids = (column for column in self.columns if column.role is ColumnRole.IDS and self.is_padded)
         return {column.name: column.prefix + ATTENTION_MASK.kind for column in ids}
 
     @property
     def is_packed(self) -> bool:
         """Whether a row holds many documents."""
-        return any(column.role is Role.DOCUMENTS for column in self.columns)
+        return any(column.role is ColumnRole.DOCUMENTS for column in self.columns)
 
     def lengths_in(self, rows: pa.RecordBatch) -> Ints:
         """The tokens in each of some rows, without padding."""
@@ -112,12 +112,12 @@ class StoredDataset:
     ) -> Iterator[pa.RecordBatch]:
         """A shard's rows, a row group at a time. Without `columns`, they include its hidden columns."""
         with ExitStack() as stack:
-            parquet = stack.enter_context(opened(self.folder, shard["name"]))
-            parts = hidden_parts(shard) if columns is None else {}
+            parquet = stack.enter_context(open_shard(self.folder, shard["name"]))
+            parts = hidden_column_parts(shard) if columns is None else {}
             hidden = {HIDDEN_COLUMNS[key]: stack.enter_context(open_part(self.folder, parts[key])) for key in parts}
             for number, (_, size) in enumerate(shard["row_groups"]):
                 report(shard["bytes"] * number // len(shard["row_groups"]), 0)
-                require_for_reading(memory, size)
+                require_read_memory(memory, size)
                 yield _with_hidden(read_group(parquet, number, columns), hidden)
 
 
@@ -130,21 +130,21 @@ def _with_hidden(rows: pa.RecordBatch, hidden: Mapping[pa.Field, IO[bytes]]) -> 
 
 def unpadded_lengths(rows: pa.RecordBatch, column: str, mask: str | None) -> Ints:
     """The tokens in each cell of a column of ids. `mask` names the column that hides its padding, if it has any."""
-    tokens = tokens_of(rows[mask or column])
-    return np.diff(offsets_of(tokens.ids)[tokens.offsets]) if mask else tokens.lengths
+    tokens = tokens_from_arrow(rows[mask or column])
+    return np.diff(lengths_to_offsets(tokens.ids)[tokens.offsets]) if mask else tokens.lengths
 
 
-def require_for_reading(memory: TaskMemory, group_bytes: int) -> None:
+def require_read_memory(memory: TaskMemory, group_bytes: int) -> None:
     """Raise OutOfMemory unless the task can read a row group of this size."""
     memory.require(group_bytes * READ_COST, f"rows of {format_bytes(group_bytes)}")
 
 
 @contextmanager
-def opened(folder: Folder, shard: str) -> Iterator[pq.ParquetFile]:
+def open_shard(folder: Folder, shard: str) -> Iterator[pq.ParquetFile]:
     """Open a shard as a Parquet file. A missing or damaged one raises InputError."""
     with ExitStack() as stack:
         try:
-            handle = stack.enter_context(open_located(folder, shard, READ_AHEAD_BYTES))
+            handle = stack.enter_context(open_in_any_version(folder, shard, READ_AHEAD_BYTES))
         except InputError as error:
             raise InputError(
                 error.with_flags(),
@@ -164,9 +164,9 @@ def opened(folder: Folder, shard: str) -> Iterator[pq.ParquetFile]:
 def read_row_group(folder: Folder, shard: str, number: int, columns: Sequence[str] | None) -> pa.RecordBatch:
     """One row group of a shard. On S3 a swap can move a shard that is open, so a failure there gets a second try."""
     if folder.is_remote:
-        with suppress(TokenmillError), opened(folder, shard) as parquet:
+        with suppress(TokenmillError), open_shard(folder, shard) as parquet:
             return read_group(parquet, number, columns)
-    with opened(folder, shard) as parquet:
+    with open_shard(folder, shard) as parquet:
         return read_group(parquet, number, columns)
 
 

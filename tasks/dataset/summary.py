@@ -3,7 +3,7 @@
 from typing import Any, TypedDict
 
 
-class Trained(TypedDict):
+class TrainingResult(TypedDict):
     """What merging found."""
 
     vocab_size: int

@@ -17,7 +17,7 @@ import numpy as np
 
 from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.dataset.parts import Part, keep_part, new_sink
+from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup.keys import most_keys_per_record
 from tokenmill.tasks.dedup.links import RowPairs, SpillingPairQueue, read_pairs, stack_pairs
@@ -79,7 +79,7 @@ def _write_by_partition(folder: Folder, blocks: Iterator[tuple[int, RowPairs]], 
                 if block_end >= end:
                     break
                 block_end, duplicates = next(blocks)
-        yield keep_part(folder, sink, ".duplicates")
+        yield commit_part(folder, sink, ".duplicates")
 
 
 class _DuplicateChooser:

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_digest
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints, Tokens, TokenValues, cut_by_weight, offsets_of
-from tokenmill.tasks.common.hashing import scrambled
+from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, Tokens, TokenValues, lengths_to_offsets, split_by_weight
+from tokenmill.tasks.common.hashing import splitmix64
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
-from tokenmill.tasks.dataset.manifest import saved_tokenizer
-from tokenmill.tasks.dataset.parts import Sink, keep_part, new_sink
+from tokenmill.tasks.dataset.manifest import read_tokenizer_json
+from tokenmill.tasks.dataset.parts import HashingSink, commit_part, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup import minhash
 from tokenmill.tasks.dedup.records import ComparedDataset, RecordTokens
@@ -86,7 +86,7 @@ def _split_prompt_and_trained(records: RecordTokens, spelling: FastDetokenizer, 
     return texts.where(~is_trained), texts.where(is_trained)
 
 
-def _join_windows(rows: TokenValues, is_frame: Flags, borders: Ints, stride: int) -> TokenValues:
+def _join_windows(rows: TokenValues, is_frame: Bools, borders: Ints, stride: int) -> TokenValues:
     """Join each record's windows, less their overlap and the `is_frame` tokens at either end of a row."""
     offsets, places = rows.tokens.offsets.astype(np.int64), np.flatnonzero(is_frame)
     owners = np.searchsorted(offsets, places, "right") - 1
@@ -128,9 +128,9 @@ def _split_into_chunks(texts: Tokens) -> Iterator[tuple[slice, Tokens]]:
 
     A longer text is cut anywhere, which changes five shingles in some ten thousand.
     """
-    for first, end in cut_by_weight(texts.lengths, HASHED_TOKENS):
+    for first, end in split_by_weight(texts.lengths, HASHED_TOKENS):
         ids = texts.ids[texts.offsets[first] : texts.offsets[end]]
-        offsets = offsets_of(texts.lengths[first:end])
+        offsets = lengths_to_offsets(texts.lengths[first:end])
         for start in range(0, len(ids), HASHED_TOKENS):
             piece = ids[start : start + HASHED_TOKENS]
             yield slice(first, end), Tokens(piece, np.minimum(offsets, len(piece)))
@@ -150,10 +150,12 @@ def write_record_keys(
     def hashed(records: RecordTokens) -> list[HashedField]:
         if rule.near is None:
             return []
-        spelling = thread_cached(("spelling", tokenizer_digest), lambda: FastDetokenizer(saved_tokenizer(spec.output)))
+        spelling = thread_cached(
+            ("spelling", tokenizer_digest), lambda: FastDetokenizer(read_tokenizer_json(spec.output))
+        )
         return hash_fields(records, rule, spelling, dataset.stride, memory)
 
-    def entries(sketches: Sink, offsets: Sink) -> Iterator[pa.RecordBatch]:
+    def entries(sketches: HashingSink, offsets: HashingSink) -> Iterator[pa.RecordBatch]:
         first_row = partition.first_row
         for rows in dataset.batches(partition, memory, report):
             for records in dataset.split_into_records(rows, KEYED_RECORDS):
@@ -168,7 +170,7 @@ def write_record_keys(
     with new_sink(spec.output) as sketches, new_sink(spec.output) as offsets:
         offsets.write(bytes(ITEM_BYTES))
         parts = write_keyed_rows(spec.output, entries(sketches, offsets))
-    parts += [keep_part(spec.output, sketches, ".sketches"), keep_part(spec.output, offsets, ".offsets")]
+    parts += [commit_part(spec.output, sketches, ".sketches"), commit_part(spec.output, offsets, ".offsets")]
     return write_receipt(spec.output, spec.key_of(partition), (), 0, parts=parts)
 
 
@@ -179,7 +181,7 @@ def most_keys_per_record(rule: DuplicateRule) -> int:
     return 1 + rule.has_labels + sets * near_keys
 
 
-def _write_sketches(values: Tokens, records: RecordTokens, sketches: Sink, offsets: Sink) -> None:
+def _write_sketches(values: Tokens, records: RecordTokens, sketches: HashingSink, offsets: HashingSink) -> None:
     ends = sketches.size + values.offsets[1:] * ITEM_BYTES
     offsets.write(np.repeat(ends, np.diff(records.borders)).tobytes())
     sketches.write(values.ids.data)
@@ -209,13 +211,13 @@ def _hash_records(records: RecordTokens, rule: DuplicateRule) -> Hashes:
 
 def _build_entries(rule: DuplicateRule, rows: Ints, hashes: Hashes, fields: Sequence[HashedField]) -> pa.RecordBatch:
     text_keys, text_signatures, labels, classes = np.hsplit(hashes, 4)
-    exact_keys = np.hstack([text_keys, text_keys ^ scrambled(labels)]) if rule.has_labels else text_keys
+    exact_keys = np.hstack([text_keys, text_keys ^ splitmix64(labels)]) if rule.has_labels else text_keys
     signatures = np.tile(text_signatures, minhash.SIGNATURE_BYTES // ITEM_BYTES if rule.near else 1).view(np.uint8)
     groups = [(exact_keys, signatures)]
     if rule.near:
         groups.append(_compute_near_duplicate_keys(_group_compared_fields(rule, fields), rule.near))
         if rule.has_classes:
-            groups.append((groups[-1][0] ^ scrambled(classes), groups[-1][1]))
+            groups.append((groups[-1][0] ^ splitmix64(classes), groups[-1][1]))
         if rule.objective is Objective.PREFERENCE:
             groups.append(_compute_near_duplicate_keys([[field] for field in fields], rule.near))
         if rule.compares_whole_rows:
@@ -247,6 +249,6 @@ def _compute_near_duplicate_keys(groups: Sequence[Sequence[HashedField]], near: 
     for turn, group in enumerate(groups):
         minima[:, turn :: len(groups)] = np.min([field.minhashes[:, turn :: len(groups)] for field in group], axis=0)
         for field in group:
-            same_words += scrambled(field.checksums, seed=turn)
+            same_words += splitmix64(field.checksums, seed=turn)
     # Records that share a long prompt crowd each other's bands. Those with the same words still meet under this key.
     return np.column_stack([same_words, minhash.compute_band_keys(minima, near)]), minhash.compute_signatures(minima)

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Ints, coalesce, offsets_of
+from tokenmill.tasks.common.arrays import Ints, coalesce_batches, lengths_to_offsets
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import KiB, MiB
-from tokenmill.tasks.dataset.parts import Part, keep_part, new_sink, open_part
+from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink, open_part
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup.keys import ROW, SIGNATURE
 from tokenmill.tasks.dedup.minhash import are_signatures_similar
@@ -38,9 +38,9 @@ def link_candidate_duplicates(
     """Write the links of a bucket range as a part. A link is a record and an earlier one."""
     threshold = near - SIMILARITY_MARGIN if near else 1.0
     with new_sink(spec.output) as sink:
-        for links in find_links(coalesce(read_buckets(spec.output, buckets, report), CHUNK_BYTES), threshold):
+        for links in find_links(coalesce_batches(read_buckets(spec.output, buckets, report), CHUNK_BYTES), threshold):
             sink.write(links.tobytes())
-    return write_receipt(spec.output, spec.key(buckets.key), (), 0, parts=[keep_part(spec.output, sink, ".links")])
+    return write_receipt(spec.output, spec.key(buckets.key), (), 0, parts=[commit_part(spec.output, sink, ".links")])
 
 
 def find_links(chunks: Iterable[pa.RecordBatch], threshold: float) -> Iterator[RowPairs]:
@@ -126,5 +126,5 @@ class SpillingPairQueue:
             blocks = pairs[:, 0] // self._block_rows
             with self._folder.writing(name := self._folder.temporary_name()) as handle:
                 handle.write(pairs[np.argsort(blocks, kind="stable")].tobytes())
-            self._files.append((name, offsets_of(np.bincount(blocks))))
+            self._files.append((name, lengths_to_offsets(np.bincount(blocks))))
         self._held, self._held_pairs = [], 0

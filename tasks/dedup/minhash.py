@@ -7,8 +7,8 @@ bits of each make the signature that rules out most false candidates before thei
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Tokens
-from tokenmill.tasks.common.hashing import scrambled
+from tokenmill.tasks.common.arrays import Bools, Bytes, Tokens
+from tokenmill.tasks.common.hashing import splitmix64
 
 HASHES = 128
 SIGNATURE_BYTES = HASHES // 2
@@ -18,7 +18,7 @@ NO_SHINGLE = np.uint32(2**32 - 1)
 
 MinHashes = NDArray[np.uint32]  # HASHES values for each text
 
-_FACTORS = scrambled(np.arange(HASHES), seed=1) | 1
+_FACTORS = splitmix64(np.arange(HASHES), seed=1) | 1
 
 
 def compute_minhashes(shingles: Tokens) -> MinHashes:
@@ -49,7 +49,7 @@ def compute_band_keys(minima: MinHashes, threshold: float) -> NDArray[np.uint64]
     width = choose_band_width(threshold)
     bands = HASHES // width
     terms = (minima * _FACTORS)[:, : bands * width]
-    return scrambled(terms.reshape(len(minima), bands, width).sum(axis=2))
+    return splitmix64(terms.reshape(len(minima), bands, width).sum(axis=2))
 
 
 def compute_signatures(minima: MinHashes) -> Bytes:
@@ -58,10 +58,10 @@ def compute_signatures(minima: MinHashes) -> Bytes:
     return (bits[:, ::2] << np.uint8(4)) | bits[:, 1::2]
 
 
-def are_signatures_similar(ones: Bytes, others: Bytes, threshold: float) -> Flags:
+def are_signatures_similar(ones: Bytes, others: Bytes, threshold: float) -> Bools:
     """For pairs of signatures, whether they put the texts' Jaccard similarity at the threshold or above."""
     differences = ones ^ others
     matches = np.count_nonzero(differences < 16, axis=1) + np.count_nonzero((differences & 15) == 0, axis=1)
     least = (threshold + (1 - threshold) * CHANCE_MATCH) * 2 * ones.shape[1]
-    similar: Flags = matches >= least
+    similar: Bools = matches >= least
     return similar

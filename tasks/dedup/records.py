@@ -7,18 +7,18 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, Tokens, TokenValues, tokens_of
+from tokenmill.tasks.common.arrays import Ints, Tokens, TokenValues, tokens_from_arrow
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, windows_of
+from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, window_info
 from tokenmill.tasks.dataset.shards import CONTINUES, ShardEntry
-from tokenmill.tasks.dataset.stored import StoredDataset, require_for_reading
+from tokenmill.tasks.dataset.stored import StoredDataset, require_read_memory
 from tokenmill.tasks.dedup.shingles import SHINGLE_WORDS, count_words
 from tokenmill.tasks.derive.spec import ShardRange
 from tokenmill.tasks.encode.protocol import drop_last_id
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.render.text_template import parse_text_template
-from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Column, Objective, Role
+from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Column, ColumnRole, Objective
 
 
 class RecordTokens(NamedTuple):
@@ -45,7 +45,7 @@ class ComparedDataset:
     @classmethod
     def of(cls, folder: Folder, manifest: Manifest, first_row: int) -> Self:
         """Describe the dataset in a folder. Raises InputError if its records cannot be told apart."""
-        stored, windows = StoredDataset.of(folder, manifest), windows_of(manifest)
+        stored, windows = StoredDataset.of(folder, manifest), window_info(manifest)
         if stored.is_packed:
             raise InputError(f"{folder} is packed, so a row is no record.", "Deduplicate before you pack.")
         if windows and not windows["are_in_order"]:
@@ -58,17 +58,19 @@ class ComparedDataset:
         eos_id = manifest["eos_id"] if manifest["has_separator"] else None
         stride = windows["stride"] if windows else 0
         lacks_special_tokens = bool(manifest["settings"].get("no_special_tokens"))
-        return cls(stored, first_row, eos_id, stride, bool(windows), lacks_special_tokens, joins_columns(manifest))
+        return cls(
+            stored, first_row, eos_id, stride, bool(windows), lacks_special_tokens, may_share_boilerplate(manifest)
+        )
 
     @property
     def text_columns(self) -> list[Column]:
         """The columns that are compared."""
-        return [column for column in self.stored.columns if column.role in (Role.IDS, Role.TARGET)]
+        return [column for column in self.stored.columns if column.role in (ColumnRole.IDS, ColumnRole.TARGET)]
 
     @property
     def class_columns(self) -> list[Column]:
         """The column of `--label` or `--word-labels`, if there is one."""
-        role = Role.LABELS if self.stored.objective is Objective.WORD_LABELS else Role.RECORD
+        role = ColumnRole.LABELS if self.stored.objective is Objective.WORD_LABELS else ColumnRole.RECORD
         made = (column for column in self.stored.columns if column.name not in self.stored.kept)
         return [column for column in made if column.name == LABELS.name and column.role is role]
 
@@ -98,7 +100,7 @@ class ComparedDataset:
                     rows = rows[starts[-1] :]
                     yield from filter(len, [release()])
                 begun.append(rows)
-                require_for_reading(memory, sum(part.nbytes for part in begun))
+                require_read_memory(memory, sum(part.nbytes for part in begun))
         if begun:
             yield release()
 
@@ -123,18 +125,18 @@ class ComparedDataset:
         """Each row's one label, or a label for each id of its `text`."""
         if not pa.types.is_list(rows[LABELS.name].type):
             return Tokens(rows[LABELS.name].to_numpy(), np.arange(len(rows) + 1))
-        labels = tokens_of(rows[LABELS.name])
+        labels = tokens_from_arrow(rows[LABELS.name])
         for mask in self.stored.mask_columns.values():
-            labels = labels.where(tokens_of(rows[mask]).ids != 0)
+            labels = labels.where(tokens_from_arrow(rows[mask]).ids != 0)
         return TokenValues(labels).sliced(np.zeros(len(rows), np.int64), text.lengths.astype(np.int64)).tokens
 
     def _strip_padding(self, rows: pa.RecordBatch, column: Column) -> Tokens:
-        tokens = tokens_of(rows[column.name])
+        tokens = tokens_from_arrow(rows[column.name])
         if not self.stored.is_padded:
             return tokens
-        if column.role is Role.TARGET:
+        if column.role is ColumnRole.TARGET:
             return tokens.where(tokens.ids != IGNORED_LABEL)
-        return tokens.where(tokens_of(rows[self.stored.mask_columns[column.name]]).ids != 0)
+        return tokens.where(tokens_from_arrow(rows[self.stored.mask_columns[column.name]]).ids != 0)
 
 
 def find_record_borders(rows: pa.RecordBatch) -> Ints:
@@ -144,7 +146,7 @@ def find_record_borders(rows: pa.RecordBatch) -> Ints:
     return np.append(np.flatnonzero(rows[CONTINUES].to_numpy() == 0), len(rows))
 
 
-def joins_columns(manifest: Manifest) -> bool:
+def may_share_boilerplate(manifest: Manifest) -> bool:
     """Whether a text may have a part that records share, with nothing in its ids to show where that ends.
 
     It may if it is a pair, if it is labelled and made of several columns, or if its template has a shingle of its own.

@@ -11,9 +11,9 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.dataset.decode import batches_of
-from tokenmill.tasks.dataset.locate import output_of
-from tokenmill.tasks.dataset.manifest import SamplePair
+from tokenmill.tasks.dataset.decode import read_batches
+from tokenmill.tasks.dataset.locate import output_root
+from tokenmill.tasks.dataset.manifest import DuplicateSample
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.profile import SHOWN_ROWS, SHOWN_TOKENS
 from tokenmill.tasks.dataset.receipts import Receipt
@@ -90,7 +90,7 @@ class RemovedDuplicates:
                     line = {"row": row - source.first_row, "duplicate_of": first - home.first_row}
                     yield orjson.dumps(line if home is source else line | {"against": names[home.first_row]})
 
-    def sample(self, memory: TaskMemory, report: ReportProgress) -> list[SamplePair]:
+    def sample(self, memory: TaskMemory, report: ReportProgress) -> list[DuplicateSample]:
         """A few pairs, at even steps through the list."""
         count = sum(part["bytes"] for part in self.parts) // PAIR_BYTES
         wanted = np.unique(np.arange(SHOWN_ROWS) * count // SHOWN_ROWS)
@@ -110,11 +110,11 @@ class RemovedDuplicates:
         return self.datasets[bisect_right(self.datasets, row, key=attrgetter("first_row")) - 1]
 
     def _get_against_name(self, dataset: ComparedDataset) -> str | None:
-        return None if dataset is self.datasets[-1] else str(output_of(dataset.stored.folder))
+        return None if dataset is self.datasets[-1] else str(output_root(dataset.stored.folder))
 
-    def _build_sample_pair(self, row: int, first: int) -> SamplePair:
+    def _build_sample_pair(self, row: int, first: int) -> DuplicateSample:
         source, home = self.datasets[-1], self._find_dataset(first)
-        return SamplePair(
+        return DuplicateSample(
             row=row - source.first_row,
             ids=_read_first_ids(source, row),
             duplicate_of=first - home.first_row,
@@ -124,6 +124,6 @@ class RemovedDuplicates:
 
 
 def _read_first_ids(dataset: ComparedDataset, row: int) -> list[int]:
-    rows = next(batches_of(dataset.stored.folder, row - dataset.first_row))
+    rows = next(read_batches(dataset.stored.folder, row - dataset.first_row))
     starts = [tokens.ids[:SHOWN_TOKENS] for tokens in dataset.extract_texts(rows[:1])]
     return list(np.concatenate(starts)[:SHOWN_TOKENS].tolist())

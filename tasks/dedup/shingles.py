@@ -16,9 +16,9 @@ import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints, Tokens, offsets_of, string_buffers
-from tokenmill.tasks.common.hashing import scrambled
-from tokenmill.tasks.encode.config import bytes_of
+from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, Tokens, lengths_to_offsets, string_buffers
+from tokenmill.tasks.common.hashing import splitmix64
+from tokenmill.tasks.encode.config import byte_level_to_bytes
 
 TOKENIZER_LOADING_COST = 14  # for each byte of `tokenizer.json`, as Python objects
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -90,11 +90,11 @@ def _token_to_bytes(token: str, model: Mapping[str, Any], is_byte_level: bool, i
     starts_word = not token.startswith(prefix) if prefix else not (is_joined or is_byte_level or suffix)
     ends_word = bool(suffix) and token.endswith(suffix)
     token = token.removeprefix(prefix).removesuffix(suffix)
-    data = (is_byte_level and bytes_of(token)) or token.replace(METASPACE, " ").encode()
+    data = (is_byte_level and byte_level_to_bytes(token)) or token.replace(METASPACE, " ").encode()
     return b" " * starts_word + data + b" " * ends_word
 
 
-def hash_shingles(texts: Sequence[str], has_segments: Flags, *, splits_lines: bool) -> tuple[Tokens, Ints]:
+def hash_shingles(texts: Sequence[str], has_segments: Bools, *, splits_lines: bool) -> tuple[Tokens, Ints]:
     """A 64-bit hash for each 5-gram of each text, and one for the segment that each of them starts in.
 
     A text of one to four words is a single shingle. A segment's hash is odd, and is 0 in a text that has no segments.
@@ -102,9 +102,9 @@ def hash_shingles(texts: Sequence[str], has_segments: Flags, *, splits_lines: bo
     folded = [f"{SEGMENT_END}{text.casefold()}" for text in texts]
     chars = np.frombuffer("".join(folded).encode("utf-32-le"), np.uint32)
     word_hashes, word_starts = _hash_words(chars)
-    words = Tokens(word_hashes, np.searchsorted(word_starts, offsets_of(list(map(len, folded)))))
+    words = Tokens(word_hashes, np.searchsorted(word_starts, lengths_to_offsets(list(map(len, folded)))))
     counts = np.where(words.lengths > 0, np.maximum(words.lengths - SHINGLE_WORDS + 1, 1), 0)
-    offsets = offsets_of(counts)
+    offsets = lengths_to_offsets(counts)
     # Zeros go after each text, so that a short one's shingle takes no word of the next.
     padded = np.insert(words.ids, np.repeat(words.offsets[1:], SHINGLE_WORDS - 1), 0)
     text_starts = words.offsets[:-1] + (SHINGLE_WORDS - 1) * np.arange(len(texts))
@@ -118,7 +118,7 @@ def hash_shingles(texts: Sequence[str], has_segments: Flags, *, splits_lines: bo
         first_words = np.arange(offsets[-1]) + np.repeat(words.offsets[:-1] - offsets[:-1], counts)
         segments = _hash_segments(word_hashes, np.searchsorted(ends, word_starts))[first_words]
         segments *= np.repeat(has_segments, counts)
-    return Tokens(scrambled(hashes), offsets), segments
+    return Tokens(splitmix64(hashes), offsets), segments
 
 
 def count_words(text: str) -> int:
@@ -131,7 +131,7 @@ def _hash_segments(words: NDArray[np.uint64], segment_numbers: Ints) -> NDArray[
     starts = np.flatnonzero(np.diff(segment_numbers, prepend=-1))
     lengths = np.diff(starts, append=len(words))
     places = np.arange(len(words)) - np.repeat(starts, lengths)
-    return np.repeat(np.add.reduceat(scrambled(words + places.astype(np.uint64)), starts) | np.uint64(1), lengths)
+    return np.repeat(np.add.reduceat(splitmix64(words + places.astype(np.uint64)), starts) | np.uint64(1), lengths)
 
 
 def _hash_words(chars: Ints) -> tuple[NDArray[np.uint64], Ints]:
@@ -145,12 +145,12 @@ def _hash_words(chars: Ints) -> tuple[NDArray[np.uint64], Ints]:
     places: Ints = np.arange(first, len(chars)) - np.repeat(starts, np.diff(starts, append=len(chars)))
     terms = _hash_multipliers().take(places & (HASHED_PLACES - 1))
     terms *= (chars[first:] + 1) * (kinds[first:] != SPACE)
-    return scrambled(np.add.reduceat(terms, starts - first)), starts
+    return splitmix64(np.add.reduceat(terms, starts - first)), starts
 
 
 @cache
 def _hash_multipliers() -> NDArray[np.uint64]:
-    return scrambled(np.arange(HASHED_PLACES)) | np.uint64(1)
+    return splitmix64(np.arange(HASHED_PLACES)) | np.uint64(1)
 
 
 @cache

@@ -16,8 +16,8 @@ from typing import IO, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Flags, Ints, Tokens, gathered, offsets_of
-from tokenmill.tasks.common.hashing import scrambled
+from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, gather_ranges, lengths_to_offsets
+from tokenmill.tasks.common.hashing import splitmix64
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import format_bytes
 from tokenmill.tasks.dataset.parts import Part, open_part
@@ -58,16 +58,16 @@ def serialize_sketches(hashes: Hashes, fields: Sequence[Tokens]) -> Tokens:
     heads = np.column_stack([hashes, np.column_stack(sizes).astype(np.uint64)])
     pieces = [Tokens(heads.ravel(), np.arange(count + 1) * heads.shape[1]), *fields]
     lengths = np.column_stack([piece.lengths for piece in pieces])
-    starts = np.column_stack([piece.offsets[:-1] for piece in pieces]) + offsets_of(lengths.sum(axis=0))[:-1]
-    values = gathered(np.concatenate([piece.ids for piece in pieces]), starts.ravel(), lengths.ravel())
-    return Tokens(values, offsets_of(lengths.sum(axis=1)))
+    starts = np.column_stack([piece.offsets[:-1] for piece in pieces]) + lengths_to_offsets(lengths.sum(axis=0))[:-1]
+    values = gather_ranges(np.concatenate([piece.ids for piece in pieces]), starts.ravel(), lengths.ravel())
+    return Tokens(values, lengths_to_offsets(lengths.sum(axis=1)))
 
 
 def pack_sketch_items(records: Ints, shingles: Ints, segments: Ints) -> Hashes:
     """Make an item of each shingle, from its record's number, its hash and its segment's hash."""
     items = records.astype(np.uint64) << np.uint64(RECORD_SHIFT)
     # Other bits than those of the MinHash values, so that a collision which links two records does not also pass them.
-    items |= scrambled(shingles) >> np.uint64(64 - SHINGLE_BITS) << np.uint64(SEGMENT_BITS)
+    items |= splitmix64(shingles) >> np.uint64(64 - SHINGLE_BITS) << np.uint64(SEGMENT_BITS)
     items |= segments.astype(np.uint64, copy=False) & np.uint64(SEGMENT_MASK)
     return items
 
@@ -108,7 +108,7 @@ def estimate_jaccard(one: Hashes, other: Hashes, most_shared: float = inf) -> fl
     return shared / (shared + differing)
 
 
-def _differs_from_previous(ordered: Ints) -> Flags:
+def _differs_from_previous(ordered: Ints) -> Bools:
     is_new = np.ones(len(ordered), np.bool_)
     is_new[1:] = ordered[1:] != ordered[:-1]
     return is_new
@@ -118,10 +118,10 @@ def _count_distinct(ordered: Ints) -> int:
     return int(np.count_nonzero(_differs_from_previous(ordered)))
 
 
-def _is_in_sorted(values: Ints, ordered: Ints) -> Flags:
+def _is_in_sorted(values: Ints, ordered: Ints) -> Bools:
     if not len(ordered):
         return np.zeros(len(values), np.bool_)
-    is_among: Flags = ordered.take(ordered.searchsorted(values), mode="clip") == values
+    is_among: Bools = ordered.take(ordered.searchsorted(values), mode="clip") == values
     return is_among
 
 

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, offsets_of, tokens_of
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.arrays import Ints, lengths_to_offsets, tokens_from_arrow
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.dataset.parts import Sink, new_sink
+from tokenmill.tasks.dataset.parts import HashingSink, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import Shard, ShardEntry, shard_name
 from tokenmill.tasks.dataset.stored import StoredDataset
@@ -102,7 +102,7 @@ def export_shards(
 
 
 def _read_ids(
-    source: StoredDataset, partition: ShardRange, lengths: Sink, memory: TaskMemory, report: ReportProgress
+    source: StoredDataset, partition: ShardRange, lengths: HashingSink, memory: TaskMemory, report: ReportProgress
 ) -> Iterator[Ints]:
     """The ids, a row group at a time. The length of each row is written to `lengths`."""
     done_bytes = 0
@@ -111,7 +111,7 @@ def _read_ids(
         report(done_bytes + shard_bytes, tokens)
 
     def ids_in(rows: pa.RecordBatch) -> Ints:
-        tokens = tokens_of(rows[INPUT_IDS.name])
+        tokens = tokens_from_arrow(rows[INPUT_IDS.name])
         lengths.write(tokens.lengths.astype("<i4").data)
         return tokens.ids
 
@@ -126,7 +126,7 @@ def _write_file(output: Folder, partition: ShardRange, suffix: str, blocks: Iter
             sink.write(block if isinstance(block, bytes) else block.data)
             del block  # it may be one long row, and the next may be another
     checksums = [shard["sha256"] for shard in partition.shards]
-    stem = checksums[0] if len(checksums) == 1 else digest_of(checksums)
+    stem = checksums[0] if len(checksums) == 1 else stable_hash(checksums)
     file = Shard(rows=0, tokens=0, bytes=sink.size, sha256=sink.digest.hexdigest(), ending=stem[:16] + suffix)
     output.move(sink.name, shard_name(partition.index, 0, file))
     return file
@@ -135,7 +135,7 @@ def _write_file(output: Folder, partition: ShardRange, suffix: str, blocks: Iter
 def _accumulate_offsets(lengths: Iterable[Ints]) -> Iterator[Ints]:
     start = 0
     for part in lengths:
-        yield (bounds := (start + offsets_of(part)).astype("<i8"))
+        yield (bounds := (start + lengths_to_offsets(part)).astype("<i8"))
         start = bounds[-1]
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, cut_by_weight, gathered, offsets_of, tokens_of
+from tokenmill.tasks.common.arrays import Ints, gather_ranges, lengths_to_offsets, split_by_weight, tokens_from_arrow
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import MB
@@ -19,7 +19,7 @@ from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
-from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, IGNORED_LABEL, INPUT_IDS, Column, Objective, Role
+from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, IGNORED_LABEL, INPUT_IDS, Column, ColumnRole, Objective
 from tokenmill.tasks.shape.rows import BATCH_BYTES
 
 POOL_BYTES = 40 * MB  # of ids, among which best fit chooses at a time. They are held twice while they are joined.
@@ -63,7 +63,7 @@ def plan_partitions(shards: Sequence[ShardEntry], settings: PackSettings) -> Ite
     """The partitions. Shards that are added at the end leave all but the last as they were."""
     if settings.strategy == "best-fit":
         weights = [sum(size + DOCUMENT_BYTES * rows for rows, size in shard["row_groups"]) for shard in shards]
-        for index, (start, end) in enumerate(cut_by_weight(np.array(weights), 4 * POOL_BYTES)):
+        for index, (start, end) in enumerate(split_by_weight(np.array(weights), 4 * POOL_BYTES)):
             yield ShardRange(index, tuple(shards[start:end]), sum(shard["bytes"] for shard in shards[start:end]))
         return
     # A partition writes the rows that start in its shard, and reads on to finish the last.
@@ -89,7 +89,7 @@ def pack_shards(
     def documents_in(shards: Iterable[ShardEntry], *, is_own: bool = True) -> Iterator[Documents]:
         for shard in shards:
             for rows in spec.source.groups(shard, memory, report, names):
-                ids = tokens_of(rows[INPUT_IDS.name])
+                ids = tokens_from_arrow(rows[INPUT_IDS.name])
                 if spec.source.objective is Objective.MASKED and (longest := int(ids.lengths.max())) > settings.length:
                     raise InputError(
                         f"{spec.source.folder}/{shard['name']} has a row of {longest:,} tokens, and packing never cuts "
@@ -98,7 +98,7 @@ def pack_shards(
                     )
                 if is_own:
                     seen.update(records=len(rows), empty=int(np.sum(ids.lengths == 0)))
-                yield Documents({name: tokens_of(rows[name]).ids for name in names}, ids.offsets)
+                yield Documents({name: tokens_from_arrow(rows[name]).ids for name in names}, ids.offsets)
 
     batches: Iterator[pa.RecordBatch]
     if settings.strategy == "best-fit":
@@ -116,7 +116,7 @@ def pack_shards(
 
 def _concatenate_documents(parts: Sequence[Documents]) -> Documents:
     values = {name: np.concatenate([part.values[name] for part in parts]) for name in parts[0].values}
-    return Documents(values, offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])))
+    return Documents(values, lengths_to_offsets(np.concatenate([np.diff(part.offsets) for part in parts])))
 
 
 def _take_first_tokens(groups: Iterator[Documents], count: int) -> Iterator[Documents]:
@@ -177,8 +177,10 @@ def _gather_into_pools(groups: Iterable[Documents]) -> Iterator[Documents]:
 
 def _pack_pool(columns: Sequence[Column], length: int, pool: Documents) -> Iterator[pa.RecordBatch]:
     for starts, lengths, rows in pack_best_fit(pool.offsets, length, _rows_per_batch(length)):
-        values = {name: gathered(flat, starts, lengths) for name, flat in pool.values.items()}
-        yield _build_packed_batch(columns, Documents(values, offsets_of(lengths)), offsets_of(np.bincount(rows)))
+        values = {name: gather_ranges(flat, starts, lengths) for name, flat in pool.values.items()}
+        yield _build_packed_batch(
+            columns, Documents(values, lengths_to_offsets(lengths)), lengths_to_offsets(np.bincount(rows))
+        )
 
 
 def _build_packed_batch(columns: Sequence[Column], documents: Documents, bounds: Ints) -> pa.RecordBatch:
@@ -186,14 +188,14 @@ def _build_packed_batch(columns: Sequence[Column], documents: Documents, bounds:
     offsets = documents.offsets[bounds].astype(np.int32)
 
     def array_of(column: Column) -> pa.Array:
-        if column.role is Role.LABELS:
+        if column.role is ColumnRole.LABELS:
             # A model would otherwise learn to predict a document's first token from the document before it.
             labels = documents.values[column.name].copy()
             labels[np.delete(documents.offsets, bounds)] = IGNORED_LABEL
             return pa.ListArray.from_arrays(offsets, labels)
         if column.is_per_token:
             return pa.ListArray.from_arrays(offsets, documents.values[column.name])
-        if column.role is Role.DOCUMENTS:
+        if column.role is ColumnRole.DOCUMENTS:
             return pa.ListArray.from_arrays(bounds.astype(np.int32), np.diff(documents.offsets))
         return pa.array(np.diff(offsets))
 
@@ -218,7 +220,7 @@ def pack_best_fit(offsets: Ints, capacity: int, rows_at_once: int) -> Iterator[P
     listed = _sort_in_row_order(_place_partial_pieces(offsets, capacity))
     # What the listed pieces leave out are full rows. Each of those is found by how many such rows come before it.
     by_start = np.argsort(listed.starts)
-    listed_tokens = offsets_of(listed.lengths[by_start])
+    listed_tokens = lengths_to_offsets(listed.lengths[by_start])
     full_before = (listed.starts[by_start] - listed_tokens[:-1]) // capacity
     _, firsts = np.unique(listed.rows, return_index=True)
     ranks = np.searchsorted(listed.starts[by_start], listed.starts[firsts])
@@ -283,7 +285,7 @@ def _place_partial_pieces(offsets: Ints, capacity: int) -> PlacedPieces:
 def _choose_rows_to_cut(offsets: Ints, capacity: int, most: int) -> Ints:
     """The starts of up to `most` full rows, at even steps through those of the documents that are over a row long."""
     sizes = np.diff(offsets)
-    firsts = offsets_of(np.where(sizes > capacity, sizes // capacity, 0))
+    firsts = lengths_to_offsets(np.where(sizes > capacity, sizes // capacity, 0))
     count = max(min(most, int(firsts[-1])), 0)
     chosen = np.arange(count) * firsts[-1] // max(count, 1)
     documents = np.searchsorted(firsts, chosen, "right") - 1

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, cell_sizes, cut_by_weight
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.arrays import Ints, cell_sizes, split_by_weight
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import KeySalt, Receipt, write_receipt
 from tokenmill.tasks.dataset.shards import Shard, ShardEntry, write_shards
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.shape.columns import trained_tokens_in
+from tokenmill.tasks.shape.columns import count_trained_tokens
 from tokenmill.tasks.shape.rows import BATCH_BYTES
 
 # What a receipt gives as its input. The source's path would go stale, since a receipt is reused for equal shards.
@@ -59,7 +59,7 @@ class DeriveSpec:
 
     def key(self, *facts: object) -> str:
         """A receipt's key: a hash of these facts and of all else that decides the output."""
-        return digest_of(*self.salt, self.partition_size, self.context, *facts)
+        return stable_hash(*self.salt, self.partition_size, self.context, *facts)
 
     def key_of(self, partition: ShardRange) -> str:
         """The key of a shard range's receipt, which follows from the content of its shards."""
@@ -75,7 +75,7 @@ class DeriveSpec:
 
         def counted(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
             if self.source.objective:
-                counts["trained_tokens"] += trained_tokens_in(rows, self.source.objective)
+                counts["trained_tokens"] += count_trained_tokens(rows, self.source.objective)
             return rows, self.source.tokens_in(rows)
 
         shards = write_shards(self.output, index, schema, map(counted, batches), 2 * self.partition_size)
@@ -116,10 +116,10 @@ def map_shard(
     return spec.receipt(spec.key_of(partition), partition.size, written)
 
 
-def in_batches(rows: pa.RecordBatch, order: Ints) -> Iterator[pa.RecordBatch]:
+def take_in_batches(rows: pa.RecordBatch, order: Ints) -> Iterator[pa.RecordBatch]:
     """Some rows in this order, in batches for writing. A long row is a batch by itself, and is not copied."""
     sizes = sum(map(cell_sizes, rows.columns), np.zeros(len(rows), np.int64))
-    for start, end in cut_by_weight(sizes[order], BATCH_BYTES):
+    for start, end in split_by_weight(sizes[order], BATCH_BYTES):
         yield rows.take(order[start:end]) if end - start > 1 else rows.slice(order[start], 1)
 
 

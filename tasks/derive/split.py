@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import tokens_of
+from tokenmill.tasks.common.arrays import tokens_from_arrow
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import digest_of, hash_rows, scrambled
+from tokenmill.tasks.common.hashing import hash_rows, splitmix64, stable_hash
 from tokenmill.tasks.dataset.shards import RECORD
 
 REST = "train"
@@ -44,7 +44,7 @@ def plan_split_shares(fractions: Mapping[str, float], seed: int, earlier_splits:
         )
     draws, left = list[tuple[int, float]](), 1.0
     for name in others:
-        draws.append((int(digest_of(seed, earlier_splits, name)[:16], 16), fractions[name] / left))
+        draws.append((int(stable_hash(seed, earlier_splits, name)[:16], 16), fractions[name] / left))
         left -= fractions[name]
     return {REST: SplitShare(tuple(draws), is_rest=True)} | {
         name: SplitShare(tuple(draws[:n])) for n, name in enumerate(others, 1)
@@ -56,9 +56,9 @@ def select_split_rows(share: SplitShare, id_columns: Sequence[str], rows: pa.Rec
     if RECORD in rows.schema.names:
         hashes = rows[RECORD].to_numpy()
     else:  # the rows of a mixture
-        hashes = hash_rows([tokens_of(rows[name]) for name in id_columns])
+        hashes = hash_rows([tokens_from_arrow(rows[name]) for name in id_columns])
     left = np.ones(len(rows), np.bool_)
     for seed, chance in share.draws:
-        drawn = left & ((scrambled(hashes, seed) >> 11) / 2**53 < chance)
+        drawn = left & ((splitmix64(hashes, seed) >> 11) / 2**53 < chance)
         left &= ~drawn
     return rows.filter(left if share.is_rest else drawn)

@@ -9,10 +9,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.common.arrays import Ints, Tokens, TokenValues
+from tokenmill.tasks.common.errors import Fault
 from tokenmill.tasks.common.memory import TaskMemory
-from tokenmill.tasks.encode.aligner import TextAligner
-from tokenmill.tasks.encode.alignment import END, ENDS, REPORTED_ENDS, REPORTED_STARTS, START, STARTS, WORD, WORDS
-from tokenmill.tasks.encode.protocol import SequenceEncoder
+from tokenmill.tasks.encode.encoder import TextAligner
+from tokenmill.tasks.encode.protocol import (
+    END,
+    ENDS,
+    REPORTED_ENDS,
+    REPORTED_STARTS,
+    START,
+    STARTS,
+    WORD,
+    WORDS,
+    SequenceEncoder,
+)
 from tokenmill.tasks.encode.tokenizer_info import NO_ENGINE, TokenizerInfo
 
 IDS_COUNTED_AT_ONCE = 2**20  # at a time
@@ -26,7 +36,7 @@ class BatchEncoder:
     encoder: SequenceEncoder
     memory: TaskMemory
     counts: Counter[str]  # of the whole partition
-    refused: dict[int, str] = field(default_factory=dict)  # for each bad record, the cause and the remedy
+    refused: dict[int, Fault] = field(default_factory=dict)  # for each bad record, the cause and the remedy
 
     def encode(self, array: pa.Array, *, rows: Ints | None = None, may_spell_special: bool = False) -> TokenValues:
         """Encode each item without special tokens, and align it if the run needs offsets.
@@ -38,7 +48,7 @@ class BatchEncoder:
             aligned, refused = self.encoder.align(array, self.tokenizer_info.dtype, self.memory)
             tokens, alignment = aligned
             values = {STARTS: alignment[:, START], ENDS: alignment[:, END], WORDS: alignment[:, WORD]}
-            values[REPORTED_STARTS], values[REPORTED_ENDS] = self.encoder.reported_offsets(array, aligned).T
+            values[REPORTED_STARTS], values[REPORTED_ENDS] = self.encoder.trim_offsets(array, aligned).T
         else:
             tokens, refused = self.encoder.encode(array, self.tokenizer_info.dtype, self.memory)
         self.refused |= refused if rows is None else {int(rows[item]): cause for item, cause in refused.items()}
@@ -75,7 +85,9 @@ class BatchEncoder:
         is_padded = (tokens.ids[starts + steps] == pad_id).all(1) | (tokens.ids[ends - 1 - steps] == pad_id).all(1)
         for row in rows[is_padded].tolist():
             cause = f"the ids are padded with {pad_id}, which a model would take for text"
-            self.refused.setdefault(row, f"{cause}. Cut the padding off, as a --map function can, and pad with --pad")
+            self.refused.setdefault(
+                row, Fault(cause, "Cut the padding off, as a --map function can, and pad with --pad")
+            )
 
 
 def _count_occurrences(wanted: Sequence[int], ids: Ints) -> int:

@@ -85,7 +85,7 @@ def compiling_notice() -> str:
 
 
 @contextmanager
-def compiling(kernels: object) -> Iterator[None]:
+def compile_lock(kernels: object) -> Iterator[None]:
     """Hold this machine's compile lock for the block, unless these kernels are cached already.
 
     Of the workers that start together on a machine, one compiles, and the others wait and load its work.

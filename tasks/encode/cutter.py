@@ -16,8 +16,14 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from tokenmill.tasks.common.units import KiB, MiB
-from tokenmill.tasks.encode.config import SPLIT_PATTERNS, Config, added_spellings, list_pre_tokenizers, steps_of
-from tokenmill.tasks.encode.reference import build_pre_tokenizer, vanishing_tokens
+from tokenmill.tasks.encode.config import (
+    SPLIT_PATTERNS,
+    TokenizerJson,
+    flatten_steps,
+    group_added_tokens,
+    list_pre_tokenizers,
+)
+from tokenmill.tasks.encode.reference import build_pre_tokenizer, find_tokens_normalized_away
 from tokenmill.tasks.encode.regex.parse import UnsupportedPattern
 from tokenmill.tasks.encode.regex.split_rules import SplitRule, build_split_rule
 
@@ -50,7 +56,7 @@ class NoSafeCutError(Exception):
     """A stretch of the text is over the limit and has no safe cut."""
 
 
-def _is_local_normalizer(step: Config) -> bool:
+def _is_local_normalizer(step: TokenizerJson) -> bool:
     match step:
         case {"type": "Replace", "pattern": {"String": str(literal)}}:
             return len(literal) == 1 or set(literal) <= set(" '`")  # runs of these are never cut
@@ -59,7 +65,7 @@ def _is_local_normalizer(step: Config) -> bool:
     return step["type"] in LOCAL_NORMALIZERS
 
 
-def _is_local_splitter(step: Config) -> bool:
+def _is_local_splitter(step: TokenizerJson) -> bool:
     if not (rule := build_split_rule(step)):
         return step["type"] in LOCAL_SPLITTERS
     try:
@@ -83,19 +89,19 @@ def _may_start_piece(char: str) -> bool:
     return char in " \t\r\n" or "\u4e00" <= char <= "\u9fff" or unicodedata.category(char)[0] in "PS"
 
 
-def _joins_punctuation_to_words(step: Config) -> bool:
+def _joins_punctuation_to_words(step: TokenizerJson) -> bool:
     """Whether a step keeps the matches of Llama 3's pattern or its kin, in which a sign can lead a word of letters."""
     patterns = [{"Regex": SPLIT_PATTERNS[name]} for name in ("llama3", "qwen", "o200k")]
     keeps_matches = (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True))
     return keeps_matches and step["pattern"] in patterns
 
 
-def had_unsafe_cuts(config: Config) -> bool:
+def had_unsafe_cuts(config: TokenizerJson) -> bool:
     """Whether an earlier release could cut where it changed the ids, which took one of these combinations of steps."""
-    splitters = steps_of(config["pre_tokenizer"])
+    splitters = flatten_steps(config["pre_tokenizer"])
     plain_bytes = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
     active = [step for step in splitters if not plain_bytes.items() <= step.items()]
-    normalizers = steps_of(config["normalizer"])
+    normalizers = flatten_steps(config["normalizer"])
     has_prefix = any(step["type"] == "Prepend" for step in normalizers)
     joins_spaces = any("Regex" in step.get("pattern", ()) for step in normalizers)
     return (has_prefix and joins_spaces) or (
@@ -103,23 +109,23 @@ def had_unsafe_cuts(config: Config) -> bool:
     )
 
 
-class Cutter:
+class TextCutter:
     """Finds cuts about every `piece_bytes` that are safe for one tokenizer."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, piece_bytes: int = PIECE_BYTES) -> None:
+    def __init__(self, config: TokenizerJson, tokenizer: Tokenizer, piece_bytes: int = PIECE_BYTES) -> None:
         self.piece_bytes = piece_bytes
         self._normalizer, self._splitter = tokenizer.normalizer, tokenizer.pre_tokenizer
         self._splitters = splitters = list_pre_tokenizers(config)
-        self._has_only_local_steps = all(map(_is_local_normalizer, steps_of(config["normalizer"])))
+        self._has_only_local_steps = all(map(_is_local_normalizer, flatten_steps(config["normalizer"])))
         self._has_only_local_steps &= all(map(_is_local_splitter, splitters))
-        self._has_only_local_steps &= not vanishing_tokens(config)  # such a token matches at every place
+        self._has_only_local_steps &= not find_tokens_normalized_away(config)  # such a token matches at every place
         # Each spelling ends in NUL here, so one search finds both a token that spans a cut and one that ends there.
         self._added_tokens = "".join(
-            f"{token}\0" for group in added_spellings(config, self._normalizer) for token in group
+            f"{token}\0" for group in group_added_tokens(config, self._normalizer) for token in group
         )
         self._bpe_tokens = _join_plain_bpe_vocab(config["model"], splitters)
 
-    def cuts(self, text: memoryview, longest: int = LONGEST_STRETCH_BYTES) -> list[tuple[int, int]]:
+    def find_cuts(self, text: memoryview, longest: int = LONGEST_STRETCH_BYTES) -> list[tuple[int, int]]:
         """Find the safe cuts of a text, each as the start and the end of the character before it.
 
         Raises Uncuttable if the text runs for more than `longest` bytes without one.
@@ -204,7 +210,7 @@ def _pre_tokenize(pre_tokenizer: Any, text: str) -> list[str]:
     return [word for word, _ in pre_tokenizer.pre_tokenize_str(text)]
 
 
-def _join_plain_bpe_vocab(model: Config, splitters: list[Config]) -> str:
+def _join_plain_bpe_vocab(model: TokenizerJson, splitters: list[TokenizerJson]) -> str:
     """Join the vocabulary with NULs for searching, if the model is a BPE that ignores word edges. Else return ""."""
     marks_edges = any(model.get(key) for key in ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"))
     has_pattern = any(step.get("use_regex") or "Regex" in step.get("pattern", ()) for step in splitters)

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Tokens, tokens_of
+from tokenmill.tasks.common.arrays import Tokens, tokens_from_arrow
+from tokenmill.tasks.common.errors import Fault
 from tokenmill.tasks.common.memory import UNLIMITED, TaskMemory, thread_cached
-from tokenmill.tasks.encode.aligner import TextAligner
-from tokenmill.tasks.encode.encoder import TextEncoder
+from tokenmill.tasks.encode.encoder import TextAligner, TextEncoder
 from tokenmill.tasks.encode.protocol import EncodeResult, SequenceEncoder, drop_last_id
 from tokenmill.tasks.encode.tokenizer_info import NO_ENGINE, TokenizerInfo
 
 
-def encoder_for(
+def get_cached_encoder(
     info: TokenizerInfo, read_tokenizer: Callable[[], bytes], memory: TaskMemory = UNLIMITED
 ) -> SequenceEncoder:
     """This thread's encoder. `read_tokenizer` gives `tokenizer.json`, and is called only if one has to be built."""
@@ -39,12 +39,14 @@ class GivenIdsEncoder:
 
     def encode(self, sequences: pa.ListArray, dtype: str, memory: TaskMemory) -> EncodeResult:
         """Convert the ids to `dtype`, and refuse the rows that have one outside the vocabulary."""
-        tokens = tokens_of(sequences)
+        tokens = tokens_from_arrow(sequences)
         places = np.flatnonzero((tokens.ids < 0) | (tokens.ids >= self.vocab_size))
         rows, firsts = np.unique(np.searchsorted(tokens.offsets, places, "right") - 1, return_index=True)
         refused = {
-            row: f"the id {token_id} is not in the vocabulary, whose ids run from 0 to {self.vocab_size - 1}. "
-            "Name the --tokenizer that made the ids"
+            row: Fault(
+                f"the id {token_id} is not in the vocabulary, whose ids run from 0 to {self.vocab_size - 1}",
+                "Name the --tokenizer that made the ids",
+            )
             for row, token_id in zip(rows.tolist(), tokens.ids[places[firsts]].tolist(), strict=True)
         }
         tokens = drop_last_id(tokens, self.appended_eos_id)

@@ -19,7 +19,7 @@ from tokenizers.implementations import BaseTokenizer
 from tokenmill.tasks.common.errors import InputError, NeedsOwnProcess, TokenmillError, tokenizer_errors
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.encode.cache import cache_folder
-from tokenmill.tasks.io.files import filesystem, is_local, redacted, storage_errors
+from tokenmill.tasks.io.files import filesystem, is_local, redact_credentials, storage_errors
 
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 TARGET_FILE = "target.json"  # a target's language and the ids around it. It is no part of the saved tokenizer.
@@ -50,18 +50,18 @@ HUB_FILES = ("tokenizer_config.json", "config.json")  # every tokenizer on the H
 Files = dict[str, bytes]
 
 
-def usual_token(role: str, specials: Container[str]) -> str | None:
+def guess_special_token(role: str, specials: Container[str]) -> str | None:
     """The special token that has a usual spelling for this role, or None unless there is exactly one."""
     usual = [token for token in USUAL_SPELLINGS[role] if token in specials]
     return usual[0] if len(usual) == 1 else None
 
 
-def name_of(tokenizer: Any) -> str | None:
+def get_tokenizer_name(tokenizer: Any) -> str | None:
     """The name or path by which a tokenizer was given, or None if it was given as an object."""
     return os.fspath(tokenizer) if isinstance(tokenizer, str | os.PathLike) else None
 
 
-def save_object(tokenizer: Any, folder: Path, *, with_target: bool = False) -> None:
+def save_tokenizer_object(tokenizer: Any, folder: Path, *, with_target: bool = False) -> None:
     """Save a `tokenizers.Tokenizer` or a transformers tokenizer, and leave it as it is."""
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not isinstance(backend, Tokenizer | BaseTokenizer):  # the latter is ByteLevelBPETokenizer and its kin
@@ -103,7 +103,7 @@ def _find_target_special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     return ids[: is_special.index(0)], ids[len(ids) - is_special[::-1].index(0) :]
 
 
-def save_named(
+def save_named_tokenizer(
     name: str,
     folder: Path,
     options: Mapping[str, Any],
@@ -119,11 +119,14 @@ def save_named(
     url = name.removeprefix("file://")
     if is_driver and not is_local(url):
         raise NeedsOwnProcess
-    path, name = Path(url).expanduser() if is_local(url) else _download_tokenizer(url, options, folder), redacted(name)
+    path, name = (
+        Path(url).expanduser() if is_local(url) else _download_tokenizer(url, options, folder),
+        redact_credentials(name),
+    )
     if path.is_file():
         with tokenizer_errors("not a tokenizer.json that we can read ({}).", REMEDY, f"{flag} {name}"):
             tokenizer = Tokenizer.from_file(str(path))
-        save_object(tokenizer, folder)
+        save_tokenizer_object(tokenizer, folder)
         return
     pretrained = _resolve_pretrained_name(name, path, flag)
     if files := read_cached_tokenizer(pretrained, with_target):
@@ -154,7 +157,7 @@ def _resolve_pretrained_name(name: str, path: Path, flag: str) -> str:
 def _save_pretrained(name: str, folder: Path, flag: str, *, with_target: bool, may_remember: bool) -> None:
     # A folder could change while it is being read.
     before = fingerprint_tokenizer(name) if os.path.isdir(name) else None
-    save_object(_load_auto_tokenizer(name, flag), folder, with_target=with_target)
+    save_tokenizer_object(_load_auto_tokenizer(name, flag), folder, with_target=with_target)
     if may_remember:
         paths = (folder / file for file in (TOKENIZER_FILE, CONFIG_FILE, EXTENDING_FILE, TARGET_FILE))
         files = {path.name: path.read_bytes() for path in paths if path.exists()}

@@ -1,19 +1,37 @@
-"""What an encoder provides."""
+"""What an encoder provides: ids, and each token's characters and word, on which offsets and loss masks rest."""
 
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Tokens, gathered, offsets_of
+from tokenmill.tasks.common.arrays import Ints, Tokens, gather_ranges, lengths_to_offsets
+from tokenmill.tasks.common.errors import Fault
 from tokenmill.tasks.common.memory import TaskMemory
+
+# The columns of an alignment, which has a row for each token. All three count from the start of the token's own text.
+START, END, WORD = range(3)
+UNSURE = -1  # as a START, where the compiled engine has to leave a text to the reference
+
+# The names of the values that come with a text's ids, beside `labels`. Reported offsets may leave out spaces.
+STARTS, ENDS, REPORTED_STARTS, REPORTED_ENDS = "starts", "ends", "reported_starts", "reported_ends"
+WORDS, IS_ADDED = "words", "is_added"
+
+NO_ALIGNMENT: Ints = np.empty((0, 3), np.int32)
+
+
+class AlignedTokens(NamedTuple):
+    """The ids of some texts, with their alignment if that was asked for."""
+
+    tokens: Tokens
+    alignment: Ints = NO_ALIGNMENT
 
 
 class EncodeResult(NamedTuple):
     """The ids of some sequences, with no special tokens around them."""
 
     tokens: Tokens
-    refused: dict[int, str]  # for each row that cannot be encoded, the cause and the remedy
+    refused: dict[int, Fault]  # for each row that cannot be encoded, the cause and the remedy
 
 
 class SequenceEncoder(Protocol):
@@ -29,4 +47,4 @@ def drop_last_id(tokens: Tokens, last_id: int | None) -> Tokens:
         return tokens
     has_it = (tokens.lengths > 0) & (tokens.ids[tokens.offsets[1:] - 1] == last_id)
     starts, lengths = tokens.offsets[:-1].astype(np.int64), (tokens.lengths - has_it).astype(np.int64)
-    return Tokens(gathered(tokens.ids, starts, lengths), offsets_of(lengths))
+    return Tokens(gather_ranges(tokens.ids, starts, lengths), lengths_to_offsets(lengths))

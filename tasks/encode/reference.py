@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers import AddedToken, Tokenizer, models
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints, Tokens, offsets_of
+from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, Tokens, lengths_to_offsets
 from tokenmill.tasks.common.errors import tokenizer_errors
-from tokenmill.tasks.encode.alignment import AlignedTokens
-from tokenmill.tasks.encode.config import Config, steps_of
+from tokenmill.tasks.encode.config import TokenizerJson, flatten_steps
+from tokenmill.tasks.encode.protocol import AlignedTokens
 
 EMPTY_MODEL = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
 
@@ -22,7 +22,7 @@ WHOLE_WORD_MODEL = {"type": "Unigram", "vocab": [["\0word\0", 0.0]], "unk_id": 0
 BPE_OPTIONS = ("unk_token", "end_of_word_suffix", "fuse_unk", "byte_fallback", "ignore_merges")
 
 
-def load_reference(config: Config) -> Tokenizer:
+def load_reference(config: TokenizerJson) -> Tokenizer:
     """Load a parsed `tokenizer.json` into `tokenizers`, with exactly the scores that were saved.
 
     The library's own parser is off by a bit in a quarter of a Unigram's scores, and that breaks ties between
@@ -38,19 +38,19 @@ def load_reference(config: Config) -> Tokenizer:
     return tokenizer
 
 
-def build_normalizer(steps: Sequence[Config]) -> Any:
+def build_normalizer(steps: Sequence[TokenizerJson]) -> Any:
     """The `tokenizers` normalizer that runs these steps in order."""
     normalizer = {"type": "Sequence", "normalizers": steps}
     return Tokenizer.from_buffer(orjson.dumps({"model": EMPTY_MODEL, "normalizer": normalizer})).normalizer
 
 
-def build_pre_tokenizer(steps: Sequence[Config]) -> Any:
+def build_pre_tokenizer(steps: Sequence[TokenizerJson]) -> Any:
     """The `tokenizers` pre-tokenizer that runs these steps in order."""
     pre_tokenizer = {"type": "Sequence", "pretokenizers": steps}
     return Tokenizer.from_buffer(orjson.dumps({"model": EMPTY_MODEL, "pre_tokenizer": pre_tokenizer})).pre_tokenizer
 
 
-def vanishing_tokens(config: Config) -> list[str]:
+def find_tokens_normalized_away(config: TokenizerJson) -> list[str]:
     """The added tokens that normalize to nothing.
 
     The library finds such a token between any two bytes. So it encodes ASCII a letter at a time, and fails on the rest.
@@ -58,19 +58,19 @@ def vanishing_tokens(config: Config) -> list[str]:
     tokens = [token["content"] for token in config["added_tokens"] if token["normalized"]]
     if not tokens:
         return []
-    normalizer = build_normalizer(steps_of(config["normalizer"]))
+    normalizer = build_normalizer(flatten_steps(config["normalizer"]))
     return [token for token in tokens if not normalizer.normalize_str(token)]
 
 
 class ReferenceEngine:
     """Encodes with the `tokenizers` library, from a parsed `tokenizer.json`."""
 
-    def __init__(self, config: Config, *, split_special: bool) -> None:
+    def __init__(self, config: TokenizerJson, *, split_special: bool) -> None:
         self._tokenizer = load_reference(config)
         self._tokenizer.encode_special_tokens = split_special
         self._tokenizer.post_processor = None  # it could trim the offsets
         self._remedy = "Check that its model has an unknown token."
-        if vanishing := vanishing_tokens(config):
+        if vanishing := find_tokens_normalized_away(config):
             self._remedy = f"Its added token {vanishing[0]!a} normalizes to nothing. Remove that token."
 
     def encode(self, data: Bytes, offsets: Ints) -> Tokens:
@@ -97,10 +97,10 @@ class ReferenceEngine:
 
 def _concatenate_ids(encodings: Sequence[Any]) -> Tokens:
     ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.uint32)
-    return Tokens(ids, offsets_of([len(encoding) for encoding in encodings]))
+    return Tokens(ids, lengths_to_offsets([len(encoding) for encoding in encodings]))
 
 
-def build_word_splitting_tokenizer(config: Config, *, split_special: bool = False) -> Tokenizer:
+def build_word_splitting_tokenizer(config: TokenizerJson, *, split_special: bool = False) -> Tokenizer:
     """Build a tokenizer with every step but the model, so that it gives whole words and added tokens."""
     tokenizer = Tokenizer.from_buffer(orjson.dumps({**config, "model": WHOLE_WORD_MODEL, "post_processor": None}))
     tokenizer.encode_special_tokens = split_special
@@ -115,7 +115,7 @@ class LowMemoryReference:
     tokenizer that the compiled engine covers.
     """
 
-    def __init__(self, config: Config, steps: Tokenizer) -> None:
+    def __init__(self, config: TokenizerJson, steps: Tokenizer) -> None:
         model = config["model"]
         self._steps = steps
         self._added = {steps.token_to_id(token["content"]): token["id"] for token in config["added_tokens"]}
@@ -147,9 +147,9 @@ class LowMemoryReference:
         spelled = pa.array(set(chain.from_iterable(map(self._list_candidate_tokens, spellings))), pa.string())
         return self._build_reduced_model(self._is_always_kept | np.asarray(pc.is_in(self._tokens, spelled)))
 
-    def _find_always_kept_tokens(self) -> Flags:
+    def _find_always_kept_tokens(self) -> Bools:
         """Mark the tokens that a text can get unspelled, and the one that sets a Unigram's unknown score."""
-        is_kept: Flags = np.array(pc.match_substring(self._tokens, "<0x"))
+        is_kept: Bools = np.array(pc.match_substring(self._tokens, "<0x"))
         if unknown := self._options.get("unk_token"):
             is_kept |= np.asarray(pc.match_substring(self._tokens, unknown))
         if self._options["type"] == "Unigram":
@@ -174,7 +174,7 @@ class LowMemoryReference:
             if self._suffix:
                 yield word[start:] + self._suffix
 
-    def _build_reduced_model(self, is_kept: Flags) -> Callable[[str], list[int]]:
+    def _build_reduced_model(self, is_kept: Bools) -> Callable[[str], list[int]]:
         """A function from a word to its ids, by a model that has only these tokens."""
         options, places = self._options, np.flatnonzero(is_kept)
         tokens, ids = self._tokens.take(places).to_pylist(), self._ids[places].tolist()

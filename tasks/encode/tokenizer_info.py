@@ -1,17 +1,60 @@
 """What a run needs to know of its tokenizer, so that the driver never has to hold one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import orjson
+from tokenizers import Tokenizer
 
 from tokenmill.tasks.chat.render_process import SubprocessChatRenderer
 from tokenmill.tasks.chat.template import ChatTemplateSource
-from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.encode.template import Template
+from tokenmill.tasks.common.errors import InputError, tokenizer_errors
+from tokenmill.tasks.encode.config import TokenizerJson
 
 # Memory of the loaded reference for each entry of its vocabulary, by model.
 ENTRY_BYTES = {"BPE": 900, "Unigram": 1250}
 OTHER_ENTRY_BYTES = 300
 COMPILED_SHARE = 0.4  # of that, for the compiled engine's tables and what building them leaves behind
 NO_ENGINE = "none"  # for ids that are given
+
+
+class TemplateSlot(NamedTuple):
+    """One place in a template: a text or a special token, with its type id."""
+
+    sequence: int | None  # 0 or 1 for a text, None for a special token
+    token_id: int
+    type_id: int
+
+
+Template = tuple[TemplateSlot, ...]
+
+# No vocabulary has these, so they stand out among the special tokens.
+PLACEHOLDER_IDS = {"a": 2**31 - 2, "b": 2**31 - 1}
+
+
+def read_template(config: TokenizerJson, *, pair: bool, special_tokens: bool) -> Template:
+    """The template of a tokenizer's post-processor, for one text or for a pair."""
+    model = {"type": "WordLevel", "vocab": PLACEHOLDER_IDS, "unk_token": "a"}
+    probe = Tokenizer.from_buffer(orjson.dumps({"model": model, "post_processor": config["post_processor"]}))
+    with tokenizer_errors("The tokenizer's post-processor fails: {}.", "Check the special tokens in its template."):
+        encoding = probe.encode("a", "b" if pair else None, add_special_tokens=special_tokens)
+    sequences = {token_id: index for index, token_id in enumerate(PLACEHOLDER_IDS.values())}
+    return tuple(
+        TemplateSlot(sequences[token_id], 0, type_id)
+        if token_id in sequences
+        else TemplateSlot(None, token_id, type_id)
+        for token_id, type_id in zip(encoding.ids, encoding.type_ids, strict=True)
+    )
+
+
+def build_template_around(before: Sequence[int], after: Sequence[int]) -> Template:
+    """The template that puts these special tokens around one text."""
+    return (
+        *(TemplateSlot(None, token, 0) for token in before),
+        TemplateSlot(0, 0, 0),
+        *(TemplateSlot(None, token, 0) for token in after),
+    )
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def detect_compression(head: bytes) -> str | None:
     return found.lastgroup if found else None
 
 
-def decompressing(handle: IO[bytes], compression: str | None, guard: Guard) -> IO[bytes]:
+def open_decompressed(handle: IO[bytes], compression: str | None, guard: Guard) -> IO[bytes]:
     """A stream of a file's content. Each read of the file is under `guard`, which tells its failures from damage."""
     raw = _Guarded(handle, guard)
     return cast(IO[bytes], DECOMPRESSORS[compression][1](raw) if compression else raw)

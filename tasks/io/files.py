@@ -53,12 +53,12 @@ def check_path(url: str) -> str:
     """Return the path or URL, or raise InputError if it holds a character that no file's name can."""
     if found := IMPOSSIBLE_CHARACTER.search(url):
         raise InputError(
-            f"a path cannot hold the character {found[0]!r}.", "Remove it.", place=f"{redacted(url)!r:.200}"
+            f"a path cannot hold the character {found[0]!r}.", "Remove it.", place=f"{redact_credentials(url)!r:.200}"
         )
     return url
 
 
-def absolute(url: str) -> str:
+def absolute_url(url: str) -> str:
     """A path or a `file://` URL as an absolute path, or another URL without its last slash."""
     url = LOCAL_SCHEME.sub("", check_path(url))
     if not is_local(url):
@@ -70,9 +70,9 @@ def absolute(url: str) -> str:
     return os.path.abspath(path)
 
 
-def real_place(url: str) -> str:
+def canonical_url(url: str) -> str:
     """One spelling for all the paths or URLs that lead to a place. It is for comparing them, and not for opening."""
-    url = absolute(url)
+    url = absolute_url(url)
     if is_local(url):
         return os.path.realpath(url)
     scheme, _, path = url.partition("://")
@@ -82,10 +82,10 @@ def real_place(url: str) -> str:
 
 def is_within(url: str, folder: str) -> bool:
     """Whether a path or a URL is that folder or lies inside it, however the two are spelt or linked."""
-    return f"{real_place(url)}/".startswith(f"{real_place(folder).rstrip('/')}/")
+    return f"{canonical_url(url)}/".startswith(f"{canonical_url(folder).rstrip('/')}/")
 
 
-def redacted(text: str) -> str:
+def redact_credentials(text: str) -> str:
     """Text with the user, password and query taken out of each URL in it."""
     text = DATABASE_URL.sub(r"\1\2", SECRET_PARAMETER.sub("", text))
     return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
@@ -103,15 +103,15 @@ def filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         if unchained != url:
             path = fsspec.core.strip_protocol(url)
         if s3.is_s3(system):
-            system = s3.shared(system)
+            system = s3.shared_filesystem(system)
     except (ImportError, ValueError, TypeError) as error:
         raise InputError(
-            f"{redacted(str(error))}.", "Check the URL and --storage-option.", place=redacted(url)
+            f"{redact_credentials(str(error))}.", "Check the URL and --storage-option.", place=redact_credentials(url)
         ) from None
     return system, path
 
 
-def concurrently(function: Callable[[T], U], items: Iterable[T], *, remote: bool) -> Iterator[U]:
+def map_concurrently(function: Callable[[T], U], items: Iterable[T], *, remote: bool) -> Iterator[U]:
     """`map` for small requests, which on a network are mostly waiting."""
     if not remote:
         yield from map(function, items)
@@ -128,46 +128,46 @@ def storage_errors(url: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        remote = not is_local(url) and _is_clients(error)
+        remote = not is_local(url) and _is_client_error(error)
         if isinstance(error, ValueError) and "range requests" in str(error):
             raise InputError(
-                "the server cannot send part of a file.", "Download it first.", place=redacted(url)
+                "the server cannot send part of a file.", "Download it first.", place=redact_credentials(url)
             ) from None
         if not isinstance(error, OSError) and not remote:
             raise
         text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        cause, status = redacted(" ".join(text.split())).rstrip("."), _status_of(error)
+        cause, status = redact_credentials(" ".join(text.split())).rstrip("."), _http_status(error)
         if url.startswith(HUB) and (isinstance(error, FileNotFoundError) or status in (401, 403, 404)):
             raise InputError(
                 "the Hub does not have it, or does not let you read it.", f"{HUB_REMEDY}.", place=url
             ) from None
         if isinstance(error, PermissionError) or status in (401, 403) or NO_CREDENTIALS.search(type(error).__name__):
             remedy = "the permissions" if is_local(url) else "the credentials, or pass --storage-option anon=true"
-            raise InputError(f"{cause}.", f"Check {remedy}.", place=redacted(url)) from None
+            raise InputError(f"{cause}.", f"Check {remedy}.", place=redact_credentials(url)) from None
         if isinstance(error, FileNotFoundError | NotADirectoryError | FileExistsError) or status == 404:
             is_file = isinstance(error, NotADirectoryError | FileExistsError)
             cause = "a file is where a folder should be" if is_file else "not found"
             raise InputError(
-                f"{cause}.", "Check the path, and that all workers can reach it.", place=redacted(url)
+                f"{cause}.", "Check the path, and that all workers can reach it.", place=redact_credentials(url)
             ) from None
         if (number := getattr(error, "errno", None)) in NO_ROOM:
             raise _full(url, cause) from None
         kind = TokenmillError if number == errno.EROFS else StorageError
-        raise kind(f"{cause}.", "Once that is fixed, rerun the command to resume.", redacted(url)) from None
+        raise kind(f"{cause}.", "Once that is fixed, rerun the command to resume.", redact_credentials(url)) from None
 
 
-def _is_clients(error: BaseException) -> bool:
+def _is_client_error(error: BaseException) -> bool:
     """Whether an error is from a store's client. adlfs wraps those of an upload in a RuntimeError."""
     if type(error) is RuntimeError and error.__cause__:
-        return isinstance(error.__cause__, OSError) or _is_clients(error.__cause__)
+        return isinstance(error.__cause__, OSError) or _is_client_error(error.__cause__)
     is_refusal = type(error) in (OSError, ValueError) and str(error).startswith(GCSFS_REFUSALS)
     return is_refusal or type(error).__module__.partition(".")[0] in HTTP_CLIENTS
 
 
-def _status_of(error: BaseException) -> Any:
+def _http_status(error: BaseException) -> Any:
     """The HTTP status behind an error, wherever its client has put that."""
     if type(error) is RuntimeError and error.__cause__:
-        return _status_of(error.__cause__)
+        return _http_status(error.__cause__)
     if str(error).startswith(GCSFS_REFUSALS[0]):
         return 403
     status = getattr(getattr(error, "response", None), "status_code", None)
@@ -179,8 +179,8 @@ def is_storage_failure(error: Exception) -> bool:
 
     pyarrow's own complaints are plain OSErrors with no number, and a damaged offset makes a seek invalid.
     """
-    if not isinstance(error, OSError) or _is_clients(error):
-        return _is_clients(error)
+    if not isinstance(error, OSError) or _is_client_error(error):
+        return _is_client_error(error)
     return type(error) is not OSError or error.errno not in (None, 0, errno.EINVAL)
 
 
@@ -199,10 +199,12 @@ def full_disk_errors(scratch: os.PathLike[str] | str) -> Iterator[None]:
 
 
 def _full(place: str, cause: str) -> TokenmillError:
-    return TokenmillError(f"{cause}.", "Make room there, and rerun the command to resume.", place=redacted(place))
+    return TokenmillError(
+        f"{cause}.", "Make room there, and rerun the command to resume.", place=redact_credentials(place)
+    )
 
 
-class Zipped(NamedTuple):
+class ZipMemberInfo(NamedTuple):
     """How a zip holds one member."""
 
     method: int
@@ -211,14 +213,14 @@ class Zipped(NamedTuple):
     name_checksum: int  # the name stands twice, so that damage to it shows
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     """Where a file lies in an archive."""
 
-    open: Callable[["File", "Member"], IO[bytes]]  # `members.open_member`, which opens the archive as a `File`
+    open: Callable[["File", "ArchiveMember"], IO[bytes]]  # `members.open_member`, which opens the archive as a `File`
     archive: "File"
     offset: int  # of its header in a zip, or of its bytes in a tar once that is decompressed
     compression: str | None = None  # of the whole tar, or of this member of a zip
-    zipped: Zipped | None = None
+    zipped: ZipMemberInfo | None = None
 
 
 class FileVersion(NamedTuple):
@@ -259,7 +261,7 @@ class File:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     found_in: str = field(default="", compare=False)  # the input, as shown
     path_columns: tuple[tuple[str, str | None], ...] = ()  # wanted columns whose values its folders give, as in lang=en
-    member: Member | None = None  # the stamp, the URL and the options are then those of the archive
+    member: ArchiveMember | None = None  # the stamp, the URL and the options are then those of the archive
     ctime: int = 0  # on a disk, in nanoseconds. It moves with any write, and also with a copy or a new owner.
     on_read: OnRead | None = field(default=None, repr=False, compare=False)
 

@@ -18,7 +18,14 @@ from fsspec.asyn import sync
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import KiB, format_seconds
 from tokenmill.tasks.io import s3
-from tokenmill.tasks.io.files import BLOCK_BYTES, concurrently, filesystem, is_local, redacted, storage_errors
+from tokenmill.tasks.io.files import (
+    BLOCK_BYTES,
+    filesystem,
+    is_local,
+    map_concurrently,
+    redact_credentials,
+    storage_errors,
+)
 from tokenmill.tasks.io.s3 import retry_seconds
 
 # Hidden, because `datasets` takes even files that start with an underscore for data.
@@ -31,7 +38,7 @@ T = TypeVar("T")
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.05, 2
 
 
-class Entry(NamedTuple):
+class FolderEntry(NamedTuple):
     """A file or a subfolder in a listing."""
 
     size: int
@@ -47,7 +54,7 @@ class Folder:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def __str__(self) -> str:
-        return redacted(self.url)
+        return redact_credentials(self.url)
 
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.url_of(name), self.options)
@@ -70,19 +77,22 @@ class Folder:
         with storage_errors(self.url_of(name)):
             yield filesystem(self.url_of(name), self.options)
 
-    def scan(self, name: str = "") -> Iterator[tuple[str, Entry]]:
+    def scan(self, name: str = "") -> Iterator[tuple[str, FolderEntry]]:
         """What lies directly in a subfolder, which need not exist. A disk's or S3's listing is never held whole."""
         with self._at(name) as (system, path), suppress(FileNotFoundError):
             if not self.is_remote:
                 yield from _scan_disk(path)
                 return
-            for info in s3.listing_of(system, path) if s3.is_s3(system) else system.ls(path, detail=True):
+            for info in s3.list_objects(system, path) if s3.is_s3(system) else system.ls(path, detail=True):
                 if (found := info["name"].rstrip("/")) != path:
-                    yield found.rpartition("/")[2], Entry(info["size"], _time_of(info), info["type"] == "directory")
+                    yield (
+                        found.rpartition("/")[2],
+                        FolderEntry(info["size"], _modified_time(info), info["type"] == "directory"),
+                    )
                 elif info["size"]:
                     raise NotADirectoryError
 
-    def list(self, name: str = "") -> dict[str, Entry]:
+    def list(self, name: str = "") -> dict[str, FolderEntry]:
         """What `scan` finds, as a dict by name."""
         return dict(self.scan(name))
 
@@ -236,7 +246,7 @@ class Folder:
         self.remove_if_empty(name)
 
     def _for_each(self, action: Callable[[T], None], items: Iterable[T]) -> None:
-        deque(concurrently(action, items, remote=self.is_remote), maxlen=0)
+        deque(map_concurrently(action, items, remote=self.is_remote), maxlen=0)
 
 
 def _copy_object(system: Any, old: str, new: str) -> None:
@@ -251,15 +261,15 @@ def _copy_object(system: Any, old: str, new: str) -> None:
         raise
 
 
-def _scan_disk(path: str) -> Iterator[tuple[str, Entry]]:
+def _scan_disk(path: str) -> Iterator[tuple[str, FolderEntry]]:
     with os.scandir(path) as entries:
         for entry in entries:
             with suppress(FileNotFoundError):  # it has just been renamed
                 status = entry.stat(follow_symlinks=entry.is_file())
-                yield entry.name, Entry(status.st_size, status.st_mtime, entry.is_dir(follow_symlinks=False))
+                yield entry.name, FolderEntry(status.st_size, status.st_mtime, entry.is_dir(follow_symlinks=False))
 
 
-def _time_of(info: Mapping[str, Any]) -> float:
+def _modified_time(info: Mapping[str, Any]) -> float:
     time = info.get("mtime") or info.get("LastModified") or info.get("last_modified") or 0
     return time.timestamp() if isinstance(time, datetime) else time if isinstance(time, int | float) else 0
 

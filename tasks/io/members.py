@@ -15,8 +15,8 @@ from typing import IO, cast
 
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import KiB, MiB
-from tokenmill.tasks.io.compression import DECOMPRESSION_ERRORS, decompressing
-from tokenmill.tasks.io.files import File, Member, Zipped, storage_errors
+from tokenmill.tasks.io.compression import DECOMPRESSION_ERRORS, open_decompressed
+from tokenmill.tasks.io.files import ArchiveMember, File, ZipMemberInfo, storage_errors
 
 # Readers go back to a file's start. So much of it is kept, since a compressed tar can only go back to its own.
 KEPT_BYTES = 8 * MiB
@@ -33,7 +33,7 @@ ReadAt = Callable[[int, int], bytes]  # some bytes, by their offset and number
 _last = threading.local()  # its `reader` stays open, since the next member is mostly in the same archive
 
 
-def damaged(archive: File, cause: object) -> InputError:
+def damaged_archive_error(archive: File, cause: object) -> InputError:
     """The error for an archive that cannot be read to its end."""
     return InputError(f"{archive.path} is cut off or damaged ({cause}).", "Fetch it again, or leave it out.")
 
@@ -77,7 +77,7 @@ class ArchiveReader:
 
     def _rewind(self) -> None:
         self._handle.seek(0)
-        self._stream = decompressing(self._handle, self._compression, partial(storage_errors, self.archive.url))
+        self._stream = open_decompressed(self._handle, self._compression, partial(storage_errors, self.archive.url))
         self._position: float = 0
 
     def _decompress(self, offset: int, size: int) -> bytes:
@@ -89,18 +89,18 @@ class ArchiveReader:
                 position += len(skipped)
             data = self._stream.read(size)
         except DECOMPRESSION_ERRORS as error:
-            raise damaged(self.archive, error) from None
+            raise damaged_archive_error(self.archive, error) from None
         self._position = position + len(data)
         return data
 
 
-def open_member(file: File, member: Member) -> IO[bytes]:
+def open_member(file: File, member: ArchiveMember) -> IO[bytes]:
     """A member as a file of its own."""
-    handle = _open_in(_reader_of(member), file, member)
+    handle = _open_in(_cached_reader(member), file, member)
     return io.BytesIO(handle.read()) if file.size <= SMALL_BYTES else handle
 
 
-def _open_in(reader: ArchiveReader, file: File, member: Member) -> IO[bytes]:
+def _open_in(reader: ArchiveReader, file: File, member: ArchiveMember) -> IO[bytes]:
     if member.zipped:
         return _open_zipped(file, member, member.zipped, reader)
     if not member.compression:
@@ -115,21 +115,21 @@ def _open_in(reader: ArchiveReader, file: File, member: Member) -> IO[bytes]:
     return _window(read_at, 0, file.size)
 
 
-def _reader_of(member: Member) -> ArchiveReader:
+def _cached_reader(member: ArchiveMember) -> ArchiveReader:
     reader: ArchiveReader | None = getattr(_last, "reader", None)
     if not reader or reader.pid != os.getpid() or reader.archive != member.archive:
         reader = _last.reader = ArchiveReader(member.archive, None if member.zipped else member.compression)
     return reader
 
 
-def _open_zipped(file: File, member: Member, zipped: Zipped, reader: ArchiveReader) -> IO[bytes]:
+def _open_zipped(file: File, member: ArchiveMember, zipped: ZipMemberInfo, reader: ArchiveReader) -> IO[bytes]:
     """`ZipFile` would read the list of all members first."""
     header = reader.read_at(member.offset, ZIP_HEADER.size)
     if len(header) < ZIP_HEADER.size or not header.startswith(ZIP_MARK):
-        raise damaged(member.archive, f"{file.name!r} is not where its list says")
+        raise damaged_archive_error(member.archive, f"{file.name!r} is not where its list says")
     _, name_bytes, extra_bytes = ZIP_HEADER.unpack(header)
     if zlib.crc32(reader.read_at(member.offset + len(header), name_bytes)) != zipped.name_checksum:
-        raise damaged(member.archive, f"{file.name!r} has another name in its own header")
+        raise damaged_archive_error(member.archive, f"{file.name!r} has another name in its own header")
     stored = _window(reader.read_at, member.offset + len(header) + name_bytes + extra_bytes, zipped.size)
     if not member.compression and file.size > KEPT_BYTES:  # it may be read in parts, so no checksum applies
         return stored
@@ -143,7 +143,7 @@ def _open_zipped(file: File, member: Member, zipped: Zipped, reader: ArchiveRead
             content.seek(offset)
             return content.read(size)
         except (zipfile.BadZipFile, *DECOMPRESSION_ERRORS) as error:
-            raise damaged(member.archive, f"in {file.name!r}: {error or 'it ends early'}") from None
+            raise damaged_archive_error(member.archive, f"in {file.name!r}: {error or 'it ends early'}") from None
 
     return _window(read_at, 0, file.size)
 

@@ -9,7 +9,7 @@ from tokenmill.tasks.common.units import KiB
 BLOCK_BYTES = 64 * KiB
 
 
-class Span(NamedTuple):
+class HashedRange(NamedTuple):
     """A hashed stretch of a file's content, in bytes or in row groups."""
 
     start: int
@@ -50,6 +50,6 @@ class RangeHash:
                 self._block_start, self._block = border, xxhash.xxh3_128(seed=border)
 
 
-def as_digest(value: int) -> str:
+def to_hex_digest(value: int) -> str:
     """A sum or a difference of hashes, as 32 hexadecimal digits."""
     return f"{value % 2**128:032x}"

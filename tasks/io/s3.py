@@ -60,14 +60,14 @@ def retry_count() -> int:
     return _retries["made"]
 
 
-def take_retries() -> int:
+def take_unreported_retries() -> int:
     """On a worker: how many requests it has repeated that no task has reported yet."""
     count = _retries["made"] - _retries["reported"]
     _retries["reported"] += count
     return count
 
 
-def shared(system: Any) -> Any:
+def shared_filesystem(system: Any) -> Any:
     """This process's one S3 file system with the options of `system`, which retries its requests through an outage.
 
     Some releases of fsspec keep a file system for each thread, and each has a client with its own connections. Each
@@ -76,12 +76,12 @@ def shared(system: Any) -> Any:
     with _clients.lock:  # the client is made on first use, and threads would race to make it
         system = _clients.systems.setdefault(tokenize(sorted(system.storage_options.items())), system)
         if system.s3 not in _clients.patient:
-            system.s3.meta.events.register("needs-retry.s3", _Patience().pause, unique_id=__name__)
+            system.s3.meta.events.register("needs-retry.s3", _RetryPolicy().pause, unique_id=__name__)
             _clients.patient.add(system.s3)
     return system
 
 
-class _Patience:
+class _RetryPolicy:
     def __init__(self) -> None:
         self._seconds, self._has_answered = retry_seconds(), False
 
@@ -100,7 +100,7 @@ class _Patience:
         return random.uniform(0.5, 1) * min(1 + waited / 2, LONGEST_PAUSE_SECONDS)
 
 
-def listing_of(system: Any, path: str) -> Iterator[dict[str, Any]]:
+def list_objects(system: Any, path: str) -> Iterator[dict[str, Any]]:
     """What `system.ls(path, detail=True)` gives for a folder."""
     bucket, key, _ = system.split_path(path)
     query = {"Bucket": bucket, "Prefix": key and f"{key}/", "Delimiter": "/"}

@@ -8,14 +8,14 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import InputError, did_you_mean, listing
+from tokenmill.tasks.common.errors import InputError, did_you_mean, quote_names
 from tokenmill.tasks.dataset.check import check_same_tokenizer
-from tokenmill.tasks.dataset.locate import output_of
+from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.manifest import Manifest, read_manifest
-from tokenmill.tasks.dataset.row_groups import GroupTable
+from tokenmill.tasks.dataset.row_groups import RowGroupTable
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, Role
+from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, ColumnRole
 
 DATASET = pa.field("_dataset", pa.string())
 SHARE_DIGITS = 15  # so that 7 and 3 give the very same mixture as 0.7 and 0.3
@@ -28,13 +28,13 @@ class SourceDataset:
     name: str | None  # None if it is loaded by itself
     manifest: Manifest
     stored: StoredDataset
-    table: GroupTable
+    table: RowGroupTable
 
     @classmethod
     def open(cls, folder: Folder, name: str | None = None) -> Self:
         """Open the dataset in a folder."""
         manifest = read_manifest(folder)
-        return cls(name, manifest, StoredDataset.of(folder, manifest), GroupTable.of(folder))
+        return cls(name, manifest, StoredDataset.of(folder, manifest), RowGroupTable.of(folder))
 
     def stored_columns(self, schema: pa.Schema) -> list[str]:
         """The columns of a mixture to read from this dataset. A `_dataset` of its own is replaced by its name."""
@@ -61,7 +61,7 @@ MATCHING_PROPERTIES: dict[str, Callable[[SourceDataset], object]] = {
     "objective": lambda source: str(source.stored.objective or "plain text"),
     "padding": lambda source: "padded" if source.stored.is_padded else "not padded",
     "side of padding": lambda source: "left" if source.stored.pads_left else "right",
-    "columns of ids": lambda source: listing(source.stored.id_columns),
+    "columns of ids": lambda source: quote_names(source.stored.id_columns),
     "classes": lambda source: source.manifest["classes"],
 }
 
@@ -80,7 +80,7 @@ class Mixture:
         first, *others = sources.values()
         for source in sources.values():
             if not source.table.total("tokens"):
-                raise InputError(f"{output_of(source.stored.folder)} has no tokens.", "Leave it out of the mixture.")
+                raise InputError(f"{output_root(source.stored.folder)} has no tokens.", "Leave it out of the mixture.")
         for other in others:
             _check_compatible(first, other)
         return cls(sources)
@@ -112,12 +112,12 @@ class Mixture:
         kept = [field.name for field in fields if field.name in first.kept]
         return replace(first, schema=pa.schema([*fields, DATASET]), kept=(*kept, DATASET.name))
 
-    def dropped_column_warnings(self, roles: Sequence[Role] = tuple(Role)) -> list[str]:
+    def dropped_column_warnings(self, roles: Sequence[ColumnRole] = tuple(ColumnRole)) -> list[str]:
         """A warning if columns with these roles are lost, since some dataset lacks them."""
         columns = (column for source in self.sources.values() for column in source.stored.columns)
         lost = {column.name for column in columns if column.role in roles} - {*self.stored.schema.names}
         cause = "Not every dataset has these columns with the same type, so the mixture leaves them out"
-        return [f"{cause}: {listing(sorted(lost))}."] if lost else []
+        return [f"{cause}: {quote_names(sorted(lost))}."] if lost else []
 
 
 def _check_compatible(one: SourceDataset, other: SourceDataset) -> None:
@@ -138,7 +138,7 @@ def token_shares(asked: Mapping[str, float], tokens: Mapping[str, int], flag: st
     for name in (name for name in asked if name not in tokens):
         remedy = did_you_mean(name, tokens)
         raise InputError(
-            f"there is no such dataset. The datasets are: {listing(tokens)}.", remedy, place=f"{flag} {name!r}"
+            f"there is no such dataset. The datasets are: {quote_names(tokens)}.", remedy, place=f"{flag} {name!r}"
         )
     total, others = fsum(asked.values()), {name: size for name, size in tokens.items() if name not in asked}
     if not others and not total:
@@ -147,7 +147,7 @@ def token_shares(asked: Mapping[str, float], tokens: Mapping[str, int], flag: st
         return {name: _rounded(asked[name] / total) for name in tokens}
     if _rounded(total) >= 1:
         raise InputError(
-            f"the shares add up to {total:g}, which leaves nothing for {listing(others)}.",
+            f"the shares add up to {total:g}, which leaves nothing for {quote_names(others)}.",
             "Give every dataset a share, or give shares that add up to less than 1.",
             place=flag,
         )

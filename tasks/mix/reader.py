@@ -8,7 +8,7 @@ import pyarrow as pa
 from cachetools import LRUCache, cached
 
 from tokenmill.tasks.common.arrays import Ints
-from tokenmill.tasks.common.hashing import balanced_order
+from tokenmill.tasks.common.hashing import length_balanced_order
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.mix.lane import PlannedRows
 from tokenmill.tasks.mix.mixture import SourceDataset
@@ -76,7 +76,7 @@ def _pieces(
         elif stream.seeds is None:
             chosen = rows.take(np.arange(places.start, places.stop))
         else:
-            order = balanced_order(source.stored.lengths_in(rows), *stream.seeds, epoch, group)
+            order = length_balanced_order(source.stored.lengths_in(rows), *stream.seeds, epoch, group)
             chosen = rows.take(order[places.start : places.stop])
         return source.conform_rows(chosen, schema)
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Ints, offsets_of
+from tokenmill.tasks.common.arrays import Ints, lengths_to_offsets
 from tokenmill.tasks.common.hashing import permutation
 from tokenmill.tasks.mix.mixture import SourceDataset
 
@@ -39,7 +39,7 @@ def split_into_streams(source: SourceDataset, lanes: int, seeds: Seeds, rows: in
     """Split a dataset's rows into a stream for each lane. With `rows`, only that many rows are used."""
     groups = source.table.groups
     order = np.arange(len(groups)) if seeds is None else permutation(len(groups), *seeds)
-    group_borders = offsets_of(groups["rows"][order])
+    group_borders = lengths_to_offsets(groups["rows"][order])
     used = int(group_borders[-1]) if rows is None else rows
     lane_borders = np.array([used * lane // lanes for lane in range(lanes + 1)])
     cuts = np.union1d(group_borders[group_borders < used], lane_borders)
@@ -64,8 +64,8 @@ class RowStream:
         self.source = source
         self.seeds = seeds
         self._portions = portions
-        self._rows = offsets_of([int((portion["end"] - portion["start"]).sum()) for portion in portions])
-        self._tokens = offsets_of([int(portion["tokens"].sum()) for portion in portions])
+        self._rows = lengths_to_offsets([int((portion["end"] - portion["start"]).sum()) for portion in portions])
+        self._tokens = lengths_to_offsets([int(portion["tokens"].sum()) for portion in portions])
         self._latest: StreamEpoch | None = None
 
     @property
@@ -119,7 +119,7 @@ class RowStream:
             slices = self._portions[portion]
             if self.seeds is not None and len(slices) > 1:
                 slices = slices[permutation(len(slices), *self.seeds, number)]
-            rows = cycles * self._rows[-1] + self._rows[portion] + offsets_of(slices["end"] - slices["start"])
-            tokens = cycles * self._tokens[-1] + self._tokens[portion] + offsets_of(slices["tokens"])
+            rows = cycles * self._rows[-1] + self._rows[portion] + lengths_to_offsets(slices["end"] - slices["start"])
+            tokens = cycles * self._tokens[-1] + self._tokens[portion] + lengths_to_offsets(slices["tokens"])
             epoch = self._latest = StreamEpoch(number, slices, rows, tokens)
         return epoch

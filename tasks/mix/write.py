@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import cut_by_weight
+from tokenmill.tasks.common.arrays import split_by_weight
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.dataset.locate import output_of
+from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.receipts import Receipt
-from tokenmill.tasks.dataset.stored import require_for_reading
-from tokenmill.tasks.derive.spec import DeriveSpec, in_batches
+from tokenmill.tasks.dataset.stored import require_read_memory
+from tokenmill.tasks.derive.spec import DeriveSpec, take_in_batches
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.mix.lane import WINDOW_TOKENS, Lane
 from tokenmill.tasks.mix.mixture import SourceDataset
@@ -46,7 +46,7 @@ class MixSpec:
         for name, identity in self.identities.items():
             source = SourceDataset.open(self.folders[name], name)
             if source.table.identity != identity:
-                raise InputError(f"{output_of(self.folders[name])} has changed during the run.", "Rerun the command.")
+                raise InputError(f"{output_root(self.folders[name])} has changed during the run.", "Rerun the command.")
             streams += split_into_streams(source, 1, (self.seed, name))
         return Lane(streams, list(self.shares.values()))
 
@@ -82,12 +82,12 @@ def mix_rows(
 
     def mixed() -> Iterator[pa.RecordBatch]:
         cursors = lane.cursors_at(partition.start)
-        reader = LaneReader(lane.streams, cursors, spec.source.schema, HELD_BYTES, partial(require_for_reading, memory))
+        reader = LaneReader(lane.streams, cursors, spec.source.schema, HELD_BYTES, partial(require_read_memory, memory))
         for time in range(partition.start, int(np.ceil(partition.end)), WINDOW_TOKENS):
             report(int(partition.size * (time - partition.start) / (partition.end - partition.start)), 0)
             later = lane.cursors_at(min(time + WINDOW_TOKENS, partition.end))
             picks, cursors = lane.plan_rows_between(cursors, later), later
-            for start, end in cut_by_weight(picks["bytes"], GATHERED_BYTES):
+            for start, end in split_by_weight(picks["bytes"], GATHERED_BYTES):
                 rows, order = reader.read_rows(picks[start:end])
                 lengths = spec.source.lengths_in(rows)[order]
                 for number, name in enumerate(mix.identities):
@@ -95,7 +95,7 @@ def mix_rows(
                     counts.update(
                         {dataset_count_key(name, "rows"): len(own), dataset_count_key(name, "tokens"): int(own.sum())}
                     )
-                yield from in_batches(rows, order)
+                yield from take_in_batches(rows, order)
 
     written = spec.write(partition.index, spec.source.schema, mixed())
     return spec.receipt(partition.key(spec), partition.size, written._replace(counts={**written.counts, **counts}))

@@ -2,28 +2,28 @@
 
 from dataclasses import replace
 
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import Fault, InputError, quote_names
 from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.render.nested import as_texts, without_nulls
-from tokenmill.tasks.sources.cells import as_kept, as_text, python_cells
-from tokenmill.tasks.sources.objects import INDEX, find_in_any_case, is_nested
+from tokenmill.tasks.render.nested import as_text_lists, drop_null_fields
+from tokenmill.tasks.sources.cells import as_text, convert_kept_column, python_cells
+from tokenmill.tasks.sources.objects import INDEX, find_column_ignoring_case, is_nested
 from tokenmill.tasks.sources.partition import Cells, RawBatch
-from tokenmill.tasks.sources.request import SOURCE, missing_column
+from tokenmill.tasks.sources.request import SOURCE, missing_column_error
 
 LABEL = "label"
 
 
-def input_column(name: str) -> str:
+def input_column_name(name: str) -> str:
     """The name of a renderer's input in a converted batch."""
     return f"text:{name}"
 
 
-def kept_column(name: str) -> str:
+def kept_column_name(name: str) -> str:
     """The name of a kept column in a converted batch."""
     return f"kept:{name}"
 
 
-def with_source(spec: RecordSpec, path: str, batch: RawBatch) -> RawBatch:
+def add_source_column(spec: RecordSpec, path: str, batch: RawBatch) -> RawBatch:
     """The batch with each record's file and position as a column, if that is to be kept."""
     if SOURCE not in spec.settings.read.keep or batch.is_converted:
         return batch
@@ -31,7 +31,7 @@ def with_source(spec: RecordSpec, path: str, batch: RawBatch) -> RawBatch:
     return replace(batch, columns={**batch.columns, SOURCE: places})
 
 
-def converted(spec: RecordSpec, batch: RawBatch) -> RawBatch:
+def convert_batch(spec: RecordSpec, batch: RawBatch) -> RawBatch:
     """The batch as Arrow arrays of fixed types. A cell that does not fit its column's type gives its record a fault."""
     if batch.is_converted:
         return batch
@@ -39,41 +39,41 @@ def converted(spec: RecordSpec, batch: RawBatch) -> RawBatch:
 
     def as_given(cells: Cells) -> Cells:
         has_nulls = spec.request.reads_objects and (batch.has_filled_nulls or is_nested(cells))
-        return without_nulls(cells) if has_nulls else cells
+        return drop_null_fields(cells) if has_nulls else cells
 
     converters = spec.renderer.inputs.items()
-    inputs = {name: convert(name, as_given(cells_of(spec, batch, name)), faults) for name, convert in converters}
+    inputs = {name: convert(name, as_given(require_column(spec, batch, name)), faults) for name, convert in converters}
     for name in (name for name in inputs if INDEX.search(name) and name not in spec.seen_columns):
         # No schema vouches for an item of a list, so a null may be a misspelt name.
-        lacking = (row for row, cell in enumerate(python_cells(cells_of(spec, batch, name))) if cell is None)
-        faults = dict.fromkeys(lacking, f"the record has no {name!r}. Name an item that it has") | faults
+        lacking = (row for row, cell in enumerate(python_cells(require_column(spec, batch, name))) if cell is None)
+        faults = dict.fromkeys(lacking, Fault(f"the record has no {name!r}", "Name an item that it has")) | faults
     if side := spec.renderer.side:
         selected = {name: as_given(cells) for name, cells in side.select(batch.columns).items()}
         arrays = side.convert(selected, inputs, faults, is_mapped=bool(batch.made_by))
-        side.check_prompts([cells_of(spec, batch, name) for name in side.prompt_columns], inputs, faults)
+        side.check_prompts([require_column(spec, batch, name) for name in side.prompt_columns], inputs, faults)
         inputs |= zip(side.ARRAYS, arrays, strict=True)
-    columns = {input_column(name): array for name, array in inputs.items()}
+    columns = {input_column_name(name): array for name, array in inputs.items()}
     for name, kind in spec.kept:
-        columns[kept_column(name)] = as_kept(name, cells_of(spec, batch, name), kind, faults)
+        columns[kept_column_name(name)] = convert_kept_column(name, require_column(spec, batch, name), kind, faults)
     if label := spec.settings.label_column:
-        convert = as_text if spec.settings.read.label else as_texts
-        columns[LABEL] = convert(label, cells_of(spec, batch, label), faults)
+        convert = as_text if spec.settings.read.label else as_text_lists
+        columns[LABEL] = convert(label, require_column(spec, batch, label), faults)
     return replace(batch, columns=columns, faults=faults, is_converted=True)
 
 
-def cells_of(spec: RecordSpec, batch: RawBatch, name: str) -> Cells:
+def require_column(spec: RecordSpec, batch: RawBatch, name: str) -> Cells:
     """The cells of a column that the settings name.
 
     Raises InputError if it is missing. A source has checked for the column already, but the result of a user's function
     may lack it.
     """
-    cells = find_in_any_case(batch.columns, name)
+    cells = find_column_ignoring_case(batch.columns, name)
     if cells is not None:
         return cells
     place = f"The result of {batch.made_by}" if batch.made_by else "The input"
     if not batch.has_own_positions:
         raise InputError(
-            f"{place} has no column {name!r}. Its columns are: {listing(batch.columns)}.",
+            f"{place} has no column {name!r}. Its columns are: {quote_names(batch.columns)}.",
             "A function that changes the number of rows must return that column.",
         )
-    raise missing_column(place, name, spec.request.flags.get(name, "--keep"), batch.columns)
+    raise missing_column_error(place, name, spec.request.flags.get(name, "--keep"), batch.columns)

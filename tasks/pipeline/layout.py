@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.config.groups import ReadSettings, ShapeSettings
 from tokenmill.tasks.config.settings import Settings
-from tokenmill.tasks.encode.template import Slot, Template
-from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
+from tokenmill.tasks.encode.tokenizer_info import Template, TemplateSlot, TokenizerInfo
 from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.shape.columns import (
     ATTENTION_MASK,
@@ -21,18 +20,18 @@ from tokenmill.tasks.shape.columns import (
     TARGET_LABELS,
     Column,
     Objective,
-    kind_of,
-    prefixed,
+    add_column_prefix,
+    emitted_column_kind,
 )
-from tokenmill.tasks.shape.layout import Layout, Output
+from tokenmill.tasks.shape.layout import OutputColumns, RowLayout
 
-BARE: Template = (Slot(0, 0, 0),)
+BARE: Template = (TemplateSlot(0, 0, 0),)
 
 
 def check_shape(settings: Settings, renderer: Renderer) -> None:
     """Make the checks that need no tokenizer, so that they come at once."""
     shape, objective = settings.shape, renderer.objective
-    lengths, minimums = _limits_of(shape, renderer)
+    lengths, minimums = _length_limits(shape, renderer)
     for least, most in zip(minimums, lengths, strict=True):
         if most and least > most:
             raise InputError(f"--min-length {least} is over --max-length {most}, so no row could have it.", "Lower it.")
@@ -56,13 +55,13 @@ def check_shape(settings: Settings, renderer: Renderer) -> None:
         raise InputError("--ids has no text for offsets or word ids to refer to.", "Drop them from --emit.")
 
 
-def _names_of(renderer: Renderer) -> tuple[str, ...]:
+def _output_names(renderer: Renderer) -> tuple[str, ...]:
     return (*renderer.names, LABELS.name) if renderer.objective is Objective.TARGET else renderer.names
 
 
-def _limits_of(shape: ShapeSettings, renderer: Renderer) -> tuple[list[int | None], list[int]]:
+def _length_limits(shape: ShapeSettings, renderer: Renderer) -> tuple[list[int | None], list[int]]:
     """The most and the fewest ids of each output."""
-    names = _names_of(renderer)
+    names = _output_names(renderer)
     minimums = _length_of_each(names, shape.min_length, "--min-length")
     return _length_of_each(names, shape.max_length, "--max-length"), [least or 0 for least in minimums]
 
@@ -71,11 +70,11 @@ def _length_of_each(names: tuple[str, ...], given: Mapping[str, int], flag: str)
     if INPUT_IDS.name in given and names[1:] in ((), (LABELS.name,)):  # a single text also goes by its column's name
         given = {names[0] if name == INPUT_IDS.name else name: length for name, length in given.items()}
     for name in given.keys() - {"", *names}:
-        raise InputError(f"{flag} names {name!r}, but the texts are: {listing(names)}.")
+        raise InputError(f"{flag} names {name!r}, but the texts are: {quote_names(names)}.")
     return [given.get(name, given.get("")) for name in names]
 
 
-def plan_layout(settings: Settings, renderer: Renderer, tokenizer: TokenizerInfo) -> Layout:
+def plan_layout(settings: Settings, renderer: Renderer, tokenizer: TokenizerInfo) -> RowLayout:
     """The layout that the settings ask for. Raises InputError if the tokenizer cannot give it."""
     shape = settings.shape
     check_shape(settings, renderer)
@@ -85,42 +84,44 @@ def plan_layout(settings: Settings, renderer: Renderer, tokenizer: TokenizerInfo
         )
     if shape.append_eos and tokenizer.eos_id is None:
         raise InputError("--append-eos needs an EOS token, and this tokenizer has none.", "Name one with --eos-token.")
-    layout = Layout(
-        outputs=tuple(_outputs_of(shape, renderer, tokenizer)),
+    layout = RowLayout(
+        outputs=tuple(_plan_outputs(shape, renderer, tokenizer)),
         overflow=shape.overflow,
         stride=shape.stride,
         pad_id=tokenizer.pad_id if shape.pad else None,
         objective=renderer.objective,
         joint_length=shape.max_length.get("") if renderer.objective is Objective.PREFERENCE else None,
-        cuts_prompt_first=shape.truncate_side == "left",
+        truncates_prompt_first=shape.truncate_side == "left",
     )
     _check_lengths(layout)
     _check_names(layout, settings.read)
     return layout
 
 
-def _outputs_of(shape: ShapeSettings, renderer: Renderer, tokenizer: TokenizerInfo) -> Iterator[Output]:
+def _plan_outputs(shape: ShapeSettings, renderer: Renderer, tokenizer: TokenizerInfo) -> Iterator[OutputColumns]:
     objective, names = renderer.objective, renderer.names
-    lengths, minimums = _limits_of(shape, renderer)
+    lengths, minimums = _length_limits(shape, renderer)
     # Those renderers add the special tokens themselves, since a record that is a conversation gets none.
     template = (
         BARE if objective in (Objective.MASKED, Objective.PREFERENCE) else _with_eos(tokenizer.template, tokenizer)
     )
-    columns = _columns_of(shape, objective, tokenizer.dtype)
+    columns = _plan_columns(shape, objective, tokenizer.dtype)
     cuts_left, pads_left = shape.truncate_side == "left", shape.pad_side == "left"
     for index, name in enumerate(names):
         sequences = (index,) if len(names) > 1 else tuple(range(renderer.sequence_count))
-        own = tuple(prefixed(column, f"{name}_" if len(names) > 1 else "", objective) for column in columns)
+        own = tuple(add_column_prefix(column, f"{name}_" if len(names) > 1 else "", objective) for column in columns)
         # An answer must go on from where its prompt ends, so each keeps its end at that border.
         loses_start = index == 0 if objective is Objective.PREFERENCE else cuts_left
-        yield Output(sequences, template, own, lengths[index], minimums[index], loses_start, pads_left)
+        yield OutputColumns(sequences, template, own, lengths[index], minimums[index], loses_start, pads_left)
     if tokenizer.target_template:
         template = _with_eos(tokenizer.target_template, tokenizer)
-        yield Output((renderer.sequence_count,), template, (TARGET_LABELS,), lengths[-1], minimums[-1], cuts_left)
+        yield OutputColumns(
+            (renderer.sequence_count,), template, (TARGET_LABELS,), lengths[-1], minimums[-1], cuts_left
+        )
 
 
-def _columns_of(shape: ShapeSettings, objective: Objective | None, dtype: str) -> list[Column]:
-    emitted = {INPUT_IDS.kind, *map(kind_of, shape.emit)}
+def _plan_columns(shape: ShapeSettings, objective: Objective | None, dtype: str) -> list[Column]:
+    emitted = {INPUT_IDS.kind, *map(emitted_column_kind, shape.emit)}
     if shape.pad:
         emitted.add(ATTENTION_MASK.kind)
     columns = {column.kind: column for column in COLUMNS}
@@ -137,20 +138,20 @@ def _with_eos(template: Template, tokenizer: TokenizerInfo) -> Template:
     eos_id, last = tokenizer.appended_eos_id, template[-1]
     if eos_id is None or (last.sequence is None and last.token_id == eos_id):
         return template
-    return (*template, Slot(None, eos_id, last.type_id))
+    return (*template, TemplateSlot(None, eos_id, last.type_id))
 
 
-def _check_lengths(layout: Layout) -> None:
+def _check_lengths(layout: RowLayout) -> None:
     for output in layout.outputs:
         places = sorted(slot.sequence for slot in output.template if slot.sequence is not None)
         if places != list(range(len(output.sequences))):
             raise InputError("The tokenizer's template does not hold each text once.", "Fix its post-processor.")
-        usable = output.usable
+        usable = output.most_text_tokens
         if usable < len(output.sequences):
             raise InputError(
-                f"--max-length {output.max_length} leaves no room for text beside {output.special_count} special "
+                f"--max-length {output.max_length} leaves no room for text beside {output.special_token_count} special "
                 "tokens.",
-                f"Give at least {output.special_count + len(output.sequences)}.",
+                f"Give at least {output.special_token_count + len(output.sequences)}.",
             )
         if layout.stride >= usable:
             raise InputError(
@@ -160,7 +161,7 @@ def _check_lengths(layout: Layout) -> None:
             )
 
 
-def _check_names(layout: Layout, read: ReadSettings) -> None:
+def _check_names(layout: RowLayout, read: ReadSettings) -> None:
     label = ["labels"] if read.label else []
     names = Counter([*(field.name for field in layout.fields), *label, *dict.fromkeys(read.keep)])
     for name in (name for name, count in names.items() if count > 1):

@@ -17,20 +17,20 @@ import orjson
 import pyarrow as pa
 from pydantic import TypeAdapter
 
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.config.recorded import changed_settings
+from tokenmill.tasks.config.recorded import non_default_settings
 from tokenmill.tasks.dataset.parts import read_json_part, write_part
-from tokenmill.tasks.dataset.receipts import PRESCANNED, Receipt, key_of, write_receipt
+from tokenmill.tasks.dataset.receipts import PRESCANNED, Receipt, partition_key, write_receipt
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.convert import LABEL, cells_of
-from tokenmill.tasks.pipeline.provenance import describe_reading
+from tokenmill.tasks.pipeline.convert import LABEL, require_column
+from tokenmill.tasks.pipeline.provenance import build_provenance
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.source import LocalSource
 from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.render.labels import Labels, LabelsSeen, labels_seen, number_labels
+from tokenmill.tasks.render.labels import LabelEncoder, LabelsSeen, build_label_encoder, scan_labels
+from tokenmill.tasks.sources.fingerprints import checking_unchanged
 from tokenmill.tasks.sources.partition import BATCH_BYTES, SAMPLE_ROWS, Partition
-from tokenmill.tasks.sources.stamps import unchanged
 from tokenmill.tasks.sources.streams import column_types
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ def sample_schema(reader: RecordReader) -> SchemaSample:
         spec = spec.for_input([column_types(first.columns)])
     reader = replace(reader, spec=spec)
     batch = next((batch for batch in reader.transformed() if batch.size), None)
-    types = column_types({name: cells_of(spec, batch, name) for name, _ in spec.kept}) if batch else None
+    types = column_types({name: require_column(spec, batch, name) for name, _ in spec.kept}) if batch else None
     return SchemaSample(spec, types, reader.first_columns, reader.records, reader.done_bytes)
 
 
@@ -93,7 +93,9 @@ def _is_enough(samples: Sequence[SchemaSample]) -> bool:
     return records >= SAMPLE_ROWS or size >= BATCH_BYTES // 2 or len(samples) >= SAMPLED_PARTITIONS
 
 
-def prescan_locally(source: LocalSource, partitions: Iterable[Partition]) -> tuple[list[Partition], Labels | None]:
+def prescan_locally(
+    source: LocalSource, partitions: Iterable[Partition]
+) -> tuple[list[Partition], LabelEncoder | None]:
     """Prescan in this process, with no receipts. Returns the partitions within `--limit`, and the labels' numbers."""
     settings, seen = source.spec.settings, LabelsSeen()
 
@@ -103,11 +105,11 @@ def prescan_locally(source: LocalSource, partitions: Iterable[Partition]) -> tup
         seen |= labels
         return records
 
-    kept = list(up_to_limit(partitions, settings.read.limit, records_in))
-    return kept, number_labels(settings, seen) if settings.label_column else None
+    kept = list(partitions_within_limit(partitions, settings.read.limit, records_in))
+    return kept, build_label_encoder(settings, seen) if settings.label_column else None
 
 
-def up_to_limit(
+def partitions_within_limit(
     partitions: Iterable[Partition], limit: int | None, records_in: Callable[[Partition], int]
 ) -> Iterator[Partition]:
     """The partitions that hold the first `limit` records, or all.
@@ -125,7 +127,7 @@ def up_to_limit(
         left = left and left - records
 
 
-def with_reader(
+def call_with_reader(
     function: Callable[[RecordReader], T],
     spec: RecordSpec,
     partition: Partition,
@@ -133,7 +135,7 @@ def with_reader(
     report: ReportProgress,
 ) -> T:
     """The task that calls a function with a reader of a partition."""
-    with unchanged(partition):
+    with checking_unchanged(partition):
         return function(RecordReader(partition, spec, memory, on_read=lambda done_bytes: report(done_bytes, 0)))
 
 
@@ -141,7 +143,7 @@ def count_records_and_labels(reader: RecordReader) -> tuple[int, LabelsSeen]:
     """Read a partition for its number of records and its labels."""
     seen = LabelsSeen()
     if reader.spec.settings.prescans_labels:
-        seen = labels_seen(map(itemgetter(LABEL), reader.batches()))
+        seen = scan_labels(map(itemgetter(LABEL), reader.batches()))
     elif reader.spec.transforms:  # the limit counts the records before them, so the user's code need not run
         for number in range(len(reader.partition.pieces)):
             deque(reader.raw(number), maxlen=0)
@@ -159,7 +161,7 @@ class PrescanSpec:
 
     def key_of(self, partition: Partition) -> str:
         """The key of the partition's receipt."""
-        return key_of(partition, self._context)
+        return partition_key(partition, self._context)
 
     def context(self, partition: Partition) -> str:
         """All that the settings contribute to a partition's prescan."""
@@ -168,19 +170,19 @@ class PrescanSpec:
     @cached_property
     def _context(self) -> str:
         settings = self.records.settings
-        read = changed_settings(settings.read.model_dump(mode="json") | {"on_bad_record": "stop"})
+        read = non_default_settings(settings.read.model_dump(mode="json") | {"on_bad_record": "stop"})
         kept_types = [str(kind) for _, kind in self.records.kept]  # they decide which records are bad
-        renderers = settings.renderers | changed_settings(settings.tuning.model_dump(mode="json"))
-        return digest_of("survey", PRESCAN_REVISION, read, renderers, kept_types, *self.records.identity)
+        renderers = settings.renderers | non_default_settings(settings.tuning.model_dump(mode="json"))
+        return stable_hash("survey", PRESCAN_REVISION, read, renderers, kept_types, *self.records.identity)
 
 
 def prescan_partition(spec: PrescanSpec, partition: Partition, memory: TaskMemory, report: ReportProgress) -> Receipt:
     """The task that prescans a partition, and writes its receipt."""
-    records, labels = with_reader(count_records_and_labels, spec.records, partition, memory, report)
+    records, labels = call_with_reader(count_records_and_labels, spec.records, partition, memory, report)
     parts = []
     if spec.records.settings.prescans_labels:
         parts.append(write_part(spec.folder, orjson.dumps(labels, default=sorted), ".labels"))
-    key, provenance = spec.key_of(partition), describe_reading(spec, partition)
+    key, provenance = spec.key_of(partition), build_provenance(spec, partition)
     return write_receipt(spec.folder, key, (), 0, counts={PRESCANNED: records}, parts=parts, provenance=provenance)
 
 

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.io.range_hash import Span
+from tokenmill.tasks.io.range_hash import HashedRange
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.content import PieceHasher
+from tokenmill.tasks.sources.fingerprints import checking_unchanged
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.request import SOURCE
-from tokenmill.tasks.sources.stamps import unchanged
 
 
 class ReadingSpec(Protocol):
@@ -34,17 +34,19 @@ class ReadingSpec(Protocol):
 
 
 @contextmanager
-def hashing(spec: ReadingSpec, partition: Partition, report: ReportProgress) -> Iterator[tuple[Partition, Provenance]]:
+def hash_while_reading(
+    spec: ReadingSpec, partition: Partition, report: ReportProgress
+) -> Iterator[tuple[Partition, Provenance]]:
     """Yield the partition to read, and its provenance, which is filled in once the block has read it.
 
     Raises if one of its files has changed meanwhile.
     """
     provenance = Provenance()
     hashers = [PieceHasher(piece, spec.records.request) for piece in partition.pieces if reads_files(partition)]
-    with unchanged(partition):
+    with checking_unchanged(partition):
         yield replace(partition, pieces=tuple(one.observed_piece for one in hashers) or partition.pieces), provenance
         spans = [hasher.finish(report, is_limited=partition.limit is not None) for hasher in hashers]
-    provenance.update(describe_reading(spec, partition, spans))
+    provenance.update(build_provenance(spec, partition, spans))
 
 
 def reads_files(partition: Partition) -> bool:
@@ -52,7 +54,7 @@ def reads_files(partition: Partition) -> bool:
     return partition.pieces[0].file.format in FORMATS
 
 
-def describe_reading(spec: ReadingSpec, partition: Partition, spans: Sequence[Span | None] = ()) -> Provenance:
+def build_provenance(spec: ReadingSpec, partition: Partition, spans: Sequence[HashedRange | None] = ()) -> Provenance:
     """The provenance of a partition whose pieces have these spans, if they were hashed. Only files have one."""
     if not reads_files(partition):
         return {}
@@ -62,15 +64,15 @@ def describe_reading(spec: ReadingSpec, partition: Partition, spans: Sequence[Sp
     pieces = [
         PieceEntry(
             file=list(piece.file.version),
-            range=[piece.start, piece.end, digest_of(piece.keys) if piece.keys else None],
-            layout=planning_facts(piece.file),
+            range=[piece.start, piece.end, stable_hash(piece.keys) if piece.keys else None],
+            layout=partitioning_facts(piece.file),
             span=list(span) if span else None,
         )
         for piece, span in zip(partition.pieces, spans or [None] * len(files), strict=True)
     ]
-    return {"context": digest_of(spec.context(partition), partition.limit, paths, from_paths), "pieces": pieces}
+    return {"context": stable_hash(spec.context(partition), partition.limit, paths, from_paths), "pieces": pieces}
 
 
-def planning_facts(file: File) -> list[int]:
+def partitioning_facts(file: File) -> list[int]:
     """What, beside its content, decides how a file is cut, and last what decides which files it is grouped with."""
     return [file.size, int(file.can_seek), zlib.crc32(file.name.encode(errors="surrogateescape"))]

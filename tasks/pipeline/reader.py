@@ -10,20 +10,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.tasks.common.arrays import Flags, Ints, coalesce
-from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.arrays import Bools, Ints, coalesce_batches
+from tokenmill.tasks.common.errors import Fault, InputError
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.config.formats import TABLE_RANGE
 from tokenmill.tasks.dataset.receipts import BadRecord
-from tokenmill.tasks.pipeline.convert import LABEL, converted, input_column, with_source
+from tokenmill.tasks.pipeline.convert import LABEL, add_source_column, convert_batch, input_column_name
 from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.render.labels import label_faults
+from tokenmill.tasks.render.labels import find_label_faults
 from tokenmill.tasks.sources import spool
 from tokenmill.tasks.sources.any_format import load_format
-from tokenmill.tasks.sources.batches import JoinedBatch, PieceBatch, alone, bounded, join_small
+from tokenmill.tasks.sources.batches import (
+    JoinedBatch,
+    PieceBatch,
+    as_joined_batch,
+    join_small_batches,
+    split_large_batch,
+)
 from tokenmill.tasks.sources.partition import BATCH_BYTES, BLANK, MISNAMED_RUN, Partition, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import PieceReader
-from tokenmill.tasks.sources.request import missing_column
+from tokenmill.tasks.sources.request import missing_column_error
 from tokenmill.tasks.user_code.tracebacks import UserCodeError
 
 PIECE, POSITION = "piece", "position"
@@ -65,8 +71,8 @@ class RecordReader:
         """
         count = len(self.partition.pieces)
         parts = chain.from_iterable(map(self._piece_batches, range(count)))
-        joined = join_small(parts) if joins_files and count > 1 else map(alone, parts)
-        return coalesce(map(self._render, map(self._convert, joined)), BATCH_BYTES)
+        joined = join_small_batches(parts) if joins_files and count > 1 else map(as_joined_batch, parts)
+        return coalesce_batches(map(self._render, map(self._convert, joined)), BATCH_BYTES)
 
     def transformed(self) -> Iterator[RawBatch]:
         """Stages 1 and 2 alone. The batches have no faults, and may be empty."""
@@ -77,7 +83,7 @@ class RecordReader:
         """Stage 1 alone: a piece's records, as far as the partition's limit allows."""
         piece = self.partition.pieces[number]
         before = self.done_bytes
-        batches = self.in_memory or _source_of(piece).read(piece, self.spec.request, self.memory)
+        batches = self.in_memory or _piece_reader(piece).read(piece, self.spec.request, self.memory)
         counted = map(partial(self._count, piece.file.path, before), batches)
         while self.records != self.partition.limit:
             try:
@@ -90,7 +96,7 @@ class RecordReader:
         """What the receipt says of the records."""
         return {"records": self.records} | ({"added_by_map": self.added} if self.spec.function_names else {})
 
-    def reject_rows(self, batch: pa.RecordBatch, causes: Mapping[int, str]) -> None:
+    def reject_rows(self, batch: pa.RecordBatch, causes: Mapping[int, Fault]) -> None:
         """For later stages: treat these rows of one of `batches()` as bad records."""
         for row, cause in sorted(causes.items()):
             self._reject(batch[PIECE][row].as_py(), [batch[POSITION][row].as_py()], [cause])
@@ -102,7 +108,7 @@ class RecordReader:
             batch = batch.slice(0, self.partition.limit - self.records)
         self.records += batch.size
         self.first_columns = self.first_columns or batch.present or ()
-        return with_source(self.spec, path, batch)
+        return add_source_column(self.spec, path, batch)
 
     def _transformed(self, number: int) -> Iterator[RawBatch]:
         if not self.spec.transforms:
@@ -123,19 +129,19 @@ class RecordReader:
                 raise error.within(where) from None
             self.skipped += Counter({transform.reason: max(before - batch.size, 0)})
             self.added += max(batch.size - before, 0)
-        return bounded(batch)
+        return split_large_batch(batch)
 
     def _piece_batches(self, number: int) -> Iterator[PieceBatch]:
         return map(partial(PieceBatch, number), self._transformed(number))
 
     def _convert(self, joined: JoinedBatch) -> JoinedBatch:
-        return JoinedBatch(joined.pieces, converted(self.spec, joined.batch))
+        return JoinedBatch(joined.pieces, convert_batch(self.spec, joined.batch))
 
     def _render(self, joined: JoinedBatch) -> pa.RecordBatch:
         pieces, batch = joined
         columns, renderer = dict(batch.columns), self.spec.renderer
-        inputs = {name: columns.pop(input_column(name)) for name in renderer.inputs}
-        side = {name: columns.pop(input_column(name)) for name in (renderer.side.ARRAYS if renderer.side else ())}
+        inputs = {name: columns.pop(input_column_name(name)) for name in renderer.inputs}
+        side = {name: columns.pop(input_column_name(name)) for name in (renderer.side.ARRAYS if renderer.side else ())}
         faults = dict(batch.faults)
         is_empty = _are_empty(inputs)
         if batch.made_by and batch.size >= MISNAMED_RUN and is_empty.all():
@@ -146,7 +152,7 @@ class RecordReader:
             for row in np.flatnonzero(is_empty).tolist():
                 faults.setdefault(row, BLANK)
         if LABEL in columns:
-            faults = label_faults(self.spec.settings, columns[LABEL], inputs) | faults
+            faults = find_label_faults(self.spec.settings, columns[LABEL], inputs) | faults
         is_good = self._screen(pieces, replace(batch, faults=faults))
 
         rendered = {f"{RENDERED}{index}": array for index, array in enumerate(renderer.render(inputs | side))}
@@ -160,45 +166,47 @@ class RecordReader:
         present = batch.present or ()
         if all(name in self.spec.input_columns and name not in present for name in names):
             path = self.partition.pieces[number].file.path
-            raise missing_column(path, names[0], self.spec.request.flags[names[0]], present)
+            raise missing_column_error(path, names[0], self.spec.request.flags[names[0]], present)
 
     def _without_faults(self, number: int, batch: RawBatch) -> RawBatch:
         if not batch.faults:
             return batch
         return batch.take(np.flatnonzero(self._screen(np.full(batch.size, number), batch)).tolist())
 
-    def _screen(self, pieces: Ints, batch: RawBatch) -> Flags:
+    def _screen(self, pieces: Ints, batch: RawBatch) -> Bools:
         """Account for the records that have a fault, and say which ones have none."""
         bad = sorted(row for row, cause in batch.faults.items() if cause != BLANK)
         self.skipped += Counter(empty=len(batch.faults) - len(bad))
-        origin = "" if batch.has_own_positions else f"in what {batch.made_by} made of the batch that starts here, "
+        origin = f"in what {batch.made_by} made of the batch that starts here,"
         for number, group in groupby(bad, key=pieces.item):
             rows = list(group)
-            self._reject(number, batch.positions[rows].tolist(), [origin + batch.faults[row] for row in rows])
+            faults = [batch.faults[row] if batch.has_own_positions else batch.faults[row].about(origin) for row in rows]
+            self._reject(number, batch.positions[rows].tolist(), faults)
         is_good = np.ones(batch.size, np.bool_)
         is_good[list(batch.faults)] = False
         return is_good
 
-    def _reject(self, number: int, positions: list[int], faults: list[str]) -> None:
+    def _reject(self, number: int, positions: list[int], faults: list[Fault]) -> None:
         """Stop at the first of these records, or list them all as skipped."""
         path = self.partition.pieces[number].file.path
         if self.spec.settings.read.on_bad_record == "stop":
             [place] = self._locate(number, positions[:1])
-            cause, remedy = _split_fault(faults[0])
-            raise InputError(f"{cause}.", f"{remedy}, or pass --on-bad-record skip.", f"{path}, {place}")
+            raise InputError(
+                f"{faults[0].cause}.", f"{faults[0].remedy}, or pass --on-bad-record skip.", f"{path}, {place}"
+            )
         most = self.spec.settings.run.max_bad_records
         self.skipped["bad_record"] += len(positions)
         for place, fault in zip(self._locate(number, positions[: most + 1]), faults, strict=False):
-            self.bad_records.append({"file": path, "position": place, "reason": _split_fault(fault)[0]})
+            self.bad_records.append({"file": path, "position": place, "reason": fault.cause})
         if self.skipped["bad_record"] > most:
             raise too_many_bad_records(most, self.bad_records[-1])
 
     def _locate(self, number: int, positions: list[int]) -> list[str]:
         piece = self.partition.pieces[number]
-        return _source_of(piece).locate(piece, self.spec.request, positions)
+        return _piece_reader(piece).locate(piece, self.spec.request, positions)
 
 
-def _source_of(piece: Piece) -> PieceReader:
+def _piece_reader(piece: Piece) -> PieceReader:
     if piece.file.format == TABLE_RANGE:
         from tokenmill.tasks.sources.sql import ranges  # it needs SQLAlchemy
 
@@ -206,16 +214,10 @@ def _source_of(piece: Piece) -> PieceReader:
     return spool if piece.file.format == spool.FORMAT else load_format(piece.file.format)
 
 
-def _are_empty(inputs: Mapping[str, pa.Array]) -> Flags:
+def _are_empty(inputs: Mapping[str, pa.Array]) -> Bools:
     lengths = [
         pc.list_value_length(array) if pa.types.is_list(array.type) else pc.binary_length(array)
         for array in inputs.values()
     ]
-    is_empty: Flags = np.sum([length.to_numpy() for length in lengths], axis=0) == 0
+    is_empty: Bools = np.sum([length.to_numpy() for length in lengths], axis=0) == 0
     return is_empty
-
-
-def _split_fault(fault: str) -> tuple[str, str]:
-    """A fault is a cause and a remedy, with a full stop between them."""
-    cause, _, remedy = fault.rpartition(". ")
-    return cause, remedy

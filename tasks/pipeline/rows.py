@@ -12,22 +12,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.tasks.common.arrays import Ints, cell_sizes, cut_by_weight, string_buffers, tokens_of
-from tokenmill.tasks.common.hashing import digest_of, hash_rows
+from tokenmill.tasks.common.arrays import Ints, cell_sizes, split_by_weight, string_buffers, tokens_from_arrow
+from tokenmill.tasks.common.hashing import hash_rows, stable_hash
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.recorded import comparable_settings
-from tokenmill.tasks.dataset.receipts import NEW_SALT, KeySalt, key_of
+from tokenmill.tasks.dataset.receipts import NEW_SALT, KeySalt, partition_key
 from tokenmill.tasks.dataset.shards import CONTINUES, RECORD
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.protocol import SequenceEncoder
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
-from tokenmill.tasks.pipeline.convert import LABEL, kept_column
+from tokenmill.tasks.pipeline.convert import LABEL, kept_column_name
 from tokenmill.tasks.pipeline.reader import RENDERED, RecordReader
 from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.render.labels import Labels
-from tokenmill.tasks.shape.columns import Objective, trained_tokens_in
-from tokenmill.tasks.shape.layout import Layout
-from tokenmill.tasks.shape.rows import Shaper
+from tokenmill.tasks.render.labels import LabelEncoder
+from tokenmill.tasks.shape.columns import Objective, count_trained_tokens
+from tokenmill.tasks.shape.layout import RowLayout
+from tokenmill.tasks.shape.rows import RowShaper
 from tokenmill.tasks.sources.partition import Partition
 
 RENDERED_BYTES = 2 * MiB  # of conversations at a time, with what their template may add to each
@@ -42,8 +42,8 @@ class TokenizeSpec:
 
     records: RecordSpec
     tokenizer: TokenizerInfo
-    layout: Layout
-    labels: Labels | None
+    layout: RowLayout
+    labels: LabelEncoder | None
     salt: KeySalt = NEW_SALT
 
     @property
@@ -62,7 +62,7 @@ class TokenizeSpec:
 
     def key_of(self, partition: Partition) -> str:
         """The name of the partition's receipt."""
-        return key_of(partition, self._context)
+        return partition_key(partition, self._context)
 
     def context(self, partition: Partition) -> str:
         """All that the settings contribute to a partition's rows."""
@@ -88,7 +88,7 @@ class TokenizeSpec:
             ]
         if self.records.renderer.side:
             chat = self.tokenizer.chat
-            facts += [CONVERSATION_REVISION, chat and (digest_of(chat.control_tokens), chat.distrusts_all)]
+            facts += [CONVERSATION_REVISION, chat and (stable_hash(chat.control_tokens), chat.escapes_all_roles)]
         return json.dumps(facts, sort_keys=True)
 
 
@@ -106,7 +106,7 @@ class RowPipeline:
         self._encoder = encoder
         self._see_lengths = see_lengths
         has_windows = spec.records.settings.shape.overflow == "window"
-        self._shaper = Shaper(spec.layout, reader.memory, CONTINUES if has_windows else None)
+        self._shaper = RowShaper(spec.layout, reader.memory, CONTINUES if has_windows else None)
         self.reader = reader
         self.counts = Counter[str]()
 
@@ -121,7 +121,7 @@ class RowPipeline:
         # A template can write a long preamble before each short record, but hardly one longer than itself.
         weights = sum(map(cell_sizes, _rendered_arrays(records)), np.full(len(records), len(chat.text_for_tools)))
         return chain.from_iterable(
-            self._rows_of(records[start:end]) for start, end in cut_by_weight(weights, RENDERED_BYTES)
+            self._rows_of(records[start:end]) for start, end in split_by_weight(weights, RENDERED_BYTES)
         )
 
     def totals(self) -> dict[str, int]:
@@ -138,8 +138,8 @@ class RowPipeline:
         if not len(records):
             return iter(())
         spec, arrays = self._spec, _rendered_arrays(records)
-        others = {name: records[kept_column(name)] for name, _ in spec.records.kept}  # repeated in a record's rows
-        others[RECORD] = pa.array(hash_rows(list(map(_buffers_of, arrays))))
+        others = {name: records[kept_column_name(name)] for name, _ in spec.records.kept}  # repeated in a record's rows
+        others[RECORD] = pa.array(hash_rows(list(map(_hashed_buffers, arrays))))
         if spec.labels and spec.layout.objective is Objective.WORD_LABELS:
             arrays.append(spec.labels.encode_lists(records[LABEL]))
         elif spec.labels:
@@ -157,7 +157,7 @@ class RowPipeline:
     def _count_rows(self, batch: pa.RecordBatch, tokens: int) -> CountedRows:
         self.counts.update(rows=len(batch), tokens=tokens)
         if objective := self._spec.layout.objective:
-            self.counts["trained_tokens"] += trained_tokens_in(batch, objective)
+            self.counts["trained_tokens"] += count_trained_tokens(batch, objective)
         return batch, tokens
 
 
@@ -165,8 +165,12 @@ def _rendered_arrays(records: pa.RecordBatch) -> list[pa.Array]:
     return [records[name] for name in records.schema.names if name.startswith(RENDERED)]
 
 
-def _buffers_of(array: pa.Array) -> tuple[np.typing.NDArray[Any], Ints]:
+def _hashed_buffers(array: pa.Array) -> tuple[np.typing.NDArray[Any], Ints]:
     """What a record's hash is made from."""
     if not pa.types.is_list(array.type):
         return string_buffers(array)
-    return string_buffers(pc.binary_join(array, "\0")) if array.type.value_type == pa.string() else tokens_of(array)
+    return (
+        string_buffers(pc.binary_join(array, "\0"))
+        if array.type.value_type == pa.string()
+        else tokens_from_arrow(array)
+    )

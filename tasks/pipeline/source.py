@@ -11,26 +11,26 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import UNLIMITED, ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.dataset.check import check_inputs_complete
 from tokenmill.tasks.io.files import File, storage_errors
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.convert import converted, with_source
+from tokenmill.tasks.pipeline.convert import add_source_column, convert_batch
 from tokenmill.tasks.pipeline.reader import RecordReader
-from tokenmill.tasks.pipeline.spec import RecordSpec, record_spec
+from tokenmill.tasks.pipeline.spec import RecordSpec, build_record_spec
 from tokenmill.tasks.sources.batches import batch_bytes
 from tokenmill.tasks.sources.find import find_files
-from tokenmill.tasks.sources.in_memory import columns_of_items
+from tokenmill.tasks.sources.in_memory import items_to_columns
 from tokenmill.tasks.sources.kinds import IN_MEMORY, find_stream_kind
 from tokenmill.tasks.sources.partition import Partition, RawBatch
-from tokenmill.tasks.sources.plan import UNGROUPED_FILES, check_files, check_flags, plan_files
+from tokenmill.tasks.sources.plan import UNGROUPED_FILES, check_files, check_format_flags, plan_files
 from tokenmill.tasks.sources.request import ReadRequest
-from tokenmill.tasks.sources.spool import placeholder, spool, spool_whole
-from tokenmill.tasks.sources.sql.connect import SQLITE_URL, check_url, shown
-from tokenmill.tasks.sources.sql.query import HOLDS_LOCKS, holds_locks, url_in
+from tokenmill.tasks.sources.spool import placeholder_piece, spool, spool_whole
+from tokenmill.tasks.sources.sql.connect import SQLITE_URL, check_url, redact_database_url
+from tokenmill.tasks.sources.sql.query import HOLDS_LOCKS, find_server_url, holds_locks
 from tokenmill.tasks.sources.streams import OpenStream, column_types, raw_batches
 from tokenmill.tasks.user_code.tracebacks import running_user_code
 
@@ -116,7 +116,7 @@ class FileSource(Source):
         for file in files[:: len(files) // HASHED_FILES + 1]:
             with storage_errors(file.url), file.open(HASHED_BYTES) as handle:
                 heads.append(handle.read(HASHED_BYTES))
-        return f"{plural(len(files), 'file')} ({digest_of([(file.name, file.size) for file in files], heads)[:16]})"
+        return f"{plural(len(files), 'file')} ({stable_hash([(file.name, file.size) for file in files], heads)[:16]})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +129,9 @@ class StreamSource(Source):
         """Spool the records to files, for the workers to read."""
         batches = self.stream.batches()
         if not self.spec.transforms:  # converted batches are cheaper to write and to read
-            batches = map(partial(converted, self.spec), map(partial(with_source, self.spec, self.path), batches))
+            batches = map(
+                partial(convert_batch, self.spec), map(partial(add_source_column, self.spec, self.path), batches)
+            )
         return spool(batches, self.path, size, folder)
 
     @property
@@ -153,8 +155,8 @@ class StreamSource(Source):
         """Describe the object for a saved state."""
         data = self.stream.data
         if self.stream.kind != IN_MEMORY:
-            identity = shown(url) if (url := url_in(data)) else getattr(data, "identity", "")
-            return f"{self.path} ({digest_of(identity)[:16]})"
+            identity = redact_database_url(url) if (url := find_server_url(data)) else getattr(data, "identity", "")
+            return f"{self.path} ({stable_hash(identity)[:16]})"
         column = next(iter(data.values())) if isinstance(data, Mapping) else data
         return f"{plural(len(column), 'record')} in memory" if isinstance(column, Sized) else "an iterator"
 
@@ -178,7 +180,7 @@ class DaskSource(Source):
 
     def partitions(self, size: int, folder: Folder) -> Iterator[Partition]:
         """The bag's own partitions. Their bytes are not known, so each counts as one."""
-        return (Partition(index, (placeholder(self.path, 1, (index,)),)) for index in range(self.bag.npartitions))
+        return (Partition(index, (placeholder_piece(self.path, 1, (index,)),)) for index in range(self.bag.npartitions))
 
     @property
     def needs_schema_sample(self) -> bool:
@@ -199,28 +201,28 @@ def open_source(
     """Find the files or start the stream, and check that it has the columns which the settings name."""
     if holds_locks(data, settings.read.query):
         warn(HOLDS_LOCKS)
-    is_server = url_in(data) is not None
-    if is_server or (paths := _paths_of(data)) is None:
+    is_server = find_server_url(data) is not None
+    if is_server or (paths := _as_paths(data)) is None:
         kind = find_stream_kind(data)
-        spec = record_spec(settings, keeps_empty=kind.keeps_empty)
-        check_flags(settings.read, (), is_server=is_server)
+        spec = build_record_spec(settings, keeps_empty=kind.keeps_empty)
+        check_format_flags(settings.read, (), is_server=is_server)
         stream = OpenStream(kind, data, spec.request)
         return StreamSource(spec=spec.for_input([stream.types]), path=kind.path, stream=stream)
-    spec = record_spec(settings, keeps_empty=False)
+    spec = build_record_spec(settings, keeps_empty=False)
     run, output_url = settings.run, output.url if output else None
     found = find_files(
         paths, spec.request, run.storage_option, output_url, working_folders, may_be_empty=run.keep_missing
     )
     check_inputs_complete(found.files)
-    check_flags(settings.read, {file.format for file in found.files})
+    check_format_flags(settings.read, {file.format for file in found.files})
     heads, notes = check_files(found.files, spec.request)
     return FileSource(spec=spec.for_input(heads), files=found.files, notes=found.notes + notes)
 
 
-def open_server(url: str, settings: Settings, stack: ExitStack) -> Source:
+def open_server_table(url: str, settings: Settings, stack: ExitStack) -> Source:
     """Open a server's table as ranges of its key, for the workers to read. One with no key is a stream."""
-    spec = record_spec(settings, keeps_empty=False)
-    check_flags(settings.read, (), is_server=True)
+    spec = build_record_spec(settings, keeps_empty=False)
+    check_format_flags(settings.read, (), is_server=True)
     check_url(url)
     from tokenmill.tasks.sources.sql.ranges import open_table  # it needs SQLAlchemy
 
@@ -237,7 +239,7 @@ def is_dask_collection(data: Any) -> bool:
     return bool(items) and all(hasattr(type(item), "__dask_graph__") for item in items)
 
 
-def _paths_of(data: Any) -> list[str] | None:
+def _as_paths(data: Any) -> list[str] | None:
     items = data if isinstance(data, list | tuple) else [data]
     if not items:
         raise InputError("There is no input.", "Pass paths, or data such as a frame, a series or an iterator.")
@@ -257,7 +259,7 @@ def _is_path_like(text: str) -> bool:
     return os.path.lexists(text) or "/" in text or "*" in text or bool(os.path.splitext(text)[1][1:].isalnum())
 
 
-def run_on_items(
+def run_on_bag_items(
     task: Callable[[Partition, TaskMemory, ReportProgress], T],
     request: ReadRequest,
     partition: Partition,
@@ -277,18 +279,18 @@ def run_on_items(
         return batch
 
     [stand_in] = partition.pieces
-    batches = map(reported, batches_of_items(partition.index, items, request, partition.limit))
+    batches = map(reported, bag_items_to_batches(partition.index, items, request, partition.limit))
     piece = replace(spool_whole(batches, stand_in.file.path, scratch), keys=stand_in.keys)
     # A bag's progress is counted in partitions, so the task's bytes are left out.
     return task(replace(partition, pieces=(piece,)), memory, lambda _, tokens: report(0, tokens))
 
 
-def batches_of_items(
+def bag_items_to_batches(
     index: int | None, items: Iterable[Any], request: ReadRequest, limit: int | None
 ) -> Iterator[RawBatch]:
     """The items of a bag's partition as raw batches. It stops once it has `limit` records."""
     name = "a partition" if index is None else f"partition {index}"
-    parts = columns_of_items(_computed(name, items), request)
+    parts = items_to_columns(_computed(name, items), request)
     if (first := next(parts, None)) is None:
         return
     request.require_columns(f"{name.capitalize()} of the collection", column_types(first), is_sparse=True)

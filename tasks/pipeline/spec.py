@@ -12,7 +12,7 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.recorded import comparable_settings
 from tokenmill.tasks.config.renderers import DEFAULT, OBEYED_BY
 from tokenmill.tasks.config.settings import Settings
-from tokenmill.tasks.config.values import flag_of
+from tokenmill.tasks.config.values import keyword_to_flag
 from tokenmill.tasks.render.protocol import Renderer, load_renderer
 from tokenmill.tasks.shape.columns import Objective
 from tokenmill.tasks.sources.request import SOURCE, ReadRequest
@@ -85,7 +85,7 @@ class RecordSpec:
         return replace(self, kept=tuple((name, _common_type(name, heads)) for name, _ in self.kept))
 
 
-def record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
+def build_record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
     """Check the settings that need no look at the input. `keeps_empty` is the source's default for `--on-empty`."""
     read = settings.read
     if read.table and read.query:
@@ -94,7 +94,7 @@ def record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
         raise InputError(
             "--no-quotes says that no cell is quoted, and --quote-escape that some are.", "Give one of them."
         )
-    flag, renderer = _renderer_of(settings)
+    flag, renderer = _choose_renderer(settings)
     tested = [condition.column for condition in settings.transform.conditions]
     if SOURCE in (*renderer.inputs, settings.label_column, *tested):
         raise InputError(f"{SOURCE} stands for each record's file and position, and goes only with --keep.")
@@ -128,22 +128,27 @@ def record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
     return RecordSpec(settings, request, renderer, tuple((name, pa.string()) for name in dict.fromkeys(read.keep)))
 
 
-def _renderer_of(settings: Settings) -> tuple[str, Renderer]:
+def _choose_renderer(settings: Settings) -> tuple[str, Renderer]:
     """The flag that chose the renderer, and the renderer."""
     chosen = settings.renderers or {DEFAULT: DEFAULT}
     if len(chosen) > 1:
-        raise InputError(f"{' and '.join(map(flag_of, chosen))} both say what to tokenize.", "Give one of them.")
+        raise InputError(
+            f"{' and '.join(map(keyword_to_flag, chosen))} both say what to tokenize.", "Give one of them."
+        )
     [(name, column)] = chosen.items()
     for group in (settings.read, settings.tuning):
         for setting, value in group:
             is_given = value != type(group).model_fields[setting].default
             if is_given and name not in (obeying := OBEYED_BY.get(setting, (name,))):
                 if DEFAULT in obeying:
-                    raise InputError(f"{flag_of(name)} and --text both say what to tokenize.", "Give one of them.")
+                    raise InputError(
+                        f"{keyword_to_flag(name)} and --text both say what to tokenize.", "Give one of them."
+                    )
                 raise InputError(
-                    f"{flag_of(setting)} goes with {' or '.join(map(flag_of, obeying))}.", "Add that, or drop it."
+                    f"{keyword_to_flag(setting)} goes with {' or '.join(map(keyword_to_flag, obeying))}.",
+                    "Add that, or drop it.",
                 )
-    return flag_of(name), load_renderer(name).renderer(column, settings)
+    return keyword_to_flag(name), load_renderer(name).renderer(column, settings)
 
 
 def _is_nested(name: str, head: ColumnTypes) -> bool:

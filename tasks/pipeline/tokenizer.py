@@ -13,20 +13,32 @@ import orjson
 from tokenmill.tasks.chat.conversation import ASSISTANT, BadChat, Chat, Message
 from tokenmill.tasks.chat.frame import QUESTION
 from tokenmill.tasks.chat.marks import TAG
-from tokenmill.tasks.chat.render_process import stop_rendering
+from tokenmill.tasks.chat.render_process import stop_render_process
 from tokenmill.tasks.chat.source import choose_chat_template
 from tokenmill.tasks.chat.template import PROBE
 from tokenmill.tasks.common.errors import InputError, NeedsOwnProcess
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
-from tokenmill.tasks.encode.compiled.recipe import build_recipe, choose_engine, kernels_of
-from tokenmill.tasks.encode.config import Config, dtype_for, steps_of, vocab_of
+from tokenmill.tasks.encode.compiled.recipe import choose_engine, describe_needed_kernels, plan_encoding_stages
+from tokenmill.tasks.encode.config import TokenizerJson, choose_id_dtype, flatten_steps, has_byte_level, read_vocab
 from tokenmill.tasks.encode.cutter import had_unsafe_cuts
-from tokenmill.tasks.encode.load import CONFIG_FILE, TARGET_FILE, TOKENIZER_FILE, save_named, usual_token
-from tokenmill.tasks.encode.reference import build_normalizer, vanishing_tokens
-from tokenmill.tasks.encode.template import Template, read_template, template_around
-from tokenmill.tasks.encode.tokenizer_info import ENTRY_BYTES, NO_ENGINE, OTHER_ENTRY_BYTES, TokenizerInfo
-from tokenmill.tasks.encode.word_spaces import add_prefix_space
+from tokenmill.tasks.encode.load import (
+    CONFIG_FILE,
+    TARGET_FILE,
+    TOKENIZER_FILE,
+    guess_special_token,
+    save_named_tokenizer,
+)
+from tokenmill.tasks.encode.reference import build_normalizer, build_pre_tokenizer, find_tokens_normalized_away
+from tokenmill.tasks.encode.tokenizer_info import (
+    ENTRY_BYTES,
+    NO_ENGINE,
+    OTHER_ENTRY_BYTES,
+    Template,
+    TokenizerInfo,
+    build_template_around,
+    read_template,
+)
 from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.shape.columns import Objective
 
@@ -46,13 +58,13 @@ def prepare_tokenizer(
     """
     if name is not None:
         with_target = renderer.objective is Objective.TARGET
-        save_named(name, folder, settings.run.storage_option, with_target=with_target, is_driver=is_driver)
+        save_named_tokenizer(name, folder, settings.run.storage_option, with_target=with_target, is_driver=is_driver)
     config = orjson.loads((folder / TOKENIZER_FILE).read_bytes())
     extras = orjson.loads((folder / CONFIG_FILE).read_bytes())
     model, shape = config["model"], settings.shape
     if model.get("dropout"):
         raise InputError("The tokenizer has BPE dropout, so its ids are random.", "Set its model's dropout to None.")
-    vocab = vocab_of(config)
+    vocab = read_vocab(config)
     if not model["vocab"]:
         raise InputError("The tokenizer has no vocabulary.", "Train it first.")
 
@@ -79,9 +91,9 @@ def prepare_tokenizer(
     if renderer.gives_ids:
         engine, reason = NO_ENGINE, None
     else:
-        engine, reason = choose_engine(partial(build_recipe, config), settings.run.engine)
+        engine, reason = choose_engine(partial(plan_encoding_stages, config), settings.run.engine)
     is_aligned = renderer.objective is Objective.MASKED or not {"offsets", "word_ids"}.isdisjoint(shape.emit)
-    if engine == "compiled" and not is_compiled(kernels_of(config, is_aligned=is_aligned)):
+    if engine == "compiled" and not is_compiled(describe_needed_kernels(config, is_aligned=is_aligned)):
         if is_driver:
             raise NeedsOwnProcess
         _compile(config, say, is_aligned=is_aligned)
@@ -96,7 +108,7 @@ def prepare_tokenizer(
     facts = TokenizerInfo(
         digest=hashlib.sha256(saved).hexdigest(),
         vocab_size=largest + 1,
-        dtype=dtype_for([largest]),
+        dtype=choose_id_dtype([largest]),
         template=template,
         pad_id=vocab.get(pad or ""),
         eos_id=vocab.get(eos or ""),
@@ -108,7 +120,8 @@ def prepare_tokenizer(
         engine=engine,
         engine_reason=reason,
         reference_bytes=len(model["vocab"]) * ENTRY_BYTES.get(model["type"], OTHER_ENTRY_BYTES),
-        is_corrected=renderer.objective is Objective.WORD_LABELS or (not renderer.gives_ids and is_corrected(config)),
+        is_corrected=renderer.objective is Objective.WORD_LABELS
+        or (not renderer.gives_ids and had_wrong_ids_in_old_release(config)),
         unspaced_digest=unspaced_digest,
         is_aligned=is_aligned,
         target_template=_target_template(config, target, special_tokens=adds_special)
@@ -127,7 +140,7 @@ def _try_template(facts: TokenizerInfo, vocab: Container[str]) -> TokenizerInfo:
     try:
         [outcome] = facts.chat_renderer().render_examples([Chat([QUESTION, Message(ASSISTANT, PROBE)])], "last")
     finally:
-        stop_rendering()
+        stop_render_process()
     if isinstance(outcome, BadChat):
         return facts
     text, spans = outcome[0].text, outcome[0].spans
@@ -136,30 +149,30 @@ def _try_template(facts: TokenizerInfo, vocab: Container[str]) -> TokenizerInfo:
     return replace(facts, missing_tags=missing, leaves_answers_open=not re.search(TAG, ending))
 
 
-def _serialize(config: Config) -> bytes:
+def _serialize(config: TokenizerJson) -> bytes:
     return orjson.dumps({**config, "truncation": None, "padding": None})
 
 
-def _target_template(config: Config, target: Config, *, special_tokens: bool) -> Template:
+def _target_template(config: TokenizerJson, target: TokenizerJson, *, special_tokens: bool) -> Template:
     if special_tokens and target:
-        return template_around(*target["around"])
+        return build_template_around(*target["around"])
     return read_template(config, pair=False, special_tokens=special_tokens)
 
 
-def is_corrected(config: Config) -> bool:
+def had_wrong_ids_in_old_release(config: TokenizerJson) -> bool:
     """Whether an earlier release could encode wrongly with this tokenizer, so that its work is not to be reused."""
-    return had_unsafe_cuts(config) or bool(vanishing_tokens(config))
+    return had_unsafe_cuts(config) or bool(find_tokens_normalized_away(config))
 
 
-def _check_spellings(config: Config) -> None:
-    normalize, seen = build_normalizer(steps_of(config["normalizer"])).normalize_str, dict[str, str]()
+def _check_spellings(config: TokenizerJson) -> None:
+    normalize, seen = build_normalizer(flatten_steps(config["normalizer"])).normalize_str, dict[str, str]()
     for token in (token["content"] for token in config["added_tokens"] if token["normalized"]):
         if (spelling := normalize(token)) and (other := seen.setdefault(spelling, token)) != token:
             raise InputError(
                 f"The added tokens {other!r} and {token!r} normalize to the same text, so which id it gets is random.",
                 "Remove one of them.",
             )
-    if seen and (vanishing := vanishing_tokens(config)):
+    if seen and (vanishing := find_tokens_normalized_away(config)):
         raise InputError(
             f"The added token {vanishing[0]!a} normalizes to nothing. Beside other added tokens that are normalized, "
             "that makes `tokenizers` allocate memory without end on some texts.",
@@ -173,15 +186,46 @@ def _role(
     if given is not None and given not in vocab:
         names = ", ".join(map(repr, list(specials)[:10])) or "none"
         raise InputError(f"--{role.replace('_', '-')} {given!r} is not in the vocabulary. Its special tokens: {names}.")
-    token: str | None = given or extras.get(role) or usual_token(role, specials)
+    token: str | None = given or extras.get(role) or guess_special_token(role, specials)
     if token in specials:  # transformers would turn any other token with a role into an added one
         extras[role] = token
     return token
 
 
-def _compile(config: Config, say: Callable[[str], None], *, is_aligned: bool) -> None:
+def _compile(config: TokenizerJson, say: Callable[[str], None], *, is_aligned: bool) -> None:
     """Fill this machine's cache, so that no worker has to compile or probe."""
     from tokenmill.tasks.encode.compiled.engine import CompiledEngine
 
     say(compiling_notice())
     CompiledEngine(config, is_aligned=is_aligned)
+
+
+def add_prefix_space(config: TokenizerJson) -> dict[str, Any]:
+    """A parsed `tokenizer.json` that starts each text with a space, if the given one would glue words together.
+
+    For GPT-2 and RoBERTa, that is what transformers makes with `add_prefix_space=True`.
+    """
+    if not (has_byte_level(config) or config["model"].get("byte_fallback")) or not _loses_word_spaces(config):
+        return dict(config)
+    splitter, processor = config["pre_tokenizer"], config["post_processor"]
+    if splitter and splitter["type"] == "ByteLevel":
+        if processor and "add_prefix_space" in processor:  # it trims the offsets by that
+            processor = processor | {"add_prefix_space": True}
+        return {**config, "pre_tokenizer": splitter | {"add_prefix_space": True}, "post_processor": processor}
+    # After a Split, ByteLevel's own option would put a space before every piece of a word, as in " don 't".
+    space = build_normalizer(flatten_steps(config["normalizer"])).normalize_str("a b")[
+        -2
+    ]  # Gemma has made it a ▁ by then
+    prefix = {"type": "Metaspace", "replacement": space, "prepend_scheme": "always", "split": False}
+    return {**config, "pre_tokenizer": {"type": "Sequence", "pretokenizers": [prefix, *flatten_steps(splitter)]}}
+
+
+def _loses_word_spaces(config: TokenizerJson) -> bool:
+    """Whether the model gets the space between two words of a text, and none if each word comes by itself."""
+    normalizer = build_normalizer(flatten_steps(config["normalizer"]))
+    splitter = build_pre_tokenizer(flatten_steps(config["pre_tokenizer"]))
+
+    def spell(text: str) -> str:
+        return "".join(piece for piece, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))
+
+    return spell("a b") != spell("a") + spell("b")

@@ -85,8 +85,8 @@ class PromptAndAnswers:
             name = "tools" if context.tools else "system"
             name = "history" if context.messages and context.messages[-1].role == ASSISTANT else name
             raise BadChat(
-                f"the record has the column {name!r}, and the tokenizer has no chat template to write it. "
-                f"Pass --chat-template FILE, put the column in --prompt, or pass --ignore {name}"
+                f"the record has the column {name!r}, and the tokenizer has no chat template to write it",
+                f"Pass --chat-template FILE, put the column in --prompt, or pass --ignore {name}",
             )
         encoder.add_counts(**{WRAPPED if is_wrapped else PLAIN: all(answers)})
         return context if is_wrapped else None, prompt, answers
@@ -98,7 +98,7 @@ class PromptAndAnswers:
         return cell if (value := parse_if_messages(cell, what)) is None else reader.read(value, what)
 
 
-def check_one_format(counts: Mapping[str, Any]) -> None:
+def check_formats_not_mixed(counts: Mapping[str, Any]) -> None:
     """Raise InputError if some records of plain texts have gone through the chat template, and others have not."""
     if counts.get(PLAIN) and counts.get(WRAPPED):
         raise InputError(
@@ -109,7 +109,7 @@ def check_one_format(counts: Mapping[str, Any]) -> None:
         )
 
 
-def format_warnings(counts: Mapping[str, Any]) -> Iterator[str]:
+def warn_of_mixed_formats(counts: Mapping[str, Any]) -> Iterator[str]:
     """Warn if some records are messages and others are plain texts."""
     if counts.get(PLAIN) and counts.get(CONVERSATIONS):
         yield (

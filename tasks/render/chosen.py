@@ -22,7 +22,7 @@ from tokenmill.tasks.render.answers import (
     PromptAndAnswers,
     TextOrMessages,
     as_messages,
-    check_one_format,
+    check_formats_not_mixed,
     join_prompt_and_answer,
 )
 from tokenmill.tasks.render.examples import add_special_tokens_to_plain_texts, encode_examples, render_records
@@ -65,7 +65,7 @@ def _encode_preferences(
         return [RenderedExample(text) for text in (texts[0][:length], *texts)]
 
     columns, is_plain = render_records(arrays, encoder, read, SubprocessChatRenderer.render_preferences, width=3)
-    check_one_format(encoder.counts)
+    check_formats_not_mixed(encoder.counts)
     encoded = [encode_examples(examples, encoder, is_plain) for examples in columns]
     prompt = add_special_tokens_to_plain_texts(encoded[0], encoder.tokenizer_info, is_plain, ends=False)
     wholes = [add_special_tokens_to_plain_texts(whole, encoder.tokenizer_info, is_plain) for whole in encoded[1:]]
@@ -92,17 +92,19 @@ def _build_chat_pair(prompt: TextOrMessages, answers: Sequence[TextOrMessages]) 
 def _check_preference_answer(name: str, answer: Sequence[Message], *, has_prompt: bool) -> None:
     """Raise BadChat unless all of an answer can be trained, since a preference has no mask."""
     if not has_prompt:
-        raise BadChat("the two conversations share no message, so there is no prompt. Fix the record, or add --prompt")
+        raise BadChat(
+            "the two conversations share no message, so there is no prompt", "Fix the record, or add --prompt"
+        )
     if answer[0].role != ASSISTANT or _count_prompt_messages(answer):
         role = answer[max(_count_prompt_messages(answer) - 1, 0)].role
         raise BadChat(
-            f"the {name} answer has a message of the role {role!r}, which would be trained as the assistant's. "
-            "Give it the role assistant, or move it to the prompt"
+            f"the {name} answer has a message of the role {role!r}, which would be trained as the assistant's",
+            "Give it the role assistant, or move it to the prompt",
         )
     if any(one.is_trained is False or one.has_untrained_parts for one in answer):
         raise BadChat(
-            f"the {name} answer has a loss flag, but a preference trains all of an answer. "
-            "To train it anyway, name the flag with --ignore"
+            f"the {name} answer has a loss flag, but a preference trains all of an answer",
+            "To train it anyway, name the flag with --ignore",
         )
 
 

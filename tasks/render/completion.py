@@ -11,7 +11,7 @@ from tokenmill.tasks.common.arrays import TokenValues
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.batch import BatchEncoder
-from tokenmill.tasks.render.answers import PromptAndAnswers, check_one_format, join_prompt_and_answer
+from tokenmill.tasks.render.answers import PromptAndAnswers, check_formats_not_mixed, join_prompt_and_answer
 from tokenmill.tasks.render.examples import add_special_tokens_to_plain_texts, encode_with_loss_mask, render_records
 from tokenmill.tasks.render.protocol import Renderer
 from tokenmill.tasks.shape.columns import Objective
@@ -51,6 +51,6 @@ def _encode_completions(
     [examples], is_plain = render_records(
         arrays, encoder, read, lambda own, chats: own.render_examples(chats, train_on)
     )
-    check_one_format(encoder.counts)
+    check_formats_not_mixed(encoder.counts)
     texts = encode_with_loss_mask(examples, encoder, is_plain)
     return [add_special_tokens_to_plain_texts(texts, encoder.tokenizer_info, is_plain, trains_all=train_on == "all")]

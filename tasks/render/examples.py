@@ -11,12 +11,12 @@ import pyarrow as pa
 
 from tokenmill.tasks.chat.conversation import BadChat, RenderedExample
 from tokenmill.tasks.chat.render_process import RENDERING_COST, RenderOutcome, SubprocessChatRenderer
-from tokenmill.tasks.common.arrays import Flags, Ints, Tokens, TokenValues, offsets_of
+from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, TokenValues, lengths_to_offsets
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import format_bytes
-from tokenmill.tasks.encode.alignment import ENDS, IS_ADDED, REPORTED_ENDS, REPORTED_STARTS, STARTS, WORDS
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.encoder import TextEncoder
+from tokenmill.tasks.encode.protocol import ENDS, IS_ADDED, REPORTED_ENDS, REPORTED_STARTS, STARTS, WORDS
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
 from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, NO_WORD
 
@@ -37,7 +37,7 @@ def render_records(
     read: Callable[..., Request | list[RenderedExample]],
     render: Callable[[SubprocessChatRenderer, list[Request]], Iterator[RenderOutcome]],
     width: int = 1,
-) -> tuple[list[Sequence[RenderedExample]], Flags]:
+) -> tuple[list[Sequence[RenderedExample]], Bools]:
     """The `width` columns of examples of a batch, and which records are texts that no chat template has written.
 
     `read` gets the cells of a record, and returns its examples or else a request for `render`. A record for which
@@ -52,7 +52,7 @@ def render_records(
     for row, record in enumerate(records):
         outcome = record if isinstance(record, list | BadChat) else next(rendered)
         if isinstance(outcome, BadChat):
-            encoder.refused[row], outcome = str(outcome), [RenderedExample("")] * width
+            encoder.refused[row], outcome = outcome.fault, [RenderedExample("")] * width
         rows.append(outcome)
         for example in outcome:
             chars += len(example.text)
@@ -83,7 +83,7 @@ def _has_omissions_or_escapes(example: RenderedExample) -> bool:
     return bool(example.left_out_messages or example.left_out_reasoning or example.fragments)
 
 
-def encode_examples(examples: Sequence[RenderedExample], encoder: BatchEncoder, is_plain: Flags) -> TokenValues:
+def encode_examples(examples: Sequence[RenderedExample], encoder: BatchEncoder, is_plain: Bools) -> TokenValues:
     """The ids of each example's text, with no special tokens around them."""
     starts = [example.text[: example.fragments[0].start] if example.fragments else example.text for example in examples]
     is_templated = any(example.text and not plain for example, plain in zip(examples, is_plain, strict=True))
@@ -97,7 +97,7 @@ def encode_examples(examples: Sequence[RenderedExample], encoder: BatchEncoder, 
     )
 
 
-def encode_with_loss_mask(examples: Sequence[RenderedExample], encoder: BatchEncoder, is_plain: Flags) -> TokenValues:
+def encode_with_loss_mask(examples: Sequence[RenderedExample], encoder: BatchEncoder, is_plain: Bools) -> TokenValues:
     """Encode each example, with labels for the tokens that have a character in a trained span."""
     tokens, values = encode_examples(examples, encoder, is_plain)
     spans = [(row, *span) for row, example in enumerate(examples) for span in example.spans if span[0] < span[1]]
@@ -142,7 +142,7 @@ def append_fragment_ids(starts: TokenValues, examples: Sequence[RenderedExample]
     encoder.add_counts(text_tokens=int(lengths.sum()), text_bytes=sum(len(piece[2].encode()) for piece in pieces))
     places = np.repeat(starts.tokens.offsets[1:], lengths)
     joined = {name: np.insert(column, places, np.concatenate(added[name])) for name, column in columns.items()}
-    return TokenValues(Tokens(joined.pop(IDS), offsets_of(starts.tokens.lengths + lengths)), joined)
+    return TokenValues(Tokens(joined.pop(IDS), lengths_to_offsets(starts.tokens.lengths + lengths)), joined)
 
 
 def _split_into_fragments(examples: Sequence[RenderedExample]) -> Iterator[Piece]:
@@ -182,7 +182,7 @@ def _encode_fragments(
 
 
 def add_special_tokens_to_plain_texts(
-    texts: TokenValues, info: TokenizerInfo, is_plain: Flags, *, ends: bool = True, trains_all: bool = False
+    texts: TokenValues, info: TokenizerInfo, is_plain: Bools, *, ends: bool = True, trains_all: bool = False
 ) -> TokenValues:
     """Put the tokenizer's special tokens around the plain texts, and with `ends` the EOS if the run appends one.
 
@@ -216,7 +216,7 @@ def add_special_tokens_to_plain_texts(
         fills[LABELS.kind] = np.where(is_trained[is_wanted], ids, IGNORED_LABEL)
     values = {**texts.values, IS_ADDED: np.zeros(len(tokens.ids), np.int8)}
     return TokenValues(
-        Tokens(np.insert(tokens.ids, places, ids), offsets_of(tokens.lengths + is_wanted.sum(axis=1))),
+        Tokens(np.insert(tokens.ids, places, ids), lengths_to_offsets(tokens.lengths + is_wanted.sum(axis=1))),
         {name: np.insert(array, places, fills.get(name, 0)) for name, array in values.items()},
     )
 

@@ -7,6 +7,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from tokenmill.tasks.common.errors import Fault
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.render.protocol import Renderer, render_unchanged
 from tokenmill.tasks.sources.cells import ARROW_REFUSALS, Faults, python_cells
@@ -34,7 +35,9 @@ def as_ids(name: str, cells: Cells, faults: Faults) -> pa.ListArray:
     for row, cell in enumerate(python_cells(cells)):
         ids = _parse_ids(cell)
         if ids is None:
-            faults.setdefault(row, f"{name!r} holds {cell!r:.60} where a list of token ids should be. Fix the record")
+            faults.setdefault(
+                row, Fault(f"{name!r} holds {cell!r:.60} where a list of token ids should be", "Fix the record")
+            )
         rows.append(ids or [])
     return pa.array(rows, IDS)
 

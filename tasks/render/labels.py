@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import Fault, InputError, quote_names
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.shape.columns import IGNORED_LABEL
@@ -38,7 +38,7 @@ class LabelsSeen:
         return LabelsSeen(self.integers and other.integers, self.numbers and other.numbers, names)
 
 
-def labels_seen(arrays: Iterable[pa.StringArray]) -> LabelsSeen:
+def scan_labels(arrays: Iterable[pa.StringArray]) -> LabelsSeen:
     """Look through arrays of labels, or of lists of them, ignoring the whitespace around each."""
     seen = LabelsSeen()
     for array in arrays:
@@ -49,7 +49,7 @@ def labels_seen(arrays: Iterable[pa.StringArray]) -> LabelsSeen:
 
 
 @dataclass(frozen=True)
-class Labels:
+class LabelEncoder:
     """How labels become numbers: parsed as `dtype`, or numbered by their place in `classes`."""
 
     dtype: str
@@ -85,7 +85,7 @@ class Labels:
         return pa.ListArray.from_arrays(pc.subtract(lists.offsets, lists.offsets[0]), numbers.cast(pa.int32()))
 
 
-def label_faults(settings: Settings, labels: pa.Array, inputs: Mapping[str, pa.Array]) -> dict[int, str]:
+def find_label_faults(settings: Settings, labels: pa.Array, inputs: Mapping[str, pa.Array]) -> dict[int, Fault]:
     """The records whose label is empty or not among `--classes`, or that lack exactly one label for each word."""
     column, classes, faults = settings.label_column, settings.read.classes, {}
     rows = np.arange(len(labels))
@@ -94,45 +94,47 @@ def label_faults(settings: Settings, labels: pa.Array, inputs: Mapping[str, pa.A
         word_counts, counts = (pc.list_value_length(array).to_numpy() for array in (words, labels))
         for row in np.flatnonzero(word_counts != counts).tolist():
             cause = f"{column!r} has {plural(counts[row], 'label')} for {plural(word_counts[row], 'word')}"
-            faults[row] = f"{cause}. Give each word one"
+            faults[row] = Fault(cause, "Give each word one")
         rows, labels = np.repeat(rows, counts), labels.flatten()
     names = pc.utf8_trim_whitespace(labels)
     for row in rows[np.flatnonzero(pc.equal(names, ""))].tolist():
-        faults.setdefault(row, f"the label {column!r} is empty. Give the record one")
+        faults.setdefault(row, Fault(f"the label {column!r} is empty", "Give the record one"))
     for place in np.flatnonzero(pc.invert(pc.is_in(names, pa.array(classes)))).tolist() if classes else ():
-        cause = f"the label {names[place].as_py()!r:.60} is not among --classes {listing(classes, 10)}"
-        faults.setdefault(int(rows[place]), f"{cause}. Add it there, drop --classes if the labels are numbers already")
+        cause = f"the label {names[place].as_py()!r:.60} is not among --classes {quote_names(classes, 10)}"
+        faults.setdefault(
+            int(rows[place]), Fault(cause, "Add it there, drop --classes if the labels are numbers already")
+        )
     return faults
 
 
-def number_labels(settings: Settings, seen: LabelsSeen) -> Labels:
+def build_label_encoder(settings: Settings, seen: LabelsSeen) -> LabelEncoder:
     """Keep the labels as numbers if all are, and else make them classes.
 
     Raises InputError for too many classes, and for labels that may be classes or may be scores.
     """
     column = f"{'--label' if settings.read.label else '--word-labels'} {settings.label_column!r}"
     if settings.read.classes:
-        return Labels("int64", settings.read.classes, is_given=True)
+        return LabelEncoder("int64", settings.read.classes, is_given=True)
     if seen.numbers:
-        return Labels("int64" if seen.integers else "float32", unlabelled=_find_no_label_value(seen.names))
+        return LabelEncoder("int64" if seen.integers else "float32", unlabelled=_find_no_label_value(seen.names))
     others = sorted(name for name in seen.names if not _is_number(name))
     if others and all(re.fullmatch(COMMA_NUMBER, name) for name in others):
         raise InputError(
-            f"{column} holds numbers with a decimal comma or thousands commas: {listing(others, 3)}.",
+            f"{column} holds numbers with a decimal comma or thousands commas: {quote_names(others, 3)}.",
             "Write them as 3.5 or 1234, in the file or with a --map function. If they are classes, add a letter.",
         )
     written = sorted(name for name in seen.names if _is_number(name) or re.fullmatch(WRITTEN_NUMBER, name))
     if 2 * len(written) > len(seen.names) and (scores := [name for name in written if re.search(SCORE_MARK, name)]):
         raise InputError(
-            f"{column} holds scores such as {scores[0]!r}, but not only plain numbers: {listing(others, 3)}.",
+            f"{column} holds scores such as {scores[0]!r}, but not only plain numbers: {quote_names(others, 3)}.",
             "Mend or drop those, in the file or with a --map function. If all are classes, list them in --classes.",
         )
     if len(seen.names) > MOST_CLASSES:
         raise InputError(
-            f"{column} has over {MOST_CLASSES:,} values, and not all are numbers: {listing(seen.names, 3)}.",
+            f"{column} has over {MOST_CLASSES:,} values, and not all are numbers: {quote_names(seen.names, 3)}.",
             "Name a column of classes or scores, or copy this one with --keep.",
         )
-    return Labels("int64", tuple(sorted(seen.names)), unlabelled=_find_no_label_value(seen.names))
+    return LabelEncoder("int64", tuple(sorted(seen.names)), unlabelled=_find_no_label_value(seen.names))
 
 
 def _is_number(name: str) -> bool:
@@ -159,16 +161,18 @@ def _renumbering_warnings(names: Sequence[str]) -> list[str]:
     odd = [name for name in names if not _is_number(name)]
     words = [name for name in odd if not re.fullmatch(WRITTEN_NUMBER, name)]
     if 0 < 2 * len(words) < len(names):
-        return [f"The labels are numbers but for {listing(words, 5)}, so all were taken for names and renumbered."]
+        return [f"The labels are numbers but for {quote_names(words, 5)}, so all were taken for names and renumbered."]
     if odd and not words:
-        return [f"Labels such as {listing(odd, 3)} are not plain numbers, so all were taken for names and renumbered."]
+        return [
+            f"Labels such as {quote_names(odd, 3)} are not plain numbers, so all were taken for names and renumbered."
+        ]
     return []
 
 
 def _lookalike_warnings(names: Sequence[str]) -> list[str]:
     notes = []
     if twins := _find_lookalikes(names, str.casefold):
-        notes.append(f"These labels differ only in case, and are different classes: {listing(twins, 6)}.")
+        notes.append(f"These labels differ only in case, and are different classes: {quote_names(twins, 6)}.")
     if twins := _find_lookalikes(names, partial(unicodedata.normalize, "NFKC")):
         spelt = ", ".join(f"{name!a:.80}" for name in twins[:6])  # they look the same unless they are escaped
         notes.append(

@@ -36,11 +36,12 @@ from tokenmill.tasks.chat.unknown_fields import (
     parse_if_nested,
     read_flag_as_number,
 )
+from tokenmill.tasks.common.errors import Fault
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.render.nested import as_json
 from tokenmill.tasks.render.text_template import TextTemplate, parse_text_template
-from tokenmill.tasks.sources.cells import Faults, as_text, plain_type, plain_value, python_cells
-from tokenmill.tasks.sources.in_memory import columns_of_records
+from tokenmill.tasks.sources.cells import Faults, as_text, canonical_arrow_type, numpy_to_python, python_cells
+from tokenmill.tasks.sources.in_memory import records_to_columns
 from tokenmill.tasks.sources.objects import find_column
 from tokenmill.tasks.sources.partition import Cells, Columns
 
@@ -110,7 +111,7 @@ class SideColumns:
         own = name.rpartition(".")[2]
         if _normalize_name(own) in COLUMN_USES or classify_field_name(own) or self._find_misspelt(name):
             return True
-        if isinstance(clue, pa.Array | pa.ChunkedArray) and plain_type(clue.type) != pa.string():
+        if isinstance(clue, pa.Array | pa.ChunkedArray) and canonical_arrow_type(clue.type) != pa.string():
             clue = clue.type
         if isinstance(clue, pa.DataType | None):
             return clue is not None and _may_hold_turns(clue)
@@ -126,7 +127,7 @@ class SideColumns:
         for parent in sorted({column[:at] for column in self.flag_columns for at, c in enumerate(column) if c == "."}):
             if (cells := find_column(columns, parent)) is not None:
                 objects = [cell if isinstance(cell, dict) else {} for cell in python_cells(cells)]
-                found |= {f"{parent}.{name}": own for name, own in columns_of_records(objects).items()}
+                found |= {f"{parent}.{name}": own for name, own in records_to_columns(objects).items()}
                 found.pop(parent, None)
         return {name: cells for name, cells in found.items() if self.wants(name, cells)}
 
@@ -168,10 +169,10 @@ class SideColumns:
                 arrays[0][row], arrays[1][row] = _extract_context(used, values, uses, arrays[1][row])
                 for name, value in values.items():
                     if (meant := self._find_misspelt(name)) and not named[meant][row]:
-                        raise BadChat(f"the record has no {meant!r}, but has {name!r}. Rename the field")
+                        raise BadChat(f"the record has no {meant!r}, but has {name!r}", "Rename the field")
                     self._check_is_metadata(used, name, value)
             except BadChat as error:
-                faults.setdefault(row, str(error))
+                faults.setdefault(row, error.fault)
         return [pa.array(cells, pa.string()) for cells in arrays]
 
     def _check_is_metadata(self, used: "_RecordContent", name: str, value: Any) -> None:
@@ -185,8 +186,8 @@ class SideColumns:
             return
         advice = self._suggest_remedy(used, kind, name, value)
         raise BadChat(
-            f"the column {name!r:.60} holds {value!r:.60}, which looks like {kind.value} and would be dropped. "
-            f"{f'{advice}, or to' if advice else 'To'} train without it pass --ignore {quote(name[:60])}"
+            f"the column {name!r:.60} holds {value!r:.60}, which looks like {kind.value} and would be dropped",
+            f"{f'{advice}, or to' if advice else 'To'} train without it pass --ignore {quote(name[:60])}",
         )
 
     def _suggest_remedy(self, used: "_RecordContent", kind: FieldKind, name: str, value: Any) -> str:
@@ -215,14 +216,16 @@ class SideColumns:
             is_lacking = all(cell is None for cell in cells)
             answer = is_lacking and parse_if_nested(inputs[self.answer_columns[0]][row].as_py())
             if answer and not (isinstance(answer, list) and len(answer) > 1):  # a conversation has its own prompt
-                faults.setdefault(row, f"the record has no {self.prompt_columns[0]!r}. Give it one, or an empty text")
+                faults.setdefault(
+                    row, Fault(f"the record has no {self.prompt_columns[0]!r}", "Give it one, or an empty text")
+                )
 
     def _find_misspelt(self, name: str) -> str | None:
         """The named column of which this name is another spelling."""
         return _find_similar_name(_normalize_name(name), self.flag_columns)
 
 
-def changes_rows(ignored: str) -> bool:
+def ignoring_changes_rows(ignored: str) -> bool:
     """Whether passing this name to `--ignore` can change a row, and not only let a refused record through."""
     name = _normalize_name(ignored.rpartition(".")[2])
     return name in (*COLUMN_USES, *KNOWN_FIELDS, *CALL_PARTS, *RESULT_PARTS, INLINE_REASONING)
@@ -283,7 +286,7 @@ def _extract_context(used: _RecordContent, values: Json, uses: Mapping[str, str]
     if (thinks := values.pop(uses.get(THINKING_OPTION, ""), None)) is not None:
         if (number := read_flag_as_number(thinks)) not in (0, 1):
             raise BadChat(
-                f"{THINKING_OPTION!r} is {thinks!r:.40}. Make it true or false, or pass --ignore {THINKING_OPTION}"
+                f"{THINKING_OPTION!r} is {thinks!r:.40}", f"Make it true or false, or pass --ignore {THINKING_OPTION}"
             )
         variables[THINKING_OPTION] = bool(number)
     if effort := values.pop(uses.get(EFFORT_OPTION, ""), None):
@@ -308,12 +311,12 @@ def _dump_json(value: Any, name: str) -> str:
     try:
         return orjson.dumps(value).decode()
     except TypeError as error:
-        raise BadChat(f"{name!r} cannot be written as JSON ({error}). Fix the record") from None
+        raise BadChat(f"{name!r} cannot be written as JSON ({error})", "Fix the record") from None
 
 
 def _read_cell_value(cell: Any) -> Any:
     value = parse_if_nested(
-        list(cell) if isinstance(cell, tuple) else plain_value(cell) if hasattr(cell, "dtype") else cell
+        list(cell) if isinstance(cell, tuple) else numpy_to_python(cell) if hasattr(cell, "dtype") else cell
     )
     return None if isinstance(value, float) and value != value else value  # NaN is how pandas spells null
 
@@ -324,7 +327,7 @@ def _may_hold_turns(kind: pa.DataType) -> bool:
         return False
     if pa.types.is_struct(item):
         return not TURN_FIELDS.isdisjoint(item.names)
-    return hasattr(item, "value_type") and plain_type(item.value_type) == pa.string()
+    return hasattr(item, "value_type") and canonical_arrow_type(item.value_type) == pa.string()
 
 
 def _normalize_name(name: str) -> str:

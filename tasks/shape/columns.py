@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Flags, Ints, TokenValues, gathered
-from tokenmill.tasks.encode.alignment import IS_ADDED, REPORTED_ENDS, REPORTED_STARTS, WORDS
-from tokenmill.tasks.encode.template import Template
+from tokenmill.tasks.common.arrays import Bools, Ints, TokenValues, gather_ranges
+from tokenmill.tasks.encode.protocol import IS_ADDED, REPORTED_ENDS, REPORTED_STARTS, WORDS
+from tokenmill.tasks.encode.tokenizer_info import Template
 
 IGNORED_LABEL = -100
 NO_WORD = -1
@@ -31,7 +31,7 @@ class TokenSlices(NamedTuple):
     def flatten(self, name: str | None = None) -> Ints:
         """The ids of all the slices, back to back, or their values of this name."""
         values = self.texts.tokens.ids if name is None else self.texts.values[name]
-        return gathered(values, self.starts, self.lengths)
+        return gather_ranges(values, self.starts, self.lengths)
 
 
 class RowSegments(NamedTuple):
@@ -87,7 +87,7 @@ def build_row_segments(
     return parts._replace(ids=parts.fill_from_texts(None, [slot.token_id for slot in template], pad_id, ids.dtype))
 
 
-class Role(Enum):
+class ColumnRole(Enum):
     """What a column means to a model."""
 
     IDS = auto()
@@ -116,7 +116,7 @@ class Column:
 
     kind: str  # its name, if the rows have only one text
     type: pa.DataType
-    role: Role
+    role: ColumnRole
     is_per_token: bool = False
     padding: int = 0  # for a column that is per token. The ids are padded with the tokenizer's own pad token.
     survives_packing: bool = False
@@ -135,7 +135,7 @@ class Column:
         return pa.field(self.name, self.type)
 
 
-def causal_labels(ids: Ints, is_padding: Flags, dtype: np.typing.DTypeLike) -> Ints:
+def make_causal_labels(ids: Ints, is_padding: Bools, dtype: np.typing.DTypeLike) -> Ints:
     """The labels of a language model that learns every token."""
     labels = ids.astype(dtype)
     labels[is_padding] = IGNORED_LABEL
@@ -160,7 +160,7 @@ def _make_lengths(rows: RowSegments) -> Ints:
 
 def _make_labels(rows: RowSegments) -> Ints:
     is_padding = rows.fill_by_slot([0] * len(rows.template), 1, np.int8).view(np.bool_)
-    return causal_labels(rows.ids, is_padding, np.int32)
+    return make_causal_labels(rows.ids, is_padding, np.int32)
 
 
 def _copy_given_labels(rows: RowSegments) -> Ints:
@@ -185,24 +185,26 @@ def _make_special_tokens_mask(rows: RowSegments) -> Ints:
 
 
 # The type of the ids depends on the size of the vocabulary.
-INPUT_IDS = Column("input_ids", pa.list_(pa.uint32()), Role.IDS, True, survives_packing=True, make=_make_input_ids)
-# A packed row has no padding, and is not a pair.
-ATTENTION_MASK = Column("attention_mask", pa.list_(pa.int8()), Role.MASK, True, make=_make_attention_mask)
-TOKEN_TYPE_IDS = Column("token_type_ids", pa.list_(pa.int8()), Role.SEGMENTS, True, make=_make_token_type_ids)
-LENGTH = Column("length", pa.int32(), Role.LENGTH, survives_packing=True, make=_make_lengths)
-LABELS = Column(
-    "labels", pa.list_(pa.int32()), Role.LABELS, True, IGNORED_LABEL, survives_packing=True, make=_make_labels
+INPUT_IDS = Column(
+    "input_ids", pa.list_(pa.uint32()), ColumnRole.IDS, True, survives_packing=True, make=_make_input_ids
 )
-DOCUMENT_LENGTHS = Column("document_lengths", pa.list_(pa.int32()), Role.DOCUMENTS)
+# A packed row has no padding, and is not a pair.
+ATTENTION_MASK = Column("attention_mask", pa.list_(pa.int8()), ColumnRole.MASK, True, make=_make_attention_mask)
+TOKEN_TYPE_IDS = Column("token_type_ids", pa.list_(pa.int8()), ColumnRole.SEGMENTS, True, make=_make_token_type_ids)
+LENGTH = Column("length", pa.int32(), ColumnRole.LENGTH, survives_packing=True, make=_make_lengths)
+LABELS = Column(
+    "labels", pa.list_(pa.int32()), ColumnRole.LABELS, True, IGNORED_LABEL, survives_packing=True, make=_make_labels
+)
+DOCUMENT_LENGTHS = Column("document_lengths", pa.list_(pa.int32()), ColumnRole.DOCUMENTS)
 
 OFFSET_MAPPING = Column(
-    "offset_mapping", pa.list_(pa.list_(pa.int32())), Role.ALIGNMENT, True, make=_make_offset_mapping
+    "offset_mapping", pa.list_(pa.list_(pa.int32())), ColumnRole.ALIGNMENT, True, make=_make_offset_mapping
 )
-WORD_IDS = Column("word_ids", pa.list_(pa.int32()), Role.ALIGNMENT, True, NO_WORD, make=_make_word_ids)
+WORD_IDS = Column("word_ids", pa.list_(pa.int32()), ColumnRole.ALIGNMENT, True, NO_WORD, make=_make_word_ids)
 SPECIAL_TOKENS_MASK = Column(
     "special_tokens_mask",
     pa.list_(pa.int8()),
-    Role.ALIGNMENT,
+    ColumnRole.ALIGNMENT,
     True,
     1,
     survives_packing=True,
@@ -214,27 +216,29 @@ COLUMNS = (
     *(OFFSET_MAPPING, WORD_IDS, SPECIAL_TOKENS_MASK),
 )
 GIVEN_LABELS = replace(LABELS, make=_copy_given_labels)  # by a renderer
-TARGET_LABELS = replace(LABELS, role=Role.TARGET, survives_packing=False)
+TARGET_LABELS = replace(LABELS, role=ColumnRole.TARGET, survives_packing=False)
 
 
-def kind_of(emitted: str) -> str:
+def emitted_column_kind(emitted: str) -> str:
     """The kind of column that a word of `--emit` asks for."""
     return OFFSET_MAPPING.kind if emitted == "offsets" else emitted
 
 
-def prefixed(column: Column, prefix: str, objective: Objective | None) -> Column:
+def add_column_prefix(column: Column, prefix: str, objective: Objective | None) -> Column:
     """Return a column's declaration for the text whose columns have this prefix."""
-    is_renamed = objective is Objective.PREFERENCE and column.role is Role.IDS
+    is_renamed = objective is Objective.PREFERENCE and column.role is ColumnRole.IDS
     return replace(column, prefix=prefix, alias=f"{prefix}ids" if is_renamed else "")
 
 
-def columns_of(schema: pa.Schema, kept: Collection[str], objective: Objective | None = None) -> tuple[Column, ...]:
+def describe_columns(
+    schema: pa.Schema, kept: Collection[str], objective: Objective | None = None
+) -> tuple[Column, ...]:
     """The declaration of each column of a dataset. A kept column is the user's, whatever its name."""
     made = [name for name in schema.names if name not in kept]
     prefixes = [name.removesuffix(INPUT_IDS.kind) for name in made if name.endswith(INPUT_IDS.kind)]
     if objective is Objective.PREFERENCE:
         prefixes = [f"{name}_" for name in PREFERENCE_NAMES]
-    possible = [prefixed(column, prefix, objective) for prefix in prefixes for column in COLUMNS]
+    possible = [add_column_prefix(column, prefix, objective) for prefix in prefixes for column in COLUMNS]
     declared = {column.name: column for column in possible}
     if objective is Objective.TARGET:
         declared[TARGET_LABELS.name] = TARGET_LABELS
@@ -244,12 +248,12 @@ def columns_of(schema: pa.Schema, kept: Collection[str], objective: Objective | 
         # `--label` writes one number for each row under the name `labels`.
         if column and pa.types.is_list(column.type) == pa.types.is_list(field.type):
             return replace(column, type=field.type)
-        return Column(field.name, field.type, Role.RECORD)
+        return Column(field.name, field.type, ColumnRole.RECORD)
 
     return tuple(map(declaration, schema))
 
 
-def trained_tokens_in(rows: pa.RecordBatch, objective: Objective) -> int:
+def count_trained_tokens(rows: pa.RecordBatch, objective: Objective) -> int:
     """How many tokens of some rows a loss is computed on."""
     if objective is Objective.PREFERENCE:
         return sum(len(rows[f"{name}_ids"].flatten()) for name in PREFERENCE_NAMES[1:])

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.common.arrays import Flags, Ints, Tokens, TokenValues
+from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, TokenValues
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Objective
-from tokenmill.tasks.shape.layout import Layout, Output
+from tokenmill.tasks.shape.layout import OutputColumns, RowLayout
 
 NOTHING_TO_TRAIN = "nothing_to_train"
 
@@ -25,12 +25,12 @@ class RowPlan(NamedTuple):
     skipped: Counter[str]
 
 
-def plan_rows(layout: Layout, sequences: Sequence[TokenValues], wanted: Flags) -> RowPlan:
+def plan_rows(layout: RowLayout, sequences: Sequence[TokenValues], wanted: Bools) -> RowPlan:
     """Plan the rows of the wanted records."""
     lengths = [texts.tokens.lengths for texts in sequences]
     kept = [most for output in layout.outputs for most in _count_kept_tokens(layout, output, lengths)]
     if layout.joint_length:
-        kept = _truncate_prompt_and_answers(kept, layout.joint_length, cuts_prompt_first=layout.cuts_prompt_first)
+        kept = _truncate_prompt_and_answers(kept, layout.joint_length, cuts_prompt_first=layout.truncates_prompt_first)
     over = np.sum(lengths, axis=0) - np.sum(kept, axis=0)
     step = kept[-1] - layout.stride
     # A pair has no windows if its first text leaves the second no room to move on.
@@ -77,14 +77,14 @@ def count_common_prefix(first: Tokens, second: Tokens) -> Ints:
     return shared
 
 
-def _count_kept_tokens(layout: Layout, output: Output, lengths: Sequence[Ints]) -> list[Ints]:
+def _count_kept_tokens(layout: RowLayout, output: OutputColumns, lengths: Sequence[Ints]) -> list[Ints]:
     first, *others = (lengths[index] for index in output.sequences)
     if not others:
-        return [np.minimum(first, output.usable)]
+        return [np.minimum(first, output.most_text_tokens)]
     if layout.overflow != "window":
-        return truncate_pair(first, others[0], output.usable)
-    whole = np.minimum(first, output.usable)  # as a question stands before each window of its context
-    return [whole, np.minimum(others[0], output.usable - whole)]
+        return truncate_pair(first, others[0], output.most_text_tokens)
+    whole = np.minimum(first, output.most_text_tokens)  # as a question stands before each window of its context
+    return [whole, np.minimum(others[0], output.most_text_tokens - whole)]
 
 
 def _truncate_prompt_and_answers(kept: Sequence[Ints], most: int, *, cuts_prompt_first: bool) -> list[Ints]:
@@ -95,15 +95,15 @@ def _truncate_prompt_and_answers(kept: Sequence[Ints], most: int, *, cuts_prompt
     return [prompt, *(np.clip(most - prompt, 0, answer) for answer in answers)]
 
 
-def _is_too_short(layout: Layout, lengths: Sequence[Ints]) -> Flags:
+def _is_too_short(layout: RowLayout, lengths: Sequence[Ints]) -> Bools:
     """Like `--max-length`, `--min-length` counts the special tokens."""
     is_short = np.zeros(len(lengths[0]), np.bool_)
     for output in layout.outputs:
-        is_short |= sum(lengths[index] for index in output.sequences) + output.special_count < output.min_length
+        is_short |= sum(lengths[index] for index in output.sequences) + output.special_token_count < output.min_length
     return is_short
 
 
-def _has_nothing_to_train(layout: Layout, sequences: Sequence[TokenValues], kept: Sequence[Ints]) -> Flags:
+def _has_nothing_to_train(layout: RowLayout, sequences: Sequence[TokenValues], kept: Sequence[Ints]) -> Bools:
     is_untrained = np.zeros(len(kept[0]), np.bool_)
     if layout.objective is Objective.PREFERENCE:
         are_equal = (kept[1] == kept[2]) & (count_common_prefix(sequences[1].tokens, sequences[2].tokens) >= kept[1])

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from tokenmill.tasks.encode.template import Template
+from tokenmill.tasks.encode.tokenizer_info import Template
 from tokenmill.tasks.shape.columns import Column, Objective
 
 UNBOUNDED = 2**62
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputColumns:
     """One column of ids, and those that go with it."""
 
     sequences: tuple[int, ...]  # which of the record's texts fill it: one, or a pair
@@ -23,27 +23,27 @@ class Output:
     pads_left: bool = False
 
     @property
-    def special_count(self) -> int:
+    def special_token_count(self) -> int:
         """How many special tokens the template adds to a row."""
         return sum(slot.sequence is None for slot in self.template)
 
     @property
-    def usable(self) -> int:
+    def most_text_tokens(self) -> int:
         """How many tokens of text a row holds."""
-        return UNBOUNDED if self.max_length is None else self.max_length - self.special_count
+        return UNBOUNDED if self.max_length is None else self.max_length - self.special_token_count
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """How ids become rows: the columns, the special tokens, and the handling of overflow and padding."""
 
-    outputs: tuple[Output, ...]
+    outputs: tuple[OutputColumns, ...]
     overflow: str = "truncate"
     stride: int = 0
     pad_id: int | None = None  # None for no padding
     objective: Objective | None = None
     joint_length: int | None = None  # for preferences: the most ids in the prompt and one answer together
-    cuts_prompt_first: bool = False  # to reach that length
+    truncates_prompt_first: bool = False  # to reach that length
 
     @property
     def fields(self) -> list[pa.Field]:

@@ -7,13 +7,21 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Flags, Ints, Tokens, TokenValues, cell_sizes, cut_by_weight, offsets_of
+from tokenmill.tasks.common.arrays import (
+    Bools,
+    Ints,
+    Tokens,
+    TokenValues,
+    cell_sizes,
+    lengths_to_offsets,
+    split_by_weight,
+)
 from tokenmill.tasks.common.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.encode.template import Template
-from tokenmill.tasks.shape.columns import OFFSET_MAPPING, WORD_IDS, Column, Role, TokenSlices, build_row_segments
+from tokenmill.tasks.encode.tokenizer_info import Template
+from tokenmill.tasks.shape.columns import OFFSET_MAPPING, WORD_IDS, Column, ColumnRole, TokenSlices, build_row_segments
 from tokenmill.tasks.shape.fit import RowPlan, plan_rows
-from tokenmill.tasks.shape.layout import Layout, Output
+from tokenmill.tasks.shape.layout import OutputColumns, RowLayout
 
 BATCH_BYTES = 2 * MiB
 PLANNED_ROWS = 65_536  # at a time, at some 100 bytes each
@@ -23,10 +31,10 @@ WRITING_BYTES = {OFFSET_MAPPING.kind: 70, WORD_IDS.kind: 30}
 
 
 @dataclass
-class Shaper:
+class RowShaper:
     """Makes rows by a layout, and counts the records that it truncates or skips."""
 
-    layout: Layout
+    layout: RowLayout
     memory: TaskMemory = UNLIMITED
     window_column: str | None = None  # to add, which says whether a row continues the record before it
     truncated_tokens: int = 0
@@ -34,14 +42,14 @@ class Shaper:
     skipped: Counter[str] = field(default_factory=Counter)
 
     def rows(
-        self, sequences: Sequence[TokenValues], extras: Mapping[str, pa.Array], wanted: Flags
+        self, sequences: Sequence[TokenValues], extras: Mapping[str, pa.Array], wanted: Bools
     ) -> Iterator[tuple[pa.RecordBatch, int]]:
         """The wanted records' rows, with `extras` repeated for each. A batch comes with its count of tokens."""
         plan = plan_rows(self.layout, sequences, wanted)
         self.skipped += plan.skipped
         self.truncated_tokens += int(plan.cut_tokens.sum())
         self.truncated_records += int(np.count_nonzero(plan.cut_tokens))
-        firsts = offsets_of(plan.rows)
+        firsts = lengths_to_offsets(plan.rows)
         extra_bytes = sum(map(cell_sizes, extras.values()), np.zeros(len(wanted), np.int64))
         columns = [column for column in self.layout.outputs[0].columns if column.is_per_token]
         token_bytes = sum(map(_bytes_per_token, columns))
@@ -55,7 +63,7 @@ class Shaper:
             widths = sum(self._compute_row_lengths(output, slices) for output in self.layout.outputs)
             longest = int(np.max(widths))
             self.memory.require(held + longest * (token_bytes + scratch_bytes), f"a row of {longest:,} tokens")
-            for start, end in cut_by_weight(widths * token_bytes + extra_bytes[records] + 8, BATCH_BYTES):
+            for start, end in split_by_weight(widths * token_bytes + extra_bytes[records] + 8, BATCH_BYTES):
                 parts = [part.slice_rows(start, end) for part in slices]
                 yield self._build_batch(parts, extras, records[start:end], windows[start:end])
 
@@ -73,10 +81,10 @@ class Shaper:
                     sequences[index], from_end if output.truncates_left else tokens.offsets[records] + passed, lengths
                 )
 
-    def _compute_row_lengths(self, output: Output, slices: Sequence[TokenSlices]) -> Ints:
+    def _compute_row_lengths(self, output: OutputColumns, slices: Sequence[TokenSlices]) -> Ints:
         if self.layout.pad_id is not None:
             return np.full(len(slices[0].lengths), output.max_length)
-        specials = np.full(len(slices[0].lengths), output.special_count)
+        specials = np.full(len(slices[0].lengths), output.special_token_count)
         return sum((slices[index].lengths for index in output.sequences), specials)
 
     def _build_batch(
@@ -87,7 +95,7 @@ class Shaper:
             texts = [slices[index] for index in output.sequences]
             padded_length = None if pad_id is None else output.max_length
             parts = build_row_segments(texts, output.template, padded_length, pad_id or 0, pads_left=output.pads_left)
-            offsets = pa.array(offsets_of(parts.runs.sum(axis=1)), pa.int32())
+            offsets = pa.array(lengths_to_offsets(parts.runs.sum(axis=1)), pa.int32())
             for column in output.columns:
                 assert column.make
                 values = column.make(parts)
@@ -95,7 +103,7 @@ class Shaper:
                     pa.ListArray.from_arrays(offsets, values) if column.is_per_token else pa.array(values, column.type)
                 )
                 columns[column.name] = array
-            if output.columns[0].role is Role.IDS:
+            if output.columns[0].role is ColumnRole.IDS:
                 tokens += int(parts.lengths.sum())
         columns |= {name: cells.take(records) for name, cells in extras.items()}
         if self.window_column:
@@ -103,13 +111,13 @@ class Shaper:
         return pa.record_batch(columns), tokens
 
 
-def wrapped(tokens: Tokens, template: Template) -> pa.ListArray:
+def add_special_tokens(tokens: Tokens, template: Template) -> pa.ListArray:
     """Each text as a row, whole, with the template's special tokens."""
     if len(template) == 1:
         return pa.ListArray.from_arrays(pa.array(tokens.offsets, pa.int32()), tokens.ids)
     whole = TokenSlices(TokenValues(tokens), tokens.offsets[:-1], tokens.lengths)
     parts = build_row_segments([whole], template, None, 0, pads_left=False)
-    return pa.ListArray.from_arrays(pa.array(offsets_of(parts.lengths), pa.int32()), parts.ids)
+    return pa.ListArray.from_arrays(pa.array(lengths_to_offsets(parts.lengths), pa.int32()), parts.ids)
 
 
 def _bytes_per_token(column: Column) -> int:

@@ -16,9 +16,9 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.io.files import File, storage_errors
-from tokenmill.tasks.sources.formats.chunks import is_plain
+from tokenmill.tasks.sources.formats.chunks import is_seekable_utf8
 from tokenmill.tasks.sources.partition import Piece, RawBatch
-from tokenmill.tasks.sources.protocol import Format, Head
+from tokenmill.tasks.sources.protocol import FileHead, Format
 from tokenmill.tasks.sources.request import ReadRequest
 
 POINTER_START = b"version https://git-lfs.github.com/spec/v1"
@@ -29,15 +29,15 @@ COMPARED_FILES = 100  # as many as have their columns checked before work starts
 
 
 @dataclass(frozen=True)
-class AnyFormat:
+class FormatWrapper:
     """A `Format` that does what all formats share, and leaves the rest to one format's module."""
 
     module: Format
 
-    def head(self, file: File, request: ReadRequest) -> Head:
+    def head(self, file: File, request: ReadRequest) -> FileHead:
         """The file's own columns, and those of its path."""
         refuse_lfs_pointer(file)
-        head = self.module.head(file, _own_share(file, request))
+        head = self.module.head(file, _without_path_columns(file, request))
         if head.columns is None:
             return head
         return replace(head, columns={**head.columns, **{name: pa.string() for name, _ in file.path_columns}})
@@ -45,28 +45,28 @@ class AnyFormat:
     def split(self, file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
         """Pieces of about `size` bytes."""
         refuse_lfs_pointer(file)
-        return self.module.split(file, _own_share(file, request), size)
+        return self.module.split(file, _without_path_columns(file, request), size)
 
     def needs_extracts(self, file: File, request: ReadRequest) -> bool:
         """Whether the file can only be read from its start, so that `split` has to copy its pieces."""
         if hasattr(self.module, "needs_extracts"):
             return bool(self.module.needs_extracts(file, request))
-        return FORMATS[file.format].is_text and not is_plain(file, request)
+        return FORMATS[file.format].is_text and not is_seekable_utf8(file, request)
 
     def read(self, piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
         """The piece's records, with the columns of its path."""
         refuse_lfs_pointer(piece.file)
-        batches = self.module.read(piece, _own_share(piece.file, request), memory)
+        batches = self.module.read(piece, _without_path_columns(piece.file, request), memory)
         return map(partial(_with_path_values, piece.file), batches) if piece.file.path_columns else batches
 
     def locate(self, piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
         """The positions of bad records in words."""
-        return self.module.locate(piece, _own_share(piece.file, request), positions)
+        return self.module.locate(piece, _without_path_columns(piece.file, request), positions)
 
 
-def load_format(name: str) -> AnyFormat:
+def load_format(name: str) -> FormatWrapper:
     """Import the module of a choice of `--format`, and add what all formats share."""
-    return AnyFormat(cast(Format, import_module(f"{__package__}.formats.{FORMATS[name].module}")))
+    return FormatWrapper(cast(Format, import_module(f"{__package__}.formats.{FORMATS[name].module}")))
 
 
 def refuse_lfs_pointer(file: File) -> None:
@@ -81,7 +81,7 @@ def refuse_lfs_pointer(file: File) -> None:
         )
 
 
-def _own_share(file: File, request: ReadRequest) -> ReadRequest:
+def _without_path_columns(file: File, request: ReadRequest) -> ReadRequest:
     return request.without(dict(file.path_columns)) if file.path_columns else request
 
 

@@ -14,8 +14,8 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.io.compression import MAGIC_BYTES, detect_compression
-from tokenmill.tasks.io.files import File, Member, Zipped, storage_errors
-from tokenmill.tasks.io.members import KEPT_BYTES, ArchiveReader, damaged, open_member
+from tokenmill.tasks.io.files import ArchiveMember, File, ZipMemberInfo, storage_errors
+from tokenmill.tasks.io.members import KEPT_BYTES, ArchiveReader, damaged_archive_error, open_member
 
 END_MARK = bytes(tarfile.BLOCKSIZE)
 VOLUME_LABEL = b"V"  # a header that is no member
@@ -35,11 +35,11 @@ class ArchiveEntry(NamedTuple):
 
     name: str
     size: int
-    member: Member | None  # None for one with no content of its own, such as a symbolic link
+    member: ArchiveMember | None  # None for one with no content of its own, such as a symbolic link
     obstacle: str = ""  # why it cannot be read, and the remedy
 
 
-class Contents(NamedTuple):
+class ArchiveContents(NamedTuple):
     """An archive's members, each under the path that it would have if the archive were a folder."""
 
     archive: File
@@ -66,7 +66,7 @@ class Contents(NamedTuple):
             return handle.read(KEPT_BYTES)
 
 
-def list_archive(archive: File) -> Contents:
+def list_archive(archive: File) -> ArchiveContents:
     """The members in the order of their paths, as a folder's files are. A compressed tar has only its own order."""
     entries: dict[str, ArchiveEntry] = {}
     replaced = []
@@ -75,7 +75,7 @@ def list_archive(archive: File) -> Contents:
         if path in entries:
             replaced.append(path)
         entries[path] = entry
-    return Contents(archive, dict(sorted(entries.items(), key=_place)), replaced)
+    return ArchiveContents(archive, dict(sorted(entries.items(), key=_place)), replaced)
 
 
 def _place(item: tuple[str, ArchiveEntry]) -> tuple[int, str]:
@@ -127,7 +127,7 @@ def _tar_entries(archive: File) -> Iterator[ArchiveEntry]:
             if info.islnk() and (target := earlier.get(info.linkname)):
                 yield target._replace(name=info.name)
                 continue
-            member = Member(open_member, archive, info.offset_data, compression) if info.isreg() else None
+            member = ArchiveMember(open_member, archive, info.offset_data, compression) if info.isreg() else None
             earlier[info.name] = ArchiveEntry(info.name, info.size, member, IS_SPARSE if info.issparse() else "")
             yield earlier[info.name]
 
@@ -147,7 +147,7 @@ def _tar_headers(reader: ArchiveReader) -> Iterator[tarfile.TarInfo]:
                     break
     if file.last_read or not has_ended:
         cause = f"there is no tar header at byte {file.last_offset:,}" if file.last_read else "it has no end mark"
-        raise damaged(reader.archive, cause)
+        raise damaged_archive_error(reader.archive, cause)
 
 
 def _zip_entries(archive: File) -> Iterator[ArchiveEntry]:
@@ -156,19 +156,21 @@ def _zip_entries(archive: File) -> Iterator[ArchiveEntry]:
         try:
             infos = zipfile.ZipFile(handle).infolist()
         except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
-            raise damaged(archive, error) from None
+            raise damaged_archive_error(archive, error) from None
         if _stated_count(handle, archive.size) not in (len(infos) % 2**16, UNSTATED):
-            raise damaged(archive, "its directory lacks some members")
+            raise damaged_archive_error(archive, "its directory lacks some members")
     infos.reverse()
     while infos:
         info = infos.pop()  # so that each is freed once it is listed
         name = info.filename.replace("\\", "/")  # as some tools on Windows write it
         if info.header_offset < 0:
-            raise damaged(archive, "its start is missing")
+            raise damaged_archive_error(archive, "its start is missing")
         if not name.endswith("/"):
             stored_name = info.orig_filename.encode("utf-8" if info.flag_bits & UTF8_FLAG else "cp437")
-            zipped = Zipped(info.compress_type, info.compress_size, info.CRC, zlib.crc32(stored_name))
-            member = Member(open_member, archive, info.header_offset, ZIP_METHODS.get(info.compress_type), zipped)
+            zipped = ZipMemberInfo(info.compress_type, info.compress_size, info.CRC, zlib.crc32(stored_name))
+            member = ArchiveMember(
+                open_member, archive, info.header_offset, ZIP_METHODS.get(info.compress_type), zipped
+            )
             yield ArchiveEntry(
                 name, info.file_size, None if stat.S_ISLNK(info.external_attr >> 16) else member, _zip_obstacle(info)
             )

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, cell_sizes, cut_by_weight
+from tokenmill.tasks.common.arrays import Ints, cell_sizes, split_by_weight
+from tokenmill.tasks.common.errors import Fault
 from tokenmill.tasks.common.units import KiB
-from tokenmill.tasks.sources.cells import types_in
-from tokenmill.tasks.sources.objects import arrow_columns, is_nested
+from tokenmill.tasks.sources.cells import python_types
+from tokenmill.tasks.sources.objects import is_nested, select_arrow_columns
 from tokenmill.tasks.sources.partition import (
     BATCH_BYTES,
     BATCH_ROWS,
@@ -34,7 +35,7 @@ JOINED_BYTES = 512 * KiB
 BATCH_OVERHEAD_BYTES, ROW_OVERHEAD_BYTES = 1 * KiB, 100  # of Python objects
 
 
-def raw_batches_of_arrow(
+def arrow_to_raw_batches(
     batches: Iterable[pa.RecordBatch], request: ReadRequest, first: int, done_bytes: Callable[[int], int]
 ) -> Iterator[RawBatch]:
     """The wanted columns of Arrow batches. `first` rows came before them, and `done_bytes` turns rows into progress."""
@@ -43,25 +44,25 @@ def raw_batches_of_arrow(
         names = request.wanted(dict(zip(batch.schema.names, batch.columns, strict=True)))
         for start in range(0, len(batch), BATCH_ROWS):
             part = batch.slice(start, BATCH_ROWS)
-            yield from numbered_batches(
-                arrow_columns(part, names), request, first + count, done_bytes(count + len(part))
+            yield from columns_to_raw_batches(
+                select_arrow_columns(part, names), request, first + count, done_bytes(count + len(part))
             )
             count += len(part)
 
 
-def numbered_batches(columns: Columns, request: ReadRequest, first: int, done_bytes: int) -> Iterator[RawBatch]:
+def columns_to_raw_batches(columns: Columns, request: ReadRequest, first: int, done_bytes: int) -> Iterator[RawBatch]:
     """Columns of any size as raw batches, with rows that are numbered from `first + 1`."""
     positions = np.arange(first, first + row_count(columns)) + 1
     has_filled_nulls = request.reads_objects and any(map(is_nested, columns.values()))
-    return bounded(RawBatch(columns, positions, done_bytes, {}, "row", has_filled_nulls=has_filled_nulls))
+    return split_large_batch(RawBatch(columns, positions, done_bytes, {}, "row", has_filled_nulls=has_filled_nulls))
 
 
-def bounded(batch: RawBatch) -> Iterator[RawBatch]:
+def split_large_batch(batch: RawBatch) -> Iterator[RawBatch]:
     """Parts of a batch of any size. The cuts follow from the cells alone, not from how Arrow has chunked them."""
     for first in range(0, batch.size, BATCH_ROWS):
         rows = batch.slice(first, first + BATCH_ROWS)
-        sizes = np.sum([sizes_of(cells) for cells in rows.columns.values()], axis=0)
-        for start, end in cut_by_weight(sizes, 2 * BATCH_BYTES):
+        sizes = np.sum([estimate_cell_sizes(cells) for cells in rows.columns.values()], axis=0)
+        for start, end in split_by_weight(sizes, 2 * BATCH_BYTES):
             part = rows.slice(start, end)
             if sizes[start] > LONGEST_RECORD_BYTES:
                 yield replace(part, columns={name: [None] for name in part.columns}, faults={0: TOO_LONG})
@@ -71,28 +72,28 @@ def bounded(batch: RawBatch) -> Iterator[RawBatch]:
 
 def batch_bytes(batch: RawBatch) -> int:
     """About how many bytes the batch's cells hold."""
-    return sum(int(sizes_of(cells).sum()) for cells in batch.columns.values())
+    return sum(int(estimate_cell_sizes(cells).sum()) for cells in batch.columns.values())
 
 
 def _joined(cells: Cells) -> Cells:
     return pa.concat_arrays(cells.chunks) if isinstance(cells, pa.ChunkedArray) else cells
 
 
-def sizes_of(cells: Cells) -> Ints:
+def estimate_cell_sizes(cells: Cells) -> Ints:
     """About how many bytes each cell holds."""
-    if isinstance(cells, list) and types_in(cells) <= {str, bytes}:
+    if isinstance(cells, list) and python_types(cells) <= {str, bytes}:
         return np.fromiter(map(len, cells), np.int64, len(cells)) + CELL_OVERHEAD_BYTES
     if isinstance(cells, list):
-        return np.array([size_of(cell) for cell in cells], np.int64)
+        return np.array([estimate_size(cell) for cell in cells], np.int64)
     return np.concatenate([cell_sizes(chunk) for chunk in getattr(cells, "chunks", [cells]) if len(chunk)])
 
 
-def size_of(cell: Any) -> int:
+def estimate_size(cell: Any) -> int:
     """About how many bytes a Python value holds."""
     if isinstance(cell, str | bytes | bytearray):
         return len(cell) + CELL_OVERHEAD_BYTES
     if isinstance(cell, list | tuple | dict):
-        return CELL_OVERHEAD_BYTES + sum(map(size_of, cell.values() if isinstance(cell, dict) else cell))
+        return CELL_OVERHEAD_BYTES + sum(map(estimate_size, cell.values() if isinstance(cell, dict) else cell))
     return cell.nbytes if isinstance(cell, np.ndarray) else 8
 
 
@@ -110,18 +111,18 @@ class JoinedBatch(NamedTuple):
     batch: RawBatch
 
 
-def join_small(batches: Iterable[PieceBatch]) -> Iterator[JoinedBatch]:
+def join_small_batches(batches: Iterable[PieceBatch]) -> Iterator[JoinedBatch]:
     """Join small batches that follow each other and have the same form. No batch is kept once it is handed on."""
     held: list[PieceBatch] = []
     held_form, held_bytes = None, 0
 
     def release() -> JoinedBatch:
-        joined = _join_batches(held) if len(held) > 1 else alone(held[0])
+        joined = _join_batches(held) if len(held) > 1 else as_joined_batch(held[0])
         held.clear()
         return joined
 
     for part in batches:
-        form, size = _form_of(part.batch), _weight_of(part.batch)
+        form, size = _batch_form(part.batch), _join_weight(part.batch)
         if held and (form != held_form or size == JOINED_BYTES):
             yield release()
         held_form, held_bytes = form, size + (held_bytes if held else 0)
@@ -133,14 +134,14 @@ def join_small(batches: Iterable[PieceBatch]) -> Iterator[JoinedBatch]:
         yield release()
 
 
-def alone(part: PieceBatch) -> JoinedBatch:
+def as_joined_batch(part: PieceBatch) -> JoinedBatch:
     """A batch that is joined with no other."""
     return JoinedBatch(np.full(part.batch.size, part.piece, np.int32), part.batch)
 
 
 def _join_batches(parts: list[PieceBatch]) -> JoinedBatch:
     pieces: list[int] = []
-    faults: dict[int, str] = {}
+    faults: dict[int, Fault] = {}
     for piece, batch in parts:
         faults |= {len(pieces) + row: cause for row, cause in batch.faults.items()}
         pieces += [piece] * batch.size
@@ -151,17 +152,17 @@ def _join_batches(parts: list[PieceBatch]) -> JoinedBatch:
     return JoinedBatch(np.array(pieces, np.int32), joined)
 
 
-def _form_of(batch: RawBatch) -> Hashable:
+def _batch_form(batch: RawBatch) -> Hashable:
     """All that converting goes by, beside the cells."""
     types = tuple((name, getattr(cells, "type", None)) for name, cells in batch.columns.items())
     return types, batch.unit, batch.text_type, batch.has_filled_nulls, batch.is_converted
 
 
-def _weight_of(batch: RawBatch) -> int:
+def _join_weight(batch: RawBatch) -> int:
     """About how many bytes a small batch holds. One that is to stay alone weighs JOINED_BYTES."""
     if batch.size > SMALL_ROWS or batch.made_by:  # the checks of a function's result go by its own batch
         return JOINED_BYTES
-    size = sum(size_of(cells) if isinstance(cells, list) else cells.nbytes for cells in batch.columns.values())
+    size = sum(estimate_size(cells) if isinstance(cells, list) else cells.nbytes for cells in batch.columns.values())
     return JOINED_BYTES if size > SMALL_BYTES else size + BATCH_OVERHEAD_BYTES + ROW_OVERHEAD_BYTES * batch.size
 
 

@@ -13,12 +13,13 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from tokenmill.tasks.common.errors import Fault, RecordError
 from tokenmill.tasks.sources.partition import Cells
 
-Faults = dict[int, str]
+Faults = dict[int, Fault]
 
-NOT_UNICODE = "is not valid UTF-8. Name the file's --encoding (Excel's is often cp1252), or fix the record"
-HALF_A_PAIR = "holds half of a surrogate pair, which is no character. Fix the record"
+NOT_UNICODE = Fault("is not valid UTF-8", "Name the file's --encoding (Excel's is often cp1252), or fix the record")
+HALF_A_PAIR = Fault("holds half of a surrogate pair, which is no character", "Fix the record")
 
 LIST_DEPTH = 4  # deeper lists are kept as JSON text
 
@@ -27,50 +28,50 @@ _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.stri
 ARROW_REFUSALS = (pa.ArrowException, UnicodeError, OverflowError)
 
 
-class CellError(Exception):
-    """A cell does not fit its column. The message continues a sentence that starts with the column's name."""
+class CellError(RecordError):
+    """A cell does not fit its column. The cause continues a sentence that starts with the column's name."""
 
 
-def plain_type(kind: pa.DataType) -> pa.DataType:
+def canonical_arrow_type(kind: pa.DataType) -> pa.DataType:
     """The type that a kept column is written as, whatever its layout in memory."""
     if pa.types.is_dictionary(kind):
-        return plain_type(kind.value_type)
+        return canonical_arrow_type(kind.value_type)
     if kind in _STRINGS:
         return pa.string() if kind in _STRINGS[:3] else pa.binary()
     return kind
 
 
-def plain_array(array: pa.Array) -> pa.Array:
-    """The array in its `plain_type`."""
-    kind = plain_type(array.type)
+def to_canonical_array(array: pa.Array) -> pa.Array:
+    """The array in its `canonical_arrow_type`."""
+    kind = canonical_arrow_type(array.type)
     # A slice of a large array may lie past where 32-bit offsets reach, so it is copied to the start.
     return array if array.type == kind else pa.concat_arrays([array]).cast(kind)
 
 
-def plain_value(cell: Any) -> Any:
+def numpy_to_python(cell: Any) -> Any:
     """A value with every NumPy array and number in it replaced by Python's own."""
     if isinstance(cell, np.generic | np.ndarray):
-        return plain_value(cell.tolist()) if cell.dtype == object else cell.tolist()
+        return numpy_to_python(cell.tolist()) if cell.dtype == object else cell.tolist()
     if isinstance(cell, dict):
-        return {name: plain_value(item) for name, item in cell.items()}
+        return {name: numpy_to_python(item) for name, item in cell.items()}
     if isinstance(cell, list) and cell and type(cell[0]) not in (int, float, str):  # spares long lists of ids
-        return [plain_value(item) for item in cell]
+        return [numpy_to_python(item) for item in cell]
     return cell
 
 
-def types_in(cells: Iterable[Any]) -> set[type]:
+def python_types(cells: Iterable[Any]) -> set[type]:
     """The Python types of some cells. It is quick, so that a column of plain texts can skip the loops for others."""
     return set(map(type, cells))
 
 
-def type_of(values: Iterable[Any], depth: int = 0) -> pa.DataType:
+def infer_arrow_type(values: Iterable[Any], depth: int = 0) -> pa.DataType:
     """The type for a column of Python values. Objects and mixed values are kept as JSON text, which loses nothing."""
     values = [value for value in values if value is not None]
-    kinds = types_in(values)
+    kinds = python_types(values)
     if not kinds:
         return pa.null()
     if kinds == {list} and depth < LIST_DEPTH:
-        items = type_of((item for value in values for item in value), depth + 1)
+        items = infer_arrow_type((item for value in values for item in value), depth + 1)
         return pa.list_(pa.string() if items == pa.null() else items)
     if kinds == {int, float}:
         return pa.float64()
@@ -86,16 +87,16 @@ def as_text(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
 
     Null becomes the empty string, and a number its digits.
     """
-    array = _convert(name, cells, pa.string(), text_of, faults)
+    array = _convert(name, cells, pa.string(), cell_to_utf8, faults)
     return array.fill_null("") if array.null_count else array
 
 
-def as_kept(name: str, cells: Cells, kind: pa.DataType, faults: Faults) -> pa.Array:
+def convert_kept_column(name: str, cells: Cells, kind: pa.DataType, faults: Faults) -> pa.Array:
     """Convert the cells of a kept column to its type.
 
     One that does not fit becomes null, and is entered in `faults`.
     """
-    return _convert(name, cells, kind, partial(_kept_of, kind), faults)
+    return _convert(name, cells, kind, partial(_convert_kept_cell, kind), faults)
 
 
 def _convert(name: str, cells: Cells, kind: pa.DataType, convert: Callable[[Any], Any], faults: Faults) -> pa.Array:
@@ -121,7 +122,7 @@ def convert_each(
         try:
             values.append(empty if cell is None else convert(cell))
         except CellError as error:
-            faults.setdefault(row, f"{name!r} {error}")
+            faults.setdefault(row, error.fault.about(repr(name)))
             values.append(empty)
     return values
 
@@ -130,7 +131,7 @@ def _is_castable(given: pa.DataType, kind: pa.DataType) -> bool:
     """Whether a cast loses nothing. Arrow would drop the fields of a struct that `kind` lacks."""
     if pa.types.is_struct(given) and pa.types.is_struct(kind):
         return all(field.name in kind.names and _is_castable(field.type, kind[field.name].type) for field in given)
-    return bool(plain_type(given) == kind or (kind == pa.string() and given in _STRINGS))
+    return bool(canonical_arrow_type(given) == kind or (kind == pa.string() and given in _STRINGS))
 
 
 def _is_same(stored: Any, cell: Any) -> bool:
@@ -146,11 +147,13 @@ def python_cells(cells: Cells) -> list[Any]:
     """The cells as Python values. Arrow's strings come as bytes, since they may not be valid UTF-8."""
     if isinstance(cells, list):
         return cells
-    values: list[Any] = (cells.cast(pa.large_binary()) if plain_type(cells.type) == pa.string() else cells).to_pylist()
+    values: list[Any] = (
+        cells.cast(pa.large_binary()) if canonical_arrow_type(cells.type) == pa.string() else cells
+    ).to_pylist()
     return values
 
 
-def text_of(cell: Any) -> bytes:
+def cell_to_utf8(cell: Any) -> bytes:
     """One cell as UTF-8. Raises CellError if it is no text, number or date."""
     try:
         match cell:
@@ -166,19 +169,19 @@ def text_of(cell: Any) -> bytes:
             case int() | float() | decimal.Decimal() | datetime.date() | datetime.time() | uuid.UUID():
                 return str(cell).encode()
     except UnicodeError as error:
-        raise CellError(HALF_A_PAIR if isinstance(error, UnicodeEncodeError) else NOT_UNICODE) from None
+        raise CellError(*(HALF_A_PAIR if isinstance(error, UnicodeEncodeError) else NOT_UNICODE)) from None
     if isinstance(cell, dict):
-        raise CellError("holds an object where text should be. Name one of its fields, as in --text outer.inner")
-    raise CellError(f"holds a {type(cell).__name__} where text should be. Name a column of text, or fix the record")
+        raise CellError("holds an object where text should be", "Name one of its fields, as in --text outer.inner")
+    raise CellError(f"holds a {type(cell).__name__} where text should be", "Name a column of text, or fix the record")
 
 
-def _kept_of(kind: pa.DataType, cell: Any) -> Any:
+def _convert_kept_cell(kind: pa.DataType, cell: Any) -> Any:
     if cell is None:
         return None
     if pa.types.is_list(kind) and isinstance(cell, list):
-        return [_kept_of(kind.value_type, item) for item in cell]
+        return [_convert_kept_cell(kind.value_type, item) for item in cell]
     if kind == pa.string() and not isinstance(cell, list | dict):
-        return text_of(cell)
+        return cell_to_utf8(cell)
     if type(cell) is int and kind == pa.int64() and -(2**63) <= cell < 2**63:
         return cell
     with suppress(*ARROW_REFUSALS, TypeError, ValueError):
@@ -188,5 +191,5 @@ def _kept_of(kind: pa.DataType, cell: Any) -> Any:
         if _is_same(stored, cell):
             return stored
     raise CellError(
-        f"holds {cell!r:.60}, but the first records make it a column of {kind}. Fix the record, or do not --keep it"
+        f"holds {cell!r:.60}, but the first records make it a column of {kind}", "Fix the record, or do not --keep it"
     )

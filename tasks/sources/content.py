@@ -19,7 +19,7 @@ from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.io.range_hash import BLOCK_BYTES, RangeHash, Span, as_digest
+from tokenmill.tasks.io.range_hash import BLOCK_BYTES, HashedRange, RangeHash, to_hex_digest
 from tokenmill.tasks.sources.formats import parquet
 from tokenmill.tasks.sources.formats.chunks import content_blocks
 from tokenmill.tasks.sources.partition import Partition, Piece
@@ -29,7 +29,7 @@ LINE_END = re.compile(rb"\r?\n")
 LIMITED_BYTES = 256 * MB  # the most that is read past `--limit`, to hash a file that is not read in order
 
 
-class Content(NamedTuple):
+class ContentHash(NamedTuple):
     """A file's whole content, or its start: how many bytes or row groups it has, and their hash."""
 
     length: int
@@ -39,8 +39,8 @@ class Content(NamedTuple):
 class HashedFile(NamedTuple):
     """A file's content, and which of some known contents it begins with."""
 
-    content: Content
-    begins_with: list[Content]
+    content: ContentHash
+    begins_with: list[ContentHash]
     first_record: int  # the length of the shortest start that holds a whole record
 
 
@@ -59,7 +59,7 @@ class PieceHasher:
         """The piece to read, so that its bytes pass through this hasher."""
         return replace(self._piece, file=replace(self._piece.file, on_read=self._feed))
 
-    def finish(self, report: ReportProgress, *, is_limited: bool = False) -> Span | None:
+    def finish(self, report: ReportProgress, *, is_limited: bool = False) -> HashedRange | None:
         """Read what the reader has left out, and return the piece's span. None if the piece vouches for no content."""
         piece, file = self._piece, self._piece.file
         if piece.extract and piece.extract.span:
@@ -71,12 +71,14 @@ class PieceHasher:
             for offset, data in () if part.is_done else _read_content(file, part.position, part.end):
                 part.feed(offset, data)
                 report(piece.size, 0)
-        digest = as_digest(sum(part.value for part in self._ranges) - self._before)
+        digest = to_hex_digest(sum(part.value for part in self._ranges) - self._before)
         if self._is_parquet:
             end = self._group_count if piece.end is None else piece.end
-            return Span(piece.start, end, digest, end == self._group_count)
+            return HashedRange(piece.start, end, digest, end == self._group_count)
         [part] = self._ranges
-        return Span(piece.start, part.position, digest, part.is_done and not (self._is_cut_by_byte and piece.end))
+        return HashedRange(
+            piece.start, part.position, digest, part.is_done and not (self._is_cut_by_byte and piece.end)
+        )
 
     @cached_property
     def _ranges(self) -> list[RangeHash]:
@@ -105,7 +107,11 @@ class PieceHasher:
 
 
 def hash_files(
-    request: ReadRequest, wanted: Collection[Content], partition: Partition, memory: TaskMemory, report: ReportProgress
+    request: ReadRequest,
+    wanted: Collection[ContentHash],
+    partition: Partition,
+    memory: TaskMemory,
+    report: ReportProgress,
 ) -> list[HashedFile]:
     """The task that hashes whole files without parsing them, and finds which of the `wanted` each begins with."""
     lengths, done_bytes, hashed = sorted({content.length for content in wanted}), 0, []
@@ -121,16 +127,16 @@ def hash_files(
     return hashed
 
 
-def join_spans(spans: Iterable[Span]) -> Span | None:
+def join_hashed_ranges(spans: Iterable[HashedRange]) -> HashedRange | None:
     """The longest span from a file's start that these add up to, or None if none of them starts there."""
     by_start = {span.start: span for span in sorted(spans, key=lambda span: (span.end, span.is_last))}
     joined = by_start.pop(0, None)
     while joined and not joined.is_last and (span := by_start.pop(joined.end, None)):
-        joined = Span(0, span.end, as_digest(int(joined.digest, 16) + int(span.digest, 16)), span.is_last)
+        joined = HashedRange(0, span.end, to_hex_digest(int(joined.digest, 16) + int(span.digest, 16)), span.is_last)
     return joined
 
 
-def _first_record_end(file: File, request: ReadRequest, whole: Content) -> int:
+def _first_record_end(file: File, request: ReadRequest, whole: ContentHash) -> int:
     """Where a file's first line ends, if records are made of lines."""
     if not FORMATS[file.format].is_text:
         return 0
@@ -140,18 +146,18 @@ def _first_record_end(file: File, request: ReadRequest, whole: Content) -> int:
     return next(ends, whole.length)
 
 
-def _byte_prefixes(file: File, lengths: list[int]) -> Iterator[Content]:
+def _byte_prefixes(file: File, lengths: list[int]) -> Iterator[ContentHash]:
     """The content up to each of the sorted `lengths` and to each block's end. The last is the whole."""
     running = RangeHash(0)
-    yield Content(0, as_digest(0))
+    yield ContentHash(0, to_hex_digest(0))
     for offset, data in _read_content(file, 0, None):
         end = offset + len(data)
         for length in dict.fromkeys([*lengths[bisect_right(lengths, offset) : bisect_right(lengths, end)], end]):
             running.feed(offset, memoryview(data)[: length - offset])
-            yield Content(length, as_digest(running.value))
+            yield ContentHash(length, to_hex_digest(running.value))
 
 
-def _parquet_prefixes(file: File, request: ReadRequest) -> Iterator[Content]:
+def _parquet_prefixes(file: File, request: ReadRequest) -> Iterator[ContentHash]:
     """The content up to each row group's end. The last is the whole."""
     footer, groups = parquet.byte_ranges(file, request)
     total = 0
@@ -161,7 +167,7 @@ def _parquet_prefixes(file: File, request: ReadRequest) -> Iterator[Content]:
             for offset, data in content_blocks(file, start, end):
                 running.feed(offset, data)
             total += running.value
-        yield Content(count, as_digest(total))
+        yield ContentHash(count, to_hex_digest(total))
 
 
 def _read_content(file: File, start: int, end: int | None) -> Iterator[tuple[int, bytes]]:

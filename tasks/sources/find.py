@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.formats import (
     ARCHIVES,
     FORMAT_CHOICES,
     FORMATS,
     archive_by_name,
-    describe_unread,
+    describe_unsupported_file,
     format_by_content,
     format_by_name,
 )
@@ -20,35 +20,35 @@ from tokenmill.tasks.io.files import (
     HUB,
     HUB_REMEDY,
     File,
-    absolute,
+    absolute_url,
     filesystem,
     is_local,
-    redacted,
+    redact_credentials,
     storage_errors,
 )
 from tokenmill.tasks.io.folder import HIDDEN
 from tokenmill.tasks.sources.any_format import refuse_lfs_pointer, with_path_columns
 from tokenmill.tasks.sources.archives import list_archive
+from tokenmill.tasks.sources.fingerprints import CTIME, Info, file_fingerprint, stat_file
 from tokenmill.tasks.sources.formats.chunks import peek
 from tokenmill.tasks.sources.layouts import (
     CARD,
     CARD_BYTES,
-    converted_originals,
     default_configuration,
     find_compressed_twins,
+    find_converted_originals,
     find_metadata_files,
-    is_bookkeeping,
-    stale_files,
+    find_stale_arrow_files,
+    is_hf_metadata_file,
 )
-from tokenmill.tasks.sources.overlap import OutputGuard, without_repeats
+from tokenmill.tasks.sources.overlap import OutputGuard, drop_repeated_files
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.sources.splits import check_one_split
-from tokenmill.tasks.sources.stamps import CTIME, Info, info_of, stamp_of
-from tokenmill.tasks.sources.walk import Commits, is_matched, list_local, list_remote, split_glob
+from tokenmill.tasks.sources.walk import HubCommitResolver, list_local, list_remote, matches_glob, split_glob
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundFiles:
     """The files to read, the names of those that were left out, and other warnings."""
 
     files: list[File]
@@ -62,11 +62,11 @@ class Found:
         if not self.left_out:
             return self.warnings
         kinds = "hidden, starting with _, of no known format, or a README or the like"
-        note = f"Left out {plural(len(self.left_out), 'file')} ({kinds}): {listing(self.left_out, 5)}."
+        note = f"Left out {plural(len(self.left_out), 'file')} ({kinds}): {quote_names(self.left_out, 5)}."
         if archive := next(filter(archive_by_name, self.left_out), None):
             note += f" To read an archive such as {archive!r}, name it, or pass --format {archive_by_name(archive)}."
-        if unread := next(filter(describe_unread, self.left_out), None):
-            note += f" {unread!r} {describe_unread(unread)}"
+        if unread := next(filter(describe_unsupported_file, self.left_out), None):
+            note += f" {unread!r} {describe_unsupported_file(unread)}"
         return [note, *self.warnings]
 
 
@@ -88,7 +88,7 @@ class _Input:
     def chosen_archive(self) -> str | None:
         return self.request.settings.format if self.request.settings.format in ARCHIVES else None
 
-    def find(self) -> Found:
+    def find(self) -> FoundFiles:
         """The input's files, of which some may be archives. It may lead into those, as `*.tar/en/*.txt` does."""
         found = self._find()
         parts = self.url.split("/")
@@ -96,16 +96,16 @@ class _Input:
         if found.files or found.left_out or not count:
             return found
         outer = replace(self, url="/".join(parts[:count]))._find()
-        return Found([file for file in outer.files if file.format in ARCHIVES], inner="/".join(parts[count:]))
+        return FoundFiles([file for file in outer.files if file.format in ARCHIVES], inner="/".join(parts[count:]))
 
-    def members_of(self, archive: File, pattern: str) -> Found:
+    def members_of(self, archive: File, pattern: str) -> FoundFiles:
         """The files in an archive, chosen as those of a folder are."""
         contents = list_archive(archive)
-        stale = stale_files(contents.read, contents.entries)
+        stale = find_stale_arrow_files(contents.read, contents.entries)
         files, left_out, outdated = [], [], []
         for path, entry in contents.entries.items():
             name = path[len(archive.path) + 1 :]
-            if (pattern and not is_matched(name, pattern)) or is_bookkeeping(path, contents.entries):
+            if (pattern and not matches_glob(name, pattern)) or is_hf_metadata_file(path, contents.entries):
                 continue
             if path in stale:
                 outdated.append(name)
@@ -115,11 +115,11 @@ class _Input:
                 left_out.append(name)
         warnings = _notes_on_stale(outdated)
         if contents.replaced:
-            count, names = plural(len(contents.replaced), "member"), listing(contents.replaced, 5)
+            count, names = plural(len(contents.replaced), "member"), quote_names(contents.replaced, 5)
             warnings.append(f"Left out {count} with the name of a later one, as unpacking would: {names}.")
         return self._without_paperwork(files, left_out, warnings)
 
-    def _find(self) -> Found:
+    def _find(self) -> FoundFiles:
         url = self.url
         system, path = filesystem(url, self.options)
         if is_local(url) and os.path.exists(url) and not (os.path.isfile(url) or os.path.isdir(url)):
@@ -127,23 +127,23 @@ class _Input:
         if not system.isfile(path):
             return self._find_under(system, path)
         self.guard.check_input(url)
-        name = redacted(url).rpartition("/")[2]
-        file = self._file(name, url, info_of(url, self.options), "")
+        name = redact_credentials(url).rpartition("/")[2]
+        file = self._file(name, url, stat_file(url, self.options), "")
         self._refuse_as_text([file])
         format = archive_by_name(name) or self.chosen_archive or self.chosen_format or format_by_name(name)
-        return Found([replace(file, format=format or _sniff(file, self.request))])
+        return FoundFiles([replace(file, format=format or _sniff(file, self.request))])
 
-    def _find_under(self, system: Any, path: str) -> Found:
+    def _find_under(self, system: Any, path: str) -> FoundFiles:
         root, pattern = split_glob(system, path)
         root_url = self.url[: len(self.url) - len(path) + len(root)]
         self.guard.check_input(root_url or "/")
         listed = list_local(root, pattern) if is_local(self.url) else list_remote(system, root, pattern)
-        stale = stale_files(system.cat_file, listed.files)
+        stale = find_stale_arrow_files(system.cat_file, listed.files)
         files, left_out, outdated = [], [], []
         for found, info in sorted(listed.files.items()):
             name = found[len(root) :].lstrip("/")
             url = f"{root_url}/{name}"
-            if self.guard.is_output(url) or self.guard.is_working_file(url) or is_bookkeeping(found, listed.files):
+            if self.guard.is_output(url) or self.guard.is_working_file(url) or is_hf_metadata_file(found, listed.files):
                 continue
             if found in stale:
                 outdated.append(name)
@@ -166,31 +166,33 @@ class _Input:
 
     def _without_paperwork(
         self, files: list[File], left_out: list[str], warnings: Sequence[str] = (), card: bytes = b""
-    ) -> Found:
+    ) -> FoundFiles:
         """The files that are data: no README or the like, and only those of a dataset card's default configuration."""
         papers, splits = find_metadata_files(files), {}
         if configuration := default_configuration(card, self._shown(self.url)):
             papers, splits = papers | {CARD}, configuration.splits(files)
             if others := [file.name for file in files if file.name not in splits and file.name not in papers]:
                 note = f"Left out {plural(len(others), 'file')} outside the card's configuration {configuration.name!r}"
-                warnings = [*warnings, f"{note}: {listing(others, 5)}. To read those, name them."]
+                warnings = [*warnings, f"{note}: {quote_names(others, 5)}. To read those, name them."]
                 files = [file for file in files if file.name in splits]
         if twins := set() if self.chosen_format else find_compressed_twins(files):
-            warnings = [*warnings, f"Left out what lies beside its unpacked copy: {listing(sorted(twins), 5)}."]
-        if originals := converted_originals(files):
-            note = f"Left out what lies beside a file of its name in another format: {listing(sorted(originals), 5)}"
+            warnings = [*warnings, f"Left out what lies beside its unpacked copy: {quote_names(sorted(twins), 5)}."]
+        if originals := find_converted_originals(files):
+            note = (
+                f"Left out what lies beside a file of its name in another format: {quote_names(sorted(originals), 5)}"
+            )
             warnings, twins = [*warnings, f"{note}. To read those, name them."], twins | originals
         files = [file for file in files if file.name not in papers and file.name not in twins]
         self._refuse_as_text(files)
         on_splits = [] if self.request.has_splits else check_one_split(files, splits)
         left_out = [name for name in left_out if HIDDEN not in name.split("/")]  # a dataset's own files
-        return Found(files, left_out + sorted(papers), [*on_splits, *warnings])
+        return FoundFiles(files, left_out + sorted(papers), [*on_splits, *warnings])
 
     def _refuse_as_text(self, files: Sequence[File]) -> None:
         """Raise InputError if the files are all of kinds that `--format text` would make garbage of."""
         is_plain_text = self.chosen_format == "text" and not self.request.reads_all  # or else a function parses them
-        if is_plain_text and files and all(describe_unread(file.name) for file in files):
-            raise InputError(f"{files[0].path} {describe_unread(files[0].name)}")
+        if is_plain_text and files and all(describe_unsupported_file(file.name) for file in files):
+            raise InputError(f"{files[0].path} {describe_unsupported_file(files[0].name)}")
         if is_plain_text and files and all(format_by_name(file.name) in ("xlsx", "conll") for file in files):
             raise InputError(
                 f"{files[0].path} is no plain text, but {format_by_name(files[0].name)}.", "Drop --format."
@@ -199,7 +201,7 @@ class _Input:
     def _shown(self, url: str) -> str:
         given, pinned = self.roots
         url = given + url.removeprefix(pinned)
-        return redacted(url).encode(errors="backslashreplace").decode()  # a name need not be UTF-8
+        return redact_credentials(url).encode(errors="backslashreplace").decode()  # a name need not be UTF-8
 
     def _format_in_folder(self, name: str, pattern: str) -> str | None:
         """An archive is read only if its kind is asked for, and then nothing beside it is."""
@@ -214,7 +216,9 @@ class _Input:
         if info["size"] is None:
             raise InputError("the server does not tell its size.", "Download it first.", place=self._shown(url))
         place = url, self.options, self._shown(self.url)
-        return File(self._shown(url), name, info["size"], stamp_of(url, info), format, *place, ctime=info.get(CTIME, 0))
+        return File(
+            self._shown(url), name, info["size"], file_fingerprint(url, info), format, *place, ctime=info.get(CTIME, 0)
+        )
 
 
 def find_files(
@@ -225,32 +229,32 @@ def find_files(
     working_folders: Sequence[str] = (),
     *,
     may_be_empty: bool = False,
-) -> Found:
+) -> FoundFiles:
     """Find the files of these paths, folders, globs and URLs.
 
     Inputs keep the order given. Within a folder or a glob, files are sorted by path. An input that is the output, or
     lies in it, raises InputError. `working_folders` are the run's own, which may lie in an input and are passed over.
     With `may_be_empty`, an input that has no file gives only a warning, as long as another has one.
     """
-    guard = OutputGuard(output and absolute(output), working_folders)
-    commits = Commits(options)
+    guard = OutputGuard(output and absolute_url(output), working_folders)
+    commits = HubCommitResolver(options)
     files: dict[str, File] = {}
     left_out: list[str] = []
     warnings: list[str] = []
     empty: list[str] = []
-    for url in map(absolute, inputs):
+    for url in map(absolute_url, inputs):
         with storage_errors(url):
             given, pinned = roots = commits.pin(url)
             found = (one := _Input(pinned + url.removeprefix(given), request, options, guard, roots)).find()
         found = _with_members(one, found)
         if not found.files:
-            is_explained = any(archive_by_name(name) or describe_unread(name) for name in found.left_out)
+            is_explained = any(archive_by_name(name) or describe_unsupported_file(name) for name in found.left_out)
             remedy = " Name the --format." if found.left_out and not is_explained else ""
             cause = (
                 " ".join(found.notes) + remedy
                 or f"No file is there. {HUB_REMEDY if url.startswith(HUB) else 'Check the path'}."
             )
-            empty.append(f"{redacted(url)}: nothing to read. {cause}")
+            empty.append(f"{redact_credentials(url)}: nothing to read. {cause}")
             if not may_be_empty or len(empty) == len(inputs):
                 raise InputError(empty[0])
             continue
@@ -261,27 +265,27 @@ def find_files(
                 )
         left_out += found.left_out
         warnings += found.warnings
-    distinct, notes = without_repeats(list(files.values()))
-    return Found(with_path_columns(distinct, request), left_out, empty + warnings + notes)
+    distinct, notes = drop_repeated_files(list(files.values()))
+    return FoundFiles(with_path_columns(distinct, request), left_out, empty + warnings + notes)
 
 
-def _with_members(source: _Input, found: Found) -> Found:
+def _with_members(source: _Input, found: FoundFiles) -> FoundFiles:
     """The same with each archive replaced by its members."""
     if not any(file.format in ARCHIVES for file in found.files):
         return found
-    distinct, notes = without_repeats(found.files)
+    distinct, notes = drop_repeated_files(found.files)
     files, left_out, warnings = list[File](), [*found.left_out], [*found.warnings, *notes]
     for file in distinct:
         refuse_lfs_pointer(file)
-        inside = source.members_of(file, found.inner) if file.format in ARCHIVES else Found([file])
+        inside = source.members_of(file, found.inner) if file.format in ARCHIVES else FoundFiles([file])
         files += inside.files
         left_out += inside.left_out
         warnings += inside.warnings
-    return Found(files, left_out, list(dict.fromkeys(warnings)))
+    return FoundFiles(files, left_out, list(dict.fromkeys(warnings)))
 
 
 def _notes_on_stale(names: list[str]) -> list[str]:
-    return [f"Left out what the latest save_to_disk did not write: {listing(names, 5)}."] if names else []
+    return [f"Left out what the latest save_to_disk did not write: {quote_names(names, 5)}."] if names else []
 
 
 def _is_hidden(name: str, pattern: str) -> bool:
@@ -291,7 +295,7 @@ def _is_hidden(name: str, pattern: str) -> bool:
 
 def _sniff(file: File, request: ReadRequest) -> str:
     refuse_lfs_pointer(file)
-    if unread := describe_unread(file.name) or describe_unread("", head := peek(file, request)):
+    if unread := describe_unsupported_file(file.name) or describe_unsupported_file("", head := peek(file, request)):
         raise InputError(f"{file.path} {unread}")
     if format := format_by_content(head):
         return format

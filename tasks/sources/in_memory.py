@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import InputError, listing
-from tokenmill.tasks.sources.batches import size_of, sizes_of
-from tokenmill.tasks.sources.cells import types_in
+from tokenmill.tasks.common.errors import InputError, quote_names
+from tokenmill.tasks.sources.batches import estimate_cell_sizes, estimate_size
+from tokenmill.tasks.sources.cells import python_types
 from tokenmill.tasks.sources.kinds import IN_MEMORY
 from tokenmill.tasks.sources.partition import BATCH_BYTES, BATCH_ROWS, Cells, Columns
 from tokenmill.tasks.sources.request import ReadRequest
@@ -37,9 +37,9 @@ def read(data: Any, request: ReadRequest) -> Iterator[Columns]:
     if isinstance(data, Iterator):
         _refuse_if_begun(data)
     if is_column(data) or is_frame(data) or isinstance(data, Mapping):
-        return slices_of(data, request)
+        return slice_table(data, request)
     if isinstance(data, Iterable) and not isinstance(data, bytes | set | frozenset):
-        return columns_of_items(data, request)
+        return items_to_columns(data, request)
     raise InputError(
         f"A {type(data).__name__} is no input.", "Pass paths, a frame, a series, a dict of columns or an iterator."
     )
@@ -60,15 +60,15 @@ def _refuse_if_begun(iterator: Iterator[Any]) -> None:
         _last_begun.append(iterator)
 
 
-def columns_of_items(items: Iterable[Any], request: ReadRequest) -> Iterator[Columns]:
+def items_to_columns(items: Iterable[Any], request: ReadRequest) -> Iterator[Columns]:
     """The records in some items: texts, dicts, lists of either, frames or series."""
     held = _HeldRecords(request.bare_column)
     for item in items:
-        if type(item) is list and types_in(item) == {str}:
+        if type(item) is list and python_types(item) == {str}:
             yield from held.add_texts(item)
         elif type(item) not in (str, dict, list) and (is_column(item) or is_frame(item)):
             yield from held.release()
-            yield from slices_of(item, request)
+            yield from slice_table(item, request)
         else:
             for record in item if isinstance(item, list) else [item]:
                 if held.add(record):
@@ -88,14 +88,14 @@ class _HeldRecords:
         """Hold a record, and say whether the batch is full."""
         # A copy, since a generator may fill one dict again and again.
         self._records.append(dict(record) if isinstance(record, Mapping) else record)
-        self._size += size_of(record)
+        self._size += estimate_size(record)
         return self._is_full
 
     def add_texts(self, texts: list[str]) -> Iterator[Columns]:
         """The batches that `add` would fill with these texts, found with no loop over them."""
         start = 0
         while some := texts[start : start + BATCH_ROWS - len(self._records)]:
-            totals = self._size + np.cumsum(sizes_of(some))
+            totals = self._size + np.cumsum(estimate_cell_sizes(some))
             count = min(int(np.searchsorted(totals, BATCH_BYTES)) + 1, len(some))
             self._records += some[:count]
             self._size, start = int(totals[count - 1]), start + count
@@ -105,8 +105,8 @@ class _HeldRecords:
     def release(self) -> Iterator[Columns]:
         """The batch so far, unless it is empty."""
         records, self._records, self._size = self._records, [], 0
-        if dict in types_in(records):
-            yield columns_of_records([one if type(one) is dict else {self._bare_column: one} for one in records])
+        if dict in python_types(records):
+            yield records_to_columns([one if type(one) is dict else {self._bare_column: one} for one in records])
         elif records:
             yield {self._bare_column: records}
 
@@ -115,7 +115,7 @@ class _HeldRecords:
         return self._size >= BATCH_BYTES or len(self._records) >= BATCH_ROWS
 
 
-def library_of(value: Any) -> str:
+def detect_library(value: Any) -> str:
     """Which of LIBRARIES a value's class comes from, if any."""
     modules = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
     return next((module for module in modules if module in LIBRARIES), "")
@@ -128,11 +128,11 @@ def is_frame(value: Any) -> bool:
 
 def is_column(value: Any) -> bool:
     """Whether a value is a pandas or Polars series, or an Arrow or NumPy array."""
-    is_series = library_of(value) in ("pandas", "polars") and hasattr(type(value), "dtype")
+    is_series = detect_library(value) in ("pandas", "polars") and hasattr(type(value), "dtype")
     return is_series or isinstance(value, pa.Array | pa.ChunkedArray | np.ndarray)
 
 
-def slices_of(table: Any, request: ReadRequest) -> Iterator[Columns]:
+def slice_table(table: Any, request: ReadRequest) -> Iterator[Columns]:
     """The wanted columns of a series, a dict of columns or a frame, as views of the caller's data."""
     if is_column(table):
         if len(request.text_columns) > 1 and not request.reads_all:
@@ -140,7 +140,7 @@ def slices_of(table: Any, request: ReadRequest) -> Iterator[Columns]:
         return _slices({request.bare_column: table}, request)
     if isinstance(table, Mapping):
         return _slices(table, request)
-    if not (library := library_of(table)) or not isinstance(table, Sized):
+    if not (library := detect_library(table)) or not isinstance(table, Sized):
         raise InputError(
             f"tokenmill cannot read a {type(table).__module__.partition('.')[0]} {type(table).__name__}.",
             "Pass the files behind it, or a generator of its parts as pandas, Polars or Arrow frames.",
@@ -150,27 +150,27 @@ def slices_of(table: Any, request: ReadRequest) -> Iterator[Columns]:
 
 def _slices_of_frame(frame: Any, library: str, request: ReadRequest) -> Iterator[Columns]:
     if library == "datasets":  # one that is shuffled or filtered copies the rows that it gives
-        return (part for table in frame.with_format("arrow").iter(COPIED_ROWS) for part in slices_of(table, request))
+        return (part for table in frame.with_format("arrow").iter(COPIED_ROWS) for part in slice_table(table, request))
     return _slices(_columns_of_frame(frame, request.reads), request)
 
 
-def whole_columns(table: Any) -> Columns:
+def table_to_columns(table: Any) -> Columns:
     """All the columns of a dict of columns or a frame."""
     columns = table if isinstance(table, Mapping) else _columns_of_frame(table, lambda name: True)
-    count = _length_of(columns)
+    count = _common_length(columns)
     return {str(name): _slice(column, 0, count) for name, column in columns.items()}
 
 
-def columns_of_records(records: Sequence[Mapping[str, Any]]) -> Columns:
+def records_to_columns(records: Sequence[Mapping[str, Any]]) -> Columns:
     """Dicts as columns. A field that a record lacks is null."""
     names = dict.fromkeys(name for record in records for name in record) or {"": None}
     return {str(name): [record.get(name) for record in records] for name in names}
 
 
 def _columns_of_frame(frame: Any, is_wanted: Callable[[str], bool]) -> dict[Any, Any]:
-    names = list(frame.schema.names if library_of(frame) == "pyarrow" else frame.columns)
+    names = list(frame.schema.names if detect_library(frame) == "pyarrow" else frame.columns)
     if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1 and is_wanted(str(name))]:
-        raise InputError(f"The frame has several columns named {listing(twice)}.", "Rename all but one.")
+        raise InputError(f"The frame has several columns named {quote_names(twice)}.", "Rename all but one.")
     return {name: frame[name] for name in names if names.count(name) == 1}
 
 
@@ -182,13 +182,13 @@ def _slices(columns: Mapping[Any, Any], request: ReadRequest) -> Iterator[Column
     }
     nested = [name for name in request.columns if name.startswith(tuple(f"{outer}." for outer in wanted))]
     request.require_columns(PLACE, [*map(str, columns), *nested])
-    count = _length_of(wanted)
+    count = _common_length(wanted)
     step = BATCH_ROWS if all(map(_slices_are_views, wanted.values())) else COPIED_ROWS
     for start in range(0, count, step):
         yield {name: _slice(column, start, start + step) for name, column in wanted.items()}
 
 
-def _length_of(columns: Mapping[Any, Any]) -> int:
+def _common_length(columns: Mapping[Any, Any]) -> int:
     for name, column in columns.items():
         if isinstance(column, str | bytes | Mapping | set) or not isinstance(column, Sized) or is_frame(column):
             raise InputError(f"The column {name!r} is a {type(column).__name__}.", "Pass a series, an array or a list.")
@@ -205,13 +205,13 @@ def _slices_are_views(column: Any) -> bool:
 
 
 def _slice(column: Any, start: int, end: int) -> Cells:
-    if library_of(column) == "pandas":
+    if detect_library(column) == "pandas":
         part = column.array[start:end]
         if part.dtype.kind != "O" or getattr(part.dtype, "storage", "") == "pyarrow":
             return pa.array(part, from_pandas=True)
         return [None if absent else cell for cell, absent in zip(part.tolist(), part.isna(), strict=True)]
     part = column[start:end]
-    if library_of(column) == "polars":
+    if detect_library(column) == "polars":
         import polars
 
         return part.to_arrow(compat_level=polars.CompatLevel.newest())  # the older layouts are copies

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import orjson
 import yaml
 
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.formats import COMPRESSED_SUFFIXES
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.sources.walk import is_matched
+from tokenmill.tasks.sources.walk import matches_glob
 
 PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog|citation)\b.*", re.IGNORECASE)
 DATASET_CARDS = ("dataset_infos.json", "dataset_info.json")
@@ -28,14 +28,14 @@ CARD_BYTES = 4 * MiB  # that are read of it. The card of a dataset in 2,000 lang
 FRONT_MATTER = re.compile(rb"\A(?:\xef\xbb\xbf)?\s*---\s*\n(.*?)\n---", re.DOTALL)
 
 
-def is_bookkeeping(path: str, paths: Container[str]) -> bool:
+def is_hf_metadata_file(path: str, paths: Container[str]) -> bool:
     """Whether `datasets` keeps this file beside the rows that it saves. Its cache files would repeat them."""
     folder, _, name = path.rpartition("/")
     is_saved = all(f"{folder}/{mark}" in paths for mark in SAVED_DATASET_FILES)
     return name == SPLITS or (is_saved and (name in SAVED_DATASET_FILES or name.startswith("cache-")))
 
 
-def stale_files(read: Callable[[str], bytes], paths: Collection[str]) -> set[str]:
+def find_stale_arrow_files(read: Callable[[str], bytes], paths: Collection[str]) -> set[str]:
     """The Arrow files that an earlier `save_to_disk` left in a folder, and that the latest one does not list."""
     read_json = cache(lambda path: _json_at(read, path))
     arrows: dict[str, set[str]] = {}
@@ -58,7 +58,7 @@ def _stale_names(folder: str, names: set[str], paths: Container[str], read_json:
         return set()
     if f"{folder}/{STATE}" in paths and (missing := sorted(listed - names)):
         raise InputError(
-            f"{folder}/{STATE} lists {listing(missing, 3)}, which is not there.", "Copy the dataset again."
+            f"{folder}/{STATE} lists {quote_names(missing, 3)}, which is not there.", "Copy the dataset again."
         )
     return names - listed if names & listed else set()  # a glob of stale files alone means them
 
@@ -85,7 +85,7 @@ def find_compressed_twins(files: Sequence[File]) -> set[str]:
     return {name for name in names if name.lower().endswith(".lz4") and name[: -len(".lz4")] in names}
 
 
-def converted_originals(files: Sequence[File]) -> set[str]:
+def find_converted_originals(files: Sequence[File]) -> set[str]:
     """The names of the workbooks and CoNLL files that lie beside a file of their name in another format."""
     originals = [file for file in files if file.format in ("xlsx", "conll")]
     converted = {_stem(file.name) for file in files if originals and file.format not in ("xlsx", "conll", "text")}
@@ -97,7 +97,7 @@ def _stem(name: str) -> str:
     return os.path.splitext(stem)[0] if suffix.lower() in COMPRESSED_SUFFIXES else stem
 
 
-class Configuration(NamedTuple):
+class CardConfiguration(NamedTuple):
     """One of the ways in which a card lets its dataset be loaded: some globs, each with its split if it names one."""
 
     name: str
@@ -105,10 +105,12 @@ class Configuration(NamedTuple):
 
     def splits(self, files: Sequence[File]) -> dict[str, str | None]:
         """The split of each of these files that it takes, by the file's name."""
-        return {file.name: split for glob, split in self.globs.items() for file in files if is_matched(file.name, glob)}
+        return {
+            file.name: split for glob, split in self.globs.items() for file in files if matches_glob(file.name, glob)
+        }
 
 
-def default_configuration(card: bytes, place: str) -> Configuration | None:
+def default_configuration(card: bytes, place: str) -> CardConfiguration | None:
     """The configuration that `datasets` loads if none is named. None if the card has none at all.
 
     Raises InputError if it has several and no default, since one is often a sample or a raw form of another.
@@ -124,14 +126,14 @@ def default_configuration(card: bytes, place: str) -> Configuration | None:
         return next(iter(defaults), None)
     example = f"{place}/{next(iter(declared[0][0].globs), '')}"
     raise InputError(
-        f"its card has the configurations {listing((one.name for one, _ in declared))}, which may overlap, and no "
+        f"its card has the configurations {quote_names((one.name for one, _ in declared))}, which may overlap, and no "
         "default.",
         f"Name the files of those that you want, as in {example!r}.",
         place=place,
     )
 
 
-def _parse_configuration(entry: Mapping[str, Any]) -> Configuration:
+def _parse_configuration(entry: Mapping[str, Any]) -> CardConfiguration:
     data_files = entry.get("data_files") or "**"
     if isinstance(data_files, Mapping):
         data_files = [{"split": split, "path": path} for split, path in data_files.items()]
@@ -140,4 +142,4 @@ def _parse_configuration(entry: Mapping[str, Any]) -> Configuration:
         paths, split = (item, None) if isinstance(item, str) else (item["path"], item.get("split"))
         for path in [paths] if isinstance(paths, str) else paths:
             globs[posixpath.normpath(posixpath.join(entry.get("data_dir") or "", path))] = split
-    return Configuration(str(entry["config_name"]), globs)
+    return CardConfiguration(str(entry["config_name"]), globs)

@@ -10,53 +10,53 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.sources.cells import plain_type
+from tokenmill.tasks.sources.cells import canonical_arrow_type
 from tokenmill.tasks.sources.partition import Cells, Columns
 
 LISTED_DEPTH = 8
 INDEX = re.compile(r"\.(-?[0-9]{1,9})(?=\.|$)")
 
 
-def fields_of(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten_fields(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each field of a record and of the dicts nested in it, as its dotted name and its value."""
     for name, value in record.items():
         yield f"{prefix}{name}", value
         if isinstance(value, dict) and prefix.count(".") < LISTED_DEPTH:
-            yield from fields_of(value, f"{prefix}{name}.")
+            yield from flatten_fields(value, f"{prefix}{name}.")
 
 
-def field_of(record: Any, name: str) -> Any:
+def get_nested_field(record: Any, name: str) -> Any:
     """The value of a record's field by its dotted name, or None if it is missing."""
     if isinstance(record, list | tuple | np.ndarray) and (index := INDEX.match(f".{name}")):
         item = record[place] if -len(record) <= (place := int(index[1])) < len(record) else None
-        return field_of(item, inner) if (inner := name[index.end() :]) else item
+        return get_nested_field(item, inner) if (inner := name[index.end() :]) else item
     if not isinstance(record, Mapping):
         return None
     if name in record:
         return record[name]
     outer, dot, inner = name.partition(".")
-    return field_of(record.get(outer), inner) if dot else None
+    return get_nested_field(record.get(outer), inner) if dot else None
 
 
-def arrow_fields(fields: Iterable[pa.Field], prefix: str = "") -> dict[str, pa.DataType]:
+def arrow_field_types(fields: Iterable[pa.Field], prefix: str = "") -> dict[str, pa.DataType]:
     """The plain type of each Arrow field and of those nested in structs, by dotted name."""
     types = {}
     for field in fields:
-        types[prefix + field.name] = plain_type(field.type)
+        types[prefix + field.name] = canonical_arrow_type(field.type)
         if pa.types.is_struct(field.type):
-            types |= arrow_fields(field.type, f"{prefix}{field.name}.")
+            types |= arrow_field_types(field.type, f"{prefix}{field.name}.")
     return types
 
 
-def arrow_field(columns: Mapping[str, pa.Array], name: str) -> Cells:
+def get_arrow_field(columns: Mapping[str, pa.Array], name: str) -> Cells:
     """A column, or a field nested in one, by its dotted name. It must exist, but for what lies in a list."""
     if name in columns:
         return columns[name]
     outer = max((column for column in columns if name.startswith(f"{column}.")), key=len)
     struct = columns[outer]
-    if name not in arrow_fields([pa.field(outer, struct.type)]):
-        return [field_of({outer: cell}, name) for cell in struct.to_pylist()]
-    return arrow_field(dict(zip(struct.type.names, struct.flatten(), strict=True)), name[len(outer) + 1 :])
+    if name not in arrow_field_types([pa.field(outer, struct.type)]):
+        return [get_nested_field({outer: cell}, name) for cell in struct.to_pylist()]
+    return get_arrow_field(dict(zip(struct.type.names, struct.flatten(), strict=True)), name[len(outer) + 1 :])
 
 
 def find_column(columns: Columns, name: str) -> Cells | None:
@@ -68,12 +68,12 @@ def find_column(columns: Columns, name: str) -> Cells | None:
         return None
     cells = columns[outer]
     if isinstance(cells, list):
-        return [field_of({outer: cell}, name) for cell in cells]
-    fields = arrow_fields([pa.field(outer, cells.type)])
-    return arrow_field({outer: cells}, name) if name in fields or INDEX.split(name)[0] in fields else None
+        return [get_nested_field({outer: cell}, name) for cell in cells]
+    fields = arrow_field_types([pa.field(outer, cells.type)])
+    return get_arrow_field({outer: cells}, name) if name in fields or INDEX.split(name)[0] in fields else None
 
 
-def find_in_any_case(columns: Columns, name: str) -> Cells | None:
+def find_column_ignoring_case(columns: Columns, name: str) -> Cells | None:
     """`find_column`, or else the only column with that name in another case, as a CSV header may have it."""
     if (cells := find_column(columns, name)) is not None:
         return cells
@@ -81,10 +81,10 @@ def find_in_any_case(columns: Columns, name: str) -> Cells | None:
     return columns[alike[0]] if len(alike) == 1 else None
 
 
-def arrow_columns(batch: pa.RecordBatch, names: Iterable[str]) -> dict[str, Cells]:
+def select_arrow_columns(batch: pa.RecordBatch, names: Iterable[str]) -> dict[str, Cells]:
     """The named columns or nested fields of a batch."""
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-    return {name: arrow_field(columns, name) for name in names}
+    return {name: get_arrow_field(columns, name) for name in names}
 
 
 def is_nested(cells: Cells) -> bool:

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.common.units import plural
-from tokenmill.tasks.io.files import File, is_local, is_within, real_place, redacted
+from tokenmill.tasks.io.files import File, canonical_url, is_local, is_within, redact_credentials
 
 
 class OutputGuard:
@@ -24,10 +24,11 @@ class OutputGuard:
             return
         if is_within(self._output, url):
             raise InputError(
-                f"The input {redacted(url)} and the output {redacted(self._output)} are the same folder.",
+                f"The input {redact_credentials(url)} and the output {redact_credentials(self._output)} are the same "
+                "folder.",
                 "Choose another --output.",
             )
-        raise InputError(f"{redacted(url)} is inside the output folder.", "Choose another --output.")
+        raise InputError(f"{redact_credentials(url)} is inside the output folder.", "Choose another --output.")
 
     def is_output(self, url: str) -> bool:
         """Whether a file was found by going down into the output folder, which may lie within an input."""
@@ -57,10 +58,10 @@ class OutputGuard:
         return (parent != folder and self._entrance(parent)) or folder
 
 
-def without_repeats(files: Sequence[File]) -> tuple[list[File], list[str]]:
+def drop_repeated_files(files: Sequence[File]) -> tuple[list[File], list[str]]:
     """Drop each file that is another of these under a second path. Returns the others, and warnings."""
-    real_folder = cache(real_place)
-    place_of = lru_cache(1)(lambda url: real_place(url) if os.path.islink(url) else _entry(url, real_folder))
+    real_folder = cache(canonical_url)
+    place_of = lru_cache(1)(lambda url: canonical_url(url) if os.path.islink(url) else _entry(url, real_folder))
     by_place = defaultdict[tuple[str, int], list[File]](list)
     for file in files:
         place = place_of(file.url) + (file.path.removeprefix(file.member.archive.path) if file.member else "")
@@ -75,9 +76,11 @@ def without_repeats(files: Sequence[File]) -> tuple[list[File], list[str]]:
         twins += [file.path for file in kept if len(kept) > 1]
     notes = []
     if repeats:
-        notes.append(f"Left out {plural(len(repeats), 'path')} to files that are read already: {listing(repeats, 5)}.")
+        notes.append(
+            f"Left out {plural(len(repeats), 'path')} to files that are read already: {quote_names(repeats, 5)}."
+        )
     if twins:
-        notes.append(f"These are links to the same content, and each of them is read: {listing(twins, 6)}.")
+        notes.append(f"These are links to the same content, and each of them is read: {quote_names(twins, 6)}.")
     dropped = set(repeats)
     return [file for file in files if file.path not in dropped], notes
 
@@ -102,7 +105,7 @@ def _links_on_the_way(url: str) -> int:
     return sum(os.path.islink("/".join(parts[: count + 1])) for count in range(len(parts)))
 
 
-def _entry(url: str, real_folder: Callable[[str], str] = real_place) -> str:
+def _entry(url: str, real_folder: Callable[[str], str] = canonical_url) -> str:
     """The real place of a name itself, even if it is a link to another."""
     folder, name = os.path.split(url)
     return os.path.join(real_folder(folder), name)

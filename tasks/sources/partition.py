@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints
+from tokenmill.tasks.common.errors import Fault
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.io.range_hash import Span
+from tokenmill.tasks.io.range_hash import HashedRange
 
 BATCH_BYTES = 1 * MiB
 BATCH_ROWS = 16_384  # a row costs some 200 bytes of Python objects, however short its text
@@ -18,8 +19,8 @@ MISNAMED_RUN = 100  # so many records in a row with no text column are not empty
 SAMPLE_ROWS, SAMPLE_BYTES = 1000, 4 * MiB
 
 LONGEST_RECORD_BYTES = 256 * MiB
-TOO_LONG = f"the record is over the limit of {LONGEST_RECORD_BYTES // MiB} MiB. Split it into smaller records"
-BLANK = "blank"  # as a fault: a line that is no record, and counts as empty
+TOO_LONG = Fault(f"the record is over the limit of {LONGEST_RECORD_BYTES // MiB} MiB", "Split it into smaller records")
+BLANK = Fault("blank", "")  # a line that is no record, and counts as empty
 
 Cells: TypeAlias = list[Any] | pa.Array | pa.ChunkedArray
 Columns: TypeAlias = Mapping[str, Cells]
@@ -34,7 +35,7 @@ class Extract:
     file: File
     offset: int = 0  # of its first byte, in the text of the whole file
     follows: bytes = b""  # the byte before that
-    span: Span | None = None  # of the whole file, as far as it had been read when this copy was written
+    span: HashedRange | None = None  # of the whole file, as far as it had been read when this copy was written
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class RawBatch:
     columns: Columns
     positions: Ints  # where each record is in its file
     done_bytes: int  # of the piece, so far
-    faults: Mapping[int, str] = field(default_factory=dict)  # for each bad row, the cause and the remedy
+    faults: Mapping[int, Fault] = field(default_factory=dict)  # of the bad rows
     unit: str = "byte"  # of the positions
     text_type: type = str  # a format that leaves its text undecoded gives bytes, or bytearray if it has blobs too
     made_by: str = ""  # the user's function that changed it last

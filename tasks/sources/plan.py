@@ -7,11 +7,11 @@ from itertools import count
 
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.config.groups import ReadSettings
-from tokenmill.tasks.config.values import flag_of
+from tokenmill.tasks.config.values import keyword_to_flag
 from tokenmill.tasks.io.compression import MAGIC_BYTES, detect_compression
 from tokenmill.tasks.io.files import File, storage_errors
 from tokenmill.tasks.io.folder import Folder
@@ -48,11 +48,11 @@ def check_files(files: Sequence[File], request: ReadRequest) -> tuple[list[Mappi
     for name in request.text_columns if request.reads_all else ():
         lacking = [path for path, columns in zip(paths, heads, strict=True) if name not in columns]
         if 0 < len(lacking) < len(paths):
-            notes.append(f"These files lack the column {name!r}, so it is null for them: {listing(lacking, 5)}.")
+            notes.append(f"These files lack the column {name!r}, so it is null for them: {quote_names(lacking, 5)}.")
     return heads, notes
 
 
-def check_flags(settings: ReadSettings, formats: Collection[str], *, is_server: bool = False) -> None:
+def check_format_flags(settings: ReadSettings, formats: Collection[str], *, is_server: bool = False) -> None:
     """Refuse a flag that no input can obey, such as a query on Parquet, which would be ignored in silence."""
     if settings.key and (settings.query or not is_server):
         raise InputError("--key is for a table on a database server, and no input is one.", "Drop it.")
@@ -61,10 +61,12 @@ def check_flags(settings: ReadSettings, formats: Collection[str], *, is_server: 
         for name in kind.settings:
             if name not in obeyed and getattr(settings, name) != ReadSettings.model_fields[name].default:
                 kinds = INPUT_KINDS.get(name, f"{format} files")
-                raise InputError(f"{flag_of(name)} is for {kinds}, and no input is one.", "Drop it, or pass --format.")
+                raise InputError(
+                    f"{keyword_to_flag(name)} is for {kinds}, and no input is one.", "Drop it, or pass --format."
+                )
 
 
-def ungrouped_files(total: int, *, keep_missing: bool) -> int:
+def count_ungrouped_files(total: int, *, keep_missing: bool) -> int:
     """How many of an output's `total` input files, from the first, get a partition of their own."""
     if keep_missing:  # the rows of a file that is gone could not be told from those of one that has changed
         return total
@@ -82,7 +84,7 @@ def file_to_extract(files: Sequence[File], request: ReadRequest, size: int) -> F
     return file if load_format(file.format).needs_extracts(file, request) else None
 
 
-def extracting_bytes(file: File | None) -> int:
+def extraction_memory(file: File | None) -> int:
     """The memory that extracting a file takes in the driver: a decompressor's window, or a long cell several times."""
     if file is None:
         return 0

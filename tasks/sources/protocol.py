@@ -13,7 +13,7 @@ from tokenmill.tasks.sources.request import ReadRequest
 
 
 @dataclass(frozen=True)
-class Head:
+class FileHead:
     """What the start of a file shows."""
 
     columns: Mapping[str, pa.DataType] | None  # None if it has no record to tell by
@@ -34,7 +34,7 @@ class PieceReader(Protocol):
 class Format(PieceReader, Protocol):
     """A module that reads one file format. The driver calls `head` and `split`, to plan the partitions."""
 
-    def head(self, file: File, request: ReadRequest) -> Head:
+    def head(self, file: File, request: ReadRequest) -> FileHead:
         """The file's columns and their types, learnt from its start."""
 
     def split(self, file: File, request: ReadRequest, size: int) -> Iterator[Piece]:

@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias
 
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import InputError, did_you_mean, listing
+from tokenmill.tasks.common.errors import InputError, did_you_mean, quote_names
 from tokenmill.tasks.config.groups import ReadSettings
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.sources.objects import INDEX
@@ -19,7 +19,7 @@ SPARSE_FLAGS = ("--keep", "--where")  # a JSON record may lack their columns
 Clue: TypeAlias = pa.DataType | Cells | None  # what a source knows of a column beside its name
 
 
-class SideFilter(Protocol):
+class SideColumnFilter(Protocol):
     """Chooses the columns to read beside those that the settings name."""
 
     @property
@@ -42,7 +42,7 @@ class ReadRequest:
     flags: Mapping[str, str]  # for each column that a setting names, that setting's flag
     skip_empty: bool
     reads_all: bool = False  # a user's function may need any column, and may make those that the settings name
-    side: SideFilter | None = None  # for conversations, on which other columns may bear
+    side: SideColumnFilter | None = None  # for conversations, on which other columns may bear
     has_splits: bool = False  # `--splits` keeps the files of train, validation and test apart
     is_transformed: bool = False  # by `--where` or `--map`
     extract_to: Folder | None = None  # lets `split` copy the pieces of a file that it could not split otherwise
@@ -101,10 +101,10 @@ class ReadRequest:
         for name, flag in self.flags.items():
             is_there = name in present or (isinstance(present, Mapping) and INDEX.split(name)[0] in present)
             if not is_there and not (is_sparse and flag in SPARSE_FLAGS):
-                raise missing_column(place, name, flag, present, hint)
+                raise missing_column_error(place, name, flag, present, hint)
 
 
-def missing_column(place: str, name: str, flag: str, present: Collection[str], hint: str = "") -> InputError:
+def missing_column_error(place: str, name: str, flag: str, present: Collection[str], hint: str = "") -> InputError:
     """The error for a column that `flag` names and `place` lacks."""
     remedy = did_you_mean(name, present) or f" Name one of them with {flag}."
     if flag == "--keep" and "," in name:
@@ -113,4 +113,4 @@ def missing_column(place: str, name: str, flag: str, present: Collection[str], h
         remedy += " To use the ids that it has, pass --ids input_ids."
     elif flag == "--text" and (chats := [column for column in ("messages", "conversations") if column in present]):
         remedy += f" For conversations, pass --chat {chats[0]}."
-    return InputError(f"{place} has no column {name!r}. Its columns are: {listing(present)}.", f"{remedy}{hint}")
+    return InputError(f"{place} has no column {name!r}. Its columns are: {quote_names(present)}.", f"{remedy}{hint}")

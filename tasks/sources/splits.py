@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.io.files import File
 
 SPLITS = TRAIN, VALIDATION, TEST = ("train", "validation", "test")
@@ -43,7 +43,7 @@ def check_one_split(files: Sequence[File], declared: Mapping[str, str | None]) -
     splits = {split for file in files if (split := declared.get(file.name) or _outermost_split(file.name))}
     if len(splits) < 2:
         return []
-    found = f"{files[0].found_in} holds the splits {listing(sorted(splits))}"
+    found = f"{files[0].found_in} holds the splits {quote_names(sorted(splits))}"
     if all(_belongs_to_a_split(file.name) or declared.get(file.name) for file in files):
         raise InputError(
             f"{found}, and reading them as one would train on held-out data.",

@@ -13,13 +13,14 @@ import pickle
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import orjson
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import InputError, TokenmillError
+from tokenmill.tasks.common.errors import Fault, InputError, TokenmillError
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.io.files import File, storage_errors
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sources.cells import plain_array
+from tokenmill.tasks.sources.cells import to_canonical_array
 from tokenmill.tasks.sources.partition import Cells, Partition, Piece, RawBatch
 from tokenmill.tasks.sources.request import ReadRequest
 
@@ -32,23 +33,23 @@ Frames = tuple[bytes | pa.Buffer, bytes | pa.Buffer]
 
 def spool(batches: Iterator[RawBatch], path: str, size: int, folder: Folder) -> Iterator[Partition]:
     """Partitions of about `size` bytes. Each is written only when it is asked for."""
-    frames = map(_frames_of, batches)
+    frames = map(_serialize, batches)
     for index, first in enumerate(frames):
         yield Partition(index, (_write(first, frames, path, size, folder),))
 
 
 def spool_whole(batches: Iterator[RawBatch], path: str, folder: Folder) -> Piece:
     """All the batches as one piece, which may be empty."""
-    frames = map(_frames_of, batches)
+    frames = map(_serialize, batches)
     return _write(next(frames, None), frames, path, float("inf"), folder)
 
 
-def placeholder(path: str, size: int = 0, keys: tuple[int, ...] = ()) -> Piece:
+def placeholder_piece(path: str, size: int = 0, keys: tuple[int, ...] = ()) -> Piece:
     """A piece that stands for records which are in no file yet."""
     return Piece(File(path, path, 0, "", FORMAT, ""), size, keys=keys)
 
 
-def remove_files(partition: Partition, folder: Folder) -> None:
+def remove_spooled_files(partition: Partition, folder: Folder) -> None:
     """Remove a partition's spool files and extracts, if it has any."""
     for piece in partition.pieces:
         if piece.extract:
@@ -107,13 +108,15 @@ def _write(frames: Frames | None, more: Iterator[Frames], path: str, size: float
     return Piece(File(path, name, written, digest.hexdigest(), FORMAT, folder.url_of(name), folder.options), written)
 
 
-def _frames_of(batch: RawBatch) -> Frames:
+def _serialize(batch: RawBatch) -> Frames:
     return _to_arrow(batch) if batch.is_converted else (b"", _to_pickle(batch))
 
 
 def _to_arrow(batch: RawBatch) -> Frames:
-    causes = pa.array(map(batch.faults.get, range(batch.size)) if batch.faults else [None] * batch.size, pa.string())
-    table = pa.record_batch({**batch.columns, POSITION: pa.array(batch.positions, pa.int64()), FAULT: causes})
+    faults = pa.array(
+        [fault and orjson.dumps(tuple(fault)) for fault in map(batch.faults.get, range(batch.size))], pa.string()
+    )
+    table = pa.record_batch({**batch.columns, POSITION: pa.array(batch.positions, pa.int64()), FAULT: faults})
     # Taking every row drops whatever else lies in the buffers of a slice.
     return table.schema.serialize(), table.take(np.arange(len(table))).serialize()
 
@@ -122,8 +125,8 @@ def _from_arrow(schema: bytes, data: bytes, done_bytes: int) -> RawBatch:
     table = pa.ipc.read_record_batch(pa.py_buffer(data), pa.ipc.read_schema(pa.py_buffer(schema)))
     columns = dict(zip(table.schema.names, table.columns, strict=True))
     positions = columns.pop(POSITION).to_numpy()
-    causes = columns.pop(FAULT)
-    faults = {row: causes[row].as_py() for row in np.flatnonzero(causes.is_valid()).tolist()}
+    stored = columns.pop(FAULT)
+    faults = {row: Fault(*orjson.loads(stored[row].as_py())) for row in np.flatnonzero(stored.is_valid()).tolist()}
     return RawBatch(columns, positions, done_bytes, faults, "row", is_converted=True)
 
 
@@ -153,7 +156,7 @@ def _from_pickle(data: bytes, done_bytes: int) -> RawBatch:
 
 def _packed(cells: Cells) -> bytes:
     """A pickled Arrow array would hold all of the array that it is a slice of."""
-    table = pa.record_batch({"cells": plain_array(cells)})
+    table = pa.record_batch({"cells": to_canonical_array(cells)})
     sink = io.BytesIO()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_batch(table.take(np.arange(len(table))))

@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.sources.batches import numbered_batches
-from tokenmill.tasks.sources.cells import plain_type, plain_value, type_of, types_in
-from tokenmill.tasks.sources.in_memory import library_of
+from tokenmill.tasks.sources.batches import columns_to_raw_batches
+from tokenmill.tasks.sources.cells import canonical_arrow_type, infer_arrow_type, numpy_to_python, python_types
+from tokenmill.tasks.sources.in_memory import detect_library
 from tokenmill.tasks.sources.kinds import StreamKind
-from tokenmill.tasks.sources.objects import arrow_fields, fields_of, find_column
+from tokenmill.tasks.sources.objects import arrow_field_types, find_column, flatten_fields
 from tokenmill.tasks.sources.partition import SAMPLE_ROWS, Cells, Columns, RawBatch, row_count
 from tokenmill.tasks.sources.request import ReadRequest
 
@@ -53,7 +53,7 @@ class OpenStream:
         types = column_types(first)
         request.require_columns(self.kind.subject, types)
         batches = raw_batches(_starting_with([first], parts), request)
-        if request.reads_objects and library_of(self.data) == "datasets":  # its dicts are made from Arrow
+        if request.reads_objects and detect_library(self.data) == "datasets":  # its dicts are made from Arrow
             batches = map(partial(replace, has_filled_nulls=True), batches)
         return types, batches
 
@@ -64,7 +64,7 @@ def raw_batches(parts: Iterator[Columns], request: ReadRequest) -> Iterator[RawB
     for columns in parts:
         if count := row_count(columns):
             wanted = {name: _column_or_nulls(columns, name) for name in request.wanted(columns)}
-            for batch in numbered_batches(wanted, request, done, 0):
+            for batch in columns_to_raw_batches(wanted, request, done, 0):
                 yield replace(_detached(batch), present=tuple(columns))
         done += count
 
@@ -74,13 +74,13 @@ def column_types(columns: Columns) -> dict[str, pa.DataType]:
     types: dict[str, pa.DataType] = {}
     for name, cells in columns.items():
         if not isinstance(cells, list):
-            types |= arrow_fields([pa.field(name, plain_type(cells.type))])
+            types |= arrow_field_types([pa.field(name, canonical_arrow_type(cells.type))])
             continue
         values: dict[str, list[Any]] = {name: []}
         for cell in cells[:SAMPLE_ROWS]:
-            for field, value in fields_of({name: plain_value(cell)}):
+            for field, value in flatten_fields({name: numpy_to_python(cell)}):
                 values.setdefault(field, []).append(value)
-        types |= {field: type_of(found) for field, found in values.items()}
+        types |= {field: infer_arrow_type(found) for field, found in values.items()}
     return types
 
 
@@ -99,10 +99,11 @@ def _detached(batch: RawBatch) -> RawBatch:
     """Arrow would leave a UTF-8 copy inside each of the caller's strings, for as long as they live."""
 
     def copies(cells: list[Any]) -> list[Any]:
-        if types_in(cells) == {str}:
+        if python_types(cells) == {str}:
             return [cell if cell.isascii() else (cell + " ")[:-1] for cell in cells]
         return [
-            (cell + " ")[:-1] if isinstance(cell, str) and not cell.isascii() else plain_value(cell) for cell in cells
+            (cell + " ")[:-1] if isinstance(cell, str) and not cell.isascii() else numpy_to_python(cell)
+            for cell in cells
         ]
 
     columns = {name: copies(cells) if isinstance(cells, list) else cells for name, cells in batch.columns.items()}

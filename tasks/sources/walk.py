@@ -10,11 +10,11 @@ from typing import Any
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.formats import format_by_name
 from tokenmill.tasks.io.files import HUB, filesystem, storage_errors
-from tokenmill.tasks.sources.stamps import Info, info_of
+from tokenmill.tasks.sources.fingerprints import Info, stat_file
 
 
 @dataclass
-class Listing:
+class FileListing:
     """The files that were found, by their paths, and the folders that a glob was not allowed to look into."""
 
     files: dict[str, Info] = field(default_factory=dict)
@@ -46,15 +46,15 @@ def matches_parts(path: Sequence[str], pattern: Sequence[str]) -> bool:
     return (path[0] == pattern[0] or fnmatchcase(path[0], pattern[0])) and matches_parts(path[1:], pattern[1:])
 
 
-def is_matched(path: str, pattern: str) -> bool:
+def matches_glob(path: str, pattern: str) -> bool:
     """Whether a glob matches a relative path, or a folder above it."""
     parts, wanted = path.split("/"), pattern.split("/")
     return matches_parts(parts if "**" in wanted else parts[: len(wanted)], wanted)
 
 
-def list_remote(system: Any, root: str, pattern: str) -> Listing:
+def list_remote(system: Any, root: str, pattern: str) -> FileListing:
     """The files of an fsspec file system that lie under `root`, or match the pattern there."""
-    listing = Listing()
+    listing = FileListing()
     matches = system.glob(f"{glob.escape(root)}/{pattern}", detail=True) if pattern else {root: {"type": "directory"}}
     for match, info in matches.items():
         if info["type"] != "directory":
@@ -65,9 +65,9 @@ def list_remote(system: Any, root: str, pattern: str) -> Listing:
     return listing
 
 
-def list_local(root: str, pattern: str) -> Listing:
+def list_local(root: str, pattern: str) -> FileListing:
     """The files on a disk that lie under `root`, or match the pattern there. Unlike fsspec, this follows links."""
-    listing = Listing()
+    listing = FileListing()
     matches = [root or "/"]
     for part in pattern.split("/") if pattern else ():
         folders = filter(os.path.isdir, matches)
@@ -77,13 +77,13 @@ def list_local(root: str, pattern: str) -> Listing:
     for match in matches:
         if not os.path.isdir(match):
             if os.path.isfile(match) or (pattern and not os.path.exists(match)):  # a broken link is an error
-                listing.files[match] = info_of(match, {})
+                listing.files[match] = stat_file(match, {})
         elif "**" not in pattern:
             _add_folder(match, frozenset(), listing)
     return listing
 
 
-def _matches(folder: str, part: str, listing: Listing) -> list[str]:
+def _matches(folder: str, part: str, listing: FileListing) -> list[str]:
     """What one part of a glob matches in a folder."""
     if part == "**":
         return _folders_under(folder, frozenset(), listing)
@@ -100,7 +100,7 @@ def _matches(folder: str, part: str, listing: Listing) -> list[str]:
     return [os.path.join(folder, name) for name in names if fnmatchcase(name, part)]
 
 
-def _folders_under(folder: str, parents: frozenset[str], listing: Listing) -> list[str]:
+def _folders_under(folder: str, parents: frozenset[str], listing: FileListing) -> list[str]:
     real = os.path.realpath(folder)
     if real in parents:
         return []
@@ -108,7 +108,7 @@ def _folders_under(folder: str, parents: frozenset[str], listing: Listing) -> li
     return [folder, *(path for child in inner for path in _folders_under(child, parents | {real}, listing))]
 
 
-def _add_folder(folder: str, parents: frozenset[str], listing: Listing) -> None:
+def _add_folder(folder: str, parents: frozenset[str], listing: FileListing) -> None:
     real = os.path.realpath(folder)
     if real in parents:
         return
@@ -118,11 +118,11 @@ def _add_folder(folder: str, parents: frozenset[str], listing: Listing) -> None:
         if os.path.isdir(path):
             _add_folder(path, parents | {real}, listing)
         elif os.path.isfile(path) or (format_by_name(path) and not os.path.exists(path)):
-            listing.files[path] = info_of(path, {})  # a broken link to data is an error
+            listing.files[path] = stat_file(path, {})  # a broken link to data is an error
 
 
 @dataclass
-class Commits:
+class HubCommitResolver:
     """Resolves each branch once, so that all the inputs of a run are of one commit, whatever is pushed meanwhile."""
 
     options: Mapping[str, Any]

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.sources.cells import NOT_UNICODE, Faults, plain_array, plain_value, python_cells
-from tokenmill.tasks.sources.in_memory import columns_of_records, is_frame, whole_columns
-from tokenmill.tasks.sources.objects import find_in_any_case
+from tokenmill.tasks.sources.cells import NOT_UNICODE, Faults, numpy_to_python, python_cells, to_canonical_array
+from tokenmill.tasks.sources.in_memory import is_frame, records_to_columns, table_to_columns
+from tokenmill.tasks.sources.objects import find_column_ignoring_case
 from tokenmill.tasks.sources.partition import Cells, Columns, RawBatch, row_count
 from tokenmill.tasks.transform.where import WhereFilter
 from tokenmill.tasks.user_code.function import UserFunction
@@ -42,7 +42,7 @@ class DecodeText:
 def _decode_column(name: str, cells: Cells, text_type: type, faults: Faults) -> Cells:
     if isinstance(cells, list):
         return cells if text_type is str else _decode_cells(name, cells, text_type, faults)
-    array = plain_array(cells)
+    array = to_canonical_array(cells)
     if array.type != pa.string():
         return array
     try:
@@ -59,7 +59,7 @@ def _decode_cells(name: str, cells: list[Any], text_type: type, faults: Faults) 
             try:
                 decoded[row] = cell.decode()
             except UnicodeError:
-                faults.setdefault(row, f"{name!r} {NOT_UNICODE}")
+                faults.setdefault(row, NOT_UNICODE.about(repr(name)))
     return decoded
 
 
@@ -146,11 +146,11 @@ def _find_source_rows(result: Any, count: int) -> list[int]:
 
 def _read_returned_columns(result: Any) -> Columns:
     if isinstance(result, list) and all(isinstance(record, Mapping) for record in result):
-        return _convert_numpy_values(columns_of_records(result)) if result else {}
+        return _convert_numpy_values(records_to_columns(result)) if result else {}
     if isinstance(result, Mapping) and not result:  # it could mean either
         raise InputError("It returned an empty dict.", "Return the batch to keep its rows, or [] to drop them.")
     if isinstance(result, Mapping) or is_frame(result):
-        return _convert_numpy_values(whole_columns(result))
+        return _convert_numpy_values(table_to_columns(result))
     kind = "None" if result is None else f"a {type(result).__name__}"
     raise InputError(
         f"It returned {kind}.", "Return columns by name, as in {'text': texts}, or a DataFrame or an Arrow table."
@@ -160,7 +160,7 @@ def _read_returned_columns(result: Any) -> Columns:
 def _convert_numpy_values(columns: Columns) -> Columns:
     """Convert NumPy values to Python's. pandas holds a nested list as an array, and a model's scores are NumPy's."""
     return {
-        name: list(map(plain_value, cells)) if isinstance(cells, list) else cells for name, cells in columns.items()
+        name: list(map(numpy_to_python, cells)) if isinstance(cells, list) else cells for name, cells in columns.items()
     }
 
 
@@ -169,9 +169,9 @@ def _check_row_order(name: str, given: Columns, returned: Columns, texts: Sequen
     for text in texts:
         for before, after in _find_reorderings(given, returned, text):
             for other in used:
-                if other == text or (cells := find_in_any_case(given, other)) is None:
+                if other == text or (cells := find_column_ignoring_case(given, other)) is None:
                     continue
-                values, new = _repr_cells(cells), find_in_any_case(returned, other)
+                values, new = _repr_cells(cells), find_column_ignoring_case(returned, other)
                 merged = values if new is None else _repr_cells(new)
                 pairs = Counter(zip(before, values, strict=True))
                 if Counter(merged) == Counter(values) and Counter(zip(after, merged, strict=True)) != pairs:
@@ -184,9 +184,9 @@ def _check_row_order(name: str, given: Columns, returned: Columns, texts: Sequen
 
 def _find_reorderings(given: Columns, returned: Columns, text: str) -> Iterator[tuple[list[str], list[str]]]:
     """Yield the given and the returned cells, for each given column that the returned `text` is a permutation of."""
-    if (result := find_in_any_case(returned, text)) is None:
+    if (result := find_column_ignoring_case(returned, text)) is None:
         return
-    cells, same_name = _as_list(result), find_in_any_case(given, text)
+    cells, same_name = _as_list(result), find_column_ignoring_case(given, text)
     others = [column for column in given.values() if isinstance(column, list) or column.type == pa.string()]
     candidates = [_as_list(column) for column in (others if same_name is None else [same_name])]
     for column in candidates if cells not in candidates else ():
@@ -208,7 +208,7 @@ def _repr_cells(cells: Cells) -> list[str]:
 def _check_condition_still_holds(name: str, where: WhereFilter, given: Columns, result: RawBatch) -> None:
     """Raise if a column that `where` has tested came back with a new value that fails the test."""
     column = where.condition.column
-    before, after = find_in_any_case(given, column), find_in_any_case(result.columns, column)
+    before, after = find_column_ignoring_case(given, column), find_column_ignoring_case(result.columns, column)
     if after is None or after is before or all(cell is None for cell in _as_list(after)):
         return
     passed = {cell for cell in _as_list([] if before is None else before) if _is_hashable(cell)}

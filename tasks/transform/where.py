@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.errors import Fault, InputError
 from tokenmill.tasks.config.condition import Condition, Value, parse_number
-from tokenmill.tasks.sources.cells import CellError, python_cells, text_of
-from tokenmill.tasks.sources.objects import find_in_any_case
+from tokenmill.tasks.sources.cells import CellError, cell_to_utf8, python_cells
+from tokenmill.tasks.sources.objects import find_column_ignoring_case
 from tokenmill.tasks.sources.partition import RawBatch
-from tokenmill.tasks.sources.request import missing_column
+from tokenmill.tasks.sources.request import missing_column_error
 
 OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,
@@ -41,19 +41,19 @@ class WhereFilter:
     def apply(self, batch: RawBatch) -> RawBatch:
         """The records that pass, and with a fault those that cannot be compared."""
         name, _, value = self.condition
-        cells = find_in_any_case(batch.columns, name)
+        cells = find_column_ignoring_case(batch.columns, name)
         if cells is None and batch.made_by:
-            raise missing_column(f"The result of {batch.made_by}", name, "--where", batch.columns)
+            raise missing_column_error(f"The result of {batch.made_by}", name, "--where", batch.columns)
         if isinstance(value, float) and getattr(cells, "type", None) == pa.float32():
             value = float(np.float32(value))  # else 0.1 would not equal itself
         kept: list[int] = []
-        faults: dict[int, str] = {}
+        faults: dict[int, Fault] = {}
         for row, cell in enumerate([None] * batch.size if cells is None else python_cells(cells)):
             try:
                 if self._passes(cell, value):
                     kept.append(row)
             except CellError as error:
-                faults[row] = f"{name!r} {error}"
+                faults[row] = error.fault.about(repr(name))
                 kept.append(row)
         return replace(batch, faults=faults).take(kept)
 
@@ -66,12 +66,12 @@ class WhereFilter:
         if is_null or value is None:
             return False
         if isinstance(cell, list | tuple | dict):
-            raise CellError(f"holds a {type(cell).__name__}, which --where cannot compare. Name a plain field")
+            raise CellError(f"holds a {type(cell).__name__}, which --where cannot compare", "Name a plain field")
         if isinstance(value, str):
             return compare(*self._make_comparable(cell, value))
         if isinstance(cell, int | float | Decimal):
             return compare(float(cell) if isinstance(cell, Decimal) else cell, value)
-        return self._text_passes(text_of(cell).decode().strip(), value)
+        return self._text_passes(cell_to_utf8(cell).decode().strip(), value)
 
     def _make_comparable(self, cell: Any, value: str) -> tuple[Any, Any]:
         """A cell and a value that is text, as two things of one kind."""
@@ -81,7 +81,7 @@ class WhereFilter:
             raise InputError(
                 f"--where compares {self.condition.column!r}, which holds numbers, with {value!r}.", "Give a number."
             )
-        return text_of(cell).decode(), value
+        return cell_to_utf8(cell).decode(), value
 
     def _text_passes(self, text: str, value: bool | int | float) -> bool:
         """Test a text cell, which is read as the kind of value that it is compared with."""
@@ -89,7 +89,7 @@ class WhereFilter:
             return False
         parsed = BOOLEANS.get(text.lower()) if isinstance(value, bool) else parse_number(text)
         if parsed is None and self.condition.operator not in ("==", "!="):
-            raise CellError(f"holds {text!r:.40}, and --where compares it with a number. Fix the record")
+            raise CellError(f"holds {text!r:.40}, and --where compares it with a number", "Fix the record")
         return OPERATORS[self.condition.operator](parsed, value)
 
 

@@ -22,7 +22,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple, Self
 
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.units import MB
 
 NEVER_USER_CODE = frozenset(("tokenmill", "__main__", *sys.stdlib_module_names))
@@ -145,7 +145,7 @@ class UserFile:
     content: bytes | None = field(repr=False)
 
 
-def read_files(paths: Iterable[Any]) -> tuple[UserFile, ...]:
+def read_user_files(paths: Iterable[Any]) -> tuple[UserFile, ...]:
     """Hash the files, and read those that fit the budget. Raises ValueError with the remedy."""
     files, room = [], SENT_BYTES
     for given in paths:
@@ -178,7 +178,7 @@ class CodeBundle:
     def read(cls, modules: Mapping[str, ModuleLocation], folders: Iterable[str]) -> Self:
         """The bundle of these modules, as their files are now."""
         paths = {name: module.file for name, module in modules.items() if module.file}
-        return cls(modules, dict(zip(paths, read_files(paths.values()), strict=True)), tuple(folders))
+        return cls(modules, dict(zip(paths, read_user_files(paths.values()), strict=True)), tuple(folders))
 
     @property
     def is_in_calling_process(self) -> bool:
@@ -190,7 +190,7 @@ class CodeBundle:
         """A hash that differs between any two bundles that could behave differently."""
         files = [(file.path, file.sha256) for file in (*self.sources.values(), *self.depends)]
         place = self.working_folder if self.depends else None
-        return digest_of(list(self.modules), files, self.folders, self.version, place)
+        return stable_hash(list(self.modules), files, self.folders, self.version, place)
 
     def merge(self, other: "CodeBundle") -> Self:
         """Both bundles as one, so that a module which both have is loaded once. If they disagree, this one alone."""

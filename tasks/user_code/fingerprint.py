@@ -27,7 +27,7 @@ def fingerprint_source(source: bytes, path: Path, name: str) -> str:
         tree = ast.parse(source)
     except SyntaxError as error:
         raise ValueError(f"line {error.lineno} of {path} is not valid Python ({error.msg}). Fix it") from None
-    return fingerprint_of_text(f"{name}\n{ast.unparse(tree)}")
+    return fingerprint_text(f"{name}\n{ast.unparse(tree)}")
 
 
 def fingerprint_module(name: str, source: bytes) -> str:
@@ -36,7 +36,7 @@ def fingerprint_module(name: str, source: bytes) -> str:
         text = ast.unparse(ast.parse(source))
     except (SyntaxError, ValueError):
         text = hashlib.sha256(source).hexdigest()
-    return fingerprint_of_text(f"{name}\n{text}")
+    return fingerprint_text(f"{name}\n{text}")
 
 
 def fingerprint_callable(function: Any) -> str:
@@ -51,7 +51,7 @@ def is_users_module(name: str | None) -> bool:
     return not is_installed(getattr(sys.modules.get(name), "__file__", None) or "")
 
 
-def fingerprint_of_text(text: str) -> str:
+def fingerprint_text(text: str) -> str:
     """The SHA-256 of a text."""
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
@@ -71,7 +71,7 @@ class _StableHasher:
             self._seen[id(value)] = value, "itself"
             parts = [self.digest(part, depth + 1) for part in _list_hashed_parts(value)] if depth < MOST_DEPTH else []
             ordered = sorted(parts) if isinstance(value, set | frozenset) else parts
-            self._seen[id(value)] = value, fingerprint_of_text(repr([type(value).__name__, ordered]))
+            self._seen[id(value)] = value, fingerprint_text(repr([type(value).__name__, ordered]))
         return self._seen[id(value)][1]
 
 

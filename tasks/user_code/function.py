@@ -68,7 +68,7 @@ class UserFunction:
         return call_with_bundle(self.bundle, partial(_unpickle_on_worker, self.target), batch)
 
 
-def user_function(value: Any) -> UserFunction:
+def parse_user_function(value: Any) -> UserFunction:
     """Make a `UserFunction` from a callable, or from the text of the flag. Raises ValueError with the remedy."""
     if callable(value):
         return _from_callable(value)
@@ -80,7 +80,7 @@ def user_function(value: Any) -> UserFunction:
     return _from_module(place, name)
 
 
-def bundle_together(
+def share_code_bundle(
     functions: Sequence[UserFunction], depends: tuple[UserFile, ...], version: str | None
 ) -> list[UserFunction]:
     """Give the functions of one run the same modules, the files of `--map-depends` and the `--map-version`."""

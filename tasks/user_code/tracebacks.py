@@ -23,10 +23,10 @@ def running_user_code(subject: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         if isinstance(error, TokenmillError):  # such as a bad record in a bag from `tokenmill.read`
             raise
-        raise UserCodeError(f"{subject} {RAISED}{user_traceback(error)}") from None
+        raise UserCodeError(f"{subject} {RAISED}{format_user_traceback(error)}") from None
 
 
-def user_traceback(error: BaseException) -> str:
+def format_user_traceback(error: BaseException) -> str:
     """An exception as Python prints it, less the frames of tokenmill and Dask."""
     frames = [
         traceback.FrameSummary(_get_frame_file(frame), line, frame.f_code.co_name)

@@ -14,20 +14,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.common.arrays import Ints, string_buffers
-from tokenmill.tasks.common.errors import InputError, listing
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.errors import Fault, InputError, quote_names
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.config.groups import CountSettings
-from tokenmill.tasks.config.recorded import changed_settings
+from tokenmill.tasks.config.recorded import non_default_settings
 from tokenmill.tasks.dataset.parts import Part, write_part
-from tokenmill.tasks.dataset.receipts import Receipt, key_of, write_receipt
+from tokenmill.tasks.dataset.receipts import Receipt, partition_key, write_receipt
 from tokenmill.tasks.encode.cache import is_compiled
-from tokenmill.tasks.encode.compiled.recipe import NotCovered, build_words_recipe
-from tokenmill.tasks.encode.config import Config, has_byte_level, steps_of
-from tokenmill.tasks.io.files import File, absolute
+from tokenmill.tasks.encode.compiled.recipe import UnsupportedTokenizerError, plan_word_stages
+from tokenmill.tasks.encode.config import TokenizerJson, flatten_steps, has_byte_level
+from tokenmill.tasks.io.files import File, absolute_url
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.convert import kept_column
-from tokenmill.tasks.pipeline.provenance import hashing
+from tokenmill.tasks.pipeline.convert import kept_column_name
+from tokenmill.tasks.pipeline.provenance import hash_while_reading
 from tokenmill.tasks.pipeline.reader import PIECE, RENDERED, RecordReader
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.partition import Partition
@@ -39,7 +39,7 @@ COUNTS_REVISION = 1  # raise it when a change alters the words or their keys, so
 FRACTIONAL_UNIT = 1000
 LARGEST_TOTAL = 2**62  # of all counts, each times its word's length: no pair can count more
 AS_FLOAT = re.compile(r"\d+\.00?|\d+(\.\d+)?[eE]\+?\d{1,2}")  # but not 1.000, which may be a thousand
-NOT_A_COUNT = "its count is not a whole number of zero or more, in at most 18 digits. Correct it"
+NOT_A_COUNT = Fault("its count is not a whole number of zero or more, in at most 18 digits", "Correct it")
 
 
 class FileWeight(NamedTuple):
@@ -66,7 +66,7 @@ class CountSpec:
     """All that decides a partition's word counts, and the folder that they go to. It is sent with each task."""
 
     records: RecordSpec
-    splitting: Config
+    splitting: TokenizerJson
     engine: str
     folder: Folder
     weights: tuple[FileWeight, ...]
@@ -83,16 +83,16 @@ class CountSpec:
 
     def key_of(self, partition: Partition) -> str:
         """The key of the partition's receipt."""
-        return key_of(partition, self.context(partition))
+        return partition_key(partition, self.context(partition))
 
     def context(self, partition: Partition) -> str:
         """All that the settings contribute to a partition's counts."""
-        return digest_of(self._context, self.file_weights(partition))
+        return stable_hash(self._context, self.file_weights(partition))
 
     @cached_property
     def _context(self) -> str:
-        read = changed_settings(self.records.settings.read.model_dump(mode="json") | {"on_bad_record": "stop"})
-        return digest_of(
+        read = non_default_settings(self.records.settings.read.model_dump(mode="json") | {"on_bad_record": "stop"})
+        return stable_hash(
             COUNTS_REVISION, self.splitting, read, self.records.settings[CountSettings].counts, *self.records.identity
         )
 
@@ -105,10 +105,10 @@ def match_weight_globs(
     `missing` are the paths of inputs that are gone, and whose counts are kept.
     """
     files = [*files, *(File(path, path, 0, "", "", "") for path in missing)]
-    found = tuple(FileWeight(_path_parts(glob), _path_parts(absolute(glob)), factor) for glob, factor in weights)
+    found = tuple(FileWeight(_path_parts(glob), _path_parts(absolute_url(glob)), factor) for glob, factor in weights)
     for (glob, factor), weight in zip(weights, found, strict=True):
         if not any(map(weight.applies_to, files)):
-            names = listing((file.name for file in files), 5)
+            names = quote_names((file.name for file in files), 5)
             raise InputError(
                 f"--weight {glob!r} matches none of the input files, which are: {names}.", "Check the glob."
             )
@@ -121,18 +121,18 @@ def _path_parts(path: str) -> tuple[str, ...]:
     return tuple(filter(None, path.split("/")))
 
 
-def check_compiled_support(splitting: Config) -> None:
+def check_compiled_support(splitting: TokenizerJson) -> None:
     """Raise NotCovered if the compiled engine cannot count for this tokenizer."""
-    build_words_recipe(splitting)
-    if any(step["type"] == "ByteLevel" for step in steps_of(splitting["pre_tokenizer"])[:-1]):
-        raise NotCovered("counting with pre-tokenizers after ByteLevel")
+    plan_word_stages(splitting)
+    if any(step["type"] == "ByteLevel" for step in flatten_steps(splitting["pre_tokenizer"])[:-1]):
+        raise UnsupportedTokenizerError("counting with pre-tokenizers after ByteLevel")
     if added_words(splitting) is None or has_byte_level(splitting) != words_are_bytes(splitting):
-        raise NotCovered("counting these added tokens")
+        raise UnsupportedTokenizerError("counting these added tokens")
 
 
 def count_partition(spec: CountSpec, partition: Partition, memory: TaskMemory, report: ReportProgress) -> Receipt:
     """Count one partition's words, and write its receipt."""
-    with hashing(spec, partition, report) as (observed, provenance):
+    with hash_while_reading(spec, partition, report) as (observed, provenance):
         reader = RecordReader(observed, spec.records, memory, on_read=lambda done_bytes: report(done_bytes, 0))
         counts, parts = _count(spec, reader)
     return write_receipt(
@@ -179,7 +179,7 @@ def _count(spec: CountSpec, reader: RecordReader) -> tuple[dict[str, int], list[
     return {**reader.counts(), "cut_words": -(-splitter.cut_words // spec.count_unit), **counts}, parts
 
 
-def compile_kernels(splitting: Config, engine: str) -> None:
+def compile_kernels(splitting: TokenizerJson, engine: str) -> None:
     """Compile what training needs into this machine's cache, unless it is there."""
     if not is_compiled((splitting, engine)):
         from tokenmill.tasks.vocab.compiled.warm_up import warm_up
@@ -194,7 +194,7 @@ def _equal_runs(values: Ints) -> Iterator[tuple[int, int]]:
 
 def _read_counts(batch: pa.RecordBatch, reader: RecordReader) -> Ints:
     """Read the column `count`, whatever its type. A bad record that is skipped counts nothing."""
-    texts = pc.utf8_trim_whitespace(batch[kept_column("count")].cast(pa.string())).fill_null("")
+    texts = pc.utf8_trim_whitespace(batch[kept_column_name("count")].cast(pa.string())).fill_null("")
     is_plain = pc.match_substring_regex(texts, r"^[0-9]{1,18}$")
     counts = np.array(pc.if_else(is_plain, texts, "0").cast(pa.int64()))
     for row in np.flatnonzero(~is_plain.to_numpy(zero_copy_only=False)).tolist():

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from tokenmill.tasks.common.arrays import Bytes, Ints
-from tokenmill.tasks.dataset.parts import Part, parts_ending, read_json_part
+from tokenmill.tasks.dataset.parts import Part, parts_with_suffix, read_json_part
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.io.folder import Folder
 
@@ -74,7 +74,7 @@ def _sampled_parts(counted: Sequence[Receipt], inputs: Mapping[str, str]) -> dic
     for receipt in counted:
         for name in input_names(receipt):
             if seen[name] in chosen[name]:
-                parts[name] += parts_ending(receipt["parts"], ".json")
+                parts[name] += parts_with_suffix(receipt["parts"], ".json")
             seen[name] += 1
     return parts
 

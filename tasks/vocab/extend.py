@@ -11,8 +11,8 @@ import orjson
 import pyarrow as pa
 from tokenizers import Tokenizer
 
-from tokenmill.tasks.common.arrays import Flags, Ints, Tokens, offsets_of
-from tokenmill.tasks.encode.config import BYTE_TOKENS, Config, token_of, vocab_of
+from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, lengths_to_offsets
+from tokenmill.tasks.encode.config import BYTE_TOKENS, TokenizerJson, bytes_to_byte_level, read_vocab
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.vocab.alphabet import PLACES
 from tokenmill.tasks.vocab.merge_log import merged_id_pairs, vocab_after_merges
@@ -25,9 +25,11 @@ LEAST_CHAR_SHARE = 1e-6  # of all characters, for one that the tokenizer lacks t
 class BaseTokenizer:
     """The tokenizer to extend. `tokens` has its tokens by id, and then the characters that it lacked."""
 
-    def __init__(self, config: Config, chars: Mapping[str, list[int]], vocab_size: int, *, as_bytes: bool) -> None:
+    def __init__(
+        self, config: TokenizerJson, chars: Mapping[str, list[int]], vocab_size: int, *, as_bytes: bool
+    ) -> None:
         self._config, self._as_bytes = config, as_bytes
-        self._old_vocab = vocab_of(config)
+        self._old_vocab = read_vocab(config)
         self._added = {token["content"] for token in config["added_tokens"]}
         by_id = {number: token for token, number in self._old_vocab.items()}
         old = [by_id.get(number, f"\0no token {number}") for number in range(max(by_id) + 1)]
@@ -36,17 +38,17 @@ class BaseTokenizer:
 
     def encode_words(self, words: pa.RecordBatch) -> pa.RecordBatch:
         """Encode words with this tokenizer, and cut them at each unknown or byte token, since those must not merge."""
-        texts = list(map(token_of if self._as_bytes else bytes.decode, words["word"].to_pylist()))
+        texts = list(map(bytes_to_byte_level if self._as_bytes else bytes.decode, words["word"].to_pylist()))
         texts = ["" if text in self._added else text for text in texts]  # the model never sees an added token
         rows = [encoding.ids for encoding in self._encoder.encode_batch_fast(texts)]
-        offsets = offsets_of(list(map(len, rows)))
+        offsets = lengths_to_offsets(list(map(len, rows)))
         ids = np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1])
         fallbacks = np.flatnonzero(self._is_fallback_token[ids])
         borders = np.unique(np.concatenate([offsets, fallbacks, fallbacks + 1]))
         owners = np.searchsorted(offsets, borders[:-1], "right") - 1
         return pack_token_ids(Tokens(ids, borders), words["count"].to_numpy()[owners])
 
-    def save_extended(self, made: Ints, extras: Config, folder: Path) -> Tokenizer:
+    def save_extended(self, made: Ints, extras: TokenizerJson, folder: Path) -> Tokenizer:
         """Save the tokenizer with these merges after its own, and the old ids of each new token. Returns it."""
         model, pairs = self._config["model"], merged_id_pairs(made)
         tokens = vocab_after_merges(self.tokens, made, model["continuing_subword_prefix"])
@@ -92,7 +94,7 @@ class BaseTokenizer:
         return Tokenizer.from_buffer(orjson.dumps({"model": model}))
 
     @cached_property
-    def _is_fallback_token(self) -> Flags:
+    def _is_fallback_token(self) -> Bools:
         model, flags = self._config["model"], np.zeros(len(self.tokens), np.bool_)
         fallbacks = [model["unk_token"], *(BYTE_TOKENS if model["byte_fallback"] else ())]
         flags[[self._old_vocab[token] for token in fallbacks if token in self._old_vocab]] = True

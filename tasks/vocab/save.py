@@ -12,11 +12,11 @@ import pyarrow as pa
 from tokenizers import AddedToken, Tokenizer
 
 from tokenmill.tasks.common.arrays import Ints
-from tokenmill.tasks.common.errors import listing
+from tokenmill.tasks.common.errors import quote_names
 from tokenmill.tasks.dataset.parts import Part, open_part
-from tokenmill.tasks.dataset.summary import Trained
-from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, Config, steps_of, token_of
-from tokenmill.tasks.encode.load import TOKENIZER_FILE, USUAL_SPELLINGS, usual_token
+from tokenmill.tasks.dataset.summary import TrainingResult
+from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, TokenizerJson, bytes_to_byte_level, flatten_steps
+from tokenmill.tasks.encode.load import TOKENIZER_FILE, USUAL_SPELLINGS, guess_special_token
 from tokenmill.tasks.vocab.merge_log import deduplicate_merges, merged_id_pairs, vocab_after_merges
 from tokenmill.tasks.vocab.rounds import RoundSpec, load_alphabet, load_base_tokenizer, load_initial_vocab
 from tokenmill.tasks.vocab.trainer_config import (
@@ -45,7 +45,7 @@ class SaveSpec(NamedTuple):
 
 def merge_and_save(
     saving: SaveSpec, spec: RoundSpec, words: Part, cell_count: int, report: Callable[[int], None]
-) -> Trained:
+) -> TrainingResult:
     """Merge words that all fit in memory, and save the tokenizer."""
     from tokenmill.tasks.vocab.compiled.cells import lay_out_words
     from tokenmill.tasks.vocab.compiled.merge import train_merges
@@ -58,7 +58,7 @@ def merge_and_save(
     return _save_merged(saving, len(alphabet.tokens), tokens, made)
 
 
-def save_rounds(saving: SaveSpec, spec: RoundSpec) -> Trained:
+def save_rounds(saving: SaveSpec, spec: RoundSpec) -> TrainingResult:
     """Save the tokenizer that the rounds have made."""
     made = spec.read_merges()
     if spec.base:
@@ -69,12 +69,12 @@ def save_rounds(saving: SaveSpec, spec: RoundSpec) -> Trained:
     return _save_merged(saving, len(first), vocab_after_merges(first, made, spec.rules.continuing_subword_prefix), made)
 
 
-def save_unigram(saving: SaveSpec, spec: RoundSpec, part: Part) -> Trained:
+def save_unigram(saving: SaveSpec, spec: RoundSpec, part: Part) -> TrainingResult:
     """Save the pieces as a Unigram, the likeliest first."""
     pieces, specials = Pieces.read(spec.folder, part), spec.rules.first_tokens
     scores = np.round(pieces.scores(), SCORE_DIGITS)
     order = np.argsort(-scores, kind="stable")
-    spell = token_of if spec.as_bytes else bytes.decode
+    spell = bytes_to_byte_level if spec.as_bytes else bytes.decode
     tokens = [*specials, *(spell(pieces.spellings[number]) for number in order.tolist())]
     # A text that spells a byte's token is not to get it.
     special_scores = [BYTE_SCORE if token in BYTE_TOKENS else 0.0 for token in specials]
@@ -84,13 +84,15 @@ def save_unigram(saving: SaveSpec, spec: RoundSpec, part: Part) -> Trained:
     return _describe(saving, tokenizer, len(specials) + pieces.required, 0, _find_flaws(saving.trainer_config, tokens))
 
 
-def _save_merged(saving: SaveSpec, alphabet_size: int, tokens: list[str], made: Ints) -> Trained:
+def _save_merged(saving: SaveSpec, alphabet_size: int, tokens: list[str], made: Ints) -> TrainingResult:
     merges = merged_id_pairs(deduplicate_merges(made))
     tokenizer = _write_tokenizer(saving.trainer_config, tokens, saving.scratch, merges=merges)
     return _describe(saving, tokenizer, alphabet_size, len(merges), _find_flaws(saving.trainer_config, tokens))
 
 
-def _describe(saving: SaveSpec, tokenizer: Tokenizer, alphabet_size: int, merges: int, flaws: Iterable[str]) -> Trained:
+def _describe(
+    saving: SaveSpec, tokenizer: Tokenizer, alphabet_size: int, merges: int, flaws: Iterable[str]
+) -> TrainingResult:
     return {
         "vocab_size": tokenizer.get_vocab_size(),
         "alphabet_size": alphabet_size,
@@ -174,21 +176,23 @@ def _config_with_token_roles(recipe: TrainerConfig, specials: list[str]) -> dict
         extras.setdefault("unk_token", unknown)
     if "[SEP]" in template_tokens(recipe.config):  # as in BERT, whose pairs differ by their type ids
         extras.setdefault("model_input_names", ["input_ids", "token_type_ids", "attention_mask"])
-    usual = {role: token for role in USUAL_SPELLINGS if (token := usual_token(role, specials))}
+    usual = {role: token for role in USUAL_SPELLINGS if (token := guess_special_token(role, specials))}
     return usual | extras
 
 
-def _choose_decoder(config: Config, rules: BpeRules) -> Config | None:
+def _choose_decoder(config: TokenizerJson, rules: BpeRules) -> TokenizerJson | None:
     """Keep the recipe's decoder, unless it has none or the trainer has other affixes. Then undo its steps."""
     prefix, suffix = rules.continuing_subword_prefix, rules.end_of_word_suffix
     is_as_made = all((config["model"].get(name) or None) == (getattr(rules, name) or None) for name in AFFIXES)
     if config["decoder"] and is_as_made:
         return dict(config["decoder"])
-    steps = {step["type"]: step for step in (*steps_of(config["normalizer"]), *steps_of(config["pre_tokenizer"]))}
+    steps = {
+        step["type"]: step for step in (*flatten_steps(config["normalizer"]), *flatten_steps(config["pre_tokenizer"]))
+    }
     if steps.get("Replace", {}).get("pattern") == {"String": " "} and (mark := steps["Replace"]["content"]):
         scheme = "always" if "Prepend" in steps else "never"
         steps.setdefault("Metaspace", {"type": "Metaspace", "replacement": mark, "prepend_scheme": scheme})
-    parts: list[Config] = []
+    parts: list[TokenizerJson] = []
     if is_byte_level(config):
         parts += [_replace_step(affix, "") for affix in (prefix, suffix) if affix]
         parts.append({"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True})
@@ -214,7 +218,7 @@ def _choose_decoder(config: Config, rules: BpeRules) -> Config | None:
     return {"type": "Sequence", "decoders": parts} if len(parts) > 1 else parts[0] if parts else config["decoder"]
 
 
-def _replace_step(old: str, new: str) -> Config:
+def _replace_step(old: str, new: str) -> TokenizerJson:
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
 
@@ -225,8 +229,8 @@ def _find_flaws(recipe: TrainerConfig, tokens: list[str]) -> Iterator[str]:
         is_limited = recipe.rules.limit_alphabet is not None
         remedy = "Drop --limit-alphabet" if is_limited else "Give the trainer initial_alphabet=ByteLevel.alphabet()"
         yield (
-            f"The tokenizer is byte-level and lacks {len(missing)} of the 256 bytes, such as {listing(missing, 3)}, so "
-            f"it cannot encode every text. {remedy}."
+            f"The tokenizer is byte-level and lacks {len(missing)} of the 256 bytes, such as {quote_names(missing, 3)}, "
+            f"so it cannot encode every text. {remedy}."
         )
     if recipe.config["model"].get("byte_fallback") and not vocab.issuperset(BYTE_TOKENS):
         yield "The model falls back on bytes, and lacks their tokens, such as '<0xF0>'. Pass it as like= to get them."

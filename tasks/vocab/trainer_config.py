@@ -9,20 +9,20 @@ import orjson
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import digest_of
+from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.config.groups import VocabSettings
 from tokenmill.tasks.config.settings import Settings
-from tokenmill.tasks.config.values import flag_of
+from tokenmill.tasks.config.values import keyword_to_flag
 from tokenmill.tasks.encode.config import (
     BYTE_ALPHABET,
     BYTE_TOKENS,
     SPLIT_PATTERNS,
-    Config,
-    added_spellings,
-    steps_of,
-    vocab_of,
+    TokenizerJson,
+    flatten_steps,
+    group_added_tokens,
+    read_vocab,
 )
-from tokenmill.tasks.encode.load import CONFIG_FILE, EXTENDING_FILE, TOKENIZER_FILE, save_named
+from tokenmill.tasks.encode.load import CONFIG_FILE, EXTENDING_FILE, TOKENIZER_FILE, save_named_tokenizer
 from tokenmill.tasks.encode.reference import EMPTY_MODEL, build_normalizer
 
 SPECIAL = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
@@ -61,9 +61,9 @@ class UnigramRules:
 class TrainerConfig:
     """An untrained tokenizer, and the rules by which to train it."""
 
-    config: Config  # tokenizer.json with no vocabulary
-    tokenizer_config: Config
-    splitting: Config  # the part that decides the words, as a tokenizer.json of its own
+    config: TokenizerJson  # tokenizer.json with no vocabulary
+    tokenizer_config: TokenizerJson
+    splitting: TokenizerJson  # the part that decides the words, as a tokenizer.json of its own
     rules: BpeRules
     unigram: UnigramRules | None = None
     base: str | None = None  # under `--extend`, a hash of that tokenizer
@@ -73,7 +73,7 @@ class TrainerConfig:
     def digest(self) -> str:
         """A hash of its configuration and its rules."""
         more = [asdict(self.unigram)] if self.unigram else [self.base] if self.base else []
-        return digest_of(self.config, self.tokenizer_config, asdict(self.rules), *more)
+        return stable_hash(self.config, self.tokenizer_config, asdict(self.rules), *more)
 
 
 def trainer_options(trainer: Any) -> dict[str, Any]:
@@ -94,14 +94,14 @@ def trainer_options(trainer: Any) -> dict[str, Any]:
 
 
 def make_trainer_config(
-    name: str | None, folder: Path, trainer: Config, settings: Settings, is_own: bool
+    name: str | None, folder: Path, trainer: TokenizerJson, settings: Settings, is_own: bool
 ) -> TrainerConfig:
     """Make the trainer config from a tokenizer, a trainer's options and the settings.
 
     `folder` holds the tokenizer, unless it has a name. One that `is_own` is trained just as the reference would.
     """
     if name is not None:
-        save_named(name, folder, settings.run.storage_option, "--like")
+        save_named_tokenizer(name, folder, settings.run.storage_option, "--like")
     config = orjson.loads((folder / TOKENIZER_FILE).read_bytes())
     model, given = config["model"], settings[VocabSettings]
     if model["type"] not in ("BPE", "WordPiece", "Unigram"):
@@ -138,7 +138,7 @@ def make_trainer_config(
 def make_extension_config(name: str | None, folder: Path, settings: Settings) -> TrainerConfig:
     """The trainer config for `--extend`. It leaves the tokenizer in `folder` as BASE_FILE."""
     if name is not None:
-        save_named(name, folder, settings.run.storage_option, "--extend")
+        save_named_tokenizer(name, folder, settings.run.storage_option, "--extend")
     config = orjson.loads((folder / TOKENIZER_FILE).rename(folder / BASE_FILE).read_bytes())
     model, given = config["model"], settings[VocabSettings]
     if model["type"] != "BPE" or not model["vocab"]:
@@ -148,20 +148,20 @@ def make_extension_config(name: str | None, folder: Path, settings: Settings) ->
         raise InputError("--extend needs --add-tokens.", "Give the number of new tokens, such as 8000.")
     own = {"vocab_size", "special_tokens", "limit_alphabet", "initial_alphabet", "max_token_length", *AFFIXES}
     _refuse_flags(given, {*own, "word_table"}, "--extend, which keeps the tokenizer's own rules")
-    base_size = max(vocab_of(config).values()) + 1
+    base_size = max(read_vocab(config).values()) + 1
     affixes: dict[str, Any] = {name: model[name] or None for name in AFFIXES}
     rules = BpeRules(base_size + given.add_tokens, (), min_frequency=given.min_frequency or 0, **affixes)
     splitting = _splitting_steps(config, config["added_tokens"])
     extras = orjson.loads((folder / CONFIG_FILE).read_bytes()) | orjson.loads((folder / EXTENDING_FILE).read_bytes())
-    return TrainerConfig(splitting, extras, splitting, rules, base=digest_of(config), base_size=base_size)
+    return TrainerConfig(splitting, extras, splitting, rules, base=stable_hash(config), base_size=base_size)
 
 
-def _splitting_steps(config: Config, added_tokens: list[Any]) -> Config:
+def _splitting_steps(config: TokenizerJson, added_tokens: list[Any]) -> TokenizerJson:
     steps = {name: config[name] for name in ("normalizer", "pre_tokenizer")}
     return steps | {"model": EMPTY_MODEL, "added_tokens": [token | {"id": n} for n, token in enumerate(added_tokens)]}
 
 
-def _unigram_rules(model: Config, trainer: Config, given: VocabSettings, is_own: bool) -> UnigramRules:
+def _unigram_rules(model: TokenizerJson, trainer: TokenizerJson, given: VocabSettings, is_own: bool) -> UnigramRules:
     _refuse_flags(given, {"min_frequency", "word_table", *AFFIXES}, "a Unigram model")
     options = {name: trainer[name] for name in UNIGRAM_OPTIONS if trainer.get(name) is not None}
     if model["unk_id"] is not None and not is_own:
@@ -177,14 +177,16 @@ def _unigram_rules(model: Config, trainer: Config, given: VocabSettings, is_own:
 def _refuse_flags(given: VocabSettings, names: set[str], context: str) -> None:
     for name in sorted(names):
         if getattr(given, name) != VocabSettings.model_fields[name].default:
-            raise InputError(f"{flag_of(name)} does not apply to {context}.", "Drop it.")
+            raise InputError(f"{keyword_to_flag(name)} does not apply to {context}.", "Drop it.")
 
 
-def _without_id(token: Config) -> dict[str, Any]:
+def _without_id(token: TokenizerJson) -> dict[str, Any]:
     return {key: value for key, value in token.items() if key != "id"}
 
 
-def _special_tokens(config: Config, trainer: Config, given: VocabSettings, is_own: bool) -> Iterator[dict[str, Any]]:
+def _special_tokens(
+    config: TokenizerJson, trainer: TokenizerJson, given: VocabSettings, is_own: bool
+) -> Iterator[dict[str, Any]]:
     """The special tokens, in the order of their ids.
 
     A later entry for a token replaces an earlier one's options, and keeps its place.
@@ -198,20 +200,20 @@ def _special_tokens(config: Config, trainer: Config, given: VocabSettings, is_ow
         yield from ({"content": token, **SPECIAL} for token in needed if token and token not in had)
 
 
-def write_tokenizer_config(folder: Path, entries: Config) -> None:
+def write_tokenizer_config(folder: Path, entries: TokenizerJson) -> None:
     """Write a trained tokenizer's tokenizer_config.json."""
     # The generic class takes tokenizer.json as it is. A model's own class would rebuild parts of it.
     entries = {**entries, "tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / CONFIG_FILE).write_bytes(orjson.dumps(entries, option=orjson.OPT_INDENT_2 | orjson.OPT_SORT_KEYS))
 
 
-def post_processor_steps(config: Config) -> list[Any]:
+def post_processor_steps(config: TokenizerJson) -> list[Any]:
     """A tokenizer's post-processor as a list of steps."""
     processor = config["post_processor"]
     return processor.get("processors", [processor]) if processor else []
 
 
-def template_tokens(config: Config) -> Iterator[str]:
+def template_tokens(config: TokenizerJson) -> Iterator[str]:
     """The tokens whose ids the template and the padding spell out."""
     for step in post_processor_steps(config):
         yield from (step[role][0] for role in ("cls", "sep") if role in step)
@@ -220,28 +222,28 @@ def template_tokens(config: Config) -> Iterator[str]:
         yield config["padding"]["pad_token"]
 
 
-def is_byte_level(config: Config) -> bool:
+def is_byte_level(config: TokenizerJson) -> bool:
     """Whether a tokenizer's normalizer or pre-tokenizer has a ByteLevel step."""
-    steps = (*steps_of(config["normalizer"]), *steps_of(config["pre_tokenizer"]))
+    steps = (*flatten_steps(config["normalizer"]), *flatten_steps(config["pre_tokenizer"]))
     return any(step["type"] == "ByteLevel" for step in steps)
 
 
-def added_words(splitting: Config) -> dict[int, str] | None:
+def added_words(splitting: TokenizerJson) -> dict[int, str] | None:
     """The spelling of each added token by its id, since the reference counts an added token as a word.
 
     None if any of those words can take in the spaces around it.
     """
-    groups = added_spellings(splitting, build_normalizer(steps_of(splitting["normalizer"])))
+    groups = group_added_tokens(splitting, build_normalizer(flatten_steps(splitting["normalizer"])))
     if any(token["lstrip"] or token["rstrip"] for token in splitting["added_tokens"]):
         return None
     return {token["id"]: spelling for group in groups for spelling, token in group.items()}
 
 
-def words_are_bytes(splitting: Config) -> bool:
+def words_are_bytes(splitting: TokenizerJson) -> bool:
     """Whether words are kept as the text's own bytes, and not in the characters that the model sees for them."""
     added = added_words(splitting)
     is_printable = added is not None and all("!" <= char <= "~" for word in added.values() for char in word)
-    ends_in_bytes = [step["type"] for step in steps_of(splitting["pre_tokenizer"])][-1:] == ["ByteLevel"]
+    ends_in_bytes = [step["type"] for step in flatten_steps(splitting["pre_tokenizer"])][-1:] == ["ByteLevel"]
     return ends_in_bytes and is_printable
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, clear_thread_cache, thread_cached
 from tokenmill.tasks.dataset.parts import Part, open_part, write_part
-from tokenmill.tasks.encode.config import bytes_of
+from tokenmill.tasks.encode.config import byte_level_to_bytes
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.vocab.merge_log import vocab_after_merges
 from tokenmill.tasks.vocab.rounds import RoundSpec, load_initial_vocab
@@ -54,7 +54,7 @@ def seed_pieces(spec: RoundSpec, _: object, memory: TaskMemory, report: ReportPr
     """Write a BPE's tokens, less the special ones, as the first pieces. They are all equally likely."""
     first, special_count = load_initial_vocab(spec).tokens, len(spec.rules.first_tokens)
     tokens = vocab_after_merges(first, spec.read_merges(), None)[special_count:]
-    spellings = list(map(bytes_of if spec.as_bytes else str.encode, tokens))
+    spellings = list(map(byte_level_to_bytes if spec.as_bytes else str.encode, tokens))
     return Pieces(spellings, np.ones(len(tokens)), len(first) - special_count).write(spec.folder)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Flags, Ints, Tokens, cut_by_weight, string_buffers
+from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, split_by_weight, string_buffers
 from tokenmill.tasks.common.memory import ReportProgress
 from tokenmill.tasks.common.units import KiB
 from tokenmill.tasks.io.folder import Folder
@@ -39,7 +39,7 @@ def write_words(folder: Folder, index: int, batches: Iterable[pa.RecordBatch]) -
         for batch in filter(len, batches):
             _, offsets = string_buffers(batch["word"])
             size += int(offsets[-1])
-            for start, end in cut_by_weight(np.diff(offsets), BATCH_BYTES):
+            for start, end in split_by_weight(np.diff(offsets), BATCH_BYTES):
                 writer.write_batch(batch[start:end])
     return WordFile(index, name, size)
 
@@ -72,7 +72,7 @@ def pack_token_ids(words: Tokens, counts: Ints) -> pa.RecordBatch:
     return pa.record_batch([column, counts], schema=SCHEMA).filter(words.lengths > 1)
 
 
-def has_next_token(words: Tokens) -> Flags:
+def has_next_token(words: Tokens) -> Bools:
     """For each token, whether another follows it in its word."""
     flags = np.ones(len(words.ids), np.bool_)
     flags[words.offsets[1:] - 1] = False

@@ -13,7 +13,7 @@ from support import flat, words
 import tokenmill
 from tokenmill import InputError
 from tokenmill.feed import elastic
-from tokenmill.tasks.dataset.row_groups import GroupTable
+from tokenmill.tasks.dataset.row_groups import RowGroupTable
 
 HALVES = {"short": 0.5, "long": 0.5}
 
@@ -76,13 +76,13 @@ def test_the_budgets_do_not_change_the_steps(sources, monkeypatch):
 
 @pytest.mark.parametrize("world_size", [1, 4, 8])
 def test_ranks_share_only_the_row_groups_at_their_borders(sources, monkeypatch, world_size):
-    reads, read = Counter(), GroupTable.read
+    reads, read = Counter(), RowGroupTable.read
 
     def counted(table, group, columns):
         reads[group.tolist()] += 1
         return read(table, group, columns)
 
-    monkeypatch.setattr(GroupTable, "read", counted)
+    monkeypatch.setattr(RowGroupTable, "read", counted)
     global_steps(sources["short"], world_size, global_batch_size=240, shuffle=True)
     assert len(reads) == len(sources["short"].files) > 10
     assert reads.total() < len(reads) + world_size

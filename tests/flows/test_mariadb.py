@@ -19,7 +19,7 @@ from tokenmill.tasks.common.memory import UNLIMITED
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.reader import RecordReader
-from tokenmill.tasks.pipeline.source import open_server, open_source
+from tokenmill.tasks.pipeline.source import open_server_table, open_source
 
 pytestmark = pytest.mark.services
 
@@ -46,7 +46,7 @@ def create(server, columns, values, rows):
 def read_ranges(url, size, **options):
     """The number of ranges and their rows, read as workers do and in this process."""
     with ExitStack() as stack:
-        source = open_server(url, Settings.parse(options), stack)
+        source = open_server_table(url, Settings.parse(options), stack)
         readers = [RecordReader(one, source.spec, UNLIMITED) for one in source.partitions(size, Folder(""))]
         return len(readers), [row for reader in readers for batch in reader.batches() for row in batch.to_pylist()]
 
@@ -202,8 +202,8 @@ def test_the_limits_of_the_server_cut_no_slow_reader_off(server, setting):
     server.execute(f"SET GLOBAL {setting}")
     with ExitStack() as stack:
         stack.callback(server.execute, f"SET GLOBAL {setting.split()[0]} = DEFAULT")
-        table = open_server(server.url, Settings.parse({}), stack)
-        [whole] = open_server(server.url, Settings.parse({}), stack).partitions(10**9, Folder(""))
+        table = open_server_table(server.url, Settings.parse({}), stack)
+        [whole] = open_server_table(server.url, Settings.parse({}), stack).partitions(10**9, Folder(""))
         readers = [
             (partition.pieces[0].keys.rows for partition in table.partitions(10**6, Folder(""))),
             (batch.size for batch in RecordReader(whole, table.spec, UNLIMITED).raw(0)),

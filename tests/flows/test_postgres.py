@@ -8,7 +8,7 @@ from support import WORDS, cli, read, read_rows, shard_bytes
 import tokenmill
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.settings import Settings
-from tokenmill.tasks.pipeline.spec import record_spec
+from tokenmill.tasks.pipeline.spec import build_record_spec
 from tokenmill.tasks.sources.sql import ranges
 from tokenmill.tasks.sources.sql.query import read as read_query
 
@@ -84,7 +84,7 @@ def test_after_a_restart_the_run_takes_a_new_snapshot(server, url, run, tmp_path
 def test_a_query_goes_on_after_a_lost_connection(server, url, is_factory):
     query = "SELECT n || repeat(' a', 200) AS text FROM generate_series(1, 9000) n"
     source = tokenmill.sql(query, server.connect if is_factory else url)
-    parts = read_query(source, record_spec(Settings.parse({}), keeps_empty=False).request)
+    parts = read_query(source, build_record_spec(Settings.parse({}), keeps_empty=False).request)
     first = next(parts)
     server.control("restart")
     numbers = [int(text.split()[0]) for part in (first, *parts) for text in part["text"]]

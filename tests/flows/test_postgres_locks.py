@@ -19,7 +19,7 @@ from tokenmill.tasks.common.memory import UNLIMITED
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.reader import RecordReader
-from tokenmill.tasks.pipeline.source import open_server
+from tokenmill.tasks.pipeline.source import open_server_table
 from tokenmill.tasks.sources.sql import ranges
 
 pytestmark = pytest.mark.services
@@ -143,14 +143,14 @@ def test_a_snapshot_from_just_before_a_rewrite_is_not_used(server, monkeypatch):
     begin = ranges.begin_reading
     monkeypatch.setattr(ranges, "begin_reading", begin_and_lose_the_race)
     with pytest.raises(InputChanged, match="rewritten as the run began"), ExitStack() as stack:
-        open_server(server.url, Settings.parse({}), stack)
+        open_server_table(server.url, Settings.parse({}), stack)
 
 
 def test_a_worker_in_the_middle_of_a_range_lets_go_though_the_first_watch_was_cut_off(server):
     watches = "FROM pg_stat_activity WHERE query LIKE E'\\nDO%'"
     create(server, rows=40_000)
     with ExitStack() as stack:
-        source = open_server(server.url, Settings.parse({}), stack)
+        source = open_server_table(server.url, Settings.parse({}), stack)
         batches = RecordReader(next(source.partitions(10**8, Folder(""))), source.spec, UNLIMITED).raw(0)
         assert next(batches).size < 40_000
         wait_until(lambda: ask(server, f"SELECT count(*) {watches}") == 1)
@@ -263,7 +263,7 @@ def test_a_range_on_another_server_is_read_there_only_if_its_checksum_is_the_sam
     create(server)
     catch_up(server, *replicas)
     with ExitStack() as stack:
-        source = open_server(replicas[0].url, Settings.parse({}), stack)
+        source = open_server_table(replicas[0].url, Settings.parse({}), stack)
         first, *others = source.partitions(20_000, Folder(""))
         ask(server, "UPDATE documents SET text = 'w2' WHERE id = 1")
         catch_up(server, *replicas)

@@ -13,9 +13,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.flows.incremental import Completed
-from tokenmill.flows.monitor.meter import MemoryMeter
-from tokenmill.flows.monitor.progress import Progress
+from tokenmill.flows.incremental import CompletedPass
+from tokenmill.flows.monitor.progress import MemoryMeter, Progress
 from tokenmill.flows.training import rounds
 from tokenmill.tasks.common.memory import UNLIMITED
 from tokenmill.tasks.dataset.parts import write_part
@@ -115,7 +114,7 @@ def test_a_round_leaves_no_bucket_file_even_if_it_buckets_them_twice(merging_her
 
     def run_here(context, ledger, name, task, key_of, ranges):
         rebucketed.append(ranges.size)
-        return Completed([task(buckets, UNLIMITED, lambda *_: None) for buckets in ranges], 0)
+        return CompletedPass([task(buckets, UNLIMITED, lambda *_: None) for buckets in ranges], 0)
 
     monkeypatch.setattr("tokenmill.flows.sort.run_missing", run_here)
     monkeypatch.setattr("tokenmill.flows.training.words.RANGE_BYTES", 50)

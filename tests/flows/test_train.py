@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.tasks.io.files import File, absolute
+from tokenmill.tasks.io.files import File, absolute_url
 from tokenmill.tasks.vocab.count import FileWeight
 
 pytestmark = pytest.mark.filterwarnings("ignore:The tokenizer is byte-level and lacks")
@@ -295,7 +295,7 @@ def test_a_dry_run_writes_nothing(train, corpus, out):
 )
 def test_a_weight_matches_within_the_input(glob, matched):
     files = [File(f"/home/eng/c/{name}", name, 0, "", "text", "") for name in ("en1.txt", "fr1.txt", "en/old/a.txt")]
-    weight = FileWeight(tuple(filter(None, glob.split("/"))), tuple(filter(None, absolute(glob).split("/"))), 2)
+    weight = FileWeight(tuple(filter(None, glob.split("/"))), tuple(filter(None, absolute_url(glob).split("/"))), 2)
     assert [number for number, file in enumerate(files) if weight.applies_to(file)] == matched
 
 

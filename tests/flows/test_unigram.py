@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 import tokenmill
 from tokenmill import InputError
 from tokenmill.flows.training import unigram
-from tokenmill.tasks.encode.compiled.spans import from_bytes
+from tokenmill.tasks.encode.compiled.spans import spans_from_bytes
 from tokenmill.tasks.vocab.compiled.lattice import add_expected_counts, build_lattice
 from tokenmill.tasks.vocab.unigram import Pieces
 
@@ -47,7 +47,7 @@ def test_expected_counts_are_those_of_listing_every_path(seed):
         for path, chance in paths.items():
             for piece in path:
                 wanted[piece] += count * chance / sum(paths.values())
-    spans, found = from_bytes([word.encode() for word in words]), np.zeros(len(texts))
+    spans, found = spans_from_bytes([word.encode() for word in words]), np.zeros(len(texts))
     add_expected_counts(build_lattice(pieces.spellings, pieces.scores()), spans, np.array(list(words.values())), found)
     assert found.tolist() == pytest.approx([wanted[text] for text in texts], abs=0.005)
 

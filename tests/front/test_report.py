@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from support import WORDS, cli, words
 
-from tokenmill.flows.monitor.meter import MOST_SPANS, _History
+from tokenmill.flows.monitor.progress import MOST_SPANS, _History
 from tokenmill.flows.monitor.report import length_histogram
 from tokenmill.tasks.dataset import profile
 from tokenmill.tasks.dataset.manifest import read_manifest
@@ -17,7 +17,7 @@ ESCAPES = "\x1b]0;title\x07\x9b31m\u202e"
 
 
 def sample_of(out):
-    return profile.sample_of(Folder(str(out)), read_manifest(Folder(str(out))))
+    return profile.sample_dataset(Folder(str(out)), read_manifest(Folder(str(out))))
 
 
 def test_lengths_leave_out_padding_and_are_by_column(run, out):

@@ -22,8 +22,8 @@ def test_only_one_module_knows_about_linux():
 def test_the_portable_figures(monkeypatch, tmp_path):
     monkeypatch.setattr(system, "IS_LINUX", False)
     assert system.measure_memory(psutil.Process()) >= psutil.Process().memory_full_info().pss
-    assert system.start_time_of(os.getpid()) == int(psutil.Process().create_time())
-    assert 0.5 < system.free_memory(tmp_path) / psutil.virtual_memory().available < 2
+    assert system.process_start_time(os.getpid()) == int(psutil.Process().create_time())
+    assert 0.5 < system.available_memory(tmp_path) / psutil.virtual_memory().available < 2
 
 
 def test_a_run_with_spawned_workers_gives_the_same_bytes(tmp_path, lines_file, words_json, run, out):

@@ -10,7 +10,7 @@ from tokenmill.dataset import Dataset, DatasetLike, Datasets
 from tokenmill.execute import dataset_request, execute, output_folder
 from tokenmill.flows.command import TextRequest
 from tokenmill.flows.commands import load_command
-from tokenmill.tasks.config.settings import Schema, Settings
+from tokenmill.tasks.config.settings import CommandSchema, Settings
 from tokenmill.tasks.dataset.summary import DryRun, Summary
 from tokenmill.tasks.io.folder import Folder
 
@@ -21,7 +21,7 @@ Path = str | os.PathLike[str]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def taking_settings(schema: Schema) -> Callable[[F], F]:
+def taking_settings(schema: CommandSchema) -> Callable[[F], F]:
     """A decorator that spells the keywords out in the signature, so that `help` and a notebook show each one."""
 
     def decorate(function: F) -> F:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, Literal, Unpack, overload
 
-from tokenmill.dataset import DatasetLike, as_input, dataset_folder, is_pinned, named_datasets
+from tokenmill.dataset import DatasetLike, dataset_folder, dataset_to_input, is_pinned, named_datasets
 from tokenmill.feed.elastic import ElasticLoader
 from tokenmill.feed.from_dataset import DatasetLoader
 from tokenmill.feed.from_mixture import MixtureLoader
@@ -134,7 +134,7 @@ def load(
 
 def _divided(global_batch_size: object, settings: FeedSettings, *, has_batch_size: bool) -> FeedSettings:
     """The settings with each rank's part of the global batch as its batch size."""
-    total = FeedSettings.pick({"batch_size": global_batch_size}, spell=lambda _: "global_batch_size").rows_a_step
+    total = FeedSettings.pick({"batch_size": global_batch_size}, spell=lambda _: "global_batch_size").rows_per_step
     size, rest = divmod(total, settings.world_size)
     if rest:
         raise InputError(
@@ -192,4 +192,4 @@ def stream(
     )
     from tokenmill.feed.from_text import TextLoader  # it imports Dask, which `load` does without
 
-    return TextLoader(as_input(source), tokenizer, feed, Settings.parse(settings, STREAM))
+    return TextLoader(dataset_to_input(source), tokenizer, feed, Settings.parse(settings, STREAM))

@@ -8,10 +8,10 @@ from tokenizers import Tokenizer
 
 from tokenmill import display
 from tokenmill.api.call import Path, call, dataset_or_estimates, splits_or_estimates, taking_settings
-from tokenmill.dataset import Dataset, as_input
+from tokenmill.dataset import Dataset, dataset_to_input
 from tokenmill.execute import run_comparison
 from tokenmill.flows.commands import load_command
-from tokenmill.flows.commands.compare import Fit
+from tokenmill.flows.commands.compare import TokenizerFit
 from tokenmill.flows.commands.tokenize import TokenizeRequest
 from tokenmill.keywords import (
     CompareKeywords,
@@ -108,7 +108,7 @@ def tokenize(
         >>> first_ids = data[0]["input_ids"]
     """
     options = {**settings, "splits": splits}
-    request = TokenizeRequest(as_input(source), tokenizer=tokenizer)
+    request = TokenizeRequest(dataset_to_input(source), tokenizer=tokenizer)
     folder, result = call("tokenize", request, output, client, dry_run, options)
     return (splits_or_estimates if splits else dataset_or_estimates)(folder, result)
 
@@ -195,7 +195,9 @@ def train(
     if getattr(trainer, "show_progress", None) is False:
         settings.setdefault("quiet", True)
     recipe = {"tokenizer": tokenizer, "trainer": trainer, "like": like, "preset": preset, "extend": extend}
-    request = load_command("train").request(as_input(source), **recipe)  # only a run that trains imports its modules
+    request = load_command("train").request(
+        dataset_to_input(source), **recipe
+    )  # only a run that trains imports its modules
     folder, result = call("train", request, output, client, dry_run, settings)
     if "dry_run" in result:
         return cast(DryRun, result)
@@ -220,11 +222,11 @@ def read(source: Any, **settings: Unpack[ReadKeywords]) -> "Bag":
     """
     from tokenmill.flows.commands.read import bag_of_records
 
-    return bag_of_records(as_input(source), Settings.parse(settings, READ))
+    return bag_of_records(dataset_to_input(source), Settings.parse(settings, READ))
 
 
 @taking_settings(COMPARE)
-def compare(source: Any, *, tokenizer: Any, **settings: Unpack[CompareKeywords]) -> list[Fit]:
+def compare(source: Any, *, tokenizer: Any, **settings: Unpack[CompareKeywords]) -> list[TokenizerFit]:
     """Measure how well each tokenizer fits each input, and return a dict for each pair of them.
 
     Args:

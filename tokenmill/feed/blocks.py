@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,8 @@ from tokenmill.tasks.common.arrays import Ints
 T = TypeVar("T")
 
 ROW_BYTES = 24  # what shuffling a row costs, beside its own bytes
+
+Batch = dict[str, Any]
 
 
 class Block(NamedTuple):
@@ -41,7 +43,7 @@ class BatchSlice(NamedTuple):
         return taken[0] if len(taken) == 1 else pa.concat_batches(taken)
 
 
-def cuts(blocks: Iterator[Block], sizes: Iterable[int]) -> Iterator[BatchSlice]:
+def slice_batches(blocks: Iterator[Block], sizes: Iterable[int]) -> Iterator[BatchSlice]:
     """Cut the blocks' rows into batches of these sizes. The last is short if the blocks run out."""
     block, at = None, 0
     for size in sizes:

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.feed.blocks import ROW_BYTES, BatchSlice, Block, cuts, prefetch_one
-from tokenmill.feed.collate import Batch
+from tokenmill.feed.blocks import ROW_BYTES, Batch, BatchSlice, Block, prefetch_one, slice_batches
+from tokenmill.feed.epoch_state import LoaderWorker, Position
 from tokenmill.feed.from_dataset import DatasetLoader
-from tokenmill.feed.passes import Position, Worker
 from tokenmill.feed.settings import FeedSettings
-from tokenmill.tasks.common.arrays import cut_by_weight
+from tokenmill.tasks.common.arrays import split_by_weight
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.mix.lane import Lane, PlannedRows
 from tokenmill.tasks.mix.reader import LaneReader
@@ -37,7 +36,7 @@ class ElasticLoader(DatasetLoader):
         order = settings.model_dump(include={"shuffle", "seed", "drop_last"})
         return {"global_batch_size": settings.global_batch_size, **order}
 
-    def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: Position, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         if start.batches >= self._steps:
             return
         settings = self._settings
@@ -72,7 +71,7 @@ class RankReader:
     @property
     def _batch_indices(self) -> range:
         """The rank's places in a global batch."""
-        size = self.settings.rows_a_step
+        size = self.settings.rows_per_step
         return range(self.settings.rank * size, (self.settings.rank + 1) * size)
 
     @property
@@ -80,11 +79,11 @@ class RankReader:
         """The numbers of the rank's lanes."""
         return range(self._batch_indices[0] // self._rows_per_lane, self._batch_indices[-1] // self._rows_per_lane + 1)
 
-    def batch_slices(self, start: int, end: int | None, worker: Worker) -> Iterator[BatchSlice]:
+    def batch_slices(self, start: int, end: int | None, worker: LoaderWorker) -> Iterator[BatchSlice]:
         """Yield a worker's batches between two steps. Each worker reads all the rank's rows, as in a plain loader."""
         steps = count(start) if end is None else range(start, end)
-        every = cuts(prefetch_one(self._blocks(start, end)), map(self._batch_size_at, steps))
-        return islice(every, worker.number, None, worker.slots)
+        every = slice_batches(prefetch_one(self._blocks(start, end)), map(self._batch_size_at, steps))
+        return islice(every, worker.number, None, worker.shard_count)
 
     def _batch_size_at(self, step: int) -> int:
         if self.lane_rows is None or (step + 1) * self._rows_per_lane <= min(self.lane_rows):
@@ -105,7 +104,7 @@ class RankReader:
             picks = np.stack([next(plan).reshape(-1, width) for plan in plans], axis=1)  # by step, lane and row
             picks["stream"] += len(lanes[0].streams) * np.arange(len(lanes))[:, None]
             picks = picks[: None if end is None else end - step]
-            for first, last in cut_by_weight((picks["bytes"] + ROW_BYTES).sum(axis=(1, 2)), BLOCK_BYTES):
+            for first, last in split_by_weight((picks["bytes"] + ROW_BYTES).sum(axis=(1, 2)), BLOCK_BYTES):
                 yield self._read_block(reader, picks[first:last], step + first)
             step += len(picks)
 

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.feed.blocks import ROW_BYTES, Block, cuts, prefetch_one
-from tokenmill.feed.collate import Batch, build_collate
+from tokenmill.feed.blocks import ROW_BYTES, Batch, Block, prefetch_one, slice_batches
+from tokenmill.feed.collate import build_collate
+from tokenmill.feed.epoch_state import LoaderWorker, Position
 from tokenmill.feed.loader import Loader, check_state, log
-from tokenmill.feed.passes import Position, Worker
 from tokenmill.feed.settings import ColumnSettings, FeedSettings
-from tokenmill.tasks.common.arrays import cut_by_weight, offsets_of
+from tokenmill.tasks.common.arrays import lengths_to_offsets, split_by_weight
 from tokenmill.tasks.common.hashing import permutation
 from tokenmill.tasks.common.units import MiB, plural
 from tokenmill.tasks.dataset.history import read_history
-from tokenmill.tasks.dataset.locate import output_of
+from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.row_groups import find_identical_version
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.mix.mixture import SourceDataset
@@ -40,7 +40,7 @@ class DatasetLoader(Loader):
         self._is_pinned = is_pinned  # to the version that the user named
         self._open(folder)
 
-    def _restore(self, state: Mapping[str, Any], worker: Worker) -> Position:
+    def _restore(self, state: Mapping[str, Any], worker: LoaderWorker) -> Position:
         saved = state.get("dataset")
         # A worker's change of version would not reach the other copies of the loader.
         is_other = saved and saved != self._identity["dataset"] and not (self._is_pinned or worker.num_workers)
@@ -74,31 +74,33 @@ class DatasetLoader(Loader):
         return self._steps
 
     def __repr__(self) -> str:
-        return f"<tokenmill loader of {output_of(self._source.table.folder)}: {plural(self._steps, 'step')} an epoch>"
+        return f"<tokenmill loader of {output_root(self._source.table.folder)}: {plural(self._steps, 'step')} an epoch>"
 
-    def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: Position, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         """Yield a worker's batches. Each reads every window, which makes the order the same for any number of them."""
         settings, steps = self._settings, range(start.batches, self._steps)
         first, last = (self._used * rank // settings.world_size for rank in (settings.rank, settings.rank + 1))
 
         def row_at(step: int) -> int:
             """The last batches shrink, if need be, so that each step has a row."""
-            return max(min(first + step * settings.rows_a_step, last - (self._steps - step)), min(first + step, last))
+            return max(min(first + step * settings.rows_per_step, last - (self._steps - step)), min(first + step, last))
 
         blocks = prefetch_one(self._blocks(start.epoch, first, row_at(start.batches), last))
         sizes = (row_at(step + 1) - row_at(step) for step in steps)
         # A loop's variable would keep the last batch's window alive while the next one is read.
-        yield from map(self._collate_slice, islice(cuts(blocks, sizes), worker.number, None, worker.slots))
+        yield from map(
+            self._collate_slice, islice(slice_batches(blocks, sizes), worker.number, None, worker.shard_count)
+        )
 
     def _blocks(self, epoch: int, first: int, resume: int, last: int) -> Generator[Block, None, None]:
         """Read the epoch's rows from `first` to `last`, less the windows that end before `resume`."""
         shuffle, seed = self._settings.shuffle, self._settings.seed
         groups = self._source.table.groups
         groups = groups[permutation(len(groups), seed, epoch)] if shuffle else groups
-        bounds = offsets_of(groups["rows"])
+        bounds = lengths_to_offsets(groups["rows"])
         low, high = np.searchsorted(bounds, first, "right") - 1, np.searchsorted(bounds, last)
         groups, bounds = groups[low:high], bounds[low : high + 1]
-        for start, end in cut_by_weight(groups["bytes"] + ROW_BYTES * groups["rows"], WINDOW_BYTES if shuffle else 0):
+        for start, end in split_by_weight(groups["bytes"] + ROW_BYTES * groups["rows"], WINDOW_BYTES if shuffle else 0):
             if resume < min(bounds[end], last):
                 parts = (self._read(groups[n], epoch, first - bounds[n], last - bounds[n]) for n in range(start, end))
                 rows, at = pa.concat_batches(list(parts)), int(max(bounds[start], first))

@@ -9,19 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.feed.collate import Batch, build_collate
+from tokenmill.feed.blocks import Batch
+from tokenmill.feed.collate import build_collate
 from tokenmill.feed.elastic import MOST_LANES_IF_LARGE, RankReader, choose_lane_count
+from tokenmill.feed.epoch_state import LoaderWorker, Position
 from tokenmill.feed.loader import Loader, check_state, log
-from tokenmill.feed.passes import Position, Worker
 from tokenmill.feed.settings import ColumnSettings, FeedSettings
-from tokenmill.tasks.common.errors import InputError, listing
+from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.dataset.row_groups import find_identical_version
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.mix.lane import Lane, TokenClock
 from tokenmill.tasks.mix.mixture import DATASET, Mixture, repeat_warnings, token_shares
 from tokenmill.tasks.mix.stream import split_into_streams
-from tokenmill.tasks.shape.columns import Role
+from tokenmill.tasks.shape.columns import ColumnRole
 
 SAVED_CHANGE_KEYS = ("deal", "step", "cursors")  # what a saved state calls the fields of a ShareChange
 
@@ -64,7 +65,7 @@ class MixtureLoader(Loader):
 
     def __repr__(self) -> str:
         length = plural(self._settings.steps, "step") + " a pass" if self._settings.steps else "endless"
-        return f"<tokenmill loader of {listing(self.shares)}: {length}>"
+        return f"<tokenmill loader of {quote_names(self.shares)}: {length}>"
 
     def epochs(self, taken: int | None = None) -> dict[str, float]:
         """How many times all the ranks together have gone through each dataset. `taken` is as for `state_dict`.
@@ -93,13 +94,15 @@ class MixtureLoader(Loader):
 
     def _warnings(self) -> Iterator[str]:
         mixture, settings = self._mixture, self._settings
-        yield from mixture.dropped_column_warnings([role for role in Role if role not in (Role.RECORD, Role.MASK)])
+        yield from mixture.dropped_column_warnings(
+            [role for role in ColumnRole if role not in (ColumnRole.RECORD, ColumnRole.MASK)]
+        )
         rows = {name: source.table.total("rows") for name, source in mixture.sources.items()}
         rows_per_token = sum(share * rows[name] / mixture.tokens[name] for name, share in self.shares.items())
         tokens = (settings.steps or 0) * settings.global_batch_size / rows_per_token
         yield from repeat_warnings(self.shares, mixture.tokens, tokens)
 
-    def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: Position, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         shuffle_epoch, step = self._global_step(start)
         change, steps = self._last_share_change(shuffle_epoch, step), self._settings.steps
         first = step - change.step
@@ -141,7 +144,7 @@ class MixtureLoader(Loader):
         own = {"steps": self._settings.steps, "share": dict(self.shares), "origin": saved}
         return super()._state_at(position) | own
 
-    def _restore(self, state: Mapping[str, Any], worker: Worker) -> Position:
+    def _restore(self, state: Mapping[str, Any], worker: LoaderWorker) -> Position:
         if not worker.num_workers:  # a worker's change of version would not reach the other copies of the loader
             self._open_saved_versions(state)
         position, steps = super()._restore(state, worker), self._settings.steps

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.feed.blocks import ROW_BYTES, Block, cuts, prefetch_one
-from tokenmill.feed.collate import Batch, Collate, pad_id_of
+from tokenmill.feed.blocks import ROW_BYTES, Batch, Block, prefetch_one, slice_batches
+from tokenmill.feed.collate import Collate, choose_pad_id
+from tokenmill.feed.epoch_state import CURSOR_FIELDS, LoaderWorker, Position
 from tokenmill.feed.loader import Loader, log
-from tokenmill.feed.passes import CURSOR, Position, Worker
-from tokenmill.feed.raw import RawInput, StridedPartition, share_of
+from tokenmill.feed.raw import RawInput, StridedPartition, take_share
 from tokenmill.feed.settings import FeedSettings
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.planning.warnings import template_warnings
@@ -22,13 +22,13 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.hashing import permutation
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.settings import Settings
-from tokenmill.tasks.encode.kinds import encoder_for
+from tokenmill.tasks.encode.kinds import get_cached_encoder
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.pipeline.layout import check_shape, plan_layout
 from tokenmill.tasks.pipeline.reader import too_many_bad_records
 from tokenmill.tasks.pipeline.rows import RowPipeline, TokenizeSpec
-from tokenmill.tasks.render.answers import check_one_format
-from tokenmill.tasks.shape.columns import columns_of
+from tokenmill.tasks.render.answers import check_formats_not_mixed
+from tokenmill.tasks.shape.columns import describe_columns
 from tokenmill.tasks.shape.fit import check_something_to_train
 
 BLOCK_BYTES = 24 * MiB  # of rows, when shuffling; three at the peak, beside the engine
@@ -44,7 +44,7 @@ TOLD = {
     "spelled_special_tokens": "meets text that spells special tokens, and encodes it as those",
 }
 
-Place = tuple[int, int, int]  # a partition of this slot, a batch of its records, and a batch of their rows
+Place = tuple[int, int, int]  # a partition of this loader worker, a batch of its records, and a batch of their rows
 
 
 class TextLoader(Loader):
@@ -60,8 +60,8 @@ class TextLoader(Loader):
             facts = load_tokenizer(tokenizer, spec, Path(path), log.warning, encodes_here=True)
             self._tokenizer = Path(path, TOKENIZER_FILE).read_bytes()
         self._spec = TokenizeSpec(spec, facts, plan_layout(settings, spec.renderer, facts), raw.labels)
-        columns = columns_of(self._spec.schema, [name for name, _ in spec.kept], spec.renderer.objective)
-        pad_id, pads_left = pad_id_of(facts.pad_id, facts.eos_id), settings.shape.pad_side == "left"
+        columns = describe_columns(self._spec.schema, [name for name, _ in spec.kept], spec.renderer.objective)
+        pad_id, pads_left = choose_pad_id(facts.pad_id, facts.eos_id), settings.shape.pad_side == "left"
         self._collate = Collate(columns, (), pad_id, is_single=feed.batch_size is None, pads_left=pads_left)
         self.classes = list(raw.labels.classes) if raw.labels and raw.labels.classes else None
         self.counts = Counter[str]()  #: of all that this process has read so far
@@ -82,34 +82,38 @@ class TextLoader(Loader):
     def __bool__(self) -> bool:
         return True
 
-    def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
-        feed, slots = self._settings, worker.slots
-        if start.cursors and len(start.cursors) != slots:
+    def _batches_for(self, start: Position, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+        feed, shard_count = self._settings, worker.shard_count
+        if start.cursors and len(start.cursors) != shard_count:
             raise InputError(
-                f"The state is of a stream with {len(start.cursors)} workers, not {slots}.", "Use as many."
+                f"The state is of a stream with {len(start.cursors)} workers, not {shard_count}.", "Use as many."
             )
-        slot = (start.first_slot + worker.number) % slots
-        cursor = start.cursors[slot] if start.cursors else (0,) * CURSOR
+        shard = (start.first_shard + worker.number) % shard_count
+        cursor = start.cursors[shard] if start.cursors else (0,) * CURSOR_FIELDS
         if feed.steps and not feed.shuffle and start.epoch == 1 and not (feed.rank or worker.number):
             log.warning("Each pass starts at the start of the input, so it repeats the last. Pass shuffle=True.")
-        sizes = repeat(feed.rows_a_step)
-        steps = len(range(start.batches + worker.number, feed.steps, slots)) if feed.steps else None
-        blocks = self._blocks(start.epoch, slot, slots, cursor)
-        for cut in cuts(blocks if self._input.needs_callers_thread else prefetch_one(blocks), islice(sizes, steps)):
-            if cut.size == feed.rows_a_step or not feed.drop_last:
+        sizes = repeat(feed.rows_per_step)
+        steps = len(range(start.batches + worker.number, feed.steps, shard_count)) if feed.steps else None
+        blocks = self._blocks(start.epoch, shard, shard_count, cursor)
+        for cut in slice_batches(
+            blocks if self._input.needs_callers_thread else prefetch_one(blocks), islice(sizes, steps)
+        ):
+            if cut.size == feed.rows_per_step or not feed.drop_last:
                 yield self._collate(cut.rows()), cut.cursor
 
-    def _blocks(self, epoch: int, slot: int, slots: int, cursor: tuple[int, ...]) -> Generator[Block, None, None]:
+    def _blocks(
+        self, epoch: int, shard: int, shard_count: int, cursor: tuple[int, ...]
+    ) -> Generator[Block, None, None]:
         feed = self._settings
         first_round, partition, records, rows, skip = cursor
         for turn in count(first_round) if feed.steps else [0]:
             is_empty = True
-            # A slot that has no row of its own in a round takes those of all, so that it can make its steps.
+            # A worker that has no row of its own in a round takes those of all, so that it can make its steps.
             for is_own in (1, 0) if feed.steps else (1,):
-                strided = self._strided(epoch, turn, slot * is_own, slots * is_own)
+                strided = self._strided(epoch, turn, shard * is_own, shard_count * is_own)
                 for place, block in self._joined(self._rows(strided, (partition, records, rows))):
                     order = (
-                        permutation(len(block), feed.seed, epoch, turn, feed.rank, slot, place)
+                        permutation(len(block), feed.seed, epoch, turn, feed.rank, shard, place)
                         if feed.shuffle
                         else np.arange(len(block))
                     )
@@ -118,22 +122,24 @@ class TextLoader(Loader):
                     skip, is_empty = 0, False
                 if not is_empty:
                     break
-            if is_empty and slots * feed.world_size == 1 and not any(cursor):
+            if is_empty and shard_count * feed.world_size == 1 and not any(cursor):
                 check_something_to_train(0, self.counts, self._spec.records.settings)
             if is_empty and feed.steps:
                 raise InputError("The input gives no rows, so no steps can be made.", "Check it, and the settings.")
             partition = records = rows = 0
 
-    def _strided(self, epoch: int, turn: int, slot: int, slots: int) -> Iterator[StridedPartition]:
-        """This slot's strided partitions for one round of the input, or those of all the input if `slots` is 0."""
+    def _strided(self, epoch: int, turn: int, shard: int, shard_count: int) -> Iterator[StridedPartition]:
+        """One worker's strided partitions for one round of the input, or all of them if `shard_count` is 0."""
         feed, size = self._settings, self._input.size
         strided: Iterator[StridedPartition] = map(StridedPartition, self._input.partitions())
         if feed.shuffle:
             listed = list(strided)
             strided = (listed[n] for n in permutation(len(listed), feed.seed, epoch))
-        if not slots:
+        if not shard_count:
             return strided
-        own = share_of(share_of(strided, feed.rank, feed.world_size, size), slot, slots, size / feed.world_size)
+        own = take_share(
+            take_share(strided, feed.rank, feed.world_size, size), shard, shard_count, size / feed.world_size
+        )
         if not (feed.shuffle and turn):
             return own
         # Ranks go round at different times, so each keeps its share for the epoch.
@@ -142,7 +148,7 @@ class TextLoader(Loader):
 
     def _rows(self, strided: Iterator[StridedPartition], start: Place) -> Iterator[tuple[Place, pa.RecordBatch]]:
         """What lies before `start` is not tokenized."""
-        encoder = encoder_for(self._spec.tokenizer, lambda: self._tokenizer)
+        encoder = get_cached_encoder(self._spec.tokenizer, lambda: self._tokenizer)
         bad = 0
         for number, (partition, offset, stride) in islice(enumerate(strided), start[0], None):
             pipeline, seen = RowPipeline(self._spec, encoder, self._input.source.open(partition)), 0
@@ -178,4 +184,4 @@ class TextLoader(Loader):
             log.warning(f"The stream {TOLD[name]}. Its counts[{name!r}] says how many.")
         accounted += new
         self.counts += new
-        check_one_format(self.counts)
+        check_formats_not_mixed(self.counts)

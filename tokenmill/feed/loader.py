@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tokenmill.feed.blocks import BatchSlice
-from tokenmill.feed.collate import Batch, Collate
-from tokenmill.feed.passes import EpochState, Position, Worker
+from tokenmill.feed.blocks import Batch, BatchSlice
+from tokenmill.feed.collate import Collate
+from tokenmill.feed.epoch_state import EpochState, LoaderWorker, Position
 from tokenmill.feed.settings import FeedSettings
-from tokenmill.flows.output.migrations import fill_unrecorded
+from tokenmill.flows.output.migrations import fill_unrecorded_settings
 from tokenmill.tasks.common.errors import InputError, TokenmillError
-from tokenmill.tasks.config.recorded import comparable
+from tokenmill.tasks.config.recorded import comparable_value
 
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset
@@ -35,16 +35,16 @@ class Loader(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _batches_for(self, start: Position, worker: Worker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: Position, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         """Yield this worker's batches, each with the cursor after it."""
 
     def _collate_slice(self, batch: BatchSlice) -> tuple[Batch, tuple[int, ...]]:
         return self._collate(batch.rows() if batch.parts else None), ()
 
     def __iter__(self) -> Iterator[Batch]:
-        yield from self._iterate_pass(Worker())
+        yield from self._iterate_pass(LoaderWorker())
 
-    def _iterate_pass(self, worker: Worker) -> Iterator[Batch]:
+    def _iterate_pass(self, worker: LoaderWorker) -> Iterator[Batch]:
         number, start = self._epoch_state.begin_pass(worker)
 
         def batches() -> Iterator[Batch]:
@@ -91,8 +91,10 @@ class Loader(ABC):
         return self._state_at(position)
 
     def _state_at(self, position: Position) -> dict[str, Any]:
-        epoch, batches, cursors, first_slot = position
-        slots = {"cursors": list(map(list, cursors)), "first_lane": first_slot} if self._has_cursors and batches else {}
+        epoch, batches, cursors, first_shard = position
+        slots = (
+            {"cursors": list(map(list, cursors)), "first_lane": first_shard} if self._has_cursors and batches else {}
+        )
         return {"version": STATE_VERSION, "epoch": epoch, "batches": batches, **slots, **self._identity}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -108,14 +110,14 @@ class Loader(ABC):
             >>> len(list(resumed)) == len(loader) - 1
             True
         """
-        self._resume(state, Worker())
+        self._resume(state, LoaderWorker())
 
-    def _resume(self, state: Mapping[str, Any], worker: Worker) -> None:
+    def _resume(self, state: Mapping[str, Any], worker: LoaderWorker) -> None:
         check_state(state, {})
         position = self._restore(state, worker)
         (self._epoch_state.resume_worker if worker.num_workers else self._epoch_state.set_next_pass_start)(position)
 
-    def _restore(self, state: Mapping[str, Any], worker: Worker) -> Position:
+    def _restore(self, state: Mapping[str, Any], worker: LoaderWorker) -> Position:
         """Check that a state fits this loader, restore its other fields, and return its position."""
         check_state(state, self._identity)
         cursors = tuple(map(tuple, state.get("cursors", ())))
@@ -142,8 +144,8 @@ def check_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
     """Raise InputError unless the state was saved by a loader with this identity."""
     if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
         raise InputError("That is no state of a loader of this release.", "Pass what state_dict() returned.")
-    saved = fill_unrecorded(state, identity)
-    changed = (name for name, value in identity.items() if comparable(saved[name]) != comparable(value))
+    saved = fill_unrecorded_settings(state, identity)
+    changed = (name for name, value in identity.items() if comparable_value(saved[name]) != comparable_value(value))
     if changes := "".join(f"\n  {name}: was {saved[name]}, now {identity[name]}" for name in changed):
         remedy = "Resume as it was saved, or start an epoch with set_epoch()."
         if "world_size: was" in changes:

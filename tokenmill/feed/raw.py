@@ -11,11 +11,11 @@ from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.pipeline.prescan import SchemaSample, infer_schema, prescan_locally, sample_schema
 from tokenmill.tasks.pipeline.source import StreamSource, is_dask_collection, open_source
 from tokenmill.tasks.pipeline.spec import RecordSpec
-from tokenmill.tasks.render.labels import Labels, LabelsSeen, number_labels
+from tokenmill.tasks.render.labels import LabelEncoder, LabelsSeen, build_label_encoder
 from tokenmill.tasks.sources.in_memory import is_column, is_frame
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.plan import plan_files
-from tokenmill.tasks.sources.spool import placeholder
+from tokenmill.tasks.sources.spool import placeholder_piece
 
 # Small, so that a shuffled block mixes many places. A larger corpus gets larger ones, to bound their list.
 PARTITION_BYTES, MOST_PARTITIONS = 2 * MB, 20_000
@@ -42,8 +42,10 @@ class RawInput:
             data = ItemsInOrder(as_bag(data))
         self.source = source = open_source(data, settings, None)
         self.size = source.size or 0
-        self.labels: Labels | None = number_labels(settings, LabelsSeen()) if settings.read.classes else None
-        self._plan = None if source.files else [Partition(0, (placeholder(source.path),), settings.read.limit)]
+        self.labels: LabelEncoder | None = (
+            build_label_encoder(settings, LabelsSeen()) if settings.read.classes else None
+        )
+        self._plan = None if source.files else [Partition(0, (placeholder_piece(source.path),), settings.read.limit)]
         if settings.prescans_labels and isinstance(data, Iterator):
             raise InputError(
                 "label= reads the input twice, to find the classes, and an iterator allows once.",
@@ -79,7 +81,7 @@ def _is_lazy(data: Any) -> bool:
     return isinstance(data, Iterable) and not is_stored and not is_dask_collection(data)
 
 
-def share_of(
+def take_share(
     partitions: Iterable[StridedPartition], share: int, shares: int, size: float
 ) -> Iterator[StridedPartition]:
     """One of several even shares: whole partitions if there are enough, and else some records of each."""

@@ -3,10 +3,10 @@
 from pydantic import NonNegativeInt, PositiveInt
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.config.values import Emitted, Group, Seed, Words
+from tokenmill.tasks.config.values import Emitted, Seed, SettingsGroup, Words
 
 
-class FeedSettings(Group):
+class FeedSettings(SettingsGroup):
     """The settings that decide the size and the order of batches, and this rank's share of them."""
 
     batch_size: PositiveInt | None = None  # None for single rows
@@ -18,17 +18,17 @@ class FeedSettings(Group):
     steps: PositiveInt | None = None
 
     @property
-    def rows_a_step(self) -> int:
+    def rows_per_step(self) -> int:
         """The number of rows in a full batch, which is 1 for single rows."""
         return self.batch_size or 1
 
     @property
     def global_batch_size(self) -> int:
         """The number of rows in a full step, over all ranks."""
-        return self.rows_a_step * self.world_size
+        return self.rows_per_step * self.world_size
 
 
-class ColumnSettings(Group):
+class ColumnSettings(SettingsGroup):
     """The columns that `load` is to make, the kept ones that it is to include, and whether it pads."""
 
     emit: Emitted = ()

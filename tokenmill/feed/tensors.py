@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tokenmill.feed.collate import Batch
-from tokenmill.feed.passes import EpochState, Position, Worker
+from tokenmill.feed.blocks import Batch
+from tokenmill.feed.epoch_state import EpochState, LoaderWorker, Position
 
 
 class _Loader(Protocol):
@@ -20,9 +20,9 @@ class _Loader(Protocol):
     def __iter__(self) -> Iterator[Batch]: ...
     def set_epoch(self, epoch: int) -> None: ...
     def state_dict(self, taken: int | None = None) -> dict[str, Any]: ...
-    def _iterate_pass(self, worker: Worker) -> Iterator[Batch]: ...
+    def _iterate_pass(self, worker: LoaderWorker) -> Iterator[Batch]: ...
     def _state_at(self, position: Position) -> dict[str, Any]: ...
-    def _resume(self, state: Mapping[str, Any], worker: Worker) -> None: ...
+    def _resume(self, state: Mapping[str, Any], worker: LoaderWorker) -> None: ...
 
 
 class TorchLoader(IterableDataset[Batch]):
@@ -66,9 +66,9 @@ class TorchLoader(IterableDataset[Batch]):
         self._loader._resume(state, _this_worker())
 
 
-def _this_worker() -> Worker:
+def _this_worker() -> LoaderWorker:
     info = get_worker_info()
-    return Worker(info.id, info.num_workers, info.seed - info.id) if info else Worker()
+    return LoaderWorker(info.id, info.num_workers, info.seed - info.id) if info else LoaderWorker()
 
 
 def to_tensors(batch: Batch) -> Batch:

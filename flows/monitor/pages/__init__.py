@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tokenmill.tasks.common.units import format_bytes, format_count, format_seconds, plural, printable
+from tokenmill.tasks.common.units import escape_unprintable, format_bytes, format_count, format_seconds, plural
 
 
 @cache
@@ -18,7 +18,9 @@ def _environment() -> Environment:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
+        finalize=lambda value: (
+            escape_unprintable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+        ),
     )
     environment.filters |= {"bytes": format_bytes, "seconds": format_seconds, "short": format_count, "plural": plural}
     environment.filters |= {"commas": "{:,}".format, "percent": "{:.1%}".format}

@@ -5,13 +5,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints
-from tokenmill.tasks.encode.compiled.intrinsics import byte_range_mask, lowest_bit
-from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
-from tokenmill.tasks.encode.compiled.pairs import MISSING
-from tokenmill.tasks.encode.compiled.spans import ORIGIN, TOKEN, Spans, allocate_spans, append_span, truncate_spans
-from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, find_longest_token
-from tokenmill.tasks.encode.compiled.utf8 import find_previous_char, find_run_end, find_run_start, read_char
+from tokenmill.tasks.common.arrays import Bools, Bytes, Ints
+from tokenmill.tasks.encode.compiled.kernel import byte_range_mask, i64, inline, kernel, lowest_bit
+from tokenmill.tasks.encode.compiled.spans import (
+    ORIGIN,
+    TOKEN,
+    Spans,
+    allocate_spans,
+    append_span,
+    find_previous_char,
+    find_run_end,
+    find_run_start,
+    read_char,
+    truncate_spans,
+)
+from tokenmill.tasks.encode.compiled.trie import MISSING, Trie, build_trie, find_longest_token
 from tokenmill.tasks.encode.unicode import WHITESPACE, WORD, load_char_classes
 
 
@@ -20,11 +28,11 @@ class AddedTokens(NamedTuple):
 
     trie: Trie  # spelling -> index in the arrays below
     ids: Ints
-    lstrip: Flags
-    rstrip: Flags
-    single_word: Flags
-    stays_text: Flags  # matched, so that it hides the tokens inside it, and then left as text
-    is_first_byte: Flags  # by byte: some token starts with it
+    lstrip: Bools
+    rstrip: Bools
+    single_word: Bools
+    stays_text: Bools  # matched, so that it hides the tokens inside it, and then left as text
+    is_first_byte: Bools  # by byte: some token starts with it
     first_byte_ranges: tuple[int, int, int, int]  # two, each from a byte through a byte, that hold all of those
     classes: Ints
 

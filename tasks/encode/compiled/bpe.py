@@ -5,16 +5,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints, Tokens, offsets_of
+from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, Tokens, lengths_to_offsets
 from tokenmill.tasks.encode.compiled.heap import heap_pop, heap_push
-from tokenmill.tasks.encode.compiled.intrinsics import highest_bit, low_bit_mask, lowest_bit, min_of_64, prefetch_all
-from tokenmill.tasks.encode.compiled.kernel import SECOND_HASH_MULTIPLIER, SPREAD, i64, inline, kernel
-from tokenmill.tasks.encode.compiled.pairs import MISSING
+from tokenmill.tasks.encode.compiled.kernel import (
+    HASH_MULTIPLIER,
+    SECOND_HASH_MULTIPLIER,
+    highest_bit,
+    i64,
+    inline,
+    kernel,
+    low_bit_mask,
+    lowest_bit,
+    min_of_64,
+    prefetch_all,
+)
 from tokenmill.tasks.encode.compiled.recipe import BPE_BITS
-from tokenmill.tasks.encode.compiled.spans import from_bytes
-from tokenmill.tasks.encode.compiled.utf8 import read_unit
+from tokenmill.tasks.encode.compiled.spans import read_byte_or_char, spans_from_bytes
+from tokenmill.tasks.encode.compiled.trie import MISSING
 from tokenmill.tasks.encode.compiled.words import WordTable, build_word_table, find_word_number
-from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, bytes_of, dtype_for
+from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, byte_level_to_bytes, choose_id_dtype
 from tokenmill.tasks.encode.unicode import CODE_POINTS
 
 NO_RANK = NO_SYMBOL = 2**BPE_BITS - 1
@@ -45,13 +54,15 @@ def build_merge_ranks(lefts: Ints, rights: Ints, merged: Ints) -> MergeRanks:
     pairs, from_end = np.unique((lefts << BPE_BITS | rights)[::-1], return_index=True)  # of two, the later counts
     entries = pairs << BPE_BITS | len(merged) - 1 - from_end
     seeds = np.zeros(len(pairs) // PAIRS_PER_BUCKET + 1, np.uint16)
-    buckets = ((pairs.astype(np.uint64) * SPREAD >> HALF_BITS) * np.uint64(len(seeds)) >> HALF_BITS).astype(np.int64)
+    buckets = ((pairs.astype(np.uint64) * HASH_MULTIPLIER >> HALF_BITS) * np.uint64(len(seeds)) >> HALF_BITS).astype(
+        np.int64
+    )
     sizes = np.bincount(buckets, minlength=len(seeds))
     bucketed, size = entries[np.argsort(buckets)], len(pairs)
     while True:
         size += size // 8 + 1
         ranks = MergeRanks(seeds, np.full(size, EMPTY_SLOT), merged.astype(np.int32))
-        if _find_bucket_seeds(ranks, bucketed, offsets_of(sizes), np.argsort(-sizes)):
+        if _find_bucket_seeds(ranks, bucketed, lengths_to_offsets(sizes), np.argsort(-sizes)):
             return ranks
 
 
@@ -69,7 +80,7 @@ def _find_rank_slot(ranks: MergeRanks, hashed: np.uint64, seed: int) -> int:
 def get_merge_rank(ranks: MergeRanks, left: int, right: int) -> int:
     """The rank of the merge of two ids, or NO_RANK."""
     pair = i64(left) << BPE_BITS | i64(right)
-    hashed = np.uint64(pair) * SPREAD
+    hashed = np.uint64(pair) * HASH_MULTIPLIER
     slot = _find_rank_slot(ranks, hashed, ranks.seeds[_scale_hash(hashed, len(ranks.seeds))])
     # Only the pair's own slot is left with nothing but a rank.
     return min(i64(ranks.slots[slot]) ^ pair << BPE_BITS, NO_RANK)
@@ -92,10 +103,10 @@ def _find_bucket_seeds(ranks: MergeRanks, entries: Ints, offsets: Ints, largest_
 def _try_bucket_seed(ranks: MergeRanks, entries: Ints, seed: int) -> bool:
     """Put all the entries in their slots, or none if a slot is taken."""
     for number in range(len(entries)):
-        slot = _find_rank_slot(ranks, np.uint64(entries[number] >> BPE_BITS) * SPREAD, seed)
+        slot = _find_rank_slot(ranks, np.uint64(entries[number] >> BPE_BITS) * HASH_MULTIPLIER, seed)
         if ranks.slots[slot] != EMPTY_SLOT:
             for entry in entries[:number]:
-                ranks.slots[_find_rank_slot(ranks, np.uint64(entry >> BPE_BITS) * SPREAD, seed)] = EMPTY_SLOT
+                ranks.slots[_find_rank_slot(ranks, np.uint64(entry >> BPE_BITS) * HASH_MULTIPLIER, seed)] = EMPTY_SLOT
             return False
         ranks.slots[slot] = entries[number]
     return True
@@ -263,7 +274,7 @@ class BpeTables(NamedTuple):
     unknown_id: int  # if MISSING, what has no id is left out
     fuses_unknown: bool
     ranks: MergeRanks
-    is_byte_pair_merged: Flags  # by two bytes: some merge joins them. Empty unless each byte is a symbol.
+    is_byte_pair_merged: Bools  # by two bytes: some merge joins them. Empty unless each byte is a symbol.
     # See `build_pair_priorities`. Empty unless each byte is a symbol of its own, with no suffix.
     pair_priorities: Ints
     whole_words: WordTable  # under `ignore_merges`, the tokens that merging would miss
@@ -282,7 +293,7 @@ def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> BpeTables:
         256 * 256 * (is_byte_level and MISSING not in initial_ids and MISSING not in last_ids), np.bool_
     )
     if len(joinable):
-        pairs = (bytes_of(left[-1:] + right[:1]) for left, right in model["merges"])
+        pairs = (byte_level_to_bytes(left[-1:] + right[:1]) for left, right in model["merges"])
         joinable[[pair[0] << 8 | pair[1] for pair in pairs if len(pair) == 2]] = True
     are_bytes_symbols = len(joinable) and not suffix and len(set(initial_ids)) == len(initial_ids)
     bpe = BpeTables(
@@ -305,11 +316,11 @@ def build_bpe(model: Mapping[str, Any], *, is_byte_level: bool) -> BpeTables:
 
 def _add_whole_words(bpe: BpeTables, vocab: Mapping[str, int]) -> BpeTables:
     """Add the tokens that merging would not arrive at. Only for those does `ignore_merges` change anything."""
-    spell = bytes_of if bpe.is_byte_level else str.encode
+    spell = byte_level_to_bytes if bpe.is_byte_level else str.encode
     by_spelling = {word: token_id for token, token_id in vocab.items() if (word := spell(token))}
     words, ids = list(by_spelling), np.array(list(by_spelling.values()), np.int32)
-    text, offsets = from_bytes(words).text, offsets_of([len(word) for word in words]).astype(np.int32)
-    merged = Tokens(np.zeros(len(text), dtype_for(vocab.values())), np.zeros(len(offsets), np.int32))
+    text, offsets = spans_from_bytes(words).text, lengths_to_offsets([len(word) for word in words]).astype(np.int32)
+    merged = Tokens(np.zeros(len(text), choose_id_dtype(vocab.values())), np.zeros(len(offsets), np.int32))
     encode_bpe(bpe, text, offsets, merged)
     missed = np.flatnonzero((merged.lengths != 1) | (merged.ids[merged.offsets[:-1]] != ids))
     return bpe._replace(whole_words=build_word_table([words[number] for number in missed]), whole_ids=ids[missed])
@@ -373,7 +384,7 @@ def _merge_and_write_rows(bpe: BpeTables, rows: ShortWordRows, owners: Ints, out
 
 
 @inline
-def _find_word_part_end(joinable: Flags, text: Bytes, start: int, end: int) -> int:
+def _find_word_part_end(joinable: Bools, text: Bytes, start: int, end: int) -> int:
     """Find where the next part of a word ends. A long word is merged in short parts that no merge could join."""
     if end - start <= SHORT_WORD or not len(joinable):
         return end
@@ -388,7 +399,7 @@ def _write_symbols(bpe: BpeTables, text: Bytes, at: int, end: int, word_end: int
     """Write the symbols that merging starts from. An unknown one waits for the next known one, as in the reference."""
     count, is_waiting = first, False
     while at < end:
-        unit, after = read_unit(text, at, bpe.is_byte_level)
+        unit, after = read_byte_or_char(text, at, bpe.is_byte_level)
         symbol = bpe.word_end_ids[unit] if after == word_end else bpe.initial_ids[unit]
         if symbol != MISSING:
             if is_waiting:

@@ -1,4 +1,4 @@
-"""How kernels are compiled and cached.
+"""How kernels are compiled and cached, and the LLVM intrinsics that Numba does not expose to them.
 
 A kernel allocates nothing, raises nothing, and never indexes from the end with a negative variable.
 """
@@ -8,11 +8,15 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from llvmlite import ir as llvm
 from numba.core import compiler, ir, types
+from numba.core.cgutils import get_or_insert_function
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.typed_passes import NopythonRewrites
-from numba.extending import register_jitable
+from numba.extending import intrinsic, register_jitable
+from numpy.typing import NDArray
 
+from tokenmill.tasks.common.arrays import Bytes, Ints
 from tokenmill.tasks.encode.cache import cache_folder
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,8 +25,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 i64 = cast(Callable[[Any], int], np.int64)
 
 # 2**64 over the golden ratio. Multiplying by it spreads a key into the high bits.
-SPREAD = np.uint64(0x9E3779B97F4A7C15)
+HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 SECOND_HASH_MULTIPLIER = np.uint64(0xD6E8FEB86659FD93)
+
+
+I8, I32, I64 = llvm.IntType(8), llvm.IntType(32), llvm.IntType(64)
+VECTOR_BYTES, CACHE_LINE_BYTES = 32, 64
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
@@ -77,3 +85,116 @@ def inline(function: F) -> F:
 def kernel_callable(function: F) -> F:
     """Let kernels call a function that stays plain Python for others."""
     return cast(F, register_jitable(_nrt=False)(function))
+
+
+def _define_intrinsic(result: Any, generate: Callable[..., Any]) -> Callable[[F], F]:
+    """Give a declared function its body. `generate` gets a builder, each array's data and each number as an int64."""
+
+    def typed(kinds: tuple[Any, ...]) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            pairs = zip(signature.args, values, strict=True)
+            return generate(
+                builder, *(v if k == numba.int64 else context.make_array(k)(context, builder, v).data for k, v in pairs)
+            )
+
+        return result(*(numba.int64 if isinstance(kind, numba.types.Integer) else kind for kind in kinds)), lower
+
+    by_count = {
+        1: lambda _, a: typed((a,)),
+        2: lambda _, a, b: typed((a, b)),
+        4: lambda _, a, b, c, d: typed((a, b, c, d)),
+    }
+    return lambda declared: intrinsic(by_count[declared.__code__.co_argcount])
+
+
+def _emit_address(builder: Any, data: Any, at: Any, kind: Any) -> Any:
+    return builder.bitcast(builder.gep(data, [at]), kind.as_pointer())
+
+
+def _emit_load(builder: Any, data: Any, at: Any, kind: Any) -> Any:
+    return builder.load(_emit_address(builder, data, at, kind), align=1)
+
+
+def _emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = llvm.FunctionType(result, [value.type for value in values])
+    return builder.call(get_or_insert_function(builder.module, kind, name), values)
+
+
+@_define_intrinsic(numba.uint64, lambda builder, text, at: _emit_load(builder, text, at, I64))
+def load_u64(text: Bytes, at: int) -> np.uint64:
+    """Eight bytes from any position, little-endian."""
+
+
+def _emit_prefetch(builder: Any, data: Any, at: Any) -> None:
+    for_reading, into_every_cache, as_data = I32(0), I32(3), I32(1)
+    address = _emit_address(builder, data, at, I8)
+    _emit_call(builder, "llvm.prefetch.p0", llvm.VoidType(), address, for_reading, into_every_cache, as_data)
+
+
+@_define_intrinsic(numba.void, _emit_prefetch)
+def prefetch(array: NDArray[Any], at: int) -> None:
+    """Start to fetch an item, by its flat index, that a later step will need. It never faults."""
+
+
+@inline
+def prefetch_all(array: NDArray[Any]) -> None:
+    """Fetch a table in order, which is many times as fast as to miss each of its cache lines in turn."""
+    for at in range(0, array.size, CACHE_LINE_BYTES // array.itemsize):
+        prefetch(array, at)
+
+
+def _emit_vector_copy(builder: Any, source: Any, start: Any, target: Any, at: Any) -> None:
+    kind = llvm.VectorType(I8, VECTOR_BYTES)
+    builder.store(_emit_load(builder, source, start, kind), _emit_address(builder, target, at, kind), align=1)
+
+
+@_define_intrinsic(numba.void, _emit_vector_copy)
+def copy_vector(source: NDArray[Any], start: int, target: NDArray[Any], at: int) -> None:
+    """Copy VECTOR_BYTES from one array to another, even if fewer are needed, which is quicker than to check."""
+
+
+def _emit_byte_range_test(builder: Any, text: Any, at: Any, low: Any, high: Any) -> Any:
+    kind = llvm.VectorType(I8, 64)
+
+    def spread(number: Any) -> Any:
+        one = builder.insert_element(kind(llvm.Undefined), builder.trunc(number, I8), I32(0))
+        return builder.shuffle_vector(one, one, llvm.VectorType(I32, 64)(None))
+
+    above = builder.sub(_emit_load(builder, text, at, kind), spread(low))
+    return builder.bitcast(builder.icmp_unsigned("<=", above, spread(builder.sub(high, low))), I64)
+
+
+@_define_intrinsic(numba.int64, _emit_byte_range_test)
+def byte_range_mask(text: Bytes, at: int, low: int, high: int) -> int:
+    """A bit for each of 64 bytes, the first lowest: whether it is from `low` through `high`."""
+
+
+def _emit_minimum(builder: Any, numbers: Any, at: Any) -> Any:
+    vector = _emit_load(builder, numbers, at, llvm.VectorType(I32, 64))
+    return builder.sext(_emit_call(builder, "llvm.vector.reduce.smin.v64i32", I32, vector), I64)
+
+
+@_define_intrinsic(numba.int64, _emit_minimum)
+def min_of_64(numbers: Ints, at: int) -> int:
+    """The least of the 64 int32 numbers from `at` on."""
+
+
+@_define_intrinsic(numba.int64, lambda builder, bits: builder.cttz(bits, llvm.IntType(1)(0)))
+def lowest_bit(bits: int) -> int:
+    """The place of the lowest set bit, or 64 if there is none."""
+
+
+@_define_intrinsic(numba.int64, lambda builder, bits: builder.sub(I64(63), builder.ctlz(bits, llvm.IntType(1)(0))))
+def highest_bit(bits: int) -> int:
+    """The place of the highest set bit, or -1 if there is none."""
+
+
+@inline
+def low_bit_mask(count: int) -> int:
+    """A mask of the lowest `count` bits, up to 63."""
+    return ~(-1 << count)
+
+
+@_define_intrinsic(numba.int64, lambda builder, bits: builder.ctpop(bits))
+def bit_count(bits: int) -> int:
+    """The number of set bits."""

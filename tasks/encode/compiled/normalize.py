@@ -14,9 +14,8 @@ import numpy as np
 import orjson
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from tokenmill.tasks.common.arrays import Bytes, Ints, offsets_of
+from tokenmill.tasks.common.arrays import Bytes, Ints, lengths_to_offsets
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.encode.alignment import UNSURE
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.spans import (
     NO_ORIGINS,
@@ -24,12 +23,13 @@ from tokenmill.tasks.encode.compiled.spans import (
     allocate_spans,
     append_span,
     copy_origin,
-    padded,
+    pad_for_vector_loads,
+    read_char,
     truncate_spans,
 )
-from tokenmill.tasks.encode.compiled.utf8 import read_char
-from tokenmill.tasks.encode.compiled.words import WordTable, empty_word_table, has_room, number_word
-from tokenmill.tasks.encode.config import Config
+from tokenmill.tasks.encode.compiled.words import WordTable, empty_word_table, has_room, intern_word
+from tokenmill.tasks.encode.config import TokenizerJson
+from tokenmill.tasks.encode.protocol import UNSURE
 from tokenmill.tasks.encode.reference import build_normalizer
 from tokenmill.tasks.encode.unicode import CODE_POINTS, iterate_all_chars, load_or_build_table
 
@@ -56,16 +56,16 @@ class NormalizationTable(NamedTuple):
     most_growth: int  # the most bytes that one byte becomes
 
 
-def build_normalization_table(steps: Sequence[Config]) -> NormalizationTable:
+def build_normalization_table(steps: Sequence[TokenizerJson]) -> NormalizationTable:
     """Build the table for these normalizer steps by asking the reference, or load it from this machine's cache."""
     table = load_or_build_table(orjson.dumps(steps).decode(), lambda: _probe_normalizer(steps))
-    entries, pool = table[: CODE_POINTS * 4].view(np.uint32), padded(table[CODE_POINTS * 4 :])
+    entries, pool = table[: CODE_POINTS * 4].view(np.uint32), pad_for_vector_loads(table[CODE_POINTS * 4 :])
     by_width = (entries[:0x80], entries[0x80:0x800], entries[0x800:0x10000], entries[0x10000:])
     growth = max(-(-int((part >> 3 & LONGEST_BYTES).max()) // width) for width, part in enumerate(by_width, 1))
     return NormalizationTable(entries, pool, max(growth, 1))
 
 
-def _probe_normalizer(steps: Sequence[Config]) -> Bytes:
+def _probe_normalizer(steps: Sequence[TokenizerJson]) -> Bytes:
     entries, pool = np.zeros(CODE_POINTS, np.uint32), bytearray()
     calls = [(step["type"], build_normalizer([step]).normalize_str) for step in steps]
     for chars in iterate_all_chars():
@@ -148,7 +148,7 @@ class ClusterCache(NamedTuple):
 class Normalizer:
     """The stage that normalizes spans, for steps that map each character or short cluster by itself."""
 
-    def __init__(self, steps: Sequence[Config], *, is_traced: bool = False) -> None:
+    def __init__(self, steps: Sequence[TokenizerJson], *, is_traced: bool = False) -> None:
         self._chars, self._reference = build_normalization_table(steps), build_normalizer(steps)
         self._find_origins = _build_origin_finder(steps) if is_traced else None
         # After this step has deleted a character, the reference's offsets can be shifted for the rest of the span.
@@ -183,7 +183,7 @@ class Normalizer:
         table, results, offsets, answered, sources = self._clusters
         asked = [table.text[start:end].tobytes() for start, end in pairwise(table.offsets[answered : known + 1])]
         answers = [self._reference.normalize_str(cluster.decode()).encode() for cluster in asked]
-        offsets[answered : known + 1] = len(results) + offsets_of([len(answer) for answer in answers])
+        offsets[answered : known + 1] = len(results) + lengths_to_offsets([len(answer) for answer in answers])
         results = np.concatenate([results, np.frombuffer(b"".join(answers), np.uint8)])
         if self._find_origins:
             found = map(self._find_origins, map(bytes.decode, asked), map(bytes.decode, answers))
@@ -192,7 +192,7 @@ class Normalizer:
         self._growth = max(self._growth, *(-(-len(new) // len(old)) for old, new in zip(asked, answers, strict=True)))
 
 
-def _build_origin_finder(steps: Sequence[Config]) -> Callable[[str, str], Ints]:
+def _build_origin_finder(steps: Sequence[TokenizerJson]) -> Callable[[str, str], Ints]:
     """Build a function that maps each byte of a short text's normal form to the byte that it came from.
 
     It takes the text and its normal form. All results are UNSURE if the text would shift the offsets of what follows
@@ -207,7 +207,7 @@ def _build_origin_finder(steps: Sequence[Config]) -> Callable[[str, str], Ints]:
         widths = [len(char.encode()) for char in normal]
         if len(chars) != len(normal) or following != len(text):
             return np.full(sum(widths), UNSURE)
-        return np.repeat(offsets_of([len(char.encode()) for char in text])[chars], widths)
+        return np.repeat(lengths_to_offsets([len(char.encode()) for char in text])[chars], widths)
 
     return find_origins
 
@@ -237,7 +237,7 @@ def _normalize_spans(
                 after = _find_cluster_end(chars, text, after, end, entry & JOINS_NEXT)
                 if not has_room(clusters.table, known, 1, after - last):
                     return 0, 0, -1
-                number = number_word(clusters.table, known, text, last, after - last)
+                number = intern_word(clusters.table, known, text, last, after - last)
                 known += number == known
                 if number < clusters.answered:
                     size = _append_bytes(

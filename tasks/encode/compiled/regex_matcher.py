@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints
-from tokenmill.tasks.encode.compiled.intrinsics import byte_range_mask, lowest_bit
-from tokenmill.tasks.encode.compiled.kernel import i64, inline
-from tokenmill.tasks.encode.compiled.utf8 import read_unit
+from tokenmill.tasks.common.arrays import Bools, Bytes, Ints
+from tokenmill.tasks.encode.compiled.kernel import byte_range_mask, i64, inline, lowest_bit
+from tokenmill.tasks.encode.compiled.spans import read_byte_or_char
 from tokenmill.tasks.encode.config import BYTE_ALPHABET
 from tokenmill.tasks.encode.regex.automaton import DEAD, START, TEXT_END
 from tokenmill.tasks.encode.regex.split_rules import Pattern
@@ -39,13 +38,13 @@ def build_regex_matcher(pattern: Pattern, *, reads_bytes: bool = False) -> Regex
     return RegexMatcher(reads_bytes, table, classes.size, moves, openers[0], openers[-1])
 
 
-def allocate_visits(matcher: RegexMatcher, text: Bytes) -> Flags:
+def allocate_visits(matcher: RegexMatcher, text: Bytes) -> Bools:
     """Allocate the flags that say, by checkpoint and state, whether an attempt at a match has been there."""
     return np.zeros(((len(text) >> CHECKPOINT_BITS) + 1, len(matcher.transitions) // matcher.class_count), np.bool_)
 
 
 @inline
-def find_match_end(matcher: RegexMatcher, text: Bytes, at: int, end: int, visits: Flags) -> int:
+def find_match_end(matcher: RegexMatcher, text: Bytes, at: int, end: int, visits: Bools) -> int:
     """Where the match that starts at `at` ends, or `at` if none does.
 
     An attempt can read far and then fail, and so could the one from each next character. But one that reaches a
@@ -56,7 +55,7 @@ def find_match_end(matcher: RegexMatcher, text: Bytes, at: int, end: int, visits
     while True:
         limit = min(checkpoint << CHECKPOINT_BITS, end)
         while at < limit:
-            char, after = read_unit(text, at, matcher.reads_bytes)
+            char, after = read_byte_or_char(text, at, matcher.reads_bytes)
             move = i64(matcher.transitions[state + matcher.classes[char]])
             stop = at if move & 1 else stop
             state, at = move >> 1, after
@@ -71,10 +70,10 @@ def find_match_end(matcher: RegexMatcher, text: Bytes, at: int, end: int, visits
 
 
 @inline
-def find_next_match(matcher: RegexMatcher, text: Bytes, at: int, end: int, visits: Flags) -> tuple[int, int]:
+def find_next_match(matcher: RegexMatcher, text: Bytes, at: int, end: int, visits: Bools) -> tuple[int, int]:
     """The start and the end of the first match from `at` on. Both are `end` if there is none."""
     while at < end:
-        char, after = read_unit(text, at, matcher.reads_bytes)
+        char, after = read_byte_or_char(text, at, matcher.reads_bytes)
         if matcher.transitions[START * matcher.class_count + matcher.classes[char]] != DEAD:
             stop = find_match_end(matcher, text, at, end, visits)
             if stop > at:

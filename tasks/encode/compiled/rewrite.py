@@ -2,17 +2,24 @@
 
 import numpy as np
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints
-from tokenmill.tasks.encode.compiled.intrinsics import copy_vector, load_u64, lowest_bit
-from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.common.arrays import Bools, Bytes, Ints
+from tokenmill.tasks.encode.compiled.kernel import copy_vector, i64, inline, kernel, load_u64, lowest_bit
 from tokenmill.tasks.encode.compiled.regex_matcher import (
     RegexMatcher,
     allocate_visits,
     build_regex_matcher,
     find_next_match,
 )
-from tokenmill.tasks.encode.compiled.spans import END, Spans, allocate_spans, append_span, copy_origin, truncate_spans
-from tokenmill.tasks.encode.compiled.utf8 import find_run_end, find_run_start
+from tokenmill.tasks.encode.compiled.spans import (
+    END,
+    Spans,
+    allocate_spans,
+    append_span,
+    copy_origin,
+    find_run_end,
+    find_run_start,
+    truncate_spans,
+)
 from tokenmill.tasks.encode.regex.split_rules import Pattern
 from tokenmill.tasks.encode.unicode import WHITESPACE, load_char_classes
 
@@ -98,7 +105,7 @@ def replace_matches(spans: Spans, *, pattern: Pattern, content: str) -> Spans:
 
 
 @kernel
-def _replace_matches(matcher: RegexMatcher, visits: Flags, content: Bytes, spans: Spans, out: Spans) -> tuple[int, int]:
+def _replace_matches(matcher: RegexMatcher, visits: Bools, content: Bytes, spans: Spans, out: Spans) -> tuple[int, int]:
     count = size = 0
     for span in range(len(spans.starts)):
         at, end, first_byte = i64(spans.starts[span]), i64(spans.ends[span]), size

@@ -1,12 +1,12 @@
-"""What the stages pass along: stretches of one byte buffer, in reading order."""
+"""What the stages pass along, which is stretches of one buffer of valid UTF-8, and how kernels step through them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.common.arrays import Bytes, Ints, offsets_of
-from tokenmill.tasks.encode.compiled.kernel import inline
+from tokenmill.tasks.common.arrays import Bytes, Ints, lengths_to_offsets
+from tokenmill.tasks.encode.compiled.kernel import i64, inline
 
 # A start below zero marks a span with no text, which every stage passes on as it is.
 TOKEN = -1  # an added token, with its id in `ends`
@@ -26,31 +26,31 @@ class Spans(NamedTuple):
     origins: Ints = NO_ORIGINS  # for each byte, the number of the character of the input that it came from
 
 
-def padded(data: Bytes) -> Bytes:
+def pad_for_vector_loads(data: Bytes) -> Bytes:
     """A copy of the bytes with SLACK zeros after them."""
     text = np.empty(len(data) + SLACK, np.uint8)
     text[: len(data)], text[len(data) :] = data, 0
     return text
 
 
-def whole(data: Bytes, offsets: Ints) -> Spans:
+def spans_from_texts(data: Bytes, offsets: Ints) -> Spans:
     """Make a span of each text that is not empty, and an END after every text."""
     bounds = np.full((2, len(offsets) - 1, 2), END, np.int32)
     bounds[0, :, 0], bounds[1, :, 0] = offsets[:-1], offsets[1:]
     starts, ends = bounds.reshape(2, -1)
     kept = (starts < ends) | (starts == END)
-    return Spans(padded(data), starts[kept], ends[kept])
+    return Spans(pad_for_vector_loads(data), starts[kept], ends[kept])
 
 
-def from_words(data: Bytes, offsets: Ints) -> Spans:
+def spans_from_words(data: Bytes, offsets: Ints) -> Spans:
     """A span for each word, and no END."""
     bounds = offsets.astype(np.int32)
-    return Spans(padded(data), bounds[:-1], bounds[1:])
+    return Spans(pad_for_vector_loads(data), bounds[:-1], bounds[1:])
 
 
-def from_bytes(words: Sequence[bytes]) -> Spans:
+def spans_from_bytes(words: Sequence[bytes]) -> Spans:
     """A span for each of these words, and no END."""
-    return from_words(np.frombuffer(b"".join(words), np.uint8), offsets_of([len(word) for word in words]))
+    return spans_from_words(np.frombuffer(b"".join(words), np.uint8), lengths_to_offsets([len(word) for word in words]))
 
 
 def allocate_spans(source: Spans, most: int, size: int | None = None) -> Spans:
@@ -70,7 +70,7 @@ def truncate_spans(spans: Spans, count: int, size: int | None = None) -> Spans:
     return Spans(text, spans.starts[:count], spans.ends[:count], spans.origins)
 
 
-def size_of(spans: Spans) -> int:
+def count_span_bytes(spans: Spans) -> int:
     """The bytes of text in the spans."""
     return int(np.dot(spans.ends - spans.starts, spans.starts >= 0))
 
@@ -88,3 +88,63 @@ def append_span(out: Spans, count: int, start: int, end: int) -> int:
     """Write a span at the index `count`, and return the new count."""
     out.starts[count], out.ends[count] = start, end
     return count + 1
+
+
+@inline
+def read_char(text: Bytes, at: int) -> tuple[int, int]:
+    """The code point at a position, and the position after it."""
+    first = i64(text[at])
+    if first < 0x80:
+        return first, at + 1
+    second = i64(text[at + 1]) & 0x3F
+    if first < 0xE0:
+        return (first & 0x1F) << 6 | second, at + 2
+    third = i64(text[at + 2]) & 0x3F
+    if first < 0xF0:
+        return (first & 0x0F) << 12 | second << 6 | third, at + 3
+    return (first & 0x07) << 18 | second << 12 | third << 6 | i64(text[at + 3]) & 0x3F, at + 4
+
+
+@inline
+def read_byte_or_char(text: Bytes, at: int, is_byte_level: bool) -> tuple[int, int]:
+    """Read the byte, or else the character, at a position. Return it and the position after it."""
+    return (i64(text[at]), at + 1) if is_byte_level else read_char(text, at)
+
+
+@inline
+def find_previous_char(text: Bytes, at: int) -> int:
+    """Where the character that ends at `at` starts."""
+    at -= 1
+    while text[at] & 0xC0 == 0x80:
+        at -= 1
+    return at
+
+
+@inline
+def find_run_end(classes: Ints, text: Bytes, at: int, end: int, members: int) -> int:
+    """Where the run of characters that are in one of the classes `members` ends."""
+    while at < end:
+        char, after = read_char(text, at)
+        if not classes[char] & members:
+            break
+        at = after
+    return at
+
+
+@inline
+def find_run_start(classes: Ints, text: Bytes, at: int, start: int, members: int) -> int:
+    """Where the run of characters in the classes `members` that ends at `at` starts, but not before `start`."""
+    while at > start and classes[read_char(text, find_previous_char(text, at))[0]] & members:
+        at = find_previous_char(text, at)
+    return at
+
+
+@inline
+def find_gap_end(classes: Ints, text: Bytes, at: int, end: int, members: int) -> int:
+    """Where the run of characters that are in none of the classes `members` ends."""
+    while at < end:
+        char, after = read_char(text, at)
+        if classes[char] & members:
+            break
+        at = after
+    return at

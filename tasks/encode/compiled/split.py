@@ -4,9 +4,17 @@ from itertools import product
 
 import numpy as np
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints
-from tokenmill.tasks.encode.compiled.intrinsics import bit_count, byte_range_mask, highest_bit, low_bit_mask, lowest_bit
-from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.common.arrays import Bools, Bytes, Ints
+from tokenmill.tasks.encode.compiled.kernel import (
+    bit_count,
+    byte_range_mask,
+    highest_bit,
+    i64,
+    inline,
+    kernel,
+    low_bit_mask,
+    lowest_bit,
+)
 from tokenmill.tasks.encode.compiled.regex_matcher import (
     RegexMatcher,
     allocate_visits,
@@ -14,8 +22,15 @@ from tokenmill.tasks.encode.compiled.regex_matcher import (
     find_match_end,
     find_next_match,
 )
-from tokenmill.tasks.encode.compiled.spans import Spans, allocate_spans, append_span, truncate_spans
-from tokenmill.tasks.encode.compiled.utf8 import find_gap_end, find_run_end, read_char
+from tokenmill.tasks.encode.compiled.spans import (
+    Spans,
+    allocate_spans,
+    append_span,
+    find_gap_end,
+    find_run_end,
+    read_char,
+    truncate_spans,
+)
 from tokenmill.tasks.encode.config import SPLIT_PATTERNS
 from tokenmill.tasks.encode.regex.split_rules import GAP, MATCH, Pattern, SplitRule
 from tokenmill.tasks.encode.unicode import (
@@ -82,7 +97,7 @@ def _allocate_word_spans(spans: Spans) -> Spans:
 
 @kernel
 def _split_by_matches(
-    matcher: RegexMatcher, visits: Flags, drops: Flags, joins: Flags, spans: Spans, out: Spans
+    matcher: RegexMatcher, visits: Bools, drops: Bools, joins: Bools, spans: Spans, out: Spans
 ) -> int:
     count = 0
     for span in range(len(spans.starts)):
@@ -111,7 +126,7 @@ def _add_segment(out: Spans, count: int, start: int, end: int, is_dropped: bool,
 
 @kernel
 def _split_vectorized(
-    classes: Ints, pattern: int, matcher: RegexMatcher, visits: Flags, spans: Spans, out: Spans
+    classes: Ints, pattern: int, matcher: RegexMatcher, visits: Bools, spans: Spans, out: Spans
 ) -> int:
     count, text = 0, spans.text
     for span in range(len(spans.starts)):

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.tasks.common.arrays import Bytes, Ints, Tokens
-from tokenmill.tasks.encode.alignment import END, START, UNSURE, WORD
 from tokenmill.tasks.encode.compiled import spans
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.spans import ORIGIN, TOKEN, Spans
-from tokenmill.tasks.encode.config import BYTE_TOKENS, Config, has_byte_level, vocab_of
+from tokenmill.tasks.encode.config import BYTE_TOKENS, TokenizerJson, has_byte_level, read_vocab
+from tokenmill.tasks.encode.protocol import END, START, UNSURE, WORD
 
 ANY_LENGTH = -1  # of the unknown token, which takes what the others leave of its word
 
@@ -25,10 +25,10 @@ class TokenLengths(NamedTuple):
     inside_word: Ints
 
 
-def build_token_lengths(config: Config) -> TokenLengths:
+def build_token_lengths(config: TokenizerJson) -> TokenLengths:
     """Build the table of how many bytes each token of the model stands for."""
-    model, vocab = config["model"], vocab_of({**config, "added_tokens": []})
-    opening = np.zeros(max(vocab_of(config).values()) + 1, np.int32)
+    model, vocab = config["model"], read_vocab({**config, "added_tokens": []})
+    opening = np.zeros(max(read_vocab(config).values()) + 1, np.int32)
     opening[list(vocab.values())] = list(map(len, vocab if has_byte_level(config) else map(str.encode, vocab)))
     if model.get("byte_fallback"):
         # Unigram gives each such byte the offsets of a whole run of unknown characters.

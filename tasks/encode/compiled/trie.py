@@ -1,14 +1,52 @@
-"""A byte trie that finds the longest token starting at a position."""
+"""A byte trie that finds the longest token at a position, and the hash table of pairs that holds its edges."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Bytes, Ints
-from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
-from tokenmill.tasks.encode.compiled.pairs import MISSING, PairMap, empty_pair_map, get_pair, put_pair
-from tokenmill.tasks.encode.compiled.spans import Spans, from_bytes
+from tokenmill.tasks.encode.compiled.kernel import HASH_MULTIPLIER, i64, inline, kernel
+from tokenmill.tasks.encode.compiled.spans import Spans, spans_from_bytes
+
+MISSING = -1
+
+
+class PairMap(NamedTuple):
+    """An open-addressing hash table whose keys are pairs of 32-bit integers."""
+
+    slots: NDArray[np.int64]  # key and value side by side, so that a lookup touches one cache line
+    shift: np.uint64
+
+
+def empty_pair_map(most: int) -> PairMap:
+    """An empty table for up to `most` pairs."""
+    bits = max(2 * most, 2).bit_length()  # under half full, since most lookups are for pairs that are not there
+    return PairMap(np.full((2**bits, 2), MISSING, np.int64), np.uint64(64 - bits))
+
+
+@inline
+def _find_pair_slot(pairs: PairMap, key: int) -> int:
+    slot = i64((np.uint64(key) * HASH_MULTIPLIER) >> pairs.shift)
+    # One test for both ways to stop, since no processor can guess which of them it will be.
+    while min(pairs.slots[slot, 0] ^ key, pairs.slots[slot, 0] + 1) > 0:
+        slot = (slot + 1) & (len(pairs.slots) - 1)
+    return slot
+
+
+@inline
+def get_pair(pairs: PairMap, left: int, right: int) -> int:
+    """The value of a pair, or MISSING."""
+    return i64(pairs.slots[_find_pair_slot(pairs, i64(left) << 32 | i64(right)), 1])
+
+
+@inline
+def put_pair(pairs: PairMap, left: int, right: int, value: int) -> None:
+    """Set the value of a pair."""
+    key = i64(left) << 32 | i64(right)
+    slot = _find_pair_slot(pairs, key)
+    pairs.slots[slot, 0], pairs.slots[slot, 1] = key, value
 
 
 class Trie(NamedTuple):
@@ -20,7 +58,7 @@ class Trie(NamedTuple):
 
 def build_trie(values: Mapping[bytes, int]) -> Trie:
     """Build a trie from each token's bytes and value."""
-    words, numbers = from_bytes(list(values)), np.array(list(values.values()), np.int64)
+    words, numbers = spans_from_bytes(list(values)), np.array(list(values.values()), np.int64)
     # A first build with a node for every byte tells how few nodes the shared prefixes leave.
     nodes = len(words.text)
     for _ in range(2):
@@ -45,13 +83,13 @@ def _insert_tokens(trie: Trie, words: Spans, values: Ints) -> int:
 
 
 @inline
-def child_of(trie: Trie, node: int, byte: int) -> int:
+def get_trie_child(trie: Trie, node: int, byte: int) -> int:
     """The node that this byte leads to, or MISSING."""
     return get_pair(trie.edges, node, byte)
 
 
 @inline
-def value_of(trie: Trie, node: int) -> int:
+def get_trie_value(trie: Trie, node: int) -> int:
     """The value of the token that ends at this node, or MISSING."""
     return i64(trie.values[node])
 
@@ -61,9 +99,9 @@ def find_longest_token(trie: Trie, text: Bytes, start: int, end: int) -> tuple[i
     """The value of the longest token at `start`, or MISSING, and where that token ends."""
     node, value, stop = 0, i64(MISSING), start
     for at in range(start, end):
-        node = child_of(trie, node, text[at])
+        node = get_trie_child(trie, node, text[at])
         if node == MISSING:
             break
-        if value_of(trie, node) != MISSING:
-            value, stop = value_of(trie, node), at + 1
+        if get_trie_value(trie, node) != MISSING:
+            value, stop = get_trie_value(trie, node), at + 1
     return value, stop

@@ -8,9 +8,15 @@ from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Bytes, Ints, Tokens
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
-from tokenmill.tasks.encode.compiled.pairs import MISSING
-from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, child_of, find_longest_token, value_of
-from tokenmill.tasks.encode.compiled.utf8 import read_char
+from tokenmill.tasks.encode.compiled.spans import read_char
+from tokenmill.tasks.encode.compiled.trie import (
+    MISSING,
+    Trie,
+    build_trie,
+    find_longest_token,
+    get_trie_child,
+    get_trie_value,
+)
 from tokenmill.tasks.encode.config import BYTE_TOKENS
 
 UNKNOWN_PENALTY = 10.0  # below the lowest score
@@ -69,10 +75,10 @@ def _find_best_paths(model: UnigramTables, word: Bytes, paths: ViterbiPaths) -> 
     while start < len(word):
         node, after, is_known = 0, read_char(word, start)[1], False
         for at in range(start, len(word)):
-            node = child_of(model.trie, node, word[at])
+            node = get_trie_child(model.trie, node, word[at])
             if node == MISSING:
                 break
-            token = value_of(model.trie, node)
+            token = get_trie_value(model.trie, node)
             if token != MISSING:
                 _update_best_path(paths, start, at + 1, token, model.scores[token])
                 is_known |= at + 1 == after

@@ -8,10 +8,27 @@ from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Bytes, Ints, Tokens
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.encode.compiled.intrinsics import VECTOR_BYTES, copy_vector, load_u64, prefetch, prefetch_all
-from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, inline, kernel
-from tokenmill.tasks.encode.compiled.spans import END, SLACK, TOKEN, Spans, allocate_spans, size_of, truncate_spans
-from tokenmill.tasks.encode.compiled.words import empty_word_table, has_room, number_words
+from tokenmill.tasks.encode.compiled.kernel import (
+    HASH_MULTIPLIER,
+    VECTOR_BYTES,
+    copy_vector,
+    i64,
+    inline,
+    kernel,
+    load_u64,
+    prefetch,
+    prefetch_all,
+)
+from tokenmill.tasks.encode.compiled.spans import (
+    END,
+    SLACK,
+    TOKEN,
+    Spans,
+    allocate_spans,
+    count_span_bytes,
+    truncate_spans,
+)
+from tokenmill.tasks.encode.compiled.words import empty_word_table, has_room, intern_words
 
 # A slot has VECTOR_BYTES. Its first half holds a word's ids. The second holds, from the low end, the word's first 15
 # bytes, its length in 4 bits, and the count of its ids in 4.
@@ -110,7 +127,7 @@ def _hash_hot_word(text: Bytes, start: int, length: int) -> tuple[int, np.uint64
     """A word's slot, and the two halves of its key."""
     head = load_u64(text, start) & KEY_MASKS[length, 0]
     tail = load_u64(text, start + 8) & KEY_MASKS[length, 1] | np.uint64(length) << LENGTH_SHIFT
-    return i64((head + tail + tail) * SPREAD >> np.uint64(64 - SLOT_BITS)), head, tail
+    return i64((head + tail + tail) * HASH_MULTIPLIER >> np.uint64(64 - SLOT_BITS)), head, tail
 
 
 class WordCache:
@@ -141,7 +158,7 @@ class WordCache:
 
     def _encode_missed_words(self, words: Spans) -> tuple[Tokens, Ints]:
         """Encode the new ones among these words. Return the ids of all cached words, and each word's number there."""
-        count, size = len(words.starts), size_of(words)
+        count, size = len(words.starts), count_span_bytes(words)
         if count > self._most_words or size > self._most_ids:
             return WordCache(
                 self._model, self._dtype, max(count, 1), size * self._tokens.ids.itemsize
@@ -152,7 +169,7 @@ class WordCache:
             self._word_count = 0
 
         numbers, old, self._is_consistent = np.empty(count, np.int32), self._word_count, False
-        self._word_count = number_words(self._table, old, words, numbers)
+        self._word_count = intern_words(self._table, old, words, numbers)
         new = slice(old, self._word_count + 1)
         self._model(self._table.text, self._table.offsets[new], Tokens(self._tokens.ids, self._tokens.offsets[new]))
         self._is_consistent = True

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.tasks.common.arrays import Bytes, Ints, Tokens
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
-from tokenmill.tasks.encode.compiled.pairs import MISSING
-from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, find_longest_token
+from tokenmill.tasks.encode.compiled.trie import MISSING, Trie, build_trie, find_longest_token
 
 
 class WordPieceTables(NamedTuple):

@@ -7,9 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Bytes, Ints
-from tokenmill.tasks.encode.compiled.intrinsics import VECTOR_BYTES, copy_vector, load_u64, prefetch
-from tokenmill.tasks.encode.compiled.kernel import SECOND_HASH_MULTIPLIER, SPREAD, i64, inline, kernel, kernel_callable
-from tokenmill.tasks.encode.compiled.spans import SLACK, Spans, from_bytes
+from tokenmill.tasks.encode.compiled.kernel import (
+    HASH_MULTIPLIER,
+    SECOND_HASH_MULTIPLIER,
+    VECTOR_BYTES,
+    copy_vector,
+    i64,
+    inline,
+    kernel,
+    kernel_callable,
+    load_u64,
+    prefetch,
+)
+from tokenmill.tasks.encode.compiled.spans import SLACK, Spans, spans_from_bytes
 
 # A slot is two machine words: a word's first 8 bytes; then, from the low end, its next 4, its length up to 13, and
 # its number + 1. Most words are therefore compared without leaving the slot's cache line.
@@ -48,9 +58,9 @@ def empty_word_table(most_words: int, most_bytes: int) -> WordTable:
 
 def build_word_table(distinct: Sequence[bytes], more_words: int = 0, more_bytes: int = 0) -> WordTable:
     """A table that numbers these words in order, with room for `more_words` and `more_bytes`."""
-    words = from_bytes(distinct)
+    words = spans_from_bytes(distinct)
     table = empty_word_table(len(distinct) + more_words + 1, len(words.text) + more_bytes)
-    number_words(table, 0, words, np.empty(len(distinct), np.int32))
+    intern_words(table, 0, words, np.empty(len(distinct), np.int32))
     return table
 
 
@@ -60,7 +70,7 @@ def has_room(table: WordTable, known: int, words: int, size: int) -> bool:
     return known + words < len(table.offsets) and int(table.offsets[known]) + size + SLACK <= len(table.text)
 
 
-def number_words(table: WordTable, known: int, words: Spans, numbers: Ints) -> int:
+def intern_words(table: WordTable, known: int, words: Spans, numbers: Ints) -> int:
     """Fill `numbers`, and return how many words the table now knows. The caller has checked that they fit.
 
     A span that is no word keeps its mark as its number.
@@ -105,7 +115,7 @@ def _intern_words(table: WordTable, known: int, words: Spans, numbers: Ints, key
 
 
 @inline
-def number_word(table: WordTable, known: int, text: Bytes, start: int, length: int) -> int:
+def intern_word(table: WordTable, known: int, text: Bytes, start: int, length: int) -> int:
     """The word's number. A new word is added, and gets the number `known`."""
     return _find_or_add_word(table, known, _find_home_slot(table, text, start, length), text, start, length)
 
@@ -151,7 +161,7 @@ def _make_word_key(text: Bytes, start: int, length: int) -> tuple[np.uint64, np.
 
 @inline
 def _hash_word_key(head: np.uint64, tail: np.uint64) -> np.uint64:
-    return (head ^ tail * SECOND_HASH_MULTIPLIER) * SPREAD
+    return (head ^ tail * SECOND_HASH_MULTIPLIER) * HASH_MULTIPLIER
 
 
 @inline

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Regex, normalizers
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints
+from tokenmill.tasks.common.arrays import Bools, Bytes, Ints
 from tokenmill.tasks.encode.regex.parse import (
     Alternation,
     CharSet,
@@ -51,7 +51,7 @@ class CharClasses(NamedTuple):
 
     starts: Ints
     numbers: Ints  # by range
-    members: dict[str, Flags]  # for each set, by class
+    members: dict[str, Bools]  # for each set, by class
 
     @property
     def size(self) -> int:
@@ -100,7 +100,7 @@ class Automaton(NamedTuple):
 
     classes: CharClasses
     next_states: Ints  # the state after that character
-    matches: Flags  # whether a match ends before that character
+    matches: Bools  # whether a match ends before that character
 
 
 def build_automaton(tree: Node) -> Automaton:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.encode.config import SPLIT_PATTERNS, Config
+from tokenmill.tasks.encode.config import SPLIT_PATTERNS, TokenizerJson
 from tokenmill.tasks.encode.regex.automaton import (
     DEAD,
     DIGIT_SET,
@@ -80,13 +80,13 @@ def _segment_kinds(*, may_match: bool | np.bool_, must_match: bool | np.bool_) -
 GPT2_RULE = SplitRule(Pattern("Regex", SPLIT_PATTERNS["gpt2"]))
 
 
-def read_step_pattern(step: Config) -> Pattern:
+def read_step_pattern(step: TokenizerJson) -> Pattern:
     """The pattern of a `Split` or a `Replace`."""
     [(kind, source)] = step["pattern"].items()
     return Pattern(kind, source)
 
 
-def build_split_rule(step: Config) -> SplitRule | None:
+def build_split_rule(step: TokenizerJson) -> SplitRule | None:
     """The rule of a pre-tokenizer that does nothing but split by a pattern, or None for any other."""
     match step["type"]:
         case "Split":

@@ -19,12 +19,12 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import WORKING_BYTES, TaskMemory
 from tokenmill.tasks.common.units import format_bytes
 from tokenmill.tasks.io.files import BLOCK_BYTES, File, is_local, is_storage_failure, storage_errors
-from tokenmill.tasks.sources.batches import raw_batches_of_arrow
-from tokenmill.tasks.sources.cells import plain_type
+from tokenmill.tasks.sources.batches import arrow_to_raw_batches
+from tokenmill.tasks.sources.cells import canonical_arrow_type
 from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES
-from tokenmill.tasks.sources.objects import arrow_fields
+from tokenmill.tasks.sources.objects import arrow_field_types
 from tokenmill.tasks.sources.partition import Piece, RawBatch
-from tokenmill.tasks.sources.protocol import Head
+from tokenmill.tasks.sources.protocol import FileHead
 from tokenmill.tasks.sources.protocol import locate_rows as locate
 from tokenmill.tasks.sources.request import ReadRequest
 
@@ -43,7 +43,7 @@ BLOCKS = 2, 3  # fields of the footer: where the dictionaries and the batches ar
 RECORD_BATCH = 3  # a header's type
 
 
-class Message(NamedTuple):
+class IpcMessage(NamedTuple):
     """Where one message lies in the file, and how many rows it has."""
 
     start: int
@@ -52,22 +52,22 @@ class Message(NamedTuple):
     packed_at: Sequence[int] = ()  # where its compressed buffers start, each with its unpacked length
 
 
-class Contents(NamedTuple):
+class IpcLayout(NamedTuple):
     """A file's schema, and the range of bytes that holds its other messages."""
 
     schema: bytes  # as the first message of a stream
     start: int  # of the other messages
     end: int
-    dictionaries: Sequence[Message] = ()  # those that a footer lists, which may lie after the batches
+    dictionaries: Sequence[IpcMessage] = ()  # those that a footer lists, which may lie after the batches
 
 
-def contents_of(handle: IO[bytes], size: int) -> Contents:
+def read_ipc_layout(handle: IO[bytes], size: int) -> IpcLayout:
     """Find a file's schema and messages. It is either a stream, or a stream between a magic word and a footer."""
     handle.seek(0)
     if handle.read(len(FILE_MAGIC)) != FILE_MAGIC:
-        start = next(scan_messages(handle, 0, size), Message(0, 0)).end
+        start = next(scan_messages(handle, 0, size), IpcMessage(0, 0)).end
         handle.seek(0)
-        return Contents(handle.read(start), start, size)
+        return IpcLayout(handle.read(start), start, size)
     handle.seek(size - 10)
     length, magic = struct.unpack("<i6s", handle.read(10))
     if magic != FILE_MAGIC or not 0 < length <= min(size - 10, LONGEST_METADATA_BYTES):
@@ -77,7 +77,7 @@ def contents_of(handle: IO[bytes], size: int) -> Contents:
     pa.ipc.open_file(FILE_MAGIC + bytes(2) + tail)  # it verifies the footer, where damage could pass for no batches
     footer = _Table(tail, 0)
     dictionaries, batches = (
-        [Message(at, at + head + body) for at, head, body in footer.items(field, "qi4xq")] for field in BLOCKS
+        [IpcMessage(at, at + head + body) for at, head, body in footer.items(field, "qi4xq")] for field in BLOCKS
     )
     blocks = sorted(dictionaries + batches)
     bounds = [8, *(at for block in blocks for at in (block.start, block.end)), end]
@@ -88,10 +88,10 @@ def contents_of(handle: IO[bytes], size: int) -> Contents:
     schema = handle.read(min(start - 8, LONGEST_METADATA_BYTES))
     if (message := schema.lstrip(b"\0")).startswith(CONTINUATION):
         schema = message[8:][: int.from_bytes(message[4:8], "little")]  # Polars writes it with no such prefix
-    return Contents(CONTINUATION + struct.pack("<i", len(schema)) + schema, start, end, dictionaries)
+    return IpcLayout(CONTINUATION + struct.pack("<i", len(schema)) + schema, start, end, dictionaries)
 
 
-def scan_messages(handle: IO[bytes], at: int, end: int) -> Iterator[Message]:
+def scan_messages(handle: IO[bytes], at: int, end: int) -> Iterator[IpcMessage]:
     """The messages from `at` up to `end`. Raises ValueError if one is damaged or cut off."""
     while at < end:
         handle.seek(at)
@@ -113,10 +113,10 @@ def scan_messages(handle: IO[bytes], at: int, end: int) -> Iterator[Message]:
         start, at = at, body + max(message.number(BODY_LENGTH, "q"), 0)
         if at > end:
             raise ValueError(f"the message at byte {start} is cut off")
-        yield Message(start, at, rows, packed_at)
+        yield IpcMessage(start, at, rows, packed_at)
 
 
-def unpacked_bytes(handle: IO[bytes], message: Message) -> int:
+def unpacked_bytes(handle: IO[bytes], message: IpcMessage) -> int:
     """The size of a message's compressed buffers once they are decompressed, or 0 if it has none."""
     total = 0
     for at in message.packed_at:
@@ -158,7 +158,7 @@ class _Stream:
     closed = False
 
     def __init__(
-        self, file: File, handle: IO[bytes], schema: bytes, messages: Iterable[Message], memory: TaskMemory
+        self, file: File, handle: IO[bytes], schema: bytes, messages: Iterable[IpcMessage], memory: TaskMemory
     ) -> None:
         self._handle, self._messages, self._memory = handle, iter(messages), memory
         is_on_disk = is_local(file.url) and not file.member
@@ -188,7 +188,7 @@ class _Stream:
 
 
 @contextmanager
-def _opened(file: File, block_bytes: int) -> Iterator[tuple[IO[bytes], Contents]]:
+def _opened(file: File, block_bytes: int) -> Iterator[tuple[IO[bytes], IpcLayout]]:
     with storage_errors(file.url), file.open(block_bytes) as raw:
         handle = file.observe(raw)
         if handle.read(len(FEATHER_1_MAGIC)) == FEATHER_1_MAGIC:
@@ -197,7 +197,7 @@ def _opened(file: File, block_bytes: int) -> Iterator[tuple[IO[bytes], Contents]
                 "Convert it with pyarrow.feather: write_feather(read_table(OLD), NEW).",
             )
         try:
-            yield handle, contents_of(handle, file.size)
+            yield handle, read_ipc_layout(handle, file.size)
         except InputError:
             raise
         except (ValueError, OverflowError, OSError, struct.error, pa.ArrowException) as error:
@@ -206,10 +206,10 @@ def _opened(file: File, block_bytes: int) -> Iterator[tuple[IO[bytes], Contents]
             raise InputError(f"{file.path} is not a whole Arrow IPC file: {error}.", "Fetch it again.") from None
 
 
-def head(file: File, request: ReadRequest) -> Head:
+def head(file: File, request: ReadRequest) -> FileHead:
     """The columns of the file's schema."""
     with _opened(file, PEEK_BYTES) as (_, contents):
-        return Head(arrow_fields(pa.ipc.open_stream(contents.schema).schema))
+        return FileHead(arrow_field_types(pa.ipc.open_stream(contents.schema).schema))
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
@@ -235,21 +235,21 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
     """The wanted columns of the piece's record batches."""
     with _opened(piece.file, BLOCK_BYTES) as (handle, contents):
         schema = pa.ipc.open_stream(contents.schema).schema
-        request.require_columns(piece.file.path, arrow_fields(schema))
+        request.require_columns(piece.file.path, arrow_field_types(schema))
         wanted = [
             at
             for at, field in enumerate(schema)
             if request.reads(field.name, field.type)
-            or (plain_type(field.type) == pa.string() and request.inspects(field.name))
+            or (canonical_arrow_type(field.type) == pa.string() and request.inspects(field.name))
         ]
         rows_before, dictionaries = piece.keys or (0, ())
         start, end = piece.start or contents.start, piece.end or contents.end
-        first = contents.dictionaries or list(starmap(Message, dictionaries))
+        first = contents.dictionaries or list(starmap(IpcMessage, dictionaries))
         messages = chain(first, (message for message in scan_messages(handle, start, end) if message not in first))
         stream = _Stream(piece.file, handle, contents.schema, messages, memory)
         batches = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False))
         checked = map(partial(_checked, stream), batches)
-        for rows in raw_batches_of_arrow(checked, request, rows_before, lambda _: stream.at - start):
+        for rows in arrow_to_raw_batches(checked, request, rows_before, lambda _: stream.at - start):
             yield rows
             stream.forget()
 

@@ -7,7 +7,7 @@ from typing import IO, NamedTuple
 
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import KiB, MiB
-from tokenmill.tasks.io.compression import DECOMPRESSION_ERRORS, MAGIC_BYTES, decompressing, detect_compression
+from tokenmill.tasks.io.compression import DECOMPRESSION_ERRORS, MAGIC_BYTES, detect_compression, open_decompressed
 from tokenmill.tasks.io.files import BLOCK_BYTES, File, storage_errors
 from tokenmill.tasks.io.members import KEPT_BYTES
 from tokenmill.tasks.sources.partition import BATCH_BYTES, Piece
@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
     done_bytes: int  # of the file, since the start of the range
 
 
-def is_plain(file: File, request: ReadRequest) -> bool:
+def is_seekable_utf8(file: File, request: ReadRequest) -> bool:
     """Whether the file is UTF-8 as it lies, so that reading can start anywhere."""
     return file.can_seek and is_utf8(file, request)
 
@@ -39,7 +39,7 @@ def is_utf8(file: File, request: ReadRequest) -> bool:
     """Whether the file's bytes are its text, with no compression of its own and no other encoding."""
     with storage_errors(file.url), file.open(PEEK_BYTES) as handle:
         head = handle.read(PEEK_BYTES)
-    return not detect_compression(head) and _encoding_of(file, head, request)[0] == "utf-8"
+    return not detect_compression(head) and _find_encoding(file, head, request)[0] == "utf-8"
 
 
 def peek(file: File, request: ReadRequest) -> bytes:
@@ -105,7 +105,7 @@ def byte_before(piece: Piece, request: ReadRequest) -> bytes:
 def _decoded(file: File, request: ReadRequest, handle: IO[bytes], size: int) -> Iterator[Chunk]:
     blocks = _decompressed(file, handle, size)
     data = next(blocks, b"")
-    encoding, offset = _encoding_of(file, data, request)
+    encoding, offset = _find_encoding(file, data, request)
     decoder = None if encoding == "utf-8" else _make_decoder(encoding)
     data = data[offset:]
     while data:
@@ -122,7 +122,7 @@ def _decompressed(file: File, handle: IO[bytes], size: int) -> Iterator[bytes]:
     compression, offset = detect_compression(handle.read(MAGIC_BYTES)), 0
     handle.seek(0)
     try:
-        with decompressing(handle, compression, partial(storage_errors, file.url)) as stream:
+        with open_decompressed(handle, compression, partial(storage_errors, file.url)) as stream:
             while True:
                 data = stream.read(size)
                 if file.on_read:
@@ -144,7 +144,7 @@ def _decompressed(file: File, handle: IO[bytes], size: int) -> Iterator[bytes]:
         ) from None
 
 
-def _encoding_of(file: File, head: bytes, request: ReadRequest) -> tuple[str, int]:
+def _find_encoding(file: File, head: bytes, request: ReadRequest) -> tuple[str, int]:
     """The encoding, and the length of the byte order mark."""
     for name, mark in BYTE_ORDER_MARKS.items():
         if head.startswith(mark):

@@ -12,23 +12,23 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.errors import Fault, InputError
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import MiB, plural
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.sources.cells import NOT_UNICODE
 from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, locate, read_chunks, read_piece_chunks
-from tokenmill.tasks.sources.formats.frames import Frame, read_frames, split_by_seeking
-from tokenmill.tasks.sources.formats.text import ParagraphEnds
+from tokenmill.tasks.sources.formats.frames import RecordFrame, read_frames, split_by_seeking
+from tokenmill.tasks.sources.formats.text import ParagraphEndScanner
 from tokenmill.tasks.sources.partition import Piece, RawBatch
-from tokenmill.tasks.sources.protocol import Head
+from tokenmill.tasks.sources.protocol import FileHead
 from tokenmill.tasks.sources.request import ReadRequest
 
 __all__ = ["head", "locate", "read", "split"]
 
 COST = 40  # a short cell is a Python string of its own
 LONGEST_SENTENCE_BYTES = 1 * MiB
-TOO_LONG = "no blank line ends the sentence within 1 MiB. Put a blank line after each sentence"
+TOO_LONG = Fault("no blank line ends the sentence within 1 MiB", "Put a blank line after each sentence")
 SUSPECT_WORDS = 1000  # in one sentence
 TEXT, SENTENCE_ID = "text", "idx"
 METADATA = re.compile(r"# *(text|sent_id) *= ?(.*)")
@@ -54,7 +54,7 @@ SPACES = re.compile("[ \t]+")  # and no others: a word may hold a no-break space
 
 
 @dataclass(frozen=True)
-class Layout:
+class ConllLayout:
     """How the lines of a file are cut into cells, and what those are called."""
 
     names: tuple[str, ...]
@@ -88,7 +88,7 @@ class Layout:
         return starts_sentence and line.startswith("# ") and not is_label
 
 
-def find_layout(file: File, request: ReadRequest) -> Layout | None:
+def find_layout(file: File, request: ReadRequest) -> ConllLayout | None:
     """The layout that the file's first words show. None for a file with no words."""
     declared: tuple[str, ...] = ()
     for number, chunk in enumerate(read_chunks(file, request, size=PEEK_BYTES)):
@@ -114,11 +114,11 @@ def _cells_of(line: str, *, has_tabs: bool) -> list[str]:
     return SPACES.split(line.strip(" \t"))
 
 
-def _layout_of(lines: list[str], given_names: tuple[str, ...]) -> Layout:
+def _layout_of(lines: list[str], given_names: tuple[str, ...]) -> ConllLayout:
     filled = [line for line in lines if line.strip(" \t")]
     has_tabs = 2 * sum("\t" in line and not ALIGNED.search(line) for line in map(str.strip, filled)) >= len(filled)
     is_header = HEADER.fullmatch(filled[0].strip()) or filled[0].lower().split() == [*map(str.lower, given_names)]
-    layout = Layout(given_names, has_tabs, header=filled[0] if is_header else None)
+    layout = ConllLayout(given_names, has_tabs, header=filled[0] if is_header else None)
     rows: list[tuple[int, list[str]]] = []  # each word's place in its sentence, and its cells
     place = 0
     for line in lines:
@@ -186,24 +186,24 @@ class _Sentence:
     position: int  # of its first line, or of its faulty one
     cells: list[str] = field(default_factory=list)  # of all its words, back to back
     metadata: dict[str, str] = field(default_factory=dict)
-    fault: str | None = None
+    fault: Fault | None = None
 
 
-def head(file: File, request: ReadRequest) -> Head:
+def head(file: File, request: ReadRequest) -> FileHead:
     """The file's columns as lists, and each sentence's text."""
     if not (layout := find_layout(file, request)):
-        return Head(None)
+        return FileHead(None)
     notes = []
     if layout.header:
         notes.append(f"{file.path}: left out the line {layout.header!r:.60}, which names the columns.")
     if layout.longest_sentence > SUSPECT_WORDS:
         notes.append(f"{file.path} has over {SUSPECT_WORDS:,} words in a row with no blank line, read as one sentence.")
-    return Head(_check_columns(file, request, layout), tuple(notes))
+    return FileHead(_check_columns(file, request, layout), tuple(notes))
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
     """Split the file between sentences, into pieces of about `size` bytes."""
-    return split_by_seeking(file, request, size, lambda: ParagraphEnds(at_line_start=False))
+    return split_by_seeking(file, request, size, lambda: ParagraphEndScanner(at_line_start=False))
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
@@ -211,12 +211,12 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
     if layout := find_layout(piece.file, request):
         types = _check_columns(piece.file, request, layout)
         wanted = {name: types[name] for name in request.wanted(types) if name in types}
-        chunks, scanner = read_piece_chunks(piece, request), ParagraphEnds(at_line_start=True)
+        chunks, scanner = read_piece_chunks(piece, request), ParagraphEndScanner(at_line_start=True)
         frames = read_frames(chunks, scanner, memory, COST, LONGEST_SENTENCE_BYTES)
         yield from map(partial(_to_batch, layout, wanted), frames)
 
 
-def _check_columns(file: File, request: ReadRequest, layout: Layout) -> dict[str, pa.DataType]:
+def _check_columns(file: File, request: ReadRequest, layout: ConllLayout) -> dict[str, pa.DataType]:
     """The types of the file's columns. Raises InputError if it lacks a wanted one."""
     if len(set(layout.names)) < len(layout.names):
         raise InputError(f"{file.path} would have two columns of one name.", "Give each its own with --column-names.")
@@ -228,7 +228,7 @@ def _check_columns(file: File, request: ReadRequest, layout: Layout) -> dict[str
     return types
 
 
-def _to_batch(layout: Layout, wanted: dict[str, pa.DataType], frame: Frame) -> RawBatch:
+def _to_batch(layout: ConllLayout, wanted: dict[str, pa.DataType], frame: RecordFrame) -> RawBatch:
     if frame.faults:
         sentences = [_Sentence(int(frame.positions[0]), fault=TOO_LONG)]
     else:
@@ -242,7 +242,7 @@ def _to_batch(layout: Layout, wanted: dict[str, pa.DataType], frame: Frame) -> R
     return RawBatch(columns, np.array([sentence.position for sentence in sentences]), frame.done_bytes, faults)
 
 
-def _get_value(layout: Layout, sentence: _Sentence, name: str) -> list[str] | str | None:
+def _get_value(layout: ConllLayout, sentence: _Sentence, name: str) -> list[str] | str | None:
     if name in layout.names:
         return sentence.cells[layout.names.index(name) :: len(layout.names)]
     if name == SENTENCE_ID:
@@ -250,7 +250,7 @@ def _get_value(layout: Layout, sentence: _Sentence, name: str) -> list[str] | st
     return sentence.metadata.get(TEXT) or " ".join(sentence.cells[layout.names.index(TOKENS) :: len(layout.names)])
 
 
-def _parse_sentences(layout: Layout, text: bytes, position: int) -> Iterator[_Sentence]:
+def _parse_sentences(layout: ConllLayout, text: bytes, position: int) -> Iterator[_Sentence]:
     """The sentences of some whole paragraphs. One that has only comments has no cells."""
     sentence, width = _Sentence(position), len(layout.names)
     for raw in text.split(b"\n" if b"\n" in text else b"\r"):
@@ -264,7 +264,7 @@ def _parse_sentences(layout: Layout, text: bytes, position: int) -> Iterator[_Se
             yield sentence
             sentence = _Sentence(position)
         elif not line.isascii() and UNDECODED.search(line):
-            fault = f"the line {NOT_UNICODE}"
+            fault = NOT_UNICODE.about("the line")
         elif line[0] == "#" and layout.is_comment(line, starts_sentence=not sentence.cells):
             if found := METADATA.match(line):
                 sentence.metadata[found[1]] = found[2].strip(" \t")
@@ -277,6 +277,6 @@ def _parse_sentences(layout: Layout, text: bytes, position: int) -> Iterator[_Se
     yield sentence
 
 
-def _describe_misfit(layout: Layout, line: str, count: int) -> str:
+def _describe_misfit(layout: ConllLayout, line: str, count: int) -> Fault:
     remedy = "Put a tab between its cells" if layout.has_tabs else "Fix it, and use tabs if a word holds a space"
-    return f"the line {line!r:.60} has {plural(count, 'cell')} for {plural(len(layout.names), 'column')}. {remedy}"
+    return Fault(f"the line {line!r:.60} has {plural(count, 'cell')} for {plural(len(layout.names), 'column')}", remedy)

@@ -17,16 +17,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from tokenmill.tasks.common.arrays import without_validity
-from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.arrays import drop_null_bitmap
+from tokenmill.tasks.common.errors import Fault, InputError
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import KiB, plural
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.sources.formats.chunks import Chunk, is_plain, locate, read_chunks, read_piece_chunks
-from tokenmill.tasks.sources.formats.csv_layout import HEADER_BYTES, QUOTE, Dialect, Header, RowEnds, read_header
-from tokenmill.tasks.sources.formats.frames import Frame, read_frames, split_by_scanning
+from tokenmill.tasks.sources.formats.chunks import Chunk, is_seekable_utf8, locate, read_chunks, read_piece_chunks
+from tokenmill.tasks.sources.formats.csv_layout import HEADER_BYTES, QUOTE, Dialect, Header, RowEndScanner, read_header
+from tokenmill.tasks.sources.formats.frames import RecordFrame, read_frames, split_by_scanning
 from tokenmill.tasks.sources.partition import BLANK, Piece, RawBatch
-from tokenmill.tasks.sources.protocol import Head
+from tokenmill.tasks.sources.protocol import FileHead
 from tokenmill.tasks.sources.request import ReadRequest
 
 __all__ = ["head", "locate", "read", "split"]
@@ -41,24 +41,24 @@ LONGEST_TABLE_IN_A_CELL = 20  # in lines, in a file whose other cells show that 
 DIGIT = re.compile(rb"\d")
 
 
-def head(file: File, request: ReadRequest) -> Head:
+def head(file: File, request: ReadRequest) -> FileHead:
     """The columns that the header names, all as strings."""
     if not (header := read_header(file, request)):
-        return Head(None)
+        return FileHead(None)
     notes = [f"{file.path}: left out {plural(header.titles, 'row')} above the header."] if header.titles else []
     if len(header.names) > 1 and TOTAL_ROW.fullmatch(last := _last_line(file, request)):
-        notes.append(describe_total(file, last.decode()))
-    return Head(dict.fromkeys([*header.names, *header.indexes], pa.string()), tuple(notes))
+        notes.append(total_row_warning(file, last.decode()))
+    return FileHead(dict.fromkeys([*header.names, *header.indexes], pa.string()), tuple(notes))
 
 
-def describe_total(file: File, row: str) -> str:
+def total_row_warning(file: File, row: str) -> str:
     """The warning for a last row that looks like a spreadsheet's sum."""
     return f"{file.path} ends with {row!r:.60}, which is read as a record. Delete it if it is a sum."
 
 
 def _last_line(file: File, request: ReadRequest) -> bytes:
     """The last line with text in it, or nothing if it would take a pass over a large file to find it."""
-    if file.size > TAIL_BYTES and not is_plain(file, request):
+    if file.size > TAIL_BYTES and not is_seekable_utf8(file, request):
         return b""
     start = max(file.size - TAIL_BYTES, 0)
     chunks = read_chunks(file, request, start, size=HEADER_BYTES)
@@ -73,7 +73,7 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
     """
     if not (header := read_header(file, request)):
         return iter([Piece(file, file.size)])
-    return split_by_scanning(file, request, size, RowEnds(header.dialect))
+    return split_by_scanning(file, request, size, RowEndScanner(header.dialect))
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
@@ -81,16 +81,14 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
     if header := read_header(piece.file, request):
         chunks = read_piece_chunks(piece, request)
         yield from map(
-            partial(_rows, piece, request, header), read_frames(chunks, RowEnds(header.dialect), memory, COST)
+            partial(_rows, piece, request, header), read_frames(chunks, RowEndScanner(header.dialect), memory, COST)
         )
 
 
-def _rows(piece: Piece, request: ReadRequest, header: Header, frame: Frame) -> RawBatch:
+def _rows(piece: Piece, request: ReadRequest, header: Header, frame: RecordFrame) -> RawBatch:
     def refusal(position: int, cause: str, remedy: str) -> InputError:
         # Skipping this record would take with it every row that its quote has swallowed.
-        return InputError(
-            f"{cause}.", f"{remedy}.", place=f"{piece.file.path}, {locate(piece, request, [position])[0]}"
-        )
+        return Fault(cause, remedy).as_error(f"{piece.file.path}, {locate(piece, request, [position])[0]}")
 
     close = "Close the quote, or pass --no-quotes if this file does not quote its cells"
     if frame.faults:
@@ -116,7 +114,7 @@ def _rows(piece: Piece, request: ReadRequest, header: Header, frame: Frame) -> R
             if newline in record.rstrip(b"\r\n"):
                 cause = "a quote opens here and is not closed at the end of a cell"
                 raise refusal(positions[row], cause, _remedy(record, dialect, close)) from None
-            cells, faults[row] = [], _cause(error, record, dialect)
+            cells, faults[row] = [], _parse_fault(error, record, dialect)
         is_misfit = len(cells) != width and (len(cells) < width or any(cells[width:]))
         if is_misfit and looks_like_rows(record, dialect, width):
             raise refusal(positions[row], _swallowing(record.count(newline, 0, -1)), _remedy(record, dialect, close))
@@ -137,22 +135,22 @@ def _remedy(record: bytes, dialect: Dialect, usual: str) -> str:
     return BACKSLASH_REMEDY if b'\\"' in record and dialect.quotes and not dialect.backslashes else usual
 
 
-def _cause(error: csv.Error, record: bytes, dialect: Dialect) -> str:
+def _parse_fault(error: csv.Error, record: bytes, dialect: Dialect) -> Fault:
     if "new-line" in str(error):
-        return "a cell that is not quoted holds a carriage return. Quote the cell"
+        return Fault("a cell that is not quoted holds a carriage return", "Quote the cell")
     remedy = _remedy(record, dialect, "Fix it, or pass --no-quotes if this file does not quote")
-    return f"a quote is not closed at the end of its cell. {remedy}"
+    return Fault("a quote is not closed at the end of its cell", remedy)
 
 
-def _wrong_width(cells: list[str], header: Header, record: bytes) -> str:
+def _wrong_width(cells: list[str], header: Header, record: bytes) -> Fault:
     opening = "Name every column, or quote" if header.origin == "--column-names" else "Quote"
     usual = f"{opening} the cells that hold {header.dialect.delimiter!r} or a line break, or pass the right --delimiter"
     remedy = _remedy(record, header.dialect, usual)
-    return f"the row has {plural(len(cells), 'cell')}, but {header.origin} has {len(header.names)}. {remedy}"
+    return Fault(f"the row has {plural(len(cells), 'cell')}, but {header.origin} has {len(header.names)}", remedy)
 
 
 def _parse_with_arrow(
-    rows: Frame, dialect: Dialect, width: int, indexes: Mapping[str, int]
+    rows: RecordFrame, dialect: Dialect, width: int, indexes: Mapping[str, int]
 ) -> dict[str, pa.Array] | None:
     """The cells at these indexes of each row, as undecoded bytes. None if a row is at all unusual."""
     if dialect.spaced or dialect.backslashes or dialect.newline != "\n":
@@ -179,7 +177,7 @@ def _parse_with_arrow(
         )
         [batch] = table.to_batches()
         if len(batch) == len(rows.positions):  # a carriage return would end a row too
-            return {name: without_validity(batch[names[index]]) for name, index in indexes.items()}
+            return {name: drop_null_bitmap(batch[names[index]]) for name, index in indexes.items()}
     return None
 
 
@@ -195,7 +193,7 @@ def is_strictly_quoted(block: bytes, delimiter: str) -> bool:
     )
 
 
-def find_stray_quotes(frame: Frame, dialect: Dialect, width: int) -> tuple[int, int] | None:
+def find_stray_quotes(frame: RecordFrame, dialect: Dialect, width: int) -> tuple[int, int] | None:
     """The first record that looks like several rows, and how many lines follow its first. None if none does."""
     text, bounds = frame.text(), frame.bounds()
     if text.count(newline := dialect.newline.encode()) <= len(frame.positions) - (not text.endswith(newline)):

@@ -69,7 +69,7 @@ def _unescaped(escape: re.Match[bytes]) -> bytes:
     return b'""' if escape[1] == b'"' else b"\\"
 
 
-class RowEnds:
+class RowEndScanner:
     """Line ends outside quotes, found without a loop over the text.
 
     An even run of quotes changes nothing. An odd run at the start of a cell opens or closes a quote. An odd run
@@ -177,12 +177,14 @@ def _named_header(file: File, request: ReadRequest, text: bytes, offset: int, di
 
 
 def _with_wanted_columns(file: File, request: ReadRequest, header: Header) -> Header | None:
-    if not (indexes := find_indexes(file, header.names, request.columns)):
+    if not (indexes := find_column_indexes(file, header.names, request.columns)):
         return None
-    return replace(header, indexes=indexes | find_side_indexes(file, header.names, indexes, request))
+    return replace(header, indexes=indexes | find_side_column_indexes(file, header.names, indexes, request))
 
 
-def find_side_indexes(file: File, names: list[str], taken: Mapping[str, int], request: ReadRequest) -> dict[str, int]:
+def find_side_column_indexes(
+    file: File, names: list[str], taken: Mapping[str, int], request: ReadRequest
+) -> dict[str, int]:
     """The places of the columns that are read beside a conversation. Metadata may have one name twice."""
     indexes: dict[str, int] = {}
     for index, name in enumerate(names if request.side else ()):
@@ -191,7 +193,7 @@ def find_side_indexes(file: File, names: list[str], taken: Mapping[str, int], re
             and index not in taken.values()
             and (request.reads if names.count(name) > 1 else request.inspects)(name)
         ):
-            indexes |= find_indexes(file, names, [name]) or {}
+            indexes |= find_column_indexes(file, names, [name]) or {}
     return indexes
 
 
@@ -201,7 +203,7 @@ def _is_spaced(row: bytes, dialect: Dialect) -> bool:
 
 
 def _with_every_column(file: File, header: Header) -> Header:
-    return replace(header, indexes=find_indexes(file, header.names, list(filter(None, header.names))) or {})
+    return replace(header, indexes=find_column_indexes(file, header.names, list(filter(None, header.names))) or {})
 
 
 def _likeness(text: bytes, header: Header) -> tuple[bool, bool, bool, int, int]:
@@ -227,7 +229,7 @@ def _candidates(text: bytes, offset: int, dialect: Dialect) -> Iterator[Header]:
 
 def _first_rows(text: bytes, dialect: Dialect) -> Iterator[tuple[list[str], int, int]]:
     """Each row's cells, without the spaces and quotes around them, and where the row starts and ends."""
-    bounds = [0, *RowEnds(dialect)(text)[:HEADER_ROWS].tolist(), len(text)][: HEADER_ROWS + 1]
+    bounds = [0, *RowEndScanner(dialect)(text)[:HEADER_ROWS].tolist(), len(text)][: HEADER_ROWS + 1]
     for start, end in pairwise(bounds):
         try:
             cells = next(dialect.parse([text[start:end]]))
@@ -237,7 +239,7 @@ def _first_rows(text: bytes, dialect: Dialect) -> Iterator[tuple[list[str], int,
         yield names if any(names) else [], start, end
 
 
-def find_indexes(file: File, names: list[str], wanted: list[str]) -> dict[str, int] | None:
+def find_column_indexes(file: File, names: list[str], wanted: list[str]) -> dict[str, int] | None:
     """The place of each wanted column among the names, in any case if need be. None if one is missing."""
     indexes = {}
     for column in wanted:

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.tasks.common.arrays import Ints
+from tokenmill.tasks.common.errors import Fault
 from tokenmill.tasks.common.memory import TaskMemory, release_free_memory
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.io.range_hash import RangeHash, Span, as_digest
-from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, Chunk, is_plain, read_chunks
+from tokenmill.tasks.io.range_hash import HashedRange, RangeHash, to_hex_digest
+from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, Chunk, is_seekable_utf8, read_chunks
 from tokenmill.tasks.sources.partition import BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Extract, Piece
 from tokenmill.tasks.sources.request import ReadRequest
 
@@ -24,14 +25,14 @@ LONG_RECORD_BYTES = 8 * MiB
 Scanner = Callable[[bytes], Ints]
 
 
-class Frame(NamedTuple):
+class RecordFrame(NamedTuple):
     """A batch of whole records that are not parsed yet, with their line ends and the byte offset of each."""
 
     first: bytes  # it may have begun in an earlier chunk, so it is the only one that can be long
     others: bytes | memoryview  # back to back
     positions: Ints
     done_bytes: int
-    faults: dict[int, str]
+    faults: dict[int, Fault]
 
     def records(self) -> list[bytes]:
         """Each record by itself."""
@@ -49,7 +50,7 @@ class Frame(NamedTuple):
         """Where in `text()` each record starts, and where the last one ends."""
         return np.append(self.positions - self.positions[0], len(self.first) + len(self.others))
 
-    def starting_at(self, position: int) -> "Frame | None":
+    def starting_at(self, position: int) -> "RecordFrame | None":
         """The records from this offset on, or None if there are none."""
         if not (skipped := int(np.searchsorted(self.positions, position))):
             return self
@@ -57,7 +58,7 @@ class Frame(NamedTuple):
         offset = int(self.positions[0]) + len(self.first)
         return _frame(None, bytes(self.others), bounds, offset, self.done_bytes) if len(bounds) > 1 else None
 
-    def emptied(self) -> "Frame":
+    def emptied(self) -> "RecordFrame":
         """The same without the records' bytes, which are of no use once they are parsed."""
         return self._replace(first=b"", others=b"")
 
@@ -101,7 +102,7 @@ class _OpenRecord:
 
 def read_frames(
     chunks: Iterable[Chunk], scanner: Scanner, memory: TaskMemory, cost: int, longest: int | None = None
-) -> Iterator[Frame]:
+) -> Iterator[RecordFrame]:
     """Gather chunks into frames of whole records.
 
     `cost` is the memory that parsing takes for each byte of a record. A record of over `longest` bytes is bad.
@@ -114,7 +115,7 @@ def read_frames(
         ends, reported = scanner(data), record.too_long
         record.add(data[: ends[0]] if len(ends) else data)
         if record.too_long and not reported:
-            yield Frame(b"", b"", np.array([record.position]), done, {0: TOO_LONG})
+            yield RecordFrame(b"", b"", np.array([record.position]), done, {0: TOO_LONG})
         if not len(ends):
             continue
         if not record.too_long:
@@ -126,16 +127,18 @@ def read_frames(
         record = _OpenRecord(offset + int(ends[-1]), memory, cost, longest)
         record.add(data[ends[-1] :])
     if record and record.size and not record.too_long:
-        yield Frame(record.take(), b"", np.array([record.position]), done, {})
+        yield RecordFrame(record.take(), b"", np.array([record.position]), done, {})
 
 
-def _frame(first: _OpenRecord | None, data: bytes, bounds: Ints, offset: int, done_bytes: int) -> Frame:
+def _frame(first: _OpenRecord | None, data: bytes, bounds: Ints, offset: int, done_bytes: int) -> RecordFrame:
     """The records of a chunk between these bounds, after the one that it has closed, if that is given."""
     positions = bounds[:-1] + offset
     if not first:
-        return Frame(data[bounds[0] : bounds[1]], memoryview(data)[bounds[1] : bounds[-1]], positions, done_bytes, {})
+        return RecordFrame(
+            data[bounds[0] : bounds[1]], memoryview(data)[bounds[1] : bounds[-1]], positions, done_bytes, {}
+        )
     others = memoryview(data)[bounds[0] : bounds[-1]]
-    return Frame(first.take(), others, np.append(first.position, positions), done_bytes, {})
+    return RecordFrame(first.take(), others, np.append(first.position, positions), done_bytes, {})
 
 
 def split_by_seeking(file: File, request: ReadRequest, size: int, scanner_of: Callable[[], Scanner]) -> Iterator[Piece]:
@@ -184,7 +187,7 @@ def _pieces(file: File, request: ReadRequest, size: int, cuts: Iterator[int], sc
         yield from _extracted_pieces(file, request, scanner, size, request.extract_to)
         return
     start = 0
-    for cut in cuts if is_plain(file, request) else ():
+    for cut in cuts if is_seekable_utf8(file, request) else ():
         if cut < file.size:
             yield Piece(file, cut - start, start, cut)
             start = cut
@@ -212,7 +215,7 @@ def _extracted_pieces(
             done_bytes += held.size
         end = last.offset + len(last.data)
         copy = File(file.path, name, written, "", Extract.FORMAT, folder.url_of(name), folder.options)
-        span = Span(0, running.position, as_digest(running.value), running.is_done)
+        span = HashedRange(0, running.position, to_hex_digest(running.value), running.is_done)
         extract = Extract(copy, end - written, follows, span)
         held = Piece(file, last.done_bytes - done_bytes, held.end or 0, end, (), extract)
         follows = last.data[-1:]

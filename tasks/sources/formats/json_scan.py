@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import orjson
 
-from tokenmill.tasks.common.arrays import Flags, Ints
+from tokenmill.tasks.common.arrays import Bools, Ints
 from tokenmill.tasks.sources.formats.chunks import Chunk
 
 JsonLayout = Literal["lines", "array", "objects"]
@@ -20,23 +20,23 @@ _IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
 
 
-class Marks(NamedTuple):
+class StructuralChars(NamedTuple):
     """The brackets, commas and quotes of a chunk."""
 
     places: Ints
     steps: Ints  # 1 for a bracket that opens and -1 for one that closes, unless it is in a string
     depths: Ints  # after each
-    is_comma: Flags  # and not in a string
+    is_comma: Bools  # and not in a string
 
 
-class Nesting:
+class DepthTracker:
     """Follows the depth of JSON from one chunk to the next."""
 
     def __init__(self, depth: int) -> None:
         self.depth = depth
         self._in_string = self._escaping = False
 
-    def marks(self, chunk: bytes) -> Marks:
+    def marks(self, chunk: bytes) -> StructuralChars:
         """The marks of the next chunk."""
         # Blank out the escapes that could pass for a quote or for an escape. Offsets stay as they are.
         chunk = (b" " + chunk[1:] if self._escaping else chunk).replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
@@ -48,10 +48,10 @@ class Nesting:
         depths = np.cumsum(steps) + self.depth
         if len(places):
             self._in_string, self.depth = bool(in_string[-1]), int(depths[-1])
-        return Marks(places, steps, depths, (marks == ord(",")) & ~in_string)
+        return StructuralChars(places, steps, depths, (marks == ord(",")) & ~in_string)
 
 
-class ValueEnds(Nesting):
+class ValueEndScanner(DepthTracker):
     """The scanner for an array, or for objects one after another.
 
     In an array, a record ends with the bracket or comma after it. A top-level object ends with its brace.
@@ -70,7 +70,7 @@ class ValueEnds(Nesting):
         return np.asarray(places[ends] + 1)
 
 
-class FieldArrays(Nesting):
+class FieldArrayScanner(DepthTracker):
     """Turns JSON into just the arrays under one dotted key, by putting spaces in place of all else."""
 
     def __init__(self, field: str, *, is_inside: bool = False) -> None:
@@ -79,7 +79,7 @@ class FieldArrays(Nesting):
         self._keys: list[str | None] = [None, *self._path] if is_inside else []  # of the open brackets
         self._before = b""
         self._is_inside = self.has_found = is_inside
-        self._ends = ValueEnds("array", int(is_inside))
+        self._ends = ValueEndScanner("array", int(is_inside))
         self.others: dict[str, None] = {}  # the keys of other arrays, for a message
 
     def blanked(self, chunk: Chunk) -> Chunk:

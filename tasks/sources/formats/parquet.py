@@ -7,17 +7,17 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.tasks.common.arrays import coalesce
+from tokenmill.tasks.common.arrays import coalesce_batches
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import KiB, MiB, format_bytes
 from tokenmill.tasks.io import thrift
 from tokenmill.tasks.io.files import File, is_storage_failure, storage_errors
-from tokenmill.tasks.sources.batches import raw_batches_of_arrow
-from tokenmill.tasks.sources.cells import plain_type
-from tokenmill.tasks.sources.objects import INDEX, arrow_fields
+from tokenmill.tasks.sources.batches import arrow_to_raw_batches
+from tokenmill.tasks.sources.cells import canonical_arrow_type
+from tokenmill.tasks.sources.objects import INDEX, arrow_field_types
 from tokenmill.tasks.sources.partition import BATCH_BYTES, Piece, RawBatch
-from tokenmill.tasks.sources.protocol import Head
+from tokenmill.tasks.sources.protocol import FileHead
 from tokenmill.tasks.sources.protocol import locate_rows as locate
 from tokenmill.tasks.sources.request import ReadRequest
 
@@ -99,7 +99,7 @@ def _opened(file: File) -> Iterator[tuple[pq.ParquetFile, IO[bytes]]]:
 
 def _wanted(parquet: pq.ParquetFile, request: ReadRequest) -> list[str]:
     """The columns and nested fields to read. An item of a list takes the whole list."""
-    present = arrow_fields(parquet.schema_arrow)
+    present = arrow_field_types(parquet.schema_arrow)
     names = request.wanted({field.name: field.type for field in parquet.schema_arrow})
     return list(dict.fromkeys(name if name in present else INDEX.split(name)[0] for name in names))
 
@@ -110,10 +110,10 @@ def _column_chunks(group: Any, names: Sequence[str]) -> list[Any]:
     return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
 
 
-def head(file: File, request: ReadRequest) -> Head:
+def head(file: File, request: ReadRequest) -> FileHead:
     """The columns of the file's schema."""
     with _opened(file) as (parquet, _):
-        return Head(arrow_fields(parquet.schema_arrow))
+        return FileHead(arrow_field_types(parquet.schema_arrow))
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
@@ -148,25 +148,25 @@ def _byte_range(chunk: Any, file_size: int) -> ByteRange:
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
     """The wanted columns of the piece's row groups."""
     with _opened(piece.file) as (parquet, handle):
-        request.require_columns(piece.file.path, arrow_fields(parquet.schema_arrow))
+        request.require_columns(piece.file.path, arrow_field_types(parquet.schema_arrow))
         counts = [parquet.metadata.row_group(index).num_rows for index in range(parquet.num_row_groups)]
         groups = range(len(counts))[piece.start : piece.end]
 
         def read_columns(names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-            return (batch for group in groups for batch in _batches_of(parquet, handle, group, names, memory))
+            return (batch for group in groups for batch in _read_row_group(parquet, handle, group, names, memory))
 
         # Only its cells tell whether a column of text beside a conversation is metadata, as most are.
-        texts = (field.name for field in parquet.schema_arrow if plain_type(field.type) == pa.string())
+        texts = (field.name for field in parquet.schema_arrow if canonical_arrow_type(field.type) == pa.string())
         unsure = [name for name in texts if request.inspects(name) and not request.reads(name)]
         side = [name for name in unsure if any(request.reads(name, batch[0]) for batch in read_columns([name]))]
         batches = read_columns(_wanted(parquet, request) + side)
         first, count = sum(counts[: piece.start]), max(sum(counts[piece.start : piece.end]), 1)
-        yield from raw_batches_of_arrow(
-            coalesce(batches, BATCH_BYTES), request, first, lambda rows: piece.size * rows // count
+        yield from arrow_to_raw_batches(
+            coalesce_batches(batches, BATCH_BYTES), request, first, lambda rows: piece.size * rows // count
         )
 
 
-def _batches_of(
+def _read_row_group(
     parquet: pq.ParquetFile, handle: IO[bytes], group: int, names: Sequence[str], memory: TaskMemory
 ) -> Iterator[pa.RecordBatch]:
     costs = [page_costs(handle, chunk) for chunk in _column_chunks(parquet.metadata.row_group(group), names)]

@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from tokenmill.tasks.common.arrays import string_buffers, without_validity
+from tokenmill.tasks.common.arrays import drop_null_bitmap, string_buffers
 from tokenmill.tasks.common.units import KiB
-from tokenmill.tasks.sources.formats.frames import Frame
+from tokenmill.tasks.sources.formats.frames import RecordFrame
 from tokenmill.tasks.sources.partition import BATCH_BYTES
 
 QUICK_COST = 3  # for each byte of a long record: itself, and its decoded string while that grows
@@ -32,13 +32,13 @@ STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 PART = re.compile(rb"(?:[^\\]{1,1000}+[\x80-\xbf]*+|\\u[dD][89abAB]..\\u....|\\u....|\\.){1,1000}+", re.DOTALL)
 
 
-def parse_json(lines: Frame, names: Sequence[str]) -> dict[str, pa.Array] | None:
+def parse_json(lines: RecordFrame, names: Sequence[str]) -> dict[str, pa.Array] | None:
     """These top-level fields of each line. None if any is null, or if a line is at all unusual."""
     if not _look_like_objects(lines):
         return None
     with suppress(ValueError, pa.ArrowException):
-        first, long_strings = take_long_strings(lines.first)
-        schema = pa.schema(_type_of(orjson.loads(first[:BATCH_BYTES]), count()))
+        first, long_strings = extract_long_strings(lines.first)
+        schema = pa.schema(_arrow_type(orjson.loads(first[:BATCH_BYTES]), count()))
         if not all(name in schema.names and schema.field(name).type in EXACT_TYPES for name in names):
             return None
         block = first + lines.others
@@ -50,11 +50,11 @@ def parse_json(lines: Frame, names: Sequence[str]) -> dict[str, pa.Array] | None
         [batch] = table.to_batches()
         has_nulls = any(batch[name].null_count for name in names)
         if len(batch) == len(lines.positions) and not has_nulls and all(map(_is_valid, batch.columns)):
-            return {name: put_back(without_validity(batch[name]), long_strings) for name in names}
+            return {name: restore_long_string(drop_null_bitmap(batch[name]), long_strings) for name in names}
     return None
 
 
-def _look_like_objects(lines: Frame) -> bool:
+def _look_like_objects(lines: RecordFrame) -> bool:
     """No JSON value goes on from one such line to the next. So if there are as many values as lines, each has one."""
     if not (lines.first.startswith(b"{") and lines.first.endswith((b"}\n", b"}\r\n"))):
         return False
@@ -65,14 +65,14 @@ def _look_like_objects(lines: Frame) -> bool:
     return bool((data[last - (data[last] == ord("\r"))] == ord("}")).all())
 
 
-def _type_of(value: Any, fields: Iterator[int]) -> pa.DataType:
+def _arrow_type(value: Any, fields: Iterator[int]) -> pa.DataType:
     """The value's Arrow type. `fields` counts the fields met so far, and past MOST_FIELDS this raises ValueError."""
     if next(fields) > MOST_FIELDS:
         raise ValueError
     if isinstance(value, dict):
-        return pa.struct({name: _type_of(item, fields) for name, item in value.items()})
+        return pa.struct({name: _arrow_type(item, fields) for name, item in value.items()})
     if isinstance(value, list):
-        return pa.list_(_type_of(value[0] if value else "", fields))
+        return pa.list_(_arrow_type(value[0] if value else "", fields))
     return TYPES[type(value)]
 
 
@@ -86,7 +86,7 @@ def _is_valid(array: pa.Array) -> bool:
     return array.type != pa.float64() or bool(pc.all(pc.is_finite(array), min_count=0).as_py())
 
 
-def take_long_strings(record: bytes) -> tuple[bytes, dict[str, bytearray]]:
+def extract_long_strings(record: bytes) -> tuple[bytes, dict[str, bytearray]]:
     """The record with a short name in place of each long string, and each of those as UTF-8 by its name.
 
     They are decoded a part at a time, since a parser would hold each several times over. Raises ValueError if one is
@@ -106,7 +106,7 @@ def take_long_strings(record: bytes) -> tuple[bytes, dict[str, bytearray]]:
     return STRING.sub(shortened, record) if len(record) >= LONG_BYTES else record, taken
 
 
-def put_back(array: pa.Array, taken: dict[str, bytearray]) -> pa.Array:
+def restore_long_string(array: pa.Array, taken: dict[str, bytearray]) -> pa.Array:
     """A column whose first cell may be the name of a long string, with that string in its place."""
     if not taken or (text := taken.pop(array[0].as_py(), None)) is None:
         return array

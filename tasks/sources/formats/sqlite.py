@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.tasks.common.errors import InputError, StorageError, TokenmillError, did_you_mean, listing
+from tokenmill.tasks.common.errors import InputError, StorageError, TokenmillError, did_you_mean, quote_names
 from tokenmill.tasks.common.memory import WORKING_BYTES, OutOfMemory, TaskMemory
 from tokenmill.tasks.common.units import format_bytes
 from tokenmill.tasks.io.files import File, is_local
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.sources import spool
-from tokenmill.tasks.sources.cells import type_of
+from tokenmill.tasks.sources.cells import infer_arrow_type
 from tokenmill.tasks.sources.partition import (
     BATCH_BYTES,
     BATCH_ROWS,
@@ -29,7 +29,7 @@ from tokenmill.tasks.sources.partition import (
     Piece,
     RawBatch,
 )
-from tokenmill.tasks.sources.protocol import Head, locate_rows
+from tokenmill.tasks.sources.protocol import FileHead, locate_rows
 from tokenmill.tasks.sources.request import ReadRequest
 
 COST = 4  # SQLite's copy of a cell, Python's, and Arrow's while it grows
@@ -63,10 +63,10 @@ class Relation:
 
 def is_retryable(error: Exception) -> bool:
     """Whether an error says that a SQLite database is busy or that its disk failed, so that a retry may work."""
-    return _name_of(error).startswith(PASSING_ERRORS)
+    return _error_name(error).startswith(PASSING_ERRORS)
 
 
-def _name_of(error: Exception) -> str:
+def _error_name(error: Exception) -> str:
     return str(getattr(error, "sqlite_errorname", ""))
 
 
@@ -87,16 +87,16 @@ def _opened(file: File, request: ReadRequest, longest_cell: int) -> Iterator[tup
             )
         ) as db:
             db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, longest_cell)
-            yield db, _relation_of(db, file, request)
+            yield db, _find_relation(db, file, request)
     except sqlite3.Error as error:
-        if is_retryable(error) or _name_of(error) == "SQLITE_FULL":
+        if is_retryable(error) or _error_name(error) == "SQLITE_FULL":
             kind = StorageError if is_retryable(error) else TokenmillError
             raise kind(f"{error}.", "Once that is fixed, rerun the command to resume.", file.path) from None
         remedy = "Check --query" if request.settings.query else "Check that it is a whole SQLite database"
         raise InputError(f"{error}.", f"{remedy}.", place=file.path) from None
 
 
-def _relation_of(db: sqlite3.Connection, file: File, request: ReadRequest) -> Relation:
+def _find_relation(db: sqlite3.Connection, file: File, request: ReadRequest) -> Relation:
     if query := request.settings.query:
         source = f"({query.strip().rstrip(';')}\n)"
         return Relation(source, _names(db.execute(f"SELECT * FROM {source} LIMIT 0")), [])
@@ -109,7 +109,7 @@ def _relation_of(db: sqlite3.Connection, file: File, request: ReadRequest) -> Re
     if name is None:
         cause = f"has no table {wanted!r}" if wanted else "does not hold exactly one table"
         remedy = did_you_mean(wanted or "", tables) or " Name one with --table."
-        raise InputError(f"{file.path} {cause}. Its tables are: {listing(tables)}.", remedy)
+        raise InputError(f"{file.path} {cause}. Its tables are: {quote_names(tables)}.", remedy)
     source = _quoted(name)
     columns = _names(db.execute(f"SELECT * FROM {source} LIMIT 0"))
     if tables[name] == "view":
@@ -137,11 +137,11 @@ def _wanted(file: File, request: ReadRequest, relation: Relation) -> list[str]:
     return [_quoted(name) for name in request.wanted(relation.columns)]
 
 
-def _size_of(row: Sequence[Any]) -> int:
+def _row_bytes(row: Sequence[Any]) -> int:
     return ROW_OVERHEAD_BYTES + sum([len(cell) for cell in row if type(cell) in (bytes, bytearray)])
 
 
-def head(file: File, request: ReadRequest) -> Head:
+def head(file: File, request: ReadRequest) -> FileHead:
     """The wanted columns. If any column is kept, their types come from the first rows."""
     with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
         names = request.wanted(relation.columns)
@@ -152,7 +152,7 @@ def head(file: File, request: ReadRequest) -> Head:
         if request.settings.keep:
             with suppress(sqlite3.DataError):
                 rows += islice(db.execute(*relation.select([f"typeof({name})" for name in wanted])), SAMPLE_ROWS)
-    return Head({name: type_of(kinds[row[at]] for row in rows) for at, name in enumerate(names)})
+    return FileHead({name: infer_arrow_type(kinds[row[at]] for row in rows) for at, name in enumerate(names)})
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
@@ -239,7 +239,7 @@ def _mean_row_bytes(db: sqlite3.Connection, sql: str, bounds: Key, size: int) ->
     db.text_factory = bytes
     try:
         for row in islice(db.execute(sql, bounds), SIZING_ROWS):
-            total, count = total + _size_of(row), count + 1
+            total, count = total + _row_bytes(row), count + 1
             if total >= size:
                 break
     except sqlite3.DataError:  # a cell too long for the driver to look at
@@ -278,7 +278,7 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
             rows = db.execute(*relation.select(columns, *piece.keys if relation.keys else ()))
             for row in rows if relation.keys else _rows_after(rows, piece):
                 held.append(row)
-                count, size = count + 1, size + _size_of(row)
+                count, size = count + 1, size + _row_bytes(row)
                 del row
                 if size >= BATCH_BYTES or len(held) == BATCH_ROWS:
                     done, size = done + size, 0
@@ -287,7 +287,7 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
             # SQLite refuses a long cell without telling its length, and cannot step past it.
             if longest < LONGEST_RECORD_BYTES:
                 raise OutOfMemory(LONGEST_RECORD_BYTES * COST, f"a cell of over {format_bytes(longest)}") from None
-            raise InputError(f"{TOO_LONG}.", place=f"{piece.file.path}, just after row {piece.start + count}") from None
+            raise TOO_LONG.as_error(f"{piece.file.path}, just after row {piece.start + count}") from None
         if held:
             yield release()
 

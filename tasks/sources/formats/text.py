@@ -9,25 +9,26 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints
+from tokenmill.tasks.common.errors import Fault
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.sources.formats.chunks import is_utf8, locate, read_piece_chunks
-from tokenmill.tasks.sources.formats.frames import Frame, Scanner, line_ends, read_frames, split_by_seeking
+from tokenmill.tasks.sources.formats.frames import RecordFrame, Scanner, line_ends, read_frames, split_by_seeking
 from tokenmill.tasks.sources.partition import LONGEST_RECORD_BYTES, TOO_LONG, Piece, RawBatch
-from tokenmill.tasks.sources.protocol import Head
+from tokenmill.tasks.sources.protocol import FileHead
 from tokenmill.tasks.sources.request import ReadRequest
 
 __all__ = ["head", "locate", "read", "split"]
 
 COST = 4  # the record, the same less its line end, and Arrow's copy while it grows
 BLANKS = b" \t\r"
-CARRIAGE_RETURNS = (
-    "the file has carriage returns and no line feeds, so all of it would be one line. "
-    "Convert its line ends, or pass --split-by file"
+CARRIAGE_RETURNS = Fault(
+    "the file has carriage returns and no line feeds, so all of it would be one line",
+    "Convert its line ends, or pass --split-by file",
 )
 
 
-class ParagraphEnds:
+class ParagraphEndScanner:
     """The scanner for paragraphs.
 
     A paragraph ends with a blank line. Further blank lines come out as records, which the reader drops.
@@ -42,9 +43,9 @@ class ParagraphEnds:
         return np.array([match.end(1) - 1 for match in re.finditer(rb"\n(?=([ \t\r]*+\n))", text)], np.int64)
 
 
-def head(file: File, request: ReadRequest) -> Head:
+def head(file: File, request: ReadRequest) -> FileHead:
     """The one column `text`."""
-    return Head({"text": pa.string()})
+    return FileHead({"text": pa.string()})
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
@@ -70,13 +71,13 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
 def _scanner(request: ReadRequest, *, at_line_start: bool) -> Scanner:
     scanners: dict[str, Callable[[bytes], Ints]] = {
         "line": line_ends,
-        "paragraph": ParagraphEnds(at_line_start=at_line_start),
+        "paragraph": ParagraphEndScanner(at_line_start=at_line_start),
         "file": lambda _: np.empty(0, np.int64),
     }
     return scanners[request.settings.split_by]
 
 
-def _rows(request: ReadRequest, frame: Frame) -> RawBatch:
+def _rows(request: ReadRequest, frame: RecordFrame) -> RawBatch:
     positions, split_by = frame.positions, request.settings.split_by
     texts = _lines(frame, request) if split_by == "line" else frame.records()
     if split_by == "paragraph" and not frame.faults:
@@ -88,7 +89,7 @@ def _rows(request: ReadRequest, frame: Frame) -> RawBatch:
     return RawBatch({"text": texts}, positions, frame.done_bytes, faults, text_type=bytes)
 
 
-def _lines(frame: Frame, request: ReadRequest) -> list[bytes]:
+def _lines(frame: RecordFrame, request: ReadRequest) -> list[bytes]:
     first, others = frame.first, bytes(frame.others)
     if b"\r" in others:
         others = others.replace(b"\r\n", b"\n")

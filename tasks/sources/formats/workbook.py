@@ -21,7 +21,7 @@ from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelt
 from openpyxl.utils.cell import column_index_from_string
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel
 
-from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.errors import Fault, InputError, RecordError
 from tokenmill.tasks.common.units import KiB, MiB
 from tokenmill.tasks.io.compression import MAGIC_BYTES, detect_compression
 from tokenmill.tasks.io.files import File, full_disk_errors, is_storage_failure, storage_errors
@@ -35,7 +35,7 @@ ASIAN_DATE_FORMATS = {*range(27, 37), *range(50, 59)}  # built in, and unknown t
 ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
 MERGE = re.compile(rb"<(?:\w+:)?mergeCell\s+ref=[\"']([A-Z]{1,3})(\d{1,9}):[A-Z]{1,3}(\d{1,9})[\"']")
 OFFSET, BOUNDS = Struct("<q"), Struct("<2q")
-NO_VALUE = "is a formula with no stored value. Open the workbook in Excel or LibreOffice and save it again"
+NO_VALUE = Fault("is a formula with no stored value", "Open the workbook in Excel or LibreOffice and save it again")
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ParseError, LookupError, ValueError, OSError)
 
 
@@ -55,7 +55,7 @@ class Row(NamedTuple):
     share: float  # of the sheet that has been read
 
 
-class UnreadableCell(Exception):
+class UnreadableCell(RecordError):
     """A cell has no value. The message continues a sentence that starts with the cell."""
 
 
@@ -152,13 +152,13 @@ class Workbook:
             has_formula |= tag == "f"
         # XlsxWriter, and so pandas, stores 0 for each formula, and marks the workbook as still to be calculated.
         if has_formula and (value is None or (kind != "str" and value in ("", "0" * self._is_uncalculated))):
-            raise UnreadableCell(NO_VALUE)
+            raise UnreadableCell(*NO_VALUE)
         if not value:
             return ""
         if kind == "s":
             return self._get_string(int(value))
         if kind == "e":
-            raise UnreadableCell(f"holds the error {value:.20}. Fix the cell")
+            raise UnreadableCell(f"holds the error {value:.20}", "Fix the cell")
         if kind == "b":
             return "true" if value in ("1", "true") else "false"
         return self._format_number(value, int(cell.get("s") or 0)) if kind == "n" else _unescape(value)
@@ -172,7 +172,7 @@ class Workbook:
         try:
             moment = from_excel(float(value), self._epoch, timedelta=is_duration)
         except OverflowError:
-            raise UnreadableCell(f"is formatted as a date, and {value:.20} is none. Fix the cell") from None
+            raise UnreadableCell(f"is formatted as a date, and {value:.20} is none", "Fix the cell") from None
         return str(moment).removesuffix(" 00:00:00" * isinstance(moment, datetime.datetime))
 
     @cached_property

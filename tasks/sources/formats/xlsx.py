@@ -12,12 +12,17 @@ import numpy as np
 import pyarrow as pa
 from openpyxl.utils.cell import get_column_letter
 
-from tokenmill.tasks.common.errors import InputError, did_you_mean, listing
+from tokenmill.tasks.common.errors import Fault, InputError, did_you_mean, quote_names
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import KiB, plural
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.sources.formats.csv import TOTAL_ROW, describe_total
-from tokenmill.tasks.sources.formats.csv_layout import HEADER_ROWS, NO_HEADER_HINT, find_indexes, find_side_indexes
+from tokenmill.tasks.sources.formats.csv import TOTAL_ROW, total_row_warning
+from tokenmill.tasks.sources.formats.csv_layout import (
+    HEADER_ROWS,
+    NO_HEADER_HINT,
+    find_column_indexes,
+    find_side_column_indexes,
+)
 from tokenmill.tasks.sources.formats.workbook import (
     LONGEST_ROW_BYTES,
     Row,
@@ -27,7 +32,7 @@ from tokenmill.tasks.sources.formats.workbook import (
     open_workbook,
 )
 from tokenmill.tasks.sources.partition import BATCH_BYTES, BATCH_ROWS, Piece, RawBatch
-from tokenmill.tasks.sources.protocol import Head
+from tokenmill.tasks.sources.protocol import FileHead
 from tokenmill.tasks.sources.protocol import locate_rows as locate
 from tokenmill.tasks.sources.request import ReadRequest
 
@@ -51,23 +56,23 @@ class Header(NamedTuple):
 class _Record(NamedTuple):
     number: int
     values: list[str]
-    fault: str | None
+    fault: Fault | None
     share: float
 
 
-def head(file: File, request: ReadRequest) -> Head:
+def head(file: File, request: ReadRequest) -> FileHead:
     """The columns that the header names, all as strings."""
     with open_workbook(file) as book:
         sheet, notes = _choose_sheet(file, request, book)
         if not sheet or not (header := _find_header(file, request, book, sheet)):
-            return Head(None)
+            return FileHead(None)
         if header.titles:
             notes.append(f"{file.path}: left out {plural(header.titles, 'row')} above the header.")
         if len(header.names) > 1 and book.size_of(sheet) <= SMALL_SHEET_BYTES:
             [(_, texts)] = deque(_preview_rows(book, sheet), 1)
             if TOTAL_ROW.fullmatch((line := " ".join(filter(None, texts))).encode(errors="replace")):
-                notes.append(describe_total(file, line))
-    return Head(dict.fromkeys(filter(None, [*header.names, *header.columns]), pa.string()), tuple(notes))
+                notes.append(total_row_warning(file, line))
+    return FileHead(dict.fromkeys(filter(None, [*header.names, *header.columns]), pa.string()), tuple(notes))
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
@@ -106,17 +111,21 @@ def _choose_sheet(file: File, request: ReadRequest, book: Workbook) -> tuple[She
             return next((sheet for sheet in named if sheet.name == name), named[0]), []
         names = [sheet.name for sheet in book.sheets]
         remedy = did_you_mean(name, names) or " Name one of them with --table."
-        raise InputError(f"{file.path} has no sheet {name!r}. Its sheets are: {listing(names)}.", remedy)
+        raise InputError(f"{file.path} has no sheet {name!r}. Its sheets are: {quote_names(names)}.", remedy)
     filled = [sheet for sheet in book.sheets if next(_preview_rows(book, sheet), None)]
     visible, hidden = [one for one in filled if not one.is_hidden], [one.name for one in filled if one.is_hidden]
     if len(visible) > 1:
         raise InputError(
-            f"{file.path} has {len(visible)} sheets with data: {listing([sheet.name for sheet in visible])}.",
+            f"{file.path} has {len(visible)} sheets with data: {quote_names([sheet.name for sheet in visible])}.",
             "Name the one to read with --table. To read several, save each as a file of its own.",
         )
     if hidden and not visible:
-        raise InputError(f"{file.path} has data only in hidden sheets: {listing(hidden)}.", "Name one with --table.")
-    notes = [f"{file.path}: left out {plural(len(hidden), 'hidden sheet')}: {listing(hidden, 5)}."] if hidden else []
+        raise InputError(
+            f"{file.path} has data only in hidden sheets: {quote_names(hidden)}.", "Name one with --table."
+        )
+    notes = (
+        [f"{file.path}: left out {plural(len(hidden), 'hidden sheet')}: {quote_names(hidden, 5)}."] if hidden else []
+    )
     return next(iter(visible), None), notes
 
 
@@ -149,15 +158,15 @@ def _find_header(file: File, request: ReadRequest, book: Workbook, sheet: Sheet)
         place, hint = f"With --column-names, {file.path}", ""
     else:
         candidates = list(_list_candidates(rows))
-    header = next((one for one in candidates if find_indexes(file, one.names, request.columns)), None)
+    header = next((one for one in candidates if find_column_indexes(file, one.names, request.columns)), None)
     if not header:
         width = mode(len(texts) for _, texts in rows)
         header = max(candidates, key=lambda one: (len(one.names) >= width, _count_filled(one.names) > 1, -one.titles))
         request.require_columns(place, list(filter(None, header.names)), hint)
     indexes: dict[str, int] = {}
     for name in filter(None, header.names) if request.reads_all else request.columns:
-        indexes |= find_indexes(file, header.names, [name]) or {}
-    indexes |= find_side_indexes(file, header.names, indexes, request)
+        indexes |= find_column_indexes(file, header.names, [name]) or {}
+    indexes |= find_side_column_indexes(file, header.names, indexes, request)
     return header._replace(columns={name: index + 1 for name, index in indexes.items()})
 
 
@@ -196,9 +205,12 @@ def _read_records(
             if isinstance(value, UnreadableCell) and not request.reads(name):  # metadata beside a conversation
                 value = ""
             elif isinstance(value, UnreadableCell):
-                value, fault = "", fault or f"the cell {get_column_letter(column)}{row.number} of {name!r} {value}"
+                value, fault = (
+                    "",
+                    fault or value.fault.about(f"the cell {get_column_letter(column)}{row.number} of {name!r}"),
+                )
             elif (size := size + len(value)) > LONGEST_ROW_BYTES:
-                value, fault = "", "the row has over 8 million characters. Shorten it"
+                value, fault = "", Fault("the row has over 8 million characters", "Shorten it")
             values.append(value)
         is_blank = not fault and not any(values) and (row.number <= header_end or not _preview(book, row))
         if not is_blank:

@@ -13,7 +13,7 @@ from typing import Any
 import fsspec
 
 from tokenmill.tasks.common.errors import InputError, StorageError, TokenmillError
-from tokenmill.tasks.io.files import DATABASE_SCHEME, redacted
+from tokenmill.tasks.io.files import DATABASE_SCHEME, redact_credentials
 from tokenmill.tasks.sources.formats.sqlite import is_retryable
 from tokenmill.tasks.user_code.tracebacks import UserCodeError, running_user_code
 
@@ -54,14 +54,14 @@ def is_database_url(text: object) -> bool:
     return found[1] not in fsspec.available_protocols() and found[1] in entry_points(group="sqlalchemy.dialects").names
 
 
-def shown(url: str) -> str:
+def redact_database_url(url: str) -> str:
     """A database's URL for messages and receipts: without its user, its password and its options."""
     found = URL.match(url)
-    return f"{found[1]}{found[2]}" if found else redacted(url)
+    return f"{found[1]}{found[2]}" if found else redact_credentials(url)
 
 
 @contextmanager
-def connected(connector: Connector, *, is_patient: bool = False) -> Iterator[Any]:
+def open_connection(connector: Connector, *, is_patient: bool = False) -> Iterator[Any]:
     """A new connection, of SQLAlchemy's or of the DB-API. `is_patient` waits for a server that is restarting."""
     deadline = time.monotonic() + PATIENCE_SECONDS * is_patient
     with ExitStack() as stack:
@@ -94,7 +94,7 @@ def driver_name(connection: Any) -> str:
 
 
 def _set_up_mysql(connection: Any, stack: ExitStack) -> None:
-    with failing_as(InputError, "Check that the server lets a session set its variables"):
+    with database_errors(InputError, "Check that the server lets a session set its variables"):
         if dialect_name(connection):
             stack.callback(connection.invalidate)  # the user's pool must not get it back with our settings
             connection.exec_driver_sql(MYSQL_SETUP)
@@ -113,14 +113,14 @@ def _call(factory: Callable[[], Any], stack: ExitStack) -> Any:
 def _open_url(url: str, stack: ExitStack) -> Any:
     if url.startswith(SQLITE_URL):
         path = Path(url.removeprefix(SQLITE_URL)).absolute()
-        with failing_as(InputError, f"Check the URL {url}"):
+        with database_errors(InputError, f"Check the URL {url}"):
             return stack.enter_context(closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)))
-    engine = _engine_of(url)
+    engine = _create_engine(url)
     try:
         connection = engine.connect()
     except Exception as error:
-        cause = f"{shown(url)}: {_cause_of(error)}"
-        if REFUSAL.search(_cause_of(error)):
+        cause = f"{redact_database_url(url)}: {_error_cause(error)}"
+        if REFUSAL.search(_error_cause(error)):
             elsewhere = ", or set PGPASSWORD" if url.startswith("postgresql") else ""
             raise InputError(
                 f"{cause}.", f"Check the user, the password and the database in the URL{elsewhere}."
@@ -137,25 +137,25 @@ def check_url(url: str) -> None:
     """Raise InputError if SQLAlchemy is missing, or would misread the URL."""
     scheme = url.partition("://")[0]
     if not find_spec("sqlalchemy"):
-        raise InputError(f"A URL that starts with {scheme}:// needs SQLAlchemy.", f"Run: {_installing(scheme)}")
+        raise InputError(f"A URL that starts with {scheme}:// needs SQLAlchemy.", f"Run: {_install_command(scheme)}")
     if STRAY_AT_SIGN.search(url):  # the rest of the password would pass for the host, and be shown
         raise InputError(f"The {scheme}:// URL has two @ signs.", "Write the one in the password as %40.")
 
 
-def _dialect_of(scheme: str) -> str:
+def _dialect(scheme: str) -> str:
     return "postgresql" if (name := scheme.partition("+")[0]) == "postgres" else name
 
 
-def _installing(scheme: str) -> str:
-    return f"pip install sqlalchemy {PACKAGES.get(_dialect_of(scheme), '')}".rstrip()
+def _install_command(scheme: str) -> str:
+    return f"pip install sqlalchemy {PACKAGES.get(_dialect(scheme), '')}".rstrip()
 
 
-def _engine_of(url: str) -> Any:
+def _create_engine(url: str) -> Any:
     check_url(url)
     import sqlalchemy
 
     scheme, _, rest = url.partition("://")
-    dialect, drivers = _dialect_of(scheme), DRIVERS.get(_dialect_of(scheme), {})
+    dialect, drivers = _dialect(scheme), DRIVERS.get(_dialect(scheme), {})
     driver = scheme.partition("+")[2] or next((name for module, name in drivers.items() if find_spec(module)), "")
     options = (
         {"connect_timeout": CONNECT_SECONDS} if driver in drivers.values() and "connect_timeout" not in url else {}
@@ -164,9 +164,9 @@ def _engine_of(url: str) -> Any:
         full = f"{dialect}+{driver}://{rest}" if driver else f"{dialect}://{rest}"
         return sqlalchemy.create_engine(full, poolclass=sqlalchemy.NullPool, connect_args=options)
     except ImportError as error:
-        remedy = _installing(scheme) if drivers and "+" not in scheme else f"pip install {error.name}"
+        remedy = _install_command(scheme) if drivers and "+" not in scheme else f"pip install {error.name}"
         raise InputError(
-            f"{shown(url)} needs the driver {error.name}, which is not installed.", f"Run: {remedy}"
+            f"{redact_database_url(url)} needs the driver {error.name}, which is not installed.", f"Run: {remedy}"
         ) from None
     except sqlalchemy.exc.NoSuchModuleError:
         raise InputError(f"SQLAlchemy does not know {scheme}://.", "Check the URL, or install that dialect.") from None
@@ -175,14 +175,14 @@ def _engine_of(url: str) -> Any:
 
 
 @contextmanager
-def failing_as(kind: type[TokenmillError], remedy: str, connection: Any = None) -> Iterator[None]:
+def database_errors(kind: type[TokenmillError], remedy: str, connection: Any = None) -> Iterator[None]:
     """Turn a driver's failure into this kind of error, unless it may pass. Drivers' errors have no common base."""
     try:
         yield
     except TokenmillError:
         raise
     except Exception as error:
-        failure = f"The database failed: {_cause_of(error)}."
+        failure = f"The database failed: {_error_cause(error)}."
         is_closed = getattr(connection, "closed", False) in (1, 2) or not getattr(connection, "open", True)
         is_lost = is_closed or getattr(error, "connection_invalidated", False)
         if is_lost or is_retryable(error):
@@ -216,6 +216,6 @@ def closing_cursor(cursor: Any) -> Iterator[None]:
                 each.close()
 
 
-def _cause_of(error: Exception) -> str:
+def _error_cause(error: Exception) -> str:
     text = str(getattr(error, "orig", None) or error).strip() or type(error).__name__
-    return redacted(" ".join(text.splitlines()[0].split()).rstrip("."))
+    return redact_credentials(" ".join(text.splitlines()[0].split()).rstrip("."))

@@ -15,7 +15,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from tokenmill.tasks.common.errors import InputChanged, StorageError, TokenmillError
-from tokenmill.tasks.sources.sql.connect import ConnectionLost, connected, failing_as, shown, sql_state
+from tokenmill.tasks.sources.sql.connect import (
+    ConnectionLost,
+    database_errors,
+    open_connection,
+    redact_database_url,
+    sql_state,
+)
 
 CONNECTIONS_TRIED = 50  # to reach one server, at an address that has several behind it
 LOCK_NOT_AVAILABLE = "55P03"
@@ -78,7 +84,7 @@ class Snapshot(NamedTuple):
     watch: str  # the name of the `LockWatch` over its readers
 
 
-def begin_reading(connection: Any) -> None:
+def begin_read_transaction(connection: Any) -> None:
     """Start a new transaction, all of whose queries see one state."""
     connection.rollback()
     for statement in SNAPSHOT_SETUP:
@@ -102,7 +108,7 @@ def join_snapshot(connection: Any, snapshot: Snapshot, place: str) -> bool:
     Returns False if the connection has reached another server, where it then sees a state of its own.
     """
     assert re.fullmatch(r"[0-9A-F-]+", snapshot.name)  # the statement takes no parameter
-    begin_reading(connection)
+    begin_read_transaction(connection)
     name_session(connection, snapshot.watch)
     is_found = True
     try:
@@ -111,17 +117,17 @@ def join_snapshot(connection: Any, snapshot: Snapshot, place: str) -> bool:
         if sql_state(error) not in SNAPSHOT_GONE:
             raise
         is_found = False
-        begin_reading(connection)
+        begin_read_transaction(connection)
     # A worker that waited behind an ALTER would wait for the driver, which waits for that worker.
     connection.exec_driver_sql("SET LOCAL lock_timeout = '100ms'")
     if connection.exec_driver_sql(SERVER).scalar() != snapshot.server:  # it may have another snapshot of that name
         return False
     if not is_found:
-        raise snapshot_lost(place)
+        raise snapshot_lost_error(place)
     return True
 
 
-def snapshot_lost(place: str) -> InputChanged:
+def snapshot_lost_error(place: str) -> InputChanged:
     """The error for a snapshot that has ended with the driver's connection."""
     return InputChanged(f"The connection to {place} was lost, and with it the state of the table that the run read.")
 
@@ -158,8 +164,8 @@ class LockWatch:
     def _connect(self) -> tuple[Any, ExitStack]:
         """A connection to the reader's server, and what closes it."""
         for _ in range(CONNECTIONS_TRIED):
-            with ExitStack() as stack, failing_as(TokenmillError, "Once that is fixed, rerun to resume"):
-                connection = stack.enter_context(connected(self._url))
+            with ExitStack() as stack, database_errors(TokenmillError, "Once that is fixed, rerun to resume"):
+                connection = stack.enter_context(open_connection(self._url))
                 for statement in WATCH_SETUP:
                     connection.exec_driver_sql(statement)
                 if connection.exec_driver_sql(f"SELECT pid FROM {self._readers}").first():
@@ -167,7 +173,7 @@ class LockWatch:
         raise StorageError(
             f"of {CONNECTIONS_TRIED} connections, none reached the server that the first one did.",
             "Give the address of one server.",
-            place=shown(self._url),
+            place=redact_database_url(self._url),
         )
 
     def _keep(self, connection: Any, stack: ExitStack) -> None:
@@ -192,19 +198,19 @@ def watching_locks(connection: Any, url: str, kind: type[TokenmillError]) -> Ite
 
     If the block fails since the watch has ended them, this raises `kind` with that cause.
     """
-    with failing_as(TokenmillError, "Once that is fixed, rerun to resume"):
+    with database_errors(TokenmillError, "Once that is fixed, rerun to resume"):
         watch = LockWatch(connection, url)
     try:
         yield watch.name
     except (ConnectionLost, InputChanged):
         watch.end()
         if watch.has_let_go():
-            raise kind(describe_wait(shown(url))) from None
+            raise kind(describe_lock_wait(redact_database_url(url))) from None
         raise
     finally:
         watch.end()
 
 
-def describe_wait(place: str) -> str:
+def describe_lock_wait(place: str) -> str:
     """Why a reader has given up its transaction, as a sentence."""
     return f"Another session needed a lock on {place}, so tokenmill let go of the table."

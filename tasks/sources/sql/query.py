@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-from tokenmill.tasks.common.errors import InputChanged, InputError, TokenmillError, listing
+from tokenmill.tasks.common.errors import InputChanged, InputError, TokenmillError, quote_names
 from tokenmill.tasks.sources.partition import Columns
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.sources.sql.connect import (
@@ -14,16 +14,16 @@ from tokenmill.tasks.sources.sql.connect import (
     ConnectionLost,
     Connector,
     closing_cursor,
-    connected,
+    database_errors,
     dialect_name,
     driver_name,
-    failing_as,
     is_database_url,
     is_mysql,
-    shown,
+    open_connection,
+    redact_database_url,
 )
 from tokenmill.tasks.sources.sql.postgres import watching_locks
-from tokenmill.tasks.sources.sql.rows import BUFFERED_ROWS, Row, fetched, in_parts
+from tokenmill.tasks.sources.sql.rows import BUFFERED_ROWS, Row, fetch_rows, rows_to_columns
 
 TRIES = 3  # in a row that give no new rows
 LOOKED_AT = 100  # of the items of a list, which may be millions of records
@@ -79,10 +79,10 @@ def sql(query: str, connection: Callable[[], Any] | str) -> SqlQuery:
 
 def accepts(data: Any) -> bool:
     """Whether it is what `tokenmill.sql` returns, or a database's URL."""
-    return isinstance(data, SqlQuery) or url_in(data) is not None
+    return isinstance(data, SqlQuery) or find_server_url(data) is not None
 
 
-def url_in(data: Any) -> str | None:
+def find_server_url(data: Any) -> str | None:
     """The URL of a database, if the input is one. A SQLite file is no such input, since it is read as a file."""
     items = data if isinstance(data, list | tuple) else [data]
     if not items or not any(is_database_url(item) and not item.startswith(SQLITE_URL) for item in items[:LOOKED_AT]):
@@ -96,7 +96,7 @@ def holds_locks(data: Any, query: str | None) -> bool:
     """Whether the input is a query on a server, which is read to its end whoever waits for its tables."""
     if isinstance(data, SqlQuery):
         return isinstance(data.connection, str) and not data.connection.startswith("sqlite")
-    return bool(query and url_in(data))
+    return bool(query and find_server_url(data))
 
 
 def read(data: Any, request: ReadRequest) -> Iterator[Columns]:
@@ -104,11 +104,11 @@ def read(data: Any, request: ReadRequest) -> Iterator[Columns]:
 
     After a lost connection the query is run again, and goes on if it starts with the rows that it has given.
     """
-    connector: Connector = url_in(data) or data.connection
+    connector: Connector = find_server_url(data) or data.connection
     hashes: list[int] = []  # of the parts so far
     failures = 0
     while True:
-        with connected(connector, is_patient=failures > 0) as connection:
+        with open_connection(connector, is_patient=failures > 0) as connection:
             given = len(hashes)
             try:
                 yield from _new_parts(_parts(connection, data, request), hashes)
@@ -136,15 +136,15 @@ def _hashable(cell: Any) -> str | bytes:
 
 def _parts(connection: Any, data: Any, request: ReadRequest) -> Iterator[Columns]:
     with ExitStack() as stack:
-        with failing_as(InputError, "Check the query", connection):
+        with database_errors(InputError, "Check the query", connection):
             if query := data.query if isinstance(data, SqlQuery) else request.settings.query:
                 names, rows = _execute(connection, query, stack)
             else:
-                names, rows = _select(connection, url_in(data) or "", request, stack)
+                names, rows = _select(connection, find_server_url(data) or "", request, stack)
         if repeated := sorted({name for name in names if names.count(name) > 1 and request.reads(name)}):
-            raise InputError(f"The query has several columns named {listing(repeated)}.", "Rename them with AS.")
-        with failing_as(TokenmillError, "Once that is fixed, rerun to resume", connection):
-            yield from in_parts(names, rows)
+            raise InputError(f"The query has several columns named {quote_names(repeated)}.", "Rename them with AS.")
+        with database_errors(TokenmillError, "Once that is fixed, rerun to resume", connection):
+            yield from rows_to_columns(names, rows)
 
 
 def _select(connection: Any, url: str, request: ReadRequest, stack: ExitStack) -> Result:
@@ -154,7 +154,7 @@ def _select(connection: Any, url: str, request: ReadRequest, stack: ExitStack) -
         stack.enter_context(watching_locks(connection, url, ConnectionLost))
         # A table with no key then starts with the same rows when it is read again.
         connection.exec_driver_sql("SET LOCAL synchronize_seqscans = off")
-    table = find_table(connection, shown(url), request)
+    table = find_table(connection, redact_database_url(url), request)
     return table.names, stack.enter_context(table.rows(connection, table.select_values(table.columns)))
 
 
@@ -165,7 +165,7 @@ def _execute(connection: Any, query: str, stack: ExitStack) -> Result:
         result = connection.exec_driver_sql(query, execution_options=options)
         stack.enter_context(closing_cursor(result))
         names = list(result.keys())
-        return names, _with_numbers_for_bits(connection, result.cursor.description, fetched(result.fetchmany))
+        return names, _with_numbers_for_bits(connection, result.cursor.description, fetch_rows(result.fetchmany))
     if driver_name(connection).startswith("psycopg"):
         cursor = connection.cursor(name="tokenmill", withhold=connection.autocommit)
         most = BUFFERED_ROWS
@@ -178,7 +178,7 @@ def _execute(connection: Any, query: str, stack: ExitStack) -> Result:
     first = cursor.fetchmany(1)  # a cursor on the server has no description until then
     if cursor.description is None:
         raise InputError("The query returns no table.", "Pass a SELECT statement.")
-    rows = _with_numbers_for_bits(connection, cursor.description, fetched(cursor.fetchmany, first, most))
+    rows = _with_numbers_for_bits(connection, cursor.description, fetch_rows(cursor.fetchmany, first, most))
     return [column[0] for column in cursor.description], rows
 
 

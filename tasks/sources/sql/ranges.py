@@ -19,7 +19,7 @@ from tokenmill.tasks.common.errors import InputChanged, InputError, TokenmillErr
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.config.formats import TABLE_RANGE
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.sources.batches import batch_bytes, size_of
+from tokenmill.tasks.sources.batches import batch_bytes, estimate_size
 from tokenmill.tasks.sources.partition import (
     BATCH_ROWS,
     LONGEST_RECORD_BYTES,
@@ -31,19 +31,25 @@ from tokenmill.tasks.sources.partition import (
 )
 from tokenmill.tasks.sources.request import SOURCE, ReadRequest
 from tokenmill.tasks.sources.sql import mysql
-from tokenmill.tasks.sources.sql.connect import ConnectionLost, connected, failing_as, shown, sql_state
+from tokenmill.tasks.sources.sql.connect import (
+    ConnectionLost,
+    database_errors,
+    open_connection,
+    redact_database_url,
+    sql_state,
+)
 from tokenmill.tasks.sources.sql.postgres import (
     CONNECTIONS_TRIED,
     LOCK_NOT_AVAILABLE,
     Snapshot,
-    begin_reading,
-    describe_wait,
+    begin_read_transaction,
+    describe_lock_wait,
     export_snapshot,
     join_snapshot,
-    snapshot_lost,
+    snapshot_lost_error,
     watching_locks,
 )
-from tokenmill.tasks.sources.sql.rows import FETCHED_BYTES, in_parts
+from tokenmill.tasks.sources.sql.rows import FETCHED_BYTES, rows_to_columns
 from tokenmill.tasks.sources.sql.table import Key, Table, find_table
 from tokenmill.tasks.sources.streams import column_types, raw_batches
 
@@ -95,9 +101,9 @@ class OpenTable:
         types = dict.fromkeys(table.names, pa.string())
         if not (others := [column for column in table.columns if column.name not in texts]):
             return types
-        with failing_as(InputError, "Check --table"):
+        with database_errors(InputError, "Check --table"):
             with table.rows(self.connection, table.select_values(others), limit=SAMPLE_ROWS) as rows:
-                types |= column_types(next(in_parts([str(column.name) for column in others], rows)))
+                types |= column_types(next(rows_to_columns([str(column.name) for column in others], rows)))
                 if table.is_mysql:  # its connection takes no other query while rows are left
                     deque(rows, maxlen=0)
             return types | (self._wider_types() if table.is_mysql else {})
@@ -118,12 +124,12 @@ class OpenTable:
         is_numbered = SOURCE in self.request.settings.keep and not self.file.table.has_integer_key
         rows = 0
         try:
-            for index, (keys, weight) in enumerate(ranges_of(self._digests(), size)):
+            for index, (keys, weight) in enumerate(split_into_key_ranges(self._digests(), size)):
                 yield Partition(index, (Piece(self.file, weight, rows * is_numbered, keys=keys),))
                 rows += keys.rows
         except ConnectionLost:
-            with connected(self.file.url, is_patient=True):
-                raise snapshot_lost(self.file.path) from None
+            with open_connection(self.file.url, is_patient=True):
+                raise snapshot_lost_error(self.file.path) from None
 
     def _digests(self) -> Iterator[RowDigest]:
         table, count, last = self.file.table, len(self.file.table.keys), None
@@ -131,14 +137,14 @@ class OpenTable:
         values = _digest_on_server(table) if is_on_server else table.select_values(table.columns)
         step = DIGESTS_AT_ONCE if is_on_server else None
         with (
-            failing_as(TokenmillError, "Once that is fixed, rerun to resume"),
+            database_errors(TokenmillError, "Once that is fixed, rerun to resume"),
             table.rows(self.connection, [*table.select_keys(), *values], step=step) as rows,
         ):
             for row in rows:
                 key, content = row[:count], row[count:]
                 if key == last or None in key or (float in map(type, key) and not table.is_mysql):
                     raise self._no_key(key, is_repeated=key == last)
-                yield RowDigest(last := key, content[0] if is_on_server else size_of(content), content)
+                yield RowDigest(last := key, content[0] if is_on_server else estimate_size(content), content)
         if not is_on_server:
             self.connection.invalidate()  # it has no snapshot to hold, and its transaction would keep an ALTER waiting
 
@@ -154,27 +160,29 @@ class OpenTable:
 def open_table(url: str, request: ReadRequest, stack: ExitStack) -> OpenTable | None:
     """The table that the settings name, or None if it has no key. Its snapshot lasts until the stack is closed."""
     with ExitStack() as own:
-        connection = own.enter_context(connected(url))
-        with failing_as(InputError, "Check --table"):
+        connection = own.enter_context(open_connection(url))
+        with database_errors(InputError, "Check --table"):
             if connection.dialect.name == "postgresql":
                 table, snapshot = _find_with_snapshot(connection, url, request, own)
             else:
-                table, snapshot = find_table(connection, shown(url), request), None
+                table, snapshot = find_table(connection, redact_database_url(url), request), None
         if not table.keys:
             return None
         stack.enter_context(own.pop_all())
-    file = TableFile(shown(url), shown(url), 0, "", TABLE_RANGE, url, table=table, snapshot=snapshot)
+    file = TableFile(
+        redact_database_url(url), redact_database_url(url), 0, "", TABLE_RANGE, url, table=table, snapshot=snapshot
+    )
     return OpenTable(file, connection, request)
 
 
 def _find_with_snapshot(connection: Any, url: str, request: ReadRequest, stack: ExitStack) -> tuple[Table, Snapshot]:
     # An ALTER that is under way has to end before the snapshot is taken.
-    with watching_locks(connection, url, InputChanged), failing_as(InputError, "Check --table"):
-        find_table(connection, shown(url), request)
-    begin_reading(connection)
+    with watching_locks(connection, url, InputChanged), database_errors(InputError, "Check --table"):
+        find_table(connection, redact_database_url(url), request)
+    begin_read_transaction(connection)
     watch = stack.enter_context(watching_locks(connection, url, InputChanged))
-    table = find_table(connection, shown(url), request)
-    return table, export_snapshot(connection, watch, shown(url))
+    table = find_table(connection, redact_database_url(url), request)
+    return table, export_snapshot(connection, watch, redact_database_url(url))
 
 
 def has_same_rows(connection: Any, table: Table, keys: KeyRange) -> bool:
@@ -200,7 +208,7 @@ def add_to_checksum(checksum: xxhash.xxh3_128, key: Key, content: Key) -> None:
     checksum.update(repr((key, content)).encode())
 
 
-def ranges_of(digests: Iterable[RowDigest], size: int) -> Iterator[tuple[KeyRange, int]]:
+def split_into_key_ranges(digests: Iterable[RowDigest], size: int) -> Iterator[tuple[KeyRange, int]]:
     """Each range with its bytes. Past half of `size`, each row ends a range with a chance in step with its own."""
     after: Key = ()
     last: Key = ()
@@ -222,7 +230,7 @@ def ranges_of(digests: Iterable[RowDigest], size: int) -> Iterator[tuple[KeyRang
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
     """The wanted columns of the range's rows. A row's position is its key if that is an integer."""
-    table = _file_of(piece).table
+    table = _table_file(piece).table
     keys, done_bytes = cast(KeyRange, piece.keys), 0
     unit = str(table.keys[0].name) if table.has_integer_key else "row"
     if keys.longest > LONGEST_RECORD_BYTES:
@@ -232,7 +240,7 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         return
     memory.require_for_record(keys.longest, COST)
     positions: list[int] = []  # of the rows that are fetched, and in no batch yet
-    for batch in raw_batches(in_parts(table.names, _rows(piece, positions)), request):
+    for batch in raw_batches(rows_to_columns(table.names, _rows(piece, positions)), request):
         own, positions[:] = positions[: batch.size], positions[batch.size :]
         done_bytes = min(done_bytes + batch_bytes(batch), piece.size)
         yield replace(batch, positions=np.array(own), done_bytes=done_bytes, unit=unit)
@@ -240,9 +248,9 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
 
 def _rows(piece: Piece, positions: list[int]) -> Iterator[Key]:
     """With no snapshot the rows may have changed since the driver saw them, and their checksum shows that."""
-    table = _file_of(piece).table
+    table = _table_file(piece).table
     keys, width, is_integer = cast(KeyRange, piece.keys), len(table.keys), table.has_integer_key
-    checksum = None if _file_of(piece).snapshot else xxhash.xxh3_128()
+    checksum = None if _table_file(piece).snapshot else xxhash.xxh3_128()
     step, count = min(FETCHED_BYTES // max(keys.longest, 1) + 1, BATCH_ROWS), 0
     with _fetching(piece, [*table.select_keys(), *table.select_values(table.columns)], step) as rows:
         for count, row in enumerate(rows, 1):
@@ -256,7 +264,7 @@ def _rows(piece: Piece, positions: list[int]) -> Iterator[Key]:
 
 def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
     """Describe positions by their rows' keys."""
-    table = _file_of(piece).table
+    table = _table_file(piece).table
     columns = table.key_columns
     name, wanted = ", ".join(key.name for key in columns), set(positions)
     if table.has_integer_key:
@@ -270,11 +278,11 @@ def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list
 
 @contextmanager
 def _fetching(piece: Piece, values: Sequence[Any], step: int) -> Iterator[Iterator[Any]]:
-    file, keys = _file_of(piece), cast(KeyRange, piece.keys)
+    file, keys = _table_file(piece), cast(KeyRange, piece.keys)
     for tries in range(CONNECTIONS_TRIED):
         with ExitStack() as stack:
-            connection = stack.enter_context(connected(file.url, is_patient=True))
-            with failing_as(TokenmillError, "Once that is fixed, rerun to resume"), _noticing_alters(piece):
+            connection = stack.enter_context(open_connection(file.url, is_patient=True))
+            with database_errors(TokenmillError, "Once that is fixed, rerun to resume"), _noticing_alters(piece):
                 if file.snapshot and not join_snapshot(connection, file.snapshot, file.path):
                     if tries:  # one replica has other rows, so only the driver's own is worth looking for
                         continue
@@ -294,7 +302,7 @@ def _noticing_alters(piece: Piece) -> Iterator[None]:
         yield
     except Exception as error:
         if sql_state(error) == LOCK_NOT_AVAILABLE:
-            raise InputChanged(describe_wait(piece.file.path)) from None
+            raise InputChanged(describe_lock_wait(piece.file.path)) from None
         if sql_state(error) in UNDEFINED:
             raise _changed(piece) from None
         raise
@@ -304,5 +312,5 @@ def _changed(piece: Piece) -> InputChanged:
     return InputChanged(f"The table in {piece.file.path} changed while it was read.")
 
 
-def _file_of(piece: Piece) -> TableFile:
+def _table_file(piece: Piece) -> TableFile:
     return cast(TableFile, piece.file)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tokenmill.tasks.sources.batches import size_of
+from tokenmill.tasks.sources.batches import estimate_size
 from tokenmill.tasks.sources.partition import BATCH_BYTES, BATCH_ROWS, Columns
 
 FETCHED_BYTES = 4 * BATCH_BYTES
@@ -12,7 +12,7 @@ BUFFERED_ROWS = 256  # the most that a server sends at a time, if nobody knows h
 Row = Sequence[Any] | Mapping[str, Any]
 
 
-def fetched(
+def fetch_rows(
     fetch: Callable[[int], Sequence[Row]], first: Sequence[Row] = (), most: int = BUFFERED_ROWS
 ) -> Iterator[Row]:
     """A cursor's rows, after the `first` ones. It asks for few at first, and then for as many as the longest allows."""
@@ -20,23 +20,23 @@ def fetched(
     while rows:
         yield from rows
         if most > 1:
-            longest = max(longest, *(size_of(_cells_of(row)) for row in rows))
+            longest = max(longest, *(estimate_size(_as_tuple(row)) for row in rows))
             step = min(2 * step, FETCHED_BYTES // longest + 1, most)
         rows = fetch(step)
 
 
-def _cells_of(row: Row) -> tuple[Any, ...]:
+def _as_tuple(row: Row) -> tuple[Any, ...]:
     return tuple(row.values() if isinstance(row, Mapping) else row)
 
 
-def in_parts(names: list[str], rows: Iterable[Row]) -> Iterator[Columns]:
+def rows_to_columns(names: list[str], rows: Iterable[Row]) -> Iterator[Columns]:
     """The rows, a batch at a time. The last may be empty, so that a result with no rows still has its columns."""
     part: list[tuple[Any, ...]] = []
     size = 0
     for row in rows:
-        cells = _cells_of(row)
+        cells = _as_tuple(row)
         part.append(cells)
-        size += size_of(cells)
+        size += estimate_size(cells)
         if size >= BATCH_BYTES or len(part) == BATCH_ROWS:
             yield _as_columns(names, part)
             part, size = [], 0

@@ -8,11 +8,11 @@ from typing import Any
 
 import sqlalchemy
 
-from tokenmill.tasks.common.errors import InputError, did_you_mean, listing
-from tokenmill.tasks.sources.request import ReadRequest, missing_column
+from tokenmill.tasks.common.errors import InputError, did_you_mean, quote_names
+from tokenmill.tasks.sources.request import ReadRequest, missing_column_error
 from tokenmill.tasks.sources.sql import mysql
-from tokenmill.tasks.sources.sql.connect import MYSQL_DIALECTS, closing_cursor, failing_as
-from tokenmill.tasks.sources.sql.rows import fetched
+from tokenmill.tasks.sources.sql.connect import MYSQL_DIALECTS, closing_cursor, database_errors
+from tokenmill.tasks.sources.sql.rows import fetch_rows
 
 Key = tuple[Any, ...]
 
@@ -78,7 +78,7 @@ class Table:
             select = select.where(self._compare(through, operator.lt, operator.le))
         result = connection.execute(select, execution_options={"yield_per": step} if step else {"stream_results": True})
         with closing_cursor(result):
-            yield iter(result) if step else fetched(result.fetchmany)
+            yield iter(result) if step else fetch_rows(result.fetchmany)
 
     def _compare(self, key: Key, strictly: Any, lastly: Any) -> Any:
         """The condition that compares the keys with a bound. `lastly` is the operator for the last column."""
@@ -103,32 +103,32 @@ def find_table(connection: Any, place: str, request: ReadRequest) -> Table:
     On PostgreSQL the transaction then holds a lock on all that the table is made of, such as its partitions.
     """
     inspector, key, dialect = sqlalchemy.inspect(connection), request.settings.key, connection.dialect.name
-    schema, name = _name_of(inspector, place, request.settings.table)
+    schema, name = _resolve_table_name(inspector, place, request.settings.table)
     place = f"The table {name!r} of {place}"
     unreadable = f"{place} cannot be read. Check that the user has the SELECT privilege"
     if dialect == "postgresql":  # planning a query takes its locks, after any ALTER that is under way
         whole = sqlalchemy.select(sqlalchemy.literal_column("1")).select_from(sqlalchemy.table(name, schema=schema))
-        with failing_as(InputError, unreadable):
+        with database_errors(InputError, unreadable):
             connection.exec_driver_sql(f"EXPLAIN {whole.compile(connection)}", {}).close()
     described = [sqlalchemy.column(found["name"], found["type"]) for found in inspector.get_columns(name, schema)]
     columns = {str(column.name): column for column in sqlalchemy.table(name, *described, schema=schema).columns}
     nested = [wanted for wanted in request.columns if wanted.partition(".")[0] in columns]
     request.require_columns(place, dict.fromkeys([*columns, *nested]))
     if key and key not in columns:
-        raise missing_column(place, key, "--key", columns)
+        raise missing_column_error(place, key, "--key", columns)
     primary = inspector.get_pk_constraint(name, schema)["constrained_columns"]
     keys = [columns[own] for own in ([key] if key else primary)]
     if key and dialect in MYSQL_DIALECTS:
         unique = [index["column_names"] for index in inspector.get_indexes(name, schema) if index["unique"]]
         keys += [] if [key] in (primary, *unique) else mysql.tie_breakers(columns[key])
     table = Table([column for own, column in columns.items() if request.reads(own)], keys, dialect)
-    with failing_as(InputError, unreadable):
+    with database_errors(InputError, unreadable):
         values = (value.label(None) for value in (*table.keys, *table.columns))
         connection.execute(sqlalchemy.select(*values).where(sqlalchemy.false())).close()
     return table
 
 
-def _name_of(inspector: Any, place: str, wanted: str | None) -> tuple[str | None, str]:
+def _resolve_table_name(inspector: Any, place: str, wanted: str | None) -> tuple[str | None, str]:
     """A table's schema and its name, in whatever case they were given."""
     names, schema, bare = _names_in(inspector, None), None, wanted
     if wanted and "." in wanted and wanted not in names:
@@ -139,7 +139,7 @@ def _name_of(inspector: Any, place: str, wanted: str | None) -> tuple[str | None
         return schema, bare if bare and bare in alike else alike[0]
     cause = f"has no table {wanted!r}" if wanted else "does not hold exactly one table"
     remedy = did_you_mean(bare or "", names) or " Name one with --table, as TABLE or SCHEMA.TABLE."
-    raise InputError(f"{place} {cause}. The tables there are: {listing(names)}.", remedy)
+    raise InputError(f"{place} {cause}. The tables there are: {quote_names(names)}.", remedy)
 
 
 def _names_in(inspector: Any, schema: str | None) -> list[str]:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tokenmill.tasks.common.arrays import Flags, Ints, Tokens
+from tokenmill.tasks.common.arrays import Bools, Ints, Tokens
 from tokenmill.tasks.encode.compiled.heap import heap_pop, heap_push
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
-from tokenmill.tasks.encode.compiled.pairs import MISSING, PairMap, empty_pair_map, get_pair, put_pair
+from tokenmill.tasks.encode.compiled.trie import MISSING, PairMap, empty_pair_map, get_pair, put_pair
 from tokenmill.tasks.vocab.word_files import has_next_token
 
 NO_RANK = 2**31 - 1
@@ -22,7 +22,7 @@ def build_pair_ranks(keys: Ints) -> PairMap:
     return ranks
 
 
-def starts_ranked_pair(ranks: PairMap, words: Tokens) -> Flags:
+def starts_ranked_pair(ranks: PairMap, words: Tokens) -> Bools:
     """For each token, whether the table has the pair that starts with it."""
     flags = has_next_token(words)
     _keep_known(ranks, words.ids, flags)
@@ -45,7 +45,7 @@ def _put_all(ranks: PairMap, keys: Ints) -> None:
 
 
 @kernel
-def _keep_known(ranks: PairMap, ids: Ints, flags: Flags) -> None:
+def _keep_known(ranks: PairMap, ids: Ints, flags: Bools) -> None:
     for at in range(len(ids)):
         flags[at] = flags[at] and get_pair(ranks, i64(ids[at]), i64(ids[at + 1])) != MISSING
 

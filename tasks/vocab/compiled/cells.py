@@ -14,8 +14,7 @@ import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints, Tokens
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
-from tokenmill.tasks.encode.compiled.spans import Spans
-from tokenmill.tasks.encode.compiled.utf8 import read_unit
+from tokenmill.tasks.encode.compiled.spans import Spans, read_byte_or_char
 from tokenmill.tasks.vocab.alphabet import LAST, LEFT_OUT, NOT_FIRST, PLACES
 from tokenmill.tasks.vocab.compiled.word_counts import word_spans
 from tokenmill.tasks.vocab.word_files import unpack_token_ids
@@ -73,7 +72,7 @@ def _lay_out(words: Spans, char_ids: Ints, as_bytes: bool, ids: Ints, size: int,
     for word in range(len(ends)):
         at, end, place = i64(words.starts[word]), i64(words.ends[word]), 0
         while at < end:
-            char, at = read_unit(words.text, at, as_bytes)
+            char, at = read_byte_or_char(words.text, at, as_bytes)
             ids[size] = char_ids[char * PLACES + place + LAST * (at == end)]
             size, place = size + (ids[size] != LEFT_OUT), NOT_FIRST
         ids[size], size = BORDER, size + 1

@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Bytes, Ints
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
-from tokenmill.tasks.encode.compiled.pairs import MISSING
-from tokenmill.tasks.encode.compiled.spans import Spans, from_bytes
-from tokenmill.tasks.encode.compiled.trie import Trie, build_trie, child_of, value_of
+from tokenmill.tasks.encode.compiled.spans import Spans, spans_from_bytes
+from tokenmill.tasks.encode.compiled.trie import MISSING, Trie, build_trie, get_trie_child, get_trie_value
 
 Floats = NDArray[np.float64]
 
@@ -50,7 +49,7 @@ def add_expected_counts(lattice: Lattice, words: Spans, counts: Ints, expected: 
 def replacement_scores(spellings: Sequence[bytes], scores: Floats) -> Floats:
     """For each piece, the score of the best way to spell it without itself."""
     replaced = np.empty(len(spellings))
-    _spell_otherwise(build_lattice(spellings, scores), from_bytes(spellings), replaced)
+    _spell_otherwise(build_lattice(spellings, scores), spans_from_bytes(spellings), replaced)
     return replaced
 
 
@@ -81,10 +80,10 @@ def _find_edges(lattice: Lattice, text: Bytes, left_out: int) -> int:
             continue
         node, before = 0, count
         for end in range(start + 1, len(text) + 1):
-            node = child_of(lattice.trie, node, text[end - 1])
+            node = get_trie_child(lattice.trie, node, text[end - 1])
             if node == MISSING:
                 break
-            piece = value_of(lattice.trie, node)
+            piece = get_trie_value(lattice.trie, node)
             if piece != MISSING and piece != left_out:
                 count = _add_edge(lattice, count, start, end, piece, lattice.scores[piece])
         if count == before:

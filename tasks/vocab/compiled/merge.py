@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.common.arrays import Bytes, Flags, Ints
+from tokenmill.tasks.common.arrays import Bools, Bytes, Ints
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import MB
-from tokenmill.tasks.encode.compiled.intrinsics import prefetch
-from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
-from tokenmill.tasks.encode.compiled.words import WordTable, build_word_table, has_room, number_word
+from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel, prefetch
+from tokenmill.tasks.encode.compiled.words import WordTable, build_word_table, has_room, intern_word
 from tokenmill.tasks.vocab.compiled.cells import (
     BORDER,
     WordCells,
@@ -64,7 +63,7 @@ class Vocabulary(NamedTuple):
     """The tokens so far: their spellings, which of them have stood in the cells, and the continuing prefix."""
 
     spellings: WordTable
-    in_cells: Flags
+    in_cells: Bools
     prefix: Bytes
 
 
@@ -136,7 +135,7 @@ def _build_vocabulary(first: list[str], most: int, prefix: str) -> Vocabulary:
 
 
 @kernel
-def _mark_tokens_in_cells(ids: Ints, in_cells: Flags) -> None:
+def _mark_tokens_in_cells(ids: Ints, in_cells: Bools) -> None:
     for token in ids:
         if 0 <= token < BORDER:
             in_cells[token] = True
@@ -207,7 +206,7 @@ def _add_merged_token(tokens: Vocabulary, known: int, left: int, right: int) -> 
         return EMPTY
     for at in range(len(first) + len(second)):
         text[start + at] = first[at] if at < len(first) else second[at - len(first)]
-    return number_word(tokens.spellings, known, text, start, len(first) + len(second))
+    return intern_word(tokens.spellings, known, text, start, len(first) + len(second))
 
 
 @inline

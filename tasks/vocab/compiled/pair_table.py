@@ -13,8 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.tasks.common.arrays import Ints
-from tokenmill.tasks.encode.compiled.intrinsics import prefetch
-from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, inline, kernel
+from tokenmill.tasks.encode.compiled.kernel import HASH_MULTIPLIER, i64, inline, kernel, prefetch
 from tokenmill.tasks.vocab.compiled.cells import BORDER, WordCells, next_token_cell, previous_token_cell, word_count_at
 
 EMPTY = -1
@@ -103,7 +102,7 @@ def pair_key(left: int, right: int) -> int:
 @inline
 def hash_to_slot(table: PairTable, key: int) -> int:
     """The first slot to try for a key."""
-    return i64((np.uint64(key) * SPREAD) >> table.shift)
+    return i64((np.uint64(key) * HASH_MULTIPLIER) >> table.shift)
 
 
 @inline

@@ -8,20 +8,20 @@ import numpy as np
 import orjson
 from tokenizers import Tokenizer, trainers
 
-from tokenmill.tasks.common.arrays import Bytes, Ints, cut_by_weight, offsets_of
+from tokenmill.tasks.common.arrays import Bytes, Ints, lengths_to_offsets, split_by_weight
 from tokenmill.tasks.common.errors import tokenizer_errors
 from tokenmill.tasks.common.units import KiB
-from tokenmill.tasks.encode.compiled.recipe import build_words_recipe
-from tokenmill.tasks.encode.compiled.spans import END, TOKEN, Spans, from_bytes, whole
-from tokenmill.tasks.encode.compiled.stages import Stages
-from tokenmill.tasks.encode.config import Config, bytes_of
-from tokenmill.tasks.encode.cutter import Cutter
+from tokenmill.tasks.encode.compiled.recipe import plan_word_stages
+from tokenmill.tasks.encode.compiled.spans import END, TOKEN, Spans, spans_from_bytes, spans_from_texts
+from tokenmill.tasks.encode.compiled.stages import TextToWordStages
+from tokenmill.tasks.encode.config import TokenizerJson, byte_level_to_bytes
+from tokenmill.tasks.encode.cutter import TextCutter
 from tokenmill.tasks.encode.encoder import (
     GROUP_BYTES,
     SPOT_CHECK_EVERY_BYTES,
     TEXT_OVERHEAD_BYTES,
-    disagreement,
-    spot_check_sample,
+    choose_spot_check_sample,
+    engine_mismatch_error,
 )
 from tokenmill.tasks.vocab.trainer_config import added_words, words_are_bytes
 from tokenmill.tasks.vocab.word_files import LONGEST_WORD_BYTES
@@ -42,12 +42,14 @@ class WordSplitter:
     Not for sharing between threads. `cut_words` sums the weights of the words that it has had to cut.
     """
 
-    def __init__(self, splitting: Config, engine: str) -> None:
+    def __init__(self, splitting: TokenizerJson, engine: str) -> None:
         self._reference = Tokenizer.from_buffer(orjson.dumps(splitting))
-        self._as_bytes, self._cutter = words_are_bytes(splitting), Cutter(splitting, self._reference)
-        self._stages = Stages(splitting, build_words_recipe(splitting)) if engine == "compiled" else None
+        self._as_bytes, self._cutter = words_are_bytes(splitting), TextCutter(splitting, self._reference)
+        self._stages = TextToWordStages(splitting, plan_word_stages(splitting)) if engine == "compiled" else None
         added = added_words(splitting) or {}
-        self._added = from_bytes([added.get(number, "").encode() for number in range(len(splitting["added_tokens"]))])
+        self._added = spans_from_bytes(
+            [added.get(number, "").encode() for number in range(len(splitting["added_tokens"]))]
+        )
         self._unchecked_bytes = SPOT_CHECK_EVERY_BYTES
         self.cut_words = 0
 
@@ -56,13 +58,13 @@ class WordSplitter:
         self._unchecked_bytes += len(data)
         if self._stages and len(data) and self._unchecked_bytes >= SPOT_CHECK_EVERY_BYTES:
             self._unchecked_bytes = 0
-            self._spot_check(spot_check_sample(data))
+            self._spot_check(choose_spot_check_sample(data))
         split = self._split_compiled if self._stages else self._split_by_reference
         return (self._cut_long_words(split(*group)) for group in self._groups(data, offsets, weights))
 
     def _groups(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[tuple[Bytes, Ints, Ints]]:
         sizes = np.diff(offsets)
-        for start, end in cut_by_weight(sizes + TEXT_OVERHEAD_BYTES, GROUP_BYTES["reference"]):
+        for start, end in split_by_weight(sizes + TEXT_OVERHEAD_BYTES, GROUP_BYTES["reference"]):
             group = data[offsets[start] : offsets[end]]
             if len(group) <= GROUP_BYTES["reference"]:
                 yield group, offsets[start : end + 1] - offsets[start], weights[start:end]
@@ -70,7 +72,7 @@ class WordSplitter:
                 yield from self._pieces(group, int(weights[start]))
 
     def _pieces(self, text: Bytes, weight: int) -> Iterator[tuple[Bytes, Ints, Ints]]:
-        cuts = [(0, 0), *self._cutter.cuts(text.data, longest=len(text)), (len(text), len(text))]
+        cuts = [(0, 0), *self._cutter.find_cuts(text.data, longest=len(text)), (len(text), len(text))]
         for (lead, cut), (_, end) in pairwise(cuts):
             forced = _char_starts(text, lead, end, LONGEST_STRETCH_BYTES)
             self.cut_words += weight * (len(forced) - 2)
@@ -102,9 +104,11 @@ class WordSplitter:
             ):
                 self._reference.train_from_iterator(alike, trainer)
             found = orjson.loads(trainer.__getstate__())["WordLevelTrainer"]["words"]
-            words += map(bytes_of if self._as_bytes else str.encode, found)
+            words += map(byte_level_to_bytes if self._as_bytes else str.encode, found)
             counts += (count * weight for count in found.values())
-        spans = whole(np.frombuffer(b"".join(words), np.uint8), offsets_of([len(word) for word in words]))
+        spans = spans_from_texts(
+            np.frombuffer(b"".join(words), np.uint8), lengths_to_offsets([len(word) for word in words])
+        )
         return WeightedWords(spans, np.array(counts, np.int64))
 
     def _cut_long_words(self, words: WeightedWords) -> WeightedWords:
@@ -123,7 +127,7 @@ class WordSplitter:
         if _sorted_words(self._split_compiled(sample, bounds, one)) != _sorted_words(
             self._split_by_reference(sample, bounds, one)
         ):
-            raise disagreement(sample)
+            raise engine_mismatch_error(sample)
 
 
 def _char_starts(text: Bytes, start: int, end: int, step: int) -> list[int]:

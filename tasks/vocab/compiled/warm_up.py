@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.encode.cache import compiling
-from tokenmill.tasks.encode.config import Config
+from tokenmill.tasks.encode.cache import compile_lock
+from tokenmill.tasks.encode.config import TokenizerJson
 from tokenmill.tasks.vocab.alphabet import build_alphabet
 from tokenmill.tasks.vocab.compiled.apply_merges import apply_merges, build_pair_ranks, starts_ranked_pair
 from tokenmill.tasks.vocab.compiled.cells import lay_out_token_ids, lay_out_words, words_to_char_ids
@@ -17,9 +17,9 @@ from tokenmill.tasks.vocab.trainer_config import BpeRules, words_are_bytes
 from tokenmill.tasks.vocab.word_files import pack_token_ids, unpack_token_ids
 
 
-def warm_up(splitting: Config, engine: str) -> None:
+def warm_up(splitting: TokenizerJson, engine: str) -> None:
     """Compile all that training with these steps can need, so that no worker has to."""
-    with compiling((splitting, engine)):
+    with compile_lock((splitting, engine)):
         table = WordCounts(100, 1000)
         text, offsets = np.frombuffer(b"abab", np.uint8), np.array([0, 4])
         for words in WordSplitter(splitting, engine).split_words(text, offsets, np.ones(1, int)):

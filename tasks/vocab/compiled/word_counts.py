@@ -4,14 +4,19 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints, string_buffers
-from tokenmill.tasks.common.hashing import scrambled
+from tokenmill.tasks.common.hashing import splitmix64
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.dataset.parts import Part
-from tokenmill.tasks.encode.compiled.intrinsics import load_u64
-from tokenmill.tasks.encode.compiled.kernel import SPREAD, i64, kernel
-from tokenmill.tasks.encode.compiled.spans import END, Spans, from_words, padded, size_of
-from tokenmill.tasks.encode.compiled.utf8 import read_unit
-from tokenmill.tasks.encode.compiled.words import FIRST_BYTES, empty_word_table, has_room, number_words
+from tokenmill.tasks.encode.compiled.kernel import HASH_MULTIPLIER, i64, kernel, load_u64
+from tokenmill.tasks.encode.compiled.spans import (
+    END,
+    Spans,
+    count_span_bytes,
+    pad_for_vector_loads,
+    read_byte_or_char,
+    spans_from_words,
+)
+from tokenmill.tasks.encode.compiled.words import FIRST_BYTES, empty_word_table, has_room, intern_words
 from tokenmill.tasks.encode.unicode import CODE_POINTS
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.sort import write_bucket_file
@@ -31,12 +36,12 @@ class WordCounts:
 
     def has_room(self, words: Spans) -> bool:
         """Whether these words fit, even if all of them are new."""
-        return has_room(self._table, self._size, len(words.starts), size_of(words))
+        return has_room(self._table, self._size, len(words.starts), count_span_bytes(words))
 
     def add(self, words: Spans, weights: Ints, *, by_word: bool = False) -> None:
         """Count words. There is a weight for each word under `by_word`, and else for the words up to each END."""
         numbers = np.empty(len(words.starts), np.int32)
-        self._size = number_words(self._table, self._size, words, numbers)
+        self._size = intern_words(self._table, self._size, words, numbers)
         _add(self._counts, numbers, weights.astype(np.int64), by_word)
 
     def as_batch(self) -> pa.RecordBatch:
@@ -68,7 +73,9 @@ class BucketedCounter:
         """Count words, as `WordCounts.add` does. The table is written out first if they do not fit."""
         if self._table and not self._table.has_room(words):
             self.flush()
-        self._table = self._table or WordCounts(max(TABLE_WORDS, len(words.starts)), max(TABLE_BYTES, size_of(words)))
+        self._table = self._table or WordCounts(
+            max(TABLE_WORDS, len(words.starts)), max(TABLE_BYTES, count_span_bytes(words))
+        )
         self._table.add(words, weights, by_word=by_word)
 
     def flush(self) -> list[Part]:
@@ -81,28 +88,32 @@ class BucketedCounter:
 
 def word_spans(batch: pa.RecordBatch) -> Spans:
     """A batch's column `word` as spans."""
-    return from_words(*string_buffers(batch["word"]))
+    return spans_from_words(*string_buffers(batch["word"]))
 
 
 def token_id_spans(ids: Ints, starts: Ints, ends: Ints) -> Spans:
     """Stretches of token ids as spans of their bytes, so that they can be counted like words."""
-    return Spans(padded(ids.view(np.uint8)), *((places * ID_BYTES).astype(np.int32) for places in (starts, ends)))
+    return Spans(
+        pad_for_vector_loads(ids.view(np.uint8)), *((places * ID_BYTES).astype(np.int32) for places in (starts, ends))
+    )
 
 
 def hash_words(batch: pa.RecordBatch) -> Ints:
     """A hash of each word. Stored counts are in its buckets, and it decides which rare words are sampled."""
     keys = np.empty(len(batch), np.uint64)
     _hash(word_spans(batch), keys)
-    return scrambled(keys)
+    return splitmix64(keys)
 
 
 @kernel
 def _hash(words: Spans, keys: Ints) -> None:
     for word in range(len(keys)):
         start, end = i64(words.starts[word]), i64(words.ends[word])
-        key = np.uint64(end - start) * SPREAD
+        key = np.uint64(end - start) * HASH_MULTIPLIER
         for at in range(start, end, 8):
-            key = (key ^ key >> np.uint64(32) ^ load_u64(words.text, at) & FIRST_BYTES[min(end - at, 8)]) * SPREAD
+            key = (
+                key ^ key >> np.uint64(32) ^ load_u64(words.text, at) & FIRST_BYTES[min(end - at, 8)]
+            ) * HASH_MULTIPLIER
         keys[word] = key
 
 
@@ -119,6 +130,6 @@ def _count_chars(words: Spans, counts: Ints, as_bytes: bool, char_counts: Ints) 
     for word in range(len(counts)):
         at, end, place = i64(words.starts[word]), i64(words.ends[word]), 0
         while at < end:
-            char, at = read_unit(words.text, at, as_bytes)
+            char, at = read_byte_or_char(words.text, at, as_bytes)
             char_counts[char * PLACES + place + LAST * (at == end)] += counts[word]
             place = NOT_FIRST

@@ -7,8 +7,7 @@ import dask.bag
 import pytest
 from processes import wait_for
 
-from tokenmill.flows.monitor.meter import MemoryMeter
-from tokenmill.flows.monitor.progress import Progress
+from tokenmill.flows.monitor.progress import MemoryMeter, Progress
 from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.runtime.pool import WorkerPool
 from tokenmill.tasks.config.groups import RunSettings

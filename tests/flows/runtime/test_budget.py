@@ -5,7 +5,7 @@ import pytest
 from tokenmill import InputError
 from tokenmill.flows.runtime.budget import memory_needs, plan_budget, task_memory_for_limit
 from tokenmill.tasks.common.memory import WORKING_BYTES
-from tokenmill.tasks.common.system import free_memory
+from tokenmill.tasks.common.system import available_memory
 from tokenmill.tasks.common.units import GB, MB
 from tokenmill.tasks.config.groups import RunSettings
 
@@ -62,7 +62,7 @@ def test_free_memory_is_within_the_cgroups_above_us(tmp_path, groups, folder, li
     for name, text in (files | {f"{folder}/memory.stat": f"{cache} 500\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert free_memory(tmp_path) == 800
+    assert available_memory(tmp_path) == 800
 
 
 def test_dasks_pages_are_left_out_where_they_would_cost_a_worker():

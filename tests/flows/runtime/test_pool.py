@@ -27,7 +27,7 @@ def test_each_step_has_its_working_memory_at_any_ceiling(cores, tmp_path, monkey
     for ceiling in range(800 * MB, 9000 * MB, 200 * MB):
         with pool.WorkerPool(RunSettings(memory=ceiling), None, tmp_path, mock.Mock()) as workers:
             for needs, tasks in [(HEAVY, 3), (LIGHT, 3), (LIGHT, 99), (HEAVY, 1), (LIGHT, 1), (HEAVY, 99)]:
-                workers.size_for(needs)
+                workers.set_budget(needs)
                 workers.client(tasks)
                 assert task_memory_for_limit(workers._limit, 1, workers.needs).free_bytes >= WORKING_BYTES
                 assert needs.driver_bytes + workers._workers * (workers._limit - workers.needs.shared_bytes) <= ceiling

@@ -12,7 +12,7 @@ from support import command, files_under
 
 import tokenmill
 from tokenmill import InputError, TokenmillError
-from tokenmill.tasks.common.versions import own_versions
+from tokenmill.tasks.common.versions import installed_versions
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_local_sizes_are_refused_as_flags_and_dropped_from_a_job_file(run, clien
 
 @pytest.mark.parametrize("library", ["tokenmill", "pyarrow"])
 def test_another_version_is_refused_before_any_task(run, lines_file, monkeypatch, library):
-    monkeypatch.setitem(own_versions(), library, "0.0.0")
+    monkeypatch.setitem(installed_versions(), library, "0.0.0")
     with pytest.raises(InputError, match=rf"The scheduler has {library} \d.* the driver has 0.0.0"):
         run(lines_file)
 

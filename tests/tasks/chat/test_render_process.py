@@ -12,7 +12,7 @@ from support import command, word_tokenizer, write_jsonl
 import tokenmill
 from tokenmill import InputError
 from tokenmill.tasks.chat.conversation import Chat, Message
-from tokenmill.tasks.chat.render_process import SubprocessChatRenderer, stop_rendering
+from tokenmill.tasks.chat.render_process import SubprocessChatRenderer, stop_render_process
 from tokenmill.tasks.chat.template import ChatTemplateSource
 
 PLAIN = "{% for m in messages %}<s> {{ m.role }} {{ m.content }} </s> {% endfor %}"
@@ -43,7 +43,7 @@ def renderer(text):
 @pytest.fixture(autouse=True)
 def no_subprocess_is_left():
     yield
-    stop_rendering()
+    stop_render_process()
 
 
 @pytest.mark.parametrize(

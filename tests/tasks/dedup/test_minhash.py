@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import BERT, GPT2, PROSE, SMOL, T5, XLMR, backend
 
-from tokenmill.tasks.common.arrays import Tokens, offsets_of
+from tokenmill.tasks.common.arrays import Tokens, lengths_to_offsets
 from tokenmill.tasks.dedup import minhash
 from tokenmill.tasks.dedup.shingles import FastDetokenizer, hash_shingles
 
@@ -41,7 +41,7 @@ def test_spelled_ids_have_the_words_of_the_tokenizers_own_decoding(name):
     reference = backend(name)
     texts = ["Tokenization of unbelievably long words", "привет мир naïve", ""]
     ids = [reference.encode(text, add_special_tokens=False).ids for text in texts]
-    tokens = Tokens(np.array([*ids[0], *ids[1]]), offsets_of(list(map(len, ids))))
+    tokens = Tokens(np.array([*ids[0], *ids[1]]), lengths_to_offsets(list(map(len, ids))))
     spelled = FastDetokenizer(reference.to_str().encode()).decode(tokens)
     expected = reference.decode_batch(ids, skip_special_tokens=False)
     assert ["".join(text.split()) for text in spelled] == ["".join(text.split()) for text in expected]

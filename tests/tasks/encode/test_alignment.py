@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tokenmill import TokenmillError
 from tokenmill.tasks.common.arrays import string_buffers
-from tokenmill.tasks.encode.aligner import TextAligner
-from tokenmill.tasks.encode.alignment import START, UNSURE, WORD
 from tokenmill.tasks.encode.compiled.engine import CompiledEngine
-from tokenmill.tasks.encode.compiled.recipe import build_recipe, choose_engine
+from tokenmill.tasks.encode.compiled.recipe import choose_engine, plan_encoding_stages
+from tokenmill.tasks.encode.encoder import TextAligner
+from tokenmill.tasks.encode.protocol import START, UNSURE, WORD
 
 SCRIPTS = "Ünïcödé ﬁne हिन्दी भाषा ภาษาไทยน้ำ 中文。한국어 مَرْحَبًا e\u0301"
 
@@ -21,7 +21,7 @@ def check(tokenizer, texts, engine, piece_bytes=None):
     if piece_bytes:
         aligner._cutter.piece_bytes = aligner._group_bytes = piece_bytes
     aligned, refused = aligner.align(array := pa.array(texts, pa.string()))
-    offsets, bounds = aligner.reported_offsets(array, aligned), aligned.tokens.offsets
+    offsets, bounds = aligner.trim_offsets(array, aligned), aligned.tokens.offsets
     assert not refused
     for text, start, end in zip(texts, bounds, bounds[1:], strict=False):
         expected = tokenizer.encode(text, add_special_tokens=False)
@@ -45,7 +45,7 @@ def test_a_long_text_is_aligned_in_pieces(name):
 @pytest.mark.parametrize("seed", [*range(8), *heavy(*range(8, 200))])
 def test_random_tokenizers(seed):
     tokenizer, texts = random_case(seed)
-    engine, _ = choose_engine(lambda: build_recipe(orjson.loads(tokenizer.to_str())), "auto")
+    engine, _ = choose_engine(lambda: plan_encoding_stages(orjson.loads(tokenizer.to_str())), "auto")
     check(tokenizer, [text for text in texts if reference_ids(tokenizer, text) is not None], engine)
 
 

@@ -28,9 +28,9 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from tokenmill import TokenmillError
 from tokenmill.tasks.common.arrays import string_buffers
 from tokenmill.tasks.encode.compiled import engine
-from tokenmill.tasks.encode.compiled.recipe import NotCovered, build_recipe
-from tokenmill.tasks.encode.compiled.stages import Stages
-from tokenmill.tasks.encode.config import token_of
+from tokenmill.tasks.encode.compiled.recipe import UnsupportedTokenizerError, plan_encoding_stages
+from tokenmill.tasks.encode.compiled.stages import TextToWordStages
+from tokenmill.tasks.encode.config import bytes_to_byte_level
 from tokenmill.tasks.encode.encoder import TextEncoder
 from tokenmill.tasks.encode.unicode import iterate_all_chars
 
@@ -112,8 +112,12 @@ def test_words_are_the_references_even_where_no_merge_would_show_it(name):
 
 def assert_same_words(reference, texts):
     config = orjson.loads(reference.to_str()) | {"added_tokens": [], "normalizer": None}
-    text, starts, ends, _ = Stages(config, build_recipe(config)).words(*string_buffers(pa.array(texts)))
-    ours = [token_of(text[start:end].tobytes()) for start, end in zip(starts, ends, strict=True) if start >= 0]
+    text, starts, ends, _ = TextToWordStages(config, plan_encoding_stages(config)).words(
+        *string_buffers(pa.array(texts))
+    )
+    ours = [
+        bytes_to_byte_level(text[start:end].tobytes()) for start, end in zip(starts, ends, strict=True) if start >= 0
+    ]
     assert ours == [word for text in texts for word, _ in reference.pre_tokenizer.pre_tokenize_str(text)]
 
 
@@ -171,5 +175,5 @@ def test_a_disagreement_with_the_reference_fails_the_run(monkeypatch):
 def test_a_near_miss_is_left_to_the_reference(name, change, gap):
     config = orjson.loads(family(name).to_str())
     change(config)
-    with pytest.raises(NotCovered, match=gap):
-        build_recipe(config)
+    with pytest.raises(UnsupportedTokenizerError, match=gap):
+        plan_encoding_stages(config)

@@ -14,7 +14,7 @@ from tokenizers import pre_tokenizers as p
 
 from tokenmill.tasks.common.memory import OutOfMemory, TaskMemory
 from tokenmill.tasks.encode.config import SPLIT_PATTERNS
-from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES, Cutter
+from tokenmill.tasks.encode.cutter import LONGEST_STRETCH_BYTES, TextCutter
 from tokenmill.tasks.encode.encoder import TextEncoder
 
 
@@ -61,7 +61,7 @@ def assert_pieces_change_nothing(name, texts, sizes, engine="reference"):
 
 def cuts_of(name, text, size):
     tokenizer = tokenizer_of(name)
-    return Cutter(orjson.loads(tokenizer.to_str()), tokenizer, size).cuts(memoryview(text.encode()))
+    return TextCutter(orjson.loads(tokenizer.to_str()), tokenizer, size).find_cuts(memoryview(text.encode()))
 
 
 @pytest.mark.parametrize("name", [GPT2, ROBERTA, BERT, T5, *heavy(XLMR), *RECIPES])
@@ -91,7 +91,7 @@ def test_a_prefix_space_after_a_split_is_kept_at_every_cut(engine):
     split = p.Split(Regex(SPLIT_PATTERNS["llama3"]), "isolated")
     reference.pre_tokenizer = p.Sequence([split, p.ByteLevel(add_prefix_space=True)])
     encoder = TextEncoder(reference.to_str().encode(), engine)
-    assert len(encoder._cutter.cuts(memoryview(text.encode()))) == 8
+    assert len(encoder._cutter.find_cuts(memoryview(text.encode()))) == 8
     assert np.array_equal(encoder.encode(pa.array([text])).tokens.ids, reference.encode_batch_fast([text])[0].ids)
 
 
@@ -104,7 +104,7 @@ def test_a_random_tokenizer_in_pieces_of_16_bytes(seed):
 def test_a_step_that_can_see_far_forbids_every_cut():
     tokenizer = backend(GPT2)
     tokenizer.normalizer = n.Replace(Regex(r"\(.*\)"), "")
-    assert Cutter(orjson.loads(tokenizer.to_str()), tokenizer, 16).cuts(memoryview(b"(a b c) " * 50)) == []
+    assert TextCutter(orjson.loads(tokenizer.to_str()), tokenizer, 16).find_cuts(memoryview(b"(a b c) " * 50)) == []
 
 
 @pytest.mark.parametrize("engine", ["compiled", "reference"])

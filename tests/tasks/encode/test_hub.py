@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 from tokenmill import InputError, TokenmillError
-from tokenmill.tasks.encode.load import save_named
+from tokenmill.tasks.encode.load import save_named_tokenizer
 
 
 class Failing(BaseHTTPRequestHandler):
@@ -52,5 +52,5 @@ def hub(monkeypatch, tmp_path):
 def test_an_outage_is_a_failed_run_and_a_wrong_name_is_bad_input(hub, tmp_path, status, kind, message):
     hub.status = status
     with pytest.raises(TokenmillError, match=message) as raised:
-        save_named("owner/name", tmp_path, {})
+        save_named_tokenizer("owner/name", tmp_path, {})
     assert raised.type is kind

@@ -9,7 +9,7 @@ import pytest
 from support import flat
 
 from tokenmill import InputError
-from tokenmill.tasks.common.hashing import balanced_order
+from tokenmill.tasks.common.hashing import length_balanced_order
 from tokenmill.tasks.dataset.row_groups import GROUP
 from tokenmill.tasks.mix import lane as lane_module
 from tokenmill.tasks.mix.lane import Lane, TokenClock
@@ -64,8 +64,8 @@ def test_a_lane_takes_from_the_stream_that_is_furthest_behind_and_finds_any_plac
 
 def test_every_stretch_of_a_balanced_order_has_about_its_share_of_the_tokens():
     lengths = np.random.default_rng(0).lognormal(5, 1.2, 5000).astype(int)
-    order = balanced_order(lengths, 1)
-    assert sorted(order) == list(range(5000)) != balanced_order(lengths, 2).tolist() != order.tolist()
+    order = length_balanced_order(lengths, 1)
+    assert sorted(order) == list(range(5000)) != length_balanced_order(lengths, 2).tolist() != order.tolist()
     assert np.abs(np.cumsum(lengths[order] - lengths.mean())).max() < 1.5 * lengths.max()
 
 

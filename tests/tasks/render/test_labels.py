@@ -5,11 +5,11 @@ import pytest
 
 from tokenmill import InputError
 from tokenmill.tasks.config.settings import Settings
-from tokenmill.tasks.render.labels import labels_seen, number_labels
+from tokenmill.tasks.render.labels import build_label_encoder, scan_labels
 
 
 def labels(*names):
-    return number_labels(Settings.parse({"label": "score"}), labels_seen([pa.array(names)]))
+    return build_label_encoder(Settings.parse({"label": "score"}), scan_labels([pa.array(names)]))
 
 
 @pytest.mark.parametrize("names", [("3,5", "4,0"), ("3", "-0,25"), ("1.234,5", "2"), ("1,234.5", "0.5")])

@@ -14,15 +14,15 @@ from tokenmill.tasks.dataset import shards
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.layout import BARE
 from tokenmill.tasks.shape.columns import ATTENTION_MASK, INPUT_IDS, LABELS, TOKEN_TYPE_IDS
-from tokenmill.tasks.shape.layout import Layout, Output
-from tokenmill.tasks.shape.rows import BATCH_BYTES, Shaper
+from tokenmill.tasks.shape.layout import OutputColumns, RowLayout
+from tokenmill.tasks.shape.rows import BATCH_BYTES, RowShaper
 
-PLAIN = Layout((Output((0,), BARE, (INPUT_IDS,), 16),))
+PLAIN = RowLayout((OutputColumns((0,), BARE, (INPUT_IDS,), 16),))
 
 
 def rows_of(layout, lengths):
     tokens = Tokens(np.ones(sum(lengths), np.uint32), np.cumsum([0, *lengths]))
-    return Shaper(layout).rows([TokenValues(tokens)], {}, np.ones(len(lengths), bool))
+    return RowShaper(layout).rows([TokenValues(tokens)], {}, np.ones(len(lengths), bool))
 
 
 def peak_of_writing(folder, layout, batches):
@@ -47,7 +47,7 @@ def test_short_rows_do_not_keep_their_long_records_alive(tmp_path, overflow, len
 
 def test_a_batch_of_padded_rows_counts_every_column():
     columns = (INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS, LABELS)
-    layout = replace(PLAIN, outputs=(Output((0,), BARE, columns, 20_000),), pad_id=0)
+    layout = replace(PLAIN, outputs=(OutputColumns((0,), BARE, columns, 20_000),), pad_id=0)
     assert BATCH_BYTES / 2 < max(batch.nbytes for batch, _ in rows_of(layout, [1] * 50)) <= BATCH_BYTES
 
 

@@ -8,7 +8,7 @@ from support import PROSE, read
 
 from tokenmill import InputError
 from tokenmill.tasks.sources.formats import frames
-from tokenmill.tasks.sources.formats.csv_layout import Dialect, RowEnds
+from tokenmill.tasks.sources.formats.csv_layout import Dialect, RowEndScanner
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_rows_end_where_pythons_parser_ends_them_in_chunks_of_any_size(seed):
     lines, wanted = io.StringIO(text), []
     for _ in csv.reader(iter(lines.readline, ""), skipinitialspace=spaced):
         wanted.append(lines.tell())
-    scanner, at, ends = RowEnds(Dialect(",", "\n", True, spaced)), 0, []
+    scanner, at, ends = RowEndScanner(Dialect(",", "\n", True, spaced)), 0, []
     while at < len(text):
         size = rng.randint(1, 1 + seed)
         ends += (scanner(text[at : at + size].encode()) + at).tolist()

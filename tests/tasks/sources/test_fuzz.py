@@ -19,7 +19,7 @@ from support import read
 from tokenmill import InputError
 from tokenmill.tasks.common.memory import OutOfMemory, TaskMemory
 from tokenmill.tasks.sources.formats import chunks, parquet
-from tokenmill.tasks.sources.formats.arrow import contents_of, scan_messages
+from tokenmill.tasks.sources.formats.arrow import read_ipc_layout, scan_messages
 
 SEEDS = range(int(os.environ.get("TOKENMILL_FUZZ_SEEDS", "12")))
 PARTS = [*'ab  ,;|\t""\\\\\n\n[]{}:', "\r\n", "é", "文", "😀", "\u2028", "\0", '\\"', '","', "},{"]
@@ -182,7 +182,7 @@ def test_arrow(rng, tmp_path, kind):
         writer.write_table(pa.Table.from_batches(batches))
     ours = partial(outcome, rng, tmp_path / "in.arrow")
     assert ours(buffer.getvalue()) == texts_in(table)
-    contents = contents_of(buffer, len(buffer.getvalue()))
+    contents = read_ipc_layout(buffer, len(buffer.getvalue()))
     counts = [message.rows for message in scan_messages(buffer, contents.start, contents.end)]
     assert [count for count in counts if count is not None] == list(map(len, batches))
 

@@ -10,7 +10,7 @@ import pytest
 from support import read, write_jsonl
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.sources.batches import JOINED_BYTES, PieceBatch, join_small
+from tokenmill.tasks.sources.batches import JOINED_BYTES, PieceBatch, join_small_batches
 from tokenmill.tasks.sources.partition import RawBatch
 
 KINDS = ["txt", "jsonl", "csv", "parquet", "arrow", "db"]
@@ -65,7 +65,7 @@ def test_the_first_bad_record_is_named_by_its_own_file(files, tmp_path):
 def test_a_joined_batch_is_bounded_and_a_large_one_stays_alone():
     sizes = [10] * 3 + [10**6] + [10_000] * 200
     parts = (PieceBatch(piece, RawBatch({"text": ["x" * size]}, [0], 0)) for piece, size in enumerate(sizes))
-    first, large, *others = join_small(parts)
+    first, large, *others = join_small_batches(parts)
     assert (first.pieces.tolist(), large.pieces.tolist()) == ([0, 1, 2], [3])
     assert sum(batch.size for _, batch in others) == 200
     assert JOINED_BYTES / 2 < max(batch.size * 10_000 for _, batch in others) <= JOINED_BYTES

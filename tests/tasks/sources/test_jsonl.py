@@ -6,7 +6,7 @@ import pytest
 from support import read, tricky_texts, write_jsonl
 
 from tokenmill import InputError
-from tokenmill.tasks.sources.formats.json_scan import ValueEnds
+from tokenmill.tasks.sources.formats.json_scan import ValueEndScanner
 
 TEXTS = [text for text in tricky_texts(0, 25, extra=['\\"', "\\", "},{", "]", '"', "\\\\"] * 8) if text]
 RECORDS = [{"n": [n, {"deep": "]"}], "text": text} for n, text in enumerate(TEXTS)]
@@ -36,12 +36,12 @@ def test_each_record_once_at_any_partition_size(path, layout):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_ends_of_values_do_not_depend_on_the_chunks(seed):
     data, rng = LAYOUTS["array"].encode(), random.Random(seed)
-    scanner, at, ends = ValueEnds("array"), 0, []
+    scanner, at, ends = ValueEndScanner("array"), 0, []
     while at < len(data):
         size = rng.randint(1, 4)
         ends += (scanner(data[at : at + size]) + at).tolist()
         at += size
-    assert ends == ValueEnds("array")(data).tolist()
+    assert ends == ValueEndScanner("array")(data).tolist()
 
 
 def test_texts_come_unchanged_whatever_else_the_records_hold(path):

@@ -10,7 +10,7 @@ from support import read, tricky_texts
 
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.sources.formats.chunks import Chunk
-from tokenmill.tasks.sources.formats.json_scan import FieldArrays
+from tokenmill.tasks.sources.formats.json_scan import FieldArrayScanner
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_the_chunks_make_no_difference():
     data = json.dumps({"a": {"data": [1]}, "data": [{"data": [2]}, "\\", '"]'], "b": [3]}).encode()
     for seed in range(50):
         cuts = [0, *sorted(random.Random(seed).sample(range(1, len(data)), 12)), len(data)]
-        arrays = FieldArrays("data")
+        arrays = FieldArrayScanner("data")
         kept = b"".join(arrays.blanked(Chunk(data[a:b], a, 0)).data for a, b in pairwise(cuts))
         assert (len(kept), json.loads(kept)) == (len(data), json.loads(data)["data"])
 

@@ -4,7 +4,7 @@ import pytest
 from support import files_under, read
 
 from tokenmill import InputError
-from tokenmill.tasks.io.files import absolute, is_within
+from tokenmill.tasks.io.files import absolute_url, is_within
 
 
 @pytest.fixture
@@ -98,5 +98,5 @@ def test_places_are_compared_however_they_are_spelt(url, folder, wanted):
 
 def test_a_path_keeps_its_links_unless_it_climbs_out_of_one(make, tmp_path):
     make("far/real/1.txt", "link -> far/real")
-    assert absolute("far/../link/") == f"{tmp_path}/link"
-    assert absolute("link/../out") == f"{tmp_path}/far/out"
+    assert absolute_url("far/../link/") == f"{tmp_path}/link"
+    assert absolute_url("link/../out") == f"{tmp_path}/far/out"

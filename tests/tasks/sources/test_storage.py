@@ -17,10 +17,10 @@ from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.io.files import filesystem
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.spec import record_spec
+from tokenmill.tasks.pipeline.spec import build_record_spec
 from tokenmill.tasks.sources.find import find_files
+from tokenmill.tasks.sources.fingerprints import check_unchanged
 from tokenmill.tasks.sources.formats import sqlite
-from tokenmill.tasks.sources.stamps import check_unchanged
 
 
 def test_a_busy_database_is_a_fault_that_is_retried(tmp_path, monkeypatch):
@@ -41,7 +41,7 @@ def test_a_file_on_the_hub_keeps_its_stamp_until_its_blob_changes(monkeypatch, n
     monkeypatch.setattr("huggingface_hub.HfFileSystem._repo_and_revision_exist", lambda *_: (True, None))
     monkeypatch.setattr(HfApi, "list_repo_tree", lambda *_, **__: [RepoFile(**blob)])
     monkeypatch.setattr(HfApi, "repo_info", lambda *_, **__: SimpleNamespace(sha=blob["oid"]))
-    request = record_spec(Settings.parse({}), keeps_empty=False).request
+    request = build_record_spec(Settings.parse({}), keeps_empty=False).request
 
     def stamps():
         options = {"endpoint": "http://127.0.0.1:9", "token": False}

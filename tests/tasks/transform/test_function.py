@@ -14,7 +14,7 @@ import pytest
 
 from tokenmill import InputError
 from tokenmill.tasks.config.settings import Settings
-from tokenmill.tasks.user_code.function import user_function
+from tokenmill.tasks.user_code.function import parse_user_function
 
 SOURCE = """
 import re
@@ -30,12 +30,12 @@ def clean(batch):
 def defined(source):
     namespace = {"__name__": "script"}
     exec(source, namespace)
-    return user_function(namespace["clean"])
+    return parse_user_function(namespace["clean"])
 
 
 def from_file(folder, source):
     (folder / "code.py").write_text(source)
-    return user_function(f"{folder}/code.py:clean")
+    return parse_user_function(f"{folder}/code.py:clean")
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_captured_values_count():
             return self.end
 
     for make in (closure, Append, lambda end: partial(Append.__call__, end)):
-        assert len({user_function(make(end)).fingerprint for end in "aab"}) == 2
+        assert len({parse_user_function(make(end)).fingerprint for end in "aab"}) == 2
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_captured_values_count():
     ],
 )
 def test_captured_objects_of_any_kind_count(make):
-    assert len({user_function(lambda batch, value=make(n): value).fingerprint for n in (1, 1, 2)}) == 2  # noqa: B008
+    assert len({parse_user_function(lambda batch, value=make(n): value).fingerprint for n in (1, 1, 2)}) == 2  # noqa: B008
 
 
 def test_the_fingerprint_is_the_same_in_every_process():
@@ -110,12 +110,12 @@ def test_a_module_is_found_in_the_working_folder_or_among_the_installed_ones(tmp
     for path in ("my_code.py", "my_package/inner.py"):
         (tmp_path / path).write_text(SOURCE)
     for name in ("my_code:clean", "my_package.inner:clean"):
-        assert user_function(name)({"text": ["a b"]}) == {"text": ["b"]}
+        assert parse_user_function(name)({"text": ["a b"]}) == {"text": ["b"]}
     (tmp_path / "my_package/inner.py").write_text(SOURCE.replace('"a", ', ""))
-    assert user_function("my_package.inner:clean")({"text": ["a b"]}) == {"text": ["a b"]}
-    assert user_function("copy:deepcopy")({"text": ["a"]}) == {"text": ["a"]}
+    assert parse_user_function("my_package.inner:clean")({"text": ["a b"]}) == {"text": ["a b"]}
+    assert parse_user_function("copy:deepcopy")({"text": ["a"]}) == {"text": ["a"]}
     with pytest.raises(InputError, match="has no function 'claen'. Did you mean 'clean'"):
-        user_function("my_code:claen")({})
+        parse_user_function("my_code:claen")({})
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from support import BERT, GPT2, PROSE, tricky_texts
 from tokenizers import Tokenizer, trainers
 
 from tokenmill.tasks.common.arrays import string_buffers
-from tokenmill.tasks.encode.config import token_of
+from tokenmill.tasks.encode.config import bytes_to_byte_level
 from tokenmill.tasks.encode.reference import EMPTY_MODEL
 from tokenmill.tasks.vocab.compiled.splitter import WordSplitter
 from tokenmill.tasks.vocab.compiled.word_counts import WordCounts
@@ -33,7 +33,7 @@ def counted(splitting, engine, texts, weights=None):
     splitter, table = WordSplitter(splitting, engine), WordCounts(500_000, 10**7)
     for words in splitter.split_words(*string_buffers(pa.array(texts)), np.array(weights or [1] * len(texts))):
         table.add(*words)
-    spell = token_of if words_are_bytes(splitting) else bytes.decode
+    spell = bytes_to_byte_level if words_are_bytes(splitting) else bytes.decode
     return {spell(row["word"]): row["count"] for row in table.as_batch().to_pylist()}, splitter.cut_words
 
 

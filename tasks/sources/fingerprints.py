@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenmill.tasks.common.errors import TokenmillError
 from tokenmill.tasks.config.formats import FORMATS
-from tokenmill.tasks.io.files import File, concurrently, filesystem, is_local, storage_errors
+from tokenmill.tasks.io.files import File, filesystem, is_local, map_concurrently, storage_errors
 from tokenmill.tasks.sources.partition import Partition
 
 Info = Mapping[str, Any]
@@ -18,7 +18,7 @@ CTIME = "ctime_ns"
 UNKNOWN = "?"
 
 
-def info_of(url: str, options: Mapping[str, Any]) -> Info:
+def stat_file(url: str, options: Mapping[str, Any]) -> Info:
     """A file's size and the facts that its stamp is made from, as the disk or the server gives them now."""
     with storage_errors(url):
         if is_local(url):
@@ -29,7 +29,7 @@ def info_of(url: str, options: Mapping[str, Any]) -> Info:
         return info
 
 
-def stamp_of(url: str, info: Info) -> str:
+def file_fingerprint(url: str, info: Info) -> str:
     """A text that changes when a file does, such as its ETag or its modification time.
 
     It is not the ctime, which each machine that mounts a volume may see otherwise.
@@ -47,11 +47,11 @@ def check_unchanged(files: Sequence[File]) -> None:
     """Raise if a file is no longer as it was when it was found."""
     files = _stored_files(files)
     remote = not all(is_local(file.url) for file in files)
-    for file in filter(None, concurrently(_if_changed, files, remote=remote)):
-        raise changed_during_run(file)
+    for file in filter(None, map_concurrently(_if_changed, files, remote=remote)):
+        raise file_changed_error(file)
 
 
-def changed_during_run(file: File) -> TokenmillError:
+def file_changed_error(file: File) -> TokenmillError:
     """The error for a file that is no longer as it was when it was read."""
     return TokenmillError(
         f"{file.path} changed during the run, so its rows could mix two versions.",
@@ -59,9 +59,9 @@ def changed_during_run(file: File) -> TokenmillError:
     )
 
 
-def touched_files(files: Iterable[File]) -> list[File]:
+def find_touched_files(files: Iterable[File]) -> list[File]:
     """The files on a disk whose ctime has moved since they were found. Their content may or may not be the same."""
-    ctime_now = lru_cache(1)(lambda url: info_of(url, {})[CTIME])  # the members of an archive share it
+    ctime_now = lru_cache(1)(lambda url: stat_file(url, {})[CTIME])  # the members of an archive share it
     return [file for file in files if file.ctime and ctime_now(file.url) != file.ctime]
 
 
@@ -71,15 +71,15 @@ def _stored_files(files: Iterable[File]) -> list[File]:
 
 
 def _if_changed(file: File) -> File | None:
-    info = info_of(file.url, file.options)
+    info = stat_file(file.url, file.options)
     # Some stores quote an ETag in one kind of answer and not in another.
-    stamps = {stamp.strip('"') for stamp in (file.stamp, stamp_of(file.url, info))}
+    stamps = {stamp.strip('"') for stamp in (file.stamp, file_fingerprint(file.url, info))}
     is_same = len(stamps) == 1 or any(stamp.startswith(UNKNOWN) for stamp in stamps)
     return None if is_same and info["size"] == file.size else file
 
 
 @contextmanager
-def unchanged(partition: Partition) -> Iterator[None]:
+def checking_unchanged(partition: Partition) -> Iterator[None]:
     """Check, after a block that reads a partition, that its files have not changed.
 
     The check also follows a failure, since a file that is rewritten meanwhile can fail in any way, and the change is

@@ -15,18 +15,18 @@ from tokenmill.tasks.common.errors import InputError
 
 MOST_WORKERS = 128
 RECENT = 64  # batches of each worker whose cursors are remembered, since workers run ahead of the loop
-CURSOR = 5
+CURSOR_FIELDS = 5
 
 LAYOUT = np.dtype(
     [
         # Where the pass after number `before` starts.
-        *[(name, "i8") for name in ("before", "epoch", "batches", "slots", "first_slot")],
-        ("cursors", "i8", (MOST_WORKERS, CURSOR)),
+        *[(name, "i8") for name in ("before", "epoch", "batches", "slots", "first_shard")],
+        ("cursors", "i8", (MOST_WORKERS, CURSOR_FIELDS)),
         # By worker. A ticket is the number of its pass << 32 | what the workers of that pass have in common.
         *[(name, "i8", MOST_WORKERS) for name in ("ticket", "workers", "given")],
         # For a worker that was resumed by itself: 1 more than the batches before its first round. Otherwise 0.
         ("resumed", "i8", MOST_WORKERS),
-        ("recent", "i8", (MOST_WORKERS, RECENT, CURSOR)),
+        ("recent", "i8", (MOST_WORKERS, RECENT, CURSOR_FIELDS)),
     ]
 )
 WORDS = LAYOUT.itemsize // 8
@@ -38,10 +38,10 @@ class Position(NamedTuple):
     epoch: int
     batches: int = 0  # of that epoch, that are done
     cursors: tuple[tuple[int, ...], ...] = ()  # by slot
-    first_slot: int = 0  # the one that gives the next batch
+    first_shard: int = 0  # the one that gives the next batch
 
 
-class Worker(NamedTuple):
+class LoaderWorker(NamedTuple):
     """One of a DataLoader's workers, or by default the caller's own process."""
 
     number: int = 0
@@ -49,7 +49,7 @@ class Worker(NamedTuple):
     seed: int = 0
 
     @property
-    def slots(self) -> int:
+    def shard_count(self) -> int:
         """How many slots the pass has: one for each worker, and at least one."""
         return self.num_workers or 1
 
@@ -85,7 +85,7 @@ class EpochState:
         """Set where the next pass starts."""
         state = self._state
         state["before"], state["epoch"], state["batches"] = self._latest_pass, position.epoch, position.batches
-        state["slots"], state["first_slot"] = len(position.cursors), position.first_slot
+        state["slots"], state["first_shard"] = len(position.cursors), position.first_shard
         for slot, cursor in enumerate(position.cursors):
             state["cursors"][slot] = cursor
 
@@ -93,7 +93,7 @@ class EpochState:
         """Where the next pass starts."""
         return self._pass_start(self._latest_pass + 1)
 
-    def begin_pass(self, worker: Worker) -> tuple[int, Position]:
+    def begin_pass(self, worker: LoaderWorker) -> tuple[int, Position]:
         """Join the pass that other workers have begun, or begin the next. Returns its number and its start."""
         if worker.num_workers > MOST_WORKERS:
             raise InputError(f"A loader serves at most {MOST_WORKERS} workers.", "Lower num_workers.")
@@ -115,15 +115,15 @@ class EpochState:
         """Make this worker alone start its next pass at a place that `worker_position` returned."""
         self._own_start, self._is_resuming = position, True
 
-    def worker_position(self, worker: Worker) -> Position:
+    def worker_position(self, worker: LoaderWorker) -> Position:
         """The position from which this worker gives its next batch. It says nothing of the other workers."""
         start, given = self._own_start, int(self._state["given"][worker.number])
-        cursors = list(start.cursors or [(0,) * CURSOR] * worker.slots)
-        if given and len(cursors) == worker.slots:
-            cursors[(start.first_slot + worker.number) % worker.slots] = self._cursor_after(worker.number, given)
-        return start._replace(batches=start.batches + given * worker.slots, cursors=tuple(cursors))
+        cursors = list(start.cursors or [(0,) * CURSOR_FIELDS] * worker.shard_count)
+        if given and len(cursors) == worker.shard_count:
+            cursors[(start.first_shard + worker.number) % worker.shard_count] = self._cursor_after(worker.number, given)
+        return start._replace(batches=start.batches + given * worker.shard_count, cursors=tuple(cursors))
 
-    def record_batch_given(self, number: int, worker: Worker, cursor: tuple[int, ...]) -> None:
+    def record_batch_given(self, number: int, worker: LoaderWorker, cursor: tuple[int, ...]) -> None:
         """Record that a worker has given one more batch of pass `number`, and its cursor after that batch."""
         state = self._state
         if state["ticket"][worker.number] >> 32 == number:  # an older pass may still be running
@@ -159,15 +159,15 @@ class EpochState:
                 f"taken={taken}, but this pass has given {given.sum():,} batches.", "Count from its start."
             )
         counts, last = _batches_by_worker(given, taken)
-        cursors = list(start.cursors or [(0,) * CURSOR] * len(given))
+        cursors = list(start.cursors or [(0,) * CURSOR_FIELDS] * len(given))
         for worker, count in enumerate(counts):
             if given[worker] - count >= RECENT:
                 raise InputError(
                     f"Batch {taken:,} is too far behind the workers.", "Save sooner, or lower prefetch_factor."
                 )
             if count and len(cursors) == len(given):
-                cursors[(start.first_slot + worker) % len(given)] = self._cursor_after(worker, count)
-        return Position(start.epoch, start.batches + taken, tuple(cursors), (start.first_slot + last + 1) % len(given))
+                cursors[(start.first_shard + worker) % len(given)] = self._cursor_after(worker, count)
+        return Position(start.epoch, start.batches + taken, tuple(cursors), (start.first_shard + last + 1) % len(given))
 
     def _cursor_after(self, worker: int, batches: int) -> tuple[int, ...]:
         return tuple(self._state["recent"][worker, (batches - 1) % RECENT].tolist())
@@ -177,7 +177,7 @@ class EpochState:
         if later := max(number - int(state["before"]) - 1, 0):
             return Position(int(state["epoch"]) + later)
         cursors = tuple(map(tuple, state["cursors"][: state["slots"]].tolist()))
-        return Position(int(state["epoch"]), int(state["batches"]), cursors, int(state["first_slot"]))
+        return Position(int(state["epoch"]), int(state["batches"]), cursors, int(state["first_shard"]))
 
 
 def _batches_by_worker(given: Any, taken: int) -> tuple[list[int], int]:
