@@ -3,26 +3,27 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and without bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo drill keywords shapes test test-newest-python test-services test-heavy test-trainers test-readers test-deploy lint
+.PHONY: demo drill keywords shapes test test-slow test-newest-python test-services test-trainers test-readers test-deploy lint
 
 # The demo's corpus is the source of Python's standard library, which every machine that gets this far has.
 demo: .venv/installed
 	$(BIN)/python examples/demo.py scratch/demo
 
+# The first tier, to run often. It takes about 5 minutes on 2 cores.
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# The second tier. These tests wait for clusters and timeouts so often that a third process shortens the run.
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m 'slow and not services and not trainers' --numprocesses 3 --dist loadfile
+
 # The local cluster under the newest Python that we support, which includes a job on two workers.
 test-newest-python: .python314/installed
-	.python314/venv/bin/pytest tests/flows/runtime/test_local_cluster.py
+	.python314/venv/bin/pytest -m 'not services' tests/flows/runtime/test_local_cluster.py
 
-# The tests that need PyTorch, Chromium, PostgreSQL, MariaDB or an S3 server. They start and stop the servers, on loopback.
+# The tests that need PyTorch, a heavy peer, Chromium, PostgreSQL, MariaDB or an S3 server. They start and stop the servers, on loopback.
 test-services: .venv/installed-services .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m services --numprocesses 2 --dist loadfile
-
-# The tests with heavy peers (transformers' models, Megatron, datatrove), and the slowest of the others.
-test-heavy: .venv/installed-services
-	$(BIN)/pytest -m heavy --numprocesses 2 --dist loadfile
 
 # Tiny models under transformers' and TRL's trainers, and every stock chat template in TRL.
 test-trainers: .venv/installed-trainers

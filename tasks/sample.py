@@ -21,9 +21,8 @@ from tokenmill.tasks.dataset.shards import write_shards
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.kinds import get_cached_encoder
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.convert import LABEL
 from tokenmill.tasks.pipeline.prescan import infer_schema, sample_schema
-from tokenmill.tasks.pipeline.reader import RecordReader
+from tokenmill.tasks.pipeline.reader import LABEL, RecordReader
 from tokenmill.tasks.pipeline.rows import CountedRows, RowPipeline, TokenizeSpec
 from tokenmill.tasks.render.answers import FORMAT_COUNTS, check_formats_not_mixed
 from tokenmill.tasks.render.labels import build_label_encoder, scan_labels

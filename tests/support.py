@@ -61,9 +61,9 @@ def hub(name):
     return AutoTokenizer.from_pretrained(name)
 
 
-def heavy(*values):
-    """Parameters that only `make test-heavy` runs."""
-    return [pytest.param(value, marks=pytest.mark.heavy) for value in values]
+def slow(*values):
+    """Parameters that only `make test-slow` runs."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def backend(name):

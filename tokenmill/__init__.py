@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tokenmill.api.derive import dedup, export, mix, pack, shuffle, split
-    from tokenmill.api.job import run
     from tokenmill.api.load import load, stream
     from tokenmill.api.text import compare, read, tokenize, train
     from tokenmill.dataset import Dataset, open
     from tokenmill.encoder import Encoder
+    from tokenmill.job import run
     from tokenmill.tasks.common.errors import InputError, TokenmillError
     from tokenmill.tasks.sources.sql.query import sql
 
@@ -46,7 +46,7 @@ _HOMES = {
     **dict.fromkeys(("shuffle", "split", "pack", "dedup", "mix", "export"), "api.derive"),
     **dict.fromkeys(("Dataset", "open"), "dataset"),
     **dict.fromkeys(("InputError", "TokenmillError"), "tasks.common.errors"),
-    "run": "api.job",
+    "run": "job",
     "Encoder": "encoder",
     "sql": "tasks.sources.sql.query",
     **dict.fromkeys(("load", "stream"), "api.load"),

@@ -62,7 +62,7 @@ class Dataset:
         return f"<tokenmill.Dataset at {self._output}: {len(self):,} rows of {', '.join(self.columns)}>"
 
     def _repr_html_(self) -> str:
-        from tokenmill.flows.monitor.preview import make_preview
+        from tokenmill.flows.monitor.report import make_preview
 
         return make_preview(self._folder, self._manifest)
 

@@ -14,7 +14,7 @@ import orjson
 
 from tokenmill.tasks.common.errors import quote_names
 from tokenmill.tasks.common.units import escape_unprintable, format_bytes, format_seconds, plural
-from tokenmill.tasks.config.recorded import describe_settings
+from tokenmill.tasks.config.settings import describe_settings
 
 SHOWN_CHARS, SHOWN_PASSAGES = 400, 40
 NAME_WIDTH = 12

@@ -1,16 +1,21 @@
 """Run a job file: check every step, and then run them in order on one cluster."""
 
+import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Final, cast
+from typing import TYPE_CHECKING, Any, Final, Unpack, cast
 
+from tokenmill.api.call import Path, taking_settings
 from tokenmill.dataset import dataset_folder
 from tokenmill.execute import Runner, check_working_folders, dataset_request, open_runner, print_result
 from tokenmill.flows.command import DatasetTraits, Forecast, Request, TextRequest
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.planning.source import open_input
 from tokenmill.job_file import Job, Step, errors_at, read_job
+from tokenmill.keywords import RunKeywords
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import plural
+from tokenmill.tasks.config.settings import RUN
 from tokenmill.tasks.dataset.manifest import NO_DATASET, read_manifest
 from tokenmill.tasks.dataset.summary import Summary
 from tokenmill.tasks.io.files import absolute_url, canonical_url
@@ -21,6 +26,26 @@ from tokenmill.tasks.sources.splits import TRAIN
 
 SUMMED: Final = ("partitions", "partitions_reused", "retries", "workers_lost", "seconds")
 Makers = dict[str, Step]  # by the real place of the folder that each will write
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+@taking_settings(RUN)
+def run(
+    job: Path, *, client: "Client | None" = None, dry_run: bool = False, **settings: Unpack[RunKeywords]
+) -> Summary:
+    """Run a job file's steps in order, and return the summary. The keywords override the run settings at its top.
+
+    Example:
+        >>> summary = tokenmill.run("job.yaml", memory="2GB")
+        >>> [step["command"] for step in summary["steps"]]
+        ['tokenize', 'pack']
+    """
+    summary = run_job(os.fspath(job), client, {**settings, "dry_run": dry_run}, is_command=False)
+    for warning in summary["warnings"]:
+        warnings.warn(warning, stacklevel=2)
+    return summary
 
 
 def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command: bool) -> Summary:

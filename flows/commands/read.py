@@ -14,15 +14,14 @@ from tokenmill.tasks.common.memory import UNLIMITED
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.dataset.stored import RowGroup, StoredDataset
-from tokenmill.tasks.pipeline.convert import require_column
 from tokenmill.tasks.pipeline.prescan import prescan_locally
-from tokenmill.tasks.pipeline.reader import RecordReader
+from tokenmill.tasks.pipeline.reader import RecordReader, require_column
 from tokenmill.tasks.pipeline.source import FileSource, bag_items_to_batches, is_dask_collection, open_source
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.fingerprints import checking_unchanged
-from tokenmill.tasks.sources.kinds import IN_MEMORY, StreamKind
 from tokenmill.tasks.sources.partition import Partition, RawBatch
 from tokenmill.tasks.sources.plan import plan_files
+from tokenmill.tasks.sources.protocol import IN_MEMORY, StreamKind
 from tokenmill.tasks.sources.request import missing_column_error
 from tokenmill.tasks.sources.spool import placeholder_piece
 from tokenmill.tasks.sources.streams import OpenStream, column_types

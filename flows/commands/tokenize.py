@@ -42,9 +42,8 @@ from tokenmill.tasks.pipeline.source import Source
 from tokenmill.tasks.render.answers import FORMAT_COUNTS, check_formats_not_mixed, warn_of_mixed_formats
 from tokenmill.tasks.render.labels import LabelEncoder, LabelsSeen, build_label_encoder
 from tokenmill.tasks.render.side_columns import ignoring_changes_rows
-from tokenmill.tasks.shape.columns import Objective
+from tokenmill.tasks.shape.columns import Objective, RowLayout
 from tokenmill.tasks.shape.fit import check_something_to_train
-from tokenmill.tasks.shape.layout import RowLayout
 from tokenmill.tasks.sources.splits import SPLITS
 from tokenmill.tasks.tokenize import tokenize_partition
 

@@ -1,4 +1,4 @@
-"""`tokenmill report`: one HTML page on a complete output."""
+"""An output as HTML: the page of `tokenmill report`, and a dataset's view in a notebook."""
 
 import math
 from bisect import bisect
@@ -6,26 +6,30 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from tokenmill.flows.monitor.pages import render
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import format_bytes, format_count, format_seconds
-from tokenmill.tasks.config.recorded import describe_settings
+from tokenmill.tasks.config.settings import describe_settings
 from tokenmill.tasks.dataset.check import read_summary
-from tokenmill.tasks.dataset.decode import load_saved_tokenizer
+from tokenmill.tasks.dataset.decode import Passage, RowDecoder, load_decoder, load_saved_tokenizer, read_batches
 from tokenmill.tasks.dataset.history import current_folder
-from tokenmill.tasks.dataset.manifest import MEMORY_USE, NO_DATASET, DuplicateSample, read_manifest
-from tokenmill.tasks.dataset.profile import counts_by_input, sample_dataset
+from tokenmill.tasks.dataset.manifest import MEMORY_USE, NO_DATASET, DuplicateSample, Manifest, read_manifest
+from tokenmill.tasks.dataset.profile import counts_by_input, make_excerpts, sample_dataset
+from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.files import absolute_url, is_within, redact_credentials
 from tokenmill.tasks.io.folder import Folder
 
 PERCENTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
 MOST_BARS = 40
 SKEW = 8  # once the longest row is this many times the median, each bar covers more lengths than the last
+
+SHOWN_ROWS, SHOWN_ITEMS, DECODED_TOKENS, SHOWN_CHARS = 5, 8, 40, 120
 
 
 def write_report(folder: Folder, output: str | None) -> str:
@@ -164,3 +168,38 @@ def memory_chart(history: Mapping[str, Sequence[float]], names: Sequence[str], c
     for name in names:
         chart.lines.append(" ".join(f"{chart.x(x)},{chart.y(y)}" for x, y in zip(seconds, history[name], strict=True)))
     return chart
+
+
+class Cell(NamedTuple):
+    """One value of the preview's table, with its decoded text if it holds ids."""
+
+    value: str
+    decoded: Sequence[Passage] = ()
+
+
+def make_preview(folder: Folder, manifest: Manifest) -> str:
+    """Render a dataset as a fragment of HTML, in which all of its text is escaped."""
+    decoder = load_decoder(StoredDataset.of(folder, manifest), manifest)
+    rows = (batch.slice(row, 1) for batch in read_batches(folder) for row in range(len(batch)))
+    table = [_row_cells(row, decoder) for row in islice(rows, SHOWN_ROWS)]
+    return render("preview", place=str(folder), manifest=manifest, rows=table)
+
+
+def _row_cells(row: pa.RecordBatch, decoder: RowDecoder) -> list[Cell]:
+    decoded = {
+        excerpt.column: excerpt.passages + [Passage("…", False)] * excerpt.is_cut
+        for excerpt in make_excerpts(decoder, row, 0, DECODED_TOKENS)
+    }
+    return [Cell(_format_cell(row[name][0]), decoded.get(name, ())) for name in row.schema.names]
+
+
+def _format_cell(scalar: pa.Scalar) -> str:
+    if not isinstance(scalar, pa.ListScalar) or not scalar.is_valid:
+        return _truncate(scalar.as_py())
+    items = ", ".join(map(_truncate, scalar.values[:SHOWN_ITEMS].to_pylist()))
+    return f"[{items}, …] ({len(scalar):,})" if len(scalar) > SHOWN_ITEMS else f"[{items}]"
+
+
+def _truncate(value: Any) -> str:
+    text = str(value)
+    return text if len(text) <= SHOWN_CHARS else f"{text[:SHOWN_CHARS]}…"

@@ -14,7 +14,7 @@ from tokenmill.flows.output import migrations
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.output.resume import EarlierRuns
 from tokenmill.tasks.common.errors import InputError, quote_names
-from tokenmill.tasks.config.recorded import comparable_value
+from tokenmill.tasks.config.settings import comparable_value
 from tokenmill.tasks.dataset.known_inputs import InputMatches, KnownInputs, match_inputs
 from tokenmill.tasks.dataset.manifest import (
     InputEntry,

@@ -15,9 +15,8 @@ import pyarrow as pa
 from tokenmill.flows.output.inventory import ReceiptIndex, list_shard_files
 from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.common.versions import installed_versions
-from tokenmill.tasks.config.recorded import setting_default
-from tokenmill.tasks.config.settings import ANSWERING, Settings
+from tokenmill.tasks.common.system import installed_versions
+from tokenmill.tasks.config.settings import ANSWERING, Settings, setting_default
 from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.manifest import Manifest, SavedSettings, listed_shards
 from tokenmill.tasks.dataset.parts import open_part, parts_with_suffix

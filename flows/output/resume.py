@@ -13,7 +13,7 @@ from tokenmill.flows.output.inventory import ReceiptIndex
 from tokenmill.flows.output.migrations import fill_unrecorded_settings, read_key_salt
 from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.common.units import plural
-from tokenmill.tasks.config.recorded import comparable_value
+from tokenmill.tasks.config.settings import comparable_value
 from tokenmill.tasks.config.values import format_setting, keyword_to_flag
 from tokenmill.tasks.dataset.history import VersionHistory, is_swapping, read_history
 from tokenmill.tasks.dataset.locate import STAGING

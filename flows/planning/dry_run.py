@@ -20,7 +20,7 @@ from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.rows import TokenizeSpec
 from tokenmill.tasks.pipeline.source import DaskSource, Source, StreamSource
 from tokenmill.tasks.sample import sample_partitions
-from tokenmill.tasks.shape.layout import RowLayout
+from tokenmill.tasks.shape.columns import RowLayout
 from tokenmill.tasks.sources.partition import BATCH_BYTES, Partition
 
 SAMPLES = 24  # of a batch each

@@ -37,9 +37,8 @@ from tokenmill.flows.runtime.supervisor import CONNECTION_LOST, Supervisor
 from tokenmill.flows.runtime.worker import WorkerRequirements
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import UNLIMITED, WORKING_BYTES, TaskMemory, release_free_memory
-from tokenmill.tasks.common.system import available_memory
+from tokenmill.tasks.common.system import available_memory, installed_versions
 from tokenmill.tasks.common.units import format_bytes, format_seconds, plural
-from tokenmill.tasks.common.versions import installed_versions
 from tokenmill.tasks.config.groups import RunSettings
 from tokenmill.tasks.io.files import full_disk_errors, redact_credentials, storage_errors
 from tokenmill.tasks.io.folder import Folder

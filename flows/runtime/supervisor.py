@@ -18,8 +18,8 @@ from tokenmill.flows.monitor.progress import Progress
 from tokenmill.flows.runtime.subprocesses import kill_worker
 from tokenmill.flows.runtime.worker import STALLED
 from tokenmill.tasks.common.errors import TokenmillError
+from tokenmill.tasks.common.system import check_versions, installed_versions
 from tokenmill.tasks.common.units import format_seconds
-from tokenmill.tasks.common.versions import check_versions, installed_versions
 
 WorkerInfo = dict[str, Any]  # a worker, as the scheduler describes it
 

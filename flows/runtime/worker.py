@@ -14,7 +14,7 @@ from distributed import Worker, get_worker
 from tokenmill.flows.runtime.budget import KILL_SHARE, MemoryNeeds, task_memory_for_limit
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import UNLIMITED, OutOfMemory, ReportProgress, TaskMemory
-from tokenmill.tasks.common.versions import check_versions, installed_versions
+from tokenmill.tasks.common.system import check_versions, installed_versions
 from tokenmill.tasks.io import s3
 from tokenmill.tasks.io.folder import Folder
 

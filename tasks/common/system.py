@@ -1,13 +1,20 @@
-"""All that is particular to Linux. On another system each function falls back on what psutil or POSIX offers."""
+"""What this process runs on: the machine's memory, other processes, and the installed libraries.
+
+All that is particular to Linux is here. On another system each function falls back on what psutil or POSIX offers.
+"""
 
 import os
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 
 import psutil
+
+from tokenmill.tasks.common.errors import InputError
 
 IS_LINUX: bool = psutil.LINUX
 
@@ -23,18 +30,20 @@ CGROUPS = (
     ),
 )
 
+LIBRARIES = ("tokenmill", "tokenizers", "pyarrow")  # whose versions decide the output's bytes
+
 
 def available_memory(root: Path = Path("/")) -> int:
     """What the machine has available, within the limit of every cgroup above this process."""
     free: int = psutil.virtual_memory().available
     with suppress(OSError):
         groups = dict(line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines())
-        for controller, mount, limit, usage, cache in CGROUPS:
+        for controller, mount, limit, usage, cached in CGROUPS:
             group = Path(groups.get(controller, "/").lstrip("/"))
             for folder in (root / mount / path for path in (group, *group.parents)):
                 with suppress(OSError, ValueError):  # no such group here, or its limit is "max"
                     stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                    used = int((folder / usage).read_text()) - sum(int(stat.get(name, 0)) for name in cache)
+                    used = int((folder / usage).read_text()) - sum(int(stat.get(name, 0)) for name in cached)
                     free = min(free, int((folder / limit).read_text()) - used)
     return free
 
@@ -112,3 +121,19 @@ def processor_features() -> list[str]:
         first = takewhile(str.strip, lines)
         return [line for line in first if line.startswith(("model", "flags", "Features", "CPU part"))]
     return []
+
+
+@cache
+def installed_versions() -> dict[str, str]:
+    """The version of each of LIBRARIES that this process has."""
+    return {name: version(name) for name in LIBRARIES}
+
+
+def check_versions(place: str, found: Mapping[str, object], wanted: Mapping[str, str]) -> None:
+    """Refuse a scheduler or a worker whose versions are not the driver's."""
+    for name, wanted_version in wanted.items():
+        if found.get(name) != wanted_version:
+            has = f"{name} {found[name]}" if isinstance(found.get(name), str) else f"no {name}"
+            raise InputError(
+                f"{place} has {has}, and the driver has {wanted_version}.", "Install the same one everywhere."
+            )

@@ -16,7 +16,6 @@ from pydantic import (
 )
 
 from tokenmill.tasks.common.units import MB
-from tokenmill.tasks.config.condition import Condition, parse_condition
 from tokenmill.tasks.config.formats import FORMAT_CHOICES
 from tokenmill.tasks.config.renderers import RENDERERS
 from tokenmill.tasks.config.values import (
@@ -24,6 +23,7 @@ from tokenmill.tasks.config.values import (
     Chars,
     Classes,
     Codec,
+    Condition,
     Conditions,
     Dashboard,
     Date,
@@ -46,6 +46,7 @@ from tokenmill.tasks.config.values import (
     UserFiles,
     Version,
     Words,
+    parse_condition,
     setting,
 )
 from tokenmill.tasks.user_code.bundle import UserFile

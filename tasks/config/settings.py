@@ -1,10 +1,11 @@
-"""Which groups of settings each command takes, and a command's settings once they are checked."""
+"""Which groups of settings each command takes, and a command's settings as they are checked and recorded."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 from tokenmill.tasks.common.errors import InputError, did_you_mean
+from tokenmill.tasks.config import groups
 from tokenmill.tasks.config.groups import (
     CountSettings,
     FineTuningSettings,
@@ -15,9 +16,7 @@ from tokenmill.tasks.config.groups import (
     TransformSettings,
     VocabSettings,
 )
-from tokenmill.tasks.config.values import (
-    SettingsGroup,
-)
+from tokenmill.tasks.config.values import SettingsGroup, format_setting, keyword_to_flag
 
 G = TypeVar("G", bound=SettingsGroup)
 
@@ -60,6 +59,8 @@ FOREIGN_KEYWORDS = {
     "threshold": ("near", "Pass near=SIMILARITY, such as 0.8."),
     "nrows": ("limit", "Pass limit=N."),
 }
+
+GROUPS = [kind for kind in vars(groups).values() if isinstance(kind, type) and issubclass(kind, SettingsGroup)]
 
 
 def keyword_fields(group: type[SettingsGroup]) -> dict[str, Any]:
@@ -197,3 +198,34 @@ def suggest_keyword(name: str, known: Collection[str]) -> str:
     """A sentence to append to the message about an unknown keyword, or nothing if no `known` one is like it."""
     ours, advice = FOREIGN_KEYWORDS.get(name, ("", ""))
     return f" {advice}" if ours in known else did_you_mean(name, known)
+
+
+def non_default_settings(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Recorded settings less the defaults, so that a setting which a later release adds changes nothing."""
+    return {name: value for name, value in recorded.items() if setting_default(name) != value}
+
+
+def comparable_settings(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """What two runs must have in common to give the same rows."""
+    return {name: comparable_value(value) for name, value in non_default_settings(recorded).items()}
+
+
+def comparable_value(value: Any) -> Any:
+    """A recorded value, less the name of a tokenizer or a function, which is the same whatever it is called."""
+    if isinstance(value, list):
+        return [comparable_value(item) for item in value]
+    return value["sha256"] if isinstance(value, dict) and value.keys() == {"name", "sha256"} else value
+
+
+def describe_settings(recorded: Mapping[str, Any]) -> str:
+    """The recorded settings that are not defaults, as flags."""
+    return ", ".join(
+        f"{keyword_to_flag(name)} {format_setting(value)}" for name, value in non_default_settings(recorded).items()
+    )
+
+
+def setting_default(name: str) -> Any:
+    """A setting's default, in the form in which it is recorded. Commands that share a name share its default."""
+    fields = (group.model_fields.get(name) for group in GROUPS)
+    default = next((field.default for field in fields if field and not field.is_required()), None)
+    return list(default) if isinstance(default, tuple) else default

@@ -24,7 +24,6 @@ from pydantic import (
 )
 
 from tokenmill.tasks.common.errors import FLAGS, InputError
-from tokenmill.tasks.config.condition import parse_condition
 from tokenmill.tasks.config.formats import FORMAT_CHOICES
 from tokenmill.tasks.user_code.bundle import UserFile, read_user_files
 from tokenmill.tasks.user_code.function import UserFunction, parse_user_function
@@ -34,6 +33,54 @@ LONGEST_WAIT = 10**9  # seconds, or 31 years; the system's timers overflow at ab
 COUNT_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 THOUSANDS = re.compile(r"[,_](?=[0-9]{3}(?![0-9]))")
 COUNT = re.compile(r"([0-9]{1,30}(?:\.[0-9]*)?(?:E[0-9]{1,2})?) ?([KMBGT]?)")
+
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+INTEGER = re.compile(r"[+-]?\d{1,100}", re.ASCII)
+CONDITION = re.compile(r"(?P<column>[^=!<>]+)(?P<operator>==|!=|<=|>=|<|>|=)(?P<value>.+)", re.DOTALL)
+QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
+LOOKS_COMPOUND = re.compile(r"^['\"]|[=<>]|\s(and|or|&&?|\|\|?)\s", re.IGNORECASE)
+CONSTANTS = {"true": True, "false": False, "null": None, "None": None}
+
+Value = bool | int | float | str | None
+
+
+class Condition(NamedTuple):
+    """A comparison of one column with a constant."""
+
+    column: str
+    operator: str
+    value: Value
+
+
+def parse_condition(text: str) -> Condition:
+    """Parse `COLUMN OP VALUE`. Raises ValueError with the remedy."""
+    match = CONDITION.fullmatch(text.strip())
+    if not match or match["value"][0] in "=<>":
+        raise ValueError('give COLUMN OP VALUE, such as "lang == en", where OP is one of == != < <= > >=')
+    operator = "==" if match["operator"] == "=" else match["operator"]
+    value = _parse_value(match["value"].strip())
+    if (value is None or isinstance(value, bool)) and operator not in ("==", "!="):
+        raise ValueError("true, false and null go only with == and !=")
+    return Condition(match["column"].strip(), operator, value)
+
+
+def parse_number(text: str) -> int | float | None:
+    """The number that a text spells, or None. An integer stays exact."""
+    if INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if NUMBER.fullmatch(text) else None
+
+
+def _parse_value(text: str) -> Value:
+    if QUOTED.fullmatch(text):
+        return text[1:-1]
+    if LOOKS_COMPOUND.search(text):
+        raise ValueError("give one comparison, and repeat --where for more; if all of that is the value, quote it")
+    for spelling in (text, text.lower()):
+        if spelling in CONSTANTS:
+            return CONSTANTS[spelling]
+    number = parse_number(text)
+    return text if number is None else number
 
 
 class AcceptedType(NamedTuple):

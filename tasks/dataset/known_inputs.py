@@ -9,10 +9,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from tokenmill.tasks.common.hashing import HashedRange
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.dataset.receipts import PieceEntry, Receipt
 from tokenmill.tasks.io.files import File, FileVersion
-from tokenmill.tasks.io.range_hash import HashedRange
 from tokenmill.tasks.sources.content import ContentHash, HashedFile, join_hashed_ranges
 from tokenmill.tasks.sources.plan import UNGROUPED_FILES
 

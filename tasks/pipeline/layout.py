@@ -20,10 +20,11 @@ from tokenmill.tasks.shape.columns import (
     TARGET_LABELS,
     Column,
     Objective,
+    OutputColumns,
+    RowLayout,
     add_column_prefix,
     emitted_column_kind,
 )
-from tokenmill.tasks.shape.layout import OutputColumns, RowLayout
 
 BARE: Template = (TemplateSlot(0, 0, 0),)
 

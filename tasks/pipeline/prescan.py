@@ -19,13 +19,12 @@ from pydantic import TypeAdapter
 
 from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.config.recorded import non_default_settings
+from tokenmill.tasks.config.settings import non_default_settings
 from tokenmill.tasks.dataset.parts import read_json_part, write_part
 from tokenmill.tasks.dataset.receipts import PRESCANNED, Receipt, partition_key, write_receipt
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.convert import LABEL, require_column
 from tokenmill.tasks.pipeline.provenance import build_provenance
-from tokenmill.tasks.pipeline.reader import RecordReader
+from tokenmill.tasks.pipeline.reader import LABEL, RecordReader, require_column
 from tokenmill.tasks.pipeline.source import LocalSource
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.render.labels import LabelEncoder, LabelsSeen, build_label_encoder, scan_labels

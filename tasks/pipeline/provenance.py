@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
-from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.common.hashing import HashedRange, stable_hash
 from tokenmill.tasks.common.memory import ReportProgress
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.io.range_hash import HashedRange
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.content import PieceHasher
 from tokenmill.tasks.sources.fingerprints import checking_unchanged

@@ -15,18 +15,16 @@ import pyarrow.compute as pc
 from tokenmill.tasks.common.arrays import Ints, cell_sizes, split_by_weight, string_buffers, tokens_from_arrow
 from tokenmill.tasks.common.hashing import hash_rows, stable_hash
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.config.recorded import comparable_settings
+from tokenmill.tasks.config.settings import comparable_settings
 from tokenmill.tasks.dataset.receipts import NEW_SALT, KeySalt, partition_key
 from tokenmill.tasks.dataset.shards import CONTINUES, RECORD
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.protocol import SequenceEncoder
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
-from tokenmill.tasks.pipeline.convert import LABEL, kept_column_name
-from tokenmill.tasks.pipeline.reader import RENDERED, RecordReader
+from tokenmill.tasks.pipeline.reader import LABEL, RENDERED, RecordReader, kept_column_name
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.render.labels import LabelEncoder
-from tokenmill.tasks.shape.columns import Objective, count_trained_tokens
-from tokenmill.tasks.shape.layout import RowLayout
+from tokenmill.tasks.shape.columns import Objective, RowLayout, count_trained_tokens
 from tokenmill.tasks.shape.rows import RowShaper
 from tokenmill.tasks.sources.partition import Partition
 

@@ -18,15 +18,14 @@ from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.dataset.check import check_inputs_complete
 from tokenmill.tasks.io.files import File, storage_errors
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.convert import add_source_column, convert_batch
-from tokenmill.tasks.pipeline.reader import RecordReader
+from tokenmill.tasks.pipeline.reader import RecordReader, add_source_column, convert_batch
 from tokenmill.tasks.pipeline.spec import RecordSpec, build_record_spec
 from tokenmill.tasks.sources.batches import batch_bytes
 from tokenmill.tasks.sources.find import find_files
 from tokenmill.tasks.sources.in_memory import items_to_columns
-from tokenmill.tasks.sources.kinds import IN_MEMORY, find_stream_kind
 from tokenmill.tasks.sources.partition import Partition, RawBatch
 from tokenmill.tasks.sources.plan import UNGROUPED_FILES, check_files, check_format_flags, plan_files
+from tokenmill.tasks.sources.protocol import IN_MEMORY, find_stream_kind
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.sources.spool import placeholder_piece, spool, spool_whole
 from tokenmill.tasks.sources.sql.connect import SQLITE_URL, check_url, redact_database_url

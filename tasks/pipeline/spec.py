@@ -9,15 +9,13 @@ from typing import Any
 import pyarrow as pa
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.config.recorded import comparable_settings
 from tokenmill.tasks.config.renderers import DEFAULT, OBEYED_BY
-from tokenmill.tasks.config.settings import Settings
+from tokenmill.tasks.config.settings import Settings, comparable_settings
 from tokenmill.tasks.config.values import keyword_to_flag
 from tokenmill.tasks.render.protocol import Renderer, load_renderer
 from tokenmill.tasks.shape.columns import Objective
 from tokenmill.tasks.sources.request import SOURCE, ReadRequest
-from tokenmill.tasks.transform.kinds import build_transforms
-from tokenmill.tasks.transform.protocol import Transform
+from tokenmill.tasks.transform.kinds import Transform, build_transforms
 
 ColumnTypes = Mapping[str, pa.DataType]
 MOST_DESCRIBED = 100  # columns

@@ -1,4 +1,7 @@
-"""Every column that tokenmill makes, declared once with how it is made. Packing and collating work from these too."""
+"""Every column that tokenmill makes, declared once with how it is made. Packing and collating work from these too.
+
+A `Layout` puts the columns together with the rows' special tokens and lengths.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +18,8 @@ from tokenmill.tasks.encode.tokenizer_info import Template
 IGNORED_LABEL = -100
 NO_WORD = -1
 PREFERENCE_NAMES = ("prompt", "chosen", "rejected")
+
+UNBOUNDED = 2**62
 
 
 class TokenSlices(NamedTuple):
@@ -258,3 +263,44 @@ def count_trained_tokens(rows: pa.RecordBatch, objective: Objective) -> int:
     if objective is Objective.PREFERENCE:
         return sum(len(rows[f"{name}_ids"].flatten()) for name in PREFERENCE_NAMES[1:])
     return int(np.count_nonzero(rows[LABELS.name].flatten().to_numpy() != IGNORED_LABEL))
+
+
+@dataclass(frozen=True)
+class OutputColumns:
+    """One column of ids, and those that go with it."""
+
+    sequences: tuple[int, ...]  # which of the record's texts fill it: one, or a pair
+    template: Template
+    columns: tuple[Column, ...]
+    max_length: int | None
+    min_length: int = 0
+    truncates_left: bool = False
+    pads_left: bool = False
+
+    @property
+    def special_token_count(self) -> int:
+        """How many special tokens the template adds to a row."""
+        return sum(slot.sequence is None for slot in self.template)
+
+    @property
+    def most_text_tokens(self) -> int:
+        """How many tokens of text a row holds."""
+        return UNBOUNDED if self.max_length is None else self.max_length - self.special_token_count
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """How ids become rows: the columns, the special tokens, and the handling of overflow and padding."""
+
+    outputs: tuple[OutputColumns, ...]
+    overflow: str = "truncate"
+    stride: int = 0
+    pad_id: int | None = None  # None for no padding
+    objective: Objective | None = None
+    joint_length: int | None = None  # for preferences: the most ids in the prompt and one answer together
+    truncates_prompt_first: bool = False  # to reach that length
+
+    @property
+    def fields(self) -> list[pa.Field]:
+        """The Arrow fields of all the outputs' columns."""
+        return [column.field for output in self.outputs for column in output.columns]

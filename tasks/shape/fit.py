@@ -9,8 +9,7 @@ import numpy as np
 from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, TokenValues
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.settings import Settings
-from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Objective
-from tokenmill.tasks.shape.layout import OutputColumns, RowLayout
+from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Objective, OutputColumns, RowLayout
 
 NOTHING_TO_TRAIN = "nothing_to_train"
 

@@ -19,9 +19,17 @@ from tokenmill.tasks.common.arrays import (
 from tokenmill.tasks.common.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.encode.tokenizer_info import Template
-from tokenmill.tasks.shape.columns import OFFSET_MAPPING, WORD_IDS, Column, ColumnRole, TokenSlices, build_row_segments
+from tokenmill.tasks.shape.columns import (
+    OFFSET_MAPPING,
+    WORD_IDS,
+    Column,
+    ColumnRole,
+    OutputColumns,
+    RowLayout,
+    TokenSlices,
+    build_row_segments,
+)
 from tokenmill.tasks.shape.fit import RowPlan, plan_rows
-from tokenmill.tasks.shape.layout import OutputColumns, RowLayout
 
 BATCH_BYTES = 2 * MiB
 PLANNED_ROWS = 65_536  # at a time, at some 100 bytes each

@@ -15,11 +15,11 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
+from tokenmill.tasks.common.hashing import HASH_BLOCK_BYTES, HashedRange, RangeHash, to_hex_digest
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.io.range_hash import BLOCK_BYTES, HashedRange, RangeHash, to_hex_digest
 from tokenmill.tasks.sources.formats import parquet
 from tokenmill.tasks.sources.formats.chunks import content_blocks
 from tokenmill.tasks.sources.partition import Partition, Piece
@@ -92,7 +92,7 @@ class PieceHasher:
             return [] if piece.start else [RangeHash(0)]
         if not piece.start:
             return [RangeHash(0, piece.end)]
-        part = RangeHash(piece.start - piece.start % BLOCK_BYTES, piece.end or file.size)
+        part = RangeHash(piece.start - piece.start % HASH_BLOCK_BYTES, piece.end or file.size)
         for offset, data in content_blocks(file, part.position, piece.start):
             part.feed(offset, data)
         self._before = part.value

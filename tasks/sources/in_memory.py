@@ -14,8 +14,8 @@ import pyarrow as pa
 from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.sources.batches import estimate_cell_sizes, estimate_size
 from tokenmill.tasks.sources.cells import python_types
-from tokenmill.tasks.sources.kinds import IN_MEMORY
 from tokenmill.tasks.sources.partition import BATCH_BYTES, BATCH_ROWS, Cells, Columns
+from tokenmill.tasks.sources.protocol import IN_MEMORY
 from tokenmill.tasks.sources.request import ReadRequest
 
 # The iterators that earlier calls have read from. Of those that allow no weak reference, only the last is kept.

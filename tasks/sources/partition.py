@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.hashing import HashedRange
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.io.range_hash import HashedRange
 
 BATCH_BYTES = 1 * MiB
 BATCH_ROWS = 16_384  # a row costs some 200 bytes of Python objects, however short its text
@@ -87,7 +87,7 @@ class RawBatch:
     has_own_positions: bool = True  # until a function changes the number of rows
     present: tuple[str, ...] | None = None  # the columns that the input had, if others were filled with nulls
     has_filled_nulls: bool = False  # its objects have been through Arrow, so a null in one may be an absent field
-    is_converted: bool = False  # its columns are those of `pipeline.convert`
+    is_converted: bool = False  # its columns are those of `convert_batch`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "positions", np.asarray(self.positions, np.int64))  # a format may give a list

@@ -1,8 +1,9 @@
-"""What the module of a source provides. There are two kinds: a file format, and a stream of records."""
+"""What the module of a file format or of a record stream provides, and the table of the streams."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from importlib import import_module
+from typing import Any, NamedTuple, Protocol, cast
 
 import pyarrow as pa
 
@@ -10,6 +11,8 @@ from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.sources.partition import Columns, Piece, RawBatch
 from tokenmill.tasks.sources.request import ReadRequest
+
+MEMORY = "<memory>"
 
 
 @dataclass(frozen=True)
@@ -57,3 +60,32 @@ class RecordStream(Protocol):
 def locate_rows(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
     """`Format.locate` for formats whose positions count rows from 1."""
     return [f"row {position}" for position in positions]
+
+
+class StreamKind(NamedTuple):
+    """A Python object that the driver reads from start to end: its module in this folder, and how it is named."""
+
+    module: str
+    path: str  # stands for a file's path in receipts and in the list of bad records
+    subject: str  # starts a sentence about it
+    keeps_empty: bool = False  # the default of --on-empty
+
+    def load(self) -> RecordStream:
+        """Import the module."""
+        return cast(RecordStream, import_module(f"{__package__}.{self.module}"))
+
+
+# Rows of data in memory usually have to stay in line with labels that are kept elsewhere.
+IN_MEMORY = StreamKind("in_memory", MEMORY, "The data in memory", keeps_empty=True)
+
+# A new kind is one module in this folder and one line here.
+# The first that accepts an object reads it. IN_MEMORY accepts everything, so it stays last.
+STREAMS = (
+    StreamKind("sql.query", "<query>", "The query"),
+    IN_MEMORY,
+)
+
+
+def find_stream_kind(data: Any) -> StreamKind:
+    """The first kind of stream that accepts this object."""
+    return next(kind for kind in STREAMS if kind.load().accepts(data))

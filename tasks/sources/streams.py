@@ -13,9 +13,9 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.sources.batches import columns_to_raw_batches
 from tokenmill.tasks.sources.cells import canonical_arrow_type, infer_arrow_type, numpy_to_python, python_types
 from tokenmill.tasks.sources.in_memory import detect_library
-from tokenmill.tasks.sources.kinds import StreamKind
 from tokenmill.tasks.sources.objects import arrow_field_types, find_column, flatten_fields
 from tokenmill.tasks.sources.partition import SAMPLE_ROWS, Cells, Columns, RawBatch, row_count
+from tokenmill.tasks.sources.protocol import StreamKind
 from tokenmill.tasks.sources.request import ReadRequest
 
 

@@ -1,12 +1,27 @@
-"""The transforms that the settings ask for, in the order in which they run."""
+"""What a transform provides, and which of them the settings ask for."""
 
 from collections.abc import Collection
+from typing import Protocol
 
 from tokenmill.tasks.config.groups import TransformSettings
+from tokenmill.tasks.sources.partition import RawBatch
 from tokenmill.tasks.sources.request import SOURCE, ReadRequest
 from tokenmill.tasks.transform.map import DecodeText, MapTransform
-from tokenmill.tasks.transform.protocol import Transform
 from tokenmill.tasks.transform.where import WhereFilter
+
+
+class Transform(Protocol):
+    """One step from a raw batch to another. The reader counts the records that it drops or adds."""
+
+    @property
+    def reason(self) -> str:
+        """Under which key of the summary's `skipped` the dropped records are counted."""
+
+    def apply(self, batch: RawBatch) -> RawBatch:
+        """Transform one batch.
+
+        The batch is never empty and has no faults. A fault in the result makes that record a bad one.
+        """
 
 
 def build_transforms(

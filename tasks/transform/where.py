@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.errors import Fault, InputError
-from tokenmill.tasks.config.condition import Condition, Value, parse_number
+from tokenmill.tasks.config.values import Condition, Value, parse_number
 from tokenmill.tasks.sources.cells import CellError, cell_to_utf8, python_cells
 from tokenmill.tasks.sources.objects import find_column_ignoring_case
 from tokenmill.tasks.sources.partition import RawBatch

@@ -1,38 +1,39 @@
-"""Count a partition's words into bucket files."""
+"""Count a partition's words into bucket files.
+
+A small, even sample of the text is kept with the counts, and the trained tokenizer is measured on it.
+"""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.tasks.common.arrays import Ints, string_buffers
+from tokenmill.tasks.common.arrays import Bytes, Ints, string_buffers
 from tokenmill.tasks.common.errors import Fault, InputError, quote_names
 from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.config.groups import CountSettings
-from tokenmill.tasks.config.recorded import non_default_settings
-from tokenmill.tasks.dataset.parts import Part, write_part
+from tokenmill.tasks.config.settings import non_default_settings
+from tokenmill.tasks.dataset.parts import Part, parts_with_suffix, read_json_part, write_part
 from tokenmill.tasks.dataset.receipts import Receipt, partition_key, write_receipt
 from tokenmill.tasks.encode.cache import is_compiled
 from tokenmill.tasks.encode.compiled.recipe import UnsupportedTokenizerError, plan_word_stages
 from tokenmill.tasks.encode.config import TokenizerJson, flatten_steps, has_byte_level
 from tokenmill.tasks.io.files import File, absolute_url
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.convert import kept_column_name
 from tokenmill.tasks.pipeline.provenance import hash_while_reading
-from tokenmill.tasks.pipeline.reader import PIECE, RENDERED, RecordReader
+from tokenmill.tasks.pipeline.reader import PIECE, RENDERED, RecordReader, kept_column_name
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.walk import matches_parts
-from tokenmill.tasks.vocab.excerpts import TextSample
 from tokenmill.tasks.vocab.trainer_config import added_words, words_are_bytes
 
 COUNTS_REVISION = 1  # raise it when a change alters the words or their keys, so that a rerun does not mix old and new
@@ -40,6 +41,12 @@ FRACTIONAL_UNIT = 1000
 LARGEST_TOTAL = 2**62  # of all counts, each times its word's length: no pair can count more
 AS_FLOAT = re.compile(r"\d+\.00?|\d+(\.\d+)?[eE]\+?\d{1,2}")  # but not 1.000, which may be a thousand
 NOT_A_COUNT = Fault("its count is not a whole number of zero or more, in at most 18 digits", "Correct it")
+
+T = TypeVar("T")
+
+MOST_EXCERPTS, EXCERPT_BYTES = 256, 512
+SAMPLED_PARTITIONS = 16  # of each input
+SAMPLED_EXCERPTS, LEAST_EXCERPTS = 2000, 16  # for all inputs together, and for each
 
 
 class FileWeight(NamedTuple):
@@ -204,3 +211,69 @@ def _read_counts(batch: pa.RecordBatch, reader: RecordReader) -> Ints:
         else:
             reader.reject_rows(batch, {row: NOT_A_COUNT})
     return counts
+
+
+class TextSample:
+    """Excerpts at even steps through the bytes of a text, so that their mean tokens per byte is that of the whole."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self.size, self._step = 0, 1
+
+    def add_texts(self, data: Bytes, offsets: Ints) -> None:
+        """Take excerpts from more texts, and thin out the earlier ones if there would be too many."""
+        while self.size + len(data) > MOST_EXCERPTS * self._step:
+            self.texts, self._step = self.texts[::2], 2 * self._step
+        for at in range(-self.size % self._step, len(data), self._step):
+            text = int(np.searchsorted(offsets, at, "right"))
+            self.texts.append(_excerpt_around(data[offsets[text - 1] : offsets[text]], at - int(offsets[text - 1])))
+        self.size += len(data)
+
+
+def _excerpt_around(text: Bytes, at: int) -> str:
+    """Cut an excerpt around a byte, before spaces if it has any, since half a word costs more tokens than the whole."""
+    start = max(min(at - EXCERPT_BYTES // 2, len(text) - EXCERPT_BYTES), 0)
+    excerpt = text[start : start + EXCERPT_BYTES].tobytes()
+    first = max(excerpt.find(b" ", 0, 64), 0) if start else 0
+    last = excerpt.rfind(b" ", -64) if start + EXCERPT_BYTES < len(text) else -1
+    return excerpt[first : last if last > 0 else None].decode(errors="ignore")
+
+
+def read_excerpts(folder: Folder, counted: Sequence[Receipt], inputs: Mapping[str, str]) -> dict[str, list[str]]:
+    """Read excerpts from across each input. `inputs` says which input each file was found in."""
+    parts = _sampled_parts(counted, inputs)
+    samples, share = {}, max(SAMPLED_EXCERPTS // max(len(parts), 1), LEAST_EXCERPTS)
+    for name in dict.fromkeys(inputs.values()):
+        saved = (read_json_part(folder, part) for part in parts.get(name, ()))
+        # A part has the paths that its files had when they were counted.
+        seen = [entry for entries in saved for path, entry in entries.items() if inputs.get(path, name) == name]
+        size = sum(entry["bytes"] for entry in seen) or 1
+        wanted = min(share, MOST_EXCERPTS * len(seen))
+        samples[name] = [
+            text
+            for entry in seen
+            for text in _pick_evenly(entry["texts"], -(-wanted * entry["bytes"] // size), repeat=True)
+        ]
+    return samples
+
+
+def _sampled_parts(counted: Sequence[Receipt], inputs: Mapping[str, str]) -> dict[str, list[Part]]:
+    """For each input, the excerpts' parts of a few partitions at even steps through it."""
+
+    def input_names(receipt: Receipt) -> set[str]:
+        return {inputs[path] for path in receipt["inputs"]}
+
+    totals = Counter(name for receipt in counted for name in input_names(receipt))
+    chosen = {name: _pick_evenly(range(total), SAMPLED_PARTITIONS) for name, total in totals.items()}
+    seen, parts = Counter[str](), defaultdict[str, list[Part]](list)
+    for receipt in counted:
+        for name in input_names(receipt):
+            if seen[name] in chosen[name]:
+                parts[name] += parts_with_suffix(receipt["parts"], ".json")
+            seen[name] += 1
+    return parts
+
+
+def _pick_evenly(items: Sequence[T], count: int, *, repeat: bool = False) -> list[T]:
+    count = count if repeat and items else min(count, len(items))
+    return [items[number * len(items) // count] for number in range(count)]

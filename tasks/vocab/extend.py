@@ -14,8 +14,7 @@ from tokenizers import Tokenizer
 from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, lengths_to_offsets
 from tokenmill.tasks.encode.config import BYTE_TOKENS, TokenizerJson, bytes_to_byte_level, read_vocab
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
-from tokenmill.tasks.vocab.alphabet import PLACES
-from tokenmill.tasks.vocab.merge_log import merged_id_pairs, vocab_after_merges
+from tokenmill.tasks.vocab.bpe import PLACES, merged_id_pairs, vocab_after_merges
 from tokenmill.tasks.vocab.trainer_config import AFFIXES, NEW_TOKENS_FILE, is_byte_level, write_tokenizer_config
 from tokenmill.tasks.vocab.word_files import pack_token_ids
 

@@ -21,9 +21,17 @@ from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cac
 from tokenmill.tasks.dataset.parts import Part, read_json_part, write_part
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.sort import BucketRange
-from tokenmill.tasks.vocab.alphabet import Alphabet, build_alphabet
+from tokenmill.tasks.vocab.bpe import (
+    MERGE_BYTES,
+    PAIR,
+    TOKEN,
+    Alphabet,
+    build_alphabet,
+    read_merges,
+    token_lengths,
+    vocab_after_merges,
+)
 from tokenmill.tasks.vocab.extend import BaseTokenizer
-from tokenmill.tasks.vocab.merge_log import MERGE_BYTES, PAIR, TOKEN, read_merges, token_lengths, vocab_after_merges
 from tokenmill.tasks.vocab.select import sum_counts
 from tokenmill.tasks.vocab.trainer_config import BpeRules
 from tokenmill.tasks.vocab.word_files import (

@@ -17,7 +17,7 @@ from tokenmill.tasks.dataset.parts import Part, open_part
 from tokenmill.tasks.dataset.summary import TrainingResult
 from tokenmill.tasks.encode.config import BYTE_ALPHABET, BYTE_TOKENS, TokenizerJson, bytes_to_byte_level, flatten_steps
 from tokenmill.tasks.encode.load import TOKENIZER_FILE, USUAL_SPELLINGS, guess_special_token
-from tokenmill.tasks.vocab.merge_log import deduplicate_merges, merged_id_pairs, vocab_after_merges
+from tokenmill.tasks.vocab.bpe import deduplicate_merges, merged_id_pairs, vocab_after_merges
 from tokenmill.tasks.vocab.rounds import RoundSpec, load_alphabet, load_base_tokenizer, load_initial_vocab
 from tokenmill.tasks.vocab.trainer_config import (
     AFFIXES,
@@ -229,8 +229,8 @@ def _find_flaws(recipe: TrainerConfig, tokens: list[str]) -> Iterator[str]:
         is_limited = recipe.rules.limit_alphabet is not None
         remedy = "Drop --limit-alphabet" if is_limited else "Give the trainer initial_alphabet=ByteLevel.alphabet()"
         yield (
-            f"The tokenizer is byte-level and lacks {len(missing)} of the 256 bytes, such as {quote_names(missing, 3)}, "
-            f"so it cannot encode every text. {remedy}."
+            f"The tokenizer is byte-level and lacks {len(missing)} of the 256 bytes, such as "
+            f"{quote_names(missing, 3)}, so it cannot encode every text. {remedy}."
         )
     if recipe.config["model"].get("byte_fallback") and not vocab.issuperset(BYTE_TOKENS):
         yield "The model falls back on bytes, and lacks their tokens, such as '<0xF0>'. Pass it as like= to get them."

@@ -14,7 +14,7 @@ from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, clear_thre
 from tokenmill.tasks.dataset.parts import Part, open_part, write_part
 from tokenmill.tasks.encode.config import byte_level_to_bytes
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.vocab.merge_log import vocab_after_merges
+from tokenmill.tasks.vocab.bpe import vocab_after_merges
 from tokenmill.tasks.vocab.rounds import RoundSpec, load_initial_vocab
 from tokenmill.tasks.vocab.word_files import WordFile, read_words
 

@@ -25,7 +25,8 @@ from tokenmill.cli import cli
 from tokenmill.feed.from_mixture import MixtureLoader
 from tokenmill.feed.loader import Loader
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # so little text fills no large vocabulary
+# So little text fills no large vocabulary.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 TUTORIAL = ROOT / "docs/tutorial.md"
 DOCUMENTED = [

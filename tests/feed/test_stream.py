@@ -8,11 +8,11 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from support import GPT2, PROSE, backend, flat, heavy, ids_in, numbered_text, word_tokenizer
+from support import GPT2, PROSE, backend, flat, ids_in, numbered_text, slow, word_tokenizer
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.feed import from_text, raw
+from tokenmill.feed import from_text
 
 
 @pytest.fixture
@@ -23,10 +23,10 @@ def stream(numbered, monkeypatch):
     return lambda source=numbered.text, **settings: tokenmill.stream(source, **defaults | settings)
 
 
-@pytest.fixture(params=[*heavy("few partitions"), "many partitions"])
+@pytest.fixture(params=[*slow("few partitions"), "many partitions"])
 def fine(request, monkeypatch):
     if request.param == "many partitions":
-        monkeypatch.setattr(raw, "PARTITION_BYTES", 150)
+        monkeypatch.setattr(from_text, "PARTITION_BYTES", 150)
     monkeypatch.setattr(from_text, "BLOCK_BYTES", 600)
 
 
@@ -52,7 +52,7 @@ def test_it_gives_the_batches_of_tokenize_and_load(run, tmp_path):
 
 @pytest.mark.parametrize("ids", [range(-40, 3000, 3), [-(2**63), 1, 2**63 - 1], [5], []])
 def test_every_row_of_a_table_comes_once(stream, tmp_path, ids, monkeypatch):
-    monkeypatch.setattr(raw, "PARTITION_BYTES", 1000)
+    monkeypatch.setattr(from_text, "PARTITION_BYTES", 1000)
     path = database(tmp_path / "docs.sqlite", [(n, None, "w1") for n in ids])
     assert sorted(flat(ids_in(stream(path, shuffle=True)))) == list(ids)
 

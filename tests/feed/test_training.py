@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tokenmill
 
-pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.services, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.mark.parametrize("way", ["stream", "load"])

@@ -16,6 +16,8 @@ from support import files_under, numbered_text, read_rows, word_tokenizer
 import tokenmill
 from tokenmill import InputError
 
+pytestmark = pytest.mark.slow
+
 RECORDS = [{"id": n, "text": numbered_text(n)} for n in range(120)]
 TEXTS = [record["text"] for record in RECORDS]
 IDS = [word_tokenizer().encode(text).ids for text in TEXTS]

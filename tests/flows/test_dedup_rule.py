@@ -12,6 +12,8 @@ from support import BERT, GPT2, PROSE, SMOL, cli, files_under, hub, read_rows, s
 import tokenmill
 from tokenmill import InputError
 
+pytestmark = pytest.mark.slow
+
 VOCABULARY = sorted({word for word in " ".join(PROSE).split() if word.isalpha() and word.isascii()})
 CHAINED = Path(__file__).parents[1] / "stored/1/chained"
 # No special token, and the system prompt on a line of the user's turn.

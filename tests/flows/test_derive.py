@@ -46,7 +46,7 @@ def test_shuffle_conserves_rows_and_forgets_their_order(run, derive, tmp_path):
     assert ids(derive("shuffle", data, "one pile", seed=1)) == order != ids(derive("shuffle", data, "other", seed=2))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_shuffle_of_more_piles_than_buckets_gives_the_same_order(run, derive):
     data = run({"text": ["w1"] * 300, "id": range(300)}, keep="id")
     assert ids(derive("shuffle", data, "two rounds", partition_size=40)) == ids(derive("shuffle", data))
@@ -191,7 +191,7 @@ def test_no_document_is_trained_from_the_one_before_it(run, derive, strategy):
     assert [row["labels"] for row in rows] == [[5, 6, EOS, -100, EOS, -100], rows[1]["input_ids"]]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_row_of_millions_of_tokens_passes_through_every_flow(run, derive):
     data = run({"text": ["w1", "w2 w3 " * 600_000, "w4"]}, append_eos=True)
     rows = sorted(row["input_ids"] for row in read_rows(data))

@@ -5,11 +5,13 @@ import random
 
 import pytest
 from families import family
-from support import BERT, GPT2, PROSE, backend, cli, flat, heavy, hub
+from support import BERT, GPT2, PROSE, backend, cli, flat, hub
 from transformers import AutoTokenizer
 
 import tokenmill
 from tokenmill import InputError
+
+pytestmark = pytest.mark.slow
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RNG = random.Random(0)
@@ -43,7 +45,7 @@ def test_old_ids_and_the_chat_template_stay_and_each_new_token_is_reached(extend
         assert [token.id for token in old.backend_tokenizer.model.tokenize(entry["token"])] == entry["old_ids"]
 
 
-@pytest.mark.parametrize("name", ["llama2", *heavy("llama3")])
+@pytest.mark.parametrize("name", ["llama2", "llama3"])
 def test_characters_and_added_tokens_survive_in_any_table(extend, out, tmp_path, name):
     old = family(name)
     old.add_special_tokens(["<|late|>"])

@@ -14,6 +14,8 @@ from tokenmill import InputError
 from tokenmill.flows.monitor.report import write_report
 from tokenmill.tasks.io.folder import Folder
 
+pytestmark = pytest.mark.slow
+
 CHATS = [{"messages": [user(f"Count to {n}."), assistant(f"<b>{' one' * n}")]} for n in range(1, 41)]
 
 

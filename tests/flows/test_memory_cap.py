@@ -14,6 +14,8 @@ import pytest
 from processes import held_by
 from support import GPT2, backend, command
 
+pytestmark = pytest.mark.slow
+
 CAP_BYTES = 800 * 10**6
 DOCUMENT = " information" * 85_000  # 1 MB, in long words, which are quick to encode
 DOCUMENTS, KEPT_TOKENS = 2400, 4096
@@ -67,7 +69,6 @@ def test_a_job_stays_under_a_cap_of_a_third_of_its_input(job_file, tmp_path):
     assert first_row.as_py() == backend(GPT2).encode(DOCUMENT[:20_000]).ids[:1024]
 
 
-@pytest.mark.heavy
 def test_the_cap_kills_a_job_that_keeps_its_batches(job_file, tmp_path):
     (tmp_path / "leak.py").write_text("kept = []\n\ndef keep(batch):\n    kept.append(batch)\n    return batch\n")
     words = ["run", job_file(map=f"{tmp_path}/leak.py:keep"), "--memory", "4GB", "--dashboard", "off"]

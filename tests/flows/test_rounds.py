@@ -20,7 +20,7 @@ from tokenmill.tasks.common.memory import UNLIMITED
 from tokenmill.tasks.dataset.parts import write_part
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.vocab.merge_log import deduplicate_merges, merged_id_pairs, vocab_after_merges
+from tokenmill.tasks.vocab.bpe import deduplicate_merges, merged_id_pairs, vocab_after_merges
 from tokenmill.tasks.vocab.rounds import RoundSpec, load_initial_vocab
 from tokenmill.tasks.vocab.select import count_histogram
 from tokenmill.tasks.vocab.trainer_config import BpeRules
@@ -108,7 +108,7 @@ def test_a_token_that_is_spelled_in_two_ways_ends_its_round(merging_here, tmp_pa
     assert count > 1
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_round_leaves_no_bucket_file_even_if_it_buckets_them_twice(merging_here, tmp_path, monkeypatch):
     rebucketed = []
 

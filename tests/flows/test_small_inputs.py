@@ -109,7 +109,7 @@ def test_a_small_input_is_tried_again_after_a_passing_failure(lines_file, out, m
     assert (len(data), failures) == (len(lines_file.read_text().splitlines()), [])
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_function_gets_the_same_hashes_in_every_local_cluster(tmp_path):
     def hashed(batch):
         return {"text": [str(hash(text)) for text in batch["text"]]}

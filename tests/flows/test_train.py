@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from families import family, job_2
-from support import BERT, GPT2, PROSE, ROBERTA, cli, heavy, hub, read_rows, tricky_texts, write_jsonl
+from support import BERT, GPT2, PROSE, ROBERTA, cli, hub, read_rows, tricky_texts, write_jsonl
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
@@ -19,7 +19,7 @@ from tokenmill import InputError
 from tokenmill.tasks.io.files import File, absolute_url
 from tokenmill.tasks.vocab.count import FileWeight
 
-pytestmark = pytest.mark.filterwarnings("ignore:The tokenizer is byte-level and lacks")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The tokenizer is byte-level and lacks")]
 
 LINES = [line for text in PROSE[:30] for line in text.splitlines() if line.strip()]
 SPECIALS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]"]
@@ -169,7 +169,7 @@ def test_lost_counts_are_made_again(train, corpus, out):
     assert train(corpus, vocab_size=500).to_str() == first
 
 
-@pytest.mark.parametrize("preset", ["gpt2", *heavy("bert")])
+@pytest.mark.parametrize("preset", ["gpt2", "bert"])
 def test_a_sampled_result_depends_on_the_word_table_alone(train, corpus, out, preset, monkeypatch):
     settings = {"preset": preset, "vocab_size": 600, "word_table": "4KB", "overwrite": True}
     first = train(corpus, **settings).to_str()
@@ -180,7 +180,6 @@ def test_a_sampled_result_depends_on_the_word_table_alone(train, corpus, out, pr
     assert train(corpus, partition_size="7KB", engine="reference", **settings).to_str() == first
 
 
-@pytest.mark.heavy
 def test_piles_that_are_too_large_are_spread_again(train, corpus, out, monkeypatch):
     monkeypatch.setattr("tokenmill.flows.training.words.RANGE_BYTES", 700)
     assert model(train(corpus, vocab_size=900)) == stock_gpt2(LINES, 900)

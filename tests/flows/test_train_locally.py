@@ -14,8 +14,9 @@ from support import PROSE, cli, spilled_bytes, write_jsonl
 import tokenmill
 from tokenmill.flows.runtime.local import CONFIG
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.heavy
+
 @pytest.mark.parametrize("preset", ["gpt2", "bert"])
 def test_the_same_tokenizer_for_any_workers_and_after_a_kill(tmp_path, out, preset):
     path = write_jsonl(tmp_path / "in.jsonl", [{"text": f"{n} {text}"} for n in range(5) for text in PROSE])
@@ -40,7 +41,6 @@ def test_the_same_tokenizer_for_any_workers_and_after_a_kill(tmp_path, out, pres
         assert (out / name).read_bytes() == (tmp_path / "clean" / name).read_bytes()
 
 
-@pytest.mark.heavy
 def test_dask_spills_the_summed_counts_and_the_result_is_the_same(client, tmp_path):
     rng = random.Random(0)
     (path := tmp_path / "in.txt").write_text("\n".join(str(rng.getrandbits(60)) for _ in range(1_200_000)))

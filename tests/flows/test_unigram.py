@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.flows.training import unigram
+from tokenmill.flows.commands import train as flow
 from tokenmill.tasks.encode.compiled.spans import spans_from_bytes
 from tokenmill.tasks.vocab.compiled.lattice import add_expected_counts, build_lattice
 from tokenmill.tasks.vocab.unigram import Pieces
@@ -71,7 +71,7 @@ def test_a_trainer_gives_no_more_tokens_than_the_stock_one_on_other_text(train):
 
 
 def test_the_preset_loads_and_is_the_same_bytes_after_a_stop_in_other_partitions(train, out, tmp_path, monkeypatch):
-    settings, once, calls = {"preset": "unigram", "vocab_size": 400}, unigram._run_once, []
+    settings, once, calls = {"preset": "unigram", "vocab_size": 400}, flow._run_once, []
     train(**settings)
     loaded = AutoTokenizer.from_pretrained(out)
     assert loaded.decode(loaded("the  ﬁrst\nline")["input_ids"]) == "the first line</s>"
@@ -83,7 +83,7 @@ def test_the_preset_loads_and_is_the_same_bytes_after_a_stop_in_other_partitions
             raise KeyboardInterrupt
         return once(context, stage, task)
 
-    monkeypatch.setattr(unigram, "_run_once", stopping)
+    monkeypatch.setattr(flow, "_run_once", stopping)
     monkeypatch.setattr("tokenmill.flows.training.words.RANGE_BYTES", 100_000)  # so that there are several word files
     settings |= {"output": tmp_path / "other", "partition_size": "30KB"}
     with pytest.raises(KeyboardInterrupt):
@@ -93,7 +93,7 @@ def test_the_preset_loads_and_is_the_same_bytes_after_a_stop_in_other_partitions
     assert (tmp_path / "other/tokenizer.json").read_bytes() == (out / "tokenizer.json").read_bytes()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_like_t5_keeps_its_steps_and_special_tokens(train):
     tokenizer = train(like=T5, vocab_size=600)
     model = json.loads(tokenizer.to_str())["model"]

@@ -84,7 +84,7 @@ def test_a_job_file_finds_the_function_beside_it_and_train_uses_it_too(client, c
     assert tokenmill.open(tmp_path / "ids")["input_ids"] == [[258]] * 5
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_function_that_outgrows_its_worker_is_named(corpus, out):
     def hoard(batch):
         import time

@@ -19,6 +19,8 @@ from tokenmill import InputError
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.user_code import bundle
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).parents[1] / "stored/1"
 CLEAN = "def clean(batch):\n    {}\n    return {{'text': [WORD for _ in batch['text']]}}\n"
 WORD = "WORD = 'w1'\n"

@@ -95,7 +95,7 @@ def test_threads_can_share_one():
         ]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_processes_that_start_together_compile_once(tmp_path):
     (tmp_path / "bpe.json").write_text('{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}')
     code = (

@@ -13,6 +13,8 @@ import tokenmill
 from tokenmill import InputError
 from tokenmill.job_file import read_job
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -71,7 +73,6 @@ def test_pretraining_filters_deduplicates_and_mixes_three_sources(client, data, 
     assert again["partitions_reused"] == again["partitions"]
 
 
-@pytest.mark.heavy
 def test_a_job_that_trains_runs_on_one_cluster_and_again_when_its_corpus_grows(client, data, out):
     (file := data / "job.yaml").write_text("""
 steps:

@@ -9,7 +9,7 @@ from support import read
 import tokenmill
 from tokenmill import InputError
 from tokenmill.flows.commands import COMMANDS, load_command
-from tokenmill.tasks.config.settings import ADVICE, COMPARE, READ, RUN, STREAM, Settings
+from tokenmill.tasks.config.settings import COMPARE, FOREIGN_KEYWORDS, READ, RUN, STREAM, Settings
 
 SCHEMAS = [*(load_command(name).schema for name in COMMANDS), RUN, COMPARE, STREAM, READ]
 NUMBERS = {
@@ -51,7 +51,7 @@ def test_another_librarys_keyword_names_ours(theirs, ours):
 
 
 def test_all_advice_is_about_keywords_that_exist():
-    assert {ours for ours, _ in ADVICE.values()} <= {name for schema in SCHEMAS for name in schema.keywords}
+    assert {ours for ours, _ in FOREIGN_KEYWORDS.values()} <= {name for schema in SCHEMAS for name in schema.keywords}
 
 
 def test_a_timeout_that_means_for_ever_fits_the_systems_timers():

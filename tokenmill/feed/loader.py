@@ -11,7 +11,7 @@ from tokenmill.feed.epoch_state import EpochState, LoaderWorker, Position
 from tokenmill.feed.settings import FeedSettings
 from tokenmill.flows.output.migrations import fill_unrecorded_settings
 from tokenmill.tasks.common.errors import InputError, TokenmillError
-from tokenmill.tasks.config.recorded import comparable_value
+from tokenmill.tasks.config.settings import comparable_value
 
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset

@@ -10,11 +10,11 @@ import numpy as np
 
 from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.hashing import HashedRange, RangeHash, to_hex_digest
 from tokenmill.tasks.common.memory import TaskMemory, release_free_memory
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.io.range_hash import HashedRange, RangeHash, to_hex_digest
 from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, Chunk, is_seekable_utf8, read_chunks
 from tokenmill.tasks.sources.partition import BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Extract, Piece
 from tokenmill.tasks.sources.request import ReadRequest

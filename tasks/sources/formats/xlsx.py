@@ -205,10 +205,8 @@ def _read_records(
             if isinstance(value, UnreadableCell) and not request.reads(name):  # metadata beside a conversation
                 value = ""
             elif isinstance(value, UnreadableCell):
-                value, fault = (
-                    "",
-                    fault or value.fault.about(f"the cell {get_column_letter(column)}{row.number} of {name!r}"),
-                )
+                fault = fault or value.fault.about(f"the cell {get_column_letter(column)}{row.number} of {name!r}")
+                value = ""
             elif (size := size + len(value)) > LONGEST_ROW_BYTES:
                 value, fault = "", Fault("the row has over 8 million characters", "Shorten it")
             values.append(value)

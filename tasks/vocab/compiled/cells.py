@@ -15,7 +15,7 @@ import pyarrow as pa
 from tokenmill.tasks.common.arrays import Ints, Tokens
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.spans import Spans, read_byte_or_char
-from tokenmill.tasks.vocab.alphabet import LAST, LEFT_OUT, NOT_FIRST, PLACES
+from tokenmill.tasks.vocab.bpe import LAST, LEFT_OUT, NOT_FIRST, PLACES
 from tokenmill.tasks.vocab.compiled.word_counts import word_spans
 from tokenmill.tasks.vocab.word_files import unpack_token_ids
 

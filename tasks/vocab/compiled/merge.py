@@ -14,6 +14,7 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel, prefetch
 from tokenmill.tasks.encode.compiled.words import WordTable, build_word_table, has_room, intern_word
+from tokenmill.tasks.vocab.bpe import NO_MERGES, PAIR, REST, TOKEN, deduplicate_merges
 from tokenmill.tasks.vocab.compiled.cells import (
     BORDER,
     WordCells,
@@ -49,7 +50,6 @@ from tokenmill.tasks.vocab.compiled.pair_table import (
     tallied_pair_key,
     tally_pair,
 )
-from tokenmill.tasks.vocab.merge_log import NO_MERGES, PAIR, REST, TOKEN, deduplicate_merges
 from tokenmill.tasks.vocab.trainer_config import BpeRules
 
 STEP_MERGES = 500  # between reports of progress

@@ -5,14 +5,13 @@ import pyarrow as pa
 
 from tokenmill.tasks.encode.cache import compile_lock
 from tokenmill.tasks.encode.config import TokenizerJson
-from tokenmill.tasks.vocab.alphabet import build_alphabet
+from tokenmill.tasks.vocab.bpe import PAIR, TOKEN, build_alphabet
 from tokenmill.tasks.vocab.compiled.apply_merges import apply_merges, build_pair_ranks, starts_ranked_pair
 from tokenmill.tasks.vocab.compiled.cells import lay_out_token_ids, lay_out_words, words_to_char_ids
 from tokenmill.tasks.vocab.compiled.lattice import add_expected_counts, build_lattice, replacement_scores
 from tokenmill.tasks.vocab.compiled.merge import train_merges
 from tokenmill.tasks.vocab.compiled.splitter import WordSplitter
 from tokenmill.tasks.vocab.compiled.word_counts import WordCounts, count_chars, hash_words, word_spans
-from tokenmill.tasks.vocab.merge_log import PAIR, TOKEN
 from tokenmill.tasks.vocab.trainer_config import BpeRules, words_are_bytes
 from tokenmill.tasks.vocab.word_files import pack_token_ids, unpack_token_ids
 

@@ -20,7 +20,7 @@ from tokenmill.tasks.encode.compiled.words import FIRST_BYTES, empty_word_table,
 from tokenmill.tasks.encode.unicode import CODE_POINTS
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.sort import write_bucket_file
-from tokenmill.tasks.vocab.alphabet import LAST, NOT_FIRST, PLACES
+from tokenmill.tasks.vocab.bpe import LAST, NOT_FIRST, PLACES
 from tokenmill.tasks.vocab.word_files import ID_BYTES, SCHEMA
 
 # 16 MiB of slots, 16 of text, and 8 of offsets and counts.

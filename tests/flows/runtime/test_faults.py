@@ -11,6 +11,8 @@ from support import WORDS, files_under, word_tokenizer
 import tokenmill
 from tokenmill import TokenmillError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
@@ -73,7 +75,6 @@ def test_a_run_in_which_every_partition_fails_gives_up_early(run, inject, lines_
     assert strikes() < 20
 
 
-@pytest.mark.heavy
 def test_workers_stuck_at_85_percent_of_their_limit_are_restarted(run, client, corpus, clean, out, monkeypatch, capsys):
     monkeypatch.setattr("tokenmill.flows.runtime.supervisor.PAUSED_SECONDS", 0)
     client.run(faults.hog)
@@ -116,7 +117,6 @@ def test_a_stuck_worker_is_restarted_only_if_dask_can_make_its_results_again(run
         client.wait_for_workers(2)
 
 
-@pytest.mark.heavy
 def test_a_partition_that_always_stalls_is_named(run, inject, corpus, monkeypatch):
     monkeypatch.setattr("tokenmill.flows.runtime.waves.MOST_STALLS", 1)
     with inject(faults.hang), pytest.raises(TokenmillError, match=r"partition 2 .*making progress.*stall_timeout"):

@@ -23,13 +23,15 @@ from distributed import Client, Security
 from distributed.comm.core import CommClosedError
 from distributed.core import rpc
 from processes import is_gone, midway, wait_for
-from support import GPT2, PROSE, backend, cli, command, heavy, read_rows, shard_bytes, word_tokenizer, write_jsonl
+from support import GPT2, PROSE, backend, cli, command, read_rows, shard_bytes, word_tokenizer, write_jsonl
 
 import tokenmill
 from tokenmill import InputError
 from tokenmill.flows.runtime.child import ChildProcess
 from tokenmill.flows.runtime.forking import WORKER_NAME, start_fork_server
 from tokenmill.flows.runtime.local import make_security, start_local_cluster
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -191,7 +193,7 @@ def test_a_spill_folder_may_have_a_path_too_long_for_a_socket(lines_file, words_
     assert len(tokenmill.tokenize(lines_file, spill_dir=tmp_path / ("long" * 40), **settings)) == 1000
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, *heavy(signal.SIGTERM, signal.SIGKILL)])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_bytes(job, out, tmp_path, how):
     words, clean = job
     with midway([*words, "--spill-dir", tmp_path / "spill"], out) as (driver, family):
@@ -242,7 +244,6 @@ def test_a_killed_worker_is_replaced(job, out):
     assert shard_bytes(out) == clean
 
 
-@pytest.mark.heavy
 def test_a_worker_that_is_killed_as_it_starts_is_replaced(lines_file, words_json, out):
     def workers():
         with suppress(psutil.Error):
@@ -278,7 +279,6 @@ def test_it_works_inside_a_running_event_loop_and_leaves_the_process_as_it_was(o
     assert (set(psutil.Process().children(recursive=True)), dict(os.environ)) == before
 
 
-@pytest.mark.heavy
 def test_a_long_record_gets_all_the_memory_or_a_ceiling_that_works(tmp_path, out, capsys):
     path = tmp_path / "in.txt"
     path.write_text("w0\n" * 10 + ("w1" + " " * 998) * 40_000 + "\n" + "w2\n" * 10)

@@ -3,7 +3,7 @@
 from unittest import mock
 
 import pytest
-from support import PROSE, SMOL, heavy
+from support import PROSE, SMOL, slow
 
 import tokenmill
 from tokenmill import InputError
@@ -17,7 +17,7 @@ HEAVY = memory_needs(reference_bytes=60 * MB, compiled=True, remote=False)
 LIGHT = memory_needs(reference_bytes=0, compiled=False, remote=False)
 
 
-@pytest.mark.parametrize("cores", [2, *heavy(4, 16)])
+@pytest.mark.parametrize("cores", [2, *slow(4, 16)])
 def test_each_step_has_its_working_memory_at_any_ceiling(cores, tmp_path, monkeypatch):
     host = mock.MagicMock()
     host.return_value.__enter__.return_value.call.return_value = "tls://127.0.0.1:1", None, None
@@ -33,7 +33,7 @@ def test_each_step_has_its_working_memory_at_any_ceiling(cores, tmp_path, monkey
                 assert needs.driver_bytes + workers._workers * (workers._limit - workers.needs.shared_bytes) <= ceiling
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("cores", [2, 4, 16])
 def test_a_job_runs_under_the_ceiling_of_its_heaviest_step(cores, tmp_path, out, monkeypatch):
     monkeypatch.setattr(pool, "CPU_COUNT", cores)

@@ -10,6 +10,8 @@ from support import cli
 
 import tokenmill
 
+pytestmark = pytest.mark.slow
+
 POOLS = {
     "Pool": "with multiprocessing.Pool(2) as pool: texts = pool.map(first, batch['text'])",
     "joined": "pool = multiprocessing.Pool(2); texts = pool.map(first, batch['text']); pool.close(); pool.join()",

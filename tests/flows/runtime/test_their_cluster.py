@@ -12,7 +12,9 @@ from support import command, files_under
 
 import tokenmill
 from tokenmill import InputError, TokenmillError
-from tokenmill.tasks.common.versions import installed_versions
+from tokenmill.tasks.common.system import installed_versions
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

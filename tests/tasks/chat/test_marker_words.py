@@ -16,6 +16,8 @@ from support import write_jsonl
 
 import tokenmill
 
+pytestmark = pytest.mark.slow
+
 TRAINED, SHOWN, LEFT_OUT = "trained", "shown", "left out"
 RECORDS = 60
 FLAGS = [{"loss": False}, {"train": False}, {"weight": 0}, {"weight": "0"}, {"loss_weight": 0.0}, {"masked": True}]

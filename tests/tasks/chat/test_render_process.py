@@ -15,6 +15,8 @@ from tokenmill.tasks.chat.conversation import Chat, Message
 from tokenmill.tasks.chat.render_process import SubprocessChatRenderer, stop_render_process
 from tokenmill.tasks.chat.template import ChatTemplateSource
 
+pytestmark = pytest.mark.slow
+
 PLAIN = "{% for m in messages %}<s> {{ m.role }} {{ m.content }} </s> {% endfor %}"
 MESSAGES = [{"role": "user", "content": "w1 w2"}, {"role": "assistant", "content": "w3"}]
 MULTIPLIES = "{{ messages[0].content * 300000000 }}"

@@ -19,8 +19,8 @@ from support import (
     T5,
     XLMR,
     backend,
-    heavy,
     id_lists,
+    slow,
     tricky_texts,
 )
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
@@ -34,7 +34,7 @@ from tokenmill.tasks.encode.config import bytes_to_byte_level
 from tokenmill.tasks.encode.encoder import TextEncoder
 from tokenmill.tasks.encode.unicode import iterate_all_chars
 
-COVERED = [GPT2, SMOL, BERT, XLMR, *TRAINED, *heavy(ROBERTA, CASED_BERT, MINILM, T5, ALBERT)]
+COVERED = [GPT2, SMOL, BERT, XLMR, *TRAINED, *slow(ROBERTA, CASED_BERT, MINILM, T5, ALBERT)]
 
 
 def assert_same_ids(reference, texts, split_special=False):
@@ -49,7 +49,7 @@ def assert_same_ids(reference, texts, split_special=False):
         assert ids == theirs.ids, ascii(text[:300])
 
 
-@pytest.mark.parametrize("split_special", [False, *heavy(True)])
+@pytest.mark.parametrize("split_special", [False, *slow(True)])
 @pytest.mark.parametrize("name", COVERED)
 def test_tricky_texts_get_the_reference_ids(name, split_special):
     assert_same_ids(family(name), tricky_texts(name, 4000), split_special)
@@ -61,14 +61,14 @@ def test_prose_and_characters_that_tables_disagree_on(name):
     assert_same_ids(family(name), [*PROSE, *hard, *(f"a{text}1 {text}" for text in hard), "", " "])
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [GPT2, BERT, T5, "o200k", "job 2"])
 def test_every_assigned_plane_between_letters(name):
     runs = [run for run in iterate_all_chars() if run[0] < "\U00020000" or "\U000e0000" <= run[0] < "\U000e0800"]
     assert_same_ids(family(name), ["a".join(run[at : at + 32]) for run in runs for at in range(0, len(run), 32)])
 
 
-@pytest.mark.parametrize("seed", [*range(6), *heavy(*range(6, 18))])
+@pytest.mark.parametrize("seed", [*range(6), *slow(*range(6, 18))])
 def test_added_tokens_with_any_options(seed):
     rng = random.Random(seed)
     reference = family([GPT2, BERT, T5, "llama2", "mistral", "qwen"][seed % 6])

@@ -7,7 +7,7 @@ import orjson
 import pyarrow as pa
 import pytest
 from random_tokenizers import compare_in_pieces
-from support import BERT, GPT2, PROSE, ROBERTA, T5, XLMR, backend, heavy, id_lists, tricky_texts
+from support import BERT, GPT2, PROSE, ROBERTA, T5, XLMR, backend, id_lists, slow, tricky_texts
 from tokenizers import AddedToken, Regex, Tokenizer, models, trainers
 from tokenizers import normalizers as n
 from tokenizers import pre_tokenizers as p
@@ -64,7 +64,7 @@ def cuts_of(name, text, size):
     return TextCutter(orjson.loads(tokenizer.to_str()), tokenizer, size).find_cuts(memoryview(text.encode()))
 
 
-@pytest.mark.parametrize("name", [GPT2, ROBERTA, BERT, T5, *heavy(XLMR), *RECIPES])
+@pytest.mark.parametrize("name", [GPT2, ROBERTA, BERT, T5, *slow(XLMR), *RECIPES])
 def test_tricky_texts_in_pieces(name):
     texts = tricky_texts(name, 100, longest=120, extra=["o W", "hello World"])
     assert sum(len(cuts_of(name, text, 4)) for text in texts[:5]) > 10
@@ -79,7 +79,7 @@ def test_runs_of_whitespace_in_pieces_of_many_sizes(name, engine):
     assert_pieces_change_nothing(name, ["ab\n\n\n  cd" * 60, PROSE[0]], range(16, 65, 3), engine)
 
 
-@pytest.mark.parametrize("name", [GPT2, BERT, "llama3", *heavy(XLMR)])
+@pytest.mark.parametrize("name", [GPT2, BERT, "llama3", *slow(XLMR)])
 @pytest.mark.parametrize("unit", ["some words ", "一行中文，没有空格。\n", "word\n", "12 34 "])
 def test_ordinary_text_has_cuts(name, unit):
     assert len(cuts_of(name, unit * 1000, 200)) >= len((unit * 1000).encode()) // 250

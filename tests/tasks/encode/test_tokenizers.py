@@ -13,7 +13,6 @@ from support import (
     ROBERTA,
     T5,
     backend,
-    heavy,
     hub,
     read_rows,
     tricky_texts,
@@ -27,14 +26,14 @@ from tokenmill import InputError
 from tokenmill.flows.commands import tokenize as planning
 from tokenmill.tasks.encode.config import SPLIT_PATTERNS
 
-pytestmark = pytest.mark.filterwarnings("ignore:The text spells")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The text spells")]
 
 
 def ids_of(dataset):
     return [row["input_ids"] for row in read_rows(dataset)]
 
 
-@pytest.mark.parametrize("name", [GPT2, T5, *heavy(ROBERTA, BERT)])
+@pytest.mark.parametrize("name", [GPT2, T5, ROBERTA, BERT])
 def test_a_hub_name_gives_the_ids_of_autotokenizer_and_is_saved_with_them(run, out, name):
     from transformers import AutoTokenizer
 

@@ -9,6 +9,8 @@ from transformers import AutoTokenizer
 
 from tokenmill import InputError
 
+pytestmark = pytest.mark.slow
+
 EMITTED = ["offsets", "word_ids", "special_tokens_mask"]
 
 

@@ -13,8 +13,7 @@ from tokenmill.tasks.common.arrays import Tokens, TokenValues
 from tokenmill.tasks.dataset import shards
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.layout import BARE
-from tokenmill.tasks.shape.columns import ATTENTION_MASK, INPUT_IDS, LABELS, TOKEN_TYPE_IDS
-from tokenmill.tasks.shape.layout import OutputColumns, RowLayout
+from tokenmill.tasks.shape.columns import ATTENTION_MASK, INPUT_IDS, LABELS, TOKEN_TYPE_IDS, OutputColumns, RowLayout
 from tokenmill.tasks.shape.rows import BATCH_BYTES, RowShaper
 
 PLAIN = RowLayout((OutputColumns((0,), BARE, (INPUT_IDS,), 16),))

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 from chats import streamed
-from support import BERT, PROSE, ROBERTA, heavy, hub
+from support import BERT, PROSE, ROBERTA, hub, slow
 
 import tokenmill
 
@@ -13,7 +13,7 @@ QUESTIONS = [f"What is {'very ' * (number % 4)}true?" for number in range(len(CO
 EMITTED = ["offsets", "word_ids", "special_tokens_mask", "token_type_ids"]
 
 
-@pytest.mark.parametrize("name", [BERT, *heavy(ROBERTA)])
+@pytest.mark.parametrize("name", [BERT, *slow(ROBERTA)])
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("is_pair", [False, True])
 @pytest.mark.parametrize("overflow", ["truncate", "window"])

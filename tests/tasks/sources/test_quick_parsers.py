@@ -18,6 +18,8 @@ from tokenmill.tasks.pipeline.source import open_source
 from tokenmill.tasks.sources.formats import csv as csv_format
 from tokenmill.tasks.sources.formats import jsonl, quick_json
 
+pytestmark = pytest.mark.slow
+
 JSON_DAMAGE = [
     *(b"\n", b"\r", b" ", b'"', b"\\", b"}", b"{", b",", b"\0", b"\xff", b"\xed\xa0\x80", b"\xef\xbb\xbf", b"}\n{"),
     *(b"\\ud800", b"\\udc00", b"\\u0000", b"\\x", b".5", b"e999", b"0", b"9" * 20, b"null", b"NaN", b"Inf", b"-"),
@@ -110,7 +112,7 @@ def test_a_long_json_string_is_decoded_in_parts(tmp_path, monkeypatch):
     assert taken == [True, True]
 
 
-@pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), pytest.param("tsv", "\t", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), ("tsv", "\t")])
 def test_csv_is_read_alike(tmp_path, monkeypatch, suffix, delimiter):
     taken = counting(monkeypatch, csv_format, "_parse_with_arrow")
     for seed in range(400):

@@ -7,13 +7,12 @@ from itertools import pairwise
 
 import pyarrow as pa
 import pytest
-from support import PROSE, heavy
+from support import PROSE, slow
 from tokenizers import Tokenizer, models, trainers
 
-from tokenmill.tasks.vocab.alphabet import build_alphabet
+from tokenmill.tasks.vocab.bpe import build_alphabet, deduplicate_merges, merged_id_pairs
 from tokenmill.tasks.vocab.compiled.cells import lay_out_words
 from tokenmill.tasks.vocab.compiled.merge import train_merges
-from tokenmill.tasks.vocab.merge_log import deduplicate_merges, merged_id_pairs
 from tokenmill.tasks.vocab.select import count_histogram, select_words
 from tokenmill.tasks.vocab.trainer_config import BpeRules
 from tokenmill.tasks.vocab.word_files import SCHEMA
@@ -74,7 +73,7 @@ def has_tie_at_the_limit(counts, options):
     return 0 < limit < len(ranked) and ranked[limit - 1] == ranked[limit]
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *heavy(*range(3, 10))])
+@pytest.mark.parametrize("seed", [0, 1, 2, *slow(*range(3, 10))])
 def test_any_options_give_the_stock_result(seed):
     rng = random.Random(seed)
     for _ in range(100):

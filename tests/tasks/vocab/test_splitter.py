@@ -20,6 +20,8 @@ from tokenmill.tasks.vocab.compiled.word_counts import WordCounts
 from tokenmill.tasks.vocab.trainer_config import words_are_bytes
 from tokenmill.tasks.vocab.word_files import LONGEST_WORD_BYTES
 
+pytestmark = pytest.mark.slow
+
 ENGINES = ["compiled", "reference"]
 
 

@@ -20,6 +20,8 @@ import tokenmill
 from tokenmill import InputError, TokenmillError
 from tokenmill.flows.output.ledger import Ledger
 
+pytestmark = pytest.mark.slow
+
 SUFFIXES = [".txt", ".jsonl", ".csv", ".jsonl.gz", ".parquet", ".arrow", ".db"]
 COMPRESSORS = {".gz": gzip.compress, ".bz2": bz2.compress, ".zst": lambda data: pa.compress(data, "zstd", asbytes=True)}
 

@@ -12,6 +12,8 @@ from support import WORDS, files_under, flat, shard_bytes, write_jsonl
 import tokenmill
 from tokenmill import InputError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def days(tmp_path):

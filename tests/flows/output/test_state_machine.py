@@ -19,7 +19,7 @@ import tokenmill
 from tokenmill import InputError
 from tokenmill.tasks.dataset.history import GUARDS
 
-pytestmark = pytest.mark.filterwarnings("ignore:A run that did not finish had read")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:A run that did not finish had read")]
 
 SEEDS = int(os.environ.get("TOKENMILL_HISTORY_SEEDS", "3"))
 STEPS = 60

@@ -17,7 +17,10 @@ from tokenmill.tasks.dataset.history import GUARD
 from tokenmill.tasks.dataset.manifest import read_manifest
 from tokenmill.tasks.io.folder import Folder
 
-pytestmark = pytest.mark.filterwarnings("ignore:The documents have no separator", "ignore:.*left out")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:The documents have no separator", "ignore:.*left out"),
+]
 
 
 @pytest.fixture
