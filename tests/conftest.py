@@ -52,7 +52,7 @@ def tokenizers_load_in_this_process():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tokenmill.flows.planning.tokenizer.run_in_child", in_this_process)
         patch.setattr("tokenmill.flows.planning.tokenizer.without_torch", lambda function: function())
-        patch.setattr("tokenmill.flows.planning.tokenizer.tell", lambda news: listeners[-1](news))
+        patch.setattr("tokenmill.flows.planning.tokenizer.send_to_parent", lambda news: listeners[-1](news))
         yield
 
 

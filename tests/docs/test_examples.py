@@ -55,8 +55,8 @@ def workplace(inputs, tmp_path, client, monkeypatch):
 
     for module in (execute, job):
         monkeypatch.setattr(module, "open_runner", on_the_shared_cluster)
-    monkeypatch.setattr("tokenmill.flows.planning.tokenizer.in_child", lambda why, scratch, run, say: run.args[0]())
-    monkeypatch.setattr("tokenmill.flows.planning.tokenizer.tell", lambda news: None)
+    monkeypatch.setattr("tokenmill.flows.planning.tokenizer.run_in_child", lambda why, scratch, run, say: run.args[0]())
+    monkeypatch.setattr("tokenmill.flows.planning.tokenizer.send_to_parent", lambda news: None)
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "work"))
 
 

@@ -18,7 +18,7 @@ from tokenmill.feed import from_text
 @pytest.fixture
 def stream(numbered, monkeypatch):
     # The tokenizer is tiny, so it need not be loaded in a process of its own for each of these many streams.
-    monkeypatch.setattr("tokenmill.flows.planning.tokenizer.in_child", lambda why, scratch, run, say: run.args[0]())
+    monkeypatch.setattr("tokenmill.flows.planning.tokenizer.run_in_child", lambda why, scratch, run, say: run.args[0]())
     defaults = {"tokenizer": word_tokenizer(), "batch_size": 4, "keep": "id", "append_eos": True}
     return lambda source=numbered.text, **settings: tokenmill.stream(source, **defaults | settings)
 

@@ -140,8 +140,8 @@ def test_a_snapshot_from_just_before_a_rewrite_is_not_used(server, monkeypatch):
         ask(server, "TRUNCATE documents; INSERT INTO documents VALUES (1, 'w2')")
 
     create(server)
-    begin = ranges.begin_reading
-    monkeypatch.setattr(ranges, "begin_reading", begin_and_lose_the_race)
+    begin = ranges.begin_read_transaction
+    monkeypatch.setattr(ranges, "begin_read_transaction", begin_and_lose_the_race)
     with pytest.raises(InputChanged, match="rewritten as the run began"), ExitStack() as stack:
         open_server_table(server.url, Settings.parse({}), stack)
 

@@ -34,7 +34,7 @@ LINES = [line for text in PROSE[:20] for line in text.splitlines() if line.strip
 def merging_here(monkeypatch):
     """Each round's merging runs in the tests' process, which saves over a second a round."""
     monkeypatch.setattr(rounds, "run_in_merging_process", lambda context, function, *sizes: function())
-    monkeypatch.setattr(rounds, "tell", lambda _: None)
+    monkeypatch.setattr(rounds, "send_to_parent", lambda _: None)
 
 
 def in_rounds(counts, rules, table_bytes, path, monkeypatch):
@@ -116,7 +116,7 @@ def test_a_round_leaves_no_bucket_file_even_if_it_buckets_them_twice(merging_her
         rebucketed.append(ranges.size)
         return CompletedPass([task(buckets, UNLIMITED, lambda *_: None) for buckets in ranges], 0)
 
-    monkeypatch.setattr("tokenmill.flows.sort.run_missing", run_here)
+    monkeypatch.setattr("tokenmill.flows.sort.run_missing_partitions", run_here)
     monkeypatch.setattr("tokenmill.flows.training.words.RANGE_BYTES", 50)
     counts = Counter(" ".join(LINES).split())
     _, _, merges, _ = in_rounds(counts, BpeRules(first_tokens=(), vocab_size=120), 10**6, tmp_path, monkeypatch)

@@ -50,7 +50,7 @@ def test_the_second_run_does_not_import_transformers(lines_file, tmp_path):
 import atexit, sys, tokenmill.cli, tokenmill.flows.planning.tokenizer as planning
 atexit.register(lambda: print([name for name in ("transformers",) if name in sys.modules]))
 if sys.argv[-1].endswith("second"):
-    del planning.in_child
+    del planning.run_in_child
 tokenmill.cli.main()
 """
     for name in ("first", "second"):

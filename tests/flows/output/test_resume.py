@@ -145,7 +145,7 @@ def test_many_small_files_give_few_shards_also_if_the_output_was_begun_with_many
     for number in range(388):
         (corpus / f"{number:03}.txt").write_text(f"{WORDS[number % 100]}\n")
     with monkeypatch.context() as as_released:
-        as_released.setattr("tokenmill.flows.planning.source.ungrouped_files", lambda *_, **__: 100)
+        as_released.setattr("tokenmill.flows.planning.source.count_ungrouped_files", lambda *_, **__: 100)
         assert run(corpus).summary["shards"] == 102
     (out / ".tokenmill/manifest.json").unlink()
     data = run(corpus)

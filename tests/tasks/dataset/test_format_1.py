@@ -49,7 +49,9 @@ def as_then(stored, monkeypatch):
     time.sleep(0.02)  # the clock of a file system has coarse ticks
     for path in stored.glob("*/.tokenmill/receipts/*"):  # they were written after the inputs' last ctime
         path.touch()
-    monkeypatch.setattr("tokenmill.tasks.sources.find.redacted", lambda url: url.replace(str(stored), "/data"))
+    monkeypatch.setattr(
+        "tokenmill.tasks.sources.find.redact_credentials", lambda url: url.replace(str(stored), "/data")
+    )
     monkeypatch.chdir(stored)
 
 
@@ -226,7 +228,7 @@ def change_days(change):
 
 @pytest.mark.parametrize("change", ["none", "copy", "gzip", "rotate", "append"])
 def test_rows_that_were_kept_with_no_hash_stay_and_are_there_once(nightly, monkeypatch, change):
-    monkeypatch.setattr("tokenmill.flows.output.migrations.own_versions", lambda: {"pyarrow": "99.0.0"})
+    monkeypatch.setattr("tokenmill.flows.output.migrations.installed_versions", lambda: {"pyarrow": "99.0.0"})
     wanted, data = change_days(change), nightly()
     assert data["id"] == wanted
     assert change != "none" or data.summary["partitions_reused"] == 3

@@ -21,10 +21,10 @@ def test_the_choice_is_the_same_whatever_the_size_of_a_block(run, client, tmp_pa
     def in_this_process(context, ledger, name, task, key, partitions):
         if name != "choose":
             return run_missing(context, ledger, name, task, key, partitions)
-        return flow.Completed([task(partitions[0], UNLIMITED, lambda *_: None)], 0)
+        return flow.CompletedPass([task(partitions[0], UNLIMITED, lambda *_: None)], 0)
 
-    run_missing = flow.run_missing
-    monkeypatch.setattr(flow, "run_missing", in_this_process)
+    run_missing = flow.run_missing_partitions
+    monkeypatch.setattr(flow, "run_missing_partitions", in_this_process)
     monkeypatch.setattr(choose, "BLOCK_LINKS", 150)
     monkeypatch.setattr(links, "CHUNK_PAIRS", 16)
     tokenmill.dedup(data, output=tmp_path / "small", **settings)
