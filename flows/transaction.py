@@ -25,8 +25,8 @@ from tokenmill.flows.output.swap import (
     write_obsolete_list,
 )
 from tokenmill.flows.runtime.bags import check_cluster
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError, TokenmillError
-from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.system import installed_versions
 from tokenmill.tasks.dataset.check import read_summary
 from tokenmill.tasks.dataset.history import FIRST_RUN_GUARD, GUARD, GUARDS, VersionHistory

@@ -15,8 +15,8 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints, coalesce_batches, lengths_to_offsets
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import TokenmillError
-from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import KiB, MiB
 from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink, open_part, part_path

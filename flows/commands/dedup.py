@@ -12,8 +12,8 @@ from tokenmill.flows.planning.derive import Derivation, check_unpacked, prepare_
 from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.sort import plan_bucket_ranges
 from tokenmill.flows.transaction import Draft, Plan
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import WORKING_BYTES
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.groups import DedupSettings

@@ -23,8 +23,8 @@ from tokenmill.flows.training.plan import TrainPlan, TrainRequest, merged_vocab_
 from tokenmill.flows.training.rounds import merge_in_rounds, run_in_merging_process
 from tokenmill.flows.training.words import run_stage, select_training_words, write_word_files
 from tokenmill.flows.transaction import WHOLE, Draft, Plan, PlannedOutput
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.units import KiB, format_bytes, plural
 from tokenmill.tasks.config.groups import CountSettings
 from tokenmill.tasks.config.settings import TRAIN

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from tokenmill.flows.output import migrations
 from tokenmill.flows.output.ledger import Ledger
-from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance, Receipt, input_versions, rewrite_receipt
 from tokenmill.tasks.io.disk_index import DiskMap
 from tokenmill.tasks.io.files import File, FileVersion

@@ -14,8 +14,8 @@ from tokenmill.flows.incremental import CompletedPass, run_missing_partitions
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.runtime.budget import memory_needs
 from tokenmill.flows.transaction import WHOLE, Draft, Plan, PlannedOutput
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.manifest import (
     Manifest,

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.training.plan import TrainPlan
-from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.dataset.parts import Part, parts_with_suffix
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.io.folder import Folder

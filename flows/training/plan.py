@@ -12,8 +12,8 @@ from tokenmill.flows.planning.inputs import match_inputs_with_output
 from tokenmill.flows.planning.source import choose_file_grouping, open_input, size_pool_for
 from tokenmill.flows.runtime.budget import LOADING_BYTES, format_size_flag
 from tokenmill.flows.runtime.child import run_in_child, without_torch
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.units import GB, MB, format_bytes
 from tokenmill.tasks.config.groups import CountSettings, ReadSettings, VocabSettings
 from tokenmill.tasks.config.settings import Settings

@@ -1,12 +1,10 @@
-"""Stable hashes, and the random orders that follow from them. Receipts' keys and stored outputs depend on these.
+"""Hashes of rows, of numbers and of a file's bytes, and the random orders that follow. Stored outputs depend on them.
 
 The orders use no generator of NumPy's, since it may change their streams in any release.
 """
 
-import hashlib
-import json
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,36 +13,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Ints
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.units import KiB
 
 HASH_BLOCK_BYTES = 64 * KiB
-
-
-def stable_hash(*facts: object) -> str:
-    """A stable hash of some JSON values or bytes, as 32 hexadecimal digits.
-
-    An iterator counts as the list of its items, and is never held whole.
-    """
-    digest = hashlib.sha256()
-    for text in _as_json(iter(facts)):
-        digest.update(text.encode())
-    return digest.hexdigest()[:32]
-
-
-def _as_json(value: object) -> Iterator[str]:
-    if not isinstance(value, Iterator):
-        yield json.dumps(value, default=_as_text, sort_keys=True)
-        return
-    yield "["
-    for number, item in enumerate(value):
-        yield ", " if number else ""
-        yield from _as_json(item)
-    yield "]"
-
-
-def _as_text(value: object) -> str:
-    """A table's key may also be a UUID, a date or a decimal."""
-    return value.hex() if isinstance(value, bytes) else str(value)
 
 
 def hash_rows(columns: Sequence[tuple[NDArray[Any], Ints]]) -> Ints:

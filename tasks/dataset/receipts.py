@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypedDict, cast
 
 import orjson
 
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.dataset.parts import Part, part_path
 from tokenmill.tasks.dataset.shards import Shard, hidden_column_parts
 from tokenmill.tasks.dataset.summary import Totals

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import lengths_to_offsets
-from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.dataset.history import version_folders
 from tokenmill.tasks.dataset.locate import output_root

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints, lengths_to_offsets, tokens_from_arrow
-from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.parts import HashingSink, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt

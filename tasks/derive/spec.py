@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints, cell_sizes, split_by_weight
-from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import KeySalt, Receipt, write_receipt

@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import tokens_from_arrow
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import hash_rows, splitmix64, stable_hash
+from tokenmill.tasks.common.hashing import hash_rows, splitmix64
 from tokenmill.tasks.dataset.shards import RECORD
 
 REST = "train"

@@ -17,7 +17,7 @@ import orjson
 import pyarrow as pa
 from pydantic import TypeAdapter
 
-from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.config.settings import non_default_settings
 from tokenmill.tasks.dataset.parts import read_json_part, write_part

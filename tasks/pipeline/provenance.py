@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
-from tokenmill.tasks.common.hashing import HashedRange, stable_hash
+from tokenmill.tasks.common.digest import stable_hash
+from tokenmill.tasks.common.hashing import HashedRange
 from tokenmill.tasks.common.memory import ReportProgress
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance

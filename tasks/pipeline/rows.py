@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.common.arrays import Ints, cell_sizes, split_by_weight, string_buffers, tokens_from_arrow
-from tokenmill.tasks.common.hashing import hash_rows, stable_hash
+from tokenmill.tasks.common.digest import stable_hash
+from tokenmill.tasks.common.hashing import hash_rows
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.settings import comparable_settings
 from tokenmill.tasks.dataset.receipts import NEW_SALT, KeySalt, partition_key

@@ -10,8 +10,8 @@ from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import UNLIMITED, ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import Settings

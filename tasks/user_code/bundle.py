@@ -22,7 +22,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple, Self
 
-from tokenmill.tasks.common.hashing import stable_hash
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.units import MB
 
 NEVER_USER_CODE = frozenset(("tokenmill", "__main__", *sys.stdlib_module_names))

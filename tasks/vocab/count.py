@@ -17,8 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.common.arrays import Bytes, Ints, string_buffers
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import Fault, InputError, quote_names
-from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.config.groups import CountSettings
 from tokenmill.tasks.config.settings import non_default_settings

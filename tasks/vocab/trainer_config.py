@@ -8,8 +8,8 @@ from typing import Any
 import orjson
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.hashing import stable_hash
 from tokenmill.tasks.config.groups import VocabSettings
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.config.values import keyword_to_flag
