@@ -43,8 +43,8 @@ def run_missing_partitions(
     partitions: Iterable[W],
 ) -> CompletedPass:
     """Run the task on each partition whose key has no reusable receipt."""
-    tally = _Tally(context, ledger)
-    missing = _without_done(context, ledger, lambda one: ledger.reusable(key_of(one)), partitions, tally.add)
+    tally = _ReceiptCollector(context, ledger)
+    missing = _skip_done_partitions(context, ledger, lambda one: ledger.reusable(key_of(one)), partitions, tally.add)
     for partition, receipt in run_bag(context.pool, name, task, missing):
         tally.add(partition, receipt, False)
     return CompletedPass(tally.receipts, tally.reused)
@@ -60,7 +60,7 @@ def run_missing_source_partitions(
     partitions: Iterable[Partition],
 ) -> CompletedPass:
     """`run_missing_partitions` for the flows that read text, from any kind of source."""
-    tally = _Tally(context, ledger)
+    tally = _ReceiptCollector(context, ledger)
     for_each_receipt(context, ledger, source, name, task, spec, partitions, tally.add)
     return CompletedPass(tally.receipts, tally.reused)
 
@@ -78,14 +78,14 @@ def for_each_receipt(
     """Pass each partition's receipt to `take`, in any order. The task runs on those that have none."""
     if not isinstance(source, DaskSource):
         finder = ReceiptFinder(ledger, spec)
-        missing = map(finder.mark_if_unhashed, _without_done(context, ledger, finder.find, partitions, take))
+        missing = map(finder.mark_if_unhashed, _skip_done_partitions(context, ledger, finder.find, partitions, take))
         task_or_hash = partial(run_or_upgrade_receipt, task, spec, ledger.folder)
         for partition, receipt in run_on_source(context, source, name, task_or_hash, missing):
             take(partition, receipt, isinstance(partition, UnhashedPartition))
         return
     # The key of a bag's partition follows from its content, so only its worker can look for its receipt.
     ledger.remove_broken_receipts()
-    resuming = partial(_unless_done, task, spec.key_of, (ledger.folder, *ledger.earlier.receipt_folders))
+    resuming = partial(_run_unless_done, task, spec.key_of, (ledger.folder, *ledger.earlier.receipt_folders))
     for partition, receipt in run_on_source(context, source, name, resuming, partitions):
         is_reused = ledger.reusable(receipt["key"]) is not None
         if not is_reused:
@@ -104,7 +104,7 @@ def run_on_source(
     return run_bag(context.pool, name, with_items, partitions, upstream=lambda _: bag, backlog=bag.npartitions)
 
 
-def _without_done(
+def _skip_done_partitions(
     context: FlowContext,
     ledger: Ledger,
     find_receipt: Callable[[W], Receipt | None],
@@ -121,7 +121,7 @@ def _without_done(
             yield partition
 
 
-def _unless_done(
+def _run_unless_done(
     task: Task[Partition, Receipt],
     key_of: Callable[[Partition], str],
     folders: Sequence[Folder],
@@ -133,7 +133,7 @@ def _unless_done(
     return next(filter(None, receipts), None) or task(partition, memory, report)
 
 
-class _Tally:
+class _ReceiptCollector:
     """Collects the receipts as they come, and stops the run once it has too many bad records."""
 
     def __init__(self, context: FlowContext, ledger: Ledger) -> None:

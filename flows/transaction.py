@@ -92,7 +92,7 @@ class Plan:
     totals: Totals = field(default_factory=Totals)  # those that are not the sum over the splits
 
 
-class _Prepared(NamedTuple):
+class _PreparedOutput(NamedTuple):
     """An output that lacks only the rename of its manifest."""
 
     ledger: Ledger
@@ -106,13 +106,13 @@ def transact(context: FlowContext, plan: Plan) -> Summary:
     result = plan.run()
     drafts = {WHOLE: result} if isinstance(result, Draft) else result
     ledgers = {name: output.ledger for name, output in plan.outputs.items()}
-    prepared = [_prepare(context, ledgers[name], draft) for name, draft in drafts.items()]
+    prepared = [_prepare_output(context, ledgers[name], draft) for name, draft in drafts.items()]
     # Old and new splits could overlap, so none changes until all the new ones are ready.
     for folder in plan.stale:
-        with _leased(ledger := Ledger(context.find_earlier_runs(folder)), context.progress.say):
-            _discard(ledger)
+        with _holding_lease(ledger := Ledger(context.find_earlier_runs(folder)), context.progress.say):
+            _discard_output(ledger)
         folder.remove_tree(HIDDEN if folder.list().keys() - {HIDDEN} else "")
-    _publish(prepared)
+    _publish_outputs(prepared)
     summaries = {name: read_summary(ledgers[name].output, draft.manifest) for name, draft in drafts.items()}
     return summaries.get(WHOLE) or cast(Summary, _sum_splits(context, summaries) | plan.totals)
 
@@ -121,14 +121,14 @@ def open_outputs(context: FlowContext, outputs: Collection[PlannedOutput]) -> No
     """Keep other runs out of all the folders until the flow ends, and only then save the settings in each."""
     pool = context.pool
     for output in outputs:
-        lease = context.resources.enter_context(_leased(output.ledger, context.progress.say))
+        lease = context.resources.enter_context(_holding_lease(output.ledger, context.progress.say))
         pool.require_output(output.ledger.output, lease.path)
         if pool.is_external and context.settings.run.overwrite:
             check_cluster(pool)  # before an unfinished run is discarded
     for output in outputs:
         if output.carried:
             output.carried.check_whole(output.ledger)
-        _begin(context.settings.command, output)
+        _begin_output(context.settings.command, output)
         if output.tokenizer_from:
             for name in (f"{TOKENIZER}/{TOKENIZER_FILE}", f"{TOKENIZER}/{CONFIG_FILE}"):
                 with output.tokenizer_from.reading(name) as handle:
@@ -136,7 +136,7 @@ def open_outputs(context: FlowContext, outputs: Collection[PlannedOutput]) -> No
 
 
 @contextmanager
-def _leased(ledger: Ledger, say: Callable[[str], None]) -> Iterator[Lease]:
+def _holding_lease(ledger: Ledger, say: Callable[[str], None]) -> Iterator[Lease]:
     output, earlier = ledger.output, ledger.earlier
     with Lease(output, say) as ledger.lease:
         if earlier.have_changed():
@@ -148,7 +148,7 @@ def _leased(ledger: Ledger, say: Callable[[str], None]) -> Iterator[Lease]:
         yield ledger.lease
 
 
-def _begin(kind: str, planned: PlannedOutput) -> None:
+def _begin_output(kind: str, planned: PlannedOutput) -> None:
     """Remove an unfinished run that is not being resumed, and save the settings."""
     ledger, earlier = planned.ledger, planned.ledger.earlier
     ledger.check_lease(look=True)
@@ -157,7 +157,7 @@ def _begin(kind: str, planned: PlannedOutput) -> None:
     if earlier.is_finished:
         ledger.folder.remove_all(planned.files)  # the swap would bring in those of a killed run, if this one wrote none
     elif not earlier.receipt_folders:
-        _discard(ledger)
+        _discard_output(ledger)
     if earlier.is_overwriting:
         ledger.folder.write(OVERWRITING, b"This replacement reuses nothing of the finished output.\n")
     settings, files = dict(planned.settings), list(planned.files)
@@ -170,7 +170,7 @@ def _begin(kind: str, planned: PlannedOutput) -> None:
         write_incomplete_marker(ledger.output, FIRST_RUN_GUARD)
 
 
-def _discard(ledger: Ledger) -> None:
+def _discard_output(ledger: Ledger) -> None:
     """Remove the output with all its versions, and nothing else."""
     output = ledger.output
     ledger.check_lease(look=True)
@@ -186,7 +186,7 @@ def _discard(ledger: Ledger) -> None:
         output.remove_tree(name)
 
 
-def _prepare(context: FlowContext, ledger: Ledger, draft: Draft) -> _Prepared:
+def _prepare_output(context: FlowContext, ledger: Ledger, draft: Draft) -> _PreparedOutput:
     """Write the facts of the run, and the manifest under a temporary name. No reader sees them yet."""
     ledger.check_lease(look=True)
     is_replacing, (version, keep_versions) = ledger.earlier.is_finished, ledger.earlier.history
@@ -200,7 +200,7 @@ def _prepare(context: FlowContext, ledger: Ledger, draft: Draft) -> _Prepared:
         ledger.folder.write_json(MEMORY_USE, memory_use)
     if is_replacing:
         write_obsolete_list(ledger.output, _obsolete_files(ledger, draft))
-    return _Prepared(ledger, write_draft_manifest(ledger.folder, manifest, draft.lists), is_new_version)
+    return _PreparedOutput(ledger, write_draft_manifest(ledger.folder, manifest, draft.lists), is_new_version)
 
 
 def _is_unchanged(output: Folder, manifest: Manifest, shards: Iterable[ShardEntry]) -> bool:
@@ -227,7 +227,7 @@ def _obsolete_files(ledger: Ledger, draft: Draft) -> Iterator[str]:
     return (name for name in names if not wanted.get(name))
 
 
-def _publish(outputs: Sequence[_Prepared]) -> None:
+def _publish_outputs(outputs: Sequence[_PreparedOutput]) -> None:
     """Complete some outputs that belong together, so that no reader gets an old one beside a new one."""
     for ledger, _, is_new_version in outputs:
         if is_new_version and len(outputs) > 1:

@@ -57,7 +57,7 @@ def measure_partition(
     report: ReportProgress,
 ) -> tuple[list[TokenCounts], dict[str, int]]:
     """Each tokenizer's usage, and the records that were skipped, by reason."""
-    loaded = thread_cached([one.facts.digest for one in tokenizers], lambda: list(map(_loaded, tokenizers)))
+    loaded = thread_cached([one.facts.digest for one in tokenizers], lambda: list(map(_load_encoder, tokenizers)))
     usages = [TokenCounts(np.zeros(one.facts.vocab_size, np.bool_)) for one in tokenizers]
     reader = RecordReader(partition, spec, memory, on_read=lambda done_bytes: report(done_bytes, 0))
     for batch in reader.batches():
@@ -76,7 +76,7 @@ def measure_partition(
     return usages, dict(reader.skipped)
 
 
-def _loaded(tokenizer: ComparedTokenizer) -> tuple[TextEncoder, Bools]:
+def _load_encoder(tokenizer: ComparedTokenizer) -> tuple[TextEncoder, Bools]:
     """The encoder, and by id whether a token is the unknown one or a single byte of a longer character."""
     facts, saved = tokenizer.facts, tokenizer.path.read_bytes()
     config, is_fallback = orjson.loads(saved), np.zeros(facts.vocab_size, np.bool_)

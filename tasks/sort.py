@@ -103,7 +103,7 @@ def list_bucket_files(folder: Folder, parts: Iterable[Part]) -> BucketFiles:
 
 def group_bucket_files(folder: Folder, files: BucketFiles, group_bytes: int) -> Iterator[BucketFiles]:
     """The same files, in groups that weigh about `group_bytes`."""
-    parts = _listed(folder, files)
+    parts = _read_bucket_list(folder, files)
 
     def group(first: Part) -> Iterator[Part]:
         yield first
@@ -115,7 +115,7 @@ def group_bucket_files(folder: Folder, files: BucketFiles, group_bytes: int) -> 
     return (list_bucket_files(folder, group(first)) for first in parts)
 
 
-def _listed(folder: Folder, files: BucketFiles) -> Iterator[Part]:
+def _read_bucket_list(folder: Folder, files: BucketFiles) -> Iterator[Part]:
     return map(orjson.loads, folder.lines(files["listing"]))
 
 
@@ -125,7 +125,7 @@ def read_buckets(folder: Folder, buckets: BucketRange, report: ReportProgress) -
     It takes a few small reads from each file, so behind a URL several files are read at once.
     """
     size, read = buckets.size, partial(_read_file_buckets, folder, buckets.numbers)
-    files = _listed(folder, buckets.files)
+    files = _read_bucket_list(folder, buckets.files)
     if folder.is_remote and buckets.files["heaviest"] < ORDINARY_BYTES:
         parts: Iterator[Iterable[pa.RecordBatch]] = map_concurrently(lambda one: list(read(one)), files, remote=True)
     else:

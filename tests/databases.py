@@ -11,7 +11,7 @@ from tokenmill.flows import incremental
 
 def after_partitions(monkeypatch, count, action):
     """Call `action` once, when the run has done so many partitions."""
-    add, done = incremental._Tally.add, []
+    add, done = incremental._ReceiptCollector.add, []
 
     def adding(*arguments):
         add(*arguments)
@@ -19,7 +19,7 @@ def after_partitions(monkeypatch, count, action):
         if len(done) == count:
             action()
 
-    monkeypatch.setattr(incremental._Tally, "add", adding)
+    monkeypatch.setattr(incremental._ReceiptCollector, "add", adding)
     monkeypatch.setattr(incremental, "BACKLOG", 2)
 
 

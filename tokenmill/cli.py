@@ -35,7 +35,7 @@ FIRST_HEADING = "What most runs need"
 RETRY_SECONDS = 0.05
 
 
-def _option(name: str, field: Any) -> click.Option:
+def _make_click_option(name: str, field: Any) -> click.Option:
     extra, help = field.json_schema_extra, field.description
     if field.annotation is bool:
         return click.Option([keyword_to_flag(name)], is_flag=True, help=help)
@@ -50,7 +50,7 @@ def _option(name: str, field: Any) -> click.Option:
 def setting_flags(schema: CommandSchema, *only: str) -> list[click.Parameter]:
     """A flag for each of a command's settings, or just for those named in `only`."""
     fields = schema.keywords
-    return [_option(name, fields[name]) for name in only or fields]
+    return [_make_click_option(name, fields[name]) for name in only or fields]
 
 
 class SettingsCommand(click.Command):
@@ -181,13 +181,13 @@ def _dataset_command(function: Callable[..., None]) -> click.Command:
     return command
 
 
-def _latest(path: str, storage_option: tuple[str, ...]) -> "Folder":
+def _latest_version_folder(path: str, storage_option: tuple[str, ...]) -> "Folder":
     from tokenmill.tasks.dataset.history import version_folder
 
-    return version_folder(_folder(path, storage_option), None)
+    return version_folder(_dataset_folder(path, storage_option), None)
 
 
-def _folder(path: str, storage_option: tuple[str, ...]) -> "Folder":
+def _dataset_folder(path: str, storage_option: tuple[str, ...]) -> "Folder":
     from tokenmill.dataset import to_folder
 
     if os.path.isfile(path):
@@ -200,7 +200,7 @@ def status(path: str, storage_option: tuple[str, ...], json: bool) -> None:
     """Show what a dataset holds, or how far its run has come. Exits with 1 if it is not complete."""
     from tokenmill.tasks.dataset.check import read_status
 
-    facts = read_status(_folder(path, storage_option))
+    facts = read_status(_dataset_folder(path, storage_option))
     display.print_json(facts) if json else display.show(display.describe_status(facts))
     sys.exit(0 if facts["complete"] else 1)
 
@@ -211,7 +211,7 @@ def verify(path: str, storage_option: tuple[str, ...], json: bool) -> None:
     from tokenmill.tasks.dataset.check import find_problems
     from tokenmill.tasks.dataset.manifest import read_manifest
 
-    folder = _folder(path, storage_option)
+    folder = _dataset_folder(path, storage_option)
     manifest = read_manifest(folder, any_kind=True)
     problems, totals = list(find_problems(folder, manifest)), manifest["totals"]
     if json:
@@ -238,7 +238,7 @@ def inspect(path: str, storage_option: tuple[str, ...], json: bool, rows: int, s
     from tokenmill.tasks.dataset.decode import read_decoded
     from tokenmill.tasks.dataset.manifest import read_manifest
 
-    found = read_decoded(folder := _latest(path, storage_option), start, rows)
+    found = read_decoded(folder := _latest_version_folder(path, storage_option), start, rows)
     fates = read_manifest(folder).get("input_columns", {})
     if json:
         display.print_json({"start": start, "rows": found} | ({"input_columns": fates} if fates else {}))
@@ -253,7 +253,7 @@ def report(path: str, storage_option: tuple[str, ...], json: bool, output: str |
     """Write one HTML page on a dataset: totals, lengths, inputs, memory and samples. Prints the page's path."""
     from tokenmill.flows.monitor.report import write_report
 
-    place = write_report(folder := _folder(path, storage_option), output)
+    place = write_report(folder := _dataset_folder(path, storage_option), output)
     display.print_json({"output": str(folder), "report": place}) if json else display.show(place)
 
 
@@ -265,11 +265,11 @@ def stop_quietly_on_signals() -> None:
     """Make SIGINT and SIGTERM silence the logs and raise KeyboardInterrupt. A signal that is ignored stays so."""
     for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _stop)
+            signal.signal(number, _stop_on_signal)
     sys.unraisablehook = _retry_lost_interrupt
 
 
-def _stop(*_: object) -> NoReturn:
+def _stop_on_signal(*_: object) -> NoReturn:
     # Dask's calls are not safe to interrupt at every line, and its threads log a traceback for what is left half done.
     logging.disable()
     warnings.simplefilter("ignore")

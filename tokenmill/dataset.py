@@ -207,7 +207,7 @@ class Dataset:
     def _rows(self) -> RowIndex:
         folder = find_version(self._output, self.version)
         # A folder that was removed and written again starts from version 1 too.
-        if not folder or _outline(read_manifest(folder)) != _outline(self._manifest):
+        if not folder or _version_signature(read_manifest(folder)) != _version_signature(self._manifest):
             raise InputError(f"A run has changed {self._output} since it was opened.", "Open it again.")
         return RowIndex(StoredDataset.of(folder, self._manifest))
 
@@ -303,7 +303,7 @@ def dataset_to_input(source: Any) -> Any:
     return source._urls
 
 
-def _outline(manifest: Manifest) -> list[Any]:
+def _version_signature(manifest: Manifest) -> list[Any]:
     """What stays the same within a version, even if a rerun has met more records that it skipped."""
     totals = manifest["totals"]
     return [manifest["columns"], manifest["classes"], totals["rows"], totals["tokens"], totals["output_bytes"]]
@@ -321,7 +321,7 @@ def listed_datasets(given: DatasetLike | Sequence[DatasetLike] | None) -> list[A
 
 def named_datasets(given: Datasets | DatasetLike) -> dict[str, DatasetLike]:
     """The datasets of a mixture by their names. In a list, each is `NAME=DIR`, or has the name of its folder."""
-    pairs = given.items() if isinstance(given, Mapping) else map(_named, listed_datasets(given))
+    pairs = given.items() if isinstance(given, Mapping) else map(_parse_named_dataset, listed_datasets(given))
     named: dict[str, DatasetLike] = {}
     for name, dataset in pairs:
         if not isinstance(name, str) or not name or not name.isprintable():
@@ -334,7 +334,7 @@ def named_datasets(given: Datasets | DatasetLike) -> dict[str, DatasetLike]:
     return named
 
 
-def _named(dataset: DatasetLike) -> tuple[str, DatasetLike]:
+def _parse_named_dataset(dataset: DatasetLike) -> tuple[str, DatasetLike]:
     if isinstance(dataset, str) and (match := NAMED.fullmatch(dataset)):
         return match[1], match[2]
     return str(to_folder(dataset, {})).rpartition("/")[2], dataset

@@ -32,12 +32,12 @@ Facts = Mapping[str, Any]
 
 def say(text: str) -> None:
     """Print a message to standard error, with control characters escaped."""
-    print(_painted(escape_unprintable(text), sys.stderr), file=sys.stderr, flush=True)
+    print(_highlight_trained(escape_unprintable(text), sys.stderr), file=sys.stderr, flush=True)
 
 
 def show(text: str) -> None:
     """Print a result to standard output, with control characters escaped."""
-    print(_painted(escape_unprintable(text), sys.stdout), flush=True)
+    print(_highlight_trained(escape_unprintable(text), sys.stdout), flush=True)
 
 
 def print_json(value: Any) -> None:
@@ -45,17 +45,17 @@ def print_json(value: Any) -> None:
     print(escape_unprintable(orjson.dumps(value, default=str).decode()), flush=True)
 
 
-def _painted(text: str, stream: TextIO) -> str:
+def _highlight_trained(text: str, stream: TextIO) -> str:
     """Trained text is green on a terminal, and between brackets elsewhere."""
     has_colour = (stream.isatty() or os.environ.get("FORCE_COLOR")) and not os.environ.get("NO_COLOR")
     return text.translate(COLOUR if has_colour else BRACKETS)
 
 
-def _table(title: str, rows: Mapping[str, str]) -> str:
+def _format_table(title: str, rows: Mapping[str, str]) -> str:
     return "\n".join([title, *(f"  {name:<{NAME_WIDTH}}{text}" for name, text in rows.items() if text)])
 
 
-def _accounts(facts: Facts) -> dict[str, str]:
+def _count_rows(facts: Facts) -> dict[str, str]:
     skipped = ", ".join(f"{count:,} {reason}" for reason, count in facts["skipped"].items())
     cut, conflicts = facts.get("truncated_records"), facts.get("conflicts")
     thoughts = facts.get("left_out_reasoning")
@@ -70,29 +70,29 @@ def _accounts(facts: Facts) -> dict[str, str]:
         "splits": ", ".join(f"{name} {split['rows']:,}" for name, split in facts.get("splits", {}).items()),
         "against": f"{facts['found_in_against']:,} of the duplicates" if "found_in_against" in facts else "",
         "conflicts": f"{plural(conflicts, 'record')} kept, with an earlier text and other labels" if conflicts else "",
-        "datasets": NEXT_LINE.join(starmap(_mixed, facts.get("datasets", {}).items())),
+        "datasets": NEXT_LINE.join(starmap(_describe_mixed_dataset, facts.get("datasets", {}).items())),
         "unknown": plural(facts["unknown_tokens"], "token") if facts.get("unknown_tokens") else "",
         "classes": quote_names(facts["classes"], 10) if facts.get("classes") else "",
         "truncated": f"{plural(facts['truncated_tokens'], 'token')} from {plural(cut, 'record')}" if cut else "",
     }
 
 
-def _mixed(name: str, taken: Facts) -> str:
+def _describe_mixed_dataset(name: str, taken: Facts) -> str:
     return f"{name}: {taken['share']:.2%} of the tokens, {plural(taken['rows'], 'row')}, {taken['epochs']:,.2f} epochs"
 
 
-def _shards(facts: Facts) -> str:
+def _describe_shards(facts: Facts) -> str:
     return (
         f"{facts['shards']:,} ({format_bytes(facts['output_bytes'])}), from {plural(facts['partitions'], 'partition')}"
     )
 
 
-def _training(facts: Facts) -> dict[str, str]:
+def _training_rows(facts: Facts) -> dict[str, str]:
     sampled = f"kept {facts['share_kept']:.1%} of their bytes, by sampling those rarer than {facts['threshold']:,}"
     rates = [f"{rate:.2f} in {name}" for name, rate in facts["bytes_per_token"].items() if rate]
     new = f", of which {facts['new_tokens']:,} are new and listed in new_tokens.json" if "new_tokens" in facts else ""
     return {
-        "records": _accounts(facts)["records"],
+        "records": _count_rows(facts)["records"],
         "words": f"{facts['words']:,} distinct ({format_bytes(facts['word_bytes'])})",
         "exact": "yes" if facts["exact"] else f"no: {sampled if facts['threshold'] != 1 else 'long words were cut'}",
         "vocabulary": plural(facts["vocab_size"], "token") + new,
@@ -101,16 +101,16 @@ def _training(facts: Facts) -> dict[str, str]:
     }
 
 
-def _contents(kind: str, facts: Facts) -> dict[str, str]:
+def _content_rows(kind: str, facts: Facts) -> dict[str, str]:
     """The summary's rows on what the output holds. The last of them counts the partitions."""
-    return _training(facts) if kind == "train" else _accounts(facts) | {"shards": _shards(facts)}
+    return _training_rows(facts) if kind == "train" else _count_rows(facts) | {"shards": _describe_shards(facts)}
 
 
 def describe(command: str, facts: Facts) -> str:
     """The text that ends a command: its summary, or the result of its dry run."""
     if facts.get("dry_run"):
         return describe_dry_run(facts) if "sample" in facts else _describe_plan(facts)
-    rows = _contents(command, facts)
+    rows = _content_rows(command, facts)
     rows[next(reversed(rows))] += f", {facts['partitions_reused']:,} reused" if facts["partitions_reused"] else ""
     ceiling = f" of {format_bytes(facts['memory_bytes'])}" if facts["memory_bytes"] else " on this machine"
     rows |= {
@@ -121,7 +121,7 @@ def describe(command: str, facts: Facts) -> str:
         "overcame": ", ".join(f"{what} {facts[name]:,}" for name, what in OVERCOME.items() if facts[name]),
         "memory": f"{format_bytes(facts['peak_memory_bytes'])}{ceiling} at the peak",
     }
-    return _table(f"Wrote {facts['output']} in {format_seconds(facts['seconds'])}", rows)
+    return _format_table(f"Wrote {facts['output']} in {format_seconds(facts['seconds'])}", rows)
 
 
 def describe_status(facts: Facts) -> str:
@@ -129,19 +129,19 @@ def describe_status(facts: Facts) -> str:
     settings = describe_settings(facts["settings"])
     if facts["complete"]:
         replacing = "has been begun. If its run has stopped, rerun the command, without --overwrite, to resume."
-        rows = _contents(facts["kind"], facts) | {
-            "version": _versions(facts),
+        rows = _content_rows(facts["kind"], facts) | {
+            "version": _describe_versions(facts),
             "replacement": replacing if facts["is_being_replaced"] else "",
             "settings": settings,
         }
-        return _table(f"{facts['output']} is complete", rows)
+        return _format_table(f"{facts['output']} is complete", rows)
     whole = f" of {format_bytes(facts['input_bytes'])}" if facts["input_bytes"] else ""
     done = f"{plural(facts['partitions_done'], 'partition')}, {format_bytes(facts['input_bytes_done'])}{whole}"
     title = f"{facts['output']} is not complete. If its run has stopped, rerun the command to resume."
-    return _table(title, {"done": done} | _accounts(facts) | {"settings": settings})
+    return _format_table(title, {"done": done} | _count_rows(facts) | {"settings": settings})
 
 
-def _versions(facts: Facts) -> str:
+def _describe_versions(facts: Facts) -> str:
     *earlier, latest = facts["versions"]
     return f"{latest} (also kept: {', '.join(map(str, earlier))})" if earlier else str(latest)
 
@@ -154,7 +154,7 @@ def _describe_plan(facts: Facts) -> str:
         "engine": facts["engine"],
         "word table": f"up to {format_bytes(table)}" if table else "",
     }
-    return _table("Dry run: the checks passed, and nothing was written", plan)
+    return _format_table("Dry run: the checks passed, and nothing was written", plan)
 
 
 def describe_dry_run(facts: Facts) -> str:
@@ -171,8 +171,8 @@ def describe_dry_run(facts: Facts) -> str:
             "time": f"about {format_seconds(facts['seconds'])} on {plural(facts['workers'], 'worker')}",
         }
     parts = [
-        _table("Dry run: nothing was written", plan),
-        _table("The sample", _accounts(sample) | {"lengths": spread and f"{spread} (tokens of text)"}),
+        _format_table("Dry run: nothing was written", plan),
+        _format_table("The sample", _count_rows(sample) | {"lengths": spread and f"{spread} (tokens of text)"}),
         *describe_columns(facts["input_columns"]),
         *describe_rows(sample["first_rows"], 0),
     ]

@@ -152,7 +152,7 @@ def print_result(result: Summary | DryRun, run: RunSettings, *, is_command: bool
         display.print_json(result)
 
 
-def _bar(snapshot: Snapshot) -> Table:
+def _render_progress_bar(snapshot: Snapshot) -> Table:
     row = Table.grid(padding=(0, 1))
     bar = ProgressBar(total=None if snapshot.share is None else 1, completed=snapshot.share or 0, width=20)
     row.add_row(Text(snapshot.stage), bar, Text(str(snapshot)))
@@ -173,7 +173,7 @@ def live_progress(progress: Progress, *, quiet: bool) -> Iterator[None]:
         if not quiet and (console.is_interactive or _has_widgets(console)):
             live = Live(
                 console=console,
-                get_renderable=lambda: _bar(progress.snapshot()),
+                get_renderable=lambda: _render_progress_bar(progress.snapshot()),
                 refresh_per_second=1 / BAR_SECONDS,
                 transient=True,
                 redirect_stdout=False,

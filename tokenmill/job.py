@@ -114,7 +114,7 @@ def _check_step(context: FlowContext, job: Job, step: Step, makers: Makers) -> N
         for path in step.reads:
             if canonical_url(path) not in makers:
                 read_manifest(dataset_folder(path, settings.run.storage_option))
-        datasets = [_foresee(path, makers) for path in step.reads if canonical_url(path) in makers]
+        datasets = [_predict_traits(path, makers) for path in step.reads if canonical_url(path) in makers]
         command.check_forecast(Forecast(settings, step.names, datasets))
     elif settings.command == "tokenize" and not _waits_for(step.reads, makers):  # only its tokenizer is missing
         request = cast(TextRequest, _build_request(job, step, makers))
@@ -127,12 +127,12 @@ def _check_output(context: FlowContext, step: Step) -> None:
     context.find_earlier_runs(context.output / TRAIN if step.splits else context.output).matching_settings(settings)
 
 
-def _foresee(path: str, makers: Makers) -> DatasetTraits:
+def _predict_traits(path: str, makers: Makers) -> DatasetTraits:
     """Describe a dataset by the steps that will make it. Raises InputError if they will make none."""
     maker = makers[canonical_url(path)]
     if (kind := maker.settings.command) in NO_DATASET:
         raise InputError(f"{path} will hold {NO_DATASET[kind]}, and no dataset.", "Set `input`.")
-    lineage = [step.settings for step in _lineage(maker, makers)]
+    lineage = [step.settings for step in _upstream_steps(maker, makers)]
     tokenizing = [settings for settings in lineage if settings.command == "tokenize"]
     objectives = (build_record_spec(settings, keeps_empty=False).renderer.objective for settings in tokenizing)
     return DatasetTraits(
@@ -143,12 +143,12 @@ def _foresee(path: str, makers: Makers) -> DatasetTraits:
     )
 
 
-def _lineage(step: Step, makers: Makers) -> Iterator[Step]:
+def _upstream_steps(step: Step, makers: Makers) -> Iterator[Step]:
     """A step, and all the steps that its rows come from."""
     yield step
     for name in () if step.command.reads_text else step.inputs:
         if maker := makers.get(canonical_url(name)):
-            yield from _lineage(maker, makers)
+            yield from _upstream_steps(maker, makers)
 
 
 def _summarize_job(steps: list[Summary], peak_memory_bytes: int) -> Summary:

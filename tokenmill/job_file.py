@@ -96,11 +96,11 @@ def errors_at(place: str) -> Iterator[None]:
 
 def read_job(path: str, overrides: Mapping[str, Any], *, has_client: bool = False) -> Job:
     """Read and check a job file. `overrides` are run settings, which win over the file's."""
-    document, name = _document(path), redact_credentials(path)
+    document, name = _load_yaml(path), redact_credentials(path)
     with errors_at(name):
         if not isinstance(document, dict) or not isinstance(document.get("steps"), list) or not document["steps"]:
             raise InputError("A job file needs `steps:`, a list such as `- tokenize: {input: ..., output: ...}`.")
-        shared = _keywords({key: value for key, value in document.items() if key != "steps"})
+        shared = _to_keywords({key: value for key, value in document.items() if key != "steps"})
         for key in {*shared, *overrides} - keyword_fields(RunSettings).keys():
             remedy = suggest_keyword(key, keyword_fields(RunSettings)) or " Other settings go in their step."
             raise InputError(f"{key!r} is no setting of the whole job.", remedy)
@@ -114,11 +114,11 @@ def read_job(path: str, overrides: Mapping[str, Any], *, has_client: bool = Fals
     for number, entry in enumerate(document["steps"], 1):
         place = f"{name}, step {number}" + (f" (line {entry.line})" if isinstance(entry, _Keys) else "")
         with errors_at(place):
-            steps.append(_step(place, entry, shared, overrides, steps, os.path.dirname(absolute_url(path))))
+            steps.append(_parse_step(place, entry, shared, overrides, steps, os.path.dirname(absolute_url(path))))
     return Job(run, steps)
 
 
-def _document(path: str) -> Any:
+def _load_yaml(path: str) -> Any:
     with storage_errors(url := absolute_url(path)):
         system, place = filesystem(url, {})
         text = system.cat_file(place)
@@ -151,7 +151,7 @@ def _is_too_deep(document: Any) -> bool:
     return bool(level)
 
 
-def _step(
+def _parse_step(
     place: str, entry: Any, shared: dict[str, Any], overrides: Mapping[str, Any], before: list[Step], folder: str
 ) -> Step:
     if not isinstance(entry, dict) or len(entry) != 1 or not isinstance(next(iter(entry.values())), dict):
@@ -160,7 +160,7 @@ def _step(
     if name not in COMMANDS:
         raise InputError(f"There is no step {name!r}.", f"The steps are: {quote_names(COMMANDS)}.")
     command = load_command(name)
-    keys, known = _keywords(keys), command.schema.keywords
+    keys, known = _to_keywords(keys), command.schema.keywords
     for key in keys:
         if key in OF_THE_JOB:
             raise InputError(f"{key!r} is a setting of the whole job.", "Move it to the top of the file.")
@@ -179,15 +179,18 @@ def _step(
 
     if functions := keys.get("map"):
         keys["map"] = [
-            _located(str(one), folder) for one in (functions if isinstance(functions, list) else [functions])
+            _resolve_function_path(str(one), folder)
+            for one in (functions if isinstance(functions, list) else [functions])
         ]
     if files := keys.get("map_depends"):
-        keys["map_depends"] = [_beside(str(file), folder) for file in (files if isinstance(files, list) else [files])]
+        keys["map_depends"] = [
+            _resolve_beside_job_file(str(file), folder) for file in (files if isinstance(files, list) else [files])
+        ]
     if template := keys.get("chat_template"):
-        keys["chat_template"] = _beside(str(template), folder)
-    given, against = keys.pop("input"), _texts(keys.pop("against", None))
-    named = named_datasets(given if isinstance(given, dict) else _texts(given)) if command.reads_several else {}
-    inputs = _texts(list(named.values()) or given)
+        keys["chat_template"] = _resolve_beside_job_file(str(template), folder)
+    given, against = keys.pop("input"), _as_strings(keys.pop("against", None))
+    named = named_datasets(given if isinstance(given, dict) else _as_strings(given)) if command.reads_several else {}
+    inputs = _as_strings(list(named.values()) or given)
     output, arguments = str(keys.pop("output")), {key: str(keys.pop(key)) for key in command.arguments if key in keys}
     options = {key: value for key, value in (shared | keys | dict(overrides)).items() if key in known}
     step = Step(
@@ -202,7 +205,7 @@ def _step(
     return step
 
 
-def _texts(value: Any) -> tuple[str, ...]:
+def _as_strings(value: Any) -> tuple[str, ...]:
     return tuple(map(str, listed_datasets(value)))
 
 
@@ -218,34 +221,34 @@ def _check_overlap(earlier: Step, step: Step) -> None:
             )
 
 
-def _located(function: str, folder: str) -> str:
+def _resolve_function_path(function: str, folder: str) -> str:
     file, _, name = function.rpartition(":")
-    return f"{_beside(file, folder)}:{name}" if file.endswith(".py") else function
+    return f"{_resolve_beside_job_file(file, folder)}:{name}" if file.endswith(".py") else function
 
 
-def _beside(file: str, folder: str) -> str:
+def _resolve_beside_job_file(file: str, folder: str) -> str:
     """A file that is not in the working folder may lie beside the job file, as it does in the chart's pods."""
     is_beside = not os.path.exists(file) and os.path.isfile(os.path.join(folder, file))
     return os.path.join(folder, file) if is_beside else file
 
 
-def _keywords(keys: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(key).replace("-", "_"): _expanded(value) for key, value in keys.items()}
+def _to_keywords(keys: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key).replace("-", "_"): _expand_variables(value) for key, value in keys.items()}
 
 
-def _expanded(value: Any) -> Any:
+def _expand_variables(value: Any) -> Any:
     """A value with its environment variables filled in.
 
     This comes after parsing, so that a variable's value is never taken for YAML.
     """
     if isinstance(value, dict):
-        return {_expanded(key): _expanded(item) for key, item in value.items()}
+        return {_expand_variables(key): _expand_variables(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_expanded, value))
-    return VARIABLE.sub(_variable, value) if isinstance(value, str) else value
+        return list(map(_expand_variables, value))
+    return VARIABLE.sub(_variable_value, value) if isinstance(value, str) else value
 
 
-def _variable(match: re.Match[str]) -> str:
+def _variable_value(match: re.Match[str]) -> str:
     escape, name, default = match.groups()
     if escape:
         return match[0][1:]

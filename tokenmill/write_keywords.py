@@ -51,17 +51,17 @@ def _field_lines(schema: CommandSchema) -> Iterator[str]:
     for name, field in schema.keywords.items():
         if name in ("dry_run", "splits"):  # they decide what a function returns, so they are parameters of their own
             continue
-        kind = _type_of(Annotated[field.annotation, None, *field.metadata])
+        kind = _type_source(Annotated[field.annotation, None, *field.metadata])
         yield f"    {name}: Required[{kind}]\n" if field.is_required() else f"    {name}: {kind} | None\n"
 
 
-def _type_of(annotation: Any) -> str:
+def _type_source(annotation: Any) -> str:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         marks = [mark.source for mark in arguments if isinstance(mark, AcceptedType)]
-        return marks[-1] if marks else _type_of(arguments[0])
+        return marks[-1] if marks else _type_source(arguments[0])
     if origin in (Union, UnionType):
-        return " | ".join(_type_of(choice) for choice in arguments if choice is not NoneType)
+        return " | ".join(_type_source(choice) for choice in arguments if choice is not NoneType)
     if origin is Literal:
         return f"Literal{list(arguments)}".replace("'", '"')
     return str(annotation.__name__)

@@ -52,7 +52,7 @@ def run(context: FlowContext, inputs: Mapping[str, Any], given: Mapping[str, Any
     settings = context.settings
     sources = {name: open_input(context, TextRequest(data), settings) for name, data in inputs.items()}
     run_inline_if_small(context, sources.values())
-    tokenizers = _load(context, next(iter(sources.values())), given)
+    tokenizers = _load_tokenizers(context, next(iter(sources.values())), given)
     all_facts = [one.facts for one in tokenizers.values()]
     size_pool_for(
         context,
@@ -88,7 +88,7 @@ def run(context: FlowContext, inputs: Mapping[str, Any], given: Mapping[str, Any
     return result
 
 
-def _load(context: FlowContext, source: Source, given: Mapping[str, Any]) -> dict[str, ComparedTokenizer]:
+def _load_tokenizers(context: FlowContext, source: Source, given: Mapping[str, Any]) -> dict[str, ComparedTokenizer]:
     context.progress.begin("Loading the tokenizers", None)
     tokenizers = {}
     for number, (name, tokenizer) in enumerate(given.items()):

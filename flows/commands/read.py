@@ -41,7 +41,7 @@ def bag_of_records(data: Any, settings: Settings) -> Bag:
         if settings.read.limit:
             raise InputError("read() takes no limit= for a Dask collection.", "Use its own take() or head().")
         collection = open_collection(data, settings)
-        return _flat(collection.bag.map_partitions(partial(_records_of_items, collection.spec)))
+        return _flatten(collection.bag.map_partitions(partial(_records_of_items, collection.spec)))
     source = open_source(data, settings, None)
     _check_conditions(source.spec, source.paths[0])
     for note in source.notes:
@@ -50,16 +50,16 @@ def bag_of_records(data: Any, settings: Settings) -> Bag:
     if isinstance(source, FileSource):
         partitions = plan_files(source.files, spec.request, settings.run.partition_size)
         planned = prescan_locally(source, partitions)[0] if settings.read.limit else partitions
-        return _flat(from_sequence(planned, partition_size=1).map(partial(_records_of_files, spec)))
+        return _flatten(from_sequence(planned, partition_size=1).map(partial(_records_of_files, spec)))
     if source.stream.kind is IN_MEMORY:
         parts = _within_limit(source.stream.batches(), settings.read.limit)
-        return _flat(from_sequence(parts, partition_size=1).map(partial(_records_of_batch, spec)))
-    return _flat(from_sequence([data]).map(partial(_records_of_stream, spec, source.stream.kind)))
+        return _flatten(from_sequence(parts, partition_size=1).map(partial(_records_of_batch, spec)))
+    return _flatten(from_sequence([data]).map(partial(_records_of_stream, spec, source.stream.kind)))
 
 
 def bag_of_rows(dataset: StoredDataset, groups: Iterable[RowGroup]) -> Bag:
     """A dataset as a bag of dicts, with a partition for each row group."""
-    return _flat(from_sequence(groups, partition_size=1).map(partial(_rows_of, dataset)))
+    return _flatten(from_sequence(groups, partition_size=1).map(partial(_read_row_dicts, dataset)))
 
 
 def frame_of_rows(dataset: StoredDataset, urls: list[str]) -> "DataFrame":
@@ -74,12 +74,12 @@ def frame_of_rows(dataset: StoredDataset, urls: list[str]) -> "DataFrame":
     return frame
 
 
-def _flat(bag: Bag) -> Bag:
+def _flatten(bag: Bag) -> Bag:
     flat: Bag = bag.flatten()
     return flat
 
 
-def _rows_of(dataset: StoredDataset, group: RowGroup) -> list[Record]:
+def _read_row_dicts(dataset: StoredDataset, group: RowGroup) -> list[Record]:
     rows: list[Record] = dataset.read(group).to_pylist()
     return rows
 
@@ -100,7 +100,7 @@ def _within_limit(batches: Iterable[RawBatch], limit: int | None) -> Iterator[Ra
 
 def _records_of_files(spec: RecordSpec, partition: Partition) -> Iterator[Record]:
     with checking_unchanged(partition):
-        yield from _records(RecordReader(partition, spec, UNLIMITED))
+        yield from _read_record_dicts(RecordReader(partition, spec, UNLIMITED))
 
 
 def _records_of_batch(spec: RecordSpec, batch: RawBatch) -> Iterator[Record]:
@@ -122,10 +122,10 @@ def _records_of_items(spec: RecordSpec, items: Iterable[Any]) -> list[Iterator[R
 
 def _records_of_batches(spec: RecordSpec, kind: StreamKind, batches: Iterator[RawBatch]) -> Iterator[Record]:
     partition = Partition(0, (placeholder_piece(kind.path),), spec.settings.read.limit)
-    return _records(RecordReader(partition, spec, UNLIMITED, batches))
+    return _read_record_dicts(RecordReader(partition, spec, UNLIMITED, batches))
 
 
-def _records(reader: RecordReader) -> Iterator[Record]:
+def _read_record_dicts(reader: RecordReader) -> Iterator[Record]:
     spec = reader.spec
     chosen = [*spec.request.text_columns, *spec.settings.read.keep] if spec.settings.read.names_columns else None
     for batch in reader.transformed():

@@ -166,10 +166,10 @@ def run(context: FlowContext, plans: Mapping[str, SplitPlan]) -> dict[str, Draft
     prescans = {name: prescan_input(context, plan.ledger, plan.source) for name, plan in plans.items()}
     seen = reduce(or_, (prescanned.labels or LabelsSeen() for prescanned in prescans.values()))
     labels = _number_labels(max(plans.values(), key=lambda plan: len(plan.carried.receipts)), seen)
-    return {name: _tokenize(context, name, plan, prescans[name], labels) for name, plan in plans.items()}
+    return {name: _tokenize_split(context, name, plan, prescans[name], labels) for name, plan in plans.items()}
 
 
-def _tokenize(
+def _tokenize_split(
     context: FlowContext, split: str, plan: SplitPlan, prescanned: PrescanResult, labels: LabelEncoder | None
 ) -> Draft:
     source, ledger, tokenizer = plan.source, plan.ledger, plan.tokenizer
@@ -198,7 +198,7 @@ def _tokenize(
     ]
     lists = ManifestLists(shards, (receipt["key"] for receipt in receipts), carried.inputs(source.files))
     facts = context.facts(warnings, done.reused, tokenizer.engine, tokenizer.engine_reason)
-    return Draft(_manifest(plan, spec, totals), lists, facts)
+    return Draft(_build_manifest(plan, spec, totals), lists, facts)
 
 
 def _number_labels(plan: SplitPlan, seen: LabelsSeen) -> LabelEncoder | None:
@@ -222,7 +222,7 @@ def _column_types(spec: TokenizeSpec) -> dict[str, str]:
     return {field.name: str(field.type) for field in spec.schema}
 
 
-def _manifest(plan: SplitPlan, spec: TokenizeSpec, totals: Totals) -> Manifest:
+def _build_manifest(plan: SplitPlan, spec: TokenizeSpec, totals: Totals) -> Manifest:
     manifest: Manifest = {
         "settings": plan.recorded,
         "tokenizer": plan.recorded["tokenizer"],

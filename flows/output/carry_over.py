@@ -95,7 +95,7 @@ class CarriedOverRows:
         """Raise InputError if a kept partition is damaged. Call it under the lease."""
         for receipt in self.receipts:
             if not ledger.reusable(receipt["key"]):
-                raise _damaged(ledger.output, receipt["inputs"])
+                raise _damaged_rows_error(ledger.output, receipt["inputs"])
 
     def check_alike(self, new: Manifest) -> None:
         """Raise InputError if the kept rows would not fit with the new ones, by these keys of the new manifest."""
@@ -153,7 +153,7 @@ def plan_carry_over(
     corrected |= {version for version in succession.lost if version.path in vacated}
     succession = replace(succession, lost=[version for version in succession.lost if version not in corrected])
     carried = CarriedOverRows(corrected=corrected, manifest=manifest, held=held, succession=succession)
-    carried = _carry(earlier, carried)
+    carried = _add_lost_receipts(earlier, carried)
     _check_not_overwritten(carried, known, [version for version in carried.versions if version in known.contents])
     return carried
 
@@ -168,12 +168,12 @@ def match_unhashed_inputs(ledger: Ledger, carried: CarriedOverRows, own: Sequenc
     succession = InputMatches(
         old.same, grown, [version for version in old.lost if version not in moved], [*new.values()]
     )
-    carried = _carry(ledger.earlier, replace(carried, succession=succession))
+    carried = _add_lost_receipts(ledger.earlier, replace(carried, succession=succession))
     _check_not_overwritten(carried, ledger.known, [version for version in unhashed if version not in moved])
     return carried
 
 
-def _carry(earlier: EarlierRuns, carried: CarriedOverRows) -> CarriedOverRows:
+def _add_lost_receipts(earlier: EarlierRuns, carried: CarriedOverRows) -> CarriedOverRows:
     """Add the receipts that hold rows of the lost inputs. Raises InputError if those cannot be kept whole."""
     succession, receipts = carried.succession, DiskList[Receipt](earlier.disk_index)
     lost, covered, readable = set(succession.lost), set[str](), 0
@@ -196,7 +196,7 @@ def _carry(earlier: EarlierRuns, carried: CarriedOverRows) -> CarriedOverRows:
         receipts.append(receipt)
         covered.update(succession.same[version].path for version in versions if version not in lost)
     if lost and readable < carried.manifest["totals"]["partitions"]:  # nothing tells whose rows the others stood for
-        raise _damaged(earlier.output, [version.path for version in succession.lost])
+        raise _damaged_rows_error(earlier.output, [version.path for version in succession.lost])
     return replace(carried, receipts=receipts, versions=succession.lost, covered=frozenset(covered))
 
 
@@ -242,7 +242,7 @@ def _files_in_place(held: InputsWithRows, succession: InputMatches) -> dict[File
     return in_place
 
 
-def _damaged(output: Folder, paths: Sequence[str]) -> InputError:
+def _damaged_rows_error(output: Folder, paths: Sequence[str]) -> InputError:
     return InputError(
         f"The rows that {output} has of {quote_names(paths, 3)} cannot be kept: a shard or a receipt is damaged.",
         f"Bring the input back, or {DROP}.",

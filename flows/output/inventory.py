@@ -132,9 +132,11 @@ class ReceiptIndex:
             return None
         receipt, written = entry
         has_parts = all(self._part_sizes.get(part["name"]) == part["bytes"] for part in receipt_parts(receipt))
-        return receipt if has_parts and all(self._has(shard, written) for shard in receipt["shards"]) else None
+        return (
+            receipt if has_parts and all(self._has_whole_shard(shard, written) for shard in receipt["shards"]) else None
+        )
 
-    def _has(self, shard: Shard, written: float) -> bool:
+    def _has_whole_shard(self, shard: Shard, written: float) -> bool:
         ending = content_suffix(shard)
         if (is_whole := self._is_whole.get(ending)) is None:
             # Reading every shard would make a rerun as slow as the disk, so only those touched since are read.

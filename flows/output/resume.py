@@ -106,7 +106,11 @@ class EarlierRuns:
         """
 
         def changes(run: EarlierRun) -> str:
-            return min(_changes(run, settings), _changes(run, {**settings, **as_once_recorded}), key=len)
+            return min(
+                _describe_setting_changes(run, settings),
+                _describe_setting_changes(run, {**settings, **as_once_recorded}),
+                key=len,
+            )
 
         return self._narrow(
             lambda run: not changes(run),
@@ -189,7 +193,7 @@ def _find_runs(output: Folder, indexes: Mapping[Folder, ReceiptIndex]) -> list[E
     return begun + finished if begun and begun[0].is_binding else finished + begun
 
 
-def _changes(run: EarlierRun, settings: Mapping[str, Any]) -> str:
+def _describe_setting_changes(run: EarlierRun, settings: Mapping[str, Any]) -> str:
     """A line for each setting that differs. A run that has stopped may go on with the remedy that it named."""
     saved = fill_unrecorded_settings(run.saved["settings"], settings)
     return "".join(

@@ -71,7 +71,7 @@ class ReceiptFinder:
         for group, keys in keys_by_files.items():
             receipts = [receipt for receipt in map(self._ledger.reusable, keys) if receipt]
             now = [successors[version] for version in group]
-            if taken.isdisjoint(group) and self._cover(receipts, now):
+            if taken.isdisjoint(group) and self._cover_files_exactly(receipts, now):
                 taken.update(group)
                 yield from (self.follow_moves(receipt, successors) for receipt in receipts)
 
@@ -89,7 +89,7 @@ class ReceiptFinder:
         provenance = Provenance(context=receipt["context"], pieces=pieces)
         return rewrite_receipt(self._ledger.folder, receipt, stable_hash(provenance), size, provenance)
 
-    def _cover(self, receipts: Sequence[Receipt], files: Sequence[File]) -> bool:
+    def _cover_files_exactly(self, receipts: Sequence[Receipt], files: Sequence[File]) -> bool:
         """Whether the receipts hold all the records of these files once, as this run would make them."""
         whole = Partition(0, tuple(Piece(file, file.size) for file in files))
         context = build_provenance(self._spec, whole)["context"]

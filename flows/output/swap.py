@@ -41,9 +41,11 @@ def swap(output: Folder) -> None:
         write_incomplete_marker(output, GUARD)
 
     if keeps_old:
-        shards = (name for name in _obsolete(staging) if SHARD_NAME.fullmatch(name) or name.endswith(RECORDS_SUFFIX))
+        shards = (
+            name for name in _read_obsolete_list(staging) if SHARD_NAME.fullmatch(name) or name.endswith(RECORDS_SUFFIX)
+        )
         output.move_all((name, f"{VERSIONS}/{old.version}/{name}") for name in shards if output.has(name))
-    output.remove_all(_obsolete(staging))
+    output.remove_all(_read_obsolete_list(staging))
     output.move_all((f"{STAGING}/{name}", name) for name in data_files(staging))
     # These are copied, so that the staging folder describes the new version until the output does.
     for name in metadata_files(staging):
@@ -71,5 +73,5 @@ def remove_version_folder(folder: Folder) -> None:
     folder.remove_tree("")
 
 
-def _obsolete(staging: Folder) -> Iterator[str]:
+def _read_obsolete_list(staging: Folder) -> Iterator[str]:
     return (line.decode() for line in staging.lines(OBSOLETE))

@@ -43,7 +43,7 @@ def dry_run(context: FlowContext, source: Source, tokenizer: TokenizerInfo, layo
         places = list(source.partitions(min(max(source.size // SAMPLES, BATCH_BYTES), step), scratch))
     sample: dict[str, Any] = dict.fromkeys((*TOKENIZE_COUNTS, "input_bytes", "output_bytes", "microseconds"), 0)
     places = [replace(places[0], limit=limit)] if limit and places else _spread_evenly(places)
-    sample |= _sample(context, source, TokenizeSpec(source.spec, tokenizer, layout, None), places)
+    sample |= _run_sample(context, source, TokenizeSpec(source.spec, tokenizer, layout, None), places)
 
     size = sum(partition.size for partition in partitions)
     workers = min(budget.workers if budget else 1, len(partitions))
@@ -77,7 +77,9 @@ def sum_dry_runs(dry_runs: Sequence[DryRun]) -> DryRun:
     return cast(DryRun, {**each[0], **sums, "skipped": sum_counts(one["skipped"] for one in each)})
 
 
-def _sample(context: FlowContext, source: Source, spec: TokenizeSpec, partitions: list[Partition]) -> dict[str, Any]:
+def _run_sample(
+    context: FlowContext, source: Source, spec: TokenizeSpec, partitions: list[Partition]
+) -> dict[str, Any]:
     """Run the sample on a worker if it runs the user's code, since a worker has a memory limit.
 
     Otherwise it runs in a child process, which starts sooner.

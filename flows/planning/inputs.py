@@ -77,7 +77,7 @@ def check_no_leak_between_splits(
 ) -> None:
     """Raise InputError if a split would keep the rows of an input that is among the new files of the other splits."""
     kept = {content: version for version in carried.versions if (content := known.content_with_records(version))}
-    for file, hashed in _hash(context, source, others if kept else (), frozenset(kept)):
+    for file, hashed in _hash_inputs(context, source, others if kept else (), frozenset(kept)):
         for old in (kept[content] for content in hashed.begins_with if content.length >= hashed.first_record):
             raise InputError(
                 f"{file.path} holds the records of {old.path}, which the split {split} would keep too.",
@@ -98,7 +98,7 @@ def process_input(
     """Run the task on all content that has no receipt. Returns all the receipts, and what is carried over."""
     finder, kept = ReceiptFinder(ledger, spec), DiskList[Receipt](context.disk_index)
     if isinstance(source, FileSource) and ledger.earlier.receipt_folders and not spec.records.settings.read.limit:
-        matched = _match(source, ledger.earlier, ledger.known).same
+        matched = _match_held_inputs(source, ledger.earlier, ledger.known).same
         same = {old: file for old, file in matched.items() if file.path not in source.unread}
         is_grouped = source.ungrouped < len(source.files)
         if kept := DiskList(context.disk_index, finder.find_repartitioned(source.files, same, is_grouped=is_grouped)):
@@ -120,11 +120,11 @@ def process_input(
 def _recognize_files(context: FlowContext, source: Source, earlier: EarlierRuns) -> KnownInputs:
     """Hash the files that may hold what an earlier run has read. The others are hashed as they are read."""
     known, settings = KnownInputs(earlier.receipts()), context.settings
-    for file, hashed in _hash(context, source, known.likely_copies(source.files), known.begun_contents):
+    for file, hashed in _hash_inputs(context, source, known.likely_copies(source.files), known.begun_contents):
         known.add(file, hashed)
     if not known.contents or settings.read.limit:
         return known
-    succession = _match(source, earlier, known)
+    succession = _match_held_inputs(source, earlier, known)
     if not any(version in known.contents for version in succession.lost):
         return known
     # The size of a file does not tell what it holds if it is compressed, or if it has grown.
@@ -134,17 +134,17 @@ def _recognize_files(context: FlowContext, source: Source, earlier: EarlierRuns)
     else:
         unknown = (file for file in succession.new if file.version not in known.contents)
         files, wanted = [file for file in unknown if file.path.lower().endswith(COMPRESSED_SUFFIXES)], frozenset()
-    for file, hashed in _hash(context, source, files, wanted):
+    for file, hashed in _hash_inputs(context, source, files, wanted):
         known.add(file, hashed)
     return known
 
 
-def _match(source: Source, earlier: EarlierRuns, known: KnownInputs) -> InputMatches:
+def _match_held_inputs(source: Source, earlier: EarlierRuns, known: KnownInputs) -> InputMatches:
     held = find_held_inputs(earlier, earlier.receipt_folders[-1])
     return match_inputs(held.versions, held.missing, source.files, known)
 
 
-def _hash(
+def _hash_inputs(
     context: FlowContext, source: Source, files: Sequence[File], wanted: Collection[ContentHash]
 ) -> Iterator[tuple[File, HashedFile]]:
     if not files:
@@ -152,12 +152,12 @@ def _hash(
     size = sum(file.size for file in files)
     context.progress.begin("Comparing inputs", size)
     task = partial(hash_files, source.spec.request, wanted)
-    groups = _in_groups(files, context.settings.run.partition_size)
+    groups = _group_whole_files(files, context.settings.run.partition_size)
     for partition, results in run_bag(context.pool, "hash", task, groups, inline=size <= SMALL_BYTES):
         yield from zip((piece.file for piece in partition.pieces), results, strict=True)
 
 
-def _in_groups(files: Iterable[File], size: int) -> Iterator[Partition]:
+def _group_whole_files(files: Iterable[File], size: int) -> Iterator[Partition]:
     """Partitions of whole files."""
     index, pieces, weight = 0, [], 0
     for file in files:
@@ -174,7 +174,7 @@ def _check_still_as_read(context: FlowContext, source: Source, receipts: Sequenc
     check_unchanged(source.files)
     if touched := find_touched_files(source.files):
         read = KnownInputs(receipts).contents
-        for file, hashed in _hash(context, source, [file for file in touched if file.version in read], ()):
+        for file, hashed in _hash_inputs(context, source, [file for file in touched if file.version in read], ()):
             if hashed.content != read[file.version]:
                 raise file_changed_error(file)
 

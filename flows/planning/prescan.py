@@ -58,9 +58,9 @@ class _StoredPlan:
     def __iter__(self) -> Iterator[Partition]:
         for text in self._pickles:
             bare: Partition = pickle.loads(bytes.fromhex(text))
-            yield replace(bare, pieces=tuple(_with_files(piece, self._whole) for piece in bare.pieces))
+            yield replace(bare, pieces=tuple(_with_files(piece, self._restore_secrets) for piece in bare.pieces))
 
-    def _whole(self, file: File) -> File:
+    def _restore_secrets(self, file: File) -> File:
         if file.format not in (spool.FORMAT, Extract.FORMAT):
             return self._files[file.path]
         if file.format == spool.FORMAT and not file.stamp:  # it stands for a partition of a bag

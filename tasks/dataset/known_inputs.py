@@ -125,7 +125,7 @@ def match_inputs(
     def pair(olds: Iterable[FileVersion], place: Callable[[FileVersion], Hashable], *, may_grow: bool = False) -> None:
         waiting = defaultdict[Hashable, deque[FileVersion]](deque)
         for version in free:
-            starts = known.beginnings.get(version, ()) if place is _path else known.earlier_states(version)
+            starts = known.beginnings.get(version, ()) if place is _key_by_path else known.earlier_states(version)
             for content in starts if may_grow else [known.contents.get(version)]:
                 waiting[place(version), content].append(version)
         for old in olds:
@@ -139,13 +139,13 @@ def match_inputs(
 
     live = [old for old in left if old not in same and old not in missing]
     returned = [old for old in left if old not in same and old in missing]
-    for place in (_path, _name, _anywhere):
+    for place in (_key_by_path, _key_by_name, _key_by_nothing):
         pair(live, place)
-    pair(live, _path, may_grow=True)
-    for place in (_path, _name, _anywhere):
+    pair(live, _key_by_path, may_grow=True)
+    for place in (_key_by_path, _key_by_name, _key_by_nothing):
         pair(returned, place)
     for olds in (live, returned):
-        pair(sorted(olds, key=lambda old: known.contents.get(old, (0,)), reverse=True), _anywhere, may_grow=True)
+        pair(sorted(olds, key=lambda old: known.contents.get(old, (0,)), reverse=True), _key_by_nothing, may_grow=True)
 
     # An input that was never hashed is known by its path, its size and its stamp.
     unhashed = {old[:3]: old for old in (*returned, *live) if old not in known.contents and old not in same}
@@ -157,13 +157,13 @@ def _count_records(receipt: Receipt) -> int:
     return receipt["counts"].get("records", 0) - receipt["skipped"].get("empty", 0)
 
 
-def _path(version: FileVersion) -> str:
+def _key_by_path(version: FileVersion) -> str:
     return version.path
 
 
-def _name(version: FileVersion) -> str:
+def _key_by_name(version: FileVersion) -> str:
     return os.path.basename(version.path).partition(".")[0]
 
 
-def _anywhere(version: FileVersion) -> None:
+def _key_by_nothing(version: FileVersion) -> None:
     return None

@@ -40,7 +40,7 @@ def open_in_any_version(folder: Folder, name: str, block_bytes: int = BLOCK_BYTE
     """Open one of a folder's shards or parts for reading bytes."""
     with ExitStack() as stack:
         failures = []
-        for place in _places(folder):
+        for place in _folders_to_search(folder):
             try:
                 handle = stack.enter_context(place.reading(name, block_bytes))
                 break
@@ -55,11 +55,11 @@ def locate_shard_urls(folder: Folder, shards: Iterable[str]) -> list[str]:
     """The path or URL of each of a folder's shards."""
     if folder == output_root(folder):
         return [folder.url_of(name) for name in shards]
-    found = {name: place for place in _places(folder) for name, _ in place.scan()}
+    found = {name: place for place in _folders_to_search(folder) for name, _ in place.scan()}
     return [found.get(name, folder).url_of(name) for name in shards]
 
 
-def _places(folder: Folder) -> Iterator[Folder]:
+def _folders_to_search(folder: Folder) -> Iterator[Folder]:
     """A file only ever moves forward through these, so a search that runs beside a swap cannot miss it."""
     output = output_root(folder)
     yield from dict.fromkeys([folder, output])

@@ -159,22 +159,22 @@ def find_settings(folder: Folder) -> SavedSettings | None:
 
 def listed_shards(folder: Folder) -> Iterator[ShardEntry]:
     """The manifest's shards, in order."""
-    return _listed(folder, "shards")
+    return _read_manifest_list(folder, "shards")
 
 
 def listed_receipts(folder: Folder) -> Iterator[str]:
     """The keys of the manifest's receipts, in order."""
-    return _listed(folder, "receipts")
+    return _read_manifest_list(folder, "receipts")
 
 
 def listed_inputs(folder: Folder) -> Iterator[InputEntry]:
     """The manifest's input files, in order."""
-    return _listed(folder, "inputs")
+    return _read_manifest_list(folder, "inputs")
 
 
 def _read_versioned(folder: Folder, name: str) -> dict[str, Any] | None:
     """Read a JSON file, and check its format version. The manifest's LISTS are left out."""
-    document = (name == MANIFEST and _head(folder)) or folder.read_json(name)
+    document = (name == MANIFEST and _read_manifest_head(folder)) or folder.read_json(name)
     if document is None:
         return None
     if not isinstance(document, dict) or "format_version" not in document:
@@ -188,10 +188,12 @@ def _read_versioned(folder: Folder, name: str) -> dict[str, Any] | None:
     return {key: value for key, value in document.items() if key not in LISTS}
 
 
-def _listed(folder: Folder, name: str) -> Iterator[Any]:
+def _read_manifest_list(folder: Folder, name: str) -> Iterator[Any]:
     """The items of one of the manifest's LISTS."""
     lines = folder.lines(MANIFEST)
-    is_laid_out = _opening(name) in lines and (line := next(lines, b"")).rstrip(b",").endswith((b"}", b'"', b"]"))
+    is_laid_out = _list_opening_line(name) in lines and (line := next(lines, b"")).rstrip(b",").endswith(
+        (b"}", b'"', b"]")
+    )
     if not is_laid_out:  # another program has saved it, and it is still JSON
         read_manifest(folder, any_kind=True)
         yield from folder.read_json(MANIFEST).get(name, ())
@@ -205,15 +207,15 @@ def _listed(folder: Folder, name: str) -> Iterator[Any]:
         line = next(lines, b"")
 
 
-def _head(folder: Folder) -> dict[str, Any] | None:
+def _read_manifest_head(folder: Folder) -> dict[str, Any] | None:
     with suppress(InputError, ValueError):
-        head = b"".join(takewhile(_opening(LISTS[0]).__ne__, folder.lines(MANIFEST)))
+        head = b"".join(takewhile(_list_opening_line(LISTS[0]).__ne__, folder.lines(MANIFEST)))
         document = orjson.loads(head.removesuffix(b",") + b"}")
         return document if "totals" in document else None
     return None
 
 
-def _opening(name: str) -> bytes:
+def _list_opening_line(name: str) -> bytes:
     return b'  "%s": [' % name.encode()
 
 
@@ -228,13 +230,13 @@ def write_draft_manifest(folder: Folder, manifest: Manifest, lists: ManifestList
     with folder.writing(temporary := folder.temporary_name()) as handle:
         handle.write(orjson.dumps(head, option=orjson.OPT_INDENT_2).removesuffix(b"\n}"))
         for name, items in zip(LISTS, lists, strict=True):
-            handle.writelines(_list_of(name, items))
+            handle.writelines(_encode_manifest_list(name, items))
         handle.write(b"\n}\n")
     return temporary
 
 
-def _list_of(name: str, items: Iterable[Any]) -> Iterator[bytes]:
-    yield b",\n" + _opening(name)
+def _encode_manifest_list(name: str, items: Iterable[Any]) -> Iterator[bytes]:
+    yield b",\n" + _list_opening_line(name)
     for number, item in enumerate(items):
         yield b"," * bool(number) + b"\n    " + orjson.dumps(item)
     yield b"\n  ]"

@@ -144,10 +144,14 @@ def _chunk_metadata(pages: list[Page], emptied: Struct, at: int) -> Struct:
 def id_page_writers(table: pa.Table) -> dict[str, WritePages]:
     """For each column of ids in which every row has some and none is null, the function that writes its pages."""
     lists = {field.name: table[field.name] for field in table.schema if field.type in ID_TYPES and field.nullable}
-    return {name: partial(_write_id_pages, ids) for name, ids in lists.items() if all(map(_is_plain, ids.chunks))}
+    return {
+        name: partial(_write_id_pages, ids)
+        for name, ids in lists.items()
+        if all(map(_has_no_null_or_empty, ids.chunks))
+    }
 
 
-def _is_plain(lists: pa.ListArray) -> bool:
+def _has_no_null_or_empty(lists: pa.ListArray) -> bool:
     return not (lists.null_count or lists.flatten().null_count) and bool(np.diff(lists.offsets).all())
 
 
@@ -196,9 +200,9 @@ def _write_long_pages(values: Ints, write: Write) -> Iterator[Page]:
     for start in range(0, len(values), LONG_PAGE_VALUES):
         page = values[start : start + LONG_PAGE_VALUES]
         levels = _long_row_levels(len(page), starts_row=start == 0)
-        packed_bytes = _compress(lambda data: None, levels, page)
+        packed_bytes = _write_compressed_page(lambda data: None, levels, page)
         write(header := page_header(levels, len(page), packed_bytes))
-        _compress(write, levels, page)
+        _write_compressed_page(write, levels, page)
         yield Page(len(page), len(header) + len(levels) + 4 * len(page), len(header) + packed_bytes)
 
 
@@ -216,7 +220,7 @@ class _CountingFile(io.RawIOBase):
         return len(data)
 
 
-def _compress(write: Write, levels: bytes, values: Ints) -> int:
+def _write_compressed_page(write: Write, levels: bytes, values: Ints) -> int:
     """Write a plain page as one zstd frame, and return the frame's size."""
     file = _CountingFile(write)
     with pa.CompressedOutputStream(file, "zstd") as stream:

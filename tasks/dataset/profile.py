@@ -103,14 +103,16 @@ def counts_by_input(folder: Folder) -> dict[str, Counter[str]]:
     for receipt in (receipt for receipt, _ in read_receipts(folder) if receipt["inputs"]):
         parts = zip(*(path.split("/") for path in receipt["inputs"]), strict=False)
         shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, parts)]
-        found[_place(shared, len(receipt["inputs"]) > 1, depth)].update(receipt["counts"])
+        found[_shorten_input_path(shared, len(receipt["inputs"]) > 1, depth)].update(receipt["counts"])
         while len(found) > MOST_INPUTS:
             depth = max(place.removesuffix("/*").count("/") for place in found)
             finer, found = found, defaultdict(Counter)
             for place, counts in finer.items():
-                found[_place(place.removesuffix("/*").split("/"), place.endswith("/*"), depth)].update(counts)
+                found[_shorten_input_path(place.removesuffix("/*").split("/"), place.endswith("/*"), depth)].update(
+                    counts
+                )
     return dict(sorted(found.items()))
 
 
-def _place(parts: list[str], is_folder: bool, depth: int | None) -> str:
+def _shorten_input_path(parts: list[str], is_folder: bool, depth: int | None) -> str:
     return "/".join(parts[:depth]) + "/*" * (is_folder or len(parts[:depth]) < len(parts))

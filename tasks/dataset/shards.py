@@ -82,7 +82,7 @@ def write_shards(
     Each batch comes with its count of tokens. A shard ends once it has `shard_bytes`. No rows give no shard.
     """
     with ExitStack() as stack:
-        writer = _Writer(folder, partition, schema, stack)
+        writer = _ShardWriter(folder, partition, schema, stack)
         for batch, tokens in batches:
             writer.add(batch, tokens, shard_bytes)
             del batch  # it may be one long row, and the next may be another
@@ -93,13 +93,13 @@ def write_shards(
 def write_empty_shard(folder: Folder, schema: pa.Schema) -> ShardEntry:
     """Write a shard with no rows, so that readers of an empty dataset find its columns. Returns its manifest entry."""
     with ExitStack() as stack:
-        writer = _Writer(folder, 0, schema, stack)
+        writer = _ShardWriter(folder, 0, schema, stack)
         writer.begin()
         writer.finish()
     return {"name": shard_name(0, 0, writer.shards[0]), **writer.shards[0]}
 
 
-class _Writer:
+class _ShardWriter:
     def __init__(self, folder: Folder, partition: int, schema: pa.Schema, stack: ExitStack) -> None:
         self._folder, self._partition, self._schema, self._stack = folder, partition, schema, stack
         self._open: tuple[HashingSink, WriteGroup] | None = None

@@ -36,11 +36,11 @@ def detect_compression(head: bytes) -> str | None:
 
 def open_decompressed(handle: IO[bytes], compression: str | None, guard: Guard) -> IO[bytes]:
     """A stream of a file's content. Each read of the file is under `guard`, which tells its failures from damage."""
-    raw = _Guarded(handle, guard)
+    raw = _GuardedReader(handle, guard)
     return cast(IO[bytes], DECOMPRESSORS[compression][1](raw) if compression else raw)
 
 
-class _Guarded(io.RawIOBase):
+class _GuardedReader(io.RawIOBase):
     def __init__(self, handle: IO[bytes], guard: Guard) -> None:
         self._handle, self._guard = handle, guard
 

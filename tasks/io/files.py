@@ -151,7 +151,7 @@ def storage_errors(url: str) -> Iterator[None]:
                 f"{cause}.", "Check the path, and that all workers can reach it.", place=redact_credentials(url)
             ) from None
         if (number := getattr(error, "errno", None)) in NO_ROOM:
-            raise _full(url, cause) from None
+            raise _disk_full_error(url, cause) from None
         kind = TokenmillError if number == errno.EROFS else StorageError
         raise kind(f"{cause}.", "Once that is fixed, rerun the command to resume.", redact_credentials(url)) from None
 
@@ -195,10 +195,10 @@ def full_disk_errors(scratch: os.PathLike[str] | str) -> Iterator[None]:
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise
-        raise _full(str(error.filename or scratch), os.strerror(error.errno)) from None
+        raise _disk_full_error(str(error.filename or scratch), os.strerror(error.errno)) from None
 
 
-def _full(place: str, cause: str) -> TokenmillError:
+def _disk_full_error(place: str, cause: str) -> TokenmillError:
     return TokenmillError(
         f"{cause}.", "Make room there, and rerun the command to resume.", place=redact_credentials(place)
     )
@@ -232,7 +232,7 @@ class FileVersion(NamedTuple):
     ctime: int
 
 
-class _Observed:
+class _ObservedFile:
     """A file whose reads are passed on, each with its offset."""
 
     def __init__(self, handle: IO[bytes], on_read: OnRead) -> None:
@@ -272,7 +272,7 @@ class File:
 
     def observe(self, handle: IO[bytes]) -> IO[bytes]:
         """A handle of this file that passes what it reads to `on_read`. It is for a format with no compression."""
-        return cast(IO[bytes], _Observed(handle, self.on_read)) if self.on_read else handle
+        return cast(IO[bytes], _ObservedFile(handle, self.on_read)) if self.on_read else handle
 
     @property
     def can_seek(self) -> bool:

@@ -73,13 +73,13 @@ class Folder:
         return f"{TEMPORARY}/{os.urandom(8).hex()}"
 
     @contextmanager
-    def _at(self, name: str) -> Iterator[tuple[Any, str]]:
+    def _resolve(self, name: str) -> Iterator[tuple[Any, str]]:
         with storage_errors(self.url_of(name)):
             yield filesystem(self.url_of(name), self.options)
 
     def scan(self, name: str = "") -> Iterator[tuple[str, FolderEntry]]:
         """What lies directly in a subfolder, which need not exist. A disk's or S3's listing is never held whole."""
-        with self._at(name) as (system, path), suppress(FileNotFoundError):
+        with self._resolve(name) as (system, path), suppress(FileNotFoundError):
             if not self.is_remote:
                 yield from _scan_disk(path)
                 return
@@ -99,19 +99,19 @@ class Folder:
     @contextmanager
     def reading(self, name: str, block_bytes: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
         """Open a file for reading bytes."""
-        with self._at(name) as (system, path), system.open(path, "rb", block_size=block_bytes) as handle:
+        with self._resolve(name) as (system, path), system.open(path, "rb", block_size=block_bytes) as handle:
             yield handle
 
     def read(self, name: str) -> bytes | None:
         """A file's bytes, or None if it does not exist."""
-        with self._at(name) as (system, path), suppress(FileNotFoundError):
+        with self._resolve(name) as (system, path), suppress(FileNotFoundError):
             data: bytes = system.cat_file(path)
             return data
         return None
 
     def has(self, name: str) -> bool:
         """Whether a file exists. Unlike fsspec's `exists`, this does not take a failure of the storage for a no."""
-        with self._at(name) as (system, path), suppress(FileNotFoundError):
+        with self._resolve(name) as (system, path), suppress(FileNotFoundError):
             system.info(path)
             return True
         return False
@@ -151,7 +151,7 @@ class Folder:
 
         A reader could see half of it, so a file that must appear whole goes through `write` or `move`.
         """
-        with self._at(name) as (system, path):
+        with self._resolve(name) as (system, path):
             if not self.is_remote:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             with system.open(path, "wb", block_size=BLOCK_BYTES) as handle:
@@ -160,7 +160,7 @@ class Folder:
     def write(self, name: str, data: bytes) -> None:
         """Write a file, which appears whole or not at all."""
         if self.is_remote:
-            with self._at(name) as (system, path):
+            with self._resolve(name) as (system, path):
                 system.pipe_file(path, data)
             return
         with self.writing(temporary := self.temporary_name()) as handle:
@@ -179,7 +179,7 @@ class Folder:
 
     def move(self, source: str, name: str) -> None:
         """Rename a file, replacing any that has the new name. Behind a URL, this copies it and removes the old one."""
-        with self._at(source) as (system, old), self._at(name) as (_, new):
+        with self._resolve(source) as (system, old), self._resolve(name) as (_, new):
             if self.is_remote:
                 _copy_object(system, old, new)
                 system.rm_file(old)
@@ -199,7 +199,7 @@ class Folder:
         On a disk it is a hard link where that is possible, which is safe since no file is ever changed in place.
         """
         copy = name if self.is_remote else self.temporary_name()
-        with self._at(source) as (system, old), self._at(copy) as (_, new):
+        with self._resolve(source) as (system, old), self._resolve(copy) as (_, new):
             if self.is_remote:
                 _copy_object(system, old, new)
                 return
@@ -216,7 +216,7 @@ class Folder:
 
     def remove(self, name: str) -> None:
         """Remove a file, if it exists."""
-        with self._at(name) as (system, path), suppress(FileNotFoundError):
+        with self._resolve(name) as (system, path), suppress(FileNotFoundError):
             system.rm_file(path)
 
     def remove_all(self, names: Iterable[str]) -> None:

@@ -66,7 +66,7 @@ class ArchiveReader:
                 with storage_errors(self.archive.url):  # entering it for each header would slow the listing
                     raise
 
-    def start_of(self, offset: int, size: int) -> bytes:
+    def read_member_start(self, offset: int, size: int) -> bytes:
         """The first bytes of a member. Those of the last few members are kept."""
         if offset not in self._kept:
             self._kept[offset] = self.read_at(offset, min(size, KEPT_BYTES))
@@ -104,15 +104,15 @@ def _open_in(reader: ArchiveReader, file: File, member: ArchiveMember) -> IO[byt
     if member.zipped:
         return _open_zipped(file, member, member.zipped, reader)
     if not member.compression:
-        return _window(reader.read_at, member.offset, file.size)
-    start = reader.start_of(member.offset, file.size)
+        return _open_byte_range(reader.read_at, member.offset, file.size)
+    start = reader.read_member_start(member.offset, file.size)
 
     def read_at(offset: int, size: int) -> bytes:
         kept = start[offset : offset + size]
         lacking = size - len(kept)
         return kept + reader.read_at(member.offset + offset + len(kept), lacking) if lacking else kept
 
-    return _window(read_at, 0, file.size)
+    return _open_byte_range(read_at, 0, file.size)
 
 
 def _cached_reader(member: ArchiveMember) -> ArchiveReader:
@@ -130,7 +130,7 @@ def _open_zipped(file: File, member: ArchiveMember, zipped: ZipMemberInfo, reade
     _, name_bytes, extra_bytes = ZIP_HEADER.unpack(header)
     if zlib.crc32(reader.read_at(member.offset + len(header), name_bytes)) != zipped.name_checksum:
         raise damaged_archive_error(member.archive, f"{file.name!r} has another name in its own header")
-    stored = _window(reader.read_at, member.offset + len(header) + name_bytes + extra_bytes, zipped.size)
+    stored = _open_byte_range(reader.read_at, member.offset + len(header) + name_bytes + extra_bytes, zipped.size)
     if not member.compression and file.size > KEPT_BYTES:  # it may be read in parts, so no checksum applies
         return stored
     info = zipfile.ZipInfo(file.name)
@@ -145,14 +145,14 @@ def _open_zipped(file: File, member: ArchiveMember, zipped: ZipMemberInfo, reade
         except (zipfile.BadZipFile, *DECOMPRESSION_ERRORS) as error:
             raise damaged_archive_error(member.archive, f"in {file.name!r}: {error or 'it ends early'}") from None
 
-    return _window(read_at, 0, file.size)
+    return _open_byte_range(read_at, 0, file.size)
 
 
-def _window(read_at: ReadAt, start: int, size: int) -> IO[bytes]:
-    return cast(IO[bytes], _Window(read_at, start, size))
+def _open_byte_range(read_at: ReadAt, start: int, size: int) -> IO[bytes]:
+    return cast(IO[bytes], _ByteRangeFile(read_at, start, size))
 
 
-class _Window(io.RawIOBase):
+class _ByteRangeFile(io.RawIOBase):
     """A range of some bytes, as a file."""
 
     def __init__(self, read_at: ReadAt, start: int, size: int) -> None:

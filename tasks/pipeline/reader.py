@@ -157,7 +157,7 @@ class RecordReader:
                 faults.setdefault(row, BLANK)
         if LABEL in columns:
             faults = find_label_faults(self.spec.settings, columns[LABEL], inputs) | faults
-        is_good = self._screen(pieces, replace(batch, faults=faults))
+        is_good = self._account_for_faults(pieces, replace(batch, faults=faults))
 
         rendered = {f"{RENDERED}{index}": array for index, array in enumerate(renderer.render(inputs | side))}
         places = {POSITION: pa.array(batch.positions, pa.int64()), PIECE: pieces}
@@ -175,9 +175,9 @@ class RecordReader:
     def _without_faults(self, number: int, batch: RawBatch) -> RawBatch:
         if not batch.faults:
             return batch
-        return batch.take(np.flatnonzero(self._screen(np.full(batch.size, number), batch)).tolist())
+        return batch.take(np.flatnonzero(self._account_for_faults(np.full(batch.size, number), batch)).tolist())
 
-    def _screen(self, pieces: Ints, batch: RawBatch) -> Bools:
+    def _account_for_faults(self, pieces: Ints, batch: RawBatch) -> Bools:
         """Account for the records that have a fault, and say which ones have none."""
         bad = sorted(row for row, cause in batch.faults.items() if cause != BLANK)
         self.skipped += Counter(empty=len(batch.faults) - len(bad))

@@ -111,16 +111,16 @@ class RowPipeline:
 
     def rows(self) -> Iterator[CountedRows]:
         """All the rows of the partition. A long text is freed before its row is written."""
-        return chain.from_iterable(map(self.rows_of, self.reader.batches()))
+        return chain.from_iterable(map(self.batch_to_rows, self.reader.batches()))
 
-    def rows_of(self, records: pa.RecordBatch) -> Iterator[CountedRows]:
+    def batch_to_rows(self, records: pa.RecordBatch) -> Iterator[CountedRows]:
         """The rows of one of the reader's batches."""
         if not (chat := self._spec.tokenizer.chat) or not len(records):
-            return self._rows_of(records)
+            return self._encode_and_shape(records)
         # A template can write a long preamble before each short record, but hardly one longer than itself.
         weights = sum(map(cell_sizes, _rendered_arrays(records)), np.full(len(records), len(chat.text_for_tools)))
         return chain.from_iterable(
-            self._rows_of(records[start:end]) for start, end in split_by_weight(weights, RENDERED_BYTES)
+            self._encode_and_shape(records[start:end]) for start, end in split_by_weight(weights, RENDERED_BYTES)
         )
 
     def totals(self) -> dict[str, int]:
@@ -133,7 +133,7 @@ class RowPipeline:
         """The records that gave no row so far, by reason."""
         return dict(self.reader.skipped + self._shaper.skipped)
 
-    def _rows_of(self, records: pa.RecordBatch) -> Iterator[CountedRows]:
+    def _encode_and_shape(self, records: pa.RecordBatch) -> Iterator[CountedRows]:
         if not len(records):
             return iter(())
         spec, arrays = self._spec, _rendered_arrays(records)

@@ -289,7 +289,7 @@ def bag_items_to_batches(
 ) -> Iterator[RawBatch]:
     """The items of a bag's partition as raw batches. It stops once it has `limit` records."""
     name = "a partition" if index is None else f"partition {index}"
-    parts = items_to_columns(_computed(name, items), request)
+    parts = items_to_columns(_compute_bag_items(name, items), request)
     if (first := next(parts, None)) is None:
         return
     request.require_columns(f"{name.capitalize()} of the collection", column_types(first), is_sparse=True)
@@ -299,7 +299,7 @@ def bag_items_to_batches(
             return
 
 
-def _computed(name: str, items: Iterable[Any]) -> Iterator[Any]:
+def _compute_bag_items(name: str, items: Iterable[Any]) -> Iterator[Any]:
     """Dask runs a bag's functions only as its items are drawn."""
     with running_user_code(f"Computing {name} of the collection"):
         yield from items

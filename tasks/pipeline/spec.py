@@ -57,7 +57,9 @@ class RecordSpec:
     def for_input(self, heads: Sequence[ColumnTypes]) -> "RecordSpec":
         """The spec for an input whose files, or first records, have these columns."""
         parents = {name[:at] for name in self.request.text_columns for at, char in enumerate(name) if char == "."}
-        seen = (name for head in heads for name in head if not _is_nested(name, head) or _parent(name) in parents)
+        seen = (
+            name for head in heads for name in head if not _is_nested(name, head) or _parent_column(name) in parents
+        )
         spec = replace(self, seen_columns=tuple(islice(dict.fromkeys(seen), MOST_DESCRIBED)))
         if not self.request.reads_all:
             return spec.with_kept_types(heads)
@@ -150,10 +152,10 @@ def _choose_renderer(settings: Settings) -> tuple[str, Renderer]:
 
 
 def _is_nested(name: str, head: ColumnTypes) -> bool:
-    return "." in name and _parent(name) in head
+    return "." in name and _parent_column(name) in head
 
 
-def _parent(name: str) -> str:
+def _parent_column(name: str) -> str:
     return name.rpartition(".")[0]
 
 

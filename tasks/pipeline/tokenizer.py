@@ -73,14 +73,17 @@ def prepare_tokenizer(
     if not model["vocab"]:
         raise InputError("The tokenizer has no vocabulary.", "Train it first.")
 
-    _check_spellings(config)
+    _check_added_tokens(config)
     unspaced_digest = None
     if "words" in settings.renderers and (spaced := add_prefix_space(config)) != config:
-        unspaced_digest, config = hashlib.sha256(_serialize(config)).hexdigest(), spaced
+        unspaced_digest, config = hashlib.sha256(_serialize_config(config)).hexdigest(), spaced
     specials = {token["content"]: token["id"] for token in config["added_tokens"] if token["special"]}
     if config["padding"] and config["padding"]["pad_token"] in vocab:
         extras.setdefault("pad_token", config["padding"]["pad_token"])
-    pad, eos = (_role(role, getattr(shape, role), extras, specials, vocab) for role in ("pad_token", "eos_token"))
+    pad, eos = (
+        _resolve_special_token(role, getattr(shape, role), extras, specials, vocab)
+        for role in ("pad_token", "eos_token")
+    )
     unknown = model["vocab"][model["unk_id"]][0] if model.get("unk_id") is not None else model.get("unk_token")
     split_special = extras["split_special_tokens"] = shape.split_special_tokens or "split_special_tokens" in extras
 
@@ -101,9 +104,9 @@ def prepare_tokenizer(
     if engine == "compiled" and not is_compiled(describe_needed_kernels(config, is_aligned=is_aligned)):
         if is_driver:
             raise NeedsOwnProcess
-        _compile(config, say, is_aligned=is_aligned)
+        _compile_kernels(config, say, is_aligned=is_aligned)
 
-    saved = _serialize(config)
+    saved = _serialize_config(config)
     (folder / TOKENIZER_FILE).write_bytes(saved)
     # The generic class takes tokenizer.json as it is. A model's own class would rebuild parts of it.
     extras["tokenizer_class"] = "PreTrainedTokenizerFast"
@@ -136,11 +139,11 @@ def prepare_tokenizer(
         chat=chat,
     )
     if "chat" in settings.renderers or settings.tuning.chat_template or settings.tuning.system:
-        return _try_template(facts, vocab)
+        return _try_chat_template(facts, vocab)
     return facts
 
 
-def _try_template(facts: TokenizerInfo, vocab: Container[str]) -> TokenizerInfo:
+def _try_chat_template(facts: TokenizerInfo, vocab: Container[str]) -> TokenizerInfo:
     """Add what rendering a question and its answer shows. Raises InputError if the template is missing or broken."""
     try:
         [outcome] = facts.chat_renderer().render_examples([Chat([QUESTION, Message(ASSISTANT, PROBE)])], "last")
@@ -154,7 +157,7 @@ def _try_template(facts: TokenizerInfo, vocab: Container[str]) -> TokenizerInfo:
     return replace(facts, missing_tags=missing, leaves_answers_open=not re.search(TAG, ending))
 
 
-def _serialize(config: TokenizerJson) -> bytes:
+def _serialize_config(config: TokenizerJson) -> bytes:
     return orjson.dumps({**config, "truncation": None, "padding": None})
 
 
@@ -169,7 +172,7 @@ def had_wrong_ids_in_old_release(config: TokenizerJson) -> bool:
     return had_unsafe_cuts(config) or bool(find_tokens_normalized_away(config))
 
 
-def _check_spellings(config: TokenizerJson) -> None:
+def _check_added_tokens(config: TokenizerJson) -> None:
     normalize, seen = build_normalizer(flatten_steps(config["normalizer"])).normalize_str, dict[str, str]()
     for token in (token["content"] for token in config["added_tokens"] if token["normalized"]):
         if (spelling := normalize(token)) and (other := seen.setdefault(spelling, token)) != token:
@@ -185,7 +188,7 @@ def _check_spellings(config: TokenizerJson) -> None:
         )
 
 
-def _role(
+def _resolve_special_token(
     role: str, given: str | None, extras: dict[str, Any], specials: dict[str, int], vocab: dict[str, int]
 ) -> str | None:
     if given is not None and given not in vocab:
@@ -197,7 +200,7 @@ def _role(
     return token
 
 
-def _compile(config: TokenizerJson, say: Callable[[str], None], *, is_aligned: bool) -> None:
+def _compile_kernels(config: TokenizerJson, say: Callable[[str], None], *, is_aligned: bool) -> None:
     """Fill this machine's cache, so that no worker has to compile or probe."""
     from tokenmill.tasks.encode.compiled.engine import CompiledEngine
 

@@ -54,7 +54,7 @@ class ArchiveContents(NamedTuple):
         shown = path.encode(errors="backslashreplace").decode()  # a name need not be UTF-8
         place = archive.url, archive.options, archive.found_in
         file = File(shown, name, entry.size, archive.stamp, format, *place, member=entry.member, ctime=archive.ctime)
-        if obstacle := entry.obstacle or _obstacle(file):
+        if obstacle := entry.obstacle or _why_unreadable(file):
             raise InputError(f"{shown} {obstacle}.")
         return file
 
@@ -75,15 +75,15 @@ def list_archive(archive: File) -> ArchiveContents:
         if path in entries:
             replaced.append(path)
         entries[path] = entry
-    return ArchiveContents(archive, dict(sorted(entries.items(), key=_place)), replaced)
+    return ArchiveContents(archive, dict(sorted(entries.items(), key=_member_sort_key)), replaced)
 
 
-def _place(item: tuple[str, ArchiveEntry]) -> tuple[int, str]:
+def _member_sort_key(item: tuple[str, ArchiveEntry]) -> tuple[int, str]:
     path, member = item[0], item[1].member
     return member.offset if member and member.compression and not member.zipped else 0, path
 
 
-def _obstacle(file: File) -> str:
+def _why_unreadable(file: File) -> str:
     if FORMATS[file.format].is_database:
         return "is a database, which SQLite cannot open inside an archive. Unpack it"
     is_read_in_order = FORMATS[file.format].is_text or file.format == "xlsx"  # which is copied to a temporary file
@@ -157,7 +157,7 @@ def _zip_entries(archive: File) -> Iterator[ArchiveEntry]:
             infos = zipfile.ZipFile(handle).infolist()
         except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
             raise damaged_archive_error(archive, error) from None
-        if _stated_count(handle, archive.size) not in (len(infos) % 2**16, UNSTATED):
+        if _stated_member_count(handle, archive.size) not in (len(infos) % 2**16, UNSTATED):
             raise damaged_archive_error(archive, "its directory lacks some members")
     infos.reverse()
     while infos:
@@ -172,17 +172,20 @@ def _zip_entries(archive: File) -> Iterator[ArchiveEntry]:
                 open_member, archive, info.header_offset, ZIP_METHODS.get(info.compress_type), zipped
             )
             yield ArchiveEntry(
-                name, info.file_size, None if stat.S_ISLNK(info.external_attr >> 16) else member, _zip_obstacle(info)
+                name,
+                info.file_size,
+                None if stat.S_ISLNK(info.external_attr >> 16) else member,
+                _why_zip_member_unreadable(info),
             )
 
 
-def _stated_count(handle: IO[bytes], size: int) -> int:
+def _stated_member_count(handle: IO[bytes], size: int) -> int:
     """How many members the last record counts. `zipfile` does not look, and damage can hide some from it."""
     handle.seek(max(size - LONGEST_END_BYTES, 0))
     return int.from_bytes(handle.read().rpartition(ZIP_END_MARK)[2][6:8], "little")
 
 
-def _zip_obstacle(info: zipfile.ZipInfo) -> str:
+def _why_zip_member_unreadable(info: zipfile.ZipInfo) -> str:
     if info.flag_bits & ENCRYPTED_FLAG:
         return "is encrypted. Unpack the zip with its password, and read the folder"
     if info.compress_type in ZIP_METHODS:

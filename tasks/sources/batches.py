@@ -67,7 +67,7 @@ def split_large_batch(batch: RawBatch) -> Iterator[RawBatch]:
             if sizes[start] > LONGEST_RECORD_BYTES:
                 yield replace(part, columns={name: [None] for name in part.columns}, faults={0: TOO_LONG})
             else:
-                yield replace(part, columns={name: _joined(cells) for name, cells in part.columns.items()})
+                yield replace(part, columns={name: _combine_chunks(cells) for name, cells in part.columns.items()})
 
 
 def batch_bytes(batch: RawBatch) -> int:
@@ -75,7 +75,7 @@ def batch_bytes(batch: RawBatch) -> int:
     return sum(int(estimate_cell_sizes(cells).sum()) for cells in batch.columns.values())
 
 
-def _joined(cells: Cells) -> Cells:
+def _combine_chunks(cells: Cells) -> Cells:
     return pa.concat_arrays(cells.chunks) if isinstance(cells, pa.ChunkedArray) else cells
 
 
@@ -146,7 +146,7 @@ def _join_batches(parts: list[PieceBatch]) -> JoinedBatch:
         faults |= {len(pieces) + row: cause for row, cause in batch.faults.items()}
         pieces += [piece] * batch.size
     batches = [part.batch for part in parts]
-    columns = {name: _concatenated([batch.columns[name] for batch in batches]) for name in batches[0].columns}
+    columns = {name: _concat_cells([batch.columns[name] for batch in batches]) for name in batches[0].columns}
     positions = np.concatenate([batch.positions for batch in batches])
     joined = replace(batches[-1], columns=columns, positions=positions, faults=faults)
     return JoinedBatch(np.array(pieces, np.int32), joined)
@@ -166,5 +166,5 @@ def _join_weight(batch: RawBatch) -> int:
     return JOINED_BYTES if size > SMALL_BYTES else size + BATCH_OVERHEAD_BYTES + ROW_OVERHEAD_BYTES * batch.size
 
 
-def _concatenated(columns: list[Cells]) -> Cells:
+def _concat_cells(columns: list[Cells]) -> Cells:
     return list(chain.from_iterable(columns)) if isinstance(columns[0], list) else pa.concat_arrays(columns)

@@ -87,7 +87,7 @@ def as_text(name: str, cells: Cells, faults: Faults) -> pa.StringArray:
 
     Null becomes the empty string, and a number its digits.
     """
-    array = _convert(name, cells, pa.string(), cell_to_utf8, faults)
+    array = _convert_column(name, cells, pa.string(), cell_to_utf8, faults)
     return array.fill_null("") if array.null_count else array
 
 
@@ -96,10 +96,12 @@ def convert_kept_column(name: str, cells: Cells, kind: pa.DataType, faults: Faul
 
     One that does not fit becomes null, and is entered in `faults`.
     """
-    return _convert(name, cells, kind, partial(_convert_kept_cell, kind), faults)
+    return _convert_column(name, cells, kind, partial(_convert_kept_cell, kind), faults)
 
 
-def _convert(name: str, cells: Cells, kind: pa.DataType, convert: Callable[[Any], Any], faults: Faults) -> pa.Array:
+def _convert_column(
+    name: str, cells: Cells, kind: pa.DataType, convert: Callable[[Any], Any], faults: Faults
+) -> pa.Array:
     with suppress(*ARROW_REFUSALS):
         if isinstance(cells, list):
             if kind == pa.string():  # Arrow checks strings, but would round 1.5 to fit an integer

@@ -101,8 +101,8 @@ class PieceHasher:
     def _feed(self, offset: int, data: bytes) -> None:
         if self._piece.extract:
             return
-        first = max(bisect_right(self._ranges, offset, key=_start) - 1, 0)
-        for part in self._ranges[first : bisect_right(self._ranges, offset + len(data), key=_start)]:
+        first = max(bisect_right(self._ranges, offset, key=_range_start) - 1, 0)
+        for part in self._ranges[first : bisect_right(self._ranges, offset + len(data), key=_range_start)]:
             part.feed(offset, data)
 
 
@@ -180,5 +180,5 @@ def _read_content(file: File, start: int, end: int | None) -> Iterator[tuple[int
         yield file.size + offset, data
 
 
-def _start(part: RangeHash) -> int:
+def _range_start(part: RangeHash) -> int:
     return part.start

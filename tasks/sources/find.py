@@ -71,7 +71,7 @@ class FoundFiles:
 
 
 @dataclass(frozen=True)
-class _Input:
+class _InputPath:
     """One path, folder, glob or URL."""
 
     url: str
@@ -98,7 +98,7 @@ class _Input:
         outer = replace(self, url="/".join(parts[:count]))._find()
         return FoundFiles([file for file in outer.files if file.format in ARCHIVES], inner="/".join(parts[count:]))
 
-    def members_of(self, archive: File, pattern: str) -> FoundFiles:
+    def find_members(self, archive: File, pattern: str) -> FoundFiles:
         """The files in an archive, chosen as those of a folder are."""
         contents = list_archive(archive)
         stale = find_stale_arrow_files(contents.read, contents.entries)
@@ -109,7 +109,7 @@ class _Input:
                 continue
             if path in stale:
                 outdated.append(name)
-            elif entry.member and (format := self._format_of(name, pattern)):
+            elif entry.member and (format := self._choose_format(name, pattern)):
                 files.append(contents.file(path, format))
             else:
                 left_out.append(name)
@@ -128,10 +128,10 @@ class _Input:
             return self._find_under(system, path)
         self.guard.check_input(url)
         name = redact_credentials(url).rpartition("/")[2]
-        file = self._file(name, url, stat_file(url, self.options), "")
+        file = self._make_file(name, url, stat_file(url, self.options), "")
         self._refuse_as_text([file])
         format = archive_by_name(name) or self.chosen_archive or self.chosen_format or format_by_name(name)
-        return FoundFiles([replace(file, format=format or _sniff(file, self.request))])
+        return FoundFiles([replace(file, format=format or _sniff_format(file, self.request))])
 
     def _find_under(self, system: Any, path: str) -> FoundFiles:
         root, pattern = split_glob(system, path)
@@ -149,13 +149,13 @@ class _Input:
                 outdated.append(name)
             elif format := self._format_in_folder(name, pattern):
                 self.guard.check_found(url)
-                files.append(self._file(name, url, info, format))
+                files.append(self._make_file(name, url, info, format))
             else:
                 left_out.append(name)
         for folder in listed.closed:
             if os.path.basename(folder) != "lost+found" and not _is_hidden(folder[len(root) :], pattern):
                 raise InputError(
-                    f"{folder} may hold files of {self._shown(self.url)}, and you may not list it.",
+                    f"{folder} may hold files of {self._display_url(self.url)}, and you may not list it.",
                     "Get that right, or name inputs that leave the folder out.",
                 )
         card = b""
@@ -169,7 +169,7 @@ class _Input:
     ) -> FoundFiles:
         """The files that are data: no README or the like, and only those of a dataset card's default configuration."""
         papers, splits = find_metadata_files(files), {}
-        if configuration := default_configuration(card, self._shown(self.url)):
+        if configuration := default_configuration(card, self._display_url(self.url)):
             papers, splits = papers | {CARD}, configuration.splits(files)
             if others := [file.name for file in files if file.name not in splits and file.name not in papers]:
                 note = f"Left out {plural(len(others), 'file')} outside the card's configuration {configuration.name!r}"
@@ -198,7 +198,7 @@ class _Input:
                 f"{files[0].path} is no plain text, but {format_by_name(files[0].name)}.", "Drop --format."
             )
 
-    def _shown(self, url: str) -> str:
+    def _display_url(self, url: str) -> str:
         given, pinned = self.roots
         url = given + url.removeprefix(pinned)
         return redact_credentials(url).encode(errors="backslashreplace").decode()  # a name need not be UTF-8
@@ -206,18 +206,24 @@ class _Input:
     def _format_in_folder(self, name: str, pattern: str) -> str | None:
         """An archive is read only if its kind is asked for, and then nothing beside it is."""
         if not (asked := archive_by_name(pattern) or self.chosen_archive):
-            return self._format_of(name, pattern)
+            return self._choose_format(name, pattern)
         return asked if archive_by_name(name) == asked and not _is_hidden(name, pattern) else None
 
-    def _format_of(self, name: str, pattern: str) -> str | None:
+    def _choose_format(self, name: str, pattern: str) -> str | None:
         return None if _is_hidden(name, pattern) else self.chosen_format or format_by_name(name)
 
-    def _file(self, name: str, url: str, info: Info, format: str) -> File:
+    def _make_file(self, name: str, url: str, info: Info, format: str) -> File:
         if info["size"] is None:
-            raise InputError("the server does not tell its size.", "Download it first.", place=self._shown(url))
-        place = url, self.options, self._shown(self.url)
+            raise InputError("the server does not tell its size.", "Download it first.", place=self._display_url(url))
+        place = url, self.options, self._display_url(self.url)
         return File(
-            self._shown(url), name, info["size"], file_fingerprint(url, info), format, *place, ctime=info.get(CTIME, 0)
+            self._display_url(url),
+            name,
+            info["size"],
+            file_fingerprint(url, info),
+            format,
+            *place,
+            ctime=info.get(CTIME, 0),
         )
 
 
@@ -245,7 +251,7 @@ def find_files(
     for url in map(absolute_url, inputs):
         with storage_errors(url):
             given, pinned = roots = commits.pin(url)
-            found = (one := _Input(pinned + url.removeprefix(given), request, options, guard, roots)).find()
+            found = (one := _InputPath(pinned + url.removeprefix(given), request, options, guard, roots)).find()
         found = _with_members(one, found)
         if not found.files:
             is_explained = any(archive_by_name(name) or describe_unsupported_file(name) for name in found.left_out)
@@ -269,7 +275,7 @@ def find_files(
     return FoundFiles(with_path_columns(distinct, request), left_out, empty + warnings + notes)
 
 
-def _with_members(source: _Input, found: FoundFiles) -> FoundFiles:
+def _with_members(source: _InputPath, found: FoundFiles) -> FoundFiles:
     """The same with each archive replaced by its members."""
     if not any(file.format in ARCHIVES for file in found.files):
         return found
@@ -277,7 +283,7 @@ def _with_members(source: _Input, found: FoundFiles) -> FoundFiles:
     files, left_out, warnings = list[File](), [*found.left_out], [*found.warnings, *notes]
     for file in distinct:
         refuse_lfs_pointer(file)
-        inside = source.members_of(file, found.inner) if file.format in ARCHIVES else FoundFiles([file])
+        inside = source.find_members(file, found.inner) if file.format in ARCHIVES else FoundFiles([file])
         files += inside.files
         left_out += inside.left_out
         warnings += inside.warnings
@@ -293,7 +299,7 @@ def _is_hidden(name: str, pattern: str) -> bool:
     return any(part.startswith((".", "_", "~$")) and f"/{part[0]}" not in f"/{pattern}" for part in name.split("/"))
 
 
-def _sniff(file: File, request: ReadRequest) -> str:
+def _sniff_format(file: File, request: ReadRequest) -> str:
     refuse_lfs_pointer(file)
     if unread := describe_unsupported_file(file.name) or describe_unsupported_file("", head := peek(file, request)):
         raise InputError(f"{file.path} {unread}")

@@ -15,7 +15,7 @@ class OutputGuard:
 
     def __init__(self, output: str | None, working_folders: Sequence[str] = ()) -> None:
         self._output = output or ""
-        self._entrance = cache(self._entrance_of)  # a folder is looked at once, however many files it has
+        self._entrance = cache(self._find_entrance)  # a folder is looked at once, however many files it has
         self._is_working = cache(lambda folder: any(is_within(folder, working) for working in working_folders))
 
     def check_input(self, url: str) -> None:
@@ -34,7 +34,7 @@ class OutputGuard:
         """Whether a file was found by going down into the output folder, which may lie within an input."""
         if not self._output or not (entrance := self._entrance(os.path.dirname(url))):
             return False
-        return not os.path.islink(entrance) or _entry(entrance) == _entry(self._output)
+        return not os.path.islink(entrance) or _canonical_entry_path(entrance) == _canonical_entry_path(self._output)
 
     def is_working_file(self, url: str) -> bool:
         """Whether a file lies in a folder that the run spills to, or in its cache."""
@@ -50,7 +50,7 @@ class OutputGuard:
                 f"{link or url} is a link into the output folder.", "Remove it, or choose another --output."
             )
 
-    def _entrance_of(self, folder: str) -> str:
+    def _find_entrance(self, folder: str) -> str:
         """The first folder on this path that is in the output, or nothing if the path does not end there."""
         if not is_within(folder, self._output):
             return ""
@@ -61,7 +61,9 @@ class OutputGuard:
 def drop_repeated_files(files: Sequence[File]) -> tuple[list[File], list[str]]:
     """Drop each file that is another of these under a second path. Returns the others, and warnings."""
     real_folder = cache(canonical_url)
-    place_of = lru_cache(1)(lambda url: canonical_url(url) if os.path.islink(url) else _entry(url, real_folder))
+    place_of = lru_cache(1)(
+        lambda url: canonical_url(url) if os.path.islink(url) else _canonical_entry_path(url, real_folder)
+    )
     by_place = defaultdict[tuple[str, int], list[File]](list)
     for file in files:
         place = place_of(file.url) + (file.path.removeprefix(file.member.archive.path) if file.member else "")
@@ -96,7 +98,7 @@ def _files_to_keep(group: list[File]) -> list[File]:
         return ranked[:1]
     by_entry: dict[str, File] = {}
     for file in ranked:
-        by_entry.setdefault(_entry(file.url), file)
+        by_entry.setdefault(_canonical_entry_path(file.url), file)
     return list(by_entry.values())
 
 
@@ -105,7 +107,7 @@ def _links_on_the_way(url: str) -> int:
     return sum(os.path.islink("/".join(parts[: count + 1])) for count in range(len(parts)))
 
 
-def _entry(url: str, real_folder: Callable[[str], str] = canonical_url) -> str:
+def _canonical_entry_path(url: str, real_folder: Callable[[str], str] = canonical_url) -> str:
     """The real place of a name itself, even if it is a link to another."""
     folder, name = os.path.split(url)
     return os.path.join(real_folder(folder), name)

@@ -35,13 +35,13 @@ def spool(batches: Iterator[RawBatch], path: str, size: int, folder: Folder) -> 
     """Partitions of about `size` bytes. Each is written only when it is asked for."""
     frames = map(_serialize, batches)
     for index, first in enumerate(frames):
-        yield Partition(index, (_write(first, frames, path, size, folder),))
+        yield Partition(index, (_write_spool_file(first, frames, path, size, folder),))
 
 
 def spool_whole(batches: Iterator[RawBatch], path: str, folder: Folder) -> Piece:
     """All the batches as one piece, which may be empty."""
     frames = map(_serialize, batches)
-    return _write(next(frames, None), frames, path, float("inf"), folder)
+    return _write_spool_file(next(frames, None), frames, path, float("inf"), folder)
 
 
 def placeholder_piece(path: str, size: int = 0, keys: tuple[int, ...] = ()) -> Piece:
@@ -73,7 +73,7 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
                 yield _from_arrow(schema, next_frame(), handle.tell())
                 continue
             if not is_verified:
-                _verify(piece.file)
+                _verify_checksum(piece.file)
                 is_verified = True
             yield _from_pickle(next_frame(), handle.tell())
 
@@ -87,7 +87,7 @@ def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list
     return [f"{partition}row {position}" for position in positions]
 
 
-def _write(frames: Frames | None, more: Iterator[Frames], path: str, size: float, folder: Folder) -> Piece:
+def _write_spool_file(frames: Frames | None, more: Iterator[Frames], path: str, size: float, folder: Folder) -> Piece:
     name = folder.temporary_name()
     digest = hashlib.sha256()
     written = 0
@@ -131,7 +131,9 @@ def _from_arrow(schema: bytes, data: bytes, done_bytes: int) -> RawBatch:
 
 
 def _to_pickle(batch: RawBatch) -> bytes:
-    columns = {name: cells if isinstance(cells, list) else _packed(cells) for name, cells in batch.columns.items()}
+    columns = {
+        name: cells if isinstance(cells, list) else _pack_arrow_cells(cells) for name, cells in batch.columns.items()
+    }
     sink = io.BytesIO()
     pickler = pickle.Pickler(sink, protocol=5)
     pickler.fast = True  # with its memo, equal values would give other bytes when they are one object
@@ -148,13 +150,13 @@ def _to_pickle(batch: RawBatch) -> bytes:
 
 def _from_pickle(data: bytes, done_bytes: int) -> RawBatch:
     stored, positions, faults, unit, present, is_filled = pickle.loads(data)
-    columns = {name: cells if isinstance(cells, list) else _unpacked(cells) for name, cells in stored.items()}
+    columns = {name: cells if isinstance(cells, list) else _unpack_arrow_cells(cells) for name, cells in stored.items()}
     return RawBatch(
         columns, np.array(positions, np.int64), done_bytes, faults, unit, present=present, has_filled_nulls=is_filled
     )
 
 
-def _packed(cells: Cells) -> bytes:
+def _pack_arrow_cells(cells: Cells) -> bytes:
     """A pickled Arrow array would hold all of the array that it is a slice of."""
     table = pa.record_batch({"cells": to_canonical_array(cells)})
     sink = io.BytesIO()
@@ -163,11 +165,11 @@ def _packed(cells: Cells) -> bytes:
     return sink.getvalue()
 
 
-def _unpacked(data: bytes) -> pa.Array:
+def _unpack_arrow_cells(data: bytes) -> pa.Array:
     return pa.ipc.open_stream(data).read_next_batch()["cells"]
 
 
-def _verify(file: File) -> None:
+def _verify_checksum(file: File) -> None:
     """Unpickling runs code, so a file that has lain in the output folder must be the one that was written."""
     digest = hashlib.sha256()
     with file.open() as handle:

@@ -65,7 +65,7 @@ def raw_batches(parts: Iterator[Columns], request: ReadRequest) -> Iterator[RawB
         if count := row_count(columns):
             wanted = {name: _column_or_nulls(columns, name) for name in request.wanted(columns)}
             for batch in columns_to_raw_batches(wanted, request, done, 0):
-                yield replace(_detached(batch), present=tuple(columns))
+                yield replace(_copy_user_strings(batch), present=tuple(columns))
         done += count
 
 
@@ -95,7 +95,7 @@ def _column_or_nulls(columns: Columns, name: str) -> Cells:
     return [None] * row_count(columns) if cells is None else cells
 
 
-def _detached(batch: RawBatch) -> RawBatch:
+def _copy_user_strings(batch: RawBatch) -> RawBatch:
     """Arrow would leave a UTF-8 copy inside each of the caller's strings, for as long as they live."""
 
     def copies(cells: list[Any]) -> list[Any]:

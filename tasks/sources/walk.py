@@ -71,9 +71,9 @@ def list_local(root: str, pattern: str) -> FileListing:
     matches = [root or "/"]
     for part in pattern.split("/") if pattern else ():
         folders = filter(os.path.isdir, matches)
-        matches = list(dict.fromkeys(path for folder in folders for path in _matches(folder, part, listing)))
+        matches = list(dict.fromkeys(path for folder in folders for path in _match_glob_part(folder, part, listing)))
     if pattern.endswith("**"):
-        matches = [path for folder in matches for path in _matches(folder, "*", listing)]
+        matches = [path for folder in matches for path in _match_glob_part(folder, "*", listing)]
     for match in matches:
         if not os.path.isdir(match):
             if os.path.isfile(match) or (pattern and not os.path.exists(match)):  # a broken link is an error
@@ -83,7 +83,7 @@ def list_local(root: str, pattern: str) -> FileListing:
     return listing
 
 
-def _matches(folder: str, part: str, listing: FileListing) -> list[str]:
+def _match_glob_part(folder: str, part: str, listing: FileListing) -> list[str]:
     """What one part of a glob matches in a folder."""
     if part == "**":
         return _folders_under(folder, frozenset(), listing)
@@ -104,7 +104,7 @@ def _folders_under(folder: str, parents: frozenset[str], listing: FileListing) -
     real = os.path.realpath(folder)
     if real in parents:
         return []
-    inner = filter(os.path.isdir, _matches(folder, "*", listing))
+    inner = filter(os.path.isdir, _match_glob_part(folder, "*", listing))
     return [folder, *(path for child in inner for path in _folders_under(child, parents | {real}, listing))]
 
 

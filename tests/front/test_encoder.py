@@ -100,7 +100,7 @@ def test_processes_that_start_together_compile_once(tmp_path):
     (tmp_path / "bpe.json").write_text('{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}')
     code = (
         "import sys, tokenmill; tokenmill.Encoder(sys.argv[1]);"
-        "from tokenmill.tasks.encode.compiled.bpe import _encode; print(len(_encode.stats.cache_misses))"
+        "from tokenmill.tasks.encode.compiled.bpe import _encode_bpe_words as f; print(len(f.stats.cache_misses))"
     )
     env = os.environ | {"TOKENMILL_CACHE": str(tmp_path / "cache")}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": env}

@@ -198,8 +198,8 @@ class TextLoader(Loader):
             is_empty = True
             # A worker that has no row of its own in a round takes those of all, so that it can make its steps.
             for is_own in (1, 0) if feed.steps else (1,):
-                strided = self._strided(epoch, turn, shard * is_own, shard_count * is_own)
-                for place, block in self._joined(self._rows(strided, (partition, records, rows))):
+                strided = self._own_partitions(epoch, turn, shard * is_own, shard_count * is_own)
+                for place, block in self._join_into_blocks(self._rows(strided, (partition, records, rows))):
                     order = (
                         permutation(len(block), feed.seed, epoch, turn, feed.rank, shard, place)
                         if feed.shuffle
@@ -216,7 +216,7 @@ class TextLoader(Loader):
                 raise InputError("The input gives no rows, so no steps can be made.", "Check it, and the settings.")
             partition = records = rows = 0
 
-    def _strided(self, epoch: int, turn: int, shard: int, shard_count: int) -> Iterator[StridedPartition]:
+    def _own_partitions(self, epoch: int, turn: int, shard: int, shard_count: int) -> Iterator[StridedPartition]:
         """One worker's strided partitions for one round of the input, or all of them if `shard_count` is 0."""
         feed, size = self._settings, self._input.size
         strided: Iterator[StridedPartition] = map(StridedPartition, self._input.partitions())
@@ -245,18 +245,20 @@ class TextLoader(Loader):
             for batch_number, batch in enumerate(batches):
                 if (number, batch_number) >= start[:2]:
                     own = batch if stride == 1 else batch.take(np.arange((offset - seen) % stride, len(batch), stride))
-                    for rows_number, (rows, _) in enumerate(pipeline.rows_of(own)):
-                        self._account(pipeline, accounted)
+                    for rows_number, (rows, _) in enumerate(pipeline.batch_to_rows(own)):
+                        self._update_counts(pipeline, accounted)
                         if (place := (number, batch_number, rows_number)) >= start:
                             yield place, rows.select(self._collate.schema.names)
                 seen += len(batch)
-            self._account(pipeline, accounted)
+            self._update_counts(pipeline, accounted)
             if (bad := bad + len(pipeline.reader.bad_records)) > (
                 most := self._spec.records.settings.run.max_bad_records
             ):
                 raise too_many_bad_records(most, pipeline.reader.bad_records[-1])
 
-    def _joined(self, batches: Iterator[tuple[Place, pa.RecordBatch]]) -> Iterator[tuple[Place, pa.RecordBatch]]:
+    def _join_into_blocks(
+        self, batches: Iterator[tuple[Place, pa.RecordBatch]]
+    ) -> Iterator[tuple[Place, pa.RecordBatch]]:
         for place, first in batches:
             held, size = [first], first.nbytes + ROW_BYTES * len(first)
             while self._settings.shuffle and size < BLOCK_BYTES and (more := next(batches, None)):
@@ -265,7 +267,7 @@ class TextLoader(Loader):
             held = [pa.concat_batches(held)]
             yield place, held.pop()
 
-    def _account(self, pipeline: RowPipeline, accounted: Counter[str]) -> None:
+    def _update_counts(self, pipeline: RowPipeline, accounted: Counter[str]) -> None:
         """Add what is new to `counts`, and say once of each kind of loss that it happens."""
         new = Counter(pipeline.totals() | pipeline.skipped()) - accounted
         for name in (name for name in TOLD if new[name] and not self.counts[name]):

@@ -75,7 +75,7 @@ def read_ipc_layout(handle: IO[bytes], size: int) -> IpcLayout:
     handle.seek(end := size - 10 - length)
     tail = handle.read(length + 10)
     pa.ipc.open_file(FILE_MAGIC + bytes(2) + tail)  # it verifies the footer, where damage could pass for no batches
-    footer = _Table(tail, 0)
+    footer = _FlatBufferTable(tail, 0)
     dictionaries, batches = (
         [IpcMessage(at, at + head + body) for at, head, body in footer.items(field, "qi4xq")] for field in BLOCKS
     )
@@ -103,10 +103,10 @@ def scan_messages(handle: IO[bytes], at: int, end: int) -> Iterator[IpcMessage]:
                 raise ValueError(f"more follows the end of its stream at byte {at}")
             return
         data, body = handle.read(length), at + 8 + length
-        message = _Table(data, 0)
+        message = _FlatBufferTable(data, 0)
         rows, packed_at = None, []
         if message.number(HEADER_TYPE, "B") == RECORD_BATCH:
-            batch = _Table(data, message.place(HEADER))
+            batch = _FlatBufferTable(data, message.place(HEADER))
             rows = batch.number(LENGTH, "q")
             if batch.place(COMPRESSION):
                 packed_at = [body + offset for offset, size in batch.items(BUFFERS, "qq") if size]
@@ -125,7 +125,7 @@ def unpacked_bytes(handle: IO[bytes], message: IpcMessage) -> int:
     return total
 
 
-class _Table:
+class _FlatBufferTable:
     def __init__(self, data: bytes, pointer: int) -> None:
         self._data = data
         self._at = pointer + self._read("I", pointer)
@@ -152,7 +152,7 @@ class _Table:
         return list(struct.iter_unpack(f"<{code}", self._data[vector + 4 :][:size]))
 
 
-class _Stream:
+class _MessageStream:
     """Chosen messages of a file, as a stream for pyarrow. A local file is mapped, so a batch may be of any size."""
 
     closed = False
@@ -181,14 +181,14 @@ class _Stream:
         self._handle.seek(start)
         return self._handle.read(self.at - start)
 
-    def forget(self) -> None:
+    def release_pages(self) -> None:
         """Hand the mapped pages back, since Dask would count them and pause or kill the worker."""
         if self._map:
             self._map.madvise(mmap.MADV_DONTNEED)
 
 
 @contextmanager
-def _opened(file: File, block_bytes: int) -> Iterator[tuple[IO[bytes], IpcLayout]]:
+def _open_ipc_file(file: File, block_bytes: int) -> Iterator[tuple[IO[bytes], IpcLayout]]:
     with storage_errors(file.url), file.open(block_bytes) as raw:
         handle = file.observe(raw)
         if handle.read(len(FEATHER_1_MAGIC)) == FEATHER_1_MAGIC:
@@ -208,7 +208,7 @@ def _opened(file: File, block_bytes: int) -> Iterator[tuple[IO[bytes], IpcLayout
 
 def head(file: File, request: ReadRequest) -> FileHead:
     """The columns of the file's schema."""
-    with _opened(file, PEEK_BYTES) as (_, contents):
+    with _open_ipc_file(file, PEEK_BYTES) as (_, contents):
         return FileHead(arrow_field_types(pa.ipc.open_stream(contents.schema).schema))
 
 
@@ -217,7 +217,7 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
 
     A piece's keys are the count of rows before it, and the ranges of the dictionaries before it.
     """
-    with _opened(file, PEEK_BYTES) as (handle, contents):
+    with _open_ipc_file(file, PEEK_BYTES) as (handle, contents):
         cut, rows, dictionaries = 0, 0, []
         keys: tuple[int, tuple[tuple[int, int], ...]] = (0, ())
         for message in scan_messages(handle, contents.start, contents.end):
@@ -233,7 +233,7 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
     """The wanted columns of the piece's record batches."""
-    with _opened(piece.file, BLOCK_BYTES) as (handle, contents):
+    with _open_ipc_file(piece.file, BLOCK_BYTES) as (handle, contents):
         schema = pa.ipc.open_stream(contents.schema).schema
         request.require_columns(piece.file.path, arrow_field_types(schema))
         wanted = [
@@ -246,15 +246,15 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         start, end = piece.start or contents.start, piece.end or contents.end
         first = contents.dictionaries or list(starmap(IpcMessage, dictionaries))
         messages = chain(first, (message for message in scan_messages(handle, start, end) if message not in first))
-        stream = _Stream(piece.file, handle, contents.schema, messages, memory)
+        stream = _MessageStream(piece.file, handle, contents.schema, messages, memory)
         batches = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False))
-        checked = map(partial(_checked, stream), batches)
+        checked = map(partial(_validate_batch, stream), batches)
         for rows in arrow_to_raw_batches(checked, request, rows_before, lambda _: stream.at - start):
             yield rows
-            stream.forget()
+            stream.release_pages()
 
 
-def _checked(stream: _Stream, batch: pa.RecordBatch) -> pa.RecordBatch:
+def _validate_batch(stream: _MessageStream, batch: pa.RecordBatch) -> pa.RecordBatch:
     """pyarrow trusts a batch's offsets, so a damaged one would crash the process or give other bytes as text."""
     batch.validate()
     for column in batch.columns:
@@ -264,7 +264,7 @@ def _checked(stream: _Stream, batch: pa.RecordBatch) -> pa.RecordBatch:
             continue
         for start in range(0, len(cells), VIEWS_AT_ONCE):
             cells.slice(start, VIEWS_AT_ONCE).validate(full=True)
-            stream.forget()
+            stream.release_pages()
     return batch
 
 

@@ -53,7 +53,7 @@ def read_chunks(
     """A file's text as UTF-8, about `size` bytes at a time. Only a plain file takes a range."""
     with storage_errors(file.url), file.open(BLOCK_BYTES if size == BATCH_BYTES else size) as handle:
         if start == 0 and end is None:
-            yield from _decoded(file, request, handle, size)
+            yield from _decode_chunks(file, request, handle, size)
             return
         handle = file.observe(handle)
         at = start or (3 if handle.read(3) == codecs.BOM_UTF8 else 0)
@@ -84,7 +84,7 @@ def content_blocks(file: File, start: int, end: int | None) -> Iterator[tuple[in
         file.open(BLOCK_BYTES if end is None else min(end - start + 1, BLOCK_BYTES)) as handle,
     ):
         if end is None and detect_compression(handle.read(MAGIC_BYTES)):
-            start, blocks = 0, _decompressed(file, handle, BATCH_BYTES)
+            start, blocks = 0, _decompress_blocks(file, handle, BATCH_BYTES)
         else:
             handle.seek(start)
             blocks = iter(lambda: handle.read(BATCH_BYTES if end is None else min(end - start, BATCH_BYTES)), b"")
@@ -102,8 +102,8 @@ def byte_before(piece: Piece, request: ReadRequest) -> bytes:
     return next(read_chunks(piece.file, request, piece.start - 1, piece.start)).data
 
 
-def _decoded(file: File, request: ReadRequest, handle: IO[bytes], size: int) -> Iterator[Chunk]:
-    blocks = _decompressed(file, handle, size)
+def _decode_chunks(file: File, request: ReadRequest, handle: IO[bytes], size: int) -> Iterator[Chunk]:
+    blocks = _decompress_blocks(file, handle, size)
     data = next(blocks, b"")
     encoding, offset = _find_encoding(file, data, request)
     decoder = None if encoding == "utf-8" else _make_decoder(encoding)
@@ -117,7 +117,7 @@ def _decoded(file: File, request: ReadRequest, handle: IO[bytes], size: int) -> 
         data, offset = following, offset + len(data)
 
 
-def _decompressed(file: File, handle: IO[bytes], size: int) -> Iterator[bytes]:
+def _decompress_blocks(file: File, handle: IO[bytes], size: int) -> Iterator[bytes]:
     handle.seek(0)
     compression, offset = detect_compression(handle.read(MAGIC_BYTES)), 0
     handle.seek(0)

@@ -81,11 +81,12 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
     if header := read_header(piece.file, request):
         chunks = read_piece_chunks(piece, request)
         yield from map(
-            partial(_rows, piece, request, header), read_frames(chunks, RowEndScanner(header.dialect), memory, COST)
+            partial(_parse_rows, piece, request, header),
+            read_frames(chunks, RowEndScanner(header.dialect), memory, COST),
         )
 
 
-def _rows(piece: Piece, request: ReadRequest, header: Header, frame: RecordFrame) -> RawBatch:
+def _parse_rows(piece: Piece, request: ReadRequest, header: Header, frame: RecordFrame) -> RawBatch:
     def refusal(position: int, cause: str, remedy: str) -> InputError:
         # Skipping this record would take with it every row that its quote has swallowed.
         return Fault(cause, remedy).as_error(f"{piece.file.path}, {locate(piece, request, [position])[0]}")
@@ -102,7 +103,9 @@ def _rows(piece: Piece, request: ReadRequest, header: Header, frame: RecordFrame
     if dialect.quotes and not request.settings.quote_escape and (stray := find_stray_quotes(body, dialect, width)):
         row, lines = stray
         remedy = "Pass --no-quotes if they are rows, or --quote-escape double if they are one cell"
-        raise refusal(positions[row], _swallowing(lines), _remedy(body.records()[row], dialect, remedy))
+        raise refusal(
+            positions[row], _describe_swallowed_rows(lines), _choose_remedy(body.records()[row], dialect, remedy)
+        )
     if request.takes_arrow and (arrays := _parse_with_arrow(body, dialect, width, header.indexes)):
         return RawBatch(arrays, positions, frame.done_bytes)
     records = body.records()
@@ -113,39 +116,43 @@ def _rows(piece: Piece, request: ReadRequest, header: Header, frame: RecordFrame
         except csv.Error as error:
             if newline in record.rstrip(b"\r\n"):
                 cause = "a quote opens here and is not closed at the end of a cell"
-                raise refusal(positions[row], cause, _remedy(record, dialect, close)) from None
+                raise refusal(positions[row], cause, _choose_remedy(record, dialect, close)) from None
             cells, faults[row] = [], _parse_fault(error, record, dialect)
         is_misfit = len(cells) != width and (len(cells) < width or any(cells[width:]))
         if is_misfit and looks_like_rows(record, dialect, width):
-            raise refusal(positions[row], _swallowing(record.count(newline, 0, -1)), _remedy(record, dialect, close))
+            raise refusal(
+                positions[row],
+                _describe_swallowed_rows(record.count(newline, 0, -1)),
+                _choose_remedy(record, dialect, close),
+            )
         if is_misfit:
             if record.strip() or width > 1:
-                faults.setdefault(row, _wrong_width(cells, header, record) if "".join(cells).strip() else BLANK)
+                faults.setdefault(row, _wrong_width_fault(cells, header, record) if "".join(cells).strip() else BLANK)
             cells = [""] * width
         rows.append(cells)
     columns = {name: [cells[index].encode("latin-1") for cells in rows] for name, index in header.indexes.items()}
     return RawBatch(columns, positions, frame.done_bytes, faults, text_type=bytes)
 
 
-def _swallowing(lines: int) -> str:
+def _describe_swallowed_rows(lines: int) -> str:
     return f"a quote opens here and closes {plural(lines, 'line')} later, but those lines look like rows"
 
 
-def _remedy(record: bytes, dialect: Dialect, usual: str) -> str:
+def _choose_remedy(record: bytes, dialect: Dialect, usual: str) -> str:
     return BACKSLASH_REMEDY if b'\\"' in record and dialect.quotes and not dialect.backslashes else usual
 
 
 def _parse_fault(error: csv.Error, record: bytes, dialect: Dialect) -> Fault:
     if "new-line" in str(error):
         return Fault("a cell that is not quoted holds a carriage return", "Quote the cell")
-    remedy = _remedy(record, dialect, "Fix it, or pass --no-quotes if this file does not quote")
+    remedy = _choose_remedy(record, dialect, "Fix it, or pass --no-quotes if this file does not quote")
     return Fault("a quote is not closed at the end of its cell", remedy)
 
 
-def _wrong_width(cells: list[str], header: Header, record: bytes) -> Fault:
+def _wrong_width_fault(cells: list[str], header: Header, record: bytes) -> Fault:
     opening = "Name every column, or quote" if header.origin == "--column-names" else "Quote"
     usual = f"{opening} the cells that hold {header.dialect.delimiter!r} or a line break, or pass the right --delimiter"
-    remedy = _remedy(record, header.dialect, usual)
+    remedy = _choose_remedy(record, header.dialect, usual)
     return Fault(f"the row has {plural(len(cells), 'cell')}, but {header.origin} has {len(header.names)}", remedy)
 
 
@@ -234,11 +241,11 @@ def looks_like_rows(record: bytes, dialect: Dialect, width: int, *, is_wary_of_p
         if is_full and any(cell.isdigit() and above.isdigit() for cell, above in zip(*cells, strict=True)):
             votes += 2  # a column of ids or labels goes on, which outweighs one damaged row
         else:
-            votes += 1 if is_row and (not is_wary_of_prose or all(map(_is_like, *cells))) else -1
+            votes += 1 if is_row and (not is_wary_of_prose or all(map(_could_share_column, *cells))) else -1
     return is_full and votes > 0
 
 
-def _is_like(cell: bytes, above: bytes) -> bool:
+def _could_share_column(cell: bytes, above: bytes) -> bool:
     """Whether two texts could be cells of one column. Prose has a space after a comma, and no number before it."""
     if above.isdigit():
         return not cell or bool(DIGIT.search(cell))

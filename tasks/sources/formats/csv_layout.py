@@ -62,10 +62,10 @@ class Dialect:
         if b"\\" not in record:
             return record
         start = b"(?:^|(?<=%s))%s" % (re.escape(self.delimiter.encode()), b" *" if self.spaced else b"")
-        return re.sub(start + QUOTED_CELL, lambda cell: ESCAPE.sub(_unescaped, cell[0]), record)
+        return re.sub(start + QUOTED_CELL, lambda cell: ESCAPE.sub(_unescape_match, cell[0]), record)
 
 
-def _unescaped(escape: re.Match[bytes]) -> bytes:
+def _unescape_match(escape: re.Match[bytes]) -> bytes:
     return b'""' if escape[1] == b'"' else b"\\"
 
 
@@ -142,12 +142,12 @@ def read_header(file: File, request: ReadRequest) -> Header | None:
     ]
     if settings.column_names:
         return _named_header(file, request, text, offset, dialects)
-    candidates = [header for dialect in dialects for header in _candidates(text, offset, dialect)]
+    candidates = [header for dialect in dialects for header in _header_candidates(text, offset, dialect)]
     for header in candidates:
         if indexed := _with_wanted_columns(file, request, header):
             return _with_every_column(file, header) if request.reads_all else indexed
     if request.reads_all and candidates:
-        return _with_every_column(file, max(candidates, key=partial(_likeness, text)))
+        return _with_every_column(file, max(candidates, key=partial(_header_score, text)))
     if request.reads_all:
         return None
     likeliest = max(candidates, key=lambda row: (len(row.names) > 1, -row.titles, len(row.names)), default=None)
@@ -206,7 +206,7 @@ def _with_every_column(file: File, header: Header) -> Header:
     return replace(header, indexes=find_column_indexes(file, header.names, list(filter(None, header.names))) or {})
 
 
-def _likeness(text: bytes, header: Header) -> tuple[bool, bool, bool, int, int]:
+def _header_score(text: bytes, header: Header) -> tuple[bool, bool, bool, int, int]:
     """How likely a row is to be the header, when no column's name can tell."""
     widths = [len(names) for names, _, _ in _first_rows(text, header.dialect) if names]
     width = len(header.names)
@@ -217,7 +217,7 @@ def _likeness(text: bytes, header: Header) -> tuple[bool, bool, bool, int, int]:
     return is_usual_width, width > 1, has_no_gaps, -header.titles, width
 
 
-def _candidates(text: bytes, offset: int, dialect: Dialect) -> Iterator[Header]:
+def _header_candidates(text: bytes, offset: int, dialect: Dialect) -> Iterator[Header]:
     """The rows that could be the header. A title fills fewer cells than that, so any other row above is data."""
     above: list[int] = []  # how many cells each row fills
     for names, start, end in _first_rows(text, dialect):

@@ -56,7 +56,7 @@ class RecordFrame(NamedTuple):
             return self
         bounds = self.bounds()[skipped:] - len(self.first)
         offset = int(self.positions[0]) + len(self.first)
-        return _frame(None, bytes(self.others), bounds, offset, self.done_bytes) if len(bounds) > 1 else None
+        return _build_frame(None, bytes(self.others), bounds, offset, self.done_bytes) if len(bounds) > 1 else None
 
     def emptied(self) -> "RecordFrame":
         """The same without the records' bytes, which are of no use once they are parsed."""
@@ -68,7 +68,7 @@ def line_ends(chunk: bytes) -> Ints:
     return np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n")) + 1
 
 
-class _OpenRecord:
+class _PartialRecord:
     """A record that spans chunks. Once it is too long to hold, it is only measured."""
 
     def __init__(self, position: int, memory: TaskMemory, cost: int, longest: int) -> None:
@@ -111,7 +111,7 @@ def read_frames(
     """
     record, done, longest = None, 0, longest or LONGEST_RECORD_BYTES
     for data, offset, done in chunks:
-        record = record or _OpenRecord(offset, memory, cost, longest)
+        record = record or _PartialRecord(offset, memory, cost, longest)
         ends, reported = scanner(data), record.too_long
         record.add(data[: ends[0]] if len(ends) else data)
         if record.too_long and not reported:
@@ -119,18 +119,18 @@ def read_frames(
         if not len(ends):
             continue
         if not record.too_long:
-            yield _frame(record, data, ends[: BATCH_ROWS + 1], offset, done)
+            yield _build_frame(record, data, ends[: BATCH_ROWS + 1], offset, done)
         elif len(ends) > 1:
-            yield _frame(None, data, ends[: BATCH_ROWS + 1], offset, done)
+            yield _build_frame(None, data, ends[: BATCH_ROWS + 1], offset, done)
         for start in range(BATCH_ROWS, len(ends) - 1, BATCH_ROWS):
-            yield _frame(None, data, ends[start : start + BATCH_ROWS + 1], offset, done)
-        record = _OpenRecord(offset + int(ends[-1]), memory, cost, longest)
+            yield _build_frame(None, data, ends[start : start + BATCH_ROWS + 1], offset, done)
+        record = _PartialRecord(offset + int(ends[-1]), memory, cost, longest)
         record.add(data[ends[-1] :])
     if record and record.size and not record.too_long:
         yield RecordFrame(record.take(), b"", np.array([record.position]), done, {})
 
 
-def _frame(first: _OpenRecord | None, data: bytes, bounds: Ints, offset: int, done_bytes: int) -> RecordFrame:
+def _build_frame(first: _PartialRecord | None, data: bytes, bounds: Ints, offset: int, done_bytes: int) -> RecordFrame:
     """The records of a chunk between these bounds, after the one that it has closed, if that is given."""
     positions = bounds[:-1] + offset
     if not first:
@@ -160,7 +160,7 @@ def split_by_seeking(file: File, request: ReadRequest, size: int, scanner_of: Ca
             else:
                 return
 
-    return _pieces(file, request, size, cuts(), scanner_of())
+    return _cuts_to_pieces(file, request, size, cuts(), scanner_of())
 
 
 def split_by_scanning(file: File, request: ReadRequest, size: int, scanner: Scanner) -> Iterator[Piece]:
@@ -179,10 +179,12 @@ def split_by_scanning(file: File, request: ReadRequest, size: int, scanner: Scan
             if offset - last_end > LONGEST_RECORD_BYTES:
                 return
 
-    return _pieces(file, request, size, cuts(), scanner)
+    return _cuts_to_pieces(file, request, size, cuts(), scanner)
 
 
-def _pieces(file: File, request: ReadRequest, size: int, cuts: Iterator[int], scanner: Scanner) -> Iterator[Piece]:
+def _cuts_to_pieces(
+    file: File, request: ReadRequest, size: int, cuts: Iterator[int], scanner: Scanner
+) -> Iterator[Piece]:
     if request.extract_to:
         yield from _extracted_pieces(file, request, scanner, size, request.extract_to)
         return

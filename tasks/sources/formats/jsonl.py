@@ -118,7 +118,11 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         # A record may lack a field. If the whole start of a file lacks it, it is misnamed.
         if any(all(cell is None for cell in cells) for cells in columns.values()):
             check_names()
-        misnamed = _misnamed(objects, request) if any(None in columns[name] for name in request.text_columns) else {}
+        misnamed = (
+            _find_misnamed_fields(objects, request)
+            if any(None in columns[name] for name in request.text_columns)
+            else {}
+        )
         if piece.start == 0 and len(objects) == 1 and _is_table(objects[0], request.text_columns[0]):
             misnamed[0] = BY_COLUMNS
         columns |= {name: [record.get(name) for record in objects] for name in _side_fields(objects, request)}
@@ -161,7 +165,7 @@ def _is_table(record: dict[str, Any], text_column: str) -> bool:
     return all(isinstance(column, dict) and column.keys() == texts.keys() for column in record.values())
 
 
-def _misnamed(objects: list[dict[str, Any]], request: ReadRequest) -> dict[int, Fault]:
+def _find_misnamed_fields(objects: list[dict[str, Any]], request: ReadRequest) -> dict[int, Fault]:
     """Records that would pass for empty, wholly or in part: with a text under a near name, or a batch of others."""
     wanted = {name.partition(".")[0] for name in request.text_columns} | set(request.text_columns)
     lacking = {
@@ -206,7 +210,7 @@ def _read_objects(
         raise InputError(f"{piece.file.path} has no array under the key {field!r}.", f"{remedy}.")
 
 
-def _loads(record: bytes) -> Any:
+def _parse_json(record: bytes) -> Any:
     try:
         return orjson.loads(record)
     except orjson.JSONDecodeError as error:
@@ -247,7 +251,7 @@ def _parse_lines(request: ReadRequest, frame: RecordFrame) -> tuple[list[dict[st
     values = []
     for row, line in enumerate(frame.records()):
         try:
-            values.append(_loads(line))
+            values.append(_parse_json(line))
         except (ValueError, RecursionError) as error:
             frame.faults.setdefault(row, _parse_fault(error) if line.strip() else BLANK)
             values.append({})
@@ -271,7 +275,7 @@ def _parse_values(
         if not record:
             continue
         try:
-            value = _loads(record)
+            value = _parse_json(record)
         except (UnicodeError, RecursionError) as error:
             frame.faults[len(values)], value = _parse_fault(error), {}
         except ValueError as error:

@@ -81,7 +81,7 @@ def page_costs(handle: IO[bytes], chunk: Any) -> PageCosts:
 
 
 @contextmanager
-def _opened(file: File) -> Iterator[tuple[pq.ParquetFile, IO[bytes]]]:
+def _open_parquet(file: File) -> Iterator[tuple[pq.ParquetFile, IO[bytes]]]:
     with storage_errors(file.url), file.open() as raw:
         handle = file.observe(raw)
         try:
@@ -97,7 +97,7 @@ def _opened(file: File) -> Iterator[tuple[pq.ParquetFile, IO[bytes]]]:
             raise InputError(f"{file.path} is not a whole Parquet file: {cause}.", "Fetch it again.") from None
 
 
-def _wanted(parquet: pq.ParquetFile, request: ReadRequest) -> list[str]:
+def _wanted_columns(parquet: pq.ParquetFile, request: ReadRequest) -> list[str]:
     """The columns and nested fields to read. An item of a list takes the whole list."""
     present = arrow_field_types(parquet.schema_arrow)
     names = request.wanted({field.name: field.type for field in parquet.schema_arrow})
@@ -112,15 +112,15 @@ def _column_chunks(group: Any, names: Sequence[str]) -> list[Any]:
 
 def head(file: File, request: ReadRequest) -> FileHead:
     """The columns of the file's schema."""
-    with _opened(file) as (parquet, _):
+    with _open_parquet(file) as (parquet, _):
         return FileHead(arrow_field_types(parquet.schema_arrow))
 
 
 def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
     """Split the file between row groups, into pieces whose wanted columns take about `size` bytes uncompressed."""
-    with _opened(file) as (parquet, _):
+    with _open_parquet(file) as (parquet, _):
         groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
-        names = _wanted(parquet, request)
+        names = _wanted_columns(parquet, request)
     weights = [sum(chunk.total_uncompressed_size for chunk in _column_chunks(group, names)) for group in groups]
     start = weight = 0
     total = max(sum(weights), 1)
@@ -133,8 +133,8 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
 
 def byte_ranges(file: File, request: ReadRequest) -> tuple[ByteRange, list[list[ByteRange]]]:
     """Where the footer lies, and for each row group where the wanted columns do."""
-    with _opened(file) as (parquet, _):
-        metadata, names = parquet.metadata, _wanted(parquet, request)
+    with _open_parquet(file) as (parquet, _):
+        metadata, names = parquet.metadata, _wanted_columns(parquet, request)
     groups = [_column_chunks(metadata.row_group(index), names) for index in range(metadata.num_row_groups)]
     footer = max(file.size - metadata.serialized_size - TRAILER_BYTES, 0), file.size
     return footer, [[_byte_range(chunk, file.size) for chunk in chunks] for chunks in groups]
@@ -147,7 +147,7 @@ def _byte_range(chunk: Any, file_size: int) -> ByteRange:
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
     """The wanted columns of the piece's row groups."""
-    with _opened(piece.file) as (parquet, handle):
+    with _open_parquet(piece.file) as (parquet, handle):
         request.require_columns(piece.file.path, arrow_field_types(parquet.schema_arrow))
         counts = [parquet.metadata.row_group(index).num_rows for index in range(parquet.num_row_groups)]
         groups = range(len(counts))[piece.start : piece.end]
@@ -159,7 +159,7 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         texts = (field.name for field in parquet.schema_arrow if canonical_arrow_type(field.type) == pa.string())
         unsure = [name for name in texts if request.inspects(name) and not request.reads(name)]
         side = [name for name in unsure if any(request.reads(name, batch[0]) for batch in read_columns([name]))]
-        batches = read_columns(_wanted(parquet, request) + side)
+        batches = read_columns(_wanted_columns(parquet, request) + side)
         first, count = sum(counts[: piece.start]), max(sum(counts[piece.start : piece.end]), 1)
         yield from arrow_to_raw_batches(
             coalesce_batches(batches, BATCH_BYTES), request, first, lambda rows: piece.size * rows // count

@@ -70,13 +70,15 @@ def _error_name(error: Exception) -> str:
     return str(getattr(error, "sqlite_errorname", ""))
 
 
-def _quoted(name: str) -> str:
+def _quote_identifier(name: str) -> str:
     # In double quotes, a name that does not exist would pass for a string.
     return "`" + name.replace("`", "``") + "`"
 
 
 @contextmanager
-def _opened(file: File, request: ReadRequest, longest_cell: int) -> Iterator[tuple[sqlite3.Connection, Relation]]:
+def _open_relation(
+    file: File, request: ReadRequest, longest_cell: int
+) -> Iterator[tuple[sqlite3.Connection, Relation]]:
     if not is_local(file.url):
         raise InputError("SQLite reads only local files.", "Copy it to a disk that all workers share.", place=file.path)
     try:
@@ -99,7 +101,7 @@ def _opened(file: File, request: ReadRequest, longest_cell: int) -> Iterator[tup
 def _find_relation(db: sqlite3.Connection, file: File, request: ReadRequest) -> Relation:
     if query := request.settings.query:
         source = f"({query.strip().rstrip(';')}\n)"
-        return Relation(source, _names(db.execute(f"SELECT * FROM {source} LIMIT 0")), [])
+        return Relation(source, _column_names(db.execute(f"SELECT * FROM {source} LIMIT 0")), [])
     listed = (
         "SELECT name, type FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite!_%' ESCAPE '!'"
     )
@@ -110,8 +112,8 @@ def _find_relation(db: sqlite3.Connection, file: File, request: ReadRequest) -> 
         cause = f"has no table {wanted!r}" if wanted else "does not hold exactly one table"
         remedy = did_you_mean(wanted or "", tables) or " Name one with --table."
         raise InputError(f"{file.path} {cause}. Its tables are: {quote_names(tables)}.", remedy)
-    source = _quoted(name)
-    columns = _names(db.execute(f"SELECT * FROM {source} LIMIT 0"))
+    source = _quote_identifier(name)
+    columns = _column_names(db.execute(f"SELECT * FROM {source} LIMIT 0"))
     if tables[name] == "view":
         return Relation(source, columns, [])
     for rowid in (alias for alias in ("rowid", "_rowid_", "oid") if alias not in map(str.lower, columns)):
@@ -122,19 +124,19 @@ def _find_relation(db: sqlite3.Connection, file: File, request: ReadRequest) -> 
             if is_retryable(error):  # any other means that the table is WITHOUT ROWID
                 raise
         primary = db.execute("SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk", (name,))
-        return Relation(source, columns, [_quoted(key) for (key,) in primary])
+        return Relation(source, columns, [_quote_identifier(key) for (key,) in primary])
     return Relation(source, columns, [])
 
 
-def _names(cursor: sqlite3.Cursor) -> list[str]:
+def _column_names(cursor: sqlite3.Cursor) -> list[str]:
     return [column[0] for column in cursor.description]
 
 
-def _wanted(file: File, request: ReadRequest, relation: Relation) -> list[str]:
+def _wanted_columns(file: File, request: ReadRequest, relation: Relation) -> list[str]:
     """SQL ignores the case of a name, and so do we."""
     spelling = {name.lower(): name for name in request.columns}
     request.require_columns(file.path, [spelling.get(name.lower(), name) for name in relation.columns])
-    return [_quoted(name) for name in request.wanted(relation.columns)]
+    return [_quote_identifier(name) for name in request.wanted(relation.columns)]
 
 
 def _row_bytes(row: Sequence[Any]) -> int:
@@ -143,9 +145,9 @@ def _row_bytes(row: Sequence[Any]) -> int:
 
 def head(file: File, request: ReadRequest) -> FileHead:
     """The wanted columns. If any column is kept, their types come from the first rows."""
-    with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
+    with _open_relation(file, request, WORKING_BYTES // COST) as (db, relation):
         names = request.wanted(relation.columns)
-        wanted = _wanted(file, request, relation)
+        wanted = _wanted_columns(file, request, relation)
         # Only types matter, so cells stand in for their kind and no text is loaded.
         kinds = {"integer": 0, "real": 0.0, "text": "", "blob": b"", "null": None}
         rows: list[Key] = []
@@ -163,8 +165,8 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
 
 
 def _split_evenly(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
-    with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
-        wanted, after, start, left = _wanted(file, request, relation), (), 0, file.size
+    with _open_relation(file, request, WORKING_BYTES // COST) as (db, relation):
+        wanted, after, start, left = _wanted_columns(file, request, relation), (), 0, file.size
         while relation.keys:
             count = max(size // _mean_row_bytes(db, *relation.select(wanted, after), size), 1)
             sql, bounds = relation.select(relation.keys, after)
@@ -178,7 +180,7 @@ def _split_evenly(file: File, request: ReadRequest, size: int) -> Iterator[Piece
 
 def needs_extracts(file: File, request: ReadRequest) -> bool:
     """Whether what is to be read has no keys to be split by."""
-    with _opened(file, request, WORKING_BYTES // COST) as (_, relation):
+    with _open_relation(file, request, WORKING_BYTES // COST) as (_, relation):
         return not relation.keys
 
 
@@ -190,7 +192,7 @@ def _extracted_pieces(file: File, request: ReadRequest, size: int, folder: Folde
         nonlocal rows, checksum
         for batch in read(Piece(file, file.size), request, TaskMemory(0)):
             rows += batch.size
-            checksum = reduce(_checksum, zip(*batch.columns.values(), strict=True), checksum)
+            checksum = reduce(_add_row_to_checksum, zip(*batch.columns.values(), strict=True), checksum)
             yield batch
 
     start, start_checksum, has_rest = 0, 0, True
@@ -204,7 +206,7 @@ def _extracted_pieces(file: File, request: ReadRequest, size: int, folder: Folde
         yield Piece(file, left, start, keys=(start_checksum,) if start else ())
 
 
-def _checksum(earlier: int, row: Key) -> int:
+def _add_row_to_checksum(earlier: int, row: Key) -> int:
     return reduce(
         lambda crc, cell: zlib.crc32(cell if isinstance(cell, bytes | bytearray) else repr(cell).encode(), crc),
         row,
@@ -214,7 +216,7 @@ def _checksum(earlier: int, row: Key) -> int:
 
 def _rows_after(rows: Iterator[Key], piece: Piece) -> Iterator[Key]:
     """The rest of a query whose first rows the driver has extracted, unless it now starts with other rows."""
-    if piece.start and (reduce(_checksum, islice(rows, piece.start), 0),) != piece.keys:
+    if piece.start and (reduce(_add_row_to_checksum, islice(rows, piece.start), 0),) != piece.keys:
         raise InputError(
             f"{piece.file.path} has to be read twice because of a long cell, and gave its rows in another order.",
             "Give the query an ORDER BY that does not change, or copy its result into a table.",
@@ -224,7 +226,7 @@ def _rows_after(rows: Iterator[Key], piece: Piece) -> Iterator[Key]:
 
 def _split_roughly(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
     """Equal ranges of rowids, if they have few gaps. That takes two lookups, however large the table is."""
-    with _opened(file, request, WORKING_BYTES // COST) as (db, relation):
+    with _open_relation(file, request, WORKING_BYTES // COST) as (db, relation):
         ends = (f"SELECT {end}({key}) FROM {relation.source}" for key in relation.keys for end in ("min", "max"))
         low, high = (db.execute(sql).fetchone()[0] or 0 for sql in ends) if relation.has_rowid else (0, file.size)
     if high - low >= file.size:  # more rowids than bytes
@@ -258,8 +260,8 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
             yield replace(batch, done_bytes=min(batch.done_bytes, piece.size), text_type=text_type)
         return
     longest = int(min(max(memory.free_bytes, WORKING_BYTES) / COST, LONGEST_RECORD_BYTES))
-    with _opened(piece.file, request, longest) as (db, relation):
-        columns = _wanted(piece.file, request, relation) + (relation.keys if relation.has_rowid else [])
+    with _open_relation(piece.file, request, longest) as (db, relation):
+        columns = _wanted_columns(piece.file, request, relation) + (relation.keys if relation.has_rowid else [])
         names = request.wanted(relation.columns)
         db.text_factory = text_type
         held: list[Key] = []
@@ -294,7 +296,7 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
 
 def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
     """Describe positions by their rowid, or by their row number where there is none."""
-    with _opened(piece.file, request, WORKING_BYTES // COST) as (_, relation):
+    with _open_relation(piece.file, request, WORKING_BYTES // COST) as (_, relation):
         return (
             [f"rowid {rowid}" for rowid in positions] if relation.has_rowid else locate_rows(piece, request, positions)
         )

@@ -52,7 +52,7 @@ def split(file: File, request: ReadRequest, size: int) -> Iterator[Piece]:
     """Split the file between lines or paragraphs, into pieces of about `size` bytes, unless it is one record."""
     if request.settings.split_by == "file":
         return iter([Piece(file, file.size)])
-    return split_by_seeking(file, request, size, lambda: _scanner(request, at_line_start=False))
+    return split_by_seeking(file, request, size, lambda: _choose_scanner(request, at_line_start=False))
 
 
 def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[RawBatch]:
@@ -64,11 +64,11 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
     if is_too_long and is_utf8(piece.file, request):
         return iter([RawBatch({"text": [b""]}, np.zeros(1, np.int64), piece.size, {0: TOO_LONG}, text_type=bytes)])
     chunks = read_piece_chunks(piece, request)
-    frames = read_frames(chunks, _scanner(request, at_line_start=True), memory, COST)
-    return map(partial(_rows, request), frames)
+    frames = read_frames(chunks, _choose_scanner(request, at_line_start=True), memory, COST)
+    return map(partial(_frame_to_batch, request), frames)
 
 
-def _scanner(request: ReadRequest, *, at_line_start: bool) -> Scanner:
+def _choose_scanner(request: ReadRequest, *, at_line_start: bool) -> Scanner:
     scanners: dict[str, Callable[[bytes], Ints]] = {
         "line": line_ends,
         "paragraph": ParagraphEndScanner(at_line_start=at_line_start),
@@ -77,19 +77,19 @@ def _scanner(request: ReadRequest, *, at_line_start: bool) -> Scanner:
     return scanners[request.settings.split_by]
 
 
-def _rows(request: ReadRequest, frame: RecordFrame) -> RawBatch:
+def _frame_to_batch(request: ReadRequest, frame: RecordFrame) -> RawBatch:
     positions, split_by = frame.positions, request.settings.split_by
-    texts = _lines(frame, request) if split_by == "line" else frame.records()
+    texts = _split_lines(frame, request) if split_by == "line" else frame.records()
     if split_by == "paragraph" and not frame.faults:
         rows = [row for row, text in enumerate(texts) if text.strip(BLANKS + b"\n")]
-        texts, positions = [_paragraph(texts[row]) for row in rows], positions[rows]
+        texts, positions = [_clean_paragraph(texts[row]) for row in rows], positions[rows]
     is_whole_file = frame.positions[0] <= len(codecs.BOM_UTF8) and b"\n" not in frame.first
     ends_lines_with_cr = is_whole_file and split_by != "file" and len(texts) and frame.first.count(b"\r") > 1
     faults = {0: CARRIAGE_RETURNS} if ends_lines_with_cr else frame.faults
     return RawBatch({"text": texts}, positions, frame.done_bytes, faults, text_type=bytes)
 
 
-def _lines(frame: RecordFrame, request: ReadRequest) -> list[bytes]:
+def _split_lines(frame: RecordFrame, request: ReadRequest) -> list[bytes]:
     first, others = frame.first, bytes(frame.others)
     if b"\r" in others:
         others = others.replace(b"\r\n", b"\n")
@@ -99,7 +99,7 @@ def _lines(frame: RecordFrame, request: ReadRequest) -> list[bytes]:
     return lines
 
 
-def _paragraph(record: bytes) -> bytes:
+def _clean_paragraph(record: bytes) -> bytes:
     """Its lines joined by LF, without the blank one after them."""
     record = record.replace(b"\r\n", b"\n")
     end = record.find(b"\n", len(record.rstrip(BLANKS + b"\n")))

@@ -67,7 +67,11 @@ def open_connection(connector: Connector, *, is_patient: bool = False) -> Iterat
     with ExitStack() as stack:
         while True:
             try:
-                connection = _open_url(connector, stack) if isinstance(connector, str) else _call(connector, stack)
+                connection = (
+                    _open_url(connector, stack)
+                    if isinstance(connector, str)
+                    else _call_connection_factory(connector, stack)
+                )
                 break
             except (ConnectionLost, UserCodeError) as error:
                 if time.monotonic() >= deadline:
@@ -102,7 +106,7 @@ def _set_up_mysql(connection: Any, stack: ExitStack) -> None:
             connection.cursor().execute(MYSQL_SETUP)
 
 
-def _call(factory: Callable[[], Any], stack: ExitStack) -> Any:
+def _call_connection_factory(factory: Callable[[], Any], stack: ExitStack) -> Any:
     with running_user_code("The connection factory"):
         opened = factory()
     if not hasattr(opened, "cursor") and not hasattr(opened, "exec_driver_sql"):

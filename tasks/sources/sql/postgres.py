@@ -149,7 +149,9 @@ class LockWatch:
         self._leader = int(connection.exec_driver_sql("SELECT pg_backend_pid()").scalar())
         self._readers = READERS.format(name=self.name)
         self._is_over = threading.Event()
-        self._thread = threading.Thread(target=self._keep, args=self._connect(), name="tokenmill-locks", daemon=True)
+        self._thread = threading.Thread(
+            target=self._keep_watching, args=self._connect(), name="tokenmill-locks", daemon=True
+        )
         self._thread.start()
 
     def end(self) -> None:
@@ -176,7 +178,7 @@ class LockWatch:
             place=redact_database_url(self._url),
         )
 
-    def _keep(self, connection: Any, stack: ExitStack) -> None:
+    def _keep_watching(self, connection: Any, stack: ExitStack) -> None:
         with suppress(TokenmillError):  # the server or the reader is gone, and so are its locks
             while not self._watch(connection, stack) and not self._is_over.wait(1):
                 connection, stack = self._connect()

@@ -111,14 +111,14 @@ def read(data: Any, request: ReadRequest) -> Iterator[Columns]:
         with open_connection(connector, is_patient=failures > 0) as connection:
             given = len(hashes)
             try:
-                yield from _new_parts(_parts(connection, data, request), hashes)
+                yield from _skip_given_batches(_fetch_column_batches(connection, data, request), hashes)
                 return
             except ConnectionLost:
                 if (failures := 1 if len(hashes) > given else failures + 1) == TRIES:
                     raise
 
 
-def _new_parts(parts: Iterator[Columns], hashes: list[int]) -> Iterator[Columns]:
+def _skip_given_batches(parts: Iterator[Columns], hashes: list[int]) -> Iterator[Columns]:
     for number, part in enumerate(parts):
         mark = hash(tuple(tuple(map(_hashable, cells)) for cells in part.values()))
         if number == len(hashes):
@@ -134,20 +134,20 @@ def _hashable(cell: Any) -> str | bytes:
     return bytes(cell) if isinstance(cell, bytes | bytearray | memoryview) else str(cell)
 
 
-def _parts(connection: Any, data: Any, request: ReadRequest) -> Iterator[Columns]:
+def _fetch_column_batches(connection: Any, data: Any, request: ReadRequest) -> Iterator[Columns]:
     with ExitStack() as stack:
         with database_errors(InputError, "Check the query", connection):
             if query := data.query if isinstance(data, SqlQuery) else request.settings.query:
-                names, rows = _execute(connection, query, stack)
+                names, rows = _execute_query(connection, query, stack)
             else:
-                names, rows = _select(connection, find_server_url(data) or "", request, stack)
+                names, rows = _select_table(connection, find_server_url(data) or "", request, stack)
         if repeated := sorted({name for name in names if names.count(name) > 1 and request.reads(name)}):
             raise InputError(f"The query has several columns named {quote_names(repeated)}.", "Rename them with AS.")
         with database_errors(TokenmillError, "Once that is fixed, rerun to resume", connection):
             yield from rows_to_columns(names, rows)
 
 
-def _select(connection: Any, url: str, request: ReadRequest, stack: ExitStack) -> Result:
+def _select_table(connection: Any, url: str, request: ReadRequest, stack: ExitStack) -> Result:
     from tokenmill.tasks.sources.sql.table import find_table  # it needs SQLAlchemy
 
     if dialect_name(connection) == "postgresql":
@@ -158,7 +158,7 @@ def _select(connection: Any, url: str, request: ReadRequest, stack: ExitStack) -
     return table.names, stack.enter_context(table.rows(connection, table.select_values(table.columns)))
 
 
-def _execute(connection: Any, query: str, stack: ExitStack) -> Result:
+def _execute_query(connection: Any, query: str, stack: ExitStack) -> Result:
     """Ask for a cursor on the server wherever the driver would otherwise load the whole result."""
     if dialect_name(connection):
         options = {"stream_results": True, "no_parameters": True}

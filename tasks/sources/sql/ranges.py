@@ -240,26 +240,26 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         return
     memory.require_for_record(keys.longest, COST)
     positions: list[int] = []  # of the rows that are fetched, and in no batch yet
-    for batch in raw_batches(rows_to_columns(table.names, _rows(piece, positions)), request):
+    for batch in raw_batches(rows_to_columns(table.names, _read_checked_rows(piece, positions)), request):
         own, positions[:] = positions[: batch.size], positions[batch.size :]
         done_bytes = min(done_bytes + batch_bytes(batch), piece.size)
         yield replace(batch, positions=np.array(own), done_bytes=done_bytes, unit=unit)
 
 
-def _rows(piece: Piece, positions: list[int]) -> Iterator[Key]:
+def _read_checked_rows(piece: Piece, positions: list[int]) -> Iterator[Key]:
     """With no snapshot the rows may have changed since the driver saw them, and their checksum shows that."""
     table = _table_file(piece).table
     keys, width, is_integer = cast(KeyRange, piece.keys), len(table.keys), table.has_integer_key
     checksum = None if _table_file(piece).snapshot else xxhash.xxh3_128()
     step, count = min(FETCHED_BYTES // max(keys.longest, 1) + 1, BATCH_ROWS), 0
-    with _fetching(piece, [*table.select_keys(), *table.select_values(table.columns)], step) as rows:
+    with _fetch_range(piece, [*table.select_keys(), *table.select_values(table.columns)], step) as rows:
         for count, row in enumerate(rows, 1):
             positions.append(row[0] if is_integer else piece.start + count)
             if checksum:
                 add_to_checksum(checksum, row[:width], row[width:])
             yield row[width:]
     if count != keys.rows or (checksum and checksum.hexdigest() != keys.checksum):
-        raise _changed(piece)
+        raise _table_changed_error(piece)
 
 
 def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list[str]:
@@ -269,7 +269,7 @@ def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list
     name, wanted = ", ".join(key.name for key in columns), set(positions)
     if table.has_integer_key:
         return [f"{name} {position}" for position in positions]
-    with _fetching(piece, table.select_values(columns), BATCH_ROWS) as rows:
+    with _fetch_range(piece, table.select_values(columns), BATCH_ROWS) as rows:
         keys = {
             number: ", ".join(map(str, row)) for number, row in enumerate(rows, piece.start + 1) if number in wanted
         }
@@ -277,12 +277,12 @@ def locate(piece: Piece, request: ReadRequest, positions: Sequence[int]) -> list
 
 
 @contextmanager
-def _fetching(piece: Piece, values: Sequence[Any], step: int) -> Iterator[Iterator[Any]]:
+def _fetch_range(piece: Piece, values: Sequence[Any], step: int) -> Iterator[Iterator[Any]]:
     file, keys = _table_file(piece), cast(KeyRange, piece.keys)
     for tries in range(CONNECTIONS_TRIED):
         with ExitStack() as stack:
             connection = stack.enter_context(open_connection(file.url, is_patient=True))
-            with database_errors(TokenmillError, "Once that is fixed, rerun to resume"), _noticing_alters(piece):
+            with database_errors(TokenmillError, "Once that is fixed, rerun to resume"), _detect_table_changes(piece):
                 if file.snapshot and not join_snapshot(connection, file.snapshot, file.path):
                     if tries:  # one replica has other rows, so only the driver's own is worth looking for
                         continue
@@ -292,11 +292,11 @@ def _fetching(piece: Piece, values: Sequence[Any], step: int) -> Iterator[Iterat
                 with file.table.rows(connection, values, keys.after, keys.through, step) as rows:
                     yield rows
                 return
-    raise _changed(piece)
+    raise _table_changed_error(piece)
 
 
 @contextmanager
-def _noticing_alters(piece: Piece) -> Iterator[None]:
+def _detect_table_changes(piece: Piece) -> Iterator[None]:
     """Raise InputChanged for PostgreSQL's errors that come of a change to the table's definition."""
     try:
         yield
@@ -304,11 +304,11 @@ def _noticing_alters(piece: Piece) -> Iterator[None]:
         if sql_state(error) == LOCK_NOT_AVAILABLE:
             raise InputChanged(describe_lock_wait(piece.file.path)) from None
         if sql_state(error) in UNDEFINED:
-            raise _changed(piece) from None
+            raise _table_changed_error(piece) from None
         raise
 
 
-def _changed(piece: Piece) -> InputChanged:
+def _table_changed_error(piece: Piece) -> InputChanged:
     return InputChanged(f"The table in {piece.file.path} changed while it was read.")
 
 

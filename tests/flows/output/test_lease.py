@@ -137,7 +137,7 @@ from tokenmill.tasks.io import disk_index
 with disk_index.DiskIndex(pathlib.Path(sys.argv[1]).parent) as held:
     account = ledger.Ledger(resume.find_earlier_runs(folder.Folder(sys.argv[1]), held, overwrite=False))
     faults.limit_files(0)
-    with transaction._leased(account, print):
+    with transaction._holding_lease(account, print):
         pass
 """
     subprocess.run([sys.executable, "-c", code, out], cwd=Path(__file__).parents[2], capture_output=True, check=True)

@@ -88,7 +88,7 @@ def test_captured_objects_of_any_kind_count(make):
 
 
 def test_the_fingerprint_is_the_same_in_every_process():
-    code = f"{SOURCE}\nfrom tokenmill.tasks.user_code.function import parse_user_function\nprint(parse_user_function(clean))"
+    code = f"{SOURCE}\nfrom tokenmill.tasks.user_code import function\nprint(function.parse_user_function(clean))"
     runs = [
         subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed})
         for seed in "12"
