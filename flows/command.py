@@ -53,7 +53,7 @@ class DatasetTraits(NamedTuple):
     objective: Objective | None
 
 
-class Forecast(NamedTuple):
+class StepForecast(NamedTuple):
     """What a job knows of a step before the step's datasets are all there."""
 
     settings: Settings
@@ -90,7 +90,7 @@ class Command(Generic[R]):
     takes_against: bool = False
     reads_several: bool = False
     split_names: Callable[[Settings], Collection[str]] = lambda settings: ()
-    check_forecast: Callable[[Forecast], object] = lambda forecast: None
+    check_forecast: Callable[[StepForecast], object] = lambda forecast: None
     set_by_data: Collection[str] = ()
 
     @property

@@ -39,12 +39,14 @@ def run_missing_partitions(
     ledger: Ledger,
     name: str,
     task: Task[W, Receipt],
-    key_of: Callable[[W], str],
+    receipt_key: Callable[[W], str],
     partitions: Iterable[W],
 ) -> CompletedPass:
     """Run the task on each partition whose key has no reusable receipt."""
     tally = _ReceiptCollector(context, ledger)
-    missing = _skip_done_partitions(context, ledger, lambda one: ledger.reusable(key_of(one)), partitions, tally.add)
+    missing = _skip_done_partitions(
+        context, ledger, lambda one: ledger.reusable(receipt_key(one)), partitions, tally.add
+    )
     for partition, receipt in run_bag(context.pool, name, task, missing):
         tally.add(partition, receipt, False)
     return CompletedPass(tally.receipts, tally.reused)
@@ -85,7 +87,7 @@ def for_each_receipt(
         return
     # The key of a bag's partition follows from its content, so only its worker can look for its receipt.
     ledger.remove_broken_receipts()
-    resuming = partial(_run_unless_done, task, spec.key_of, (ledger.folder, *ledger.earlier.receipt_folders))
+    resuming = partial(_run_unless_done, task, spec.receipt_key, (ledger.folder, *ledger.earlier.receipt_folders))
     for partition, receipt in run_on_source(context, source, name, resuming, partitions):
         is_reused = ledger.reusable(receipt["key"]) is not None
         if not is_reused:
@@ -123,13 +125,13 @@ def _skip_done_partitions(
 
 def _run_unless_done(
     task: Task[Partition, Receipt],
-    key_of: Callable[[Partition], str],
+    receipt_key: Callable[[Partition], str],
     folders: Sequence[Folder],
     partition: Partition,
     memory: TaskMemory,
     report: ReportProgress,
 ) -> Receipt:
-    receipts = (read_receipt(folder, key_of(partition)) for folder in dict.fromkeys(folders))
+    receipts = (read_receipt(folder, receipt_key(partition)) for folder in dict.fromkeys(folders))
     return next(filter(None, receipts), None) or task(partition, memory, report)
 
 

@@ -73,7 +73,7 @@ class PlannedOutput:
     carried: CarriedOverRows | None = None
 
 
-class Draft(NamedTuple):
+class ManifestDraft(NamedTuple):
     """What describes an output whose shards are written."""
 
     manifest: Manifest
@@ -86,7 +86,7 @@ class Plan:
     """What a command will do, once every check has passed. Nothing has been written yet."""
 
     outputs: Mapping[str, PlannedOutput]  # by split, or under WHOLE
-    run: Callable[[], Draft | dict[str, Draft]]
+    run: Callable[[], ManifestDraft | dict[str, ManifestDraft]]
     dry_run: Callable[[], DryRun]
     stale: Sequence[Folder] = ()  # the splits of an earlier run, which go once the new ones are ready
     totals: Totals = field(default_factory=Totals)  # those that are not the sum over the splits
@@ -104,7 +104,7 @@ def transact(context: FlowContext, plan: Plan) -> Summary:
     """Run a plan. A reader sees the old output until the new one is whole, and a rerun resumes after any failure."""
     open_outputs(context, plan.outputs.values())
     result = plan.run()
-    drafts = {WHOLE: result} if isinstance(result, Draft) else result
+    drafts = {WHOLE: result} if isinstance(result, ManifestDraft) else result
     ledgers = {name: output.ledger for name, output in plan.outputs.items()}
     prepared = [_prepare_output(context, ledgers[name], draft) for name, draft in drafts.items()]
     # Old and new splits could overlap, so none changes until all the new ones are ready.
@@ -127,7 +127,7 @@ def open_outputs(context: FlowContext, outputs: Collection[PlannedOutput]) -> No
             check_cluster(pool)  # before an unfinished run is discarded
     for output in outputs:
         if output.carried:
-            output.carried.check_whole(output.ledger)
+            output.carried.check_undamaged(output.ledger)
         _begin_output(context.settings.command, output)
         if output.tokenizer_from:
             for name in (f"{TOKENIZER}/{TOKENIZER_FILE}", f"{TOKENIZER}/{CONFIG_FILE}"):
@@ -186,7 +186,7 @@ def _discard_output(ledger: Ledger) -> None:
         output.remove_tree(name)
 
 
-def _prepare_output(context: FlowContext, ledger: Ledger, draft: Draft) -> _PreparedOutput:
+def _prepare_output(context: FlowContext, ledger: Ledger, draft: ManifestDraft) -> _PreparedOutput:
     """Write the facts of the run, and the manifest under a temporary name. No reader sees them yet."""
     ledger.check_lease(look=True)
     is_replacing, (version, keep_versions) = ledger.earlier.is_finished, ledger.earlier.history
@@ -216,7 +216,7 @@ def _hash_content(manifest: Manifest, shards: Iterable[ShardEntry]) -> str:
     return stable_hash(tokenizer, facts, iter(shards))
 
 
-def _obsolete_files(ledger: Ledger, draft: Draft) -> Iterator[str]:
+def _obsolete_files(ledger: Ledger, draft: ManifestDraft) -> Iterator[str]:
     """The files of the finished output that its replacement does not have."""
     wanted = ledger.kept_files
     assert wanted

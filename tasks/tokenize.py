@@ -37,7 +37,7 @@ def tokenize_partition(
         shards = write_shards(folder, partition.index, spec.schema, rows, spec.shard_bytes)
     return write_receipt(
         folder,
-        spec.key_of(partition),
+        spec.receipt_key(partition),
         partition.paths,
         partition.size,
         counts=pipeline.totals(),

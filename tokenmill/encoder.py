@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import cell_sizes, split_by_weight
-from tokenmill.tasks.common.errors import Fault, InputError
+from tokenmill.tasks.common.errors import InputError, RecordFault
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode import encoder
@@ -134,7 +134,7 @@ def _slices(texts: pa.Array | pa.ChunkedArray) -> Iterator[pa.StringArray]:
 
 def _check_unicode(texts: pa.StringArray, first: int) -> None:
     """Parquet lets any bytes pass for a string, and the kernels trust what they read."""
-    faults: dict[int, Fault] = {}
+    faults: dict[int, RecordFault] = {}
     as_text("text", texts, faults)
     if faults:
         raise InputError(f"Text {first + min(faults)} is not valid UTF-8.", "Fix it.")

@@ -20,7 +20,7 @@ from tokenmill.dataset import DatasetLike, dataset_folder, named_datasets, to_fo
 from tokenmill.flows.command import DatasetRequest, Request, TextRequest
 from tokenmill.flows.commands import load_command
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, MemoryMeter, Progress, Snapshot
+from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, MemoryMeter, Progress, ProgressSnapshot
 from tokenmill.flows.runtime.collections import choose_client, default_client
 from tokenmill.flows.runtime.pool import WorkerPool, open_pool
 from tokenmill.flows.transaction import transact
@@ -59,7 +59,7 @@ class Runner:
 
     def context(self, settings: Settings, output: Any) -> FlowContext:
         """All that a flow is given, beside its request."""
-        return FlowContext(settings, output_folder(output, settings.run), self.pool, self.disk_index)
+        return FlowContext(settings, to_output_folder(output, settings.run), self.pool, self.disk_index)
 
     def run(self, context: FlowContext, request: Request) -> Summary | DryRun:
         """Plan and run a command, and do so again if a database changes under it."""
@@ -92,7 +92,7 @@ class Runner:
         return result
 
 
-def output_folder(output: Any, run: RunSettings) -> Folder:
+def to_output_folder(output: Any, run: RunSettings) -> Folder:
     """The output, with the storage options that are meant for it."""
     return to_folder(output, run.output_storage_option or run.storage_option)
 
@@ -131,7 +131,7 @@ def execute(
     settings: Settings, request: Request, output: Any, client: Client | None, *, is_command: bool
 ) -> Summary | DryRun:
     """Run one command, and conclude it."""
-    check_working_folders(settings.run, output_folder(output, settings.run))
+    check_working_folders(settings.run, to_output_folder(output, settings.run))
     if isinstance(request, DatasetRequest):
         for dataset in (*request.datasets.values(), *request.against):
             check_working_folders(settings.run, dataset)
@@ -152,7 +152,7 @@ def print_result(result: Summary | DryRun, run: RunSettings, *, is_command: bool
         display.print_json(result)
 
 
-def _render_progress_bar(snapshot: Snapshot) -> Table:
+def _render_progress_bar(snapshot: ProgressSnapshot) -> Table:
     row = Table.grid(padding=(0, 1))
     bar = ProgressBar(total=None if snapshot.share is None else 1, completed=snapshot.share or 0, width=20)
     row.add_row(Text(snapshot.stage), bar, Text(str(snapshot)))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Final, Unpack, cast
 from tokenmill.api.call import Path, taking_settings
 from tokenmill.dataset import dataset_folder
 from tokenmill.execute import Runner, check_working_folders, dataset_request, open_runner, print_result
-from tokenmill.flows.command import DatasetTraits, Forecast, Request, TextRequest
+from tokenmill.flows.command import DatasetTraits, Request, StepForecast, TextRequest
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.planning.source import open_input
 from tokenmill.job_file import Job, Step, errors_at, read_job
@@ -115,7 +115,7 @@ def _check_step(context: FlowContext, job: Job, step: Step, makers: Makers) -> N
             if canonical_url(path) not in makers:
                 read_manifest(dataset_folder(path, settings.run.storage_option))
         datasets = [_predict_traits(path, makers) for path in step.reads if canonical_url(path) in makers]
-        command.check_forecast(Forecast(settings, step.names, datasets))
+        command.check_forecast(StepForecast(settings, step.names, datasets))
     elif settings.command == "tokenize" and not _waits_for(step.reads, makers):  # only its tokenizer is missing
         request = cast(TextRequest, _build_request(job, step, makers))
         check_shape(settings, open_input(context, request, settings).spec.renderer)

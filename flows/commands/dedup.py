@@ -11,7 +11,7 @@ from tokenmill.flows.incremental import CompletedPass, run_missing_partitions
 from tokenmill.flows.planning.derive import Derivation, check_unpacked, prepare_derivation
 from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.sort import plan_bucket_ranges
-from tokenmill.flows.transaction import Draft, Plan
+from tokenmill.flows.transaction import ManifestDraft, Plan
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import WORKING_BYTES
@@ -103,15 +103,17 @@ def _tokenizer_loading_bytes(source: Folder) -> int:
     return max(source.list(TOKENIZER)[TOKENIZER_FILE].size * TOKENIZER_LOADING_COST - WORKING_BYTES // 2, 0)
 
 
-def run(datasets: Sequence[ComparedDataset], derivation: Derivation) -> Draft:
+def run(datasets: Sequence[ComparedDataset], derivation: Derivation) -> ManifestDraft:
     """Write the last of the datasets without its duplicates, and list those."""
     context = derivation.context
     rule = DuplicateRule.for_source(datasets[-1], context.settings[DedupSettings].near)
     key = stable_hash(
-        _make_hashing_spec(derivation, rule, one).key_of(shards) for one in datasets for shards in _list_partitions(one)
+        _make_hashing_spec(derivation, rule, one).receipt_key(shards)
+        for one in datasets
+        for shards in _list_partitions(one)
     )
     context.progress.begin("Hashing", derivation.size)
-    finished, old = derivation.finished_before(key), derivation.ledger.earlier.finished_manifest()
+    finished, old = derivation.receipts_of_identical_run(key), derivation.ledger.earlier.finished_manifest()
     if finished and old:
         done, conflicts = finished, old["totals"].get("conflicts", 0)
     else:
@@ -170,7 +172,7 @@ def _hash_dataset(derivation: Derivation, rule: DuplicateRule, dataset: Compared
     context, spec = derivation.context, _make_hashing_spec(derivation, rule, dataset)
     context.progress.begin("Hashing", sum(partition.size for partition in _list_partitions(dataset)))
     task = partial(write_record_keys, spec, dataset, rule, derivation.manifest["tokenizer"]["sha256"])
-    return run_missing_partitions(context, derivation.ledger, "hash", task, spec.key_of, _list_partitions(dataset))
+    return run_missing_partitions(context, derivation.ledger, "hash", task, spec.receipt_key, _list_partitions(dataset))
 
 
 def _drop_duplicates(derivation: Derivation, source: ComparedDataset, duplicates: Sequence[Part]) -> CompletedPass:

@@ -13,7 +13,7 @@ from tokenmill.flows.planning.derive import (
     check_rows_are_documents,
     prepare_derivation,
 )
-from tokenmill.flows.transaction import Draft, Plan
+from tokenmill.flows.transaction import ManifestDraft, Plan
 from tokenmill.tasks.common.errors import quote_names
 from tokenmill.tasks.config.groups import ExportSettings
 from tokenmill.tasks.config.settings import dataset_schema
@@ -41,7 +41,7 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     return replace(derivation, warnings=warnings, files=[DATA_PATH] * (to == "megatron")).as_plan(run, dry_run)
 
 
-def run(derivation: Derivation) -> Draft:
+def run(derivation: Derivation) -> ManifestDraft:
     """Write the dataset in Megatron's or datatrove's format."""
     context, ledger, manifest = derivation.context, derivation.ledger, derivation.manifest
     target = ExportFormat(
@@ -50,7 +50,7 @@ def run(derivation: Derivation) -> Draft:
     spec = derivation.spec(*astuple(target))
     context.progress.begin("Exporting", derivation.size)
     task = partial(export_shards, spec, target)
-    done = run_missing_partitions(context, ledger, "export", task, spec.key_of, _plan_partitions(derivation))
+    done = run_missing_partitions(context, ledger, "export", task, spec.receipt_key, _plan_partitions(derivation))
     files, lists = ledger.finalize_shards(done.receipts), []
     if to == "megatron":
         lists.append(ledger.put(DATA_PATH, _format_megatron_data_path(context.output, files).encode()))

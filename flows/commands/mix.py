@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 from math import ceil
 
-from tokenmill.flows.command import Command, DatasetRequest, Forecast
+from tokenmill.flows.command import Command, DatasetRequest, StepForecast
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.incremental import run_missing_partitions
 from tokenmill.flows.planning.derive import Derivation, prepare_derivation
-from tokenmill.flows.transaction import Draft, Plan
+from tokenmill.flows.transaction import ManifestDraft, Plan
 from tokenmill.tasks.config.groups import MixSettings
 from tokenmill.tasks.config.settings import dataset_schema
 from tokenmill.tasks.dataset.locate import output_root
@@ -38,17 +38,17 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     derivation = replace(derivation, source=mixture.stored, size=size, own_counts=own_counts, warnings=warnings)
 
     def dry_run() -> DryRun:
-        partitions = sum(1 for _ in _partitions(derivation, tokens))
+        partitions = sum(1 for _ in _plan_partitions(derivation, tokens))
         return context.dry_run(partitions, size, context.facts(warnings)) | {"tokens": round(tokens)}
 
     return derivation.as_plan(partial(run, mixture, mix, tokens), dry_run)
 
 
-def run(mixture: Mixture, mix: MixSpec, tokens: float, derivation: Derivation) -> Draft:
+def run(mixture: Mixture, mix: MixSpec, tokens: float, derivation: Derivation) -> ManifestDraft:
     """Write a mixture of this many tokens."""
     context, spec = derivation.context, derivation.spec(mix.key_fields)
     context.progress.begin("Mixing", derivation.size)
-    task, partitions = partial(mix_rows, spec, mix), _partitions(derivation, tokens)
+    task, partitions = partial(mix_rows, spec, mix), _plan_partitions(derivation, tokens)
     done = run_missing_partitions(context, derivation.ledger, "mix", task, lambda one: one.key(spec), partitions)
 
     manifests = [source.manifest for source in mixture.sources.values()]
@@ -62,7 +62,7 @@ def run(mixture: Mixture, mix: MixSpec, tokens: float, derivation: Derivation) -
     return derivation.draft_dataset(done, changes)
 
 
-def _partitions(derivation: Derivation, tokens: float) -> Iterator[TokenRange]:
+def _plan_partitions(derivation: Derivation, tokens: float) -> Iterator[TokenRange]:
     """Ranges of the mixture's tokens, each of which reads about `--partition-size` of the datasets."""
     step = ceil(tokens * derivation.context.settings.run.partition_size / derivation.size)
     for index, start in enumerate(range(0, ceil(tokens), step)):
@@ -79,7 +79,7 @@ def _totals_by_dataset(mixture: Mixture, counts: Mapping[str, int]) -> dict[str,
     return taken
 
 
-def _check_forecast(forecast: Forecast) -> None:
+def _check_forecast(forecast: StepForecast) -> None:
     token_shares(dict(forecast.settings[MixSettings].share), dict.fromkeys(forecast.names, 1))
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from tokenmill.flows.command import Command, DatasetRequest, Forecast
+from tokenmill.flows.command import Command, DatasetRequest, StepForecast
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.incremental import run_missing_partitions
 from tokenmill.flows.planning.derive import (
@@ -15,7 +15,7 @@ from tokenmill.flows.planning.derive import (
     check_unpacked,
     prepare_derivation,
 )
-from tokenmill.flows.transaction import Draft, Plan
+from tokenmill.flows.transaction import ManifestDraft, Plan
 from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.config.groups import PackSettings
 from tokenmill.tasks.config.settings import dataset_schema
@@ -42,7 +42,7 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     return replace(derivation, warnings=warnings).as_plan(run)
 
 
-def run(derivation: Derivation) -> Draft:
+def run(derivation: Derivation) -> ManifestDraft:
     """Pack the dataset's documents into rows of one length."""
     context, source = derivation.context, derivation.source
     settings = context.settings[PackSettings]
@@ -52,7 +52,7 @@ def run(derivation: Derivation) -> Draft:
     context.progress.begin("Packing", derivation.size)
     task = partial(pack_shards, spec, settings)
     done = run_missing_partitions(
-        context, derivation.ledger, "pack", task, spec.key_of, plan_partitions(derivation.shards, settings)
+        context, derivation.ledger, "pack", task, spec.receipt_key, plan_partitions(derivation.shards, settings)
     )
     counts = sum_counts(receipt["counts"] for receipt in done.receipts)
     waste = 1 - counts["tokens"] / (counts["rows"] * settings.length) if counts.get("rows") else 0.0
@@ -70,7 +70,7 @@ def _choose_strategy(context: FlowContext, dataset: Folder) -> FlowContext:
     return replace(context, settings=context.settings.updated(PackSettings, strategy="best-fit"))
 
 
-def _check_forecast(forecast: Forecast) -> None:
+def _check_forecast(forecast: StepForecast) -> None:
     check_unpacked(forecast, "Pack the dataset that it is made from.")
     check_can_concatenate("pack", forecast.dataset)
 

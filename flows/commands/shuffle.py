@@ -10,7 +10,7 @@ from tokenmill.flows.context import FlowContext
 from tokenmill.flows.incremental import CompletedPass, run_missing_partitions
 from tokenmill.flows.planning.derive import Derivation, prepare_derivation
 from tokenmill.flows.sort import plan_bucket_ranges
-from tokenmill.flows.transaction import Draft, Plan
+from tokenmill.flows.transaction import ManifestDraft, Plan
 from tokenmill.tasks.common.memory import WORKING_BYTES
 from tokenmill.tasks.config.groups import ShuffleSettings
 from tokenmill.tasks.config.settings import dataset_schema
@@ -28,13 +28,13 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     return prepare_derivation(context, request.dataset, extra_bytes=sorting_bytes).as_plan(run)
 
 
-def run(derivation: Derivation) -> Draft:
+def run(derivation: Derivation) -> ManifestDraft:
     """Write the dataset's rows in a random order."""
     seed = derivation.context.settings[ShuffleSettings].seed
     spec = derivation.spec(seed)
-    key = spec.key(map(spec.key_of, derivation.partitions()))
+    key = spec.key(map(spec.receipt_key, derivation.partitions()))
     derivation.context.progress.begin("Spreading", derivation.size)
-    done = derivation.finished_before(key) or _shuffle(derivation, spec, seed)
+    done = derivation.receipts_of_identical_run(key) or _shuffle(derivation, spec, seed)
     return derivation.draft_dataset(
         done, {"key": key, "windows": mark_windows_shuffled(window_info(derivation.manifest))}
     )
@@ -50,7 +50,7 @@ def _shuffle(derivation: Derivation, spec: DeriveSpec, seed: int) -> CompletedPa
     starts = accumulate((shard["rows"] for shard in derivation.shards), initial=0)
     partitions = (replace(one, first_row=start) for one, start in zip(derivation.partitions(), starts, strict=False))
     bucketed = run_missing_partitions(
-        context, ledger, "bucket", partial(write_row_buckets, spec, seed), spec.key_of, partitions
+        context, ledger, "bucket", partial(write_row_buckets, spec, seed), spec.receipt_key, partitions
     )
     files = (part for receipt in bucketed.receipts for part in receipt["parts"])
     ranges = plan_bucket_ranges(context, ledger, files, spec.partition_size, partial(rebucket_rows, spec.output))

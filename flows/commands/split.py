@@ -6,7 +6,7 @@ from functools import partial
 from tokenmill.flows.command import Command, DatasetRequest
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.planning.derive import Derivation, check_output_is_outside, check_unpacked, prepare_derivation
-from tokenmill.flows.transaction import Draft, Plan, stale_splits
+from tokenmill.flows.transaction import ManifestDraft, Plan, stale_splits
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.groups import SplitSettings
 from tokenmill.tasks.config.settings import dataset_schema
@@ -27,7 +27,7 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     return Plan(outputs, partial(run, derivations, shares), first.dry_run, stale, {"input_bytes": first.size})
 
 
-def run(derivations: Mapping[str, Derivation], shares: Mapping[str, SplitShare]) -> dict[str, Draft]:
+def run(derivations: Mapping[str, Derivation], shares: Mapping[str, SplitShare]) -> dict[str, ManifestDraft]:
     """Split the dataset by record, into one dataset for each split."""
     drafts = {}
     for name, derivation in derivations.items():

@@ -25,7 +25,7 @@ from tokenmill.flows.planning.source import (
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.planning.warnings import fine_tuning_warnings, skipped_warnings, unsplit_file_warnings
 from tokenmill.flows.runtime.budget import DRIVER_BYTES, LOADING_BYTES
-from tokenmill.flows.transaction import WHOLE, Draft, Plan, PlannedOutput, stale_splits
+from tokenmill.flows.transaction import WHOLE, ManifestDraft, Plan, PlannedOutput, stale_splits
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import TOKENIZE
 from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, ManifestLists
@@ -116,7 +116,7 @@ def _plan_splits(context: FlowContext, request: TokenizeRequest) -> dict[str, Sp
     for name, earlier in fitting.items():
         source, ledger, carried = match_inputs_with_output(context, sources[name], earlier)
         migrations.check_kept_rows(ledger.output, carried.manifest, carried.missing, settings, facts)
-        carried.check_alike({"tokenizer": recorded["tokenizer"]})
+        carried.check_same_in_manifest({"tokenizer": recorded["tokenizer"]})
         plans[name] = SplitPlan(source, facts, layout, ledger, carried, recorded)
     for name, plan in plans.items():
         others = [file for other in plans.values() if other is not plan for file in other.carried.succession.new]
@@ -159,7 +159,7 @@ def _may_ignore_more(context: FlowContext, earlier: EarlierRuns) -> bool:
     return saved <= given and context.settings.run.keep_missing and not any(map(ignoring_changes_rows, given - saved))
 
 
-def run(context: FlowContext, plans: Mapping[str, SplitPlan]) -> dict[str, Draft]:
+def run(context: FlowContext, plans: Mapping[str, SplitPlan]) -> dict[str, ManifestDraft]:
     """Tokenize the input into the output folder, or each of its splits into a folder there."""
     if reason := next(iter(plans.values())).tokenizer.engine_reason:
         context.progress.say(f"Using the reference engine: {reason}.")
@@ -171,11 +171,11 @@ def run(context: FlowContext, plans: Mapping[str, SplitPlan]) -> dict[str, Draft
 
 def _tokenize_split(
     context: FlowContext, split: str, plan: SplitPlan, prescanned: PrescanResult, labels: LabelEncoder | None
-) -> Draft:
+) -> ManifestDraft:
     source, ledger, tokenizer = plan.source, plan.ledger, plan.tokenizer
     context.progress.begin(f"Tokenizing {split}".strip(), prescanned.total, prescanned.unit)
     spec = TokenizeSpec(prescanned.spec, tokenizer, plan.layout, labels, ledger.earlier.key_salt)
-    plan.carried.check_alike({"columns": _column_types(spec)})
+    plan.carried.check_same_in_manifest({"columns": _column_types(spec)})
 
     for name in (TOKENIZER_FILE, CONFIG_FILE):
         ledger.put(f"{TOKENIZER}/{name}", (context.pool.scratch / name).read_bytes())
@@ -198,7 +198,7 @@ def _tokenize_split(
     ]
     lists = ManifestLists(shards, (receipt["key"] for receipt in receipts), carried.inputs(source.files))
     facts = context.facts(warnings, done.reused, tokenizer.engine, tokenizer.engine_reason)
-    return Draft(_build_manifest(plan, spec, totals), lists, facts)
+    return ManifestDraft(_build_manifest(plan, spec, totals), lists, facts)
 
 
 def _number_labels(plan: SplitPlan, seen: LabelsSeen) -> LabelEncoder | None:
@@ -212,7 +212,7 @@ def _number_labels(plan: SplitPlan, seen: LabelsSeen) -> LabelEncoder | None:
         labels = build_label_encoder(
             settings, replace(seen, integers=seen.integers and old["columns"]["labels"] != "float")
         )
-        plan.carried.check_alike({"classes": list(labels.classes) if labels.classes else None})
+        plan.carried.check_same_in_manifest({"classes": list(labels.classes) if labels.classes else None})
         return labels
     labels = build_label_encoder(settings, replace(seen, integers=False, numbers=False))
     return replace(labels, classes=tuple(dict.fromkeys([*old["classes"], *(labels.classes or ())])))

@@ -22,7 +22,7 @@ from tokenmill.flows.training.checkpoints import CheckpointKeys, PiecesCheckpoin
 from tokenmill.flows.training.plan import TrainPlan, TrainRequest, merged_vocab_size, plan_train
 from tokenmill.flows.training.rounds import merge_in_rounds, run_in_merging_process
 from tokenmill.flows.training.words import run_stage, select_training_words, write_word_files
-from tokenmill.flows.transaction import WHOLE, Draft, Plan, PlannedOutput
+from tokenmill.flows.transaction import WHOLE, ManifestDraft, Plan, PlannedOutput
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import KiB, format_bytes, plural
@@ -38,7 +38,7 @@ from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.vocab.count import LARGEST_TOTAL, compile_kernels, count_partition, read_excerpts
 from tokenmill.tasks.vocab.rounds import RoundSpec
 from tokenmill.tasks.vocab.save import SaveSpec, merge_and_save, save_rounds, save_unigram
-from tokenmill.tasks.vocab.select import Selection
+from tokenmill.tasks.vocab.select import WordSelection
 from tokenmill.tasks.vocab.trainer_config import BASE_FILE, NEW_TOKENS_FILE, words_are_bytes
 from tokenmill.tasks.vocab.unigram import Pieces, expected_piece_counts, prune_pieces, seed_pieces
 from tokenmill.tasks.vocab.word_files import LONGEST_WORD_BYTES, WordFile
@@ -54,13 +54,13 @@ def plan(context: FlowContext, request: TrainRequest) -> Plan:
     return Plan({WHOLE: output}, partial(run, context, training, names), partial(_dry_run, context, training))
 
 
-def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> Draft:
+def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> ManifestDraft:
     """Train a tokenizer on the input, and save the files with these names in the output folder."""
     source, ledger = plan.source, plan.ledger
     _compile_once(context, plan)
     prescanned = prescan_input(context, ledger, source)
     context.progress.begin("Counting", prescanned.total, prescanned.unit)
-    counted, carried = _count(context, plan, prescanned)
+    counted, carried = _count_words(context, plan, prescanned)
     totals = _counted_totals(counted.receipts) | carried.totals
 
     keys = checkpoint_keys(plan, counted.receipts)
@@ -69,7 +69,7 @@ def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> Draft:
     unfinished = filter(None, map(ledger.reusable, (keys.rounds, keys.pieces)))
     ledger.finalize_shards(counted.receipts, chain([selected.receipt], unfinished, prescanned.receipts))
     if not selected.selection.kept_words:
-        raise _no_words(selected.selection, totals)
+        raise _no_words_error(selected.selection, totals)
 
     key = stable_hash(keys.selection, plan.trainer_config.digest, [file.found_in for file in source.files])
     old = ledger.earlier.finished_manifest()
@@ -91,7 +91,7 @@ def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> Draft:
         *unsplit_file_warnings(context, source, counted.receipts),
     ]
     facts = context.facts(warnings, counted.reused, plan.spec.engine, plan.engine_reason)
-    return Draft(manifest, ManifestLists(inputs=carried.inputs(source.files)), facts)
+    return ManifestDraft(manifest, ManifestLists(inputs=carried.inputs(source.files)), facts)
 
 
 def _dry_run(context: FlowContext, plan: TrainPlan) -> DryRun:
@@ -112,7 +112,9 @@ def _compile_once(context: FlowContext, plan: TrainPlan) -> None:
         run_in_child("compiles", context.pool.scratch, partial(compile_kernels, splitting, engine))
 
 
-def _count(context: FlowContext, plan: TrainPlan, prescanned: PrescanResult) -> tuple[CompletedPass, CarriedOverRows]:
+def _count_words(
+    context: FlowContext, plan: TrainPlan, prescanned: PrescanResult
+) -> tuple[CompletedPass, CarriedOverRows]:
     if plan.engine_reason:
         context.progress.say(f"Counting on the reference engine: {plan.engine_reason}.")
     spec = replace(plan.spec, records=prescanned.spec)
@@ -137,7 +139,7 @@ def _train(
     """Train on the selected words, and leave the tokenizer's files in the scratch folder."""
     plan.ledger.record_new_work()
     trainer_config, spec = plan.trainer_config, _round_spec(context, plan, selected.chars)
-    saving = SaveSpec(trainer_config, _samples(context, plan, counted), context.pool.scratch)
+    saving = SaveSpec(trainer_config, _read_text_samples(context, plan, counted), context.pool.scratch)
     kept_bytes = selected.selection.kept_bytes
     vocab_size = min(trainer_config.rules.vocab_size, trainer_config.base_size + kept_bytes)
     if selected.words and plan.may_merge_at_once(kept_bytes):
@@ -173,13 +175,13 @@ def _round_spec(context: FlowContext, plan: TrainPlan, chars: Part) -> RoundSpec
     return RoundSpec(folder, rules, plan.spec.count_unit, as_bytes, max(rules.vocab_size, most_first), chars, base)
 
 
-def _samples(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt]) -> dict[str, list[str]]:
+def _read_text_samples(context: FlowContext, plan: TrainPlan, counted: Sequence[Receipt]) -> dict[str, list[str]]:
     inputs = {file.path: file.found_in for file in plan.source.files} or {path: path for path in plan.source.paths}
     inputs |= {path: "missing inputs" for path in plan.carried.missing if path not in inputs}
     return {} if context.settings[CountSettings].counts else read_excerpts(plan.ledger.folder, counted, inputs)
 
 
-def _final_totals(plan: TrainPlan, counted: Totals, selection: Selection, trained: TrainingResult) -> Totals:
+def _final_totals(plan: TrainPlan, counted: Totals, selection: WordSelection, trained: TrainingResult) -> Totals:
     unit, base_size = plan.spec.count_unit, plan.trainer_config.base_size
     is_whole = selection.kept_words == selection.words and selection.threshold == 1
     threshold = selection.threshold / unit if unit > 1 else selection.threshold
@@ -204,7 +206,7 @@ def _final_totals(plan: TrainPlan, counted: Totals, selection: Selection, traine
     }
 
 
-def _no_words(selection: Selection, totals: Totals) -> InputError:
+def _no_words_error(selection: WordSelection, totals: Totals) -> InputError:
     if selection.words:
         return InputError("--word-table is too small to keep any word.", "Give at least 1MB.")
     return InputError(

@@ -8,7 +8,7 @@ from dask.utils import key_split
 from distributed import SchedulerPlugin
 from tornado.web import RequestHandler
 
-from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, Snapshot
+from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, ProgressSnapshot
 
 PAGE = "tokenmill"
 SNAPSHOT_TOPIC = "tokenmill-snapshots"  # of the events that each driver sends every second
@@ -37,7 +37,7 @@ WORKER_METRICS = (
 class StepStatus(NamedTuple):
     """The last snapshot of a step, and how many seconds ago it arrived."""
 
-    snapshot: Snapshot
+    snapshot: ProgressSnapshot
     age: float
 
     @property
@@ -71,7 +71,7 @@ class DashboardPlugin(SchedulerPlugin):
     async def start(self, scheduler: Any) -> None:
         """Add the page to the scheduler's web server."""
         self.scheduler = scheduler
-        self._snapshots: dict[str, tuple[Snapshot, float]] = {}  # by output, with the time of arrival
+        self._snapshots: dict[str, tuple[ProgressSnapshot, float]] = {}  # by output, with the time of arrival
         scheduler.http_application.add_handlers(".*", [(f".*/{PAGE}", _Page, {"plugin": self})])
 
     def log_event(self, topic: str, msg: Any) -> None:
@@ -79,7 +79,7 @@ class DashboardPlugin(SchedulerPlugin):
         if topic != SNAPSHOT_TOPIC:
             return
         self._snapshots.pop(msg["output"], None)
-        self._snapshots[msg["output"]] = Snapshot(**msg), time.monotonic()
+        self._snapshots[msg["output"]] = ProgressSnapshot(**msg), time.monotonic()
         if len(self._snapshots) > KEPT_STEPS:
             del self._snapshots[next(iter(self._snapshots))]
         _metrics.serve(self)

@@ -19,7 +19,7 @@ SAMPLE_SECONDS = 0.1
 MOST_SPANS = 400
 
 
-class _History:
+class _MemoryHistory:
     """The peak memory of each span of time. The spans double in length whenever there are too many."""
 
     def __init__(self, started: float) -> None:
@@ -52,7 +52,7 @@ class MemoryMeter:
 
     def begin_history(self) -> None:
         """Start a new, empty history, as each step of a job does."""
-        self._history = _History(time.monotonic())
+        self._history = _MemoryHistory(time.monotonic())
 
     def history(self) -> dict[str, Any]:
         """List the start of each span of time, with the peak memory on this machine and on the user's cluster."""
@@ -79,7 +79,7 @@ class MemoryMeter:
         self._thread.join()
 
 
-class Snapshot(NamedTuple):
+class ProgressSnapshot(NamedTuple):
     """One moment of a step. The terminal, the dashboard and Prometheus all show this."""
 
     command: str
@@ -183,14 +183,14 @@ class Progress:
         parts = [self._finished, *self._running.copy().values()]
         return sum(part[0] for part in parts), sum(part[1] for part in parts)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> ProgressSnapshot:
         """The current state of the step, with its rate and the time left."""
         now, (work, tokens), total = time.monotonic(), self._work_done(), self._total
         done, is_running = work + self.reused_bytes, self.stage not in (COMPLETE, STOPPED)
         # Rates count from the first report, since the cluster's start says nothing of them.
         since, work_before, tokens_before = self._first_report or (now, work, tokens)
         has_pace = is_running and work > work_before and now > since
-        return Snapshot(
+        return ProgressSnapshot(
             command=self._command,
             output=self._output,
             seconds=now - self._started,

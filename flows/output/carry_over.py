@@ -91,13 +91,13 @@ class CarriedOverRows:
         order = sorted((place(receipt), number) for number, receipt in enumerate(unordered))
         return DiskList(disk_index, heapq.merge((unordered[number] for _, number in order), own, key=place))
 
-    def check_whole(self, ledger: Ledger) -> None:
+    def check_undamaged(self, ledger: Ledger) -> None:
         """Raise InputError if a kept partition is damaged. Call it under the lease."""
         for receipt in self.receipts:
             if not ledger.reusable(receipt["key"]):
                 raise _damaged_rows_error(ledger.output, receipt["inputs"])
 
-    def check_alike(self, new: Manifest) -> None:
+    def check_same_in_manifest(self, new: Manifest) -> None:
         """Raise InputError if the kept rows would not fit with the new ones, by these keys of the new manifest."""
         for name, value in new.items() if self.receipts else ():
             if comparable_value(self.manifest.get(name)) != comparable_value(value):
@@ -158,7 +158,7 @@ def plan_carry_over(
     return carried
 
 
-def match_unhashed_inputs(ledger: Ledger, carried: CarriedOverRows, own: Sequence[Receipt]) -> CarriedOverRows:
+def match_old_inputs_by_rows(ledger: Ledger, carried: CarriedOverRows, own: Sequence[Receipt]) -> CarriedOverRows:
     """Once the new files are read, drop each missing input with no hash whose rows one of them has given again."""
     if not (unhashed := [version for version in carried.versions if version not in ledger.known.contents]):
         return carried

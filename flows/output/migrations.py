@@ -125,7 +125,7 @@ class UnhashedPartition(Partition):
 def find_unhashed_receipt(indexes: Iterable[ReceiptIndex], spec: ReadingSpec, partition: Partition) -> Receipt | None:
     """The partition's receipt under its old key, unless one of its files has been written to since."""
     pieces = tuple(replace(piece, file=replace(piece.file, ctime=0)) for piece in partition.pieces)
-    key = spec.key_of(replace(partition, pieces=pieces))
+    key = spec.receipt_key(replace(partition, pieces=pieces))
     changed = max(piece.file.ctime for piece in partition.pieces) / 1e9
     for index in indexes:
         if (receipt := index.reusable(key)) and receipt["inputs"] and changed <= index.time_written(key):
@@ -149,7 +149,7 @@ def run_or_upgrade_receipt(
     if partition.limit is not None:  # text that was not read here has no hash, though the rows were made from it
         for piece in provenance["pieces"]:
             piece["span"] = None
-    return rewrite_receipt(folder, partition.receipt, spec.key_of(partition), partition.size, provenance)
+    return rewrite_receipt(folder, partition.receipt, spec.receipt_key(partition), partition.size, provenance)
 
 
 def upgrade_receipts(receipts: Iterable[Receipt], listed: Iterable[FileVersion]) -> Iterator[Receipt]:

@@ -139,7 +139,7 @@ class EarlierRuns:
 
         def refusal(run: EarlierRun) -> InputError:
             gone = vanished(run.folders[-1])
-            keep = ", or --keep-missing to keep them" if self._extends_finished(run) else ""
+            keep = ", or --keep-missing to keep them" if self._builds_on_finished_output(run) else ""
             return InputError(
                 f"{self.output} holds rows of {plural(len(gone), 'input')} that this run does not have: "
                 f"{quote_names(gone, 5)}.",
@@ -150,9 +150,9 @@ class EarlierRuns:
 
     def preferring_finished(self) -> Self:
         """Rule out an overwrite that has been begun, if the finished output fits too."""
-        return replace(self, fitting=list(filter(self._extends_finished, self.fitting)) or self.fitting)
+        return replace(self, fitting=list(filter(self._builds_on_finished_output, self.fitting)) or self.fitting)
 
-    def _extends_finished(self, run: EarlierRun) -> bool:
+    def _builds_on_finished_output(self, run: EarlierRun) -> bool:
         return self.is_finished and self.output in run.folders
 
     def _narrow(self, fits: Callable[[EarlierRun], bool], refuse: Callable[[EarlierRun], InputError]) -> Self:

@@ -28,7 +28,7 @@ class ReceiptFinder:
 
     def find(self, partition: Partition) -> Receipt | None:
         """The receipt of a planned partition, or None if it has to be run."""
-        key = self._spec.key_of(partition)
+        key = self._spec.receipt_key(partition)
         receipt = self._ledger.reusable(key)
         if not reads_files(partition) or (receipt and "pieces" in receipt):
             return receipt
@@ -73,9 +73,9 @@ class ReceiptFinder:
             now = [successors[version] for version in group]
             if taken.isdisjoint(group) and self._cover_files_exactly(receipts, now):
                 taken.update(group)
-                yield from (self.follow_moves(receipt, successors) for receipt in receipts)
+                yield from (self.update_moved_paths(receipt, successors) for receipt in receipts)
 
-    def follow_moves(self, receipt: Receipt, successors: Mapping[FileVersion, File]) -> Receipt:
+    def update_moved_paths(self, receipt: Receipt, successors: Mapping[FileVersion, File]) -> Receipt:
         """A receipt that is kept with its own borders, brought up to date with the files that are still there."""
         pieces = [
             piece | {"file": list(successors[version].version)} if version in successors else piece

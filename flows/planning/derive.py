@@ -8,12 +8,12 @@ from typing import Any, cast
 
 import pyarrow as pa
 
-from tokenmill.flows.command import DatasetTraits, Forecast
+from tokenmill.flows.command import DatasetTraits, StepForecast
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.incremental import CompletedPass, run_missing_partitions
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.runtime.budget import memory_needs
-from tokenmill.flows.transaction import WHOLE, Draft, Plan, PlannedOutput
+from tokenmill.flows.transaction import WHOLE, ManifestDraft, Plan, PlannedOutput
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.dataset.locate import output_root
@@ -64,7 +64,9 @@ class Derivation:
         settings = {**self.settings, "source": self.origin}
         return PlannedOutput(self.ledger, settings, self.size, self.files, self.source_marks, self.source.folder)
 
-    def as_plan(self, run: Callable[["Derivation"], Draft], dry_run: Callable[[], DryRun] | None = None) -> Plan:
+    def as_plan(
+        self, run: Callable[["Derivation"], ManifestDraft], dry_run: Callable[[], DryRun] | None = None
+    ) -> Plan:
         """The plan that calls `run` with this derivation."""
         return Plan({WHOLE: self.output}, partial(run, self), dry_run or self.dry_run)
 
@@ -81,7 +83,9 @@ class Derivation:
         """The result of a dry run."""
         return self.context.dry_run(len(self.shards), self.size, self.context.facts(self.warnings))
 
-    def map_batches(self, stage: str, function: BatchFunction, *key: object, dropped_as: str | None = None) -> Draft:
+    def map_batches(
+        self, stage: str, function: BatchFunction, *key: object, dropped_as: str | None = None
+    ) -> ManifestDraft:
         """Write the source's rows as `function` returns them, a batch at a time, with the same columns.
 
         `stage` names the work in the progress bar. `key` is whatever decides the rows beside the source and the
@@ -91,11 +95,11 @@ class Derivation:
         context.progress.begin(stage, self.size)
         task = partial(map_shard, spec, function, dropped_as)
         done = run_missing_partitions(
-            context, self.ledger, context.settings.command, task, spec.key_of, self.partitions()
+            context, self.ledger, context.settings.command, task, spec.receipt_key, self.partitions()
         )
         return self.draft_dataset(done)
 
-    def finished_before(self, key: str) -> CompletedPass | None:
+    def receipts_of_identical_run(self, key: str) -> CompletedPass | None:
         """The receipts of an identical run that is already complete, or None.
 
         A complete sort has removed its bucket files, so it is recognized by the key in its manifest.
@@ -112,14 +116,14 @@ class Derivation:
 
     def draft_dataset(
         self, done: CompletedPass, changes: Manifest | None = None, schema: pa.Schema | None = None
-    ) -> Draft:
+    ) -> ManifestDraft:
         """Put the shards in order, and describe the dataset. Its schema is by default the source's."""
         ledger, schema = self.ledger, schema or self.source.schema
         shards = ledger.finalize_shards(done.receipts) or [write_empty_shard(ledger.folder, schema)]
         columns = {field.name: str(field.type).replace("<element:", "<item:") for field in schema}
         return self.draft(done, shards, {"columns": columns, **(changes or {})})
 
-    def draft(self, done: CompletedPass, shards: Sequence[ShardEntry], changes: Manifest) -> Draft:
+    def draft(self, done: CompletedPass, shards: Sequence[ShardEntry], changes: Manifest) -> ManifestDraft:
         """Describe the output as the source's manifest does but for `changes`."""
         names = [*INHERITED, *(name for name in INHERITED_IF_THERE if name in self.manifest)]
         inherited = cast(Manifest, {name: self.manifest.get(name) for name in names})
@@ -142,7 +146,7 @@ class Derivation:
             manifest["joins_columns"] = True
         warnings = self.warnings if totals["rows"] else [*self.warnings, f"{self.ledger.output} has no rows."]
         lists = ManifestLists(shards, (receipt["key"] for receipt in done.receipts))
-        return Draft(manifest, lists, self.context.facts(warnings, done.reused))
+        return ManifestDraft(manifest, lists, self.context.facts(warnings, done.reused))
 
 
 def prepare_derivation(
@@ -167,7 +171,7 @@ def prepare_derivation(
     settings = {**context.settings.recorded(), **more_settings}
     origin = origin or str(output_root(source))
     earlier = context.find_earlier_runs(output).matching_settings(settings)
-    marks = _source_marks([source, *others], output)
+    marks = _source_fingerprints([source, *others], output)
     ledger = Ledger(earlier if run.prune else earlier.matching_source(origin, marks))
     shards = DiskList[ShardEntry](context.disk_index, (shard for shard in listed_shards(source) if shard["rows"]))
     stored = StoredDataset.of(source, manifest)
@@ -178,7 +182,7 @@ def prepare_derivation(
     return Derivation(context, manifest, stored, shards, size, ledger, settings, origin, marks)
 
 
-def _source_marks(sources: Sequence[Folder], output: Folder) -> list[str]:
+def _source_fingerprints(sources: Sequence[Folder], output: Folder) -> list[str]:
     """What a move leaves of the sources: their shards, and their paths from an output that moves with them."""
     shards = ((shard["sha256"] for shard in listed_shards(source)) for source in sources)
     paths = [posixpath.relpath(str(output_root(source)), str(output)) for source in sources]
@@ -220,7 +224,7 @@ def check_can_concatenate(command: str, dataset: DatasetTraits) -> None:
         )
 
 
-def check_unpacked(forecast: Forecast, remedy: str) -> None:
+def check_unpacked(forecast: StepForecast, remedy: str) -> None:
     """Refuse a job's step that takes no packed rows, if an earlier step will pack them."""
     for dataset in forecast.datasets:
         if dataset.is_packed:

@@ -10,7 +10,7 @@ from tokenmill.flows.incremental import CompletedPass, run_missing_source_partit
 from tokenmill.flows.output.carry_over import (
     CarriedOverRows,
     find_held_inputs,
-    match_unhashed_inputs,
+    match_old_inputs_by_rows,
     plan_carry_over,
     vanished_inputs,
 )
@@ -109,10 +109,10 @@ def process_input(
     done = run_missing_source_partitions(context, ledger, source, name, task, spec, partitions)
     if done.reused < len(done.receipts):  # each task has checked its own files, but one may have changed since
         _check_still_as_read(context, source, done.receipts)
-    carried = match_unhashed_inputs(ledger, carried, done.receipts)
+    carried = match_old_inputs_by_rows(ledger, carried, done.receipts)
     if not (count := len(kept) + len(carried.receipts)):
         return done, carried
-    others = chain(kept, (finder.follow_moves(receipt, carried.succession.same) for receipt in carried.receipts))
+    others = chain(kept, (finder.update_moved_paths(receipt, carried.succession.same) for receipt in carried.receipts))
     receipts = carried.in_input_order(source.files, context.disk_index, done.receipts, others)
     return CompletedPass(receipts, done.reused + count), carried
 

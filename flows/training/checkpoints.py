@@ -9,7 +9,7 @@ from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.dataset.parts import Part, parts_with_suffix
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.vocab.select import Selection
+from tokenmill.tasks.vocab.select import WordSelection
 
 
 class CheckpointKeys(NamedTuple):
@@ -37,7 +37,7 @@ def _identify_counts(receipt: Receipt) -> object:
 class SelectionCheckpoint(NamedTuple):
     """The words that are trained on. It stays with the finished output."""
 
-    selection: Selection
+    selection: WordSelection
     chars: Part  # the counts of the characters
     words: Part | None  # the kept words, if they were to be merged in memory
     receipt: Receipt
@@ -48,10 +48,10 @@ class SelectionCheckpoint(NamedTuple):
         if not (receipt := ledger.reusable(key)):
             return None
         [chars], words = parts_with_suffix(receipt["parts"], ".json"), parts_with_suffix(receipt["parts"], ".arrows")
-        return cls(Selection(**receipt["counts"]), chars, words[0] if words else None, receipt)
+        return cls(WordSelection(**receipt["counts"]), chars, words[0] if words else None, receipt)
 
     @classmethod
-    def save(cls, folder: Folder, key: str, selection: Selection, chars: Part, words: Part | None) -> Self:
+    def save(cls, folder: Folder, key: str, selection: WordSelection, chars: Part, words: Part | None) -> Self:
         """Save a new checkpoint, and return it."""
         parts = [words, chars] if words else [chars]
         return cls(selection, chars, words, write_receipt(folder, key, (), 0, counts=selection._asdict(), parts=parts))

@@ -14,11 +14,11 @@ from tokenmill.tasks.chat.conversation import ASSISTANT, USER, BadChat, Chat, Js
 from tokenmill.tasks.chat.messages import INLINE_REASONING, TEXT_BESIDE_CALLS, find_suspect_fields, suspect_field_error
 from tokenmill.tasks.chat.template import PROBE, ChatTemplate
 from tokenmill.tasks.chat.unknown_fields import FieldKind
-from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.errors import RecordFault
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]|◁[^▷\s]+▷"
 GENERATION_BLOCK = -1  # in place of a message's number, for the marks around a template's own `generation` blocks
-MARKS_CHANGED_RENDERING = Fault(
+MARKS_CHANGED_RENDERING = RecordFault(
     "the chat template treats the text differently once it is marked, so the assistant's part is not sure",
     "Use a --chat-template with {% generation %} markers",
 )
@@ -36,7 +36,7 @@ class MessageField(Enum):
     UNTRAINED = "untrained"  # a part within the content or the reasoning
 
 
-class Mark(NamedTuple):
+class TextBoundaryMark(NamedTuple):
     """The start or the end of one text of a message, as a place in the rendering."""
 
     place: int
@@ -57,10 +57,10 @@ class MarkedRendering(NamedTuple):
     """A conversation's real rendering, and what the marks have shown of it."""
 
     text: str
-    marks: list[Mark] | None  # in the order of the text, or None if they have changed the rendering
+    marks: list[TextBoundaryMark] | None  # in the order of the text, or None if they have changed the rendering
     omissions: list[Omission]
 
-    def require_marks(self) -> tuple[str, list[Mark], list[Omission]]:
+    def require_marks(self) -> tuple[str, list[TextBoundaryMark], list[Omission]]:
         """Return the text, the marks and the omissions. Raises BadChat if marking has changed the rendering."""
         if self.marks is None:
             raise BadChat(*MARKS_CHANGED_RENDERING)
@@ -85,7 +85,7 @@ def render_with_marks(
     for before, code in zip(parts[::2], parts[1::2], strict=False):
         place += len(before)
         if (meaning := meanings.get(code)) and not (code in places and meaning[2] is MessageField.NAME):
-            marks.append(Mark(place, *meaning))
+            marks.append(TextBoundaryMark(place, *meaning))
             places.setdefault(code, place)
     omissions = []
     for opening, closing, core in marker.texts:
@@ -97,7 +97,7 @@ def render_with_marks(
     return MarkedRendering(text, marks if unmarked == text else None, omissions)
 
 
-def _text_between_neighbours(text: str, marks: Sequence[Mark], number: int) -> str:
+def _text_between_neighbours(text: str, marks: Sequence[TextBoundaryMark], number: int) -> str:
     """The text between the message before this one and the message after it."""
     start = max((mark.place for mark in marks if GENERATION_BLOCK < mark.message < number), default=0)
     return text[start : min((mark.place for mark in marks if mark.message > number), default=None)]

@@ -95,7 +95,8 @@ class _RenderProcess:
         self.unread_replies = 0  # replies, which a caller that gave up has left behind
         self._source: ChatTemplateSource | None = None
         here = os.path.dirname(sys.modules["tokenmill"].__path__[0])
-        start = f"import sys; sys.path += {[here, *map(str, sys.path)]!r}; from {__name__} import serve; serve()"
+        serve = f"from {__name__} import {serve_render_requests.__name__} as serve; serve()"
+        start = f"import sys; sys.path += {[here, *map(str, sys.path)]!r}; {serve}"
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-c", start], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
@@ -134,7 +135,7 @@ def _time_limit_seconds(size: int) -> float:
     return BASE_SECONDS + size / BYTES_PER_SECOND
 
 
-def serve() -> None:
+def serve_render_requests() -> None:
     """The subprocess: answer requests until standard input closes."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # to end quietly if its parent has gone
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # its parent decides what Ctrl-C means

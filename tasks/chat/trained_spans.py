@@ -11,7 +11,13 @@ from typing import NamedTuple
 from tokenmill.tasks.chat.control_tokens import ControlTokenEscaper
 from tokenmill.tasks.chat.conversation import ASSISTANT, BadChat, Chat, Message, RenderedExample, Span
 from tokenmill.tasks.chat.frame import TurnDelimiters, find_turn_delimiters
-from tokenmill.tasks.chat.marks import GENERATION_BLOCK, Mark, MessageField, count_omissions, render_with_marks
+from tokenmill.tasks.chat.marks import (
+    GENERATION_BLOCK,
+    MessageField,
+    TextBoundaryMark,
+    count_omissions,
+    render_with_marks,
+)
 from tokenmill.tasks.chat.messages import MessageReader, prepend_context, read_chat_context
 from tokenmill.tasks.chat.template import ChatTemplate, ChatTemplateSource
 
@@ -165,7 +171,9 @@ class ChatRenderer:
                     prompt = text[: min(self._find_message_spans(chat, text, marks, trained), default=(asked, 0))[0]]
         return [self._control_tokens.unescape(example, fence) for example in (RenderedExample(prompt), *wholes)]
 
-    def _find_message_spans(self, chat: Chat, text: str, marks: Sequence[Mark], chosen: Collection[int]) -> list[Span]:
+    def _find_message_spans(
+        self, chat: Chat, text: str, marks: Sequence[TextBoundaryMark], chosen: Collection[int]
+    ) -> list[Span]:
         """The spans of these messages."""
         template, messages = self._choose_template(chat), chat.messages
         spans = []
@@ -205,7 +213,7 @@ def _choose_trained_messages(chat: Chat, train_on: str) -> list[int]:
 
 
 def _find_generation_spans(
-    marks: Sequence[Mark], answers: Collection[int], untrained: Collection[int]
+    marks: Sequence[TextBoundaryMark], answers: Collection[int], untrained: Collection[int]
 ) -> Iterator[Span]:
     """The template's own blocks, less those of the untrained answers."""
     start, latest = 0, None
@@ -223,7 +231,11 @@ def _find_generation_spans(
 
 
 def _find_turn_spans(
-    text: str, marks: Sequence[Mark], messages: Sequence[Message], chosen: Collection[int], frame: TurnDelimiters
+    text: str,
+    marks: Sequence[TextBoundaryMark],
+    messages: Sequence[Message],
+    chosen: Collection[int],
+    frame: TurnDelimiters,
 ) -> Iterator[Span]:
     """Find each chosen message's span from a header to an ending, which are sought only in the template's own text."""
     runs = [list(run) for _, run in groupby(marks, attrgetter("message"))]
@@ -256,7 +268,7 @@ def _find_turn_spans(
         yield first.place if start is None else start, passed
 
 
-def _find_untrained_spans(text: str, marks: Sequence[Mark]) -> Iterator[Span]:
+def _find_untrained_spans(text: str, marks: Sequence[TextBoundaryMark]) -> Iterator[Span]:
     """The untrained parts of messages, each with the spaces before it, which its first token may hold."""
     opening = None
     for mark in (mark for mark in marks if mark.field is MessageField.UNTRAINED):

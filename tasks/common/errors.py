@@ -136,15 +136,15 @@ class NeedsOwnProcess(Exception):
     """The work would import transformers or compile, and neither gives its memory back to the process."""
 
 
-class Fault(NamedTuple):
+class RecordFault(NamedTuple):
     """Why a record is bad, and what to do about it. Neither ends with a full stop, since the reader adds to both."""
 
     cause: str
     remedy: str
 
-    def about(self, subject: str) -> "Fault":
+    def about(self, subject: str) -> "RecordFault":
         """The same fault, with some words before its cause, such as the name of the column."""
-        return Fault(f"{subject} {self.cause}", self.remedy)
+        return RecordFault(f"{subject} {self.cause}", self.remedy)
 
     def as_error(self, place: str) -> InputError:
         """The error that stops a run at this record."""
@@ -156,4 +156,4 @@ class RecordError(Exception):
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause, remedy)
-        self.fault = Fault(cause, remedy)
+        self.fault = RecordFault(cause, remedy)

@@ -57,7 +57,7 @@ class PieceEntry(TypedDict):
 class Provenance(TypedDict, total=False):
     """What a partition of files was made from. Any with the same context, contents and ranges gives the same output."""
 
-    context: str
+    context: str  # a hash of the settings, and of all else that decides the rows beside the content
     pieces: list[PieceEntry]
 
 
@@ -192,14 +192,14 @@ def receipt_paths(receipt: Receipt) -> list[str]:
     return [receipt_name(receipt["key"]), *map(part_path, receipt_parts(receipt))]
 
 
-def partition_key(partition: Partition, context: str) -> str:
-    """The key of a partition's receipt: a hash of its pieces, its limit and `context`.
+def partition_key(partition: Partition, settings_key: str) -> str:
+    """The key of a partition's receipt: a hash of its pieces, its limit and `settings_key`.
 
     That is all that its output depends on, beside the dataset's settings. Its place in the input is left out.
     """
     pieces = [(p.file.path, p.file.size, p.file.stamp, p.start, p.end, p.keys) for p in partition.pieces]
     ctimes = [piece.file.ctime for piece in partition.pieces if piece.file.ctime]
-    return stable_hash(pieces, partition.limit, context, *ctimes)
+    return stable_hash(pieces, partition.limit, settings_key, *ctimes)
 
 
 def sum_receipts(

@@ -21,7 +21,7 @@ from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup.keys import most_keys_per_record
 from tokenmill.tasks.dedup.links import RowPairs, SpillingPairQueue, read_pairs, stack_pairs
-from tokenmill.tasks.dedup.rule import DuplicateRule, Verdict
+from tokenmill.tasks.dedup.rule import DuplicateRule, DuplicateVerdict
 from tokenmill.tasks.dedup.sketches import RecordSketch, SketchFile, SketchReader
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.folder import Folder
@@ -139,9 +139,9 @@ class _DuplicateChooser:
             kept = self._get_sketch_or_original(row)
             assert isinstance(kept, bytes)
             verdict = self._rule.compare_sketches(record, RecordSketch.parse(kept), is_against=row < self._first_row)
-            if verdict is Verdict.DUPLICATE:
+            if verdict is DuplicateVerdict.DUPLICATE:
                 return row
-            has_conflict |= verdict is Verdict.CONFLICT
+            has_conflict |= verdict is DuplicateVerdict.CONFLICT
         self.conflicts += has_conflict
         return None
 

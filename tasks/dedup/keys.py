@@ -171,7 +171,7 @@ def write_record_keys(
         offsets.write(bytes(ITEM_BYTES))
         parts = write_keyed_rows(spec.output, entries(sketches, offsets))
     parts += [commit_part(spec.output, sketches, ".sketches"), commit_part(spec.output, offsets, ".offsets")]
-    return write_receipt(spec.output, spec.key_of(partition), (), 0, parts=parts)
+    return write_receipt(spec.output, spec.receipt_key(partition), (), 0, parts=parts)
 
 
 def most_keys_per_record(rule: DuplicateRule) -> int:

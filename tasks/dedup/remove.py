@@ -33,7 +33,7 @@ class RemovalPartition(ShardRange):
 
     def key(self, spec: DeriveSpec) -> str:
         """The key of its receipt."""
-        return spec.key(spec.key_of(self), self.duplicates["name"])
+        return spec.key(spec.receipt_key(self), self.duplicates["name"])
 
 
 def remove_duplicates(

@@ -20,7 +20,7 @@ CHOSEN, REJECTED = 1, 2  # those of a preference, after its prompt
 TARGET = 1
 
 
-class Verdict(Enum):
+class DuplicateVerdict(Enum):
     """What a record is to an earlier one."""
 
     DISTINCT = auto()
@@ -77,12 +77,16 @@ class DuplicateRule:
         """Whether each line of a field is a segment, as in a prompt. A special token always ends one."""
         return bool(self.answers or self.has_classes or self.may_share_boilerplate) and field not in self.answers
 
-    def compare_sketches(self, record: RecordSketch, earlier: RecordSketch, *, is_against: bool) -> Verdict:
+    def compare_sketches(self, record: RecordSketch, earlier: RecordSketch, *, is_against: bool) -> DuplicateVerdict:
         """Compare a record with an earlier one. Labels and masks do not count if that is one of `--against`."""
         if record.text_hash == earlier.text_hash:
-            return Verdict.DUPLICATE if is_against or record.label_hash == earlier.label_hash else Verdict.CONFLICT
+            return (
+                DuplicateVerdict.DUPLICATE
+                if is_against or record.label_hash == earlier.label_hash
+                else DuplicateVerdict.CONFLICT
+            )
         if self.near is None:
-            return Verdict.DISTINCT
+            return DuplicateVerdict.DISTINCT
         straight = self._least_similarity(record, earlier, self.fields, self.fields)
         swapped = whole = 0.0
         if self.objective is Objective.PREFERENCE:
@@ -90,9 +94,9 @@ class DuplicateRule:
         if is_against and self.compares_whole_rows:
             whole = self._least_similarity(record, earlier, [WHOLE], [WHOLE])
         if max(straight, swapped, whole) < self.near:
-            return Verdict.DISTINCT
+            return DuplicateVerdict.DISTINCT
         agree = record.class_hash == earlier.class_hash and straight >= swapped
-        return Verdict.DUPLICATE if is_against or agree else Verdict.CONFLICT
+        return DuplicateVerdict.DUPLICATE if is_against or agree else DuplicateVerdict.CONFLICT
 
     def _least_similarity(
         self, record: RecordSketch, earlier: RecordSketch, fields: list[int], counterparts: list[int]

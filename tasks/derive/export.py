@@ -75,7 +75,9 @@ def export_shards(
     rows = sum(shard["rows"] for shard in partition.shards)
     tokens = sum(shard["tokens"] for shard in partition.shards)
     if not tokens:  # neither tool can map an empty file
-        return spec.receipt(spec.key_of(partition), partition.size, WrittenShards([]), rows, skipped={"empty": rows})
+        return spec.receipt(
+            spec.receipt_key(partition), partition.size, WrittenShards([]), rows, skipped={"empty": rows}
+        )
 
     write = partial(_write_file, spec.output, partition)
     # The index takes the lengths twice, and there may be more of them than memory holds.
@@ -98,7 +100,7 @@ def export_shards(
         files.append(write(".ds.metadata", [metadata.encode()]))
     spec.output.remove(spool.name)
     files[0]["rows"], files[0]["tokens"] = rows, tokens
-    return spec.receipt(spec.key_of(partition), partition.size, WrittenShards(files))
+    return spec.receipt(spec.receipt_key(partition), partition.size, WrittenShards(files))
 
 
 def _read_ids(

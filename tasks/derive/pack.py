@@ -103,7 +103,7 @@ def pack_shards(
     batches: Iterator[pa.RecordBatch]
     if settings.strategy == "best-fit":
         pools = _gather_into_pools(documents_in(partition.shards))
-        batches = chain.from_iterable(map(partial(_pack_pool, columns, settings.length), pools))
+        batches = chain.from_iterable(map(partial(_pack_pool_by_best_fit, columns, settings.length), pools))
     else:
         own, *following = partition.shards
         borrowed = (partition.skipped_tokens - own["tokens"]) % settings.length
@@ -111,7 +111,7 @@ def pack_shards(
         batches = _pack_by_concatenating(columns, groups, partition.skipped_tokens, settings.length)
     written = spec.write(partition.index, pa.schema(column.field for column in columns), batches)
     skipped = dict(+Counter(empty=seen["empty"]))
-    return spec.receipt(spec.key_of(partition), partition.size, written, seen["records"], skipped)
+    return spec.receipt(spec.receipt_key(partition), partition.size, written, seen["records"], skipped)
 
 
 def _concatenate_documents(parts: Sequence[Documents]) -> Documents:
@@ -175,7 +175,7 @@ def _gather_into_pools(groups: Iterable[Documents]) -> Iterator[Documents]:
         yield release()
 
 
-def _pack_pool(columns: Sequence[Column], length: int, pool: Documents) -> Iterator[pa.RecordBatch]:
+def _pack_pool_by_best_fit(columns: Sequence[Column], length: int, pool: Documents) -> Iterator[pa.RecordBatch]:
     for starts, lengths, rows in pack_best_fit(pool.offsets, length, _rows_per_batch(length)):
         values = {name: gather_ranges(flat, starts, lengths) for name, flat in pool.values.items()}
         yield _build_packed_batch(

@@ -29,7 +29,7 @@ def write_row_buckets(
             yield rows.append_column(KEY, pa.array(splitmix64(np.arange(start, start + len(rows)), seed)))
             start += len(rows)
 
-    return write_receipt(spec.output, spec.key_of(partition), (), 0, parts=write_keyed_rows(spec.output, keyed()))
+    return write_receipt(spec.output, spec.receipt_key(partition), (), 0, parts=write_keyed_rows(spec.output, keyed()))
 
 
 def sort_buckets(spec: DeriveSpec, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> Receipt:

@@ -61,7 +61,7 @@ class DeriveSpec:
         """A receipt's key: a hash of these facts and of all else that decides the output."""
         return stable_hash(*self.salt, self.partition_size, self.context, *facts)
 
-    def key_of(self, partition: ShardRange) -> str:
+    def receipt_key(self, partition: ShardRange) -> str:
         """The key of a shard range's receipt, which follows from the content of its shards."""
         return self.key(
             list(map(_identify_shard_content, partition.shards)),
@@ -112,8 +112,8 @@ def map_shard(
     written = spec.write(partition.index, spec.source.schema, batches)
     dropped = shard["rows"] - sum(one["rows"] for one in written.shards)
     if dropped_as and dropped:
-        return spec.receipt(spec.key_of(partition), partition.size, written, shard["rows"], {dropped_as: dropped})
-    return spec.receipt(spec.key_of(partition), partition.size, written)
+        return spec.receipt(spec.receipt_key(partition), partition.size, written, shard["rows"], {dropped_as: dropped})
+    return spec.receipt(spec.receipt_key(partition), partition.size, written)
 
 
 def take_in_batches(rows: pa.RecordBatch, order: Ints) -> Iterator[pa.RecordBatch]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.common.arrays import Ints, Tokens, TokenValues
-from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.encode.encoder import TextAligner
 from tokenmill.tasks.encode.protocol import (
@@ -36,7 +36,7 @@ class BatchEncoder:
     encoder: SequenceEncoder
     memory: TaskMemory
     counts: Counter[str]  # of the whole partition
-    refused: dict[int, Fault] = field(default_factory=dict)  # for each bad record, the cause and the remedy
+    refused: dict[int, RecordFault] = field(default_factory=dict)  # for each bad record, the cause and the remedy
 
     def encode(self, array: pa.Array, *, rows: Ints | None = None, may_spell_special: bool = False) -> TokenValues:
         """Encode each item without special tokens, and align it if the run needs offsets.
@@ -86,7 +86,7 @@ class BatchEncoder:
         for row in rows[is_padded].tolist():
             cause = f"the ids are padded with {pad_id}, which a model would take for text"
             self.refused.setdefault(
-                row, Fault(cause, "Cut the padding off, as a --map function can, and pad with --pad")
+                row, RecordFault(cause, "Cut the padding off, as a --map function can, and pad with --pad")
             )
 
 

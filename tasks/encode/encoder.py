@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokenizers import Tokenizer
 
 from tokenmill.tasks.common.arrays import Bytes, Ints, Tokens, lengths_to_offsets, split_by_weight, string_buffers
-from tokenmill.tasks.common.errors import Fault, TokenmillError
+from tokenmill.tasks.common.errors import RecordFault, TokenmillError
 from tokenmill.tasks.common.memory import UNLIMITED, OutOfMemory, TaskMemory
 from tokenmill.tasks.common.units import KiB, MiB, format_bytes
 from tokenmill.tasks.encode.config import BYTE_ALPHABET, TokenizerJson, read_vocab
@@ -24,7 +24,7 @@ TEXT_OVERHEAD_BYTES = 8  # so that a group of empty texts is bounded too
 # Bytes of memory for each byte of a group, at worst.
 ENGINE_MEMORY_FACTOR = {"reference": 180, "compiled": 70}
 SPOT_CHECK_BYTES, SPOT_CHECK_EVERY_BYTES = 400, 16 * MiB
-NO_SAFE_CUT = Fault(
+NO_SAFE_CUT = RecordFault(
     f"the text runs for over {LONGEST_STRETCH_BYTES // MiB} MiB with no place where this tokenizer can safely cut it",
     "Split the record",
 )
@@ -204,7 +204,7 @@ class TextAligner(TextEncoder):
 
     def align(
         self, texts: pa.StringArray, dtype: str = "uint32", memory: TaskMemory = UNLIMITED
-    ) -> tuple[AlignedTokens, dict[int, Fault]]:
+    ) -> tuple[AlignedTokens, dict[int, RecordFault]]:
         """Encode texts with their alignment. Also return, by row, why any text was refused."""
         parts = [AlignedTokens(Tokens(np.empty(0, dtype), np.zeros(1, np.int64)))]
         lengths = np.zeros(len(texts), np.int64)

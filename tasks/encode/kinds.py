@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Tokens, tokens_from_arrow
-from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.common.memory import UNLIMITED, TaskMemory, thread_cached
 from tokenmill.tasks.encode.encoder import TextAligner, TextEncoder
 from tokenmill.tasks.encode.protocol import EncodeResult, SequenceEncoder, drop_last_id
@@ -43,7 +43,7 @@ class GivenIdsEncoder:
         places = np.flatnonzero((tokens.ids < 0) | (tokens.ids >= self.vocab_size))
         rows, firsts = np.unique(np.searchsorted(tokens.offsets, places, "right") - 1, return_index=True)
         refused = {
-            row: Fault(
+            row: RecordFault(
                 f"the id {token_id} is not in the vocabulary, whose ids run from 0 to {self.vocab_size - 1}",
                 "Name the --tokenizer that made the ids",
             )

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints, Tokens, gather_ranges, lengths_to_offsets
-from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.common.memory import TaskMemory
 
 # The columns of an alignment, which has a row for each token. All three count from the start of the token's own text.
@@ -31,7 +31,7 @@ class EncodeResult(NamedTuple):
     """The ids of some sequences, with no special tokens around them."""
 
     tokens: Tokens
-    refused: dict[int, Fault]  # for each row that cannot be encoded, the cause and the remedy
+    refused: dict[int, RecordFault]  # for each row that cannot be encoded, the cause and the remedy
 
 
 class SequenceEncoder(Protocol):

@@ -118,7 +118,7 @@ class Lane:
 
     def plan_rows_between(self, starts: Sequence[int], ends: Sequence[int]) -> PlannedRows:
         """Plan the rows between two lists of cursors, in the lane's order."""
-        times = list(map(self._times, count(), starts, ends))
+        times = list(map(self._row_due_times, count(), starts, ends))
         sizes = list(map(RowStream.row_bytes, self.streams, starts, ends))
         picks = np.empty(sum(map(len, times)), PLANNED_ROW)
         picks["stream"] = np.repeat(np.arange(len(times)), list(map(len, times)))
@@ -149,7 +149,7 @@ class Lane:
             yield held[:size]
             held = held[size:]
 
-    def _times(self, number: int, start: int, end: int) -> Floats:
+    def _row_due_times(self, number: int, start: int, end: int) -> Floats:
         tokens = self._clocks[number].tokens_before(start, end, self._phase)
         return (tokens - self._start_tokens[number]) / self._shares[number]
 
@@ -159,5 +159,5 @@ class Lane:
             return start
         near = self._clocks[number].cursor_near(self._start_tokens[number] + time * share)
         low = max(near - SEARCHED_ROWS, start)
-        times = self._times(number, low, near + SEARCHED_ROWS + 1)
+        times = self._row_due_times(number, low, near + SEARCHED_ROWS + 1)
         return low + int(np.searchsorted(times, time))

@@ -144,18 +144,18 @@ def token_shares(asked: Mapping[str, float], tokens: Mapping[str, int], flag: st
     if not others and not total:
         raise InputError("every share is 0.", "Give at least one dataset a larger share.", place=flag)
     if not others:
-        return {name: _rounded(asked[name] / total) for name in tokens}
-    if _rounded(total) >= 1:
+        return {name: _round_share(asked[name] / total) for name in tokens}
+    if _round_share(total) >= 1:
         raise InputError(
             f"the shares add up to {total:g}, which leaves nothing for {quote_names(others)}.",
             "Give every dataset a share, or give shares that add up to less than 1.",
             place=flag,
         )
     rest = {name: (1 - total) * size / sum(others.values()) for name, size in others.items()}
-    return {name: _rounded((rest | dict(asked))[name]) for name in tokens}
+    return {name: _round_share((rest | dict(asked))[name]) for name in tokens}
 
 
-def _rounded(share: float) -> float:
+def _round_share(share: float) -> float:
     return float(f"{share:.{SHARE_DIGITS}g}")
 
 

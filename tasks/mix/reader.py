@@ -19,7 +19,7 @@ CACHED_BYTES = 24 * MiB  # of row groups, since lanes share those at their borde
 ReadGroup = Callable[[SourceDataset, int], pa.RecordBatch]
 
 
-class LaneReader:
+class PlannedRowReader:
     """Reads some streams from their cursors on. Between calls it holds about `held_bytes` of their coming rows.
 
     If that is less than a row group for each stream, a group is read several times.
@@ -41,7 +41,7 @@ class LaneReader:
 
         piece_bytes = held_bytes // len(streams)
         starts = zip(streams, cursors, strict=True)
-        self._pieces = [_pieces(stream, cursor, schema, piece_bytes, read) for stream, cursor in starts]
+        self._pieces = [_read_stream_slices(stream, cursor, schema, piece_bytes, read) for stream, cursor in starts]
         self._no_rows = pa.RecordBatch.from_pylist([], schema)
         self._held = [self._no_rows] * len(streams)
 
@@ -63,7 +63,7 @@ class LaneReader:
             yield taken
 
 
-def _pieces(
+def _read_stream_slices(
     stream: RowStream, cursor: int, schema: pa.Schema, piece_bytes: int, read: ReadGroup
 ) -> Iterator[pa.RecordBatch]:
     """A stream's rows in order. Only the piece is kept while it is in use, and not its row group."""

@@ -19,7 +19,7 @@ from tokenmill.tasks.derive.spec import DeriveSpec, take_in_batches
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.mix.lane import WINDOW_TOKENS, Lane
 from tokenmill.tasks.mix.mixture import SourceDataset
-from tokenmill.tasks.mix.reader import LaneReader
+from tokenmill.tasks.mix.reader import PlannedRowReader
 from tokenmill.tasks.mix.stream import split_into_streams
 
 HELD_BYTES = 32 * MiB
@@ -82,7 +82,9 @@ def mix_rows(
 
     def mixed() -> Iterator[pa.RecordBatch]:
         cursors = lane.cursors_at(partition.start)
-        reader = LaneReader(lane.streams, cursors, spec.source.schema, HELD_BYTES, partial(require_read_memory, memory))
+        reader = PlannedRowReader(
+            lane.streams, cursors, spec.source.schema, HELD_BYTES, partial(require_read_memory, memory)
+        )
         for time in range(partition.start, int(np.ceil(partition.end)), WINDOW_TOKENS):
             report(int(partition.size * (time - partition.start) / (partition.end - partition.start)), 0)
             later = lane.cursors_at(min(time + WINDOW_TOKENS, partition.end))

@@ -158,16 +158,16 @@ class PrescanSpec:
     records: RecordSpec
     folder: Folder
 
-    def key_of(self, partition: Partition) -> str:
+    def receipt_key(self, partition: Partition) -> str:
         """The key of the partition's receipt."""
-        return partition_key(partition, self._context)
+        return partition_key(partition, self._shared_settings_key)
 
-    def context(self, partition: Partition) -> str:
+    def settings_key(self, partition: Partition) -> str:
         """All that the settings contribute to a partition's prescan."""
-        return self._context
+        return self._shared_settings_key
 
     @cached_property
-    def _context(self) -> str:
+    def _shared_settings_key(self) -> str:
         settings = self.records.settings
         read = non_default_settings(settings.read.model_dump(mode="json") | {"on_bad_record": "stop"})
         kept_types = [str(kind) for _, kind in self.records.kept]  # they decide which records are bad
@@ -181,7 +181,7 @@ def prescan_partition(spec: PrescanSpec, partition: Partition, memory: TaskMemor
     parts = []
     if spec.records.settings.prescans_labels:
         parts.append(write_part(spec.folder, orjson.dumps(labels, default=sorted), ".labels"))
-    key, provenance = spec.key_of(partition), build_provenance(spec, partition)
+    key, provenance = spec.receipt_key(partition), build_provenance(spec, partition)
     return write_receipt(spec.folder, key, (), 0, counts={PRESCANNED: records}, parts=parts, provenance=provenance)
 
 

@@ -26,10 +26,10 @@ class ReadingSpec(Protocol):
     def records(self) -> RecordSpec:
         """How each record is read."""
 
-    def context(self, partition: Partition) -> str:
+    def settings_key(self, partition: Partition) -> str:
         """All that the pass's settings contribute to the partition's output."""
 
-    def key_of(self, partition: Partition) -> str:
+    def receipt_key(self, partition: Partition) -> str:
         """The key of the partition's receipt."""
 
 
@@ -70,7 +70,7 @@ def build_provenance(spec: ReadingSpec, partition: Partition, spans: Sequence[Ha
         )
         for piece, span in zip(partition.pieces, spans or [None] * len(files), strict=True)
     ]
-    return {"context": stable_hash(spec.context(partition), partition.limit, paths, from_paths), "pieces": pieces}
+    return {"context": stable_hash(spec.settings_key(partition), partition.limit, paths, from_paths), "pieces": pieces}
 
 
 def partitioning_facts(file: File) -> list[int]:

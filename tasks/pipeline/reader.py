@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.common.arrays import Bools, Ints, coalesce_batches
-from tokenmill.tasks.common.errors import Fault, InputError, quote_names
+from tokenmill.tasks.common.errors import InputError, RecordFault, quote_names
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.config.formats import TABLE_RANGE
 from tokenmill.tasks.dataset.receipts import BadRecord
@@ -100,7 +100,7 @@ class RecordReader:
         """What the receipt says of the records."""
         return {"records": self.records} | ({"added_by_map": self.added} if self.spec.function_names else {})
 
-    def reject_rows(self, batch: pa.RecordBatch, causes: Mapping[int, Fault]) -> None:
+    def reject_rows(self, batch: pa.RecordBatch, causes: Mapping[int, RecordFault]) -> None:
         """For later stages: treat these rows of one of `batches()` as bad records."""
         for row, cause in sorted(causes.items()):
             self._reject(batch[PIECE][row].as_py(), [batch[POSITION][row].as_py()], [cause])
@@ -190,7 +190,7 @@ class RecordReader:
         is_good[list(batch.faults)] = False
         return is_good
 
-    def _reject(self, number: int, positions: list[int], faults: list[Fault]) -> None:
+    def _reject(self, number: int, positions: list[int], faults: list[RecordFault]) -> None:
         """Stop at the first of these records, or list them all as skipped."""
         path = self.partition.pieces[number].file.path
         if self.spec.settings.read.on_bad_record == "stop":
@@ -260,7 +260,7 @@ def convert_batch(spec: RecordSpec, batch: RawBatch) -> RawBatch:
     for name in (name for name in inputs if INDEX.search(name) and name not in spec.seen_columns):
         # No schema vouches for an item of a list, so a null may be a misspelt name.
         lacking = (row for row, cell in enumerate(python_cells(require_column(spec, batch, name))) if cell is None)
-        faults = dict.fromkeys(lacking, Fault(f"the record has no {name!r}", "Name an item that it has")) | faults
+        faults = dict.fromkeys(lacking, RecordFault(f"the record has no {name!r}", "Name an item that it has")) | faults
     if side := spec.renderer.side:
         selected = {name: as_given(cells) for name, cells in side.select(batch.columns).items()}
         arrays = side.convert(selected, inputs, faults, is_mapped=bool(batch.made_by))

@@ -59,16 +59,16 @@ class TokenizeSpec:
         label = [("labels", self.labels.dtype)] if self.labels and self.records.settings.read.label else []
         return pa.schema([*self.layout.fields, *label, *self.records.kept])
 
-    def key_of(self, partition: Partition) -> str:
+    def receipt_key(self, partition: Partition) -> str:
         """The name of the partition's receipt."""
-        return partition_key(partition, self._context)
+        return partition_key(partition, self._shared_settings_key)
 
-    def context(self, partition: Partition) -> str:
+    def settings_key(self, partition: Partition) -> str:
         """All that the settings contribute to a partition's rows."""
-        return self._context
+        return self._shared_settings_key
 
     @cached_property
-    def _context(self) -> str:
+    def _shared_settings_key(self) -> str:
         # New input can change the kept types and the classes, and with them the rows of old input.
         types = [str(field.type) for field in self.schema]
         classes = self.labels and self.labels.classes

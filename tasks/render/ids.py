@@ -7,7 +7,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.render.protocol import Renderer, render_unchanged
 from tokenmill.tasks.sources.cells import ARROW_REFUSALS, Faults, python_cells
@@ -36,7 +36,7 @@ def as_ids(name: str, cells: Cells, faults: Faults) -> pa.ListArray:
         ids = _parse_ids(cell)
         if ids is None:
             faults.setdefault(
-                row, Fault(f"{name!r} holds {cell!r:.60} where a list of token ids should be", "Fix the record")
+                row, RecordFault(f"{name!r} holds {cell!r:.60} where a list of token ids should be", "Fix the record")
             )
         rows.append(ids or [])
     return pa.array(rows, IDS)

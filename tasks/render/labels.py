@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.tasks.common.errors import Fault, InputError, quote_names
+from tokenmill.tasks.common.errors import InputError, RecordFault, quote_names
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.shape.columns import IGNORED_LABEL
@@ -85,7 +85,7 @@ class LabelEncoder:
         return pa.ListArray.from_arrays(pc.subtract(lists.offsets, lists.offsets[0]), numbers.cast(pa.int32()))
 
 
-def find_label_faults(settings: Settings, labels: pa.Array, inputs: Mapping[str, pa.Array]) -> dict[int, Fault]:
+def find_label_faults(settings: Settings, labels: pa.Array, inputs: Mapping[str, pa.Array]) -> dict[int, RecordFault]:
     """The records whose label is empty or not among `--classes`, or that lack exactly one label for each word."""
     column, classes, faults = settings.label_column, settings.read.classes, {}
     rows = np.arange(len(labels))
@@ -94,15 +94,15 @@ def find_label_faults(settings: Settings, labels: pa.Array, inputs: Mapping[str,
         word_counts, counts = (pc.list_value_length(array).to_numpy() for array in (words, labels))
         for row in np.flatnonzero(word_counts != counts).tolist():
             cause = f"{column!r} has {plural(counts[row], 'label')} for {plural(word_counts[row], 'word')}"
-            faults[row] = Fault(cause, "Give each word one")
+            faults[row] = RecordFault(cause, "Give each word one")
         rows, labels = np.repeat(rows, counts), labels.flatten()
     names = pc.utf8_trim_whitespace(labels)
     for row in rows[np.flatnonzero(pc.equal(names, ""))].tolist():
-        faults.setdefault(row, Fault(f"the label {column!r} is empty", "Give the record one"))
+        faults.setdefault(row, RecordFault(f"the label {column!r} is empty", "Give the record one"))
     for place in np.flatnonzero(pc.invert(pc.is_in(names, pa.array(classes)))).tolist() if classes else ():
         cause = f"the label {names[place].as_py()!r:.60} is not among --classes {quote_names(classes, 10)}"
         faults.setdefault(
-            int(rows[place]), Fault(cause, "Add it there, drop --classes if the labels are numbers already")
+            int(rows[place]), RecordFault(cause, "Add it there, drop --classes if the labels are numbers already")
         )
     return faults
 

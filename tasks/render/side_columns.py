@@ -36,7 +36,7 @@ from tokenmill.tasks.chat.unknown_fields import (
     parse_if_nested,
     read_flag_as_number,
 )
-from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.render.nested import as_json
 from tokenmill.tasks.render.text_template import TextTemplate, parse_text_template
@@ -217,7 +217,7 @@ class SideColumns:
             answer = is_lacking and parse_if_nested(inputs[self.answer_columns[0]][row].as_py())
             if answer and not (isinstance(answer, list) and len(answer) > 1):  # a conversation has its own prompt
                 faults.setdefault(
-                    row, Fault(f"the record has no {self.prompt_columns[0]!r}", "Give it one, or an empty text")
+                    row, RecordFault(f"the record has no {self.prompt_columns[0]!r}", "Give it one, or an empty text")
                 )
 
     def _find_misspelt(self, name: str) -> str | None:

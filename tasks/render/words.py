@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.common.arrays import Tokens, TokenValues, lengths_to_offsets
-from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.protocol import WORDS
@@ -37,5 +37,5 @@ def _encode_word_lists(arrays: Sequence[pa.Array], encoder: BatchEncoder) -> lis
         # An unknown token in its place would train on ids that the tokenizer never gives for these words.
         for word in np.flatnonzero(~has_tokens & (classes != IGNORED_LABEL)).tolist():
             cause = f"word {numbers[word] + 1}, {texts[word].as_py()!a:.40}, gives no token to put its label on"
-            encoder.refused.setdefault(int(rows[word]), Fault(cause, "Remove that word and its label"))
+            encoder.refused.setdefault(int(rows[word]), RecordFault(cause, "Remove that word and its label"))
     return [TokenValues(Tokens(tokens.ids, tokens.offsets[first_words]), values)]

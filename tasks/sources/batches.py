@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints, cell_sizes, split_by_weight
-from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.common.units import KiB
 from tokenmill.tasks.sources.cells import python_types
 from tokenmill.tasks.sources.objects import is_nested, select_arrow_columns
@@ -141,7 +141,7 @@ def as_joined_batch(part: PieceBatch) -> JoinedBatch:
 
 def _join_batches(parts: list[PieceBatch]) -> JoinedBatch:
     pieces: list[int] = []
-    faults: dict[int, Fault] = {}
+    faults: dict[int, RecordFault] = {}
     for piece, batch in parts:
         faults |= {len(pieces) + row: cause for row, cause in batch.faults.items()}
         pieces += [piece] * batch.size

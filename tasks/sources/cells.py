@@ -13,13 +13,15 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import Fault, RecordError
+from tokenmill.tasks.common.errors import RecordError, RecordFault
 from tokenmill.tasks.sources.partition import Cells
 
-Faults = dict[int, Fault]
+Faults = dict[int, RecordFault]
 
-NOT_UNICODE = Fault("is not valid UTF-8", "Name the file's --encoding (Excel's is often cp1252), or fix the record")
-HALF_A_PAIR = Fault("holds half of a surrogate pair, which is no character", "Fix the record")
+NOT_UNICODE = RecordFault(
+    "is not valid UTF-8", "Name the file's --encoding (Excel's is often cp1252), or fix the record"
+)
+HALF_A_PAIR = RecordFault("holds half of a surrogate pair, which is no character", "Fix the record")
 
 LIST_DEPTH = 4  # deeper lists are kept as JSON text
 

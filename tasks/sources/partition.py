@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints
-from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.common.hashing import HashedRange
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.io.files import File
@@ -19,8 +19,10 @@ MISNAMED_RUN = 100  # so many records in a row with no text column are not empty
 SAMPLE_ROWS, SAMPLE_BYTES = 1000, 4 * MiB
 
 LONGEST_RECORD_BYTES = 256 * MiB
-TOO_LONG = Fault(f"the record is over the limit of {LONGEST_RECORD_BYTES // MiB} MiB", "Split it into smaller records")
-BLANK = Fault("blank", "")  # a line that is no record, and counts as empty
+TOO_LONG = RecordFault(
+    f"the record is over the limit of {LONGEST_RECORD_BYTES // MiB} MiB", "Split it into smaller records"
+)
+BLANK = RecordFault("blank", "")  # a line that is no record, and counts as empty
 
 Cells: TypeAlias = list[Any] | pa.Array | pa.ChunkedArray
 Columns: TypeAlias = Mapping[str, Cells]
@@ -80,7 +82,7 @@ class RawBatch:
     columns: Columns
     positions: Ints  # where each record is in its file
     done_bytes: int  # of the piece, so far
-    faults: Mapping[int, Fault] = field(default_factory=dict)  # of the bad rows
+    faults: Mapping[int, RecordFault] = field(default_factory=dict)  # of the bad rows
     unit: str = "byte"  # of the positions
     text_type: type = str  # a format that leaves its text undecoded gives bytes, or bytearray if it has blobs too
     made_by: str = ""  # the user's function that changed it last

@@ -16,7 +16,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import Fault, InputError, TokenmillError
+from tokenmill.tasks.common.errors import InputError, RecordFault, TokenmillError
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.io.files import File, storage_errors
 from tokenmill.tasks.io.folder import Folder
@@ -126,7 +126,9 @@ def _from_arrow(schema: bytes, data: bytes, done_bytes: int) -> RawBatch:
     columns = dict(zip(table.schema.names, table.columns, strict=True))
     positions = columns.pop(POSITION).to_numpy()
     stored = columns.pop(FAULT)
-    faults = {row: Fault(*orjson.loads(stored[row].as_py())) for row in np.flatnonzero(stored.is_valid()).tolist()}
+    faults = {
+        row: RecordFault(*orjson.loads(stored[row].as_py())) for row in np.flatnonzero(stored.is_valid()).tolist()
+    }
     return RawBatch(columns, positions, done_bytes, faults, "row", is_converted=True)
 
 

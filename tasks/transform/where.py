@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import Fault, InputError
+from tokenmill.tasks.common.errors import InputError, RecordFault
 from tokenmill.tasks.config.values import Condition, Value, parse_number
 from tokenmill.tasks.sources.cells import CellError, cell_to_utf8, python_cells
 from tokenmill.tasks.sources.objects import find_column_ignoring_case
@@ -47,7 +47,7 @@ class WhereFilter:
         if isinstance(value, float) and getattr(cells, "type", None) == pa.float32():
             value = float(np.float32(value))  # else 0.1 would not equal itself
         kept: list[int] = []
-        faults: dict[int, Fault] = {}
+        faults: dict[int, RecordFault] = {}
         for row, cell in enumerate([None] * batch.size if cells is None else python_cells(cells)):
             try:
                 if self._passes(cell, value):

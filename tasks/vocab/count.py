@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 
 from tokenmill.tasks.common.arrays import Bytes, Ints, string_buffers
 from tokenmill.tasks.common.digest import stable_hash
-from tokenmill.tasks.common.errors import Fault, InputError, quote_names
+from tokenmill.tasks.common.errors import InputError, RecordFault, quote_names
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.config.groups import CountSettings
 from tokenmill.tasks.config.settings import non_default_settings
@@ -40,7 +40,7 @@ COUNTS_REVISION = 1  # raise it when a change alters the words or their keys, so
 FRACTIONAL_UNIT = 1000
 LARGEST_TOTAL = 2**62  # of all counts, each times its word's length: no pair can count more
 AS_FLOAT = re.compile(r"\d+\.00?|\d+(\.\d+)?[eE]\+?\d{1,2}")  # but not 1.000, which may be a thousand
-NOT_A_COUNT = Fault("its count is not a whole number of zero or more, in at most 18 digits", "Correct it")
+NOT_A_COUNT = RecordFault("its count is not a whole number of zero or more, in at most 18 digits", "Correct it")
 
 T = TypeVar("T")
 
@@ -88,16 +88,16 @@ class CountSpec:
         factors = (next((w.factor for w in self.weights if w.applies_to(piece.file)), 1) for piece in partition.pieces)
         return [round(factor * self.count_unit) for factor in factors]
 
-    def key_of(self, partition: Partition) -> str:
+    def receipt_key(self, partition: Partition) -> str:
         """The key of the partition's receipt."""
-        return partition_key(partition, self.context(partition))
+        return partition_key(partition, self.settings_key(partition))
 
-    def context(self, partition: Partition) -> str:
+    def settings_key(self, partition: Partition) -> str:
         """All that the settings contribute to a partition's counts."""
-        return stable_hash(self._context, self.file_weights(partition))
+        return stable_hash(self._shared_settings_key, self.file_weights(partition))
 
     @cached_property
-    def _context(self) -> str:
+    def _shared_settings_key(self) -> str:
         read = non_default_settings(self.records.settings.read.model_dump(mode="json") | {"on_bad_record": "stop"})
         return stable_hash(
             COUNTS_REVISION, self.splitting, read, self.records.settings[CountSettings].counts, *self.records.identity
@@ -144,7 +144,7 @@ def count_partition(spec: CountSpec, partition: Partition, memory: TaskMemory, r
         counts, parts = _count(spec, reader)
     return write_receipt(
         spec.folder,
-        spec.key_of(partition),
+        spec.receipt_key(partition),
         partition.paths,
         partition.size,
         counts=counts,
@@ -176,7 +176,7 @@ def _count(spec: CountSpec, reader: RecordReader) -> tuple[dict[str, int], list[
             counts["text_bytes"] += len(data)
             # In floats, which cannot wrap.
             counts["weighted_bytes"] += int(np.sum(np.diff(offsets) * times.astype(float) * file_weights[pieces]))
-            for start, end in _equal_runs(pieces):
+            for start, end in _runs_of_equal_values(pieces):
                 file = partition.pieces[pieces[start]].file
                 bounds = offsets[start : end + 1]
                 sample = excerpts[samples.setdefault(file.found_in, file.path)]
@@ -194,7 +194,7 @@ def compile_kernels(splitting: TokenizerJson, engine: str) -> None:
         warm_up(splitting, engine)
 
 
-def _equal_runs(values: Ints) -> Iterator[tuple[int, int]]:
+def _runs_of_equal_values(values: Ints) -> Iterator[tuple[int, int]]:
     starts = np.flatnonzero(np.diff(values, prepend=-1)).tolist()
     return zip(starts, [*starts[1:], len(values)], strict=False)
 

@@ -64,7 +64,7 @@ def save_rounds(saving: SaveSpec, spec: RoundSpec) -> TrainingResult:
     if spec.base:
         base = load_base_tokenizer(spec)
         tokenizer = base.save_extended(made, saving.trainer_config.tokenizer_config, saving.scratch)
-        return _describe(saving, tokenizer, len(base.tokens), len(made), [])
+        return _build_training_result(saving, tokenizer, len(base.tokens), len(made), [])
     first = load_initial_vocab(spec).tokens
     return _save_merged(saving, len(first), vocab_after_merges(first, made, spec.rules.continuing_subword_prefix), made)
 
@@ -81,16 +81,20 @@ def save_unigram(saving: SaveSpec, spec: RoundSpec, part: Part) -> TrainingResul
     tokenizer = _write_tokenizer(
         saving.trainer_config, tokens, saving.scratch, scores=special_scores + scores[order].tolist()
     )
-    return _describe(saving, tokenizer, len(specials) + pieces.required, 0, _find_flaws(saving.trainer_config, tokens))
+    return _build_training_result(
+        saving, tokenizer, len(specials) + pieces.required, 0, _find_flaws(saving.trainer_config, tokens)
+    )
 
 
 def _save_merged(saving: SaveSpec, alphabet_size: int, tokens: list[str], made: Ints) -> TrainingResult:
     merges = merged_id_pairs(deduplicate_merges(made))
     tokenizer = _write_tokenizer(saving.trainer_config, tokens, saving.scratch, merges=merges)
-    return _describe(saving, tokenizer, alphabet_size, len(merges), _find_flaws(saving.trainer_config, tokens))
+    return _build_training_result(
+        saving, tokenizer, alphabet_size, len(merges), _find_flaws(saving.trainer_config, tokens)
+    )
 
 
-def _describe(
+def _build_training_result(
     saving: SaveSpec, tokenizer: Tokenizer, alphabet_size: int, merges: int, flaws: Iterable[str]
 ) -> TrainingResult:
     return {

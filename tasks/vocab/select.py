@@ -22,7 +22,7 @@ from tokenmill.tasks.vocab.word_files import SCHEMA, WordFile, write_words
 THRESHOLDS = np.array([*range(1, 512), *(top << shift for shift in range(53) for top in range(512, 1024))])
 
 
-class Selection(NamedTuple):
+class WordSelection(NamedTuple):
     """The sampling threshold, with the number and the bytes of all distinct words and of those that it keeps."""
 
     threshold: int
@@ -49,11 +49,11 @@ class WordHistogram:
         np.add.at(counts, places, np.concatenate([self.char_counts, other.char_counts]))
         return WordHistogram(self.words + other.words, self.sizes + other.sizes, chars, counts)
 
-    def choose_threshold(self, table_bytes: int) -> Selection:
+    def choose_threshold(self, table_bytes: int) -> WordSelection:
         """Find the least threshold whose words fit in this many bytes."""
         sizes = np.cumsum(self.sizes[::-1])[::-1]
         step = min(int(np.count_nonzero(sizes > table_bytes)), len(THRESHOLDS) - 1)
-        return Selection(
+        return WordSelection(
             threshold=int(THRESHOLDS[step]),
             words=int(self.words.sum()),
             word_bytes=int(sizes[0]),

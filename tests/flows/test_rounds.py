@@ -112,7 +112,7 @@ def test_a_token_that_is_spelled_in_two_ways_ends_its_round(merging_here, tmp_pa
 def test_a_round_leaves_no_bucket_file_even_if_it_buckets_them_twice(merging_here, tmp_path, monkeypatch):
     rebucketed = []
 
-    def run_here(context, ledger, name, task, key_of, ranges):
+    def run_here(context, ledger, name, task, receipt_key, ranges):
         rebucketed.append(ranges.size)
         return CompletedPass([task(buckets, UNLIMITED, lambda *_: None) for buckets in ranges], 0)
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from support import WORDS, cli, words
 
-from tokenmill.flows.monitor.progress import MOST_SPANS, _History
+from tokenmill.flows.monitor.progress import MOST_SPANS, _MemoryHistory
 from tokenmill.flows.monitor.report import length_histogram
 from tokenmill.tasks.dataset import profile
 from tokenmill.tasks.dataset.manifest import read_manifest
@@ -58,7 +58,7 @@ def test_the_histogram_holds_every_row(lengths):
 
 
 def test_the_history_of_memory_is_bounded_and_keeps_its_peaks():
-    history = _History(0)
+    history = _MemoryHistory(0)
     for second in range(100_000):
         history.add(second, 7 if second == 12_345 else 1, 0)
     assert len(history.peaks) <= MOST_SPANS

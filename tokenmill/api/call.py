@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tokenmill.dataset import Dataset, DatasetLike, Datasets
-from tokenmill.execute import dataset_request, execute, output_folder
+from tokenmill.execute import dataset_request, execute, to_output_folder
 from tokenmill.flows.command import TextRequest
 from tokenmill.flows.commands import load_command
 from tokenmill.tasks.config.settings import CommandSchema, Settings
@@ -52,7 +52,7 @@ def call(
     result = execute(settings, request, output, client, is_command=False)
     for warning in result["warnings"]:
         warnings.warn(warning, stacklevel=3)
-    return output_folder(output, settings.run), result
+    return to_output_folder(output, settings.run), result
 
 
 def dataset_or_estimates(folder: Folder, result: Summary | DryRun) -> Dataset | DryRun:

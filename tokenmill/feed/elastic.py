@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.feed.blocks import ROW_BYTES, Batch, BatchSlice, Block, prefetch_one, slice_batches
-from tokenmill.feed.epoch_state import LoaderWorker, Position
+from tokenmill.feed.epoch_state import LoaderPosition, LoaderWorker
 from tokenmill.feed.from_dataset import DatasetLoader
 from tokenmill.feed.settings import FeedSettings
 from tokenmill.tasks.common.arrays import split_by_weight
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.mix.lane import Lane, PlannedRows
-from tokenmill.tasks.mix.reader import LaneReader
+from tokenmill.tasks.mix.reader import PlannedRowReader
 from tokenmill.tasks.mix.stream import split_into_streams
 
 MOST_LANES, MOST_LANES_IF_LARGE = 8, 16
@@ -36,7 +36,7 @@ class ElasticLoader(DatasetLoader):
         order = settings.model_dump(include={"shuffle", "seed", "drop_last"})
         return {"global_batch_size": settings.global_batch_size, **order}
 
-    def _batches_for(self, start: Position, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: LoaderPosition, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         if start.batches >= self._steps:
             return
         settings = self._settings
@@ -95,7 +95,9 @@ class RankReader:
         lanes, width = [self.lanes[number] for number in self._own_lanes], self._rows_per_lane
         places = [lane.position_after(step * width) for lane in lanes]
         streams = [stream for lane in lanes for stream in lane.streams]
-        reader = LaneReader(streams, [cursor for place in places for cursor in place.cursors], self.schema, HELD_BYTES)
+        reader = PlannedRowReader(
+            streams, [cursor for place in places for cursor in place.cursors], self.schema, HELD_BYTES
+        )
         plans = [
             lane.plan_rows_from(place, (steps * width for steps in self._planned_steps()))
             for lane, place in zip(lanes, places, strict=True)
@@ -115,7 +117,7 @@ class RankReader:
             yield steps
             steps = min(4 * steps, most)
 
-    def _read_block(self, reader: LaneReader, picks: PlannedRows, step: int) -> Block:
+    def _read_block(self, reader: PlannedRowReader, picks: PlannedRows, step: int) -> Block:
         is_there = np.ones(picks.shape, np.bool_)
         if self.lane_rows is not None:
             rows_before = np.arange(step * self._rows_per_lane, (step + len(picks)) * self._rows_per_lane).reshape(

@@ -32,7 +32,7 @@ LAYOUT = np.dtype(
 WORDS = LAYOUT.itemsize // 8
 
 
-class Position(NamedTuple):
+class LoaderPosition(NamedTuple):
     """A position in a loader's batches, from which a pass can start."""
 
     epoch: int
@@ -59,7 +59,7 @@ class EpochState:
 
     def __init__(self, extra_words: int = 0) -> None:
         self.memory: Any = np.zeros(WORDS + extra_words, np.int64)  # or a tensor in shared memory
-        self._own_start = Position(0)  # of the pass that this process is in
+        self._own_start = LoaderPosition(0)  # of the pass that this process is in
         self._is_resuming = False
 
     @property
@@ -81,7 +81,7 @@ class EpochState:
         state, number = self._state, self._latest_pass
         return number != state["before"] and bool(state["resumed"][state["ticket"] >> 32 == number].any())
 
-    def set_next_pass_start(self, position: Position) -> None:
+    def set_next_pass_start(self, position: LoaderPosition) -> None:
         """Set where the next pass starts."""
         state = self._state
         state["before"], state["epoch"], state["batches"] = self._latest_pass, position.epoch, position.batches
@@ -89,11 +89,11 @@ class EpochState:
         for slot, cursor in enumerate(position.cursors):
             state["cursors"][slot] = cursor
 
-    def next_pass_start(self) -> Position:
+    def next_pass_start(self) -> LoaderPosition:
         """Where the next pass starts."""
         return self._pass_start(self._latest_pass + 1)
 
-    def begin_pass(self, worker: LoaderWorker) -> tuple[int, Position]:
+    def begin_pass(self, worker: LoaderWorker) -> tuple[int, LoaderPosition]:
         """Join the pass that other workers have begun, or begin the next. Returns its number and its start."""
         if worker.num_workers > MOST_WORKERS:
             raise InputError(f"A loader serves at most {MOST_WORKERS} workers.", "Lower num_workers.")
@@ -111,11 +111,11 @@ class EpochState:
         self._is_resuming = False
         return number, self._own_start
 
-    def resume_worker(self, position: Position) -> None:
+    def resume_worker(self, position: LoaderPosition) -> None:
         """Make this worker alone start its next pass at a place that `worker_position` returned."""
         self._own_start, self._is_resuming = position, True
 
-    def worker_position(self, worker: LoaderWorker) -> Position:
+    def worker_position(self, worker: LoaderWorker) -> LoaderPosition:
         """The position from which this worker gives its next batch. It says nothing of the other workers."""
         start, given = self._own_start, int(self._state["given"][worker.number])
         cursors = list(start.cursors or [(0,) * CURSOR_FIELDS] * worker.shard_count)
@@ -138,7 +138,7 @@ class EpochState:
         if number == self._latest_pass > self._state["before"]:
             self.set_next_pass_start(self.next_pass_start())
 
-    def position(self, taken: int | None) -> Position:
+    def position(self, taken: int | None) -> LoaderPosition:
         """The place after `taken` batches of the current pass, or after all those given so far if that is None."""
         state, number = self._state, self._latest_pass
         if number == state["before"] and (taken or 0) >= 0:
@@ -167,17 +167,19 @@ class EpochState:
                 )
             if count and len(cursors) == len(given):
                 cursors[(start.first_shard + worker) % len(given)] = self._cursor_after(worker, count)
-        return Position(start.epoch, start.batches + taken, tuple(cursors), (start.first_shard + last + 1) % len(given))
+        return LoaderPosition(
+            start.epoch, start.batches + taken, tuple(cursors), (start.first_shard + last + 1) % len(given)
+        )
 
     def _cursor_after(self, worker: int, batches: int) -> tuple[int, ...]:
         return tuple(self._state["recent"][worker, (batches - 1) % RECENT].tolist())
 
-    def _pass_start(self, number: int) -> Position:
+    def _pass_start(self, number: int) -> LoaderPosition:
         state = self._state
         if later := max(number - int(state["before"]) - 1, 0):
-            return Position(int(state["epoch"]) + later)
+            return LoaderPosition(int(state["epoch"]) + later)
         cursors = tuple(map(tuple, state["cursors"][: state["slots"]].tolist()))
-        return Position(int(state["epoch"]), int(state["batches"]), cursors, int(state["first_shard"]))
+        return LoaderPosition(int(state["epoch"]), int(state["batches"]), cursors, int(state["first_shard"]))
 
 
 def _batches_by_worker(given: Any, taken: int) -> tuple[list[int], int]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from tokenmill.feed.blocks import ROW_BYTES, Batch, Block, prefetch_one, slice_batches
 from tokenmill.feed.collate import build_collate
-from tokenmill.feed.epoch_state import LoaderWorker, Position
+from tokenmill.feed.epoch_state import LoaderPosition, LoaderWorker
 from tokenmill.feed.loader import Loader, check_state, log
 from tokenmill.feed.settings import ColumnSettings, FeedSettings
 from tokenmill.tasks.common.arrays import lengths_to_offsets, split_by_weight
@@ -40,7 +40,7 @@ class DatasetLoader(Loader):
         self._is_pinned = is_pinned  # to the version that the user named
         self._open(folder)
 
-    def _restore(self, state: Mapping[str, Any], worker: LoaderWorker) -> Position:
+    def _restore(self, state: Mapping[str, Any], worker: LoaderWorker) -> LoaderPosition:
         saved = state.get("dataset")
         # A worker's change of version would not reach the other copies of the loader.
         is_other = saved and saved != self._identity["dataset"] and not (self._is_pinned or worker.num_workers)
@@ -76,7 +76,7 @@ class DatasetLoader(Loader):
     def __repr__(self) -> str:
         return f"<tokenmill loader of {output_root(self._source.table.folder)}: {plural(self._steps, 'step')} an epoch>"
 
-    def _batches_for(self, start: Position, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: LoaderPosition, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         """Yield a worker's batches. Each reads every window, which makes the order the same for any number of them."""
         settings, steps = self._settings, range(start.batches, self._steps)
         first, last = (self._used * rank // settings.world_size for rank in (settings.rank, settings.rank + 1))

@@ -12,7 +12,7 @@ import numpy as np
 from tokenmill.feed.blocks import Batch
 from tokenmill.feed.collate import build_collate
 from tokenmill.feed.elastic import MOST_LANES_IF_LARGE, RankReader, choose_lane_count
-from tokenmill.feed.epoch_state import LoaderWorker, Position
+from tokenmill.feed.epoch_state import LoaderPosition, LoaderWorker
 from tokenmill.feed.loader import Loader, check_state, log
 from tokenmill.feed.settings import ColumnSettings, FeedSettings
 from tokenmill.tasks.common.errors import InputError, quote_names
@@ -102,7 +102,7 @@ class MixtureLoader(Loader):
         tokens = (settings.steps or 0) * settings.global_batch_size / rows_per_token
         yield from repeat_warnings(self.shares, mixture.tokens, tokens)
 
-    def _batches_for(self, start: Position, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: LoaderPosition, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         shuffle_epoch, step = self._global_step(start)
         change, steps = self._last_share_change(shuffle_epoch, step), self._settings.steps
         first = step - change.step
@@ -124,7 +124,7 @@ class MixtureLoader(Loader):
         rows = (step - change.step) * self._settings.global_batch_size // self._lane_count
         return [lane.position_after(rows).cursors for lane in self._build_lanes(change, shares)]
 
-    def _global_step(self, position: Position) -> tuple[int, int]:
+    def _global_step(self, position: LoaderPosition) -> tuple[int, int]:
         """The shuffle epoch, and the step in the endless sequence, of a position in a pass."""
         if (steps := self._settings.steps) is None:
             return position.epoch, position.batches
@@ -138,13 +138,13 @@ class MixtureLoader(Loader):
             return ShareChange(shuffle_epoch, changed_step, by_lane.tolist())
         return ShareChange(shuffle_epoch, 0, np.zeros_like(by_lane).tolist())
 
-    def _state_at(self, position: Position) -> dict[str, Any]:
+    def _state_at(self, position: LoaderPosition) -> dict[str, Any]:
         change = self._last_share_change(*self._global_step(position))
         saved = dict(zip(SAVED_CHANGE_KEYS, change, strict=True))
         own = {"steps": self._settings.steps, "share": dict(self.shares), "origin": saved}
         return super()._state_at(position) | own
 
-    def _restore(self, state: Mapping[str, Any], worker: LoaderWorker) -> Position:
+    def _restore(self, state: Mapping[str, Any], worker: LoaderWorker) -> LoaderPosition:
         if not worker.num_workers:  # a worker's change of version would not reach the other copies of the loader
             self._open_saved_versions(state)
         position, steps = super()._restore(state, worker), self._settings.steps
@@ -161,7 +161,7 @@ class MixtureLoader(Loader):
         self._epoch_state.extra_state[: len(values)] = values
         if state["steps"] == steps:
             return position
-        return Position(*divmod(step, steps)) if steps else Position(change.shuffle_epoch, step)
+        return LoaderPosition(*divmod(step, steps)) if steps else LoaderPosition(change.shuffle_epoch, step)
 
     def _open_saved_versions(self, state: Mapping[str, Any]) -> None:
         """Go back to the versions that a state was saved on, if they have been kept and no other is pinned."""

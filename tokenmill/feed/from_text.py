@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from tokenmill.feed.blocks import ROW_BYTES, Batch, Block, prefetch_one, slice_batches
 from tokenmill.feed.collate import Collate, choose_pad_id
-from tokenmill.feed.epoch_state import CURSOR_FIELDS, LoaderWorker, Position
+from tokenmill.feed.epoch_state import CURSOR_FIELDS, LoaderPosition, LoaderWorker
 from tokenmill.feed.loader import Loader, log
 from tokenmill.feed.settings import FeedSettings
 from tokenmill.flows.planning.tokenizer import load_tokenizer
@@ -170,7 +170,7 @@ class TextLoader(Loader):
     def __bool__(self) -> bool:
         return True
 
-    def _batches_for(self, start: Position, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: LoaderPosition, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         feed, shard_count = self._settings, worker.shard_count
         if start.cursors and len(start.cursors) != shard_count:
             raise InputError(

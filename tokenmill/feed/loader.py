@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from tokenmill.feed.blocks import Batch, BatchSlice
 from tokenmill.feed.collate import Collate
-from tokenmill.feed.epoch_state import EpochState, LoaderWorker, Position
+from tokenmill.feed.epoch_state import EpochState, LoaderPosition, LoaderWorker
 from tokenmill.feed.settings import FeedSettings
 from tokenmill.flows.output.migrations import fill_unrecorded_settings
 from tokenmill.tasks.common.errors import InputError, TokenmillError
@@ -35,7 +35,7 @@ class Loader(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _batches_for(self, start: Position, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
+    def _batches_for(self, start: LoaderPosition, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         """Yield this worker's batches, each with the cursor after it."""
 
     def _collate_slice(self, batch: BatchSlice) -> tuple[Batch, tuple[int, ...]]:
@@ -69,7 +69,7 @@ class Loader(ABC):
             3
         """
         start = self._epoch_state.next_pass_start()
-        self._epoch_state.set_next_pass_start(start if start.epoch == epoch else Position(epoch))
+        self._epoch_state.set_next_pass_start(start if start.epoch == epoch else LoaderPosition(epoch))
 
     def state_dict(self, taken: int | None = None) -> dict[str, Any]:
         """The place after the last batch, as plain data.
@@ -90,7 +90,7 @@ class Loader(ABC):
             raise InputError("Single rows from several workers have no one place.", "Give the loader a batch_size.")
         return self._state_at(position)
 
-    def _state_at(self, position: Position) -> dict[str, Any]:
+    def _state_at(self, position: LoaderPosition) -> dict[str, Any]:
         epoch, batches, cursors, first_shard = position
         slots = (
             {"cursors": list(map(list, cursors)), "first_lane": first_shard} if self._has_cursors and batches else {}
@@ -117,11 +117,11 @@ class Loader(ABC):
         position = self._restore(state, worker)
         (self._epoch_state.resume_worker if worker.num_workers else self._epoch_state.set_next_pass_start)(position)
 
-    def _restore(self, state: Mapping[str, Any], worker: LoaderWorker) -> Position:
+    def _restore(self, state: Mapping[str, Any], worker: LoaderWorker) -> LoaderPosition:
         """Check that a state fits this loader, restore its other fields, and return its position."""
         check_state(state, self._identity)
         cursors = tuple(map(tuple, state.get("cursors", ())))
-        return Position(state["epoch"], state["batches"], cursors, state.get("first_lane", 0))
+        return LoaderPosition(state["epoch"], state["batches"], cursors, state.get("first_lane", 0))
 
     def torch(self) -> "IterableDataset[Batch]":
         """The same batches as tensors, for `DataLoader(..., batch_size=None)`. The two share their place.

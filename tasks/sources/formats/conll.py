@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import Fault, InputError
+from tokenmill.tasks.common.errors import InputError, RecordFault
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import MiB, plural
 from tokenmill.tasks.io.files import File
@@ -28,7 +28,7 @@ __all__ = ["head", "locate", "read", "split"]
 
 COST = 40  # a short cell is a Python string of its own
 LONGEST_SENTENCE_BYTES = 1 * MiB
-TOO_LONG = Fault("no blank line ends the sentence within 1 MiB", "Put a blank line after each sentence")
+TOO_LONG = RecordFault("no blank line ends the sentence within 1 MiB", "Put a blank line after each sentence")
 SUSPECT_WORDS = 1000  # in one sentence
 TEXT, SENTENCE_ID = "text", "idx"
 METADATA = re.compile(r"# *(text|sent_id) *= ?(.*)")
@@ -186,7 +186,7 @@ class _Sentence:
     position: int  # of its first line, or of its faulty one
     cells: list[str] = field(default_factory=list)  # of all its words, back to back
     metadata: dict[str, str] = field(default_factory=dict)
-    fault: Fault | None = None
+    fault: RecordFault | None = None
 
 
 def head(file: File, request: ReadRequest) -> FileHead:
@@ -277,6 +277,8 @@ def _parse_sentences(layout: ConllLayout, text: bytes, position: int) -> Iterato
     yield sentence
 
 
-def _describe_misfit(layout: ConllLayout, line: str, count: int) -> Fault:
+def _describe_misfit(layout: ConllLayout, line: str, count: int) -> RecordFault:
     remedy = "Put a tab between its cells" if layout.has_tabs else "Fix it, and use tabs if a word holds a space"
-    return Fault(f"the line {line!r:.60} has {plural(count, 'cell')} for {plural(len(layout.names), 'column')}", remedy)
+    return RecordFault(
+        f"the line {line!r:.60} has {plural(count, 'cell')} for {plural(len(layout.names), 'column')}", remedy
+    )

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from tokenmill.tasks.common.arrays import drop_null_bitmap
-from tokenmill.tasks.common.errors import Fault, InputError
+from tokenmill.tasks.common.errors import InputError, RecordFault
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import KiB, plural
 from tokenmill.tasks.io.files import File
@@ -89,7 +89,7 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
 def _parse_rows(piece: Piece, request: ReadRequest, header: Header, frame: RecordFrame) -> RawBatch:
     def refusal(position: int, cause: str, remedy: str) -> InputError:
         # Skipping this record would take with it every row that its quote has swallowed.
-        return Fault(cause, remedy).as_error(f"{piece.file.path}, {locate(piece, request, [position])[0]}")
+        return RecordFault(cause, remedy).as_error(f"{piece.file.path}, {locate(piece, request, [position])[0]}")
 
     close = "Close the quote, or pass --no-quotes if this file does not quote its cells"
     if frame.faults:
@@ -142,18 +142,18 @@ def _choose_remedy(record: bytes, dialect: Dialect, usual: str) -> str:
     return BACKSLASH_REMEDY if b'\\"' in record and dialect.quotes and not dialect.backslashes else usual
 
 
-def _parse_fault(error: csv.Error, record: bytes, dialect: Dialect) -> Fault:
+def _parse_fault(error: csv.Error, record: bytes, dialect: Dialect) -> RecordFault:
     if "new-line" in str(error):
-        return Fault("a cell that is not quoted holds a carriage return", "Quote the cell")
+        return RecordFault("a cell that is not quoted holds a carriage return", "Quote the cell")
     remedy = _choose_remedy(record, dialect, "Fix it, or pass --no-quotes if this file does not quote")
-    return Fault("a quote is not closed at the end of its cell", remedy)
+    return RecordFault("a quote is not closed at the end of its cell", remedy)
 
 
-def _wrong_width_fault(cells: list[str], header: Header, record: bytes) -> Fault:
+def _wrong_width_fault(cells: list[str], header: Header, record: bytes) -> RecordFault:
     opening = "Name every column, or quote" if header.origin == "--column-names" else "Quote"
     usual = f"{opening} the cells that hold {header.dialect.delimiter!r} or a line break, or pass the right --delimiter"
     remedy = _choose_remedy(record, header.dialect, usual)
-    return Fault(f"the row has {plural(len(cells), 'cell')}, but {header.origin} has {len(header.names)}", remedy)
+    return RecordFault(f"the row has {plural(len(cells), 'cell')}, but {header.origin} has {len(header.names)}", remedy)
 
 
 def _parse_with_arrow(

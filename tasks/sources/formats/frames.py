@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.tasks.common.arrays import Ints
-from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.common.hashing import HashedRange, RangeHash, to_hex_digest
 from tokenmill.tasks.common.memory import TaskMemory, release_free_memory
 from tokenmill.tasks.common.units import MiB
@@ -32,7 +32,7 @@ class RecordFrame(NamedTuple):
     others: bytes | memoryview  # back to back
     positions: Ints
     done_bytes: int
-    faults: dict[int, Fault]
+    faults: dict[int, RecordFault]
 
     def records(self) -> list[bytes]:
         """Each record by itself."""

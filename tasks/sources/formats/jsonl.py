@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from tokenmill.tasks.common.errors import Fault, InputError, quote_names
+from tokenmill.tasks.common.errors import InputError, RecordFault, quote_names
 from tokenmill.tasks.common.memory import OutOfMemory, TaskMemory
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.sources.cells import NOT_UNICODE, infer_arrow_type
@@ -35,7 +35,7 @@ COST = 7  # the record, the parser's copy, a Python string of up to 4 bytes a ch
 CR_BETWEEN_OBJECTS = re.compile(rb"\}[ \t]*\r\s*\{")  # no single JSON value holds this
 MESSAGES = "messages"  # the column of a record that is itself a list of messages
 FIRST_MESSAGE = re.compile(rb'\[\s*\{\s*"(role|from|content|value)"')
-BY_COLUMNS = Fault(
+BY_COLUMNS = RecordFault(
     "the file holds a table column by column, as DataFrame.to_json() does by default",
     'Write one object for each row, as to_json(orient="records", lines=True) does',
 )
@@ -165,7 +165,7 @@ def _is_table(record: dict[str, Any], text_column: str) -> bool:
     return all(isinstance(column, dict) and column.keys() == texts.keys() for column in record.values())
 
 
-def _find_misnamed_fields(objects: list[dict[str, Any]], request: ReadRequest) -> dict[int, Fault]:
+def _find_misnamed_fields(objects: list[dict[str, Any]], request: ReadRequest) -> dict[int, RecordFault]:
     """Records that would pass for empty, wholly or in part: with a text under a near name, or a batch of others."""
     wanted = {name.partition(".")[0] for name in request.text_columns} | set(request.text_columns)
     lacking = {
@@ -177,7 +177,7 @@ def _find_misnamed_fields(objects: list[dict[str, Any]], request: ReadRequest) -
         meant = ((row, folded.get(name.strip().casefold())) for row, name in names)
         lacking = {row: name for row, name in meant if name and name not in objects[row]}
     return {
-        row: Fault(f"the record has no {name!r}, but has {quote_names(objects[row], 5)}", "Rename the field")
+        row: RecordFault(f"the record has no {name!r}, but has {quote_names(objects[row], 5)}", "Rename the field")
         for row, name in lacking.items()
     }
 
@@ -220,29 +220,29 @@ def _parse_json(record: bytes) -> Any:
         return json.loads(record.decode())
 
 
-def _parse_fault(error: Exception) -> Fault:
+def _parse_fault(error: Exception) -> RecordFault:
     if isinstance(error, UnicodeError):
         return NOT_UNICODE.about("the record")
     if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data" and error.doc[error.pos - 1] == "\r":
-        return Fault(
+        return RecordFault(
             "the line holds several records, with only a carriage return between them", "End each with a line feed"
         )
     if isinstance(error, json.JSONDecodeError):
-        return Fault(
+        return RecordFault(
             f"the record is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})", "Fix it"
         )
     if isinstance(error, RecursionError):
-        return Fault("the record is nested more than 1,024 levels deep", "Flatten it")
-    return Fault(f"the record is not valid JSON ({error})", "Fix it")
+        return RecordFault("the record is nested more than 1,024 levels deep", "Flatten it")
+    return RecordFault(f"the record is not valid JSON ({error})", "Fix it")
 
 
-def _as_objects(values: list[Any], faults: dict[int, Fault], request: ReadRequest) -> list[dict[str, Any]]:
+def _as_objects(values: list[Any], faults: dict[int, RecordFault], request: ReadRequest) -> list[dict[str, Any]]:
     for row, value in enumerate(values):
         if type(value) is list and _takes_lists(request):
             values[row] = {MESSAGES: value}
         elif type(value) is not dict:
             remedy = f"For a list of messages, pass --chat {MESSAGES}" if request.side else 'Write it as {"text": ...}'
-            faults.setdefault(row, Fault("the record is not a JSON object", remedy))
+            faults.setdefault(row, RecordFault("the record is not a JSON object", remedy))
             values[row] = {}
     return values
 
@@ -261,7 +261,7 @@ def _parse_lines(request: ReadRequest, frame: RecordFrame) -> tuple[list[dict[st
 def _parse_values(
     piece: Piece, request: ReadRequest, layout: JsonLayout, frame: RecordFrame
 ) -> tuple[list[dict[str, Any]], RecordFrame]:
-    def refusal(position: int, fault: Fault) -> InputError:
+    def refusal(position: int, fault: RecordFault) -> InputError:
         # After a fault of syntax nobody can tell where the next record starts, so it cannot be skipped.
         return fault.as_error(f"{piece.file.path}, {locate(piece, request, [position])[0]}")
 

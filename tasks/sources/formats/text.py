@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints
-from tokenmill.tasks.common.errors import Fault
+from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.sources.formats.chunks import is_utf8, locate, read_piece_chunks
@@ -22,7 +22,7 @@ __all__ = ["head", "locate", "read", "split"]
 
 COST = 4  # the record, the same less its line end, and Arrow's copy while it grows
 BLANKS = b" \t\r"
-CARRIAGE_RETURNS = Fault(
+CARRIAGE_RETURNS = RecordFault(
     "the file has carriage returns and no line feeds, so all of it would be one line",
     "Convert its line ends, or pass --split-by file",
 )

@@ -21,7 +21,7 @@ from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelt
 from openpyxl.utils.cell import column_index_from_string
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel
 
-from tokenmill.tasks.common.errors import Fault, InputError, RecordError
+from tokenmill.tasks.common.errors import InputError, RecordError, RecordFault
 from tokenmill.tasks.common.units import KiB, MiB
 from tokenmill.tasks.io.compression import MAGIC_BYTES, detect_compression
 from tokenmill.tasks.io.files import File, full_disk_errors, is_storage_failure, storage_errors
@@ -35,7 +35,9 @@ ASIAN_DATE_FORMATS = {*range(27, 37), *range(50, 59)}  # built in, and unknown t
 ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
 MERGE = re.compile(rb"<(?:\w+:)?mergeCell\s+ref=[\"']([A-Z]{1,3})(\d{1,9}):[A-Z]{1,3}(\d{1,9})[\"']")
 OFFSET, BOUNDS = Struct("<q"), Struct("<2q")
-NO_VALUE = Fault("is a formula with no stored value", "Open the workbook in Excel or LibreOffice and save it again")
+NO_VALUE = RecordFault(
+    "is a formula with no stored value", "Open the workbook in Excel or LibreOffice and save it again"
+)
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ParseError, LookupError, ValueError, OSError)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from openpyxl.utils.cell import get_column_letter
 
-from tokenmill.tasks.common.errors import Fault, InputError, did_you_mean, quote_names
+from tokenmill.tasks.common.errors import InputError, RecordFault, did_you_mean, quote_names
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import KiB, plural
 from tokenmill.tasks.io.files import File
@@ -56,7 +56,7 @@ class Header(NamedTuple):
 class _Record(NamedTuple):
     number: int
     values: list[str]
-    fault: Fault | None
+    fault: RecordFault | None
     share: float
 
 
@@ -208,7 +208,7 @@ def _read_records(
                 fault = fault or value.fault.about(f"the cell {get_column_letter(column)}{row.number} of {name!r}")
                 value = ""
             elif (size := size + len(value)) > LONGEST_ROW_BYTES:
-                value, fault = "", Fault("the row has over 8 million characters", "Shorten it")
+                value, fault = "", RecordFault("the row has over 8 million characters", "Shorten it")
             values.append(value)
         is_blank = not fault and not any(values) and (row.number <= header_end or not _preview(book, row))
         if not is_blank:

@@ -81,7 +81,7 @@ class Snapshot(NamedTuple):
 
     name: str
     server: str  # the only one on which it exists
-    watch: str  # the name of the `LockWatch` over its readers
+    watch: str  # the name of the `LockYielder` over its readers
 
 
 def begin_read_transaction(connection: Any) -> None:
@@ -137,7 +137,7 @@ def name_session(connection: Any, name: str) -> None:
     connection.exec_driver_sql(f"SET LOCAL application_name = '{name}'")
 
 
-class LockWatch:
+class LockYielder:
     """Watches a connection's transaction, and the others on its server that take the same `name`.
 
     It ends by itself with that transaction, and then ends the others.
@@ -195,13 +195,13 @@ class LockWatch:
 
 
 @contextmanager
-def watching_locks(connection: Any, url: str, kind: type[TokenmillError]) -> Iterator[str]:
+def yielding_locks(connection: Any, url: str, kind: type[TokenmillError]) -> Iterator[str]:
     """Watch the connection's transaction, and yield the name with which other connections join the watch.
 
     If the block fails since the watch has ended them, this raises `kind` with that cause.
     """
     with database_errors(TokenmillError, "Once that is fixed, rerun to resume"):
-        watch = LockWatch(connection, url)
+        watch = LockYielder(connection, url)
     try:
         yield watch.name
     except (ConnectionLost, InputChanged):

@@ -22,7 +22,7 @@ from tokenmill.tasks.sources.sql.connect import (
     open_connection,
     redact_database_url,
 )
-from tokenmill.tasks.sources.sql.postgres import watching_locks
+from tokenmill.tasks.sources.sql.postgres import yielding_locks
 from tokenmill.tasks.sources.sql.rows import BUFFERED_ROWS, Row, fetch_rows, rows_to_columns
 
 TRIES = 3  # in a row that give no new rows
@@ -151,7 +151,7 @@ def _select_table(connection: Any, url: str, request: ReadRequest, stack: ExitSt
     from tokenmill.tasks.sources.sql.table import find_table  # it needs SQLAlchemy
 
     if dialect_name(connection) == "postgresql":
-        stack.enter_context(watching_locks(connection, url, ConnectionLost))
+        stack.enter_context(yielding_locks(connection, url, ConnectionLost))
         # A table with no key then starts with the same rows when it is read again.
         connection.exec_driver_sql("SET LOCAL synchronize_seqscans = off")
     table = find_table(connection, redact_database_url(url), request)

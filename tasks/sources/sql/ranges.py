@@ -47,7 +47,7 @@ from tokenmill.tasks.sources.sql.postgres import (
     export_snapshot,
     join_snapshot,
     snapshot_lost_error,
-    watching_locks,
+    yielding_locks,
 )
 from tokenmill.tasks.sources.sql.rows import FETCHED_BYTES, rows_to_columns
 from tokenmill.tasks.sources.sql.table import Key, Table, find_table
@@ -177,10 +177,10 @@ def open_table(url: str, request: ReadRequest, stack: ExitStack) -> OpenTable | 
 
 def _find_with_snapshot(connection: Any, url: str, request: ReadRequest, stack: ExitStack) -> tuple[Table, Snapshot]:
     # An ALTER that is under way has to end before the snapshot is taken.
-    with watching_locks(connection, url, InputChanged), database_errors(InputError, "Check --table"):
+    with yielding_locks(connection, url, InputChanged), database_errors(InputError, "Check --table"):
         find_table(connection, redact_database_url(url), request)
     begin_read_transaction(connection)
-    watch = stack.enter_context(watching_locks(connection, url, InputChanged))
+    watch = stack.enter_context(yielding_locks(connection, url, InputChanged))
     table = find_table(connection, redact_database_url(url), request)
     return table, export_snapshot(connection, watch, redact_database_url(url))
 
@@ -286,7 +286,7 @@ def _fetch_range(piece: Piece, values: Sequence[Any], step: int) -> Iterator[Ite
                 if file.snapshot and not join_snapshot(connection, file.snapshot, file.path):
                     if tries:  # one replica has other rows, so only the driver's own is worth looking for
                         continue
-                    stack.enter_context(watching_locks(connection, file.url, InputChanged))
+                    stack.enter_context(yielding_locks(connection, file.url, InputChanged))
                     if not has_same_rows(connection, file.table, keys):
                         continue
                 with file.table.rows(connection, values, keys.after, keys.through, step) as rows:

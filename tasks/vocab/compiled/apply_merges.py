@@ -18,14 +18,14 @@ STALE = -2  # the rank of a pair whose token has just changed
 def build_pair_ranks(keys: Ints) -> PairMap:
     """Build a table from each pair to its place among these keys."""
     ranks = empty_pair_map(len(keys) + 1)
-    _put_all(ranks, np.array(keys, np.int64))
+    _put_merge_ranks(ranks, np.array(keys, np.int64))
     return ranks
 
 
 def starts_ranked_pair(ranks: PairMap, words: Tokens) -> Bools:
     """For each token, whether the table has the pair that starts with it."""
     flags = has_next_token(words)
-    _keep_known(ranks, words.ids, flags)
+    _flag_mergeable_places(ranks, words.ids, flags)
     return flags
 
 
@@ -39,13 +39,13 @@ def apply_merges(words: Tokens, ranks: PairMap, tokens: Ints) -> Tokens:
 
 
 @kernel
-def _put_all(ranks: PairMap, keys: Ints) -> None:
+def _put_merge_ranks(ranks: PairMap, keys: Ints) -> None:
     for rank in range(len(keys)):
         put_pair(ranks, keys[rank] >> 32, keys[rank] & 0xFFFFFFFF, rank)
 
 
 @kernel
-def _keep_known(ranks: PairMap, ids: Ints, flags: Bools) -> None:
+def _flag_mergeable_places(ranks: PairMap, ids: Ints, flags: Bools) -> None:
     for at in range(len(ids)):
         flags[at] = flags[at] and get_pair(ranks, i64(ids[at]), i64(ids[at + 1])) != MISSING
 
@@ -65,7 +65,7 @@ def _merge_all(
             continue
         rank = _next_rank(ranks, own, pair_ranks, size, -1)
         while rank != NO_RANK:
-            size = _join(own, pair_ranks, size, rank, tokens[rank])
+            size = _merge_rank_in_word(own, pair_ranks, size, rank, tokens[rank])
             rank = _next_rank(ranks, own, pair_ranks, size, rank)
         offsets[word + 1] = offsets[word] + size
 
@@ -83,7 +83,7 @@ def _next_rank(ranks: PairMap, ids: Ints, pair_ranks: Ints, size: int, last: int
 
 
 @inline
-def _join(ids: Ints, pair_ranks: Ints, size: int, rank: int, token: int) -> int:
+def _merge_rank_in_word(ids: Ints, pair_ranks: Ints, size: int, rank: int, token: int) -> int:
     """Merge the pairs of one rank from left to right, and return the word's new size."""
     kept = at = 0
     while at < size:

@@ -35,7 +35,9 @@ class WordCells(NamedTuple):
 
 def lay_out_words(batches: Iterable[pa.RecordBatch], most_cells: int, char_ids: Ints, *, as_bytes: bool) -> WordCells:
     """Lay out batches of words and counts as cells, with each character's id from `char_ids`."""
-    return _build_cells(lambda batch, *out: _lay_out(word_spans(batch), char_ids, as_bytes, *out), batches, most_cells)
+    return _build_cells(
+        lambda batch, *out: _write_word_ids(word_spans(batch), char_ids, as_bytes, *out), batches, most_cells
+    )
 
 
 def lay_out_token_ids(batches: Iterable[pa.RecordBatch], most_cells: int, lengths: Ints) -> WordCells:
@@ -49,7 +51,7 @@ def words_to_char_ids(batch: pa.RecordBatch, char_ids: Ints, *, as_bytes: bool) 
     """Turn each word into the ids of its characters."""
     words = word_spans(batch)
     ids, ends = np.empty(len(words.text) + len(batch), np.int32), np.empty(len(batch), np.int32)
-    ids = ids[: _lay_out(words, char_ids, as_bytes, ids, 0, ends)]
+    ids = ids[: _write_word_ids(words, char_ids, as_bytes, ids, 0, ends)]
     return Tokens(ids[ids != BORDER], np.append(0, ends - np.arange(1, len(ends) + 1)))
 
 
@@ -68,7 +70,7 @@ def _build_cells(lay_out: Callable[..., int], batches: Iterable[pa.RecordBatch],
 
 
 @kernel
-def _lay_out(words: Spans, char_ids: Ints, as_bytes: bool, ids: Ints, size: int, ends: Ints) -> int:
+def _write_word_ids(words: Spans, char_ids: Ints, as_bytes: bool, ids: Ints, size: int, ends: Ints) -> int:
     for word in range(len(ends)):
         at, end, place = i64(words.starts[word]), i64(words.ends[word]), 0
         while at < end:

@@ -43,18 +43,18 @@ def build_lattice(spellings: Sequence[bytes], scores: Floats) -> Lattice:
 
 def add_expected_counts(lattice: Lattice, words: Spans, counts: Ints, expected: Floats) -> None:
     """Add how often each piece is expected in these words."""
-    _expect(lattice, words, counts.astype(np.float64), expected)
+    _add_expected_counts(lattice, words, counts.astype(np.float64), expected)
 
 
 def replacement_scores(spellings: Sequence[bytes], scores: Floats) -> Floats:
     """For each piece, the score of the best way to spell it without itself."""
     replaced = np.empty(len(spellings))
-    _spell_otherwise(build_lattice(spellings, scores), spans_from_bytes(spellings), replaced)
+    _score_without_each_piece(build_lattice(spellings, scores), spans_from_bytes(spellings), replaced)
     return replaced
 
 
 @kernel
-def _expect(lattice: Lattice, words: Spans, counts: Floats, expected: Floats) -> None:
+def _add_expected_counts(lattice: Lattice, words: Spans, counts: Floats, expected: Floats) -> None:
     for word in range(len(counts)):
         for start in range(words.starts[word], words.ends[word], STRETCH_BYTES):
             text = words.text[start : min(start + STRETCH_BYTES, words.ends[word])]
@@ -62,7 +62,7 @@ def _expect(lattice: Lattice, words: Spans, counts: Floats, expected: Floats) ->
 
 
 @kernel
-def _spell_otherwise(lattice: Lattice, pieces: Spans, scores: Floats) -> None:
+def _score_without_each_piece(lattice: Lattice, pieces: Spans, scores: Floats) -> None:
     for piece in range(len(scores)):
         text = pieces.text[pieces.starts[piece] : min(pieces.starts[piece] + STRETCH_BYTES, pieces.ends[piece])]
         _find_edges(lattice, text, piece)

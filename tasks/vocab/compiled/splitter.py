@@ -60,18 +60,18 @@ class WordSplitter:
             self._unchecked_bytes = 0
             self._spot_check(choose_spot_check_sample(data))
         split = self._split_compiled if self._stages else self._split_by_reference
-        return (self._cut_long_words(split(*group)) for group in self._groups(data, offsets, weights))
+        return (self._cut_long_words(split(*group)) for group in self._group_texts(data, offsets, weights))
 
-    def _groups(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[tuple[Bytes, Ints, Ints]]:
+    def _group_texts(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[tuple[Bytes, Ints, Ints]]:
         sizes = np.diff(offsets)
         for start, end in split_by_weight(sizes + TEXT_OVERHEAD_BYTES, GROUP_BYTES["reference"]):
             group = data[offsets[start] : offsets[end]]
             if len(group) <= GROUP_BYTES["reference"]:
                 yield group, offsets[start : end + 1] - offsets[start], weights[start:end]
             else:
-                yield from self._pieces(group, int(weights[start]))
+                yield from self._cut_long_text(group, int(weights[start]))
 
-    def _pieces(self, text: Bytes, weight: int) -> Iterator[tuple[Bytes, Ints, Ints]]:
+    def _cut_long_text(self, text: Bytes, weight: int) -> Iterator[tuple[Bytes, Ints, Ints]]:
         cuts = [(0, 0), *self._cutter.find_cuts(text.data, longest=len(text)), (len(text), len(text))]
         for (lead, cut), (_, end) in pairwise(cuts):
             forced = _char_starts(text, lead, end, LONGEST_STRETCH_BYTES)
