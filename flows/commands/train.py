@@ -1,11 +1,9 @@
 """The `train` flow: count the words on the cluster, and merge them in one process or in rounds."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
-
-import numpy as np
 
 from tokenmill.flows.command import Command
 from tokenmill.flows.context import FlowContext
@@ -14,14 +12,13 @@ from tokenmill.flows.output.carry_over import CarriedOverRows
 from tokenmill.flows.planning.inputs import process_input
 from tokenmill.flows.planning.prescan import PrescanResult, prescan_input
 from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_file_warnings
-from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.runtime.budget import LOADING_BYTES
 from tokenmill.flows.runtime.child import run_in_child, send_to_parent
-from tokenmill.flows.runtime.worker import SinglePartition, Task
-from tokenmill.flows.training.checkpoints import CheckpointKeys, PiecesCheckpoint, SelectionCheckpoint, checkpoint_keys
+from tokenmill.flows.training.checkpoints import CheckpointKeys, SelectionCheckpoint, checkpoint_keys
 from tokenmill.flows.training.plan import TrainPlan, TrainRequest, merged_vocab_size, plan_train
 from tokenmill.flows.training.rounds import merge_in_rounds, run_in_merging_process
-from tokenmill.flows.training.words import run_stage, select_training_words, write_word_files
+from tokenmill.flows.training.unigram import train_pieces
+from tokenmill.flows.training.words import select_training_words, write_word_files
 from tokenmill.flows.transaction import WHOLE, ManifestDraft, Plan, PlannedOutput
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
@@ -40,7 +37,6 @@ from tokenmill.tasks.vocab.rounds import RoundSpec
 from tokenmill.tasks.vocab.save import SaveSpec, merge_and_save, save_rounds, save_unigram
 from tokenmill.tasks.vocab.select import WordSelection
 from tokenmill.tasks.vocab.trainer_config import BASE_FILE, NEW_TOKENS_FILE, words_are_bytes
-from tokenmill.tasks.vocab.unigram import Pieces, expected_piece_counts, prune_pieces, seed_pieces
 from tokenmill.tasks.vocab.word_files import LONGEST_WORD_BYTES, WordFile
 
 FILES = (TOKENIZER_FILE, CONFIG_FILE)
@@ -238,38 +234,3 @@ def _warnings(plan: TrainPlan, totals: Totals) -> Iterator[str]:
 
 
 COMMAND = Command(TRAIN, TrainRequest, plan, arguments=["like", "preset", "extend"])
-
-
-def train_pieces(
-    context: FlowContext, plan: TrainPlan, spec: RoundSpec, key: str, get_words: Callable[[], list[WordFile]]
-) -> Part:
-    """Train a Unigram's pieces, and return their part. Each pruning is saved in the checkpoint `key`."""
-    rules, folder = plan.trainer_config.unigram, spec.folder
-    assert rules
-    size = plan.trainer_config.rules.vocab_size - len(spec.rules.first_tokens)
-    saved = PiecesCheckpoint.load(plan.ledger, key)
-    part = saved.pieces if saved else _run_once(context, "Seeding", partial(seed_pieces, spec))
-    least = max(size, Pieces.read(folder, part).required)
-    if not saved:  # the seeds are all equally likely, and this gives them counts such as a pruning leaves
-        part = _with_expected_counts(context, spec, part, get_words())
-    while True:
-        # A second step between two prunings would double the time, and changes the tokens little.
-        for _ in range(rules.n_sub_iterations if part["rows"] <= least else 1):
-            part = _with_expected_counts(context, spec, part, get_words())
-        if part["rows"] <= least:
-            return part
-        smaller = max(int(part["rows"] * rules.shrinking_factor), size)
-        part = _run_once(context, "Pruning", partial(prune_pieces, folder, part, smaller))
-        PiecesCheckpoint(part).save(folder, key)
-
-
-def _run_once(context: FlowContext, stage: str, task: Task[SinglePartition, Part]) -> Part:
-    return run_stage(context, stage, stage.lower(), task, [SinglePartition(f"the {stage.lower()} of the pieces")])[0]
-
-
-def _with_expected_counts(context: FlowContext, spec: RoundSpec, part: Part, words: list[WordFile]) -> Part:
-    context.progress.begin(f"Weighing {part['rows']:,} pieces", sum(file.size for file in words))
-    counts = np.zeros(part["rows"])
-    for _, expected in run_bag(context.pool, "expect", partial(expected_piece_counts, spec.folder, part), words):
-        counts += expected
-    return Pieces.read(spec.folder, part)._replace(counts=counts).write(spec.folder)

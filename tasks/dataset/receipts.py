@@ -50,7 +50,7 @@ class PieceEntry(TypedDict):
 
     file: list[Any]  # the fields of its `FileVersion`
     range: list[Any]  # its start, its end, and a hash of its keys
-    layout: list[int]  # the `planning_facts` of the file as it was when the piece was cut
+    layout: list[int]  # the `partitioning_facts` of the file as it was when the piece was cut
     span: list[Any] | None  # the fields of the `Span` of content that it has hashed
 
 

@@ -144,7 +144,7 @@ class SketchReader:
         self._offsets: IO[bytes]
 
     def read(self, row: int) -> bytes:
-        """The sketch of the record that starts at this row, for `Sketch.parse`."""
+        """The sketch of the record that starts at this row, for `RecordSketch.parse`."""
         if row not in self._rows:
             self._open(self._files[bisect_right(self._files, row, key=attrgetter("first_row")) - 1])
         self._offsets.seek((row - self._rows.start) * ITEM_BYTES)

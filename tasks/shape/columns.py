@@ -1,19 +1,21 @@
 """Every column that tokenmill makes, declared once with how it is made. Packing and collating work from these too.
 
-A `Layout` puts the columns together with the rows' special tokens and lengths.
+A `RowLayout` puts the columns together with the rows' special tokens and lengths.
 """
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Bools, Ints, TokenValues, gather_ranges
 from tokenmill.tasks.encode.protocol import IS_ADDED, REPORTED_ENDS, REPORTED_STARTS, WORDS
-from tokenmill.tasks.encode.tokenizer_info import Template
+
+if TYPE_CHECKING:  # it loads Jinja, which a reader of datasets does not need
+    from tokenmill.tasks.encode.tokenizer_info import Template
 
 IGNORED_LABEL = -100
 NO_WORD = -1
@@ -44,7 +46,7 @@ class RowSegments(NamedTuple):
 
     ids: Ints
     texts: Sequence[TokenSlices]
-    template: Template
+    template: "Template"
     runs: Ints  # the length of each run, by row. The padding's is the last.
     pads_left: bool
 
@@ -79,7 +81,7 @@ class RowSegments(NamedTuple):
 
 
 def build_row_segments(
-    texts: Sequence[TokenSlices], template: Template, padded_length: int | None, pad_id: int, *, pads_left: bool
+    texts: Sequence[TokenSlices], template: "Template", padded_length: int | None, pad_id: int, *, pads_left: bool
 ) -> RowSegments:
     """Put the slices of one or two texts into a template."""
     runs = np.ones((len(texts[0].lengths), len(template) + 1), np.int64)
@@ -270,7 +272,7 @@ class OutputColumns:
     """One column of ids, and those that go with it."""
 
     sequences: tuple[int, ...]  # which of the record's texts fill it: one, or a pair
-    template: Template
+    template: "Template"
     columns: tuple[Column, ...]
     max_length: int | None
     min_length: int = 0

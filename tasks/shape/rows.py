@@ -34,7 +34,7 @@ from tokenmill.tasks.shape.fit import RowPlan, plan_rows
 BATCH_BYTES = 2 * MiB
 PLANNED_ROWS = 65_536  # at a time, at some 100 bytes each
 SCRATCH_BYTES_PER_TOKEN = 1  # a mask, while a row is put together
-# For each token of a long row, what pyarrow needs to write the columns that `long_row` leaves to it.
+# For each token of a long row, what pyarrow needs to write the columns that `write_long_row` leaves to it.
 WRITING_BYTES = {OFFSET_MAPPING.kind: 70, WORD_IDS.kind: 30}
 
 

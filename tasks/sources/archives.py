@@ -1,13 +1,12 @@
 """List a tar or a zip, whose members are read in place as if they were the files of a folder."""
 
-import io
 import posixpath
 import stat
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import IO, NamedTuple
 
 from tokenmill.tasks.common.errors import InputError
@@ -18,7 +17,10 @@ from tokenmill.tasks.io.files import ArchiveMember, File, ZipMemberInfo, storage
 from tokenmill.tasks.io.members import KEPT_BYTES, ArchiveReader, damaged_archive_error, open_member
 
 END_MARK = bytes(tarfile.BLOCKSIZE)
-VOLUME_LABEL = b"V"  # a header that is no member
+TAR_NAME, TAR_MAGIC = slice(0, 100), slice(257, 263)  # in a header
+# These kinds of header describe the next member, or the archive.
+GNU_FIELDS = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
+ARCHIVE_HEADERS = (tarfile.XGLTYPE, b"V")
 LONGEST_EXTENSION_BYTES = 1 * MiB  # of a header that holds the long name or the pax fields of the next member
 IS_SPARSE = "is stored as a sparse file. Unpack it, or make the tar without --sparse"
 
@@ -92,29 +94,6 @@ def _why_unreadable(file: File) -> str:
     return ""
 
 
-class _TarFile(io.RawIOBase):
-    """A tar's bytes for `tarfile`. The last read is kept, since going back would decompress the tar from its start."""
-
-    def __init__(self, reader: ArchiveReader) -> None:
-        self._reader, self._position = reader, 0
-        self.last_offset, self.last_read = -1, b""
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset
-        return offset
-
-    def read(self, size: int = -1) -> bytes:
-        if not 0 <= size <= LONGEST_EXTENSION_BYTES or self._position < self.last_offset:
-            raise tarfile.ReadError  # the header before has a size that cannot be true
-        if size and (self._position, size) != (self.last_offset, len(self.last_read)):
-            self.last_offset, self.last_read = self._position, self._reader.read_at(self._position, size)
-        self._position += len(data := self.last_read[:size])
-        return data
-
-
 def _tar_entries(archive: File) -> Iterator[ArchiveEntry]:
     """List a tar's members in the order in which they lie. A compressed tar is read to its end for that."""
     with storage_errors(archive.url), archive.open(tarfile.BLOCKSIZE) as handle:
@@ -122,32 +101,67 @@ def _tar_entries(archive: File) -> Iterator[ArchiveEntry]:
     earlier: dict[str, ArchiveEntry] = {}
     with closing(ArchiveReader(archive, compression)) as reader:
         for info in _tar_headers(reader):
-            if info.isdir() or info.name.endswith("/") or info.type == VOLUME_LABEL:
+            name = info.pax_headers.get("path", info.name)
+            if info.isdir() or name.endswith("/"):
                 continue
-            if info.islnk() and (target := earlier.get(info.linkname)):
-                yield target._replace(name=info.name)
+            if info.islnk() and (target := earlier.get(info.pax_headers.get("linkpath", info.linkname))):
+                yield target._replace(name=name)
                 continue
+            is_sparse = info.type == tarfile.GNUTYPE_SPARSE or any("GNU.sparse" in key for key in info.pax_headers)
             member = ArchiveMember(open_member, archive, info.offset_data, compression) if info.isreg() else None
-            earlier[info.name] = ArchiveEntry(info.name, info.size, member, IS_SPARSE if info.issparse() else "")
-            yield earlier[info.name]
+            earlier[name] = ArchiveEntry(name, info.size, member, IS_SPARSE if is_sparse else "")
+            yield earlier[name]
 
 
 def _tar_headers(reader: ArchiveReader) -> Iterator[tarfile.TarInfo]:
-    """`tarfile` stops in silence at a damaged header, and at the first end mark of tars that were joined."""
-    file, has_ended = _TarFile(reader), False
-    with suppress(tarfile.TarError, ValueError, LookupError, RecursionError):
-        while block := file.read(tarfile.BLOCKSIZE):
-            if not (has_ended := block == END_MARK):
-                file.seek(file.last_offset)
-                tar = tarfile.TarFile(fileobj=file, encoding="utf-8")
-                while info := tar.next():
-                    tar.members.clear()  # type: ignore[attr-defined]  # it would hold them all
-                    yield info
-                if not (has_ended := file.last_read == END_MARK):
-                    break
-    if file.last_read or not has_ended:
-        cause = f"there is no tar header at byte {file.last_offset:,}" if file.last_read else "it has no end mark"
-        raise damaged_archive_error(reader.archive, cause)
+    """Each member's header, with the fields that earlier headers gave it as `pax_headers`.
+
+    `TarInfo` parses a header, but `TarFile` cannot walk them: it stops in silence at a damaged header or pax field,
+    and at the first end mark of tars that were joined.
+    """
+    offset, has_ended, fields = 0, False, dict[str, str]()
+    while block := reader.read_at(offset, tarfile.BLOCKSIZE):
+        start = offset = offset + tarfile.BLOCKSIZE
+        if has_ended := block == END_MARK:
+            continue
+        try:
+            info = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+            info.size = int(fields.get("size", info.size))
+            is_extension = info.type == tarfile.XHDTYPE or info.type in GNU_FIELDS
+            if info.size < 0 or (is_extension and info.size > LONGEST_EXTENSION_BYTES):
+                raise ValueError
+            if is_extension:
+                text = reader.read_at(start, info.size)
+                fields |= {GNU_FIELDS[info.type]: _tar_text(text)} if info.type in GNU_FIELDS else _pax_fields(text)
+        except InputError:
+            raise
+        except (tarfile.HeaderError, ValueError):
+            cause = f"there is no tar header at byte {start - tarfile.BLOCKSIZE:,}"
+            raise damaged_archive_error(reader.archive, cause) from None
+        if not (info.isdir() or info.islnk() or info.issym() or info.isdev()):
+            offset += -(-info.size // tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
+        if not is_extension and info.type not in ARCHIVE_HEADERS:
+            if block[TAR_MAGIC] != b"ustar\0":  # GNU tar may keep times where `TarInfo` looks for the name's start
+                info.name = _tar_text(block[TAR_NAME])
+            info.offset_data, info.pax_headers, fields = start, fields, {}
+            yield info
+    if not has_ended:
+        raise damaged_archive_error(reader.archive, "it has no end mark")
+
+
+def _tar_text(field: bytes) -> str:
+    return field.partition(b"\0")[0].decode(errors="surrogateescape")
+
+
+def _pax_fields(text: bytes) -> dict[str, str]:
+    """Parse pax fields, each of which is its length, a space, `key=value` and a line feed."""
+    fields, start = {}, 0
+    while start < len(text):
+        space = text.index(b" ", start)
+        end = start + int(text[start:space])
+        key, value = text[space + 1 : max(end - 1, 0)].split(b"=", 1)
+        fields[_tar_text(key)], start = _tar_text(value), end
+    return fields
 
 
 def _zip_entries(archive: File) -> Iterator[ArchiveEntry]:

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.flows.commands import train as flow
+from tokenmill.flows.training import unigram as flow
 from tokenmill.tasks.encode.compiled.spans import spans_from_bytes
 from tokenmill.tasks.vocab.compiled.lattice import add_expected_counts, build_lattice
 from tokenmill.tasks.vocab.unigram import Pieces

@@ -83,7 +83,7 @@ class _StopRule(NamedTuple):
 
 
 class MergeResult(NamedTuple):
-    """The tokens in the order of their ids, and the merges that were made, as rows of `merge_log`."""
+    """The tokens in the order of their ids, and the merges that were made, with a row for each."""
 
     tokens: list[str]
     made: Ints

@@ -106,6 +106,38 @@ def test_gnu_tar_with_links_and_joined_archives(tmp_path):
     assert (found.texts, "c.txt" in found.notes[0]) == (["a", "a", "d"], True)
 
 
+def test_an_incremental_gnu_tar_keeps_its_names_and_links(tmp_path):
+    (folder := tmp_path / "d").mkdir()
+    (folder / "a.txt").write_text("one\n")
+    (folder / "b.txt").write_text("two\n")
+    (folder / "c.txt").hardlink_to(folder / "a.txt")
+    subprocess.run(["tar", "--incremental", "-cf", "in.tar", "d"], cwd=tmp_path, check=True)
+    result = read(tmp_path / "in.tar")
+    assert [one.paths for one in result.partitions] == [[f"{tmp_path}/in.tar/d/{name}.txt"] for name in "abc"]
+    assert result.records == 3
+
+
+@pytest.mark.parametrize("damage", [b"x", b"\0"])
+def test_a_damaged_long_name_does_not_hide_its_member(tmp_path, damage):
+    path = tar_of(tmp_path / "in.tar", [("n" * 120 + ".txt", b"one\n"), ("b.txt", b"two\n")])
+    data = path.read_bytes()
+    path.write_bytes(data[:512] + damage + data[513:])
+    with pytest.raises(InputError, match="cut off or damaged"):
+        read(path)
+
+
+def test_a_member_of_a_negative_size_and_a_wrong_checksum_are_named(tmp_path):
+    info = tarfile.TarInfo("a.txt")
+    info.size = -1
+    (path := tmp_path / "in.tar").write_bytes(info.tobuf(tarfile.GNU_FORMAT) + bytes(1024))
+    with pytest.raises(InputError, match="no tar header at byte 0"):
+        read(path)
+    packed = gzip.compress(tar_of(path, [("a.txt", b"one\n")]).read_bytes())
+    (path := tmp_path / "in.tar.gz").write_bytes(packed[:-8] + bytes(4) + packed[-4:])
+    with pytest.raises(InputError, match="CRC check failed"):
+        read(path)
+
+
 def test_a_name_is_only_a_label_and_the_last_of_two_stands(tmp_path, run):
     contents = [("../../up.txt", b"w1"), ("/abs.txt", b"w2"), ("twice.txt", b"w3"), ("./twice.txt", b"w4 w4")]
     with pytest.warns(UserWarning, match="Left out 1 member with the name of a later one"):
