@@ -123,7 +123,7 @@ def build_record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
         reads_all,
         renderer.side,
         settings.tuning.splits,
-        is_transformed=bool(settings.transform.map or tested),
+        is_transformed=bool(settings.transform.map or tested) or settings.command == "read",
     )
     return RecordSpec(settings, request, renderer, tuple((name, pa.string()) for name in dict.fromkeys(read.keep)))
 

@@ -102,7 +102,7 @@ class _InputPath:
         """The files in an archive, chosen as those of a folder are."""
         contents = list_archive(archive)
         stale = find_stale_arrow_files(contents.read, contents.entries)
-        files, left_out, outdated = [], [], []
+        files, left_out, outdated, links = [], [], [], []
         for path, entry in contents.entries.items():
             name = path[len(archive.path) + 1 :]
             if (pattern and not matches_glob(name, pattern)) or is_hf_metadata_file(path, contents.entries):
@@ -111,9 +111,16 @@ class _InputPath:
                 outdated.append(name)
             elif entry.member and (format := self._choose_format(name, pattern)):
                 files.append(contents.file(path, format))
+            elif self._choose_format(name, pattern):
+                links.append(name)
             else:
                 left_out.append(name)
         warnings = _notes_on_stale(outdated)
+        if links:
+            count, names = plural(len(links), "link"), quote_names(links, 5)
+            warnings.append(
+                f"Left out {count} with no content in the archive: {names}. Make it with tar --dereference."
+            )
         if contents.replaced:
             count, names = plural(len(contents.replaced), "member"), quote_names(contents.replaced, 5)
             warnings.append(f"Left out {count} with the name of a later one, as unpacking would: {names}.")

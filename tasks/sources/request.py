@@ -44,7 +44,7 @@ class ReadRequest:
     reads_all: bool = False  # a user's function may need any column, and may make those that the settings name
     side: SideColumnFilter | None = None  # for conversations, on which other columns may bear
     has_splits: bool = False  # `--splits` keeps the files of train, validation and test apart
-    is_transformed: bool = False  # by `--where` or `--map`
+    is_transformed: bool = False  # by `--where` or `--map`, or into Python values by `read`
     extract_to: Folder | None = None  # lets `split` copy the pieces of a file that it could not split otherwise
     splits_roughly: bool = False  # lets `split` give uneven pieces, where that spares it a pass over the file
 

@@ -1,6 +1,8 @@
 """Sources that only the thread which opened them may use."""
 
+import gc
 import sqlite3
+import sys
 from contextlib import closing
 
 import pandas as pd
@@ -36,3 +38,14 @@ def test_a_generator_that_opens_a_connection(path):
 def test_chunks_from_the_callers_connection(path):
     with closing(sqlite3.connect(path)) as db:
         assert streamed(pd.read_sql(QUERY, db, chunksize=50)) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("by_url", [True, False])
+def test_a_failed_stream_of_a_query_leaves_no_traceback_behind(path, monkeypatch, by_url):
+    monkeypatch.setattr("tokenmill.tasks.sources.sql.rows.BATCH_ROWS", 50)
+    monkeypatch.setattr(sys, "unraisablehook", (ignored := []).append)
+    source = tokenmill.sql(QUERY, f"sqlite:///{path}" if by_url else lambda: sqlite3.connect(path))
+    with pytest.raises(tokenmill.InputError, match="ZeroDivisionError"):
+        list(tokenmill.stream(source, tokenizer=word_tokenizer(), engine="reference", map=lambda batch: 1 / 0))
+    gc.collect()
+    assert [one.exc_value for one in ignored if not isinstance(one.exc_value, ResourceWarning)] == []

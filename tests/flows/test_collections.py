@@ -170,6 +170,21 @@ def test_read_gives_any_input_as_a_bag_of_dicts(tmp_path, format):
         computed(where="idd > 1")
 
 
+@pytest.mark.parametrize("name", ["in.csv", "in.tsv", "in.csv.gz", "in.jsonl", "in.parquet", "in.xlsx"])
+@pytest.mark.parametrize("settings", [{"text": "text"}, {"keep": "tag"}, {"text": "{tag} {text}"}], ids=str)
+def test_read_gives_named_columns_as_text(tmp_path, name, settings):
+    frame, path = pd.DataFrame({"text": ["café one", "thé two"], "tag": ["é", "b"]}), tmp_path / name
+    writers = {
+        "jsonl": lambda: frame.to_json(path, orient="records", lines=True),
+        "parquet": lambda: frame.to_parquet(path),
+        "xlsx": lambda: frame.to_excel(path, index=False),
+        "tsv": lambda: frame.to_csv(path, index=False, sep="\t"),
+    }
+    writers.get(name.removeprefix("in."), lambda: frame.to_csv(path, index=False))()
+    wanted = frame[["text"]] if settings == {"text": "text"} else frame
+    assert tokenmill.read(path, **settings).compute(scheduler="sync") == wanted.to_dict("records")
+
+
 def test_read_takes_a_collection_and_skips_blank_lines(tmp_path):
     assert tokenmill.read(COLLECTIONS["frame"]()).compute(scheduler="sync") == RECORDS
     with pytest.raises(InputError, match="no column 'idd'"):

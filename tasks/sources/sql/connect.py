@@ -4,7 +4,7 @@ import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
@@ -111,14 +111,22 @@ def _call_connection_factory(factory: Callable[[], Any], stack: ExitStack) -> An
         opened = factory()
     if not hasattr(opened, "cursor") and not hasattr(opened, "exec_driver_sql"):
         raise InputError(f"The connection factory returned a {type(opened).__name__}.", "Return a DB-API connection.")
-    return stack.enter_context(closing(opened))
+    stack.callback(_close, opened)
+    return opened
+
+
+def _close(connection: Any) -> None:
+    # After a failure, another thread may collect the reader. sqlite3 refuses that one, and closes as it is freed.
+    with suppress(sqlite3.ProgrammingError):
+        connection.close()
 
 
 def _open_url(url: str, stack: ExitStack) -> Any:
     if url.startswith(SQLITE_URL):
         path = Path(url.removeprefix(SQLITE_URL)).absolute()
         with database_errors(InputError, f"Check the URL {url}"):
-            return stack.enter_context(closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)))
+            stack.callback(_close, opened := sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True))
+            return opened
     engine = _create_engine(url)
     try:
         connection = engine.connect()

@@ -104,6 +104,7 @@ def test_gnu_tar_with_links_and_joined_archives(tmp_path):
     (tmp_path / "both.tar").write_bytes(first + tar_of(tmp_path / "d.tar", [("d.txt", b"d")]).read_bytes())
     found = read(tmp_path / "both.tar")
     assert (found.texts, "c.txt" in found.notes[0]) == (["a", "a", "d"], True)
+    assert "1 link with no content" in found.notes[0]
 
 
 def test_an_incremental_gnu_tar_keeps_its_names_and_links(tmp_path):
