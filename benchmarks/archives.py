@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 import xxhash
-from harness import DATA, GPT2, Verdicts, batch_to_rows, both_corpora, documents, fresh, measure, tokenize
+from harness import DATA, GPT2, Verdicts, both_corpora, documents, fresh, measure, rows_of, tokenize
 
 FILES, FILE_CHARS, ROUNDS = 200_000, 600, 3
 
@@ -32,7 +32,7 @@ def make_inputs() -> list[Path]:
 
 def hash_of_rows(output: Path) -> str:
     ids, lengths = xxhash.xxh3_128(), xxhash.xxh3_128()
-    for batch in batch_to_rows(output):
+    for batch in rows_of(output):
         ids.update(batch["input_ids"].flatten().to_numpy().tobytes())
         lengths.update(batch["input_ids"].value_lengths().to_numpy().tobytes())
     return ids.hexdigest() + lengths.hexdigest()

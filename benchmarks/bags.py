@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
-from harness import GPT2, Verdicts, batch_to_rows, corpus, fresh, measure
+from harness import GPT2, Verdicts, corpus, fresh, measure, rows_of
 
 CEILING = 2 * 10**9
 # Every byte that the driver gets from the cluster passes through Dask's `from_frames`.
@@ -69,7 +69,7 @@ def main() -> None:
         ids = pq.read_table(output, columns=["id"])["id"].to_pylist()
         verdict(f"its {len(ids):,} rows are in the bag's order", ids == [key for key, _ in records])
         encode = AutoTokenizer.from_pretrained(GPT2).encode
-        firsts = ((batch["id"][0].as_py(), batch["input_ids"][0].as_py()) for batch in batch_to_rows(output))
+        firsts = ((batch["id"][0].as_py(), batch["input_ids"][0].as_py()) for batch in rows_of(output))
         short = {key: text for key, text in records if len(text) < 2000}
         same = [row == encode(short[key].replace("\t", "    ")) for key, row in firsts if key in short]
         verdict(f"{len(same)} of them were compared with transformers, and are equal", bool(same) and all(same))

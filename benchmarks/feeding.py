@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from harness import DATA, GPT2, Verdicts, batch_to_rows, command, corpus, fresh, measure, tokenize
+from harness import DATA, GPT2, Verdicts, command, corpus, fresh, measure, rows_of, tokenize
 
 LENGTH, BATCH_SIZE, PEER_BATCHES, STREAM_BATCHES = 2048, 32, 300, 6000
 
@@ -48,7 +48,7 @@ def fed(who: str, source: Path) -> tuple[float, float, int]:
 def contents(folder: Path) -> tuple[list[int], np.ndarray]:
     """A hash of each row, and how often each id occurs."""
     hashes, counts = [], np.zeros(2**16, np.int64)
-    for batch in batch_to_rows(folder):
+    for batch in rows_of(folder):
         hashes += (zlib.crc32(row.values.to_numpy().data) for row in batch["input_ids"])
         counts += np.bincount(batch["input_ids"].flatten().to_numpy(), minlength=len(counts))
     return hashes, counts
@@ -81,7 +81,7 @@ def main() -> None:
         verdict(
             f"the same {len(rows):,} rows, of {counts.sum():,} tokens", sorted(contents(shuffled)[0]) == sorted(rows)
         )
-        order = np.concatenate([batch["id"] for batch in batch_to_rows(shuffled)])
+        order = np.concatenate([batch["id"] for batch in rows_of(shuffled)])
         correlation = np.corrcoef(order, np.arange(len(order)))[0, 1]
         verdict(f"old and new position correlate by {correlation:.4f}", abs(correlation) < 3 / len(order) ** 0.5)
         for strategy in ("best-fit", "concat"):

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import orjson
 import pyarrow as pa
-from harness import BERT, DATA, GPT2, Verdicts, batch_to_rows, corpus, documents, fresh, measure, tokenize
+from harness import BERT, DATA, GPT2, Verdicts, corpus, documents, fresh, measure, rows_of, tokenize
 
 SMOL, XLMR = "HuggingFaceTB/SmolLM2-135M-Instruct", "FacebookAI/xlm-roberta-base"
 IGNORED = -100
@@ -86,7 +86,7 @@ def chats(verdict: Verdicts, megabytes: int = 500) -> None:
     # The peer cannot give masks and keep a user's text from spelling control tokens, as a few of these do.
     measure(tokenize(path, *flags, "--trust-special-tokens", "--output", output := fresh("chats")))
     found = checksums(
-        (batch["input_ids"], np.asarray(batch["labels"].flatten()) != IGNORED) for batch in batch_to_rows(output)
+        (batch["input_ids"], np.asarray(batch["labels"].flatten()) != IGNORED) for batch in rows_of(output)
     )
     verdict(f"the ids and the masks of {ours.summary['rows']:,} conversations are equal", found == expected)
     verdict(f"{theirs.seconds / ours.seconds:.1f} times as fast", theirs.seconds >= 8 * ours.seconds)

@@ -48,7 +48,7 @@ def fresh(name: str) -> Path:
     return DATA / name
 
 
-def batch_to_rows(folder: Path) -> Iterator[Any]:
+def rows_of(folder: Path) -> Iterator[Any]:
     """A dataset's rows, as Arrow batches."""
     for shard in sorted(folder.glob("*.parquet")):
         yield from pq.ParquetFile(shard).iter_batches(1024)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import orjson
-from harness import DATA, GPT2, Verdicts, batch_to_rows, command, corpus, documents, fresh, measure, tokenize
+from harness import DATA, GPT2, Verdicts, command, corpus, documents, fresh, measure, rows_of, tokenize
 
 import tokenmill
 from tokenmill.tasks.dataset.row_groups import RowGroupTable
@@ -64,7 +64,7 @@ def check_shares(verdict: Verdicts, title: str, shares: Mapping[str, float], pre
     run = measure(command("mix", *words, "--tokens", MIXED_TOKENS, "--memory", "1GB", "--output", fresh("mixed")))
     means = [f"{taken['tokens'] / taken['rows']:,.0f}" for taken in run.summary["datasets"].values()]
     verdict(f"{title}, with rows of {' and '.join(means)} tokens: mix takes {run}", run.peak_bytes <= 1e9)
-    batches = batch_to_rows(DATA / "mixed")
+    batches = rows_of(DATA / "mixed")
     stored = ((np.asarray(rows["_dataset"]), np.asarray(rows["input_ids"].value_lengths())) for rows in batches)
     loader = tokenmill.load(datasets, share=shares, global_batch_size=64, steps=run.summary["rows"] // 64)
     loaded = ((batch["_dataset"], batch["attention_mask"].sum(axis=1)) for batch in loader)

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pyarrow.compute as pc
-from harness import DATA, GPT2, Verdicts, batch_to_rows, both_corpora, documents, fresh, measure, tokenize
+from harness import DATA, GPT2, Verdicts, both_corpora, documents, fresh, measure, rows_of, tokenize
 
 CEILING, LENGTH = 10**9, 1024
 EVERY = 499  # one record in this many is compared
@@ -34,7 +34,7 @@ def windows_match(path: Path, output: Path) -> bool:
     from transformers import AutoTokenizer
 
     tokenizer, ours = AutoTokenizer.from_pretrained(GPT2), defaultdict(list)
-    for batch in batch_to_rows(output):
+    for batch in rows_of(output):
         for row in batch.filter(pc.equal(pc.multiply(pc.divide(batch["id"], EVERY), EVERY), batch["id"])).to_pylist():
             ours[row["id"]].append((row["input_ids"], row["labels"], row["length"]))
     theirs = {}

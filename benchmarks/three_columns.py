@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import psutil
-from harness import BERT, DATA, Verdicts, batch_to_rows, both_corpora, documents, fresh, measure, memory_held, tokenize
+from harness import BERT, DATA, Verdicts, both_corpora, documents, fresh, measure, memory_held, rows_of, tokenize
 
 ROWS = 5_023_194
 LENGTHS = {"q": 128, "a1": 64, "a2": 64}
@@ -46,7 +46,7 @@ def sample_matches(path: Path, output: Path) -> tuple[int, int]:
     from transformers import AutoTokenizer
 
     tokenizer, ours, count = AutoTokenizer.from_pretrained(BERT), {}, 0
-    for batch in batch_to_rows(output):
+    for batch in rows_of(output):
         ours[count] = batch.slice(0, 1).to_pylist()[0]
         count += len(batch)
     wrong = 0

@@ -166,7 +166,10 @@ def memory_chart(history: Mapping[str, Sequence[float]], names: Sequence[str], c
     unit = 3600 if chart.most_x > 4 * 3600 else 60 if chart.most_x > 100 else 1
     chart.x_ticks = [(chart.x(at), format_seconds(at)) for at in _tick_values(chart.most_x, 8, unit)]
     for name in names:
-        chart.lines.append(" ".join(f"{chart.x(x)},{chart.y(y)}" for x, y in zip(seconds, history[name], strict=True)))
+        points = list(zip(seconds, history[name], strict=True))
+        if seconds[-1] < chart.most_x:  # a short run may have one sample, which would draw no line
+            points.append((chart.most_x, history[name][-1]))
+        chart.lines.append(" ".join(f"{chart.x(x)},{chart.y(y)}" for x, y in points))
     return chart
 
 

@@ -8,7 +8,7 @@ import pytest
 from support import WORDS, cli, words
 
 from tokenmill.flows.monitor.progress import MOST_SPANS, _MemoryHistory
-from tokenmill.flows.monitor.report import length_histogram
+from tokenmill.flows.monitor.report import length_histogram, memory_chart
 from tokenmill.tasks.dataset import profile
 from tokenmill.tasks.dataset.manifest import read_manifest
 from tokenmill.tasks.io.folder import Folder
@@ -93,3 +93,8 @@ def test_names_and_text_cannot_drive_the_terminal(run, tmp_path, out, words_json
         assert "title" in text
         assert not set(text) & set("\x1b\x07\x9b\u202e")
     assert json.loads(shown[1].stdout)["rows"][0]["columns"][ESCAPES] == ESCAPES
+
+
+def test_one_sample_of_memory_is_a_line_across_the_chart():
+    chart = memory_chart({"seconds": [0.0], "local": [10**8]}, ["local"], None)
+    assert chart.lines == [f"{chart.x(0)},{chart.y(10**8)} {chart.x(chart.most_x)},{chart.y(10**8)}"]

@@ -24,7 +24,7 @@ def made_up(rng):
     return SimpleNamespace(table=SimpleNamespace(groups=groups))
 
 
-def batch_to_rows(stream, cursor=0):
+def rows_of(stream, cursor=0):
     return ((epoch, group, place) for epoch, group, places in stream.slices_from(cursor) for place in places)
 
 
@@ -34,11 +34,11 @@ def test_the_lanes_together_give_each_row_once_a_lap_from_any_cursor(seed):
     source, lanes = made_up(rng), int(rng.integers(1, 9))
     every_row = [(group, place) for group, rows in enumerate(source.table.groups["rows"]) for place in range(rows)]
     streams = split_into_streams(source, lanes, (seed,))
-    given = [list(islice(batch_to_rows(stream), 3 * len(every_row))) for stream in streams]
+    given = [list(islice(rows_of(stream), 3 * len(every_row))) for stream in streams]
     for epoch in range(3):
         assert sorted(row[1:] for row in flat(given) if row[0] == epoch) == every_row
     for cursor in rng.integers(0, len(given[0]), 10).tolist():
-        assert next(batch_to_rows(streams[0], cursor)) == given[0][cursor]
+        assert next(rows_of(streams[0], cursor)) == given[0][cursor]
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -19,7 +19,7 @@ from tokenmill.tasks.shape.rows import BATCH_BYTES, RowShaper
 PLAIN = RowLayout((OutputColumns((0,), BARE, (INPUT_IDS,), 16),))
 
 
-def batch_to_rows(layout, lengths):
+def rows_of(layout, lengths):
     tokens = Tokens(np.ones(sum(lengths), np.uint32), np.cumsum([0, *lengths]))
     return RowShaper(layout).rows([TokenValues(tokens)], {}, np.ones(len(lengths), bool))
 
@@ -38,7 +38,7 @@ def peak_of_writing(folder, layout, batches):
 @pytest.mark.parametrize(("overflow", "lengths"), [("truncate", [250_000]), ("drop", [3, 250_000])])
 def test_short_rows_do_not_keep_their_long_records_alive(tmp_path, overflow, lengths):
     layout = replace(PLAIN, overflow=overflow)
-    batches = chain.from_iterable(batch_to_rows(layout, lengths) for _ in range(60))
+    batches = chain.from_iterable(rows_of(layout, lengths) for _ in range(60))
     [shard], peak = peak_of_writing(tmp_path, layout, batches)
     assert shard["rows"] == 60
     assert peak < 5e6  # of the 60 MB of ids
@@ -47,7 +47,7 @@ def test_short_rows_do_not_keep_their_long_records_alive(tmp_path, overflow, len
 def test_a_batch_of_padded_rows_counts_every_column():
     columns = (INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS, LABELS)
     layout = replace(PLAIN, outputs=(OutputColumns((0,), BARE, columns, 20_000),), pad_id=0)
-    assert BATCH_BYTES / 2 < max(batch.nbytes for batch, _ in batch_to_rows(layout, [1] * 50)) <= BATCH_BYTES
+    assert BATCH_BYTES / 2 < max(batch.nbytes for batch, _ in rows_of(layout, [1] * 50)) <= BATCH_BYTES
 
 
 def test_rows_that_compress_to_nothing_end_their_shard_and_give_the_heap_back(tmp_path, monkeypatch):
@@ -55,7 +55,7 @@ def test_rows_that_compress_to_nothing_end_their_shard_and_give_the_heap_back(tm
     monkeypatch.setattr(shards, "ROW_GROUP_BYTES", 1)
     monkeypatch.setattr(shards, "MOST_ROW_GROUPS", 16)
     monkeypatch.setattr(pa, "default_memory_pool", lambda: trims.append(1) or pool)
-    written, _ = peak_of_writing(tmp_path, PLAIN, chain.from_iterable(batch_to_rows(PLAIN, [1]) for _ in range(40)))
+    written, _ = peak_of_writing(tmp_path, PLAIN, chain.from_iterable(rows_of(PLAIN, [1]) for _ in range(40)))
     assert [len(shard["row_groups"]) for shard in written] == [16, 16, 8]
     assert len(trims) == 40 // shards.TRIM_EVERY_GROUPS
 
