@@ -113,7 +113,8 @@ class InlineExecutor(Generic[W, T]):
             for partition in partitions:
                 self.pool.progress.start_partition(partition.index)
                 try:
-                    [outcome] = make_bag(self.name, self._run, [partition]).compute(scheduler="synchronous")
+                    bag = make_bag(self.name, self._run, [partition], is_inline=True)
+                    [outcome] = bag.compute(scheduler="synchronous")
                 except Exception as failure:
                     raise_if_fatal(partition, failure, has_upstream=False)
                     traceback.clear_frames(failure.__traceback__)  # they could keep a long record alive

@@ -12,7 +12,7 @@ from tokenmill.tasks.config.groups import RunSettings
 DEFAULT_SHARE = 0.7  # of the memory that is free
 KILL_SHARE = 0.95  # of its limit, at which the nanny restarts a worker
 
-DRIVER_BYTES = 225 * MB  # this process (75), the scheduler's (85), and the fork server with the workers' imports (65)
+DRIVER_BYTES = 225 * MB  # this process (75), the scheduler's (65), and the fork server with its imports (85)
 DASK_PAGES_BYTES = 30 * MB  # Bokeh, which Dask's own pages of the dashboard need and ours does not
 # A worker's figures are resident sizes, since those are what its nanny holds to the limit.
 BARE_WORKER_BYTES = 125 * MB  # Python, Dask, Arrow, and pandas, which Arrow imports

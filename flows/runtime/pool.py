@@ -45,7 +45,7 @@ from tokenmill.tasks.io.folder import Folder
 
 CONNECT_SECONDS = 30
 WORKERLESS_SECONDS = 600
-SCHEDULER_IMPORTS = ("tokenmill.flows.runtime.waves", "tokenmill.tasks.tokenize")  # to unpickle the tasks
+SCHEDULER_IMPORTS = ("tokenmill.flows.runtime.waves",)  # to unpickle the graph
 ENCRYPTED = ("tls", "wss")
 CERTIFICATES = "distributed.comm.tls.ca-file, and client.cert and client.key beside it, in Dask's configuration"
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic
 
+import cloudpickle
 from dask.bag import Bag
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
@@ -34,22 +35,38 @@ DRAW_SECONDS = 0.5  # for one wave, since planning a large CSV file or spooling 
 UpstreamBag = Callable[[Client], Bag]
 
 
-def make_bag(name: str, function: Callable[..., Any], partitions: Sequence[W], upstream: Bag | None = None) -> Bag:
+def make_bag(
+    name: str,
+    function: Callable[..., Any],
+    partitions: Sequence[W],
+    upstream: Bag | None = None,
+    *,
+    is_inline: bool = False,
+) -> Bag:
     """Make a bag with one task for each partition.
 
     `from_sequence(...).map(function)` would give the scheduler two tasks for each, in an arbitrary order.
+    A cluster's scheduler unpickles the graph, so the function and the partitions lie in it as bytes. That spares it
+    the 15 MB of importing the stages.
     """
     name = f"{name}-{uuid.uuid4().hex}"  # Dask would answer an equal name with the old result
     tasks: dict[Any, Task] = {}
+    call = function if is_inline else partial(_call_pickled, cloudpickle.dumps(function))
     for number, partition in enumerate(partitions):
         data = [] if upstream is None else [TaskRef((upstream.name, partition.index))]
-        tasks[name, number] = Task((name, number), function, partition, *data)
+        tasks[name, number] = Task(
+            (name, number), call, partition if is_inline else cloudpickle.dumps(partition), *data
+        )
     if upstream is None:
         priority = partial(_earliest_first, [partition.index for partition in partitions])
         graph = HighLevelGraph.from_collections(name, MaterializedLayer(tasks, {"priority": priority}))
     else:
         graph = HighLevelGraph.from_collections(name, tasks, [upstream])  # type: ignore[list-item]
     return Bag(graph, name, len(partitions))
+
+
+def _call_pickled(function: bytes, partition: bytes, *data: Any) -> Any:
+    return cloudpickle.loads(function)(cloudpickle.loads(partition), *data)
 
 
 def _earliest_first(indices: list[int], key: tuple[str, int]) -> int:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Bools, Ints, TokenValues, gather_ranges
+from tokenmill.tasks.common.arrays import Bools, Ints, TokenValues, gather_ranges, lengths_to_offsets
 from tokenmill.tasks.encode.protocol import IS_ADDED, REPORTED_ENDS, REPORTED_STARTS, WORDS
 
 if TYPE_CHECKING:  # it loads Jinja, which a reader of datasets does not need
@@ -70,6 +70,12 @@ class RowSegments(NamedTuple):
         if len(self.template) == 1 and not self.runs[:, -1].any():
             return self.texts[0].flatten(name).astype(dtype, copy=False)
         array = self.fill_by_slot(values, padding, dtype)
+        if len(self.runs) == 1:  # a row by itself may be very long, and needs no mask
+            starts = lengths_to_offsets(self.runs[0]) + self.pads_left * self.runs[0, -1]
+            for slot, start, length in zip(self.template, starts, self.runs[0], strict=False):
+                if slot.sequence is not None:
+                    array[start : start + length] = self.texts[slot.sequence].flatten(name)
+            return array
         for index, text in enumerate(self.texts):
             is_text = self.fill_by_slot([slot.sequence == index for slot in self.template], False, bool)
             array[is_text] = text.flatten(name)
