@@ -31,7 +31,7 @@ MB = 10**6
 SAMPLE_SECONDS = 0.15  # a worker's nanny looks more often, and a worker that it restarts fails the shape
 # About the least at which each command starts with one worker, which leaves a task only its working memory.
 CEILINGS = {"tokenize": 450, "train": 550, "shuffle": 450, "split": 400, "pack": 400, "export": 400}
-CEILINGS |= {"dedup": 400, "mix": 400, "chat": 500, "offsets": 500}
+CEILINGS |= {"dedup": 400, "mix": 450, "chat": 500, "offsets": 500}
 KINDS_OF_TOKENIZE = ("chat", "offsets")
 LABELS_POOL = 200  # MB that best fit asks for on top, with labels
 # These keep a shape to some seconds. The ids of its input can still be three times a task's working memory.

@@ -5,7 +5,7 @@ from itertools import starmap
 
 import pyarrow as pa
 
-from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.common.memory import OutOfMemory, ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.manifest import read_tokenizer_json
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dataset.shards import write_shards
@@ -34,7 +34,10 @@ def tokenize_partition(
         reader = RecordReader(observed, spec.records, memory, on_read=report_bytes)
         pipeline = RowPipeline(spec, encoder, reader)
         rows = starmap(reported, pipeline.rows())
-        shards = write_shards(folder, partition.index, spec.schema, rows, spec.shard_bytes)
+        try:
+            shards = write_shards(folder, partition.index, spec.schema, rows, spec.shard_bytes)
+        except OutOfMemory as lack:
+            raise pipeline.with_row_memory(lack) from None
     return write_receipt(
         folder,
         spec.receipt_key(partition),

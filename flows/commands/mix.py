@@ -17,7 +17,7 @@ from tokenmill.tasks.dataset.manifest import Manifest, mark_windows_shuffled, wi
 from tokenmill.tasks.dataset.receipts import sum_counts
 from tokenmill.tasks.dataset.summary import DryRun, MixedDataset
 from tokenmill.tasks.mix.mixture import Mixture, repeat_warnings, token_shares, tokens_without_repeats
-from tokenmill.tasks.mix.write import MixSpec, TokenRange, dataset_count_key, mix_rows
+from tokenmill.tasks.mix.write import READER_BYTES, MixSpec, TokenRange, dataset_count_key, mix_rows
 
 
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:
@@ -28,7 +28,7 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     folders = {name: source.stored.folder for name, source in mixture.sources.items()}
     first, *others = folders.values()
     origin = " ".join(f"{name}={output_root(folder)}" for name, folder in folders.items())
-    derivation = prepare_derivation(context, first, others=others, origin=origin)
+    derivation = prepare_derivation(context, first, others=others, origin=origin, extra_bytes=lambda *_: READER_BYTES)
 
     totals = {name: source.manifest["totals"] for name, source in mixture.sources.items()}
     bytes_per_token = sum(shares[name] * own["output_bytes"] / own["tokens"] for name, own in totals.items())

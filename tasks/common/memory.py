@@ -29,12 +29,14 @@ _thread = threading.local()
 
 
 class OutOfMemory(Exception):
-    """A task needs `needed_bytes` for `what`, which is more than its worker can give it."""
+    """A task needs `needed_bytes` for `what`, which is more than its worker can give it.
 
-    def __init__(self, needed_bytes: int, what: str) -> None:
-        super().__init__(needed_bytes, what)
-        self.needed_bytes = needed_bytes
-        self.what = what
+    `text_bytes` is the size of the long text that it is needed for, if any, by which later stages can add their needs.
+    """
+
+    def __init__(self, needed_bytes: int, what: str, text_bytes: int = 0) -> None:
+        super().__init__(needed_bytes, what, text_bytes)
+        self.needed_bytes, self.what, self.text_bytes = needed_bytes, what, text_bytes
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,10 @@ class TaskMemory:
         """Whether the task may use this many bytes."""
         return size <= max(self.free_bytes, WORKING_BYTES)
 
-    def require(self, size: int, what: str) -> None:
+    def require(self, size: int, what: str, text_bytes: int = 0) -> None:
         """Raise OutOfMemory unless the task may use this many bytes. `what` names their use in the message."""
         if not self.fits(size):
-            raise OutOfMemory(size, what)
+            raise OutOfMemory(size, what, text_bytes)
 
     def require_for_record(self, size: int, cost: int) -> None:
         """Raise OutOfMemory unless the task can read a record of this size, at `cost` bytes of memory for each byte.
@@ -59,7 +61,7 @@ class TaskMemory:
         A refusal asks for enough to get through the later stages too.
         """
         if not self.fits(size * cost):
-            raise OutOfMemory(size * WORST_COST, f"a record of {format_bytes(size)}")
+            raise OutOfMemory(size * WORST_COST, f"a record of {format_bytes(size)}", size)
 
 
 UNLIMITED = TaskMemory()

@@ -114,7 +114,9 @@ class TextEncoder:
                 for piece in self._encode_in_pieces(group, dtype, memory):
                     ids += piece.astype(dtype).data
                     lengths[start] += len(piece)
-                    memory.require(len(group) + len(ids), f"the ids of a text of {format_bytes(len(group))}")
+                    memory.require(
+                        len(group) + len(ids), f"the ids of a text of {format_bytes(len(group))}", len(group)
+                    )
             except NoSafeCutError:
                 refused[start] = NO_SAFE_CUT
         return EncodeResult(Tokens(np.frombuffer(ids, dtype), lengths_to_offsets(lengths)), refused)
@@ -142,7 +144,7 @@ class TextEncoder:
         needed = longest * ENGINE_MEMORY_FACTOR[self._engine_name] + len(text) + id_bytes
         if not memory.fits(needed):
             what = f"a text of {format_bytes(len(text))} with no safe cut for {format_bytes(longest)}"
-            raise OutOfMemory(max(needed, len(text) + 2 * id_bytes), what)
+            raise OutOfMemory(max(needed, len(text) + 2 * id_bytes), what, len(text))
         return [(lead, cut, end) for (lead, cut), end in zip(cuts, ends, strict=True)]
 
     def _encode_in_pieces(self, text: Bytes, dtype: str, memory: TaskMemory) -> Iterator[Ints]:
@@ -252,7 +254,7 @@ class TextAligner(TextEncoder):
 
     def _align_in_pieces(self, text: Bytes, memory: TaskMemory) -> Iterator[AlignedTokens]:
         """Align a long text piece by piece. Each piece starts one character early, whose tokens are dropped."""
-        memory.require(ALIGNMENT_COST * len(text), f"the offsets of a text of {format_bytes(len(text))}")
+        memory.require(ALIGNMENT_COST * len(text), f"the offsets of a text of {format_bytes(len(text))}", len(text))
         done_chars = last_word = 0
         for lead, cut, end in self._plan_pieces(text, "uint32", memory):
             both = np.concatenate([text[lead:cut], text[lead:end]])

@@ -19,10 +19,11 @@ from tokenmill.tasks.derive.spec import DeriveSpec, take_in_batches
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.mix.lane import WINDOW_TOKENS, Lane
 from tokenmill.tasks.mix.mixture import SourceDataset
-from tokenmill.tasks.mix.reader import PlannedRowReader
+from tokenmill.tasks.mix.reader import CACHED_BYTES, PlannedRowReader
 from tokenmill.tasks.mix.stream import split_into_streams
 
-HELD_BYTES = 32 * MiB
+HELD_BYTES = 24 * MiB
+READER_BYTES = HELD_BYTES + CACHED_BYTES  # that the reader keeps, beside the row group that it is reading
 GATHERED_BYTES = 4 * MiB
 
 

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from tokenmill.tasks.common.arrays import Ints, cell_sizes, split_by_weight, string_buffers, tokens_from_arrow
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.hashing import hash_rows
+from tokenmill.tasks.common.memory import OutOfMemory
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.settings import comparable_settings
 from tokenmill.tasks.dataset.receipts import NEW_SALT, KeySalt, partition_key
@@ -122,6 +123,11 @@ class RowPipeline:
         return chain.from_iterable(
             self._encode_and_shape(records[start:end]) for start, end in split_by_weight(weights, RENDERED_BYTES)
         )
+
+    def with_row_memory(self, lack: OutOfMemory) -> OutOfMemory:
+        """Make a refusal of a long text ask for enough to shape it too, should each of its bytes be a token."""
+        shaping = self._shaper.estimate_memory(lack.text_bytes, is_aligned=self._spec.tokenizer.is_aligned)
+        return OutOfMemory(max(lack.needed_bytes, shaping), lack.what)
 
     def totals(self) -> dict[str, int]:
         """The counts so far, for the receipt."""

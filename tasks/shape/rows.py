@@ -34,6 +34,7 @@ from tokenmill.tasks.shape.fit import RowPlan, plan_rows
 BATCH_BYTES = 2 * MiB
 PLANNED_ROWS = 65_536  # at a time, at some 100 bytes each
 SCRATCH_BYTES_PER_TOKEN = 1  # a mask, while a row is put together
+ALIGNMENT_BYTES = 20  # of an encoded token: its word, and its start and end both as found and as reported
 # For each token of a long row, what pyarrow needs to write the columns that `write_long_row` leaves to it.
 WRITING_BYTES = {OFFSET_MAPPING.kind: 70, WORD_IDS.kind: 30}
 
@@ -59,9 +60,7 @@ class RowShaper:
         self.truncated_records += int(np.count_nonzero(plan.cut_tokens))
         firsts = lengths_to_offsets(plan.rows)
         extra_bytes = sum(map(cell_sizes, extras.values()), np.zeros(len(wanted), np.int64))
-        columns = [column for column in self.layout.outputs[0].columns if column.is_per_token]
-        token_bytes = sum(map(_bytes_per_token, columns))
-        scratch_bytes = SCRATCH_BYTES_PER_TOKEN + sum(WRITING_BYTES.get(column.kind, 0) for column in columns)
+        token_bytes, scratch_bytes = self._token_costs()
         held = sum(array.nbytes for tokens, values in sequences for array in (tokens.ids, *values.values()))
         for first in range(0, firsts[-1], PLANNED_ROWS):
             rows = np.arange(first, min(first + PLANNED_ROWS, firsts[-1]))
@@ -74,6 +73,18 @@ class RowShaper:
             for start, end in split_by_weight(widths * token_bytes + extra_bytes[records] + 8, BATCH_BYTES):
                 parts = [part.slice_rows(start, end) for part in slices]
                 yield self._build_batch(parts, extras, records[start:end], windows[start:end])
+
+    def estimate_memory(self, tokens: int, *, is_aligned: bool) -> int:
+        """The most memory that shaping a record of this many tokens takes, with the record itself."""
+        output = self.layout.outputs[0]
+        held = _bytes_per_token(output.columns[0]) + is_aligned * ALIGNMENT_BYTES
+        return tokens * held + min(tokens, output.max_length or tokens) * sum(self._token_costs())
+
+    def _token_costs(self) -> tuple[int, int]:
+        """The bytes of each token in a row, and those that putting the row together and writing it take on top."""
+        columns = [column for column in self.layout.outputs[0].columns if column.is_per_token]
+        writing = sum(WRITING_BYTES.get(column.kind, 0) for column in columns)
+        return sum(map(_bytes_per_token, columns)), SCRATCH_BYTES_PER_TOKEN + writing
 
     def _slice_texts(
         self, sequences: Sequence[TokenValues], plan: RowPlan, records: Ints, windows: Ints

@@ -173,7 +173,7 @@ def _read_row_group(
     if not costs:
         raise pa.ArrowInvalid(f"row group {group} lacks the columns of the schema")
     held, row = sum(cost.held_bytes for cost in costs), sum(cost.row_bytes for cost in costs)
-    memory.require(held + 3 * row, f"Parquet pages of {format_bytes(max(cost.page_bytes for cost in costs))}")
+    memory.require(held + 3 * row, f"Parquet pages of {format_bytes(max(cost.page_bytes for cost in costs))}", row)
     step = min(max(4 * BATCH_BYTES // max(row, 1), 1), STEP_ROWS)
     stated, count = parquet.metadata.row_group(group).num_rows, 0
 

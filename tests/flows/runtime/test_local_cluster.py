@@ -292,3 +292,18 @@ def test_a_long_record_gets_all_the_memory_or_a_ceiling_that_works(tmp_path, out
     data = tokenmill.tokenize(path, memory="650MB", workers=2, overwrite=True, **settings)
     assert re.findall(r"\d workers? of", capsys.readouterr().err) == ["2 workers of", "1 worker of"]
     assert [row["input_ids"] for row in read_rows(data)] == [[4]] * 10 + [[5] * 40_000] + [[6]] * 10
+
+
+def test_the_ceiling_that_a_refusal_names_also_holds_the_rows_offsets(tmp_path, out):
+    (path := tmp_path / "in.txt").write_text("! " * 2_000_000 + "\n")
+    settings = {
+        "tokenizer": word_tokenizer(),
+        "output": out,
+        "emit": ["offsets", "word_ids"],
+        "workers": 1,
+        "quiet": True,
+    }
+    with pytest.raises(InputError, match="too small for the offsets.*Rerun with memory=") as refusal:
+        tokenmill.tokenize(path, memory="460MB", **settings)
+    figure = re.search(r'memory="(\S+)"', str(refusal.value))[1]
+    assert tokenmill.tokenize(path, memory=figure, **settings).summary["tokens"] == 2_000_000
