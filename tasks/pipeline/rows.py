@@ -21,6 +21,7 @@ from tokenmill.tasks.config.settings import comparable_settings
 from tokenmill.tasks.dataset.receipts import NEW_SALT, KeySalt, partition_key
 from tokenmill.tasks.dataset.shards import CONTINUES, RECORD
 from tokenmill.tasks.encode.batch import BatchEncoder
+from tokenmill.tasks.encode.encoder import ALIGNMENT_COST
 from tokenmill.tasks.encode.protocol import SequenceEncoder
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
 from tokenmill.tasks.pipeline.reader import LABEL, RENDERED, RecordReader, kept_column_name
@@ -125,9 +126,11 @@ class RowPipeline:
         )
 
     def with_row_memory(self, lack: OutOfMemory) -> OutOfMemory:
-        """Make a refusal of a long text ask for enough to shape it too, should each of its bytes be a token."""
-        shaping = self._shaper.estimate_memory(lack.text_bytes, is_aligned=self._spec.tokenizer.is_aligned)
-        return OutOfMemory(max(lack.needed_bytes, shaping), lack.what)
+        """Make a refusal of a long text ask for enough for the later stages, should each of its bytes be a token."""
+        is_aligned = self._spec.tokenizer.is_aligned
+        aligning = is_aligned * ALIGNMENT_COST * lack.text_bytes
+        shaping = self._shaper.estimate_memory(lack.text_bytes, is_aligned=is_aligned)
+        return OutOfMemory(max(lack.needed_bytes, aligning, shaping), lack.what)
 
     def totals(self) -> dict[str, int]:
         """The counts so far, for the receipt."""

@@ -44,7 +44,7 @@ def render_records(
     either raises BadChat is refused, and gets empty examples.
     """
     size = sum(array.nbytes for array in arrays)
-    encoder.memory.require(RENDERING_COST * size, f"a conversation of {format_bytes(size)}")
+    encoder.memory.require(RENDERING_COST * size, f"a conversation of {format_bytes(size)}", size)
     records = [_try_reading(read, cells) for cells in zip(*(array.to_pylist() for array in arrays), strict=True)]
     requests = [record for record in records if not isinstance(record, list | BadChat)]
     rendered = render(encoder.tokenizer_info.chat_renderer(), requests) if requests else iter(())
@@ -56,7 +56,7 @@ def render_records(
         rows.append(outcome)
         for example in outcome:
             chars += len(example.text)
-        encoder.memory.require(RENDERED_COST * chars, "the text that the chat template writes")
+        encoder.memory.require(RENDERED_COST * chars, "the text that the chat template writes", chars)
     _count_omissions_and_escapes(rows, encoder)
     is_plain = np.array([isinstance(record, list) and bool(record[-1].text) for record in records])
     return list(zip(*rows, strict=True)), is_plain
