@@ -37,7 +37,7 @@ test-readers: .venv/installed-dev $(foreach name,spark3 spark4 fastparquet pyarr
 test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed
 	PATH="$(CURDIR)/.deploy/tools/bin:$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m deploy
 
-# Faults at seeded moments in real runs. It takes about an hour and a half, and builds its corpus with apt-get.
+# Faults at seeded moments in real runs. It takes about an hour, and builds its corpus with apt-get.
 drill: .venv/installed-dev .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/python benchmarks/drill.py
 

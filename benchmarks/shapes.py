@@ -2,8 +2,8 @@
 
     shapes.py [COUNT [FIRST_SEED]]
 
-A shape fails if the ceiling is passed, a worker is lost or the command fails. A refusal that names a larger ceiling is
-run again at that ceiling, and must then hold.
+A shape fails if the ceiling is passed, a worker is lost or the command fails. A run that starts, and then names a
+larger ceiling for its records, is run again at that ceiling, and must then hold.
 """
 
 import math
@@ -13,7 +13,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ KINDS_OF_TOKENIZE = ("chat", "offsets")
 LABELS_POOL = 200  # MB that best fit asks for on top, with labels
 # These keep a shape to some seconds. The ids of its input can still be three times a task's working memory.
 MOST_TEXT_BYTES, MOST_CELLS, MOST_ROWS = 80 * MB, 25 * MB, 400_000
+MOST_REPEATED_BYTES = 1000 * MB  # of a kept cell, which each window of its record has again
 LONGEST_PACKED = 2**20  # the most that --length takes, which a fifth of the draws get
 TOKENIZERS = {"GPT-2": "<|endoftext|>", "multilingual BERT": "[SEP]"}  # 16-bit and 32-bit ids, each with an EOS
 PER_TOKEN = ["attention_mask", "token_type_ids", "labels"]
@@ -44,7 +45,8 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-NAMED_CEILING = re.compile(r"(?:Rerun with|Use) --memory ([\d.]+)([MG])B")
+LEAST_CEILING = re.compile(r"Use --memory ([\d.]+)([MG])B")
+NAMED_CEILING = re.compile(r"Rerun with --memory ([\d.]+)([MG])B")
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ def draw(seed: int) -> Shape:
     dropped = rng.choice([0, 0, 0.5, 0.99]) * (name in ("tokenize", "train"))
     tokens = record_bytes if is_dense else record_bytes // 3 + 1
     tokenizing, rows, row_tokens = draw_rows(rng, tokens, may_pad=name not in ("pack", "export"))
+    kept_bytes = min(kept_bytes, MOST_REPEATED_BYTES // rows)
     tokenizing |= {"keep": "note"} if kept_bytes else {}
     settings = draw_settings(rng, name)
 
@@ -201,6 +204,10 @@ def run_under(ceiling: int, words: list[object]) -> tuple[Run, bool]:
     return run, run.peak_bytes <= ceiling and not has_lost
 
 
+def named_bytes(named: re.Match[str]) -> int:
+    return round(float(named[1]) * {"M": MB, "G": 1000 * MB}[named[2]])
+
+
 def main() -> None:
     count, first = [*map(int, sys.argv[1:]), *(200, 0)[len(sys.argv) - 1 :]]
     prose = " ".join(islice(documents(corpus("prose")), 0, None, 2)).encode("ascii", "ignore").decode()
@@ -211,14 +218,18 @@ def main() -> None:
         for seed in range(first, first + count):
             shape = draw(seed)
             ceiling, words = shape.ceiling, words_of(shape, prose, client)
-            run, has_held = run_under(ceiling, words)
+            (run, has_held), refusal = run_under(ceiling, words), ""
+            if least := LEAST_CEILING.search(run.errors):  # no record has been read yet, so the shape starts here
+                shape = replace(shape, ceiling=(ceiling := named_bytes(least)))
+                run, has_held = run_under(ceiling, words)
             if has_held and run.code == 2 and (named := NAMED_CEILING.search(run.errors)):
                 refusals[shape.command] += 1
-                ceiling = round(float(named[1]) * {"M": MB, "G": 1000 * MB}[named[2]])
+                refusal = run.errors[-300:]
+                ceiling = named_bytes(named)
                 run, has_held = run_under(ceiling, words)
             shares[shape.command] = max(shares[shape.command], run.peak_bytes / ceiling)
             holds = has_held and run.code == 0
-            details = "" if holds else f"\n       {shape}\n       {run.errors[-600:]}"
+            details = "" if holds else f"\n       {shape}\n       {refusal}{run.errors[-600:]}"
             note = ", which its refusal named" * (ceiling != shape.ceiling)
             verdict(f"{seed:3} {shape.command:8} {run} of {ceiling // MB:,}{note}{details}", holds)
         for name, share in shares.items():

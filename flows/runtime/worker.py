@@ -13,7 +13,14 @@ from distributed import Worker, get_worker
 
 from tokenmill.flows.runtime.budget import KILL_SHARE, MemoryNeeds, task_memory_for_limit
 from tokenmill.tasks.common.errors import InputError, TokenmillError
-from tokenmill.tasks.common.memory import UNLIMITED, OutOfMemory, ReportProgress, TaskMemory
+from tokenmill.tasks.common.memory import (
+    UNLIMITED,
+    WORKING_BYTES,
+    OutOfMemory,
+    ReportProgress,
+    TaskMemory,
+    release_free_memory,
+)
 from tokenmill.tasks.common.system import check_versions, installed_versions
 from tokenmill.tasks.io import s3
 from tokenmill.tasks.io.folder import Folder
@@ -144,11 +151,12 @@ class WorkerTask(Generic[W, T]):
                 last = time.monotonic()
                 worker.log_event(self.topic, (partition.index, done_bytes, tokens, s3.take_unreported_retries()))
 
+        memory = self._memory(worker)
+        if not memory.fits(2 * WORKING_BYTES):  # there is no room for what earlier tasks have left in the heap
+            release_free_memory()
         try:
             with supervise_task(str(partition), self.requirements) as heartbeat:
-                return TaskResult(
-                    self.task(partition, self._memory(worker), report, *data), tokens, s3.take_unreported_retries()
-                )
+                return TaskResult(self.task(partition, memory, report, *data), tokens, s3.take_unreported_retries())
         except (TokenmillError, OutOfMemory, CancelledError) as error:
             # As a result, it puts no traceback in the cluster's log, and its frames keep no record alive.
             return type(error)(*error.args)

@@ -5,6 +5,7 @@ those two are held.
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import IO
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Ints, coalesce_batches, lengths_to_offsets
-from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, clear_thread_cache
 from tokenmill.tasks.common.units import KiB, MiB
 from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink, open_part
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
@@ -24,6 +25,7 @@ from tokenmill.tasks.sort import KEY, BucketRange, read_buckets
 
 RANGE_BYTES = 24 * MiB  # of entries, which are held up to three times while they are sorted
 CHUNK_BYTES = 4 * MiB
+COMPARED_ENTRIES = 4096  # at a time, at some 700 bytes each
 SIMILARITY_MARGIN = 0.08  # two standard errors of a signature's estimate, so that the sketches decide the close cases
 
 RowPairs = NDArray[np.int64]  # of two columns
@@ -36,11 +38,19 @@ def link_candidate_duplicates(
     spec: DeriveSpec, near: float | None, buckets: BucketRange, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
     """Write the links of a bucket range as a part. A link is a record and an earlier one."""
+    clear_thread_cache()  # the detokenizer has done its work
     threshold = near - SIMILARITY_MARGIN if near else 1.0
     with new_sink(spec.output) as sink:
-        for links in find_links(coalesce_batches(read_buckets(spec.output, buckets, report), CHUNK_BYTES), threshold):
+        chunks = chain.from_iterable(map(_split_into_chunks, read_buckets(spec.output, buckets, report)))
+        for links in find_links(coalesce_batches(chunks, CHUNK_BYTES), threshold):
             sink.write(links.tobytes())
     return write_receipt(spec.output, spec.key(buckets.key), (), 0, parts=[commit_part(spec.output, sink, ".links")])
+
+
+def _split_into_chunks(entries: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """One bucket can be most of its file, if many records are the same."""
+    step = max(len(entries) * CHUNK_BYTES // entries.nbytes, 1)
+    return (entries[start : start + step] for start in range(0, len(entries), step))
 
 
 def find_links(chunks: Iterable[pa.RecordBatch], threshold: float) -> Iterator[RowPairs]:
@@ -54,7 +64,9 @@ def find_links(chunks: Iterable[pa.RecordBatch], threshold: float) -> Iterator[R
         places = np.flatnonzero(~is_first & (order >= len(entries) - len(chunk)))
         key_starts = np.flatnonzero(is_first)
         firsts = key_starts[np.searchsorted(key_starts, places) - 1]
-        yield _link_similar(entries, order[places], order[firsts], order[places - 1], threshold)
+        for start in range(0, len(places), COMPARED_ENTRIES):
+            new, first = places[start : start + COMPARED_ENTRIES], firsts[start : start + COMPARED_ENTRIES]
+            yield _link_similar(entries, order[new], order[first], order[new - 1], threshold)
         is_last = np.append(is_first[1:], True)
         held = entries.take(order[is_first | is_last])
 

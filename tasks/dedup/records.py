@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, window_info
 from tokenmill.tasks.dataset.shards import CONTINUES, ShardEntry
-from tokenmill.tasks.dataset.stored import StoredDataset, require_read_memory
+from tokenmill.tasks.dataset.stored import READ_COST, StoredDataset, require_read_memory
 from tokenmill.tasks.dedup.shingles import SHINGLE_WORDS, count_words
 from tokenmill.tasks.derive.spec import ShardRange
 from tokenmill.tasks.encode.protocol import drop_last_id
@@ -90,17 +91,19 @@ class ComparedDataset:
             begun.clear()
             return joined
 
-        for shard in partition.shards:
-            for rows in self.stored.groups(shard, memory, report):
-                if CONTINUES not in rows.schema.names:
-                    yield rows
-                    continue
-                if len(starts := find_record_borders(rows)[:-1]):
-                    begun.append(rows[: starts[-1]])
-                    rows = rows[starts[-1] :]
-                    yield from filter(len, [release()])
-                begun.append(rows)
-                require_read_memory(memory, sum(part.nbytes for part in begun))
+        groups = chain.from_iterable(self.stored.groups(shard, memory, report) for shard in partition.shards)
+        for rows in groups:
+            if CONTINUES not in rows.schema.names:
+                yield rows
+                continue
+            if len(starts := find_record_borders(rows)[:-1]):
+                begun.append(rows[: starts[-1]])
+                rows = rows[starts[-1] :]
+                yield from filter(len, [release()])
+            begun.append(rows)
+            if not memory.fits(READ_COST * (size := sum(part.nbytes for part in begun))):
+                begun.clear()
+                require_read_memory(memory, size + _measure_rest_of_record(groups))  # to ask for enough at once
         if begun:
             yield release()
 
@@ -137,6 +140,16 @@ class ComparedDataset:
         if column.role is ColumnRole.TARGET:
             return tokens.where(tokens.ids != IGNORED_LABEL)
         return tokens.where(tokens_from_arrow(rows[self.stored.mask_columns[column.name]]).ids != 0)
+
+
+def _measure_rest_of_record(groups: Iterable[pa.RecordBatch]) -> int:
+    """The bytes of the row groups up to the one in which the next record begins."""
+    size = 0
+    for rows in groups:
+        size += rows.nbytes
+        if len(find_record_borders(rows)) > 1:
+            break
+    return size
 
 
 def find_record_borders(rows: pa.RecordBatch) -> Ints:
