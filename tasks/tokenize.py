@@ -47,5 +47,6 @@ def tokenize_partition(
         skipped=pipeline.skipped(),
         bad_records=reader.bad_records,
         shards=shards,
+        units=[reader.units.get(number, "") for number in range(len(partition.pieces))],
         provenance=provenance,
     )

@@ -18,12 +18,15 @@ if TYPE_CHECKING:
     from tokenmill.job import run
     from tokenmill.tasks.common.errors import InputError, TokenmillError
     from tokenmill.tasks.sources.sql.query import sql
+    from tokenmill.trainer import Trainer, TrainerMixin
 
 __all__ = [
     "Dataset",
     "Encoder",
     "InputError",
     "TokenmillError",
+    "Trainer",
+    "TrainerMixin",
     "compare",
     "dedup",
     "export",
@@ -50,6 +53,7 @@ _HOMES = {
     "Encoder": "encoder",
     "sql": "tasks.sources.sql.query",
     **dict.fromkeys(("load", "stream"), "api.load"),
+    **dict.fromkeys(("Trainer", "TrainerMixin"), "trainer"),
 }
 
 

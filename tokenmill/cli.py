@@ -248,6 +248,27 @@ def inspect(path: str, storage_option: tuple[str, ...], json: bool, rows: int, s
 
 
 @_dataset_command
+@click.option("--row", type=click.IntRange(0, 2**62), required=True, metavar="N", help="The row, counting from 0.")
+def trace(path: str, storage_option: tuple[str, ...], json: bool, row: int) -> None:
+    """Show the records in a row, as JSON lines: the id of each, and its file and position in the input."""
+    from tokenmill.dataset import Dataset
+
+    records = Dataset(_dataset_folder(path, storage_option)).trace(row)
+    for line in [{"row": row, "records": records}] if json else records:
+        display.print_json(line)
+
+
+@_dataset_command
+@click.argument("text", metavar="TEXT")
+def find(path: str, storage_option: tuple[str, ...], json: bool, text: str) -> None:
+    """Print a JSON line for each record that holds a text. A loader takes those lines as `exclude`."""
+    from tokenmill.dataset import Dataset
+
+    for record in Dataset(_dataset_folder(path, storage_option)).find(text):
+        display.print_json(record)
+
+
+@_dataset_command
 @click.option("--output", metavar="FILE", help="A path or a URL. Default: NAME-report.html, in the working folder.")
 def report(path: str, storage_option: tuple[str, ...], json: bool, output: str | None) -> None:
     """Write one HTML page on a dataset: totals, lengths, inputs, memory and samples. Prints the page's path."""

@@ -13,14 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.feed.collate import Collator, add_document_borders, choose_pad_id
+from tokenmill.feed.loader import check_count
 from tokenmill.tasks.common.errors import InputError, TokenmillError, did_you_mean, quote_names
 from tokenmill.tasks.dataset.check import read_summary
 from tokenmill.tasks.dataset.history import current_folder, find_version, version_folder
 from tokenmill.tasks.dataset.locate import locate_shard_urls
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, read_manifest
-from tokenmill.tasks.dataset.row_groups import RowIndex
+from tokenmill.tasks.dataset.row_groups import RowGroupTable, RowIndex
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import Summary
+from tokenmill.tasks.dataset.trace import TracedRecord, trace_rows
 from tokenmill.tasks.io.files import absolute_url, redact_credentials
 from tokenmill.tasks.io.folder import Folder
 
@@ -114,6 +116,26 @@ class Dataset:
     def classes(self) -> list[str] | None:
         """The name of each number in `labels`, if `label` or `word_labels` held names."""
         return self._manifest["classes"]
+
+    def trace(self, row: int) -> list[TracedRecord]:
+        """The records in a row: the `id` of each, and its `source`, which is its file and its position there.
+
+        Example:
+            >>> [record["row"] for record in tokenmill.open("out").trace(2)]
+            [2]
+        """
+        return trace_rows(RowGroupTable.of(self._rows.dataset.folder), np.array([check_count("row", row)]))
+
+    def find(self, text: str) -> Iterator[TracedRecord]:
+        """Each record that holds a text, as `trace` describes it. A loader takes these as `exclude`.
+
+        Example:
+            >>> list(tokenmill.open("out").find("a text that no record has"))
+            []
+        """
+        from tokenmill.tasks.find import find_records
+
+        return find_records(self._rows.dataset, self._manifest, text)
 
     def to_numpy(self, column: str = "input_ids") -> np.typing.NDArray[Any]:
         """One column, in memory. Integers come as int64, and lists of one length as a matrix.

@@ -8,16 +8,25 @@ from math import ceil
 from tokenmill.flows.command import Command, DatasetRequest, StepForecast
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.incremental import run_missing_partitions
-from tokenmill.flows.planning.derive import Derivation, prepare_derivation
+from tokenmill.flows.planning.derive import Derivation, copy_lineage_files, prepare_derivation
 from tokenmill.flows.transaction import ManifestDraft, Plan
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.config.groups import MixSettings
 from tokenmill.tasks.config.settings import dataset_schema
 from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.manifest import Manifest, mark_windows_shuffled, window_info
 from tokenmill.tasks.dataset.receipts import sum_counts
+from tokenmill.tasks.dataset.shards import identify_lineage
 from tokenmill.tasks.dataset.summary import DryRun, MixedDataset
-from tokenmill.tasks.mix.mixture import Mixture, repeat_warnings, token_shares, tokens_without_repeats
-from tokenmill.tasks.mix.write import READER_BYTES, MixSpec, TokenRange, dataset_count_key, mix_rows
+from tokenmill.tasks.mix.mixture import (
+    Mixture,
+    left_out_warnings,
+    repeat_warnings,
+    token_shares,
+    tokens_without_repeats,
+)
+from tokenmill.tasks.mix.reader import READER_BYTES
+from tokenmill.tasks.mix.write import MixSpec, TokenRange, dataset_count_key, mix_rows
 
 
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:
@@ -33,9 +42,14 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     totals = {name: source.manifest["totals"] for name, source in mixture.sources.items()}
     bytes_per_token = sum(shares[name] * own["output_bytes"] / own["tokens"] for name, own in totals.items())
     own_counts = [dataset_count_key(name, count) for name in folders for count in ("rows", "tokens")]
-    warnings = [*mixture.dropped_column_warnings(), *repeat_warnings(shares, mixture.tokens, tokens)]
+    taken = {name: share * tokens for name, share in shares.items()}
+    warn_of_size = repeat_warnings if settings.tokens else left_out_warnings
+    warnings = [*mixture.dropped_column_warnings(), *warn_of_size(taken, mixture.tokens)]
     size, mix = ceil(tokens * bytes_per_token), MixSpec(folders, mixture.identities, shares, settings.seed)
-    derivation = replace(derivation, source=mixture.stored, size=size, own_counts=own_counts, warnings=warnings)
+    files = copy_lineage_files(context, (source.stored for source in mixture.sources.values()))
+    derivation = replace(
+        derivation, source=mixture.stored, size=size, lineage_files=files, own_counts=own_counts, warnings=warnings
+    )
 
     def dry_run() -> DryRun:
         partitions = sum(1 for _ in _plan_partitions(derivation, tokens))
@@ -46,7 +60,9 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
 
 def run(mixture: Mixture, mix: MixSpec, tokens: float, derivation: Derivation) -> ManifestDraft:
     """Write a mixture of this many tokens."""
-    context, spec = derivation.context, derivation.spec(mix.key_fields)
+    shards = (shard for source in mixture.sources.values() for shard in source.table.shards)
+    lineage = [stable_hash(map(identify_lineage, shards))] if derivation.source.has_lineage else []
+    context, spec = derivation.context, derivation.spec(mix.key_fields, *lineage)
     context.progress.begin("Mixing", derivation.size)
     task, partitions = partial(mix_rows, spec, mix), _plan_partitions(derivation, tokens)
     done = run_missing_partitions(context, derivation.ledger, "mix", task, lambda one: one.key(spec), partitions)

@@ -30,8 +30,9 @@ from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import TOKENIZE
 from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, ManifestLists
 from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS, sum_receipts
-from tokenmill.tasks.dataset.shards import write_empty_shard
+from tokenmill.tasks.dataset.shards import have_lineage, write_empty_shard
 from tokenmill.tasks.dataset.summary import DryRun, Totals
+from tokenmill.tasks.dataset.trace import number_input_files
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE, get_tokenizer_name
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
 from tokenmill.tasks.io.files import redact_credentials
@@ -184,6 +185,7 @@ def _tokenize_split(
 
     receipts = done.receipts
     shards = ledger.finalize_shards(receipts, prescanned.receipts)
+    shards, numbered_files = number_input_files(receipts, shards, context.disk_index)
     shards = shards or [write_empty_shard(ledger.folder, spec.schema)]
     check_formats_not_mixed(counts := sum_receipts(receipts))
     totals = sum_receipts(receipts, shards, at_least=TOKENIZE_COUNTS, without=FORMAT_COUNTS) | carried.totals
@@ -196,9 +198,11 @@ def _tokenize_split(
         *warn_of_mixed_formats(counts),
         *unsplit_file_warnings(context, source, done.receipts),
     ]
-    lists = ManifestLists(shards, (receipt["key"] for receipt in receipts), carried.inputs(source.files))
+    lists = ManifestLists(
+        shards, (receipt["key"] for receipt in receipts), carried.inputs(source.files), numbered_files
+    )
     facts = context.facts(warnings, done.reused, tokenizer.engine, tokenizer.engine_reason)
-    return ManifestDraft(_build_manifest(plan, spec, totals), lists, facts)
+    return ManifestDraft(_build_manifest(plan, spec, totals) | {"has_lineage": have_lineage(shards)}, lists, facts)
 
 
 def _number_labels(plan: SplitPlan, seen: LabelsSeen) -> LabelEncoder | None:

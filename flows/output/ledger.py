@@ -16,7 +16,7 @@ from tokenmill.tasks.dataset.locate import STAGING, output_root
 from tokenmill.tasks.dataset.manifest import SKIPPED, FileEntry
 from tokenmill.tasks.dataset.parts import PARTS
 from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, receipt_name, receipt_paths
-from tokenmill.tasks.dataset.shards import ShardEntry, content_suffix, shard_name
+from tokenmill.tasks.dataset.shards import ShardEntry, content_suffix, name_shard
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskList, DiskMap
 from tokenmill.tasks.io.folder import Folder
 
@@ -91,7 +91,7 @@ def _rename_shards(folder: Folder, disk_index: DiskIndex, receipts: Iterable[Rec
     shards = DiskList[ShardEntry](disk_index)
     for index, receipt in enumerate(receipts):
         for number, shard in enumerate(receipt["shards"]):
-            shards.append({"name": shard_name(index, number, shard), **shard})
+            shards.append(name_shard(index, number, shard))
     output = output_root(folder)
     spare, finished = ShardFileIndex(disk_index), ShardFileIndex(disk_index)
     spare.add_all(folder)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from tokenmill.flows.output.inventory import data_files, metadata_files
 from tokenmill.tasks.dataset.history import GUARD, GUARDS, is_complete, read_history
+from tokenmill.tasks.dataset.lineage import LINEAGE_SUFFIX
 from tokenmill.tasks.dataset.locate import STAGING, VERSIONS, old_version_folder, old_version_numbers
 from tokenmill.tasks.dataset.manifest import MANIFEST, SETTINGS, TOKENIZER
 from tokenmill.tasks.dataset.parts import PARTS
@@ -41,9 +42,8 @@ def swap(output: Folder) -> None:
         write_incomplete_marker(output, GUARD)
 
     if keeps_old:
-        shards = (
-            name for name in _read_obsolete_list(staging) if SHARD_NAME.fullmatch(name) or name.endswith(RECORDS_SUFFIX)
-        )
+        obsolete, hidden = _read_obsolete_list(staging), (RECORDS_SUFFIX, LINEAGE_SUFFIX)
+        shards = (name for name in obsolete if SHARD_NAME.fullmatch(name) or name.endswith(hidden))
         output.move_all((name, f"{VERSIONS}/{old.version}/{name}") for name in shards if output.has(name))
     output.remove_all(_read_obsolete_list(staging))
     output.move_all((f"{STAGING}/{name}", name) for name in data_files(staging))

@@ -1,7 +1,7 @@
 """What the flows that read a dataset share: their checks, and how their output begins and ends."""
 
 import posixpath
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -20,13 +20,15 @@ from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.manifest import (
     Manifest,
     ManifestLists,
+    NumberedFiles,
+    listed_files,
     listed_receipts,
     listed_shards,
     read_manifest,
     window_info,
 )
 from tokenmill.tasks.dataset.receipts import Receipt, sum_receipts
-from tokenmill.tasks.dataset.shards import ShardEntry, write_empty_shard
+from tokenmill.tasks.dataset.shards import ShardEntry, have_lineage, write_empty_shard
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import DryRun, Totals
 from tokenmill.tasks.dedup.records import may_share_boilerplate
@@ -54,6 +56,7 @@ class Derivation:
     settings: dict[str, Any]  # as the output records them
     origin: str  # what the output records as its source
     source_marks: Sequence[str]
+    lineage_files: Sequence[NumberedFiles]
     own_counts: Sequence[str] = ()  # of the receipts, which the flow sums up itself
     files: Sequence[str] = ()  # that will stand beside the shards
     warnings: Sequence[str] = ()
@@ -121,7 +124,8 @@ class Derivation:
         ledger, schema = self.ledger, schema or self.source.schema
         shards = ledger.finalize_shards(done.receipts) or [write_empty_shard(ledger.folder, schema)]
         columns = {field.name: str(field.type).replace("<element:", "<item:") for field in schema}
-        return self.draft(done, shards, {"columns": columns, **(changes or {})})
+        draft = self.draft(done, shards, {"columns": columns, "has_lineage": have_lineage(shards), **(changes or {})})
+        return draft._replace(lists=draft.lists._replace(lineage_files=self.lineage_files))
 
     def draft(self, done: CompletedPass, shards: Sequence[ShardEntry], changes: Manifest) -> ManifestDraft:
         """Describe the output as the source's manifest does but for `changes`."""
@@ -179,7 +183,14 @@ def prepare_derivation(
     needs = memory_needs(reference_bytes=extra_bytes(stored, shards), compiled=False, remote=remote)
     context.pool.set_budget(needs)
     size = sum(shard["bytes"] for shard in shards)
-    return Derivation(context, manifest, stored, shards, size, ledger, settings, origin, marks)
+    files = copy_lineage_files(context, [stored])
+    return Derivation(context, manifest, stored, shards, size, ledger, settings, origin, marks, files)
+
+
+def copy_lineage_files(context: FlowContext, sources: Iterable[StoredDataset]) -> Sequence[NumberedFiles]:
+    """The files that the sources' lineage names. They are copied at once, since a run may replace a source."""
+    files = (listed for source in sources if source.has_lineage for listed in listed_files(source.folder))
+    return DiskList[NumberedFiles](context.disk_index, files)
 
 
 def _source_fingerprints(sources: Sequence[Folder], output: Folder) -> list[str]:

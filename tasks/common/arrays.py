@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+
+LONG_RANGE = 100  # values, from which on copying a range is quicker than taking each
 
 
 def lengths_to_offsets(lengths: Ints | Sequence[int]) -> Ints:
@@ -62,6 +65,24 @@ def tokens_from_arrow(lists: pa.ListArray) -> Tokens:
     """The values and offsets of an Arrow list array. Nothing is copied but the offsets."""
     offsets = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int32)
     return Tokens(lists.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+
+def take_rows(rows: pa.RecordBatch, indices: Ints) -> pa.RecordBatch:
+    """`rows.take(indices)`. Arrow takes a list's values one by one, so long lists are copied as ranges instead."""
+    is_first = np.diff(indices, prepend=-2) != 1  # of a run of rows that follow each other
+    firsts, ends = indices[is_first], indices[np.roll(is_first, -1)] + 1
+
+    def take(column: pa.Array) -> pa.Array:
+        is_flat = pa.types.is_list(column.type) and pa.types.is_integer(column.type.value_type)
+        if not is_flat or column.null_count or column.values.null_count:
+            return column.take(indices)
+        values, offsets = tokens_from_arrow(column)
+        if (lengths := offsets[ends] - offsets[firsts]).sum() <= LONG_RANGE * len(lengths):
+            return column.take(indices)
+        taken_offsets = lengths_to_offsets(np.diff(offsets)[indices]).astype(np.int32)
+        return pa.ListArray.from_arrays(taken_offsets, gather_ranges(values, offsets[firsts], lengths), column.type)
+
+    return pa.RecordBatch.from_arrays(list(map(take, rows.columns)), schema=rows.schema)
 
 
 def string_buffers(texts: pa.StringArray) -> tuple[Bytes, Ints]:

@@ -9,8 +9,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest, xxh3_128
 
 from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.digest import stable_hash
@@ -28,6 +28,15 @@ def hash_rows(columns: Sequence[tuple[NDArray[Any], Ints]]) -> Ints:
     return np.array(sums, np.uint32)
 
 
+def hash_records(columns: Sequence[tuple[NDArray[Any], Ints]]) -> NDArray[np.uint64]:
+    """Each record's id: the XXH3 of its values in each column, seeded with the hash so far. Users store these."""
+    ids = [0] * (len(columns[0][1]) - 1)
+    for values, offsets in columns:
+        data, bounds = values.data, pairwise(offsets.tolist())
+        ids = [xxh3_64_intdigest(data[start:end], before) for (start, end), before in zip(bounds, ids, strict=True)]
+    return np.array(ids, np.uint64)
+
+
 def splitmix64(values: Ints, seed: int = 0) -> NDArray[np.uint64]:
     """SplitMix64: numbers that look random, and differ for different values. Stored outputs depend on it."""
     mixed = values.astype(np.uint64)
@@ -42,29 +51,36 @@ def splitmix64(values: Ints, seed: int = 0) -> NDArray[np.uint64]:
 
 def permutation(count: int, *seeds: object) -> Ints:
     """A random order of `count` items."""
-    return np.argsort(splitmix64(np.arange(count), _combine_seeds(*seeds)))
+    return np.argsort(splitmix64(np.arange(count), combine_seeds(*seeds)))
 
 
 def length_balanced_order(lengths: Ints, *seeds: object) -> Ints:
-    """A random order of rows in which every stretch has about as many tokens as its number of rows leads one to expect.
-
-    The rows are ranked by length. A coin sends one of each two neighbours to the first half of the order and the other
-    to the second, and each half is divided again in the same way. That is a van der Corput sequence, scrambled.
-    """
+    """A random order of rows in which every stretch has about its share of the tokens."""
     shuffled = permutation(len(lengths), *seeds)
     by_length = shuffled[np.argsort(lengths[shuffled], kind="stable")]
-    ranks = np.arange(len(lengths), dtype=np.uint64)
-    places: Ints = np.zeros_like(ranks)
-    salts = splitmix64(np.arange(len(lengths).bit_length()), _combine_seeds(*seeds))
-    for level, salt in enumerate(salts):
-        pairs = (ranks >> (level + 1) << level) | places
-        coins = splitmix64(pairs ^ salt)
-        places = 2 * places + ((ranks >> level) ^ coins) % 2
-    order: Ints = by_length[np.argsort(places)]
+    order: Ints = by_length[stratified_permutation(len(lengths), combine_seeds(*seeds))]
     return order
 
 
-def _combine_seeds(*seeds: object) -> int:
+def stratified_permutation(count: int, seed: int) -> Ints:
+    """A random order of the numbers below `count`, every stretch of which is spread evenly over them.
+
+    A coin sends one of each two neighbours to the first half of the order and the other to the second, and each half is
+    divided again in the same way. That is a van der Corput sequence, scrambled.
+    """
+    numbers = np.arange(count, dtype=np.uint64)
+    places: Ints = np.zeros_like(numbers)
+    for level, salt in enumerate(splitmix64(np.arange(count.bit_length()), seed)):
+        pairs = (numbers >> (level + 1) << level) | places
+        coins = splitmix64(pairs ^ salt)
+        places = places << 1 | ((numbers >> level) ^ coins) & 1
+    by_place = np.full(1 << count.bit_length(), -1)
+    by_place[places] = numbers
+    return by_place[by_place >= 0]
+
+
+def combine_seeds(*seeds: object) -> int:
+    """One 64-bit seed from any plain values."""
     return int(stable_hash(*seeds)[:16], 16)
 
 
@@ -86,7 +102,7 @@ class RangeHash:
     def __init__(self, start: int, end: int | None = None) -> None:
         self.start, self.end = start, end
         self.position = self._block_start = start
-        self._sum, self._block = 0, xxhash.xxh3_128(seed=start)
+        self._sum, self._block = 0, xxh3_128(seed=start)
 
     @property
     def is_done(self) -> bool:
@@ -109,7 +125,7 @@ class RangeHash:
             self.position = min(border, stop)
             if self.position == border:
                 self._sum += self._block.intdigest()
-                self._block_start, self._block = border, xxhash.xxh3_128(seed=border)
+                self._block_start, self._block = border, xxh3_128(seed=border)
 
 
 def to_hex_digest(value: int) -> str:

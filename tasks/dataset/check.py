@@ -32,7 +32,7 @@ from tokenmill.tasks.dataset.manifest import (
 )
 from tokenmill.tasks.dataset.parts import PARTS, part_path
 from tokenmill.tasks.dataset.receipts import read_receipts
-from tokenmill.tasks.dataset.shards import SHARD_NAME, ShardEntry, hidden_column_parts
+from tokenmill.tasks.dataset.shards import SHARD_NAME, ShardEntry, hidden_parts
 from tokenmill.tasks.dataset.summary import Summary
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
@@ -80,7 +80,7 @@ def find_problems(folder: Folder, manifest: Manifest) -> Iterator[str]:
         return
     shards, parts = list(listed_shards(folder)), folder.list(PARTS)
     yield from changed_files(folder, [*shards, *manifest.get("files", ())])
-    for part in (part for shard in shards for part in hidden_column_parts(shard).values()):
+    for part in (part for shard in shards for part in hidden_parts(shard)):
         if part["name"] not in parts or not folder.checksum(part_path(part)).startswith(part["name"].partition(".")[0]):
             yield f"{part_path(part)} is missing, or does not match its checksum"
     for name in sorted(folder.list().keys() - {shard["name"] for shard in shards}):

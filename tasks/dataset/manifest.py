@@ -27,7 +27,7 @@ SKIPPED = f"{HIDDEN}/skipped.jsonl"
 DUPLICATES = f"{HIDDEN}/duplicates.jsonl"
 TOKENIZER = f"{HIDDEN}/tokenizer"
 
-LISTS = ("shards", "receipts", "inputs")  # the fields of ManifestLists
+LISTS = ("shards", "receipts", "inputs", "lineage_files")  # the fields of ManifestLists
 NO_DATASET = {"train": "a trained tokenizer", "export": "an export"}
 
 
@@ -47,6 +47,13 @@ class InputEntry(TypedDict):
     stamp: str
     ctime: NotRequired[int]
     missing: NotRequired[bool]  # it is gone, and its rows are kept
+
+
+class NumberedFiles(TypedDict):
+    """Input files with consecutive numbers, by which the lineage of rows names them."""
+
+    first_file: int
+    files: list[str]  # each with the unit of its positions, as in "a.jsonl:byte"
 
 
 class WindowInfo(TypedDict):
@@ -88,6 +95,7 @@ class Manifest(TypedDict, total=False):
     pad_side: str  # if it is "left"
     joins_columns: bool  # if its texts were joined from parts that records may share. `dedup` goes by it.
     windows: WindowInfo | None
+    has_lineage: bool  # all of its rows
     columns: dict[str, str]
     input_columns: dict[str, str]  # of fine-tuning data: what became of each, in words
     source: str  # the dataset that it was made from
@@ -103,6 +111,7 @@ class ManifestLists(NamedTuple):
     shards: Sequence[ShardEntry] = ()
     receipts: Iterable[str] = ()
     inputs: Iterable[InputEntry] = ()
+    lineage_files: Iterable[NumberedFiles] = ()
 
 
 class SavedSettings(TypedDict):
@@ -170,6 +179,11 @@ def listed_receipts(folder: Folder) -> Iterator[str]:
 def listed_inputs(folder: Folder) -> Iterator[InputEntry]:
     """The manifest's input files, in order."""
     return _read_manifest_list(folder, "inputs")
+
+
+def listed_files(folder: Folder) -> Iterator[NumberedFiles]:
+    """The files that the lineage of a dataset's rows names."""
+    return _read_manifest_list(folder, "lineage_files")
 
 
 def _read_versioned(folder: Folder, name: str) -> dict[str, Any] | None:

@@ -4,14 +4,14 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import orjson
 
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.dataset.parts import Part, part_path
-from tokenmill.tasks.dataset.shards import Shard, hidden_column_parts
+from tokenmill.tasks.dataset.shards import Shard, hidden_parts
 from tokenmill.tasks.dataset.summary import Totals
 from tokenmill.tasks.io.files import FileVersion, map_concurrently
 from tokenmill.tasks.io.folder import HIDDEN, Folder
@@ -72,6 +72,7 @@ class Receipt(Provenance):
     bad_records: list[BadRecord]
     shards: list[Shard]
     parts: list[Part]
+    units: NotRequired[list[str]]  # of the positions in the shards' lineage, for each of the inputs
 
 
 def write_receipt(
@@ -85,6 +86,7 @@ def write_receipt(
     bad_records: Sequence[BadRecord] = (),
     shards: Sequence[Shard] = (),
     parts: Sequence[Part] = (),
+    units: Sequence[str] = (),
     provenance: Provenance | None = None,
 ) -> Receipt:
     """Record that a partition is done."""
@@ -97,8 +99,10 @@ def write_receipt(
         "bad_records": list(bad_records),
         "shards": list(shards),
         "parts": list(parts),
-        **(provenance or Provenance()),
     }
+    receipt.update(cast(Receipt, provenance or {}))
+    if units:
+        receipt["units"] = list(units)
     folder.write_json(receipt_name(key), {**receipt, CHECKSUM: _checksum(receipt)})
     return receipt
 
@@ -117,6 +121,7 @@ def rewrite_receipt(folder: Folder, old: Receipt, key: str, input_bytes: int, pr
         bad_records=[record | {"file": renamed.get(record["file"], record["file"])} for record in old["bad_records"]],
         shards=old["shards"],
         parts=old["parts"],
+        units=old.get("units", ()),
         provenance=provenance,
     )
 
@@ -179,7 +184,7 @@ def read_receipts(
 
 def receipt_parts(receipt: Receipt) -> list[Part]:
     """All the parts that a receipt lists, including the hidden columns of its shards."""
-    return [*receipt["parts"], *(part for shard in receipt["shards"] for part in hidden_column_parts(shard).values())]
+    return [*receipt["parts"], *(part for shard in receipt["shards"] for part in hidden_parts(shard))]
 
 
 def receipt_name(key: str) -> str:

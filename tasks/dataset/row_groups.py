@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from typing import Self
 
@@ -10,14 +11,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import lengths_to_offsets
+from tokenmill.tasks.common.arrays import Ints, lengths_to_offsets
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.dataset.history import version_folders
+from tokenmill.tasks.dataset.lineage import Lineage
 from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.manifest import listed_shards
 from tokenmill.tasks.dataset.shards import ShardEntry
-from tokenmill.tasks.dataset.stored import RowGroup, StoredDataset, list_row_groups, read_row_group
+from tokenmill.tasks.dataset.stored import RowGroup, StoredDataset, list_row_groups, open_shard_lineage, read_row_group
 from tokenmill.tasks.io.folder import Folder
 
 GROUP = np.dtype([(name, np.int64) for name in ("shard", "number", "rows", "bytes", "tokens")])
@@ -29,7 +31,7 @@ class RowGroupTable:
 
     folder: Folder
     identity: str
-    shard_names: list[str]
+    shards: list[ShardEntry]
     groups: NDArray[np.void]  # of the type GROUP
 
     @classmethod
@@ -37,7 +39,17 @@ class RowGroupTable:
         """Read the table from a dataset's manifest."""
         shards = list(listed_shards(folder))
         groups = (group for number, shard in enumerate(shards) for group in _groups_in(number, shard))
-        return cls(folder, dataset_identity(shards), [shard["name"] for shard in shards], np.fromiter(groups, GROUP))
+        return cls(folder, dataset_identity(shards), shards, np.fromiter(groups, GROUP))
+
+    @cached_property
+    def borders(self) -> Ints:
+        """The first row of each group, and then the number of rows."""
+        return lengths_to_offsets(self.groups["rows"])
+
+    @cached_property
+    def shard_borders(self) -> Ints:
+        """The first row of each shard, and then the number of rows."""
+        return lengths_to_offsets([shard["rows"] for shard in self.shards])
 
     def total(self, field: str) -> int:
         """The dataset's "rows", its "tokens", or its "bytes" in memory."""
@@ -45,7 +57,17 @@ class RowGroupTable:
 
     def read(self, group: np.void, columns: Sequence[str]) -> pa.RecordBatch:
         """The rows of one of `groups`."""
-        return read_row_group(self.folder, self.shard_names[group["shard"]], int(group["number"]), columns)
+        return read_row_group(self.folder, self.shards[group["shard"]]["name"], int(group["number"]), columns)
+
+    def read_lineage(self, group: int) -> Lineage:
+        """The lineage of the row group with this index. Raises InputError if its shard has none."""
+        with open_shard_lineage(self.folder, self.shards[self.groups["shard"][group]]) as lineage:
+            return lineage.read(self.rows_in_shard(group))
+
+    def rows_in_shard(self, group: int) -> range:
+        """The rows of the group with this index, counted from the start of its shard."""
+        start, end = self.borders[group : group + 2] - self.shard_borders[self.groups["shard"][group]]
+        return range(start, end)
 
 
 def dataset_identity(shards: Iterable[ShardEntry]) -> str:

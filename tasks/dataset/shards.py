@@ -6,12 +6,13 @@ never stands for two contents, and a shard can be found again when new inputs ha
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, Literal, NotRequired, TypedDict
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 import pyarrow as pa
 
 from tokenmill.tasks.common.units import MiB
+from tokenmill.tasks.dataset.lineage import LINEAGE, LINEAGE_SUFFIX, LineageWriter
 from tokenmill.tasks.dataset.parquet_writer import SplicedParquetWriter, id_page_writers, long_columns, write_long_row
 from tokenmill.tasks.dataset.parts import HashingSink, Part, commit_part, new_sink
 from tokenmill.tasks.io.folder import Folder
@@ -22,7 +23,7 @@ MOST_HELD_BATCHES = 500  # each costs some KB, however few rows it has
 TRIM_EVERY_GROUPS = 8
 
 SHARD_NAME = re.compile(r"part-\d{7,}-\d{5,}-([0-9a-f]{16}\.(?:parquet|bin|idx|ds|ds\.index|ds\.metadata))")
-# Two columns of batches go to parts, and not to the shard.
+# Two columns of batches go to parts, and not to the shard. So does LINEAGE.
 RECORD = ".record"  # the hash of each row's text, which `split` goes by
 CONTINUES = ".continues"  # whether a row is a further window of the record before it, which `dedup` goes by
 RECORDS_SUFFIX = ".records"  # of those parts
@@ -45,6 +46,7 @@ class Shard(TypedDict):
     group_tokens: NotRequired[list[int]]  # the tokens of each row group
     records: NotRequired[Part]  # the column RECORD
     windows: NotRequired[Part]  # the column CONTINUES
+    lineage: NotRequired[Part]  # the column LINEAGE
     continues: NotRequired[bool]  # its first row is a window of a record that the shard before it begins
     ending: NotRequired[str]  # for an export, whose files share a stem
 
@@ -53,11 +55,23 @@ class ShardEntry(Shard):
     """A shard as the manifest lists it."""
 
     name: str
+    first_file: NotRequired[int]  # is added to the numbers of the files in its lineage
 
 
-def hidden_column_parts(shard: Shard) -> dict[PartKey, Part]:
+def hidden_parts(shard: Shard) -> list[Part]:
     """The parts that hold a shard's hidden columns."""
-    return {key: shard[key] for key in HIDDEN_COLUMNS if key in shard}
+    parts = [shard[key] for key in HIDDEN_COLUMNS if key in shard]
+    return [*parts, shard["lineage"]] if "lineage" in shard else parts
+
+
+def identify_lineage(shard: ShardEntry) -> list[object]:
+    """All that decides a shard's lineage, for the key of a receipt."""
+    return [shard.get("lineage"), shard.get("first_file")]
+
+
+def have_lineage(shards: Iterable[Shard]) -> bool:
+    """Whether all the rows of these shards have lineage."""
+    return all("lineage" in shard for shard in shards if shard["rows"])
 
 
 def content_suffix(shard: Shard) -> str:
@@ -68,6 +82,11 @@ def content_suffix(shard: Shard) -> str:
 def shard_name(partition: int, number: int, shard: Shard) -> str:
     """The file name of a partition's shard with this number."""
     return f"part-{partition:07d}-{0 if 'ending' in shard else number:05d}-{content_suffix(shard)}"
+
+
+def name_shard(partition: int, number: int, shard: Shard) -> ShardEntry:
+    """The manifest's entry for a partition's shard with this number."""
+    return cast(ShardEntry, {"name": shard_name(partition, number, shard), **shard})
 
 
 def write_shards(
@@ -96,7 +115,7 @@ def write_empty_shard(folder: Folder, schema: pa.Schema) -> ShardEntry:
         writer = _ShardWriter(folder, 0, schema, stack)
         writer.begin()
         writer.finish()
-    return {"name": shard_name(0, 0, writer.shards[0]), **writer.shards[0]}
+    return name_shard(0, 0, writer.shards[0])
 
 
 class _ShardWriter:
@@ -108,6 +127,7 @@ class _ShardWriter:
         self._groups: list[tuple[int, int]] = []
         self._group_tokens: list[int] = []
         self._hidden: dict[PartKey, HashingSink] = {}
+        self._lineage: LineageWriter | None = None
         self._continues = False
         self.shards: list[Shard] = []
 
@@ -144,6 +164,10 @@ class _ShardWriter:
 
     def _without_hidden(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Write the batch's hidden columns to their parts, and return the others."""
+        if LINEAGE.name in batch.schema.names:
+            self._lineage = self._lineage or self._stack.enter_context(closing(LineageWriter(self._new_sink())))
+            self._lineage.add(batch)
+            batch = batch.drop_columns(LINEAGE.name)
         for key, field in HIDDEN_COLUMNS.items():
             if field.name not in batch.schema.names:
                 continue
@@ -164,6 +188,8 @@ class _ShardWriter:
         self._group_tokens.append(self._tokens)
         self._held, self._held_bytes, self._tokens = [], 0, 0
         write_group(table)
+        if self._lineage:
+            self._lineage.flush()  # so that a reader of this group reads the entries of no other
         self._groups.append((len(table), table.nbytes))
         if len(self._groups) % TRIM_EVERY_GROUPS == 0:
             # Each group's metadata pins the freed buffers around it in the heap, so the process would grow with each.
@@ -171,6 +197,8 @@ class _ShardWriter:
         return sink
 
     def _publish(self, sink: HashingSink) -> None:
+        if self._lineage:
+            self._lineage.flush()
         self._stack.close()
         shard = Shard(
             rows=sum(rows for rows, _ in self._groups),
@@ -182,12 +210,14 @@ class _ShardWriter:
         shard["group_tokens"] = self._group_tokens
         for key, hidden in self._hidden.items():
             shard[key] = commit_part(self._folder, hidden, RECORDS_SUFFIX)
+        if self._lineage:
+            shard["lineage"] = commit_part(self._folder, self._lineage.sink, LINEAGE_SUFFIX)
         if self._continues:
             shard["continues"] = True
         self._folder.move(sink.name, shard_name(self._partition, len(self.shards), shard))
         self.shards.append(shard)
         self._open, self._groups, self._group_tokens = None, [], []
-        self._hidden, self._continues = {}, False
+        self._hidden, self._lineage, self._continues = {}, None, False
 
 
 @contextmanager

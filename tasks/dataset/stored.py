@@ -1,8 +1,8 @@
 """A complete dataset, as a worker or a loader reads it: a row group at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import IO, NamedTuple, Self
 
@@ -15,10 +15,11 @@ from tokenmill.tasks.common.arrays import Ints, lengths_to_offsets, tokens_from_
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import KiB, format_bytes
+from tokenmill.tasks.dataset.lineage import LINEAGE, LineageFile, no_lineage_error, open_lineage
 from tokenmill.tasks.dataset.locate import open_in_any_version
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
 from tokenmill.tasks.dataset.parts import open_part
-from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, ShardEntry, hidden_column_parts
+from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, ShardEntry
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import ATTENTION_MASK, Column, ColumnRole, Objective, describe_columns
 
@@ -55,6 +56,7 @@ class StoredDataset:
     is_padded: bool
     objective: Objective | None = None
     pads_left: bool = False
+    has_lineage: bool = False
 
     @classmethod
     def of(cls, folder: Folder, manifest: Manifest) -> Self:
@@ -69,6 +71,7 @@ class StoredDataset:
             manifest["is_padded"],
             objective,
             manifest.get("pad_side") == "left",
+            manifest.get("has_lineage", False),
         )
 
     @cached_property
@@ -110,15 +113,33 @@ class StoredDataset:
     def groups(
         self, shard: ShardEntry, memory: TaskMemory, report: ReportProgress, columns: Sequence[str] | None = None
     ) -> Iterator[pa.RecordBatch]:
-        """A shard's rows, a row group at a time. Without `columns`, they include its hidden columns."""
+        """A shard's rows, a row group at a time, with their lineage. Without `columns`, with all hidden columns."""
         with ExitStack() as stack:
             parquet = stack.enter_context(open_shard(self.folder, shard["name"]))
-            parts = hidden_column_parts(shard) if columns is None else {}
-            hidden = {HIDDEN_COLUMNS[key]: stack.enter_context(open_part(self.folder, parts[key])) for key in parts}
-            for number, (_, size) in enumerate(shard["row_groups"]):
+            keys = [key for key in HIDDEN_COLUMNS if key in shard and columns is None]
+            hidden = {HIDDEN_COLUMNS[key]: stack.enter_context(open_part(self.folder, shard[key])) for key in keys}
+            lineage = stack.enter_context(open_shard_lineage(self.folder, shard)) if self.has_lineage else None
+
+            def read(number: int, rows: range) -> pa.RecordBatch:
+                batch = _with_hidden(read_group(parquet, number, columns), hidden)
+                return batch.append_column(LINEAGE, lineage.read(rows).to_arrow()) if lineage else batch
+
+            first_row = 0
+            for number, (count, size) in enumerate(shard["row_groups"]):
                 report(shard["bytes"] * number // len(shard["row_groups"]), 0)
                 require_read_memory(memory, size)
-                yield _with_hidden(read_group(parquet, number, columns), hidden)
+                yield read(number, range(first_row, first_row := first_row + count))
+
+    def without_lineage(self) -> Self:
+        """The same dataset, for a reader that has no use for the lineage of its rows."""
+        return replace(self, has_lineage=False)
+
+
+def open_shard_lineage(folder: Folder, shard: ShardEntry) -> AbstractContextManager[LineageFile]:
+    """Open a shard's lineage. Raises InputError if it has none."""
+    if "lineage" not in shard:
+        raise no_lineage_error(folder)
+    return open_lineage(folder, shard["lineage"], shard.get("first_file", 0))
 
 
 def _with_hidden(rows: pa.RecordBatch, hidden: Mapping[pa.Field, IO[bytes]]) -> pa.RecordBatch:

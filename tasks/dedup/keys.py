@@ -7,6 +7,7 @@ without, to find conflicts and the records of `--against`.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -157,7 +158,7 @@ def write_record_keys(
 
     def entries(sketches: HashingSink, offsets: HashingSink) -> Iterator[pa.RecordBatch]:
         first_row = partition.first_row
-        for rows in dataset.batches(partition, memory, report):
+        for rows in replace(dataset, stored=dataset.stored.without_lineage()).batches(partition, memory, report):
             for records in dataset.split_into_records(rows, KEYED_RECORDS):
                 hashes, fields = _hash_records(records, rule), hashed(records)
                 if rule.needs_sketches:

@@ -68,12 +68,18 @@ class FastDetokenizer:
         self._bytes = pa.array([spellings.get(number, b"") for number in range(size)], pa.binary())
         self.is_special = np.zeros(size, np.bool_)  #: by id. The unknown token stands for text, so it is not.
         self.is_special[list(special - unknown)] = True
+        self.is_unknown = np.isin(np.arange(size), [number for number in unknown if number is not None])
 
     def decode(self, tokens: Tokens) -> list[str]:
         """The text of each list of ids."""
+        data, offsets = string_buffers(self.spell(tokens))
+        return [str(data.data[start:end], "utf-8", "replace") for start, end in pairwise(offsets.tolist())]
+
+    def spell(self, tokens: Tokens) -> pa.BinaryArray:
+        """The bytes of each list of ids. A list may start or end within a character."""
         data, offsets = string_buffers(self._bytes.take(tokens.ids))
-        borders = pairwise(offsets[tokens.offsets].tolist())
-        return [str(data.data[start:end], "utf-8", "replace") for start, end in borders]
+        buffers = [None, pa.py_buffer(offsets[tokens.offsets]), pa.py_buffer(data)]
+        return pa.Array.from_buffers(pa.binary(), len(tokens.offsets) - 1, buffers)
 
 
 def _list_step_types(step: Any) -> Iterator[str]:

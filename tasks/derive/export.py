@@ -118,7 +118,7 @@ def _read_ids(
         return tokens.ids
 
     for shard in partition.shards:
-        yield from map(ids_in, source.groups(shard, memory, report_shard, [INPUT_IDS.name]))
+        yield from map(ids_in, source.without_lineage().groups(shard, memory, report_shard, [INPUT_IDS.name]))
         done_bytes += shard["bytes"]
 
 

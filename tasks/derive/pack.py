@@ -15,6 +15,7 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.config.groups import PackSettings
+from tokenmill.tasks.dataset.lineage import LINEAGE, Entries, Lineage
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset
@@ -34,6 +35,7 @@ class Documents(NamedTuple):
 
     values: dict[str, Ints]
     offsets: Ints
+    lineage: Entries | None  # one for each document, if the source has any
 
     @property
     def size(self) -> int:
@@ -44,7 +46,18 @@ class Documents(NamedTuple):
         """Some of the tokens, with the borders that lie among them. No document is left empty."""
         first, last = np.searchsorted(self.offsets, [start, end])
         offsets = np.unique(np.r_[start, self.offsets[first:last], end]) - start
-        return Documents({name: values[start:end] for name, values in self.values.items()}, offsets)
+        values = {name: values[start:end] for name, values in self.values.items()}
+        return Documents(values, offsets, self.lineage_of_pieces(start + offsets[:-1], np.diff(offsets)))
+
+    def lineage_of_pieces(self, starts: Ints, lengths: Ints) -> Entries | None:
+        """The lineage of some ranges of the tokens, each of which lies within one document."""
+        if self.lineage is None:
+            return None
+        documents = np.searchsorted(self.offsets, starts, "right") - 1
+        entries, firsts = self.lineage.take(documents), self.offsets[documents]
+        is_cut = lengths < self.offsets[documents + 1] - firsts
+        entries["start"][is_cut] = (np.maximum(entries["start"], 0) + starts - firsts)[is_cut]
+        return entries
 
 
 def packed_columns(source: StoredDataset) -> list[Column]:
@@ -98,7 +111,8 @@ def pack_shards(
                     )
                 if is_own:
                     seen.update(records=len(rows), empty=int(np.sum(ids.lengths == 0)))
-                yield Documents({name: tokens_from_arrow(rows[name]).ids for name in names}, ids.offsets)
+                lineage = Lineage.from_arrow(rows[LINEAGE.name]).entries if spec.source.has_lineage else None
+                yield Documents({name: tokens_from_arrow(rows[name]).ids for name in names}, ids.offsets, lineage)
 
     batches: Iterator[pa.RecordBatch]
     if settings.strategy == "best-fit":
@@ -116,7 +130,9 @@ def pack_shards(
 
 def _concatenate_documents(parts: Sequence[Documents]) -> Documents:
     values = {name: np.concatenate([part.values[name] for part in parts]) for name in parts[0].values}
-    return Documents(values, lengths_to_offsets(np.concatenate([np.diff(part.offsets) for part in parts])))
+    offsets = lengths_to_offsets(np.concatenate([np.diff(part.offsets) for part in parts]))
+    lineage = [part.lineage for part in parts if part.lineage is not None]
+    return Documents(values, offsets, np.concatenate(lineage) if lineage else None)
 
 
 def _take_first_tokens(groups: Iterator[Documents], count: int) -> Iterator[Documents]:
@@ -138,7 +154,8 @@ def _pack_by_concatenating(
     def rows(documents: Documents) -> pa.RecordBatch:
         ends: Ints = np.r_[np.arange(0, documents.size, length), documents.size]
         borders = np.union1d(documents.offsets, ends)
-        return _build_packed_batch(columns, Documents(documents.values, borders), np.searchsorted(borders, ends))
+        pieces = Documents(documents.values, borders, documents.lineage_of_pieces(borders[:-1], np.diff(borders)))
+        return _build_packed_batch(columns, pieces, np.searchsorted(borders, ends))
 
     waiting: list[Documents] = []
     for documents in groups:
@@ -178,9 +195,8 @@ def _gather_into_pools(groups: Iterable[Documents]) -> Iterator[Documents]:
 def _pack_pool_by_best_fit(columns: Sequence[Column], length: int, pool: Documents) -> Iterator[pa.RecordBatch]:
     for starts, lengths, rows in pack_best_fit(pool.offsets, length, _rows_per_batch(length)):
         values = {name: gather_ranges(flat, starts, lengths) for name, flat in pool.values.items()}
-        yield _build_packed_batch(
-            columns, Documents(values, lengths_to_offsets(lengths)), lengths_to_offsets(np.bincount(rows))
-        )
+        pieces = Documents(values, lengths_to_offsets(lengths), pool.lineage_of_pieces(starts, lengths))
+        yield _build_packed_batch(columns, pieces, lengths_to_offsets(np.bincount(rows)))
 
 
 def _build_packed_batch(columns: Sequence[Column], documents: Documents, bounds: Ints) -> pa.RecordBatch:
@@ -200,7 +216,10 @@ def _build_packed_batch(columns: Sequence[Column], documents: Documents, bounds:
         return pa.array(np.diff(offsets))
 
     schema = pa.schema(column.field for column in columns)
-    return pa.record_batch([array_of(column).cast(column.type) for column in columns], schema=schema)
+    rows = pa.record_batch([array_of(column).cast(column.type) for column in columns], schema=schema)
+    if documents.lineage is None:
+        return rows
+    return rows.append_column(LINEAGE, Lineage(documents.lineage, bounds).to_arrow())
 
 
 class PlacedPieces(NamedTuple):

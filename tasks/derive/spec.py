@@ -13,7 +13,7 @@ from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import KeySalt, Receipt, write_receipt
-from tokenmill.tasks.dataset.shards import Shard, ShardEntry, write_shards
+from tokenmill.tasks.dataset.shards import Shard, ShardEntry, identify_lineage, write_shards
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import count_trained_tokens
@@ -64,10 +64,15 @@ class DeriveSpec:
     def receipt_key(self, partition: ShardRange) -> str:
         """The key of a shard range's receipt, which follows from the content of its shards."""
         return self.key(
-            list(map(_identify_shard_content, partition.shards)),
+            list(map(self._identify_shard_content, partition.shards)),
             partition.first_row,
             partition.skipped_tokens,
         )
+
+    def _identify_shard_content(self, shard: ShardEntry) -> list[object]:
+        windows = [shard["windows"]] if "windows" in shard else []
+        lineage = identify_lineage(shard) if self.source.has_lineage else []
+        return [shard["sha256"], shard.get("records"), *windows, *lineage]
 
     def write(self, index: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> WrittenShards:
         """Write batches as the shards of the partition with this index."""
@@ -121,8 +126,3 @@ def take_in_batches(rows: pa.RecordBatch, order: Ints) -> Iterator[pa.RecordBatc
     sizes = sum(map(cell_sizes, rows.columns), np.zeros(len(rows), np.int64))
     for start, end in split_by_weight(sizes[order], BATCH_BYTES):
         yield rows.take(order[start:end]) if end - start > 1 else rows.slice(order[start], 1)
-
-
-def _identify_shard_content(shard: ShardEntry) -> list[object]:
-    content: list[object] = [shard["sha256"], shard.get("records")]
-    return [*content, shard["windows"]] if "windows" in shard else content

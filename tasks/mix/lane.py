@@ -5,15 +5,15 @@ rows in the order of their times, so by time t it has given about t tokens, and 
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import count, pairwise, starmap
-from typing import NamedTuple
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tasks.mix.stream import Floats, RowStream
+from tokenmill.tasks.common.arrays import Floats
+from tokenmill.tasks.mix.stream import RowStream
 
 WINDOW_TOKENS = 2**17  # tokens that are planned at a time. They are at most as many rows, of some 50 bytes each.
 SEARCHED_ROWS = 2  # on each side of an estimated cursor
@@ -78,14 +78,6 @@ class TokenClock:
         return rows, tokens / len(each)
 
 
-class LanePosition(NamedTuple):
-    """A position in a lane: a cursor for each stream, and the rows that are left of the window that it lies in."""
-
-    cursors: list[int]
-    window: int
-    rest: PlannedRows
-
-
 class Lane:
     """A virtual shard of a mixture, which interleaves one stream of each dataset from `start_cursors` on.
 
@@ -125,8 +117,8 @@ class Lane:
         picks["bytes"] = np.concatenate(sizes)
         return picks[np.argsort(np.concatenate(times), kind="stable")]
 
-    def position_after(self, rows: int) -> LanePosition:
-        """Find the lane's position after it has given some rows, in a time that is logarithmic in their number."""
+    def cursors_after(self, rows: int) -> list[int]:
+        """Each stream's cursor after the lane has given some rows, in a time that is logarithmic in their number."""
 
         def rows_before(window: int) -> int:
             return sum(self.cursors_at(window * self._window_tokens)) - sum(self._start_cursors)
@@ -135,19 +127,8 @@ class Lane:
         window = bisect_right(range(beyond), rows, lo=beyond // 2, key=rows_before) - 1
         starts = self.cursors_at(window * self._window_tokens)
         picks = self.plan_rows_between(starts, self.cursors_at((window + 1) * self._window_tokens))
-        given, rest = np.split(picks, [rows - rows_before(window)])
-        cursors = starts + np.bincount(given["stream"], minlength=len(starts))
-        return LanePosition(cursors.tolist(), window, rest)
-
-    def plan_rows_from(self, position: LanePosition, sizes: Iterable[int]) -> Iterator[PlannedRows]:
-        """Plan the lane's rows from a position on, in chunks of these sizes."""
-        borders = (self.cursors_at(window * self._window_tokens) for window in count(position.window + 1))
-        windows, held = starmap(self.plan_rows_between, pairwise(borders)), position.rest
-        for size in sizes:
-            while len(held) < size:
-                held = np.concatenate([held, next(windows)])
-            yield held[:size]
-            held = held[size:]
+        given = picks["stream"][: rows - rows_before(window)]
+        return list((starts + np.bincount(given, minlength=len(starts))).tolist())
 
     def _row_due_times(self, number: int, start: int, end: int) -> Floats:
         tokens = self._clocks[number].tokens_before(start, end, self._phase)

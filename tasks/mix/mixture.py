@@ -70,7 +70,7 @@ MATCHING_PROPERTIES: dict[str, Callable[[SourceDataset], object]] = {
 class Mixture:
     """Datasets that can be mixed. They are sorted by name, so the order in which they were given does not matter."""
 
-    sources: dict[str, SourceDataset]
+    sources: Mapping[str, SourceDataset]
 
     @classmethod
     def open(cls, folders: Mapping[str, Folder]) -> Self:
@@ -110,7 +110,8 @@ class Mixture:
         if any(dataset.is_packed for dataset in datasets) and not all(dataset.is_packed for dataset in datasets):
             fields.append(DOCUMENT_LENGTHS.field)
         kept = [field.name for field in fields if field.name in first.kept]
-        return replace(first, schema=pa.schema([*fields, DATASET]), kept=(*kept, DATASET.name))
+        has_lineage = all(dataset.has_lineage for dataset in datasets)
+        return replace(first, schema=pa.schema([*fields, DATASET]), kept=(*kept, DATASET.name), has_lineage=has_lineage)
 
     def dropped_column_warnings(self, roles: Sequence[ColumnRole] = tuple(ColumnRole)) -> list[str]:
         """A warning if columns with these roles are lost, since some dataset lacks them."""
@@ -164,8 +165,20 @@ def tokens_without_repeats(shares: Mapping[str, float], tokens: Mapping[str, int
     return min(tokens[name] / share for name, share in shares.items() if share)
 
 
-def repeat_warnings(shares: Mapping[str, float], tokens: Mapping[str, int], total: float) -> Iterator[str]:
-    """A warning for each dataset that a mixture of `total` tokens goes through more than once."""
-    for name, share in shares.items():
-        if (epochs := round(share * total / tokens[name], 2)) > 1:
+def repeat_warnings(taken: Mapping[str, float], tokens: Mapping[str, int]) -> Iterator[str]:
+    """A warning for each dataset that a mixture goes through more than once, as it takes this many tokens of each."""
+    for name, own in taken.items():
+        if (epochs := round(own / tokens[name], 2)) > 1:
             yield f"The mixture goes through {name!r} {epochs:,g} times, since that has only {tokens[name]:,} tokens."
+
+
+def left_out_warnings(taken: Mapping[str, float], tokens: Mapping[str, int]) -> Iterator[str]:
+    """For a mixture that ends when the first dataset runs out: a warning if that leaves out most of the tokens."""
+    mixed = [name for name in taken if taken[name]]
+    if (part := sum(taken.values()) / sum(tokens[name] for name in mixed)) < 0.5:
+        first = max(mixed, key=lambda name: taken[name] / tokens[name])
+        lost = ", ".join(f"{tokens[name] - round(taken[name]):,} of {name!r}" for name in mixed if name != first)
+        yield (
+            f"The mixture ends when {first!r} runs out, so it has only {part:.2%} of the tokens, and leaves out "
+            f"{lost}. Pass --tokens to go on and repeat {first!r}, or lower its share."
+        )

@@ -1,4 +1,4 @@
-"""Read the rows that lanes have planned."""
+"""Read the rows that a lane has planned."""
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -9,37 +9,37 @@ from cachetools import LRUCache, cached
 
 from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.hashing import length_balanced_order
+from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import MiB
+from tokenmill.tasks.dataset.lineage import ENTRY, LINEAGE
+from tokenmill.tasks.dataset.stored import require_read_memory
 from tokenmill.tasks.mix.lane import PlannedRows
 from tokenmill.tasks.mix.mixture import SourceDataset
 from tokenmill.tasks.mix.stream import RowStream
 
-CACHED_BYTES = 24 * MiB  # of row groups, since lanes share those at their borders, and a small dataset repeats
+HELD_BYTES = 24 * MiB  # of coming rows. If that is less than a row group for each stream, a group is read again.
+CACHED_BYTES = 24 * MiB  # of row groups, since a small dataset repeats
+READER_BYTES = HELD_BYTES + CACHED_BYTES  # beside the row group that is being read
 
 ReadGroup = Callable[[SourceDataset, int], pa.RecordBatch]
 
 
 class PlannedRowReader:
-    """Reads some streams from their cursors on. Between calls it holds about `held_bytes` of their coming rows.
-
-    If that is less than a row group for each stream, a group is read several times.
-    """
+    """Reads some streams from their cursors on."""
 
     def __init__(
-        self,
-        streams: Sequence[RowStream],
-        cursors: Sequence[int],
-        schema: pa.Schema,
-        held_bytes: int,
-        before_reading: Callable[[int], None] = lambda group_bytes: None,
+        self, streams: Sequence[RowStream], cursors: Sequence[int], schema: pa.Schema, memory: TaskMemory
     ) -> None:
         @cached(LRUCache(CACHED_BYTES, attrgetter("nbytes")), key=lambda source, group: (source.name, group))
         def read(source: SourceDataset, group: int) -> pa.RecordBatch:
             entry = source.table.groups[group]
-            before_reading(int(entry["bytes"]))
-            return source.table.read(entry, source.stored_columns(schema))
+            require_read_memory(memory, int(entry["bytes"]))
+            rows = source.table.read(entry, source.stored_columns(schema))
+            if LINEAGE.name in schema.names:
+                return rows.append_column(LINEAGE, source.table.read_lineage(group).to_arrow())
+            return rows
 
-        piece_bytes = held_bytes // len(streams)
+        piece_bytes = HELD_BYTES // len(streams)
         starts = zip(streams, cursors, strict=True)
         self._pieces = [_read_stream_slices(stream, cursor, schema, piece_bytes, read) for stream, cursor in starts]
         self._no_rows = pa.RecordBatch.from_pylist([], schema)
@@ -72,16 +72,12 @@ def _read_stream_slices(
     def piece(epoch: int, group: int, places: range) -> pa.RecordBatch:
         rows = read(source, group)
         if len(rows) == 1:  # it may be very long, so it is not copied
-            chosen = rows
-        elif stream.seeds is None:
-            chosen = rows.take(np.arange(places.start, places.stop))
-        else:
-            order = length_balanced_order(source.stored.lengths_in(rows), *stream.seeds, epoch, group)
-            chosen = rows.take(order[places.start : places.stop])
-        return source.conform_rows(chosen, schema)
+            return source.conform_rows(rows, schema)
+        order = length_balanced_order(source.stored.lengths_in(rows), *(stream.seeds or ()), epoch, group)
+        return source.conform_rows(rows.take(order[places.start : places.stop]), schema)
 
     for epoch, group, places in stream.slices_from(cursor):
         entry = source.table.groups[group]
-        size = max(int(piece_bytes * entry["rows"] // entry["bytes"]), 1)
+        size = max(int(piece_bytes * entry["rows"] // (entry["bytes"] + ENTRY.itemsize * entry["rows"])), 1)
         for start in range(0, len(places), size):
             yield piece(epoch, group, places[start : start + size])

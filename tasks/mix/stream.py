@@ -19,7 +19,6 @@ from tokenmill.tasks.common.arrays import Ints, lengths_to_offsets
 from tokenmill.tasks.common.hashing import permutation
 from tokenmill.tasks.mix.mixture import SourceDataset
 
-Floats = NDArray[np.float64]
 Seeds = tuple[object, ...] | None  # None for the stored order
 
 # The places from `start` to `end` in the order of a group's rows.
@@ -78,10 +77,9 @@ class RowStream:
         """The rows of all the portions."""
         return int(self._rows[-1])
 
-    @property
-    def first_epoch_rows(self) -> int:
-        """The rows in the lane's own portion."""
-        return int(self._rows[1])
+    def rows_before_epoch(self, number: int) -> int:
+        """The cursor at which an epoch starts."""
+        return int(self._plan_epoch(number).rows[0])
 
     def slices_from(self, cursor: int) -> Iterator[tuple[int, int, range]]:
         """Yield what comes from a cursor on: an epoch, a row group, and places in the order of that group's rows."""

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -12,18 +11,16 @@ from tokenmill.tasks.common.arrays import split_by_weight
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.common.units import MiB
+from tokenmill.tasks.dataset.lineage import ENTRY, LINEAGE
 from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.receipts import Receipt
-from tokenmill.tasks.dataset.stored import require_read_memory
 from tokenmill.tasks.derive.spec import DeriveSpec, take_in_batches
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.mix.lane import WINDOW_TOKENS, Lane
 from tokenmill.tasks.mix.mixture import SourceDataset
-from tokenmill.tasks.mix.reader import CACHED_BYTES, PlannedRowReader
+from tokenmill.tasks.mix.reader import PlannedRowReader
 from tokenmill.tasks.mix.stream import split_into_streams
 
-HELD_BYTES = 24 * MiB
-READER_BYTES = HELD_BYTES + CACHED_BYTES  # that the reader keeps, beside the row group that it is reading
 GATHERED_BYTES = 4 * MiB
 
 
@@ -82,15 +79,15 @@ def mix_rows(
     counts = Counter[str]()
 
     def mixed() -> Iterator[pa.RecordBatch]:
-        cursors = lane.cursors_at(partition.start)
+        cursors, schema = lane.cursors_at(partition.start), spec.source.schema
         reader = PlannedRowReader(
-            lane.streams, cursors, spec.source.schema, HELD_BYTES, partial(require_read_memory, memory)
+            lane.streams, cursors, schema.append(LINEAGE) if spec.source.has_lineage else schema, memory
         )
         for time in range(partition.start, int(np.ceil(partition.end)), WINDOW_TOKENS):
             report(int(partition.size * (time - partition.start) / (partition.end - partition.start)), 0)
             later = lane.cursors_at(min(time + WINDOW_TOKENS, partition.end))
             picks, cursors = lane.plan_rows_between(cursors, later), later
-            for start, end in split_by_weight(picks["bytes"], GATHERED_BYTES):
+            for start, end in split_by_weight(picks["bytes"] + ENTRY.itemsize, GATHERED_BYTES):
                 rows, order = reader.read_rows(picks[start:end])
                 lengths = spec.source.lengths_in(rows)[order]
                 for number, name in enumerate(mix.identities):

@@ -65,6 +65,8 @@ class RecordReader:
     added: int = 0  # by the user's functions
     done_bytes: int = 0
     first_columns: tuple[str, ...] = ()  # of a stream or a bag, whose batches hold only the wanted ones
+    units: dict[int, str] = field(default_factory=dict)  # of the positions, by piece
+    batch_positions: dict[int, set[int]] = field(default_factory=dict)  # by piece: those that stand for a whole batch
     skipped: Counter[str] = field(default_factory=Counter)
     bad_records: list[BadRecord] = field(default_factory=list)
 
@@ -88,7 +90,7 @@ class RecordReader:
         piece = self.partition.pieces[number]
         before = self.done_bytes
         batches = self.in_memory or _piece_reader(piece).read(piece, self.spec.request, self.memory)
-        counted = map(partial(self._count, piece.file.path, before), batches)
+        counted = map(partial(self._count, number, before), batches)
         while self.records != self.partition.limit:
             try:
                 yield next(counted)
@@ -105,14 +107,23 @@ class RecordReader:
         for row, cause in sorted(causes.items()):
             self._reject(batch[PIECE][row].as_py(), [batch[POSITION][row].as_py()], [cause])
 
-    def _count(self, path: str, before: int, batch: RawBatch) -> RawBatch:
+    def has_own_positions(self, batch: pa.RecordBatch) -> Bools:
+        """For each record in one of `batches()`, whether its position is its own, and not its batch's."""
+        pieces, positions = batch[PIECE].to_numpy(), batch[POSITION].to_numpy()
+        is_own = np.ones(len(batch), np.bool_)
+        for piece in self.batch_positions.keys() & range(pieces[0], pieces[-1] + 1):
+            is_own &= (pieces != piece) | ~np.isin(positions, list(self.batch_positions[piece]))
+        return is_own
+
+    def _count(self, number: int, before: int, batch: RawBatch) -> RawBatch:
+        self.units[number] = batch.unit
         self.done_bytes = before + batch.done_bytes
         self.on_read(self.done_bytes)
         if self.partition.limit is not None:
             batch = batch.slice(0, self.partition.limit - self.records)
         self.records += batch.size
         self.first_columns = self.first_columns or batch.present or ()
-        return add_source_column(self.spec, path, batch)
+        return add_source_column(self.spec, self.partition.pieces[number].file.path, batch)
 
     def _transformed(self, number: int) -> Iterator[RawBatch]:
         if not self.spec.transforms:
@@ -133,6 +144,8 @@ class RecordReader:
                 raise error.within(where) from None
             self.skipped += Counter({transform.reason: max(before - batch.size, 0)})
             self.added += max(batch.size - before, 0)
+        if not batch.has_own_positions:
+            self.batch_positions.setdefault(number, set()).update(batch.positions[:1].tolist())
         return split_large_batch(batch)
 
     def _piece_batches(self, number: int) -> Iterator[PieceBatch]:

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, starmap
 from typing import Any
 
@@ -14,17 +14,18 @@ import pyarrow.compute as pc
 
 from tokenmill.tasks.common.arrays import Ints, cell_sizes, split_by_weight, string_buffers, tokens_from_arrow
 from tokenmill.tasks.common.digest import stable_hash
-from tokenmill.tasks.common.hashing import hash_rows
+from tokenmill.tasks.common.hashing import hash_records, hash_rows
 from tokenmill.tasks.common.memory import OutOfMemory
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.settings import comparable_settings
+from tokenmill.tasks.dataset.lineage import ENTRY, LINEAGE, WHOLE, Entries, Lineage
 from tokenmill.tasks.dataset.receipts import NEW_SALT, KeySalt, partition_key
 from tokenmill.tasks.dataset.shards import CONTINUES, RECORD
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.encoder import ALIGNMENT_COST
 from tokenmill.tasks.encode.protocol import SequenceEncoder
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
-from tokenmill.tasks.pipeline.reader import LABEL, RENDERED, RecordReader, kept_column_name
+from tokenmill.tasks.pipeline.reader import LABEL, PIECE, POSITION, RENDERED, RecordReader, kept_column_name
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.render.labels import LabelEncoder
 from tokenmill.tasks.shape.columns import Objective, RowLayout, count_trained_tokens
@@ -102,12 +103,14 @@ class RowPipeline:
         encoder: SequenceEncoder,
         reader: RecordReader,
         see_lengths: Callable[[Ints], None] = lambda lengths: None,
+        *,
+        has_lineage: bool = True,
     ) -> None:
         self._spec = spec
         self._encoder = encoder
         self._see_lengths = see_lengths
-        has_windows = spec.records.settings.shape.overflow == "window"
-        self._shaper = RowShaper(spec.layout, reader.memory, CONTINUES if has_windows else None)
+        self._has_lineage = has_lineage
+        self._shaper = RowShaper(spec.layout, reader.memory)
         self.reader = reader
         self.counts = Counter[str]()
 
@@ -147,7 +150,7 @@ class RowPipeline:
             return iter(())
         spec, arrays = self._spec, _rendered_arrays(records)
         others = {name: records[kept_column_name(name)] for name, _ in spec.records.kept}  # repeated in a record's rows
-        others[RECORD] = pa.array(hash_rows(list(map(_hashed_buffers, arrays))))
+        others[RECORD], entries = self._identify(records, arrays)
         if spec.labels and spec.layout.objective is Objective.WORD_LABELS:
             arrays.append(spec.labels.encode_lists(records[LABEL]))
         elif spec.labels:
@@ -160,7 +163,29 @@ class RowPipeline:
         self.reader.reject_rows(records, encoder.refused)
         is_wanted = np.ones(len(records), np.bool_)
         is_wanted[list(encoder.refused)] = False
-        return starmap(self._count_rows, self._shaper.rows(sequences, others, is_wanted))
+        hidden = partial(self._hidden_columns, entries)
+        return starmap(self._count_rows, self._shaper.rows(sequences, others, is_wanted, hidden))
+
+    def _identify(self, records: pa.RecordBatch, arrays: list[pa.Array]) -> tuple[pa.Array, Entries | None]:
+        """Each record's hash for `split`, and its entry in the lineage."""
+        texts = list(map(_hashed_buffers, arrays))
+        if not self._has_lineage:
+            return pa.array(hash_rows(texts)), None
+        entries = np.empty(len(records), ENTRY)
+        entries["id"], entries["start"] = hash_records(texts), WHOLE
+        entries["file"], entries["position"] = records[PIECE].to_numpy(), records[POSITION].to_numpy()
+        entries["is_exact"] = self.reader.has_own_positions(records)
+        return pa.array(hash_rows(texts)), entries
+
+    def _hidden_columns(self, entries: Entries | None, records: Ints, windows: Ints) -> dict[str, pa.Array]:
+        has_windows = self._spec.records.settings.shape.overflow == "window"
+        columns = {CONTINUES: pa.array((windows > 0).view(np.uint8))} if has_windows else {}
+        if entries is not None:
+            own = entries.take(records)
+            if has_windows:
+                own["start"] = windows * (self._spec.layout.outputs[0].max_length or 0)
+            columns[LINEAGE.name] = Lineage(own, np.arange(len(own) + 1)).to_arrow()
+        return columns
 
     def _count_rows(self, batch: pa.RecordBatch, tokens: int) -> CountedRows:
         self.counts.update(rows=len(batch), tokens=tokens)

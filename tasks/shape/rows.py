@@ -1,7 +1,7 @@
 """Cut and wrap each record's ids into rows. However far padding and windows multiply them, a batch stays bounded."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,6 +38,9 @@ ALIGNMENT_BYTES = 20  # of an encoded token: its word, and its start and end bot
 # For each token of a long row, what pyarrow needs to write the columns that `write_long_row` leaves to it.
 WRITING_BYTES = {OFFSET_MAPPING.kind: 70, WORD_IDS.kind: 30}
 
+# From each row's record and the number of its window to further columns, which do not move the borders of batches.
+HiddenColumns = Callable[[Ints, Ints], Mapping[str, pa.Array]]
+
 
 @dataclass
 class RowShaper:
@@ -45,13 +48,16 @@ class RowShaper:
 
     layout: RowLayout
     memory: TaskMemory = UNLIMITED
-    window_column: str | None = None  # to add, which says whether a row continues the record before it
     truncated_tokens: int = 0
     truncated_records: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
 
     def rows(
-        self, sequences: Sequence[TokenValues], extras: Mapping[str, pa.Array], wanted: Bools
+        self,
+        sequences: Sequence[TokenValues],
+        extras: Mapping[str, pa.Array],
+        wanted: Bools,
+        hidden_columns: HiddenColumns = lambda records, windows: {},
     ) -> Iterator[tuple[pa.RecordBatch, int]]:
         """The wanted records' rows, with `extras` repeated for each. A batch comes with its count of tokens."""
         plan = plan_rows(self.layout, sequences, wanted)
@@ -72,7 +78,8 @@ class RowShaper:
             self.memory.require(held + longest * (token_bytes + scratch_bytes), f"a row of {longest:,} tokens")
             for start, end in split_by_weight(widths * token_bytes + extra_bytes[records] + 8, BATCH_BYTES):
                 parts = [part.slice_rows(start, end) for part in slices]
-                yield self._build_batch(parts, extras, records[start:end], windows[start:end])
+                hidden = hidden_columns(records[start:end], windows[start:end])
+                yield self._build_batch(parts, extras, records[start:end], hidden)
 
     def estimate_memory(self, tokens: int, *, is_aligned: bool) -> int:
         """The most memory that shaping a record of this many tokens takes, with the record itself."""
@@ -107,7 +114,11 @@ class RowShaper:
         return sum((slices[index].lengths for index in output.sequences), specials)
 
     def _build_batch(
-        self, slices: Sequence[TokenSlices], extras: Mapping[str, pa.Array], records: Ints, windows: Ints
+        self,
+        slices: Sequence[TokenSlices],
+        extras: Mapping[str, pa.Array],
+        records: Ints,
+        hidden: Mapping[str, pa.Array],
     ) -> tuple[pa.RecordBatch, int]:
         columns, tokens, pad_id = dict[str, pa.Array](), 0, self.layout.pad_id
         for output in self.layout.outputs:
@@ -125,9 +136,7 @@ class RowShaper:
             if output.columns[0].role is ColumnRole.IDS:
                 tokens += int(parts.lengths.sum())
         columns |= {name: cells.take(records) for name, cells in extras.items()}
-        if self.window_column:
-            columns[self.window_column] = pa.array((windows > 0).view(np.uint8))
-        return pa.record_batch(columns), tokens
+        return pa.record_batch({**columns, **hidden}), tokens
 
 
 def add_special_tokens(tokens: Tokens, template: Template) -> pa.ListArray:

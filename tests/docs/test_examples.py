@@ -5,7 +5,6 @@ call the five seconds that it takes to start.
 """
 
 import doctest
-import inspect
 import json
 import os
 import re
@@ -22,6 +21,7 @@ from support import GPT2
 import tokenmill
 from tokenmill import execute, job
 from tokenmill.cli import cli
+from tokenmill.feed.from_dataset import DatasetLoader
 from tokenmill.feed.from_mixture import MixtureLoader
 from tokenmill.feed.loader import Loader
 
@@ -30,10 +30,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning"
 
 TUTORIAL = ROOT / "docs/tutorial.md"
 DOCUMENTED = [
-    *(getattr(tokenmill, name) for name in tokenmill.__all__ if inspect.isfunction(getattr(tokenmill, name))),
+    *(getattr(tokenmill, name) for name in tokenmill.__all__ if name.islower()),
     tokenmill.Dataset,
     tokenmill.Encoder,
     Loader,
+    DatasetLoader,
     MixtureLoader,
 ]
 

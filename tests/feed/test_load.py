@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.feed import from_dataset
+from tokenmill.feed import reader
+from tokenmill.tasks.dataset.row_groups import RowGroupTable
 
 
 @pytest.fixture
@@ -84,11 +85,11 @@ def test_each_pass_is_an_epoch_with_its_own_repeatable_order(load):
     assert flat(ids_in(loader)) == epochs[1]
 
 
-@pytest.mark.parametrize("window_bytes", [1, 10**6])
+@pytest.mark.parametrize("held_bytes", [4000, 10**6])
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize(("world_size", "batch_size"), [(2, 4), (3, 17), (2, 51), (7, 1), (5, 100), (110, 2)])
-def test_ranks_take_equal_steps_and_share_no_row(load, world_size, batch_size, shuffle, window_bytes, monkeypatch):
-    monkeypatch.setattr(from_dataset, "WINDOW_BYTES", window_bytes)
+def test_ranks_take_equal_steps_and_share_no_row(load, world_size, batch_size, shuffle, held_bytes, monkeypatch):
+    monkeypatch.setattr(reader, "HELD_BYTES", held_bytes)
     for drop_last in (None, False):
         settings = {"world_size": world_size, "batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last}
         loaders = [load(rank=rank, **settings) for rank in range(world_size)]
@@ -113,7 +114,7 @@ def test_rows_left_over_are_reported_and_differ_by_epoch(load, caplog):
     "settings", [{}, {"shuffle": True}, {"shuffle": True, "world_size": 2, "rank": 1, "drop_last": False}]
 )
 def test_it_resumes_from_every_position(load, settings, monkeypatch):
-    monkeypatch.setattr(from_dataset, "WINDOW_BYTES", 3000)
+    monkeypatch.setattr(reader, "HELD_BYTES", 30_000)
     unbroken = load(**settings)
     epochs = [ids_in(unbroken) for _ in range(3)]
     for taken in range(len(unbroken) + 1):
@@ -140,15 +141,15 @@ def test_resuming_reads_nothing_that_is_done(load, monkeypatch):
     first, second, reads = load(), load(), []
     list(islice(first, 25))
     second.load_state_dict(first.state_dict())
-    read = second._read
-    monkeypatch.setattr(second, "_read", lambda group, *rest: reads.append(group["shard"]) or read(group, *rest))
+    read = RowGroupTable.read
+    monkeypatch.setattr(RowGroupTable, "read", lambda *given: reads.append(given[1]["shard"]) or read(*given))
     assert (ids_in(second), reads) == ([[100, 101, 102]], [2])
 
 
 def test_a_state_of_other_batches_is_refused(load, run):
     state = load().state_dict()
-    with pytest.raises(InputError, match="world_size: was 1, now 2"):
-        load(world_size=2).load_state_dict(state)
+    with pytest.raises(InputError, match="seed: was 0, now 2\n  shuffle: was False, now True"):
+        load(seed=2, shuffle=True).load_state_dict(state)
     with pytest.raises(InputError, match=r"dataset: was 103 rows \(\w+\), now 1 row"):
         tokenmill.load(run({"text": [words(3)]}), batch_size=4).load_state_dict(state)
 

@@ -68,7 +68,7 @@ def test_a_stateful_loader_resumes_within_an_epoch_and_between_two(make, workers
     for epoch in range(3):
         for step, batch in enumerate(unbroken):
             given.append(batch["id"].tolist())
-            if (epoch, step) in ((0, 0), (1, 4)):
+            if (epoch, step) in ((0, 0), (0, 11), (1, 4)):
                 states[len(given)] = pickle.dumps(unbroken.state_dict())
         if epoch == 0:
             states[len(given)] = pickle.dumps(unbroken.state_dict())
@@ -119,3 +119,62 @@ def test_a_job_on_four_processes_resumes_on_one_two_and_eight(numbered, tmp_path
         assert done.returncode == 0, done.stderr
         steps += [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[") and "Gloo" not in line]
     assert steps == ids_in(tokenmill.load(numbered.data, global_batch_size=8, shuffle=True, keep="id"))
+
+
+@pytest.mark.parametrize("taken", [1, 2, 5])
+def test_the_workers_states_of_an_earlier_release_resume_with_no_row_repeated_or_skipped(numbered, taken):
+    def make():
+        return stateful(tokenmill.load(numbered.data, batch_size=8, keep="id", shuffle=True), 3)
+
+    list(islice(saving := make(), taken))
+    state, old = saving.state_dict(), {"version": 1, "batch_size": 8, "world_size": 1, "drop_last": False}
+    for worker in state["_snapshot"]["_worker_snapshots"].values():
+        saved = worker["dataset_state"]
+        identity = saved["origin"]["datasets"][""]["identity"]
+        worker["dataset_state"] = old | {name: saved[name] for name in ("epoch", "batches", "seed", "shuffle")}
+        worker["dataset_state"]["dataset"] = identity
+    (alone := tokenmill.load(numbered.data, batch_size=8, keep="id", shuffle=True)).load_state_dict(
+        worker["dataset_state"] | {"batches": taken}
+    )
+    (resumed := make()).load_state_dict(state)
+    first = ids_in(islice(resumed, 1))  # only one worker's state is today's by then
+    (again := make()).load_state_dict(resumed.state_dict())
+    assert first + ids_in(again) == ids_in(alone)
+
+
+def test_workers_that_are_running_get_a_state_with_other_settings(sources):
+    def make(size):
+        return tokenmill.load(sources, batch_size=size, steps=6, keep="id")
+
+    list(islice(other := make(5), 2))
+    (plain := make(8)).load_state_dict(other.state_dict())
+    from torch.utils.data import DataLoader
+
+    batches = DataLoader((loader := make(8)).torch(), batch_size=None, num_workers=2, persistent_workers=True)
+    list(batches)
+    loader.load_state_dict(other.state_dict())
+    assert ids_in(batches) == ids_in(plain)
+
+
+@pytest.mark.parametrize("dispatch", [False, True])
+@pytest.mark.parametrize("is_stateful", [False, True])
+def test_under_accelerate_no_batch_is_skipped_and_a_loaded_epoch_stays(make, dispatch, is_stateful):
+    from accelerate import Accelerator, DataLoaderConfiguration
+    from torch.utils.data import DataLoader
+
+    def prepared(loader):
+        config = DataLoaderConfiguration(dispatch_batches=dispatch, use_stateful_dataloader=is_stateful)
+        ids_alone = lambda batch: {"id": batch["id"]}  # noqa: E731
+        batches = DataLoader(loader.torch(), batch_size=None, collate_fn=ids_alone)
+        return Accelerator(cpu=True, dataloader_config=config).prepare(batches)
+
+    plain, loader, states = make(), make(), []
+    expected, batches = flat(ids_in(plain) for _ in range(4)), prepared(loader)
+    for _ in range(2):
+        states += [pickle.dumps((batches if is_stateful else loader).state_dict()) for _ in batches]
+    for done in (1, len(states) // 2, len(states) - 1):
+        batches = prepared(loader := make())
+        (batches if is_stateful else loader).load_state_dict(pickle.loads(states[done - 1]))
+        given = flat(ids_in(batches) for _ in range(2))
+        assert given == expected[done : done + len(given)]
+        assert len(given) > len(states) // 2

@@ -78,6 +78,7 @@ def test_beside_packed_rows_any_other_row_is_one_document(derive, sources):
     assert {len(row["document_lengths"]) for row in rows if row["_dataset"] == "plain"} == {1}
 
 
+@pytest.mark.filterwarnings("ignore:The mixture ends when")
 def test_padding_does_not_count_as_tokens(run, derive, tmp_path):
     texts = {"few": [words(2)] * 500, "many": [words(20)] * 500}
     padded = {name: run({"text": texts[name]}, max_length=20, pad=True, output=tmp_path / name) for name in texts}
@@ -119,3 +120,12 @@ def test_the_command_reports_each_datasets_share_and_epochs(client, sources, tmp
     taken = json.loads(done.stdout)["datasets"]
     assert (list(taken), round(taken["web"]["share"], 1)) == (["long", "web"], 0.7)
     assert f"{taken['web']['rows']:,} rows, {taken['web']['epochs']:.2f} epochs" in done.stderr
+
+
+def test_a_mixture_that_a_small_dataset_ends_early_says_what_it_leaves_out(derive, run, sources):
+    with pytest.warns(UserWarning, match="ends when 'one' runs out, so it has only 0.02% .* leaves out .* of 'many'"):
+        derive(
+            "mix",
+            {"many": sources["short"], "one": run({"text": ["w1 w2 w3"], "id": [0]}, keep="id")},
+            share={"one": 0.1},
+        )

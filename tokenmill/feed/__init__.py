@@ -1,6 +1,12 @@
-"""Batches for a training loop: `load` from a dataset, and `stream` from raw text. Neither starts a cluster.
+"""Batches for a training loop: `load` from datasets, and `stream` from raw text. Neither starts a cluster.
 
-Both make **blocks** of rows in a thread, one ahead. `blocks` cuts those into batches, and `collate` pads them.
-`loader` is what the two have in common, and `passes` keeps their position, also across a DataLoader's workers.
-`collator` pads rows in the same way for transformers' `Trainer`.
+One sampler decides the rows of every step of `load`, by arithmetic on the manifests:
+
+- `order`: the order of one dataset's rows, epoch after epoch, less those that have been given or are excluded.
+- `shares`: how many rows each dataset gives, by a schedule of shares.
+- `sampler`: the rows of each step and rank. `token_batches` is its variant for `batch_tokens`.
+- `state`: what has been given, as plain data. `migrations` works that out for the states of earlier releases.
+
+`reader` reads the planned rows, `collate` pads them, and `from_dataset` and `from_mixture` are the loaders. `from_text`
+is that of `stream`. `loader` is what all have in common, and `epoch_state` counts their passes.
 """

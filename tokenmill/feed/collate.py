@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.feed.blocks import Batch
 from tokenmill.feed.settings import ColumnSettings, FeedSettings
@@ -169,11 +168,12 @@ def _token_mask(lengths: Ints) -> Bools:
             f"A row of {longest:,} tokens would pad a batch to {format_bytes(8 * cells)} a column.",
             "Cut the rows with max_length, pack them, or lower batch_size.",
         )
-    return np.arange(longest, dtype=np.int32) < lengths[:, None]
+    narrow = np.min_scalar_type(longest)  # which is several times as quick to compare
+    return np.arange(longest, dtype=narrow) < lengths.astype(narrow)[:, None]
 
 
 def _list_lengths(lists: pa.ListArray) -> Ints:
-    return np.asarray(pc.list_value_length(lists), np.int64)
+    return np.diff(lists.offsets.to_numpy()).astype(np.int64) if len(lists) else np.empty(0, np.int64)
 
 
 def _flat_values(lists: pa.ListArray, null: int) -> Ints:

@@ -6,11 +6,13 @@ pass, and a **cursor** is where a stream's slot goes on from.
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
-from tokenmill.tasks.common.arrays import Ints
+from tokenmill.tasks.common.arrays import Bytes
 from tokenmill.tasks.common.errors import InputError
 
 MOST_WORKERS = 128
@@ -27,6 +29,8 @@ LAYOUT = np.dtype(
         # For a worker that was resumed by itself: 1 more than the batches before its first round. Otherwise 0.
         ("resumed", "i8", MOST_WORKERS),
         ("recent", "i8", (MOST_WORKERS, RECENT, CURSOR_FIELDS)),
+        # Of the origin that follows these fields, as bytes: its checksum, or 0 if there is none, and its length.
+        *[(name, "i8") for name in ("checksum", "length")],
     ]
 )
 WORDS = LAYOUT.itemsize // 8
@@ -54,18 +58,47 @@ class LoaderWorker(NamedTuple):
         return self.num_workers or 1
 
 
+class Lookahead(NamedTuple):
+    """How a wrapper in this process, such as accelerate's, reads ahead of the loop."""
+
+    batches: int  # of the loader's that make one of its own. It holds one of those beyond the loop's.
+    has_ended: Callable[[], bool]  # whether the loop has got its last one
+
+
 class EpochState:
     """A loader's position: where its next pass starts, and how many batches each worker has given in this one."""
 
-    def __init__(self, extra_words: int = 0) -> None:
-        self.memory: Any = np.zeros(WORDS + extra_words, np.int64)  # or a tensor in shared memory
+    def __init__(self, origin_bytes: int = 0) -> None:
+        self.memory: Any = np.zeros(WORDS + origin_bytes // 8, np.int64)  # or a tensor in shared memory
         self._own_start = LoaderPosition(0)  # of the pass that this process is in
         self._is_resuming = False
 
+    def fresh_copy(self) -> "EpochState":
+        """One of the same size, at the start."""
+        return EpochState(self._shared_origin.nbytes)
+
     @property
-    def extra_state(self) -> Ints:
-        """More integers in the shared memory, for the loader's own use."""
-        return np.asarray(self.memory)[WORDS:]
+    def _shared_origin(self) -> Bytes:
+        return np.asarray(self.memory)[WORDS:].view(np.uint8)
+
+    @property
+    def origin_checksum(self) -> int:
+        """A number that changes with the shared origin, and is 0 if there is none."""
+        return int(self._state["checksum"])
+
+    def share_origin(self, data: bytes) -> None:
+        """Leave a loaded state's origin for the other processes. If it does not fit, one that asks gets an error."""
+        if len(data) <= len(self._shared_origin):
+            self._shared_origin[: len(data)] = np.frombuffer(data, np.uint8)
+        self._state["length"], self._state["checksum"] = len(data), xxh3_64_intdigest(data) >> 2 | 1
+
+    def read_origin(self) -> bytes:
+        """The origin that was last shared."""
+        if self._state["length"] > len(self._shared_origin):
+            raise InputError(
+                "The loaded state is too large to reach the DataLoader's workers.", "Use num_workers=0 for this epoch."
+            )
+        return self._shared_origin[: self._state["length"]].tobytes()
 
     @property
     def _state(self) -> Any:
@@ -80,6 +113,26 @@ class EpochState:
         """Whether each worker of the current pass was given its own place, as torchdata does it."""
         state, number = self._state, self._latest_pass
         return number != state["before"] and bool(state["resumed"][state["ticket"] >> 32 == number].any())
+
+    @property
+    def batches_before_resuming(self) -> int:
+        """The batches before such a pass. Each worker starts at a whole round, so some are a round ahead of others."""
+        is_in = self._state["ticket"] >> 32 == self._latest_pass
+        return int((self._state["resumed"][is_in] - 1).sum()) // int(is_in.sum())
+
+    def reached(self) -> LoaderPosition:
+        """The epoch of the current pass and the batches given in it, even if the loop has not taken them all yet."""
+        state, number = self._state, self._latest_pass
+        if number == state["before"]:
+            return self.next_pass_start()
+        start = self._pass_start(number)
+        before = self.batches_before_resuming if self.was_resumed_by_workers else start.batches
+        return LoaderPosition(start.epoch, before + self.batches_given)
+
+    @property
+    def batches_given(self) -> int:
+        """The batches that all the workers have given in the current pass."""
+        return int(self._state["given"][self._state["ticket"] >> 32 == self._latest_pass].sum())
 
     def set_next_pass_start(self, position: LoaderPosition) -> None:
         """Set where the next pass starts."""
@@ -145,8 +198,8 @@ class EpochState:
             return self.next_pass_start()
         start, is_in = self._pass_start(number), state["ticket"] >> 32 == number
         workers = int(state["workers"][is_in].max())
-        if self.was_resumed_by_workers:  # each starts at a whole round, so some are a round further than others
-            start = start._replace(batches=int((state["resumed"][is_in] - 1).sum()) // int(is_in.sum()))
+        if self.was_resumed_by_workers:
+            start = start._replace(batches=self.batches_before_resuming)
         given = (state["given"] * is_in)[: workers or 1]
         if taken is None and workers:
             raise InputError(

@@ -16,12 +16,14 @@ from tokenmill.feed.collate import Collate, choose_pad_id
 from tokenmill.feed.epoch_state import CURSOR_FIELDS, LoaderPosition, LoaderWorker
 from tokenmill.feed.loader import Loader, log
 from tokenmill.feed.settings import FeedSettings
+from tokenmill.feed.state import Data
+from tokenmill.flows.output.migrations import fill_unrecorded_settings
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.planning.warnings import template_warnings
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.hashing import permutation
 from tokenmill.tasks.common.units import MB, MiB
-from tokenmill.tasks.config.settings import Settings
+from tokenmill.tasks.config.settings import Settings, comparable_value
 from tokenmill.tasks.encode.kinds import get_cached_encoder
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.pipeline.layout import check_shape, plan_layout
@@ -39,6 +41,7 @@ from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.plan import plan_files
 from tokenmill.tasks.sources.spool import placeholder_piece
 
+STATE_VERSION = 1
 BLOCK_BYTES = 24 * MiB  # of rows, when shuffling; three at the peak, beside the engine
 
 TOLD = {
@@ -138,8 +141,6 @@ def take_share(
 class TextLoader(Loader):
     """The loader that `tokenmill.stream` returns, which tokenizes as it is iterated."""
 
-    _has_cursors = True
-
     def __init__(self, source: Any, tokenizer: Any, feed: FeedSettings, settings: Settings) -> None:
         self._input = raw = RawInput(source, settings)
         spec = raw.source.spec
@@ -156,7 +157,8 @@ class TextLoader(Loader):
         identity = {"input": raw.source.identity(), "tokenizer": facts.digest[:16]}
         if facts.chat:
             identity["chat_template"] = facts.chat.recorded["sha256"][:16]
-        super().__init__(feed, identity | feed.model_dump() | settings.recorded())
+        self._identity = identity | feed.model_dump() | settings.recorded()  # all that decides the batches
+        super().__init__(feed)
         for note in (*raw.source.notes, *(raw.labels.warnings if raw.labels else ()), *template_warnings(facts)):
             log.warning(note)
         if feed.world_size > 1 and not feed.steps and feed.rank == 0:
@@ -169,6 +171,34 @@ class TextLoader(Loader):
 
     def __bool__(self) -> bool:
         return True
+
+    def _position(self, taken: int | None) -> LoaderPosition:
+        if self._epoch_state.was_resumed_by_workers:
+            raise InputError("torchdata has resumed this pass, and only it knows the place.", "Save its state_dict().")
+        position = super()._position(taken)
+        if position.batches and len(position.cursors) > 1 and self._settings.batch_size is None:
+            raise InputError("Single rows from several workers have no one place.", "Give the loader a batch_size.")
+        return position
+
+    def _state_at(self, position: LoaderPosition, worker: LoaderWorker) -> dict[str, Any]:
+        epoch, batches, cursors, first_shard = position
+        slots = {"cursors": list(map(list, cursors)), "first_lane": first_shard} if batches else {}
+        return {"version": STATE_VERSION, "epoch": epoch, "batches": batches, **slots, **self._identity}
+
+    def _restore(self, saved: Mapping[str, Any], worker: LoaderWorker, data: Data) -> LoaderPosition:
+        if data != "saved":
+            raise InputError("A stream resumes only on the input that it was saved on.", "Tokenize it, and use load.")
+        if "input" not in saved:
+            raise InputError("That is no state of a stream.", "Pass the state of load to load.")
+        before, now = fill_unrecorded_settings(saved, self._identity), self._identity
+        changed = (name for name, value in now.items() if comparable_value(before[name]) != comparable_value(value))
+        if changes := "".join(f"\n  {name}: was {before[name]}, now {now[name]}" for name in changed):
+            raise InputError(
+                f"The state was saved with other settings or data:{changes}\n",
+                "Resume as it was saved, or start an epoch with set_epoch().",
+            )
+        cursors = tuple(map(tuple, saved.get("cursors", ())))
+        return LoaderPosition(saved["epoch"], saved["batches"], cursors, saved.get("first_lane", 0))
 
     def _batches_for(self, start: LoaderPosition, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         feed, shard_count = self._settings, worker.shard_count
@@ -239,8 +269,8 @@ class TextLoader(Loader):
         encoder = get_cached_encoder(self._spec.tokenizer, lambda: self._tokenizer)
         bad = 0
         for number, (partition, offset, stride) in islice(enumerate(strided), start[0], None):
-            pipeline, seen = RowPipeline(self._spec, encoder, self._input.source.open(partition)), 0
-            accounted = Counter[str]()
+            pipeline = RowPipeline(self._spec, encoder, self._input.source.open(partition), has_lineage=False)
+            seen, accounted = 0, Counter[str]()
             batches = pipeline.reader.batches(joins_files=False)  # stored states count these batches
             for batch_number, batch in enumerate(batches):
                 if (number, batch_number) >= start[:2]:

@@ -1,22 +1,20 @@
 """What `load` and `stream` return."""
 
 import logging
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
-from tokenmill.feed.blocks import Batch, BatchSlice
+from tokenmill.feed.blocks import Batch
 from tokenmill.feed.collate import Collate
-from tokenmill.feed.epoch_state import EpochState, LoaderPosition, LoaderWorker
+from tokenmill.feed.epoch_state import EpochState, LoaderPosition, LoaderWorker, Lookahead
 from tokenmill.feed.settings import FeedSettings
-from tokenmill.flows.output.migrations import fill_unrecorded_settings
+from tokenmill.feed.state import STATE_VERSION, Data
 from tokenmill.tasks.common.errors import InputError, TokenmillError
-from tokenmill.tasks.config.settings import comparable_value
 
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset
-
-STATE_VERSION = 1
 
 log = logging.getLogger("tokenmill")
 
@@ -24,12 +22,15 @@ log = logging.getLogger("tokenmill")
 class Loader(ABC):
     """An iterable of batches, as dicts of NumPy arrays. Each pass over it is the next epoch."""
 
-    _has_cursors = False
     _collate: Collate
 
-    def __init__(self, settings: FeedSettings, identity: Mapping[str, Any], extra_words: int = 0) -> None:
-        """`identity` holds all that decides the batches. A state must match it."""
-        self._settings, self._identity, self._epoch_state = settings, dict(identity), EpochState(extra_words)
+    def __init__(self, settings: FeedSettings, shared_bytes: int = 0) -> None:
+        self._settings, self._epoch_state = settings, EpochState(shared_bytes)
+        self._lookahead: Lookahead | None = None  # of the current pass
+        self._states_loaded = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lookahead": None}
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -38,20 +39,28 @@ class Loader(ABC):
     def _batches_for(self, start: LoaderPosition, worker: LoaderWorker) -> Iterator[tuple[Batch, tuple[int, ...]]]:
         """Yield this worker's batches, each with the cursor after it."""
 
-    def _collate_slice(self, batch: BatchSlice) -> tuple[Batch, tuple[int, ...]]:
-        return self._collate(batch.rows() if batch.parts else None), ()
+    @abstractmethod
+    def _state_at(self, position: LoaderPosition, worker: LoaderWorker) -> dict[str, Any]:
+        """The state of the whole loader at a position, or of one of torchdata's workers."""
+
+    @abstractmethod
+    def _restore(self, saved: Mapping[str, Any], worker: LoaderWorker, data: Data) -> LoaderPosition:
+        """Check that a state fits this loader, restore its other fields, and return its position."""
 
     def __iter__(self) -> Iterator[Batch]:
         yield from self._iterate_pass(LoaderWorker())
 
-    def _iterate_pass(self, worker: LoaderWorker) -> Iterator[Batch]:
+    def _iterate_pass(self, worker: LoaderWorker, lookahead: Lookahead | None = None) -> Iterator[Batch]:
         number, start = self._epoch_state.begin_pass(worker)
+        self._lookahead, states_loaded = lookahead, self._states_loaded
 
         def batches() -> Iterator[Batch]:
             for batch, cursor in self._batches_for(start, worker):
                 self._epoch_state.record_batch_given(number, worker, cursor)
                 yield batch
-            if not worker.num_workers:
+                if self._states_loaded != states_loaded:  # the next pass would give the same rows again
+                    return
+            if not (worker.num_workers or lookahead):
                 self._epoch_state.finish_pass(number)
 
         return batches()
@@ -68,7 +77,7 @@ class Loader(ABC):
             >>> loader.state_dict()["epoch"]
             3
         """
-        start = self._epoch_state.next_pass_start()
+        epoch, start = check_count("epoch", epoch), self._epoch_state.next_pass_start()
         self._epoch_state.set_next_pass_start(start if start.epoch == epoch else LoaderPosition(epoch))
 
     def state_dict(self, taken: int | None = None) -> dict[str, Any]:
@@ -83,24 +92,26 @@ class Loader(ABC):
             >>> state["epoch"], state["batches"]
             (0, 1)
         """
-        if self._has_cursors and self._epoch_state.was_resumed_by_workers:
-            raise InputError("torchdata has resumed this pass, and only it knows the place.", "Save its state_dict().")
-        position = self._epoch_state.position(taken)
-        if position.batches and len(position.cursors) > 1 and self._settings.batch_size is None:
-            raise InputError("Single rows from several workers have no one place.", "Give the loader a batch_size.")
-        return self._state_at(position)
+        return self._state_at(self._position(taken), LoaderWorker())
 
-    def _state_at(self, position: LoaderPosition) -> dict[str, Any]:
-        epoch, batches, cursors, first_shard = position
-        slots = (
-            {"cursors": list(map(list, cursors)), "first_lane": first_shard} if self._has_cursors and batches else {}
-        )
-        return {"version": STATE_VERSION, "epoch": epoch, "batches": batches, **slots, **self._identity}
+    def _position(self, taken: int | None) -> LoaderPosition:
+        """The place after the batches that the loop has taken."""
+        if taken is None and (ahead := self._lookahead):
+            if ahead.has_ended():
+                return self._epoch_state.next_pass_start()
+            taken = max(self._epoch_state.batches_given - 1, 0) // ahead.batches * ahead.batches
+        return self._epoch_state.position(taken)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, data: Data = "saved") -> None:
         """Make the next pass go on from a place that `state_dict` returned. Later passes are whole epochs.
 
-        The loader goes back to the version of a dataset that the state was saved on, if that has been kept.
+        A pass that is under way ends. A loader of `load` may have other ranks, batch size, shares, datasets and
+        exclusions than the one that saved the state.
+
+        Args:
+            state: What `state_dict` returned.
+            data: "saved" goes back to the version of each dataset that the state was saved on. "current" goes on over
+                the latest, whose new shards join what is left of the epoch.
 
         Example:
             >>> loader = tokenmill.load("out", batch_size=8, shuffle=True)
@@ -110,18 +121,16 @@ class Loader(ABC):
             >>> len(list(resumed)) == len(loader) - 1
             True
         """
-        self._resume(state, LoaderWorker())
+        self._resume(state, LoaderWorker(), data)
 
-    def _resume(self, state: Mapping[str, Any], worker: LoaderWorker) -> None:
-        check_state(state, {})
-        position = self._restore(state, worker)
+    def _resume(self, state: Mapping[str, Any], worker: LoaderWorker, data: Data) -> None:
+        if data not in get_args(Data):
+            raise InputError('give "saved" or "current".', place=f"data={data!r:.40}")
+        if not isinstance(state, Mapping) or state.get("version") not in range(1, STATE_VERSION + 1):
+            raise InputError("That is no state of a loader of this release.", "Pass what state_dict() returned.")
+        position = self._restore(state, worker, data)
+        self._states_loaded += 1
         (self._epoch_state.resume_worker if worker.num_workers else self._epoch_state.set_next_pass_start)(position)
-
-    def _restore(self, state: Mapping[str, Any], worker: LoaderWorker) -> LoaderPosition:
-        """Check that a state fits this loader, restore its other fields, and return its position."""
-        check_state(state, self._identity)
-        cursors = tuple(map(tuple, state.get("cursors", ())))
-        return LoaderPosition(state["epoch"], state["batches"], cursors, state.get("first_lane", 0))
 
     def torch(self) -> "IterableDataset[Batch]":
         """The same batches as tensors, for `DataLoader(..., batch_size=None)`. The two share their place.
@@ -140,16 +149,8 @@ class Loader(ABC):
         return TorchLoader(self)
 
 
-def check_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-    """Raise InputError unless the state was saved by a loader with this identity."""
-    if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
-        raise InputError("That is no state of a loader of this release.", "Pass what state_dict() returned.")
-    saved = fill_unrecorded_settings(state, identity)
-    changed = (name for name, value in identity.items() if comparable_value(saved[name]) != comparable_value(value))
-    if changes := "".join(f"\n  {name}: was {saved[name]}, now {identity[name]}" for name in changed):
-        remedy = "Resume as it was saved, or start an epoch with set_epoch()."
-        if "world_size: was" in changes:
-            remedy += " A state from load(global_batch_size=...) resumes on any number of ranks."
-        if "\n  dataset" in changes:
-            remedy += " If the dataset has kept the state's version, load it with no version=."
-        raise InputError(f"The state was saved with other settings or data:{changes}\n{remedy}")
+def check_count(what: str, value: Any) -> int:
+    """The number of a step, an epoch or a row as an int. Raises InputError if it is none."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= operator.index(value) < 2**40:
+        raise InputError(f"{value!r:.40} is no {what}.", "Give a whole number, counted from 0.")
+    return operator.index(value)

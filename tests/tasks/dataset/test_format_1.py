@@ -1,8 +1,9 @@
 """What was stored in format version 1 opens in every later release. Never make tests/stored/1 anew.
 
 `dataset` and `counts` were written by commit acfd5a7. `masked`, `unique`, `mixture`, `unfinished-rounds`,
-`unfinished-unigram` and the states of global batches were written by the commit that added them, `days`, `tagged`,
-`unspaced`, `translated`, `tuning` and the three `rotated` by 7c3c57e, and the rest by 0bbe286, all under /data.
+`unfinished-unigram`, `traced` and the states of global batches and of the sampler were written by the commit that added
+them, `days`, `tagged`, `unspaced`, `translated`, `tuning`, `feeding` and the three `rotated` by 7c3c57e, and the rest
+by 0bbe286, all under /data.
 """
 
 import gzip
@@ -14,7 +15,8 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from support import cli, flat, read_rows, write_jsonl
+from steps import global_steps, ids_of
+from support import cli, flat, ids_in, read_rows, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import tokenmill
@@ -102,7 +104,7 @@ def test_the_counts_give_another_vocabulary_with_no_new_count(stored, client):
     "name",
     [
         *("labelled", "packed", "best-fit", "shuffled", "splits/train", "splits/test", "masked", "unique", "mixture"),
-        *("rotated", "rotated-group", "unspaced", "translated"),
+        *("rotated", "rotated-group", "unspaced", "translated", "traced/ids", "traced/packed"),
     ],
 )
 def test_each_dataset_verifies_and_loads(stored, name):
@@ -201,7 +203,59 @@ def test_a_loader_goes_on_from_its_state(as_then, line):
     saved = json.loads(line)
     loader = getattr(tokenmill, saved["function"])(saved["source"], **saved["keywords"])
     loader.load_state_dict(saved["state"])
-    assert [{name: array.tolist() for name, array in batch.items()} for batch in loader] == saved["rest"] != []
+    rest = [{name: array.tolist() for name, array in batch.items()} for batch in loader]
+    if saved["function"] == "stream" or saved["state"]["version"] > 1:
+        assert rest == saved["rest"] != []
+    elif "datasets" not in saved["state"]:  # the order has changed since, but not which rows are left
+        assert sorted(unpadded_rows(rest)) == sorted(unpadded_rows(saved["rest"])) != []
+    else:
+        assert len(rest) == len(saved["rest"])
+
+
+def unpadded_rows(batches):
+    for batch in batches:
+        for number, length in enumerate(map(sum, batch["attention_mask"])):
+            cells = ((name, column[number]) for name, column in sorted(batch.items()))
+            yield [(name, cell[:length] if isinstance(cell, list) else cell) for name, cell in cells]
+
+
+@pytest.mark.parametrize("line", (STORED / "feeding/states.jsonl").read_text().splitlines(), ids=lambda line: line[:0])
+def test_a_state_of_several_ranks_resumes_with_no_row_repeated_or_skipped(as_then, line):
+    saved = json.loads(line)
+    state, settings, is_mixture = json.dumps(saved["state"]), saved["keywords"], "datasets" in saved["state"]
+    if not is_mixture:
+        rest, _ = global_steps(saved["source"], 1, state, shuffle=settings["shuffle"], batch_size=7)
+        assert sorted(saved["given"][""] + ids_of(rest, "")) == list(range(300))
+    for name, given in saved["given"].items() if is_mixture else ():
+        rows, shares = len(tokenmill.open(saved["source"][name])), {"a": 0, "b": 0, name: 1}
+        epochs = len(given) // rows + 2
+        rest, _ = global_steps(saved["source"], 1, state, epochs * rows - len(given), share=shares, batch_size=1)
+        assert sorted(given + ids_of(rest, name)) == sorted(list(range(rows)) * epochs)
+
+
+def test_stored_lineage_names_the_same_records(stored):
+    data, expected = tokenmill.open(stored / "traced/packed"), json.loads((stored / "traced/records.json").read_text())
+    traced = [[record | {"dataset": "/data/traced/packed"} for record in data.trace(row)] for row in range(len(data))]
+    assert traced == expected != []
+
+
+def test_a_dataset_with_no_lineage_says_how_to_get_it(as_then, client):
+    data, remedy = tokenmill.open("dataset"), "an earlier release made it.*again with overwrite=True"
+    shuffled = tokenmill.shuffle(data, output="fresh", client=client, quiet=True)
+    for call in (
+        lambda: data.trace(0),
+        lambda: data.find("the"),
+        lambda: shuffled.trace(0),
+        lambda: tokenmill.load(data).trace(0),
+        lambda: tokenmill.load(data, exclude=["0" * 16]),
+    ):
+        with pytest.raises(InputError, match=remedy):
+            call()
+    assert sorted(flat(ids_in(tokenmill.load(data, batch_tokens=90, keep="id")))) == COLUMNS["id"]
+    settings = {"tokenizer": "counts", "keep": "id", "append_eos": True, "client": client, "quiet": True}
+    data = tokenmill.tokenize(COLUMNS, output="dataset", overwrite=True, **settings)
+    shuffled = tokenmill.shuffle(data, output="fresh", client=client, quiet=True)
+    assert shuffled.trace(0)[0]["source"] == f"<memory>:row {shuffled[0]['id'] + 1}"
 
 
 @pytest.fixture

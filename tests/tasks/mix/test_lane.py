@@ -56,10 +56,10 @@ def test_a_lane_takes_from_the_stream_that_is_furthest_behind_and_finds_any_plac
     expected = [number for _, number in islice(heapq.merge(*timed), 400)]
     lane = Lane(streams, shares, origin, 0.25)
     for rows in (0, 1, *rng.integers(0, 300, 6).tolist()):
-        place = lane.position_after(rows)
-        assert place.cursors == (origin + np.bincount(np.array(expected[:rows], int), minlength=3)).tolist()
-        chunks = lane.plan_rows_from(place, [1, 60, 39])
-        assert flat(picks["stream"].tolist() for picks in chunks) == expected[rows : rows + 100]
+        cursors = lane.cursors_after(rows)
+        assert cursors == (origin + np.bincount(np.array(expected[:rows], int), minlength=3)).tolist()
+        picks = lane.plan_rows_between(cursors, lane.cursors_after(rows + 100))
+        assert picks["stream"].tolist() == expected[rows : rows + 100]
 
 
 def test_every_stretch_of_a_balanced_order_has_about_its_share_of_the_tokens():
@@ -103,7 +103,7 @@ def test_lanes_that_share_their_clocks_stay_together_and_keep_the_shares(seed, m
     clocks = list(map(TokenClock, streams))
     lanes = [Lane(own, [0.3, 0.7], (), n / 8, clocks) for n, own in enumerate(zip(*streams, strict=True))]
     for rows in (10, 300, 20_000):
-        cursors = np.array([lane.position_after(rows).cursors for lane in lanes])
+        cursors = np.array([lane.cursors_after(rows) for lane in lanes])
         assert np.ptp(cursors, axis=0).max() <= 1
     tokens = [
         sum(

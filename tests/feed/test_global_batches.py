@@ -4,37 +4,18 @@ import json
 import pickle
 import shutil
 from collections import Counter
-from itertools import islice
 
 import numpy as np
 import pytest
+from steps import global_steps, ids_of, rows_in
 from support import flat, words
 
 import tokenmill
 from tokenmill import InputError
-from tokenmill.feed import elastic
+from tokenmill.feed import reader, sampler, shares
 from tokenmill.tasks.dataset.row_groups import RowGroupTable
 
 HALVES = {"short": 0.5, "long": 0.5}
-
-
-def rows_in(batch):
-    names = batch["_dataset"].tolist() if "_dataset" in batch else [""] * len(batch["id"])
-    return list(zip(names, batch["id"].tolist(), strict=True))
-
-
-def global_steps(data, world_size=1, state=None, count=None, **settings):
-    """The rows of each step over all ranks, and the state after them, which is the same on each rank."""
-    loaders = [tokenmill.load(data, rank=n, world_size=world_size, keep="id", **settings) for n in range(world_size)]
-    for loader in loaders if state else ():
-        loader.load_state_dict(json.loads(state))
-    by_rank = [list(map(rows_in, islice(loader, count))) for loader in loaders]
-    [saved] = {json.dumps(loader.state_dict()) for loader in loaders}
-    return list(map(flat, zip(*by_rank, strict=True))), saved
-
-
-def ids_of(steps, name):
-    return [number for dataset, number in flat(steps) if dataset == name]
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -69,8 +50,10 @@ def test_a_state_from_four_ranks_resumes_at_any_step_on_one_two_and_eight(number
 def test_the_budgets_do_not_change_the_steps(sources, monkeypatch):
     settings = {"global_batch_size": 16, "share": HALVES, "steps": 40}
     expected = global_steps(sources, **settings)
-    for name, value in (("HELD_BYTES", 5000), ("BLOCK_BYTES", 3000), ("PLANNED_ROWS", 50)):
-        monkeypatch.setattr(elastic, name, value)
+    monkeypatch.setattr(reader, "HELD_BYTES", 100_000)
+    monkeypatch.setattr(sampler, "BLOCK_BYTES", 3000)
+    monkeypatch.setattr(sampler, "PLANNED_ROWS", 50)
+    monkeypatch.setattr(shares, "SLACK_ROWS", 4)
     assert global_steps(sources, 2, **settings) == expected
 
 
@@ -121,12 +104,11 @@ def test_with_changed_shares_no_dataset_skips_or_repeats_a_row(sources):
         assert len(ids_of(steps, "a")) / 400 == pytest.approx(share, abs=0.03)
         given += steps
     for name in datasets:
-        alone, _ = global_steps(
-            datasets, count=250, share={name: 1} | dict.fromkeys({*datasets} - {name}, 0), **settings
-        )
-        for lane in range(8):  # each gives one row of a step
-            own = [step[lane] for step in given if step[lane][0] == name]
-            assert own == [step[lane] for step in alone[: len(own)]]
+        assert len(set(ids_of(given, name))) == len(ids_of(given, name))
+        alone = {name: 1} | dict.fromkeys({*datasets} - {name}, 0)
+        left = 6000 - len(ids_of(given, name))
+        rest, _ = global_steps(datasets, 1, state, left, share=alone, global_batch_size=1)
+        assert sorted(ids_of(given + rest, name)) == list(range(6000))
 
 
 def test_a_far_step_is_found_without_reading_the_rows_before_it(sources):
@@ -147,7 +129,7 @@ def test_a_mixture_resumes_on_the_versions_that_its_state_was_saved_on(run, sour
     assert global_steps(datasets, 1, state, **settings)[0] == whole[2:]
     shutil.rmtree(tmp_path / "out")
     tokenized([words(5)] * 9)
-    with pytest.raises(InputError, match="datasets: was .*50 rows.*now .*9 rows"):
+    with pytest.raises(InputError, match="dataset 'own': was .*50 rows.*now .*9 rows"):
         global_steps(datasets, 1, state, **settings)
 
 
@@ -165,12 +147,11 @@ def test_wrong_calls_and_states_are_refused(sources):
     ]:
         with pytest.raises(InputError, match=message):
             tokenmill.load(data, **settings)
-    loaders = [
-        tokenmill.load(short),
-        *(tokenmill.load(short, global_batch_size=n) for n in (32, 8)),
-        tokenmill.load(sources),
-    ]
-    for loader in loaders:
-        for other in (other for other in loaders if other is not loader):
-            with pytest.raises(InputError, match="saved with other settings or data"):
-                loader.load_state_dict(other.state_dict())
+    for saved, data in (
+        (short, sources["long"]),
+        ({"a": short}, {"b": sources["long"]}),
+        (short, {"b": sources["long"]}),
+    ):
+        state = tokenmill.load(saved, shuffle=True).state_dict()
+        with pytest.raises(InputError, match="saved with other settings or data"):
+            tokenmill.load(data, shuffle=True).load_state_dict(state)
