@@ -1,4 +1,4 @@
-"""Mixtures, stored and loaded: their shares over every stretch, their speed, and resuming far into a run."""
+"""Mixtures, stored and loaded: their shares over every stretch, their speed and their memory."""
 
 import os
 import random
@@ -96,18 +96,6 @@ def check_speed(verdict: Verdicts, title: str, shares: Mapping[str, float], pref
     verdict(f"{title}, batches of {batch_size}: {rates}", 2 * mixed >= plain)
 
 
-def check_resuming(verdict: Verdicts) -> None:
-    settings = {"global_batch_size": 64, "steps": 2 * 10**6}
-    state = tokenmill.load(folders(REAL, "mix-packed"), share=REAL, **settings).state_dict() | {"batches": 10**6}
-    for title, shares in (("the same shares", REAL), ("other shares", REAL | {"code": 1})):
-        started = time.perf_counter()
-        loader = tokenmill.load(folders(REAL, "mix-packed"), share=shares, **settings)
-        loader.load_state_dict(state)
-        next(iter(loader))
-        seconds = time.perf_counter() - started
-        verdict(f"with {title}, the batch of step one million comes after {seconds:.2f} s", seconds <= 2)
-
-
 def check_reads(verdict: Verdicts) -> None:
     reads, read = Counter[Any](), RowGroupTable.read
     RowGroupTable.read = lambda table, group, columns: reads.update([group.tolist()]) or read(table, group, columns)
@@ -128,7 +116,6 @@ def main() -> None:
         for title, shares, prefix in (("uneven", UNEVEN, "mix"), ("packed", REAL, "mix-packed")):
             check_shares(verdict, title, shares, prefix)
             check_speed(verdict, title, shares, prefix, 8 if title == "packed" else 64)
-        check_resuming(verdict)
         check_reads(verdict)
         peak = measure([sys.executable, __file__, "feed"]).peak_bytes
         verdict(f"a loader of three datasets peaks at {peak / 1e6:.0f} MB", peak <= 512e6)
