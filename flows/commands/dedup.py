@@ -35,7 +35,9 @@ from tokenmill.tasks.dedup.sketches import SketchFile
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sort import rebucket_rows
+from tokenmill.tasks.sort import BUCKET_FILE_BYTES, rebucket_rows
+
+ENTRIES_BYTES = 1000  # about, of one record
 
 
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:
@@ -54,9 +56,11 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
         if not context.settings[DedupSettings].near:
             _check_shaped_alike(dataset, datasets[-1])
     loading_bytes = _tokenizer_loading_bytes(source) if context.settings[DedupSettings].near else 0
+    # A task fills a bucket file while it reads and hashes, unless the records are too few.
+    bucket_bytes = min(2 * BUCKET_FILE_BYTES, first_row * ENTRIES_BYTES)
     settings = {"against": names or None}
     derivation = prepare_derivation(
-        context, source, extra_bytes=lambda *_: loading_bytes, others=against, more_settings=settings
+        context, source, extra_bytes=lambda *_: loading_bytes + bucket_bytes, others=against, more_settings=settings
     )
     return derivation.as_plan(partial(run, datasets))
 

@@ -31,7 +31,11 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
     context = _choose_strategy(context, request.dataset)
     settings = context.settings[PackSettings]
     derivation = prepare_derivation(
-        context, request.dataset, extra_bytes=lambda source, _: estimate_pool_bytes(source, settings)
+        context,
+        request.dataset,
+        extra_bytes=lambda source, shards: estimate_pool_bytes(
+            source, settings, sum(shard["rows"] for shard in shards)
+        ),
     )
     source, warnings = derivation.source, check_rows_are_documents(derivation)
     if source.is_packed:

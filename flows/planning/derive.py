@@ -28,7 +28,7 @@ from tokenmill.tasks.dataset.manifest import (
     window_info,
 )
 from tokenmill.tasks.dataset.receipts import Receipt, sum_receipts
-from tokenmill.tasks.dataset.shards import ShardEntry, have_lineage, write_empty_shard
+from tokenmill.tasks.dataset.shards import ShardEntry, estimate_lineage_bytes, have_lineage, write_empty_shard
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import DryRun, Totals
 from tokenmill.tasks.dedup.records import may_share_boilerplate
@@ -180,7 +180,8 @@ def prepare_derivation(
     shards = DiskList[ShardEntry](context.disk_index, (shard for shard in listed_shards(source) if shard["rows"]))
     stored = StoredDataset.of(source, manifest)
     remote = any(folder.is_remote for folder in (source, output, *others))
-    needs = memory_needs(reference_bytes=extra_bytes(stored, shards), compiled=False, remote=remote)
+    task_bytes = extra_bytes(stored, shards) + stored.has_lineage * estimate_lineage_bytes(shards)
+    needs = memory_needs(reference_bytes=task_bytes, compiled=False, remote=remote)
     context.pool.set_budget(needs)
     size = sum(shard["bytes"] for shard in shards)
     files = copy_lineage_files(context, [stored])

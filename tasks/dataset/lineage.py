@@ -43,6 +43,7 @@ SCHEMA = pa.schema(
     pa.field(name, pa.from_numpy_dtype(ENTRY[name]) if name in (ENTRY.names or ()) else pa.int64(), nullable=False)
     for name in (ROW, ROW_LENGTH, *(ENTRY.names or ()))
 )
+LINEAGE_COST = 3 * ENTRY.itemsize  # for each entry: as it is read, as it is joined, and as it is taken
 HELD_BYTES = 1 * MiB  # of entries, while they are written
 READ_AHEAD_BYTES = 64 * KiB
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 import pyarrow as pa
 
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.dataset.lineage import LINEAGE, LINEAGE_SUFFIX, LineageWriter
+from tokenmill.tasks.dataset.lineage import LINEAGE, LINEAGE_COST, LINEAGE_SUFFIX, LineageWriter
 from tokenmill.tasks.dataset.parquet_writer import SplicedParquetWriter, id_page_writers, long_columns, write_long_row
 from tokenmill.tasks.dataset.parts import HashingSink, Part, commit_part, new_sink
 from tokenmill.tasks.io.folder import Folder
@@ -67,6 +67,17 @@ def hidden_parts(shard: Shard) -> list[Part]:
 def identify_lineage(shard: ShardEntry) -> list[object]:
     """All that decides a shard's lineage, for the key of a receipt."""
     return [shard.get("lineage"), shard.get("first_file")]
+
+
+def estimate_lineage_bytes(shards: Iterable[Shard]) -> int:
+    """The memory for the lineage of one row group, which counts only if the records are very short."""
+    most = 0
+    for shard in (shard for shard in shards if "lineage" in shard):
+        # A packed row has many entries. Each takes at least the bytes of its id in the part.
+        groups = shard["row_groups"]
+        entries = max(shard["rows"], shard["lineage"]["bytes"] // 8) * max(rows for rows, _ in groups) // shard["rows"]
+        most = max(most, entries)
+    return most * LINEAGE_COST
 
 
 def have_lineage(shards: Iterable[Shard]) -> bool:

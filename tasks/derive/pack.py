@@ -15,7 +15,7 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.config.groups import PackSettings
-from tokenmill.tasks.dataset.lineage import LINEAGE, Entries, Lineage
+from tokenmill.tasks.dataset.lineage import LINEAGE, LINEAGE_COST, Entries, Lineage
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.stored import StoredDataset
@@ -66,10 +66,13 @@ def packed_columns(source: StoredDataset) -> list[Column]:
     return [ids, DOCUMENT_LENGTHS, *others]
 
 
-def estimate_pool_bytes(source: StoredDataset, settings: PackSettings) -> int:
-    """What best fit holds of the columns other than the ids, beyond a task's usual buffers."""
+def estimate_pool_bytes(source: StoredDataset, settings: PackSettings, rows: int) -> int:
+    """What best fit holds of the lineage and of the columns other than the ids, beyond a task's usual buffers."""
+    if settings.strategy != "best-fit":
+        return 0
     ids, *others = (column.type.value_type.byte_width for column in packed_columns(source) if column.is_per_token)
-    return 2 * POOL_BYTES * sum(others) // ids if settings.strategy == "best-fit" else 0
+    lineage = source.has_lineage * LINEAGE_COST * min(rows, POOL_BYTES // DOCUMENT_BYTES)
+    return 2 * POOL_BYTES * sum(others) // ids + lineage
 
 
 def plan_partitions(shards: Sequence[ShardEntry], settings: PackSettings) -> Iterator[ShardRange]:
