@@ -39,6 +39,7 @@ def test_importing_every_module_changes_nothing_for_the_whole_process():
     program = """
 import csv, gc, importlib, os, pkgutil, signal, sys
 import distributed, numba, pandas, sqlalchemy, tokenmill
+from transformers import Trainer, trainer_utils
 
 def state():
     return csv.field_size_limit(), gc.get_threshold(), [*sys.meta_path], {**os.environ}, signal.getsignal(signal.SIGINT)
