@@ -72,7 +72,7 @@ def estimate_pool_bytes(source: StoredDataset, settings: PackSettings, rows: int
         return 0
     ids, *others = (column.type.value_type.byte_width for column in packed_columns(source) if column.is_per_token)
     lineage = source.has_lineage * LINEAGE_COST * min(rows, POOL_BYTES // DOCUMENT_BYTES)
-    return 2 * POOL_BYTES * sum(others) // ids + lineage
+    return int(2 * POOL_BYTES * sum(others) // ids) + lineage
 
 
 def plan_partitions(shards: Sequence[ShardEntry], settings: PackSettings) -> Iterator[ShardRange]:
