@@ -70,7 +70,7 @@ def _search(
 ) -> Iterator[Match]:
     """The matches within a row, and then those across rows. For these, the edges of cut records are sorted on disk."""
     table, edges, reach = RowGroupTable.of(dataset.folder), DiskMap[Edges](disk_index), len(wanted) - 1
-    columns = [column for column in dataset.columns if column.role in (ColumnRole.IDS, ColumnRole.TARGET)]
+    columns = dataset.text_columns
     names = [*(column.name for column in columns), *dataset.mask_columns.values()]
     for group, entry in enumerate(table.groups):
         rows, lineage = (

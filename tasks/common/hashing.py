@@ -4,7 +4,7 @@ The orders use no generator of NumPy's, since it may change their streams in any
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,20 +21,21 @@ HASH_BLOCK_BYTES = 64 * KiB
 
 def hash_rows(columns: Sequence[tuple[NDArray[Any], Ints]]) -> Ints:
     """A hash of each row, from each column's values and offsets. Stored splits depend on it."""
-    sums = [0] * (len(columns[0][1]) - 1)
-    for values, offsets in columns:
-        data, bounds = values.data, pairwise(offsets.tolist())
-        sums = [zlib.crc32(data[start:end], before) for (start, end), before in zip(bounds, sums, strict=True)]
-    return np.array(sums, np.uint32)
+    return np.array(_chain_hashes(columns, zlib.crc32), np.uint32)
 
 
 def hash_records(columns: Sequence[tuple[NDArray[Any], Ints]]) -> NDArray[np.uint64]:
-    """Each record's id: the XXH3 of its values in each column, seeded with the hash so far. Users store these."""
-    ids = [0] * (len(columns[0][1]) - 1)
+    """Each record's id, from each column's values and offsets. Users store these."""
+    return np.array(_chain_hashes(columns, xxh3_64_intdigest), np.uint64)
+
+
+def _chain_hashes(columns: Sequence[tuple[NDArray[Any], Ints]], digest: Callable[[memoryview, int], int]) -> list[int]:
+    """Hash each row's values a column at a time, seeded with the row's hash so far."""
+    hashes = [0] * (len(columns[0][1]) - 1)
     for values, offsets in columns:
         data, bounds = values.data, pairwise(offsets.tolist())
-        ids = [xxh3_64_intdigest(data[start:end], before) for (start, end), before in zip(bounds, ids, strict=True)]
-    return np.array(ids, np.uint64)
+        hashes = [digest(data[start:end], before) for (start, end), before in zip(bounds, hashes, strict=True)]
+    return hashes
 
 
 def splitmix64(values: Ints, seed: int = 0) -> NDArray[np.uint64]:

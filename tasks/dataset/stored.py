@@ -85,6 +85,11 @@ class StoredDataset:
         return [column.name for column in self.columns if column.role is ColumnRole.IDS]
 
     @property
+    def text_columns(self) -> list[Column]:
+        """The columns that each hold a text: those of ids, and a target's labels."""
+        return [column for column in self.columns if column.role in (ColumnRole.IDS, ColumnRole.TARGET)]
+
+    @property
     def mask_columns(self) -> dict[str, str]:
         """For each column of ids, the name of the mask that hides its padding. It is empty without padding."""
         ids = (column for column in self.columns if column.role is ColumnRole.IDS and self.is_padded)

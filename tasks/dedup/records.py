@@ -66,7 +66,7 @@ class ComparedDataset:
     @property
     def text_columns(self) -> list[Column]:
         """The columns that are compared."""
-        return [column for column in self.stored.columns if column.role in (ColumnRole.IDS, ColumnRole.TARGET)]
+        return self.stored.text_columns
 
     @property
     def class_columns(self) -> list[Column]:

@@ -26,7 +26,6 @@ from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.dataset.lineage import ROW_LENGTH
 from tokenmill.tasks.dataset.stored import open_shard_lineage
 from tokenmill.tasks.mix.mixture import SourceDataset
-from tokenmill.tasks.shape.columns import ColumnRole
 
 FEW_ROWS = 256  # in a dataset whose rows may as well count as equally long, since its epochs are so short
 KEPT_EPOCHS_BYTES, EPOCH_BYTES, GROUP_BYTES = 1 * MiB, 4000, 64  # the plans that are kept, and the size of each
@@ -116,7 +115,7 @@ class SampledDataset(SourceDataset):
     @cached_property
     def text_columns(self) -> list[str]:
         """The columns that are padded each by itself. The first one's lengths order a group, and are in the lineage."""
-        return [column.name for column in self.stored.columns if column.role in (ColumnRole.IDS, ColumnRole.TARGET)]
+        return [column.name for column in self.stored.text_columns]
 
     def read_row_lengths(self, group: int) -> Ints:
         """The length of each text in each row of a group. For one text that is far quicker to read from the lineage."""
