@@ -41,7 +41,7 @@ test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed
 drill: .venv/installed-dev .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/python benchmarks/drill.py
 
-# 200 seeded shapes of data through every command, each under a tight memory ceiling. It takes about an hour.
+# 240 seeded shapes of data through every command, each under a tight memory ceiling. It takes about an hour.
 shapes: .venv/installed-dev
 	$(BIN)/python benchmarks/shapes.py
 

@@ -1,6 +1,6 @@
 """Build real-text benchmark corpora from Debian packages (needs apt-get and dpkg-deb).
 
-    corpus.py OUT_DIR [prose] [multilingual] [code]      default: prose multilingual
+    corpus.py OUT_DIR [prose] [multilingual] [code] [pages]      default: prose multilingual
 
 Each corpus is OUT_DIR/NAME.jsonl with one {"id", "text"} object a line. No document
 repeats, so a cache or a word counter sees the vocabulary grow as it does on real data.
@@ -77,6 +77,13 @@ def code(work: Path) -> Iterator[str]:
                 yield handle.read().decode("utf-8", "ignore")
 
 
+def pages(work: Path) -> Iterator[str]:
+    """English HTML as it is: the manuals of Python, PostgreSQL, Git, Apache and Debian."""
+    usr = unpack(work, "python3.11-doc", "postgresql-doc-15", "git-doc", "apache2-doc", "debian-handbook")
+    for folder in ("python3.11", "postgresql-doc-15", "git-doc", "apache2-doc/manual/en", "debian-handbook/html/en-US"):
+        yield from map(read, files(usr, f"share/doc/{folder}/**/*.html"))
+
+
 def main() -> None:
     if len(sys.argv) < 2:
         sys.exit(__doc__)
@@ -87,7 +94,7 @@ def main() -> None:
         target, seen, size = out / f"{name}.jsonl", set(), 0
         partial = target.with_suffix(".partial")
         with tempfile.TemporaryDirectory() as work, partial.open("w", encoding="utf-8") as sink:
-            for text in {"prose": prose, "multilingual": multilingual, "code": code}[name](Path(work)):
+            for text in {"prose": prose, "multilingual": multilingual, "code": code, "pages": pages}[name](Path(work)):
                 data = text.encode()
                 digest = hashlib.blake2b(data, digest_size=12).digest()
                 if text.strip() and digest not in seen:

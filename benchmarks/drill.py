@@ -27,7 +27,9 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="dummy", A
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import fsspec
+import orjson
 import psutil
+from crawls import write_crawl
 from harness import Verdicts, command, corpus, fresh, measure
 from servers import faulty_proxy, seaweedfs
 from support import OF_THE_RUN
@@ -39,7 +41,7 @@ OUTAGE, FULL_DISK = "S3 outage", "full disk"
 
 
 FIRST_RUN, OVERWRITE, PRUNE = MODES = ("a first run", "--overwrite", "--prune")
-COMMANDS = ("tokenize", "train", "shuffle", "split", "pack", "export", "dedup", "mix")
+COMMANDS = ("tokenize", "train", "shuffle", "split", "pack", "export", "dedup", "mix", "clean")
 PLACES = ("disk", "S3")
 
 
@@ -58,7 +60,14 @@ class Case:
 
     @property
     def folders(self) -> list[str]:
-        return [f"{self.output}/train", f"{self.output}/test"] if self.words[0] == "split" else [self.output]
+        names = {"split": ("train", "test"), "clean": ("text", "dropped")}.get(self.words[0])
+        return [f"{self.output}/{name}" for name in names] if names else [self.output]
+
+    @property
+    def output_flags(self) -> list[str]:
+        if self.words[0] == "clean":
+            return ["--output", self.folders[0], "--dropped", self.folders[1]]
+        return ["--output", self.output]
 
     @property
     def aims_at_swap(self) -> bool:
@@ -69,14 +78,14 @@ class Case:
         self.mode = mode
         if mode != FIRST_RUN:
             size = "3MB" if mode == OVERWRITE else "2MB"
-            measure(command(*self.old_words, "--partition-size", size, "--output", self.output))
+            measure(command(*self.old_words, "--partition-size", size, *self.output_flags))
             self.old = self.visible()
 
     def command(self) -> list[str]:
         """As a user would, this drops --overwrite once there is something to resume."""
         starts_anew = self.mode == OVERWRITE and not self.receipts() and not self.is_swapping() and self.is_old()
         flags = ["--overwrite"] * starts_anew + ["--prune"] * (self.mode == PRUNE)
-        return command(*self.words, "--partition-size", "2MB", *flags, "--output", self.output)
+        return command(*self.words, "--partition-size", "2MB", *flags, *self.output_flags)
 
     def names_in(self, folder: str) -> set[str]:
         with suppress(FileNotFoundError):
@@ -92,7 +101,7 @@ class Case:
 
     def is_old(self) -> bool:
         settings = (self.system.cat_file(f"{folder}/.tokenmill/settings.json") for folder in self.folders)
-        return all(b'"partition_size": 3000000' in text for text in settings)
+        return all(b'"partition_size": 3000000' in text for text in settings if b'"kind": "dropped"' not in text)
 
     def is_swapping(self) -> bool:
         return any("manifest.json" in self.names_in(f"{folder}/.tokenmill/next/.tokenmill") for folder in self.folders)
@@ -249,10 +258,13 @@ def cases_of(disk: Path, endpoint: str) -> Iterator[tuple[str, Case]]:
     for name, part in {"new": lines[::2], "both": lines[1::16], "old": lines[3::16]}.items():
         (texts / f"{name}.jsonl").write_bytes(b"".join(part))
         remote.put_file(str(texts / f"{name}.jsonl"), f"private/texts/{name}.jsonl")
+        write_crawl(texts / f"{name}.warc.gz", [orjson.loads(line)["text"] for line in part[::4]])
+        remote.put_file(str(texts / f"{name}.warc.gz"), f"private/texts/{name}.warc.gz")
     run = ["--workers", 2, "--memory", "2GB", "--spill-dir", disk / "spill", "--dashboard", "off"]
     for place, system, root, own in (("disk", local, str(disk), FULL_DISK), ("S3", remote, "s3://private", OUTAGE)):
         text = {age: [f"{root}/texts/{age}.jsonl", f"{root}/texts/both.jsonl"] for age in ("new", "old")}
         ids = {age: [f"{root}/{age}-ids"] for age in text}
+        crawls = {age: [path.replace(".jsonl", ".warc.gz") for path in text[age]] for age in text}
         tokenize = ["--tokenizer", gpt2, "--append-eos"]
         for age in text:
             measure(command("tokenize", *text[age], *tokenize, *run, "--partition-size", "2MB", "--output", *ids[age]))
@@ -265,6 +277,7 @@ def cases_of(disk: Path, endpoint: str) -> Iterator[tuple[str, Case]]:
             ("export", ids, ["--to", "megatron"]),
             ("dedup", ids, ["--near", 0.7]),
             ("mix", {age: [f"a={ids[age][0]}", f"b={ids['old'][0]}"] for age in ids}, ["--share", "a=0.8"]),
+            ("clean", crawls, ["--language", "en", "--filter", "gopher,c4", "--redact", "email", "--keep", "url"]),
         ):
             new, old = ([name, *sources[age], *flags, *run] for age in ("new", "old"))
             kinds = [KILL_WORKER, own, KILL_DRIVER, KILL_WORKER, SIGTERM, own, KILL_DRIVER]

@@ -18,9 +18,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
+from crawls import page
+from crawls import record as warc_record
 from distributed import Client
 from harness import DATA, Run, Verdicts, command, corpus, documents, fresh, measure
 from tokenizer_files import tokenizer_file
@@ -32,6 +36,8 @@ SAMPLE_SECONDS = 0.15  # a worker's nanny looks more often, and a worker that it
 # About the least at which each command starts with one worker, which leaves a task only its working memory.
 CEILINGS = {"tokenize": 450, "train": 550, "shuffle": 450, "split": 400, "pack": 400, "export": 400}
 CEILINGS |= {"dedup": 400, "mix": 450, "chat": 500, "offsets": 500}
+TOKEN_SHAPES, TEXT_SHAPES = 200, 40  # the seeds of the second kind go through `clean`, or through a step after it
+TEXT_CEILINGS = {"clean": 400, "shuffle": 450, "split": 400, "dedup": 400, "export": 400}
 KINDS_OF_TOKENIZE = ("chat", "offsets")
 LABELS_POOL = 200  # MB that best fit asks for on top, with labels
 # These keep a shape to some seconds. The ids of its input can still be three times a task's working memory.
@@ -58,8 +64,8 @@ class Shape:
     kept_bytes: int  # of a second column, in each record
     dropped: float  # the share of the records that `--where` drops
     suffix: str
-    tokenizing: dict[str, Any]
-    settings: dict[str, Any]  # of the command, if it is not `tokenize`
+    tokenizing: dict[str, Any]  # or cleaning, if it has no tokenizer
+    settings: dict[str, Any]  # of the command, if it reads a dataset
     ceiling: int
 
 
@@ -72,6 +78,8 @@ def draw(seed: int) -> Shape:
     name = list(CEILINGS)[seed % len(CEILINGS)]
     record_bytes = rng.choice([log_uniform(rng, 1, 100), log_uniform(rng, 100, MB), log_uniform(rng, MB, 20 * MB)])
     is_dense = rng.random() < 0.6
+    if seed >= TOKEN_SHAPES:
+        return draw_text(rng, list(TEXT_CEILINGS)[seed % 2 * (1 + seed // 2 % 4)], record_bytes, is_dense)
     if name in KINDS_OF_TOKENIZE:
         return draw_tokenize(rng, name, record_bytes, is_dense)
     kept_bytes = rng.choice([0, 0, log_uniform(rng, 1, 5 * MB)]) * (name != "train")
@@ -104,6 +112,21 @@ def draw_tokenize(rng: random.Random, kind: str, record_bytes: int, is_dense: bo
     records = max(min(MOST_CELLS // 2 // (record_bytes + 20), MOST_ROWS // 4), 2)
     suffix = rng.choice(["jsonl", "jsonl.zst", "parquet"])
     return Shape(kind, records, record_bytes, is_dense, 0, 0, suffix, tokenizing, {}, CEILINGS[kind] * MB)
+
+
+def draw_text(rng: random.Random, name: str, record_bytes: int, is_dense: bool) -> Shape:
+    """A shape with no tokenizer."""
+    suffix = rng.choice(["jsonl", "jsonl.zst", "parquet", *["warc.gz"] * 3 * (name == "clean")])
+    kept_bytes = rng.choice([0, 0, log_uniform(rng, 1, 5 * MB)]) * (suffix != "warc.gz")
+    cleaning: dict[str, Any] = {"keep": "note"} if kept_bytes else {}
+    settings = {"to": "jsonl"} if name == "export" else draw_settings(rng, name)
+    if name == "clean":
+        steps = {"language": "any", "filter": rng.choice(["gopher,c4,fineweb", "c4", "fineweb"]), "redact": "email,ip"}
+        steps |= {"decontaminate": DATA / "shape/items.txt", "dropped": DATA / "shape/dropped"}
+        cleaning |= {flag: value for flag, value in steps.items() if rng.random() < 0.6}
+    records = max(min(MOST_TEXT_BYTES // 2 // (record_bytes + kept_bytes), MOST_ROWS // 20), 2)
+    ceiling = TEXT_CEILINGS[name] * MB
+    return Shape(name, records, record_bytes, is_dense, kept_bytes, 0, suffix, cleaning, settings, ceiling)
 
 
 def draw_rows(rng: random.Random, tokens: int, *, may_pad: bool) -> tuple[dict[str, Any], int, int]:
@@ -160,6 +183,11 @@ def write_input(shape: Shape, prose: str, folder: Path) -> Path:
     if shape.suffix == "parquet":
         pq.write_table(pa.Table.from_pylist(list(records_of(shape, prose))), path, write_batch_size=1)
         return path
+    if shape.suffix == "warc.gz":  # a dense page has an element for each four bytes
+        texts = (record["text"] for record in records_of(shape, prose))
+        pages = (text.replace(",1.", "<p>") if shape.is_dense else page(text) for text in texts)
+        path.write_bytes(b"".join(map(warc_record, pages)))
+        return path
     with pa.output_stream(path, buffer_size=MB) as file:
         for record in records_of(shape, prose):
             file.write(orjson.dumps(record) + b"\n")
@@ -179,8 +207,12 @@ def words_of(shape: Shape, prose: str, client: Client) -> list[object]:
     source, keywords = write_input(shape, prose, folder), shape.settings
     (folder / "chat.jinja").write_text(CHAT_TEMPLATE)
     name = "tokenize" if shape.command in KINDS_OF_TOKENIZE else shape.command
-    if name == "tokenize":
+    (folder / "items.txt").write_text("\n".join(prose[at : at + 200].replace("\n", " ") for at in range(0, MB, 1000)))
+    if name in ("tokenize", "clean"):
         keywords = shape.tokenizing
+    elif "tokenizer" not in shape.tokenizing:
+        tokenmill.clean(source, output=folder / "data", client=client, quiet=True, **shape.tokenizing)
+        source = folder / "data"
     elif shape.command != "train":
         tokenmill.tokenize(source, output=folder / "data", client=client, quiet=True, **shape.tokenizing)
         source = folder / "data"
@@ -209,9 +241,9 @@ def named_bytes(named: re.Match[str]) -> int:
 
 
 def main() -> None:
-    count, first = [*map(int, sys.argv[1:]), *(200, 0)[len(sys.argv) - 1 :]]
+    count, first = [*map(int, sys.argv[1:]), *(TOKEN_SHAPES + TEXT_SHAPES, 0)[len(sys.argv) - 1 :]]
     prose = " ".join(islice(documents(corpus("prose")), 0, None, 2)).encode("ascii", "ignore").decode()
-    shares, refusals = dict.fromkeys(CEILINGS, 0.0), Counter[str]()
+    shares, refusals = dict.fromkeys(CEILINGS | TEXT_CEILINGS, 0.0), Counter[str]()
     warnings.simplefilter("ignore")
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": None}
     with Verdicts() as verdict, Client(n_workers=1, threads_per_worker=1, memory_limit=0, **loopback) as client:

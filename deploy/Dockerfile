@@ -15,7 +15,7 @@ FROM for-$TARGETARCH AS build
 COPY . /source
 # Such as pyarrow==27.0.0: another pyarrow makes a rerun write every shard again.
 ARG PINS=""
-RUN python -m venv /opt/tokenmill && pip install --no-cache-dir "/source[postgres]" $PINS
+RUN python -m venv /opt/tokenmill && pip install --no-cache-dir "/source[postgres,web]" $PINS
 # The cache goes by the times of the source files, and a layer keeps only whole seconds of those.
 RUN find /opt/tokenmill -path '*/site-packages/tokenmill/*.py' -exec touch --date=2000-01-01 {} + \
     && python -m compileall -q /opt/tokenmill/lib/python*/site-packages/tokenmill

@@ -1,8 +1,9 @@
-"""Fill the cache of kernels for an image: for each preset of `train`, and for the tokenizers that are named."""
+"""Fill the cache of kernels for an image: for cleaning, each preset of `train`, and the named tokenizers."""
 
 import sys
 import tempfile
 import warnings
+from pathlib import Path
 
 import tokenmill
 
@@ -11,6 +12,10 @@ TEXTS = ["The first run on a machine compiles what it needs."]
 
 def main(names: list[str]) -> None:
     warnings.simplefilter("ignore")  # so little text fills no vocabulary
+    with tempfile.TemporaryDirectory() as folder:
+        (items := Path(folder, "items.txt")).write_text(TEXTS[0])
+        settings = {"filter": "gopher", "decontaminate": items, "dashboard": "off", "quiet": True}
+        tokenmill.clean(iter(TEXTS), output=Path(folder, "text"), **settings)
     for preset in ("gpt2", "llama3", "bert"):
         with tempfile.TemporaryDirectory() as output:
             trained = tokenmill.train(

@@ -51,6 +51,7 @@ class DatasetTraits(NamedTuple):
     is_packed: bool
     is_padded: bool
     objective: Objective | None
+    is_text: bool
 
 
 class StepForecast(NamedTuple):

@@ -15,6 +15,7 @@ from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.dataset.history import is_swapping
 from tokenmill.tasks.dataset.summary import DryRun, RunFacts
 from tokenmill.tasks.io.disk_index import DiskIndex
+from tokenmill.tasks.io.files import absolute_url
 from tokenmill.tasks.io.folder import Folder
 
 
@@ -34,8 +35,13 @@ class FlowContext:
         """Where the flow says how far it has come."""
         return self.pool.progress
 
-    def find_earlier_runs(self, folder: Folder | None = None) -> EarlierRuns:
-        """Find the runs of this command on the output, or on another folder that it writes.
+    @property
+    def dropped(self) -> Folder | None:
+        """The folder of `--dropped`, which has the output's storage options."""
+        return Folder(absolute_url(path), self.output.options) if (path := self.settings.dropped) else None
+
+    def find_earlier_runs(self, folder: Folder | None = None, kind: str | None = None) -> EarlierRuns:
+        """Find the runs of this command on the output, or those of some `kind` on another folder that it writes.
 
         The checks are to see the folder at rest, so this first waits out another run if it may, and completes a swap.
         """
@@ -45,7 +51,7 @@ class FlowContext:
                 if is_swapping(folder):
                     swap(folder)
         earlier = find_earlier_runs(folder, self.disk_index, overwrite=run.overwrite)
-        return earlier.matching_command(self.settings.command)
+        return earlier.matching_command(kind or self.settings.command)
 
     def facts(
         self, warnings: Iterable[str], reused: int = 0, engine: str | None = None, engine_reason: str | None = None

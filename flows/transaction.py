@@ -47,13 +47,15 @@ from tokenmill.tasks.dataset.manifest import (
     write_settings,
 )
 from tokenmill.tasks.dataset.parts import PARTS
-from tokenmill.tasks.dataset.receipts import RECEIPTS, sum_counts
+from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, sum_counts
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.summary import DryRun, RunFacts, Summary, Totals
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.io.folder import HIDDEN, TEMPORARY, Folder
+from tokenmill.tasks.pipeline.spec import RecordSpec
 
 WHOLE = ""  # in place of a split's name, for an output that has no splits
+DROPPED = ".dropped"  # likewise, for the dataset of `--dropped`, which is published with the output
 SUMMED: Final = (
     *("records", "rows", "tokens", "trained_tokens", "missing_inputs"),
     *("partitions", "shards", "input_bytes", "output_bytes"),
@@ -71,6 +73,14 @@ class PlannedOutput:
     source_marks: Sequence[str] = ()
     tokenizer_from: Folder | None = None  # the dataset whose tokenizer it gets
     carried: CarriedOverRows | None = None
+    kind: str | None = None  # if that is not the command's name
+
+
+class ReadPass(NamedTuple):
+    """How a command has read its input, and the receipts of that pass."""
+
+    spec: RecordSpec
+    receipts: Sequence[Receipt]
 
 
 class ManifestDraft(NamedTuple):
@@ -79,6 +89,7 @@ class ManifestDraft(NamedTuple):
     manifest: Manifest
     lists: ManifestLists
     facts: RunFacts
+    read_pass: ReadPass | None = None  # of a command that reads text
 
 
 @dataclass(frozen=True)
@@ -114,6 +125,7 @@ def transact(context: FlowContext, plan: Plan) -> Summary:
         folder.remove_tree(HIDDEN if folder.list().keys() - {HIDDEN} else "")
     _publish_outputs(prepared)
     summaries = {name: read_summary(ledgers[name].output, draft.manifest) for name, draft in drafts.items()}
+    summaries.pop(DROPPED, None)
     return summaries.get(WHOLE) or cast(Summary, _sum_splits(context, summaries) | plan.totals)
 
 
@@ -128,7 +140,7 @@ def open_outputs(context: FlowContext, outputs: Collection[PlannedOutput]) -> No
     for output in outputs:
         if output.carried:
             output.carried.check_undamaged(output.ledger)
-        _begin_output(context.settings.command, output)
+        _begin_output(output.kind or context.settings.command, output)
         if output.tokenizer_from:
             for name in (f"{TOKENIZER}/{TOKENIZER_FILE}", f"{TOKENIZER}/{CONFIG_FILE}"):
                 with output.tokenizer_from.reading(name) as handle:
@@ -276,4 +288,6 @@ def _sum_splits(context: FlowContext, splits: Mapping[str, Summary]) -> dict[str
     reused = sum(split["partitions_reused"] for split in each)
     facts = context.facts(warnings, reused, first["engine"], first["engine_reason"])
     shared = {"skipped": sum_counts(split["skipped"] for split in each), "classes": first["classes"]}
+    if context.dropped:
+        facts["dropped"] = str(context.dropped)
     return {"output": str(context.output), **totals, **shared, **facts, "splits": splits}

@@ -19,9 +19,9 @@ from tokenmill.tasks.dataset.manifest import Manifest, read_tokenizer_json, wind
 from tokenmill.tasks.dataset.row_groups import RowGroupTable
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.trace import TracedRecord, describe_records
-from tokenmill.tasks.dedup.shingles import FastDetokenizer
+from tokenmill.tasks.dedup.shingles import ByteDetokenizer, FastDetokenizer
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
-from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, IGNORED_LABEL, Column, ColumnRole
+from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, Column
 
 DESCRIBED_RECORDS = 10_000  # at a time, since each time reads the list of the input files
 
@@ -34,7 +34,7 @@ def find_records(dataset: StoredDataset, manifest: Manifest, text: str) -> Itera
     """Each record whose tokens spell the text, once, even if the text lies across the end of a row."""
     if not dataset.has_lineage:
         raise no_lineage_error(dataset.folder)
-    spelling = FastDetokenizer(read_tokenizer_json(dataset.folder))
+    spelling = ByteDetokenizer() if dataset.is_text else FastDetokenizer(read_tokenizer_json(dataset.folder))
     wanted, stride = _spell_query(dataset, spelling, text), (window_info(manifest) or {"stride": 0})["stride"]
 
     def records() -> Iterator[TracedRecord]:
@@ -51,6 +51,8 @@ def _spell_query(dataset: StoredDataset, spelling: FastDetokenizer, text: str) -
     """The text as the dataset would spell it, such as in lower case if the tokenizer is uncased."""
     if not isinstance(text, str) or not text.strip() or text != text.encode(errors="replace").decode():
         raise InputError(f"{text!r:.60} is no text to find.", "Give some characters other than spaces.")
+    if dataset.is_text:
+        return text.encode()
     tokenizer = load_saved_tokenizer(dataset.folder)
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -99,13 +101,10 @@ def _search(
 
 def _extract_texts(dataset: StoredDataset, rows: pa.RecordBatch, column: Column) -> Tokens:
     """The ids of each of the lineage's entries, without padding."""
-    tokens = tokens_from_arrow(rows[column.name])
+    tokens = dataset.unpadded_tokens(rows, column)
     if dataset.is_packed:
         return Tokens(tokens.ids, lengths_to_offsets(tokens_from_arrow(rows[DOCUMENT_LENGTHS.name]).ids))
-    if column.role is ColumnRole.TARGET:
-        return tokens.where(tokens.ids != IGNORED_LABEL)
-    mask = dataset.mask_columns.get(column.name)
-    return tokens.where(tokens_from_arrow(rows[mask]).ids != 0) if mask else tokens
+    return tokens
 
 
 def _search_across_rows(edges: DiskMap[Edges], wanted: bytes) -> Iterator[Match]:

@@ -7,12 +7,11 @@ import pyarrow as pa
 
 from tokenmill.tasks.common.memory import OutOfMemory, ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.manifest import read_tokenizer_json
-from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
+from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import write_shards
 from tokenmill.tasks.encode.kinds import get_cached_encoder
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.provenance import hash_while_reading
-from tokenmill.tasks.pipeline.reader import RecordReader
+from tokenmill.tasks.pipeline.provenance import read_for_receipt
 from tokenmill.tasks.pipeline.rows import CountedRows, RowPipeline, TokenizeSpec
 from tokenmill.tasks.sources.partition import Partition
 
@@ -27,26 +26,14 @@ def tokenize_partition(
         report(done_bytes, pipeline.counts["tokens"])
 
     def reported(batch: pa.RecordBatch, tokens: int) -> CountedRows:
-        report_bytes(reader.done_bytes)
+        report_bytes(reading.reader.done_bytes)
         return batch, tokens
 
-    with hash_while_reading(spec, partition, report_bytes) as (observed, provenance):
-        reader = RecordReader(observed, spec.records, memory, on_read=report_bytes)
-        pipeline = RowPipeline(spec, encoder, reader)
+    with read_for_receipt(spec, folder, partition, memory, report_bytes) as reading:
+        pipeline = RowPipeline(spec, encoder, reading.reader)
         rows = starmap(reported, pipeline.rows())
         try:
             shards = write_shards(folder, partition.index, spec.schema, rows, spec.shard_bytes)
         except OutOfMemory as lack:
             raise pipeline.with_row_memory(lack) from None
-    return write_receipt(
-        folder,
-        spec.receipt_key(partition),
-        partition.paths,
-        partition.size,
-        counts=pipeline.totals(),
-        skipped=pipeline.skipped(),
-        bad_records=reader.bad_records,
-        shards=shards,
-        units=[reader.units.get(number, "") for number in range(len(partition.pieces))],
-        provenance=provenance,
-    )
+    return reading.write_receipt(pipeline.totals(), skipped=pipeline.skipped(), shards=shards)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chats import assistant, user
+from crawls import GERMAN, article, write_crawl
 from support import PROSE, write_jsonl
 
 ROOT = Path(__file__).parents[1]
@@ -63,4 +64,8 @@ def write_inputs(folder):
     (folder / "ner").mkdir()
     for split in ("train", "test"):
         write_jsonl(folder / f"ner/{split}.jsonl", [{"tokens": ["Anna", "sings"], "tags": ["B-PER", "O"]}])
+    (folder / "crawl").mkdir()
+    pages = [*map(article, range(40)), article(0), f"{article(40)} Write to jo@a.org.", GERMAN, "Sign in to go on."]
+    write_crawl(folder / "crawl/pages.warc.gz", pages)
+    write_jsonl(folder / "bench.jsonl", [{"question": article(3)}])
     (folder / "job.yaml").write_text(JOB)

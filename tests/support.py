@@ -104,12 +104,14 @@ def write_jsonl(path, records):
 
 def write_pretraining_sources(folder):
     """What examples/pretraining.yaml reads. Of each source, some is to be filtered and some is duplicated."""
+    from crawls import GERMAN, article, write_crawl  # the tests under the newest Python have no warcio
+
     texts = sorted({text for text in PROSE if 3000 < len(text) < 9000})
-    web, books, code = texts[:8], texts[8:11], texts[11:15]
-    for name in ("web", "books", "code"):
+    web, books, code = [article(seed, 20) for seed in range(8)], texts[8:11], texts[11:15]
+    for name in ("crawl", "benchmarks", "books", "code"):
         (folder / name).mkdir()
-    pages = [{"text": text, "language": "en"} for text in [*web, web[0].upper(), "Too short."]]
-    write_jsonl(folder / "web/a.jsonl", [*pages, {"text": code[0], "language": "fr"}])
+    write_crawl(folder / "crawl/a.warc.gz", [*web, f"{web[0]} So it is.", "This page is short.", GERMAN, article(8)])
+    write_jsonl(folder / "benchmarks/a.jsonl", [{"question": article(8)}])
     for number, text in enumerate([*books, f"Chapter 1\n{web[1]}"]):
         (folder / f"books/{number}.txt").write_text(text)
     files = [{"content": text, "license": "mit"} for text in [*code, code[0]]]

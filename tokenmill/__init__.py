@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tokenmill.api.derive import dedup, export, mix, pack, shuffle, split
     from tokenmill.api.load import load, stream
-    from tokenmill.api.text import compare, read, tokenize, train
+    from tokenmill.api.text import clean, compare, read, tokenize, train
     from tokenmill.dataset import Dataset, open
     from tokenmill.encoder import Encoder
     from tokenmill.job import run
@@ -27,6 +27,7 @@ __all__ = [
     "TokenmillError",
     "Trainer",
     "TrainerMixin",
+    "clean",
     "compare",
     "dedup",
     "export",
@@ -45,7 +46,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("tokenize", "train", "read", "compare"), "api.text"),
+    **dict.fromkeys(("clean", "tokenize", "train", "read", "compare"), "api.text"),
     **dict.fromkeys(("shuffle", "split", "pack", "dedup", "mix", "export"), "api.derive"),
     **dict.fromkeys(("Dataset", "open"), "dataset"),
     **dict.fromkeys(("InputError", "TokenmillError"), "tasks.common.errors"),

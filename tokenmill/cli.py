@@ -19,7 +19,16 @@ from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import COLLECTION_THRESHOLD
 from tokenmill.tasks.common.units import format_bytes, plural
 from tokenmill.tasks.config.groups import RunSettings
-from tokenmill.tasks.config.settings import COMPARE, RUN, TOKENIZE, TRAIN, CommandSchema, Settings, keyword_fields
+from tokenmill.tasks.config.settings import (
+    CLEAN,
+    COMPARE,
+    RUN,
+    TOKENIZE,
+    TRAIN,
+    CommandSchema,
+    Settings,
+    keyword_fields,
+)
 from tokenmill.tasks.config.values import format_setting, keyword_to_flag, literal_choices
 
 if TYPE_CHECKING:
@@ -124,6 +133,14 @@ def cli() -> None:
 def tokenize(inputs: tuple[str, ...], tokenizer: str, output: str, **options: Any) -> None:
     """Run `tokenize`, whose arguments differ from those of a command that reads datasets."""
     _execute_on_text(TOKENIZE, inputs, output, options, tokenizer=tokenizer)
+
+
+@cli.command(cls=SettingsCommand, schema=CLEAN, help=_command_help("clean"))
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.option("--output", metavar="DIR", required=True, help="The text dataset's folder.")
+def clean(inputs: tuple[str, ...], output: str, **options: Any) -> None:
+    """Run `clean`, whose arguments differ from those of a command that reads datasets."""
+    _execute_on_text(CLEAN, inputs, output, options)
 
 
 @cli.command(cls=SettingsCommand, schema=TRAIN, help=_command_help("train"))
@@ -270,12 +287,18 @@ def find(path: str, storage_option: tuple[str, ...], json: bool, text: str) -> N
 
 @_dataset_command
 @click.option("--output", metavar="FILE", help="A path or a URL. Default: NAME-report.html, in the working folder.")
-def report(path: str, storage_option: tuple[str, ...], json: bool, output: str | None) -> None:
-    """Write one HTML page on a dataset: totals, lengths, inputs, memory and samples. Prints the page's path."""
-    from tokenmill.flows.monitor.report import write_report
+@click.option("--by", metavar="COLUMN", help="Also count the rows by each value of this column.")
+def report(path: str, storage_option: tuple[str, ...], json: bool, output: str | None, by: str | None) -> None:
+    """Write one HTML page on a dataset, or on the steps of a job file in place of DIR. Prints the page's path."""
+    if os.path.isfile(path) or (path.lower().endswith((".yaml", ".yml")) and not os.path.isdir(path)):
+        from tokenmill.job import report_on_job
 
-    place = write_report(folder := _dataset_folder(path, storage_option), output)
-    display.print_json({"output": str(folder), "report": place}) if json else display.show(place)
+        facts = report_on_job(path, {"storage_option": storage_option}, output, by)
+    else:
+        from tokenmill.flows.monitor.report import write_report
+
+        facts = write_report(_dataset_folder(path, storage_option), output, by)
+    display.print_json(facts) if json else display.show(facts["report"])
 
 
 for _name in COMMANDS.keys() - cli.commands.keys():

@@ -22,6 +22,7 @@ from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, read_manif
 from tokenmill.tasks.dataset.row_groups import RowGroupTable, RowIndex
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import Summary
+from tokenmill.tasks.dataset.text import check_tokenized
 from tokenmill.tasks.dataset.trace import TracedRecord, trace_rows
 from tokenmill.tasks.io.files import absolute_url, redact_credentials
 from tokenmill.tasks.io.folder import Folder
@@ -40,7 +41,7 @@ NAMED = re.compile(r"(\w[\w.-]*)=(.*)", re.DOTALL)
 
 
 class Dataset:
-    """A tokenized dataset, which `tokenmill.open` and the flows return. It reads its rows only when asked for them.
+    """A dataset of ids or of text, which `tokenmill.open` and the flows return. It reads rows only when asked.
 
     Example:
         >>> data = tokenmill.open("out")
@@ -216,6 +217,7 @@ class Dataset:
         Example:
             >>> collate = tokenmill.open("out").collator()
         """
+        check_tokenized(self._output, self._manifest)
         return Collator.of(self._rows.dataset, choose_pad_id(self._manifest["pad_id"], self._manifest["eos_id"]))
 
     @property

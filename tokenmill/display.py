@@ -16,7 +16,7 @@ from tokenmill.tasks.common.errors import quote_names
 from tokenmill.tasks.common.units import escape_unprintable, format_bytes, format_seconds, plural
 from tokenmill.tasks.config.settings import describe_settings
 
-SHOWN_CHARS, SHOWN_PASSAGES = 400, 40
+SHOWN_CHARS, SHOWN_PASSAGES, SAMPLE_CHARS = 400, 40, 50
 NAME_WIDTH = 12
 NEXT_LINE = "\n" + " " * (NAME_WIDTH + 2)  # within a cell of a table
 OVERCOME = {"retries": "retries:", "workers_lost": "lost workers:"}
@@ -56,14 +56,15 @@ def _format_table(title: str, rows: Mapping[str, str]) -> str:
 
 
 def _count_rows(facts: Facts) -> dict[str, str]:
-    skipped = ", ".join(f"{count:,} {reason}" for reason, count in facts["skipped"].items())
+    skipped = ", ".join(f"{count:,} {reason}" for reason, count in facts["skipped"].items() if "funnel" not in facts)
     cut, conflicts = facts.get("truncated_records"), facts.get("conflicts")
     thoughts = facts.get("left_out_reasoning")
     return {
         "records": f"{facts['records']:,}" + (f" (skipped: {skipped})" if skipped else ""),
         "added": f"{facts['added_by_map']:,} by --map" if facts.get("added_by_map") else "",
+        **_cleaning_rows(facts),
         "rows": f"{facts['rows']:,}",
-        "tokens": f"{facts['tokens']:,}",
+        "tokens": f"{facts['tokens']:,}" if facts["tokens"] or "text_tokens" in facts else "",
         "trained": plural(facts["trained_tokens"], "token") if "trained_tokens" in facts else "",
         "left out": f"the reasoning of {plural(thoughts, 'earlier or untrained turn')}" if thoughts else "",
         "unfilled": f"{facts['waste']:.2%} of the rows' length" if "waste" in facts else "",
@@ -75,6 +76,37 @@ def _count_rows(facts: Facts) -> dict[str, str]:
         "classes": quote_names(facts["classes"], 10) if facts.get("classes") else "",
         "truncated": f"{plural(facts['truncated_tokens'], 'token')} from {plural(cut, 'record')}" if cut else "",
     }
+
+
+def _cleaning_rows(facts: Facts) -> dict[str, str]:
+    taken, exempt, items = facts.get("taken_as_english"), facts.get("not_english"), facts.get("test_items")
+    english = [
+        taken and f"{plural(taken, 'record')} in Latin script taken as English, since --language was not given",
+        exempt and f"{plural(exempt, 'record')} exempt from the rules that need English or spaces",
+    ]
+    left_out = items and f"{items['short_items']:,} short ones, and {items['letterless_ngrams']:,} letterless n-grams"
+    counts = {"email": facts.get("redacted_emails"), "IP": facts.get("redacted_ips")}
+    return {
+        "funnel": NEXT_LINE.join(_describe_funnel(facts.get("funnel", ()))),
+        "English": NEXT_LINE.join(filter(None, english)),
+        "test items": f"{items['items']:,} (left out: {left_out})" if items else "",
+        "redacted": ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count),
+        "dropped": f"kept in {facts['dropped']}" if "dropped" in facts else "",
+    }
+
+
+def _describe_funnel(steps: Sequence[Facts]) -> Iterator[str]:
+    """A line for each step, and under it one for each reason, with the start or the place of a record."""
+    width = max((len(name) + 2 for step in steps for name in (step["step"], *step["skipped"])), default=0)
+    digits = max((len(f"{step['records']:,}") + 1 for step in steps), default=0)
+    for step in steps:
+        yield f"{step['step']:<{width}}  {step['left']:>{digits},} left"
+        for reason, count in step["skipped"].items():
+            shown = (
+                repr(" ".join(sample["text"].split())[:SAMPLE_CHARS]) if sample["text"] else sample["source"]
+                for sample in step["samples"][reason]
+            )
+            yield f"{'  ' + reason:<{width}}  {-count:>{digits},} {next(shown, '')}".rstrip()
 
 
 def _describe_mixed_dataset(name: str, taken: Facts) -> str:
@@ -93,6 +125,7 @@ def _training_rows(facts: Facts) -> dict[str, str]:
     new = f", of which {facts['new_tokens']:,} are new and listed in new_tokens.json" if "new_tokens" in facts else ""
     return {
         "records": _count_rows(facts)["records"],
+        **_cleaning_rows(facts),
         "words": f"{facts['words']:,} distinct ({format_bytes(facts['word_bytes'])})",
         "exact": "yes" if facts["exact"] else f"no: {sampled if facts['threshold'] != 1 else 'long words were cut'}",
         "vocabulary": plural(facts["vocab_size"], "token") + new,

@@ -132,6 +132,8 @@ def execute(
 ) -> Summary | DryRun:
     """Run one command, and conclude it."""
     check_working_folders(settings.run, to_output_folder(output, settings.run))
+    if settings.dropped:
+        check_working_folders(settings.run, to_output_folder(settings.dropped, settings.run))
     if isinstance(request, DatasetRequest):
         for dataset in (*request.datasets.values(), *request.against):
             check_working_folders(settings.run, dataset)

@@ -7,18 +7,26 @@ from typing import TYPE_CHECKING, Any, Final, Unpack, cast
 
 from tokenmill.api.call import Path, taking_settings
 from tokenmill.dataset import dataset_folder
-from tokenmill.execute import Runner, check_working_folders, dataset_request, open_runner, print_result
+from tokenmill.execute import (
+    Runner,
+    check_working_folders,
+    dataset_request,
+    open_runner,
+    print_result,
+    to_output_folder,
+)
 from tokenmill.flows.command import DatasetTraits, Request, StepForecast, TextRequest
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.monitor.report import JobOutput, write_job_report
 from tokenmill.flows.planning.source import open_input
-from tokenmill.job_file import Job, Step, errors_at, read_job
+from tokenmill.job_file import Job, Step, errors_at, read_job, writes_text
 from tokenmill.keywords import RunKeywords
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import RUN
-from tokenmill.tasks.dataset.manifest import NO_DATASET, read_manifest
+from tokenmill.tasks.dataset.manifest import NO_DATASET, SETTINGS, read_manifest
 from tokenmill.tasks.dataset.summary import Summary
-from tokenmill.tasks.io.files import absolute_url, canonical_url
+from tokenmill.tasks.io.files import absolute_url, canonical_url, redact_credentials
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.layout import check_shape
 from tokenmill.tasks.pipeline.spec import build_record_spec
@@ -54,7 +62,7 @@ def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command:
     summaries: list[Summary] = []
     for step in job.steps:
         with errors_at(step.place):
-            for dataset in [step.output] if step.command.reads_text else [step.output, *step.reads]:
+            for dataset in step.writes if step.command.reads_text else [step.output, *step.reads]:
                 check_working_folders(job.run, Folder(absolute_url(dataset)))
     with open_runner(job.run, client, is_command=is_command, runs_one_flow=False) as runner:
         makers = _check_steps(runner, job)
@@ -73,6 +81,16 @@ def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command:
     return summary
 
 
+def report_on_job(path: str, overrides: Mapping[str, Any], output: str | None, by: str | None) -> dict[str, Any]:
+    """Write the report on what a job file's steps have written, and return its facts."""
+    outputs = []
+    for number, step in enumerate(read_job(path, overrides).steps, 1):
+        folder = to_output_folder(step.output, step.settings.run)
+        folders = [folder / name for name in step.splits if (folder / name).has(SETTINGS)] or [folder]
+        outputs += [JobOutput(number, step.settings.command, one) for one in folders]
+    return write_job_report(redact_credentials(path), outputs, output, by)
+
+
 def _check_steps(runner: Runner, job: Job) -> Makers:
     makers: Makers = {}
     for step in job.steps:
@@ -84,6 +102,7 @@ def _check_steps(runner: Runner, job: Job) -> Makers:
                     _check_step(context, job, step, makers)
             output = canonical_url(step.output)
             makers |= dict.fromkeys([f"{output}/{name}" for name in step.splits] or [output], step)
+            makers |= dict.fromkeys(map(canonical_url, step.writes[1:]), step)
     return makers
 
 
@@ -93,7 +112,7 @@ def _build_request(job: Job, step: Step, makers: Makers) -> Request:
         return dataset_request(step.settings, datasets, step.against)
     request: TextRequest = step.command.request(
         step.inputs,
-        later_outputs=[later.output for later in job.steps[job.steps.index(step) + 1 :]],
+        later_outputs=[path for later in job.steps[job.steps.index(step) + 1 :] for path in later.writes],
         tokenizer_is_trained_by_job=_waits_for(step.arguments.values(), makers),
         **step.arguments,
     )
@@ -114,12 +133,14 @@ def _check_step(context: FlowContext, job: Job, step: Step, makers: Makers) -> N
         for path in step.reads:
             if canonical_url(path) not in makers:
                 read_manifest(dataset_folder(path, settings.run.storage_option))
-        datasets = [_predict_traits(path, makers) for path in step.reads if canonical_url(path) in makers]
+        datasets = [_predict_traits(path, job, makers) for path in step.reads if canonical_url(path) in makers]
         command.check_forecast(StepForecast(settings, step.names, datasets))
     elif settings.command == "tokenize" and not _waits_for(step.reads, makers):  # only its tokenizer is missing
         request = cast(TextRequest, _build_request(job, step, makers))
         check_shape(settings, open_input(context, request, settings).spec.renderer)
         _check_output(context, step)
+    else:
+        build_record_spec(settings, keeps_empty=False)  # which checks the settings, and reads any test sets
 
 
 def _check_output(context: FlowContext, step: Step) -> None:
@@ -127,8 +148,10 @@ def _check_output(context: FlowContext, step: Step) -> None:
     context.find_earlier_runs(context.output / TRAIN if step.splits else context.output).matching_settings(settings)
 
 
-def _predict_traits(path: str, makers: Makers) -> DatasetTraits:
+def _predict_traits(path: str, job: Job, makers: Makers) -> DatasetTraits:
     """Describe a dataset by the steps that will make it. Raises InputError if they will make none."""
+    if writes_text(path, job.steps):
+        return DatasetTraits(path, is_packed=False, is_padded=False, objective=None, is_text=True)
     maker = makers[canonical_url(path)]
     if (kind := maker.settings.command) in NO_DATASET:
         raise InputError(f"{path} will hold {NO_DATASET[kind]}, and no dataset.", "Set `input`.")
@@ -140,6 +163,7 @@ def _predict_traits(path: str, makers: Makers) -> DatasetTraits:
         is_packed=any(settings.command == "pack" for settings in lineage),
         is_padded=any(settings.shape.pad for settings in tokenizing),
         objective=next(filter(None, objectives), None),
+        is_text=False,
     )
 
 

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import yaml
@@ -43,6 +44,16 @@ class Step:
     def reads(self) -> tuple[str, ...]:
         """All the raw input or the datasets that the step reads."""
         return *self.inputs, *self.against
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        """The output, and the folder of `dropped`."""
+        return (self.output, *filter(None, [self.settings.dropped]))
+
+    @property
+    def main_dataset(self) -> str:
+        """What the next step reads, unless it names its input."""
+        return f"{self.output}/train" if self.splits else self.output
 
     @property
     def splits(self) -> Collection[str]:
@@ -169,7 +180,10 @@ def _parse_step(
         ):
             raise InputError(f"{name} has no key {key!r}.", suggest_keyword(key, choices))
     if "input" not in keys and before and not (command.reads_text or command.reads_several):
-        keys["input"] = f"{before[-1].output}/train" if before[-1].splits else before[-1].output
+        keys["input"] = before[-1].main_dataset
+    elif "input" not in keys and command.reads_text:
+        latest = next((step for step in reversed(before) if step.settings.command != "train"), None)
+        keys["input"] = latest.main_dataset if latest and writes_text(latest.main_dataset, before) else None
     needs_tokenizer = "tokenizer" in command.arguments
     if needs_tokenizer and (trained := [step.output for step in before if step.settings.command == "train"]):
         keys.setdefault("tokenizer", trained[-1])
@@ -205,17 +219,29 @@ def _parse_step(
     return step
 
 
+def writes_text(path: str, steps: Sequence[Step]) -> bool:
+    """Whether these steps write a text dataset to a path: by `clean` or `dropped`, or from one that they wrote so."""
+    for number, step in enumerate(steps):
+        if any(is_within(path, dropped) for dropped in step.writes[1:]):
+            return True
+        if is_within(path, step.output):
+            is_derived = not step.command.reads_text and step.settings.command != "export"
+            return writes_text(step.inputs[0], steps[:number]) if is_derived else step.settings.command == "clean"
+    return False
+
+
 def _as_strings(value: Any) -> tuple[str, ...]:
     return tuple(map(str, listed_datasets(value)))
 
 
 def _check_overlap(earlier: Step, step: Step) -> None:
     """Refuse an output that would replace what an earlier step writes or reads."""
-    if is_within(step.output, earlier.output) or is_within(earlier.output, step.output):
-        other = redact_credentials(absolute_url(earlier.output))
-        raise InputError(f"An earlier step writes {other}, which overlaps.", "Give each step an output of its own.")
-    for name in earlier.reads:
-        if is_within(name, step.output):
+    for theirs, own in product(earlier.writes, step.writes):
+        if is_within(own, theirs) or is_within(theirs, own):
+            other = redact_credentials(absolute_url(theirs))
+            raise InputError(f"An earlier step writes {other}, which overlaps.", "Give each step an output of its own.")
+    for name, own in product(earlier.reads, step.writes):
+        if is_within(name, own):
             raise InputError(
                 f"An earlier step reads {redact_credentials(name)}, which this would replace.", "Choose another output."
             )

@@ -45,7 +45,7 @@ class DedupKeywords(DatasetKeywords, total=False):
 class ExportKeywords(DatasetKeywords, total=False):
     """The settings of `tokenmill.export`."""
 
-    to: Required[Literal["megatron", "datatrove"]]
+    to: Required[Literal["jsonl", "megatron", "datatrove", "nanogpt", "llmc", "olmo"]]
 
 
 class SplitKeywords(ShuffleKeywords, total=False):
@@ -100,6 +100,11 @@ class ReadKeywords(TypedDict, total=False):
     map: Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
     batch_format: Literal["dict", "pandas", "arrow"] | None
     map_depends: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    language: str | Sequence[str] | None
+    filter: str | Sequence[str] | None
+    filter_option: Mapping[str, float | None] | str | Sequence[str] | None
+    decontaminate: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    redact: str | Sequence[str] | None
     partition_size: int | str | None
     storage_option: Mapping[str, Any] | None
     max_bad_records: int | None
@@ -127,6 +132,11 @@ class CompareKeywords(TypedDict, total=False):
     map: Callable[[Any], Any] | str | Sequence[Callable[[Any], Any] | str] | None
     batch_format: Literal["dict", "pandas", "arrow"] | None
     map_depends: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    language: str | Sequence[str] | None
+    filter: str | Sequence[str] | None
+    filter_option: Mapping[str, float | None] | str | Sequence[str] | None
+    decontaminate: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    redact: str | Sequence[str] | None
     memory: int | str | None
     workers: int | None
     worker_memory: int | str | None
@@ -137,6 +147,29 @@ class CompareKeywords(TypedDict, total=False):
     engine: Literal["auto", "compiled", "reference"] | None
     storage_option: Mapping[str, Any] | None
     max_bad_records: int | None
+    quiet: bool | None
+    json: bool | None
+
+
+class CleanKeywords(ReadKeywords, total=False):
+    """The settings of `tokenmill.clean`."""
+
+    map_version: str | int | None
+    dropped: str | PathLike[str] | None
+    memory: int | str | None
+    workers: int | None
+    worker_memory: int | str | None
+    scheduler: str | None
+    cluster_timeout: int | None
+    stall_timeout: int | None
+    spill_dir: str | PathLike[str] | None
+    dashboard: str | int | None
+    output_storage_option: Mapping[str, Any] | None
+    overwrite: bool | None
+    prune: bool | None
+    keep_missing: bool | None
+    rewritten: str | Sequence[str] | None
+    keep_versions: int | None
     quiet: bool | None
     json: bool | None
 
@@ -159,6 +192,7 @@ class TrainKeywords(CompareKeywords, total=False):
     counts: bool | str | PathLike[str] | list[str] | None
     text_pair: str | None
     map_version: str | int | None
+    dropped: str | PathLike[str] | None
     scheduler: str | None
     cluster_timeout: int | None
     output_storage_option: Mapping[str, Any] | None
@@ -196,6 +230,11 @@ class StreamKeywords(TypedDict, total=False):
     batch_format: Literal["dict", "pandas", "arrow"] | None
     map_depends: str | PathLike[str] | Sequence[str | PathLike[str]] | None
     map_version: str | int | None
+    language: str | Sequence[str] | None
+    filter: str | Sequence[str] | None
+    filter_option: Mapping[str, float | None] | str | Sequence[str] | None
+    decontaminate: str | PathLike[str] | Sequence[str | PathLike[str]] | None
+    redact: str | Sequence[str] | None
     ids: str | None
     chat: str | None
     completion: str | None
@@ -233,6 +272,7 @@ class StreamKeywords(TypedDict, total=False):
 class TokenizeKeywords(StreamKeywords, total=False):
     """The settings of `tokenmill.tokenize`."""
 
+    dropped: str | PathLike[str] | None
     memory: int | str | None
     workers: int | None
     worker_memory: int | str | None

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 # With each one's line of help. The modules import Dask, so they are loaded only when they are needed.
 COMMANDS = {
+    "clean": "Filter a crawl or any other input, and write its text as a dataset.",
     "tokenize": "Tokenize files, folders, globs, URLs or a database into Parquet shards.",
     "train": "Train a BPE, a WordPiece or a Unigram on a corpus of any size.",
     "shuffle": "Put a dataset's rows in a random order.",
@@ -15,7 +16,7 @@ COMMANDS = {
     "pack": "Pack a dataset's documents into rows of one length.",
     "dedup": "Remove a dataset's duplicates, and keep the first of each.",
     "mix": "Mix several datasets by shares of their tokens.",
-    "export": "Write a dataset for Megatron or datatrove.",
+    "export": "Write a dataset as JSON Lines, or for Megatron, OLMo-core and other trainers.",
 }
 
 

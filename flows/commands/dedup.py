@@ -55,7 +55,8 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
         _check_comparable(dataset, datasets[-1])
         if not context.settings[DedupSettings].near:
             _check_shaped_alike(dataset, datasets[-1])
-    loading_bytes = _tokenizer_loading_bytes(source) if context.settings[DedupSettings].near else 0
+    decodes = context.settings[DedupSettings].near and not datasets[-1].stored.is_text
+    loading_bytes = _tokenizer_loading_bytes(source) if decodes else 0
     # A task fills a bucket file while it reads and hashes, unless the records are too few.
     bucket_bytes = min(2 * BUCKET_FILE_BYTES, first_row * ENTRIES_BYTES)
     settings = {"against": names or None}
@@ -66,7 +67,13 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
 
 
 def _check_comparable(other: ComparedDataset, source: ComparedDataset) -> None:
-    check_same_tokenizer([source.stored.folder, other.stored.folder])
+    if other.stored.is_text != source.stored.is_text:
+        raise InputError(
+            f"Only one of {other.stored.folder} and {source.stored.folder} is a text dataset.",
+            "Compare text with text, or tokenize both.",
+        )
+    if not source.stored.is_text:
+        check_same_tokenizer([source.stored.folder, other.stored.folder])
     if len(other.text_columns) != len(source.text_columns):
         raise InputError(
             f"{other.stored.folder} has {plural(len(other.text_columns), 'text')} in a row, and {source.stored.folder} "
@@ -140,8 +147,12 @@ def _list_parts(done: CompletedPass) -> Iterator[Part]:
 
 
 def _make_hashing_spec(derivation: Derivation, rule: DuplicateRule, dataset: ComparedDataset) -> DeriveSpec:
-    tokenizer = derivation.manifest["tokenizer"]["sha256"]
+    tokenizer = _get_tokenizer_digest(derivation)
     return derivation.spec("keys", RULE_VERSION, astuple(rule), tokenizer, dataset.eos_id, dataset.stride)
+
+
+def _get_tokenizer_digest(derivation: Derivation) -> str:
+    return "" if derivation.source.is_text else derivation.manifest["tokenizer"]["sha256"]
 
 
 def _find_duplicates(derivation: Derivation, rule: DuplicateRule, datasets: Sequence[ComparedDataset]) -> Receipt:
@@ -175,7 +186,7 @@ def _find_duplicates(derivation: Derivation, rule: DuplicateRule, datasets: Sequ
 def _hash_dataset(derivation: Derivation, rule: DuplicateRule, dataset: ComparedDataset) -> CompletedPass:
     context, spec = derivation.context, _make_hashing_spec(derivation, rule, dataset)
     context.progress.begin("Hashing", sum(partition.size for partition in _list_partitions(dataset)))
-    task = partial(write_record_keys, spec, dataset, rule, derivation.manifest["tokenizer"]["sha256"])
+    task = partial(write_record_keys, spec, dataset, rule, _get_tokenizer_digest(derivation))
     return run_missing_partitions(context, derivation.ledger, "hash", task, spec.receipt_key, _list_partitions(dataset))
 
 

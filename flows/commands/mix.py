@@ -18,6 +18,7 @@ from tokenmill.tasks.dataset.manifest import Manifest, mark_windows_shuffled, wi
 from tokenmill.tasks.dataset.receipts import sum_counts
 from tokenmill.tasks.dataset.shards import identify_lineage
 from tokenmill.tasks.dataset.summary import DryRun, MixedDataset
+from tokenmill.tasks.dataset.text import not_tokenized_error
 from tokenmill.tasks.mix.mixture import (
     Mixture,
     left_out_warnings,
@@ -96,6 +97,8 @@ def _totals_by_dataset(mixture: Mixture, counts: Mapping[str, int]) -> dict[str,
 
 
 def _check_forecast(forecast: StepForecast) -> None:
+    for dataset in (dataset for dataset in forecast.datasets if dataset.is_text):
+        raise not_tokenized_error(dataset.path)
     token_shares(dict(forecast.settings[MixSettings].share), dict.fromkeys(forecast.names, 1))
 
 

@@ -37,7 +37,7 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
             source, settings, sum(shard["rows"] for shard in shards)
         ),
     )
-    source, warnings = derivation.source, check_rows_are_documents(derivation)
+    source, warnings = derivation.source, check_rows_are_documents(derivation, keeps_masks=True)
     if source.is_packed:
         raise InputError(f"{source.folder} is packed already.", "Pack the dataset that it was made from.")
     lost = (column for column in source.columns if not column.survives_packing)
@@ -76,7 +76,7 @@ def _choose_strategy(context: FlowContext, dataset: Folder) -> FlowContext:
 
 def _check_forecast(forecast: StepForecast) -> None:
     check_unpacked(forecast, "Pack the dataset that it is made from.")
-    check_can_concatenate("pack", forecast.dataset)
+    check_can_concatenate("pack", forecast.dataset, keeps_masks=True)
 
 
 COMMAND = Command(

@@ -1,6 +1,6 @@
 """The `tokenize` flow: run the partitions that have no receipt, and write the manifest."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import or_
@@ -12,6 +12,7 @@ from tokenmill.flows.output import migrations
 from tokenmill.flows.output.carry_over import CarriedOverRows
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.output.resume import EarlierRuns
+from tokenmill.flows.planning.cleaning import add_cleaning
 from tokenmill.flows.planning.dry_run import dry_run, sum_dry_runs
 from tokenmill.flows.planning.inputs import check_no_leak_between_splits, match_inputs_with_output, process_input
 from tokenmill.flows.planning.prescan import PrescanResult, prescan_input
@@ -25,11 +26,11 @@ from tokenmill.flows.planning.source import (
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.planning.warnings import fine_tuning_warnings, skipped_warnings, unsplit_file_warnings
 from tokenmill.flows.runtime.budget import DRIVER_BYTES, LOADING_BYTES
-from tokenmill.flows.transaction import WHOLE, ManifestDraft, Plan, PlannedOutput, stale_splits
+from tokenmill.flows.transaction import WHOLE, ManifestDraft, Plan, PlannedOutput, ReadPass, stale_splits
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import TOKENIZE
 from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, ManifestLists
-from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS, sum_receipts
+from tokenmill.tasks.dataset.receipts import TOKENIZE_COUNTS, Receipt, sum_receipts
 from tokenmill.tasks.dataset.shards import have_lineage, write_empty_shard
 from tokenmill.tasks.dataset.summary import DryRun, Totals
 from tokenmill.tasks.dataset.trace import number_input_files
@@ -80,7 +81,8 @@ def plan(context: FlowContext, request: TokenizeRequest) -> Plan:
         return sum_dry_runs([dry_run(context, one.source, one.tokenizer, one.layout) for one in plans.values()])
 
     stale = [] if WHOLE in plans else stale_splits(context, outputs)
-    return Plan(outputs, partial(run, context, plans), estimate, stale)
+    spec = next(iter(plans.values())).source.spec
+    return add_cleaning(context, spec, Plan(outputs, partial(run, context, plans), estimate, stale))
 
 
 def _plan_splits(context: FlowContext, request: TokenizeRequest) -> dict[str, SplitPlan]:
@@ -193,7 +195,7 @@ def _tokenize_split(
     warnings = [
         *source.notes,
         *(spec.labels.warnings if spec.labels else ()),
-        *_warnings(totals, ledger.output),
+        *_warnings(totals, receipts, ledger.output),
         *fine_tuning_warnings(totals, tokenizer, context.settings),
         *warn_of_mixed_formats(counts),
         *unsplit_file_warnings(context, source, done.receipts),
@@ -202,7 +204,8 @@ def _tokenize_split(
         shards, (receipt["key"] for receipt in receipts), carried.inputs(source.files), numbered_files
     )
     facts = context.facts(warnings, done.reused, tokenizer.engine, tokenizer.engine_reason)
-    return ManifestDraft(_build_manifest(plan, spec, totals) | {"has_lineage": have_lineage(shards)}, lists, facts)
+    manifest = _build_manifest(plan, spec, totals) | {"has_lineage": have_lineage(shards)}
+    return ManifestDraft(manifest, lists, facts, ReadPass(spec.records, receipts))
 
 
 def _number_labels(plan: SplitPlan, seen: LabelsSeen) -> LabelEncoder | None:
@@ -249,13 +252,13 @@ def _build_manifest(plan: SplitPlan, spec: TokenizeSpec, totals: Totals) -> Mani
     return manifest
 
 
-def _warnings(totals: Totals, folder: Folder) -> Iterator[str]:
+def _warnings(totals: Totals, receipts: Sequence[Receipt], folder: Folder) -> Iterator[str]:
     if count := totals["spelled_special_tokens"]:
         yield (
             f"The text spells {plural(count, 'special token')}, encoded as such, as transformers does. "
             "Pass --split-special-tokens to encode them as plain text."
         )
-    yield from skipped_warnings(totals, folder)
+    yield from skipped_warnings(totals, receipts, folder)
     if not totals["rows"]:
         yield f"The dataset has no rows, from {plural(totals['records'], 'record')}."
 

@@ -9,6 +9,7 @@ from tokenmill.flows.command import Command
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.incremental import CompletedPass
 from tokenmill.flows.output.carry_over import CarriedOverRows
+from tokenmill.flows.planning.cleaning import add_cleaning
 from tokenmill.flows.planning.inputs import process_input
 from tokenmill.flows.planning.prescan import PrescanResult, prescan_input
 from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_file_warnings
@@ -19,7 +20,7 @@ from tokenmill.flows.training.plan import TrainPlan, TrainRequest, merged_vocab_
 from tokenmill.flows.training.rounds import merge_in_rounds, run_in_merging_process
 from tokenmill.flows.training.unigram import train_pieces
 from tokenmill.flows.training.words import select_training_words, write_word_files
-from tokenmill.flows.transaction import WHOLE, ManifestDraft, Plan, PlannedOutput
+from tokenmill.flows.transaction import WHOLE, ManifestDraft, Plan, PlannedOutput, ReadPass
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import KiB, format_bytes, plural
@@ -47,7 +48,8 @@ def plan(context: FlowContext, request: TrainRequest) -> Plan:
     training = plan_train(context, request)
     names = (*FILES, NEW_TOKENS_FILE) if training.trainer_config.base else FILES
     output = PlannedOutput(training.ledger, training.recorded, training.source.size, names, carried=training.carried)
-    return Plan({WHOLE: output}, partial(run, context, training, names), partial(_dry_run, context, training))
+    whole = Plan({WHOLE: output}, partial(run, context, training, names), partial(_dry_run, context, training))
+    return add_cleaning(context, training.source.spec, whole)
 
 
 def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> ManifestDraft:
@@ -81,13 +83,14 @@ def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> Manifest
     manifest: Manifest = {"settings": plan.recorded, "key": key, "trained": trained, "totals": totals, "files": files}
     warnings = [
         *source.notes,
-        *skipped_warnings(totals, context.output),
+        *skipped_warnings(totals, counted.receipts, context.output),
         *_warnings(plan, totals),
         *trained["warnings"],
         *unsplit_file_warnings(context, source, counted.receipts),
     ]
     facts = context.facts(warnings, counted.reused, plan.spec.engine, plan.engine_reason)
-    return ManifestDraft(manifest, ManifestLists(inputs=carried.inputs(source.files)), facts)
+    lists = ManifestLists(inputs=carried.inputs(source.files))
+    return ManifestDraft(manifest, lists, facts, ReadPass(prescanned.spec, counted.receipts))
 
 
 def _dry_run(context: FlowContext, plan: TrainPlan) -> DryRun:

@@ -31,6 +31,7 @@ from tokenmill.tasks.dataset.receipts import Receipt, sum_receipts
 from tokenmill.tasks.dataset.shards import ShardEntry, estimate_lineage_bytes, have_lineage, write_empty_shard
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import DryRun, Totals
+from tokenmill.tasks.dataset.text import not_tokenized_error
 from tokenmill.tasks.dedup.records import may_share_boilerplate
 from tokenmill.tasks.derive.spec import BatchFunction, DeriveSpec, ShardRange, map_shard
 from tokenmill.tasks.io.disk_index import DiskList
@@ -39,8 +40,10 @@ from tokenmill.tasks.io.folder import HIDDEN, Folder
 from tokenmill.tasks.shape.columns import Objective
 
 # The keys of a manifest that describe its rows, and so also hold for any dataset that is made from them.
-INHERITED = ("tokenizer", "pad_id", "eos_id", "vocab_size", "is_padded", "has_separator", "classes", "kept", "splits")
-INHERITED_IF_THERE = ("objective", "pad_side")
+INHERITED = (
+    *("tokenizer", "pad_id", "eos_id", "vocab_size", "is_padded", "has_separator", "classes", "kept", "splits"),
+    *("objective", "pad_side", "is_text"),
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,8 @@ class Derivation:
     def output(self) -> PlannedOutput:
         """What the run saves in the output at its start."""
         settings = {**self.settings, "source": self.origin}
-        return PlannedOutput(self.ledger, settings, self.size, self.files, self.source_marks, self.source.folder)
+        tokenizer_from = None if self.source.is_text else self.source.folder
+        return PlannedOutput(self.ledger, settings, self.size, self.files, self.source_marks, tokenizer_from)
 
     def as_plan(
         self, run: Callable[["Derivation"], ManifestDraft], dry_run: Callable[[], DryRun] | None = None
@@ -129,8 +133,7 @@ class Derivation:
 
     def draft(self, done: CompletedPass, shards: Sequence[ShardEntry], changes: Manifest) -> ManifestDraft:
         """Describe the output as the source's manifest does but for `changes`."""
-        names = [*INHERITED, *(name for name in INHERITED_IF_THERE if name in self.manifest)]
-        inherited = cast(Manifest, {name: self.manifest.get(name) for name in names})
+        inherited = cast(Manifest, {name: self.manifest.get(name) for name in INHERITED if name in self.manifest})
         totals: Totals = {
             **sum_receipts(done.receipts, shards, at_least=("records", "rows", "tokens"), without=self.own_counts),
             "input_bytes": self.size,
@@ -207,12 +210,11 @@ def check_output_is_outside(source: Folder, output: Folder) -> None:
         raise InputError(f"{output} is, or is inside, the dataset that is being read.", "Choose another --output.")
 
 
-def check_rows_are_documents(derivation: Derivation) -> list[str]:
+def check_rows_are_documents(derivation: Derivation, *, keeps_masks: bool) -> list[str]:
     """Refuse a source whose rows cannot be put back to back, as `pack` and `export` do. Returns warnings."""
     command, source = derivation.context.settings.command, derivation.source
-    check_can_concatenate(
-        command, DatasetTraits(str(source.folder), source.is_packed, source.is_padded, source.objective)
-    )
+    traits = DatasetTraits(str(source.folder), source.is_packed, source.is_padded, source.objective, source.is_text)
+    check_can_concatenate(command, traits, keeps_masks=keeps_masks)
     if source.id_columns != ["input_ids"]:
         raise InputError(
             f"{source.folder} has several texts in a row, and {command} takes one.", "Join them with a template."
@@ -222,15 +224,17 @@ def check_rows_are_documents(derivation: Derivation) -> list[str]:
     return ["The documents have no separator, so a model cannot tell where one ends. Tokenize with --append-eos."]
 
 
-def check_can_concatenate(command: str, dataset: DatasetTraits) -> None:
-    """Refuse to put rows back to back if they are padded, or if their labels would not survive it."""
+def check_can_concatenate(command: str, dataset: DatasetTraits, *, keeps_masks: bool) -> None:
+    """Refuse to put rows back to back if they are text or are padded, or if their labels would not survive it."""
+    if dataset.is_text:
+        raise not_tokenized_error(dataset.path)
     if dataset.is_padded:
         raise InputError(
             f"{command} takes no padded data, as the padding would pass for text.",
             "Tokenize without --pad.",
             place=dataset.path,
         )
-    if dataset.objective and (command, dataset.objective) != ("pack", Objective.MASKED):
+    if dataset.objective and not (keeps_masks and dataset.objective is Objective.MASKED):
         raise InputError(
             f"{dataset.path} is fine-tuning data whose labels {command} would lose.", "Train on it as it is."
         )

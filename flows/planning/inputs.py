@@ -51,9 +51,12 @@ def match_inputs_with_output(
     if run.keep_missing:
         carried = plan_carry_over(earlier, source.files, known, run.rewritten)
     paths, kept, notes = set(source.paths), {*carried.versions, *carried.corrected}, list(source.notes)
+    text_datasets = source.text_datasets if isinstance(source, FileSource) else frozenset()
 
     def find_vanished(folder: Folder) -> list[str]:
         gone = vanished_inputs(find_held_inputs(earlier, folder), source.files, paths, known)
+        # The shards of a text dataset are named by their content, so one that is gone has been replaced.
+        gone = [one for one in gone if one.path.rpartition("/")[0] not in text_datasets]
         return [f"{one.path} as it was" if one.path in paths else one.path for one in gone if one not in kept]
 
     if not run.prune:
@@ -189,6 +192,11 @@ def _check_keep_missing(source: Source, earlier: EarlierRuns) -> None:
         raise InputError("--limit takes the first records, which --keep-missing would add to.", "Give one of them.")
     if not source.files:
         raise InputError("--keep-missing keeps the rows of files, and this input is no file.", "Drop the flag.")
+    if isinstance(source, FileSource) and source.text_datasets:
+        raise InputError(
+            f"{min(source.text_datasets)} is a dataset, so --keep-missing would keep its old rows beside the new.",
+            "Give the flag to the `clean` that writes it.",
+        )
     output, paths = earlier.output, set(source.paths)
     listed = listed_inputs(current_folder(output)) if earlier.is_overwriting else ()  # also if it resumes an overwrite
     if gone := sorted(entry["path"] for entry in listed if "missing" in entry or entry["path"] not in paths):

@@ -9,6 +9,8 @@ from tokenmill.flows.context import FlowContext
 from tokenmill.flows.runtime.budget import memory_needs
 from tokenmill.flows.runtime.collections import open_collection
 from tokenmill.flows.runtime.pool import Workload
+from tokenmill.tasks.cleaning.decontaminate import estimate_index_bytes
+from tokenmill.tasks.cleaning.language import MODEL_BYTES
 from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.config.settings import Settings
@@ -37,6 +39,8 @@ def open_input(context: FlowContext, request: TextRequest, settings: Settings) -
     if (url := find_server_url(request.source)) and not settings.read.query:
         return open_server_table(url, settings, context.resources)
     working_folders = [str(context.pool.scratch), str(cache_folder()), *request.later_outputs]
+    if context.dropped:  # it may lie in the input, where a rerun would find it
+        working_folders.append(context.dropped.url)
     return open_source(request.source, settings, context.output, working_folders, context.progress.say_once)
 
 
@@ -76,14 +80,22 @@ def size_pool_for(
     context: FlowContext, sources: Collection[Source], *, tokenizer_bytes: int, compiled: bool, loaded_bytes: int = 0
 ) -> None:
     """Tell the pool what its workers will hold and run. Raises InputError if the ceiling is too small for that."""
-    names, has_bag = next(iter(sources)).spec.function_names, any(isinstance(source, DaskSource) for source in sources)
-    user_code = [f"the function {name}" for name in names]
+    spec, has_bag = next(iter(sources)).spec, any(isinstance(source, DaskSource) for source in sources)
+    user_code = [f"the function {name}" for name in spec.function_names]
     if has_bag:
         user_code.append("each partition of the collection")
+    files = [
+        *(file for source in sources for file in source.files),
+        *(spec.benchmarks.files if spec.benchmarks else ()),
+    ]
+    urls = [*(folder.url for folder in (context.output, context.dropped) if folder), *(file.url for file in files)]
+    cleaning_bytes = MODEL_BYTES * bool(spec.settings.cleaning.language)
+    cleaning_bytes += estimate_index_bytes(spec.benchmarks.counts["ngrams"]) if spec.benchmarks else 0
     needs = memory_needs(
         reference_bytes=tokenizer_bytes,
-        compiled=compiled,
-        remote=context.output.is_remote or not all(is_local(file.url) for source in sources for file in source.files),
+        cleaning_bytes=cleaning_bytes,
+        compiled=compiled or bool(spec.settings.cleaning.filter),
+        remote=not all(map(is_local, urls)),
         database=any(isinstance(source, TableSource) for source in sources),
         files=sum(len(source.files) for source in sources),
         members=sum(file.member is not None for source in sources for file in source.files),

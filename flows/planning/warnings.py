@@ -14,12 +14,17 @@ from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.source import Source
 from tokenmill.tasks.shape.fit import NOTHING_TO_TRAIN
+from tokenmill.tasks.sources.formats.html import DAMAGED
 
 UNSPLIT_RECORDS = 100  # a partition with fewer is large because its records are
 
 
-def skipped_warnings(totals: Totals, folder: Folder) -> Iterator[str]:
-    """Warn of any bad records that were skipped, and say where they are listed."""
+def skipped_warnings(totals: Totals, receipts: Sequence[Receipt], folder: Folder) -> Iterator[str]:
+    """Warn of any bad records that were skipped and of damage in a crawl, and say where."""
+    if count := totals["skipped"].get(DAMAGED):
+        damaged = (receipt["inputs"] for receipt in receipts if DAMAGED in receipt["skipped"])
+        names = quote_names(dict.fromkeys(" or ".join(paths[:3]) + "…" * (len(paths) > 3) for paths in damaged), 5)
+        yield f"Skipped {plural(count, 'damaged or cut-off record')} in {names}. To get those, fetch the files again."
     if count := totals["skipped"].get("bad_record"):
         yield f"Skipped {plural(count, 'bad record')}, listed in {folder}/{SKIPPED}."
 

@@ -50,6 +50,7 @@ def memory_needs(
     reference_bytes: int,
     compiled: bool,
     remote: bool,
+    cleaning_bytes: int = 0,
     database: bool = False,
     files: int = 0,
     members: int = 0,
@@ -61,14 +62,14 @@ def memory_needs(
     """Estimate a flow's memory from the size of its tokenizer and from what else it uses.
 
     `reference_bytes` is the tokenizer's size in a worker, and `loaded_bytes` in `tokenizers`, if that is more.
-    `members` is how many of the `files` lie in archives.
+    `members` is how many of the `files` lie in archives. `cleaning_bytes` is what a worker holds to clean text.
     """
     thread = reference_bytes + compiled * SMALL_CACHE_BYTES + user_code * USER_CODE_BYTES
     clients = remote * REMOTE_BYTES + database * DATABASE_BYTES
     listing = files * FILE_BYTES + members * MEMBER_BYTES
     # transformers builds a tokenizer more than once as it loads it.
     return MemoryNeeds(
-        BARE_WORKER_BYTES + compiled * NUMBA_BYTES + clients + user_code * USER_IMPORTS_BYTES + thread,
+        BARE_WORKER_BYTES + compiled * NUMBA_BYTES + clients + user_code * USER_IMPORTS_BYTES + cleaning_bytes + thread,
         DRIVER_BYTES + clients + collection * COLLECTION_BYTES + listing + extracting_bytes,
         startup_bytes=300 * MB + listing + max(reference_bytes, loaded_bytes) * 3 // 2,
         has_kernels=compiled,

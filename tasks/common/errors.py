@@ -142,6 +142,11 @@ class RecordFault(NamedTuple):
     cause: str
     remedy: str
 
+    @property
+    def is_drop(self) -> bool:
+        """Whether the record is only dropped, and is no bad one. See `drop_as`."""
+        return not self.remedy
+
     def about(self, subject: str) -> "RecordFault":
         """The same fault, with some words before its cause, such as the name of the column."""
         return RecordFault(f"{subject} {self.cause}", self.remedy)
@@ -149,6 +154,11 @@ class RecordFault(NamedTuple):
     def as_error(self, place: str) -> InputError:
         """The error that stops a run at this record."""
         return InputError(f"{self.cause}.", f"{self.remedy}.", place)
+
+
+def drop_as(reason: str) -> RecordFault:
+    """The fault of a record that is sound, and is left out. It is counted under this reason, and stops no run."""
+    return RecordFault(reason, "")
 
 
 class RecordError(Exception):

@@ -8,18 +8,18 @@ COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
 # These are choices of --format too. In a folder they are read only on request, as it may hold their unpacked files.
 ARCHIVES = {"tar": (".tar", ".tgz", *(f".tar{suffix}" for suffix in COMPRESSED_SUFFIXES)), "zip": (".zip",)}
 # Files that no format reads, and that `--format text` would turn into garbage: what each is, and the remedy.
-_CRAWL = "a web archive (WARC)", "Extract its pages' text to JSON Lines or Parquet"
 _WORKBOOK = "a spreadsheet in another format than .xlsx", "Save it as .xlsx"
 _DOCUMENT = "a formatted document", "Extract its text"
 _TABLE = "a table in a binary format", "Convert it to Parquet"
 UNSUPPORTED_KINDS = {
-    **dict.fromkeys((".warc", ".wet", ".wat"), _CRAWL),
+    ".wat": ("the metadata of a crawl (WAT)", "Name its WARC or WET files"),
+    ".arc": ("a web archive in the format before WARC", "Convert it with: warcio recompress"),
     **dict.fromkeys((".xls", ".xlsb", ".ods"), _WORKBOOK),
     **dict.fromkeys((".pdf", ".docx", ".doc", ".odt", ".epub"), _DOCUMENT),
     **dict.fromkeys((".avro", ".orc", ".tfrecord"), _TABLE),
     **dict.fromkeys((".7z", ".rar"), ("a kind of archive other than tar and zip", "Unpack it")),
 }
-UNSUPPORTED_MAGIC = {b"WARC/": _CRAWL, b"%PDF-": _DOCUMENT}
+UNSUPPORTED_MAGIC = {b"%PDF-": _DOCUMENT}
 
 
 class FormatKind(NamedTuple):
@@ -48,6 +48,8 @@ FORMATS = {
     "sqlite": FormatKind("sqlite", _SQLITE_SUFFIXES, b"SQLite format 3\0", ("table", "query"), is_database=True),
     "conll": FormatKind("conll", _CONLL_SUFFIXES, settings=("column_names",), is_text=True),
     "xlsx": FormatKind("xlsx", (".xlsx", ".xlsm"), settings=("table", "column_names")),
+    "warc": FormatKind("warc", (".warc", ".wet"), b"WARC/", is_text=True),
+    "html": FormatKind("html", (".html", ".htm", ".xhtml"), is_text=True),
 }
 FORMAT_CHOICES = ("auto", *FORMATS, *ARCHIVES)
 

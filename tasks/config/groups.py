@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from tokenmill.tasks.common.units import MB
+from tokenmill.tasks.config.cleaning import RULES
 from tokenmill.tasks.config.formats import FORMAT_CHOICES
 from tokenmill.tasks.config.renderers import RENDERERS
 from tokenmill.tasks.config.values import (
@@ -30,24 +31,30 @@ from tokenmill.tasks.config.values import (
     Delimiter,
     Emitted,
     Factors,
+    Filters,
     FormatName,
     Functions,
+    Languages,
     Lengths,
     NamedWords,
     Names,
     Options,
     Path,
+    Paths,
+    Redactions,
     Seconds,
     Seed,
     SettingsGroup,
     Shares,
     Size,
+    Thresholds,
     TokenCount,
     UserFiles,
     Version,
     Words,
     parse_condition,
     setting,
+    split_path_and_column,
 )
 from tokenmill.tasks.user_code.bundle import UserFile
 from tokenmill.tasks.user_code.fingerprint import fingerprint_text
@@ -102,7 +109,10 @@ class TransformSettings(SettingsGroup):
     """Filtering and changing records"""
 
     where: Conditions = setting(
-        (), "'COLUMN OP VALUE'", "Keep only the records for which this holds. Repeatable.", repeatable=True
+        (),
+        "'COLUMN OP VALUE'",
+        "Keep the records for which this holds, such as 'lang in en,de'. Repeatable.",
+        repeatable=True,
     )
     map: Functions = setting(
         (),
@@ -148,6 +158,55 @@ class TransformSettings(SettingsGroup):
     def _recorded(self, functions: tuple[UserFunction, ...]) -> list[dict[str, str]]:
         version = None if self.map_version is None else fingerprint_text(self.map_version)
         return [{"name": function.name, "sha256": version or function.fingerprint} for function in functions]
+
+
+class CleanSettings(SettingsGroup):
+    """Cleaning text"""
+
+    language: Languages = setting((), "CODE,...", "Keep only these languages, such as en,de, or any.", repeatable=True)
+    filter: Filters = setting((), "NAME,...", "Quality filters: gopher, c4, fineweb.", repeatable=True)
+    filter_option: Thresholds = setting(
+        {}, "RULE=VALUE", "Move a rule's threshold, or turn it off. Repeatable.", repeatable=True
+    )
+    decontaminate: Paths = setting(
+        (), "PATH[:COLUMN]", "Drop the records that quote an item of this test set. Repeatable.", repeatable=True
+    )
+    redact: Redactions = setting((), "email,ip", "Replace these addresses with a fixed stand-in.", repeatable=True)
+
+    @property
+    def is_used(self) -> bool:
+        """Whether any step of cleaning is asked for."""
+        return bool(self.language or self.filter or self.decontaminate or self.redact)
+
+    @property
+    def thresholds(self) -> dict[str, float | None]:
+        """The threshold of each rule, or None if it is turned off."""
+        return {name: self.filter_option.get(name, rule.threshold) for name, rule in RULES.items()}
+
+    @field_validator("filter_option")
+    @classmethod
+    def _needs_filter(cls, options: dict[str, float | None], info: ValidationInfo) -> dict[str, float | None]:
+        for name in (rule.partition(".")[0] for rule in options):
+            if name not in info.data.get("filter", (name,)):
+                raise ValueError(f"it moves a rule of {name}, which --filter does not name. Add that, or drop it")
+        return options
+
+    @field_serializer("decontaminate")
+    def _recorded_test_sets(self, words: tuple[str, ...]) -> list[str]:
+        """A test set may move, and its URL may hold a secret. Its content is in the key of each receipt."""
+        pairs = map(split_path_and_column, words)
+        return [f"{os.path.basename(path.partition('?')[0].rstrip('/'))}:{column}" for path, column in pairs]
+
+
+class DroppedSettings(SettingsGroup):
+    """Cleaning text"""
+
+    dropped: Path | None = setting(None, "DIR", "Also write a text dataset of all that is dropped, with the reasons.")
+
+    @model_serializer
+    def _recorded(self) -> dict[str, Any]:
+        """It does not change the output."""
+        return {}
 
 
 _RENDERER_FLAGS: dict[str, Any] = {
@@ -298,7 +357,9 @@ class MixSettings(SettingsGroup):
 class ExportSettings(SettingsGroup):
     """Exporting"""
 
-    to: Literal["megatron", "datatrove"] = setting(..., None, "Whose format to write: megatron or datatrove.")
+    to: Literal["jsonl", "megatron", "datatrove", "nanogpt", "llmc", "olmo"] = setting(
+        ..., None, "The format to write: JSON Lines, or that of a trainer."
+    )
 
 
 class RunSettings(SettingsGroup):

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 from tokenmill.tasks.common.errors import InputError, did_you_mean
 from tokenmill.tasks.config import groups
 from tokenmill.tasks.config.groups import (
+    CleanSettings,
     CountSettings,
+    DroppedSettings,
     FineTuningSettings,
     ReadSettings,
     RenderSettings,
@@ -89,23 +91,25 @@ def dataset_schema(command: str, *groups: type[SettingsGroup]) -> CommandSchema:
 
 _NO_RUN = tuple(keyword_fields(RunSettings).keys() - {"engine", "max_bad_records", "storage_option"})
 _NO_LABEL = ("label", "classes")
-_TOKENIZING = (ReadSettings, TransformSettings, RenderSettings, FineTuningSettings, ShapeSettings, RunSettings)
+_READING = (ReadSettings, TransformSettings, CleanSettings)
+_TOKENIZING = (*_READING, DroppedSettings, RenderSettings, FineTuningSettings, ShapeSettings, RunSettings)
 _NO_COMPARING = (
     *(name for group in (RenderSettings, FineTuningSettings, ShapeSettings) for name in keyword_fields(group)),
     *("keep", *_NO_LABEL, "text_pair", "map_version", "scheduler", "cluster_timeout", "output_storage_option"),
-    *("overwrite", "prune", "keep_missing", "rewritten", "keep_versions", "dry_run"),
+    *("overwrite", "prune", "keep_missing", "rewritten", "keep_versions", "dry_run", "dropped"),
 )
 # These are used without the command's module: by the stages, the loaders and the help.
 TOKENIZE = CommandSchema("tokenize", _TOKENIZING)
 TRAIN = CommandSchema(
-    "train", (VocabSettings, CountSettings, ReadSettings, TransformSettings, RunSettings), ("keep", *_NO_LABEL)
+    "train", (VocabSettings, CountSettings, *_READING, DroppedSettings, RunSettings), ("keep", *_NO_LABEL)
 )
+CLEAN = CommandSchema("clean", (*_READING, DroppedSettings, RunSettings), (*_NO_LABEL, "text_pair", "engine"))
 RUN = CommandSchema("run", (RunSettings,))
 COMPARE = CommandSchema("compare", _TOKENIZING, _NO_COMPARING)
-STREAM = CommandSchema("stream", _TOKENIZING, (*_NO_RUN, "splits"))
+STREAM = CommandSchema("stream", _TOKENIZING, (*_NO_RUN, "splits", "dropped"))
 READ = CommandSchema(
     "read",
-    (ReadSettings, TransformSettings, RunSettings),
+    (*_READING, RunSettings),
     (*(name for name in _NO_RUN if name != "partition_size"), *_NO_LABEL, "engine", "text_pair", "map_version"),
 )
 
@@ -142,6 +146,21 @@ class Settings:
     def transform(self) -> TransformSettings:
         """The settings of `--where` and `--map`."""
         return self[TransformSettings]
+
+    @property
+    def cleaning(self) -> CleanSettings:
+        """The settings of the languages, the filters, decontamination and redaction."""
+        return self[CleanSettings]
+
+    @property
+    def dropped(self) -> str | None:
+        """The folder for the dropped records, if they are to be kept."""
+        return next((group.dropped for group in self.groups if isinstance(group, DroppedSettings)), None)
+
+    @property
+    def has_funnel(self) -> bool:
+        """Whether the run accounts for its dropped records step by step, and keeps samples of them."""
+        return self.command == "clean" or self.cleaning.is_used or self.dropped is not None
 
     @property
     def renderers(self) -> dict[str, str]:

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from decimal import Decimal
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin
 
@@ -23,7 +23,8 @@ from pydantic import (
     field_validator,
 )
 
-from tokenmill.tasks.common.errors import FLAGS, InputError
+from tokenmill.tasks.common.errors import FLAGS, InputError, did_you_mean
+from tokenmill.tasks.config.cleaning import ANY_LANGUAGE, FILTERS, LANGUAGES, REDACTIONS, RULES, UNDETERMINED
 from tokenmill.tasks.config.formats import FORMAT_CHOICES
 from tokenmill.tasks.user_code.bundle import UserFile, read_user_files
 from tokenmill.tasks.user_code.function import UserFunction, parse_user_function
@@ -38,6 +39,12 @@ NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 INTEGER = re.compile(r"[+-]?\d{1,100}", re.ASCII)
 CONDITION = re.compile(r"(?P<column>[^=!<>]+)(?P<operator>==|!=|<=|>=|<|>|=)(?P<value>.+)", re.DOTALL)
 QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
+LIST_ITEM = re.compile(rf"\s*({QUOTED.pattern}|[^,=!<>]+?)\s*(?:,|$)")
+MEMBERSHIP = re.compile(
+    r"(?P<column>[^=!<>]+?)\s+(?P<operator>in|not\s+in)(?:\s*[\[(](?P<listed>.*)[\])]|\s+(?P<bare>.+))",
+    re.IGNORECASE | re.DOTALL,
+)
+PATH_AND_COLUMN = re.compile(r"(.+):([^:/\\]+)", re.DOTALL)
 LOOKS_COMPOUND = re.compile(r"^['\"]|[=<>]|\s(and|or|&&?|\|\|?)\s", re.IGNORECASE)
 CONSTANTS = {"true": True, "false": False, "null": None, "None": None}
 
@@ -45,23 +52,42 @@ Value = bool | int | float | str | None
 
 
 class Condition(NamedTuple):
-    """A comparison of one column with a constant."""
+    """A comparison of one column with a constant, or with several for `in` and `not in`."""
 
     column: str
     operator: str
-    value: Value
+    value: Value | tuple[Value, ...]
 
 
 def parse_condition(text: str) -> Condition:
     """Parse `COLUMN OP VALUE`. Raises ValueError with the remedy."""
+    if membership := _parse_membership(text.strip()):
+        return membership
     match = CONDITION.fullmatch(text.strip())
     if not match or match["value"][0] in "=<>":
-        raise ValueError('give COLUMN OP VALUE, such as "lang == en", where OP is one of == != < <= > >=')
+        raise ValueError('give COLUMN OP VALUE, such as "lang == en", where OP is one of == != < <= > >= in')
     operator = "==" if match["operator"] == "=" else match["operator"]
     value = _parse_value(match["value"].strip())
     if (value is None or isinstance(value, bool)) and operator not in ("==", "!="):
         raise ValueError("true, false and null go only with == and !=")
     return Condition(match["column"].strip(), operator, value)
+
+
+def _parse_membership(text: str) -> Condition | None:
+    """Parse `COLUMN in A,B`. None if the text is no such list, as `price in usd > 5` is not."""
+    if not (match := MEMBERSHIP.fullmatch(text)):
+        return None
+    items = (match["bare"] or match["listed"]).strip()
+    if not items or LIST_ITEM.sub("", items):
+        return None
+    operator = " ".join(match["operator"].lower().split())
+    return Condition(match["column"], operator, tuple(map(_parse_value, LIST_ITEM.findall(items))))
+
+
+def split_path_and_column(word: str) -> tuple[str, str]:
+    """Parse `PATH[:COLUMN]`. The column is `text` unless one is named."""
+    match = PATH_AND_COLUMN.fullmatch(word)
+    return (match[1], match[2]) if match and not os.path.exists(word) else (word, "text")
 
 
 def parse_number(text: str) -> int | float | None:
@@ -234,6 +260,34 @@ def _as_conditions(words: tuple[str, ...]) -> tuple[str, ...]:
     return words
 
 
+def _one_of(kind: str, choices: Collection[str], advice: str = "") -> BeforeValidator:
+    """A validator of a list with commas, whose words must be among some choices."""
+
+    def check(value: Any) -> list[str]:
+        words = sorted({word.lower() for word in _as_comma_list(value)})
+        for word in (word for word in words if word not in choices):
+            raise ValueError(f"there is no {kind} {word!r}; {advice or 'choose from ' + ', '.join(choices)}")
+        return words
+
+    return BeforeValidator(check)
+
+
+def _as_thresholds(value: Any) -> dict[str, float | None]:
+    """A rule may go without its filter's name, if only one filter has it."""
+    thresholds: dict[str, float | None] = {}
+    for name, _, number in (map(str.strip, word.partition("=")) for word in _as_words(value)):
+        found = [rule for rule in RULES if name in (rule, rule.partition(".")[2])]
+        if len(found) != 1:
+            advice = did_you_mean(name, RULES).rstrip("?").replace(" Did", "; did") or f"; they are {', '.join(RULES)}"
+            raise ValueError(f"name one of {' and '.join(found)}" if found else f"there is no rule {name!r}{advice}")
+        threshold, most = parse_number(number), 1 if RULES[found[0]].is_share else 10**12
+        if number.lower() not in ("off", "none") and (threshold is None or not 0 <= threshold <= most):
+            kind = "a share from 0 to 1" if most == 1 else "a number"
+            raise ValueError(f"give {name}=VALUE, where the value is {kind}, or off")
+        thresholds[found[0]] = None if threshold is None else float(threshold)
+    return dict(sorted(thresholds.items()))
+
+
 def _as_functions(value: Any) -> tuple[UserFunction, ...]:
     return tuple(map(parse_user_function, value if isinstance(value, list | tuple) else [value]))
 
@@ -289,6 +343,19 @@ UserFiles = Annotated[
     PlainValidator(lambda value: read_user_files(value if isinstance(value, list | tuple) else [value])),
     AcceptedType("str | PathLike[str] | Sequence[str | PathLike[str]]"),
 ]
+Languages = Annotated[
+    tuple[str, ...],
+    _one_of("language", (*LANGUAGES, UNDETERMINED, ANY_LANGUAGE), f"give any, or some of: {' '.join(LANGUAGES)}"),
+    AcceptedType("str | Sequence[str]"),
+]
+Filters = Annotated[tuple[str, ...], _one_of("filter", FILTERS), AcceptedType("str | Sequence[str]")]
+Redactions = Annotated[tuple[str, ...], _one_of("kind of address", REDACTIONS), AcceptedType("str | Sequence[str]")]
+Thresholds = Annotated[
+    dict[str, float | None],
+    BeforeValidator(_as_thresholds),
+    AcceptedType("Mapping[str, float | None] | str | Sequence[str]"),
+]
+Paths = Annotated[Words, AcceptedType("str | PathLike[str] | Sequence[str | PathLike[str]]")]
 Version = Annotated[str, BeforeValidator(str), AcceptedType("str | int")]
 
 

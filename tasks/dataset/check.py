@@ -26,6 +26,7 @@ from tokenmill.tasks.dataset.manifest import (
     FileEntry,
     Manifest,
     find_manifest,
+    is_text_dataset,
     listed_shards,
     read_manifest,
     read_settings,
@@ -91,18 +92,22 @@ def find_problems(folder: Folder, manifest: Manifest) -> Iterator[str]:
             yield f"the shards have {found:,} {count}, and the manifest says {manifest['totals'][count]:,}"
 
 
-def check_inputs_complete(files: Sequence[File]) -> None:
-    """Raise InputError if any of these input files belongs to a dataset that is not whole."""
-    folders = {}
+def check_inputs_complete(files: Sequence[File]) -> frozenset[str]:
+    """Raise InputError if an input file belongs to a dataset that is not whole. Returns the text datasets' paths."""
+    folders, text_datasets = {}, set()
     for file in files:
         place, _, name = file.path.rpartition("/")
         if name in GUARDS:
             raise InputError(f"{place} is not complete.", "Rerun the command that started it, and it will resume.")
         if SHARD_NAME.fullmatch(name) and not file.member:
             folders[place] = Folder(file.url.rpartition("/")[0], file.options)
-    for folder in folders.values():
+    for place, folder in folders.items():
         if folder == output_root(folder) and _is_output(folder):
-            read_manifest(folder)
+            manifest = read_manifest(folder, any_kind=True)
+            if is_text_dataset(manifest):
+                text_datasets.add(place)
+            elif manifest["settings"].get("to") != "jsonl":
+                read_manifest(folder)  # which refuses the other exports
             present = folder.list()
             if GUARD in present:
                 raise InputError(
@@ -110,6 +115,7 @@ def check_inputs_complete(files: Sequence[File]) -> None:
                 )
             for name in (shard["name"] for shard in listed_shards(folder) if shard["name"] not in present):
                 raise InputError(f"{folder} is not complete: {name} is missing.", "Copy or make the dataset again.")
+    return frozenset(text_datasets)
 
 
 def _is_output(folder: Folder) -> bool:

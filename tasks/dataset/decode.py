@@ -39,7 +39,7 @@ class Passage(NamedTuple):
 class RowDecoder:
     """Decodes the rows of one dataset."""
 
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None  # None for a text dataset, which has no column of ids
     columns: Sequence[Column]
     objective: Objective | None
     classes: Sequence[str] | None
@@ -79,6 +79,7 @@ class RowDecoder:
         return {"columns": row, "decoded": decoded} | ({"passages": listed} if self.objective else {})
 
     def _text(self, ids: Sequence[int]) -> str:
+        assert self.tokenizer
         return str(self.tokenizer.decode(ids, skip_special_tokens=False))
 
 
@@ -105,7 +106,8 @@ def load_saved_tokenizer(folder: Folder) -> Tokenizer:
 
 def load_decoder(dataset: StoredDataset, manifest: Manifest) -> RowDecoder:
     """The decoder of a dataset's rows."""
-    return RowDecoder(load_saved_tokenizer(dataset.folder), dataset.columns, dataset.objective, manifest["classes"])
+    tokenizer = None if dataset.is_text else load_saved_tokenizer(dataset.folder)
+    return RowDecoder(tokenizer, dataset.columns, dataset.objective, manifest["classes"])
 
 
 def read_decoded(folder: Folder, start: int, count: int) -> list[dict[str, Any]]:

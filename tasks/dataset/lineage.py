@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Ints
+from tokenmill.tasks.common.arrays import Bools, Ints
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import KiB, MiB
 from tokenmill.tasks.dataset.locate import output_root
@@ -37,7 +37,7 @@ Entries = NDArray[np.void]
 LINEAGE = pa.field(".lineage", pa.list_(pa.binary(ENTRY.itemsize)))
 LINEAGE_SUFFIX = ".lineage"
 
-# The part has two more columns: the entry's row in the shard, and the length of that row's first column of ids.
+# The part has two more columns: the entry's row in the shard, and the length of that row's first column.
 ROW, ROW_LENGTH = "row", "row_length"
 SCHEMA = pa.schema(
     pa.field(name, pa.from_numpy_dtype(ENTRY[name]) if name in (ENTRY.names or ()) else pa.int64(), nullable=False)
@@ -73,6 +73,14 @@ class Lineage(NamedTuple):
         return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
 
 
+def build_entries(ids: Ints, files: Ints, positions: Ints, is_exact: Bools) -> Entries:
+    """The entries of some records that are not cut."""
+    entries = np.empty(len(ids), ENTRY)
+    entries["id"], entries["file"], entries["position"] = ids, files, positions
+    entries["is_exact"], entries["start"] = is_exact, WHOLE
+    return entries
+
+
 class LineageWriter:
     """Writes the lineage of one shard."""
 
@@ -93,7 +101,8 @@ class LineageWriter:
     def add(self, batch: pa.RecordBatch) -> None:
         """Add the entries of the shard's next rows."""
         lineage = Lineage.from_arrow(batch[LINEAGE.name])
-        rows, lengths = lineage.rows, pc.list_value_length(batch.column(0)).to_numpy()
+        measure = pc.binary_length if batch.column(0).type == pa.string() else pc.list_value_length
+        rows, lengths = lineage.rows, measure(batch.column(0)).to_numpy()
         self._held.append((self._rows + rows, lengths[rows], lineage.entries))
         self._rows += len(batch)
         self._held_bytes += lineage.entries.nbytes + KiB  # three arrays cost that much, however short

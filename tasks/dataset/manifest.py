@@ -82,6 +82,7 @@ class Manifest(TypedDict, total=False):
     settings: dict[str, Any]
     totals: Totals
     # What the rows are. A dataset that is made from another inherits these.
+    is_text: bool  # if it has text in place of ids. It then lacks the keys that describe a tokenizer.
     tokenizer: dict[str, str]  # its name and SHA-256
     pad_id: int | None
     eos_id: int | None
@@ -100,6 +101,7 @@ class Manifest(TypedDict, total=False):
     input_columns: dict[str, str]  # of fine-tuning data: what became of each, in words
     source: str  # the dataset that it was made from
     key: str  # of a whole shuffle, dedup or training, by which a rerun knows that nothing is left to do
+    benchmarks: str  # a hash of the test items of `--decontaminate`
     sample_pairs: list[DuplicateSample]
     trained: TrainingResult
     files: list[FileEntry]
@@ -146,6 +148,11 @@ def read_tokenizer_json(folder: Folder) -> bytes:
     """The `tokenizer.json` that a dataset was made with."""
     with folder.reading(f"{TOKENIZER}/{TOKENIZER_FILE}") as handle:
         return handle.read()
+
+
+def is_text_dataset(manifest: Manifest) -> bool:
+    """Whether a dataset has text in place of ids."""
+    return manifest.get("is_text", False)
 
 
 def window_info(manifest: Manifest) -> WindowInfo | None:

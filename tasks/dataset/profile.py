@@ -8,18 +8,20 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import lengths_to_offsets
+from tokenmill.tasks.common.arrays import lengths_to_offsets, string_buffers
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.dataset.decode import Passage, RowDecoder, load_decoder
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
 from tokenmill.tasks.dataset.receipts import read_receipts
-from tokenmill.tasks.dataset.stored import StoredDataset, list_row_groups, unpadded_lengths
+from tokenmill.tasks.dataset.stored import RowGroup, StoredDataset, list_row_groups, unpadded_lengths
+from tokenmill.tasks.dataset.text import TEXT
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, LABELS, Column, ColumnRole, Objective
 
 SAMPLED_BYTES, SAMPLED_GROUPS = 256 * MB, 500  # of row groups, which are read one at a time
 LONG_ROW_BYTES = 16 * MB  # such a row has a shard to itself, so the manifest knows its length
 SHOWN_ROWS, SHOWN_TOKENS, MASKED_TOKENS = 6, 120, 1000
+SHOWN_BYTES = 500  # of a row of a text dataset
 MOST_INPUTS = 40
 
 
@@ -37,7 +39,7 @@ class DatasetSample(NamedTuple):
     """The lengths of the sampled rows, and excerpts from a few of them."""
 
     rows: int
-    lengths: dict[str, Counter[int]]  # by column of ids, without padding
+    lengths: dict[str, Counter[int]]  # by column of ids without padding, or in bytes of text
     excerpts: list[Excerpt]
 
 
@@ -56,12 +58,15 @@ def sample_dataset(folder: Folder, manifest: Manifest) -> DatasetSample:
     groups = list(islice(list_row_groups(folder), 0, None, step))
     *starts, rows = lengths_to_offsets(np.array([group.rows for group in groups], np.int64)).tolist()
     shown = sorted({rows * number // SHOWN_ROWS for number in range(SHOWN_ROWS)})
-    sample = DatasetSample(rows, {name: Counter() for name in stored.id_columns}, [])
+    sample = DatasetSample(rows, {name: Counter() for name in stored.id_columns or [TEXT.name]}, [])
     masks = stored.mask_columns
     tokens = {shard["name"]: shard["tokens"] for shard in listed_shards(folder) if shard["rows"] == 1}
     for group, start in zip(groups, starts, strict=True):
         if group.shard in tokens and group.size > LONG_ROW_BYTES and len(stored.id_columns) == 1 and not masks:
             sample.lengths[stored.id_columns[0]][tokens[group.shard]] += 1
+            continue
+        if stored.is_text:
+            _sample_texts(stored, group, [row - start for row in shown if start <= row < start + group.rows], sample)
             continue
         batch = stored.read(group, [*stored.id_columns, *masks.values(), *labels])
         lengths = {name: unpadded_lengths(batch, name, masks.get(name)) for name in stored.id_columns}
@@ -70,6 +75,20 @@ def sample_dataset(folder: Folder, manifest: Manifest) -> DatasetSample:
         for row in (row - start for row in shown if start <= row < start + group.rows):
             sample.excerpts.extend(make_excerpts(decoder, batch.slice(row, 1), group.first_row + row))
     return sample
+
+
+def _sample_texts(stored: StoredDataset, group: RowGroup, shown: list[int], sample: DatasetSample) -> None:
+    if group.rows == 1 and group.size > LONG_ROW_BYTES:
+        sample.lengths[TEXT.name][group.size] += 1
+        return
+    data, offsets = string_buffers(stored.read(group, [TEXT.name])[TEXT.name])
+    sample.lengths[TEXT.name].update((lengths := np.diff(offsets)).tolist())
+    for row in shown:
+        start = data[offsets[row] : offsets[row + 1]][:SHOWN_BYTES].tobytes().decode(errors="ignore")
+        length = int(lengths[row])
+        sample.excerpts.append(
+            Excerpt(group.first_row + row, TEXT.name, length, [Passage(start, False)], length > SHOWN_BYTES)
+        )
 
 
 def make_excerpts(decoder: RowDecoder, row: pa.RecordBatch, number: int, most: int = SHOWN_TOKENS) -> Iterator[Excerpt]:

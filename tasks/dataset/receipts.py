@@ -37,6 +37,9 @@ class KeySalt(NamedTuple):
 NEW_SALT = KeySalt(revision=2, pyarrow=None)
 
 
+SampledDrop = tuple[str, int, int, str]  # a dropped record: its reason, piece and position, and the start of its text
+
+
 class BadRecord(TypedDict):
     """A line of `skipped.jsonl`."""
 
@@ -73,6 +76,7 @@ class Receipt(Provenance):
     shards: list[Shard]
     parts: list[Part]
     units: NotRequired[list[str]]  # of the positions in the shards' lineage, for each of the inputs
+    samples: NotRequired[list[SampledDrop]]
 
 
 def write_receipt(
@@ -87,6 +91,7 @@ def write_receipt(
     shards: Sequence[Shard] = (),
     parts: Sequence[Part] = (),
     units: Sequence[str] = (),
+    samples: Sequence[SampledDrop] = (),
     provenance: Provenance | None = None,
 ) -> Receipt:
     """Record that a partition is done."""
@@ -103,6 +108,8 @@ def write_receipt(
     receipt.update(cast(Receipt, provenance or {}))
     if units:
         receipt["units"] = list(units)
+    if samples:
+        receipt["samples"] = list(samples)
     folder.write_json(receipt_name(key), {**receipt, CHECKSUM: _checksum(receipt)})
     return receipt
 
@@ -122,6 +129,7 @@ def rewrite_receipt(folder: Folder, old: Receipt, key: str, input_bytes: int, pr
         shards=old["shards"],
         parts=old["parts"],
         units=old.get("units", ()),
+        samples=old.get("samples", ()),
         provenance=provenance,
     )
 

@@ -22,7 +22,8 @@ MOST_ROW_GROUPS = 1000  # in a shard. Padding compresses to almost nothing, but 
 MOST_HELD_BATCHES = 500  # each costs some KB, however few rows it has
 TRIM_EVERY_GROUPS = 8
 
-SHARD_NAME = re.compile(r"part-\d{7,}-\d{5,}-([0-9a-f]{16}\.(?:parquet|bin|idx|ds|ds\.index|ds\.metadata))")
+SHARD_SUFFIXES = r"parquet|bin|idx|ds|ds\.index|ds\.metadata|jsonl|npy|csv\.gz|mask"  # the others are of exports
+SHARD_NAME = re.compile(rf"part-\d{{7,}}-\d{{5,}}-([0-9a-f]{{16}}\.(?:{SHARD_SUFFIXES}))")
 # Two columns of batches go to parts, and not to the shard. So does LINEAGE.
 RECORD = ".record"  # the hash of each row's text, which `split` goes by
 CONTINUES = ".continues"  # whether a row is a further window of the record before it, which `dedup` goes by

@@ -11,17 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tokenmill.tasks.common.arrays import Ints, lengths_to_offsets, tokens_from_arrow
+from tokenmill.tasks.common.arrays import Ints, Tokens, lengths_to_offsets, string_buffers, tokens_from_arrow
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import KiB, format_bytes
 from tokenmill.tasks.dataset.lineage import LINEAGE, LineageFile, no_lineage_error, open_lineage
 from tokenmill.tasks.dataset.locate import open_in_any_version
-from tokenmill.tasks.dataset.manifest import Manifest, listed_shards
+from tokenmill.tasks.dataset.manifest import Manifest, is_text_dataset, listed_shards
 from tokenmill.tasks.dataset.parts import open_part
 from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, ShardEntry
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.shape.columns import ATTENTION_MASK, Column, ColumnRole, Objective, describe_columns
+from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, Column, ColumnRole, Objective, describe_columns
 
 READ_COST = 11  # of a row group's bytes: Parquet widens each id to 4 bytes, adds two levels, and grows by doubling
 READ_AHEAD_BYTES = 64 * KiB
@@ -57,6 +57,7 @@ class StoredDataset:
     objective: Objective | None = None
     pads_left: bool = False
     has_lineage: bool = False
+    is_text: bool = False
 
     @classmethod
     def of(cls, folder: Folder, manifest: Manifest) -> Self:
@@ -72,6 +73,7 @@ class StoredDataset:
             objective,
             manifest.get("pad_side") == "left",
             manifest.get("has_lineage", False),
+            is_text_dataset(manifest),
         )
 
     @cached_property
@@ -86,7 +88,9 @@ class StoredDataset:
 
     @property
     def text_columns(self) -> list[Column]:
-        """The columns that each hold a text: those of ids, and a target's labels."""
+        """The columns that each hold a text: those of ids and a target's labels, or the first of a text dataset."""
+        if self.is_text:
+            return [self.columns[0]]
         return [column for column in self.columns if column.role in (ColumnRole.IDS, ColumnRole.TARGET)]
 
     @property
@@ -99,6 +103,17 @@ class StoredDataset:
     def is_packed(self) -> bool:
         """Whether a row holds many documents."""
         return any(column.role is ColumnRole.DOCUMENTS for column in self.columns)
+
+    def unpadded_tokens(self, rows: pa.RecordBatch, column: Column) -> Tokens:
+        """The ids of one of the `text_columns`, without padding. A text dataset gives its bytes."""
+        if self.is_text:
+            return Tokens(*string_buffers(rows[column.name]))
+        tokens = tokens_from_arrow(rows[column.name])
+        if not self.is_padded:
+            return tokens
+        if column.role is ColumnRole.TARGET:
+            return tokens.where(tokens.ids != IGNORED_LABEL)
+        return tokens.where(tokens_from_arrow(rows[self.mask_columns[column.name]]).ids != 0)
 
     def lengths_in(self, rows: pa.RecordBatch) -> Ints:
         """The tokens in each of some rows, without padding."""

@@ -1,6 +1,6 @@
 """The summary that every command returns, and its two halves: the output's totals, and the facts of the run."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class TrainingResult(TypedDict):
@@ -22,6 +22,23 @@ class MixedDataset(TypedDict):
     epochs: float  # how many times its rows were gone through
 
 
+class DropSample(TypedDict):
+    """A record that was dropped: its file and position, and the start of its text."""
+
+    source: str
+    text: str
+
+
+class FunnelStep(TypedDict):
+    """One step of cleaning: how many records it got and passed on, and by reason those that it dropped."""
+
+    step: str
+    records: int
+    left: int
+    skipped: dict[str, int]
+    samples: dict[str, list[DropSample]]
+
+
 class Totals(TypedDict, total=False):
     """The counts of an output, which are the same for every run that gives it. Each command fills in only some."""
 
@@ -37,6 +54,13 @@ class Totals(TypedDict, total=False):
     missing_inputs: int  # whose rows `--keep-missing` has kept, if there are any
     output_bytes: int
     text_bytes: int
+    # cleaning
+    funnel: list[FunnelStep]
+    taken_as_english: int  # of the filtered records, those in Latin script if no language was identified
+    not_english: int  # and those that were exempt from the rules which need English
+    test_items: dict[str, int]
+    redacted_emails: int
+    redacted_ips: int
     # tokenize
     text_tokens: int
     truncated_records: int
@@ -86,6 +110,7 @@ class RunFacts(_Facts):
     """What differs between runs that give the same output."""
 
     seconds: float
+    dropped: NotRequired[str]  # the folder of `--dropped`
 
 
 class Summary(Totals, RunFacts, total=False):

@@ -24,7 +24,7 @@ from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup import minhash
 from tokenmill.tasks.dedup.records import ComparedDataset, RecordTokens
 from tokenmill.tasks.dedup.rule import CHOSEN, REJECTED, WHOLE, DuplicateRule
-from tokenmill.tasks.dedup.shingles import FastDetokenizer, hash_shingles
+from tokenmill.tasks.dedup.shingles import ByteDetokenizer, FastDetokenizer, hash_shingles
 from tokenmill.tasks.dedup.sketches import (
     ITEM_BYTES,
     RECORD_BITS,
@@ -151,10 +151,11 @@ def write_record_keys(
     def hashed(records: RecordTokens) -> list[HashedField]:
         if rule.near is None:
             return []
-        spelling = thread_cached(
-            ("spelling", tokenizer_digest), lambda: FastDetokenizer(read_tokenizer_json(spec.output))
-        )
+        spelling = thread_cached(("spelling", tokenizer_digest), load_spelling)
         return hash_fields(records, rule, spelling, dataset.stride, memory)
+
+    def load_spelling() -> FastDetokenizer:
+        return ByteDetokenizer() if dataset.stored.is_text else FastDetokenizer(read_tokenizer_json(spec.output))
 
     def entries(sketches: HashingSink, offsets: HashingSink) -> Iterator[pa.RecordBatch]:
         first_row = partition.first_row

@@ -56,7 +56,7 @@ class ComparedDataset:
                 f"{folder} holds windows, and the release that wrote it did not note which belong together.",
                 "Tokenize it again with --overwrite.",
             )
-        eos_id = manifest["eos_id"] if manifest["has_separator"] else None
+        eos_id = manifest["eos_id"] if manifest.get("has_separator") else None
         stride = windows["stride"] if windows else 0
         lacks_special_tokens = bool(manifest["settings"].get("no_special_tokens"))
         return cls(
@@ -122,7 +122,7 @@ class ComparedDataset:
 
     def extract_texts(self, rows: pa.RecordBatch) -> list[Tokens]:
         """The ids of each text column, without padding and without a last EOS."""
-        return [drop_last_id(self._strip_padding(rows, column), self.eos_id) for column in self.text_columns]
+        return [drop_last_id(self.stored.unpadded_tokens(rows, column), self.eos_id) for column in self.text_columns]
 
     def _extract_labels(self, rows: pa.RecordBatch, text: Tokens) -> Tokens:
         """Each row's one label, or a label for each id of its `text`."""
@@ -132,14 +132,6 @@ class ComparedDataset:
         for mask in self.stored.mask_columns.values():
             labels = labels.where(tokens_from_arrow(rows[mask]).ids != 0)
         return TokenValues(labels).sliced(np.zeros(len(rows), np.int64), text.lengths.astype(np.int64)).tokens
-
-    def _strip_padding(self, rows: pa.RecordBatch, column: Column) -> Tokens:
-        tokens = tokens_from_arrow(rows[column.name])
-        if not self.stored.is_padded:
-            return tokens
-        if column.role is ColumnRole.TARGET:
-            return tokens.where(tokens.ids != IGNORED_LABEL)
-        return tokens.where(tokens_from_arrow(rows[self.stored.mask_columns[column.name]]).ids != 0)
 
 
 def _measure_rest_of_record(groups: Iterable[pa.RecordBatch]) -> int:

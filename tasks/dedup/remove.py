@@ -15,7 +15,7 @@ from tokenmill.tasks.dataset.decode import read_batches
 from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.manifest import DuplicateSample
 from tokenmill.tasks.dataset.parts import Part
-from tokenmill.tasks.dataset.profile import SHOWN_ROWS, SHOWN_TOKENS
+from tokenmill.tasks.dataset.profile import SHOWN_BYTES, SHOWN_ROWS, SHOWN_TOKENS
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dedup.links import PAIR_BYTES, RowPairs, read_pairs
 from tokenmill.tasks.dedup.records import ComparedDataset, find_record_borders
@@ -125,5 +125,5 @@ class RemovedDuplicates:
 
 def _read_first_ids(dataset: ComparedDataset, row: int) -> list[int]:
     rows = next(read_batches(dataset.stored.folder, row - dataset.first_row))
-    starts = [tokens.ids[:SHOWN_TOKENS] for tokens in dataset.extract_texts(rows[:1])]
-    return list(np.concatenate(starts)[:SHOWN_TOKENS].tolist())
+    most = SHOWN_BYTES if dataset.stored.is_text else SHOWN_TOKENS
+    return list(np.concatenate([tokens.ids[:most] for tokens in dataset.extract_texts(rows[:1])])[:most].tolist())

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, Tokens, lengths_to_offsets, string_buffers
 from tokenmill.tasks.common.hashing import splitmix64
 from tokenmill.tasks.encode.config import byte_level_to_bytes
+from tokenmill.tasks.encode.unicode import UNSPACED_SCRIPTS
 
 TOKENIZER_LOADING_COST = 14  # for each byte of `tokenizer.json`, as Python objects
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -27,16 +28,6 @@ METASPACE = "\u2581"
 SHINGLE_WORDS = 5
 SEGMENT_END = "\x1e"  # the record separator, which is whitespace
 SPACE, LETTER, UNSPACED = range(3)
-UNSPACED_SCRIPTS = (
-    (0x0E00, 0x109F),  # Thai, Lao, Tibetan, Myanmar
-    (0x1780, 0x17FF),  # Khmer
-    (0x2E80, 0x312F),  # radicals, CJK punctuation, kana, Bopomofo
-    (0x3190, 0x9FFF),  # Han
-    (0xA000, 0xA4CF),  # Yi
-    (0xF900, 0xFAFF),  # Han, compatibility forms
-    (0xFF01, 0xFF9F),  # full-width forms, half-width kana
-    (0x20000, 0x3FFFF),  # Han, rare
-)
 LAST_SPACE = 0x3000
 HASHED_PLACES = 1024  # a character's factor follows from its place in its word, and repeats after this many
 
@@ -79,6 +70,18 @@ class FastDetokenizer:
         """The bytes of each list of ids. A list may start or end within a character."""
         data, offsets = string_buffers(self._bytes.take(tokens.ids))
         buffers = [None, pa.py_buffer(offsets[tokens.offsets]), pa.py_buffer(data)]
+        return pa.Array.from_buffers(pa.binary(), len(tokens.offsets) - 1, buffers)
+
+
+class ByteDetokenizer(FastDetokenizer):
+    """The same for a text dataset, whose bytes stand in for ids."""
+
+    def __init__(self) -> None:
+        self.is_special = self.is_unknown = np.zeros(256, np.bool_)
+
+    def spell(self, tokens: Tokens) -> pa.BinaryArray:
+        """Each text's bytes, as they are."""
+        buffers = [None, pa.py_buffer(tokens.offsets.astype(np.int32)), pa.py_buffer(tokens.ids)]
         return pa.Array.from_buffers(pa.binary(), len(tokens.offsets) - 1, buffers)
 
 

@@ -19,6 +19,8 @@ KERNEL_SOURCES = (
     "encode/compiled/*.py",
     "encode/regex/*.py",
     "vocab/**/*.py",
+    "cleaning/words.py",
+    "cleaning/decontaminate.py",
     "encode/config.py",
     "encode/load.py",
     "encode/unicode.py",

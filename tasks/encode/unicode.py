@@ -25,6 +25,17 @@ REGEX_CLASS = LETTER | NUMBER | SPACE | OTHER
 # As the reference's own Rust code sees it.
 WHITESPACE, PUNCTUATION, NUMERIC, WORD = 16, 32, 64, 128
 
+UNSPACED_SCRIPTS = (
+    (0x0E00, 0x109F),  # Thai, Lao, Tibetan, Myanmar
+    (0x1780, 0x17FF),  # Khmer
+    (0x2E80, 0x312F),  # radicals, CJK punctuation, kana, Bopomofo
+    (0x3190, 0x9FFF),  # Han
+    (0xA000, 0xA4CF),  # Yi
+    (0xF900, 0xFAFF),  # Han, compatibility forms
+    (0xFF01, 0xFF9F),  # full-width forms, half-width kana
+    (0x20000, 0x3FFFF),  # Han, rare
+)
+
 NON_MEMBER_PATTERNS = {LETTER: r"\P{L}+", NUMBER: r"\P{N}+", SPACE: r"\S+"}
 
 
@@ -74,4 +85,4 @@ def _probe_classes() -> Ints:
 
 def to_code_points(chars: Iterable[str]) -> Ints:
     """The number of each character."""
-    return np.frombuffer("".join(chars).encode("utf-32-le"), np.uint32)
+    return np.frombuffer("".join(chars).encode("utf-32-le", "surrogatepass"), np.uint32)

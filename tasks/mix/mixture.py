@@ -14,6 +14,7 @@ from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.manifest import Manifest, read_manifest
 from tokenmill.tasks.dataset.row_groups import RowGroupTable
 from tokenmill.tasks.dataset.stored import StoredDataset
+from tokenmill.tasks.dataset.text import check_tokenized
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, ColumnRole
 
@@ -33,7 +34,7 @@ class SourceDataset:
     @classmethod
     def open(cls, folder: Folder, name: str | None = None) -> Self:
         """Open the dataset in a folder."""
-        manifest = read_manifest(folder)
+        check_tokenized(folder, manifest := read_manifest(folder))
         return cls(name, manifest, StoredDataset.of(folder, manifest), RowGroupTable.of(folder))
 
     def stored_columns(self, schema: pa.Schema) -> list[str]:

@@ -1,17 +1,22 @@
-"""What a receipt says of the files that its partition read, so that a rerun can reuse it for equal content."""
+"""Read a partition for its receipt, which says what files it read, so that a rerun can reuse it for equal content."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.hashing import HashedRange
-from tokenmill.tasks.common.memory import ReportProgress
+from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.config.formats import FORMATS
-from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance
+from tokenmill.tasks.dataset.parts import Part
+from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance, Receipt, write_receipt
+from tokenmill.tasks.dataset.shards import Shard
 from tokenmill.tasks.io.files import File
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.pipeline.dropped import logging_drops
+from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.content import PieceHasher
 from tokenmill.tasks.sources.fingerprints import checking_unchanged
@@ -31,6 +36,54 @@ class ReadingSpec(Protocol):
 
     def receipt_key(self, partition: Partition) -> str:
         """The key of the partition's receipt."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A partition as a task reads it, and what its receipt is to say of that."""
+
+    reader: RecordReader
+    folder: Folder
+    key: str
+    provenance: Provenance = field(default_factory=Provenance)
+
+    def write_receipt(
+        self,
+        counts: Mapping[str, int],
+        *,
+        skipped: Mapping[str, int] | None = None,
+        shards: Sequence[Shard] = (),
+        parts: Sequence[Part] = (),
+    ) -> Receipt:
+        """Record that the partition is done. `skipped` is needed only if a later stage than the reader drops too."""
+        reader, partition, log = self.reader, self.reader.partition, self.reader.drop_log
+        return write_receipt(
+            self.folder,
+            self.key,
+            partition.paths,
+            partition.size,
+            counts={**reader.counts(), **counts},
+            skipped=reader.skipped if skipped is None else skipped,
+            bad_records=reader.bad_records,
+            shards=shards,
+            parts=[*parts, *(log.parts if log else ())],
+            units=[reader.units.get(number, "") for number in range(len(partition.pieces))],
+            samples=log.samples if log else (),
+            provenance=self.provenance,
+        )
+
+
+@contextmanager
+def read_for_receipt(
+    spec: ReadingSpec, folder: Folder, partition: Partition, memory: TaskMemory, report: ReportProgress
+) -> Iterator[Reading]:
+    """Yield a partition to read within the block. Write its receipt after that."""
+    with (
+        hash_while_reading(spec, partition, report) as (observed, provenance),
+        logging_drops(spec.records, folder) as log,
+    ):
+        reader = RecordReader(observed, spec.records, memory, on_read=lambda done: report(done, 0), drop_log=log)
+        yield Reading(reader, folder, spec.receipt_key(partition), provenance)
 
 
 @contextmanager

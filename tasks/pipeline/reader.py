@@ -15,6 +15,7 @@ from tokenmill.tasks.common.errors import InputError, RecordFault, quote_names
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.config.formats import TABLE_RANGE
 from tokenmill.tasks.dataset.receipts import BadRecord
+from tokenmill.tasks.pipeline.dropped import DropLog
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.render.labels import find_label_faults
 from tokenmill.tasks.render.nested import as_text_lists, drop_null_fields
@@ -27,17 +28,27 @@ from tokenmill.tasks.sources.batches import (
     join_small_batches,
     split_large_batch,
 )
-from tokenmill.tasks.sources.cells import as_text, convert_kept_column, python_cells
+from tokenmill.tasks.sources.cells import as_text, convert_kept_column, join_strings, python_cells
 from tokenmill.tasks.sources.objects import INDEX, find_column_ignoring_case, is_nested
-from tokenmill.tasks.sources.partition import BATCH_BYTES, BLANK, MISNAMED_RUN, Cells, Partition, Piece, RawBatch
+from tokenmill.tasks.sources.partition import (
+    BATCH_BYTES,
+    BLANK,
+    MISNAMED_RUN,
+    Cells,
+    Columns,
+    Partition,
+    Piece,
+    RawBatch,
+)
 from tokenmill.tasks.sources.protocol import PieceReader
 from tokenmill.tasks.sources.request import SOURCE, missing_column_error
+from tokenmill.tasks.transform.map import DROPPED_BY_MAP
 from tokenmill.tasks.user_code.tracebacks import UserCodeError
 
 PIECE, POSITION = "piece", "position"
 RENDERED = "rendered:"  # starts the names of the renderer's arrays in the reader's batches
-
 LABEL = "label"
+MOST_REASONS = 200  # for the records that a partition drops, since each has its count and its samples
 
 
 def too_many_bad_records(most: int, last: BadRecord) -> InputError:
@@ -61,6 +72,7 @@ class RecordReader:
     memory: TaskMemory
     in_memory: Iterator[RawBatch] | None = None  # to read in place of a spooled file
     on_read: Callable[[int], None] = lambda done_bytes: None  # also called while every record is being skipped
+    drop_log: DropLog | None = None
     records: int = 0
     added: int = 0  # by the user's functions
     done_bytes: int = 0
@@ -69,6 +81,7 @@ class RecordReader:
     batch_positions: dict[int, set[int]] = field(default_factory=dict)  # by piece: those that stand for a whole batch
     skipped: Counter[str] = field(default_factory=Counter)
     bad_records: list[BadRecord] = field(default_factory=list)
+    transform_counts: Counter[str] = field(default_factory=Counter)
 
     def batches(self, *, joins_files: bool = True) -> Iterator[pa.RecordBatch]:
         """Good records, with their rendered arrays, kept columns and label, and each one's piece and position.
@@ -100,20 +113,29 @@ class RecordReader:
 
     def counts(self) -> dict[str, int]:
         """What the receipt says of the records."""
-        return {"records": self.records} | ({"added_by_map": self.added} if self.spec.function_names else {})
+        added = {"added_by_map": self.added} if self.spec.function_names else {}
+        return {"records": self.records, **added, **self.transform_counts}
 
     def reject_rows(self, batch: pa.RecordBatch, causes: Mapping[int, RecordFault]) -> None:
         """For later stages: treat these rows of one of `batches()` as bad records."""
         for row, cause in sorted(causes.items()):
             self._reject(batch[PIECE][row].as_py(), [batch[POSITION][row].as_py()], [cause])
+        self.log_rendered_drops(batch, dict.fromkeys(causes, "bad_record"))
 
-    def has_own_positions(self, batch: pa.RecordBatch) -> Bools:
-        """For each record in one of `batches()`, whether its position is its own, and not its batch's."""
+    def log_rendered_drops(self, batch: pa.RecordBatch, reasons: Mapping[int, str]) -> None:
+        """For later stages: log the rows of one of `batches()` that they have dropped and counted."""
+        if self.drop_log and (rows := self.drop_log.choose_rows(reasons)):
+            batch = batch.take(rows)
+            texts, kept = self._read_converted(dict(zip(batch.schema.names, batch.columns, strict=True)), RENDERED)
+            self.drop_log.add([reasons[row] for row in rows], texts, kept, self.find_places(batch))
+
+    def find_places(self, batch: pa.RecordBatch) -> tuple[Ints, Ints, Bools]:
+        """For the records in one of `batches()`: their pieces, their positions, and whether those are their own."""
         pieces, positions = batch[PIECE].to_numpy(), batch[POSITION].to_numpy()
         is_own = np.ones(len(batch), np.bool_)
         for piece in self.batch_positions.keys() & range(pieces[0], pieces[-1] + 1):
             is_own &= (pieces != piece) | ~np.isin(positions, list(self.batch_positions[piece]))
-        return is_own
+        return pieces, positions, is_own
 
     def _count(self, number: int, before: int, batch: RawBatch) -> RawBatch:
         self.units[number] = batch.unit
@@ -133,20 +155,44 @@ class RecordReader:
     def _transform(self, number: int, batch: RawBatch) -> Iterator[RawBatch]:
         for transform in self.spec.transforms:
             batch = self._without_faults(number, batch)
-            if not (before := batch.size):
+            if not (given := batch).size:
                 break
             try:
-                batch = transform.apply(batch)
+                batch = transform.apply(batch, self.memory, self.transform_counts)
+                self._account_for_row_count(number, given, batch)
             except UserCodeError as error:
                 [place] = self._locate(number, batch.positions[:1].tolist())
                 path = self.partition.pieces[number].file.path
                 where = f"Partition {self.partition.index}, in the batch that starts at {path}, {place}"
                 raise error.within(where) from None
-            self.skipped += Counter({transform.reason: max(before - batch.size, 0)})
-            self.added += max(batch.size - before, 0)
+            # What is dropped goes at once, and the other faults later. The states of streams count these batches.
+            drops = {row: fault for row, fault in batch.faults.items() if fault.is_drop and fault is not BLANK}
+            is_kept = self._account_for_faults(np.full(batch.size, number), replace(batch, faults=drops))
+            batch = batch.take(np.flatnonzero(is_kept).tolist())
         if not batch.has_own_positions:
             self.batch_positions.setdefault(number, set()).update(batch.positions[:1].tolist())
         return split_large_batch(batch)
+
+    def _account_for_row_count(self, number: int, given: RawBatch, made: RawBatch) -> None:
+        """Count the rows that a function has added, or has left out. Only their texts can show which those are."""
+        self.added += max(made.size - given.size, 0)
+        if made.size >= given.size:
+            return
+        self.skipped[DROPPED_BY_MAP] += given.size - made.size
+        if not self.drop_log:
+            return
+        returned, gone = Counter(self.spec.text.read(made, {})), []
+        for row, text in enumerate(self.spec.text.read(given, {})):
+            returned[text] -= 1
+            gone += [row] * (returned[text] < 0)
+        if len(gone) == given.size - made.size:
+            self._log_drops(np.full(given.size, number), given, dict.fromkeys(gone, DROPPED_BY_MAP))
+        elif self.drop_log.keeps_all:
+            raise UserCodeError(
+                f"The function {made.made_by} returned fewer rows and other texts, so --dropped cannot tell which "
+                "records it left out.",
+                "Return every row, with a reason in the column '_drop' for each that is to go.",
+            )
 
     def _piece_batches(self, number: int) -> Iterator[PieceBatch]:
         return map(partial(PieceBatch, number), self._transformed(number))
@@ -192,16 +238,41 @@ class RecordReader:
 
     def _account_for_faults(self, pieces: Ints, batch: RawBatch) -> Bools:
         """Account for the records that have a fault, and say which ones have none."""
-        bad = sorted(row for row, cause in batch.faults.items() if cause != BLANK)
-        self.skipped += Counter(empty=len(batch.faults) - len(bad))
+        bad = sorted(row for row, fault in batch.faults.items() if not fault.is_drop)
+        self.skipped.update(fault.cause for fault in batch.faults.values() if fault.is_drop)
+        if len(self.skipped) > MOST_REASONS:
+            raise UserCodeError(
+                f"The function {batch.made_by} gives too many reasons in '_drop': {quote_names(self.skipped, 5)}.",
+                "Give one reason for each kind of record, with no value of the record in it.",
+            )
         origin = f"in what {batch.made_by} made of the batch that starts here,"
         for number, group in groupby(bad, key=pieces.item):
             rows = list(group)
             faults = [batch.faults[row] if batch.has_own_positions else batch.faults[row].about(origin) for row in rows]
             self._reject(number, batch.positions[rows].tolist(), faults)
+        reasons = {row: fault.cause if fault.is_drop else "bad_record" for row, fault in batch.faults.items()}
+        self._log_drops(pieces, batch, reasons)
         is_good = np.ones(batch.size, np.bool_)
         is_good[list(batch.faults)] = False
         return is_good
+
+    def _log_drops(self, pieces: Ints, batch: RawBatch, reasons: Mapping[int, str]) -> None:
+        if not self.drop_log or not (rows := self.drop_log.choose_rows(reasons)):
+            return
+        batch = batch.take(rows)
+        if batch.is_converted:
+            texts, kept = self._read_converted(batch.columns, input_column_name(""))
+        else:
+            texts = self.spec.text.read(batch, {})
+            kept = {name: find_column_ignoring_case(batch.columns, name) for name, _ in self.spec.kept}
+        places = pieces[rows], batch.positions, np.full(batch.size, batch.has_own_positions)
+        self.drop_log.add([reasons[row] for row in rows], texts, kept, places)
+
+    def _read_converted(self, columns: Columns, prefix: str) -> tuple[list[str], dict[str, Cells | None]]:
+        """The text of some converted records, which lies in the columns with this prefix, and their kept columns."""
+        parts = [map(self.spec.text.parse, python_cells(columns[name])) for name in columns if name.startswith(prefix)]
+        texts = ["\n".join(filter(None, map(join_strings, cells))) for cells in zip(*parts, strict=True)]
+        return texts, {name: columns[kept_column_name(name)] for name, _ in self.spec.kept}
 
     def _reject(self, number: int, positions: list[int], faults: list[RecordFault]) -> None:
         """Stop at the first of these records, or list them all as skipped."""

@@ -18,14 +18,14 @@ from tokenmill.tasks.common.hashing import hash_records, hash_rows
 from tokenmill.tasks.common.memory import OutOfMemory
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.settings import comparable_settings
-from tokenmill.tasks.dataset.lineage import ENTRY, LINEAGE, WHOLE, Entries, Lineage
+from tokenmill.tasks.dataset.lineage import LINEAGE, Entries, Lineage, build_entries
 from tokenmill.tasks.dataset.receipts import NEW_SALT, KeySalt, partition_key
 from tokenmill.tasks.dataset.shards import CONTINUES, RECORD
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.encoder import ALIGNMENT_COST
 from tokenmill.tasks.encode.protocol import SequenceEncoder
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
-from tokenmill.tasks.pipeline.reader import LABEL, PIECE, POSITION, RENDERED, RecordReader, kept_column_name
+from tokenmill.tasks.pipeline.reader import LABEL, RENDERED, RecordReader, kept_column_name
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.render.labels import LabelEncoder
 from tokenmill.tasks.shape.columns import Objective, RowLayout, count_trained_tokens
@@ -164,18 +164,15 @@ class RowPipeline:
         is_wanted = np.ones(len(records), np.bool_)
         is_wanted[list(encoder.refused)] = False
         hidden = partial(self._hidden_columns, entries)
-        return starmap(self._count_rows, self._shaper.rows(sequences, others, is_wanted, hidden))
+        on_skip = partial(self.reader.log_rendered_drops, records)
+        return starmap(self._count_rows, self._shaper.rows(sequences, others, is_wanted, hidden, on_skip))
 
     def _identify(self, records: pa.RecordBatch, arrays: list[pa.Array]) -> tuple[pa.Array, Entries | None]:
         """Each record's hash for `split`, and its entry in the lineage."""
         texts = list(map(_hashed_buffers, arrays))
         if not self._has_lineage:
             return pa.array(hash_rows(texts)), None
-        entries = np.empty(len(records), ENTRY)
-        entries["id"], entries["start"] = hash_records(texts), WHOLE
-        entries["file"], entries["position"] = records[PIECE].to_numpy(), records[POSITION].to_numpy()
-        entries["is_exact"] = self.reader.has_own_positions(records)
-        return pa.array(hash_rows(texts)), entries
+        return pa.array(hash_rows(texts)), build_entries(hash_records(texts), *self.reader.find_places(records))
 
     def _hidden_columns(self, entries: Entries | None, records: Ints, windows: Ints) -> dict[str, pa.Array]:
         has_windows = self._spec.records.settings.shape.overflow == "window"

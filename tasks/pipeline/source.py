@@ -91,6 +91,7 @@ class FileSource(Source):
 
     ungrouped: int = UNGROUPED_FILES  # how many files, from the first, get a partition of their own
     unread: frozenset[str] = frozenset()  # the paths of files whose rows are carried over, and so get no partition
+    text_datasets: frozenset[str] = frozenset()  # the paths of those whose shards are among the files
     extracted: File | None = None  # a file that is split by copying its pieces to temporary files
 
     def partitions(self, size: int, folder: Folder) -> Iterator[Partition]:
@@ -212,10 +213,11 @@ def open_source(
     found = find_files(
         paths, spec.request, run.storage_option, output_url, working_folders, may_be_empty=run.keep_missing
     )
-    check_inputs_complete(found.files)
+    text_datasets = check_inputs_complete(found.files)
     check_format_flags(settings.read, {file.format for file in found.files})
     heads, notes = check_files(found.files, spec.request)
-    return FileSource(spec=spec.for_input(heads), files=found.files, notes=found.notes + notes)
+    spec = spec.for_input(heads)
+    return FileSource(spec=spec, files=found.files, notes=found.notes + notes, text_datasets=text_datasets)
 
 
 def open_server_table(url: str, settings: Settings, stack: ExitStack) -> Source:

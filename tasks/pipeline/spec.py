@@ -8,16 +8,22 @@ from typing import Any
 
 import pyarrow as pa
 
+from tokenmill.tasks.cleaning.benchmarks import Benchmarks, open_benchmarks
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.renderers import DEFAULT, OBEYED_BY
 from tokenmill.tasks.config.settings import Settings, comparable_settings
 from tokenmill.tasks.config.values import keyword_to_flag
-from tokenmill.tasks.render.protocol import Renderer, load_renderer
+from tokenmill.tasks.dataset.text import REASON
+from tokenmill.tasks.render.protocol import Renderer, load_renderer, render_unchanged
+from tokenmill.tasks.render.text_template import parse_text_template
 from tokenmill.tasks.shape.columns import Objective
+from tokenmill.tasks.sources.cells import as_text
 from tokenmill.tasks.sources.request import SOURCE, ReadRequest
+from tokenmill.tasks.transform.clean import LANGUAGE, CleanText, RecordText
 from tokenmill.tasks.transform.kinds import Transform, build_transforms
 
 ColumnTypes = Mapping[str, pa.DataType]
+FILLED = ".text"  # the column in which cleaning leaves the text of a template
 MOST_DESCRIBED = 100  # columns
 MAP_REVISION = 2  # rows of the first may come from other versions of the user's modules, or from unchecked results
 
@@ -29,6 +35,8 @@ class RecordSpec:
     settings: Settings
     request: ReadRequest
     renderer: Renderer
+    text: RecordText
+    benchmarks: Benchmarks | None = None
     kept: tuple[tuple[str, pa.DataType], ...] = ()  # typed once the input has been looked at
     input_columns: tuple[str, ...] = ()  # as far as they are known, if all are read
     missing_columns: tuple[str, ...] = ()  # those that `--where` tests, and that the input lacks
@@ -38,9 +46,16 @@ class RecordSpec:
     def transforms(self) -> list[Transform]:
         """The transforms, in the order in which they run."""
         decode = self.request.reads_all or self.settings.command == "read"
-        return build_transforms(
+        transforms = build_transforms(
             self.settings.transform, self.input_columns, self.missing_columns, self.request, decode=decode
         )
+        if not (cleaning := self.settings.cleaning).is_used:
+            return transforms
+        # Redacting the text covers the columns that it is made of, unless those are kept too.
+        others = [name for name in self.text.columns if not self.text.target or name in self.settings.read.keep]
+        redacted = tuple(name for name in (*others, *(self.renderer.side.used if self.renderer.side else ())))
+        redacted = tuple(name for name in dict.fromkeys(redacted) if cleaning.redact and name != self.text.target)
+        return [*transforms, CleanText(cleaning, self.text, self.benchmarks, redacted, self.request.skip_empty)]
 
     @property
     def function_names(self) -> list[str]:
@@ -52,7 +67,11 @@ class RecordSpec:
         """What the transforms add to the key of a receipt. It is empty without them."""
         changed = comparable_settings(self.settings.transform.model_dump(mode="json"))
         revision = [MAP_REVISION] if self.function_names else []
-        return [changed, self.input_columns, self.missing_columns, *revision] if changed else []
+        facts: list[Any] = [changed, self.input_columns, self.missing_columns, *revision] if changed else []
+        if self.settings.has_funnel:
+            cleaning = comparable_settings(self.settings.cleaning.model_dump(mode="json"))
+            facts += [cleaning, self.benchmarks and self.benchmarks.digest, self.settings.dropped is not None]
+        return facts
 
     def for_input(self, heads: Sequence[ColumnTypes]) -> "RecordSpec":
         """The spec for an input whose files, or first records, have these columns."""
@@ -82,7 +101,8 @@ class RecordSpec:
 
     def with_kept_types(self, heads: Sequence[ColumnTypes]) -> "RecordSpec":
         """The spec whose kept columns have types that suit all these heads."""
-        return replace(self, kept=tuple((name, _common_type(name, heads)) for name, _ in self.kept))
+        made = {LANGUAGE: pa.string()} if self.settings.cleaning.language else {}
+        return replace(self, kept=tuple((name, made.get(name) or _common_type(name, heads)) for name, _ in self.kept))
 
 
 def build_record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
@@ -104,7 +124,8 @@ def build_record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
 
     flags = dict.fromkeys(renderer.inputs, flag) | dict(renderer.flags)
     for name in read.keep:
-        flags.setdefault(name, "--keep")
+        if not (name == LANGUAGE and settings.cleaning.language):
+            flags.setdefault(name, "--keep")
     if (label := settings.label_column) and label not in renderer.inputs:
         flags[label] = "--label" if read.label else "--word-labels"
     for name in tested:
@@ -123,9 +144,38 @@ def build_record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
         reads_all,
         renderer.side,
         settings.tuning.splits,
-        is_transformed=bool(settings.transform.map or tested) or settings.command == "read",
+        is_transformed=bool(settings.transform.map or tested or settings.has_funnel) or settings.command == "read",
     )
-    return RecordSpec(settings, request, renderer, tuple((name, pa.string()) for name in dict.fromkeys(read.keep)))
+    text = _find_record_text(settings, renderer)
+    _check_cleaning(settings, renderer, text)
+    if text.target == FILLED:
+        renderer = replace(renderer, inputs={FILLED: as_text}, render=render_unchanged)
+    test_sets = settings.cleaning.decontaminate
+    benchmarks = open_benchmarks(test_sets, settings.run.storage_option) if test_sets else None
+    kept = tuple((name, pa.string()) for name in dict.fromkeys(read.keep))
+    return RecordSpec(settings, request, renderer, text, benchmarks, kept)
+
+
+def _find_record_text(settings: Settings, renderer: Renderer) -> RecordText:
+    columns = tuple(renderer.inputs)
+    if settings.renderers or renderer.sequence_count > 1:
+        return RecordText(columns, may_be_serialized=renderer.side is not None)
+    template = parse_text_template("--text", settings.read.text[0] if settings.read.text else DEFAULT)
+    if template.parts == (("", columns[0]),):
+        return RecordText(columns, template.fill_or_empty, columns[0])
+    is_filled = settings.cleaning.is_used and settings.command != "read"  # which returns the template's columns
+    return RecordText(columns, template.fill_or_empty, FILLED if is_filled else None)
+
+
+def _check_cleaning(settings: Settings, renderer: Renderer, text: RecordText) -> None:
+    if settings.cleaning.is_used and renderer.gives_ids:
+        raise InputError("--ids has no text to clean.", "Clean the text before it is tokenized.")
+    if "c4" in settings.cleaning.filter and not text.target:
+        raise InputError(
+            "The filter c4 removes lines, so it needs records that are one plain text.", "Leave it out of --filter."
+        )
+    if settings.dropped and REASON in settings.read.keep:
+        raise InputError(f"--dropped has a column {REASON!r} of its own.", "Drop that one from --keep.")
 
 
 def _choose_renderer(settings: Settings) -> tuple[str, Renderer]:

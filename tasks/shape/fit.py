@@ -1,6 +1,5 @@
 """How much of each text fits a row, and how many rows each record gives."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,7 +20,7 @@ class RowPlan(NamedTuple):
     rows: Ints
     step: Ints  # by how many ids each window moves on through the last text
     cut_tokens: Ints
-    skipped: Counter[str]
+    skipped: dict[str, Ints]  # the records that give no row, by reason
 
 
 def plan_rows(layout: RowLayout, sequences: Sequence[TokenValues], wanted: Bools) -> RowPlan:
@@ -39,14 +38,14 @@ def plan_rows(layout: RowLayout, sequences: Sequence[TokenValues], wanted: Bools
         "too_long": (over > 0) & is_stuck,
         NOTHING_TO_TRAIN: _has_nothing_to_train(layout, sequences, kept),
     }
-    skipped = Counter[str]()
+    skipped: dict[str, Ints] = {}
     for reason, is_skipped in reasons.items():
-        skipped[reason] = int(np.count_nonzero(wanted & is_skipped))
+        skipped[reason] = np.flatnonzero(wanted & is_skipped)
         wanted = wanted & ~is_skipped
     over *= wanted
     if layout.overflow == "window":
-        return RowPlan(kept, wanted + -(-over // np.maximum(step, 1)), step, np.zeros_like(over), +skipped)
-    return RowPlan(kept, wanted.astype(np.int64), np.zeros_like(over), over, +skipped)
+        return RowPlan(kept, wanted + -(-over // np.maximum(step, 1)), step, np.zeros_like(over), skipped)
+    return RowPlan(kept, wanted.astype(np.int64), np.zeros_like(over), over, skipped)
 
 
 def check_something_to_train(rows: int, skipped: Mapping[str, int], settings: Settings) -> None:

@@ -58,10 +58,15 @@ class RowShaper:
         extras: Mapping[str, pa.Array],
         wanted: Bools,
         hidden_columns: HiddenColumns = lambda records, windows: {},
+        on_skip: Callable[[Mapping[int, str]], None] = lambda reasons: None,
     ) -> Iterator[tuple[pa.RecordBatch, int]]:
-        """The wanted records' rows, with `extras` repeated for each. A batch comes with its count of tokens."""
+        """The wanted records' rows, with `extras` repeated for each. A batch comes with its count of tokens.
+
+        `on_skip` gets the reason for each record that gives no row.
+        """
         plan = plan_rows(self.layout, sequences, wanted)
-        self.skipped += plan.skipped
+        on_skip(reasons := {record: reason for reason, records in plan.skipped.items() for record in records.tolist()})
+        self.skipped.update(reasons.values())
         self.truncated_tokens += int(plan.cut_tokens.sum())
         self.truncated_records += int(np.count_nonzero(plan.cut_tokens))
         firsts = lengths_to_offsets(plan.rows)

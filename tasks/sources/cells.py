@@ -23,6 +23,7 @@ NOT_UNICODE = RecordFault(
 )
 HALF_A_PAIR = RecordFault("holds half of a surrogate pair, which is no character", "Fix the record")
 
+ROLE_FIELDS = ("role", "from")  # of a message. They are no part of its text.
 LIST_DEPTH = 4  # deeper lists are kept as JSON text
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
@@ -155,6 +156,18 @@ def python_cells(cells: Cells) -> list[Any]:
         cells.cast(pa.large_binary()) if canonical_arrow_type(cells.type) == pa.string() else cells
     ).to_pylist()
     return values
+
+
+def join_strings(cell: Any) -> str:
+    """All the text in a cell, which may be a list or a conversation. What is not valid UTF-8 is replaced."""
+    if isinstance(cell, dict):
+        return "\n".join(filter(None, (join_strings(item) for name, item in cell.items() if name not in ROLE_FIELDS)))
+    if isinstance(cell, list | tuple):
+        gap = " " if python_types(cell) <= {str} else "\n"
+        return gap.join(filter(None, map(join_strings, cell)))
+    if isinstance(cell, bytes | bytearray):
+        return cell.decode(errors="replace")
+    return "" if cell is None else str(cell).encode(errors="replace").decode()
 
 
 def cell_to_utf8(cell: Any) -> bytes:

@@ -1,6 +1,7 @@
 """Hash an input file's content while it is read, so that a rerun knows it under another path, time or compression.
 
-The content of a file is its decompressed bytes. That of a Parquet file is its footer and the columns that are read.
+The content of a file is its decompressed bytes. That of a Parquet file is its footer and the columns that are read, and
+that of a WARC whose records are compressed one by one is its bytes as they lie.
 
 The hash is a sum over blocks, each hashed with its offset. So workers hash their pieces apart, and the pieces add up to
 the same value wherever the file was cut.
@@ -22,6 +23,7 @@ from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.sources.formats import parquet
 from tokenmill.tasks.sources.formats.chunks import content_blocks
+from tokenmill.tasks.sources.formats.warc_frames import is_gzipped_by_record
 from tokenmill.tasks.sources.partition import Partition, Piece
 from tokenmill.tasks.sources.request import ReadRequest
 
@@ -138,7 +140,7 @@ def join_hashed_ranges(spans: Iterable[HashedRange]) -> HashedRange | None:
 
 def _first_record_end(file: File, request: ReadRequest, whole: ContentHash) -> int:
     """Where a file's first line ends, if records are made of lines."""
-    if not FORMATS[file.format].is_text:
+    if not FORMATS[file.format].is_text or file.format == "warc":
         return 0
     if file.format == "text" and request.settings.split_by == "file":
         return whole.length
@@ -172,6 +174,9 @@ def _parquet_prefixes(file: File, request: ReadRequest) -> Iterator[ContentHash]
 
 def _read_content(file: File, start: int, end: int | None) -> Iterator[tuple[int, bytes]]:
     """`content_blocks`, with a database's log after it. SQLite commits to the log and leaves the file as it is."""
+    if end is None and file.format == "warc" and is_gzipped_by_record(file):
+        yield from chain(content_blocks(file, start, file.size), [(file.size, b"")])
+        return
     if not FORMATS[file.format].is_database or not os.path.exists(log := f"{file.url}-wal"):
         yield from content_blocks(file, start, end)
         return

@@ -39,6 +39,7 @@ from tokenmill.tasks.sources.layouts import (
     find_converted_originals,
     find_metadata_files,
     find_stale_arrow_files,
+    find_stray_pages,
     is_hf_metadata_file,
 )
 from tokenmill.tasks.sources.overlap import OutputGuard, drop_repeated_files
@@ -190,6 +191,10 @@ class _InputPath:
             )
             warnings, twins = [*warnings, f"{note}. To read those, name them."], twins | originals
         files = [file for file in files if file.name not in papers and file.name not in twins]
+        if pages := find_stray_pages(files):
+            note = f"Left out {plural(len(pages), 'HTML file')} beside other data: {quote_names(sorted(pages), 5)}."
+            warnings = [*warnings, f"{note} To read those, name them, as in '**/*.html'."]
+            files = [file for file in files if file.name not in pages]
         self._refuse_as_text(files)
         on_splits = [] if self.request.has_splits else check_one_split(files, splits)
         left_out = [name for name in left_out if HIDDEN not in name.split("/")]  # a dataset's own files
@@ -200,7 +205,7 @@ class _InputPath:
         is_plain_text = self.chosen_format == "text" and not self.request.reads_all  # or else a function parses them
         if is_plain_text and files and all(describe_unsupported_file(file.name) for file in files):
             raise InputError(f"{files[0].path} {describe_unsupported_file(files[0].name)}")
-        if is_plain_text and files and all(format_by_name(file.name) in ("xlsx", "conll") for file in files):
+        if is_plain_text and files and all(format_by_name(file.name) in ("xlsx", "conll", "warc") for file in files):
             raise InputError(
                 f"{files[0].path} is no plain text, but {format_by_name(files[0].name)}.", "Drop --format."
             )

@@ -26,6 +26,7 @@ SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")
 CARD = "README.md"
 CARD_BYTES = 4 * MiB  # that are read of it. The card of a dataset in 2,000 languages has 0.5.
 FRONT_MATTER = re.compile(rb"\A(?:\xef\xbb\xbf)?\s*---\s*\n(.*?)\n---", re.DOTALL)
+ORIGINALS = ("xlsx", "conll", "warc")  # formats that people convert to another
 
 
 def is_hf_metadata_file(path: str, paths: Container[str]) -> bool:
@@ -73,6 +74,8 @@ def find_metadata_files(files: Sequence[File]) -> set[str]:
     """The names of the files that describe the data beside them, such as a README."""
     cards = {file.name for file in files if os.path.basename(file.name) in DATASET_CARDS}
     others = [file for file in files if file.name not in cards]
+    if data := [file for file in others if file.format != "html"]:
+        others = data if any(not PAPERWORK.fullmatch(os.path.basename(file.name)) for file in data) else others
     if all(file.format == "text" for file in others):
         return cards if others else set()  # among other text, a README may well be part of the corpus
     texts = (file.name for file in others if file.format == "text")
@@ -86,10 +89,17 @@ def find_compressed_twins(files: Sequence[File]) -> set[str]:
 
 
 def find_converted_originals(files: Sequence[File]) -> set[str]:
-    """The names of the workbooks and CoNLL files that lie beside a file of their name in another format."""
-    originals = [file for file in files if file.format in ("xlsx", "conll")]
-    converted = {_stem(file.name) for file in files if originals and file.format not in ("xlsx", "conll", "text")}
-    return {file.name for file in originals if _stem(file.name) in converted}
+    """The names of the workbooks, CoNLL and WARC files that lie beside a file of their name in another format."""
+    originals = [file for file in files if file.format in ORIGINALS]
+    converted = {_stem(file.name) for file in files if originals and file.format not in (*ORIGINALS, "text", "html")}
+    crawls = {f"{_stem(file.name)}.warc" for file in originals if file.format == "warc"}  # a WET file is X.warc.wet
+    return {file.name for file in originals if _stem(file.name) in converted or _stem(file.name) in crawls}
+
+
+def find_stray_pages(files: Sequence[File]) -> set[str]:
+    """The names of the HTML files that lie beside data of another format. They are its index or its report."""
+    pages = {file.name for file in files if file.format == "html"}
+    return pages if len(pages) < len(files) else set()
 
 
 def _stem(name: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Ints
-from tokenmill.tasks.common.errors import RecordFault
+from tokenmill.tasks.common.errors import RecordFault, drop_as
 from tokenmill.tasks.common.hashing import HashedRange
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.io.files import File
@@ -22,7 +22,7 @@ LONGEST_RECORD_BYTES = 256 * MiB
 TOO_LONG = RecordFault(
     f"the record is over the limit of {LONGEST_RECORD_BYTES // MiB} MiB", "Split it into smaller records"
 )
-BLANK = RecordFault("blank", "")  # a line that is no record, and counts as empty
+BLANK = drop_as("empty")
 
 Cells: TypeAlias = list[Any] | pa.Array | pa.ChunkedArray
 Columns: TypeAlias = Mapping[str, Cells]

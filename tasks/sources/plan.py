@@ -113,8 +113,8 @@ def plan_files(
     group: list[Piece] = []
     weight = 0
     for number, file in enumerate(files):
-        # The text in Parquet can be far larger than the file.
-        is_large = file.size > (size // 4 if file.format == "parquet" else size)
+        # The text in these can be far larger than the file.
+        is_large = file.size > (size // 4 if file.format in ("parquet", "warc") else size)
         if is_large or FORMATS[file.format].is_database or file.path in extracts or file.path in unread:
             if group:
                 yield Partition(next(indexes), tuple(group))

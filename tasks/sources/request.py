@@ -44,7 +44,7 @@ class ReadRequest:
     reads_all: bool = False  # a user's function may need any column, and may make those that the settings name
     side: SideColumnFilter | None = None  # for conversations, on which other columns may bear
     has_splits: bool = False  # `--splits` keeps the files of train, validation and test apart
-    is_transformed: bool = False  # by `--where` or `--map`, or into Python values by `read`
+    is_transformed: bool = False  # by `--where`, `--map` or cleaning, or into Python values by `read`
     extract_to: Folder | None = None  # lets `split` copy the pieces of a file that it could not split otherwise
     splits_roughly: bool = False  # lets `split` give uneven pieces, where that spares it a pass over the file
 
@@ -109,6 +109,8 @@ def missing_column_error(place: str, name: str, flag: str, present: Collection[s
     remedy = did_you_mean(name, present) or f" Name one of them with {flag}."
     if flag == "--keep" and "," in name:
         remedy = " Repeat --keep for each column."
+    elif flag == "--keep" and name == "language":
+        remedy += " To identify each record's language, pass --language any."
     elif flag == "--text" and "input_ids" in present:
         remedy += " To use the ids that it has, pass --ids input_ids."
     elif flag == "--text" and (chats := [column for column in ("messages", "conversations") if column in present]):

@@ -1,4 +1,4 @@
-"""Stage 2, the transforms: filter raw batches with `--where`, and change them with the user's `--map` functions.
+"""Stage 2, the transforms: filter raw batches with `--where`, change them with `--map`, and clean their text.
 
-`protocol` says what a transform must provide, and `kinds` puts them in order.
+`kinds` says what a transform must provide, and puts them in order.
 """

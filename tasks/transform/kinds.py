@@ -1,8 +1,10 @@
 """What a transform provides, and which of them the settings ask for."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import Protocol
 
+from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.config.groups import TransformSettings
 from tokenmill.tasks.sources.partition import RawBatch
 from tokenmill.tasks.sources.request import SOURCE, ReadRequest
@@ -13,14 +15,10 @@ from tokenmill.tasks.transform.where import WhereFilter
 class Transform(Protocol):
     """One step from a raw batch to another. The reader counts the records that it drops or adds."""
 
-    @property
-    def reason(self) -> str:
-        """Under which key of the summary's `skipped` the dropped records are counted."""
+    def apply(self, batch: RawBatch, memory: TaskMemory, counts: Counter[str]) -> RawBatch:
+        """Transform one batch, and add to the `counts` of the summary.
 
-    def apply(self, batch: RawBatch) -> RawBatch:
-        """Transform one batch.
-
-        The batch is never empty and has no faults. A fault in the result makes that record a bad one.
+        The batch is never empty and has no faults. A fault in the result drops that record or makes it a bad one.
         """
 
 
@@ -32,7 +30,7 @@ def build_transforms(
     *,
     decode: bool,
 ) -> list[Transform]:
-    """The transforms for these settings, in the order in which they run.
+    """The transforms before cleaning, in the order in which they run.
 
     A condition runs before the functions, unless its column is among the `made_columns`, which the input lacks.
 

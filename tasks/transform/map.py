@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.common.errors import InputError, drop_as
+from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.sources.cells import NOT_UNICODE, Faults, numpy_to_python, python_cells, to_canonical_array
 from tokenmill.tasks.sources.in_memory import is_frame, records_to_columns, table_to_columns
 from tokenmill.tasks.sources.objects import find_column_ignoring_case
@@ -16,6 +17,10 @@ from tokenmill.tasks.sources.partition import Cells, Columns, RawBatch, row_coun
 from tokenmill.tasks.transform.where import WhereFilter
 from tokenmill.tasks.user_code.function import UserFunction
 from tokenmill.tasks.user_code.tracebacks import UserCodeError, running_user_code
+
+DROP = "_drop"  # the column in which a function gives its reason for dropping a row
+DROPPED_BY_MAP = "dropped_by_map"  # the reason if it gives none
+LONGEST_REASON_CHARS = 100
 
 
 @dataclass(frozen=True)
@@ -26,9 +31,8 @@ class DecodeText:
     """
 
     input_columns: tuple[str, ...]  # a batch of JSON may lack some, which are then filled with nulls
-    reason = ""
 
-    def apply(self, batch: RawBatch) -> RawBatch:
+    def apply(self, batch: RawBatch, memory: TaskMemory, counts: Counter[str]) -> RawBatch:
         """Decode the batch's text, and fill the columns that it lacks with nulls."""
         faults: Faults = {}
         columns: dict[str, Cells] = {name: [None] * batch.size for name in self.input_columns}
@@ -75,9 +79,8 @@ class MapTransform:
     text_columns: tuple[str, ...] = ()
     used_columns: tuple[str, ...] = ()  # all that later steps read, which must stay in line with the texts
     earlier_filters: tuple[WhereFilter, ...] = ()  # the conditions that ran before it
-    reason = "dropped_by_map"
 
-    def apply(self, batch: RawBatch) -> RawBatch:
+    def apply(self, batch: RawBatch, memory: TaskMemory, counts: Counter[str]) -> RawBatch:
         """Call the function on a batch, and check what it returns."""
         name = self.function.name
         argument = BATCH_FORMATS[self.batch_format](batch.columns)
@@ -101,7 +104,24 @@ class MapTransform:
             made = replace(batch, columns=columns, positions=positions, made_by=name, has_own_positions=False)
         for where in self.earlier_filters:
             _check_condition_still_holds(name, where, batch.columns, made)
-        return made
+        if DROP not in columns:
+            return made
+        others = {column: cells for column, cells in made.columns.items() if column != DROP}
+        return replace(made, columns=others, faults=_read_drops(name, _as_list(made.columns[DROP])))
+
+
+def _read_drops(name: str, cells: list[Any]) -> Faults:
+    """The rows that a function's `_drop` gives a reason for. pandas spells a missing one as NaN or NA."""
+    faults = {}
+    for row, cell in enumerate(cells):
+        if cell is True or (isinstance(cell, str) and 0 < len(cell) <= LONGEST_REASON_CHARS):
+            faults[row] = drop_as(DROPPED_BY_MAP if cell is True else cell.encode(errors="replace").decode())
+        elif repr(cell) not in ("None", "''", "False", "nan", "<NA>"):
+            raise UserCodeError(
+                f"The function {name} returned {cell!r:.40} in {DROP!r}.",
+                f"Give a reason of at most {LONGEST_REASON_CHARS} characters to drop a row, and None to keep it.",
+            )
+    return faults
 
 
 def as_lists(columns: Columns) -> dict[str, list[Any]]:
@@ -213,8 +233,7 @@ def _check_condition_still_holds(name: str, where: WhereFilter, given: Columns, 
         return
     passed = {cell for cell in _as_list([] if before is None else before) if _is_hashable(cell)}
     new = [cell for cell in _as_list(after) if not _is_hashable(cell) or cell not in passed]
-    kept = where.apply(replace(result, columns={column: new}, positions=np.arange(len(new))))
-    if failed := {*range(len(new))}.difference(kept.positions.tolist()).union(kept.positions[list(kept.faults)]):
+    if failed := where.find_faults(replace(result, columns={column: new}, positions=np.arange(len(new)))):
         raise UserCodeError(
             f"The function {name} changed {column!r} to {new[min(failed)]!r:.40}, which fails --where, so the "
             "condition could mean the old value or the new one.",

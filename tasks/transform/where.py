@@ -1,16 +1,19 @@
 """`--where`: keep the records for which a condition holds."""
 
 import operator
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 from decimal import Decimal
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.errors import InputError, RecordFault
+from tokenmill.tasks.common.errors import InputError, RecordFault, drop_as
+from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.config.values import Condition, Value, parse_number
 from tokenmill.tasks.sources.cells import CellError, cell_to_utf8, python_cells
 from tokenmill.tasks.sources.objects import find_column_ignoring_case
@@ -25,6 +28,8 @@ OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+MEMBERSHIPS = {"in": "==", "not in": "!="}  # how a cell is compared with each of the values
+FILTERED = drop_as("filtered")
 BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -36,26 +41,32 @@ class WhereFilter:
     """
 
     condition: Condition
-    reason = "filtered"
 
-    def apply(self, batch: RawBatch) -> RawBatch:
-        """The records that pass, and with a fault those that cannot be compared."""
-        name, _, value = self.condition
+    def apply(self, batch: RawBatch, memory: TaskMemory, counts: Counter[str]) -> RawBatch:
+        """Drop the records that fail. Those that cannot be compared are bad ones."""
+        return replace(batch, faults=self.find_faults(batch))
+
+    def find_faults(self, batch: RawBatch) -> dict[int, RecordFault]:
+        """The fault of each record that does not pass."""
+        name, sign, given = self.condition
         cells = find_column_ignoring_case(batch.columns, name)
         if cells is None and batch.made_by:
             raise missing_column_error(f"The result of {batch.made_by}", name, "--where", batch.columns)
-        if isinstance(value, float) and getattr(cells, "type", None) == pa.float32():
-            value = float(np.float32(value))  # else 0.1 would not equal itself
-        kept: list[int] = []
+        values = list(given) if isinstance(given, tuple) else [given]
+        if getattr(cells, "type", None) == pa.float32():  # else 0.1 would not equal itself
+            values = [float(np.float32(value)) if isinstance(value, float) else value for value in values]
+        each, combine = (
+            WhereFilter(Condition(name, MEMBERSHIPS.get(sign, sign), None)),
+            all if sign == "not in" else any,
+        )
         faults: dict[int, RecordFault] = {}
         for row, cell in enumerate([None] * batch.size if cells is None else python_cells(cells)):
             try:
-                if self._passes(cell, value):
-                    kept.append(row)
+                if not combine(map(each._passes, repeat(cell), values)):
+                    faults[row] = FILTERED
             except CellError as error:
                 faults[row] = error.fault.about(repr(name))
-                kept.append(row)
-        return replace(batch, faults=faults).take(kept)
+        return faults
 
     def _passes(self, cell: Any, value: Value) -> bool:
         compare = OPERATORS[self.condition.operator]

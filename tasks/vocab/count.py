@@ -23,13 +23,13 @@ from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cac
 from tokenmill.tasks.config.groups import CountSettings
 from tokenmill.tasks.config.settings import non_default_settings
 from tokenmill.tasks.dataset.parts import Part, parts_with_suffix, read_json_part, write_part
-from tokenmill.tasks.dataset.receipts import Receipt, partition_key, write_receipt
+from tokenmill.tasks.dataset.receipts import Receipt, partition_key
 from tokenmill.tasks.encode.cache import is_compiled
 from tokenmill.tasks.encode.compiled.recipe import UnsupportedTokenizerError, plan_word_stages
 from tokenmill.tasks.encode.config import TokenizerJson, flatten_steps, has_byte_level
 from tokenmill.tasks.io.files import File, absolute_url
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.provenance import hash_while_reading
+from tokenmill.tasks.pipeline.provenance import read_for_receipt
 from tokenmill.tasks.pipeline.reader import PIECE, RENDERED, RecordReader, kept_column_name
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.partition import Partition
@@ -139,20 +139,9 @@ def check_compiled_support(splitting: TokenizerJson) -> None:
 
 def count_partition(spec: CountSpec, partition: Partition, memory: TaskMemory, report: ReportProgress) -> Receipt:
     """Count one partition's words, and write its receipt."""
-    with hash_while_reading(spec, partition, report) as (observed, provenance):
-        reader = RecordReader(observed, spec.records, memory, on_read=lambda done_bytes: report(done_bytes, 0))
-        counts, parts = _count(spec, reader)
-    return write_receipt(
-        spec.folder,
-        spec.receipt_key(partition),
-        partition.paths,
-        partition.size,
-        counts=counts,
-        skipped=reader.skipped,
-        bad_records=reader.bad_records,
-        parts=parts,
-        provenance=provenance,
-    )
+    with read_for_receipt(spec, spec.folder, partition, memory, report) as reading:
+        counts, parts = _count(spec, reading.reader)
+    return reading.write_receipt(counts, parts=parts)
 
 
 def _count(spec: CountSpec, reader: RecordReader) -> tuple[dict[str, int], list[Part]]:
@@ -183,7 +172,7 @@ def _count(spec: CountSpec, reader: RecordReader) -> tuple[dict[str, int], list[
                 sample.add_texts(data[bounds[0] : bounds[-1]], bounds - bounds[0])
     sampled = {path: {"bytes": seen.size, "texts": seen.texts} for path, seen in excerpts.items()}
     parts = [write_part(spec.folder, orjson.dumps(sampled), ".json"), *counter.flush()]
-    return {**reader.counts(), "cut_words": -(-splitter.cut_words // spec.count_unit), **counts}, parts
+    return {"cut_words": -(-splitter.cut_words // spec.count_unit), **counts}, parts
 
 
 def compile_kernels(splitting: TokenizerJson, engine: str) -> None:

@@ -130,7 +130,7 @@ def test_megatron_splits_and_repeats_the_export_of_200_small_shards(run, client,
     data = run(corpus, append_eos=True, partition_size=2400)
     assert len(data.files) == 200
     if pairs > 1:
-        monkeypatch.setattr("tokenmill.tasks.derive.export.PAIR_TOKENS", 35_000)
+        monkeypatch.setattr("tokenmill.tasks.derive.export.FILE_TOKENS", {"megatron": 35_000})
     tokenmill.export(data, to="megatron", output=tmp_path / "megatron", client=client, quiet=True)
     assert len(list(tmp_path.glob("megatron/*.bin"))) == pairs
 

@@ -15,6 +15,7 @@ from tokenmill import InputError
 from tokenmill.tasks.dataset.check import find_problems
 from tokenmill.tasks.dataset.manifest import read_manifest
 from tokenmill.tasks.derive import export
+from tokenmill.tasks.derive.export import plan_export_files
 from tokenmill.tasks.io.folder import Folder
 
 
@@ -242,7 +243,8 @@ def test_an_export_with_a_pair_for_each_shard_becomes_a_fresh_one(one_a_shard, d
     data = one_a_shard("w0 w1", "w2")
     with monkeypatch.context() as as_released:
         as_released.setattr(
-            "tokenmill.flows.commands.export._plan_partitions", lambda derivation: derivation.partitions()
+            "tokenmill.flows.commands.export.plan_export_files",
+            lambda _, shards: plan_export_files("datatrove", shards),
         )
         assert derive("export", data, to="megatron")["partitions"] == 2
     derive("export", data, to="megatron")

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import s3fs
 import xlsxwriter
+from crawls import article, extracted, records
 from kills import Killed, killed_at
 from servers import faulty_proxy, free_ports
 from support import PROSE, WORDS, cli, read, shard_bytes
@@ -293,6 +294,22 @@ def test_an_object_that_is_replaced_during_the_run_stops_it(s3, proxy, root, run
     )
     with pytest.raises(TokenmillError, match="in.txt changed during the run"):
         run(f"{root}/in.txt", output=f"{root}/out", storage_option={"endpoint_url": proxy.url})
+
+
+def test_a_crawl_is_cleaned_from_s3_to_s3(s3, endpoint, root, client):
+    s3.pipe(f"{root}/crawl/a.warc.gz", b"".join(records(texts := list(map(article, range(300))))))
+    s3.pipe(f"{root}/bench.txt", texts[7].replace("\n", " ").encode())
+    settings = {
+        "storage_option": {"endpoint_url": endpoint},
+        "partition_size": 400_000,
+        "client": client,
+        "quiet": True,
+    }
+    places = {name: f"s3://{root}/{name}" for name in ("output", "dropped")}
+    data = tokenmill.clean(f"s3://{root}/crawl", decontaminate=f"s3://{root}/bench.txt", **places, **settings)
+    dropped = tokenmill.open(places["dropped"], storage_option=settings["storage_option"])
+    assert (len(data), data.summary["partitions"] > 2, dropped["text"]) == (299, True, [extracted(texts[7])])
+    assert dropped.trace(0)[0]["source"].startswith(f"s3://{root}/crawl/a.warc.gz:byte ")
 
 
 def test_a_workbook_and_a_conll_file_are_read_from_s3(s3, endpoint, root, tmp_path):

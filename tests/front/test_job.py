@@ -65,10 +65,12 @@ def test_sqlite_windows(client, data, out):
 def test_pretraining_filters_deduplicates_and_mixes_three_sources(client, data, out):
     write_pretraining_sources(data)
     steps = tokenmill.run("examples/pretraining.yaml", client=client, quiet=True)["steps"]
-    assert [step["command"] for step in steps] == [*["tokenize", "dedup", "split", "pack"] * 3, "mix"]
-    assert [step["skipped"] for step in steps[:12:4]] == [{"filtered": 1, "too_short": 1}, {}, {"filtered": 1}]
-    assert [(step["rows"], step["skipped"]) for step in steps[1::4]] == [(n, {"duplicate": 1}) for n in (8, 3, 4)]
+    assert [step["command"] for step in steps] == [*["clean", "dedup", "split", "tokenize", "pack"] * 3, "mix"]
+    assert [step["left"] for step in steps[0]["funnel"]] == [12, 11, 10, 10, 10, 9]
+    assert [step["skipped"] for step in steps[5:15:5]] == [{}, {"filtered": 1}]
+    assert [(step["rows"], step["skipped"]) for step in steps[1::5]] == [(n, {"duplicate": 1}) for n in (8, 3, 4)]
     assert set(tokenmill.open(out / "mixture")[:]["_dataset"]) == {"web", "books", "code"}
+    assert next(iter(tokenmill.load(out / "mixture", batch_size=2)))["input_ids"].shape == (2, 2048)
     again = tokenmill.run("examples/pretraining.yaml", client=client, quiet=True)
     assert again["partitions_reused"] == again["partitions"]
 

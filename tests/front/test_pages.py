@@ -1,5 +1,6 @@
 """The dashboard's page, its metrics and the report, in headless Chromium."""
 
+import json
 import shutil
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -7,9 +8,13 @@ from functools import partial
 
 import faults
 import pytest
+from crawls import article, record
+from crawls import page as as_page
 from processes import wait_for
 from prometheus_client.parser import text_string_to_metric_families
 from support import GPT2, cli, words
+
+import tokenmill
 
 pytestmark = pytest.mark.services
 
@@ -95,6 +100,32 @@ def test_the_report_is_one_file_in_which_text_stays_text(run, page, tmp_path, ou
     assert tallest.text_content() == "2 to 3 tokens: 2 rows"
     assert page.locator("#memory polyline").first.bounding_box()["width"] > 100
     assert (page.troubles, page.fetched, page.locator("img, script, b").count()) == ([], [path.as_uri()], 0)
+
+
+def test_a_crawls_text_stays_text_in_the_funnel_of_a_dataset_and_of_a_job(client, page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    texts = [f"{MARKUP} {article(0)}"] * 2 + [MARKUP]
+    (tmp_path / "a.warc.gz").write_bytes(b"".join(record(as_page(text), f"http://a/{MARKUP}") for text in texts))
+    (tmp_path / "job.yaml").write_text("""
+steps:
+  - clean: {input: a.warc.gz, filter: fineweb, keep: url, dropped: dropped, output: text}
+  - dedup: {output: unique}
+""")
+    tokenmill.run("job.yaml", client=client, quiet=True)
+    for subject, path in (("text", tmp_path / "text-report.html"), ("job.yaml", tmp_path / "job-report.html")):
+        assert json.loads(cli("report", subject, "--by", "url", "--json", check=True).stdout)["report"] == str(path)
+        page.goto(path.as_uri())
+        reason = page.locator(".reason").first
+        assert (reason.inner_text().split(), reason.locator("pre").is_visible()) == (
+            ["fineweb.unpunctuated_lines", "1"],
+            False,
+        )
+        reason.locator("summary").click()
+        assert reason.locator("pre").inner_text() == MARKUP
+        assert page.locator(".by").first.locator("td").all_inner_texts()[:2] == [f"http://a/{MARKUP}", "2"]
+        assert (page.troubles, page.fetched[-1:], page.locator("img, script").count()) == ([], [path.as_uri()], 0)
+    assert page.locator("#steps td:first-child").all_inner_texts() == ["1. clean", "2. dedup"]
+    assert page.locator(".pair pre").first.inner_text().startswith(MARKUP)
 
 
 def test_the_report_gives_the_rate_of_unknown_tokens(run, page, tmp_path, out):

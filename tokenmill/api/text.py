@@ -10,16 +10,18 @@ from tokenmill import display
 from tokenmill.api.call import Path, call, dataset_or_estimates, splits_or_estimates, taking_settings
 from tokenmill.dataset import Dataset, dataset_to_input
 from tokenmill.execute import run_comparison
+from tokenmill.flows.command import TextRequest
 from tokenmill.flows.commands import load_command
 from tokenmill.flows.commands.compare import TokenizerFit
 from tokenmill.flows.commands.tokenize import TokenizeRequest
 from tokenmill.keywords import (
+    CleanKeywords,
     CompareKeywords,
     ReadKeywords,
     TokenizeKeywords,
     TrainKeywords,
 )
-from tokenmill.tasks.config.settings import COMPARE, READ, TOKENIZE, TRAIN, Settings
+from tokenmill.tasks.config.settings import CLEAN, COMPARE, READ, TOKENIZE, TRAIN, Settings
 from tokenmill.tasks.dataset.summary import DryRun
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 
@@ -28,6 +30,46 @@ if TYPE_CHECKING:
     from distributed import Client
 
 Preset = Literal["gpt2", "llama3", "bert", "unigram"]
+
+
+@overload
+def clean(
+    source: Any,
+    *,
+    output: Path,
+    client: "Client | None" = None,
+    dry_run: Literal[False] = False,
+    **settings: Unpack[CleanKeywords],
+) -> Dataset: ...
+@overload
+def clean(
+    source: Any, *, output: Path, client: "Client | None" = None, dry_run: bool, **settings: Unpack[CleanKeywords]
+) -> Dataset | DryRun: ...
+@taking_settings(CLEAN)
+def clean(
+    source: Any,
+    *,
+    output: Path,
+    client: "Client | None" = None,
+    dry_run: bool = False,
+    **settings: Unpack[CleanKeywords],
+) -> Dataset | DryRun:
+    """Filter a crawl or any other input, and return its text as a dataset. Call it again to resume.
+
+    Args:
+        source: Anything that `tokenize` reads, such as WARC files.
+        output: The text dataset's folder.
+        client: A Dask client to run on, in place of a local cluster.
+        dry_run: Only make the checks, and return the plan as a dict.
+        **settings: Each flag of `tokenmill clean`, with underscores for dashes.
+
+    Example:
+        >>> text = tokenmill.clean("corpus/", redact="email,ip", keep="id", output="text")
+        >>> text.columns
+        ['text', 'id']
+    """
+    request = TextRequest(dataset_to_input(source))
+    return dataset_or_estimates(*call("clean", request, output, client, dry_run, settings))
 
 
 @overload
@@ -213,7 +255,7 @@ def read(source: Any, **settings: Unpack[ReadKeywords]) -> "Bag":
 
     Args:
         source: Anything that `tokenize` reads.
-        **settings: The flags of `tokenmill tokenize` that read and filter, and `partition_size`.
+        **settings: The flags of `tokenmill tokenize` that read, filter and clean, and `partition_size`.
 
     Example:
         >>> bag = tokenmill.read("corpus/", where="lang == en")

@@ -112,8 +112,8 @@ def test_the_files_of_one_split_are_read_whatever_their_names(tmp_path):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        ("a.warc.gz", "WARC"),
-        ("a.warc.wet.gz", "WARC"),
+        ("a.warc.wat.gz", "WAT"),
+        ("a.arc.gz", "WARC"),
         ("A.XLS", "sheet"),
         ("a.pdf", "doc"),
     ],

@@ -1,0 +1,117 @@
+"""The test sets of `--decontaminate`. The driver checks and counts their items, and each worker builds the index."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tokenmill.tasks.cleaning.decontaminate import NGRAM_WORDS, BenchmarkIndex, count_test_items
+from tokenmill.tasks.common.digest import stable_hash
+from tokenmill.tasks.common.errors import InputError, RecordFault
+from tokenmill.tasks.common.memory import UNLIMITED
+from tokenmill.tasks.config.groups import ReadSettings
+from tokenmill.tasks.config.values import split_path_and_column
+from tokenmill.tasks.io.files import File
+from tokenmill.tasks.sources.any_format import load_format
+from tokenmill.tasks.sources.cells import NOT_UNICODE, join_strings, python_cells
+from tokenmill.tasks.sources.find import find_files
+from tokenmill.tasks.sources.fingerprints import checking_unchanged
+from tokenmill.tasks.sources.partition import Partition, Piece
+from tokenmill.tasks.sources.plan import check_files
+from tokenmill.tasks.sources.request import ReadRequest
+
+LONGEST_ITEM_CHARS = 500_000
+ITEM_TOO_LONG = RecordFault(f"the item has over {LONGEST_ITEM_CHARS:,} characters", "Split it into several")
+MOST_NGRAMS = 2**30  # the index numbers the words in 32 bits
+
+
+class Benchmark(NamedTuple):
+    """A test set: its files, and the column that has its items."""
+
+    name: str
+    files: tuple[File, ...]
+    column: str
+
+
+@dataclass(frozen=True)
+class Benchmarks:
+    """The test sets of a run, once they have been checked. It is small, and is sent with each task."""
+
+    sets: tuple[Benchmark, ...]
+    digest: str  # of the items
+    counts: Mapping[str, int] = field(compare=False)  # see `count_test_items`
+    notes: tuple[str, ...]  # warnings for the user
+
+    @property
+    def files(self) -> list[File]:
+        """The files of all the sets."""
+        return [file for benchmark in self.sets for file in benchmark.files]
+
+
+def open_benchmarks(words: Sequence[str], options: Mapping[str, Any]) -> Benchmarks:
+    """Find and read the test sets that some values of `--decontaminate` name. Raises InputError for a bad one."""
+    sets, notes = [], []
+    for path, column in map(split_path_and_column, words):
+        try:
+            found = find_files([path], request := _build_request(column), options, None)
+            notes += found.notes + check_files(found.files, request)[1]
+        except InputError as error:
+            raise error.within("--decontaminate") from None
+        sets.append(Benchmark(found.files[0].found_in, tuple(found.files), column))
+    digests, totals = [], dict[str, int]()
+    for benchmark in sets:
+        digest, counts = _measure(benchmark)
+        digests.append(digest)
+        totals = {name: totals.get(name, 0) + count for name, count in counts.items()}
+    if totals["ngrams"] > MOST_NGRAMS:
+        raise InputError(f"The test sets have over {MOST_NGRAMS:,} n-grams.", "Name fewer with --decontaminate.")
+    return Benchmarks(tuple(sets), stable_hash(digests), totals, tuple(notes))
+
+
+@lru_cache(1)
+def load_index(benchmarks: Benchmarks) -> BenchmarkIndex:
+    """Build the index of the items, or return the one that this process has."""
+    batches = (items for benchmark in benchmarks.sets for items in _read_items(benchmark))
+    return BenchmarkIndex(batches, benchmarks.counts["ngrams"])
+
+
+def _build_request(column: str) -> ReadRequest:
+    flags = {column: "--decontaminate PATH:COLUMN"}
+    return ReadRequest(ReadSettings(), (column,), flags, skip_empty=True, has_splits=True, is_transformed=True)
+
+
+def _measure(benchmark: Benchmark) -> tuple[str, Mapping[str, int]]:
+    digests = []
+
+    def hashed(items: list[str]) -> list[str]:
+        digests.append(stable_hash(items))
+        return items
+
+    counts = count_test_items(map(hashed, _read_items(benchmark)))
+    if not counts["ngrams"]:
+        raise InputError(
+            f"no item in the column {benchmark.column!r} has {NGRAM_WORDS} words, so no record could be found.",
+            "Name another column, as in PATH:COLUMN.",
+            place=f"--decontaminate {benchmark.name}",
+        )
+    return stable_hash(digests), counts
+
+
+def _read_items(benchmark: Benchmark) -> Iterator[list[str]]:
+    """The items, a batch at a time. A bad one stops the run, since its copies would stay in the data."""
+    request = _build_request(benchmark.column)
+    for file in benchmark.files:
+        piece, format = Piece(file, file.size), load_format(file.format)
+        with checking_unchanged(Partition(0, (piece,))):
+            for batch in format.read(piece, request, UNLIMITED):
+                faults = {row: fault for row, fault in batch.faults.items() if not fault.is_drop}
+                items = list(map(join_strings, cells := python_cells(batch.columns[benchmark.column])))
+                for row, (cell, item) in enumerate(zip(cells, items, strict=True)):
+                    if isinstance(cell, bytes) and cell != item.encode():
+                        faults[row] = NOT_UNICODE._replace(remedy="Save the file as UTF-8").about("the item")
+                    elif len(item) > LONGEST_ITEM_CHARS:
+                        faults[row] = ITEM_TOO_LONG
+                for row in sorted(faults):
+                    [place] = format.locate(piece, request, [int(batch.positions[row])])
+                    raise faults[row].as_error(f"The test set {file.path}, {place}")
+                yield list(filter(None, items))

@@ -1,0 +1,146 @@
+"""What a partition keeps of the records that it drops: a few samples for the funnel, and under `--dropped` all of them.
+
+Those go to a part of the output, so that they resume and are reused with the partition's rows. Once all partitions are
+done, each such part is written as shards of the dataset that `--dropped` names.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from tokenmill.tasks.cleaning.redact import redact
+from tokenmill.tasks.common.arrays import Bools, Ints
+from tokenmill.tasks.common.digest import stable_hash
+from tokenmill.tasks.common.errors import TokenmillError
+from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.dataset.funnel import SAMPLES
+from tokenmill.tasks.dataset.lineage import LINEAGE
+from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink, open_part, part_path
+from tokenmill.tasks.dataset.receipts import Receipt, SampledDrop, write_receipt
+from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, write_shards
+from tokenmill.tasks.dataset.text import REASON, TEXT, build_text_rows
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.sources.cells import convert_kept_column
+from tokenmill.tasks.sources.partition import Cells
+
+DROPPED_SUFFIX = ".dropped"
+SAMPLE_CHARS = 240
+WRITING_COST = 8  # of a long row's bytes, as it is read, joined, encoded and compressed
+
+
+def dropped_schema(spec: RecordSpec) -> pa.Schema:
+    """The columns of the dataset of `--dropped`."""
+    return pa.schema([TEXT, *((name, kind) for name, kind in spec.kept if name != TEXT.name), (REASON, pa.string())])
+
+
+class DropLog:
+    """Takes the dropped records of one partition. It keeps samples, and with a writer all of them."""
+
+    def __init__(self, spec: RecordSpec, writer: pa.ipc.RecordBatchStreamWriter | None = None) -> None:
+        self._spec, self._writer = spec, writer
+        self._sampled = Counter[str]()
+        self.keeps_all = writer is not None
+        self.samples: list[SampledDrop] = []
+        self.parts: list[Part] = []
+
+    def choose_rows(self, reasons: Mapping[int, str]) -> list[int]:
+        """Those of some dropped rows that it wants, in their order."""
+        rows, seen = [], self._sampled.copy()
+        for row in sorted(reasons):
+            seen[reasons[row]] += 1
+            rows += [row] * (self.keeps_all or seen[reasons[row]] <= SAMPLES)
+        return rows
+
+    def add(
+        self,
+        reasons: Sequence[str],
+        texts: Sequence[str],
+        kept: Mapping[str, Cells | None],
+        places: tuple[Ints, Ints, Bools],
+    ) -> None:
+        """Add some records. `places` has each one's piece and position, and whether that position is its own."""
+        texts = [redact(text, self._spec.settings.cleaning.redact, Counter()) for text in texts]
+        for reason, text, piece, position in zip(reasons, texts, places[0].tolist(), places[1].tolist(), strict=True):
+            self._sampled[reason] += 1
+            if self._sampled[reason] <= SAMPLES:
+                # `--where` may be what keeps private records out, and their text would not show its reason.
+                self.samples.append((reason, piece, position, "" if reason == "filtered" else text[:SAMPLE_CHARS]))
+        if self._writer:
+            others = {
+                field.name: pa.nulls(len(texts), field.type)
+                if (cells := kept[field.name]) is None
+                else convert_kept_column(field.name, cells, field.type, {})
+                for field in list(dropped_schema(self._spec))[1:-1]
+            }
+            others[REASON] = pa.array(reasons, pa.string())
+            self._writer.write_batch(build_text_rows(pa.array(texts, pa.string()), others, *places))
+
+
+@contextmanager
+def logging_drops(spec: RecordSpec, folder: Folder) -> Iterator[DropLog | None]:
+    """Yield the log for a partition of a run that cleans, or else None. Its part is there once the block has ended."""
+    if not spec.settings.dropped:
+        yield DropLog(spec) if spec.settings.has_funnel else None
+        return
+    schema = pa.schema([*dropped_schema(spec), HIDDEN_COLUMNS["records"], LINEAGE])
+    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with new_sink(folder) as sink, pa.ipc.new_stream(sink, schema, options=options) as writer:
+        yield (log := DropLog(spec, writer))
+    log.parts.append(commit_part(folder, sink, DROPPED_SUFFIX))
+
+
+@dataclass(frozen=True)
+class DroppedPart:
+    """The dropped records of one partition, as a partition of the task that writes them as shards."""
+
+    index: int
+    folder: Folder
+    part: Part
+    inputs: list[str]
+    units: list[str]
+
+    @property
+    def size(self) -> int:
+        """The bytes of its part."""
+        return self.part["bytes"]
+
+    @property
+    def key(self) -> str:
+        """The key of its receipt."""
+        return stable_hash(self.part["name"], self.inputs, self.units)
+
+    def __str__(self) -> str:
+        return f"the dropped records of {self.inputs[0]}"
+
+
+def write_dropped_shards(
+    output: Folder,
+    schema: pa.Schema,
+    shard_bytes: int,
+    partition: DroppedPart,
+    memory: TaskMemory,
+    report: ReportProgress,
+) -> Receipt:
+    """The task that writes one partition's dropped records as shards, and then its receipt."""
+
+    def checked(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
+        report(handle.tell(), 0)
+        memory.require(rows.nbytes * WRITING_COST, "a long dropped record")
+        return rows, 0
+
+    with open_part(partition.folder, partition.part) as handle:
+        try:
+            batches = pa.ipc.open_stream(handle, options=pa.ipc.IpcReadOptions(use_threads=False))
+            shards = write_shards(output, partition.index, schema, map(checked, batches), shard_bytes)
+        except pa.ArrowInvalid:
+            place = f"{partition.folder}/{part_path(partition.part)}"
+            raise TokenmillError(f"{place} is damaged.", "Delete it, and rerun.") from None
+    rows = sum(shard["rows"] for shard in shards)
+    counts = {"records": rows, "rows": rows, "tokens": 0}
+    return write_receipt(
+        output, partition.key, partition.inputs, partition.size, counts=counts, shards=shards, units=partition.units
+    )
