@@ -82,7 +82,7 @@ def text_parts(format: str, texts: list[str]) -> tuple[bytes, bytes, bytes]:
 def ours(path: Path) -> Iterable[Any]:
     """Planning included."""
     settings, nowhere = Settings.parse({}), Folder(str(DATA / "out"))
-    source = open_source(path, settings, nowhere)
+    source = open_source(path, settings, None)
     for partition in source.partitions(settings.run.partition_size, nowhere):
         yield from RecordReader(partition, source.spec, UNLIMITED).batches()
 

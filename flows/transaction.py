@@ -76,7 +76,7 @@ class PlannedOutput:
     kind: str | None = None  # if that is not the command's name
 
 
-class ReadPass(NamedTuple):
+class InputPass(NamedTuple):
     """How a command has read its input, and the receipts of that pass."""
 
     spec: RecordSpec
@@ -89,7 +89,7 @@ class ManifestDraft(NamedTuple):
     manifest: Manifest
     lists: ManifestLists
     facts: RunFacts
-    read_pass: ReadPass | None = None  # of a command that reads text
+    input_pass: InputPass | None = None  # of a command that reads text
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from tokenmill.tasks.common.arrays import Tokens, TokenValues, lengths_to_offset
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.dataset.decode import load_saved_tokenizer
 from tokenmill.tasks.dataset.lineage import ENTRY, WHOLE, no_lineage_error
-from tokenmill.tasks.dataset.manifest import Manifest, read_tokenizer_json, window_info
+from tokenmill.tasks.dataset.manifest import Manifest, window_info
 from tokenmill.tasks.dataset.row_groups import RowGroupTable
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.trace import TracedRecord, describe_records
-from tokenmill.tasks.dedup.shingles import ByteDetokenizer, FastDetokenizer
+from tokenmill.tasks.dedup.shingles import FastDetokenizer, load_detokenizer
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
 from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, Column
 
@@ -34,7 +34,7 @@ def find_records(dataset: StoredDataset, manifest: Manifest, text: str) -> Itera
     """Each record whose tokens spell the text, once, even if the text lies across the end of a row."""
     if not dataset.has_lineage:
         raise no_lineage_error(dataset.folder)
-    spelling = ByteDetokenizer() if dataset.is_text else FastDetokenizer(read_tokenizer_json(dataset.folder))
+    spelling = load_detokenizer(dataset.folder, is_text=dataset.is_text)
     wanted, stride = _spell_query(dataset, spelling, text), (window_info(manifest) or {"stride": 0})["stride"]
 
     def records() -> Iterator[TracedRecord]:

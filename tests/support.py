@@ -19,6 +19,7 @@ from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.source import open_source
+from tokenmill.tasks.sources.overlap import OutputGuard
 
 GPT2 = "openai-community/gpt2"
 ROBERTA = "FacebookAI/roberta-base"
@@ -147,7 +148,7 @@ def cli(*words, **options):
 def read(source, spool=None, memory=UNLIMITED, **options):
     """Plan and read a source as a run does, in this process."""
     settings, folder = Settings.parse(options), Folder(str(spool or "/nowhere"))
-    opened = open_source(source, settings, folder)
+    opened = open_source(source, settings, OutputGuard({"--output": folder.url}))
     result = SimpleNamespace(rows=[], records=0, skipped={}, bad=[], partitions=[], notes=opened.notes, batch_bytes=0)
     result.added = 0
     for partition in opened.partitions(settings.run.partition_size, folder):

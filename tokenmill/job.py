@@ -102,7 +102,8 @@ def _check_steps(runner: Runner, job: Job) -> Makers:
                     _check_step(context, job, step, makers)
             output = canonical_url(step.output)
             makers |= dict.fromkeys([f"{output}/{name}" for name in step.splits] or [output], step)
-            makers |= dict.fromkeys(map(canonical_url, step.writes[1:]), step)
+            if step.settings.dropped:
+                makers[canonical_url(step.settings.dropped)] = step
     return makers
 
 

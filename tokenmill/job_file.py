@@ -48,7 +48,7 @@ class Step:
     @property
     def writes(self) -> tuple[str, ...]:
         """The output, and the folder of `dropped`."""
-        return (self.output, *filter(None, [self.settings.dropped]))
+        return (self.output, self.settings.dropped) if self.settings.dropped else (self.output,)
 
     @property
     def main_dataset(self) -> str:
@@ -222,7 +222,7 @@ def _parse_step(
 def writes_text(path: str, steps: Sequence[Step]) -> bool:
     """Whether these steps write a text dataset to a path: by `clean` or `dropped`, or from one that they wrote so."""
     for number, step in enumerate(steps):
-        if any(is_within(path, dropped) for dropped in step.writes[1:]):
+        if step.settings.dropped and is_within(path, step.settings.dropped):
             return True
         if is_within(path, step.output):
             is_derived = not step.command.reads_text and step.settings.command != "export"

@@ -11,7 +11,7 @@ from tokenmill.flows.planning.inputs import match_inputs_with_output, process_in
 from tokenmill.flows.planning.prescan import prescan_input
 from tokenmill.flows.planning.source import choose_file_grouping, open_input, run_inline_if_small, size_pool_for
 from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_file_warnings
-from tokenmill.flows.transaction import WHOLE, ManifestDraft, Plan, PlannedOutput, ReadPass
+from tokenmill.flows.transaction import WHOLE, InputPass, ManifestDraft, Plan, PlannedOutput
 from tokenmill.tasks.clean import CleanSpec, clean_partition
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import plural
@@ -73,7 +73,7 @@ def run(context: FlowContext, source: Source, ledger: Ledger, carried: CarriedOv
         build_text_manifest(spec.schema, context.settings.recorded(), totals),
         ManifestLists(shards, keys, carried.inputs(source.files), numbered_files),
         context.facts(warnings, done.reused),
-        ReadPass(spec.records, receipts),
+        InputPass(spec.records, receipts),
     )
 
 

@@ -26,7 +26,7 @@ from tokenmill.flows.planning.source import (
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.planning.warnings import fine_tuning_warnings, skipped_warnings, unsplit_file_warnings
 from tokenmill.flows.runtime.budget import DRIVER_BYTES, LOADING_BYTES
-from tokenmill.flows.transaction import WHOLE, ManifestDraft, Plan, PlannedOutput, ReadPass, stale_splits
+from tokenmill.flows.transaction import WHOLE, InputPass, ManifestDraft, Plan, PlannedOutput, stale_splits
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import TOKENIZE
 from tokenmill.tasks.dataset.manifest import TOKENIZER, Manifest, ManifestLists
@@ -205,7 +205,7 @@ def _tokenize_split(
     )
     facts = context.facts(warnings, done.reused, tokenizer.engine, tokenizer.engine_reason)
     manifest = _build_manifest(plan, spec, totals) | {"has_lineage": have_lineage(shards)}
-    return ManifestDraft(manifest, lists, facts, ReadPass(spec.records, receipts))
+    return ManifestDraft(manifest, lists, facts, InputPass(spec.records, receipts))
 
 
 def _number_labels(plan: SplitPlan, seen: LabelsSeen) -> LabelEncoder | None:

@@ -20,7 +20,7 @@ from tokenmill.flows.training.plan import TrainPlan, TrainRequest, merged_vocab_
 from tokenmill.flows.training.rounds import merge_in_rounds, run_in_merging_process
 from tokenmill.flows.training.unigram import train_pieces
 from tokenmill.flows.training.words import select_training_words, write_word_files
-from tokenmill.flows.transaction import WHOLE, ManifestDraft, Plan, PlannedOutput, ReadPass
+from tokenmill.flows.transaction import WHOLE, InputPass, ManifestDraft, Plan, PlannedOutput
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import KiB, format_bytes, plural
@@ -90,7 +90,7 @@ def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> Manifest
     ]
     facts = context.facts(warnings, counted.reused, plan.spec.engine, plan.engine_reason)
     lists = ManifestLists(inputs=carried.inputs(source.files))
-    return ManifestDraft(manifest, lists, facts, ReadPass(prescanned.spec, counted.receipts))
+    return ManifestDraft(manifest, lists, facts, InputPass(prescanned.spec, counted.receipts))
 
 
 def _dry_run(context: FlowContext, plan: TrainPlan) -> DryRun:

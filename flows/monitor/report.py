@@ -53,7 +53,7 @@ def write_report(folder: Folder, output: str | None, by: str | None) -> Facts:
 
 
 def write_job_report(job: str, outputs: Sequence[JobOutput], output: str | None, by: str | None) -> Facts:
-    """The same for a job file, with the funnel through all its steps. `by` applies to those that have that column."""
+    """Write one report on all the outputs of a job, and return its facts. `by` applies to those with that column."""
     url = _choose_report_url(posixpath.splitext(posixpath.basename(job))[0], output, [one.folder for one in outputs])
     steps, manifests = [], []
     for step, command, folder in outputs:

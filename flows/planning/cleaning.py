@@ -23,23 +23,21 @@ from tokenmill.tasks.dataset.parts import parts_with_suffix
 from tokenmill.tasks.dataset.receipts import sum_receipts
 from tokenmill.tasks.dataset.shards import write_empty_shard
 from tokenmill.tasks.dataset.summary import Totals
-from tokenmill.tasks.dataset.text import build_text_manifest
+from tokenmill.tasks.dataset.text import DROPPED_KIND, build_text_manifest
 from tokenmill.tasks.dataset.trace import number_input_files
 from tokenmill.tasks.encode.cache import is_compiled
 from tokenmill.tasks.io.files import is_within
 from tokenmill.tasks.pipeline.dropped import DROPPED_SUFFIX, DroppedPart, dropped_schema, write_dropped_shards
 from tokenmill.tasks.pipeline.spec import RecordSpec
 
-DROPPED_KIND = "dropped"  # of the dataset, in place of a command's name
-
 
 def add_cleaning(context: FlowContext, spec: RecordSpec, plan: Plan) -> Plan:
-    """Extend the plan of a command that reads text, if its settings clean. Its drafts must have their `read_pass`."""
+    """Extend the plan of a command that reads text, if its settings clean. Its drafts must have their `input_pass`."""
     if not context.settings.has_funnel:
         return plan
     for output in plan.outputs.values():
-        if output.carried and spec.benchmarks:
-            output.carried.check_same_in_manifest({"benchmarks": spec.benchmarks.digest})
+        if output.carried and spec.eval_sets:
+            output.carried.check_same_in_manifest({"eval_sets": spec.eval_sets.digest})
     dropped = _plan_dropped(context)
 
     def run() -> dict[str, ManifestDraft]:
@@ -68,14 +66,14 @@ def _compile_in_child() -> None:
 
 
 def _add_funnel(context: FlowContext, draft: ManifestDraft) -> ManifestDraft:
-    assert draft.read_pass
-    (spec, receipts), totals = draft.read_pass, draft.manifest["totals"]
+    assert draft.input_pass
+    (spec, receipts), totals = draft.input_pass, draft.manifest["totals"]
     more: Totals = {"funnel": build_funnel(context.settings.recorded(), totals, receipts)}
     manifest, facts = draft.manifest.copy(), draft.facts.copy()
-    if spec.benchmarks:
-        manifest["benchmarks"], more["test_items"] = spec.benchmarks.digest, dict(spec.benchmarks.counts)
-        facts["warnings"] = [*facts["warnings"], *spec.benchmarks.notes]
-        if 2 * (short := spec.benchmarks.counts["short_items"]) > (items := spec.benchmarks.counts["items"]):
+    if spec.eval_sets:
+        manifest["eval_sets"], more["test_items"] = spec.eval_sets.digest, dict(spec.eval_sets.counts)
+        facts["warnings"] = [*facts["warnings"], *spec.eval_sets.notes]
+        if 2 * (short := spec.eval_sets.counts["short_items"]) > (items := spec.eval_sets.counts["items"]):
             facts["warnings"].append(
                 f"{short:,} of {plural(items, 'test item')} have under {NGRAM_WORDS} words, and were not looked for."
             )
@@ -99,19 +97,19 @@ def _plan_dropped(context: FlowContext) -> PlannedOutput | None:
 def _write_dropped(
     context: FlowContext, ledger: Ledger, plan: Plan, drafts: Mapping[str, ManifestDraft]
 ) -> ManifestDraft:
-    passes = {name: draft.read_pass for name, draft in drafts.items() if draft.read_pass}
+    passes = {name: draft.input_pass for name, draft in drafts.items() if draft.input_pass}
 
     def list_parts() -> Iterator[DroppedPart]:
         found = (
             (plan.outputs[name].ledger.folder, part, receipt["inputs"], receipt["units"])
-            for name, read_pass in passes.items()
-            for receipt in read_pass.receipts
+            for name, input_pass in passes.items()
+            for receipt in input_pass.receipts
             for part in parts_with_suffix(receipt["parts"], DROPPED_SUFFIX)
             if receipt["skipped"]
         )
         return (DroppedPart(index, *fields) for index, fields in enumerate(found))
 
-    schema, *others = (dropped_schema(read_pass.spec) for read_pass in passes.values())
+    schema, *others = (dropped_schema(input_pass.spec) for input_pass in passes.values())
     if any(other != schema for other in others):
         raise InputError("A kept column has other types in the splits, and --dropped is one dataset.", "Drop --keep.")
     context.progress.begin("Writing the dropped records", sum(part.size for part in list_parts()))

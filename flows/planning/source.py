@@ -15,7 +15,7 @@ from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.cache import cache_folder
-from tokenmill.tasks.io.files import is_local
+from tokenmill.tasks.io.files import absolute_url, is_local
 from tokenmill.tasks.pipeline.source import (
     DaskSource,
     FileSource,
@@ -25,6 +25,7 @@ from tokenmill.tasks.pipeline.source import (
     open_server_table,
     open_source,
 )
+from tokenmill.tasks.sources.overlap import OutputGuard
 from tokenmill.tasks.sources.plan import count_ungrouped_files, extraction_memory, file_to_extract
 from tokenmill.tasks.sources.splits import files_by_split
 from tokenmill.tasks.sources.sql.query import find_server_url
@@ -34,14 +35,18 @@ SMALL_BYTES = 8 * MB  # of an input that a cluster would only delay
 
 def open_input(context: FlowContext, request: TextRequest, settings: Settings) -> Source:
     """The flow's input as a source, whichever kind it is."""
-    if is_dask_collection(request.source):
-        return open_collection(request.source, settings)
-    if (url := find_server_url(request.source)) and not settings.read.query:
-        return open_server_table(url, settings, context.resources)
+    outputs = {"--output": context.output, "--dropped": context.dropped}
     working_folders = [str(context.pool.scratch), str(cache_folder()), *request.later_outputs]
-    if context.dropped:  # it may lie in the input, where a rerun would find it
-        working_folders.append(context.dropped.url)
-    return open_source(request.source, settings, context.output, working_folders, context.progress.say_once)
+    guard = OutputGuard({flag: absolute_url(folder.url) for flag, folder in outputs.items() if folder}, working_folders)
+    if is_dask_collection(request.source):
+        source: Source = open_collection(request.source, settings)
+    elif (url := find_server_url(request.source)) and not settings.read.query:
+        source = open_server_table(url, settings, context.resources)
+    else:
+        source = open_source(request.source, settings, guard, context.progress.say_once)
+    for file in source.spec.eval_sets.files if source.spec.eval_sets else ():
+        guard.check_input(file.url)
+    return source
 
 
 def open_splits(context: FlowContext, request: TextRequest, settings: Settings) -> dict[str, Source]:
@@ -86,11 +91,11 @@ def size_pool_for(
         user_code.append("each partition of the collection")
     files = [
         *(file for source in sources for file in source.files),
-        *(spec.benchmarks.files if spec.benchmarks else ()),
+        *(spec.eval_sets.files if spec.eval_sets else ()),
     ]
     urls = [*(folder.url for folder in (context.output, context.dropped) if folder), *(file.url for file in files)]
     cleaning_bytes = MODEL_BYTES * bool(spec.settings.cleaning.language)
-    cleaning_bytes += estimate_index_bytes(spec.benchmarks.counts["ngrams"]) if spec.benchmarks else 0
+    cleaning_bytes += estimate_index_bytes(spec.eval_sets.counts["ngrams"]) if spec.eval_sets else 0
     needs = memory_needs(
         reference_bytes=tokenizer_bytes,
         cleaning_bytes=cleaning_bytes,

@@ -21,10 +21,14 @@ UNSPLIT_RECORDS = 100  # a partition with fewer is large because its records are
 
 def skipped_warnings(totals: Totals, receipts: Sequence[Receipt], folder: Folder) -> Iterator[str]:
     """Warn of any bad records that were skipped and of damage in a crawl, and say where."""
-    if count := totals["skipped"].get(DAMAGED):
-        damaged = (receipt["inputs"] for receipt in receipts if DAMAGED in receipt["skipped"])
+
+    def count_damaged(receipt: Receipt) -> int:
+        return receipt["skipped"].get(DAMAGED, 0) - receipt.get("map_drops", {}).get(DAMAGED, 0)
+
+    if DAMAGED in totals["skipped"] and (lost := sum(map(count_damaged, receipts))):
+        damaged = (receipt["inputs"] for receipt in filter(count_damaged, receipts))
         names = quote_names(dict.fromkeys(" or ".join(paths[:3]) + "…" * (len(paths) > 3) for paths in damaged), 5)
-        yield f"Skipped {plural(count, 'damaged or cut-off record')} in {names}. To get those, fetch the files again."
+        yield f"Skipped {plural(lost, 'damaged or cut-off record')} in {names}. To get those, fetch the files again."
     if count := totals["skipped"].get("bad_record"):
         yield f"Skipped {plural(count, 'bad record')}, listed in {folder}/{SKIPPED}."
 

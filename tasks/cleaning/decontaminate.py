@@ -17,19 +17,21 @@ from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, gather_ranges, lengths_to_offsets, split_by_weight
 from tokenmill.tasks.common.hashing import splitmix64
+from tokenmill.tasks.common.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.encode.unicode import UNSPACED_SCRIPTS, load_or_build_table, to_code_points
 
 NGRAM_WORDS = 8
 IGNORED, PUNCTUATION, SPACE, DIGIT, LETTER, UNSPACED = range(6)
 DOT_ABOVE = 0x307  # what is left of İ beside an i, once its case is folded
-CHUNK_CHARS = 2**17  # at a time, at some 150 bytes each
+CHUNK_CHARS = 2**17  # at a time
+CHAR_COST, MATCH_COST = 150, 80  # in bytes, for each character and for each entry of the index that a record has
 OVERLAP_CHARS = 1000  # of the chunks of a long record, so that no n-gram is lost at a cut
 BASE = 0xD6E8FEB86659FD93  # of the polynomial hash. It is odd, and so has an inverse.
 
 # An entry of the index is one number, so that it is sorted in place: a hash, and the words that the n-gram covers.
 ENTRY = np.dtype([("hash", ">u8"), ("first_word", ">u4"), ("words", "u1")])
-SIEVE_BYTES = 16 * MiB  # a bit for each hash, which spares nearly every n-gram of a record its search
+BLOOM_BYTES = 16 * MiB  # of one bit for each hash, which spares nearly every n-gram of a record its search
 
 Hashes = NDArray[np.uint64]
 
@@ -44,10 +46,11 @@ class Ngrams(NamedTuple):
     word_offsets: Ints  # the first word of each text, and then the number of words
 
 
-def find_ngrams(texts: Sequence[str]) -> Ngrams:
+def find_ngrams(texts: Sequence[str], memory: TaskMemory = UNLIMITED) -> Ngrams:
     """Hash the n-grams of some texts. One that both readings of the punctuation have comes once."""
     # Turkish has two kinds of i, which a change of case mixes up.
     folded = [f" {unicodedata.normalize('NFKC', text).casefold()}".replace("ı", "i") for text in texts]
+    memory.require(sum(map(len, folded)) * CHAR_COST, "the n-grams of a text")  # one character can fold to 18
     chars = to_code_points(folded)
     kinds = _load_char_kinds().take(chars)
     places = np.flatnonzero(kinds >= DIGIT)
@@ -88,42 +91,44 @@ def count_test_items(batches: Iterable[Sequence[str]]) -> Counter[str]:
 
 def estimate_index_bytes(ngrams: int) -> int:
     """The memory of an index of this many n-grams."""
-    return ngrams * ENTRY.itemsize + SIEVE_BYTES
+    return ngrams * ENTRY.itemsize + BLOOM_BYTES
 
 
-class BenchmarkIndex:
+class NgramIndex:
     """The n-grams of some test items, sorted by their hashes."""
 
     def __init__(self, batches: Iterable[Sequence[str]], ngram_count: int) -> None:
-        self._entries, self._sieve = np.empty(ngram_count, ENTRY), np.zeros(SIEVE_BYTES, np.uint8)
+        self._entries, self._bloom = np.empty(ngram_count, ENTRY), np.zeros(BLOOM_BYTES, np.uint8)
         lengths, filled, words = [], 0, 0
         for hashes, first_words, end_words, has_letter, offsets in _find_item_ngrams(batches):
             entries = self._entries[filled : (filled := filled + int(has_letter.sum()))]
             entries["hash"], entries["first_word"] = hashes[has_letter], words + first_words[has_letter]
             entries["words"] = np.minimum(end_words - first_words, 255)[has_letter]
-            np.bitwise_or.at(self._sieve, *_sieve_places(hashes[has_letter]))
+            np.bitwise_or.at(self._bloom, *_bloom_places(hashes[has_letter]))
             lengths.append(np.diff(offsets))
             words += int(offsets[-1])
         self._keys = self._entries.view(f"S{ENTRY.itemsize}")  # as bytes they sort ten times as fast
         self._keys.sort()
         self._item_offsets = lengths_to_offsets(np.concatenate(lengths))
 
-    def find_contaminated(self, texts: Sequence[str]) -> list[int]:
+    def find_contaminated(self, texts: Sequence[str], memory: TaskMemory = UNLIMITED) -> list[int]:
         """The numbers of the texts that quote an item."""
         shared: dict[int, Hashes] = {}
         pieces = [(number, start) for number, text in enumerate(texts) for start in range(0, len(text), CHUNK_CHARS)]
         sizes = np.array([min(len(texts[number]) - start, CHUNK_CHARS) for number, start in pieces], np.int64)
         for first, end in split_by_weight(sizes, CHUNK_CHARS):
             own = pieces[first:end]
-            ngrams = find_ngrams([texts[number][start : start + CHUNK_CHARS + OVERLAP_CHARS] for number, start in own])
-            places, bits = _sieve_places(ngrams.hashes)
-            found = np.flatnonzero(self._sieve[places] & bits)
+            ngrams = find_ngrams(
+                [texts[number][start : start + CHUNK_CHARS + OVERLAP_CHARS] for number, start in own], memory
+            )
+            places, bits = _bloom_places(ngrams.hashes)
+            found = np.flatnonzero(self._bloom[places] & bits)
             found = found[np.subtract(*self._find_entries(ngrams.hashes[found])) != 0]
             owners = np.searchsorted(ngrams.word_offsets, ngrams.first_words[found], "right") - 1
             for owner in np.unique(owners).tolist():
                 number, hashes = own[owner][0], ngrams.hashes[found[owners == owner]]
                 shared[number] = np.union1d(shared.get(number, hashes), hashes)
-        return [number for number, hashes in shared.items() if self._covers_an_item(hashes)]
+        return [number for number, hashes in shared.items() if self._covers_an_item(hashes, memory)]
 
     def _find_entries(self, hashes: Hashes) -> tuple[Ints, Ints]:
         """Where the entries with each hash start and end."""
@@ -134,8 +139,9 @@ class BenchmarkIndex:
         starts, ends = (self._keys.searchsorted(bound.view(self._keys.dtype)) for bound in (least, most))
         return starts, ends
 
-    def _covers_an_item(self, hashes: Hashes) -> bool:
+    def _covers_an_item(self, hashes: Hashes, memory: TaskMemory) -> bool:
         starts, ends = self._find_entries(hashes)
+        memory.require(int((ends - starts).sum()) * MATCH_COST, "the test items that a record quotes from")
         raw = gather_ranges(self._keys.view(np.uint8), starts * ENTRY.itemsize, (ends - starts) * ENTRY.itemsize)
         entries = raw.view(ENTRY)
         entries = entries[np.argsort(entries["first_word"])]
@@ -153,9 +159,9 @@ def _find_item_ngrams(batches: Iterable[Sequence[str]]) -> Iterator[Ngrams]:
             yield find_ngrams(items[first:end])
 
 
-def _sieve_places(hashes: Hashes) -> tuple[Ints, Ints]:
-    """The byte and the bit of each hash in the sieve."""
-    return (hashes >> np.uint64(3)).astype(np.int64) & SIEVE_BYTES - 1, np.uint8(1) << (hashes.astype(np.uint8) & 7)
+def _bloom_places(hashes: Hashes) -> tuple[Ints, Ints]:
+    """The byte and the bit of each hash in the Bloom filter."""
+    return (hashes >> np.uint64(3)).astype(np.int64) & BLOOM_BYTES - 1, np.uint8(1) << (hashes.astype(np.uint8) & 7)
 
 
 def _powers(base: int, count: int) -> Hashes:

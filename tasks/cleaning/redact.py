@@ -12,15 +12,20 @@ IP_STAND_INS = {4: "192.0.2.1", 6: "2001:db8::1"}
 # Letters of scripts with spaces. A Chinese sentence runs up to an address with no space between them.
 _LETTER = "A-Za-zÀ-ÖØ-öø-ӿ"
 _ATOM = rf"[{_LETTER}0-9_%+-]"
+# In JSON and in code, an escape such as \n is no part of the address after it.
+_ESCAPE = r"(?:[nrt]|u[0-9A-Fa-f]{4})"
+_AFTER_ESCAPE = r"(?<=\\[nrt])|(?<=\\u[0-9A-Fa-f]{4})"
+_STARTS_WORD = r"(?:(?<![A-Za-z0-9].)|(?<=\\[nrt].)|(?<=\\u[0-9A-Fa-f]{4}.))"  # of the character before it
 EMAIL = re.compile(
-    rf"(?<!{_ATOM}){_ATOM}++(?:[.']{_ATOM}++){{0,10}}+@(?:[{_LETTER}0-9-]++\.)+"
+    rf"(?:(?<!{_ATOM})(?!(?<=\\){_ESCAPE})|{_AFTER_ESCAPE}){_ATOM}++(?:[.']{_ATOM}++){{0,10}}+@(?:[{_LETTER}0-9-]++\.)+"
     rf"(?!(?:png|jpe?g|gif|svg|webp)\b)(?:xn--[a-z0-9]+|[{_LETTER}]{{2,}})"  # icon@2x.png is a file
 )
 # Not a part of a longer word or number, such as the version v1.2.3.4.5.
-IPV4 = re.compile(r"[0-9](?<![A-Za-z0-9].)(?<![0-9]\..)[0-9]{0,2}(?:\.[0-9]{1,3}){3}(?![0-9]|\.[0-9])")
+IPV4 = re.compile(rf"[0-9]{_STARTS_WORD}(?<![0-9]\..)[0-9]{{0,2}}(?:\.[0-9]{{1,3}}){{3}}(?![0-9]|\.[0-9])")
 # Only the ranges that are in use, and three groups at least, since `A::B` and `items[2000::2]` are code.
 IPV6 = re.compile(
-    r"[23fF](?<![A-Za-z0-9].)[0-9A-Fa-f]{3}(?::{1,2}[0-9A-Fa-f]{1,4}(?![A-Za-z0-9])){1,7}(?:::(?![A-Za-z0-9]))?"
+    rf"[23fF]{_STARTS_WORD}"
+    r"[0-9A-Fa-f]{3}(?::{1,2}[0-9A-Fa-f]{1,4}(?![A-Za-z0-9])){1,7}(?:::(?![A-Za-z0-9]))?"
 )
 
 

@@ -205,7 +205,7 @@ class DroppedSettings(SettingsGroup):
 
     @model_serializer
     def _recorded(self) -> dict[str, Any]:
-        """It does not change the output."""
+        """Record nothing, since the folder of the dropped records does not change the output's rows."""
         return {}
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.dataset.manifest import read_manifest
+from tokenmill.tasks.dataset.manifest import is_text_dataset, read_manifest
 from tokenmill.tasks.dataset.stored import StoredDataset, list_row_groups
 from tokenmill.tasks.dataset.text import REASON
 from tokenmill.tasks.io.folder import Folder
@@ -56,7 +56,7 @@ def break_down(folder: Folder, column: str, dropped: Folder | None) -> Breakdown
 
     ranked = sorted(found, key=lambda value: (-found[value]["rows"] - skipped[value].total(), str(value)))
     shown, others = ranked[:SHOWN_VALUES], ranked[SHOWN_VALUES:]
-    unit = "bytes" if read_manifest(folder).get("is_text") else "tokens"
+    unit = "bytes" if is_text_dataset(read_manifest(folder)) else "tokens"
     counts = [total(value, [value]) for value in shown]
     return Breakdown(column=column, unit=unit, values=counts, other_values=len(others), others=total(None, others))
 

@@ -35,6 +35,7 @@ from tokenmill.tasks.dataset.parts import PARTS, part_path
 from tokenmill.tasks.dataset.receipts import read_receipts
 from tokenmill.tasks.dataset.shards import SHARD_NAME, ShardEntry, hidden_parts
 from tokenmill.tasks.dataset.summary import Summary
+from tokenmill.tasks.dataset.text import DROPPED_KIND
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
 
@@ -94,16 +95,22 @@ def find_problems(folder: Folder, manifest: Manifest) -> Iterator[str]:
 
 def check_inputs_complete(files: Sequence[File]) -> frozenset[str]:
     """Raise InputError if an input file belongs to a dataset that is not whole. Returns the text datasets' paths."""
-    folders, text_datasets = {}, set()
+    folders, nested, text_datasets = {}, set(), set()
     for file in files:
         place, _, name = file.path.rpartition("/")
         if name in GUARDS:
             raise InputError(f"{place} is not complete.", "Rerun the command that started it, and it will resume.")
         if SHARD_NAME.fullmatch(name) and not file.member:
             folders[place] = Folder(file.url.rpartition("/")[0], file.options)
+            nested |= {place} if "/" in file.name else set()
     for place, folder in folders.items():
         if folder == output_root(folder) and _is_output(folder):
             manifest = read_manifest(folder, any_kind=True)
+            if manifest["kind"] == DROPPED_KIND and place in nested:
+                raise InputError(
+                    f"{folder} lies in the input, and holds the records that another run has dropped.",
+                    "Move it away, or name it as an input of its own.",
+                )
             if is_text_dataset(manifest):
                 text_datasets.add(place)
             elif manifest["settings"].get("to") != "jsonl":

@@ -101,7 +101,7 @@ class Manifest(TypedDict, total=False):
     input_columns: dict[str, str]  # of fine-tuning data: what became of each, in words
     source: str  # the dataset that it was made from
     key: str  # of a whole shuffle, dedup or training, by which a rerun knows that nothing is left to do
-    benchmarks: str  # a hash of the test items of `--decontaminate`
+    eval_sets: str  # a hash of the test items of `--decontaminate`
     sample_pairs: list[DuplicateSample]
     trained: TrainingResult
     files: list[FileEntry]

@@ -77,6 +77,7 @@ class Receipt(Provenance):
     parts: list[Part]
     units: NotRequired[list[str]]  # of the positions in the shards' lineage, for each of the inputs
     samples: NotRequired[list[SampledDrop]]
+    map_drops: NotRequired[dict[str, int]]  # those of `skipped` that a function has dropped, whatever it calls them
 
 
 def write_receipt(
@@ -92,6 +93,7 @@ def write_receipt(
     parts: Sequence[Part] = (),
     units: Sequence[str] = (),
     samples: Sequence[SampledDrop] = (),
+    map_drops: Mapping[str, int] | None = None,
     provenance: Provenance | None = None,
 ) -> Receipt:
     """Record that a partition is done."""
@@ -106,6 +108,8 @@ def write_receipt(
         "parts": list(parts),
     }
     receipt.update(cast(Receipt, provenance or {}))
+    if map_drops:
+        receipt["map_drops"] = dict(map_drops)
     if units:
         receipt["units"] = list(units)
     if samples:

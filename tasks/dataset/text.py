@@ -18,6 +18,7 @@ from tokenmill.tasks.io.folder import Folder
 
 TEXT = pa.field("text", pa.string())
 REASON = "reason"  # the last column of the dataset of `--dropped`
+DROPPED_KIND = "dropped"  # in the manifest of that dataset, in place of a command's name
 
 
 def build_text_rows(

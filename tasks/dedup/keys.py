@@ -18,13 +18,12 @@ from xxhash import xxh3_128_digest
 from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, Tokens, TokenValues, lengths_to_offsets, split_by_weight
 from tokenmill.tasks.common.hashing import splitmix64
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
-from tokenmill.tasks.dataset.manifest import read_tokenizer_json
 from tokenmill.tasks.dataset.parts import HashingSink, commit_part, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup import minhash
 from tokenmill.tasks.dedup.records import ComparedDataset, RecordTokens
 from tokenmill.tasks.dedup.rule import CHOSEN, REJECTED, WHOLE, DuplicateRule
-from tokenmill.tasks.dedup.shingles import ByteDetokenizer, FastDetokenizer, hash_shingles
+from tokenmill.tasks.dedup.shingles import FastDetokenizer, hash_shingles, load_detokenizer
 from tokenmill.tasks.dedup.sketches import (
     ITEM_BYTES,
     RECORD_BITS,
@@ -151,11 +150,10 @@ def write_record_keys(
     def hashed(records: RecordTokens) -> list[HashedField]:
         if rule.near is None:
             return []
-        spelling = thread_cached(("spelling", tokenizer_digest), load_spelling)
+        spelling = thread_cached(
+            ("spelling", tokenizer_digest), lambda: load_detokenizer(spec.output, is_text=dataset.stored.is_text)
+        )
         return hash_fields(records, rule, spelling, dataset.stride, memory)
-
-    def load_spelling() -> FastDetokenizer:
-        return ByteDetokenizer() if dataset.stored.is_text else FastDetokenizer(read_tokenizer_json(spec.output))
 
     def entries(sketches: HashingSink, offsets: HashingSink) -> Iterator[pa.RecordBatch]:
         first_row = partition.first_row

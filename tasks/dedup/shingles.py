@@ -18,8 +18,10 @@ from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, Tokens, lengths_to_offsets, string_buffers
 from tokenmill.tasks.common.hashing import splitmix64
+from tokenmill.tasks.dataset.manifest import read_tokenizer_json
 from tokenmill.tasks.encode.config import byte_level_to_bytes
 from tokenmill.tasks.encode.unicode import UNSPACED_SCRIPTS
+from tokenmill.tasks.io.folder import Folder
 
 TOKENIZER_LOADING_COST = 14  # for each byte of `tokenizer.json`, as Python objects
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -74,7 +76,7 @@ class FastDetokenizer:
 
 
 class ByteDetokenizer(FastDetokenizer):
-    """The same for a text dataset, whose bytes stand in for ids."""
+    """Decodes the rows of a text dataset, whose bytes stand in for ids and are their own spelling."""
 
     def __init__(self) -> None:
         self.is_special = self.is_unknown = np.zeros(256, np.bool_)
@@ -83,6 +85,11 @@ class ByteDetokenizer(FastDetokenizer):
         """Each text's bytes, as they are."""
         buffers = [None, pa.py_buffer(tokens.offsets.astype(np.int32)), pa.py_buffer(tokens.ids)]
         return pa.Array.from_buffers(pa.binary(), len(tokens.offsets) - 1, buffers)
+
+
+def load_detokenizer(folder: Folder, *, is_text: bool) -> FastDetokenizer:
+    """The detokenizer for the rows of a dataset."""
+    return ByteDetokenizer() if is_text else FastDetokenizer(read_tokenizer_json(folder))
 
 
 def _list_step_types(step: Any) -> Iterator[str]:

@@ -148,7 +148,7 @@ class _Export:
 
     @property
     def _stem(self) -> str:
-        """It follows from the content, and differs between formats that share a suffix."""
+        """Name the files by their content. Formats that share the suffix `.bin` with Megatron's add their settings."""
         if self.target.format not in ("megatron", "datatrove"):
             return self.spec.receipt_key(self.partition)[:16]
         checksums = [shard["sha256"] for shard in self.partition.shards]
@@ -158,7 +158,7 @@ class _Export:
 def _write_with_index(
     suffix: str, write_index: Callable[[_Export, Callable[[], Iterator[Ints]]], list[Shard]], export: _Export
 ) -> list[Shard]:
-    """An index may take the rows' lengths twice, and there may be more of them than memory holds."""
+    """Write the ids and then their index. The rows' lengths wait on disk, since they may not fit in memory."""
     output = export.spec.output
     with new_sink(output) as spool:
         ids = export.write(suffix, export.read_ids(spool))

@@ -26,9 +26,11 @@ from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.cells import convert_kept_column
 from tokenmill.tasks.sources.partition import Cells
+from tokenmill.tasks.transform.where import FILTERED
 
 DROPPED_SUFFIX = ".dropped"
 SAMPLE_CHARS = 240
+REDACTED_CHARS = 100 * SAMPLE_CHARS  # for a sample, so that it does not end in half an address
 WRITING_COST = 8  # of a long row's bytes, as it is read, joined, encoded and compressed
 
 
@@ -48,7 +50,7 @@ class DropLog:
         self.parts: list[Part] = []
 
     def choose_rows(self, reasons: Mapping[int, str]) -> list[int]:
-        """Those of some dropped rows that it wants, in their order."""
+        """Choose the dropped rows to `add`, in order: all of them, or those that are still needed as samples."""
         rows, seen = [], self._sampled.copy()
         for row in sorted(reasons):
             seen[reasons[row]] += 1
@@ -61,21 +63,28 @@ class DropLog:
         texts: Sequence[str],
         kept: Mapping[str, Cells | None],
         places: tuple[Ints, Ints, Bools],
+        memory: TaskMemory,
     ) -> None:
         """Add some records. `places` has each one's piece and position, and whether that position is its own."""
-        texts = [redact(text, self._spec.settings.cleaning.redact, Counter()) for text in texts]
+        spec, kinds = self._spec, self._spec.settings.cleaning.redact
+        if not self.keeps_all:
+            texts = [text[:REDACTED_CHARS] for text in texts]
+        memory.require(max(map(len, texts)) * WRITING_COST, "a long dropped record")
+        texts = [redact(text, kinds, Counter()) for text in texts]
         for reason, text, piece, position in zip(reasons, texts, places[0].tolist(), places[1].tolist(), strict=True):
             self._sampled[reason] += 1
             if self._sampled[reason] <= SAMPLES:
                 # `--where` may be what keeps private records out, and their text would not show its reason.
-                self.samples.append((reason, piece, position, "" if reason == "filtered" else text[:SAMPLE_CHARS]))
+                self.samples.append((reason, piece, position, "" if reason == FILTERED.cause else text[:SAMPLE_CHARS]))
         if self._writer:
             others = {
                 field.name: pa.nulls(len(texts), field.type)
                 if (cells := kept[field.name]) is None
                 else convert_kept_column(field.name, cells, field.type, {})
-                for field in list(dropped_schema(self._spec))[1:-1]
+                for field in list(dropped_schema(spec))[1:-1]
             }
+            for name in others.keys() & spec.redacted_columns:
+                others[name] = spec.text.redact_cells(kinds, Counter(), (), others[name])
             others[REASON] = pa.array(reasons, pa.string())
             self._writer.write_batch(build_text_rows(pa.array(texts, pa.string()), others, *places))
 

@@ -39,7 +39,7 @@ class ReadingSpec(Protocol):
 
 
 @dataclass(frozen=True)
-class Reading:
+class PartitionRead:
     """A partition as a task reads it, and what its receipt is to say of that."""
 
     reader: RecordReader
@@ -69,6 +69,7 @@ class Reading:
             parts=[*parts, *(log.parts if log else ())],
             units=[reader.units.get(number, "") for number in range(len(partition.pieces))],
             samples=log.samples if log else (),
+            map_drops=reader.map_drops,
             provenance=self.provenance,
         )
 
@@ -76,14 +77,14 @@ class Reading:
 @contextmanager
 def read_for_receipt(
     spec: ReadingSpec, folder: Folder, partition: Partition, memory: TaskMemory, report: ReportProgress
-) -> Iterator[Reading]:
+) -> Iterator[PartitionRead]:
     """Yield a partition to read within the block. Write its receipt after that."""
     with (
         hash_while_reading(spec, partition, report) as (observed, provenance),
         logging_drops(spec.records, folder) as log,
     ):
         reader = RecordReader(observed, spec.records, memory, on_read=lambda done: report(done, 0), drop_log=log)
-        yield Reading(reader, folder, spec.receipt_key(partition), provenance)
+        yield PartitionRead(reader, folder, spec.receipt_key(partition), provenance)
 
 
 @contextmanager

@@ -42,7 +42,7 @@ from tokenmill.tasks.sources.partition import (
 )
 from tokenmill.tasks.sources.protocol import PieceReader
 from tokenmill.tasks.sources.request import SOURCE, missing_column_error
-from tokenmill.tasks.transform.map import DROPPED_BY_MAP
+from tokenmill.tasks.transform.map import DROPPED_BY_MAP, MapTransform
 from tokenmill.tasks.user_code.tracebacks import UserCodeError
 
 PIECE, POSITION = "piece", "position"
@@ -80,6 +80,7 @@ class RecordReader:
     units: dict[int, str] = field(default_factory=dict)  # of the positions, by piece
     batch_positions: dict[int, set[int]] = field(default_factory=dict)  # by piece: those that stand for a whole batch
     skipped: Counter[str] = field(default_factory=Counter)
+    map_drops: Counter[str] = field(default_factory=Counter)  # those of `skipped` that the user's functions dropped
     bad_records: list[BadRecord] = field(default_factory=list)
     transform_counts: Counter[str] = field(default_factory=Counter)
 
@@ -127,7 +128,7 @@ class RecordReader:
         if self.drop_log and (rows := self.drop_log.choose_rows(reasons)):
             batch = batch.take(rows)
             texts, kept = self._read_converted(dict(zip(batch.schema.names, batch.columns, strict=True)), RENDERED)
-            self.drop_log.add([reasons[row] for row in rows], texts, kept, self.find_places(batch))
+            self.drop_log.add([reasons[row] for row in rows], texts, kept, self.find_places(batch), self.memory)
 
     def find_places(self, batch: pa.RecordBatch) -> tuple[Ints, Ints, Bools]:
         """For the records in one of `batches()`: their pieces, their positions, and whether those are their own."""
@@ -167,6 +168,8 @@ class RecordReader:
                 raise error.within(where) from None
             # What is dropped goes at once, and the other faults later. The states of streams count these batches.
             drops = {row: fault for row, fault in batch.faults.items() if fault.is_drop and fault is not BLANK}
+            if isinstance(transform, MapTransform):
+                self.map_drops.update(fault.cause for fault in drops.values())
             is_kept = self._account_for_faults(np.full(batch.size, number), replace(batch, faults=drops))
             batch = batch.take(np.flatnonzero(is_kept).tolist())
         if not batch.has_own_positions:
@@ -174,22 +177,29 @@ class RecordReader:
         return split_large_batch(batch)
 
     def _account_for_row_count(self, number: int, given: RawBatch, made: RawBatch) -> None:
-        """Count the rows that a function has added, or has left out. Only their texts can show which those are."""
+        """Count the rows that a function has added, or has left out. Only their cells can show which those are."""
         self.added += max(made.size - given.size, 0)
         if made.size >= given.size:
             return
-        self.skipped[DROPPED_BY_MAP] += given.size - made.size
+        for counts in (self.skipped, self.map_drops):
+            counts[DROPPED_BY_MAP] += given.size - made.size
         if not self.drop_log:
             return
-        returned, gone = Counter(self.spec.text.read(made, {})), []
-        for row, text in enumerate(self.spec.text.read(given, {})):
-            returned[text] -= 1
-            gone += [row] * (returned[text] < 0)
+        kept = [name for name, _ in self.spec.kept if name in given.columns and name in made.columns]
+
+        def identify_rows(batch: RawBatch) -> Iterator[tuple[str, ...]]:
+            cells = (map(str, python_cells(batch.columns[name])) for name in kept)
+            return zip(self.spec.text.read(batch, {}), *cells, strict=True)
+
+        returned, gone = Counter(identify_rows(made)), []
+        for row, identity in enumerate(identify_rows(given)):
+            returned[identity] -= 1
+            gone += [row] * (returned[identity] < 0)
         if len(gone) == given.size - made.size:
             self._log_drops(np.full(given.size, number), given, dict.fromkeys(gone, DROPPED_BY_MAP))
         elif self.drop_log.keeps_all:
             raise UserCodeError(
-                f"The function {made.made_by} returned fewer rows and other texts, so --dropped cannot tell which "
+                f"The function {made.made_by} returned fewer rows and changed some, so --dropped cannot tell which "
                 "records it left out.",
                 "Return every row, with a reason in the column '_drop' for each that is to go.",
             )
@@ -266,7 +276,7 @@ class RecordReader:
             texts = self.spec.text.read(batch, {})
             kept = {name: find_column_ignoring_case(batch.columns, name) for name, _ in self.spec.kept}
         places = pieces[rows], batch.positions, np.full(batch.size, batch.has_own_positions)
-        self.drop_log.add([reasons[row] for row in rows], texts, kept, places)
+        self.drop_log.add([reasons[row] for row in rows], texts, kept, places, self.memory)
 
     def _read_converted(self, columns: Columns, prefix: str) -> tuple[list[str], dict[str, Cells | None]]:
         """The text of some converted records, which lies in the columns with this prefix, and their kept columns."""

@@ -23,6 +23,7 @@ from tokenmill.tasks.pipeline.spec import RecordSpec, build_record_spec
 from tokenmill.tasks.sources.batches import batch_bytes
 from tokenmill.tasks.sources.find import find_files
 from tokenmill.tasks.sources.in_memory import items_to_columns
+from tokenmill.tasks.sources.overlap import OutputGuard
 from tokenmill.tasks.sources.partition import Partition, RawBatch
 from tokenmill.tasks.sources.plan import UNGROUPED_FILES, check_files, check_format_flags, plan_files
 from tokenmill.tasks.sources.protocol import IN_MEMORY, find_stream_kind
@@ -194,8 +195,7 @@ LocalSource = FileSource | StreamSource  # those that `stream` and `read` can re
 def open_source(
     data: Any,
     settings: Settings,
-    output: Folder | None,
-    working_folders: Sequence[str] = (),
+    guard: OutputGuard | None,
     warn: Callable[[str], None] = log.warning,
 ) -> LocalSource:
     """Find the files or start the stream, and check that it has the columns which the settings name."""
@@ -209,10 +209,7 @@ def open_source(
         stream = OpenStream(kind, data, spec.request)
         return StreamSource(spec=spec.for_input([stream.types]), path=kind.path, stream=stream)
     spec = build_record_spec(settings, keeps_empty=False)
-    run, output_url = settings.run, output.url if output else None
-    found = find_files(
-        paths, spec.request, run.storage_option, output_url, working_folders, may_be_empty=run.keep_missing
-    )
+    found = find_files(paths, spec.request, settings.run.storage_option, guard, may_be_empty=settings.run.keep_missing)
     text_datasets = check_inputs_complete(found.files)
     check_format_flags(settings.read, {file.format for file in found.files})
     heads, notes = check_files(found.files, spec.request)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.tasks.cleaning.benchmarks import Benchmarks, open_benchmarks
+from tokenmill.tasks.cleaning.eval_sets import EvalSets, open_eval_sets
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.renderers import DEFAULT, OBEYED_BY
 from tokenmill.tasks.config.settings import Settings, comparable_settings
@@ -23,7 +23,7 @@ from tokenmill.tasks.transform.clean import LANGUAGE, CleanText, RecordText
 from tokenmill.tasks.transform.kinds import Transform, build_transforms
 
 ColumnTypes = Mapping[str, pa.DataType]
-FILLED = ".text"  # the column in which cleaning leaves the text of a template
+TEMPLATE_TEXT = ".text"  # the column in which cleaning leaves the text of a template
 MOST_DESCRIBED = 100  # columns
 MAP_REVISION = 2  # rows of the first may come from other versions of the user's modules, or from unchecked results
 
@@ -36,7 +36,7 @@ class RecordSpec:
     request: ReadRequest
     renderer: Renderer
     text: RecordText
-    benchmarks: Benchmarks | None = None
+    eval_sets: EvalSets | None = None
     kept: tuple[tuple[str, pa.DataType], ...] = ()  # typed once the input has been looked at
     input_columns: tuple[str, ...] = ()  # as far as they are known, if all are read
     missing_columns: tuple[str, ...] = ()  # those that `--where` tests, and that the input lacks
@@ -51,11 +51,15 @@ class RecordSpec:
         )
         if not (cleaning := self.settings.cleaning).is_used:
             return transforms
-        # Redacting the text covers the columns that it is made of, unless those are kept too.
-        others = [name for name in self.text.columns if not self.text.target or name in self.settings.read.keep]
-        redacted = tuple(name for name in (*others, *(self.renderer.side.used if self.renderer.side else ())))
-        redacted = tuple(name for name in dict.fromkeys(redacted) if cleaning.redact and name != self.text.target)
-        return [*transforms, CleanText(cleaning, self.text, self.benchmarks, redacted, self.request.skip_empty)]
+        others = tuple(name for name in self.redacted_columns if name != self.text.target)
+        return [*transforms, CleanText(cleaning, self.text, self.eval_sets, others, self.request.skip_empty)]
+
+    @property
+    def redacted_columns(self) -> list[str]:
+        """The columns to redact beside the text. That covers those which it is made of, unless they are kept too."""
+        own = [name for name in self.text.columns if not self.text.target or name in self.settings.read.keep]
+        side = self.renderer.side.used if self.renderer.side else ()
+        return list(dict.fromkeys([*own, *side])) if self.settings.cleaning.redact else []
 
     @property
     def function_names(self) -> list[str]:
@@ -70,7 +74,7 @@ class RecordSpec:
         facts: list[Any] = [changed, self.input_columns, self.missing_columns, *revision] if changed else []
         if self.settings.has_funnel:
             cleaning = comparable_settings(self.settings.cleaning.model_dump(mode="json"))
-            facts += [cleaning, self.benchmarks and self.benchmarks.digest, self.settings.dropped is not None]
+            facts += [cleaning, self.eval_sets and self.eval_sets.digest, self.settings.dropped is not None]
         return facts
 
     def for_input(self, heads: Sequence[ColumnTypes]) -> "RecordSpec":
@@ -148,12 +152,12 @@ def build_record_spec(settings: Settings, *, keeps_empty: bool) -> RecordSpec:
     )
     text = _find_record_text(settings, renderer)
     _check_cleaning(settings, renderer, text)
-    if text.target == FILLED:
-        renderer = replace(renderer, inputs={FILLED: as_text}, render=render_unchanged)
+    if text.target == TEMPLATE_TEXT:
+        renderer = replace(renderer, inputs={TEMPLATE_TEXT: as_text}, render=render_unchanged)
     test_sets = settings.cleaning.decontaminate
-    benchmarks = open_benchmarks(test_sets, settings.run.storage_option) if test_sets else None
+    eval_sets = open_eval_sets(test_sets, settings.run.storage_option) if test_sets else None
     kept = tuple((name, pa.string()) for name in dict.fromkeys(read.keep))
-    return RecordSpec(settings, request, renderer, text, benchmarks, kept)
+    return RecordSpec(settings, request, renderer, text, eval_sets, kept)
 
 
 def _find_record_text(settings: Settings, renderer: Renderer) -> RecordText:
@@ -164,7 +168,7 @@ def _find_record_text(settings: Settings, renderer: Renderer) -> RecordText:
     if template.parts == (("", columns[0]),):
         return RecordText(columns, template.fill_or_empty, columns[0])
     is_filled = settings.cleaning.is_used and settings.command != "read"  # which returns the template's columns
-    return RecordText(columns, template.fill_or_empty, FILLED if is_filled else None)
+    return RecordText(columns, template.fill_or_empty, TEMPLATE_TEXT if is_filled else None)
 
 
 def _check_cleaning(settings: Settings, renderer: Renderer, text: RecordText) -> None:
@@ -173,6 +177,12 @@ def _check_cleaning(settings: Settings, renderer: Renderer, text: RecordText) ->
     if "c4" in settings.cleaning.filter and not text.target:
         raise InputError(
             "The filter c4 removes lines, so it needs records that are one plain text.", "Leave it out of --filter."
+        )
+    read_later = (settings.label_column or "", *(() if text.target else text.columns))
+    if settings.cleaning.language and LANGUAGE in map(str.casefold, read_later):
+        raise InputError(
+            f"The column {LANGUAGE!r} could be the input's own, or the one that --language makes in its place.",
+            "Drop --language, or give the input's column another name with --map.",
         )
     if settings.dropped and REASON in settings.read.keep:
         raise InputError(f"--dropped has a column {REASON!r} of its own.", "Drop that one from --keep.")

@@ -34,6 +34,7 @@ from tokenmill.tasks.sources.formats.chunks import peek
 from tokenmill.tasks.sources.layouts import (
     CARD,
     CARD_BYTES,
+    ORIGINALS,
     default_configuration,
     find_compressed_twins,
     find_converted_originals,
@@ -191,7 +192,7 @@ class _InputPath:
             )
             warnings, twins = [*warnings, f"{note}. To read those, name them."], twins | originals
         files = [file for file in files if file.name not in papers and file.name not in twins]
-        if pages := find_stray_pages(files):
+        if pages := find_stray_pages(files, self._display_url(self.url)):
             note = f"Left out {plural(len(pages), 'HTML file')} beside other data: {quote_names(sorted(pages), 5)}."
             warnings = [*warnings, f"{note} To read those, name them, as in '**/*.html'."]
             files = [file for file in files if file.name not in pages]
@@ -205,7 +206,7 @@ class _InputPath:
         is_plain_text = self.chosen_format == "text" and not self.request.reads_all  # or else a function parses them
         if is_plain_text and files and all(describe_unsupported_file(file.name) for file in files):
             raise InputError(f"{files[0].path} {describe_unsupported_file(files[0].name)}")
-        if is_plain_text and files and all(format_by_name(file.name) in ("xlsx", "conll", "warc") for file in files):
+        if is_plain_text and files and all(format_by_name(file.name) in ORIGINALS for file in files):
             raise InputError(
                 f"{files[0].path} is no plain text, but {format_by_name(files[0].name)}.", "Drop --format."
             )
@@ -243,18 +244,17 @@ def find_files(
     inputs: Sequence[str],
     request: ReadRequest,
     options: Mapping[str, Any],
-    output: str | None,
-    working_folders: Sequence[str] = (),
+    guard: OutputGuard | None,
     *,
     may_be_empty: bool = False,
 ) -> FoundFiles:
     """Find the files of these paths, folders, globs and URLs.
 
-    Inputs keep the order given. Within a folder or a glob, files are sorted by path. An input that is the output, or
-    lies in it, raises InputError. `working_folders` are the run's own, which may lie in an input and are passed over.
+    Inputs keep the order given. Within a folder or a glob, files are sorted by path. The `guard` refuses an input
+    that the run could replace, and passes over the run's own folders.
     With `may_be_empty`, an input that has no file gives only a warning, as long as another has one.
     """
-    guard = OutputGuard(output and absolute_url(output), working_folders)
+    guard = guard or OutputGuard({})
     commits = HubCommitResolver(options)
     files: dict[str, File] = {}
     left_out: list[str] = []

@@ -96,10 +96,20 @@ def find_converted_originals(files: Sequence[File]) -> set[str]:
     return {file.name for file in originals if _stem(file.name) in converted or _stem(file.name) in crawls}
 
 
-def find_stray_pages(files: Sequence[File]) -> set[str]:
-    """The names of the HTML files that lie beside data of another format. They are its index or its report."""
+def find_stray_pages(files: Sequence[File], place: str) -> set[str]:
+    """The names of the HTML files that lie beside data of another format. They are its index or its report.
+
+    Raises InputError if they are most of the files, since the others may then be a site's `robots.txt` and the like.
+    """
     pages = {file.name for file in files if file.format == "html"}
-    return pages if len(pages) < len(files) else set()
+    others = [file.name for file in files if file.name not in pages]
+    if 0 < len(others) < len(pages):
+        raise InputError(
+            f"it has {len(pages):,} HTML files beside {quote_names(others, 3)}, and either could be the data.",
+            "Name those that are with a glob, such as 'FOLDER/**/*.html'.",
+            place=place,
+        )
+    return pages if others else set()
 
 
 def _stem(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 
 from tokenmill.tasks.common.errors import InputError, quote_names
@@ -11,51 +11,52 @@ from tokenmill.tasks.io.files import File, canonical_url, is_local, is_within, r
 
 
 class OutputGuard:
-    """Keeps a run from reading its own output, and from replacing its input. With no output, it allows everything."""
+    """Keeps a run from reading its own outputs, and from replacing its input. `outputs` has their URLs by flag."""
 
-    def __init__(self, output: str | None, working_folders: Sequence[str] = ()) -> None:
-        self._output = output or ""
+    def __init__(self, outputs: Mapping[str, str], working_folders: Sequence[str] = ()) -> None:
+        self._outputs = outputs
         self._entrance = cache(self._find_entrance)  # a folder is looked at once, however many files it has
         self._is_working = cache(lambda folder: any(is_within(folder, working) for working in working_folders))
 
     def check_input(self, url: str) -> None:
-        """Refuse a file or a folder that the user named, if it is the output or lies in it."""
-        if not self._output or not is_within(url, self._output):
-            return
-        if is_within(self._output, url):
-            raise InputError(
-                f"The input {redact_credentials(url)} and the output {redact_credentials(self._output)} are the same "
-                "folder.",
-                "Choose another --output.",
-            )
-        raise InputError(f"{redact_credentials(url)} is inside the output folder.", "Choose another --output.")
+        """Refuse a file or a folder that the user named, if it is an output or lies in one."""
+        for flag, output in self._outputs.items():
+            if is_within(url, output) and is_within(output, url):
+                raise InputError(
+                    f"The input {redact_credentials(url)} and the output {redact_credentials(output)} are the same "
+                    "folder.",
+                    f"Choose another {flag}.",
+                )
+            if is_within(url, output):
+                raise InputError(f"{redact_credentials(url)} is inside the output folder.", f"Choose another {flag}.")
 
     def is_output(self, url: str) -> bool:
-        """Whether a file was found by going down into the output folder, which may lie within an input."""
-        if not self._output or not (entrance := self._entrance(os.path.dirname(url))):
-            return False
-        return not os.path.islink(entrance) or _canonical_entry_path(entrance) == _canonical_entry_path(self._output)
+        """Whether a file was found by going down into an output folder, which may lie within an input."""
+        return any(
+            not os.path.islink(entrance) or _canonical_entry_path(entrance) == _canonical_entry_path(output)
+            for output in self._outputs.values()
+            if (entrance := self._entrance(os.path.dirname(url), output))
+        )
 
     def is_working_file(self, url: str) -> bool:
         """Whether a file lies in a folder that the run spills to, or in its cache."""
         return self._is_working(os.path.dirname(url))
 
     def check_found(self, url: str) -> None:
-        """Refuse a file that a link brings in from the output. It was meant as input, and the run could remove it."""
-        if not self._output:
-            return
-        link = self._entrance(os.path.dirname(url))
-        if link or (os.path.islink(url) and is_within(url, self._output)):
-            raise InputError(
-                f"{link or url} is a link into the output folder.", "Remove it, or choose another --output."
-            )
+        """Refuse a file that a link brings in from an output. It was meant as input, and the run could remove it."""
+        for flag, output in self._outputs.items():
+            link = self._entrance(os.path.dirname(url), output)
+            if link or (os.path.islink(url) and is_within(url, output)):
+                raise InputError(
+                    f"{link or url} is a link into the output folder.", f"Remove it, or choose another {flag}."
+                )
 
-    def _find_entrance(self, folder: str) -> str:
+    def _find_entrance(self, folder: str, output: str) -> str:
         """The first folder on this path that is in the output, or nothing if the path does not end there."""
-        if not is_within(folder, self._output):
+        if not is_within(folder, output):
             return ""
         parent = os.path.dirname(folder)
-        return (parent != folder and self._entrance(parent)) or folder
+        return (parent != folder and self._entrance(parent, output)) or folder
 
 
 def drop_repeated_files(files: Sequence[File]) -> tuple[list[File], list[str]]:

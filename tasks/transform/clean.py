@@ -1,7 +1,7 @@
 """`--language`, `--filter`, `--decontaminate` and `--redact`: judge each record's text, and rewrite what stays."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from tokenmill.tasks.chat.conversation import BadChat
 from tokenmill.tasks.chat.serialized import parse_serialized
-from tokenmill.tasks.cleaning.benchmarks import Benchmarks, load_index
+from tokenmill.tasks.cleaning.eval_sets import EvalSets, load_index
 from tokenmill.tasks.cleaning.language import identify_language, is_latin_script
 from tokenmill.tasks.cleaning.redact import redact
-from tokenmill.tasks.common.errors import RecordFault, drop_as
+from tokenmill.tasks.common.errors import drop_as
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import format_bytes
 from tokenmill.tasks.config.cleaning import ANY_LANGUAGE
@@ -43,22 +43,45 @@ class RecordText:
         """Each record's text. One that cannot be read is entered in `faults`, and gives as much as there is."""
         found = {name: find_column_ignoring_case(batch.columns, name) for name in self.columns}
         columns = {name: [None] * batch.size if cells is None else cells for name, cells in found.items()}
-        texts, rough = [""] * batch.size, range(batch.size)
+        texts = [""] * batch.size
         if self.fill:
             texts = self.fill({name: as_text(name, cells, faults) for name, cells in columns.items()}).to_pylist()
         values = [python_cells(cells) for cells in columns.values()] if faults or not self.fill else []
-        for row in faults if self.fill else rough:
+        for row in faults if self.fill else range(batch.size):
             texts[row] = "\n".join(filter(None, (join_strings(self.parse(cells[row])) for cells in values)))
         return texts
 
     def parse(self, cell: Any) -> Any:
-        """A cell as the messages that it spells, if it does."""
+        """Parse a cell that holds messages as JSON or as a `repr`. Any other is returned as a Python value."""
         if self.may_be_serialized and isinstance(cell, str | bytes):
             with suppress(BadChat, UnicodeError):
                 text = cell if isinstance(cell, str) else cell.decode()
                 if text.lstrip().startswith("[") and "{" in text:
                     return parse_serialized(text, "")
         return numpy_to_python(cell)
+
+    def redact_cells(
+        self, kinds: Sequence[str], counts: Counter[str], passed_over: Container[int], cells: Cells
+    ) -> Cells:
+        """Redact every text in a column, at any depth, but in the rows that are `passed_over`."""
+
+        def redact_value(value: Any) -> Any:
+            if isinstance(value, bytes):
+                return redact_value(value.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+            if isinstance(value, dict):
+                return {name: redact_value(item) for name, item in value.items()}
+            if isinstance(value, list | tuple):
+                return list(map(redact_value, value))
+            return redact(value, kinds, counts) if isinstance(value, str) else value
+
+        def redact_cell(cell: Any) -> Any:
+            if (redacted := redact_value(value := self.parse(cell))) == value:
+                return cell
+            was_serialized = isinstance(cell, str | bytes) and not isinstance(value, str | bytes)
+            return orjson.dumps(redacted).decode() if was_serialized else redacted
+
+        redacted = [cell if row in passed_over else redact_cell(cell) for row, cell in enumerate(python_cells(cells))]
+        return redacted if isinstance(cells, list) else pa.array(redacted, cells.type)
 
 
 @dataclass(frozen=True)
@@ -67,7 +90,7 @@ class CleanText:
 
     settings: CleanSettings
     text: RecordText
-    benchmarks: Benchmarks | None
+    eval_sets: EvalSets | None
     redacted_columns: tuple[str, ...]  # beside the text's own
     skips_empty: bool
 
@@ -81,30 +104,30 @@ class CleanText:
         longest = max(map(len, texts))
         memory.require(longest * TEXT_COST, f"cleaning a record of {format_bytes(longest)}", longest)
         faults = {row: BLANK for row, text in enumerate(texts) if self.skips_empty and not text} | faults
-        kept = {row: text for row, text in enumerate(texts) if row not in faults}
+        survivors = {row: text for row, text in enumerate(texts) if row not in faults}
 
         def drop(reasons: Mapping[int, str]) -> None:
             for row, reason in reasons.items():
                 faults[row] = drop_as(reason)
-                del kept[row]
+                del survivors[row]
 
-        languages = {row: identify_language(text) for row, text in kept.items() if self.settings.language}
+        languages = {row: identify_language(text) for row, text in survivors.items() if self.settings.language}
         if ANY_LANGUAGE not in self.settings.language:
             drop({row: LANGUAGE for row, found in languages.items() if found not in self.settings.language})
         if self.settings.filter:
-            drop(self._filter(kept, languages, memory, counts))
-        if self.benchmarks:
-            rows, index = list(kept), load_index(self.benchmarks)
-            drop({rows[number]: CONTAMINATED for number in index.find_contaminated(list(kept.values()))})
+            drop(self._filter(survivors, languages, memory, counts))
+        if self.eval_sets:
+            rows, index = list(survivors), load_index(self.eval_sets)
+            drop({rows[number]: CONTAMINATED for number in index.find_contaminated(list(survivors.values()), memory)})
 
         columns = dict(batch.columns)
         if self.settings.language:
             columns[LANGUAGE] = [languages.get(row) for row in range(batch.size)]
         for name in self.redacted_columns:
-            _replace_column(columns, name, partial(self._redact_column, faults, counts))
+            _replace_column(columns, name, partial(self.text.redact_cells, self.settings.redact, counts, faults))
         if self.text.target:
             cleaned = [
-                redact(kept[row], self.settings.redact, counts) if row in kept else text
+                redact(survivors[row], self.settings.redact, counts) if row in survivors else text
                 for row, text in enumerate(texts)
             ]
             columns.setdefault(_find_key(columns, self.text.target), cleaned)
@@ -126,27 +149,10 @@ class CleanText:
             document = Document(text, is_english, thresholds, memory)
             if reason := find_broken_rule(document, self.settings.filter):
                 reasons[row] = reason
+            elif text and not document.text:  # C4 has removed every line
+                reasons[row] = "c4.too_few_sentences"
             texts[row] = document.text
         return reasons
-
-    def _redact_column(self, faults: Mapping[int, RecordFault], counts: Counter[str], cells: Cells) -> Cells:
-        def redact_value(value: Any) -> Any:
-            if isinstance(value, bytes):
-                return redact_value(value.decode(errors="surrogateescape")).encode(errors="surrogateescape")
-            if isinstance(value, dict):
-                return {name: redact_value(item) for name, item in value.items()}
-            if isinstance(value, list | tuple):
-                return list(map(redact_value, value))
-            return redact(value, self.settings.redact, counts) if isinstance(value, str) else value
-
-        def redact_cell(cell: Any) -> Any:
-            if (redacted := redact_value(value := self.text.parse(cell))) == value:
-                return cell
-            was_serialized = isinstance(cell, str | bytes) and not isinstance(value, str | bytes)
-            return orjson.dumps(redacted).decode() if was_serialized else redacted
-
-        redacted = [cell if row in faults else redact_cell(cell) for row, cell in enumerate(python_cells(cells))]
-        return redacted if isinstance(cells, list) else pa.array(redacted, cells.type)
 
 
 def _find_key(columns: Mapping[str, Cells], name: str) -> str:

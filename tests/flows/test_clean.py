@@ -184,6 +184,54 @@ def test_dropped_has_a_folder_of_its_own(clean, out, dropped, tmp_path):
         tokenmill.read(source, dropped=dropped)
 
 
+@pytest.mark.filterwarnings("ignore:The dataset has no rows")
+def test_no_input_and_no_test_set_is_replaced_and_no_dropped_record_comes_back(clean, tmp_path):
+    text, other = tmp_path / "in/text", {"output": tmp_path / "other", "overwrite": True}
+    clean({"text": [ITEM]}, output=text)
+    before = files_under(text)
+    for source, settings, flag in [
+        (list(text.glob("*.parquet")), {"dropped": text}, "dropped"),
+        (text, {"dropped": text}, "dropped"),
+        ({"text": ["a"]}, {"decontaminate": text, "dropped": text}, "dropped"),
+        ({"text": ["a"]}, {"decontaminate": text, "output": text}, "output"),
+    ]:
+        with pytest.raises(InputError, match=f"Choose another `{flag}`"):
+            clean(source, **other | settings)
+    assert files_under(text) == before
+    for _ in range(2):
+        assert len(clean(text.parent, language="de", dropped=text.parent / "dropped", **other)) == 0
+    with pytest.raises(InputError, match="holds the records that another run has dropped"):
+        clean(text.parent)
+    assert clean(text.parent / "dropped")["text"] == [ITEM]
+
+
+@pytest.mark.filterwarnings("ignore:The dataset has no rows")
+def test_a_dropped_record_is_the_right_one_with_its_text_and_no_address(clean, dropped):
+    def leave_out_spam(batch):
+        return {name: cells[1:] for name, cells in batch.items()}
+
+    russian = "Включите JavaScript в настройках вашего браузера, пожалуйста, чтобы продолжить."
+    source = {"title": ["jo@a.org", "good", ""], "text": ["same", "same", russian]}
+    settings = {"keep": "title", "dropped": dropped, "overwrite": True}
+    clean(source, map=leave_out_spam, **settings)
+    assert tokenmill.open(dropped)["title"] == ["jo@a.org"]
+    clean(source, text="{title} {text}", filter="c4", redact="email", **settings)
+    first, _, last = tokenmill.open(dropped)
+    assert (first["title"], first["text"]) == ("email@example.com", "email@example.com same")
+    assert (last["reason"], last["text"].strip()) == ("c4.too_few_sentences", russian)
+
+
+def test_a_function_may_give_any_reason(clean):
+    texts, reasons = ["a", "b", "c", GERMAN, article(0)], ["too_short", "damaged", "language", None, None]
+    summary = clean({"text": texts}, map=lambda batch: {"_drop": reasons}, language="en").summary
+    assert [(one["step"], one["left"]) for one in summary["funnel"]] == [("read", 5), ("map", 2), ("language", 1)]
+
+
+def test_the_found_language_never_replaces_a_label(run):
+    with pytest.raises(InputError, match="could be the input's own"):
+        run({"text": ["a"], "language": ["rust"]}, label="language", language="en")
+
+
 def test_stream_and_read_clean_too(crawl):
     source, settings = crawl
     settings = {name: value for name, value in settings.items() if name not in ("keep", "partition_size")}

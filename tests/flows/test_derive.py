@@ -224,8 +224,8 @@ def test_an_export_has_megatrons_layout_and_joins_small_shards(one_a_shard, deri
 
 
 def test_several_pairs_have_weights_and_a_rerun_writes_only_the_last(one_a_shard, derive, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "PAIR_TOKENS", 4)
-    monkeypatch.setattr(export, "PAIR_ROWS", 2)
+    monkeypatch.setitem(export.FILE_TOKENS, "megatron", 4)
+    monkeypatch.setattr(export, "FILE_ROWS", 2)
 
     def exported(texts):
         summary = derive("export", one_a_shard(*texts), to="megatron")
@@ -267,7 +267,7 @@ def test_an_export_names_the_columns_that_it_leaves_out(run, derive):
         ("split", {"fraction": {"../x": 0.1}}, "name is that of its folder"),
         ("split", {"fraction": 0.1}, "give each name with its number"),
         ("pack", {}, "`length` is needed"),
-        ("export", {"to": "npy"}, "'megatron' or 'datatrove'"),
+        ("export", {"to": "npy"}, "'megatron', 'datatrove'"),
     ],
 )
 def test_wrong_calls_write_nothing(derive, numbered, tmp_path, command, settings, message):

@@ -155,8 +155,8 @@ class TextLoader(Loader):
         self.classes = list(raw.labels.classes) if raw.labels and raw.labels.classes else None
         self.counts = Counter[str]()  #: of all that this process has read so far
         identity = {"input": raw.source.identity(), "tokenizer": facts.digest[:16]}
-        if spec.benchmarks:
-            identity["test_items"] = spec.benchmarks.digest[:16]
+        if spec.eval_sets:
+            identity["test_items"] = spec.eval_sets.digest[:16]
         if facts.chat:
             identity["chat_template"] = facts.chat.recorded["sha256"][:16]
         self._identity = identity | feed.model_dump() | settings.recorded()  # all that decides the batches

@@ -90,31 +90,31 @@ def check_web_extra(file: File) -> None:
         )
 
 
-def skip_page(reason: str) -> RecordError:
+def skipped_page_error(reason: str) -> RecordError:
     """The error that drops a page, and counts it under a reason."""
     return RecordError(*drop_as(reason))
 
 
 def extract_main_text(page: bytes, charset: str | None, memory: TaskMemory) -> str:
-    """A page's text without its menus and footers. `charset` is what its server says. Raises what `skip_page` gives."""
+    """A page's text without its menus and footers. `charset` is what its server says. RecordError skips it."""
     from resiliparse.extract.html2text import extract_plain_text
 
     html = decode_page(page, charset)
     if "\0" in html[:1024] or html.startswith("%PDF-"):
-        raise skip_page(NOT_HTML)
+        raise skipped_page_error(NOT_HTML)
     memory.require(len(page) * BYTE_COST + _count_elements(html) * ELEMENT_COST, f"a page of {format_bytes(len(page))}")
     return extract_plain_text(html, main_content=True, alt_texts=False)
 
 
 def decode_page(page: bytes, charset: str | None) -> str:
-    """Decode a page by the first encoding that fits it, since many name a wrong one. Raises what `skip_page` gives."""
+    """Decode a page by the first encoding that fits it, since many name a wrong one. RecordError skips it."""
     if len(page) > LONGEST_PAGE_BYTES:
-        raise skip_page(TOO_LARGE)
+        raise skipped_page_error(TOO_LARGE)
     for encoding in _list_encodings(page, charset):
         with suppress(UnicodeError, LookupError):
             # A crawler may have cut the page off within a character.
             return codecs.getincrementaldecoder(encoding)().decode(page).removeprefix("\ufeff")
-    raise skip_page(BAD_ENCODING)
+    raise skipped_page_error(BAD_ENCODING)
 
 
 def _list_encodings(page: bytes, charset: str | None) -> Iterator[str]:
@@ -133,9 +133,9 @@ def _list_encodings(page: bytes, charset: str | None) -> Iterator[str]:
 
 
 def _count_elements(html: str) -> int:
-    """Estimate the elements that parsing makes. Raises what `skip_page` gives if they are too many or too deep."""
+    """Estimate the elements that parsing makes. Skips the page if they are too many or too deep."""
     if (elements := html.count("<") - html.count("</")) > MOST_ELEMENTS:
-        raise skip_page(TOO_LARGE)
+        raise skipped_page_error(TOO_LARGE)
     if elements <= DEEPEST // 2:
         return elements
     unclosed, depth, formatting = dict[str, int](), 0, 0
@@ -148,7 +148,7 @@ def _count_elements(html: str) -> int:
         unclosed[name] = unclosed.get(name, 0) + step
         depth, formatting = depth + step, formatting + step * (name in FORMATTING)
         if depth > DEEPEST:
-            raise skip_page(TOO_NESTED)
+            raise skipped_page_error(TOO_NESTED)
     if elements > MOST_ELEMENTS:
-        raise skip_page(TOO_NESTED)
+        raise skipped_page_error(TOO_NESTED)
     return elements

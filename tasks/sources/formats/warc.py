@@ -14,7 +14,7 @@ from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.sources.formats import html
 from tokenmill.tasks.sources.formats.chunks import is_seekable_utf8, peek
-from tokenmill.tasks.sources.formats.html import locate, skip_page
+from tokenmill.tasks.sources.formats.html import locate, skipped_page_error
 from tokenmill.tasks.sources.formats.warc_frames import (
     HELD_BYTES,
     WarcFrame,
@@ -117,22 +117,22 @@ def _extract_text(frame: WarcFrame, kind: str, memory: TaskMemory) -> str:
         try:
             record.parse_http(auto_decode="none", quirks_mode=True)
         except OSError:
-            raise skip_page(html.DAMAGED) from None
+            raise skipped_page_error(html.DAMAGED) from None
         if record.http_headers.status_code != 200:
-            raise skip_page(html.HTTP_STATUS)
+            raise skipped_page_error(html.HTTP_STATUS)
     declared = (record.http_headers if record.is_http else headers).get("Content-Type", "").lower()
     # Common Crawl has looked at the content, which a server's word often belies.
     media_type = (headers.get("WARC-Identified-Payload-Type") or declared).partition(";")[0].strip().lower()
     is_text = kind == "conversion" and media_type not in HTML_TYPES
     if media_type not in ("", "text/plain" if is_text else "", *HTML_TYPES):
-        raise skip_page(html.NOT_HTML)
+        raise skipped_page_error(html.NOT_HTML)
     if len(frame.data) >= HELD_BYTES:
-        raise skip_page(html.TOO_LARGE)
+        raise skipped_page_error(html.TOO_LARGE)
     body, charset = _read_body(frame), declared.partition("charset=")[2].partition(";")[0].strip("\"' ")
     if is_text:
         return html.decode_page(body, charset)
     if not media_type and not LOOKS_LIKE_HTML.search(body, 0, 1024):
-        raise skip_page(html.NOT_HTML)
+        raise skipped_page_error(html.NOT_HTML)
     return html.extract_main_text(body, charset, memory)
 
 
@@ -145,4 +145,4 @@ def _read_body(frame: WarcFrame) -> bytes:
             body: bytes = record.reader.read(html.LONGEST_PAGE_BYTES + 1)
             if decoding == "all" or STARTS_WITH_TAG.match(body):
                 return body
-    raise skip_page(html.DAMAGED)
+    raise skipped_page_error(html.DAMAGED)

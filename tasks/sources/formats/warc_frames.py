@@ -85,7 +85,7 @@ class _FrameFinder:
         yield from self._take_junk()
 
     def scan(self, chunk: bytes) -> Ints:
-        """The scanner by which a file is split."""
+        """Feed the next chunk, and return the offsets just past the sound records that end in it."""
         return np.array([end for frame, end in self.feed(chunk) if end and not frame.is_damaged], np.int64)
 
     def _find_header(self, data: bytes, at: int) -> int:
@@ -193,8 +193,8 @@ def _read_members(piece: Piece) -> Iterator[tuple[WarcFrame, int]]:
                     yield from ((earlier, start - piece.start) for earlier in held)
                     held = [frame]
             except zlib.error:
-                [cut, *_] = *finder.close(), *held, WarcFrame(start, b"")
-                held = [cut._replace(is_damaged=True)]
+                unchecked = [*held, *finder.close()] or [WarcFrame(start, b"")]
+                held = [frame._replace(is_damaged=True) for frame in unchecked]
                 members.seek_record(start + 1, members.end)
             yield from ((frame, members.position - piece.start) for frame in held)
 

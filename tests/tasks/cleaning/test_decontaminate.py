@@ -7,13 +7,13 @@ from crawls import CHINESE, RUSSIAN, article
 from support import WORDS, read, write_jsonl
 
 from tokenmill import InputError
-from tokenmill.tasks.cleaning.decontaminate import CHUNK_CHARS, BenchmarkIndex, count_test_items
+from tokenmill.tasks.cleaning.decontaminate import CHUNK_CHARS, NgramIndex, count_test_items
 
 ITEM = "Janet's well-known ducks lay 16 eggs a day; she doesn't eat three, so how many are left?"
 
 
 def find(items, texts):
-    return BenchmarkIndex([items], count_test_items([items])["ngrams"]).find_contaminated(texts)
+    return NgramIndex([items], count_test_items([items])["ngrams"]).find_contaminated(texts)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,10 @@ EMAIL, IP, IPV6 = "email@example.com", "192.0.2.1", "2001:db8::1"
         ("From {}. Or {}:80, http://{}/a", "8.8.4.4", IP),
         ("地址{}是", "10.0.200.255", IP),
         ("addr:{} [{}]:80", "2a00:1450:4001:81b::200e", IPV6),
+        (r'"Hi\n{}\t{}\u003c{}"', "bob@corp.com", EMAIL),
+        (r'"Hi\n{}\t{}\u003c{}"', "93.184.216.34", IP),
+        (r'"Hi\r\n{}"', "2a00:1450:4001:81b::200e", IPV6),
+        (r"CORP\{}", "user@corp.com", EMAIL),
         ("{}%eth0", "fe80::1", IPV6),
         ("at {}.", "2607:F8B0:4005:0805:0000:0000:0000:200E", IPV6),
     ],
@@ -34,7 +38,7 @@ def test_an_address_becomes_its_stand_in(form, address, stand_in):
 
 def test_what_only_looks_like_an_address_stays():
     text = "@user icon@2x.png pkg@1.2.3 a @ b.c v1.2.3.4 1.2.3.4.5 999.1.1.1"
-    text += " 127.0.0.1 255.255.0.0 A::B x[2000::2] 2024:10:11:12"
+    text += " 127.0.0.1 255.255.0.0 A::B x[2000::2] 2024:10:11:12 " + r"\n@app.route"
     for kept in (text, "a." * 200_000 + "@", "a" * 400_000 + "@", "@" + "a." * 200_000):
         assert redact(kept, ["email", "ip"], Counter()) == kept
     assert redact("a@b.org 8.8.8.8", ["ip"], Counter()) == f"a@b.org {IP}"

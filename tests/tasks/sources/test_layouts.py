@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
+from crawls import GERMAN, write_crawl
 from support import read, write_jsonl
 
 from tokenmill import InputError
@@ -122,7 +123,7 @@ def test_the_files_of_one_split_are_read_whatever_their_names(tmp_path):
 def test_a_file_that_no_format_reads_is_called_what_it_is(tmp_path, name, kind, format):
     (tmp_path / name).write_bytes(b"some bytes")
     for source in (tmp_path, tmp_path / name):
-        with pytest.raises(InputError, match=f"{name}'? is a.*{kind}.*does not read") as refusal:
+        with pytest.raises(InputError, match=f"{name}'? is (a|the) .*{kind}.*does not read") as refusal:
             read(source, format=format)
         assert "`format`" not in str(refusal.value)
 
@@ -146,9 +147,8 @@ def test_a_file_that_lies_beside_its_conversion_is_left_out(tmp_path):
 
 
 def test_a_web_archive_is_known_by_its_start(tmp_path):
-    (tmp_path / "crawl.gz").write_bytes(gzip.compress(b"WARC/1.0\r\n"))
-    with pytest.raises(InputError, match="is a web archive"):
-        read(tmp_path / "crawl.gz")
+    write_crawl(tmp_path / "crawl.gz", [GERMAN])
+    assert read(tmp_path / "crawl.gz").texts == [GERMAN]
 
 
 @pytest.mark.parametrize("suffix", [*(kind.suffixes[0] for kind in FORMATS.values()), ".jsonl.zst", ""])

@@ -185,6 +185,15 @@ def test_html_files_are_read_unless_they_lie_beside_other_data(tmp_path):
     assert (found := read(tmp_path)).texts == ["About these pages.", "text"]
     assert "Left out 2 HTML files" in found.notes[0]
     assert read(f"{tmp_path}/*.html").texts == EXTRACTED[:1]
+    (tmp_path / "README.md").unlink()
+    with pytest.raises(InputError, match="2 HTML files beside 'c.txt', and either could be the data"):
+        read(tmp_path)
+
+
+def test_no_record_of_a_cut_off_member_goes_uncounted(crawl):
+    member = gzip.compress(b"".join(record(page(article(seed)), gzip=False) for seed in range(1, 4)))
+    found = crawl(record(page(article(0))), member[:-100])
+    assert (len(found.texts), found.skipped) == (2, {"damaged": 2})
 
 
 def test_what_is_no_warc_and_a_missing_extra_stop_the_run(crawl, monkeypatch):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tokenmill.tasks.cleaning.decontaminate import NGRAM_WORDS, BenchmarkIndex, count_test_items
+from tokenmill.tasks.cleaning.decontaminate import NGRAM_WORDS, NgramIndex, count_test_items
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError, RecordFault
 from tokenmill.tasks.common.memory import UNLIMITED
@@ -25,7 +25,7 @@ ITEM_TOO_LONG = RecordFault(f"the item has over {LONGEST_ITEM_CHARS:,} character
 MOST_NGRAMS = 2**30  # the index numbers the words in 32 bits
 
 
-class Benchmark(NamedTuple):
+class EvalSet(NamedTuple):
     """A test set: its files, and the column that has its items."""
 
     name: str
@@ -34,10 +34,10 @@ class Benchmark(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Benchmarks:
+class EvalSets:
     """The test sets of a run, once they have been checked. It is small, and is sent with each task."""
 
-    sets: tuple[Benchmark, ...]
+    sets: tuple[EvalSet, ...]
     digest: str  # of the items
     counts: Mapping[str, int] = field(compare=False)  # see `count_test_items`
     notes: tuple[str, ...]  # warnings for the user
@@ -45,10 +45,10 @@ class Benchmarks:
     @property
     def files(self) -> list[File]:
         """The files of all the sets."""
-        return [file for benchmark in self.sets for file in benchmark.files]
+        return [file for eval_set in self.sets for file in eval_set.files]
 
 
-def open_benchmarks(words: Sequence[str], options: Mapping[str, Any]) -> Benchmarks:
+def open_eval_sets(words: Sequence[str], options: Mapping[str, Any]) -> EvalSets:
     """Find and read the test sets that some values of `--decontaminate` name. Raises InputError for a bad one."""
     sets, notes = [], []
     for path, column in map(split_path_and_column, words):
@@ -57,22 +57,22 @@ def open_benchmarks(words: Sequence[str], options: Mapping[str, Any]) -> Benchma
             notes += found.notes + check_files(found.files, request)[1]
         except InputError as error:
             raise error.within("--decontaminate") from None
-        sets.append(Benchmark(found.files[0].found_in, tuple(found.files), column))
+        sets.append(EvalSet(found.files[0].found_in, tuple(found.files), column))
     digests, totals = [], dict[str, int]()
-    for benchmark in sets:
-        digest, counts = _measure(benchmark)
+    for eval_set in sets:
+        digest, counts = _measure(eval_set)
         digests.append(digest)
         totals = {name: totals.get(name, 0) + count for name, count in counts.items()}
     if totals["ngrams"] > MOST_NGRAMS:
         raise InputError(f"The test sets have over {MOST_NGRAMS:,} n-grams.", "Name fewer with --decontaminate.")
-    return Benchmarks(tuple(sets), stable_hash(digests), totals, tuple(notes))
+    return EvalSets(tuple(sets), stable_hash(digests), totals, tuple(notes))
 
 
 @lru_cache(1)
-def load_index(benchmarks: Benchmarks) -> BenchmarkIndex:
+def load_index(eval_sets: EvalSets) -> NgramIndex:
     """Build the index of the items, or return the one that this process has."""
-    batches = (items for benchmark in benchmarks.sets for items in _read_items(benchmark))
-    return BenchmarkIndex(batches, benchmarks.counts["ngrams"])
+    batches = (items for eval_set in eval_sets.sets for items in _read_items(eval_set))
+    return NgramIndex(batches, eval_sets.counts["ngrams"])
 
 
 def _build_request(column: str) -> ReadRequest:
@@ -80,32 +80,32 @@ def _build_request(column: str) -> ReadRequest:
     return ReadRequest(ReadSettings(), (column,), flags, skip_empty=True, has_splits=True, is_transformed=True)
 
 
-def _measure(benchmark: Benchmark) -> tuple[str, Mapping[str, int]]:
+def _measure(eval_set: EvalSet) -> tuple[str, Mapping[str, int]]:
     digests = []
 
     def hashed(items: list[str]) -> list[str]:
         digests.append(stable_hash(items))
         return items
 
-    counts = count_test_items(map(hashed, _read_items(benchmark)))
+    counts = count_test_items(map(hashed, _read_items(eval_set)))
     if not counts["ngrams"]:
         raise InputError(
-            f"no item in the column {benchmark.column!r} has {NGRAM_WORDS} words, so no record could be found.",
+            f"no item in the column {eval_set.column!r} has {NGRAM_WORDS} words, so no record could be found.",
             "Name another column, as in PATH:COLUMN.",
-            place=f"--decontaminate {benchmark.name}",
+            place=f"--decontaminate {eval_set.name}",
         )
     return stable_hash(digests), counts
 
 
-def _read_items(benchmark: Benchmark) -> Iterator[list[str]]:
+def _read_items(eval_set: EvalSet) -> Iterator[list[str]]:
     """The items, a batch at a time. A bad one stops the run, since its copies would stay in the data."""
-    request = _build_request(benchmark.column)
-    for file in benchmark.files:
+    request = _build_request(eval_set.column)
+    for file in eval_set.files:
         piece, format = Piece(file, file.size), load_format(file.format)
         with checking_unchanged(Partition(0, (piece,))):
             for batch in format.read(piece, request, UNLIMITED):
                 faults = {row: fault for row, fault in batch.faults.items() if not fault.is_drop}
-                items = list(map(join_strings, cells := python_cells(batch.columns[benchmark.column])))
+                items = list(map(join_strings, cells := python_cells(batch.columns[eval_set.column])))
                 for row, (cell, item) in enumerate(zip(cells, items, strict=True)):
                     if isinstance(cell, bytes) and cell != item.encode():
                         faults[row] = NOT_UNICODE._replace(remedy="Save the file as UTF-8").about("the item")
