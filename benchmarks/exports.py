@@ -85,7 +85,7 @@ def main(nanogpt: Path, llmc: Path, modded: Path) -> None:
             load_function(llmc / "train_gpt2.py", "_load_data_shard")(path).tolist() == ids,
         )
         (source := DATA / "read.c").write_text(READ_WITH_C)
-        subprocess.run(["gcc", "-w", "-I", llmc, source, "-o", DATA / "read", "-lm"], check=True)
+        subprocess.run(["gcc", "-O2", "-w", "-I", llmc, source, "-o", DATA / "read", "-lm"], check=True)
         read = np.frombuffer(subprocess.check_output([DATA / "read", path]), np.int32).tolist()
         verdict("llm.c's C reads the batches", read == ids[: (len(ids) - 1) // 1024 * 1024])
         torch.empty, empty = (lambda *sizes, pin_memory, **more: empty(*sizes, **more)), torch.empty  # there is no GPU

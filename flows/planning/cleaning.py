@@ -89,8 +89,12 @@ def _plan_dropped(context: FlowContext) -> PlannedOutput | None:
         raise InputError(f"--dropped {folder} overlaps the output {context.output}.", "Give it a folder of its own.")
     # It belongs to one output, which may move with it.
     origin, marks = str(context.output), [stable_hash(posixpath.relpath(str(context.output), str(folder)))]
-    earlier = context.find_earlier_runs(folder, DROPPED_KIND)
-    ledger = Ledger(earlier if context.settings.run.prune else earlier.matching_source(origin, marks))
+    try:
+        earlier = context.find_earlier_runs(folder, DROPPED_KIND)
+        ledger = Ledger(earlier if context.settings.run.prune else earlier.matching_source(origin, marks))
+    except InputError as error:
+        cause, remedy, place = error.args
+        raise InputError(cause, remedy.replace("--output", "--dropped"), place) from None
     return PlannedOutput(ledger, {"source": origin}, None, source_marks=marks, kind=DROPPED_KIND)
 
 

@@ -1,10 +1,13 @@
 """The test sets of `--decontaminate`. The driver checks and counts their items, and each worker builds the index."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tokenmill.tasks.chat.conversation import USER
+from tokenmill.tasks.chat.messages import ROLE_FIELDS, ROLES, is_message
 from tokenmill.tasks.cleaning.decontaminate import NGRAM_WORDS, NgramIndex, count_test_items
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError, RecordFault
@@ -22,6 +25,8 @@ from tokenmill.tasks.sources.request import ReadRequest
 
 LONGEST_ITEM_CHARS = 500_000
 ITEM_TOO_LONG = RecordFault(f"the item has over {LONGEST_ITEM_CHARS:,} characters", "Split it into several")
+RESAVE = "Save the test set as JSON Lines, with an item on each line."
+HOLDS_RECORDS = RecordFault("the item is a list of records, which may each be an item", RESAVE.rstrip("."))
 MOST_NGRAMS = 2**30  # the index numbers the words in 32 bits
 
 
@@ -56,7 +61,9 @@ def open_eval_sets(words: Sequence[str], options: Mapping[str, Any]) -> EvalSets
             found = find_files([path], request := _build_request(column), options, None)
             notes += found.notes + check_files(found.files, request)[1]
         except InputError as error:
-            raise error.within("--decontaminate") from None
+            cause, remedy, place = error.args
+            needs_flag = re.search(r"--(?!decontaminate)", remedy)  # those say how to read the input alone
+            raise InputError(cause, RESAVE if needs_flag else remedy, place).within("--decontaminate") from None
         sets.append(EvalSet(found.files[0].found_in, tuple(found.files), column))
     digests, totals = [], dict[str, int]()
     for eval_set in sets:
@@ -105,13 +112,22 @@ def _read_items(eval_set: EvalSet) -> Iterator[list[str]]:
         with checking_unchanged(Partition(0, (piece,))):
             for batch in format.read(piece, request, UNLIMITED):
                 faults = {row: fault for row, fault in batch.faults.items() if not fault.is_drop}
-                items = list(map(join_strings, cells := python_cells(batch.columns[eval_set.column])))
+                cells = python_cells(batch.columns[eval_set.column])
+                items = [join_strings(_find_user_turns(cell) or cell) for cell in cells]
                 for row, (cell, item) in enumerate(zip(cells, items, strict=True)):
                     if isinstance(cell, bytes) and cell != item.encode():
                         faults[row] = NOT_UNICODE._replace(remedy="Save the file as UTF-8").about("the item")
                     elif len(item) > LONGEST_ITEM_CHARS:
                         faults[row] = ITEM_TOO_LONG
+                    elif isinstance(cell, list) and cell and isinstance(cell[0], dict) and not is_message(cell[0]):
+                        faults[row] = HOLDS_RECORDS
                 for row in sorted(faults):
                     [place] = format.locate(piece, request, [int(batch.positions[row])])
                     raise faults[row].as_error(f"The test set {file.path}, {place}")
-                yield list(filter(None, items))
+                yield [item for row, item in enumerate(items) if row not in batch.faults]
+
+
+def _find_user_turns(cell: Any) -> list[Any]:
+    """The user's messages, if a cell is a conversation. Beside a long answer, they would be under half of the item."""
+    messages = [one for one in cell if isinstance(one, dict)] if isinstance(cell, list) else []
+    return [one for one in messages if any(ROLES.get(str(one.get(name)).lower()) == USER for name in ROLE_FIELDS)]

@@ -11,13 +11,15 @@ IP_STAND_INS = {4: "192.0.2.1", 6: "2001:db8::1"}
 
 # Letters of scripts with spaces. A Chinese sentence runs up to an address with no space between them.
 _LETTER = "A-Za-zÀ-ÖØ-öø-ӿ"
-_ATOM = rf"[{_LETTER}0-9_%+-]"
+_INVISIBLE = "\u00ad\u200b"  # a page may have these wherever a line can break
+_ATOM = rf"[{_LETTER}{_INVISIBLE}0-9_%+-]"
 # In JSON and in code, an escape such as \n is no part of the address after it.
 _ESCAPE = r"(?:[nrt]|u[0-9A-Fa-f]{4})"
 _AFTER_ESCAPE = r"(?<=\\[nrt])|(?<=\\u[0-9A-Fa-f]{4})"
 _STARTS_WORD = r"(?:(?<![A-Za-z0-9].)|(?<=\\[nrt].)|(?<=\\u[0-9A-Fa-f]{4}.))"  # of the character before it
 EMAIL = re.compile(
-    rf"(?:(?<!{_ATOM})(?!(?<=\\){_ESCAPE})|{_AFTER_ESCAPE}){_ATOM}++(?:[.']{_ATOM}++){{0,10}}+@(?:[{_LETTER}0-9-]++\.)+"
+    rf"(?:(?<!{_ATOM})(?!(?<=\\){_ESCAPE})|{_AFTER_ESCAPE}){_ATOM}++(?:[.']{_ATOM}++){{0,10}}+"
+    rf"\.?[@＠](?:[{_LETTER}{_INVISIBLE}0-9_-]++\.)+"
     rf"(?!(?:png|jpe?g|gif|svg|webp)\b)(?:xn--[a-z0-9]+|[{_LETTER}]{{2,}})"  # icon@2x.png is a file
 )
 # Not a part of a longer word or number, such as the version v1.2.3.4.5.
@@ -40,7 +42,7 @@ def redact(text: str, kinds: Sequence[str], counts: Counter[str]) -> str:
 
         return replace
 
-    if "email" in kinds and "@" in text:
+    if "email" in kinds and ("@" in text or "＠" in text):
         text = EMAIL.sub(replacer("redacted_emails", lambda _: EMAIL_STAND_IN), text)
     if "ip" in kinds:
         text = IPV6.sub(replacer("redacted_ips", _choose_ipv6_stand_in), text)

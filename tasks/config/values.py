@@ -397,5 +397,6 @@ class SettingsGroup(BaseModel):
             given = (
                 first["input"][0] if isinstance(first["input"], tuple) and len(first["input"]) == 1 else first["input"]
             )
-            place = f"{spell(name)} {given!r}" if cls.model_fields[name].repr else spell(name)
+            is_shown = cls.model_fields[name].repr and not isinstance(given, dict)
+            place = f"{spell(name)} {given!r}" if is_shown else spell(name)
             raise InputError(f"{cause[0].lower()}{cause[1:]}.", place=place) from None

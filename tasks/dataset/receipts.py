@@ -134,6 +134,7 @@ def rewrite_receipt(folder: Folder, old: Receipt, key: str, input_bytes: int, pr
         parts=old["parts"],
         units=old.get("units", ()),
         samples=old.get("samples", ()),
+        map_drops=old.get("map_drops"),
         provenance=provenance,
     )
 

@@ -118,7 +118,8 @@ class CleanText:
             drop(self._filter(survivors, languages, memory, counts))
         if self.eval_sets:
             rows, index = list(survivors), load_index(self.eval_sets)
-            drop({rows[number]: CONTAMINATED for number in index.find_contaminated(list(survivors.values()), memory)})
+            whole = [texts[row] for row in rows]  # C4 may have removed a question's choices, and left the question
+            drop({rows[number]: CONTAMINATED for number in index.find_contaminated(whole, memory)})
 
         columns = dict(batch.columns)
         if self.settings.language:

@@ -175,7 +175,7 @@ def test_dropped_has_a_folder_of_its_own(clean, out, dropped, tmp_path):
     for settings, message in [
         ({"dropped": out / "inner"}, "overlaps the output"),
         ({"dropped": dropped, "output": tmp_path / "other"}, "was made from"),
-        ({"dropped": out, "output": tmp_path / "other"}, "holds the output of tokenmill clean"),
+        ({"dropped": out, "output": tmp_path / "other"}, "holds the output of tokenmill clean.*another `dropped`"),
         ({"dropped": dropped, "keep": "reason"}, "a column 'reason' of its own"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -221,10 +221,14 @@ def test_a_dropped_record_is_the_right_one_with_its_text_and_no_address(clean, d
     assert (last["reason"], last["text"].strip()) == ("c4.too_few_sentences", russian)
 
 
-def test_a_function_may_give_any_reason(clean):
+def test_a_function_may_give_any_reason_and_its_counts_follow_a_moved_file(clean, tmp_path):
     texts, reasons = ["a", "b", "c", GERMAN, article(0)], ["too_short", "damaged", "language", None, None]
-    summary = clean({"text": texts}, map=lambda batch: {"_drop": reasons}, language="en").summary
-    assert [(one["step"], one["left"]) for one in summary["funnel"]] == [("read", 5), ("map", 2), ("language", 1)]
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts])
+    for reused in (0, 1):
+        source = source.rename(tmp_path / f"{reused}.jsonl")
+        summary = clean(source, map=lambda batch: {"_drop": reasons}, language="en").summary
+        assert [(one["step"], one["left"]) for one in summary["funnel"]] == [("read", 5), ("map", 2), ("language", 1)]
+        assert summary["partitions_reused"] == reused
 
 
 def test_the_found_language_never_replaces_a_label(run):

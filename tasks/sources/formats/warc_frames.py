@@ -26,6 +26,7 @@ from tokenmill.tasks.sources.partition import BATCH_BYTES, Piece
 from tokenmill.tasks.sources.request import ReadRequest
 
 VERSION = re.compile(rb"WARC/[01]\.\d\d?\r?\n")
+WHOLE_OR_CUT_VERSION = re.compile(VERSION.pattern + rb"|W[ARC/.\d\r]{0,10}\Z")
 VERSION_BYTES = 11
 BLANK_LINE = re.compile(rb"\n\r?\n")
 CONTENT_LENGTH = re.compile(rb"\ncontent-length:[ \t]*(\d{1,18})[ \t]*\r?\n", re.IGNORECASE)
@@ -58,9 +59,10 @@ class _FrameFinder:
         self._position, self._missing, self._parts, self._held, self._tail = offset, 0, list[bytes](), 0, b""
         self._junk: int | None = None  # where bytes that belong to no record began
         self._follows_damage = False  # so that the rest of a damaged record is not counted again
+        self._reread_end = 0  # bytes are read twice at most, whatever lengths the headers claim
 
     def feed(self, chunk: bytes) -> Iterator[tuple[WarcFrame, int | None]]:
-        """The frames that end within a chunk. A record comes with the offset in the chunk at which it ends."""
+        """The frames that end within a chunk. A record comes with its end in the chunk, if a piece may end there."""
         data, at, shift = self._unread + chunk, 0, len(self._unread)
         while at < len(data):
             if not self._missing:
@@ -74,13 +76,19 @@ class _FrameFinder:
             self._tail = (self._tail + data[max(at, end - 2) : end])[-2:]
             self._held, self._missing, at = self._held + end - at, self._missing - (end - at), end
             if not self._missing:
-                yield self._take_record(is_damaged=self._tail not in TRAILERS), at - shift
+                frame, swallowed = self._take_record(is_damaged=self._tail not in TRAILERS)
+                yield frame, at - shift if self._offset + at > self._reread_end else None
+                if swallowed:
+                    moved = at - len(swallowed)
+                    data, at, shift, self._offset = swallowed + data[at:], 0, shift - moved, self._offset + moved
         self._offset, self._unread = self._offset + at, data[at:]
 
     def close(self) -> Iterator[WarcFrame]:
         """What is left at the end. A last record may lack its line ends."""
-        if self._missing:
-            yield self._take_record(is_damaged=self._missing > 2)
+        while self._missing:
+            frame, swallowed = self._take_record(is_damaged=self._missing > 2)
+            self._offset -= len(swallowed)
+            yield from (frame, *(inner for inner, _ in self.feed(swallowed)))
         self._note_junk(self._unread, 0, len(self._unread))
         yield from self._take_junk()
 
@@ -111,10 +119,14 @@ class _FrameFinder:
             yield WarcFrame(self._junk, b"", is_damaged=True)
         self._junk = None
 
-    def _take_record(self, *, is_damaged: bool) -> WarcFrame:
-        frame = WarcFrame(self._position, b"".join(self._parts), is_damaged)
+    def _take_record(self, *, is_damaged: bool) -> tuple[WarcFrame, bytes]:
+        """End the record. One that is shorter than it claims has swallowed the next ones, whose bytes come second."""
+        frame, swallowed = WarcFrame(self._position, data := b"".join(self._parts), is_damaged), b""
+        may_reread = is_damaged and len(data) == self._held and self._position >= self._reread_end
+        if may_reread and (inner := WHOLE_OR_CUT_VERSION.search(data, 1)):
+            swallowed, self._reread_end = data[inner.start() :], self._position + len(data)
         self._parts, self._held, self._missing, self._follows_damage = [], 0, 0, is_damaged
-        return frame
+        return frame, swallowed
 
 
 class _GzipMembers:

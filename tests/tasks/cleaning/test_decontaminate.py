@@ -72,14 +72,27 @@ def test_each_test_set_may_have_any_format_and_a_chat_is_searched_whole(tmp_path
     [
         (json.dumps({"question": ITEM}), "", "has no column 'text'. Its columns are: 'question'.*PATH:COLUMN"),
         (json.dumps({"text": ITEM, "answer": "13"}), ":answer", "no item in the column 'answer' has 8 words"),
+        (json.dumps({"data": [{"text": ITEM}] * 2}), ":data", "a list of records.*an item on each line"),
+        (json.dumps({"data": [{"text": ITEM}] * 2}), "", "under 'data'.*an item on each line"),
         (json.dumps({"text": ITEM}) + "\n{cut", "", "bench.jsonl, line 2"),
         (json.dumps({"text": "word " * 200_000}), "", "over 500,000 characters"),
         ("", "", "no item"),
         ("", ".gone", "nothing to read"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_test_set_that_would_find_too_little_stops_the_run(tmp_path, content, suffix, message):
     (tmp_path / "bench.jsonl").write_text(content)
     with pytest.raises(InputError, match=message):
         read(iter(["text"]), decontaminate=f"{tmp_path}/bench.jsonl{suffix}")
+
+
+def test_neither_a_long_answer_nor_c4_hides_a_question(tmp_path):
+    choices = "Which of these is true?\nA. cats\nB. dogs\nC. birds\nD. fish\nE. none\nF. all"
+    chat = [{"from": "human", "value": ITEM}, {"from": "gpt", "value": article(0)}]
+    items = write_jsonl(tmp_path / "items.jsonl", [{"text": chat}, {"text": choices}])
+    texts = [f"{article(1)}\n{ITEM}", f"{article(2)}\n{choices}", article(3)]
+    found = read(
+        write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts]), filter="c4", decontaminate=items
+    )
+    assert (found.texts, found.skipped) == ([article(3)], {"contaminated": 2})

@@ -26,6 +26,7 @@ EMAIL, IP, IPV6 = "email@example.com", "192.0.2.1", "2001:db8::1"
         (r'"Hi\n{}\t{}\u003c{}"', "93.184.216.34", IP),
         (r'"Hi\r\n{}"', "2a00:1450:4001:81b::200e", IPV6),
         (r"CORP\{}", "user@corp.com", EMAIL),
+        *(("Or {}, then.", one, EMAIL) for one in ("bob＠corp.com", "bob.@my_host.jp", "cy\xadril@co\u200brp.com")),
         ("{}%eth0", "fe80::1", IPV6),
         ("at {}.", "2607:F8B0:4005:0805:0000:0000:0000:200E", IPV6),
     ],

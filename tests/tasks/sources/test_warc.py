@@ -204,3 +204,25 @@ def test_what_is_no_warc_and_a_missing_extra_stop_the_run(crawl, monkeypatch):
     monkeypatch.setattr(html, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"needs the web extra.*pip install '\.\[web\]'"):
         crawl(*records(TEXTS[:1]))
+
+
+@pytest.mark.parametrize("lost", [3, 50, 700, 1500])
+@pytest.mark.parametrize("size", [1500, 10**6])
+def test_a_record_that_is_shorter_than_it_claims_takes_no_other_with_it(tmp_path, lost, size):
+    texts = [article(0), *TEXTS[:3]]
+    first, *others = (record(page(text), gzip=False) for text in texts)
+    (path := tmp_path / "a.warc").write_bytes(b"".join([others[0], first[: -4 - lost], *others]))
+    found = read(path, partition_size=size)
+    assert (found.texts, found.skipped) == ([EXTRACTED[0], *EXTRACTED[:3]], {"damaged": 1})
+    path.write_bytes(b"".join([first.replace(b"Content-Length: ", b"Content-Length: 99", 1), *others]))
+    assert read(path, partition_size=size).texts == EXTRACTED[:3]
+
+
+@pytest.mark.parametrize(
+    "wrapper", ["{}", "<main>{}</main>", '<div><div role="main"><section>{}</section></div></div>']
+)
+def test_a_list_stays_unless_it_is_a_menu_and_xhtml_may_close_any_tag(tmp_path, wrapper):
+    head = '<html xmlns="http://www.w3.org/1999/xhtml"><head><title/><script src="a.js"/></head>'
+    body = f'<ul><li><a href="/">Home</a></li></ul><p>{GERMAN}</p><ul><li>One thing.</li><li>Another.</li></ul>'
+    (tmp_path / "a.xhtml").write_text(f"{head}<body>{wrapper.format(body)}</body></html>")
+    assert read(tmp_path).texts == [f"{GERMAN}\n\n  • One thing.\n  • Another."]
