@@ -1,9 +1,9 @@
 """What was stored in format version 1 opens in every later release. Never make tests/stored/1 anew.
 
 `dataset` and `counts` were written by commit acfd5a7. `masked`, `unique`, `mixture`, `unfinished-rounds`,
-`unfinished-unigram`, `traced` and the states of global batches and of the sampler were written by the commit that added
-them, `days`, `tagged`, `unspaced`, `translated`, `tuning`, `feeding` and the three `rotated` by 7c3c57e, and the rest
-by 0bbe286, all under /data.
+`unfinished-unigram`, `traced`, `cleaned` and the states of global batches and of the sampler were written by the commit
+that added them, `days`, `tagged`, `unspaced`, `translated`, `tuning`, `feeding` and the three `rotated` by 7c3c57e,
+and the rest by 0bbe286, all under /data.
 """
 
 import gzip
@@ -237,6 +237,19 @@ def test_stored_lineage_names_the_same_records(stored):
     data, expected = tokenmill.open(stored / "traced/packed"), json.loads((stored / "traced/records.json").read_text())
     traced = [[record | {"dataset": "/data/traced/packed"} for record in data.trace(row)] for row in range(len(data))]
     assert traced == expected != []
+
+
+def test_the_text_dataset_and_its_dropped_records_open_and_are_reused(stored, client, monkeypatch):
+    monkeypatch.chdir(stored / "cleaned")
+    text, dropped = tokenmill.open("text"), tokenmill.open("dropped")
+    rows = list(text), list(dropped)
+    assert not [problem for data in (text, dropped) for problem in find_problems(data._folder, data._manifest)]
+    assert [row["url"][-1] for row in rows[0] + rows[1]] == ["0", "2", "1"]
+    assert (rows[0][0]["text"].endswith("email@example.com to visit it."), dropped["reason"]) == (True, ["language"])
+    assert text.trace(1)[0]["source"].startswith("/data/cleaned/pages.warc.gz:byte ")
+    settings = {"language": "en", "redact": "email", "keep": "url", "client": client, "quiet": True}
+    again = tokenmill.clean("pages.warc.gz", output="text", dropped="dropped", **settings)
+    assert (again.summary["partitions_reused"], list(again), list(tokenmill.open("dropped"))) == (1, *rows)
 
 
 def test_a_dataset_with_no_lineage_says_how_to_get_it(as_then, client):
