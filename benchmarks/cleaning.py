@@ -74,7 +74,7 @@ def write_jsonl(name: str, texts: list[str]) -> Path:
 def compare_decisions(verdict: Verdicts, source: Path) -> None:
     """After datatrove has run on a file: a decision is the same if both drop a record, or keep the same text."""
     theirs = {
-        int(record["id"]): (record["metadata"].get("filter_reason"), record["text"])
+        int(record.get("id", 0)): (record["metadata"].get("filter_reason"), record["text"])  # it leaves out an id of 0
         for path in (DATA / "theirs").glob("[kd]*/**/*.jsonl")
         for record in map(orjson.loads, path.read_bytes().splitlines())
     }

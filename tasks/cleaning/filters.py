@@ -4,9 +4,10 @@ The rules and their thresholds are in `tasks/config/cleaning.py`, and the decisi
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +19,9 @@ from tokenmill.tasks.encode.cache import compile_lock
 from tokenmill.tasks.encode.unicode import to_code_points
 
 # Bytes of memory for each character, for each line as a Python string, and for each word with its hash table.
-CHAR_COST, LINE_COST, WORD_COST = 14, 130, 76
+CHAR_COST, LINE_COST, WORD_COST = 14, 130, 84
 
-PARAGRAPH_BREAK, LINE_BREAK = re.compile(r"\n\n+"), re.compile(r"\n+")
+PARAGRAPH_BREAK, LINE_BREAK = re.compile(r"\n\n+"), re.compile(r"\n\n*")  # a literal start is found faster
 BULLETS, ELLIPSES = ("-", "•"), ("...", "…")
 CITATION = re.compile(r"\[(?:\d*|edit|citation needed)]")
 POLICIES = ("terms of use", "privacy policy", "cookie policy", "uses cookies", "use of cookies", "use cookies")
@@ -49,11 +50,22 @@ class Words:
         memory.require(len(text) * CHAR_COST + self.count * WORD_COST, "filtering a long record", len(text))
         self._hashes, self._lengths = np.empty(self.count, np.uint64), np.empty(self.count, np.int32)
         self.counts = WordCounts(*words.measure_words(*tables, cuts, self._hashes, self._lengths))
+        self._starts = np.arange(self.count)  # only where a shorter n-gram is repeated can a longer one be
 
-    def count_ngram_chars(self, count: Callable[..., int], size: int) -> int:
-        """Run one of the kernels that count the characters in repeated n-grams."""
-        table = np.zeros((1 << (self.count * 3 // 2).bit_length(), 2), np.uint64)
-        return count(self._hashes, self._lengths, size, table)
+    def count_top_ngram_chars(self, size: int) -> int:
+        """The characters in all copies of the most frequent n-gram. No later call may ask for shorter n-grams."""
+        chars, repeated = words.count_top_ngram_chars(
+            self._hashes, self._lengths, size, self._starts, self._new_table()
+        )
+        self._starts = self._starts[:repeated]
+        return chars
+
+    def count_duplicate_ngram_chars(self, size: int) -> int:
+        """The characters in the n-grams that have come before."""
+        return words.count_duplicate_ngram_chars(self._hashes, self._lengths, size, self._starts, self._new_table())
+
+    def _new_table(self) -> words.Hashes:
+        return np.zeros((1 << (len(self._starts) * 3 // 2).bit_length(), 2), np.uint64)
 
 
 @dataclass
@@ -96,8 +108,8 @@ def compile_kernels() -> None:
     """Compile the filters into this machine's cache, unless they are there."""
     with compile_lock(FILTERS):
         sample = Words("A few words.", TaskMemory())
-        sample.count_ngram_chars(words.count_top_ngram_chars, 2)
-        sample.count_ngram_chars(words.count_duplicate_ngram_chars, 2)
+        sample.count_top_ngram_chars(2)
+        sample.count_duplicate_ngram_chars(2)
 
 
 def _ratio(part: float, whole: float) -> float:
@@ -115,8 +127,8 @@ def _measure_gopher(document: Document) -> Measures:
     if document.is_english:
         yield from _measure_word_shapes(document.text, document.words)
     lines = list(map(str.strip, document.text.splitlines()))
-    yield "gopher.bullet_lines", _ratio(sum(line.startswith(BULLETS) for line in lines), len(lines))
-    yield "gopher.ellipsis_lines", _ratio(sum(line.endswith(ELLIPSES) for line in lines), len(lines))
+    yield "gopher.bullet_lines", _ratio(sum(map(str.startswith, lines, repeat(BULLETS))), len(lines))
+    yield "gopher.ellipsis_lines", _ratio(sum(map(str.endswith, lines, repeat(ELLIPSES))), len(lines))
     if document.is_english:
         yield "gopher.too_few_letters", _ratio(document.words.counts.lettered_words, document.words.count)
         yield "gopher.too_few_stop_words", document.words.counts.stop_words.bit_count()
@@ -131,10 +143,10 @@ def _measure_repetition(document: Document) -> Measures:
     if not document.is_english:
         return
     for size in range(2, 5):
-        chars = document.words.count_ngram_chars(words.count_top_ngram_chars, size)
+        chars = document.words.count_top_ngram_chars(size)
         yield f"gopher.top_{size}gram", _ratio(chars, len(text))
     for size in range(5, 11):
-        chars = document.words.count_ngram_chars(words.count_duplicate_ngram_chars, size)
+        chars = document.words.count_duplicate_ngram_chars(size)
         yield f"gopher.duplicate_{size}grams", _ratio(chars, len(text))
 
 

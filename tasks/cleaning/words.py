@@ -305,13 +305,15 @@ def cut_words(chars: Ints, classes: Ints, lexicon: Hashes, cuts: Bools) -> int:
     """Mark where words start or end, and count them. `cuts` is all False, and one longer than the text."""
     at = count = i64(0)  # Numba would compile each callee again for a literal
     while at < len(chars):
-        start = at
+        start, is_letters = at, True
         while at < len(chars) and not classes[chars[at]] & SPACE:
+            is_letters &= classes[chars[at]] & LETTER != 0
             at += 1
         if at > start:
             cuts[start] = cuts[at] = True
-            _cut_chunk(chars, classes, lexicon, start, at, cuts)
-            _rejoin_pairs(chars, lexicon, start, at, cuts)
+            if not is_letters or _look_up(lexicon, chars, start, at) & EXCEPTION:
+                _cut_chunk(chars, classes, lexicon, start, at, cuts)
+                _rejoin_pairs(chars, lexicon, start, at, cuts)
             for place in range(start, at):
                 count += cuts[place]
         at += 1
@@ -362,35 +364,37 @@ def _count_chars(lengths: Ints, start: int, size: int) -> int:
 
 
 @kernel
-def count_top_ngram_chars(hashes: Hashes, lengths: Ints, size: int, table: Hashes) -> int:
+def count_top_ngram_chars(hashes: Hashes, lengths: Ints, size: int, starts: Ints, table: Hashes) -> tuple[int, int]:
     """The characters in all copies of the most frequent n-gram, with its spaces. Of a tie, the earliest counts.
 
-    `table` is all 0, and has two columns and a power of two of rows, more than there are words.
+    `starts` are the words at which a repeated n-gram may start. Those at which one does move to its front, and their
+    number is returned too. `table` is all 0, and has two columns and a power of two of rows, more than `starts`.
     """
-    most = np.uint64(0)
-    for start in range(len(hashes) - size + 1):
+    starts = starts[: np.searchsorted(starts, len(hashes) - size + 1)]
+    for start in starts:
         key = _hash_ngram(hashes, start, size)
         slot = _find_slot(table, key)
         table[slot, 0] = key
         table[slot, 1] += np.uint64(1)
-        most = max(most, table[slot, 1])
-    for start in range(len(hashes) - size + 1):
-        if table[_find_slot(table, _hash_ngram(hashes, start, size)), 1] == most:
-            return i64(most) * (_count_chars(lengths, start, size) + size - 1)
-    return 0
+    most, top, repeated = 1, i64(0), 0
+    for start in starts:
+        copies = i64(table[_find_slot(table, _hash_ngram(hashes, start, size)), 1])
+        if copies > most:
+            most, top = copies, start
+        starts[repeated] = start
+        repeated += copies > 1
+    return most * (_count_chars(lengths, top, size) + size - 1) if size <= len(hashes) else 0, repeated
 
 
 @kernel
-def count_duplicate_ngram_chars(hashes: Hashes, lengths: Ints, size: int, table: Hashes) -> int:
-    """The characters in n-grams that have come before, without overlaps or spaces. `table` is an empty hash table."""
-    start = total = 0
-    while start + size <= len(hashes):
-        key = _hash_ngram(hashes, start, size)
-        slot = _find_slot(table, key)
-        if table[slot, 0]:
-            total += _count_chars(lengths, start, size)
-            start += size
-        else:
+def count_duplicate_ngram_chars(hashes: Hashes, lengths: Ints, size: int, starts: Ints, table: Hashes) -> int:
+    """The characters in n-grams at `starts` that have come before, without overlaps or spaces. `table` is empty."""
+    counted_to = total = 0
+    for start in starts:
+        if counted_to <= start <= len(hashes) - size:
+            key = _hash_ngram(hashes, start, size)
+            slot = _find_slot(table, key)
+            if table[slot, 0]:
+                total, counted_to = total + _count_chars(lengths, start, size), start + size
             table[slot, 0] = key
-            start += 1
     return total
