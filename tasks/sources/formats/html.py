@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -42,7 +41,10 @@ UNNESTED = frozenset(
 ) | {"a", "colgroup", "dd", "dt", "li", "option", "p", "tbody", "td", "th", "tr"}
 FORMATTING = frozenset(("b", "big", "code", "em", "font", "i", "s", "small", "strike", "strong", "tt", "u"))
 BLOCKS = frozenset(("p", "div", "li", "dd", "dt"))  # the parser copies into each the formatting that is still open
+# resiliparse takes any list near the top of the content for a menu, and judges a deeper one by its links. So each list
+# is wrapped in an element that pages hardly use.
 MENU_DEPTH = 4
+LIST_START, LIST_END = re.compile(r"<[uU][lL](?=[\s>])"), re.compile(r"</[uU][lL]\s*>")
 XHTML = "www.w3.org/1999/xhtml"
 # An HTML parser would take the rest of the page for the content of these.
 SELF_CLOSED = re.compile(r"<(script|style|title|textarea|iframe)\b[^<>]*/>")
@@ -103,25 +105,15 @@ def skipped_page_error(reason: str) -> RecordError:
 def extract_main_text(page: bytes, charset: str | None, memory: TaskMemory) -> str:
     """A page's text without its menus and footers. `charset` is what its server says. RecordError skips it."""
     from resiliparse.extract.html2text import extract_plain_text
-    from resiliparse.parse.html import HTMLTree
 
     html = decode_page(page, charset)
     if "\0" in html[:1024] or html.startswith("%PDF-"):
         raise skipped_page_error(NOT_HTML)
-    memory.require(len(page) * BYTE_COST + _count_elements(html) * ELEMENT_COST, f"a page of {format_bytes(len(page))}")
     if XHTML in html[:2048]:
         html = SELF_CLOSED.sub(r"<\1></\1>", html)
-    tree: Any = HTMLTree.parse(html)
-    for element in tree.document.query_selector_all("ul"):
-        _nest_deeply(tree, element)
-    return extract_plain_text(tree, main_content=True, alt_texts=False)
-
-
-def _nest_deeply(tree: Any, element: Any) -> None:
-    """resiliparse takes any list near the top of the content for a menu. A deeper one is judged by its links."""
-    for _ in range(MENU_DEPTH):
-        element.parent.insert_before(wrapper := tree.create_element("span"), element)
-        wrapper.append_child(element)
+    html = LIST_END.sub(rf"\g<0>{'</hgroup>' * MENU_DEPTH}", LIST_START.sub(rf"{'<hgroup>' * MENU_DEPTH}\g<0>", html))
+    memory.require(len(page) * BYTE_COST + _count_elements(html) * ELEMENT_COST, f"a page of {format_bytes(len(page))}")
+    return extract_plain_text(html, main_content=True, alt_texts=False)
 
 
 def decode_page(page: bytes, charset: str | None) -> str:
