@@ -305,11 +305,11 @@ def test_a_crawl_is_cleaned_from_s3_to_s3(s3, endpoint, root, client):
         "client": client,
         "quiet": True,
     }
-    places = {name: f"s3://{root}/{name}" for name in ("output", "dropped")}
-    data = tokenmill.clean(f"s3://{root}/crawl", decontaminate=f"s3://{root}/bench.txt", **places, **settings)
+    places = {name: f"{root}/{name}" for name in ("output", "dropped")}
+    data = tokenmill.clean(f"{root}/crawl", decontaminate=f"{root}/bench.txt", **places, **settings)
     dropped = tokenmill.open(places["dropped"], storage_option=settings["storage_option"])
     assert (len(data), data.summary["partitions"] > 2, dropped["text"]) == (299, True, [extracted(texts[7])])
-    assert dropped.trace(0)[0]["source"].startswith(f"s3://{root}/crawl/a.warc.gz:byte ")
+    assert dropped.trace(0)[0]["source"].startswith(f"{root}/crawl/a.warc.gz:byte ")
 
 
 def test_a_workbook_and_a_conll_file_are_read_from_s3(s3, endpoint, root, tmp_path):
