@@ -43,7 +43,7 @@ class JobOutput(NamedTuple):
     folder: Folder
 
 
-def write_report(folder: Folder, output: str | None, by: str | None) -> Facts:
+def write_report(folder: Folder, output: str | None, by: str | None = None) -> Facts:
     """Write the report on a folder to `output`, or else to the working folder. Returns its place and its facts."""
     url, current = _choose_report_url(str(folder).rpartition("/")[2], output, [folder]), current_folder(folder)
     facts = _gather_facts(current, manifest := read_manifest(current, any_kind=True), by)
