@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/python examples/demo.py scratch/demo
 
-# The first tier, to run often. It takes about 5 minutes on 2 cores.
+# The first tier, to run often. It takes 6 to 12 minutes on 2 cores.
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -18,8 +18,10 @@ test-slow: .venv/installed-dev
 	$(BIN)/pytest -m 'slow and not services and not trainers' --numprocesses 3 --dist loadfile
 
 # The local cluster under the newest Python that we support, which includes a job on two workers.
+# These are the tests of how processes start and end. `make test-slow` runs them too, with the rest of their file.
 test-newest-python: .python314/installed
-	.python314/venv/bin/pytest -m 'not services' tests/flows/runtime/test_local_cluster.py
+	.python314/venv/bin/pytest -m 'not services' tests/flows/runtime/test_local_cluster.py \
+		-k 'leaves_nothing or two_workers or killed_worker or main_guard or event_loop or (stopped_run and 15)'
 
 # The tests that need PyTorch, a heavy peer, Chromium, PostgreSQL, MariaDB or an S3 server. They start and stop the servers, on loopback.
 test-services: .venv/installed-services .services/bin/weed

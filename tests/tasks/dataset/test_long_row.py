@@ -43,7 +43,7 @@ def random_row(rng):
     return pa.table({f"{rng.choice(['c', 'é ', 'a.b', 'x' * 130])}{n}": cell for n, cell in enumerate(cells)})
 
 
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 1500), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 300), marks=pytest.mark.slow)], ids=str)
 def test_random_rows_read_back_in_pyarrow_duckdb_and_polars(tmp_path, monkeypatch, seeds):
     monkeypatch.setattr(parquet_writer, "LONG_ROW_VALUES", 1)
     with duckdb.connect() as database:

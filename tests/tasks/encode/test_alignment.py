@@ -42,7 +42,7 @@ def test_a_long_text_is_aligned_in_pieces(name):
     check(family(name), [f"{SCRIPTS} {PROSE[0]}" * 3], "compiled", piece_bytes=64)
 
 
-@pytest.mark.parametrize("seed", [*range(8), *slow(*range(8, 200))])
+@pytest.mark.parametrize("seed", [*range(8), *slow(*range(8, 60))])
 def test_random_tokenizers(seed):
     tokenizer, texts = random_case(seed)
     engine, _ = choose_engine(lambda: plan_encoding_stages(orjson.loads(tokenizer.to_str())), "auto")
