@@ -102,6 +102,11 @@ class Plan:
     stale: Sequence[Folder] = ()  # the splits of an earlier run, which go once the new ones are ready
     totals: Totals = field(default_factory=Totals)  # those that are not the sum over the splits
 
+    def draft_outputs(self) -> dict[str, ManifestDraft]:
+        """Run the command, and return its drafts under the names of `outputs`."""
+        result = self.run()
+        return {WHOLE: result} if isinstance(result, ManifestDraft) else result
+
 
 class _PreparedOutput(NamedTuple):
     """An output that lacks only the rename of its manifest."""
@@ -114,8 +119,7 @@ class _PreparedOutput(NamedTuple):
 def transact(context: FlowContext, plan: Plan) -> Summary:
     """Run a plan. A reader sees the old output until the new one is whole, and a rerun resumes after any failure."""
     open_outputs(context, plan.outputs.values())
-    result = plan.run()
-    drafts = {WHOLE: result} if isinstance(result, ManifestDraft) else result
+    drafts = plan.draft_outputs()
     ledgers = {name: output.ledger for name, output in plan.outputs.items()}
     prepared = [_prepare_output(context, ledgers[name], draft) for name, draft in drafts.items()]
     # Old and new splits could overlap, so none changes until all the new ones are ready.

@@ -11,19 +11,19 @@ from tokenmill.tasks.common.arrays import string_buffers
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import format_bytes
 from tokenmill.tasks.config.settings import comparable_settings
-from tokenmill.tasks.dataset.receipts import Receipt, partition_key
+from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import write_shards
 from tokenmill.tasks.dataset.text import TEXT, build_text_rows
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.dropped import WRITING_COST
-from tokenmill.tasks.pipeline.provenance import read_for_receipt
+from tokenmill.tasks.pipeline.provenance import ReadingSpec, read_for_receipt
 from tokenmill.tasks.pipeline.reader import RENDERED, kept_column_name
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.partition import Partition
 
 
 @dataclass(frozen=True)
-class CleanSpec:
+class CleanSpec(ReadingSpec):
     """All that decides a partition's rows. It is small, and is sent with each task."""
 
     records: RecordSpec
@@ -32,10 +32,6 @@ class CleanSpec:
     def schema(self) -> pa.Schema:
         """The columns of the rows."""
         return pa.schema([TEXT, *self.records.kept])
-
-    def receipt_key(self, partition: Partition) -> str:
-        """The name of the partition's receipt."""
-        return partition_key(partition, self._shared_settings_key)
 
     def settings_key(self, partition: Partition) -> str:
         """All that the settings contribute to a partition's rows."""

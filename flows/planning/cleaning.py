@@ -11,7 +11,7 @@ from tokenmill.flows.incremental import run_missing_partitions
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.runtime.budget import LOADING_BYTES
 from tokenmill.flows.runtime.child import run_in_child
-from tokenmill.flows.transaction import DROPPED, WHOLE, ManifestDraft, Plan, PlannedOutput
+from tokenmill.flows.transaction import DROPPED, ManifestDraft, Plan, PlannedOutput
 from tokenmill.tasks.cleaning.decontaminate import NGRAM_WORDS
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
@@ -42,9 +42,7 @@ def add_cleaning(context: FlowContext, spec: RecordSpec, plan: Plan) -> Plan:
 
     def run() -> dict[str, ManifestDraft]:
         _compile_filters(context)
-        result = plan.run()
-        drafts = {WHOLE: result} if isinstance(result, ManifestDraft) else result
-        drafts = {name: _add_funnel(context, draft) for name, draft in drafts.items()}
+        drafts = {name: _add_funnel(context, draft) for name, draft in plan.draft_outputs().items()}
         return drafts | ({DROPPED: _write_dropped(context, dropped.ledger, plan, drafts)} if dropped else {})
 
     return replace(plan, outputs={**plan.outputs, **({DROPPED: dropped} if dropped else {})}, run=run)

@@ -6,7 +6,7 @@ The rules and their thresholds are in `tasks/config/cleaning.py`, and the decisi
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import repeat
 from typing import NamedTuple
 
@@ -104,6 +104,7 @@ def find_broken_rule(document: Document, filters: Sequence[str]) -> str | None:
     return next((name for name, value in measures if document.breaks(name, value)), None)
 
 
+@cache
 def compile_kernels() -> None:
     """Compile the filters into this machine's cache, unless they are there."""
     with compile_lock(FILTERS):

@@ -21,9 +21,9 @@ from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.config.settings import non_default_settings
 from tokenmill.tasks.dataset.parts import read_json_part, write_part
-from tokenmill.tasks.dataset.receipts import PRESCANNED, Receipt, partition_key, write_receipt
+from tokenmill.tasks.dataset.receipts import PRESCANNED, Receipt, write_receipt
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.provenance import build_provenance
+from tokenmill.tasks.pipeline.provenance import ReadingSpec, build_provenance
 from tokenmill.tasks.pipeline.reader import LABEL, RecordReader, require_column
 from tokenmill.tasks.pipeline.source import LocalSource
 from tokenmill.tasks.pipeline.spec import RecordSpec
@@ -152,15 +152,11 @@ def count_records_and_labels(reader: RecordReader) -> tuple[int, LabelsSeen]:
 
 
 @dataclass(frozen=True)
-class PrescanSpec:
+class PrescanSpec(ReadingSpec):
     """All that decides a partition's prescan, and the folder that its receipt goes to."""
 
     records: RecordSpec
     folder: Folder
-
-    def receipt_key(self, partition: Partition) -> str:
-        """The key of the partition's receipt."""
-        return partition_key(partition, self._shared_settings_key)
 
     def settings_key(self, partition: Partition) -> str:
         """All that the settings contribute to a partition's prescan."""

@@ -1,17 +1,17 @@
 """Read a partition for its receipt, which says what files it read, so that a rerun can reuse it for equal content."""
 
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.hashing import HashedRange
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.dataset.parts import Part
-from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance, Receipt, write_receipt
+from tokenmill.tasks.dataset.receipts import PieceEntry, Provenance, Receipt, partition_key, write_receipt
 from tokenmill.tasks.dataset.shards import Shard
 from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
@@ -24,18 +24,18 @@ from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.request import SOURCE
 
 
-class ReadingSpec(Protocol):
-    """The spec of a pass over the input: tokenizing, counting words or prescanning."""
+class ReadingSpec(ABC):
+    """The spec of a pass over the input: cleaning, tokenizing, counting words or prescanning."""
 
-    @property
-    def records(self) -> RecordSpec:
-        """How each record is read."""
+    records: RecordSpec
 
+    @abstractmethod
     def settings_key(self, partition: Partition) -> str:
         """All that the pass's settings contribute to the partition's output."""
 
     def receipt_key(self, partition: Partition) -> str:
         """The key of the partition's receipt."""
+        return partition_key(partition, self.settings_key(partition))
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,13 @@ from tokenmill.tasks.common.memory import OutOfMemory
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.config.settings import comparable_settings
 from tokenmill.tasks.dataset.lineage import LINEAGE, Entries, Lineage, build_entries
-from tokenmill.tasks.dataset.receipts import NEW_SALT, KeySalt, partition_key
+from tokenmill.tasks.dataset.receipts import NEW_SALT, KeySalt
 from tokenmill.tasks.dataset.shards import CONTINUES, RECORD
 from tokenmill.tasks.encode.batch import BatchEncoder
 from tokenmill.tasks.encode.encoder import ALIGNMENT_COST
 from tokenmill.tasks.encode.protocol import SequenceEncoder
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
+from tokenmill.tasks.pipeline.provenance import ReadingSpec
 from tokenmill.tasks.pipeline.reader import LABEL, RENDERED, RecordReader, kept_column_name
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.render.labels import LabelEncoder
@@ -39,7 +40,7 @@ CountedRows = tuple[pa.RecordBatch, int]  # a batch of rows, and its tokens with
 
 
 @dataclass(frozen=True)
-class TokenizeSpec:
+class TokenizeSpec(ReadingSpec):
     """All that decides a partition's rows. It is small, and is sent with each task."""
 
     records: RecordSpec
@@ -61,10 +62,6 @@ class TokenizeSpec:
         """The columns of the rows."""
         label = [("labels", self.labels.dtype)] if self.labels and self.records.settings.read.label else []
         return pa.schema([*self.layout.fields, *label, *self.records.kept])
-
-    def receipt_key(self, partition: Partition) -> str:
-        """The name of the partition's receipt."""
-        return partition_key(partition, self._shared_settings_key)
 
     def settings_key(self, partition: Partition) -> str:
         """All that the settings contribute to a partition's rows."""

@@ -23,13 +23,13 @@ from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cac
 from tokenmill.tasks.config.groups import CountSettings
 from tokenmill.tasks.config.settings import non_default_settings
 from tokenmill.tasks.dataset.parts import Part, parts_with_suffix, read_json_part, write_part
-from tokenmill.tasks.dataset.receipts import Receipt, partition_key
+from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.encode.cache import is_compiled
 from tokenmill.tasks.encode.compiled.recipe import UnsupportedTokenizerError, plan_word_stages
 from tokenmill.tasks.encode.config import TokenizerJson, flatten_steps, has_byte_level
 from tokenmill.tasks.io.files import File, absolute_url
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.pipeline.provenance import read_for_receipt
+from tokenmill.tasks.pipeline.provenance import ReadingSpec, read_for_receipt
 from tokenmill.tasks.pipeline.reader import PIECE, RENDERED, RecordReader, kept_column_name
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.partition import Partition
@@ -69,7 +69,7 @@ class FileWeight(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CountSpec:
+class CountSpec(ReadingSpec):
     """All that decides a partition's word counts, and the folder that they go to. It is sent with each task."""
 
     records: RecordSpec
@@ -87,10 +87,6 @@ class CountSpec:
         """What one occurrence counts in each of a partition's pieces. The first weight that matches applies."""
         factors = (next((w.factor for w in self.weights if w.applies_to(piece.file)), 1) for piece in partition.pieces)
         return [round(factor * self.count_unit) for factor in factors]
-
-    def receipt_key(self, partition: Partition) -> str:
-        """The key of the partition's receipt."""
-        return partition_key(partition, self.settings_key(partition))
 
     def settings_key(self, partition: Partition) -> str:
         """All that the settings contribute to a partition's counts."""
