@@ -1,10 +1,12 @@
 """What the benchmarks share: their data, and a measurement taken from outside the measured processes."""
 
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +19,9 @@ import orjson
 import psutil
 import pyarrow.parquet as pq
 
-DATA = Path(os.environ.get("BENCHMARK_DATA") or Path(__file__).parents[1] / "scratch/benchmarks")
+ROOT = Path(__file__).resolve().parents[1]
+DATA = Path(os.environ.get("BENCHMARK_DATA") or ROOT / "scratch/benchmarks").resolve()
+RELEASE = "7c3c57e"  # 0.1.0, which takes turns with today's code
 SAMPLE_SECONDS = 0.05
 
 GPT2 = "openai-community/gpt2"
@@ -121,6 +125,21 @@ def command(*words: object) -> list[str]:
 
 def tokenize(*words: object) -> list[str]:
     return command("tokenize", *words)
+
+
+def release_tree(revision: str = RELEASE) -> Path:
+    """The source at a git revision. It is kept, since Numba compiles a kernel again when its file is new."""
+    if not (tree := DATA / f"release-{revision}").exists():
+        archive = subprocess.check_output(["git", "archive", revision], cwd=ROOT)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(partial := fresh("release"), filter="data")
+        partial.rename(tree)
+    return tree
+
+
+def in_tree(tree: Path, words: Sequence[object]) -> list[object]:
+    """A command that imports tokenmill from this source."""
+    return ["env", "-C", DATA, f"PYTHONPATH={tree}", *words]
 
 
 def peer_python(name: str, *requirements: str) -> Path:

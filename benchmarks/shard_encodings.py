@@ -19,7 +19,7 @@ from harness import BERT, GPT2, Verdicts, corpus, documents
 
 import tokenmill
 from tokenmill.tasks.common.arrays import cell_sizes, split_by_weight
-from tokenmill.tasks.dataset.parquet_writer import write_long_row
+from tokenmill.tasks.dataset.parquet_file import write_long_row
 from tokenmill.tasks.dataset.shards import ROW_GROUP_BYTES, parquet_options
 
 PATH = "input_ids.list.element"

@@ -14,7 +14,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, coalesce_batches, lengths_to_offsets
+from tokenmill.tasks.common.arrays import Ints, coalesce_batches, lengths_to_offsets, take_rows
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import TokenmillError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
@@ -78,9 +78,10 @@ def write_bucket_file(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: i
     buckets = (keys >> np.uint64(56 - 8 * depth)).astype(np.uint8)
     order, bounds = np.argsort(buckets, kind="stable"), lengths_to_offsets(np.bincount(buckets, minlength=BUCKETS))
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    ordered = rows if (np.diff(order) > 0).all() else take_rows(rows, order)  # one long row is not copied
     with new_sink(folder) as sink, pa.ipc.new_file(sink, rows.schema, options=options) as writer:
         for start, end in pairwise(bounds.tolist()):
-            writer.write_batch(rows if end - start == len(rows) else rows.take(order[start:end]))
+            writer.write_batch(ordered[start:end])
     return commit_part(folder, sink, ".arrow") | {"rows": len(rows), "weight": estimate_sort_bytes(rows)}
 
 

@@ -32,7 +32,7 @@ def run(derivations: Mapping[str, Derivation], shares: Mapping[str, SplitShare])
     drafts = {}
     for name, derivation in derivations.items():
         select = partial(select_split_rows, shares[name], derivation.source.id_columns)
-        drafts[name] = derivation.map_batches(f"Splitting off {name}", select, shares[name])
+        drafts[name] = derivation.filter_rows(f"Splitting off {name}", select, shares[name])
         drafts[name].manifest["splits"] += 1
     return drafts
 

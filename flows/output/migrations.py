@@ -22,7 +22,7 @@ from tokenmill.tasks.dataset.manifest import Manifest, SavedSettings, listed_sha
 from tokenmill.tasks.dataset.parts import open_part, parts_with_suffix
 from tokenmill.tasks.dataset.receipts import KeySalt, PieceEntry, Receipt, input_versions, rewrite_receipt
 from tokenmill.tasks.dataset.shards import content_suffix
-from tokenmill.tasks.dataset.stored import open_shard, read_group
+from tokenmill.tasks.dataset.stored import open_shard
 from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
 from tokenmill.tasks.io.files import File, FileVersion
 from tokenmill.tasks.io.folder import Folder
@@ -107,7 +107,7 @@ def _check_target_language(output: Folder, manifest: Manifest, missing: Sequence
     marks = {slot.token_id for slot in facts.target_template or () if slot.sequence is None}
     for shard in islice((shard for shard in listed_shards(output) if shard["rows"]), 1):
         with open_shard(output, shard["name"]) as parquet:
-            if not marks.issubset(read_group(parquet, 0, ["labels"])["labels"][0].as_py()):
+            if not marks.issubset(parquet.read(0, ["labels"]).rows["labels"][0].as_py()):
                 raise InputError(
                     f"{output} was made with another tgt_lang than {facts.tgt_lang}, and the rows of "
                     f"{quote_names(missing, 3)} cannot be made again.",
@@ -231,8 +231,8 @@ def _begins_with(folder: Folder, names: dict[str, str], new: Sequence[Receipt], 
     def row_groups(receipts: Sequence[Receipt]) -> Iterator[pa.RecordBatch]:
         for ending in endings(receipts):
             with open_shard(folder, names[ending]) as parquet:
-                columns = [name for name in parquet.schema_arrow.names if name != SOURCE]
-                yield from (read_group(parquet, number, columns) for number in range(parquet.num_row_groups))
+                columns = [name for name in parquet.schema.names if name != SOURCE]
+                yield from (parquet.read(number, columns).rows for number in range(parquet.group_count))
 
     if not endings(old):  # a file that was cut otherwise has other counts in each part, and is known by its totals
         counts = [[parts_with_suffix(receipt["parts"], ".arrow") for receipt in receipts] for receipts in (new, old)]

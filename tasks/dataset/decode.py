@@ -6,14 +6,12 @@ from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import plural
-from tokenmill.tasks.dataset.locate import open_in_any_version
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, read_manifest, read_tokenizer_json
-from tokenmill.tasks.dataset.stored import StoredDataset
+from tokenmill.tasks.dataset.stored import StoredDataset, open_shard
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import (
     ATTENTION_MASK,
@@ -89,13 +87,10 @@ def read_batches(folder: Folder, start: int = 0) -> Iterator[pa.RecordBatch]:
         if start >= shard["rows"]:
             start -= shard["rows"]
             continue
-        with open_in_any_version(folder, shard["name"]) as handle:
-            # To read ahead, Arrow's threads would call our file, and from Python 3.14 such a call can hang an exit.
-            parquet = pq.ParquetFile(handle, pre_buffer=False)
-            for group in range(parquet.num_row_groups):
-                rows = parquet.metadata.row_group(group).num_rows
+        with open_shard(folder, shard["name"]) as parquet:
+            for number, (rows, _) in enumerate(shard["row_groups"]):
                 if start < rows:
-                    yield from parquet.read_row_group(group, use_threads=False).slice(start).to_batches()
+                    yield parquet.read(number).rows[start:]
                 start = max(start - rows, 0)
 
 

@@ -13,7 +13,15 @@ import pyarrow as pa
 
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.dataset.lineage import LINEAGE, LINEAGE_COST, LINEAGE_SUFFIX, LineageWriter
-from tokenmill.tasks.dataset.parquet_writer import SplicedParquetWriter, id_page_writers, long_columns, write_long_row
+from tokenmill.tasks.dataset.parquet_file import (
+    NO_PAGES,
+    SplicedParquetWriter,
+    StoredPages,
+    StoredRows,
+    id_page_writers,
+    long_columns,
+    write_long_row,
+)
 from tokenmill.tasks.dataset.parts import HashingSink, Part, commit_part, new_sink
 from tokenmill.tasks.io.folder import Folder
 
@@ -28,7 +36,7 @@ SHARD_NAME = re.compile(rf"part-\d{{7,}}-\d{{5,}}-([0-9a-f]{{16}}\.(?:{SHARD_SUF
 RECORD = ".record"  # the hash of each row's text, which `split` goes by
 CONTINUES = ".continues"  # whether a row is a further window of the record before it, which `dedup` goes by
 RECORDS_SUFFIX = ".records"  # of those parts
-WriteGroup = Callable[[pa.Table], None]
+WriteGroup = Callable[[pa.Table, StoredPages], None]
 PartKey = Literal["records", "windows"]
 HIDDEN_COLUMNS: dict[PartKey, pa.Field] = {
     "records": pa.field(RECORD, pa.uint32()),
@@ -105,17 +113,18 @@ def write_shards(
     folder: Folder,
     partition: int,
     schema: pa.Schema,
-    batches: Iterable[tuple[pa.RecordBatch, int]],
+    batches: Iterable[tuple[pa.RecordBatch | StoredRows, int]],
     shard_bytes: int,
 ) -> list[Shard]:
     """Write a partition's batches as Parquet shards, and return those.
 
     Each batch comes with its count of tokens. A shard ends once it has `shard_bytes`. No rows give no shard.
+    Stored rows that are enough for a row group become one, with their pages as they are.
     """
     with ExitStack() as stack:
         writer = _ShardWriter(folder, partition, schema, stack)
         for batch, tokens in batches:
-            writer.add(batch, tokens, shard_bytes)
+            writer.add(batch if isinstance(batch, StoredRows) else StoredRows(batch), tokens, shard_bytes)
             del batch  # it may be one long row, and the next may be another
         writer.finish()
     return writer.shards
@@ -143,22 +152,24 @@ class _ShardWriter:
         self._continues = False
         self.shards: list[Shard] = []
 
-    def add(self, batch: pa.RecordBatch, tokens: int, shard_bytes: int) -> None:
+    def add(self, stored: StoredRows, tokens: int, shard_bytes: int) -> None:
+        batch, pages = stored
+        is_group = any(pages.values()) and batch.nbytes >= ROW_GROUP_BYTES // 2
         if is_long := len(batch) == 1 and long_columns(pa.Table.from_batches([batch])):
             self.finish()
+        elif is_group and self._held:
+            self._end_group(shard_bytes)
         batch = self._without_hidden(batch)
         if is_long:
             sink, self._groups, self._group_tokens = self._new_sink(), [(1, batch.nbytes)], [tokens]
-            write_long_row(sink.write, pa.Table.from_batches([batch], self._schema))
+            write_long_row(sink.write, pa.Table.from_batches([batch], self._schema), pages)
             self._publish(sink)
             return
         self._held.append(batch)
         self._held_bytes += batch.nbytes
         self._tokens += tokens
-        if self._held_bytes >= ROW_GROUP_BYTES:
-            sink = self._write_group()
-            if sink.size >= shard_bytes or len(self._groups) == MOST_ROW_GROUPS:
-                self.finish()
+        if is_group or self._held_bytes >= ROW_GROUP_BYTES:
+            self._end_group(shard_bytes, pages if is_group else NO_PAGES)
         elif len(self._held) == MOST_HELD_BATCHES:
             self._held = [pa.concat_batches(self._held)]
 
@@ -194,12 +205,17 @@ class _ShardWriter:
     def _new_sink(self) -> HashingSink:
         return self._stack.enter_context(new_sink(self._folder))
 
-    def _write_group(self) -> HashingSink:
+    def _end_group(self, shard_bytes: int, pages: StoredPages = NO_PAGES) -> None:
+        sink = self._write_group(pages)
+        if sink.size >= shard_bytes or len(self._groups) == MOST_ROW_GROUPS:
+            self.finish()
+
+    def _write_group(self, pages: StoredPages = NO_PAGES) -> HashingSink:
         sink, write_group = self.begin()
         table = pa.Table.from_batches(self._held, self._schema)
         self._group_tokens.append(self._tokens)
         self._held, self._held_bytes, self._tokens = [], 0, 0
-        write_group(table)
+        write_group(table, pages)
         if self._lineage:
             self._lineage.flush()  # so that a reader of this group reads the entries of no other
         self._groups.append((len(table), table.nbytes))
@@ -235,7 +251,7 @@ class _ShardWriter:
 @contextmanager
 def _parquet_file(sink: HashingSink, schema: pa.Schema) -> Iterator[WriteGroup]:
     file = SplicedParquetWriter(sink.write, schema, parquet_options(schema))
-    yield lambda table: file.add_group(table, id_page_writers(table))
+    yield lambda table, pages: file.add_group(table, id_page_writers(table, pages))
     file.close()
 
 

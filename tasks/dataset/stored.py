@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import IO, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from tokenmill.tasks.common.arrays import Ints, Tokens, lengths_to_offsets, string_buffers, tokens_from_arrow
 from tokenmill.tasks.common.errors import InputError, TokenmillError
@@ -18,6 +18,7 @@ from tokenmill.tasks.common.units import KiB, format_bytes
 from tokenmill.tasks.dataset.lineage import LINEAGE, LineageFile, no_lineage_error, open_lineage
 from tokenmill.tasks.dataset.locate import open_in_any_version
 from tokenmill.tasks.dataset.manifest import Manifest, is_text_dataset, listed_shards
+from tokenmill.tasks.dataset.parquet_file import SplicedParquetReader, StoredRows
 from tokenmill.tasks.dataset.parts import open_part
 from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, ShardEntry
 from tokenmill.tasks.io.folder import Folder
@@ -63,7 +64,7 @@ class StoredDataset:
     def of(cls, folder: Folder, manifest: Manifest) -> Self:
         """The dataset that a manifest describes. The schema is read from its first shard."""
         with open_shard(folder, next(listed_shards(folder))["name"]) as parquet:
-            schema = parquet.schema_arrow.remove_metadata()
+            schema = parquet.schema
         objective = Objective(manifest["objective"]) if "objective" in manifest else None
         return cls(
             folder,
@@ -134,15 +135,24 @@ class StoredDataset:
         self, shard: ShardEntry, memory: TaskMemory, report: ReportProgress, columns: Sequence[str] | None = None
     ) -> Iterator[pa.RecordBatch]:
         """A shard's rows, a row group at a time, with their lineage. Without `columns`, with all hidden columns."""
+        return map(attrgetter("rows"), self.stored_groups(shard, memory, report, columns))
+
+    def stored_groups(
+        self, shard: ShardEntry, memory: TaskMemory, report: ReportProgress, columns: Sequence[str] | None = None
+    ) -> Iterator[StoredRows]:
+        """What `groups` gives, with the pages that hold the ids."""
         with ExitStack() as stack:
             parquet = stack.enter_context(open_shard(self.folder, shard["name"]))
             keys = [key for key in HIDDEN_COLUMNS if key in shard and columns is None]
             hidden = {HIDDEN_COLUMNS[key]: stack.enter_context(open_part(self.folder, shard[key])) for key in keys}
             lineage = stack.enter_context(open_shard_lineage(self.folder, shard)) if self.has_lineage else None
 
-            def read(number: int, rows: range) -> pa.RecordBatch:
-                batch = _with_hidden(read_group(parquet, number, columns), hidden)
-                return batch.append_column(LINEAGE, lineage.read(rows).to_arrow()) if lineage else batch
+            def read(number: int, rows: range) -> StoredRows:
+                batch, pages = parquet.read(number, columns)
+                batch = _with_hidden(batch, hidden)
+                return StoredRows(
+                    batch.append_column(LINEAGE, lineage.read(rows).to_arrow()) if lineage else batch, pages
+                )
 
             first_row = 0
             for number, (count, size) in enumerate(shard["row_groups"]):
@@ -181,7 +191,7 @@ def require_read_memory(memory: TaskMemory, group_bytes: int) -> None:
 
 
 @contextmanager
-def open_shard(folder: Folder, shard: str) -> Iterator[pq.ParquetFile]:
+def open_shard(folder: Folder, shard: str) -> Iterator[SplicedParquetReader]:
     """Open a shard as a Parquet file. A missing or damaged one raises InputError."""
     with ExitStack() as stack:
         try:
@@ -193,7 +203,7 @@ def open_shard(folder: Folder, shard: str) -> Iterator[pq.ParquetFile]:
                 "A run with --keep-versions N leaves only the last N old versions to their readers.",
             ) from None
         try:
-            yield pq.ParquetFile(handle, pre_buffer=False)
+            yield SplicedParquetReader(handle)
         except (pa.ArrowInvalid, OSError) as error:
             if isinstance(error, OSError) and error.errno:  # the storage has failed, not the file
                 raise
@@ -206,12 +216,6 @@ def read_row_group(folder: Folder, shard: str, number: int, columns: Sequence[st
     """One row group of a shard. On S3 a swap can move a shard that is open, so a failure there gets a second try."""
     if folder.is_remote:
         with suppress(TokenmillError), open_shard(folder, shard) as parquet:
-            return read_group(parquet, number, columns)
+            return parquet.read(number, columns).rows
     with open_shard(folder, shard) as parquet:
-        return read_group(parquet, number, columns)
-
-
-def read_group(parquet: pq.ParquetFile, number: int, columns: Sequence[str] | None) -> pa.RecordBatch:
-    """One row group as a single batch, without the schema's metadata."""
-    [batch] = parquet.read_row_group(number, columns, use_threads=False).combine_chunks().to_batches()
-    return batch.replace_schema_metadata()
+        return parquet.read(number, columns).rows

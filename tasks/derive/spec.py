@@ -3,14 +3,17 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, cell_sizes, split_by_weight
+from tokenmill.tasks.common.arrays import Bools, Ints, cell_sizes, split_by_weight, take_rows
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.dataset.parquet_file import StoredRows
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import KeySalt, Receipt, write_receipt
 from tokenmill.tasks.dataset.shards import Shard, ShardEntry, identify_lineage, write_shards
@@ -23,6 +26,7 @@ from tokenmill.tasks.shape.rows import BATCH_BYTES
 DATASET = "<dataset>"
 
 BatchFunction = Callable[[pa.RecordBatch], pa.RecordBatch]
+RowPredicate = Callable[[pa.RecordBatch], Bools]  # which of some rows are to stay
 
 
 @dataclass(frozen=True)
@@ -74,17 +78,31 @@ class DeriveSpec:
         lineage = identify_lineage(shard) if self.source.has_lineage else []
         return [shard["sha256"], shard.get("records"), *windows, *lineage]
 
-    def write(self, index: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> WrittenShards:
+    def write(self, index: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch | StoredRows]) -> WrittenShards:
         """Write batches as the shards of the partition with this index."""
         counts = Counter[str]()
 
-        def counted(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
+        def counted(batch: pa.RecordBatch | StoredRows) -> tuple[pa.RecordBatch | StoredRows, int]:
+            rows = batch.rows if isinstance(batch, StoredRows) else batch
             if self.source.objective:
                 counts["trained_tokens"] += count_trained_tokens(rows, self.source.objective)
-            return rows, self.source.tokens_in(rows)
+            return batch, self.source.tokens_in(rows)
 
         shards = write_shards(self.output, index, schema, map(counted, batches), 2 * self.partition_size)
         return WrittenShards(shards, counts)
+
+    def write_selected(
+        self, partition: ShardRange, select: RowPredicate, memory: TaskMemory, report: ReportProgress
+    ) -> WrittenShards:
+        """Write those of a partition's rows that `select` keeps. It sees all of them, in order."""
+
+        def keep_selected(group: StoredRows) -> StoredRows:
+            return group.filter(select(group.rows))
+
+        groups = chain.from_iterable(self.source.stored_groups(shard, memory, report) for shard in partition.shards)
+        return self.write(
+            partition.index, self.source.schema, filter(attrgetter("rows.num_rows"), map(keep_selected, groups))
+        )
 
     def receipt(
         self,
@@ -121,8 +139,17 @@ def map_shard(
     return spec.receipt(spec.receipt_key(partition), partition.size, written)
 
 
+def filter_shard(
+    spec: DeriveSpec, select: RowPredicate, partition: ShardRange, memory: TaskMemory, report: ReportProgress
+) -> Receipt:
+    """The task that writes those of a shard's rows that `select` keeps. The others are not counted as skipped."""
+    return spec.receipt(
+        spec.receipt_key(partition), partition.size, spec.write_selected(partition, select, memory, report)
+    )
+
+
 def take_in_batches(rows: pa.RecordBatch, order: Ints) -> Iterator[pa.RecordBatch]:
     """Some rows in this order, in batches for writing. A long row is a batch by itself, and is not copied."""
     sizes = sum(map(cell_sizes, rows.columns), np.zeros(len(rows), np.int64))
     for start, end in split_by_weight(sizes[order], BATCH_BYTES):
-        yield rows.take(order[start:end]) if end - start > 1 else rows.slice(order[start], 1)
+        yield take_rows(rows, order[start:end]) if end - start > 1 else rows.slice(order[start], 1)

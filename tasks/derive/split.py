@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import tokens_from_arrow
+from tokenmill.tasks.common.arrays import Bools, tokens_from_arrow
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.hashing import hash_rows, splitmix64
@@ -52,8 +52,8 @@ def plan_split_shares(fractions: Mapping[str, float], seed: int, earlier_splits:
     }
 
 
-def select_split_rows(share: SplitShare, id_columns: Sequence[str], rows: pa.RecordBatch) -> pa.RecordBatch:
-    """Keep those of the rows that belong to this share."""
+def select_split_rows(share: SplitShare, id_columns: Sequence[str], rows: pa.RecordBatch) -> Bools:
+    """Which of the rows belong to this share."""
     if RECORD in rows.schema.names:
         hashes = rows[RECORD].to_numpy()
     else:  # the rows of a mixture
@@ -62,4 +62,4 @@ def select_split_rows(share: SplitShare, id_columns: Sequence[str], rows: pa.Rec
     for seed, chance in share.draws:
         drawn = left & ((splitmix64(hashes, seed) >> 11) / 2**53 < chance)
         left &= ~drawn
-    return rows.filter(left if share.is_rest else drawn)
+    return left if share.is_rest else drawn

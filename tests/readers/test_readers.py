@@ -9,7 +9,7 @@ import pytest
 from support import BERT, GPT2, PROSE, hub, read_rows
 
 import tokenmill
-from tokenmill.tasks.dataset.parquet_writer import LONG_ROW_VALUES
+from tokenmill.tasks.dataset.id_pages import LONG_ROW_VALUES
 
 pytestmark = [pytest.mark.readers, pytest.mark.filterwarnings("ignore")]
 

@@ -13,7 +13,7 @@ from support import read_rows, word_ids, word_tokenizer, words, write_jsonl
 import tokenmill
 from tokenmill import InputError
 from tokenmill.tasks.dataset import shards
-from tokenmill.tasks.dataset.parquet_writer import LONG_ROW_VALUES
+from tokenmill.tasks.dataset.id_pages import LONG_ROW_VALUES
 from tokenmill.tasks.io.folder import Folder
 
 

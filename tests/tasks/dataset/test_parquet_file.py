@@ -1,4 +1,4 @@
-"""The Parquet that we write by hand, fuzzed against three readers."""
+"""The Parquet that we write and read by hand, fuzzed against three readers."""
 
 import io
 import random
@@ -10,8 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokenmill.tasks.dataset import parquet_writer, shards
+from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.dataset import id_pages, parquet_file, shards
 from tokenmill.tasks.dataset.shards import write_shards
+from tokenmill.tasks.dataset.stored import read_row_group
 from tokenmill.tasks.io.folder import Folder
 
 OTHER_CELLS = [
@@ -43,18 +45,26 @@ def random_row(rng):
     return pa.table({f"{rng.choice(['c', 'é ', 'a.b', 'x' * 130])}{n}": cell for n, cell in enumerate(cells)})
 
 
+def read_groups(path):
+    with path.open("rb") as handle:
+        reader = parquet_file.SplicedParquetReader(handle)
+        return [reader.read(number) for number in range(reader.group_count)]
+
+
 @pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 300), marks=pytest.mark.slow)], ids=str)
 def test_random_rows_read_back_in_pyarrow_duckdb_and_polars(tmp_path, monkeypatch, seeds):
-    monkeypatch.setattr(parquet_writer, "LONG_ROW_VALUES", 1)
+    monkeypatch.setattr(id_pages, "LONG_ROW_VALUES", 1)
     with duckdb.connect() as database:
         for seed in seeds:
             rng, path = random.Random(seed), tmp_path / f"{seed}.parquet"
-            monkeypatch.setattr(parquet_writer, "CHUNK_VALUES", rng.choice([63, 64, 2**18]))
-            monkeypatch.setattr(parquet_writer, "LONG_PAGE_VALUES", rng.choice([63, 64, 2**28]))
+            monkeypatch.setattr(id_pages, "CHUNK_VALUES", rng.choice([63, 64, 2**18]))
+            monkeypatch.setattr(id_pages, "LONG_PAGE_VALUES", rng.choice([63, 64, 2**28]))
+            monkeypatch.setattr(id_pages, "HELD_PAGE_BYTES", rng.choice([10, 2**20]))
             row = random_row(rng)
             with path.open("wb") as file:
-                parquet_writer.write_long_row(file.write, row)
+                parquet_file.write_long_row(file.write, row)
             assert pq.read_table(path).equals(row), seed
+            assert pa.table(read_groups(path)[0].rows).equals(row), seed
             assert polars.read_parquet(path).equals(polars.from_arrow(row)), seed
             assert pa.table(database.sql(f"FROM '{path}'")).cast(row.schema).equals(row), seed
 
@@ -68,12 +78,12 @@ def test_a_long_row_is_not_held_again_while_it_is_written():
         held.append(len(data) + pa.total_allocated_bytes() - before)
         file.write(data)
 
-    parquet_writer.write_long_row(write, row)
+    parquet_file.write_long_row(write, row)
     assert pq.read_table(file).equals(row)
     assert max(held) < ids.nbytes / 8
 
 
-@pytest.mark.parametrize("length", [5, parquet_writer.LONG_ROW_VALUES + 1])
+@pytest.mark.parametrize("length", [5, id_pages.LONG_ROW_VALUES + 1])
 def test_ids_are_stored_plain(tmp_path, length):
     rows = pa.record_batch({"input_ids": pa.array([np.zeros(length, np.uint16)], pa.list_(pa.uint16()))})
     write_shards(Folder(str(tmp_path)), 0, rows.schema, [(rows, length)], 10**9)
@@ -84,7 +94,7 @@ def test_ids_are_stored_plain(tmp_path, length):
 @pytest.mark.parametrize("seed", range(20))
 def test_shards_with_our_own_pages_read_back_equal_in_pyarrow_and_duckdb(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(parquet_writer, "PAGE_VALUES", rng.choice([1, 7, 2**18]))
+    monkeypatch.setattr(id_pages, "PAGE_VALUES", rng.choice([1, 7, 2**18]))
     monkeypatch.setattr(shards, "ROW_GROUP_BYTES", rng.choice([1, 2000]))
 
     def lists(kind, values):
@@ -106,3 +116,43 @@ def test_shards_with_our_own_pages_read_back_equal_in_pyarrow_and_duckdb(tmp_pat
     [path] = tmp_path.glob("*.parquet")
     assert pq.read_table(path).equals(table)
     assert duckdb.read_parquet(str(path)).fetchall() == [tuple(row.values()) for row in table.to_pylist()]
+
+    groups = read_groups(path)
+    assert pa.Table.from_batches(group.rows for group in groups).equals(table)
+    assert any(group.pages for group in groups)
+
+    masks = [np.array([rng.random() < 0.9 for _ in range(len(group.rows))]) for group in groups]
+    kept = [(group.filter(mask), 0) for group, mask in zip(groups, masks, strict=True) if mask.any()]
+    shards.write_shards(Folder(str(tmp_path / "kept")), 0, table.schema, kept, 10**9)
+    [path] = tmp_path.glob("kept/*.parquet")
+    assert pq.read_table(path).equals(table.filter(np.concatenate(masks)))
+
+
+@pytest.mark.parametrize("lengths", [[1000] * 3000, [id_pages.LONG_ROW_VALUES + 1]], ids=["short rows", "a long row"])
+def test_only_the_pages_that_lose_a_row_are_compressed_again(tmp_path, monkeypatch, lengths):
+    rng = np.random.default_rng(0)
+    rows = pa.record_batch({"ids": pa.array([rng.integers(0, 99, n) for n in lengths], pa.list_(pa.uint16()))})
+    write_shards(Folder(str(tmp_path)), 0, rows.schema, [(rows, 0)], 10**9)
+    [group] = read_groups(next(tmp_path.glob("*.parquet")))
+    is_kept, encoded, header = np.arange(len(rows)) != 700, [], id_pages._page_header
+    monkeypatch.setattr(id_pages, "_page_header", lambda *sizes: encoded.append(sizes) or header(*sizes))
+    write_shards(Folder(str(tmp_path / "kept")), 0, rows.schema, [(group.filter(is_kept), 0)], 10**9)
+    assert len(encoded) == np.count_nonzero(~is_kept)
+    assert pq.read_table(tmp_path / "kept").equals(pa.table(rows.filter(is_kept)))
+
+
+def test_a_damaged_page_is_read_as_pyarrow_reads_it_or_is_refused(tmp_path):
+    rows = pa.record_batch({"ids": pa.array([range(n, 2 * n) for n in range(1, 12)], pa.list_(pa.int32()))})
+    write_shards(Folder(str(tmp_path)), 0, rows.schema, [(rows, 0)], 10**9)
+    [path] = tmp_path.glob("*.parquet")
+    whole, refused = path.read_bytes(), 0
+    for at in range(4, 4 + pq.read_metadata(path).row_group(0).column(0).total_compressed_size):
+        for flip in (1, 0x80):
+            path.write_bytes(whole[:at] + bytes([whole[at] ^ flip]) + whole[at + 1 :])
+            try:
+                ours = read_row_group(Folder(str(tmp_path)), path.name, 0, None)
+            except InputError:
+                refused += 1
+            else:
+                assert pa.table(ours).equals(pq.read_table(path))
+    assert refused
