@@ -1,4 +1,4 @@
-"""Fill the cache of kernels for an image: for cleaning, each preset of `train`, and the named tokenizers."""
+"""Fill the cache of kernels for an image: for cleaning, `dedup`, each preset of `train`, and the named tokenizers."""
 
 import sys
 import tempfile
@@ -15,7 +15,8 @@ def main(names: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         (items := Path(folder, "items.txt")).write_text(TEXTS[0])
         settings = {"filter": "gopher", "decontaminate": items, "dashboard": "off", "quiet": True}
-        tokenmill.clean(iter(TEXTS), output=Path(folder, "text"), **settings)
+        text = tokenmill.clean(iter(TEXTS), output=Path(folder, "text"), **settings)
+        tokenmill.dedup(text, output=Path(folder, "unique"), near=0.8, dashboard="off", quiet=True)
     for preset in ("gpt2", "llama3", "bert"):
         with tempfile.TemporaryDirectory() as output:
             trained = tokenmill.train(

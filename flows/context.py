@@ -1,7 +1,7 @@
 """What every flow is given, and how it reports on its run."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import cast
@@ -10,10 +10,12 @@ from tokenmill.flows.monitor.progress import Progress
 from tokenmill.flows.output.lease import Lease, is_leased, lease_wait_seconds
 from tokenmill.flows.output.resume import EarlierRuns, find_earlier_runs
 from tokenmill.flows.output.swap import swap
+from tokenmill.flows.runtime.child import run_in_child
 from tokenmill.flows.runtime.pool import WorkerPool
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.dataset.history import is_swapping
 from tokenmill.tasks.dataset.summary import DryRun, RunFacts
+from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.files import absolute_url
 from tokenmill.tasks.io.folder import Folder
@@ -52,6 +54,14 @@ class FlowContext:
                     swap(folder)
         earlier = find_earlier_runs(folder, self.disk_index, overwrite=run.overwrite)
         return earlier.matching_command(kind or self.settings.command)
+
+    def compile_once(self, kernels: object, compile: Callable[[], None], purpose: str) -> None:
+        """Fill this machine's cache with some kernels, unless it has them, so that no worker has to compile."""
+        if not is_compiled(kernels):
+            self.progress.begin("Compiling", None)
+            self.progress.say_once(compiling_notice(purpose))
+            self.pool.prepare_for_loading(expects_kernels=True)
+            run_in_child("compiles", self.pool.scratch, compile)
 
     def facts(
         self, warnings: Iterable[str], reused: int = 0, engine: str | None = None, engine_reason: str | None = None

@@ -19,7 +19,7 @@ from tokenmill.tasks.dataset.manifest import Manifest, window_info
 from tokenmill.tasks.dataset.row_groups import RowGroupTable
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.trace import TracedRecord, describe_records
-from tokenmill.tasks.dedup.shingles import FastDetokenizer, load_detokenizer
+from tokenmill.tasks.dedup.detokenize import FastDetokenizer, load_detokenizer
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
 from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, Column
 

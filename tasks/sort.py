@@ -78,10 +78,11 @@ def write_bucket_file(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: i
     buckets = (keys >> np.uint64(56 - 8 * depth)).astype(np.uint8)
     order, bounds = np.argsort(buckets, kind="stable"), lengths_to_offsets(np.bincount(buckets, minlength=BUCKETS))
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-    ordered = rows if (np.diff(order) > 0).all() else take_rows(rows, order)  # one long row is not copied
+    ordered = rows if len(rows) == 1 else take_rows(rows, order)  # one row may be very long
     with new_sink(folder) as sink, pa.ipc.new_file(sink, rows.schema, options=options) as writer:
         for start, end in pairwise(bounds.tolist()):
-            writer.write_batch(ordered[start:end])
+            # A slice would be padded with its neighbour's bytes, and stored counts are known by their checksums.
+            writer.write_batch(ordered if end - start == len(rows) else pa.concat_batches([ordered[start:end]]))
     return commit_part(folder, sink, ".arrow") | {"rows": len(rows), "weight": estimate_sort_bytes(rows)}
 
 

@@ -1,6 +1,6 @@
 """The `dedup` flow: sort the records' keys, link those that agree, choose the duplicates, and write the rest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple
 from functools import partial
 from operator import attrgetter
@@ -10,12 +10,13 @@ from tokenmill.flows.context import FlowContext
 from tokenmill.flows.incremental import CompletedPass, run_missing_partitions
 from tokenmill.flows.planning.derive import Derivation, check_unpacked, prepare_derivation
 from tokenmill.flows.runtime.bags import run_bag
+from tokenmill.flows.runtime.worker import Task
 from tokenmill.flows.sort import plan_bucket_ranges
 from tokenmill.flows.transaction import ManifestDraft, Plan
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import WORKING_BYTES
-from tokenmill.tasks.common.units import plural
+from tokenmill.tasks.common.units import MiB, plural
 from tokenmill.tasks.config.groups import DedupSettings
 from tokenmill.tasks.config.settings import dataset_schema
 from tokenmill.tasks.dataset.check import check_same_tokenizer
@@ -25,19 +26,21 @@ from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.summary import Totals
 from tokenmill.tasks.dedup.choose import AllLinks, choose_duplicates
-from tokenmill.tasks.dedup.keys import write_record_keys
-from tokenmill.tasks.dedup.links import RANGE_BYTES, link_candidate_duplicates
+from tokenmill.tasks.dedup.detokenize import TOKENIZER_LOADING_COST
+from tokenmill.tasks.dedup.keys import NEAR_KERNELS, compile_kernels, write_record_keys
+from tokenmill.tasks.dedup.links import RANGE_BYTES, check_links, link_candidates
 from tokenmill.tasks.dedup.records import ComparedDataset
 from tokenmill.tasks.dedup.remove import RemovalPartition, RemovedDuplicates, remove_duplicates
 from tokenmill.tasks.dedup.rule import RULE_VERSION, DuplicateRule
-from tokenmill.tasks.dedup.shingles import TOKENIZER_LOADING_COST
-from tokenmill.tasks.dedup.sketches import SketchFile
+from tokenmill.tasks.dedup.sketches import SketchFile, SketchStore
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sort import BUCKET_FILE_BYTES, rebucket_rows
+from tokenmill.tasks.sort import BUCKET_FILE_BYTES, BucketRange, rebucket_rows
 
-ENTRIES_BYTES = 1000  # about, of one record
+ENTRIES_BYTES = 300  # about, of one record
+# Checking a link costs more than sorting it, so the links are spread over many tasks even if one could hold them all.
+CHECKING_TASKS, LEAST_CHECKED_BYTES = 64, 1 * MiB
 
 
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:
@@ -55,13 +58,19 @@ def plan(context: FlowContext, request: DatasetRequest) -> Plan:
         _check_comparable(dataset, datasets[-1])
         if not context.settings[DedupSettings].near:
             _check_shaped_alike(dataset, datasets[-1])
-    decodes = context.settings[DedupSettings].near and not datasets[-1].stored.is_text
+    is_near = bool(context.settings[DedupSettings].near)
+    decodes = is_near and not datasets[-1].stored.is_text
     loading_bytes = _tokenizer_loading_bytes(source) if decodes else 0
     # A task fills a bucket file while it reads and hashes, unless the records are too few.
     bucket_bytes = min(2 * BUCKET_FILE_BYTES, first_row * ENTRIES_BYTES)
     settings = {"against": names or None}
     derivation = prepare_derivation(
-        context, source, extra_bytes=lambda *_: loading_bytes + bucket_bytes, others=against, more_settings=settings
+        context,
+        source,
+        extra_bytes=lambda *_: loading_bytes + bucket_bytes,
+        others=against,
+        more_settings=settings,
+        has_kernels=is_near,
     )
     return derivation.as_plan(partial(run, datasets))
 
@@ -128,6 +137,8 @@ def run(datasets: Sequence[ComparedDataset], derivation: Derivation) -> Manifest
     if finished and old:
         done, conflicts = finished, old["totals"].get("conflicts", 0)
     else:
+        if rule.near:
+            context.compile_once(NEAR_KERNELS, compile_kernels, "the search for near duplicates")
         choice = _find_duplicates(derivation, rule, datasets)
         done = _drop_duplicates(derivation, datasets[-1], choice["parts"])
         conflicts = choice["counts"]["conflicts"]
@@ -159,28 +170,46 @@ def _find_duplicates(derivation: Derivation, rule: DuplicateRule, datasets: Sequ
     """The receipt that counts the conflicts, and has a list of duplicates for each partition of the source."""
     context, ledger = derivation.context, derivation.ledger
     keyed = [_hash_dataset(derivation, rule, dataset) for dataset in datasets]
-    files = (part for done in keyed for receipt in done.receipts for part in receipt["parts"][:-2])
-    spec = derivation.spec("links", RULE_VERSION, astuple(rule))
-    range_bytes = min(spec.partition_size, RANGE_BYTES)
-    ranges = plan_bucket_ranges(context, ledger, files, range_bytes, partial(rebucket_rows, ledger.folder))
-    context.progress.begin("Comparing", ranges.size)
-    task = partial(link_candidate_duplicates, spec, rule.near)
-    links = list(
-        _list_parts(run_missing_partitions(context, ledger, "link", task, lambda one: spec.key(one.key), ranges))
-    )
-
-    source = datasets[-1]
-    borders = [partition.first_row for partition in _list_partitions(source)]
-    borders.append(source.first_row + derivation.manifest["totals"]["rows"])
     sketches = [
         SketchFile(partition.first_row, *receipt["parts"][-2:])
         for dataset, done in zip(datasets, keyed, strict=True)
         for partition, receipt in zip(_list_partitions(dataset), done.receipts, strict=True)
     ]
-    all_links = AllLinks(spec.key(links, sketches, borders), links, sketches, borders)
+    store = SketchStore(ledger.folder, sketches, rule.field_count)
+
+    spec = derivation.spec("links", RULE_VERSION, astuple(rule))
+    entries = (part for done in keyed for receipt in done.receipts for part in receipt["parts"][:-2])
+    links = _run_on_buckets(derivation, "Linking", spec, partial(link_candidates, spec, rule), entries, RANGE_BYTES)
+    if rule.needs_sketches:
+        spec = derivation.spec("checked links", RULE_VERSION, astuple(rule), stable_hash(sketches))
+        share = max(sum(part["weight"] for part in links) // CHECKING_TASKS, LEAST_CHECKED_BYTES)
+        task = partial(check_links, spec, rule, store)
+        links = _run_on_buckets(derivation, "Comparing", spec, task, links, min(share, RANGE_BYTES))
+
+    borders = [partition.first_row for partition in _list_partitions(datasets[-1])]
+    borders.append(rule.first_source_row + derivation.manifest["totals"]["rows"])
+    all_links = AllLinks(spec.key(links, borders), links, borders)
     context.progress.begin("Choosing", all_links.size)
-    choose = partial(choose_duplicates, ledger.folder, rule, str(context.pool.scratch))
+    choose = partial(choose_duplicates, rule, store, str(context.pool.scratch))
     return run_missing_partitions(context, ledger, "choose", choose, attrgetter("key"), [all_links]).receipts[0]
+
+
+def _run_on_buckets(
+    derivation: Derivation,
+    stage: str,
+    spec: DeriveSpec,
+    task: Task[BucketRange, Receipt],
+    files: Iterable[Part],
+    range_bytes: int,
+) -> list[Part]:
+    """Run a task on each bucket range of some bucket files, and return the parts that it has written."""
+    context, ledger = derivation.context, derivation.ledger
+    range_bytes = min(spec.partition_size, range_bytes)
+    ranges = plan_bucket_ranges(context, ledger, files, range_bytes, partial(rebucket_rows, ledger.folder))
+    context.progress.begin(stage, ranges.size)
+    return list(
+        _list_parts(run_missing_partitions(context, ledger, stage.lower(), task, lambda one: spec.key(one.key), ranges))
+    )
 
 
 def _hash_dataset(derivation: Derivation, rule: DuplicateRule, dataset: ComparedDataset) -> CompletedPass:

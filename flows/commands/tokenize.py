@@ -25,7 +25,6 @@ from tokenmill.flows.planning.source import (
 )
 from tokenmill.flows.planning.tokenizer import load_tokenizer
 from tokenmill.flows.planning.warnings import fine_tuning_warnings, skipped_warnings, unsplit_file_warnings
-from tokenmill.flows.runtime.budget import DRIVER_BYTES, LOADING_BYTES
 from tokenmill.flows.transaction import WHOLE, InputPass, ManifestDraft, Plan, PlannedOutput, stale_splits
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import TOKENIZE
@@ -98,9 +97,7 @@ def _plan_splits(context: FlowContext, request: TokenizeRequest) -> dict[str, Sp
 
     run_inline_if_small(context, sources.values())
     context.progress.begin("Loading the tokenizer", None)
-    pool.make_room_for(LOADING_BYTES)
-    if not settings.run.dry_run and pool.ceiling >= DRIVER_BYTES + LOADING_BYTES:
-        pool.prestart_cluster(expects_kernels=settings.run.engine != "reference")
+    pool.prepare_for_loading(expects_kernels=settings.run.engine != "reference")
     facts = load_tokenizer(
         request.tokenizer, spec, pool.scratch, context.progress.say_once, encodes_here=pool.is_inline
     )

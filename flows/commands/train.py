@@ -13,8 +13,7 @@ from tokenmill.flows.planning.cleaning import add_cleaning
 from tokenmill.flows.planning.inputs import process_input
 from tokenmill.flows.planning.prescan import PrescanResult, prescan_input
 from tokenmill.flows.planning.warnings import skipped_warnings, unsplit_file_warnings
-from tokenmill.flows.runtime.budget import LOADING_BYTES
-from tokenmill.flows.runtime.child import run_in_child, send_to_parent
+from tokenmill.flows.runtime.child import send_to_parent
 from tokenmill.flows.training.checkpoints import CheckpointKeys, SelectionCheckpoint, checkpoint_keys
 from tokenmill.flows.training.plan import TrainPlan, TrainRequest, merged_vocab_size, plan_train
 from tokenmill.flows.training.rounds import merge_in_rounds, run_in_merging_process
@@ -31,7 +30,6 @@ from tokenmill.tasks.dataset.manifest import Manifest, ManifestLists
 from tokenmill.tasks.dataset.parts import Part, read_json_part
 from tokenmill.tasks.dataset.receipts import Receipt, sum_receipts
 from tokenmill.tasks.dataset.summary import DryRun, Totals, TrainingResult
-from tokenmill.tasks.encode.cache import compiling_notice, is_compiled
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
 from tokenmill.tasks.vocab.count import LARGEST_TOTAL, compile_kernels, count_partition, read_excerpts
 from tokenmill.tasks.vocab.rounds import RoundSpec
@@ -55,7 +53,8 @@ def plan(context: FlowContext, request: TrainRequest) -> Plan:
 def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> ManifestDraft:
     """Train a tokenizer on the input, and save the files with these names in the output folder."""
     source, ledger = plan.source, plan.ledger
-    _compile_once(context, plan)
+    kernels = plan.spec.splitting, plan.spec.engine
+    context.compile_once(kernels, partial(compile_kernels, *kernels), "this kind of training")
     prescanned = prescan_input(context, ledger, source)
     context.progress.begin("Counting", prescanned.total, prescanned.unit)
     counted, carried = _count_words(context, plan, prescanned)
@@ -99,16 +98,6 @@ def _dry_run(context: FlowContext, plan: TrainPlan) -> DryRun:
     count = sum(1 for _ in partitions) if source.files else None
     facts = context.facts(source.notes, engine=plan.spec.engine, engine_reason=plan.engine_reason)
     return {**context.dry_run(count, source.size, facts), "word_table": plan.table_bytes}
-
-
-def _compile_once(context: FlowContext, plan: TrainPlan) -> None:
-    """Fill this machine's cache, so that no worker has to compile or probe."""
-    splitting, engine = plan.spec.splitting, plan.spec.engine
-    if not is_compiled((splitting, engine)):
-        context.progress.begin("Compiling", None)
-        context.progress.say_once(compiling_notice())
-        context.pool.make_room_for(LOADING_BYTES)
-        run_in_child("compiles", context.pool.scratch, partial(compile_kernels, splitting, engine))
 
 
 def _count_words(

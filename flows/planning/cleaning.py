@@ -9,8 +9,6 @@ from operator import attrgetter
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.incremental import run_missing_partitions
 from tokenmill.flows.output.ledger import Ledger
-from tokenmill.flows.runtime.budget import LOADING_BYTES
-from tokenmill.flows.runtime.child import run_in_child
 from tokenmill.flows.transaction import DROPPED, ManifestDraft, Plan, PlannedOutput
 from tokenmill.tasks.cleaning.decontaminate import NGRAM_WORDS
 from tokenmill.tasks.common.digest import stable_hash
@@ -25,7 +23,6 @@ from tokenmill.tasks.dataset.shards import write_empty_shard
 from tokenmill.tasks.dataset.summary import Totals
 from tokenmill.tasks.dataset.text import DROPPED_KIND, build_text_manifest
 from tokenmill.tasks.dataset.trace import number_input_files
-from tokenmill.tasks.encode.cache import is_compiled
 from tokenmill.tasks.io.files import is_within
 from tokenmill.tasks.pipeline.dropped import DROPPED_SUFFIX, DroppedPart, dropped_schema, write_dropped_shards
 from tokenmill.tasks.pipeline.spec import RecordSpec
@@ -41,20 +38,12 @@ def add_cleaning(context: FlowContext, spec: RecordSpec, plan: Plan) -> Plan:
     dropped = _plan_dropped(context)
 
     def run() -> dict[str, ManifestDraft]:
-        _compile_filters(context)
+        if context.settings.cleaning.filter:
+            context.compile_once(FILTERS, _compile_in_child, "the filters")
         drafts = {name: _add_funnel(context, draft) for name, draft in plan.draft_outputs().items()}
         return drafts | ({DROPPED: _write_dropped(context, dropped.ledger, plan, drafts)} if dropped else {})
 
     return replace(plan, outputs={**plan.outputs, **({DROPPED: dropped} if dropped else {})}, run=run)
-
-
-def _compile_filters(context: FlowContext) -> None:
-    """Fill this machine's cache, so that no worker has to compile."""
-    if context.settings.cleaning.filter and not is_compiled(FILTERS):
-        context.progress.begin("Compiling", None)
-        context.progress.say_once("Compiling the filters for this processor. Later runs skip this.")
-        context.pool.make_room_for(LOADING_BYTES)
-        run_in_child("compiles", context.pool.scratch, _compile_in_child)
 
 
 def _compile_in_child() -> None:

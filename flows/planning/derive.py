@@ -174,6 +174,7 @@ def prepare_derivation(
     others: Sequence[Folder] = (),
     more_settings: Mapping[str, Any] = {},
     origin: str | None = None,
+    has_kernels: bool = False,
 ) -> Derivation:
     """Check the source and the output, and size the pool. Nothing is written.
 
@@ -193,7 +194,7 @@ def prepare_derivation(
     stored = StoredDataset.of(source, manifest)
     remote = any(folder.is_remote for folder in (source, output, *others))
     task_bytes = extra_bytes(stored, shards) + stored.has_lineage * estimate_lineage_bytes(shards)
-    needs = memory_needs(reference_bytes=task_bytes, compiled=False, remote=remote)
+    needs = memory_needs(reference_bytes=task_bytes, compiled=has_kernels, remote=remote)
     context.pool.set_budget(needs)
     size = sum(shard["bytes"] for shard in shards)
     files = copy_lineage_files(context, [stored])

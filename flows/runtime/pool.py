@@ -23,6 +23,8 @@ from tokenmill.flows.monitor.dashboard import PAGE
 from tokenmill.flows.monitor.progress import Progress
 from tokenmill.flows.runtime.budget import (
     DEFAULT_SHARE,
+    DRIVER_BYTES,
+    LOADING_BYTES,
     MemoryBudget,
     MemoryNeeds,
     format_size_flag,
@@ -164,6 +166,12 @@ class WorkerPool:
         """End the local workers, unless a process of this size fits beside them."""
         if self.needs.driver_bytes + self._workers * (self.needs.worker_bytes + WORKING_BYTES) + size > self.ceiling:
             self.release()
+
+    def prepare_for_loading(self, *, expects_kernels: bool) -> None:
+        """Make room for a process that loads a tokenizer or compiles. If more is left, start the cluster beside it."""
+        self.make_room_for(LOADING_BYTES)
+        if not self._run.dry_run and self.ceiling >= DRIVER_BYTES + LOADING_BYTES:
+            self.prestart_cluster(expects_kernels=expects_kernels)
 
     def release(self) -> None:
         """End the local cluster. The next task starts another."""

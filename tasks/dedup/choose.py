@@ -1,14 +1,18 @@
-"""The third task of `dedup`: decide which records go, in the order of the rows and in fixed memory.
+"""The fourth task of `dedup`: decide from the checked links which records go, in the order of the rows.
 
-A record's candidates are the earlier records that it is linked to, and for one of those that has gone, the record that
-stays in its place. It goes only if it duplicates a candidate, so no record is removed for the sake of a removed one.
-The sketches are read once, in order, and those that a later record will ask for wait on the worker's own disk.
+A record's **keeper** is the record that stays for it. A record shares the keeper of one that it equals. Else it goes
+for the earliest record that it is linked to, is near, and that stays. Else it is compared with the keepers of the
+linked ones that have gone. So no record is removed for the sake of a removed one, and this one task compares
+few sketches.
+
+Rows are decided a block at a time. A link to an earlier block waits on the worker's own disk until that block has
+been decided, and is then pointed at the keeper.
 """
 
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -17,27 +21,33 @@ import numpy as np
 
 from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink
+from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup.keys import most_keys_per_record
-from tokenmill.tasks.dedup.links import RowPairs, SpillingPairQueue, read_pairs, stack_pairs
-from tokenmill.tasks.dedup.rule import DuplicateRule, DuplicateVerdict
-from tokenmill.tasks.dedup.sketches import RecordSketch, SketchFile, SketchReader
-from tokenmill.tasks.io.disk_index import DiskIndex
-from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.dedup.links import (
+    CHUNK_PAIRS,
+    PAIR_BYTES,
+    ROW_BITS,
+    RowPairs,
+    read_pairs,
+    sort_distinct_pairs,
+    stack_pairs,
+    write_pairs,
+)
+from tokenmill.tasks.dedup.rule import CONFLICT, EQUAL, NEAR, UNKNOWN, DuplicateRule
+from tokenmill.tasks.dedup.sketches import HELD_BYTES, Sketches, SketchStore, count_sample_bytes
 
-BLOCK_LINKS = 2**21  # that a block of rows can have, at some 30 bytes each while they are sorted
-EARLIER_BITS = 43  # of a link as one number. The others are its record's place in the block.
-HEARTBEAT_RECORDS = 256
+BLOCK_LINKS = 2**20  # that a block of rows can have, at some 60 bytes each while they are sorted
+ROW_MASK = 2**ROW_BITS - 1
+OPEN_LINKS = 2**13  # that are Python objects at a time
 
 
 @dataclass(frozen=True)
 class AllLinks:
-    """All the links between candidate duplicates, as the one partition of the task that chooses among them."""
+    """All the checked links, as the one partition of the task that chooses among them."""
 
     key: str
     parts: list[Part]
-    sketches: list[SketchFile]  # of all the compared datasets, in order
     borders: list[int]  # the first row of each partition of the source, and the row after the last
     index: int = 0
 
@@ -51,108 +61,148 @@ class AllLinks:
 
 
 def choose_duplicates(
-    folder: Folder, rule: DuplicateRule, scratch: str, links: AllLinks, memory: TaskMemory, report: ReportProgress
+    rule: DuplicateRule, store: SketchStore, scratch: str, links: AllLinks, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
-    """Write a part for each partition of the source, which pairs each duplicate with the record that stays for it.
+    """Write a part for each partition of the source, which pairs each duplicate with its keeper.
 
     `scratch` is the run's folder on the driver's disk. A worker on another machine uses its own temporary folder.
     """
-    with (
-        tempfile.TemporaryDirectory(prefix="tokenmill-", dir=scratch if os.path.isdir(scratch) else None) as local,
-        DiskIndex(Path(local)) as index,
-        closing(SketchReader(folder, links.sketches, memory)) as reader,
-    ):
-        chooser = _DuplicateChooser(rule, links.borders[0], reader, index, lambda: report(0, 0))
-        pairs = (pairs for part in links.parts for pairs in read_pairs(folder, part))
-        blocks = chooser.choose(folder, pairs, links.borders[-1])
-        parts = list(_write_by_partition(folder, blocks, links.borders))
+    folder, chooser = store.folder, _KeeperChooser(rule, store, memory, lambda: report(0, 0))
+    with tempfile.TemporaryDirectory(prefix="tokenmill-", dir=scratch if os.path.isdir(scratch) else None) as local:
+        chunks = (pairs for part in links.parts for pairs in read_pairs(folder, part))
+        blocks = chooser.choose(chunks, range(links.borders[0], links.borders[-1]), Path(local))
+        parts = [write_pairs(folder, pairs, ".duplicates") for pairs in _split_by_partition(blocks, links.borders)]
     return write_receipt(folder, links.key, (), 0, counts={"conflicts": chooser.conflicts}, parts=parts)
 
 
-def _write_by_partition(folder: Folder, blocks: Iterator[tuple[int, RowPairs]], borders: list[int]) -> Iterator[Part]:
+def _split_by_partition(blocks: Iterator[tuple[int, RowPairs]], borders: list[int]) -> Iterator[Iterator[RowPairs]]:
     block_end, duplicates = 0, np.zeros((0, 2), np.int64)
-    for start, end in pairwise(borders):
-        with new_sink(folder) as sink:
-            while True:
-                low, high = np.searchsorted(duplicates[:, 0], [start, end])
-                sink.write(duplicates[low:high].tobytes())
-                if block_end >= end:
-                    break
-                block_end, duplicates = next(blocks)
-        yield commit_part(folder, sink, ".duplicates")
+
+    def take(start: int, end: int) -> Iterator[RowPairs]:
+        nonlocal block_end, duplicates
+        while True:
+            yield duplicates[slice(*np.searchsorted(duplicates[:, 0], [start, end]))]
+            if block_end >= end:
+                return
+            block_end, duplicates = next(blocks)
+
+    return (take(start, end) for start, end in pairwise(borders))
 
 
-class _DuplicateChooser:
-    """Goes through the linked records, and remembers what became of those that a later one is linked to."""
+class _LinkQueue:
+    """Takes links in any order, and gives them back by block. It spills to a file for each block."""
 
-    def __init__(
-        self, rule: DuplicateRule, first_row: int, reader: SketchReader, index: DiskIndex, pulse: Callable[[], None]
-    ) -> None:
-        self._rule, self._reader, self._heartbeat = rule, reader, pulse
-        self._first_row = first_row  # of the source. The rows before it are those of `--against`, which all stay.
-        self._execute = index.execute
-        # By row: the sketch of a record that stays, or else the row that stays for it.
-        self._decisions = index.new_table()
-        self.conflicts = 0
+    def __init__(self, folder: Path, find_blocks: Callable[[RowPairs], Ints]) -> None:
+        folder.mkdir()
+        self._folder, self._find_blocks = folder, find_blocks
+        self._held = np.zeros((0, 2), np.int64)
 
-    def choose(self, folder: Folder, links: Iterable[RowPairs], rows: int) -> Iterator[tuple[int, RowPairs]]:
-        """For each block of rows: where it ends, and its duplicates in order, each with the record that stays."""
-        block_rows = BLOCK_LINKS // (2 * most_keys_per_record(self._rule))
-        by_record, by_earlier = SpillingPairQueue(folder, block_rows), SpillingPairQueue(folder, block_rows)
-        for pairs in links:
-            pairs = pairs[pairs[:, 0] >= self._first_row]
-            by_record.add(pairs)
-            if self._rule.needs_sketches:
-                by_earlier.add(stack_pairs(awaited := np.unique(pairs[:, 1]), awaited))
-            self._heartbeat()
-        for block, start in enumerate(range(0, rows, block_rows)):
-            records, earlier = _sort_links(by_record.read_block(block), start)
-            if self._rule.needs_sketches:
-                is_awaited = np.zeros(block_rows, np.bool_)
-                for pairs in by_earlier.read_block(block):
-                    is_awaited[pairs[:, 0] - start] = True
-                yield start + block_rows, self._choose_in_block(records, earlier, start + np.flatnonzero(is_awaited))
-            else:  # a record's earliest link is to the first of its equals
-                yield start + block_rows, stack_pairs(records, earlier)[np.diff(records, prepend=-1) > 0]
-            self._heartbeat()
+    def add(self, links: RowPairs) -> None:
+        self._held = np.concatenate([self._held, links])
+        if len(self._held) < CHUNK_PAIRS:
+            return
+        blocks = self._find_blocks(self._held)
+        order = np.argsort(blocks)
+        for own in np.split(order, np.flatnonzero(np.diff(blocks[order])) + 1):
+            with (self._folder / str(blocks[own[0]])).open("ab") as file:
+                file.write(self._held[own].data)
+        self._held = self._held[:0].copy()
 
-    def _choose_in_block(self, records: Ints, earlier: Ints, awaited: Ints) -> RowPairs:
-        rows = np.union1d(records, awaited)
-        starts, ends = np.searchsorted(records, rows), np.searchsorted(records, rows, "right")
-        is_awaited, keepers = np.isin(rows, awaited), np.full(len(rows), -1)
-        for number, row in enumerate(map(int, rows)):
-            sketch = self._reader.read(row)
-            keeper = self._find_kept_original(sketch, earlier[starts[number] : ends[number]].tolist())
-            if keeper is not None:
-                keepers[number] = keeper
-            if is_awaited[number]:
-                self._execute(f"INSERT INTO {self._decisions} VALUES (?, ?)", row, sketch if keeper is None else keeper)
-            if not number % HEARTBEAT_RECORDS:
-                self._heartbeat()
-        return stack_pairs(rows, keepers)[keepers >= 0]
-
-    def _find_kept_original(self, sketch: bytes, linked: list[int]) -> int | None:
-        """The earliest candidate that a record duplicates. If there is none, count the record's conflict, if any."""
-        candidates = {fate if isinstance(fate := self._get_sketch_or_original(row), int) else row for row in linked}
-        record, has_conflict = RecordSketch.parse(sketch), False
-        for row in sorted(candidates):
-            kept = self._get_sketch_or_original(row)
-            assert isinstance(kept, bytes)
-            verdict = self._rule.compare_sketches(record, RecordSketch.parse(kept), is_against=row < self._first_row)
-            if verdict is DuplicateVerdict.DUPLICATE:
-                return row
-            has_conflict |= verdict is DuplicateVerdict.CONFLICT
-        self.conflicts += has_conflict
-        return None
-
-    def _get_sketch_or_original(self, row: int) -> bytes | int:
-        fate: bytes | int = self._execute(f"SELECT value FROM {self._decisions} WHERE key = ?", row).fetchone()[0]
-        return fate
+    def pop(self, block: int) -> Iterator[RowPairs]:
+        is_own = self._find_blocks(self._held) == block
+        own, self._held = self._held[is_own], self._held[~is_own]
+        yield own
+        with suppress(FileNotFoundError), (path := self._folder / str(block)).open("rb") as file:
+            path.unlink()
+            while data := file.read(CHUNK_PAIRS * PAIR_BYTES):
+                yield np.frombuffer(data, np.int64).reshape(-1, 2)
 
 
-def _sort_links(chunks: Iterable[RowPairs], first_row: int) -> tuple[Ints, Ints]:
-    """The distinct links of the block that starts at this row, in order: the records, and the earlier records."""
-    packed = [(pairs[:, 0] - first_row) << EARLIER_BITS | pairs[:, 1] for pairs in chunks]
-    links = np.sort(np.concatenate([np.zeros(0, np.int64), *packed]))
-    links = links[np.diff(links, prepend=-1) > 0]
-    return first_row + (links >> EARLIER_BITS), links & (2**EARLIER_BITS - 1)
+@dataclass
+class _Block:
+    """Some consecutive rows, each with its keeper so far. That of a record which stays is itself."""
+
+    start: int
+    keepers: Ints
+
+    def find_keepers(self, rows: Ints) -> Ints:
+        """The keepers of rows of this block. Any earlier row that a link names by now is one that stays."""
+        return np.where(rows < self.start, rows, self.keepers[np.maximum(rows - self.start, 0)])
+
+    def point_at_keepers(self, links: RowPairs) -> RowPairs:
+        """Replace each earlier record that has gone by its keeper. Of the verdicts, only EQUAL holds for that too."""
+        verdicts, earlier = links[:, 1] >> ROW_BITS, links[:, 1] & ROW_MASK
+        keepers = self.find_keepers(earlier)
+        verdicts[(keepers != earlier) & (verdicts != EQUAL)] = UNKNOWN
+        return stack_pairs(links[:, 0], verdicts << ROW_BITS | keepers)
+
+
+@dataclass
+class _KeeperChooser:
+    rule: DuplicateRule
+    store: SketchStore
+    memory: TaskMemory
+    heartbeat: Callable[[], None]
+    conflicts: int = 0
+
+    def choose(self, chunks: Iterable[RowPairs], rows: range, scratch: Path) -> Iterator[tuple[int, RowPairs]]:
+        """For each block of the source's rows: where it ends, and its duplicates in order, each with its keeper."""
+        size = max(BLOCK_LINKS // (2 * most_keys_per_record(self.rule)), 1)
+
+        def block_of_record(links: RowPairs) -> Ints:
+            return (links[:, 0] - rows.start) // size
+
+        def block_of_earlier(links: RowPairs) -> Ints:
+            return ((links[:, 1] & ROW_MASK) - rows.start) // size  # below 0 for those of `--against`, which all stay
+
+        ready, waiting = (
+            _LinkQueue(scratch / "ready", block_of_record),
+            _LinkQueue(scratch / "waiting", block_of_earlier),
+        )
+        for links in chunks:
+            must_wait = (block_of_earlier(links) >= 0) & (block_of_earlier(links) < block_of_record(links))
+            ready.add(links[~must_wait])
+            waiting.add(links[must_wait])
+            self.heartbeat()
+        for number, start in enumerate(rows[::size]):
+            block = _Block(start, np.arange(start, start + size))
+            self._decide_block(block, sort_distinct_pairs(np.concatenate(list(ready.pop(number)))))
+            for links in waiting.pop(number):
+                ready.add(block.point_at_keepers(links))
+                self.heartbeat()
+            gone = np.flatnonzero(block.keepers != np.arange(start, start + size))
+            yield start + size, stack_pairs(start + gone, block.keepers[gone])
+
+    def _decide_block(self, block: _Block, links: RowPairs) -> None:
+        """The links are sorted, so a record's first is its best. Mostly that is to a record which is sure to stay."""
+        records, firsts, counts = np.unique(links[:, 0], return_index=True, return_counts=True)
+        verdicts, earlier = links[firsts, 1] >> ROW_BITS, links[firsts, 1] & ROW_MASK
+        is_sure = (verdicts <= NEAR) & ~np.isin(earlier, records)
+        block.keepers[records[is_sure] - block.start] = earlier[is_sure]
+        self._decide_records(block, links[np.repeat(~is_sure, counts)])
+
+    def _decide_records(self, block: _Block, links: RowPairs) -> None:
+        """Decide some records one by one. They are halved until the sketches that they may need fit in memory."""
+        starts = np.flatnonzero(np.diff(links[:, 0], prepend=-1))
+        if len(starts) <= 1 or len(links) <= OPEN_LINKS:
+            may_compare = (links[starts, 1] >> ROW_BITS != EQUAL).any()
+            rows = np.union1d(links[:, 0], block.find_keepers(links[:, 1] & ROW_MASK)) if may_compare else starts[:0]
+            heads = self.store.read_heads(rows)
+            if len(starts) <= 1 or count_sample_bytes(heads).sum() <= HELD_BYTES:
+                sketches = self.store.read(rows, heads, self.memory)
+                for start, end in pairwise([*starts.tolist(), len(links)]):
+                    self._decide_record(block, links[start:end], sketches)
+                self.heartbeat()
+                return
+        for half in np.split(links, [starts[len(starts) // 2]]):
+            self._decide_records(block, half)
+
+    def _decide_record(self, block: _Block, links: RowPairs, sketches: Sketches) -> None:
+        record, candidates = links[0, 0], np.unique(block.point_at_keepers(links)[:, 1])
+        verdicts, rows = candidates >> ROW_BITS, candidates & ROW_MASK
+        if verdicts[0] > NEAR and (is_unknown := verdicts == UNKNOWN).any():
+            verdicts[is_unknown] = self.rule.compare(sketches, np.full(is_unknown.sum(), record), rows[is_unknown])
+        if verdicts.min() <= NEAR:
+            block.keepers[record - block.start] = rows[verdicts.argmin()]
+        else:
+            self.conflicts += int(verdicts.min() == CONFLICT)

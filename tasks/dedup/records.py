@@ -1,5 +1,6 @@
 """A dataset's rows as the records that `dedup` compares: without padding, and with each record's windows together."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -14,12 +15,16 @@ from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.manifest import Manifest, listed_shards, window_info
 from tokenmill.tasks.dataset.shards import CONTINUES, ShardEntry
 from tokenmill.tasks.dataset.stored import READ_COST, StoredDataset, require_read_memory
-from tokenmill.tasks.dedup.shingles import SHINGLE_WORDS, count_words
 from tokenmill.tasks.derive.spec import ShardRange
 from tokenmill.tasks.encode.protocol import drop_last_id
+from tokenmill.tasks.encode.unicode import UNSPACED_SCRIPTS
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.render.text_template import parse_text_template
 from tokenmill.tasks.shape.columns import IGNORED_LABEL, LABELS, Column, ColumnRole, Objective
+
+SHINGLE_WORDS = 5
+_UNSPACED = "".join(f"{chr(first)}-{chr(last)}" for first, last in UNSPACED_SCRIPTS)
+WORD = rf"[^\s{_UNSPACED}]+|\S"  # as `shingles.py` finds them
 
 
 class RecordTokens(NamedTuple):
@@ -160,7 +165,8 @@ def may_share_boilerplate(manifest: Manifest) -> bool:
     answers = filter(None, map(settings.get, ("completion", "chosen", "rejected", "target")))
     templates = [parse_text_template("--text", word) for word in (*(settings.get("text") or ()), *answers)]
     is_labelled_join = settings.get("label") and any(len(template.columns) > 1 for template in templates)
-    has_boilerplate = any(count_words(text) >= SHINGLE_WORDS for template in templates for text, _ in template.parts)
+    literals = (text for template in templates for text, _ in template.parts)
+    has_boilerplate = any(len(re.findall(WORD, text)) >= SHINGLE_WORDS for text in literals)
     return bool(manifest.get("joins_columns") or settings.get("text_pair") or is_labelled_join or has_boilerplate)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from tokenmill.tasks.common.arrays import Bools
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.decode import read_batches
 from tokenmill.tasks.dataset.locate import output_root
@@ -40,25 +41,24 @@ def remove_duplicates(
     spec: DeriveSpec, dataset: ComparedDataset, partition: RemovalPartition, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
     """Write the other records' rows. The receipt keeps the list of duplicates, for `duplicates.jsonl`."""
-    seen = Counter[str]()
+    seen, chunks = Counter[str](), read_pairs(spec.output, partition.duplicates)
+    coming, first_row, is_last_kept = np.zeros((0, 2), np.int64), partition.first_row, True
 
-    def kept() -> Iterator[pa.RecordBatch]:
-        chunks = read_pairs(spec.output, partition.duplicates)
-        coming, first_row = np.zeros((0, 2), np.int64), partition.first_row
-        for rows in dataset.batches(partition, memory, report):
-            end = first_row + len(rows)
-            while (not len(coming) or coming[-1, 0] < end) and (chunk := next(chunks, None)) is not None:
-                coming = np.concatenate([coming, chunk])
-            duplicates, coming = np.split(coming, [np.searchsorted(coming[:, 0], end)])
-            borders = find_record_borders(rows)
-            is_kept = ~np.isin(first_row + borders[:-1], duplicates[:, 0])
-            found_in_against = int(np.count_nonzero(duplicates[:, 1] < dataset.first_row))
-            seen.update(records=len(is_kept), duplicate=len(duplicates), found_in_against=found_in_against)
-            if is_kept.any():
-                yield rows if is_kept.all() else rows.filter(np.repeat(is_kept, np.diff(borders)))
-            first_row = end
+    def select(rows: pa.RecordBatch) -> Bools:
+        nonlocal coming, first_row, is_last_kept
+        end = first_row + len(rows)
+        while (not len(coming) or coming[-1, 0] < end) and (chunk := next(chunks, None)) is not None:
+            coming = np.concatenate([coming, chunk])
+        duplicates, coming = np.split(coming, [np.searchsorted(coming[:, 0], end)])
+        borders = find_record_borders(rows)
+        found_in_against = int(np.count_nonzero(duplicates[:, 1] < dataset.first_row))
+        seen.update(records=len(borders) - 1, duplicate=len(duplicates), found_in_against=found_in_against)
+        # The rows before the first border are windows of the last batch's last record.
+        is_kept = np.append(is_last_kept, ~np.isin(first_row + borders[:-1], duplicates[:, 0]))
+        first_row, is_last_kept = end, is_kept[-1]
+        return np.repeat(is_kept, np.diff(borders, prepend=0))
 
-    written = spec.write(partition.index, spec.source.schema, kept())
+    written = spec.write_selected(partition, select, memory, report)
     if dataset.first_row:
         written = written._replace(counts={**written.counts, "found_in_against": seen["found_in_against"]})
     written = written._replace(parts=[partition.duplicates])

@@ -5,27 +5,24 @@ masked row has two more: its prompt and its trained text. An **answer** is a fie
 """
 
 from dataclasses import dataclass
-from enum import Enum, auto
-from math import inf
 from typing import Self
 
+import numpy as np
+
+from tokenmill.tasks.common.arrays import Floats, Ints
 from tokenmill.tasks.dedup.records import ComparedDataset
-from tokenmill.tasks.dedup.sketches import RecordSketch, estimate_jaccard
+from tokenmill.tasks.dedup.sketches import CLASSES, LABELS, SIZES, TEXT, Sketches
 from tokenmill.tasks.shape.columns import Objective
 
-RULE_VERSION = 2  # of the rule. It is in every receipt's key, so a rerun redoes what another rule has decided.
+RULE_VERSION = 3  # of the rule. It is in every receipt's key, so a rerun redoes what another rule has decided.
 
 WHOLE, PROMPT, TRAINED = range(3)  # the fields of a masked row
 CHOSEN, REJECTED = 1, 2  # those of a preference, after its prompt
 TARGET = 1
 
-
-class DuplicateVerdict(Enum):
-    """What a record is to an earlier one."""
-
-    DISTINCT = auto()
-    DUPLICATE = auto()
-    CONFLICT = auto()  # the same text or a near one, with other labels
+# Verdicts: what a record is to an earlier one, the strongest first. A CONFLICT is the same text or a near one, with
+# other labels. UNKNOWN stands for a pair that has not been compared.
+EQUAL, NEAR, CONFLICT, UNKNOWN, DISTINCT = range(5)
 
 
 @dataclass(frozen=True)
@@ -37,15 +34,13 @@ class DuplicateRule:
     text_count: int
     has_classes: bool  # for the row or for its words
     may_share_boilerplate: bool
-    has_against_datasets: bool
+    first_source_row: int  # the rows before it are those of `--against`
 
     @classmethod
     def for_source(cls, source: ComparedDataset, near: float | None) -> Self:
         """The rule for deduplicating this dataset."""
         texts, has_classes = len(source.text_columns), bool(source.class_columns)
-        return cls(
-            near, source.stored.objective, texts, has_classes, source.may_share_boilerplate, source.first_row > 0
-        )
+        return cls(near, source.stored.objective, texts, has_classes, source.may_share_boilerplate, source.first_row)
 
     @property
     def has_labels(self) -> bool:
@@ -56,6 +51,11 @@ class DuplicateRule:
     def needs_sketches(self) -> bool:
         """Whether a link needs a check. Without one, it joins equal records."""
         return self.near is not None or self.has_labels
+
+    @property
+    def field_count(self) -> int:
+        """How many fields a sketch has."""
+        return 0 if self.near is None else 3 if self.objective is Objective.MASKED else self.text_count
 
     @property
     def fields(self) -> list[int]:
@@ -71,44 +71,42 @@ class DuplicateRule:
     @property
     def compares_whole_rows(self) -> bool:
         """Whether masked rows are also compared whole, since those of `--against` may have other masks."""
-        return self.objective is Objective.MASKED and self.has_against_datasets
+        return self.objective is Objective.MASKED and self.first_source_row > 0
 
     def splits_lines(self, field: int) -> bool:
         """Whether each line of a field is a segment, as in a prompt. A special token always ends one."""
         return bool(self.answers or self.has_classes or self.may_share_boilerplate) and field not in self.answers
 
-    def compare_sketches(self, record: RecordSketch, earlier: RecordSketch, *, is_against: bool) -> DuplicateVerdict:
-        """Compare a record with an earlier one. Labels and masks do not count if that is one of `--against`."""
-        if record.text_hash == earlier.text_hash:
-            return (
-                DuplicateVerdict.DUPLICATE
-                if is_against or record.label_hash == earlier.label_hash
-                else DuplicateVerdict.CONFLICT
-            )
-        if self.near is None:
-            return DuplicateVerdict.DISTINCT
-        straight = self._least_similarity(record, earlier, self.fields, self.fields)
-        swapped = whole = 0.0
-        if self.objective is Objective.PREFERENCE:
-            swapped = self._least_similarity(record, earlier, self.fields, [0, REJECTED, CHOSEN])
-        if is_against and self.compares_whole_rows:
-            whole = self._least_similarity(record, earlier, [WHOLE], [WHOLE])
-        if max(straight, swapped, whole) < self.near:
-            return DuplicateVerdict.DISTINCT
-        agree = record.class_hash == earlier.class_hash and straight >= swapped
-        return DuplicateVerdict.DUPLICATE if is_against or agree else DuplicateVerdict.CONFLICT
+    def compare(self, sketches: Sketches, records: Ints, earlier: Ints) -> Ints:
+        """The verdict on each record and an earlier one, by their rows. Labels do not count for `--against`."""
+        ones, others = np.searchsorted(sketches.rows, records), np.searchsorted(sketches.rows, earlier)
+        is_same, is_against = sketches.heads[ones] == sketches.heads[others], earlier < self.first_source_row
+        verdicts = np.full(len(records), DISTINCT)
+        if self.near is not None:
+            straight = self._least_similarity(sketches, ones, others, self.fields, self.fields)
+            swapped = whole = np.zeros(len(records))
+            if self.objective is Objective.PREFERENCE:
+                swapped = self._least_similarity(sketches, ones, others, self.fields, [0, REJECTED, CHOSEN])
+            if self.compares_whole_rows:
+                whole = self._least_similarity(sketches, ones, others, [WHOLE], [WHOLE]) * is_against
+            labels_agree = is_against | (is_same[:, CLASSES] & (straight >= swapped))
+            is_near = np.maximum(straight, np.maximum(swapped, whole)) >= self.near
+            verdicts[is_near] = np.where(labels_agree, NEAR, CONFLICT)[is_near]
+        return np.where(
+            is_same[:, TEXT].all(axis=1), np.where(is_against | is_same[:, LABELS], EQUAL, CONFLICT), verdicts
+        )
 
     def _least_similarity(
-        self, record: RecordSketch, earlier: RecordSketch, fields: list[int], counterparts: list[int]
-    ) -> float:
+        self, sketches: Sketches, ones: Ints, others: Ints, fields: list[int], counterparts: list[int]
+    ) -> Floats:
+        from tokenmill.tasks.dedup.minhash import estimate_jaccard  # it loads Numba
+
         # One changed word in a long prompt may be a typo, or the whole question about a passage. Only a long answer
         # that is near too can tell, so what prompts share counts for no more than the answers' length.
-        answer_length = sum(len(record.fields[answer]) for answer in self.answers) if self.answers else inf
-
-        def most_shared(field: int) -> float:
-            return 0 if self.may_share_boilerplate else inf if field in self.answers else answer_length
-
-        return min(
-            estimate_jaccard(record.fields[own], earlier.fields[other], most_shared(own))
-            for own, other in zip(fields, counterparts, strict=True)
-        )
+        answer_lengths = sketches.heads[ones, SIZES][:, self.answers].sum(axis=1) if self.answers else np.inf
+        least = np.ones(len(ones))
+        for own, other in zip(fields, counterparts, strict=True):
+            most_shared = 0 if self.may_share_boilerplate else np.inf if own in self.answers else answer_lengths
+            numbers = ones * self.field_count + own, others * self.field_count + other
+            least = np.minimum(least, estimate_jaccard(sketches.samples, *numbers, most_shared))
+        return least

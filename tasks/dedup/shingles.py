@@ -1,178 +1,207 @@
-"""From ids to texts, and from those to the hashes of their word 5-grams, which MinHash calls shingles.
+"""From ids to the hashes of their text's word 5-grams, which MinHash calls shingles.
 
 A word is what lies between whitespace, with its case folded. In a script without spaces, each character is a word.
 A segment is what lies between two marks of SEGMENT_END, or if lines count too, between any of those and line feeds.
 """
 
-import re
-import sys
-from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import orjson
-import pyarrow as pa
-from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, Tokens, lengths_to_offsets, string_buffers
+from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, Tokens
 from tokenmill.tasks.common.hashing import splitmix64
-from tokenmill.tasks.dataset.manifest import read_tokenizer_json
-from tokenmill.tasks.encode.config import byte_level_to_bytes
-from tokenmill.tasks.encode.unicode import UNSPACED_SCRIPTS
-from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.dedup.detokenize import SEGMENT_END, FastDetokenizer
+from tokenmill.tasks.dedup.records import SHINGLE_WORDS
+from tokenmill.tasks.dedup.sketches import Hashes
+from tokenmill.tasks.encode.compiled.kernel import (
+    HASH_MULTIPLIER,
+    SECOND_HASH_MULTIPLIER,
+    VECTOR_BYTES,
+    copy_vector,
+    i64,
+    inline,
+    kernel,
+)
+from tokenmill.tasks.encode.compiled.spans import pad_for_vector_loads, read_char
+from tokenmill.tasks.encode.unicode import CODE_POINTS, UNSPACED_SCRIPTS
 
-TOKENIZER_LOADING_COST = 14  # for each byte of `tokenizer.json`, as Python objects
-BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-METASPACE = "\u2581"
-
-SHINGLE_WORDS = 5
-SEGMENT_END = "\x1e"  # the record separator, which is whitespace
 SPACE, LETTER, UNSPACED = range(3)
-LAST_SPACE = 0x3000
-HASHED_PLACES = 1024  # a character's factor follows from its place in its word, and repeats after this many
+LAST_SPACE, LAST_CASED = 0x3000, 0x1FFFF
+CHAR_BITS = 21
+REPLACEMENT_CHAR = 0xFFFD
+NO_WORD = np.uint64(0)  # the hash so far, between two words
+SEGMENT_END_BYTE, LINE_FEED = ord(SEGMENT_END), ord("\n")
 
 
-class FastDetokenizer:
-    """Decodes ids by a table of each token's bytes, many times as fast as `tokenizers` does.
+class CharTables(NamedTuple):
+    """What is known of each code point."""
 
-    The result has the words of the tokenizer's own decoding, but not always its spaces, so it is only for comparing
-    texts. A special token is a word, and a segment by itself.
-    """
-
-    def __init__(self, tokenizer_json: bytes) -> None:
-        config = orjson.loads(tokenizer_json)
-        model, added = config["model"], config.get("added_tokens") or []
-        vocab = model["vocab"]
-        ids = vocab if isinstance(vocab, dict) else {piece: number for number, (piece, _) in enumerate(vocab)}
-        steps = {kind for stage in ("pre_tokenizer", "decoder") for kind in _list_step_types(config.get(stage))}
-        is_joined = bool(config.get("decoder")) or "Metaspace" in steps  # else a space goes between any two tokens
-        spellings = {
-            number: _token_to_bytes(token, model, "ByteLevel" in steps, is_joined) for token, number in ids.items()
-        }
-        spellings |= {token["id"]: token["content"].encode() for token in added}
-        special = {token["id"] for token in added if token["special"]}
-        unknown = {model.get("unk_id"), ids.get(model.get("unk_token"))}
-        for number in special:
-            gap = b" " if number in unknown else SEGMENT_END.encode()
-            spellings[number] = gap + spellings[number] + gap
-        size = max(spellings) + 1
-        self._bytes = pa.array([spellings.get(number, b"") for number in range(size)], pa.binary())
-        self.is_special = np.zeros(size, np.bool_)  #: by id. The unknown token stands for text, so it is not.
-        self.is_special[list(special - unknown)] = True
-        self.is_unknown = np.isin(np.arange(size), [number for number in unknown if number is not None])
-
-    def decode(self, tokens: Tokens) -> list[str]:
-        """The text of each list of ids."""
-        data, offsets = string_buffers(self.spell(tokens))
-        return [str(data.data[start:end], "utf-8", "replace") for start, end in pairwise(offsets.tolist())]
-
-    def spell(self, tokens: Tokens) -> pa.BinaryArray:
-        """The bytes of each list of ids. A list may start or end within a character."""
-        data, offsets = string_buffers(self._bytes.take(tokens.ids))
-        buffers = [None, pa.py_buffer(offsets[tokens.offsets]), pa.py_buffer(data)]
-        return pa.Array.from_buffers(pa.binary(), len(tokens.offsets) - 1, buffers)
+    kinds: Bytes
+    # What it folds to: up to three code points, each plus one, with the first in the lowest bits. Whitespace has none.
+    folds: Hashes
 
 
-class ByteDetokenizer(FastDetokenizer):
-    """Decodes the rows of a text dataset, whose bytes stand in for ids and are their own spelling."""
+class Words(NamedTuple):
+    """The words of some texts."""
 
-    def __init__(self) -> None:
-        self.is_special = self.is_unknown = np.zeros(256, np.bool_)
-
-    def spell(self, tokens: Tokens) -> pa.BinaryArray:
-        """Each text's bytes, as they are."""
-        buffers = [None, pa.py_buffer(tokens.offsets.astype(np.int32)), pa.py_buffer(tokens.ids)]
-        return pa.Array.from_buffers(pa.binary(), len(tokens.offsets) - 1, buffers)
+    hashes: Hashes
+    segments: Ints  # the number of the segment that each lies in
+    offsets: Ints  # by text
 
 
-def load_detokenizer(folder: Folder, *, is_text: bool) -> FastDetokenizer:
-    """The detokenizer for the rows of a dataset."""
-    return ByteDetokenizer() if is_text else FastDetokenizer(read_tokenizer_json(folder))
+class Shingler:
+    """Hashes the shingles of texts that are given as a tokenizer's ids."""
+
+    def __init__(self, detokenizer: FastDetokenizer) -> None:
+        self.find_special, self._spellings = detokenizer.find_special, None
+        if table := detokenizer.spellings:
+            # An id outside the vocabulary counts as the one after its last, which spells nothing.
+            self._spellings = Tokens(pad_for_vector_loads(table.ids), np.append(table.offsets, table.offsets[-1]))
+
+    def hash_shingles(self, texts: Tokens, has_segments: Bools, *, splits_lines: bool) -> tuple[Tokens, Hashes]:
+        """A 64-bit hash for each 5-gram of each text, and one for the segment that each of them starts in.
+
+        A text of one to four words is a single shingle. A segment's hash is odd, and is 0 in a text with no segments.
+        """
+        data, offsets = self._spell(texts)
+        most = len(data) + 1  # pages that the kernel never writes cost no memory
+        words = Words(np.empty(most, np.uint64), np.empty(most, np.int32), np.zeros_like(offsets))
+        _hash_words(data, offsets, _build_char_tables(), LINE_FEED if splits_lines else SEGMENT_END_BYTE, words)
+        count = words.offsets[-1]
+        shingles = Tokens(np.empty(count, np.uint64), np.zeros_like(offsets))
+        _combine_words(words, shingles)
+        hashes, lengths = shingles.ids[: shingles.offsets[-1]], shingles.lengths
+        segments = np.zeros(len(hashes), np.uint64)
+        if has_segments.any() and count:
+            first_words = np.arange(len(hashes)) + np.repeat(words.offsets[:-1] - shingles.offsets[:-1], lengths)
+            segments = _hash_segments(words.hashes[:count], words.segments[:count])[first_words]
+            segments *= np.repeat(has_segments, lengths)
+        return Tokens(hashes, shingles.offsets), segments
+
+    def _spell(self, texts: Tokens) -> Tokens:
+        offsets = texts.offsets.astype(np.int64)
+        if not self._spellings:
+            return Tokens(texts.ids.copy(), offsets)
+        ids = Tokens(texts.ids.astype(np.uint32), offsets)
+        size = _count_spelled_bytes(self._spellings, ids.ids)
+        spelled = Tokens(np.empty(size + VECTOR_BYTES, np.uint8), np.zeros_like(offsets))
+        _copy_spellings(self._spellings, ids, spelled)
+        return spelled
 
 
-def _list_step_types(step: Any) -> Iterator[str]:
-    if step:
-        yield step["type"]
-        for inner in step.get("pretokenizers") or step.get("decoders") or ():
-            yield from _list_step_types(inner)
+@inline
+def _find_spelling(spellings: Tokens, token: int) -> tuple[int, int]:
+    token = min(i64(token), len(spellings.offsets) - 2)
+    return i64(spellings.offsets[token]), i64(spellings.offsets[token + 1])
 
 
-def _token_to_bytes(token: str, model: Mapping[str, Any], is_byte_level: bool, is_joined: bool) -> bytes:
-    if model.get("byte_fallback") and (match := BYTE_TOKEN.fullmatch(token)):
-        return bytes.fromhex(match[1])
-    prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
-    starts_word = not token.startswith(prefix) if prefix else not (is_joined or is_byte_level or suffix)
-    ends_word = bool(suffix) and token.endswith(suffix)
-    token = token.removeprefix(prefix).removesuffix(suffix)
-    data = (is_byte_level and byte_level_to_bytes(token)) or token.replace(METASPACE, " ").encode()
-    return b" " * starts_word + data + b" " * ends_word
+@kernel
+def _count_spelled_bytes(spellings: Tokens, ids: Ints) -> int:
+    size = 0
+    for at in range(len(ids)):
+        start, end = _find_spelling(spellings, ids[at])
+        size += end - start
+    return size
 
 
-def hash_shingles(texts: Sequence[str], has_segments: Bools, *, splits_lines: bool) -> tuple[Tokens, Ints]:
-    """A 64-bit hash for each 5-gram of each text, and one for the segment that each of them starts in.
-
-    A text of one to four words is a single shingle. A segment's hash is odd, and is 0 in a text that has no segments.
-    """
-    folded = [f"{SEGMENT_END}{text.casefold()}" for text in texts]
-    chars = np.frombuffer("".join(folded).encode("utf-32-le"), np.uint32)
-    word_hashes, word_starts = _hash_words(chars)
-    words = Tokens(word_hashes, np.searchsorted(word_starts, lengths_to_offsets(list(map(len, folded)))))
-    counts = np.where(words.lengths > 0, np.maximum(words.lengths - SHINGLE_WORDS + 1, 1), 0)
-    offsets = lengths_to_offsets(counts)
-    # Zeros go after each text, so that a short one's shingle takes no word of the next.
-    padded = np.insert(words.ids, np.repeat(words.offsets[1:], SHINGLE_WORDS - 1), 0)
-    text_starts = words.offsets[:-1] + (SHINGLE_WORDS - 1) * np.arange(len(texts))
-    starts = np.arange(offsets[-1]) + np.repeat(text_starts - offsets[:-1], counts)
-    hashes = np.zeros(len(starts), np.uint64)
-    for place, factor in enumerate(_hash_multipliers()[:SHINGLE_WORDS]):
-        hashes += padded[place:][starts] * factor
-    segments = np.zeros(len(starts), np.uint64)
-    if has_segments.any() and len(starts):
-        ends = np.flatnonzero((chars == ord(SEGMENT_END)) | ((chars == ord("\n")) & splits_lines))
-        first_words = np.arange(offsets[-1]) + np.repeat(words.offsets[:-1] - offsets[:-1], counts)
-        segments = _hash_segments(word_hashes, np.searchsorted(ends, word_starts))[first_words]
-        segments *= np.repeat(has_segments, counts)
-    return Tokens(splitmix64(hashes), offsets), segments
+@kernel
+def _copy_spellings(spellings: Tokens, texts: Tokens, spelled: Tokens) -> None:
+    size = 0
+    for text in range(len(texts.offsets) - 1):
+        for at in range(texts.offsets[text], texts.offsets[text + 1]):
+            start, end = _find_spelling(spellings, texts.ids[at])
+            while start + VECTOR_BYTES < end:
+                copy_vector(spellings.ids, start, spelled.ids, size)
+                start, size = start + VECTOR_BYTES, size + VECTOR_BYTES
+            copy_vector(spellings.ids, start, spelled.ids, size)
+            size += end - start
+        spelled.offsets[text + 1] = size
 
 
-def count_words(text: str) -> int:
-    """The number of words in a text."""
-    return len(_hash_words(np.frombuffer(f" {text}".encode("utf-32-le", "replace"), np.uint32))[0]) if text else 0
+@kernel
+def _hash_words(data: Bytes, offsets: Ints, chars: CharTables, line_end: int, words: Words) -> None:
+    """Each step writes the word so far, and counts it only if it has ended, so that ASCII takes no branch."""
+    count = segment = 0
+    for text in range(len(offsets) - 1):
+        at, end, word = offsets[text], offsets[text + 1], NO_WORD
+        while at < end:
+            words.hashes[count], words.segments[count] = word, segment
+            byte = data[at]
+            if byte < 0x80:
+                folded = chars.folds[byte]
+                count += (folded == 0) & (word != NO_WORD)
+                word = (word ^ folded) * HASH_MULTIPLIER if folded else NO_WORD
+                segment += (byte == SEGMENT_END_BYTE) | (byte == line_end)
+                at += 1
+                continue
+            char, at = _read_any_char(data, at, end)
+            if chars.kinds[char] == LETTER:
+                word = _append_char(chars, word, char)
+                continue
+            count, word = count + (word != NO_WORD), NO_WORD
+            if chars.kinds[char] == UNSPACED:
+                words.hashes[count], words.segments[count] = _append_char(chars, word, char), segment
+                count += 1
+        words.hashes[count], words.segments[count] = word, segment
+        count, segment = count + (word != NO_WORD), segment + 1
+        words.offsets[text + 1] = count
 
 
-def _hash_segments(words: NDArray[np.uint64], segment_numbers: Ints) -> NDArray[np.uint64]:
+@inline
+def _read_any_char(data: Bytes, at: int, end: int) -> tuple[int, int]:
+    """Read a character that is not ASCII. Ids need not spell valid UTF-8, as when a text is cut between them."""
+    first = i64(data[at])
+    size = 2 + (first >= 0xE0) + (first >= 0xF0)
+    if first < 0xC0 or at + size > end or data[at + 1] & data[at + size - 1] & 0x80 == 0:
+        return REPLACEMENT_CHAR, at + 1
+    return min(read_char(data, at)[0], CODE_POINTS - 1), at + size
+
+
+@inline
+def _append_char(chars: CharTables, word: np.uint64, char: int) -> np.uint64:
+    folded = i64(chars.folds[char]) if char < len(chars.folds) else char + 1
+    while folded:
+        word = (word ^ np.uint64(folded & (2**CHAR_BITS - 1))) * HASH_MULTIPLIER
+        folded >>= CHAR_BITS
+    return word
+
+
+@kernel
+def _combine_words(words: Words, shingles: Tokens) -> None:
+    count = 0
+    for text in range(len(words.offsets) - 1):
+        first, end = words.offsets[text], words.offsets[text + 1]
+        for start in range(first, min(max(end - SHINGLE_WORDS + 1, first + 1), end)):
+            shingle = NO_WORD
+            for at in range(start, min(start + SHINGLE_WORDS, end)):
+                shingle = _mix(shingle + words.hashes[at])
+            shingles.ids[count], count = _mix(shingle), count + 1
+        shingles.offsets[text + 1] = count
+
+
+@inline
+def _mix(value: np.uint64) -> np.uint64:
+    return (value ^ value >> np.uint64(32)) * SECOND_HASH_MULTIPLIER
+
+
+def _hash_segments(words: Hashes, segment_numbers: Ints) -> Hashes:
     """For each word, a hash of all the words of its segment, in their order."""
     starts = np.flatnonzero(np.diff(segment_numbers, prepend=-1))
     lengths = np.diff(starts, append=len(words))
     places = np.arange(len(words)) - np.repeat(starts, lengths)
-    return np.repeat(np.add.reduceat(splitmix64(words + places.astype(np.uint64)), starts) | np.uint64(1), lengths)
-
-
-def _hash_words(chars: Ints) -> tuple[NDArray[np.uint64], Ints]:
-    """A 64-bit hash for each word of some code points that start with a space, and where each word starts."""
-    kinds = _char_kind_table().take(chars)
-    is_start = (kinds[1:] == UNSPACED) | ((kinds[1:] == LETTER) & (kinds[:-1] != LETTER))
-    starts = np.flatnonzero(is_start) + 1
-    if not len(starts):
-        return np.zeros(0, np.uint64), starts
-    first = starts[0]
-    places: Ints = np.arange(first, len(chars)) - np.repeat(starts, np.diff(starts, append=len(chars)))
-    terms = _hash_multipliers().take(places & (HASHED_PLACES - 1))
-    terms *= (chars[first:] + 1) * (kinds[first:] != SPACE)
-    return splitmix64(np.add.reduceat(terms, starts - first)), starts
+    terms = splitmix64(splitmix64(words) + places.astype(np.uint64))
+    return np.repeat(np.add.reduceat(terms, starts) | np.uint64(1), lengths)
 
 
 @cache
-def _hash_multipliers() -> NDArray[np.uint64]:
-    return splitmix64(np.arange(HASHED_PLACES)) | np.uint64(1)
-
-
-@cache
-def _char_kind_table() -> Bytes:
-    kinds = np.full(sys.maxunicode + 1, LETTER, np.uint8)
+def _build_char_tables() -> CharTables:
+    kinds, folds = np.full(CODE_POINTS, LETTER, np.uint8), np.arange(1, LAST_CASED + 2, dtype=np.uint64)
     for first, last in UNSPACED_SCRIPTS:
         kinds[first : last + 1] = UNSPACED
-    kinds[[point for point in range(LAST_SPACE + 1) if chr(point).isspace()]] = SPACE
-    return kinds
+    for char in map(chr, range(LAST_CASED + 1)):
+        if (folded := char.casefold()) != char:
+            folds[ord(char)] = sum(ord(part) + 1 << CHAR_BITS * place for place, part in enumerate(folded))
+    spaces = [point for point in range(LAST_SPACE + 1) if chr(point).isspace()]
+    kinds[spaces], folds[spaces] = SPACE, 0
+    return CharTables(kinds, folds)

@@ -1,165 +1,125 @@
-"""Sketches: what is kept of each record to check a pair, exactly or with far more bits than the bands that found it.
+"""Sketches: what is kept of each record to check a pair, and the two parts in which a partition stores them.
 
-A field's sketch is its shingles in sorted order, each with the hash of the **segment** that it starts in: a turn of a
-chat, or a line of a prompt. A field that is not divided into segments keeps only its SAMPLE_SIZE least shingles, which
-is a bottom-k MinHash.
+A record's sketch is its hashes, and for near duplicates the MinHash sample of each of its fields. One part has the
+samples back to back. The other has a **head** of one size for each row: the hashes, the first item's place among the
+samples, and the number of items of each field. So any record can be read by its row.
 """
 
-from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import ExitStack
-from itertools import accumulate, pairwise
-from math import inf
-from operator import attrgetter
-from typing import IO, NamedTuple, Self
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, gather_ranges, lengths_to_offsets
-from tokenmill.tasks.common.hashing import splitmix64
+from tokenmill.tasks.common.arrays import Ints, Tokens, gather_ranges, lengths_to_offsets
 from tokenmill.tasks.common.memory import TaskMemory
-from tokenmill.tasks.common.units import format_bytes
-from tokenmill.tasks.dataset.parts import Part, open_part
+from tokenmill.tasks.common.units import KiB, MiB, format_bytes
+from tokenmill.tasks.dataset.locate import output_root
+from tokenmill.tasks.dataset.parts import HashingSink, Part, open_part, part_path
+from tokenmill.tasks.io.files import map_concurrently
 from tokenmill.tasks.io.folder import Folder
 
 Hashes = NDArray[np.uint64]
 
-SAMPLE_SIZE = 1024  # a similarity of 0.7 lies seven standard errors below 0.8
-# An item is 64 bits: its record's number within a batch, its shingle, and its segment, which is 0 if there are none.
-RECORD_BITS, SHINGLE_BITS, SEGMENT_BITS = 10, 38, 16
-RECORD_SHIFT = SHINGLE_BITS + SEGMENT_BITS
-SEGMENT_MASK = 2**SEGMENT_BITS - 1
+# The columns of a head. The two halves of the text's hash come first. LABELS is of its classes, its mask and the order
+# of its answers, and CLASSES of its classes alone.
+TEXT, LABELS, CLASSES, FIRST_ITEM, SIZES = slice(0, 2), 2, 3, 4, slice(5, None)
 ITEM_BYTES = 8
-COMPARING_COST = 12  # of a sketch's bytes: two of them, the copies in the index, and the arrays of a comparison
 
-
-class RecordSketch(NamedTuple):
-    """The hashes and shingles by which a record is compared with a candidate duplicate."""
-
-    text_hash: tuple[int, int]  # of its ids
-    label_hash: int  # of its classes, its mask and the order of its answers
-    class_hash: int  # of its classes alone
-    fields: list[Hashes]  # none, in a search for exact duplicates
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        """Read one record's share of what `serialize_sketches` gives."""
-        values = np.frombuffer(data, np.uint64)
-        low, high, labels, classes, count = values[:5].tolist()
-        borders = accumulate(values[5 : 5 + count].tolist(), initial=5 + count)
-        return cls((low, high), labels, classes, [values[start:end] for start, end in pairwise(borders)])
-
-
-def serialize_sketches(hashes: Hashes, fields: Sequence[Tokens]) -> Tokens:
-    """Lay out some records' sketches, one after the other. `hashes` has a row of the four hashes for each record."""
-    count = len(hashes)
-    sizes = [np.full(count, len(fields)), *(field.lengths for field in fields)]
-    heads = np.column_stack([hashes, np.column_stack(sizes).astype(np.uint64)])
-    pieces = [Tokens(heads.ravel(), np.arange(count + 1) * heads.shape[1]), *fields]
-    lengths = np.column_stack([piece.lengths for piece in pieces])
-    starts = np.column_stack([piece.offsets[:-1] for piece in pieces]) + lengths_to_offsets(lengths.sum(axis=0))[:-1]
-    values = gather_ranges(np.concatenate([piece.ids for piece in pieces]), starts.ravel(), lengths.ravel())
-    return Tokens(values, lengths_to_offsets(lengths.sum(axis=1)))
-
-
-def pack_sketch_items(records: Ints, shingles: Ints, segments: Ints) -> Hashes:
-    """Make an item of each shingle, from its record's number, its hash and its segment's hash."""
-    items = records.astype(np.uint64) << np.uint64(RECORD_SHIFT)
-    # Other bits than those of the MinHash values, so that a collision which links two records does not also pass them.
-    items |= splitmix64(shingles) >> np.uint64(64 - SHINGLE_BITS) << np.uint64(SEGMENT_BITS)
-    items |= segments.astype(np.uint64, copy=False) & np.uint64(SEGMENT_MASK)
-    return items
-
-
-def sample_sketch_items(items: Hashes) -> Hashes:
-    """Sort some records' items, and drop those that are repeated or lie beyond their record's sample."""
-    items = np.sort(items)
-    items = items[_differs_from_previous(items)]
-    starts = np.flatnonzero(_differs_from_previous(items >> RECORD_SHIFT))
-    ranks = np.arange(len(items)) - np.repeat(starts, np.diff(starts, append=len(items)))
-    sample: Hashes = items[(ranks < SAMPLE_SIZE) | (items & SEGMENT_MASK != 0)]
-    return sample
-
-
-def split_items_by_record(items: Hashes, count: int) -> Tokens:
-    """Divide sorted items among their `count` records, and take the records' numbers out of them."""
-    offsets = np.searchsorted(items >> RECORD_SHIFT, np.arange(count + 1, dtype=np.uint64))
-    return Tokens(items & np.uint64(2**RECORD_SHIFT - 1), offsets)
-
-
-def estimate_jaccard(one: Hashes, other: Hashes, most_shared: float = inf) -> float:
-    """The Jaccard similarity of two fields, less what says nothing of them.
-
-    A shingle that both have does not count if it starts in a segment that both have, such as a system prompt. At most
-    `most_shared` of the others do. So the result is never above the plain Jaccard similarity.
-    """
-    for items in (one, other):
-        if len(items) == SAMPLE_SIZE and not items[0] & SEGMENT_MASK:  # nothing is known beyond the end of a sample
-            one, other = one[one <= items[-1]], other[other <= items[-1]]
-    ones, others = one >> SEGMENT_BITS, other >> SEGMENT_BITS
-    is_shared = _is_in_sorted(ones, others)
-    differing = _count_distinct(ones) + _count_distinct(others) - 2 * _count_distinct(ones[is_shared])
-    if not differing:
-        return 1.0
-    if len(one) and one[0] & SEGMENT_MASK:
-        is_shared &= ~_is_in_sorted(one & SEGMENT_MASK, np.sort(other & SEGMENT_MASK))
-    shared = min(_count_distinct(ones[is_shared]), most_shared)
-    return shared / (shared + differing)
-
-
-def _differs_from_previous(ordered: Ints) -> Bools:
-    is_new = np.ones(len(ordered), np.bool_)
-    is_new[1:] = ordered[1:] != ordered[:-1]
-    return is_new
-
-
-def _count_distinct(ordered: Ints) -> int:
-    return int(np.count_nonzero(_differs_from_previous(ordered)))
-
-
-def _is_in_sorted(values: Ints, ordered: Ints) -> Bools:
-    if not len(ordered):
-        return np.zeros(len(values), np.bool_)
-    is_among: Bools = ordered.take(ordered.searchsorted(values), mode="clip") == values
-    return is_among
+HELD_BYTES = 8 * MiB  # of samples that are compared together, unless one comparison needs more
+READING_COST = 3  # of the samples' bytes: as they are read, gathered and joined
+READ_BYTES = 1 * MiB  # at a time, unless one sketch has more
+GAP_BYTES = 16 * KiB  # that it is quicker to read through than to skip, on a disk
 
 
 class SketchFile(NamedTuple):
     """The sketches of one partition."""
 
     first_row: int
-    sketches: Part
-    offsets: Part  # the byte at which each row's sketch starts, and then their end. A further window's is empty.
+    samples: Part
+    heads: Part  # a further window has its record's
 
 
-class SketchReader:
-    """Reads the sketches of rows that are asked for in ascending order, so that it never goes back in a file."""
+class Sketches(NamedTuple):
+    """The sketches of some records."""
 
-    def __init__(self, folder: Folder, files: Sequence[SketchFile], memory: TaskMemory) -> None:
-        self._folder, self._files, self._memory = folder, files, memory
-        self._stack = ExitStack()
-        self._rows = range(0)  # of the open file
-        self._sketches: IO[bytes]
-        self._offsets: IO[bytes]
+    rows: Ints  # in ascending order
+    heads: Ints
+    samples: Tokens  # of each field of each record
 
-    def read(self, row: int) -> bytes:
-        """The sketch of the record that starts at this row, for `RecordSketch.parse`."""
-        if row not in self._rows:
-            self._open(self._files[bisect_right(self._files, row, key=attrgetter("first_row")) - 1])
-        self._offsets.seek((row - self._rows.start) * ITEM_BYTES)
-        start, end = np.frombuffer(self._offsets.read(2 * ITEM_BYTES), np.int64).tolist()
-        if not self._memory.fits(needed := (end - start) * COMPARING_COST):
-            self._memory.require(needed, f"a record with {format_bytes(end - start)} of hashes")
-        self._sketches.seek(start)
-        return self._sketches.read(end - start)
 
-    def close(self) -> None:
-        """Close the open file."""
-        self._stack.close()
+def write_sketches(
+    hashes: Hashes, fields: Sequence[Tokens], row_counts: Ints, samples: HashingSink, heads: HashingSink
+) -> None:
+    """Append some records' sketches to the two parts. `row_counts` says how many rows each record has."""
+    sizes = np.array([field.lengths for field in fields], np.int64).reshape(-1, len(hashes)).T
+    first_items = samples.size // ITEM_BYTES + lengths_to_offsets(sizes.sum(axis=1))[:-1]
+    heads.write(np.repeat(np.column_stack([hashes.view(np.int64), first_items, sizes]), row_counts, axis=0).tobytes())
+    if fields:
+        starts = np.column_stack([field.offsets[:-1] for field in fields]) + lengths_to_offsets(sizes.sum(axis=0))[:-1]
+        samples.write(
+            gather_ranges(np.concatenate([field.ids for field in fields]), starts.ravel(), sizes.ravel()).data
+        )
 
-    def _open(self, file: SketchFile) -> None:
-        self.close()
-        self._sketches = self._stack.enter_context(open_part(self._folder, file.sketches))
-        self._offsets = self._stack.enter_context(open_part(self._folder, file.offsets))
-        self._rows = range(file.first_row, file.first_row + file.offsets["bytes"] // ITEM_BYTES - 1)
+
+def count_sample_bytes(heads: Ints) -> Ints:
+    """The size of the samples of each of these records."""
+    sizes: Ints = heads[:, SIZES].sum(axis=1) * ITEM_BYTES
+    return sizes
+
+
+@dataclass(frozen=True)
+class SketchStore:
+    """The sketches of all the compared datasets. Rows are to be asked for in ascending order, and each once."""
+
+    folder: Folder
+    files: Sequence[SketchFile]
+    field_count: int
+
+    def read_heads(self, rows: Ints) -> Ints:
+        """The heads of the records that start at these rows."""
+        width = SIZES.start + self.field_count
+        first_rows = np.array([file.first_row for file in self.files])
+        starts = (rows - first_rows[np.searchsorted(first_rows, rows, "right") - 1]) * width
+        return self._read([file.heads for file in self.files], rows, starts, np.full(len(rows), width)).reshape(
+            -1, width
+        )
+
+    def read(self, rows: Ints, heads: Ints, memory: TaskMemory) -> Sketches:
+        """The whole sketches of the records that have these heads."""
+        sizes = count_sample_bytes(heads)
+        memory.require(READING_COST * int(sizes.sum()), f"comparing records with {format_bytes(sizes.sum())} of hashes")
+        items = self._read([file.samples for file in self.files], rows, heads[:, FIRST_ITEM], sizes // ITEM_BYTES)
+        return Sketches(rows, heads, Tokens(items, lengths_to_offsets(heads[:, SIZES].ravel())))
+
+    def _read(self, parts: Sequence[Part], rows: Ints, starts: Ints, lengths: Ints) -> Ints:
+        """For each row, a range of the 64-bit values in the part of its partition."""
+        borders = [*np.searchsorted(rows, [file.first_row for file in self.files]), len(rows)]
+        reads = (
+            partial(_read_ranges, self.folder, part, starts[first:end], lengths[first:end])
+            for part, (first, end) in zip(parts, pairwise(borders), strict=True)
+            if lengths[first:end].any()
+        )
+        found = map_concurrently(lambda read: read(), reads, remote=self.folder.is_remote)
+        return np.concatenate([np.zeros(0, np.int64), *(values for pieces in found for values in pieces)])
+
+
+def _read_ranges(folder: Folder, part: Part, starts: Ints, lengths: Ints) -> list[Ints]:
+    """Read ascending ranges of a part's 64-bit values. Those that lie close together take one read."""
+    gap = (READ_BYTES if folder.is_remote else GAP_BYTES) // ITEM_BYTES
+    ends, pieces = starts + lengths, []
+    is_apart = (starts[1:] - ends[:-1] > gap) | (np.diff(starts * ITEM_BYTES // READ_BYTES) > 0)
+    with open_part(folder, part, GAP_BYTES) as handle:
+        for first, end in pairwise([0, *(np.flatnonzero(is_apart) + 1).tolist(), len(starts)]):
+            start, size = int(starts[first]), int(ends[end - 1] - starts[first]) * ITEM_BYTES
+            handle.seek(start * ITEM_BYTES)
+            if len(data := handle.read(size)) != size:
+                raise output_root(folder).damaged(part_path(part))
+            values: Ints = np.frombuffer(data, np.int64)
+            pieces.append(
+                values if end - first == 1 else gather_ranges(values, starts[first:end] - start, lengths[first:end])
+            )
+    return pieces

@@ -21,6 +21,8 @@ KERNEL_SOURCES = (
     "vocab/**/*.py",
     "cleaning/words.py",
     "cleaning/decontaminate.py",
+    "dedup/minhash.py",
+    "dedup/shingles.py",
     "encode/config.py",
     "encode/load.py",
     "encode/unicode.py",
@@ -78,11 +80,11 @@ def is_compiled(kernels: object) -> bool:
     return _ready_marker_path(kernels).exists()
 
 
-def compiling_notice() -> str:
+def compiling_notice(purpose: str) -> str:
     """What a run tells the user before it compiles."""
     return (
-        "Compiling the tokenizer's kernels for this processor, which takes up to half a minute. "
-        f"Later runs with a tokenizer of this kind skip this, since the result is kept in {cache_folder().parent}."
+        f"Compiling {purpose} for this processor, which takes up to half a minute. "
+        f"Later runs skip this, since the result is kept in {cache_folder().parent}."
     )
 
 

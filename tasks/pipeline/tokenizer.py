@@ -204,7 +204,7 @@ def _compile_kernels(config: TokenizerJson, say: Callable[[str], None], *, is_al
     """Fill this machine's cache, so that no worker has to compile or probe."""
     from tokenmill.tasks.encode.compiled.engine import CompiledEngine
 
-    say(compiling_notice())
+    say(compiling_notice("this kind of tokenizer"))
     CompiledEngine(config, is_aligned=is_aligned)
 
 

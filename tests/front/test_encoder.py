@@ -108,7 +108,7 @@ def test_processes_that_start_together_compile_once(tmp_path):
     with subprocess.Popen(words, **options) as first, subprocess.Popen(words, **options) as second:
         outputs = [process.communicate() for process in (first, second)]
     assert sorted(int(misses) for misses, _ in outputs) == [0, 1]
-    assert any(b"Compiling the tokenizer's kernels" in errors for _, errors in outputs)
+    assert any(b"Compiling this kind of tokenizer" in errors for _, errors in outputs)
     assert subprocess.run(words, **options).stderr == b""
 
 

@@ -6,7 +6,7 @@ from support import WORDS, files_under
 import tokenmill
 from tokenmill.flows.commands import dedup as flow
 from tokenmill.tasks.common.memory import UNLIMITED
-from tokenmill.tasks.dedup import choose, links
+from tokenmill.tasks.dedup import choose
 
 
 @pytest.mark.parametrize("near", [None, 0.7])
@@ -26,6 +26,7 @@ def test_the_choice_is_the_same_whatever_the_size_of_a_block(run, client, tmp_pa
     run_missing = flow.run_missing_partitions
     monkeypatch.setattr(flow, "run_missing_partitions", in_this_process)
     monkeypatch.setattr(choose, "BLOCK_LINKS", 150)
-    monkeypatch.setattr(links, "CHUNK_PAIRS", 16)
+    monkeypatch.setattr(choose, "OPEN_LINKS", 5)
+    monkeypatch.setattr(choose, "CHUNK_PAIRS", 16)
     tokenmill.dedup(data, output=tmp_path / "small", **settings)
     assert files_under(tmp_path / "small") == files_under(tmp_path / "usual")
