@@ -5,11 +5,8 @@
 RELEASE is a git revision whose `load` and `tokenize` take turns with today's. The default is release 0.1.0.
 """
 
-import io
 import os
-import subprocess
 import sys
-import tarfile
 import time
 from collections.abc import Callable
 from itertools import islice
@@ -18,9 +15,24 @@ from statistics import median
 from typing import Any
 
 import orjson
-from harness import DATA, GPT2, Run, Verdicts, command, corpus, documents, fresh, measure, tokenize
+from harness import (
+    DATA,
+    GPT2,
+    RELEASE,
+    ROOT,
+    Run,
+    Verdicts,
+    command,
+    corpus,
+    documents,
+    fresh,
+    in_tree,
+    measure,
+    release_tree,
+    tokenize,
+)
 
-ROOT, ROUNDS, TIMED_TOKENS = Path(__file__).parents[1], 5, 10**8
+ROUNDS, TIMED_TOKENS = 5, 10**8
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOADERS = {
     "packed rows in order": ("packed-code", {"batch_size": 32}),
@@ -51,15 +63,8 @@ def write_inputs() -> dict[str, list[object]]:
     return inputs | {"lines": [DATA / "lines.jsonl", *plain], "chats": chats}
 
 
-def unpack(release: str) -> Path:
-    archive = subprocess.check_output(["git", "archive", release], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(tree := fresh("release"), filter="data")
-    return tree
-
-
-def in_tree(tree: Path, words: list[object]) -> Run:
-    return measure(["env", "-C", DATA, f"PYTHONPATH={tree}", *words], sample_seconds=0.1)
+def run_in(tree: Path, words: list[object]) -> Run:
+    return measure(in_tree(tree, words), sample_seconds=0.1)
 
 
 def take_turns(trees: list[Path], figure: Callable[[Path], float]) -> float:
@@ -69,7 +74,7 @@ def take_turns(trees: list[Path], figure: Callable[[Path], float]) -> float:
 
 
 def check_cost(verdict: Verdicts, trees: list[Path], name: str, words: list[object], most: float) -> None:
-    ratio = take_turns(trees, lambda tree: in_tree(tree, tokenize(*words, "--output", fresh("out"))).seconds)
+    ratio = take_turns(trees, lambda tree: run_in(tree, tokenize(*words, "--output", fresh("out"))).seconds)
     files = [path for path in folder(name).rglob("*") if path.is_file()]
     lineage = sum(path.stat().st_size for path in files if path.suffix == ".lineage")
     others = sum(path.stat().st_size for path in files if path.suffix in (".parquet", ".records"))
@@ -129,8 +134,8 @@ def check_padding(verdict: Verdicts, name: str) -> None:
     verdict(claim, part > 0.9)
 
 
-def main(release: str = "7c3c57e") -> None:
-    inputs, trees = write_inputs(), [ROOT, unpack(release)]
+def main(release: str = RELEASE) -> None:
+    inputs, trees = write_inputs(), [ROOT, release_tree(release)]
     for name, words in inputs.items():
         measure(tokenize(*words, "--output", fresh(folder(name).name)))
     for name in ("prose", "code"):
@@ -147,8 +152,8 @@ def main(release: str = "7c3c57e") -> None:
             check_padding(verdict, name)
         for title in LOADERS:
             words = [sys.executable, Path(__file__).resolve(), "--feed", title]
-            ratio = take_turns(trees, lambda tree, words=words: float(in_tree(tree, words).output))
-            verdict(f"{title}: load gives {ratio:.2f} times the tokens a second of the release", ratio >= 1)
+            ratio = take_turns(trees, lambda tree, words=words: float(run_in(tree, words).output))
+            verdict(f"{title}: load gives {ratio:.2f} times the tokens a second of the release", ratio >= 1.5)
         check_cost(verdict, trees, "prose", inputs["prose"], 0.05)
         check_cost(verdict, trees, "lines", inputs["lines"], float("inf"))
 

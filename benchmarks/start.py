@@ -1,10 +1,10 @@
-"""A file of 1 MB beside a plain script with transformers, and the time that `--help` takes."""
+"""A file of 1 MB beside a plain script with transformers and with an empty cache, and the time that `--help` takes."""
 
 import sys
 from pathlib import Path
 from statistics import median
 
-from harness import BERT, DATA, GPT2, Verdicts, corpus, fresh, measure, tokenize
+from harness import BERT, DATA, GPT2, Verdicts, corpus, fresh, measure, rows_of, tokenize
 
 ROUNDS = 5
 PLAIN_SCRIPT = """
@@ -24,15 +24,25 @@ def main() -> None:
         (small := DATA / "one-megabyte.jsonl").write_bytes(b"".join(lines.readlines(10**6)))
     with Verdicts() as verdict:
         for name in (GPT2, BERT):
-            ours, theirs = [], []
+            measure(tokenize(small, "--tokenizer", name, "--engine", "compiled", "--output", fresh("out")))
+            ours, theirs, firsts = [], [], []
             for _ in range(1 + ROUNDS):
                 ours.append(measure(tokenize(small, "--tokenizer", name, "--output", fresh("out"))))
+                empty_cache = ["env", f"TOKENMILL_CACHE={fresh('cache')}"]
+                firsts.append(
+                    measure([*empty_cache, *tokenize(small, "--tokenizer", name, "--output", fresh("first"))])
+                )
                 script = [sys.executable, "-c", WITHOUT_TORCH + PLAIN_SCRIPT, small, name, DATA / "plain.parquet"]
                 theirs.append(measure(script))
             # The first round fills the caches.
-            our, their = (sorted(runs[1:], key=lambda run: run.seconds)[ROUNDS // 2] for runs in (ours, theirs))
+            our, their, first = (
+                sorted(runs[1:], key=lambda run: run.seconds)[ROUNDS // 2] for runs in (ours, theirs, firsts)
+            )
             claim = f"{name}: tokenmill {our}, script {their}: {our.seconds / their.seconds:.2f} of its time"
             verdict(claim, our.seconds < their.seconds)
+            ratio = first.seconds / our.seconds
+            verdict(f"{name}: with an empty cache {first}: {ratio:.2f} times as long", ratio <= 2)
+            verdict(f"{name}: and the same rows", list(rows_of(DATA / "first")) == list(rows_of(DATA / "out")))
         program = Path(sys.executable).with_name("tokenmill")
         seconds = median(measure([program, "--help"]).seconds for _ in range(9))
         verdict(f"--help takes {seconds:.2f} s", seconds <= 0.5)

@@ -73,13 +73,17 @@ def estimate_sort_bytes(rows: pa.RecordBatch) -> int:
     return int(rows.nbytes) + ROW_WEIGHT * len(rows)
 
 
-def write_bucket_file(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: int) -> Part:
+def write_bucket_file(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: int, codec: str = "zstd") -> Part:
     """Write rows as a bucket file, by byte `depth` of their keys, counted from the highest."""
     buckets = (keys >> np.uint64(56 - 8 * depth)).astype(np.uint8)
     order, bounds = np.argsort(buckets, kind="stable"), lengths_to_offsets(np.bincount(buckets, minlength=BUCKETS))
-    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
     ordered = rows if len(rows) == 1 else take_rows(rows, order)  # one row may be very long
-    with new_sink(folder) as sink, pa.ipc.new_file(sink, rows.schema, options=options) as writer:
+    with (
+        new_sink(folder) as sink,
+        pa.output_stream(pa.PythonFile(sink, "w"), None, READ_BYTES) as stream,  # Arrow writes a few bytes at a time
+        pa.ipc.new_file(stream, rows.schema, options=options) as writer,
+    ):
         for start, end in pairwise(bounds.tolist()):
             # A slice would be padded with its neighbour's bytes, and stored counts are known by their checksums.
             writer.write_batch(ordered if end - start == len(rows) else pa.concat_batches([ordered[start:end]]))
@@ -146,11 +150,13 @@ def _read_file_buckets(folder: Folder, buckets: range, file: Part) -> Iterator[p
             raise TokenmillError(f"{folder}/{part_path(file)} is damaged.", "Delete it, and rerun.") from None
 
 
-def write_keyed_rows(folder: Folder, batches: Iterable[pa.RecordBatch], depth: int = 0) -> list[Part]:
+def write_keyed_rows(
+    folder: Folder, batches: Iterable[pa.RecordBatch], depth: int = 0, codec: str = "zstd"
+) -> list[Part]:
     """Write rows as bucket files, by byte `depth` of their KEY. Rows with the same key stay in their order."""
 
     def bucket_file(rows: pa.RecordBatch) -> Part:
-        return write_bucket_file(folder, rows, rows[KEY].to_numpy(), depth)
+        return write_bucket_file(folder, rows, rows[KEY].to_numpy(), depth, codec)
 
     return list(map(bucket_file, coalesce_batches(batches, BUCKET_FILE_BYTES)))
 

@@ -56,6 +56,14 @@ def tokenizers_load_in_this_process():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def small_inputs_wait_for_the_kernels():
+    """On a new machine, most tests would otherwise run on the reference engine, and compare it with itself."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tokenmill.flows.commands.tokenize.find_room_for_reference", lambda *_: 0)
+        yield
+
+
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"

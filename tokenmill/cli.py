@@ -1,5 +1,6 @@
 """The `tokenmill` command. Its flags come from the settings, and the rest is imported only when it runs."""
 
+import atexit
 import gc
 import io
 import logging
@@ -89,7 +90,11 @@ class Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        """Find the command that a command line names, with its flags."""
+        """Find the command that a command line names, with its flags. Its cluster may start meanwhile."""
+        if args[0] in COMMANDS:
+            from tokenmill.flows.runtime.forking import start_host_early
+
+            ctx.obj = ctx.with_resource(start_host_early(args))
         if args[0] in self.commands and not self.commands[args[0]].callback:
             self.add_command(_deriving_command(args[0]))
         return super().resolve_command(ctx, args)
@@ -115,7 +120,8 @@ def _deriving_command(name: str) -> click.Command:
         from tokenmill.execute import dataset_request, execute
 
         settings = _parse_settings(command.schema, options)
-        execute(settings, dataset_request(settings, datasets, against), output, None, is_command=True)
+        request = dataset_request(settings, datasets, against)
+        execute(settings, request, output, None, is_command=True, host=click.get_current_context().obj)
 
     return SettingsCommand(name, schema=command.schema, callback=derive, params=parameters, help=_command_help(name))
 
@@ -189,7 +195,8 @@ def _execute_on_text(
     settings = _parse_settings(schema, options)
     from tokenmill.execute import execute
 
-    execute(settings, load_command(schema.command).request(inputs, **arguments), output, None, is_command=True)
+    request = load_command(schema.command).request(inputs, **arguments)
+    execute(settings, request, output, None, is_command=True, host=click.get_current_context().obj)
 
 
 def _dataset_command(function: Callable[..., None]) -> click.Command:
@@ -340,6 +347,7 @@ def main() -> None:
     stop_quietly_on_signals()
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own allocator keeps what it has freed
     gc.set_threshold(COLLECTION_THRESHOLD)
+    atexit.register(gc.freeze)  # the collector's last passes would take a third of a second
     if not (is_debugging := os.environ.get("TOKENMILL_DEBUG")):
         logging.disable()  # Dask logs a traceback for much that the command explains or overcomes
     try:

@@ -22,6 +22,7 @@ from tokenmill.flows.commands import load_command
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, MemoryMeter, Progress, ProgressSnapshot
 from tokenmill.flows.runtime.collections import choose_client, default_client
+from tokenmill.flows.runtime.forking import ClusterHost
 from tokenmill.flows.runtime.pool import WorkerPool, open_pool
 from tokenmill.flows.transaction import transact
 from tokenmill.tasks.common.errors import InputChanged, InputError, TokenmillError
@@ -114,23 +115,31 @@ def check_working_folders(run: RunSettings, dataset: Folder) -> None:
 
 
 @contextmanager
-def open_runner(run: RunSettings, client: Client | None, *, is_command: bool, runs_one_flow: bool) -> Iterator[Runner]:
+def open_runner(
+    run: RunSettings, client: Client | None, *, is_command: bool, runs_one_flow: bool, host: ClusterHost | None = None
+) -> Iterator[Runner]:
     """A runner whose local cluster, if it starts one, ends with the block."""
-    with MemoryMeter(count_caller=is_command) as meter:
+    with MemoryMeter(count_caller=is_command, session=host.pid if host else None) as meter:
         progress = Progress(meter, say=(lambda _: None) if run.quiet else display.say)
         if client is None and not run.scheduler and default_client():
             progress.say(UNUSED_CLIENT)
         with (
-            open_pool(run, client, progress, runs_one_flow=runs_one_flow) as pool,
+            open_pool(run, client, progress, runs_one_flow=runs_one_flow, host=host) as pool,
             DiskIndex(pool.scratch) as disk_index,
         ):
             yield Runner(pool, disk_index)
 
 
 def execute(
-    settings: Settings, request: Request, output: Any, client: Client | None, *, is_command: bool
+    settings: Settings,
+    request: Request,
+    output: Any,
+    client: Client | None,
+    *,
+    is_command: bool,
+    host: ClusterHost | None = None,
 ) -> Summary | DryRun:
-    """Run one command, and conclude it."""
+    """Run one command, and conclude it. `host` is a local cluster's process that has started early."""
     check_working_folders(settings.run, to_output_folder(output, settings.run))
     if settings.dropped:
         check_working_folders(settings.run, to_output_folder(settings.dropped, settings.run))
@@ -139,7 +148,7 @@ def execute(
             check_working_folders(settings.run, dataset)
     elif client is None and not settings.run.scheduler:
         client = choose_client(request.source, settings.run)
-    with open_runner(settings.run, client, is_command=is_command, runs_one_flow=True) as runner:
+    with open_runner(settings.run, client, is_command=is_command, runs_one_flow=True, host=host) as runner:
         result = runner.run(runner.context(settings, output), request)
     print_result(result, settings.run, is_command=is_command)
     return result

@@ -23,7 +23,7 @@ from tokenmill.flows.planning.source import (
     run_inline_if_small,
     size_pool_for,
 )
-from tokenmill.flows.planning.tokenizer import load_tokenizer
+from tokenmill.flows.planning.tokenizer import find_room_for_reference, load_tokenizer
 from tokenmill.flows.planning.warnings import fine_tuning_warnings, skipped_warnings, unsplit_file_warnings
 from tokenmill.flows.transaction import WHOLE, InputPass, ManifestDraft, Plan, PlannedOutput, stale_splits
 from tokenmill.tasks.common.units import plural
@@ -99,7 +99,12 @@ def _plan_splits(context: FlowContext, request: TokenizeRequest) -> dict[str, Sp
     context.progress.begin("Loading the tokenizer", None)
     pool.prepare_for_loading(expects_kernels=settings.run.engine != "reference")
     facts = load_tokenizer(
-        request.tokenizer, spec, pool.scratch, context.progress.say_once, encodes_here=pool.is_inline
+        request.tokenizer,
+        spec,
+        pool.scratch,
+        context.progress.say_once,
+        encodes_here=pool.is_inline,
+        reference_room=find_room_for_reference(context, sources.values()),
     )
     layout = plan_layout(settings, spec.renderer, facts)
 

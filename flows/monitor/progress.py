@@ -1,5 +1,6 @@
 """How far a run has come. Flows write it, and whatever displays it takes a snapshot."""
 
+import os
 import threading
 import time
 from collections import Counter
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import psutil
 
-from tokenmill.tasks.common.system import measure_memory
+from tokenmill.tasks.common.system import group_processes, measure_memory
 from tokenmill.tasks.common.units import format_bytes, format_seconds
 from tokenmill.tasks.io import s3
 
@@ -38,11 +39,13 @@ class _MemoryHistory:
 
 
 class MemoryMeter:
-    """Samples the memory of this process and of those that it starts from now on."""
+    """Samples the memory of this process and of those that it starts from now on, or has started in `session`."""
 
-    def __init__(self, *, count_caller: bool) -> None:
+    def __init__(self, *, count_caller: bool, session: int | None = None) -> None:
         self._process = psutil.Process()
-        self._others = set(self._process.children(recursive=True))
+        children = self._process.children(recursive=True)
+        adopted = group_processes(os.getsid).get(session, ()) if session else ()
+        self._others = {child for child in children if child.pid not in adopted}
         self._baseline = 0 if count_caller else measure_memory(self._process)
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="tokenmill-meter", daemon=True)

@@ -17,8 +17,9 @@ from tokenmill.flows.output.carry_over import (
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.output.resume import EarlierRuns
 from tokenmill.flows.output.reuse import ReceiptFinder
-from tokenmill.flows.planning.source import SMALL_BYTES, choose_file_grouping
+from tokenmill.flows.planning.source import choose_file_grouping
 from tokenmill.flows.runtime.bags import run_bag
+from tokenmill.flows.runtime.budget import SMALL_BYTES
 from tokenmill.flows.runtime.worker import Task
 from tokenmill.tasks.common.errors import InputError, quote_names
 from tokenmill.tasks.config.formats import COMPRESSED_SUFFIXES

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from tokenmill.flows.command import TextRequest
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.runtime.budget import memory_needs
+from tokenmill.flows.runtime.budget import SMALL_BYTES, memory_needs
 from tokenmill.flows.runtime.collections import open_collection
 from tokenmill.flows.runtime.pool import Workload
 from tokenmill.tasks.cleaning.decontaminate import estimate_index_bytes
 from tokenmill.tasks.cleaning.language import MODEL_BYTES
 from tokenmill.tasks.common.errors import InputError, quote_names
-from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.cache import cache_folder
 from tokenmill.tasks.io.files import absolute_url, is_local
@@ -25,12 +24,11 @@ from tokenmill.tasks.pipeline.source import (
     open_server_table,
     open_source,
 )
+from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.overlap import OutputGuard
 from tokenmill.tasks.sources.plan import count_ungrouped_files, extraction_memory, file_to_extract
 from tokenmill.tasks.sources.splits import files_by_split
 from tokenmill.tasks.sources.sql.query import find_server_url
-
-SMALL_BYTES = 8 * MB  # of an input that a cluster would only delay
 
 
 def open_input(context: FlowContext, request: TextRequest, settings: Settings) -> Source:
@@ -94,11 +92,9 @@ def size_pool_for(
         *(spec.eval_sets.files if spec.eval_sets else ()),
     ]
     urls = [*(folder.url for folder in (context.output, context.dropped) if folder), *(file.url for file in files)]
-    cleaning_bytes = MODEL_BYTES * bool(spec.settings.cleaning.language)
-    cleaning_bytes += estimate_index_bytes(spec.eval_sets.counts["ngrams"]) if spec.eval_sets else 0
     needs = memory_needs(
         reference_bytes=tokenizer_bytes,
-        cleaning_bytes=cleaning_bytes,
+        cleaning_bytes=estimate_cleaning_bytes(spec),
         compiled=compiled or bool(spec.settings.cleaning.filter),
         remote=not all(map(is_local, urls)),
         database=any(isinstance(source, TableSource) for source in sources),
@@ -112,15 +108,29 @@ def size_pool_for(
     context.pool.set_budget(needs, Workload(" and ".join(user_code), reads_collection=has_bag))
 
 
-def run_inline_if_small(context: FlowContext, sources: Collection[Source]) -> None:
-    """Do without a cluster if the sources are small together.
+def estimate_cleaning_bytes(spec: RecordSpec) -> int:
+    """What a worker holds to identify languages and to find test items."""
+    index_bytes = estimate_index_bytes(spec.eval_sets.counts["ngrams"]) if spec.eval_sets else 0
+    return MODEL_BYTES * bool(spec.settings.cleaning.language) + index_bytes
 
-    A run with the user's code is never small, since only a worker can hold that code to a memory limit.
+
+def measure_if_small(context: FlowContext, sources: Collection[Source]) -> int | None:
+    """The size of the sources together, or None unless it is small.
+
+    A run with the user's code is never small: that may make much of little, and only a worker holds it to a limit.
     """
-    if not context.pool.may_run_inline:
-        return
-    room = min(SMALL_BYTES, context.settings.run.partition_size)
+    most, total = min(SMALL_BYTES, context.settings.run.partition_size), 0
     for source in sources:
-        if source.spec.function_names or (size := source.size_up_to(room)) is None or (room := room - size) < 0:
-            return
-    context.pool.run_inline()
+        if (
+            source.spec.function_names
+            or (size := source.size_up_to(most - total)) is None
+            or (total := total + size) > most
+        ):
+            return None
+    return total
+
+
+def run_inline_if_small(context: FlowContext, sources: Collection[Source]) -> None:
+    """Do without a cluster if the sources are small together."""
+    if context.pool.may_run_inline and measure_if_small(context, sources) is not None:
+        context.pool.run_inline()

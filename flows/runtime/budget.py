@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import WORKING_BYTES, TaskMemory
 from tokenmill.tasks.common.system import can_fork
 from tokenmill.tasks.common.units import GB, MB, plural
-from tokenmill.tasks.config.groups import RunSettings
+
+if TYPE_CHECKING:  # the scheduler imports this module, and has no use for pydantic
+    from tokenmill.tasks.config.groups import RunSettings
 
 DEFAULT_SHARE = 0.7  # of the memory that is free
+SMALL_BYTES = 8 * MB  # of an input that a cluster, or compiling, would only delay
 KILL_SHARE = 0.95  # of its limit, at which the nanny restarts a worker
 
 DRIVER_BYTES = 225 * MB  # this process (75), the scheduler's (65), and the fork server with its imports (85)
@@ -124,7 +128,7 @@ def format_size_flag(size: int, step: int = 50 * MB) -> str:
     return f"{size / GB:g}GB" if size >= GB else f"{size // MB}MB"
 
 
-def plan_budget(run: RunSettings, needs: MemoryNeeds, *, cores: int, free_bytes: int) -> MemoryBudget:
+def plan_budget(run: "RunSettings", needs: MemoryNeeds, *, cores: int, free_bytes: int) -> MemoryBudget:
     """Divide the memory ceiling on this machine. Raises InputError if the ceiling is too small."""
     least = required_worker_limit(needs, WORKING_BYTES)
     if run.worker_memory and run.worker_memory < least:

@@ -77,6 +77,11 @@ class ChildProcess:
         self._requests, self._replies = self._process.stdin, self._process.stdout
         self._send(setup)
 
+    @property
+    def pid(self) -> int:
+        """The id of the process, which is also that of its session."""
+        return self._process.pid
+
     def _send(self, function: Callable[[], Any] | None) -> None:
         with suppress(BrokenPipeError):  # the missing reply will say why
             cloudpickle.dump(function, self._requests)
@@ -113,7 +118,9 @@ class ChildProcess:
         return TokenmillError(f"The process that {self._purpose} {cause}.", f"Rerun the command to resume.{last_words}")
 
     def close(self) -> None:
-        """Ask the child to exit, and then kill whatever is left of its session."""
+        """Ask the child to exit, and then kill whatever is left of its session. A second call does nothing."""
+        if self._replies.closed:
+            return
         try:
             with suppress(BrokenPipeError), self._requests:
                 if not self._is_called:

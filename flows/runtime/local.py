@@ -40,6 +40,9 @@ CONFIG = {
     "distributed.scheduler.worker-saturation": 1.0,
     # The dashboard would remember 100,000 tasks, at 1 KB each.
     "distributed.scheduler.dashboard.tasks.task-stream-length": 2000,
+    # The profilers sample each process 50 to 100 times a second, and could show only which task is running.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "200ms",
     "distributed.worker.daemon": False,  # a daemon may not start a pool, as a collection's function might
     # The process's default method. Given "forkserver" by name, Dask would load pandas here, and its own preloads there.
     "distributed.worker.multiprocessing-method": None,

@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -32,8 +32,7 @@ from tokenmill.flows.runtime.budget import (
     required_worker_limit,
     task_memory_for_limit,
 )
-from tokenmill.flows.runtime.child import ChildProcess
-from tokenmill.flows.runtime.forking import start_fork_server
+from tokenmill.flows.runtime.forking import ClusterHost, make_scratch_folder
 from tokenmill.flows.runtime.local import start_local_cluster
 from tokenmill.flows.runtime.supervisor import CONNECTION_LOST, Supervisor
 from tokenmill.flows.runtime.worker import WorkerRequirements
@@ -47,7 +46,6 @@ from tokenmill.tasks.io.folder import Folder
 
 CONNECT_SECONDS = 30
 WORKERLESS_SECONDS = 600
-SCHEDULER_IMPORTS = ("tokenmill.flows.runtime.waves",)  # to unpickle the graph
 ENCRYPTED = ("tls", "wss")
 CERTIFICATES = "distributed.comm.tls.ca-file, and client.cert and client.key beside it, in Dask's configuration"
 
@@ -64,7 +62,14 @@ class WorkerPool:
     """The workers that flows run on: a local cluster sized to the memory budget, or the user's cluster."""
 
     def __init__(
-        self, run: RunSettings, client: Client | None, scratch: Path, progress: Progress, *, runs_one_flow: bool = False
+        self,
+        run: RunSettings,
+        client: Client | None,
+        scratch: Path,
+        progress: Progress,
+        *,
+        runs_one_flow: bool = False,
+        host: ClusterHost | None = None,
     ) -> None:
         _check_choice_of_cluster(run, client)
         self.scratch = scratch  # a local folder that goes when the run ends
@@ -75,9 +80,8 @@ class WorkerPool:
         self._stack = ExitStack()
         self._client: Client | None = None
         self._supervisor: Supervisor | None = None
-        self._cluster_process: ChildProcess | None = None
-        self._spare_process: ChildProcess | None = None
-        self._spare_has_kernels = False
+        self._cluster_process: ClusterHost | None = None
+        self._spare_host = host  # which has started before it is needed
         self._workers, self._limit = 0, 0
         self._workerless_since: float | None = None
         self._runs_one_flow = runs_one_flow  # and so no later one needs the memory that this process keeps
@@ -106,6 +110,7 @@ class WorkerPool:
     def run_inline(self) -> None:
         """Run all later tasks in this process."""
         self.is_inline = True
+        self._close_spare_host()
 
     def require_output(self, output: Folder, claim: str) -> None:
         """Have each worker check that it sees the file `claim` in the output, before it runs a task of this flow."""
@@ -129,13 +134,6 @@ class WorkerPool:
     def worker_limit(self) -> int:
         """The most workers that a local cluster may have, or 1 on the user's cluster."""
         return self.budget.workers if self.budget else 1
-
-    def prestart_cluster(self, *, expects_kernels: bool = False) -> None:
-        """Start the local cluster's process early, so that the seconds of its imports overlap other work."""
-        if not (self.is_external or self.is_inline or self._cluster_process or self._spare_process):
-            setup = partial(start_fork_server, self.scratch, has_kernels=expects_kernels)
-            self._spare_process = ChildProcess("hosts the cluster", self.scratch, setup, SCHEDULER_IMPORTS)
-            self._spare_has_kernels = expects_kernels
 
     def set_budget(self, needs: MemoryNeeds, workload: Workload | None = None) -> None:
         """Set the memory budget for a flow.
@@ -163,15 +161,22 @@ class WorkerPool:
             self.needs = needs
 
     def make_room_for(self, size: int) -> None:
-        """End the local workers, unless a process of this size fits beside them."""
+        """End the local cluster, unless a process of this size fits beside it."""
         if self.needs.driver_bytes + self._workers * (self.needs.worker_bytes + WORKING_BYTES) + size > self.ceiling:
             self.release()
+            self._close_spare_host()
 
     def prepare_for_loading(self, *, expects_kernels: bool) -> None:
         """Make room for a process that loads a tokenizer or compiles. If more is left, start the cluster beside it."""
         self.make_room_for(LOADING_BYTES)
-        if not self._run.dry_run and self.ceiling >= DRIVER_BYTES + LOADING_BYTES:
-            self.prestart_cluster(expects_kernels=expects_kernels)
+        has_host = self.is_external or self.is_inline or self._cluster_process or self._spare_host
+        if not (has_host or self._run.dry_run) and self.ceiling >= DRIVER_BYTES + LOADING_BYTES:
+            self._spare_host = ClusterHost(self.scratch, has_kernels=expects_kernels)
+
+    def _close_spare_host(self) -> None:
+        if self._spare_host:
+            self._spare_host.close()
+            self._spare_host = None
 
     def release(self) -> None:
         """End the local cluster. The next task starts another."""
@@ -264,12 +269,10 @@ class WorkerPool:
             has_dask_pages=budget.has_dask_pages,
         )
         release_free_memory()  # of the planning
-        if self._spare_process and self.needs.has_kernels and not self._spare_has_kernels:
-            self._spare_process.close()  # its workers would each load Numba, which the budget takes to be shared
-            self._spare_process = None
-        self.prestart_cluster(expects_kernels=self.needs.has_kernels)
-        self._cluster_process, self._spare_process = self._spare_process, None
-        assert self._cluster_process
+        if self._spare_host and self._spare_host.has_kernels != self.needs.has_kernels:
+            self._close_spare_host()  # the budget takes Numba to be shared, or not to be there
+        self._cluster_process = self._spare_host or ClusterHost(self.scratch, has_kernels=self.needs.has_kernels)
+        self._spare_host = None
         address, security, dashboard = self._stack.enter_context(self._cluster_process).call(start)
         self._supervise(self._connect(address, security))
         self._workers = workers
@@ -294,22 +297,24 @@ class WorkerPool:
 
     def __exit__(self, *_: object) -> None:
         with self._stack:
-            if self._spare_process:
-                self._spare_process.close()
+            self._close_spare_host()
 
 
 @contextmanager
 def open_pool(
-    run: RunSettings, client: Client | None, progress: Progress, *, runs_one_flow: bool
+    run: RunSettings, client: Client | None, progress: Progress, *, runs_one_flow: bool, host: ClusterHost | None
 ) -> Iterator[WorkerPool]:
-    """Open a pool with a new scratch folder. The folder and any local cluster end with the block."""
+    """Open a pool with a new scratch folder. The folder and any local cluster end with the block.
+
+    A `host` that has started early brings its own folder.
+    """
     with storage_errors(parent := os.path.abspath(run.spill_dir or tempfile.gettempdir())):
         os.makedirs(parent, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="tokenmill-", dir=parent, ignore_cleanup_errors=True)
+        scratch = nullcontext(str(host.scratch)) if host else make_scratch_folder(parent)
     with (
         scratch as path,
         full_disk_errors(path),
-        WorkerPool(run, client, Path(path), progress, runs_one_flow=runs_one_flow) as pool,
+        WorkerPool(run, client, Path(path), progress, runs_one_flow=runs_one_flow, host=host) as pool,
     ):
         try:
             yield pool

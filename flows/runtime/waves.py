@@ -23,7 +23,7 @@ from distributed import Client, Future, futures_of
 from tokenmill.flows.runtime.pool import WorkerPool
 from tokenmill.flows.runtime.retries import MOST_STALLS, FailureStreak, TaskStalled, raise_if_fatal
 from tokenmill.flows.runtime.supervisor import CONNECTION_LOST
-from tokenmill.flows.runtime.worker import Outcome, T, W, WorkerTask
+from tokenmill.flows.runtime.worker import Outcome, T, W, WorkerTask, call_pickled, earliest_first
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 
 POLL_SECONDS = 1.0
@@ -51,26 +51,18 @@ def make_bag(
     """
     name = f"{name}-{uuid.uuid4().hex}"  # Dask would answer an equal name with the old result
     tasks: dict[Any, Task] = {}
-    call = function if is_inline else partial(_call_pickled, cloudpickle.dumps(function))
+    call = function if is_inline else partial(call_pickled, cloudpickle.dumps(function))
     for number, partition in enumerate(partitions):
         data = [] if upstream is None else [TaskRef((upstream.name, partition.index))]
         tasks[name, number] = Task(
             (name, number), call, partition if is_inline else cloudpickle.dumps(partition), *data
         )
     if upstream is None:
-        priority = partial(_earliest_first, [partition.index for partition in partitions])
+        priority = partial(earliest_first, [partition.index for partition in partitions])
         graph = HighLevelGraph.from_collections(name, MaterializedLayer(tasks, {"priority": priority}))
     else:
         graph = HighLevelGraph.from_collections(name, tasks, [upstream])  # type: ignore[list-item]
     return Bag(graph, name, len(partitions))
-
-
-def _call_pickled(function: bytes, partition: bytes, *data: Any) -> Any:
-    return cloudpickle.loads(function)(cloudpickle.loads(partition), *data)
-
-
-def _earliest_first(indices: list[int], key: tuple[str, int]) -> int:
-    return -indices[key[1]]
 
 
 @dataclass

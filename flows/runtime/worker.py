@@ -6,8 +6,9 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
+import cloudpickle
 import dask
 from distributed import Worker, get_worker
 
@@ -67,6 +68,16 @@ class WorkerRequirements(NamedTuple):
     stall_seconds: float
     output: Folder | None = None
     claim: str = ""  # a file in the output
+
+
+def call_pickled(function: bytes, partition: bytes, *data: Any) -> Any:
+    """What a graph calls for each partition. The scheduler unpickles that, and so imports only this module for it."""
+    return cloudpickle.loads(function)(cloudpickle.loads(partition), *data)
+
+
+def earliest_first(indices: list[int], key: tuple[str, int]) -> int:
+    """The priority of a task of a bag whose partitions have these indices."""
+    return -indices[key[1]]
 
 
 @lru_cache(16)

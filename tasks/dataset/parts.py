@@ -38,6 +38,9 @@ class HashingSink:
         self.digest.update(data)
         self.size += memoryview(data).nbytes
 
+    def close(self) -> None:
+        """Do nothing. Arrow closes a file that it has wrapped, and this one is closed by `new_sink`."""
+
 
 @contextmanager
 def new_sink(folder: Folder) -> Iterator[HashingSink]:

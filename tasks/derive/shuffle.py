@@ -29,7 +29,9 @@ def write_row_buckets(
             yield rows.append_column(KEY, pa.array(splitmix64(np.arange(start, start + len(rows)), seed)))
             start += len(rows)
 
-    return write_receipt(spec.output, spec.receipt_key(partition), (), 0, parts=write_keyed_rows(spec.output, keyed()))
+    # The buckets are read once, so a codec that is three times as quick is worth files that are a third larger.
+    parts = write_keyed_rows(spec.output, keyed(), codec="lz4")
+    return write_receipt(spec.output, spec.receipt_key(partition), (), 0, parts=parts)
 
 
 def sort_buckets(spec: DeriveSpec, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> Receipt:

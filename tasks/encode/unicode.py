@@ -43,7 +43,7 @@ def iterate_all_chars() -> Iterator[str]:
     """All characters, in runs short enough to cost the reference little memory."""
     for start in range(0, CODE_POINTS, 0x800):
         if not 0xD800 <= start < 0xE000:
-            yield "".join(map(chr, range(start, start + 0x800)))
+            yield np.arange(start, start + 0x800, dtype="<u4").tobytes().decode("utf-32-le")
 
 
 def load_or_build_table(name: str, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:

@@ -56,10 +56,12 @@ def prepare_tokenizer(
     say: Callable[[str], None],
     *,
     is_driver: bool = False,
+    reference_room: int = 0,
 ) -> TokenizerInfo:
     """Leave the tokenizer's final files in `folder`, where an object's were saved already, and compile for it.
 
-    Under `is_driver` it raises NeedsOwnProcess where it would import transformers or compile.
+    Under `is_driver` it raises NeedsOwnProcess where it would import transformers or compile. A tokenizer that takes
+    less than `reference_room` bytes on the reference engine runs on that, and does not wait for its kernels to compile.
     """
     if name is not None:
         with_target = renderer.objective is Objective.TARGET
@@ -101,10 +103,14 @@ def prepare_tokenizer(
     else:
         engine, reason = choose_engine(partial(plan_encoding_stages, config), settings.run.engine)
     is_aligned = renderer.objective is Objective.MASKED or not {"offsets", "word_ids"}.isdisjoint(shape.emit)
+    reference_bytes = len(model["vocab"]) * ENTRY_BYTES.get(model["type"], OTHER_ENTRY_BYTES)
     if engine == "compiled" and not is_compiled(describe_needed_kernels(config, is_aligned=is_aligned)):
-        if is_driver:
+        if reference_bytes < reference_room:
+            engine, reason = "reference", "the input is small, and would be done before the kernels had been compiled"
+        elif is_driver:
             raise NeedsOwnProcess
-        _compile_kernels(config, say, is_aligned=is_aligned)
+        else:
+            _compile_kernels(config, say, is_aligned=is_aligned)
 
     saved = _serialize_config(config)
     (folder / TOKENIZER_FILE).write_bytes(saved)
@@ -127,7 +133,7 @@ def prepare_tokenizer(
         split_special=split_special,
         engine=engine,
         engine_reason=reason,
-        reference_bytes=len(model["vocab"]) * ENTRY_BYTES.get(model["type"], OTHER_ENTRY_BYTES),
+        reference_bytes=reference_bytes,
         is_corrected=renderer.objective is Objective.WORD_LABELS
         or (not renderer.gives_ids and had_wrong_ids_in_old_release(config)),
         unspaced_digest=unspaced_digest,

@@ -1,14 +1,18 @@
 """A small input is tokenized in the calling process, and a tokenizer is loaded by transformers only once."""
 
 import json
+import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 from support import BERT, GPT2, hub, read_rows, shard_bytes, word_tokenizer
 
 import tokenmill
-from tokenmill.flows.runtime import pool
+from tokenmill.flows.commands import tokenize as flow
+from tokenmill.flows.planning.tokenizer import find_room_for_reference
+from tokenmill.flows.runtime import forking, pool
 from tokenmill.tasks import tokenize as task
 from tokenmill.tasks.encode import load
 
@@ -19,10 +23,10 @@ class ClusterStarted(Exception):
 
 @pytest.fixture
 def no_cluster(monkeypatch):
-    def start(*_):
+    def start(*_, **__):
         raise ClusterStarted
 
-    monkeypatch.setattr(pool, "ChildProcess", start)
+    monkeypatch.setattr(pool, "ClusterHost", start)
 
 
 @pytest.mark.usefixtures("no_cluster")
@@ -117,3 +121,59 @@ def test_a_function_gets_the_same_hashes_in_every_local_cluster(tmp_path):
     settings = {"map": hashed, "tokenizer": GPT2, "dashboard": "off", "quiet": True}
     first, second = (tokenmill.tokenize({"text": ["a"]}, output=tmp_path / name, **settings) for name in "12")
     assert read_rows(first) == read_rows(second)
+
+
+def test_a_small_input_does_not_wait_for_the_kernels_and_gives_their_bytes(run, lines_file, tmp_path, out):
+    flags = ["--tokenizer", GPT2, "--output", tmp_path / "cold", "--json"]
+    words = [sys.executable, "-m", "tokenmill", "tokenize", lines_file, *flags]
+    done = subprocess.run(
+        words, capture_output=True, check=True, env=os.environ | {"TOKENMILL_CACHE": tmp_path / "new"}
+    )
+    assert json.loads(done.stdout)["engine"] == "reference"
+    assert not list(tmp_path.glob("new/**/*.nbc"))
+    assert run(lines_file, tokenizer=GPT2).summary["engine"] == "compiled"
+    assert shard_bytes(tmp_path / "cold") == shard_bytes(out)
+
+
+@pytest.mark.parametrize(
+    ("size", "settings", "has_room"),
+    [
+        (10**6, {}, True),
+        (10**6, {"memory": "450MB"}, False),
+        (10**6, {"workers": 8}, False),
+        (10**6, {"engine": "compiled"}, False),
+        (9 * 10**6, {"memory": "8GB"}, False),
+    ],
+)
+def test_the_reference_engine_stands_in_only_where_it_fits(monkeypatch, tmp_path, out, size, settings, has_room):
+    def stop(*_, reference_room, **__):
+        raise ClusterStarted(reference_room > 0)
+
+    monkeypatch.setattr(flow, "find_room_for_reference", find_room_for_reference)
+    monkeypatch.setattr(flow, "load_tokenizer", stop)
+    monkeypatch.setattr(pool, "ClusterHost", lambda *_, **__: None)
+    (tmp_path / "in.txt").write_text("w1 w2\n" * (size // 6))
+    with pytest.raises(ClusterStarted, match=str(has_room)):
+        tokenmill.tokenize(tmp_path / "in.txt", tokenizer=GPT2, output=out, **{"memory": "1GB"} | settings)
+
+
+@pytest.mark.parametrize(
+    ("words", "has_kernels"),
+    [
+        ("tokenize big/in.txt --output big", True),
+        ("dedup big --near 0.8", True),
+        ("mix a=big b=small.txt", False),
+        ("tokenize small.txt --output big", None),
+        ("tokenize missing.txt", None),
+        ("pack big --spill-dir=here", None),
+        ("pack big --help", None),
+    ],
+)
+def test_the_command_starts_its_cluster_early_only_for_a_large_input(monkeypatch, tmp_path, words, has_kernels):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(forking, "ClusterHost", lambda scratch, has_kernels: nullcontext(has_kernels))
+    (tmp_path / "big").mkdir()
+    (tmp_path / "big/in.txt").write_bytes(bytes(9 * 10**6))
+    (tmp_path / "small.txt").write_text("w1")
+    with forking.start_host_early(words.split()) as host:
+        assert host is has_kernels
