@@ -85,8 +85,7 @@ def write_bucket_file(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: i
         pa.ipc.new_file(stream, rows.schema, options=options) as writer,
     ):
         for start, end in pairwise(bounds.tolist()):
-            # A slice would be padded with its neighbour's bytes, and stored counts are known by their checksums.
-            writer.write_batch(ordered if end - start == len(rows) else pa.concat_batches([ordered[start:end]]))
+            writer.write_batch(ordered[start:end])
     return commit_part(folder, sink, ".arrow") | {"rows": len(rows), "weight": estimate_sort_bytes(rows)}
 
 
@@ -130,7 +129,7 @@ def read_buckets(folder: Folder, buckets: BucketRange, report: ReportProgress) -
 
     It takes a few small reads from each file, so behind a URL several files are read at once.
     """
-    size, read = buckets.size, partial(_read_file_buckets, folder, buckets.numbers)
+    size, read = buckets.size, partial(read_file_buckets, folder, buckets.numbers)
     files = _read_bucket_list(folder, buckets.files)
     if folder.is_remote and buckets.files["heaviest"] < ORDINARY_BYTES:
         parts: Iterator[Iterable[pa.RecordBatch]] = map_concurrently(lambda one: list(read(one)), files, remote=True)
@@ -141,7 +140,8 @@ def read_buckets(folder: Folder, buckets: BucketRange, report: ReportProgress) -
         yield from batches
 
 
-def _read_file_buckets(folder: Folder, buckets: range, file: Part) -> Iterator[pa.RecordBatch]:
+def read_file_buckets(folder: Folder, buckets: range, file: Part) -> Iterator[pa.RecordBatch]:
+    """The rows in some buckets of one bucket file."""
     with open_part(folder, file, READ_BYTES) as handle:
         try:
             reader = pa.ipc.open_file(handle, options=pa.ipc.IpcReadOptions(use_threads=False))

@@ -10,10 +10,13 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.flows.output.inventory import ReceiptIndex, list_shard_files
+from tokenmill.tasks.common.arrays import string_buffers
 from tokenmill.tasks.common.errors import InputError, quote_names
+from tokenmill.tasks.common.hashing import hash_records
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.system import installed_versions
 from tokenmill.tasks.config.settings import ANSWERING, Settings, setting_default
@@ -27,6 +30,7 @@ from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
 from tokenmill.tasks.io.files import File, FileVersion
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.provenance import ReadingSpec, hash_while_reading
+from tokenmill.tasks.sort import BUCKETS, read_file_buckets
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.request import SOURCE
 
@@ -224,6 +228,14 @@ def _first_record(folder: Folder, receipts: Sequence[Receipt]) -> Hashable:
     return tuple(sum(receipt["counts"].get(name, 0) for receipt in receipts) for name in ("records", "text_bytes"))
 
 
+def _hash_word_counts(folder: Folder, receipts: Sequence[Receipt]) -> int:
+    """A hash of some word counts that does not depend on their order, or on how they are divided into files."""
+    files = (part for receipt in receipts for part in parts_with_suffix(receipt["parts"], ".arrow"))
+    batches = (batch for file in files for batch in read_file_buckets(folder, range(BUCKETS), file))
+    terms = (hash_records([string_buffers(one["word"])]) * one["count"].to_numpy().view(np.uint64) for one in batches)
+    return sum(int(values.sum()) for values in terms) % 2**64
+
+
 def _begins_with(folder: Folder, names: dict[str, str], new: Sequence[Receipt], old: Sequence[Receipt]) -> bool:
     def endings(receipts: Sequence[Receipt]) -> list[str]:
         return [content_suffix(shard) for receipt in receipts for shard in receipt["shards"]]
@@ -235,8 +247,7 @@ def _begins_with(folder: Folder, names: dict[str, str], new: Sequence[Receipt], 
                 yield from (parquet.read(number, columns).rows for number in range(parquet.group_count))
 
     if not endings(old):  # a file that was cut otherwise has other counts in each part, and is known by its totals
-        counts = [[parts_with_suffix(receipt["parts"], ".arrow") for receipt in receipts] for receipts in (new, old)]
-        return len(new) != len(old) or counts[0] == counts[1]
+        return len(new) != len(old) or _hash_word_counts(folder, new) == _hash_word_counts(folder, old)
     if endings(new)[: len(endings(old))] == endings(old):
         return True
     others, held = row_groups(new), pa.record_batch({})

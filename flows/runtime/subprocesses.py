@@ -29,9 +29,13 @@ def dask_setup(worker: Worker) -> None:
 def watch_subprocesses(nannies: Collection[Nanny], limit: int) -> NoReturn:
     """Kill a worker that holds over `limit` bytes together with its subprocesses. Its nanny starts another."""
     known: dict[int, set[psutil.Process]] = {}  # by the id of the worker that started them
+    last_seen: object = None
     while True:
         started = time.thread_time()
-        workers, groups = {nanny.pid for nanny in nannies} - {None}, group_processes(os.getpgid)
+        workers = {nanny.pid for nanny in nannies} - {None}
+        # Finding a worker's descendants reads every process's status, so it is done only when one has come or gone.
+        is_changed, last_seen = (seen := (workers, psutil.pids())) != last_seen, seen
+        groups = group_processes(os.getpgid) if is_changed else {}
         for pid in workers | known.keys():
             family = {process for process in known.pop(pid, ()) if process.is_running()}
             family.update(_with_descendants(groups.get(pid, ())))

@@ -64,7 +64,7 @@ def gather_ranges(values: Ints, starts: Ints, lengths: Ints) -> Ints:
 def tokens_from_arrow(lists: pa.ListArray) -> Tokens:
     """The values and offsets of an Arrow list array. Nothing is copied but the offsets."""
     offsets = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int32)
-    return Tokens(lists.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0])
+    return Tokens(lists.values[offsets[0] : offsets[-1]].to_numpy(), offsets - offsets[0])
 
 
 def take_rows(rows: pa.RecordBatch, indices: Ints) -> pa.RecordBatch:

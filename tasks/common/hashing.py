@@ -4,11 +4,12 @@ The orders use no generator of NumPy's, since it may change their streams in any
 """
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128
 
@@ -17,6 +18,7 @@ from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.units import KiB
 
 HASH_BLOCK_BYTES = 64 * KiB
+COPIED_ROW_BYTES = 1 * KiB  # on average
 
 
 def hash_rows(columns: Sequence[tuple[NDArray[Any], Ints]]) -> Ints:
@@ -29,13 +31,21 @@ def hash_records(columns: Sequence[tuple[NDArray[Any], Ints]]) -> NDArray[np.uin
     return np.array(_chain_hashes(columns, xxh3_64_intdigest), np.uint64)
 
 
-def _chain_hashes(columns: Sequence[tuple[NDArray[Any], Ints]], digest: Callable[[memoryview, int], int]) -> list[int]:
+def _chain_hashes(columns: Sequence[tuple[NDArray[Any], Ints]], digest: Callable[[Any, int], int]) -> list[int]:
     """Hash each row's values a column at a time, seeded with the row's hash so far."""
     hashes = [0] * (len(columns[0][1]) - 1)
     for values, offsets in columns:
-        data, bounds = values.data, pairwise(offsets.tolist())
-        hashes = [digest(data[start:end], before) for (start, end), before in zip(bounds, hashes, strict=True)]
+        hashes = list(map(digest, _split_into_rows(values, offsets), hashes))
     return hashes
+
+
+def _split_into_rows(values: NDArray[Any], offsets: Ints) -> Iterable[bytes | memoryview]:
+    """The bytes of each row. Arrow copies short rows in a fraction of the time that Python takes to slice them."""
+    if values.nbytes > COPIED_ROW_BYTES * len(offsets):
+        return (values.data[start:end] for start, end in pairwise(offsets.tolist()))
+    buffers = [None, pa.py_buffer(offsets.astype(np.int64) * values.itemsize), pa.py_buffer(values)]
+    rows: Iterable[bytes] = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).to_numpy(False)
+    return rows
 
 
 def splitmix64(values: Ints, seed: int = 0) -> NDArray[np.uint64]:

@@ -1,7 +1,7 @@
 """The Parquet pages that hold lists of ids, which we encode and decode in place of pyarrow.
 
-A page is its repetition levels, its definition levels and plain 32-bit values, under zstd. Doing that here has three
-reasons:
+A page is its repetition levels, its definition levels and plain 32-bit values, under zstd. That of a mask has a bit
+for each value, and only pyarrow reads it. Doing this here has three reasons:
 
 - pyarrow spends as long on the levels of ids as on compressing them, and longer as it reads them.
 - It builds the levels and the page of a whole row at once, whatever its `data_page_size` and `write_batch_size`. For a
@@ -22,13 +22,14 @@ from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.io import thrift
 from tokenmill.tasks.io.thrift import I32, STRUCT, Struct
 
-# From parquet.thrift: the fields of a page's header, those of its DATA_HEADER, and then values of enums.
-KIND, BYTES, STORED_BYTES, DATA_HEADER = 1, 2, 3, 5
+# From parquet.thrift: the fields of a page's header, those of its inner header, and then values of enums.
+KIND, BYTES, STORED_BYTES, DATA_HEADER, DICTIONARY_HEADER = 1, 2, 3, 5, 7
 VALUES, ENCODING, DEFINITION_ENCODING, REPETITION_ENCODING = 1, 2, 3, 4
-DATA_PAGE, PLAIN, RLE = 0, 0, 3
+DATA_PAGE, DICTIONARY_PAGE, PLAIN, RLE, RLE_DICTIONARY = 0, 2, 0, 3, 8
 PRESENT = 3  # the definition level of a value in a list, when both may be null
 
 ID_TYPES = [pa.list_(kind) for kind in (pa.uint16(), pa.int32(), pa.uint32())]
+MASK_TYPE = pa.list_(pa.int8())
 PAGE_VALUES = 2**18  # 1 MiB, unless one row has more
 
 LONG_ROW_VALUES = 2**20  # up to here, pyarrow's way fits a task's ordinary working memory
@@ -37,13 +38,15 @@ CHUNK_VALUES = 2**18  # that are encoded at a time
 LONG_PAGE_VALUES = 2**28
 HELD_PAGE_BYTES = 16 * MiB  # of a long page, once compressed
 
+_CODEC = pa.Codec("zstd", 1)
+
 Write = Callable[[bytes | memoryview], object]
 
 
 class Page(NamedTuple):
     """A page that has been written. Its sizes include its header."""
 
-    values: int
+    values: int  # none, in a dictionary
     size: int
     stored_size: int
 
@@ -61,23 +64,31 @@ class ForeignPage(Exception):
 
 
 def fits_own_pages(field: pa.Field, column: pa.ChunkedArray) -> bool:
-    """Whether a column holds ids, every row has some, and none is null."""
-    is_ids = field.type in ID_TYPES and field.nullable
-    return is_ids and all(
-        not (lists.null_count or lists.flatten().null_count) and np.diff(lists.offsets).all() for lists in column.chunks
-    )
+    """Whether a column holds ids or a mask of 0 and 1, every row has some, and none is null."""
+
+    def is_plain(lists: pa.ListArray) -> bool:
+        if lists.null_count or lists.flatten().null_count or not np.diff(lists.offsets).all():
+            return False
+        return field.type != MASK_TYPE or tokens_from_arrow(lists).ids.view(np.uint8).max(initial=0) <= 1
+
+    return field.type in [*ID_TYPES, MASK_TYPE] and field.nullable and all(map(is_plain, column.chunks))
 
 
-def write_pages(column: pa.ChunkedArray, stored: Sequence[StoredPage], write: Write) -> Iterator[Page]:
-    """Write a column of ids as pages. The rows that a `stored` page holds are not encoded again."""
-    ids, offsets = tokens_from_arrow(column.combine_chunks())
-    done = 0
-    for rows, page, data in stored:
-        yield from _encode_pages(ids, offsets[done : rows.start + 1], write)
+def encode_pages(tokens: Tokens, stored: Sequence[StoredPage]) -> list[StoredPage]:
+    """The pages of a column. The rows that a `stored` page holds are not encoded again."""
+    is_mask = tokens.ids.dtype == np.int8
+    pages, done = [_encode_mask_dictionary()] if is_mask else [], 0
+    for page in stored:
+        pages += [*_encode_rows(tokens, range(done, page.rows.start)), page]
+        done = page.rows.stop
+    return [*pages, *_encode_rows(tokens, range(done, len(tokens.offsets) - 1))]
+
+
+def write_pages(pages: Iterable[StoredPage], write: Write) -> Iterator[Page]:
+    """Write pages as they are."""
+    for _, page, data in pages:
         write(data)
         yield page
-        done = rows.stop
-    yield from _encode_pages(ids, offsets[done:], write)
 
 
 def select_pages(pages: Iterable[StoredPage], is_kept: Bools) -> list[StoredPage]:
@@ -87,30 +98,48 @@ def select_pages(pages: Iterable[StoredPage], is_kept: Bools) -> list[StoredPage
     return [page._replace(rows=range(numbers[page.rows.start], numbers[page.rows.stop])) for page in whole]
 
 
-def _encode_pages(ids: Ints, offsets: Ints, write: Write) -> Iterator[Page]:
-    codec = pa.Codec("zstd", 1)
+def _encode_rows(tokens: Tokens, rows: range) -> Iterator[StoredPage]:
+    offsets = tokens.offsets[rows.start : rows.stop + 1]
     for first, end in split_by_weight(np.diff(offsets), PAGE_VALUES):
-        count = int(offsets[end] - offsets[first])
-        goes_on = np.ones(count, np.bool_)  # the repetition level, which is 0 at the start of a row
+        values = tokens.ids[offsets[first] : offsets[end]]
+        goes_on = np.ones(len(values), np.bool_)  # the repetition level, which is 0 at the start of a row
         goes_on[offsets[first:end] - offsets[first]] = False
-        bits = np.packbits(goes_on, bitorder="little").tobytes()
-        levels = _prefix_length(thrift.varint(len(bits) << 1 | 1) + bits) + _encode_level_runs((count, PRESENT))
-        page = np.empty(len(levels) + 4 * count, np.uint8)
-        page[: len(levels)] = np.frombuffer(levels, np.uint8)
-        page[len(levels) :].view("<i4")[:] = ids[offsets[first] : offsets[end]]
-        packed = codec.compress(page, asbytes=True)
-        header = thrift.encode(_page_header(count, len(page), len(packed)))
-        write(header + packed)
-        yield Page(count, len(header) + len(page), len(header) + len(packed))
+        levels = _prefix_length(_pack_bits(goes_on)) + _encode_level_runs((len(values), PRESENT))
+        if values.dtype == np.int8:  # each value is its own place in the dictionary, in a width of one bit
+            encoding, plain = (
+                RLE_DICTIONARY,
+                np.frombuffer(levels + b"\1" + _pack_bits(values.view(np.bool_)), np.uint8),
+            )
+        else:
+            encoding, plain = PLAIN, np.empty(len(levels) + 4 * len(values), np.uint8)
+            plain[: len(levels)], plain[len(levels) :].view("<i4")[:] = np.frombuffer(levels, np.uint8), values
+        packed = _CODEC.compress(plain, asbytes=True)
+        header = _page_header(len(values), len(plain), len(packed), encoding)
+        page = Page(len(values), len(header) + len(plain), len(header) + len(packed))
+        yield StoredPage(rows[first:end], page, memoryview(header + packed))
 
 
-def _page_header(count: int, size: int, stored_size: int) -> Struct:
-    """The header of a data page of version 1 with plain values."""
-    encodings = (ENCODING, I32, PLAIN), (DEFINITION_ENCODING, I32, RLE), (REPETITION_ENCODING, I32, RLE)
-    data = Struct((VALUES, I32, count), *encodings)
-    return Struct(
-        (KIND, I32, DATA_PAGE), (BYTES, I32, size), (STORED_BYTES, I32, stored_size), (DATA_HEADER, STRUCT, data)
+def _encode_mask_dictionary() -> StoredPage:
+    plain = np.array([0, 1], "<i4").tobytes()
+    packed, entries = _CODEC.compress(plain, asbytes=True), Struct((VALUES, I32, 2), (ENCODING, I32, PLAIN))
+    sizes = (BYTES, I32, len(plain)), (STORED_BYTES, I32, len(packed))
+    header = thrift.encode(Struct((KIND, I32, DICTIONARY_PAGE), *sizes, (DICTIONARY_HEADER, STRUCT, entries)))
+    return StoredPage(
+        range(0), Page(0, len(header) + len(plain), len(header) + len(packed)), memoryview(header + packed)
     )
+
+
+def _page_header(count: int, size: int, stored_size: int, encoding: int = PLAIN) -> bytes:
+    """The header of a data page of version 1."""
+    encodings = (ENCODING, I32, encoding), (DEFINITION_ENCODING, I32, RLE), (REPETITION_ENCODING, I32, RLE)
+    sizes, data = ((BYTES, I32, size), (STORED_BYTES, I32, stored_size)), Struct((VALUES, I32, count), *encodings)
+    return thrift.encode(Struct((KIND, I32, DATA_PAGE), *sizes, (DATA_HEADER, STRUCT, data)))
+
+
+def _pack_bits(flags: Bools) -> bytes:
+    """Flags as one bit-packed run."""
+    bits = np.packbits(flags, bitorder="little").tobytes()
+    return thrift.varint(len(bits) << 1 | 1) + bits
 
 
 def _encode_level_runs(*runs: tuple[int, int]) -> bytes:
@@ -132,7 +161,7 @@ def write_long_pages(values: Ints, write: Write) -> Iterator[Page]:
         levels = _long_row_levels(len(page), starts_row=start == 0)
         held, size = list[bytes](), len(levels) + 4 * len(page)
         stored_size = _compress_page(levels, page, _CountingFile(held.append, HELD_PAGE_BYTES))
-        write(header := thrift.encode(_page_header(len(page), size, stored_size)))
+        write(header := _page_header(len(page), size, stored_size))
         if stored_size <= HELD_PAGE_BYTES:
             for block in held:
                 write(block)
@@ -176,11 +205,11 @@ def _long_row_levels(count: int, *, starts_row: bool) -> bytes:
 def read_pages(chunk: bytes, count: int, dtype: np.dtype[Any]) -> tuple[Tokens, list[StoredPage]]:
     """Decode the pages of a column chunk that has `count` ids. Raises ForeignPage unless all are our own."""
     ids, starts, pages = np.empty(count, dtype), list[Ints](), list[StoredPage]()
-    codec, at, done, row = pa.Codec("zstd"), 0, 0, 0
+    at = done = row = 0
     while done < count:
         page, header_size = _read_header(chunk, at, count - done)
         data = memoryview(chunk)[at : (at := at + page.stored_size)]
-        plain = memoryview(codec.decompress(data[header_size:], page.size - header_size))
+        plain = memoryview(_CODEC.decompress(data[header_size:], page.size - header_size))
         starts.append(done + _find_row_starts(bytes(plain[: -4 * page.values]), page.values))
         ids[done : (done := done + page.values)] = np.frombuffer(plain[-4 * page.values :], "<i4")
         pages.append(StoredPage(range(row, row := row + len(starts[-1])), page, data))
@@ -197,7 +226,7 @@ def _read_header(chunk: bytes, at: int, most_values: int) -> tuple[Page, int]:
     except (LookupError, TypeError, ValueError):
         raise ForeignPage from None
     is_sound = 0 < count <= most_values and 4 * count < size < 5 * count + 32 and stored_size > 0
-    if not is_sound or chunk[at:end] != thrift.encode(_page_header(count, size, stored_size)):
+    if not is_sound or chunk[at:end] != _page_header(count, size, stored_size):
         raise ForeignPage
     return Page(count, end - at + size, end - at + stored_size), end - at
 

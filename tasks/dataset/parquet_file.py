@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.tasks.common.arrays import Bools, Ints, take_rows
+from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, take_rows, tokens_from_arrow
 from tokenmill.tasks.dataset import id_pages
-from tokenmill.tasks.dataset.id_pages import PLAIN, RLE, ForeignPage, Page, StoredPage, Write
+from tokenmill.tasks.dataset.id_pages import PLAIN, RLE, RLE_DICTIONARY, ForeignPage, Page, StoredPage, Write
 from tokenmill.tasks.io import thrift
 from tokenmill.tasks.io.thrift import I32, I64, LIST, STRUCT, Struct
 
@@ -153,22 +153,39 @@ def _parse_footer(file: bytes) -> Struct:
 
 
 def _chunk_metadata(pages: list[Page], emptied: Struct, at: int) -> Struct:
+    dictionary_size = 0 if pages[0].values else pages[0].stored_size
     return Struct(
         (TYPE, I32, emptied[TYPE]),
-        (ENCODINGS, LIST, (I32, [RLE, PLAIN])),
+        (ENCODINGS, LIST, (I32, [RLE, PLAIN, RLE_DICTIONARY] if dictionary_size else [RLE, PLAIN])),
         (PATH, LIST, emptied[PATH]),
         (CODEC, I32, ZSTD),
         (VALUES, I64, sum(page.values for page in pages)),
         (BYTES, I64, sum(page.size for page in pages)),
         (STORED_BYTES, I64, sum(page.stored_size for page in pages)),
-        (DATA_PAGE_AT, I64, at),
+        (DATA_PAGE_AT, I64, at + dictionary_size),
+        *([(DICTIONARY_AT, I64, at)] if dictionary_size else []),
     )
 
 
 def id_page_writers(table: pa.Table, stored: StoredPages) -> dict[str, WritePages]:
     """For each column that fits our own pages, the function that writes them."""
-    names = (field.name for field in table.schema if id_pages.fits_own_pages(field, table[field.name]))
-    return {name: partial(id_pages.write_pages, table[name], stored.get(name, ())) for name in names}
+    writers, encoded = dict[str, WritePages](), dict[str, Tokens]()
+    for field in (field for field in table.schema if id_pages.fits_own_pages(field, table[field.name])):
+        tokens = tokens_from_arrow(_to_array(table[field.name]))
+        if twin := next((name for name, other in encoded.items() if _have_same_pages(tokens, other)), None):
+            writers[field.name] = writers[twin]
+        else:
+            encoded[field.name] = tokens
+            writers[field.name] = partial(
+                id_pages.write_pages, id_pages.encode_pages(tokens, stored.get(field.name, ()))
+            )
+    return writers
+
+
+def _have_same_pages(one: Tokens, other: Tokens) -> bool:
+    """Whether two columns are stored alike, as `labels` and the ids often are. Only a mask has values of one byte."""
+    is_same_kind = (one.ids.itemsize == 1) == (other.ids.itemsize == 1)
+    return is_same_kind and np.array_equal(one.offsets, other.offsets) and np.array_equal(one.ids, other.ids)
 
 
 def long_columns(table: pa.Table) -> dict[str, Ints]:
@@ -190,6 +207,6 @@ def write_long_row(write: Write, row: pa.Table, stored: StoredPages = NO_PAGES) 
     options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False, "data_page_version": "1.0"}
     file = SplicedParquetWriter(write, row.schema, options)
     encoded = {name: partial(id_pages.write_long_pages, values) for name, values in long_columns(row).items()}
-    copied = {name: partial(id_pages.write_pages, row[name], pages) for name, pages in stored.items()}
+    copied = {name: partial(id_pages.write_pages, pages) for name, pages in stored.items()}
     file.add_group(row, encoded | copied)
     file.close()

@@ -82,10 +82,15 @@ def _combine_chunks(cells: Cells) -> Cells:
 def estimate_cell_sizes(cells: Cells) -> Ints:
     """About how many bytes each cell holds."""
     if isinstance(cells, list) and python_types(cells) <= {str, bytes}:
-        return np.fromiter(map(len, cells), np.int64, len(cells)) + CELL_OVERHEAD_BYTES
+        return estimate_text_sizes(cells)
     if isinstance(cells, list):
         return np.array([estimate_size(cell) for cell in cells], np.int64)
     return np.concatenate([cell_sizes(chunk) for chunk in getattr(cells, "chunks", [cells]) if len(chunk)])
+
+
+def estimate_text_sizes(texts: list[str] | list[bytes]) -> Ints:
+    """About how many bytes each of some texts holds."""
+    return np.fromiter(map(len, texts), np.int64, len(texts)) + CELL_OVERHEAD_BYTES
 
 
 def estimate_size(cell: Any) -> int:

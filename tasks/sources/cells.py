@@ -107,7 +107,8 @@ def _convert_column(
 ) -> pa.Array:
     with suppress(*ARROW_REFUSALS):
         if isinstance(cells, list):
-            if kind == pa.string():  # Arrow checks strings, but would round 1.5 to fit an integer
+            # Arrow checks strings, but would round 1.5 to fit an integer.
+            if kind == pa.string() or (kind == pa.int64() and python_types(cells) == {int}):
                 return pa.array(cells, kind)
         elif _is_castable(cells.type, kind):
             # A slice of a large array may lie past where 32-bit offsets reach, so it is copied to the start.

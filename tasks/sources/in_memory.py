@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.common.errors import InputError, quote_names
-from tokenmill.tasks.sources.batches import estimate_cell_sizes, estimate_size
+from tokenmill.tasks.sources.batches import estimate_size, estimate_text_sizes
 from tokenmill.tasks.sources.cells import python_types
 from tokenmill.tasks.sources.partition import BATCH_BYTES, BATCH_ROWS, Cells, Columns
 from tokenmill.tasks.sources.protocol import IN_MEMORY
@@ -83,19 +83,21 @@ class _HeldRecords:
         self._bare_column = bare_column
         self._records: list[Any] = []
         self._size = 0
+        self._has_dicts = False
 
     def add(self, record: Any) -> bool:
         """Hold a record, and say whether the batch is full."""
         # A copy, since a generator may fill one dict again and again.
         self._records.append(dict(record) if isinstance(record, Mapping) else record)
         self._size += estimate_size(record)
+        self._has_dicts |= type(self._records[-1]) is dict
         return self._is_full
 
     def add_texts(self, texts: list[str]) -> Iterator[Columns]:
         """The batches that `add` would fill with these texts, found with no loop over them."""
         start = 0
         while some := texts[start : start + BATCH_ROWS - len(self._records)]:
-            totals = self._size + np.cumsum(estimate_cell_sizes(some))
+            totals = self._size + np.cumsum(estimate_text_sizes(some))
             count = min(int(np.searchsorted(totals, BATCH_BYTES)) + 1, len(some))
             self._records += some[:count]
             self._size, start = int(totals[count - 1]), start + count
@@ -105,7 +107,8 @@ class _HeldRecords:
     def release(self) -> Iterator[Columns]:
         """The batch so far, unless it is empty."""
         records, self._records, self._size = self._records, [], 0
-        if dict in python_types(records):
+        has_dicts, self._has_dicts = self._has_dicts, False
+        if has_dicts:
             yield records_to_columns([one if type(one) is dict else {self._bare_column: one} for one in records])
         elif records:
             yield {self._bare_column: records}

@@ -113,9 +113,8 @@ def _serialize(batch: RawBatch) -> Frames:
 
 
 def _to_arrow(batch: RawBatch) -> Frames:
-    faults = pa.array(
-        [fault and orjson.dumps(tuple(fault)) for fault in map(batch.faults.get, range(batch.size))], pa.string()
-    )
+    stored = (fault and orjson.dumps(tuple(fault)) for fault in map(batch.faults.get, range(batch.size)))
+    faults = pa.array(list(stored), pa.string()) if batch.faults else pa.nulls(batch.size, pa.string())
     table = pa.record_batch({**batch.columns, POSITION: pa.array(batch.positions, pa.int64()), FAULT: faults})
     # Taking every row drops whatever else lies in the buffers of a slice.
     return table.schema.serialize(), table.take(np.arange(len(table))).serialize()

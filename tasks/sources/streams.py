@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -65,7 +66,7 @@ def raw_batches(parts: Iterator[Columns], request: ReadRequest) -> Iterator[RawB
         if count := row_count(columns):
             wanted = {name: _column_or_nulls(columns, name) for name in request.wanted(columns)}
             for batch in columns_to_raw_batches(wanted, request, done, 0):
-                yield replace(_copy_user_strings(batch), present=tuple(columns))
+                yield replace(_copy_user_strings(batch, request), present=tuple(columns))
         done += count
 
 
@@ -95,11 +96,14 @@ def _column_or_nulls(columns: Columns, name: str) -> Cells:
     return [None] * row_count(columns) if cells is None else cells
 
 
-def _copy_user_strings(batch: RawBatch) -> RawBatch:
+def _copy_user_strings(batch: RawBatch, request: ReadRequest) -> RawBatch:
     """Arrow would leave a UTF-8 copy inside each of the caller's strings, for as long as they live."""
 
-    def copies(cells: list[Any]) -> list[Any]:
-        if python_types(cells) == {str}:
+    def copies(cells: list[Any]) -> Cells:
+        if request.takes_arrow:
+            with suppress(TypeError, UnicodeError):  # unless all are valid strings, they are judged one by one later
+                return pa.array(list(map(str.encode, cells)), pa.binary()).view(pa.string())
+        elif python_types(cells) == {str}:
             return [cell if cell.isascii() else (cell + " ")[:-1] for cell in cells]
         return [
             (cell + " ")[:-1] if isinstance(cell, str) and not cell.isascii() else numpy_to_python(cell)

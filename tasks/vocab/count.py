@@ -147,7 +147,8 @@ def _count(spec: CountSpec, reader: RecordReader) -> tuple[dict[str, int], list[
     partition, steps = reader.partition, (spec.splitting, spec.engine)
     compile_kernels(*steps)  # on a machine other than the driver's
     splitter = thread_cached(("splitter", *steps), partial(WordSplitter, *steps))
-    counter, counts, splitter.cut_words = BucketedCounter(spec.folder, 0), Counter[str](), 0
+    splitter.begin()
+    counter, counts = BucketedCounter(spec.folder, 0), Counter[str]()
     excerpts, samples = defaultdict[str, TextSample](TextSample), dict[str, str]()
     file_weights = np.array(spec.file_weights(partition), np.int64)
     has_counts = spec.records.settings[CountSettings].counts
@@ -166,6 +167,8 @@ def _count(spec: CountSpec, reader: RecordReader) -> tuple[dict[str, int], list[
                 bounds = offsets[start : end + 1]
                 sample = excerpts[samples.setdefault(file.found_in, file.path)]
                 sample.add_texts(data[bounds[0] : bounds[-1]], bounds - bounds[0])
+    for words in splitter.flush():
+        counter.add(*words)
     sampled = {path: {"bytes": seen.size, "texts": seen.texts} for path, seen in excerpts.items()}
     parts = [write_part(spec.folder, orjson.dumps(sampled), ".json"), *counter.flush()]
     return {"cut_words": -(-splitter.cut_words // spec.count_unit), **counts}, parts

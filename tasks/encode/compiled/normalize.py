@@ -16,7 +16,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from tokenmill.tasks.common.arrays import Bytes, Ints, lengths_to_offsets
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.kernel import copy_vector, i64, inline, kernel
 from tokenmill.tasks.encode.compiled.spans import (
     NO_ORIGINS,
     Spans,
@@ -54,6 +54,7 @@ class NormalizationTable(NamedTuple):
     entries: Ints  # by code point
     pool: Bytes
     most_growth: int  # the most bytes that one byte becomes
+    plain_bytes: Ints  # by byte: the one that it becomes, if it is ASCII and no neighbour matters. Else -1.
 
 
 def build_normalization_table(steps: Sequence[TokenizerJson]) -> NormalizationTable:
@@ -62,7 +63,10 @@ def build_normalization_table(steps: Sequence[TokenizerJson]) -> NormalizationTa
     entries, pool = table[: CODE_POINTS * 4].view(np.uint32), pad_for_vector_loads(table[CODE_POINTS * 4 :])
     by_width = (entries[:0x80], entries[0x80:0x800], entries[0x800:0x10000], entries[0x10000:])
     growth = max(-(-int((part >> 3 & LONGEST_BYTES).max()) // width) for width, part in enumerate(by_width, 1))
-    return NormalizationTable(entries, pool, max(growth, 1))
+    firsts, plain_bytes = entries[:0x80], np.full(256, -1, np.int16)
+    is_one_byte = firsts & 0x3FF == 1 << 3 | REPLACED
+    plain_bytes[:0x80] = np.select([firsts == 0, is_one_byte], [np.arange(0x80), pool[firsts >> 10]], -1)
+    return NormalizationTable(entries, pool, max(growth, 1), plain_bytes)
 
 
 def _probe_normalizer(steps: Sequence[TokenizerJson]) -> Bytes:
@@ -229,6 +233,11 @@ def _normalize_spans(
         start, last, last_size = size, at, size  # the character before this one, in the input and in the output
         is_sure = True
         while at < end:
+            if chars.plain_bytes[text[at]] >= 0 and not len(out.origins):
+                while at < end and chars.plain_bytes[text[at]] >= 0:
+                    out.text[size], at, size = chars.plain_bytes[text[at]], at + 1, size + 1
+                last, last_size = at - 1, size - 1
+                continue
             char, after = read_char(text, at)
             entry, before = i64(chars.entries[char]), size
             if not entry & JOINS_PREVIOUS:
@@ -252,7 +261,8 @@ def _normalize_spans(
                 copy_origin(spans, at, out, before, size)
                 is_sure &= not (may_shift and size == before)
             else:
-                size = _append_bytes(text, at, after, out, size)
+                copy_vector(text, at, out.text, size)
+                size += after - at
                 copy_origin(spans, at, out, before, size)
             at = after
         for place in range(size if is_sure else start, size):

@@ -3,7 +3,16 @@
 import numpy as np
 
 from tokenmill.tasks.common.arrays import Bools, Bytes, Ints
-from tokenmill.tasks.encode.compiled.kernel import copy_vector, i64, inline, kernel, load_u64, lowest_bit
+from tokenmill.tasks.encode.compiled.kernel import (
+    VECTOR_BYTES,
+    byte_range_mask,
+    copy_vector,
+    i64,
+    inline,
+    kernel,
+    low_bit_mask,
+    lowest_bit,
+)
 from tokenmill.tasks.encode.compiled.regex_matcher import (
     RegexMatcher,
     allocate_visits,
@@ -24,7 +33,6 @@ from tokenmill.tasks.encode.regex.split_rules import Pattern
 from tokenmill.tasks.encode.unicode import WHITESPACE, load_char_classes
 
 BLANK = ord(" ")
-BLANKS, LOW_BITS, HIGH_BITS = (np.uint64(int.from_bytes(bytes([byte]) * 8)) for byte in (BLANK, 1, 0x80))
 # Which spans get a mark at their start. The last two leave out those that start with one already.
 NO_SPAN, EVERY_SPAN, UNMARKED_SPANS, UNMARKED_TEXTS = range(4)
 PREFIXED = {"never": NO_SPAN, "every": EVERY_SPAN, "always": UNMARKED_SPANS, "first": UNMARKED_TEXTS}
@@ -68,17 +76,18 @@ def _insert_space_marks(mark: Bytes, prefixed: int, each: bool, spans: Spans, ou
 
 @inline
 def _copy_replacing_spaces(mark: Bytes, each: bool, text: Bytes, at: int, end: int, out: Bytes, size: int) -> int:
-    """Copy text eight bytes at a time, with the mark for each space if `each` is set. It traces no origins."""
-    while at < end:
-        copy_vector(text, at, out, size)
-        others = load_u64(text, at) ^ BLANKS
-        blanks = (others - LOW_BITS) & ~others & HIGH_BITS  # the lowest bit marks the first space
-        plain = min(lowest_bit(i64(blanks)) >> 3 if blanks and each else 8, end - at)
-        at, size = at + plain, size + plain
-        if each and at < end and text[at] == BLANK:
+    """Copy text a vector at a time, with the mark for each space if `each` is set. It traces no origins."""
+    for first in range(at, end, VECTOR_BYTES):
+        stop = min(first + VECTOR_BYTES, end)
+        blanks = byte_range_mask(text, first, BLANK, BLANK) & low_bit_mask((stop - first) * each)
+        while blanks:
+            blank, blanks = first + lowest_bit(blanks), blanks & (blanks - 1)
+            copy_vector(text, at, out, size)
             for place in range(len(mark)):
-                out[size + place] = mark[place]
-            at, size = at + 1, size + len(mark)
+                out[size + blank - at + place] = mark[place]
+            at, size = blank + 1, size + blank - at + len(mark)
+        copy_vector(text, at, out, size)
+        at, size = stop, size + stop - at
     return size
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.tasks.common.arrays import Bytes, Ints, lengths_to_offsets
-from tokenmill.tasks.encode.compiled.kernel import i64, inline
+from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 
 # A start below zero marks a span with no text, which every stage passes on as it is.
 TOKEN = -1  # an added token, with its id in `ends`
@@ -70,9 +70,13 @@ def truncate_spans(spans: Spans, count: int, size: int | None = None) -> Spans:
     return Spans(text, spans.starts[:count], spans.ends[:count], spans.origins)
 
 
+@kernel
 def count_span_bytes(spans: Spans) -> int:
     """The bytes of text in the spans."""
-    return int(np.dot(spans.ends - spans.starts, spans.starts >= 0))
+    size = 0
+    for span in range(len(spans.starts)):
+        size += (spans.ends[span] - spans.starts[span]) * (spans.starts[span] >= 0)
+    return size
 
 
 @inline

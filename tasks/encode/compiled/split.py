@@ -27,6 +27,7 @@ from tokenmill.tasks.encode.compiled.spans import (
     allocate_spans,
     append_span,
     find_gap_end,
+    find_previous_char,
     find_run_end,
     read_char,
     truncate_spans,
@@ -88,7 +89,9 @@ def split_by_char_class(spans: Spans, *, step: str) -> Spans:
 def split_before_mark(spans: Spans, *, mark: str, unless_after: str = "") -> Spans:
     """Start a word at each `mark`, but for those that follow one of the characters `unless_after`."""
     words, kept = _allocate_word_spans(spans), np.array(sorted(map(ord, unless_after)), np.int64)
-    return truncate_spans(words, _split_before_mark(ord(mark), kept, spans, words))
+    return truncate_spans(
+        words, _split_before_mark(np.frombuffer(bytearray(mark.encode()), np.uint8), kept, spans, words)
+    )
 
 
 def _allocate_word_spans(spans: Spans) -> Spans:
@@ -177,27 +180,20 @@ def _split_by_char_class(classes: Ints, dropped: int, alone: int, together: int,
 
 
 @kernel
-def _split_before_mark(mark: int, kept: Ints, spans: Spans, out: Spans) -> int:
-    count = 0
+def _split_before_mark(mark: Bytes, kept: Ints, spans: Spans, out: Spans) -> int:
+    count, text = 0, spans.text
     for span in range(len(spans.starts)):
-        at, end = i64(spans.starts[span]), i64(spans.ends[span])
-        if at < 0:
-            count = append_span(out, count, at, end)
-        while 0 <= at < end:
-            stop = _find_next_mark(mark, kept, spans.text, at, end)
-            count, at = append_span(out, count, at, stop), stop
+        start, end = i64(spans.starts[span]), i64(spans.ends[span])
+        for at in range(start + 1, end if start >= 0 else start, DECIDED_BYTES):
+            marks = low_bit_mask(min(end - at, DECIDED_BYTES))
+            for place in range(len(mark)):
+                marks &= byte_range_mask(text, at + place, mark[place], mark[place])
+            while marks:
+                stop, marks = at + lowest_bit(marks), marks & (marks - 1)
+                if not len(kept) or not _is_in_sorted(kept, read_char(text, find_previous_char(text, stop))[0]):
+                    count, start = append_span(out, count, start, stop), stop
+        count = append_span(out, count, start, end)
     return count
-
-
-@inline
-def _find_next_mark(mark: int, kept: Ints, text: Bytes, at: int, end: int) -> int:
-    last, at = read_char(text, at)
-    while at < end:
-        char, after = read_char(text, at)
-        if char == mark and not _is_in_sorted(kept, last):
-            break
-        last, at = char, after
-    return at
 
 
 @inline

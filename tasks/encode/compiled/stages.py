@@ -50,6 +50,10 @@ class TextToWordStages:
         spans = spans_from_texts(data, offsets)
         if self._is_traced:
             spans = spans._replace(origins=map_bytes_to_characters(spans.text))
+        return self.apply(spans)
+
+    def apply(self, spans: Spans) -> Spans:
+        """Pass spans through the stages."""
         for stage in self._stages:
             spans = stage(spans)
         return spans

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from tokenmill.tasks.common.arrays import drop_null_bitmap
+from tokenmill.tasks.common.arrays import Bools, Ints, drop_null_bitmap
 from tokenmill.tasks.common.errors import InputError, RecordFault
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import KiB, plural
@@ -212,7 +212,10 @@ def find_stray_quotes(frame: RecordFrame, dialect: Dialect, width: int) -> tuple
 
     line_ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(newline))
     inner_lines = np.searchsorted(line_ends, bounds[1:] - 1) - np.searchsorted(line_ends, bounds[:-1])
-    rows, is_tsv = np.flatnonzero(inner_lines).tolist(), dialect.delimiter == "\t"
+    rows, is_tsv = np.flatnonzero(inner_lines), dialect.delimiter == "\t"
+    candidates = (
+        rows[_have_full_ends(text, line_ends, bounds[rows], bounds[rows + 1], dialect, width)] if width > 1 else rows
+    )
 
     def is_suspect(row: int) -> bool:
         record = text[bounds[row] : bounds[row + 1]]
@@ -220,12 +223,27 @@ def find_stray_quotes(frame: RecordFrame, dialect: Dialect, width: int) -> tuple
             return looks_like_rows(record, dialect, width, is_wary_of_prose=not is_tsv)
         return not _has_marks_of_prose(record, dialect) and (inner_lines[row] >= LONGEST_LONE_CELL or has_bare_quote())
 
-    if not (suspects := list(filter(is_suspect, rows))):
+    if not (suspects := list(filter(is_suspect, candidates.tolist()))):
         return None
     # Prose has commas, so a few of many quoted cells do look like rows. The other cells then show that the file quotes.
     if not is_tsv and not has_bare_quote() and (len(suspects) < len(rows) or _has_escaped_cell(text, dialect)):
         suspects = [row for row in suspects if width > 1 and inner_lines[row] >= LONGEST_TABLE_IN_A_CELL]
     return (suspects[0], int(inner_lines[suspects[0]])) if suspects else None
+
+
+def _have_full_ends(text: bytes, line_ends: Ints, starts: Ints, ends: Ints, dialect: Dialect, width: int) -> Bools:
+    """Whether the first and the last line of each record may have a row's cells, which `looks_like_rows` asks first."""
+    delimiters = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(dialect.delimiter))
+
+    def may_be_full(start: Ints, end: Ints) -> Bools:
+        is_full: Bools = np.searchsorted(delimiters, end) - np.searchsorted(delimiters, start) == width - 1
+        return is_full | (end - start <= len(b"\r\n"))  # a blank line does not count
+
+    first_ends, last_starts = (
+        line_ends[np.searchsorted(line_ends, starts)],
+        line_ends[np.searchsorted(line_ends, ends - 1) - 1] + 1,
+    )
+    return may_be_full(starts, first_ends) & may_be_full(last_starts, ends)
 
 
 def looks_like_rows(record: bytes, dialect: Dialect, width: int, *, is_wary_of_prose: bool = False) -> bool:

@@ -8,10 +8,10 @@ import numpy as np
 import orjson
 from tokenizers import Tokenizer, trainers
 
-from tokenmill.tasks.common.arrays import Bytes, Ints, lengths_to_offsets, split_by_weight
+from tokenmill.tasks.common.arrays import Bytes, Ints, lengths_to_offsets, split_by_weight, string_buffers
 from tokenmill.tasks.common.errors import tokenizer_errors
-from tokenmill.tasks.common.units import KiB
-from tokenmill.tasks.encode.compiled.recipe import plan_word_stages
+from tokenmill.tasks.common.units import KiB, MiB
+from tokenmill.tasks.encode.compiled.recipe import StagePlan, plan_word_stages
 from tokenmill.tasks.encode.compiled.spans import END, TOKEN, Spans, spans_from_bytes, spans_from_texts
 from tokenmill.tasks.encode.compiled.stages import TextToWordStages
 from tokenmill.tasks.encode.config import TokenizerJson, byte_level_to_bytes
@@ -23,10 +23,12 @@ from tokenmill.tasks.encode.encoder import (
     choose_spot_check_sample,
     engine_mismatch_error,
 )
+from tokenmill.tasks.vocab.compiled.word_counts import WordCounts
 from tokenmill.tasks.vocab.trainer_config import added_words, words_are_bytes
 from tokenmill.tasks.vocab.word_files import LONGEST_WORD_BYTES
 
 LONGEST_STRETCH_BYTES = 448 * KiB  # with no safe cut: what the reference can split within a task's working memory
+TABLE_PIECES, TABLE_PIECE_BYTES = 340_000, 8 * MiB  # with 8 MiB of slots and 4 of offsets and counts
 
 
 class WeightedWords(NamedTuple):
@@ -39,13 +41,21 @@ class WeightedWords(NamedTuple):
 class WordSplitter:
     """Splits texts into words, as a tokenizer's normalizer and pre-tokenizer do.
 
+    Where several steps split, the **pieces** that the first one gives are counted, and the others see each only once.
+    So some words come late, and the last ones from `flush`.
+
     Not for sharing between threads. `cut_words` sums the weights of the words that it has had to cut.
     """
 
     def __init__(self, splitting: TokenizerJson, engine: str) -> None:
         self._reference = Tokenizer.from_buffer(orjson.dumps(splitting))
         self._as_bytes, self._cutter = words_are_bytes(splitting), TextCutter(splitting, self._reference)
-        self._stages = TextToWordStages(splitting, plan_word_stages(splitting)) if engine == "compiled" else None
+        self._stages = self._later_stages = None
+        if engine == "compiled":
+            first, later = _divide_after_first_split(plan_word_stages(splitting))
+            self._stages = TextToWordStages(splitting, first)
+            self._later_stages = TextToWordStages({**splitting, "added_tokens": []}, later) if later.splitting else None
+        self._pieces: WordCounts | None = None
         added = added_words(splitting) or {}
         self._added = spans_from_bytes(
             [added.get(number, "").encode() for number in range(len(splitting["added_tokens"]))]
@@ -59,8 +69,37 @@ class WordSplitter:
         if self._stages and len(data) and self._unchecked_bytes >= SPOT_CHECK_EVERY_BYTES:
             self._unchecked_bytes = 0
             self._spot_check(choose_spot_check_sample(data))
-        split = self._split_compiled if self._stages else self._split_by_reference
-        return (self._cut_long_words(split(*group)) for group in self._group_texts(data, offsets, weights))
+        for group in self._group_texts(data, offsets, weights):
+            if self._later_stages:
+                yield from self._count_pieces(*group)
+            else:
+                yield self._cut_long_words((self._split_compiled if self._stages else self._split_by_reference)(*group))
+
+    def begin(self) -> None:
+        """Forget the earlier texts, whose task may have failed."""
+        self._pieces, self.cut_words = None, 0
+
+    def flush(self) -> Iterator[WeightedWords]:
+        """Split the pieces that have been counted so far."""
+        if self._pieces and self._later_stages:
+            batch, self._pieces = self._pieces.as_batch(), None
+            (data, offsets), counts = string_buffers(batch["word"]), batch["count"].to_numpy()
+            for start, end in split_by_weight(np.diff(offsets) + TEXT_OVERHEAD_BYTES, GROUP_BYTES["reference"]):
+                words = self._later_stages.words(
+                    data[offsets[start] : offsets[end]], offsets[start : end + 1] - offsets[start]
+                )
+                yield self._cut_long_words(WeightedWords(words, counts[start:end]))
+
+    def _count_pieces(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[WeightedWords]:
+        assert self._stages
+        pieces = self._stages.words(data, offsets)
+        if self._pieces and not self._pieces.has_room(pieces):
+            yield from self.flush()
+        self._pieces = self._pieces or WordCounts.with_room_for(pieces, TABLE_PIECES, TABLE_PIECE_BYTES)
+        self._pieces.add(pieces, weights)
+        if (pieces.starts == TOKEN).any():  # no step splits an added token
+            is_mark = pieces.starts < 0
+            yield self._spell_added_tokens(Spans(pieces.text, pieces.starts[is_mark], pieces.ends[is_mark]), weights)
 
     def _group_texts(self, data: Bytes, offsets: Ints, weights: Ints) -> Iterator[tuple[Bytes, Ints, Ints]]:
         sizes = np.diff(offsets)
@@ -84,7 +123,11 @@ class WordSplitter:
 
     def _split_compiled(self, data: Bytes, offsets: Ints, weights: Ints) -> WeightedWords:
         assert self._stages
-        text, starts, ends, _ = self._stages.words(data, offsets)
+        words = self._stages.words(data, offsets)
+        return self._spell_added_tokens(self._later_stages.apply(words) if self._later_stages else words, weights)
+
+    def _spell_added_tokens(self, words: Spans, weights: Ints) -> WeightedWords:
+        text, starts, ends, _ = words
         if len(self._added.starts) and len(tokens := np.flatnonzero(starts == TOKEN)):
             ids = ends[tokens]
             starts[tokens], ends[tokens] = len(text) + self._added.starts[ids], len(text) + self._added.ends[ids]
@@ -128,6 +171,13 @@ class WordSplitter:
             self._split_by_reference(sample, bounds, one)
         ):
             raise engine_mismatch_error(sample)
+
+
+def _divide_after_first_split(plan: StagePlan) -> tuple[StagePlan, StagePlan]:
+    """The stages up to the first that splits, and the others. Unless one of those splits too, all come first."""
+    splits = [number for number, step in enumerate(plan.splitting, 1) if step.stage.startswith("split")]
+    count = splits[0] if len(splits) > 1 else len(plan.splitting)
+    return plan._replace(splitting=plan.splitting[:count]), StagePlan((), plan.splitting[count:])
 
 
 def _char_starts(text: Bytes, start: int, end: int, step: int) -> list[int]:

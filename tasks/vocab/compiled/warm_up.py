@@ -1,5 +1,7 @@
 """Fill the cache of kernels by training on a few letters, since a kernel compiles when it is first called."""
 
+from itertools import chain
+
 import numpy as np
 import pyarrow as pa
 
@@ -21,7 +23,9 @@ def warm_up(splitting: TokenizerJson, engine: str) -> None:
     with compile_lock((splitting, engine)):
         table = WordCounts(100, 1000)
         text, offsets = np.frombuffer(b"abab", np.uint8), np.array([0, 4])
-        for words in WordSplitter(splitting, engine).split_words(text, offsets, np.ones(1, int)):
+        splitter = WordSplitter(splitting, engine)
+        for words in chain(splitter.split_words(text, offsets, np.ones(1, int)), splitter.flush()):
+            table.has_room(words.spans)
             table.add(*words)
         batch = table.as_batch()
         hash_words(batch)

@@ -1,5 +1,7 @@
 """Count words in a hash table of a fixed size, spill it to bucket files, and sum the counts of those files."""
 
+from typing import Self
+
 import numpy as np
 import pyarrow as pa
 
@@ -33,6 +35,11 @@ class WordCounts:
     def __init__(self, most_words: int, most_bytes: int) -> None:
         self._table, self._counts = empty_word_table(most_words, most_bytes), np.zeros(most_words, np.int64)
         self._size = 0
+
+    @classmethod
+    def with_room_for(cls, words: Spans, most_words: int, most_bytes: int) -> Self:
+        """A table of this size, or a larger one if these words alone need it."""
+        return cls(max(most_words, len(words.starts)), max(most_bytes, count_span_bytes(words)))
 
     def has_room(self, words: Spans) -> bool:
         """Whether these words fit, even if all of them are new."""
@@ -73,9 +80,7 @@ class BucketedCounter:
         """Count words, as `WordCounts.add` does. The table is written out first if they do not fit."""
         if self._table and not self._table.has_room(words):
             self.flush()
-        self._table = self._table or WordCounts(
-            max(TABLE_WORDS, len(words.starts)), max(TABLE_BYTES, count_span_bytes(words))
-        )
+        self._table = self._table or WordCounts.with_room_for(words, TABLE_WORDS, TABLE_BYTES)
         self._table.add(words, weights, by_word=by_word)
 
     def flush(self) -> list[Part]:

@@ -49,7 +49,9 @@ def job(tmp_path_factory):
         "400KB",
         "--json",
     ]
-    summary = json.loads(cli(*words, "--output", folder / "clean", "--workers", 1, check=True).stdout)
+    summary = json.loads(
+        cli(*words, "--output", folder / "clean", "--workers", 1, "--engine", "compiled", check=True).stdout
+    )
     assert (summary["engine"], summary["workers"]) == ("compiled", 1)
     return [*words, "--engine", "reference", "--workers", 2], shard_bytes(folder / "clean")
 

@@ -21,7 +21,7 @@ LIGHT = memory_needs(reference_bytes=0, compiled=False, remote=False)
 def test_each_step_has_its_working_memory_at_any_ceiling(cores, tmp_path, monkeypatch):
     host = mock.MagicMock()
     host.return_value.__enter__.return_value.call.return_value = "tls://127.0.0.1:1", None, None
-    for name, value in {"CPU_COUNT": cores, "ChildProcess": host, "connect": mock.MagicMock()}.items():
+    for name, value in {"CPU_COUNT": cores, "ClusterHost": host, "connect": mock.MagicMock()}.items():
         monkeypatch.setattr(pool, name, value)
     monkeypatch.setattr(pool, "Supervisor", mock.MagicMock())
     for ceiling in range(800 * MB, 9000 * MB, 200 * MB):

@@ -106,15 +106,19 @@ def test_shards_with_our_own_pages_read_back_equal_in_pyarrow_and_duckdb(tmp_pat
             "name": [rng.choice(["a", None]) for _ in range(40)],
             "input_ids": lists(pa.uint16(), [0, 1, 65_535]),
             "attention_mask": lists(pa.int8(), [0, 1]),
+            "token_type_ids": lists(pa.int8(), [0, 1] * 200 + [2, -1]),
             "labels": lists(pa.int32(), [-100, 5, 2**31 - 1]),
             "wide": lists(pa.uint32(), [3, 2**32 - 1]),
             "word_ids": lists(pa.int32(), [0] * 300 + [None]),
         }
     )
+    table = table.append_column("same_ids", table["input_ids"].cast(pa.list_(pa.int32())))
+    table = table.append_column("wide_mask", table["attention_mask"].cast(pa.list_(pa.int32())))
     batches = ((batch, 0) for batch in table.to_batches(rng.choice([1, 7])))
     shards.write_shards(Folder(str(tmp_path)), 0, table.schema, batches, 10**9)
     [path] = tmp_path.glob("*.parquet")
     assert pq.read_table(path).equals(table)
+    assert polars.read_parquet(path).equals(polars.from_arrow(table))
     assert duckdb.read_parquet(str(path)).fetchall() == [tuple(row.values()) for row in table.to_pylist()]
 
     groups = read_groups(path)

@@ -35,6 +35,8 @@ def counted(splitting, engine, texts, weights=None):
     splitter, table = WordSplitter(splitting, engine), WordCounts(500_000, 10**7)
     for words in splitter.split_words(*string_buffers(pa.array(texts)), np.array(weights or [1] * len(texts))):
         table.add(*words)
+    for words in splitter.flush():
+        table.add(*words)
     spell = bytes_to_byte_level if words_are_bytes(splitting) else bytes.decode
     return {spell(row["word"]): row["count"] for row in table.as_batch().to_pylist()}, splitter.cut_words
 
