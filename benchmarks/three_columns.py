@@ -27,6 +27,11 @@ def make_csv() -> Path:
     return path
 
 
+def tokenize_csv(path: Path, output: Path) -> list[str]:
+    flags = [word for name, length in LENGTHS.items() for word in ("--text", name, "--max-length", f"{name}={length}")]
+    return tokenize(path, "--tokenizer", BERT, "--output", output, *flags, "--pad", "--memory", CEILING)
+
+
 def from_frame(path: str, output: str) -> None:
     """Runs in the measured process, and prints what it held before the call."""
     import pandas
@@ -62,9 +67,8 @@ def sample_matches(path: Path, output: Path) -> tuple[int, int]:
 def main() -> None:
     path, output = make_csv(), fresh("out")
     print(f"{ROWS:,} rows, {path.stat().st_size / 1e9:.2f} GB of CSV")
-    flags = [word for name, length in LENGTHS.items() for word in ("--text", name, "--max-length", f"{name}={length}")]
     with Verdicts() as verdict:
-        run = measure(tokenize(path, "--tokenizer", BERT, "--output", output, *flags, "--pad", "--memory", CEILING))
+        run = measure(tokenize_csv(path, output))
         verdict(f"from a CSV: {run}, under 450 MB", run.peak_bytes <= CEILING)
         verdict("every row is there, and the sample equals transformers", sample_matches(path, output) == (ROWS, 0))
 

@@ -60,11 +60,12 @@ def lists_of_lines(size: float) -> Iterator[list[str]]:
                 return
 
 
-def train(gigabytes: str, work: str) -> None:
+def train(gigabytes: str, work: str, merge_table: str | None = None) -> None:
     import tokenmill
 
     tokenizer, trainer = training.recipe(training.JOB_2)
     settings = {"memory": "2GB", "output": f"{work}/tok", "spill_dir": f"{work}/spill", "json": True}
+    settings["merge_table"] = merge_table
     tokenmill.train(lists_of_lines(float(gigabytes) * 1e9), tokenizer=tokenizer, trainer=trainer, **settings)
 
 
@@ -89,4 +90,4 @@ def main(gigabytes: object = GIGABYTES) -> None:
 
 
 if __name__ == "__main__":
-    (train if len(sys.argv) == 3 else main)(*sys.argv[1:])
+    (train if len(sys.argv) >= 3 else main)(*sys.argv[1:])

@@ -14,6 +14,7 @@ Bools = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 
 LONG_RANGE = 100  # values, from which on copying a range is quicker than taking each
+_NUMPY_TYPES = {pa.from_numpy_dtype(kind).id: kind for kind in map(np.dtype, np.typecodes["AllInteger"])}
 
 
 def lengths_to_offsets(lengths: Ints | Sequence[int]) -> Ints:
@@ -32,7 +33,7 @@ class Tokens(NamedTuple):
     @property
     def lengths(self) -> Ints:
         """The number of ids of each text."""
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     def where(self, is_kept: Bools) -> "Tokens":
         """The same texts with only some of their ids."""
@@ -53,9 +54,31 @@ class TokenValues(NamedTuple):
         return TokenValues(Tokens(gather_ranges(self.tokens.ids, starts, lengths), lengths_to_offsets(lengths)), values)
 
 
+def wrap_array(values: Ints) -> pa.Array:
+    """Numbers as an Arrow array over the same memory. `pa.array` would import pandas, to ask whether they are its."""
+    return pa.Array.from_buffers(
+        pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(np.ascontiguousarray(values))]
+    )
+
+
+def unwrap_array(array: pa.Array) -> Ints:
+    """`array.to_numpy()`, which for integers with no nulls takes a fifth of the time and no import of pandas."""
+    if not len(array) or array.null_count or not pa.types.is_integer(kind := array.type):
+        return cast(Ints, array.to_numpy())
+    values = np.frombuffer(array.buffers()[1], _NUMPY_TYPES[kind.id], len(array), array.offset * kind.byte_width)
+    values.flags.writeable = False
+    return values
+
+
+def tokens_to_arrow(tokens: Tokens, kind: pa.ListType) -> pa.ListArray:
+    """The list array of this type that has these values and offsets."""
+    return pa.ListArray.from_arrays(wrap_array(tokens.offsets.astype(np.int32)), wrap_array(tokens.ids), kind)
+
+
 def gather_ranges(values: Ints, starts: Ints, lengths: Ints) -> Ints:
     """Ranges of an array, back to back. The result keeps little alive but itself."""
-    flat: Ints = pa.LargeListViewArray.from_arrays(starts, lengths, values).flatten().to_numpy()
+    starts, lengths = starts.astype(np.int64, copy=False), lengths.astype(np.int64, copy=False)
+    flat = unwrap_array(pa.LargeListViewArray.from_arrays(*map(wrap_array, (starts, lengths, values))).flatten())
     # Arrow gives adjacent ranges as a view, which would keep all that was truncated or dropped in memory.
     is_small_view = 2 * len(flat) < len(values) and np.may_share_memory(flat, values)
     return flat.copy() if is_small_view else flat
@@ -63,24 +86,25 @@ def gather_ranges(values: Ints, starts: Ints, lengths: Ints) -> Ints:
 
 def tokens_from_arrow(lists: pa.ListArray) -> Tokens:
     """The values and offsets of an Arrow list array. Nothing is copied but the offsets."""
-    offsets = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int32)
-    return Tokens(lists.values[offsets[0] : offsets[-1]].to_numpy(), offsets - offsets[0])
+    offsets = unwrap_array(lists.offsets) if len(lists) else np.zeros(1, np.int32)
+    return Tokens(unwrap_array(lists.values[offsets[0] : offsets[-1]]), offsets - offsets[0])
 
 
 def take_rows(rows: pa.RecordBatch, indices: Ints) -> pa.RecordBatch:
     """`rows.take(indices)`. Arrow takes a list's values one by one, so long lists are copied as ranges instead."""
-    is_first = np.diff(indices, prepend=-2) != 1  # of a run of rows that follow each other
-    firsts, ends = indices[is_first], indices[np.roll(is_first, -1)] + 1
+    is_border = np.ones(len(indices) + 1, np.bool_)  # of a run of rows that follow each other
+    is_border[1:-1] = indices[1:] != indices[:-1] + 1
+    firsts, ends = indices[is_border[:-1]], indices[is_border[1:]] + 1
 
     def take(column: pa.Array) -> pa.Array:
         is_flat = pa.types.is_list(column.type) and pa.types.is_integer(column.type.value_type)
         if not is_flat or column.null_count or column.values.null_count:
-            return column.take(indices)
+            return column.take(wrap_array(indices))
         values, offsets = tokens_from_arrow(column)
         if (lengths := offsets[ends] - offsets[firsts]).sum() <= LONG_RANGE * len(lengths):
-            return column.take(indices)
-        taken_offsets = lengths_to_offsets(np.diff(offsets)[indices]).astype(np.int32)
-        return pa.ListArray.from_arrays(taken_offsets, gather_ranges(values, offsets[firsts], lengths), column.type)
+            return column.take(wrap_array(indices))
+        taken_offsets = lengths_to_offsets(offsets[indices + 1] - offsets[indices])
+        return tokens_to_arrow(Tokens(gather_ranges(values, offsets[firsts], lengths), taken_offsets), column.type)
 
     return pa.RecordBatch.from_arrays(list(map(take, rows.columns)), schema=rows.schema)
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, take_rows, tokens_from_arrow
+from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, take_rows, tokens_from_arrow, tokens_to_arrow
 from tokenmill.tasks.dataset import id_pages
 from tokenmill.tasks.dataset.id_pages import PLAIN, RLE, RLE_DICTIONARY, ForeignPage, Page, StoredPage, Write
 from tokenmill.tasks.io import thrift
@@ -84,10 +84,10 @@ class SplicedParquetReader:
             raise ForeignPage
         self._handle.seek(chunk.data_page_offset)
         data, dtype = self._handle.read(chunk.total_compressed_size), np.dtype(str(kind.value_type))
-        (ids, offsets), pages = id_pages.read_pages(data, chunk.num_values, dtype)
-        if len(offsets) - 1 != group.num_rows:
+        tokens, pages = id_pages.read_pages(data, chunk.num_values, dtype)
+        if len(tokens.offsets) - 1 != group.num_rows:
             raise ForeignPage
-        return pa.ListArray.from_arrays(offsets, ids, kind), pages
+        return tokens_to_arrow(tokens, kind), pages
 
 
 class SplicedParquetWriter:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokenmill.feed.blocks import Batch
 from tokenmill.feed.settings import ColumnSettings, FeedSettings
-from tokenmill.tasks.common.arrays import Bools, Ints, lengths_to_offsets, tokens_from_arrow
+from tokenmill.tasks.common.arrays import Bools, Ints, lengths_to_offsets, tokens_from_arrow, unwrap_array
 from tokenmill.tasks.common.errors import InputError, TokenmillError, did_you_mean, quote_names
 from tokenmill.tasks.common.units import format_bytes
 from tokenmill.tasks.dataset.manifest import Manifest
@@ -168,20 +168,22 @@ def _token_mask(lengths: Ints) -> Bools:
             f"A row of {longest:,} tokens would pad a batch to {format_bytes(8 * cells)} a column.",
             "Cut the rows with max_length, pack them, or lower batch_size.",
         )
+    if cells == lengths.sum():
+        return np.ones((len(lengths), longest), np.bool_)
     narrow = np.min_scalar_type(longest)  # which is several times as quick to compare
     return np.arange(longest, dtype=narrow) < lengths.astype(narrow)[:, None]
 
 
 def _list_lengths(lists: pa.ListArray) -> Ints:
-    return np.diff(lists.offsets.to_numpy()).astype(np.int64) if len(lists) else np.empty(0, np.int64)
+    offsets = unwrap_array(lists.offsets) if len(lists) else np.zeros(1, np.int32)
+    return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
 
 
 def _flat_values(lists: pa.ListArray, null: int) -> Ints:
     """A value for each token, or for `offset_mapping` a pair."""
-    values = lists.flatten()
-    if pa.types.is_list(values.type):
-        return np.asarray(values.flatten()).reshape(-1, 2)
-    return np.asarray(values.fill_null(null) if values.null_count else values)
+    if pa.types.is_list(lists.type.value_type):
+        return np.asarray(lists.flatten().flatten()).reshape(-1, 2)
+    return np.asarray(lists.flatten().fill_null(null)) if lists.values.null_count else tokens_from_arrow(lists).ids
 
 
 def position_ids_for(document_lengths: Ints) -> Ints:

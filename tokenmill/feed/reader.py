@@ -11,7 +11,7 @@ from cachetools import LRUCache, cached
 from tokenmill.feed.exclude import cut_documents
 from tokenmill.feed.order import DatasetOrder, order_in_group
 from tokenmill.feed.sampler import Picks, group_picks
-from tokenmill.tasks.common.arrays import Ints, take_rows
+from tokenmill.tasks.common.arrays import Ints, take_rows, unwrap_array
 from tokenmill.tasks.common.units import MiB
 
 HELD_BYTES = 192 * MiB  # of the lanes' coming rows. If that is less than a row group for each, a group is read again.
@@ -57,7 +57,7 @@ class PickReader:
     def _read_piece(self, number: int, epoch: int, group: int, piece: int) -> pa.RecordBatch:
         order, rows = self._orders[number], self._group(number, group)
         dataset, [size] = order.dataset, self._piece_rows(number, np.array([group]))
-        lengths = pc.list_value_length(rows[dataset.text_columns[0]]).to_numpy()
+        lengths = unwrap_array(pc.list_value_length(rows[dataset.text_columns[0]]))
         chosen = order_in_group(lengths, order.epoch(epoch).seed_of(group))[piece * size : (piece + 1) * size]
         if group in dataset.excluded and len(documents := dataset.excluded[group].documents):
             rows = cut_documents(rows, dataset.stored.columns, documents)
