@@ -1,18 +1,30 @@
-"""`dedup`: what it finds of planted copies, its speed beside datatrove's and an earlier release's, and its memory.
+"""`dedup`: what it finds of planted copies, its speed beside datatrove's, and its memory and disk.
 
-dedup.py [recall] [speed] [earlier] [templates] [scale]
+dedup.py [recall] [speed] [whole] [short] [templates] [scale]
 """
 
 import random
 import re
-import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
 import orjson
-from harness import DATA, GPT2, Run, Verdicts, command, corpus, documents, fresh, measure, peer_python, tokenize
+from harness import (
+    DATA,
+    GPT2,
+    Run,
+    Verdicts,
+    command,
+    corpus,
+    documents,
+    fresh,
+    measure,
+    peer_python,
+    tokenize,
+    watch_disk,
+)
 from pipelines import halves
 
 UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u3190-\ua4cf\uf900-\ufaff\uff01-\uff9f"
@@ -21,7 +33,6 @@ HAN = re.compile("[\u4e00-\u9fff]")
 KANA = re.compile("[\u3040-\u30ff]")
 NEAR = ("--near", 0.8)
 PLANTED = 3000
-EARLIER = "7c3c57e"  # the last commit that followed chains, and checked a pair by its signatures alone
 PEERS_PART = 10  # datatrove gets every tenth document of `code`
 DATATROVE = """
 import sys
@@ -66,9 +77,9 @@ def tokenized(name: str, texts: Iterable[str]) -> Path:
     return DATA / name
 
 
-def dedup(source: Path, *flags: object, launcher: Iterable[object] = ()) -> Run:
-    words = command("dedup", source, *flags, "--memory", "1GB", "--output", fresh("unique").resolve())
-    return measure([*launcher, *words], sample_seconds=0.2)
+def dedup(source: Path, *flags: object) -> Run:
+    words = command("dedup", source, *flags, "--memory", "1GB", "--output", fresh("unique"))
+    return measure(words, sample_seconds=0.2)
 
 
 def removed() -> dict[int, int]:
@@ -124,25 +135,46 @@ def speed(verdict: Verdicts) -> None:
     verdict(f"{ratio:.0f} times as fast, or {with_encoding:.0f} times with tokenizing", ratio >= 10)
 
 
-def earlier(verdict: Verdicts) -> None:
-    """All of `code`, by this checkout and by EARLIER in turns. The faster of each one's two runs counts."""
-    (release := fresh("earlier")).mkdir()
-    archive = subprocess.check_output(["git", "archive", EARLIER], cwd=Path(__file__).parents[1])
-    subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
-    old, ids = ["env", "-C", release, f"PYTHONPATH={release.resolve()}"], fresh("ids").resolve()
-    measure([*old, *tokenize(corpus("code").resolve(), "--tokenizer", GPT2, "--memory", "1GB", "--output", ids)])
-    runs = [(dedup(ids, *NEAR, launcher=old), dedup(ids, *NEAR)) for _ in range(2)]
-    for before, now in runs:
-        print(f"       {EARLIER}: {before}, {before.summary['skipped']}; now: {now}, {now.summary['skipped']}")
-    peak = max(now.peak_bytes for _, now in runs)
-    verdict(f"the whole of code peaks at {peak / 1e6:.0f} MB", peak <= 1e9)
-    ratio = min(now.seconds for _, now in runs) / min(before.seconds for before, _ in runs)
-    verdict(f"it takes {ratio:.2f} times as long as at {EARLIER}", ratio <= 1.3)
+def whole(verdict: Verdicts) -> None:
+    """All of `code`. `whole_job.py` compares its time with the release's."""
+    measure(tokenize(corpus("code"), "--tokenizer", GPT2, "--memory", "1GB", "--output", fresh("ids")))
+    run = dedup(DATA / "ids", *NEAR)
+    verdict(f"the whole of code: {run}, under 1 GB", run.peak_bytes <= 1e9)
     keepers = removed()
     wanted = {*keepers, *keepers.values()}
     texts = {row: text for row, text in enumerate(documents(corpus("code"))) if row in wanted}
     least = least_similarity(keepers, texts.__getitem__)
     verdict(f"code: each of {len(keepers):,} removed texts is {least:.3f} or more to one that stays", least >= 0.7)
+
+
+def short_records(count: int) -> Iterator[str]:
+    """Texts of 10 to 30 words of `prose`. Of every 20, one is a copy of any earlier one, and one has a word added."""
+    words = [word for text in islice(documents(corpus("prose")), 2000) for word in text.split() if word.isalpha()]
+
+    def original(number: int) -> str:
+        rng = random.Random(number)
+        return " ".join(rng.choices(words, k=rng.randint(10, 30)))
+
+    rng = random.Random(0)
+    for number in range(count):
+        earlier = rng.randrange(number // 20 + 1) * 20 + rng.randrange(18)
+        yield original(number) if number % 20 < 18 else original(earlier) + " indeed" * (number % 2)
+
+
+def short(verdict: Verdicts) -> None:
+    runs = []
+    for count in (10**6, 10**7):
+        source = tokenized("short", short_records(count))
+        with watch_disk(fresh("unique"), 1) as disk:
+            runs.append(run := dedup(source, *NEAR))
+        lost = count - run.summary["rows"]
+        verdict(
+            f"{count:,} short records: {run}, {max(disk) / 1e9:.2f} GB of disk",
+            run.peak_bytes <= 1e9 and max(disk) <= 5e9,
+        )
+        verdict(f"{lost:,} are removed, of {count // 10:,} that were planted", 0.99 * count / 10 <= lost <= count / 10)
+    ratio = runs[1].seconds / runs[0].seconds
+    verdict(f"ten times the records take {ratio:.1f} times as long", ratio <= 12)
 
 
 def templates(verdict: Verdicts) -> None:
@@ -186,10 +218,10 @@ def scale(verdict: Verdicts) -> None:
 
 
 if __name__ == "__main__":
-    chosen = sys.argv[1:] or ["recall", "speed", "earlier", "templates", "scale"]
+    chosen = sys.argv[1:] or ["recall", "speed", "whole", "short", "templates", "scale"]
     with Verdicts() as verdict:
         for name in ("prose", "multilingual") if "recall" in chosen else ():
             recall(verdict, name)
-        for check in (speed, earlier, templates, scale):
+        for check in (speed, whole, short, templates, scale):
             if check.__name__ in chosen:
                 check(verdict)

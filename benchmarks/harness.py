@@ -8,9 +8,10 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -159,6 +160,22 @@ def disk_bytes(folder: Path) -> int:
             with suppress(FileNotFoundError):
                 total += os.path.getsize(os.path.join(parent, name))
     return total
+
+
+@contextmanager
+def watch_disk(folder: Path, seconds: float) -> Iterator[list[int]]:
+    """Sample a folder's size this often, into the list that it yields."""
+    done, sizes = threading.Event(), [0]
+
+    def watch() -> None:
+        while not done.wait(seconds):
+            sizes.append(disk_bytes(folder))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield sizes
+    finally:
+        done.set()
 
 
 class Verdicts:

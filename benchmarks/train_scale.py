@@ -8,7 +8,6 @@ the memory.
 """
 
 import sys
-import threading
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from itertools import count
 
 import numpy as np
 import training
-from harness import Verdicts, disk_bytes, fresh, measure
+from harness import Verdicts, disk_bytes, fresh, measure, watch_disk
 
 GIGABYTES, LIST_BYTES, PERMUTED_ONE_IN = 115, 2**20, 8
 
@@ -70,15 +69,8 @@ def train(gigabytes: str, work: str, merge_table: str | None = None) -> None:
 
 
 def main(gigabytes: object = GIGABYTES) -> None:
-    work, done, disk = fresh("scale"), threading.Event(), [0]
-
-    def watch_disk() -> None:
-        while not done.wait(10):
-            disk.append(disk_bytes(work))
-
-    threading.Thread(target=watch_disk, daemon=True).start()
-    run = measure([sys.executable, __file__, gigabytes, work], sample_seconds=1)
-    done.set()
+    with watch_disk(work := fresh("scale"), 10) as disk:
+        run = measure([sys.executable, __file__, gigabytes, work], sample_seconds=1)
     summary = run.summary
     print(run.errors)
     print(f"       {summary['text_bytes'] / 1e9:.1f} GB of text with {summary['words']:,} distinct words: {run}")

@@ -25,6 +25,7 @@ from tokenmill.tasks.io.files import map_concurrently
 from tokenmill.tasks.io.folder import Folder
 
 BUCKETS = 256
+QUICK_CODEC = "lz4"  # for files that are read once. It is three times as quick as zstd, and leaves a third more.
 ROW_WEIGHT = 16  # what sorting or hashing a row costs, beside its own bytes
 READ_BYTES = 64 * KiB  # a bucket is small, so reading ahead would fetch mostly those of others
 ORDINARY_BYTES = 64 * MiB  # a file that weighs more holds a long row, and is not read ahead of its turn

@@ -171,7 +171,10 @@ def describe_status(facts: Facts) -> str:
     whole = f" of {format_bytes(facts['input_bytes'])}" if facts["input_bytes"] else ""
     done = f"{plural(facts['partitions_done'], 'partition')}, {format_bytes(facts['input_bytes_done'])}{whole}"
     title = f"{facts['output']} is not complete. If its run has stopped, rerun the command to resume."
-    return _format_table(title, {"done": done} | _count_rows(facts) | {"settings": settings})
+    merged = ""
+    if "rounds_done" in facts:
+        merged = f"{plural(facts['rounds_done'], 'round')}, with {plural(facts['vocab_size_done'], 'token')} so far"
+    return _format_table(title, {"done": done, "merged": merged} | _count_rows(facts) | {"settings": settings})
 
 
 def _describe_versions(facts: Facts) -> str:

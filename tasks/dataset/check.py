@@ -61,14 +61,19 @@ def read_status(folder: Folder) -> dict[str, Any]:
             "settings": saved["settings"],
         }
     counts, skipped = Counter(records=0, rows=0, tokens=0, partitions_done=0, input_bytes_done=0), Counter[str]()
-    for receipt in (receipt for receipt, _ in read_receipts(folder) if receipt["inputs"]):
-        counts.update(receipt["counts"], partitions_done=1, input_bytes_done=receipt["input_bytes"])
-        skipped.update(receipt["skipped"])
+    rounds = {}
+    for receipt, _ in read_receipts(folder):
+        if receipt["inputs"]:
+            counts.update(receipt["counts"], partitions_done=1, input_bytes_done=receipt["input_bytes"])
+            skipped.update(receipt["skipped"])
+        elif "is_last" in receipt["counts"]:  # the checkpoint of training's rounds, with a part for each
+            rounds = {"rounds_done": len(receipt["parts"]), "vocab_size_done": receipt["counts"]["vocab_size"]}
     return {
         "complete": False,
         "kind": saved["kind"],
         "output": str(folder),
         **counts,
+        **rounds,
         "skipped": dict(skipped),
         "input_bytes": saved["input_bytes"],
         "settings": saved["settings"],

@@ -69,7 +69,7 @@ def fits_own_pages(field: pa.Field, column: pa.ChunkedArray) -> bool:
     def is_plain(lists: pa.ListArray) -> bool:
         if lists.null_count or lists.flatten().null_count or not np.diff(lists.offsets).all():
             return False
-        return field.type != MASK_TYPE or tokens_from_arrow(lists).ids.view(np.uint8).max(initial=0) <= 1
+        return field.type != MASK_TYPE or int(tokens_from_arrow(lists).ids.view(np.uint8).max(initial=0)) <= 1
 
     return field.type in [*ID_TYPES, MASK_TYPE] and field.nullable and all(map(is_plain, column.chunks))
 

@@ -208,5 +208,5 @@ def write_long_row(write: Write, row: pa.Table, stored: StoredPages = NO_PAGES) 
     file = SplicedParquetWriter(write, row.schema, options)
     encoded = {name: partial(id_pages.write_long_pages, values) for name, values in long_columns(row).items()}
     copied = {name: partial(id_pages.write_pages, pages) for name, pages in stored.items()}
-    file.add_group(row, encoded | copied)
+    file.add_group(row, {**encoded, **copied})
     file.close()

@@ -153,7 +153,8 @@ class _KeeperChooser:
             return (links[:, 0] - rows.start) // size
 
         def block_of_earlier(links: RowPairs) -> Ints:
-            return ((links[:, 1] & ROW_MASK) - rows.start) // size  # below 0 for those of `--against`, which all stay
+            earlier: Ints = links[:, 1] & ROW_MASK
+            return (earlier - rows.start) // size  # below 0 for those of `--against`, which all stay
 
         ready, waiting = (
             _LinkQueue(scratch / "ready", block_of_record),

@@ -84,13 +84,13 @@ def _hash_field(texts: Tokens, shingler: Shingler, memory: TaskMemory, *, splits
     has_segments = (np.diff(special_tokens) > 0) | splits_lines
     longest = int(texts.lengths.max(initial=0, where=has_segments))
     memory.require(longest * SKETCHING_COST, f"a record of {longest:,} tokens")
-    minima, items = np.full((count, minhash.HASHES), minhash.NO_SHINGLE), [np.zeros(0, np.int64)]
-    checksums = np.zeros(count, np.uint64)
+    minima, checksums = np.full((count, minhash.HASHES), minhash.NO_SHINGLE), np.zeros(count, np.uint64)
+    items: list[Ints] = [np.zeros(0, np.int64)]
     for owners, pieces in _split_into_chunks(texts):
         shingles, segments = shingler.hash_shingles(pieces, has_segments[owners], splits_lines=splits_lines)
         minhash.update_minhashes(minima[owners], checksums[owners], shingles)
         items.append(minhash.sample_items(minhash.pack_items(shingles, segments, owners.start)))
-    joined = np.concatenate(items)
+    joined: Ints = np.concatenate(items)
     items.clear()
     if texts.lengths.max() > HASHED_TOKENS:  # each piece of a long text has a sample of its own
         joined = minhash.sample_items(joined)

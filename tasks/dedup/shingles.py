@@ -57,7 +57,9 @@ class Shingler:
         self.find_special, self._spellings = detokenizer.find_special, None
         if table := detokenizer.spellings:
             # An id outside the vocabulary counts as the one after its last, which spells nothing.
-            self._spellings = Tokens(pad_for_vector_loads(table.ids), np.append(table.offsets, table.offsets[-1]))
+            self._spellings = Tokens(
+                pad_for_vector_loads(table.ids.view(np.uint8)), np.append(table.offsets, table.offsets[-1])
+            )
 
     def hash_shingles(self, texts: Tokens, has_segments: Bools, *, splits_lines: bool) -> tuple[Tokens, Hashes]:
         """A 64-bit hash for each 5-gram of each text, and one for the segment that each of them starts in.
@@ -67,7 +69,9 @@ class Shingler:
         data, offsets = self._spell(texts)
         most = len(data) + 1  # pages that the kernel never writes cost no memory
         words = Words(np.empty(most, np.uint64), np.empty(most, np.int32), np.zeros_like(offsets))
-        _hash_words(data, offsets, _build_char_tables(), LINE_FEED if splits_lines else SEGMENT_END_BYTE, words)
+        _hash_words(
+            data.view(np.uint8), offsets, _build_char_tables(), LINE_FEED if splits_lines else SEGMENT_END_BYTE, words
+        )
         count = words.offsets[-1]
         shingles = Tokens(np.empty(count, np.uint64), np.zeros_like(offsets))
         _combine_words(words, shingles)

@@ -11,7 +11,7 @@ from tokenmill.tasks.common.units import format_bytes
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dataset.shards import CONTINUES
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange, WrittenShards, take_in_batches
-from tokenmill.tasks.sort import KEY, BucketRange, estimate_sort_bytes, read_buckets, write_keyed_rows
+from tokenmill.tasks.sort import KEY, QUICK_CODEC, BucketRange, estimate_sort_bytes, read_buckets, write_keyed_rows
 
 SORT_COST = 2.5  # its batches, the same joined, and the rows on their way out
 
@@ -29,8 +29,7 @@ def write_row_buckets(
             yield rows.append_column(KEY, pa.array(splitmix64(np.arange(start, start + len(rows)), seed)))
             start += len(rows)
 
-    # The buckets are read once, so a codec that is three times as quick is worth files that are a third larger.
-    parts = write_keyed_rows(spec.output, keyed(), codec="lz4")
+    parts = write_keyed_rows(spec.output, keyed(), codec=QUICK_CODEC)
     return write_receipt(spec.output, spec.receipt_key(partition), (), 0, parts=parts)
 
 

@@ -95,9 +95,9 @@ def estimate_text_sizes(texts: list[str] | list[bytes]) -> Ints:
 
 def estimate_size(cell: Any) -> int:
     """About how many bytes a Python value holds."""
-    if isinstance(cell, str | bytes | bytearray):
+    if isinstance(cell, (str, bytes, bytearray)):  # a union would be built anew for each cell
         return len(cell) + CELL_OVERHEAD_BYTES
-    if isinstance(cell, list | tuple | dict):
+    if isinstance(cell, (list, tuple, dict)):
         return CELL_OVERHEAD_BYTES + sum(map(estimate_size, cell.values() if isinstance(cell, dict) else cell))
     return cell.nbytes if isinstance(cell, np.ndarray) else 8
 

@@ -53,7 +53,7 @@ def to_canonical_array(array: pa.Array) -> pa.Array:
 
 def numpy_to_python(cell: Any) -> Any:
     """A value with every NumPy array and number in it replaced by Python's own."""
-    if isinstance(cell, np.generic | np.ndarray):
+    if isinstance(cell, (np.generic, np.ndarray)):  # a union would be built anew for each cell
         return numpy_to_python(cell.tolist()) if cell.dtype == object else cell.tolist()
     if isinstance(cell, dict):
         return {name: numpy_to_python(item) for name, item in cell.items()}

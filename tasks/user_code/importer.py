@@ -104,7 +104,7 @@ class BundleImporter:
     def installed(self) -> Iterator[None]:
         """Give the process this bundle's modules, import path and working folder, and take them back afterwards."""
         tops = {name.partition(".")[0] for name in (*self._bundle.modules, *self._names)} & sys.modules.keys()
-        hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+        hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if tops and name.partition(".")[0] in tops}
         sys.modules.update(self._modules)
         sys.path, path = self._path, sys.path
         sys.meta_path.insert(0, self)

@@ -6,6 +6,7 @@ best pairs, which leaves few distinct fragments. Those merge as whole words woul
 The tasks of one round are `count_pairs`, `rank_pairs`, `cut_words`, `gather_fragments` and `merge_fragments`.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,11 +17,11 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, Tokens
+from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.dataset.parts import Part, read_json_part, write_part
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sort import BucketRange
+from tokenmill.tasks.sort import QUICK_CODEC, BucketRange
 from tokenmill.tasks.vocab.bpe import (
     MERGE_BYTES,
     PAIR,
@@ -36,7 +37,6 @@ from tokenmill.tasks.vocab.select import sum_counts
 from tokenmill.tasks.vocab.trainer_config import BpeRules
 from tokenmill.tasks.vocab.word_files import (
     WordFile,
-    has_next_token,
     pack_token_ids,
     read_words,
     unpack_token_ids,
@@ -159,7 +159,7 @@ def count_pairs(
     Words that are still text get the merges of every round, and others only those of the last one.
     """
     from tokenmill.tasks.vocab.compiled.apply_merges import apply_merges, build_pair_ranks
-    from tokenmill.tasks.vocab.compiled.word_counts import BucketedCounter, token_id_spans
+    from tokenmill.tasks.vocab.compiled.word_counts import PairCounter
 
     batches = read_words(spec.folder, file, report)
     if is_text:
@@ -167,28 +167,19 @@ def count_pairs(
         batches = map(initial.encode_words, batches)
     rounds = [read_merges(spec.folder, [part]) for part in (spec.done_rounds if is_text else spec.done_rounds[-1:])]
     tables = [(build_pair_ranks(made[:, PAIR]), made[:, TOKEN].copy()) for made in rounds]
-    counter, lengths = BucketedCounter(spec.folder, 0), spec.cell_lengths()
+    # As in the reference, a pair of two characters counts whatever the limit on length.
+    too_long = sys.maxsize if spec.rules.max_token_length is None else max(spec.rules.max_token_length, 3)
+    counter = PairCounter(spec.folder, spec.cell_lengths(), too_long)
 
     def merged_batches() -> Iterator[pa.RecordBatch]:
         for batch in filter(len, batches):
             words, counts = unpack_token_ids(batch), batch["count"].to_numpy()
             for ranks, tokens in tables:
                 words = apply_merges(words, ranks, tokens)
-            places = _mergeable_places(words, lengths, spec.rules.max_token_length)
-            weights = np.repeat(counts, words.lengths)[places]
-            counter.add(token_id_spans(words.ids, places, places + 2), weights, by_word=True)
+            counter.add(words, counts)
             yield pack_token_ids(words, counts)
 
     return write_words(spec.folder, file.index, merged_batches()), counter.flush()
-
-
-def _mergeable_places(words: Tokens, lengths: Ints, longest: int | None) -> Ints:
-    """Find where the pairs start. As in the reference, one of two characters counts whatever the limit on length."""
-    places = np.flatnonzero(has_next_token(words))
-    if longest is None:
-        return places
-    is_short = lengths[words.ids[places]] + lengths[words.ids[places + 1]] < max(longest, 3)
-    return places[is_short]
 
 
 def rank_pairs(
@@ -212,7 +203,7 @@ def cut_words(spec: RoundSpec, best: str, file: WordFile, memory: TaskMemory, re
 
     kept, counter = (
         thread_cached(best, lambda: build_pair_ranks(_kept_pairs(spec, best))),
-        BucketedCounter(spec.folder, 0),
+        BucketedCounter(spec.folder, 0, QUICK_CODEC),
     )
     for batch in read_words(spec.folder, file, report):
         words = unpack_token_ids(batch)

@@ -6,6 +6,7 @@ scripts that have no spaces, where nearly every word is rare.
 """
 
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.sort import BucketRange, read_buckets
 from tokenmill.tasks.vocab.word_files import SCHEMA, WordFile, write_words
 
+JOINED_BATCHES = 32  # of a bucket range, which may have a few words each. All are in memory anyway.
 # Every integer to 1,024, then steps of at most 0.2%, so that a histogram over them stays small.
 THRESHOLDS = np.array([*range(1, 512), *(top << shift for shift in range(53) for top in range(512, 1024))])
 
@@ -76,7 +78,8 @@ def sum_counts(folder: Folder, buckets: BucketRange, report: ReportProgress) -> 
     """List each of a bucket range's words once, with the sum of its counts. Dask knows the size of a table."""
     from tokenmill.tasks.vocab.compiled.word_counts import WordCounts, word_spans
 
-    batches = list(read_buckets(folder, buckets, report))
+    small = read_buckets(folder, buckets, report)
+    batches = [pa.concat_batches(some) for some in iter(lambda: list(islice(small, JOINED_BATCHES)), [])]
     table = WordCounts(sum(map(len, batches)) + 1, sum(batch["word"].nbytes for batch in batches))
     while batches:
         batch = batches.pop()

@@ -13,10 +13,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import tokenmill
 from tokenmill import InputError
+from tokenmill.display import describe_status
 from tokenmill.flows.incremental import CompletedPass
 from tokenmill.flows.monitor.progress import MemoryMeter, Progress
 from tokenmill.flows.training import rounds
 from tokenmill.tasks.common.memory import UNLIMITED
+from tokenmill.tasks.dataset.check import read_status
 from tokenmill.tasks.dataset.parts import write_part
 from tokenmill.tasks.io.disk_index import DiskIndex
 from tokenmill.tasks.io.folder import Folder
@@ -144,6 +146,8 @@ def test_a_stopped_run_goes_on_from_its_last_round_and_leaves_only_the_counts(
     monkeypatch.setattr(rounds, "run_in_merging_process", stopping_once)
     with pytest.raises(KeyboardInterrupt):
         train("rounds", merge_table="3KB")
+    status = describe_status(read_status(Folder(str(tmp_path / "rounds"))))
+    assert f"2 rounds, with {merged[1].vocab_size:,} tokens so far" in status
     model = train("rounds", merge_table="4KB")
     assert merged[3].vocab_size > merged[1].vocab_size > merged[0].vocab_size
     options = {"special_tokens": ["<|endoftext|>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}

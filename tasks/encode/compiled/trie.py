@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Bytes, Ints
-from tokenmill.tasks.encode.compiled.kernel import HASH_MULTIPLIER, i64, inline, kernel
+from tokenmill.tasks.encode.compiled.kernel import HASH_MULTIPLIER, i64, inline, kernel, prefetch
 from tokenmill.tasks.encode.compiled.spans import Spans, spans_from_bytes
 
 MISSING = -1
+PREFETCHED_PAIRS = 24
 
 
 class PairMap(NamedTuple):
@@ -27,8 +28,21 @@ def empty_pair_map(most: int) -> PairMap:
 
 
 @inline
+def _find_home_slot(pairs: PairMap, key: int) -> int:
+    return i64((np.uint64(key) * HASH_MULTIPLIER) >> pairs.shift)
+
+
+@inline
+def prefetch_pair_ahead(pairs: PairMap, ids: Ints, at: int) -> None:
+    """Start to fetch the slot of a pair that comes a little after `at`, in a pass over neighbouring ids."""
+    if at + PREFETCHED_PAIRS + 1 < len(ids):
+        key = i64(ids[at + PREFETCHED_PAIRS]) << 32 | i64(ids[at + PREFETCHED_PAIRS + 1])
+        prefetch(pairs.slots, 2 * _find_home_slot(pairs, key))
+
+
+@inline
 def _find_pair_slot(pairs: PairMap, key: int) -> int:
-    slot = i64((np.uint64(key) * HASH_MULTIPLIER) >> pairs.shift)
+    slot = _find_home_slot(pairs, key)
     # One test for both ways to stop, since no processor can guess which of them it will be.
     while min(pairs.slots[slot, 0] ^ key, pairs.slots[slot, 0] + 1) > 0:
         slot = (slot + 1) & (len(pairs.slots) - 1)
@@ -47,6 +61,16 @@ def put_pair(pairs: PairMap, left: int, right: int, value: int) -> None:
     key = i64(left) << 32 | i64(right)
     slot = _find_pair_slot(pairs, key)
     pairs.slots[slot, 0], pairs.slots[slot, 1] = key, value
+
+
+@inline
+def add_to_pair(pairs: PairMap, left: int, right: int, amount: int) -> bool:
+    """Add to the value of a pair, which starts at 0. Returns whether the pair is new."""
+    key = i64(left) << 32 | i64(right)
+    slot = _find_pair_slot(pairs, key)
+    is_new: bool = pairs.slots[slot, 0] == MISSING
+    pairs.slots[slot, 0], pairs.slots[slot, 1] = key, (0 if is_new else pairs.slots[slot, 1]) + amount
+    return is_new
 
 
 class Trie(NamedTuple):

@@ -104,6 +104,7 @@ def _intern_words(table: WordTable, known: int, words: Spans, numbers: Ints, key
             if start >= 0:
                 numbers[word] = _find_home_slot(table, words.text, start, words.ends[word] - start)
                 prefetch(table.slots, 2 * numbers[word])
+        _prefetch_stored_words(table, numbers, keys.unresolved[:left])
         for word in keys.unresolved[:left]:
             start = i64(words.starts[word])
             if start >= 0:
@@ -112,6 +113,16 @@ def _intern_words(table: WordTable, known: int, words: Spans, numbers: Ints, key
                 )
                 known += numbers[word] == known
     return known
+
+
+@inline
+def _prefetch_stored_words(table: WordTable, slots: Ints, words: Ints) -> None:
+    """Fetch the bytes of the word that each of these has in its slot. A long one is about to be compared with them."""
+    for word in words:
+        prefetch(table.offsets, i64(table.slots[max(slots[word], 0), 1] >> NUMBER_SHIFT) - 1)
+    for word in words:
+        number = i64(table.slots[max(slots[word], 0), 1] >> NUMBER_SHIFT) - 1
+        prefetch(table.text, table.offsets[max(number, 0)] + INLINE_BYTES)
 
 
 @inline

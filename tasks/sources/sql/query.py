@@ -131,7 +131,7 @@ def _skip_given_batches(parts: Iterator[Columns], hashes: list[int]) -> Iterator
 
 
 def _hashable(cell: Any) -> str | bytes:
-    return bytes(cell) if isinstance(cell, bytes | bytearray | memoryview) else str(cell)
+    return bytes(cell) if isinstance(cell, (bytes, bytearray, memoryview)) else str(cell)
 
 
 def _fetch_column_batches(connection: Any, data: Any, request: ReadRequest) -> Iterator[Columns]:

@@ -26,7 +26,7 @@ def fetch_rows(
 
 
 def _as_tuple(row: Row) -> tuple[Any, ...]:
-    return tuple(row.values() if isinstance(row, Mapping) else row)
+    return row if type(row) is tuple else tuple(row.values() if isinstance(row, Mapping) else row)
 
 
 def rows_to_columns(names: list[str], rows: Iterable[Row]) -> Iterator[Columns]:

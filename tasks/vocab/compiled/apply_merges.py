@@ -5,7 +5,14 @@ import numpy as np
 from tokenmill.tasks.common.arrays import Bools, Ints, Tokens
 from tokenmill.tasks.encode.compiled.heap import heap_pop, heap_push
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
-from tokenmill.tasks.encode.compiled.trie import MISSING, PairMap, empty_pair_map, get_pair, put_pair
+from tokenmill.tasks.encode.compiled.trie import (
+    MISSING,
+    PairMap,
+    empty_pair_map,
+    get_pair,
+    prefetch_pair_ahead,
+    put_pair,
+)
 from tokenmill.tasks.vocab.word_files import has_next_token
 
 NO_RANK = 2**31 - 1
@@ -47,6 +54,7 @@ def _put_merge_ranks(ranks: PairMap, keys: Ints) -> None:
 @kernel
 def _flag_mergeable_places(ranks: PairMap, ids: Ints, flags: Bools) -> None:
     for at in range(len(ids)):
+        prefetch_pair_ahead(ranks, ids, at)
         flags[at] = flags[at] and get_pair(ranks, i64(ids[at]), i64(ids[at + 1])) != MISSING
 
 
@@ -58,6 +66,7 @@ def _merge_all(
     for word in range(len(offsets) - 1):
         size, own = offsets[word + 1] - start, ids[offsets[word] :]
         for at in range(size):
+            prefetch_pair_ahead(ranks, ids, start + at)
             own[at], pair_ranks[at] = ids[start + at], STALE
         start += size
         if size > LONGEST_SCANNED:

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.tasks.encode.cache import compile_lock
+from tokenmill.tasks.encode.compiled.trie import empty_pair_map
 from tokenmill.tasks.encode.config import TokenizerJson
 from tokenmill.tasks.vocab.bpe import PAIR, TOKEN, build_alphabet
 from tokenmill.tasks.vocab.compiled.apply_merges import apply_merges, build_pair_ranks, starts_ranked_pair
@@ -13,7 +14,7 @@ from tokenmill.tasks.vocab.compiled.cells import lay_out_token_ids, lay_out_word
 from tokenmill.tasks.vocab.compiled.lattice import add_expected_counts, build_lattice, replacement_scores
 from tokenmill.tasks.vocab.compiled.merge import train_merges
 from tokenmill.tasks.vocab.compiled.splitter import WordSplitter
-from tokenmill.tasks.vocab.compiled.word_counts import WordCounts, count_chars, hash_words, word_spans
+from tokenmill.tasks.vocab.compiled.word_counts import WordCounts, count_chars, count_pairs_into, hash_words, word_spans
 from tokenmill.tasks.vocab.trainer_config import BpeRules, words_are_bytes
 from tokenmill.tasks.vocab.word_files import pack_token_ids, unpack_token_ids
 
@@ -44,5 +45,12 @@ def _merge(batch: pa.RecordBatch, as_bytes: bool) -> None:
     in_ids = pack_token_ids(words_to_char_ids(batch, alphabet.ids, as_bytes=as_bytes), batch["count"].to_numpy())
     lay_out_token_ids([in_ids], 1000, np.ones(rules.vocab_size, np.int32))
     ranks = build_pair_ranks(made[:, PAIR])
+    count_pairs_into(
+        empty_pair_map(100),
+        unpack_token_ids(in_ids),
+        np.ones(len(in_ids), np.int64),
+        np.ones(rules.vocab_size, np.int32),
+        3,
+    )
     starts_ranked_pair(ranks, unpack_token_ids(in_ids))
     apply_merges(unpack_token_ids(in_ids), ranks, made[:, TOKEN].copy())

@@ -5,11 +5,11 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Ints, string_buffers
+from tokenmill.tasks.common.arrays import Ints, Tokens, string_buffers
 from tokenmill.tasks.common.hashing import splitmix64
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.dataset.parts import Part
-from tokenmill.tasks.encode.compiled.kernel import HASH_MULTIPLIER, i64, kernel, load_u64
+from tokenmill.tasks.encode.compiled.kernel import HASH_MULTIPLIER, i64, kernel, load_u64, prefetch
 from tokenmill.tasks.encode.compiled.spans import (
     END,
     Spans,
@@ -18,15 +18,18 @@ from tokenmill.tasks.encode.compiled.spans import (
     read_byte_or_char,
     spans_from_words,
 )
+from tokenmill.tasks.encode.compiled.trie import MISSING, PairMap, add_to_pair, empty_pair_map, prefetch_pair_ahead
 from tokenmill.tasks.encode.compiled.words import FIRST_BYTES, empty_word_table, has_room, intern_words
 from tokenmill.tasks.encode.unicode import CODE_POINTS
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sort import write_bucket_file
+from tokenmill.tasks.sort import QUICK_CODEC, write_bucket_file
 from tokenmill.tasks.vocab.bpe import LAST, NOT_FIRST, PLACES
-from tokenmill.tasks.vocab.word_files import ID_BYTES, SCHEMA
+from tokenmill.tasks.vocab.word_files import ID_BYTES, SCHEMA, pack_token_ids
 
 # 16 MiB of slots, 16 of text, and 8 of offsets and counts.
 TABLE_WORDS, TABLE_BYTES = 690_000, 16 * MiB
+TABLE_PAIRS = 2**20 - 1  # in 32 MiB of slots
+PREFETCHED_COUNTS = 32
 
 
 class WordCounts:
@@ -62,7 +65,8 @@ class WordCounts:
 @kernel
 def _add(counts: Ints, numbers: Ints, weights: Ints, by_word: bool) -> None:
     at = 0
-    for number in numbers:
+    for word, number in enumerate(numbers):
+        prefetch(counts, numbers[min(word + PREFETCHED_COUNTS, len(numbers) - 1)])
         if number >= 0:
             counts[number] += weights[at]
         at += by_word or number == END
@@ -71,8 +75,8 @@ def _add(counts: Ints, numbers: Ints, weights: Ints, by_word: bool) -> None:
 class BucketedCounter:
     """Counts in a bounded table, which is written out as a bucket file whenever it is full."""
 
-    def __init__(self, folder: Folder, depth: int) -> None:
-        self._folder, self._depth = folder, depth
+    def __init__(self, folder: Folder, depth: int, codec: str = "zstd") -> None:
+        self._folder, self._depth, self._codec = folder, depth, codec
         self._table: WordCounts | None = None
         self._bucket_files: list[Part] = []
 
@@ -87,8 +91,51 @@ class BucketedCounter:
         """Write out the table, and return all the bucket files so far."""
         if self._table:
             batch, self._table = self._table.as_batch(), None
-            self._bucket_files.append(write_bucket_file(self._folder, batch, hash_words(batch), self._depth))
+            self._bucket_files.append(
+                write_bucket_file(self._folder, batch, hash_words(batch), self._depth, self._codec)
+            )
         return self._bucket_files
+
+
+class PairCounter:
+    """Counts the pairs of neighbouring tokens in words. Its bucket files hold each as a word of two ids.
+
+    A pair whose tokens have `too_long` cells together is left out. `lengths` has each token's cells.
+    """
+
+    def __init__(self, folder: Folder, lengths: Ints, too_long: int) -> None:
+        self._folder, self._lengths, self._too_long = folder, lengths, too_long
+        self._pairs: PairMap | None = None
+        self._size = 0
+        self._bucket_files: list[Part] = []
+
+    def add(self, words: Tokens, counts: Ints) -> None:
+        """Count the pairs of a batch of words. The table is written out first if they may not fit."""
+        if self._size + len(words.ids) > TABLE_PAIRS:
+            self.flush()
+        self._pairs = self._pairs or empty_pair_map(max(TABLE_PAIRS, len(words.ids)))
+        self._size += count_pairs_into(self._pairs, words, counts.copy(), self._lengths, self._too_long)
+
+    def flush(self) -> list[Part]:
+        """Write out the table, and return all the bucket files so far."""
+        if self._pairs:
+            found, self._pairs, self._size = self._pairs.slots[self._pairs.slots[:, 0] != MISSING], None, 0
+            ids = np.ascontiguousarray(found.view(np.int32)[:, 1::-1]).ravel()  # a key has the left id in its high half
+            batch = pack_token_ids(Tokens(ids, np.arange(0, len(ids) + 1, 2)), found[:, 1])
+            self._bucket_files.append(write_bucket_file(self._folder, batch, hash_words(batch), 0, QUICK_CODEC))
+        return self._bucket_files
+
+
+@kernel
+def count_pairs_into(pairs: PairMap, words: Tokens, counts: Ints, lengths: Ints, too_long: int) -> int:
+    """Add each word's count to its pairs, and return how many of those are new."""
+    new, ids = 0, words.ids
+    for word in range(len(counts)):
+        for at in range(words.offsets[word], words.offsets[word + 1] - 1):
+            prefetch_pair_ahead(pairs, ids, at)
+            if lengths[ids[at]] + lengths[ids[at + 1]] < too_long:
+                new += add_to_pair(pairs, ids[at], ids[at + 1], counts[word])
+    return new
 
 
 def word_spans(batch: pa.RecordBatch) -> Spans:

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, trainers
 
 from tokenmill.tasks.common.arrays import string_buffers
 from tokenmill.tasks.encode.config import bytes_to_byte_level
+from tokenmill.tasks.encode.encoder import GROUP_BYTES
 from tokenmill.tasks.encode.reference import EMPTY_MODEL
 from tokenmill.tasks.vocab.compiled.splitter import WordSplitter
 from tokenmill.tasks.vocab.compiled.word_counts import WordCounts
@@ -66,6 +67,13 @@ def test_weighted_texts_give_the_stock_trainers_words(name, engine):
 def test_a_long_document_gives_the_words_of_the_whole(name, engine):
     texts, splitting = ["short", "\n\n".join(PROSE + tricky_texts(1, 4000))], splitting_of(name)
     assert counted(splitting, engine, texts) == (stock_words(splitting, texts), 0)
+
+
+def test_pieces_that_overflow_their_table_give_the_same_words(monkeypatch):
+    monkeypatch.setattr("tokenmill.tasks.vocab.compiled.splitter.TABLE_PIECES", 1)
+    monkeypatch.setitem(GROUP_BYTES, "reference", 2000)
+    texts, splitting = [*tricky_texts(2, 1000), "\n\n".join(PROSE)], splitting_of("job 2")
+    assert counted(splitting, "compiled", texts) == (stock_words(splitting, texts), 0)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
