@@ -32,7 +32,7 @@ from tokenmill.tasks.dedup.links import RANGE_BYTES, check_links, link_candidate
 from tokenmill.tasks.dedup.records import ComparedDataset
 from tokenmill.tasks.dedup.remove import RemovalPartition, RemovedDuplicates, remove_duplicates
 from tokenmill.tasks.dedup.rule import RULE_VERSION, DuplicateRule
-from tokenmill.tasks.dedup.sketches import SketchFile, SketchStore
+from tokenmill.tasks.dedup.sketches import SketchStore
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.io.folder import Folder
@@ -170,18 +170,15 @@ def _find_duplicates(derivation: Derivation, rule: DuplicateRule, datasets: Sequ
     """The receipt that counts the conflicts, and has a list of duplicates for each partition of the source."""
     context, ledger = derivation.context, derivation.ledger
     keyed = [_hash_dataset(derivation, rule, dataset) for dataset in datasets]
-    sketches = [
-        SketchFile(partition.first_row, *receipt["parts"][-2:])
-        for dataset, done in zip(datasets, keyed, strict=True)
-        for partition, receipt in zip(_list_partitions(dataset), done.receipts, strict=True)
-    ]
-    store = SketchStore(ledger.folder, sketches, rule.field_count)
+    first_rows = (partition.first_row for dataset in datasets for partition in _list_partitions(dataset))
+    sketches = (receipt["parts"][-2:] for done in keyed for receipt in done.receipts)
+    store = SketchStore.of(ledger.folder, first_rows, sketches, rule.field_count)
 
     spec = derivation.spec("links", RULE_VERSION, astuple(rule))
     entries = (part for done in keyed for receipt in done.receipts for part in receipt["parts"][:-2])
     links = _run_on_buckets(derivation, "Linking", spec, partial(link_candidates, spec, rule), entries, RANGE_BYTES)
     if rule.needs_sketches:
-        spec = derivation.spec("checked links", RULE_VERSION, astuple(rule), stable_hash(sketches))
+        spec = derivation.spec("checked links", RULE_VERSION, astuple(rule), store.digest)
         share = max(sum(part["weight"] for part in links) // CHECKING_TASKS, LEAST_CHECKED_BYTES)
         task = partial(check_links, spec, rule, store)
         links = _run_on_buckets(derivation, "Comparing", spec, task, links, min(share, RANGE_BYTES))

@@ -119,12 +119,12 @@ class ChildProcess:
 
     def close(self) -> None:
         """Ask the child to exit, and then kill whatever is left of its session. A second call does nothing."""
-        if self._replies.closed:
+        if self._requests.closed:
             return
         try:
             with suppress(BrokenPipeError), self._requests:
                 if not self._is_called:
-                    self._process.kill()
+                    self._process.terminate()  # it may be in the midst of its imports
                 self._requests.write(b"bye")
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(EXIT_SECONDS)
@@ -188,6 +188,7 @@ def run_child() -> None:
     # The user's functions may need the modules beside their script. Coming last, those can hide no other.
     sys.path.append(sys.argv[2])
     requests = os.fdopen(os.dup(0), "rb")
+    signal.signal(signal.SIGTERM, lambda *_: _exit_with_children())
     if requests.peek(1) and (setup := pickle.load(requests)):
         setup()
     for module in sys.argv[3:]:
@@ -195,6 +196,7 @@ def run_child() -> None:
     if not requests.peek(1):
         _exit_when_input_closes(requests, scratch)
     function = pickle.load(requests)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_when_input_closes, args=(requests, scratch)).start()
     try:
         try:
@@ -211,7 +213,10 @@ def run_child() -> None:
 
 def _exit_when_input_closes(requests: IO[bytes], scratch: Path) -> None:
     """In the child: wait for the parent to close the pipe or to die, and then end with all that was started."""
-    orphaned = not requests.read(1)
+    _exit_with_children(None if requests.read(1) else scratch)
+
+
+def _exit_with_children(orphaned_scratch: Path | None = None) -> None:
     signal.alarm(EXIT_SECONDS)
     exit_callbacks.close()
     children = psutil.Process().children()
@@ -224,8 +229,8 @@ def _exit_when_input_closes(requests: IO[bytes], scratch: Path) -> None:
                     os.killpg(worker.pid, signal.SIGKILL)
             psutil.wait_procs(workers)  # while their parent is there to reap them
             child.terminate()  # which multiprocessing's tracker ignores
-    if orphaned:
-        shutil.rmtree(scratch, ignore_errors=True)
+    if orphaned_scratch:
+        shutil.rmtree(orphaned_scratch, ignore_errors=True)
     if children:
         # The tracker frees the semaphores of the others, and ends, once our pipe to it is closed. `exec` closes that,
         # and leaves a parent to reap it: a container may have no init that would.

@@ -5,6 +5,7 @@ the host and the server can all load their modules at the same time.
 """
 
 import multiprocessing
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,7 +22,7 @@ WORKER_NAME = "dask-worker"  # since its command line is that of the fork server
 HOST_IMPORTS = ("tokenmill.flows.runtime.local", "tokenmill.flows.runtime.worker")  # the latter unpickles the graphs
 
 # For a guess from the words of a command line, which costs only time if it is wrong.
-NO_EARLY_HOST = ("-h", "--help", "--dry-run", "--scheduler", "--spill-dir")
+NO_EARLY_HOST = {"-h", "--help", "--dry-run", "--scheduler", "--spill-dir"}
 NEEDS_KERNELS = {"tokenize", "train", "--near", "--filter"}
 MEASURED_PATHS = 200
 
@@ -44,13 +45,21 @@ def start_host_early(words: Sequence[str]) -> Iterator[ClusterHost | None]:
     with ExitStack() as stack:
         host = None
         with suppress(OSError, ValueError):  # the run meets the same fault, and explains it
-            inputs = [Path(word.rpartition("=")[2]) for word in takewhile(lambda word: word[:1] != "-", words[1:])]
-            paths = islice(chain(inputs, *(path.rglob("*") for path in inputs)), MEASURED_PATHS)
-            is_large = sum(path.stat().st_size for path in paths) > SMALL_BYTES
-            if is_large and not any(word.startswith(NO_EARLY_HOST) for word in words):
+            names = {word.partition("=")[0] for word in words}
+            inputs = (word.rpartition("=")[2] for word in takewhile(lambda word: word[:1] != "-", words[1:]))
+            sizes = islice(chain.from_iterable(map(_list_sizes, inputs)), MEASURED_PATHS)
+            if NO_EARLY_HOST.isdisjoint(names) and sum(sizes) > SMALL_BYTES:
                 scratch = Path(stack.enter_context(make_scratch_folder()))
-                host = stack.enter_context(ClusterHost(scratch, has_kernels=not NEEDS_KERNELS.isdisjoint(words)))
+                host = stack.enter_context(ClusterHost(scratch, has_kernels=not NEEDS_KERNELS.isdisjoint(names)))
         yield host
+
+
+def _list_sizes(path: str) -> Iterator[int]:
+    """The size of a path and of all that lies in it. pathlib would list a folder of any size before it gave one."""
+    yield os.path.getsize(path)
+    with suppress(NotADirectoryError), os.scandir(path) as entries:
+        for entry in entries:
+            yield from _list_sizes(entry.path)
 
 
 def make_scratch_folder(parent: str | None = None) -> tempfile.TemporaryDirectory[str]:

@@ -31,7 +31,7 @@ from tokenmill.tasks.vocab.trainer_config import (
     trainer_options,
 )
 
-TABLES_BYTES = 100 * MB  # beyond a task's usual working memory: the table that counts (60), and one that adds up (40)
+TABLES_BYTES = 100 * MB  # beyond a task's usual working memory: the tables that count (60), and one that adds up (40)
 SEED_BYTES = 800  # in a worker, while its trie is built
 SEEDS_A_TOKEN, LEAST_SEEDS_A_TOKEN, USUAL_SEEDS = 4, 2, 250_000  # of a Unigram
 

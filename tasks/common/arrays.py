@@ -56,6 +56,7 @@ class TokenValues(NamedTuple):
 
 def wrap_array(values: Ints) -> pa.Array:
     """Numbers as an Arrow array over the same memory. `pa.array` would import pandas, to ask whether they are its."""
+    assert values.dtype.kind in "iuf"  # Arrow's booleans are bits
     return pa.Array.from_buffers(
         pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(np.ascontiguousarray(values))]
     )

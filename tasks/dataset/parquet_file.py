@@ -207,6 +207,6 @@ def write_long_row(write: Write, row: pa.Table, stored: StoredPages = NO_PAGES) 
     options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False, "data_page_version": "1.0"}
     file = SplicedParquetWriter(write, row.schema, options)
     encoded = {name: partial(id_pages.write_long_pages, values) for name, values in long_columns(row).items()}
-    copied = {name: partial(id_pages.write_pages, pages) for name, pages in stored.items()}
+    copied = {name: partial(id_pages.write_pages, pages) for name, pages in stored.items() if pages}
     file.add_group(row, {**encoded, **copied})
     file.close()

@@ -24,7 +24,7 @@ from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, ShardEntry
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, Column, ColumnRole, Objective, describe_columns
 
-READ_COST = 11  # of a row group's bytes: Parquet widens each id to 4 bytes, adds two levels, and grows by doubling
+READ_COST = 11  # of a row group's bytes: pyarrow widens each value to 4 bytes, adds two levels, and grows by doubling
 READ_AHEAD_BYTES = 64 * KiB
 
 

@@ -80,6 +80,7 @@ def _join_windows(rows: TokenValues, places: Ints, borders: Ints, stride: int) -
 
 def _hash_field(texts: Tokens, shingler: Shingler, memory: TaskMemory, *, splits_lines: bool) -> HashedField:
     count = len(texts.lengths)
+    assert count <= minhash.MOST_TEXTS
     special_tokens = np.searchsorted(shingler.find_special(texts.ids), texts.offsets)
     has_segments = (np.diff(special_tokens) > 0) | splits_lines
     longest = int(texts.lengths.max(initial=0, where=has_segments))

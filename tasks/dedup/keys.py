@@ -43,7 +43,7 @@ def write_record_keys(
     memory: TaskMemory,
     report: ReportProgress,
 ) -> Receipt:
-    """Write a partition's entries, in the order of the records. The receipt's last two parts are a `SketchFile`."""
+    """Write a partition's entries, in the order of the records. The receipt's last two parts hold the sketches."""
 
     def hash_words(records: RecordTokens, hashes: Hashes) -> tuple[list[Tokens], Hashes]:
         if rule.near is None:
@@ -123,9 +123,7 @@ def _build_entries(
         return pa.record_batch({KEY: hashes[:, 0], ROW: rows, REST_OF_HASH: hashes[:, 1]})
     exact_keys = [hashes[:, 0], hashes[:, 0] ^ splitmix64(hashes[:, LABELS])][: 1 + rule.has_labels]
     keys = np.column_stack([*exact_keys, near_keys])
-    # A record with no words needs no bands, and neither does a copy of one that has them.
-    is_first = np.zeros(len(keys), np.bool_)
-    is_first[np.unique(exact_keys[-1], return_index=True)[1]] = True
     is_wanted = np.ones(keys.shape, np.bool_)
-    is_wanted[:, len(exact_keys) :] = (is_first & np.any([field.lengths for field in fields], axis=0))[:, None]
+    if fields:  # a record with no words needs no bands
+        is_wanted[:, len(exact_keys) :] = np.any([field.lengths for field in fields], axis=0)[:, None]
     return pa.record_batch({KEY: keys[is_wanted], ROW: np.repeat(rows, is_wanted.sum(axis=1))})

@@ -26,7 +26,7 @@ from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.sort import KEY, BucketRange, read_buckets, write_keyed_rows
 
 RANGE_BYTES = 24 * MiB  # of entries or links, which are held up to three times while they are sorted
-CHUNK_BYTES = 1 * MiB  # of entries, which are then sorted within the processor's cache
+CHUNK_BYTES = 4 * MiB
 NEIGHBOURS = 1024  # rows whose links have one key, so that one task reads their sketches in one piece
 CHECKED_LINKS = 2**15  # at a time, at some 300 bytes each
 

@@ -22,8 +22,9 @@ NO_SHINGLE = np.uint32(2**32 - 1)
 
 SAMPLE_SIZE = 1024  # a similarity of 0.7 lies seven standard errors below 0.8
 # An item is its shingle and its segment, which is 0 if there are none. While it is sorted, its text's number leads.
-SHINGLE_BITS, SEGMENT_BITS = 37, 16  # which leaves ten for the text
+SHINGLE_BITS, SEGMENT_BITS = 37, 16
 TEXT_SHIFT = SHINGLE_BITS + SEGMENT_BITS
+MOST_TEXTS = 2 ** (63 - TEXT_SHIFT)
 SEGMENT_MASK = 2**SEGMENT_BITS - 1
 
 MinHashes = NDArray[np.uint32]  # HASHES values for each text

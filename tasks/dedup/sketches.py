@@ -5,16 +5,17 @@ samples back to back. The other has a **head** of one size for each row: the has
 samples, and the number of items of each field. So any record can be read by its row.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Ints, Tokens, gather_ranges, lengths_to_offsets
+from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import KiB, MiB, format_bytes
 from tokenmill.tasks.dataset.locate import output_root
@@ -33,14 +34,6 @@ HELD_BYTES = 8 * MiB  # of samples that are compared together, unless one compar
 READING_COST = 3  # of the samples' bytes: as they are read, gathered and joined
 READ_BYTES = 1 * MiB  # at a time, unless one sketch has more
 GAP_BYTES = 16 * KiB  # that it is quicker to read through than to skip, on a disk
-
-
-class SketchFile(NamedTuple):
-    """The sketches of one partition."""
-
-    first_row: int
-    samples: Part
-    heads: Part  # a further window has its record's
 
 
 class Sketches(NamedTuple):
@@ -73,34 +66,49 @@ def count_sample_bytes(heads: Ints) -> Ints:
 
 @dataclass(frozen=True)
 class SketchStore:
-    """The sketches of all the compared datasets. Rows are to be asked for in ascending order, and each once."""
+    """The sketches of all the compared datasets. Rows are to be asked for in ascending order, and each once.
+
+    Each checking task is sent it, so it lists the partitions in arrays.
+    """
 
     folder: Folder
-    files: Sequence[SketchFile]
+    first_rows: Ints
+    part_names: NDArray[np.bytes_]  # of each partition's samples and its heads. A further window has its record's head.
     field_count: int
+
+    @classmethod
+    def of(cls, folder: Folder, first_rows: Iterable[int], parts: Iterable[Sequence[Part]], field_count: int) -> Self:
+        """The store of some partitions, from each one's first row and its two parts."""
+        names = np.array([[part["name"] for part in both] for both in parts], np.bytes_).reshape(-1, 2)
+        return cls(folder, np.fromiter(first_rows, np.int64), names, field_count)
+
+    @property
+    def digest(self) -> str:
+        """A hash of all the sketches, for the key of a receipt."""
+        return stable_hash(self.first_rows.tolist(), self.part_names.astype(str).tolist())
 
     def read_heads(self, rows: Ints) -> Ints:
         """The heads of the records that start at these rows."""
         width = SIZES.start + self.field_count
-        first_rows = np.array([file.first_row for file in self.files])
-        starts = (rows - first_rows[np.searchsorted(first_rows, rows, "right") - 1]) * width
-        return self._read([file.heads for file in self.files], rows, starts, np.full(len(rows), width)).reshape(
-            -1, width
-        )
+        starts = (rows - self.first_rows[self._find_partitions(rows)]) * width
+        return self._read(self.part_names[:, 1], rows, starts, np.full(len(rows), width)).reshape(-1, width)
 
     def read(self, rows: Ints, heads: Ints, memory: TaskMemory) -> Sketches:
         """The whole sketches of the records that have these heads."""
         sizes = count_sample_bytes(heads)
         memory.require(READING_COST * int(sizes.sum()), f"comparing records with {format_bytes(sizes.sum())} of hashes")
-        items = self._read([file.samples for file in self.files], rows, heads[:, FIRST_ITEM], sizes // ITEM_BYTES)
+        items = self._read(self.part_names[:, 0], rows, heads[:, FIRST_ITEM], sizes // ITEM_BYTES)
         return Sketches(rows, heads, Tokens(items, lengths_to_offsets(heads[:, SIZES].ravel())))
 
-    def _read(self, parts: Sequence[Part], rows: Ints, starts: Ints, lengths: Ints) -> Ints:
+    def _find_partitions(self, rows: Ints) -> Ints:
+        return np.searchsorted(self.first_rows, rows, "right") - 1
+
+    def _read(self, names: NDArray[np.bytes_], rows: Ints, starts: Ints, lengths: Ints) -> Ints:
         """For each row, a range of the 64-bit values in the part of its partition."""
-        borders = [*np.searchsorted(rows, [file.first_row for file in self.files]), len(rows)]
+        numbers, firsts = np.unique(self._find_partitions(rows), return_index=True)
         reads = (
-            partial(_read_ranges, self.folder, part, starts[first:end], lengths[first:end])
-            for part, (first, end) in zip(parts, pairwise(borders), strict=True)
+            partial(_read_ranges, self.folder, Part(name=name.decode(), bytes=0), starts[first:end], lengths[first:end])
+            for name, (first, end) in zip(names[numbers], pairwise([*firsts, len(rows)]), strict=True)
             if lengths[first:end].any()
         )
         found = map_concurrently(lambda read: read(), reads, remote=self.folder.is_remote)

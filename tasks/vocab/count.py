@@ -147,7 +147,7 @@ def _count(spec: CountSpec, reader: RecordReader) -> tuple[dict[str, int], list[
     partition, steps = reader.partition, (spec.splitting, spec.engine)
     compile_kernels(*steps)  # on a machine other than the driver's
     splitter = thread_cached(("splitter", *steps), partial(WordSplitter, *steps))
-    splitter.begin()
+    splitter.reset()
     counter, counts = BucketedCounter(spec.folder, 0), Counter[str]()
     excerpts, samples = defaultdict[str, TextSample](TextSample), dict[str, str]()
     file_weights = np.array(spec.file_weights(partition), np.int64)

@@ -1,11 +1,14 @@
 """A small input is tokenized in the calling process, and a tokenizer is loaded by transformers only once."""
 
+import gzip
 import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import nullcontext
 
+import psutil
 import pytest
 from support import BERT, GPT2, hub, read_rows, shard_bytes, word_tokenizer
 
@@ -143,6 +146,7 @@ def test_a_small_input_does_not_wait_for_the_kernels_and_gives_their_bytes(run, 
         (10**6, {"workers": 8}, False),
         (10**6, {"engine": "compiled"}, False),
         (9 * 10**6, {"memory": "8GB"}, False),
+        (10**6, {"name": "in.txt.gz"}, False),
     ],
 )
 def test_the_reference_engine_stands_in_only_where_it_fits(monkeypatch, tmp_path, out, size, settings, has_room):
@@ -152,16 +156,17 @@ def test_the_reference_engine_stands_in_only_where_it_fits(monkeypatch, tmp_path
     monkeypatch.setattr(flow, "find_room_for_reference", find_room_for_reference)
     monkeypatch.setattr(flow, "load_tokenizer", stop)
     monkeypatch.setattr(pool, "ClusterHost", lambda *_, **__: None)
-    (tmp_path / "in.txt").write_text("w1 w2\n" * (size // 6))
+    path, text = tmp_path / settings.pop("name", "in.txt"), b"w1 w2\n" * (size // 6)
+    path.write_bytes(gzip.compress(text, 0) if path.suffix == ".gz" else text)
     with pytest.raises(ClusterStarted, match=str(has_room)):
-        tokenmill.tokenize(tmp_path / "in.txt", tokenizer=GPT2, output=out, **{"memory": "1GB"} | settings)
+        tokenmill.tokenize(path, tokenizer=GPT2, output=out, **{"memory": "1GB"} | settings)
 
 
 @pytest.mark.parametrize(
     ("words", "has_kernels"),
     [
         ("tokenize big/in.txt --output big", True),
-        ("dedup big --near 0.8", True),
+        ("dedup big --near=0.8", True),
         ("mix a=big b=small.txt", False),
         ("tokenize small.txt --output big", None),
         ("tokenize missing.txt", None),
@@ -177,3 +182,13 @@ def test_the_command_starts_its_cluster_early_only_for_a_large_input(monkeypatch
     (tmp_path / "small.txt").write_text("w1")
     with forking.start_host_early(words.split()) as host:
         assert host is has_kernels
+
+
+@pytest.mark.parametrize("seconds", [0, 0.5])
+def test_a_host_that_is_not_needed_ends_with_its_fork_server(tmp_path, seconds):
+    with forking.ClusterHost(tmp_path, has_kernels=False) as host:
+        while seconds and len(psutil.Process(host.pid).children()) < 2:
+            time.sleep(seconds)
+        children = psutil.Process(host.pid).children()
+        host.close()
+    assert not any(map(psutil.pid_exists, [host.pid, *(child.pid for child in children)]))

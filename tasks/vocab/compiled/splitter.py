@@ -75,7 +75,7 @@ class WordSplitter:
             else:
                 yield self._cut_long_words((self._split_compiled if self._stages else self._split_by_reference)(*group))
 
-    def begin(self) -> None:
+    def reset(self) -> None:
         """Forget the earlier texts, whose task may have failed."""
         self._pieces, self.cut_words = None, 0
 

@@ -160,3 +160,12 @@ def test_a_damaged_page_is_read_as_pyarrow_reads_it_or_is_refused(tmp_path):
             else:
                 assert pa.table(ours).equals(pq.read_table(path))
     assert refused
+
+
+def test_a_long_row_that_alone_stays_of_its_page_is_written(tmp_path):
+    flags = pa.array([[1], np.ones(id_pages.LONG_ROW_VALUES + 1, np.int8)], pa.list_(pa.int8()))
+    rows = pa.record_batch({"ids": pa.array([[1], [2]], pa.list_(pa.uint16())), "flags": flags})
+    write_shards(Folder(str(tmp_path)), 0, rows.schema, [(rows, 0)], 10**9)
+    [group] = read_groups(next(tmp_path.glob("*.parquet")))
+    write_shards(Folder(str(tmp_path / "kept")), 0, rows.schema, [(group.filter(np.array([False, True])), 0)], 10**9)
+    assert pq.read_table(tmp_path / "kept").equals(pa.table(rows[1:]))
