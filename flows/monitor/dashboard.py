@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from dask.utils import key_split
 from distributed import SchedulerPlugin
-from tornado.web import RequestHandler
+from tornado.web import Application, RequestHandler
 
 from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, ProgressSnapshot
 
@@ -129,6 +129,25 @@ class _ForbiddenPage(RequestHandler):
 def close_private_pages(scheduler: Any) -> None:
     """Keep the corpus from the other users of the machine, who can all open a local cluster's dashboard."""
     scheduler.http_application.add_handlers(".*", [(PRIVATE_PAGES, _ForbiddenPage)])
+
+
+class _FirstDaskPage(RequestHandler):
+    def initialize(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+
+    def get(self) -> None:
+        from distributed.dashboard.scheduler import connect
+
+        pages = self._scheduler.http_application
+        if self.application in pages.applications:
+            pages.applications.remove(self.application)
+            connect(pages, self._scheduler.http_server, self._scheduler)  # type: ignore[no-untyped-call]
+        self.redirect("/" + (self.request.uri or "").lstrip("/\\"))
+
+
+def serve_dask_pages_on_demand(scheduler: Any) -> None:
+    """Add Dask's own pages when one is first asked for. Importing Bokeh would be a tenth of a cluster's start."""
+    scheduler.http_application.add_application(Application([(".*", _FirstDaskPage, {"scheduler": scheduler})]))
 
 
 class _MetricsCollector:

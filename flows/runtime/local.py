@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import dask
 from distributed import LocalCluster, Security
 
-from tokenmill.flows.monitor.dashboard import close_private_pages
+from tokenmill.flows.monitor.dashboard import close_private_pages, serve_dask_pages_on_demand
 from tokenmill.flows.runtime import subprocesses
 from tokenmill.flows.runtime.budget import KILL_SHARE
 from tokenmill.flows.runtime.child import CHILD_ENVIRONMENT, exit_callbacks
@@ -80,7 +80,7 @@ def start_local_cluster(
                 processes=True,
                 host=LOOPBACK,
                 security=security,
-                scheduler_kwargs={"dashboard": shown and has_dask_pages, "dashboard_address": address},
+                scheduler_kwargs={"dashboard": False, "dashboard_address": address},
                 worker_dashboard_address=None,
                 memory_limit=limit,
                 local_directory=str(spill_dir),
@@ -99,6 +99,8 @@ def start_local_cluster(
 
     assert cluster.scheduler
     close_private_pages(cluster.scheduler)
+    if shown and has_dask_pages:
+        serve_dask_pages_on_demand(cluster.scheduler)
     link = f"http://{address.rpartition(':')[0]}:{cluster.scheduler.http_server.port}"
     return RunningCluster(cluster.scheduler_address, security, link if shown else None)
 
