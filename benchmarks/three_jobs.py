@@ -2,7 +2,7 @@
 
     three_jobs.py [1] [2] [3]
 
-Jobs 1 and 3 have their full size. Job 2 has 10 GB, and a table that holds about a sixth of its words, so that it merges
+Jobs 1 and 3 have their full size. Job 2 has 10 GB, and a table that holds only a part of its words, so that it merges
 in rounds as it does at 115 GB.
 """
 

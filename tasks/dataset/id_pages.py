@@ -5,7 +5,7 @@ for each value, and only pyarrow reads it. Doing this here has three reasons:
 
 - pyarrow spends as long on the levels of ids as on compressing them, and longer as it reads them.
 - It builds the levels and the page of a whole row at once, whatever its `data_page_size` and `write_batch_size`. For a
-  row of 50 million ids, that takes 25 bytes of memory a token, where this module takes 0.4
+  row of 50 million ids, that takes 25 bytes of memory a token, where this module takes 0.1 and HELD_PAGE_BYTES
   (`benchmarks/shard_encodings.py`). A document of 100 MB can have 100 million tokens, and so would need 2.5 GB more.
 - A page whose rows all stay can be written again as it is, with no compressing.
 """
