@@ -141,7 +141,7 @@ class _FirstDaskPage(RequestHandler):
         pages = self._scheduler.http_application
         if self.application in pages.applications:
             pages.applications.remove(self.application)
-            connect(pages, self._scheduler.http_server, self._scheduler)  # type: ignore[no-untyped-call]
+            connect(pages, self._scheduler.http_server, self._scheduler)
         self.redirect("/" + (self.request.uri or "").lstrip("/\\"))
 
 
