@@ -11,7 +11,7 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.common.arrays import Bools
-from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, release_free_memory
 from tokenmill.tasks.dataset.decode import read_batches
 from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.manifest import DuplicateSample
@@ -124,6 +124,7 @@ class RemovedDuplicates:
 
 
 def _read_first_ids(dataset: ComparedDataset, row: int) -> list[int]:
+    release_free_memory()  # the ids that were read so far pin the freed row groups between them in the heap
     rows = next(read_batches(dataset.stored.folder, row - dataset.first_row))
     most = SHOWN_BYTES if dataset.stored.is_text else SHOWN_TOKENS
     return list(np.concatenate([tokens.ids[:most] for tokens in dataset.extract_texts(rows[:1])])[:most].tolist())
