@@ -63,7 +63,7 @@ def wrap_array(values: Ints) -> pa.Array:
 
 
 def unwrap_array(array: pa.Array) -> Ints:
-    """`array.to_numpy()`, which for integers with no nulls takes a fifth of the time and no import of pandas."""
+    """`array.to_numpy()`, which for integers with no nulls does without the import of pandas."""
     if not len(array) or array.null_count or not pa.types.is_integer(kind := array.type):
         return cast(Ints, array.to_numpy())
     values = np.frombuffer(array.buffers()[1], _NUMPY_TYPES[kind.id], len(array), array.offset * kind.byte_width)

@@ -35,11 +35,11 @@ def _chain_hashes(columns: Sequence[tuple[NDArray[Any], Ints]], digest: Callable
     """Hash each row's values a column at a time, seeded with the row's hash so far."""
     hashes = [0] * (len(columns[0][1]) - 1)
     for values, offsets in columns:
-        hashes = list(map(digest, _split_into_rows(values, offsets), hashes))
+        hashes = list(map(digest, split_into_rows(values, offsets), hashes))
     return hashes
 
 
-def _split_into_rows(values: NDArray[Any], offsets: Ints) -> Iterable[bytes | memoryview]:
+def split_into_rows(values: NDArray[Any], offsets: Ints) -> Iterable[bytes | memoryview]:
     """The bytes of each row. Arrow copies short rows in a fraction of the time that Python takes to slice them."""
     if values.nbytes > COPIED_ROW_BYTES * len(offsets):
         return (values.data[start:end] for start, end in pairwise(offsets.tolist()))

@@ -8,14 +8,13 @@ with their labels, to find duplicates, and without, to find conflicts and the re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_digest
 
 from tokenmill.tasks.common.arrays import Ints, Tokens
-from tokenmill.tasks.common.hashing import splitmix64
+from tokenmill.tasks.common.hashing import split_into_rows, splitmix64
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.dataset.parts import HashingSink, commit_part, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
@@ -98,8 +97,7 @@ def _hash_records(records: RecordTokens, rule: DuplicateRule) -> Hashes:
     """For each record, the hashes of its sketch: the two halves of its text's, its labels', and its classes'."""
 
     def digests(column: Tokens) -> list[bytes]:
-        data, ranges = column.ids.data, pairwise(column.offsets[records.borders].tolist())
-        return [xxh3_128_digest(data[start:end]) for start, end in ranges]
+        return list(map(xxh3_128_digest, split_into_rows(column.ids, column.offsets[records.borders])))
 
     def combined(columns: Sequence[list[bytes]]) -> Hashes:
         if not columns:
