@@ -82,6 +82,7 @@ class Command(Generic[R]):
         split_names: Names the datasets that it writes inside its output, if the output is not itself one.
         check_forecast: Refuses a job's step before the earlier steps run, if their datasets will not suit it.
         set_by_data: The settings whose defaults depend on the dataset, so that a job cannot compare them ahead.
+        redone_in_full: Says what a rerun must do again for all of the input, however little of that is new.
     """
 
     schema: CommandSchema
@@ -93,6 +94,7 @@ class Command(Generic[R]):
     split_names: Callable[[Settings], Collection[str]] = lambda settings: ()
     check_forecast: Callable[[StepForecast], object] = lambda forecast: None
     set_by_data: Collection[str] = ()
+    redone_in_full: str = ""
 
     @property
     def reads_text(self) -> bool:

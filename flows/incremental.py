@@ -52,6 +52,38 @@ def run_missing_partitions(
     return CompletedPass(tally.receipts, tally.reused)
 
 
+def run_missing_partitions_into(
+    context: FlowContext,
+    outputs: Sequence[tuple[Ledger, Callable[[W], str]]],
+    name: str,
+    task: Task[W, list[Receipt]],
+    partitions: Iterable[W],
+) -> list[CompletedPass]:
+    """Run a task that writes a receipt into each of several outputs, on the partitions that lack any of them.
+
+    Each output comes with the function that gives a partition's key there.
+    """
+    tallies = [_ReceiptCollector(context, ledger) for ledger, _ in outputs]
+
+    def take(partition: W, receipts: Iterable[Receipt], is_reused: bool) -> None:
+        for tally, receipt in zip(tallies, receipts, strict=True):
+            tally.add(partition, receipt, is_reused)
+
+    def missing() -> Iterator[W]:
+        for partition in partitions:
+            if all(found := [ledger.reusable(receipt_key(partition)) for ledger, receipt_key in outputs]):
+                take(partition, filter(None, found), True)
+                context.progress.reused_bytes += partition.size
+                continue
+            for ledger, _ in outputs:
+                ledger.record_new_work()
+            yield partition
+
+    for partition, receipts in run_bag(context.pool, name, task, missing()):
+        take(partition, receipts, False)
+    return [CompletedPass(tally.receipts, tally.reused) for tally in tallies]
+
+
 def run_missing_source_partitions(
     context: FlowContext,
     ledger: Ledger,

@@ -51,7 +51,7 @@ from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, sum_counts
 from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.summary import DryRun, RunFacts, Summary, Totals
 from tokenmill.tasks.encode.load import CONFIG_FILE, TOKENIZER_FILE
-from tokenmill.tasks.io.folder import HIDDEN, TEMPORARY, Folder
+from tokenmill.tasks.io.folder import HIDDEN, TEMPORARY, DraftFile, Folder
 from tokenmill.tasks.pipeline.spec import RecordSpec
 
 WHOLE = ""  # in place of a split's name, for an output that has no splits
@@ -109,10 +109,10 @@ class Plan:
 
 
 class _PreparedOutput(NamedTuple):
-    """An output that lacks only the rename of its manifest."""
+    """An output that lacks only the name of its manifest."""
 
     ledger: Ledger
-    manifest_name: str  # a temporary one
+    manifest: DraftFile
     is_new_version: bool
 
 
@@ -203,7 +203,7 @@ def _discard_output(ledger: Ledger) -> None:
 
 
 def _prepare_output(context: FlowContext, ledger: Ledger, draft: ManifestDraft) -> _PreparedOutput:
-    """Write the facts of the run, and the manifest under a temporary name. No reader sees them yet."""
+    """Write the facts of the run, and the manifest as a draft. No reader sees them yet."""
     ledger.check_lease(look=True)
     is_replacing, (version, keep_versions) = ledger.earlier.is_finished, ledger.earlier.history
     manifest: Manifest = {"kind": context.settings.command, "versions": installed_versions(), **draft.manifest}
@@ -248,8 +248,8 @@ def _publish_outputs(outputs: Sequence[_PreparedOutput]) -> None:
     for ledger, _, is_new_version in outputs:
         if is_new_version and len(outputs) > 1:
             write_incomplete_marker(ledger.output, GUARD)
-    for ledger, manifest_name, _ in outputs:
-        ledger.folder.move(manifest_name, MANIFEST)  # from here on, tokenmill opens the new version
+    for _, manifest, _ in outputs:
+        manifest.publish(MANIFEST)  # from here on, tokenmill opens the new version
     for ledger, _, _ in outputs:
         if ledger.earlier.is_finished:
             swap(ledger.output)

@@ -2,35 +2,46 @@
 
 A **bucket file** is a part that holds some rows in 256 buckets, by one byte of their keys. A **bucket range** is the
 same few buckets from each of many files. A range that would not fit a task is put in buckets again, by the next byte.
+
+The file is in Arrow's IPC format, with a batch for each bucket. Its entry in a receipt has its `schema`, and the
+`offsets` at which its buckets start and end, so that reading some of them takes one request. The word counts
+of release 0.1.0 have neither.
 """
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise, starmap
 from typing import TypedDict
 
 import numpy as np
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tokenmill.tasks.common.arrays import Ints, coalesce_batches, lengths_to_offsets, take_rows
+from tokenmill.tasks.common.arrays import Ints, coalesce_batches, lengths_to_offsets, split_by_weight, take_rows
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import TokenmillError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import KiB, MiB
-from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink, open_part, part_path
+from tokenmill.tasks.dataset.locate import open_in_any_version
+from tokenmill.tasks.dataset.parts import Part, PartRange, commit_part, new_sink, part_path, read_part_ranges
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
-from tokenmill.tasks.io.files import map_concurrently
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.io.prefetch import map_concurrently
 
 BUCKETS = 256
 QUICK_CODEC = "lz4"  # for files that are read once. It is three times as quick as zstd, and leaves a third more.
 ROW_WEIGHT = 16  # what sorting or hashing a row costs, beside its own bytes
-READ_BYTES = 64 * KiB  # a bucket is small, so reading ahead would fetch mostly those of others
-ORDINARY_BYTES = 64 * MiB  # a file that weighs more holds a long row, and is not read ahead of its turn
+BUFFER_BYTES = 64 * KiB
+READ_BYTES = 1 * MiB  # at a time, unless one bucket has more
+MAGIC_BYTES = 8  # with which an Arrow file starts
+READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 
 KEY = ".key"  # the column in which the rows of `shuffle` and `dedup` carry their key
+ROW = "row"  # the column to which a file's `first_row` is added
 # Held twice while they are joined, and 8 bytes a row are the key, so sorting at most doubles it.
 BUCKET_FILE_BYTES = 20 * MiB
 
@@ -43,7 +54,6 @@ class BucketFiles(TypedDict):
     count: int
     rows: int
     weight: int
-    heaviest: int
 
 
 @dataclass(frozen=True)
@@ -80,27 +90,33 @@ def write_bucket_file(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: i
     order, bounds = np.argsort(buckets, kind="stable"), lengths_to_offsets(np.bincount(buckets, minlength=BUCKETS))
     options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
     ordered = rows if len(rows) == 1 else take_rows(rows, order)  # one row may be very long
+    schema = rows.schema.serialize()
+    offsets = [MAGIC_BYTES + len(schema)]
     with (
         new_sink(folder) as sink,
-        pa.output_stream(pa.PythonFile(sink, "w"), None, READ_BYTES) as stream,  # Arrow writes a few bytes at a time
+        pa.output_stream(pa.PythonFile(sink, "w"), None, BUFFER_BYTES) as stream,  # Arrow writes a few bytes at a time
         pa.ipc.new_file(stream, rows.schema, options=options) as writer,
     ):
         for start, end in pairwise(bounds.tolist()):
             writer.write_batch(ordered[start:end])
-    return commit_part(folder, sink, ".arrow") | {"rows": len(rows), "weight": estimate_sort_bytes(rows)}
+            offsets.append(stream.tell())
+        has_dictionary = writer.stats.num_dictionary_batches > 0  # without which no bucket could be decoded
+    part = commit_part(sink, ".arrow") | {"rows": len(rows), "weight": estimate_sort_bytes(rows)}
+    if has_dictionary:
+        return part
+    return part | {"schema": b64encode(schema).decode(), "offsets": " ".join(map(str, offsets))}
 
 
 def list_bucket_files(folder: Folder, parts: Iterable[Part]) -> BucketFiles:
     """Write the list of some bucket files."""
-    files = BucketFiles(listing=folder.temporary_name(), key="", count=0, rows=0, weight=0, heaviest=0)
+    files = BucketFiles(listing=folder.temporary_name(), key="", count=0, rows=0, weight=0)
 
     def lines() -> Iterator[bytes]:
         for part in parts:
-            files["key"] = stable_hash(files["key"], part["name"])
+            files["key"] = stable_hash(files["key"], part["name"], *filter(None, [part.get("first_row")]))
             files["count"] += 1
             files["rows"] += part["rows"]
             files["weight"] += part["weight"]
-            files["heaviest"] = max(files["heaviest"], part["weight"])
             yield orjson.dumps(part)
 
     folder.write_lines(files["listing"], lines())
@@ -126,29 +142,57 @@ def _read_bucket_list(folder: Folder, files: BucketFiles) -> Iterator[Part]:
 
 
 def read_buckets(folder: Folder, buckets: BucketRange, report: ReportProgress) -> Iterator[pa.RecordBatch]:
-    """The rows of a bucket range.
+    """The rows of a bucket range, in the order of its files."""
+    numbers = buckets.numbers
 
-    It takes a few small reads from each file, so behind a URL several files are read at once.
-    """
-    size, read = buckets.size, partial(read_file_buckets, folder, buckets.numbers)
-    files = _read_bucket_list(folder, buckets.files)
-    if folder.is_remote and buckets.files["heaviest"] < ORDINARY_BYTES:
-        parts: Iterator[Iterable[pa.RecordBatch]] = map_concurrently(lambda one: list(read(one)), files, remote=True)
-    else:
-        parts = map(read, files)
-    for number, batches in enumerate(parts):
-        report(size * number // buckets.files["count"], 0)
-        yield from batches
+    def list_files() -> Iterator[Part]:
+        for number, file in enumerate(_read_bucket_list(folder, buckets.files)):
+            report(buckets.size * number // buckets.files["count"], 0)
+            yield file
+
+    def weigh(file: Part) -> int:
+        return file["weight"] * len(numbers) // BUCKETS
+
+    found: Iterator[list[pa.RecordBatch]]
+    for has_offsets, files in groupby(list_files(), lambda file: "offsets" in file):
+        if has_offsets:
+            ranges = (wanted for file in files for wanted in _locate_buckets(file, numbers))
+            found = starmap(_decode_buckets, read_part_ranges(folder, ranges))
+        else:
+            read = partial(read_buckets_by_footer, folder, numbers)
+            found = map_concurrently(read, files, remote=folder.is_remote, weigh=weigh)
+        for batches in found:
+            yield from batches
 
 
-def read_file_buckets(folder: Folder, buckets: range, file: Part) -> Iterator[pa.RecordBatch]:
-    """The rows in some buckets of one bucket file."""
-    with open_part(folder, file, READ_BYTES) as handle:
-        try:
-            reader = pa.ipc.open_file(handle, options=pa.ipc.IpcReadOptions(use_threads=False))
-            yield from filter(len, map(reader.get_batch, buckets))
-        except pa.ArrowInvalid:
-            raise TokenmillError(f"{folder}/{part_path(file)} is damaged.", "Delete it, and rerun.") from None
+def _locate_buckets(file: Part, numbers: range) -> list[PartRange]:
+    offsets = list(map(int, file["offsets"].split()[numbers.start : numbers.stop + 1]))
+    return [
+        PartRange(file, offsets[start], offsets[end]) for start, end in split_by_weight(np.diff(offsets), READ_BYTES)
+    ]
+
+
+def _decode_buckets(found: PartRange, data: bytes) -> list[pa.RecordBatch]:
+    file = found.part
+    with _reporting_damage(file):
+        batches = list(filter(len, pa.ipc.open_stream(b64decode(file["schema"]) + data, options=READ_OPTIONS)))
+    if first_row := file.get("first_row"):
+        return [one.set_column(one.schema.names.index(ROW), ROW, pc.add(one[ROW], first_row)) for one in batches]
+    return batches
+
+
+def read_buckets_by_footer(folder: Folder, numbers: range, file: Part) -> list[pa.RecordBatch]:
+    """The rows in some buckets of one file. It takes several requests, and is for a file with no `offsets`."""
+    with open_in_any_version(folder, part_path(file), BUFFER_BYTES) as handle, _reporting_damage(file):
+        return list(filter(len, map(pa.ipc.open_file(handle, options=READ_OPTIONS).get_batch, numbers)))
+
+
+@contextmanager
+def _reporting_damage(file: Part) -> Iterator[None]:
+    try:
+        yield
+    except pa.ArrowInvalid:
+        raise TokenmillError(f"The output's file {part_path(file)} is damaged.", "Delete it, and rerun.") from None
 
 
 def write_keyed_rows(

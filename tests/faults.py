@@ -14,7 +14,7 @@ from processes import wait_for
 
 PLACES = {
     "start": ("tokenmill.tasks.tokenize", "write_shards", False),
-    "after a row group": ("tokenmill.tasks.dataset.shards:_ShardWriter", "_write_group", True),
+    "after a row group": ("tokenmill.tasks.dataset.shards:ShardWriter", "_write_group", True),
     "before the receipt": ("tokenmill.tasks.tokenize", "write_shards", True),
 }
 

@@ -190,7 +190,7 @@ class _Relay(BaseHTTPRequestHandler):
         fault = self.server.fault(self.command, self.path)
         self.close_connection = fault in ("drop", "cut")
         if isinstance(fault, int):
-            code = {403: "AccessDenied", 503: "ServiceUnavailable"}.get(fault, "InternalError")
+            code = {403: "AccessDenied", 503: "SlowDown"}.get(fault, "InternalError")
             error = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
             self.answer(fault, [("Content-Length", len(error))], b"" if self.command == "HEAD" else error)
         elif fault != "drop":
@@ -216,10 +216,14 @@ class _Relay(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
 
+class _Proxy(ThreadingHTTPServer):
+    request_queue_size = 256  # a client opens many connections at once, and one that is dropped waits for a second
+
+
 @contextmanager
 def faulty_proxy(endpoint):
     """Set its `fault(method, path)` to return a status, "drop" for the connection, "cut" for the body, or None."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Relay) as proxy:
+    with _Proxy(("127.0.0.1", 0), _Relay) as proxy:
         proxy.upstream, proxy.url = endpoint.removeprefix("http://"), f"http://127.0.0.1:{proxy.server_port}"
         proxy.fault, proxy.handle_error, proxy.block_on_close = lambda *_: None, lambda *_: None, False
         threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()

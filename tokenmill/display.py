@@ -189,6 +189,7 @@ def _describe_plan(facts: Facts) -> str:
         "output": f"about {plural(facts['tokens'], 'token')}" if facts["tokens"] else "",
         "engine": facts["engine"],
         "word table": f"up to {format_bytes(table)}" if table else "",
+        "a rerun": NEXT_LINE.join(facts["redone_in_full"]),
     }
     return _format_table("Dry run: the checks passed, and nothing was written", plan)
 

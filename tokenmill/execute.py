@@ -17,14 +17,14 @@ from rich.text import Text
 
 from tokenmill import display
 from tokenmill.dataset import DatasetLike, dataset_folder, named_datasets, to_folder
-from tokenmill.flows.command import DatasetRequest, Request, TextRequest
+from tokenmill.flows.command import Command, DatasetRequest, Request, TextRequest
 from tokenmill.flows.commands import load_command
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.monitor.progress import COMPLETE, STOPPED, MemoryMeter, Progress, ProgressSnapshot
 from tokenmill.flows.runtime.collections import choose_client, default_client
 from tokenmill.flows.runtime.forking import ClusterHost
 from tokenmill.flows.runtime.pool import WorkerPool, open_pool
-from tokenmill.flows.transaction import transact
+from tokenmill.flows.transaction import Plan, transact
 from tokenmill.tasks.common.errors import InputChanged, InputError, TokenmillError
 from tokenmill.tasks.config.groups import RunSettings
 from tokenmill.tasks.config.settings import Settings
@@ -83,14 +83,19 @@ class Runner:
         last_stage = STOPPED
         try:
             with context.resources, live_progress(self.progress, quiet=settings.run.quiet):
-                plan = load_command(settings.command).plan(context, request)
-                result = plan.dry_run() if settings.run.dry_run else transact(context, plan)
+                command = load_command(settings.command)
+                plan = command.plan(context, request)
+                result = _dry_run(command, plan) if settings.run.dry_run else transact(context, plan)
             last_stage = COMPLETE
         finally:
             self.pool.end_step(last_stage)
         if not settings.run.quiet:
             display.say(display.describe(settings.command, result))
         return result
+
+
+def _dry_run(command: Command[Any], plan: Plan) -> DryRun:
+    return plan.dry_run() | {"redone_in_full": list(filter(None, [command.redone_in_full]))}
 
 
 def to_output_folder(output: Any, run: RunSettings) -> Folder:

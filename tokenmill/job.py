@@ -66,9 +66,6 @@ def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command:
                 check_working_folders(job.run, Folder(absolute_url(dataset)))
     with open_runner(job.run, client, is_command=is_command, runs_one_flow=False) as runner:
         makers = _check_steps(runner, job)
-        if job.run.dry_run:
-            steps = plural(len(job.steps), "step")
-            runner.progress.say(f"Dry run: the checks of {steps} passed, and nothing was written.")
         for number, step in enumerate(() if job.run.dry_run else job.steps, 1):
             runner.progress.say(f"Step {number} of {len(job.steps)}: {step.settings.command}")
             with errors_at(step.place):
@@ -77,6 +74,8 @@ def run_job(path: str, client: Any, overrides: Mapping[str, Any], *, is_command:
                 )
             summaries.append({"command": step.settings.command, **result})
         summary = _summarize_job(summaries, runner.progress.meter.peak)
+        if job.run.dry_run:
+            summary = cast(Summary, {**summary, "redone_in_full": _report_dry_run(runner, job)})
     print_result(summary, job.run, is_command=is_command)
     return summary
 
@@ -105,6 +104,16 @@ def _check_steps(runner: Runner, job: Job) -> Makers:
             if step.settings.dropped:
                 makers[canonical_url(step.settings.dropped)] = step
     return makers
+
+
+def _report_dry_run(runner: Runner, job: Job) -> list[str]:
+    """Say that the checks have passed, and which steps cost a whole run each time. Returns a sentence for each."""
+    reasons = enumerate((step.command.redone_in_full for step in job.steps), 1)
+    redone = [f"Step {number}: {reason}" for number, reason in reasons if reason]
+    runner.progress.say(f"Dry run: the checks of {plural(len(job.steps), 'step')} passed, and nothing was written.")
+    for sentence in redone:
+        runner.progress.say(sentence)
+    return redone
 
 
 def _build_request(job: Job, step: Step, makers: Makers) -> Request:

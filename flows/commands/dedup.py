@@ -1,8 +1,9 @@
 """The `dedup` flow: sort the records' keys, link those that agree, choose the duplicates, and write the rest."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
+from itertools import chain
 from operator import attrgetter
 
 from tokenmill.flows.command import Command, DatasetRequest
@@ -27,7 +28,7 @@ from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.summary import Totals
 from tokenmill.tasks.dedup.choose import AllLinks, choose_duplicates
 from tokenmill.tasks.dedup.detokenize import TOKENIZER_LOADING_COST
-from tokenmill.tasks.dedup.keys import NEAR_KERNELS, compile_kernels, write_record_keys
+from tokenmill.tasks.dedup.keys import NEAR_KERNELS, compile_kernels, identify_keys, write_record_keys
 from tokenmill.tasks.dedup.links import RANGE_BYTES, check_links, link_candidates
 from tokenmill.tasks.dedup.records import ComparedDataset
 from tokenmill.tasks.dedup.remove import RemovalPartition, RemovedDuplicates, remove_duplicates
@@ -127,26 +128,29 @@ def run(datasets: Sequence[ComparedDataset], derivation: Derivation) -> Manifest
     """Write the last of the datasets without its duplicates, and list those."""
     context = derivation.context
     rule = DuplicateRule.for_source(datasets[-1], context.settings[DedupSettings].near)
-    key = stable_hash(
+    keys = (
         _make_hashing_spec(derivation, rule, one).receipt_key(shards)
         for one in datasets
         for shards in _list_partitions(one)
     )
+    key = stable_hash(rule.first_source_row, keys)
     context.progress.begin("Hashing", derivation.size)
     finished, old = derivation.receipts_of_identical_run(key), derivation.ledger.earlier.finished_manifest()
     if finished and old:
         done, conflicts = finished, old["totals"].get("conflicts", 0)
+        hashed = _find_kept_hashes(derivation, rule, datasets)
     else:
         if rule.near:
             context.compile_once(NEAR_KERNELS, compile_kernels, "the search for near duplicates")
-        choice = _find_duplicates(derivation, rule, datasets)
-        done = _drop_duplicates(derivation, datasets[-1], choice["parts"])
-        conflicts = choice["counts"]["conflicts"]
+        passes = [_hash_dataset(derivation, rule, dataset).receipts for dataset in datasets]
+        choice, hashed = _find_duplicates(derivation, rule, datasets, passes), chain(*passes)
+        done, conflicts = _drop_duplicates(derivation, datasets[-1], choice["parts"]), choice["counts"]["conflicts"]
     duplicates = RemovedDuplicates(derivation.ledger.folder, list(_list_parts(done)), datasets)
     derivation.ledger.folder.write_lines(DUPLICATES, duplicates.to_json_lines())
     sample = old["sample_pairs"] if old and finished else _sample_duplicates(context, duplicates)
     totals: Totals = {"conflicts": conflicts} if rule.has_labels else {}
-    return derivation.draft_dataset(done, {"key": key, "sample_pairs": sample, "totals": totals})
+    # The hashes stay, so that a rerun reads only the shards that are new.
+    return derivation.draft_dataset(done, {"key": key, "sample_pairs": sample, "totals": totals}, kept=hashed)
 
 
 def _list_partitions(dataset: ComparedDataset) -> Iterator[ShardRange]:
@@ -158,24 +162,32 @@ def _list_parts(done: CompletedPass) -> Iterator[Part]:
 
 
 def _make_hashing_spec(derivation: Derivation, rule: DuplicateRule, dataset: ComparedDataset) -> DeriveSpec:
-    tokenizer = _get_tokenizer_digest(derivation)
-    return derivation.spec("keys", RULE_VERSION, astuple(rule), tokenizer, dataset.eos_id, dataset.stride)
+    # The keys do not depend on how many rows `--against` has.
+    tokenizer, facts = (
+        _get_tokenizer_digest(derivation),
+        astuple(replace(rule, first_source_row=rule.compares_whole_rows)),
+    )
+    return derivation.spec("keys", RULE_VERSION, facts, tokenizer, dataset.eos_id, dataset.stride)
 
 
 def _get_tokenizer_digest(derivation: Derivation) -> str:
     return "" if derivation.source.is_text else derivation.manifest["tokenizer"]["sha256"]
 
 
-def _find_duplicates(derivation: Derivation, rule: DuplicateRule, datasets: Sequence[ComparedDataset]) -> Receipt:
+def _find_duplicates(
+    derivation: Derivation,
+    rule: DuplicateRule,
+    datasets: Sequence[ComparedDataset],
+    hashed: Sequence[Sequence[Receipt]],
+) -> Receipt:
     """The receipt that counts the conflicts, and has a list of duplicates for each partition of the source."""
     context, ledger = derivation.context, derivation.ledger
-    keyed = [_hash_dataset(derivation, rule, dataset) for dataset in datasets]
-    first_rows = (partition.first_row for dataset in datasets for partition in _list_partitions(dataset))
-    sketches = (receipt["parts"][-2:] for done in keyed for receipt in done.receipts)
+    first_rows = [partition.first_row for dataset in datasets for partition in _list_partitions(dataset)]
+    sketches = (receipt["parts"][-2:] for receipt in chain(*hashed))
     store = SketchStore.of(ledger.folder, first_rows, sketches, rule.field_count)
 
-    spec = derivation.spec("links", RULE_VERSION, astuple(rule))
-    entries = (part for done in keyed for receipt in done.receipts for part in receipt["parts"][:-2])
+    spec, placed = derivation.spec("links", RULE_VERSION, astuple(rule)), zip(first_rows, chain(*hashed), strict=True)
+    entries = (part | {"first_row": row} for row, receipt in placed for part in receipt["parts"][:-2])
     links = _run_on_buckets(derivation, "Linking", spec, partial(link_candidates, spec, rule), entries, RANGE_BYTES)
     if rule.needs_sketches:
         spec = derivation.spec("checked links", RULE_VERSION, astuple(rule), store.digest)
@@ -213,7 +225,18 @@ def _hash_dataset(derivation: Derivation, rule: DuplicateRule, dataset: Compared
     context, spec = derivation.context, _make_hashing_spec(derivation, rule, dataset)
     context.progress.begin("Hashing", sum(partition.size for partition in _list_partitions(dataset)))
     task = partial(write_record_keys, spec, dataset, rule, _get_tokenizer_digest(derivation))
-    return run_missing_partitions(context, derivation.ledger, "hash", task, spec.receipt_key, _list_partitions(dataset))
+    return run_missing_partitions(
+        context, derivation.ledger, "hash", task, partial(identify_keys, spec), _list_partitions(dataset)
+    )
+
+
+def _find_kept_hashes(
+    derivation: Derivation, rule: DuplicateRule, datasets: Sequence[ComparedDataset]
+) -> Iterator[Receipt]:
+    """The receipts of hashing that the output holds for these datasets."""
+    for dataset in datasets:
+        keys = map(partial(identify_keys, _make_hashing_spec(derivation, rule, dataset)), _list_partitions(dataset))
+        yield from filter(None, map(derivation.ledger.reusable, keys))
 
 
 def _drop_duplicates(derivation: Derivation, source: ComparedDataset, duplicates: Sequence[Part]) -> CompletedPass:

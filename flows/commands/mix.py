@@ -103,5 +103,10 @@ def _check_forecast(forecast: StepForecast) -> None:
 
 
 COMMAND = Command(
-    dataset_schema("mix", MixSettings), DatasetRequest, plan, reads_several=True, check_forecast=_check_forecast
+    dataset_schema("mix", MixSettings),
+    DatasetRequest,
+    plan,
+    reads_several=True,
+    check_forecast=_check_forecast,
+    redone_in_full="mix writes every row again when any of its datasets has changed.",
 )

@@ -59,4 +59,9 @@ def _shuffle(derivation: Derivation, spec: DeriveSpec, seed: int) -> CompletedPa
     return run_missing_partitions(context, ledger, "shuffle", task, lambda buckets: spec.key(buckets.key), ranges)
 
 
-COMMAND = Command(dataset_schema("shuffle", ShuffleSettings), DatasetRequest, plan)
+COMMAND = Command(
+    dataset_schema("shuffle", ShuffleSettings),
+    DatasetRequest,
+    plan,
+    redone_in_full="shuffle writes every row again when any row is new.",
+)

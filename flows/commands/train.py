@@ -225,4 +225,10 @@ def _warnings(plan: TrainPlan, totals: Totals) -> Iterator[str]:
         yield f"Cut {plural(totals['cut_words'], 'word')} of over {LONGEST_WORD_BYTES // KiB} KiB into pieces."
 
 
-COMMAND = Command(TRAIN, TrainRequest, plan, arguments=["like", "preset", "extend"])
+COMMAND = Command(
+    TRAIN,
+    TrainRequest,
+    plan,
+    arguments=["like", "preset", "extend"],
+    redone_in_full="train merges all words again when any text is new, and another tokenizer changes every id.",
+)

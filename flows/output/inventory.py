@@ -90,6 +90,7 @@ class ReceiptIndex:
         self._receipts = DiskMap[tuple[Receipt, float]](disk_index)  # each with the time at which it was written
         self._shards = ShardFileIndex(disk_index)
         self._part_sizes = DiskMap[int](disk_index)
+        self._published = 0.0  # when the manifest was written, behind a URL
         self._is_whole = DiskMap[bool](disk_index)  # by ending, as many partitions may have the same shard
 
     def __iter__(self) -> Iterator[Receipt]:
@@ -113,6 +114,9 @@ class ReceiptIndex:
     def list_files(self) -> None:
         """Note which shards and parts are there. Call it under the lease, before `reusable`."""
         self._shards.add_all(self._folder)
+        if self._folder.is_remote:  # where a shard gets a new time with each new name, and its receipt does not
+            manifest = self._folder.list(HIDDEN).get(MANIFEST.rpartition("/")[2])
+            self._published = manifest.modified if manifest else 0
         for name, entry in self._folder.scan(PARTS):
             self._part_sizes[name] = entry.size
 
@@ -130,7 +134,7 @@ class ReceiptIndex:
         """The receipt with this key, if its partition need not be done again."""
         if not (entry := self._receipts.get(key)):
             return None
-        receipt, written = entry
+        receipt, written = entry[0], max(entry[1], self._published)
         has_parts = all(self._part_sizes.get(part["name"]) == part["bytes"] for part in receipt_parts(receipt))
         return (
             receipt if has_parts and all(self._has_whole_shard(shard, written) for shard in receipt["shards"]) else None

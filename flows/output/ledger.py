@@ -104,19 +104,21 @@ def _rename_shards(folder: Folder, disk_index: DiskIndex, receipts: Iterable[Rec
             placed[content_suffix(entry)] = entry["name"]
         else:
             missing.append(entry)
-    copies = DiskList[tuple[str, str]](disk_index)
+    moves, twins, copies = (DiskList[tuple[str, str]](disk_index) for _ in range(3))
     for entry in missing:
         name, ending = entry["name"], content_suffix(entry)
         if found := next(spare.ending_in(ending), None):
-            folder.move(found[0], name)
+            moves.append((found[0], name))
             spare.pop(found[0])
             placed[ending] = name
         elif twin := placed.get(ending):  # two inputs with the same content
-            folder.copy(twin, name)
+            twins.append((twin, name))
         elif not (old := next(finished.ending_in(ending), None)):
             raise InputError(f"{folder}/{name} was written but is not there.", "Do all workers share the output?")
         elif name not in finished:
             copies.append((old[0], f"{STAGING}/{name}"))
+    folder.move_all(moves)
+    folder.copy_all(twins)
     output.copy_all(copies)
     folder.remove_all(name for name, _, _ in spare)
     return shards

@@ -30,7 +30,7 @@ from tokenmill.tasks.encode.tokenizer_info import TokenizerInfo
 from tokenmill.tasks.io.files import File, FileVersion
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.provenance import ReadingSpec, hash_while_reading
-from tokenmill.tasks.sort import BUCKETS, read_file_buckets
+from tokenmill.tasks.sort import BUCKETS, read_buckets_by_footer
 from tokenmill.tasks.sources.partition import Partition
 from tokenmill.tasks.sources.request import SOURCE
 
@@ -223,7 +223,7 @@ def _numbers_by_input(receipts: Sequence[Receipt], wanted: Collection[FileVersio
 def _first_record(folder: Folder, receipts: Sequence[Receipt]) -> Hashable:
     """The hash of a file's first row. For word counts, which have no rows, the number of records and of their bytes."""
     for shard in (shard for receipt in receipts for shard in receipt["shards"]):
-        with open_part(folder, shard["records"], 4) as handle:
+        with open_part(folder, shard["records"]) as handle:
             return handle.read(4)
     return tuple(sum(receipt["counts"].get(name, 0) for receipt in receipts) for name in ("records", "text_bytes"))
 
@@ -231,7 +231,7 @@ def _first_record(folder: Folder, receipts: Sequence[Receipt]) -> Hashable:
 def _hash_word_counts(folder: Folder, receipts: Sequence[Receipt]) -> int:
     """A hash of some word counts that does not depend on their order, or on how they are divided into files."""
     files = (part for receipt in receipts for part in parts_with_suffix(receipt["parts"], ".arrow"))
-    batches = (batch for file in files for batch in read_file_buckets(folder, range(BUCKETS), file))
+    batches = (batch for file in files for batch in read_buckets_by_footer(folder, range(BUCKETS), file))
     terms = (hash_records([string_buffers(one["word"])]) * one["count"].to_numpy().view(np.uint64) for one in batches)
     return sum(int(values.sum()) for values in terms) % 2**64
 

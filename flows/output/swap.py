@@ -15,6 +15,7 @@ from tokenmill.tasks.dataset.parts import PARTS
 from tokenmill.tasks.dataset.receipts import RECEIPTS
 from tokenmill.tasks.dataset.shards import RECORDS_SUFFIX, SHARD_NAME
 from tokenmill.tasks.io.folder import HIDDEN, Folder
+from tokenmill.tasks.io.prefetch import map_concurrently
 
 OBSOLETE = f"{HIDDEN}/obsolete.txt"  # in the staging folder: the output's files that the replacement does not have
 
@@ -36,26 +37,32 @@ def swap(output: Folder) -> None:
     is_new_version = new.version != old.version
     keeps_old = is_new_version and new.keep_versions > 0
     if keeps_old and not is_complete(old_version_folder(output, old.version)):
-        for name in metadata_files(output):
-            output.copy(name, f"{VERSIONS}/{old.version}/{name}")
+        _copy_metadata(output, "", f"{VERSIONS}/{old.version}/")
     if is_new_version:
         write_incomplete_marker(output, GUARD)
 
     if keeps_old:
         obsolete, hidden = _read_obsolete_list(staging), (RECORDS_SUFFIX, LINEAGE_SUFFIX)
         shards = (name for name in obsolete if SHARD_NAME.fullmatch(name) or name.endswith(hidden))
-        output.move_all((name, f"{VERSIONS}/{old.version}/{name}") for name in shards if output.has(name))
+        left = map_concurrently(lambda name: output.has(name) and name, shards, remote=output.is_remote)
+        output.move_all((name, f"{VERSIONS}/{old.version}/{name}") for name in left if name)
     output.remove_all(_read_obsolete_list(staging))
     output.move_all((f"{STAGING}/{name}", name) for name in data_files(staging))
     # These are copied, so that the staging folder describes the new version until the output does.
-    for name in metadata_files(staging):
-        output.copy(f"{STAGING}/{name}", name)
+    _copy_metadata(output, f"{STAGING}/", "")
     for guard in GUARDS:
         output.remove(guard)
     for place in (PARTS, RECEIPTS, TOKENIZER):
         output.remove_if_empty(place)
     remove_old_versions(output, new.keep_versions)
     remove_version_folder(staging)
+
+
+def _copy_metadata(output: Folder, source: str, target: str) -> None:
+    """Copy from one prefix in the output to another. The manifest goes once all that it vouches for is there."""
+    pairs = [(source + name, target + name) for name in metadata_files(output / source)]
+    output.copy_all(pairs[:-1])
+    output.copy_all(pairs[-1:])
 
 
 def remove_old_versions(output: Folder, keep: int) -> None:

@@ -13,7 +13,6 @@ from tokenmill.flows.context import FlowContext
 from tokenmill.flows.incremental import CompletedPass, run_missing_partitions
 from tokenmill.flows.output.ledger import Ledger
 from tokenmill.flows.runtime.budget import memory_needs
-from tokenmill.flows.runtime.worker import Task
 from tokenmill.flows.transaction import WHOLE, ManifestDraft, Plan, PlannedOutput
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
@@ -34,7 +33,7 @@ from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import DryRun, Totals
 from tokenmill.tasks.dataset.text import not_tokenized_error
 from tokenmill.tasks.dedup.records import may_share_boilerplate
-from tokenmill.tasks.derive.spec import BatchFunction, DeriveSpec, RowPredicate, ShardRange, filter_shard, map_shard
+from tokenmill.tasks.derive.spec import BatchFunction, DeriveSpec, ShardRange, map_shard
 from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.io.files import is_within
 from tokenmill.tasks.io.folder import HIDDEN, Folder
@@ -99,16 +98,8 @@ class Derivation:
         `stage` names the work in the progress bar. `key` is whatever decides the rows beside the source and the
         settings. The rows that go missing are counted under the reason `dropped_as`.
         """
-        spec = self.spec(*key)
-        return self._write_each_shard(stage, spec, partial(map_shard, spec, function, dropped_as))
-
-    def filter_rows(self, stage: str, select: RowPredicate, *key: object) -> ManifestDraft:
-        """Write the rows that `select` keeps. Unlike `map_batches`, this copies the pages that lose no row."""
-        spec = self.spec(*key)
-        return self._write_each_shard(stage, spec, partial(filter_shard, spec, select))
-
-    def _write_each_shard(self, stage: str, spec: DeriveSpec, task: Task[ShardRange, Receipt]) -> ManifestDraft:
-        context = self.context
+        context, spec = self.context, self.spec(*key)
+        task = partial(map_shard, spec, function, dropped_as)
         context.progress.begin(stage, self.size)
         done = run_missing_partitions(
             context, self.ledger, context.settings.command, task, spec.receipt_key, self.partitions()
@@ -131,11 +122,18 @@ class Derivation:
         return CompletedPass(receipts, len(receipts))
 
     def draft_dataset(
-        self, done: CompletedPass, changes: Manifest | None = None, schema: pa.Schema | None = None
+        self,
+        done: CompletedPass,
+        changes: Manifest | None = None,
+        schema: pa.Schema | None = None,
+        kept: Iterable[Receipt] = (),
     ) -> ManifestDraft:
-        """Put the shards in order, and describe the dataset. Its schema is by default the source's."""
+        """Put the shards in order, and describe the dataset. Its schema is by default the source's.
+
+        `kept` are the receipts of earlier passes that are to stay, with their parts, for a rerun.
+        """
         ledger, schema = self.ledger, schema or self.source.schema
-        shards = ledger.finalize_shards(done.receipts) or [write_empty_shard(ledger.folder, schema)]
+        shards = ledger.finalize_shards(done.receipts, kept) or [write_empty_shard(ledger.folder, schema)]
         columns = {field.name: str(field.type).replace("<element:", "<item:") for field in schema}
         draft = self.draft(done, shards, {"columns": columns, "has_lineage": have_lineage(shards), **(changes or {})})
         return draft._replace(lists=draft.lists._replace(lineage_files=self.lineage_files))

@@ -15,8 +15,9 @@ from tokenmill.tasks.common.units import KiB
 from tokenmill.tasks.dataset.manifest import read_settings, write_settings
 from tokenmill.tasks.dataset.receipts import PRESCANNED, Receipt
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskList
-from tokenmill.tasks.io.files import File, map_concurrently
+from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.io.prefetch import map_concurrently
 from tokenmill.tasks.pipeline.prescan import (
     PrescanSpec,
     SchemaSample,

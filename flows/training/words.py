@@ -93,4 +93,4 @@ def _store_selected(context: FlowContext, folder: Folder, sums: SummedCounts, ra
         for path in waiting:
             sink.write(path.read_bytes())
             path.unlink()
-    return commit_part(folder, sink, ".arrows")
+    return commit_part(sink, ".arrows")

@@ -5,8 +5,7 @@ manifest gives the paths of those numbers, so no part changes when an input move
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +17,7 @@ from tokenmill.tasks.common.arrays import Bools, Ints
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import KiB, MiB
 from tokenmill.tasks.dataset.locate import output_root
-from tokenmill.tasks.dataset.parts import HashingSink, Part, open_part, part_path
+from tokenmill.tasks.dataset.parts import HashingSink
 from tokenmill.tasks.io.folder import Folder
 
 ENTRY = np.dtype(
@@ -45,7 +44,6 @@ SCHEMA = pa.schema(
 )
 LINEAGE_COST = 3 * ENTRY.itemsize  # for each entry: as it is read, as it is joined, and as it is taken
 HELD_BYTES = 1 * MiB  # of entries, while they are written
-READ_AHEAD_BYTES = 64 * KiB
 
 
 class Lineage(NamedTuple):
@@ -123,10 +121,11 @@ class LineageWriter:
 
 
 class LineageFile:
-    """An open lineage part."""
+    """An open lineage part. `first_file` is added to its numbers of files."""
 
-    def __init__(self, parquet: pq.ParquetFile, first_file: int) -> None:
-        self._parquet, self._first_file = parquet, first_file
+    def __init__(self, handle: IO[bytes], first_file: int) -> None:
+        self._parquet = parquet = pq.ParquetFile(handle, pre_buffer=False)
+        self._first_file = first_file
         statistics = [parquet.metadata.row_group(n).column(0).statistics for n in range(parquet.num_row_groups)]
         self._first_rows = np.array([group.min for group in statistics])
 
@@ -150,16 +149,6 @@ class LineageFile:
             chunk["file"] += self._first_file
             np.add.at(offsets, own_rows + 1, np.int32(1))
         return Lineage(chunks[0] if len(chunks) == 1 else np.concatenate(chunks), offsets.cumsum(dtype=np.int32))
-
-
-@contextmanager
-def open_lineage(folder: Folder, part: Part, first_file: int) -> Iterator[LineageFile]:
-    """Open a shard's lineage. `first_file` is added to its numbers of files. A damaged part raises InputError."""
-    with open_part(folder, part, READ_AHEAD_BYTES) as handle:
-        try:
-            yield LineageFile(pq.ParquetFile(handle, pre_buffer=False), first_file)
-        except pa.ArrowInvalid:
-            raise output_root(folder).damaged(part_path(part)) from None
 
 
 def no_lineage_error(folder: Folder) -> InputError:

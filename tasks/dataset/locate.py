@@ -6,13 +6,16 @@ that the output itself lacks. Their names follow from their content, so any file
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import IO, TypeVar, cast
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.io.files import BLOCK_BYTES
 from tokenmill.tasks.io.folder import HIDDEN, Folder
+from tokenmill.tasks.io.prefetch import BLOCK_BYTES, ReadAheadFile
+
+T = TypeVar("T")
 
 STAGING = f"{HIDDEN}/next"
 VERSIONS = f"{HIDDEN}/versions"
@@ -39,16 +42,19 @@ def old_version_numbers(output: Folder) -> list[int]:
 def open_in_any_version(folder: Folder, name: str, block_bytes: int = BLOCK_BYTES) -> Iterator[IO[bytes]]:
     """Open one of a folder's shards or parts for reading bytes."""
     with ExitStack() as stack:
-        failures = []
-        for place in _folders_to_search(folder):
-            try:
-                handle = stack.enter_context(place.reading(name, block_bytes))
-                break
-            except InputError as error:
-                failures.append(error)
-        else:
-            raise failures[0]
-        yield handle
+        yield _search_versions(folder, lambda place: stack.enter_context(place.reading(name, block_bytes)))
+
+
+def scan_in_any_version(folder: Folder, name: str, size: int) -> AbstractContextManager[IO[bytes]]:
+    """Open a shard or a part of this size, to read all of it. Behind a URL, it is fetched ahead of its reader."""
+    if not folder.is_remote:
+        return open_in_any_version(folder, name)
+    return cast(IO[bytes], ReadAheadFile(partial(read_in_any_version, folder, name), range(size), threads=2))
+
+
+def read_in_any_version(folder: Folder, name: str, start: int, end: int) -> bytes:
+    """Read some of the bytes of a shard or a part."""
+    return _search_versions(folder, lambda place: place.read_range(name, start, end))
 
 
 def locate_shard_urls(folder: Folder, shards: Iterable[str]) -> list[str]:
@@ -57,6 +63,16 @@ def locate_shard_urls(folder: Folder, shards: Iterable[str]) -> list[str]:
         return [folder.url_of(name) for name in shards]
     found = {name: place for place in _folders_to_search(folder) for name, _ in place.scan()}
     return [found.get(name, folder).url_of(name) for name in shards]
+
+
+def _search_versions(folder: Folder, read: Callable[[Folder], T]) -> T:
+    failures = []
+    for place in _folders_to_search(folder):
+        try:
+            return read(place)
+        except InputError as error:
+            failures.append(error)
+    raise failures[0]
 
 
 def _folders_to_search(folder: Folder) -> Iterator[Folder]:

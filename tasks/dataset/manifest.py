@@ -15,7 +15,7 @@ from tokenmill.tasks.dataset.shards import ShardEntry
 from tokenmill.tasks.dataset.summary import Totals, TrainingResult
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.io.files import FileVersion
-from tokenmill.tasks.io.folder import HIDDEN, Folder
+from tokenmill.tasks.io.folder import HIDDEN, DraftFile, Folder
 
 FORMAT_VERSION = 1
 
@@ -245,15 +245,16 @@ def write_settings(folder: Folder, document: SavedSettings) -> None:
     folder.write_json(SETTINGS, {"format_version": FORMAT_VERSION, **document})
 
 
-def write_draft_manifest(folder: Folder, manifest: Manifest, lists: ManifestLists) -> str:
-    """Write the manifest under a temporary name, and return that. Renaming it makes the folder complete."""
+def write_draft_manifest(folder: Folder, manifest: Manifest, lists: ManifestLists) -> DraftFile:
+    """Write the manifest as a draft. Publishing that makes the folder complete."""
     head = {"format_version": FORMAT_VERSION, **manifest}
-    with folder.writing(temporary := folder.temporary_name()) as handle:
-        handle.write(orjson.dumps(head, option=orjson.OPT_INDENT_2).removesuffix(b"\n}"))
+    with folder.drafting() as draft:
+        draft.write(orjson.dumps(head, option=orjson.OPT_INDENT_2).removesuffix(b"\n}"))
         for name, items in zip(LISTS, lists, strict=True):
-            handle.writelines(_encode_manifest_list(name, items))
-        handle.write(b"\n}\n")
-    return temporary
+            for line in _encode_manifest_list(name, items):
+                draft.write(line)
+        draft.write(b"\n}\n")
+    return draft
 
 
 def _encode_manifest_list(name: str, items: Iterable[Any]) -> Iterator[bytes]:

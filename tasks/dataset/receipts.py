@@ -13,8 +13,9 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.dataset.parts import Part, part_path
 from tokenmill.tasks.dataset.shards import Shard, hidden_parts
 from tokenmill.tasks.dataset.summary import Totals
-from tokenmill.tasks.io.files import FileVersion, map_concurrently
+from tokenmill.tasks.io.files import FileVersion
 from tokenmill.tasks.io.folder import HIDDEN, Folder
+from tokenmill.tasks.io.prefetch import map_concurrently
 from tokenmill.tasks.sources.partition import Partition
 
 RECEIPTS = f"{HIDDEN}/receipts"

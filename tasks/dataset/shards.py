@@ -22,7 +22,7 @@ from tokenmill.tasks.dataset.parquet_file import (
     long_columns,
     write_long_row,
 )
-from tokenmill.tasks.dataset.parts import HashingSink, Part, commit_part, new_sink
+from tokenmill.tasks.dataset.parts import HashingSink, Part, new_sink, part_path
 from tokenmill.tasks.io.folder import Folder
 
 ROW_GROUP_BYTES = 4 * MiB  # in memory; small, so that a loader can hold many at once
@@ -110,21 +110,13 @@ def name_shard(partition: int, number: int, shard: Shard) -> ShardEntry:
 
 
 def write_shards(
-    folder: Folder,
-    partition: int,
-    schema: pa.Schema,
-    batches: Iterable[tuple[pa.RecordBatch | StoredRows, int]],
-    shard_bytes: int,
+    folder: Folder, partition: int, schema: pa.Schema, batches: Iterable[tuple[pa.RecordBatch, int]], shard_bytes: int
 ) -> list[Shard]:
-    """Write a partition's batches as Parquet shards, and return those.
-
-    Each batch comes with its count of tokens. A shard ends once it has `shard_bytes`. No rows give no shard.
-    Stored rows that are enough for a row group become one, with their pages as they are.
-    """
+    """Write a partition's batches as Parquet shards, and return those. Each batch comes with its count of tokens."""
     with ExitStack() as stack:
-        writer = _ShardWriter(folder, partition, schema, stack)
+        writer = ShardWriter(folder, partition, schema, shard_bytes, stack)
         for batch, tokens in batches:
-            writer.add(batch if isinstance(batch, StoredRows) else StoredRows(batch), tokens, shard_bytes)
+            writer.add(StoredRows(batch), tokens)
             del batch  # it may be one long row, and the next may be another
         writer.finish()
     return writer.shards
@@ -133,15 +125,21 @@ def write_shards(
 def write_empty_shard(folder: Folder, schema: pa.Schema) -> ShardEntry:
     """Write a shard with no rows, so that readers of an empty dataset find its columns. Returns its manifest entry."""
     with ExitStack() as stack:
-        writer = _ShardWriter(folder, 0, schema, stack)
+        writer = ShardWriter(folder, 0, schema, 0, stack)
         writer.begin()
         writer.finish()
     return name_shard(0, 0, writer.shards[0])
 
 
-class _ShardWriter:
-    def __init__(self, folder: Folder, partition: int, schema: pa.Schema, stack: ExitStack) -> None:
-        self._folder, self._partition, self._schema, self._stack = folder, partition, schema, stack
+class ShardWriter:
+    """Writes one partition's shards. A shard ends once it has `shard_bytes`, and no rows give no shard.
+
+    If the task fails, `stack` closes the open files.
+    """
+
+    def __init__(self, folder: Folder, partition: int, schema: pa.Schema, shard_bytes: int, stack: ExitStack) -> None:
+        self._folder, self._partition, self._schema, self._shard_bytes = folder, partition, schema, shard_bytes
+        self._stack = stack.enter_context(ExitStack())
         self._open: tuple[HashingSink, WriteGroup] | None = None
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = self._tokens = 0
@@ -152,13 +150,14 @@ class _ShardWriter:
         self._continues = False
         self.shards: list[Shard] = []
 
-    def add(self, stored: StoredRows, tokens: int, shard_bytes: int) -> None:
+    def add(self, stored: StoredRows, tokens: int) -> None:
+        """Add the next rows. If they are enough for a row group they become one, with their pages as they are."""
         batch, pages = stored
         is_group = any(pages.values()) and batch.nbytes >= ROW_GROUP_BYTES // 2
         if is_long := len(batch) == 1 and long_columns(pa.Table.from_batches([batch])):
             self.finish()
         elif is_group and self._held:
-            self._end_group(shard_bytes)
+            self._end_group()
         batch = self._without_hidden(batch)
         if is_long:
             sink, self._groups, self._group_tokens = self._new_sink(), [(1, batch.nbytes)], [tokens]
@@ -169,17 +168,19 @@ class _ShardWriter:
         self._held_bytes += batch.nbytes
         self._tokens += tokens
         if is_group or self._held_bytes >= ROW_GROUP_BYTES:
-            self._end_group(shard_bytes, pages if is_group else NO_PAGES)
+            self._end_group(pages if is_group else NO_PAGES)
         elif len(self._held) == MOST_HELD_BATCHES:
             self._held = [pa.concat_batches(self._held)]
 
     def begin(self) -> tuple[HashingSink, WriteGroup]:
+        """Open a shard, unless one is open."""
         if not self._open:
             sink = self._new_sink()
             self._open = sink, self._stack.enter_context(_parquet_file(sink, self._schema))
         return self._open
 
     def finish(self) -> None:
+        """Write the rows that are held, and end the open shard."""
         if self._held:
             self._write_group()
         if self._open:
@@ -205,9 +206,9 @@ class _ShardWriter:
     def _new_sink(self) -> HashingSink:
         return self._stack.enter_context(new_sink(self._folder))
 
-    def _end_group(self, shard_bytes: int, pages: StoredPages = NO_PAGES) -> None:
+    def _end_group(self, pages: StoredPages = NO_PAGES) -> None:
         sink = self._write_group(pages)
-        if sink.size >= shard_bytes or len(self._groups) == MOST_ROW_GROUPS:
+        if sink.size >= self._shard_bytes or len(self._groups) == MOST_ROW_GROUPS:
             self.finish()
 
     def _write_group(self, pages: StoredPages = NO_PAGES) -> HashingSink:
@@ -236,13 +237,16 @@ class _ShardWriter:
         )
         shard["row_groups"] = self._groups
         shard["group_tokens"] = self._group_tokens
+        drafts = []
         for key, hidden in self._hidden.items():
-            shard[key] = commit_part(self._folder, hidden, RECORDS_SUFFIX)
+            shard[key] = hidden.as_part(RECORDS_SUFFIX)
+            drafts.append((hidden.draft, part_path(shard[key])))
         if self._lineage:
-            shard["lineage"] = commit_part(self._folder, self._lineage.sink, LINEAGE_SUFFIX)
+            shard["lineage"] = self._lineage.sink.as_part(LINEAGE_SUFFIX)
+            drafts.append((self._lineage.sink.draft, part_path(shard["lineage"])))
         if self._continues:
             shard["continues"] = True
-        self._folder.move(sink.name, shard_name(self._partition, len(self.shards), shard))
+        self._folder.publish_all([*drafts, (sink.draft, shard_name(self._partition, len(self.shards), shard))])
         self.shards.append(shard)
         self._open, self._groups, self._group_tokens = None, [], []
         self._hidden, self._lineage, self._continues = {}, None, False

@@ -1,7 +1,7 @@
 """A complete dataset, as a worker or a loader reads it: a row group at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
@@ -15,11 +15,11 @@ from tokenmill.tasks.common.arrays import Ints, Tokens, lengths_to_offsets, stri
 from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import KiB, format_bytes
-from tokenmill.tasks.dataset.lineage import LINEAGE, LineageFile, no_lineage_error, open_lineage
-from tokenmill.tasks.dataset.locate import open_in_any_version
+from tokenmill.tasks.dataset.lineage import LINEAGE, LineageFile, no_lineage_error
+from tokenmill.tasks.dataset.locate import open_in_any_version, output_root, scan_in_any_version
 from tokenmill.tasks.dataset.manifest import Manifest, is_text_dataset, listed_shards
 from tokenmill.tasks.dataset.parquet_file import SplicedParquetReader, StoredRows
-from tokenmill.tasks.dataset.parts import open_part
+from tokenmill.tasks.dataset.parts import open_part, part_path
 from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, ShardEntry
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, Column, ColumnRole, Objective, describe_columns
@@ -142,10 +142,12 @@ class StoredDataset:
     ) -> Iterator[StoredRows]:
         """What `groups` gives, with the pages that hold the ids."""
         with ExitStack() as stack:
-            parquet = stack.enter_context(open_shard(self.folder, shard["name"]))
+            # All the files are opened before one is read, so that a distant store sends them together.
             keys = [key for key in HIDDEN_COLUMNS if key in shard and columns is None]
             hidden = {HIDDEN_COLUMNS[key]: stack.enter_context(open_part(self.folder, shard[key])) for key in keys}
-            lineage = stack.enter_context(open_shard_lineage(self.folder, shard)) if self.has_lineage else None
+            entries = stack.enter_context(open_part(self.folder, shard["lineage"])) if self.has_lineage else None
+            parquet = stack.enter_context(open_shard(self.folder, shard["name"], scanned_bytes=shard["bytes"]))
+            lineage = entries and stack.enter_context(_parse_lineage(self.folder, shard, entries))
 
             def read(number: int, rows: range) -> StoredRows:
                 batch, pages = parquet.read(number, columns)
@@ -165,11 +167,24 @@ class StoredDataset:
         return replace(self, has_lineage=False)
 
 
-def open_shard_lineage(folder: Folder, shard: ShardEntry) -> AbstractContextManager[LineageFile]:
-    """Open a shard's lineage. Raises InputError if it has none."""
+@contextmanager
+def open_shard_lineage(folder: Folder, shard: ShardEntry) -> Iterator[LineageFile]:
+    """Open a shard's lineage, to read some of it. Raises InputError if it has none, or if that is damaged."""
     if "lineage" not in shard:
         raise no_lineage_error(folder)
-    return open_lineage(folder, shard["lineage"], shard.get("first_file", 0))
+    with (
+        open_in_any_version(folder, part_path(shard["lineage"]), READ_AHEAD_BYTES) as handle,
+        _parse_lineage(folder, shard, handle) as lineage,
+    ):
+        yield lineage
+
+
+@contextmanager
+def _parse_lineage(folder: Folder, shard: ShardEntry, handle: IO[bytes]) -> Iterator[LineageFile]:
+    try:
+        yield LineageFile(handle, shard.get("first_file", 0))
+    except pa.ArrowInvalid:
+        raise output_root(folder).damaged(part_path(shard["lineage"])) from None
 
 
 def _with_hidden(rows: pa.RecordBatch, hidden: Mapping[pa.Field, IO[bytes]]) -> pa.RecordBatch:
@@ -191,11 +206,19 @@ def require_read_memory(memory: TaskMemory, group_bytes: int) -> None:
 
 
 @contextmanager
-def open_shard(folder: Folder, shard: str) -> Iterator[SplicedParquetReader]:
-    """Open a shard as a Parquet file. A missing or damaged one raises InputError."""
+def open_shard(folder: Folder, shard: str, scanned_bytes: int | None = None) -> Iterator[SplicedParquetReader]:
+    """Open a shard as a Parquet file. A missing or damaged one raises InputError.
+
+    A caller that will read all of it gives its size as `scanned_bytes`.
+    """
     with ExitStack() as stack:
         try:
-            handle = stack.enter_context(open_in_any_version(folder, shard, READ_AHEAD_BYTES))
+            if scanned_bytes:
+                handle = stack.enter_context(scan_in_any_version(folder, shard, scanned_bytes))
+                handle.seek(scanned_bytes - 1)
+                handle.read(1)  # which waits for the footer, and so finds out if the shard is missing
+            else:
+                handle = stack.enter_context(open_in_any_version(folder, shard, READ_AHEAD_BYTES))
         except InputError as error:
             raise InputError(
                 error.with_flags(),

@@ -142,3 +142,4 @@ class DryRun(_Facts, total=False):
     sample: dict[str, Any]  # of `tokenize`
     input_columns: dict[str, str]  # of fine-tuning data: what becomes of each
     word_table: int  # of `train`
+    redone_in_full: list[str]  # what a rerun must do again for all of the input, in a sentence for each such step

@@ -21,7 +21,7 @@ import numpy as np
 
 from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.dataset.parts import Part
+from tokenmill.tasks.dataset.parts import Part, commit_parts
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup.keys import most_keys_per_record
 from tokenmill.tasks.dedup.links import (
@@ -69,9 +69,11 @@ def choose_duplicates(
     """
     folder, chooser = store.folder, _KeeperChooser(rule, store, memory, lambda: report(0, 0))
     with tempfile.TemporaryDirectory(prefix="tokenmill-", dir=scratch if os.path.isdir(scratch) else None) as local:
-        chunks = (pairs for part in links.parts for pairs in read_pairs(folder, part))
-        blocks = chooser.choose(chunks, range(links.borders[0], links.borders[-1]), Path(local))
-        parts = [write_pairs(folder, pairs, ".duplicates") for pairs in _split_by_partition(blocks, links.borders)]
+        blocks = chooser.choose(
+            read_pairs(folder, links.parts), range(links.borders[0], links.borders[-1]), Path(local)
+        )
+        sinks = (write_pairs(folder, pairs) for pairs in _split_by_partition(blocks, links.borders))
+        parts = commit_parts(folder, ((sink, ".duplicates") for sink in sinks))
     return write_receipt(folder, links.key, (), 0, counts={"conflicts": chooser.conflicts}, parts=parts)
 
 

@@ -16,7 +16,7 @@ from xxhash import xxh3_128_digest
 from tokenmill.tasks.common.arrays import Ints, Tokens
 from tokenmill.tasks.common.hashing import split_into_rows, splitmix64
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
-from tokenmill.tasks.dataset.parts import HashingSink, commit_part, new_sink
+from tokenmill.tasks.dataset.parts import HashingSink, commit_parts, new_sink
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup.detokenize import load_detokenizer
 from tokenmill.tasks.dedup.records import ComparedDataset, RecordTokens
@@ -25,9 +25,8 @@ from tokenmill.tasks.dedup.sketches import CLASSES, LABELS, Hashes, write_sketch
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.encode.cache import compile_lock
 from tokenmill.tasks.shape.columns import Objective
-from tokenmill.tasks.sort import KEY, write_keyed_rows
+from tokenmill.tasks.sort import KEY, ROW, write_keyed_rows
 
-ROW = "row"
 REST_OF_HASH = "rest_of_hash"  # the half that is not the key. An entry has it only if no sketch will check its links.
 KEYED_RECORDS = 1024  # at a time, which is as many as an item of a sample can number
 NEAR_KERNELS = "near duplicates"
@@ -42,7 +41,10 @@ def write_record_keys(
     memory: TaskMemory,
     report: ReportProgress,
 ) -> Receipt:
-    """Write a partition's entries, in the order of the records. The receipt's last two parts hold the sketches."""
+    """Write a partition's entries, in the order of the records. The receipt's last two parts hold the sketches.
+
+    The entries count rows from the partition's own first, so they still hold when other shards come before it.
+    """
 
     def hash_words(records: RecordTokens, hashes: Hashes) -> tuple[list[Tokens], Hashes]:
         if rule.near is None:
@@ -59,7 +61,7 @@ def write_record_keys(
         return [field.samples for field in fields], compute_near_keys(rule, fields, hashes[:, CLASSES])
 
     def entries(samples: HashingSink, heads: HashingSink) -> Iterator[pa.RecordBatch]:
-        first_row = partition.first_row
+        first_row = 0
         for rows in replace(dataset, stored=dataset.stored.without_lineage()).batches(partition, memory, report):
             for records in dataset.split_into_records(rows, KEYED_RECORDS):
                 fields, near_keys = hash_words(records, hashes := _hash_records(records, rule))
@@ -70,8 +72,13 @@ def write_record_keys(
 
     with new_sink(spec.output) as samples, new_sink(spec.output) as heads:
         parts = write_keyed_rows(spec.output, entries(samples, heads))
-    parts += [commit_part(spec.output, samples, ".samples"), commit_part(spec.output, heads, ".heads")]
-    return write_receipt(spec.output, spec.receipt_key(partition), (), 0, parts=parts)
+    parts += commit_parts(spec.output, [(samples, ".samples"), (heads, ".heads")])
+    return write_receipt(spec.output, identify_keys(spec, partition), (), 0, parts=parts)
+
+
+def identify_keys(spec: DeriveSpec, partition: ShardRange) -> str:
+    """The key of the receipt of `write_record_keys`, which follows from the rows and not from where they stand."""
+    return replace(spec, source=spec.source.without_lineage()).receipt_key(replace(partition, first_row=0))
 
 
 @cache

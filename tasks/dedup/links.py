@@ -16,14 +16,14 @@ from tokenmill.tasks.common.arrays import Ints, coalesce_batches, split_by_weigh
 from tokenmill.tasks.common.hashing import splitmix64
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, clear_thread_cache
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink, open_part
+from tokenmill.tasks.dataset.parts import HashingSink, Part, PartRange, commit_part, new_sink, read_part_ranges
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
-from tokenmill.tasks.dedup.keys import REST_OF_HASH, ROW
+from tokenmill.tasks.dedup.keys import REST_OF_HASH
 from tokenmill.tasks.dedup.rule import DISTINCT, DuplicateRule
 from tokenmill.tasks.dedup.sketches import HELD_BYTES, SketchStore, count_sample_bytes
 from tokenmill.tasks.derive.spec import DeriveSpec
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.sort import KEY, BucketRange, read_buckets, write_keyed_rows
+from tokenmill.tasks.sort import KEY, ROW, BucketRange, read_buckets, write_keyed_rows
 
 RANGE_BYTES = 24 * MiB  # of entries or links, which are held up to three times while they are sorted
 CHUNK_BYTES = 4 * MiB
@@ -47,7 +47,7 @@ def link_candidates(
     if rule.needs_sketches:
         parts = write_keyed_rows(spec.output, map(_add_sort_key, filter(len, found)))
     else:
-        parts = [write_pairs(spec.output, found, ".links")]
+        parts = [commit_part(write_pairs(spec.output, found), ".links")]
     return write_receipt(spec.output, spec.key(buckets.key), (), 0, parts=parts)
 
 
@@ -107,9 +107,8 @@ def check_links(
                 yield stack_pairs(records, verdicts << ROW_BITS | earlier)[verdicts != DISTINCT]
                 report(buckets.size * (start + end) // len(links), 0)
 
-    return write_receipt(
-        spec.output, spec.key(buckets.key), (), 0, parts=[write_pairs(spec.output, checked(), ".links")]
-    )
+    part = commit_part(write_pairs(spec.output, checked()), ".links")
+    return write_receipt(spec.output, spec.key(buckets.key), (), 0, parts=[part])
 
 
 def _read_distinct_links(folder: Folder, buckets: BucketRange, report: ReportProgress) -> RowPairs:
@@ -132,17 +131,18 @@ def sort_distinct_pairs(pairs: RowPairs) -> RowPairs:
     return pairs[np.diff(pairs, axis=0, prepend=-1).any(axis=1)]
 
 
-def write_pairs(folder: Folder, chunks: Iterable[RowPairs], suffix: str) -> Part:
-    """Write pairs as a part."""
+def write_pairs(folder: Folder, chunks: Iterable[RowPairs]) -> HashingSink:
+    """Write pairs to a sink, and close it."""
     with new_sink(folder) as sink:
         for pairs in chunks:
             sink.write(pairs.tobytes())
-    return commit_part(folder, sink, suffix)
+    return sink
 
 
-def read_pairs(folder: Folder, part: Part) -> Iterator[RowPairs]:
-    """The pairs of a part, a chunk at a time."""
-    if part["bytes"]:
-        with open_part(folder, part) as handle:
-            while data := handle.read(CHUNK_PAIRS * PAIR_BYTES):
-                yield np.frombuffer(data, np.int64).reshape(-1, 2)
+def read_pairs(folder: Folder, parts: Iterable[Part]) -> Iterator[RowPairs]:
+    """The pairs of some parts, a chunk at a time."""
+    step = CHUNK_PAIRS * PAIR_BYTES
+    chunks = (
+        PartRange(part, at, min(at + step, part["bytes"])) for part in parts for at in range(0, part["bytes"], step)
+    )
+    return (np.frombuffer(data, np.int64).reshape(-1, 2) for _, data in read_part_ranges(folder, chunks))

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -18,9 +18,9 @@ from tokenmill.tasks.dataset.manifest import DuplicateSample
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.profile import SHOWN_BYTES, SHOWN_ROWS, SHOWN_TOKENS
 from tokenmill.tasks.dataset.receipts import Receipt
-from tokenmill.tasks.dedup.links import PAIR_BYTES, RowPairs, read_pairs
+from tokenmill.tasks.dedup.links import PAIR_BYTES, read_pairs
 from tokenmill.tasks.dedup.records import ComparedDataset, find_record_borders
-from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
+from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange, write_selections
 from tokenmill.tasks.io.folder import Folder
 
 LISTED_PAIRS = 10_000  # that are Python objects at a time
@@ -41,7 +41,7 @@ def remove_duplicates(
     spec: DeriveSpec, dataset: ComparedDataset, partition: RemovalPartition, memory: TaskMemory, report: ReportProgress
 ) -> Receipt:
     """Write the other records' rows. The receipt keeps the list of duplicates, for `duplicates.jsonl`."""
-    seen, chunks = Counter[str](), read_pairs(spec.output, partition.duplicates)
+    seen, chunks = Counter[str](), read_pairs(spec.output, [partition.duplicates])
     coming, first_row, is_last_kept = np.zeros((0, 2), np.int64), partition.first_row, True
 
     def select(rows: pa.RecordBatch) -> Bools:
@@ -58,7 +58,7 @@ def remove_duplicates(
         first_row, is_last_kept = end, is_kept[-1]
         return np.repeat(is_kept, np.diff(borders, prepend=0))
 
-    written = spec.write_selected(partition, select, memory, report)
+    [written] = write_selections([(spec, select)], partition, memory, report)
     if dataset.first_row:
         written = written._replace(counts={**written.counts, "found_in_against": seen["found_in_against"]})
     written = written._replace(parts=[partition.duplicates])
@@ -80,31 +80,31 @@ class RemovedDuplicates:
         return "the sample of the duplicates"
 
     def to_json_lines(self) -> Iterator[bytes]:
-        """The lines of `duplicates.jsonl`."""
-        source = self.datasets[-1]
-        names = {dataset.first_row: self._get_against_name(dataset) for dataset in self.datasets}
-        for pairs in self._read_pairs():
+        """The lines of `duplicates.jsonl`, many at a time, since the driver writes them while the workers wait."""
+        first_rows = np.array([dataset.first_row for dataset in self.datasets])
+        names = map(self._get_against_name, self.datasets)
+        endings = np.array([b',"against":' + orjson.dumps(name) if name else b"" for name in names], object)
+        for pairs in read_pairs(self.folder, self.parts):
             for start in range(0, len(pairs), LISTED_PAIRS):
-                for row, first in pairs[start : start + LISTED_PAIRS].tolist():
-                    home = self._find_dataset(first)
-                    line = {"row": row - source.first_row, "duplicate_of": first - home.first_row}
-                    yield orjson.dumps(line if home is source else line | {"against": names[home.first_row]})
+                rows, keepers = pairs[start : start + LISTED_PAIRS].T
+                homes = np.searchsorted(first_rows, keepers, "right") - 1
+                cells = (
+                    values.tolist() for values in (rows - first_rows[-1], keepers - first_rows[homes], endings[homes])
+                )
+                yield b"\n".join(map(b'{"row":%d,"duplicate_of":%d%b}'.__mod__, zip(*cells, strict=True)))
 
     def sample(self, memory: TaskMemory, report: ReportProgress) -> list[DuplicateSample]:
         """A few pairs, at even steps through the list."""
         count = sum(part["bytes"] for part in self.parts) // PAIR_BYTES
         wanted = np.unique(np.arange(SHOWN_ROWS) * count // SHOWN_ROWS)
         sample = []
-        for pairs in self._read_pairs():
+        for pairs in read_pairs(self.folder, self.parts):
             sample += [
                 self._build_sample_pair(*pair) for pair in pairs[wanted[(wanted >= 0) & (wanted < len(pairs))]].tolist()
             ]
             wanted -= len(pairs)
             report(0, 0)
         return sample
-
-    def _read_pairs(self) -> Iterable[RowPairs]:
-        return (pairs for part in self.parts for pairs in read_pairs(self.folder, part))
 
     def _find_dataset(self, row: int) -> ComparedDataset:
         return self.datasets[bisect_right(self.datasets, row, key=attrgetter("first_row")) - 1]

@@ -7,7 +7,6 @@ samples, and the number of items of each field. So any record can be read by its
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -18,9 +17,7 @@ from tokenmill.tasks.common.arrays import Ints, Tokens, gather_ranges, lengths_t
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import KiB, MiB, format_bytes
-from tokenmill.tasks.dataset.locate import output_root
-from tokenmill.tasks.dataset.parts import HashingSink, Part, open_part, part_path
-from tokenmill.tasks.io.files import map_concurrently
+from tokenmill.tasks.dataset.parts import HashingSink, Part, PartRange, read_part_ranges
 from tokenmill.tasks.io.folder import Folder
 
 Hashes = NDArray[np.uint64]
@@ -105,29 +102,20 @@ class SketchStore:
 
     def _read(self, names: NDArray[np.bytes_], rows: Ints, starts: Ints, lengths: Ints) -> Ints:
         """For each row, a range of the 64-bit values in the part of its partition."""
-        numbers, firsts = np.unique(self._find_partitions(rows), return_index=True)
-        reads = (
-            partial(_read_ranges, self.folder, Part(name=name.decode(), bytes=0), starts[first:end], lengths[first:end])
-            for name, (first, end) in zip(names[numbers], pairwise([*firsts, len(rows)]), strict=True)
-            if lengths[first:end].any()
-        )
-        found = map_concurrently(lambda read: read(), reads, remote=self.folder.is_remote)
-        return np.concatenate([np.zeros(0, np.int64), *(values for pieces in found for values in pieces)])
+        partitions = self._find_partitions(rows)
+        gap = (READ_BYTES if self.folder.is_remote else GAP_BYTES) // ITEM_BYTES
+        # Those that lie close together take one read.
+        ends = starts + lengths
+        is_apart = (starts[1:] - ends[:-1] > gap) | (np.diff(starts * ITEM_BYTES // READ_BYTES) > 0)
+        borders = [0, *(np.flatnonzero(is_apart | (np.diff(partitions) > 0)) + 1).tolist(), len(rows)]
+        groups = [slice(first, end) for first, end in pairwise(borders) if lengths[first:end].any()]
 
+        def locate(group: slice) -> PartRange:
+            part = Part(name=names[partitions[group.start]].decode(), bytes=0)
+            return PartRange(part, int(starts[group.start]) * ITEM_BYTES, int(ends[group.stop - 1]) * ITEM_BYTES)
 
-def _read_ranges(folder: Folder, part: Part, starts: Ints, lengths: Ints) -> list[Ints]:
-    """Read ascending ranges of a part's 64-bit values. Those that lie close together take one read."""
-    gap = (READ_BYTES if folder.is_remote else GAP_BYTES) // ITEM_BYTES
-    ends, pieces = starts + lengths, []
-    is_apart = (starts[1:] - ends[:-1] > gap) | (np.diff(starts * ITEM_BYTES // READ_BYTES) > 0)
-    with open_part(folder, part, GAP_BYTES) as handle:
-        for first, end in pairwise([0, *(np.flatnonzero(is_apart) + 1).tolist(), len(starts)]):
-            start, size = int(starts[first]), int(ends[end - 1] - starts[first]) * ITEM_BYTES
-            handle.seek(start * ITEM_BYTES)
-            if len(data := handle.read(size)) != size:
-                raise output_root(folder).damaged(part_path(part))
-            values: Ints = np.frombuffer(data, np.int64)
-            pieces.append(
-                values if end - first == 1 else gather_ranges(values, starts[first:end] - start, lengths[first:end])
-            )
-    return pieces
+        pieces: list[Ints] = [np.zeros(0, np.int64)]
+        for group, (_, data) in zip(groups, read_part_ranges(self.folder, map(locate, groups)), strict=True):
+            values, own = np.frombuffer(data, np.int64), starts[group]
+            pieces.append(values if len(own) == 1 else gather_ranges(values, own - own[0], lengths[group]))
+        return np.concatenate(pieces)

@@ -143,7 +143,7 @@ class _Export:
                     sink.write(block if isinstance(block, bytes) else block.data)
                     del block  # it may be one long row, and the next may be another
         file = Shard(rows=0, tokens=0, bytes=sink.size, sha256=sink.digest.hexdigest(), ending=self._stem + suffix)
-        self.spec.output.move(sink.name, shard_name(self.partition.index, 0, file))
+        sink.draft.publish(shard_name(self.partition.index, 0, file))
         return file
 
     @property
@@ -159,18 +159,17 @@ def _write_with_index(
     suffix: str, write_index: Callable[[_Export, Callable[[], Iterator[Ints]]], list[Shard]], export: _Export
 ) -> list[Shard]:
     """Write the ids and then their index. The rows' lengths wait on disk, since they may not fit in memory."""
-    output = export.spec.output
-    with new_sink(output) as spool:
+    with new_sink(export.spec.output) as spool:
         ids = export.write(suffix, export.read_ids(spool))
 
     def read_lengths() -> Iterator[Ints]:
-        with output.reading(spool.name) as handle:
+        with spool.draft.read_back() as handle:
             while block := handle.read(4 * INDEXED_ROWS):
                 export.report(export.partition.size, 0)
                 yield np.frombuffer(block, "<i4")
 
     files = [ids, *write_index(export, read_lengths)]
-    output.remove(spool.name)
+    spool.draft.discard()
     return files
 
 

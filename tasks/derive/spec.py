@@ -1,10 +1,10 @@
 """What the tasks that read a dataset share: the shards that each one reads, and how it writes its rows."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.parquet_file import StoredRows
 from tokenmill.tasks.dataset.parts import Part
 from tokenmill.tasks.dataset.receipts import KeySalt, Receipt, write_receipt
-from tokenmill.tasks.dataset.shards import Shard, ShardEntry, identify_lineage, write_shards
+from tokenmill.tasks.dataset.shards import Shard, ShardEntry, ShardWriter, identify_lineage
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import count_trained_tokens
@@ -78,31 +78,12 @@ class DeriveSpec:
         lineage = identify_lineage(shard) if self.source.has_lineage else []
         return [shard["sha256"], shard.get("records"), *windows, *lineage]
 
-    def write(self, index: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch | StoredRows]) -> WrittenShards:
+    def write(self, index: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> WrittenShards:
         """Write batches as the shards of the partition with this index."""
-        counts = Counter[str]()
-
-        def counted(batch: pa.RecordBatch | StoredRows) -> tuple[pa.RecordBatch | StoredRows, int]:
-            rows = batch.rows if isinstance(batch, StoredRows) else batch
-            if self.source.objective:
-                counts["trained_tokens"] += count_trained_tokens(rows, self.source.objective)
-            return batch, self.source.tokens_in(rows)
-
-        shards = write_shards(self.output, index, schema, map(counted, batches), 2 * self.partition_size)
-        return WrittenShards(shards, counts)
-
-    def write_selected(
-        self, partition: ShardRange, select: RowPredicate, memory: TaskMemory, report: ReportProgress
-    ) -> WrittenShards:
-        """Write those of a partition's rows that `select` keeps. It sees all of them, in order."""
-
-        def keep_selected(group: StoredRows) -> StoredRows:
-            return group.filter(select(group.rows))
-
-        groups = chain.from_iterable(self.source.stored_groups(shard, memory, report) for shard in partition.shards)
-        return self.write(
-            partition.index, self.source.schema, filter(attrgetter("rows.num_rows"), map(keep_selected, groups))
-        )
+        with ExitStack() as stack:
+            writer = _CountingWriter(self, index, schema, stack)
+            deque(map(writer.add, map(StoredRows, batches)), maxlen=0)  # a loop would keep the last, which may be long
+            return writer.finish()
 
     def receipt(
         self,
@@ -119,6 +100,21 @@ class DeriveSpec:
         return write_receipt(
             self.output, key, [DATASET], size, counts=counts, skipped=skipped, shards=shards, parts=written.parts
         )
+
+
+class _CountingWriter:
+    def __init__(self, spec: DeriveSpec, index: int, schema: pa.Schema, stack: ExitStack) -> None:
+        self._source, self._counts = spec.source, Counter[str]()
+        self._writer = ShardWriter(spec.output, index, schema, 2 * spec.partition_size, stack)
+
+    def add(self, stored: StoredRows) -> None:
+        if self._source.objective:
+            self._counts["trained_tokens"] += count_trained_tokens(stored.rows, self._source.objective)
+        self._writer.add(stored, self._source.tokens_in(stored.rows))
+
+    def finish(self) -> WrittenShards:
+        self._writer.finish()
+        return WrittenShards(self._writer.shards, self._counts)
 
 
 def map_shard(
@@ -139,13 +135,27 @@ def map_shard(
     return spec.receipt(spec.receipt_key(partition), partition.size, written)
 
 
-def filter_shard(
-    spec: DeriveSpec, select: RowPredicate, partition: ShardRange, memory: TaskMemory, report: ReportProgress
-) -> Receipt:
-    """The task that writes those of a shard's rows that `select` keeps. The others are not counted as skipped."""
-    return spec.receipt(
-        spec.receipt_key(partition), partition.size, spec.write_selected(partition, select, memory, report)
-    )
+def write_selections(
+    selections: Sequence[tuple[DeriveSpec, RowPredicate]],
+    partition: ShardRange,
+    memory: TaskMemory,
+    report: ReportProgress,
+) -> list[WrittenShards]:
+    """Read a partition once, and write to each spec's output the rows that its predicate keeps.
+
+    The specs have one source. Each predicate sees all the rows, in order. A page that loses no row is copied.
+    """
+    source = selections[0][0].source
+    with ExitStack() as stack:
+        writers = [
+            (_CountingWriter(spec, partition.index, source.schema, stack), select) for spec, select in selections
+        ]
+        for group in chain.from_iterable(source.stored_groups(shard, memory, report) for shard in partition.shards):
+            for writer, select in writers:
+                if (is_kept := select(group.rows)).any():
+                    writer.add(group.filter(is_kept))
+            del group  # it may be one long row, and the next may be another
+        return [writer.finish() for writer, _ in writers]
 
 
 def take_in_batches(rows: pa.RecordBatch, order: Ints) -> Iterator[pa.RecordBatch]:

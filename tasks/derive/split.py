@@ -1,10 +1,11 @@
-"""Keep the rows of one split.
+"""Divide a dataset's rows into splits.
 
 A record's split follows from its text alone, so equal records share it, and it does not change as the dataset grows.
 """
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import fsum, isclose
 from typing import NamedTuple
 
@@ -15,7 +16,10 @@ from tokenmill.tasks.common.arrays import Bools, tokens_from_arrow
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.hashing import hash_rows, splitmix64
+from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
+from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import RECORD
+from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange, write_selections
 
 REST = "train"
 
@@ -50,6 +54,15 @@ def plan_split_shares(fractions: Mapping[str, float], seed: int, earlier_splits:
     return {REST: SplitShare(tuple(draws), is_rest=True)} | {
         name: SplitShare(tuple(draws[:n])) for n, name in enumerate(others, 1)
     }
+
+
+def split_shard(
+    splits: Sequence[tuple[DeriveSpec, SplitShare]], partition: ShardRange, memory: TaskMemory, report: ReportProgress
+) -> list[Receipt]:
+    """The task of `split`: read a shard once, and write each split's rows of it to that split's folder."""
+    selections = [(spec, partial(select_split_rows, share, spec.source.id_columns)) for spec, share in splits]
+    written = zip(splits, write_selections(selections, partition, memory, report), strict=True)
+    return [spec.receipt(spec.receipt_key(partition), partition.size, shards) for (spec, _), shards in written]
 
 
 def select_split_rows(share: SplitShare, id_columns: Sequence[str], rows: pa.RecordBatch) -> Bools:

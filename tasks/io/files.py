@@ -4,25 +4,19 @@ import errno
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import IO, Any, NamedTuple, TypeVar, cast
+from typing import IO, Any, NamedTuple, cast
 
 import fsspec
 
 from tokenmill.tasks.common.errors import InputError, StorageError, TokenmillError
-from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.io import s3
+from tokenmill.tasks.io.prefetch import BLOCK_BYTES, ReadAheadFile
 
-T = TypeVar("T")
-U = TypeVar("U")
 OnRead = Callable[[int, bytes], None]  # gets some of a file's decompressed bytes, after their offset
 
-BLOCK_BYTES = 8 * MiB  # s3fs would buffer 50 MiB
-REQUESTS_AT_ONCE = 10  # botocore's pool of connections
 # The packages whose errors pass through fsspec as they are.
 HTTP_CLIENTS = (
     *("botocore", "aiobotocore", "gcsfs", "google", "grpc", "azure", "adlfs"),
@@ -109,17 +103,6 @@ def filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
             f"{redact_credentials(str(error))}.", "Check the URL and --storage-option.", place=redact_credentials(url)
         ) from None
     return system, path
-
-
-def map_concurrently(function: Callable[[T], U], items: Iterable[T], *, remote: bool) -> Iterator[U]:
-    """`map` for small requests, which on a network are mostly waiting."""
-    if not remote:
-        yield from map(function, items)
-        return
-    items = iter(items)
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        while batch := list(islice(items, 5 * REQUESTS_AT_ONCE)):
-            yield from pool.map(function, batch)
 
 
 @contextmanager
@@ -288,3 +271,21 @@ class File:
         system, path = filesystem(self.url, self.options)
         handle: IO[bytes] = system.open(path, "rb", block_size=block_bytes)
         return handle
+
+    @contextmanager
+    def scan(self, start: int = 0, end: int | None = None) -> Iterator[IO[bytes]]:
+        """Open the file for reading a range in order. Behind a URL, the next block is fetched meanwhile."""
+        extent = range(start, self.size if end is None else end)
+        if is_local(self.url) or self.member or len(extent) <= BLOCK_BYTES:
+            with self.open(BLOCK_BYTES if end is None else min(len(extent) + 1, BLOCK_BYTES)) as handle:
+                yield handle
+            return
+
+        def fetch(first: int, last: int) -> bytes:
+            handle.seek(first)
+            return handle.read(last - first)
+
+        system, path = filesystem(self.url, self.options)
+        # Unlike separate requests, one open file notices if the object is replaced.
+        with system.open(path, "rb", cache_type="none") as handle, ReadAheadFile(fetch, extent, threads=1) as ahead:
+            yield cast(IO[bytes], ahead)

@@ -2,12 +2,13 @@
 
 import errno
 import hashlib
+import io
 import os
 import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import IO, Any, NamedTuple, TypeVar
@@ -16,22 +17,22 @@ import orjson
 from fsspec.asyn import sync
 
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.common.units import KiB, format_seconds
+from tokenmill.tasks.common.units import KiB, MiB, format_seconds
 from tokenmill.tasks.io import s3
 from tokenmill.tasks.io.files import (
-    BLOCK_BYTES,
     filesystem,
     is_local,
-    map_concurrently,
     redact_credentials,
     storage_errors,
 )
+from tokenmill.tasks.io.prefetch import BLOCK_BYTES, map_concurrently
 from tokenmill.tasks.io.s3 import retry_seconds
 
 # Hidden, because `datasets` takes even files that start with an underscore for data.
 HIDDEN = ".tokenmill"
 TEMPORARY = f"{HIDDEN}/tmp"
-LINES_BYTES = 256 * KiB  # that are read at a time
+LINES_BYTES, REMOTE_LINES_BYTES = 256 * KiB, 1 * MiB  # that are read at a time
+DRAFT_BYTES = 2 * BLOCK_BYTES  # that a draft holds in memory. Most shards have fewer.
 
 T = TypeVar("T")
 
@@ -109,21 +110,35 @@ class Folder:
             return data
         return None
 
+    def read_range(self, name: str, start: int, end: int) -> bytes:
+        """Some of a file's bytes, by one request."""
+        with self._resolve(name) as (system, path):
+            data: bytes = system.cat_file(path, start=start, end=end)
+        return data
+
     def has(self, name: str) -> bool:
         """Whether a file exists. Unlike fsspec's `exists`, this does not take a failure of the storage for a no."""
         with self._resolve(name) as (system, path), suppress(FileNotFoundError):
-            system.info(path)
+            s3.head_object(system, path) if s3.is_s3(system) else system.info(path)
             return True
         return False
 
     def lines(self, name: str) -> Iterator[bytes]:
         """A file's lines, without their ends. fsspec's own `readline` copies a block for each line."""
-        with self.reading(name, LINES_BYTES) as handle:
-            rest = b""
-            while block := handle.read(LINES_BYTES):
-                *lines, rest = (rest + block).split(b"\n")
-                yield from lines
-            yield from [rest] if rest else []
+        rest = b""
+        for block in self._read_blocks(name):
+            *lines, rest = (rest + block).split(b"\n")
+            yield from lines
+        yield from [rest] if rest else []
+
+    def _read_blocks(self, name: str) -> Iterator[bytes]:
+        size = REMOTE_LINES_BYTES if self.is_remote else LINES_BYTES
+        with self._resolve(name) as (system, path):
+            if s3.is_s3(system) and len(start := s3.read_start(system, path, size)) < size:
+                yield start  # it is the whole file, which would take another request to open
+                return
+            with system.open(path, "rb", block_size=size) as handle:
+                yield from iter(lambda: handle.read(size), b"")
 
     def read_json(self, name: str) -> Any:
         """A file parsed as JSON, or None if it does not exist. Raises InputError if it is not JSON."""
@@ -169,9 +184,20 @@ class Folder:
 
     def write_lines(self, name: str, lines: Iterable[bytes]) -> None:
         """Write a file of any number of lines, which appears whole or not at all."""
-        with self.writing(temporary := self.temporary_name()) as handle:
-            handle.writelines(line + b"\n" for line in lines)
-        self.move(temporary, name)
+        with self.drafting() as draft:
+            for line in lines:
+                draft.write(line + b"\n")
+        draft.publish(name)
+
+    @contextmanager
+    def drafting(self) -> Iterator["DraftFile"]:
+        """Open a file for writing bytes, which gets its name after the block."""
+        with ExitStack() as stack:
+            yield DraftFile(self, stack)
+
+    def publish_all(self, pairs: Iterable[tuple["DraftFile", str]]) -> None:
+        """Give these drafts their names, several at once behind a URL."""
+        self._for_each(lambda pair: pair[0].publish(pair[1]), pairs, lambda pair: pair[0].held_bytes)
 
     def write_json(self, name: str, value: Any) -> None:
         """Write a value as indented JSON, which appears whole or not at all."""
@@ -245,8 +271,54 @@ class Folder:
             tree.remove_tree(subfolder)
         self.remove_if_empty(name)
 
-    def _for_each(self, action: Callable[[T], None], items: Iterable[T]) -> None:
-        deque(map_concurrently(action, items, remote=self.is_remote), maxlen=0)
+    def _for_each(
+        self, action: Callable[[T], None], items: Iterable[T], weigh: Callable[[T], int] = lambda _: 0
+    ) -> None:
+        deque(map_concurrently(action, items, remote=self.is_remote, weigh=weigh), maxlen=0)
+
+
+class DraftFile:
+    """A file that is written before it has a name, such as one that is named by its checksum.
+
+    A store renames a file by copying it, so behind a URL a small draft waits in memory and takes one request. Any other
+    is written under a temporary name, and is closed with `stack`.
+    """
+
+    def __init__(self, folder: Folder, stack: ExitStack) -> None:
+        self._folder, self._stack, self._name = folder, stack, folder.temporary_name()
+        self._held = io.BytesIO() if folder.is_remote else None
+        self._handle = self._held or stack.enter_context(folder.writing(self._name))
+
+    @property
+    def held_bytes(self) -> int:
+        """How much of it is in memory."""
+        return self._held.tell() if self._held else 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        """Append bytes."""
+        if self._held and self._held.tell() + memoryview(data).nbytes > DRAFT_BYTES:
+            self._handle = self._stack.enter_context(self._folder.writing(self._name))
+            held, self._held = self._held.getbuffer(), None
+            for start in range(0, len(held), BLOCK_BYTES):  # the file would buffer all that it gets at once
+                self._handle.write(held[start : start + BLOCK_BYTES])
+        self._handle.write(data)
+
+    def publish(self, name: str) -> None:
+        """Have the closed draft appear, whole, under this name."""
+        if self._held:
+            with self._held:
+                self._folder.write(name, self._held.getvalue())
+        else:
+            self._folder.move(self._name, name)
+
+    def read_back(self) -> AbstractContextManager[IO[bytes]]:
+        """Open the closed draft for reading bytes."""
+        return io.BytesIO(self._held.getvalue()) if self._held else self._folder.reading(self._name)
+
+    def discard(self) -> None:
+        """Remove the closed draft."""
+        if not self._held:
+            self._folder.remove(self._name)
 
 
 def _copy_object(system: Any, old: str, new: str) -> None:

@@ -14,9 +14,14 @@ from fsspec.utils import tokenize
 
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import format_seconds
+from tokenmill.tasks.io.prefetch import REQUESTS_AT_ONCE
 
 SCHEMES = ("s3://", "s3a://")
-OPTIONS = {"fixed_upload_size": True}  # Cloudflare R2 refuses an upload whose parts differ in size
+OPTIONS = {
+    "fixed_upload_size": True,  # Cloudflare R2 refuses an upload whose parts differ in size
+    "max_concurrency": 1,  # else s3fs asks for a file's size before it fetches the file
+    "config_kwargs": {"max_pool_connections": REQUESTS_AT_ONCE},
+}
 RETRY_SECONDS = 60  # botocore alone gives up after about 7
 FIRST_CONTACT_SECONDS = 5  # a server that has never answered is more likely misspelt than down
 LONGEST_PAUSE_SECONDS = 8
@@ -98,6 +103,23 @@ class _RetryPolicy:
             raise OSError(errno.EIO, f"{str(cause).rstrip('.')} (tried for {format_seconds(waited)})")
         _retries["made"] += 1
         return random.uniform(0.5, 1) * min(1 + waited / 2, LONGEST_PAUSE_SECONDS)
+
+
+def head_object(system: Any, path: str) -> None:
+    """Raise FileNotFoundError unless there is such a file. `system.info` would go on to look for a folder."""
+    bucket, key, _ = system.split_path(path)
+    system.call_s3("head_object", Bucket=bucket, Key=key, **system.req_kw)
+
+
+def read_start(system: Any, path: str, size: int) -> bytes:
+    """Up to so many of a file's first bytes."""
+    try:
+        data: bytes = system.cat_file(path, start=0, end=size)
+    except OSError as error:
+        if error.errno != errno.EINVAL or system.size(path):  # an empty file has no such range
+            raise
+        return b""
+    return data
 
 
 def list_objects(system: Any, path: str) -> Iterator[dict[str, Any]]:

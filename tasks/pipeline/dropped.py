@@ -99,7 +99,7 @@ def logging_drops(spec: RecordSpec, folder: Folder) -> Iterator[DropLog | None]:
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
     with new_sink(folder) as sink, pa.ipc.new_stream(sink, schema, options=options) as writer:
         yield (log := DropLog(spec, writer))
-    log.parts.append(commit_part(folder, sink, DROPPED_SUFFIX))
+    log.parts.append(commit_part(sink, DROPPED_SUFFIX))
 
 
 @dataclass(frozen=True)

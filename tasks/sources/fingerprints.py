@@ -8,7 +8,8 @@ from typing import Any
 
 from tokenmill.tasks.common.errors import TokenmillError
 from tokenmill.tasks.config.formats import FORMATS
-from tokenmill.tasks.io.files import File, filesystem, is_local, map_concurrently, storage_errors
+from tokenmill.tasks.io.files import File, filesystem, is_local, storage_errors
+from tokenmill.tasks.io.prefetch import map_concurrently
 from tokenmill.tasks.sources.partition import Partition
 
 Info = Mapping[str, Any]

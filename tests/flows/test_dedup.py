@@ -123,7 +123,8 @@ def test_a_rerun_resumes_to_the_same_bytes_and_follows_its_source(run, derive, t
     first = derive("dedup", data, near=0.9)
     clean, again = files_under(folder), derive("dedup", data, near=0.9).summary
     assert (again["partitions_reused"], files_under(folder)) == (again["partitions"], clean)
-    assert {path.suffix for path in folder.glob(".tokenmill/parts/*")} == {".records", ".lineage", ".duplicates"}
+    kept = {".records", ".lineage", ".duplicates", ".arrow", ".samples", ".heads"}
+    assert {path.suffix for path in folder.glob(".tokenmill/parts/*")} == kept
     shutil.move(first.files[0], tmp_path / "gone")
     assert derive("dedup", data, near=0.9).summary["partitions_reused"] == again["partitions"] - 1
     assert files_under(folder) == clean

@@ -3,6 +3,10 @@
 import gzip
 import json
 import os
+import random
+import time
+from collections import Counter
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -233,7 +237,7 @@ def failing(faults, method, part):
     [
         (["cut"], "GET", "/in/z.txt"),
         ([503, 503], "GET", "/in/z.txt"),
-        ([503, "drop"], "PUT", "/tmp/"),
+        ([503, "drop"], "PUT", "/part-"),
         ([500], "PUT", "manifest.json"),
     ],
 )
@@ -290,7 +294,7 @@ def test_a_second_run_is_refused_on_s3(s3, endpoint, root, run, lines_file):
 def test_an_object_that_is_replaced_during_the_run_stops_it(s3, proxy, root, run):
     s3.pipe_file(f"{root}/in.txt", lines(TEXTS))
     proxy.fault = lambda _, path: (
-        s3.pipe_file(f"{root}/in.txt", lines(TEXTS[::-1])) and None if "/tmp/" in path else None
+        s3.pipe_file(f"{root}/in.txt", lines(TEXTS[::-1])) and None if "/part-" in path else None
     )
     with pytest.raises(TokenmillError, match="in.txt changed during the run"):
         run(f"{root}/in.txt", output=f"{root}/out", storage_option={"endpoint_url": proxy.url})
@@ -320,3 +324,69 @@ def test_a_workbook_and_a_conll_file_are_read_from_s3(s3, endpoint, root, tmp_pa
     for name, content in {"a.xlsx": workbook, "b.xlsx.gz": gzip.compress(workbook), "c.conll": conll}.items():
         s3.pipe_file(f"{root}/{name}", content)
     assert read(root, storage_option={"endpoint_url": endpoint}, partition_size=10_000).texts == TEXTS * 3
+
+
+@pytest.fixture
+def requests(proxy):
+    """Each request that passes the proxy, as its method and its path."""
+    made = []
+    proxy.fault = lambda *request: made.append(request)
+    return made
+
+
+def test_a_small_file_takes_one_request_and_a_large_one_still_appears_whole(proxy, requests, root):
+    folder = Folder(root, {"endpoint_url": proxy.url})
+    folder.write_lines("small", [b"a", b"b"])
+    assert (list(folder.lines("small")), folder.read("small"), folder.has("none")) == ([b"a", b"b"], b"a\nb\n", False)
+    assert [method for method, _ in requests] == ["PUT", "GET", "GET", "HEAD"]
+    folder.write_lines("empty", [])
+    assert list(folder.lines("empty")) == []
+
+    large = [bytes([65 + number]) * 2**20 for number in range(20)]
+    folder.write_lines("large", large)
+    assert list(folder.lines("large")) == large
+    with pytest.raises(ZeroDivisionError):
+        folder.write_lines("cut", (line if line[0] < 84 else 1 / 0 for line in large))
+    assert folder.list().keys() - {".tokenmill"} == {"small", "empty", "large"}
+
+
+def test_an_input_of_several_blocks_is_read_whole(s3, proxy, root):
+    texts = [f"{number} {'w' * 2**16}" for number in range(450)]
+    s3.pipe_file(f"{root}/in.txt", lines(texts))
+    found = read(f"{root}/in.txt", partition_size=20_000_000, storage_option={"endpoint_url": proxy.url})
+    assert (found.texts == texts, len(found.partitions)) == (True, 2)
+
+
+def test_a_shuffles_task_asks_once_for_each_bucket_file(s3, proxy, requests, root, client, numbered, out):
+    settings = {"partition_size": 2000, "client": client, "quiet": True}
+    data = tokenmill.shuffle(numbered.data, output=root, storage_option={"endpoint_url": proxy.url}, **settings)
+    asked = Counter(request for request in requests if request[1].endswith(".arrow"))
+    assert {(method, count) for (method, _), count in asked.items()} == {
+        ("PUT", 1),
+        ("GET", data.summary["partitions"]),
+        ("DELETE", 1),
+    }
+    tokenmill.shuffle(numbered.data, output=out, **settings)
+    assert (stored(s3, root), data.summary["partitions"] > 1) == (shard_bytes(out), True)
+
+
+def test_throttled_requests_are_retried_and_change_no_byte(s3, proxy, root, client, tmp_path, monkeypatch, words_json):
+    s3.pipe({f"{root}/in/{number}.txt": lines(TEXTS[number * 50 :][:100]) for number in range(4)})
+    monkeypatch.setenv("DATA", f"{root}/in")
+    monkeypatch.setenv("TOKENIZER", str(words_json))
+    rng, refused, options = random.Random(0), [], {"storage_option": {"endpoint_url": proxy.url}}
+    for out in (str(tmp_path), root):
+        monkeypatch.setenv("OUT", out)
+        tokenmill.run(Path(__file__).parents[2] / "examples/nightly.yaml", client=client, quiet=True, **options)
+        proxy.fault = lambda *_: (refused.append(1) or 503) if rng.random() < 0.05 else None
+    assert (stored(s3, f"{root}/packed"), len(refused) > 5) == (shard_bytes(tmp_path / "packed"), True)
+
+
+def test_a_rerun_does_not_read_the_shards_that_the_last_one_renamed(s3, proxy, requests, root, run):
+    settings = {"output": f"{root}/out", "storage_option": {"endpoint_url": proxy.url}}
+    for name in "ba":
+        s3.pipe_file(f"{root}/in/{name}.txt", lines([f"w{ord(name) - 96}"]))
+        run(f"{root}/in", **settings)
+        time.sleep(1.1)  # S3's times are whole seconds
+    renamed = run(f"{root}/in", **settings).files[1].rpartition("/")[2]
+    assert [method for method, path in requests if path.endswith(renamed) and method == "GET"] == []

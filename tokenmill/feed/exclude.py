@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from tokenmill.tasks.common.arrays import Bools, Ints, lengths_to_offsets, tokens_from_arrow
 from tokenmill.tasks.common.errors import InputError
-from tokenmill.tasks.dataset.lineage import ROW_LENGTH, LineageFile
+from tokenmill.tasks.dataset.lineage import HELD_BYTES, ROW_LENGTH, LineageFile
 from tokenmill.tasks.dataset.row_groups import RowGroupTable
 from tokenmill.tasks.dataset.stored import open_shard_lineage
-from tokenmill.tasks.io.files import absolute_url, map_concurrently, redact_credentials
+from tokenmill.tasks.io.files import absolute_url, redact_credentials
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.io.prefetch import map_concurrently
 from tokenmill.tasks.shape.columns import DOCUMENT_LENGTHS, Column, ColumnRole
 
 RecordIds = NDArray[np.uint64]  # sorted, and each once
@@ -104,7 +105,7 @@ def find_excluded(table: RowGroupTable, ids: RecordIds) -> tuple[dict[int, Exclu
 
     shard_numbers = np.ascontiguousarray(table.groups["shard"])
     shards = np.unique(shard_numbers).tolist() if len(ids) else []
-    by_shard = map_concurrently(search_shard, shards, remote=table.folder.is_remote)
+    by_shard = map_concurrently(search_shard, shards, remote=table.folder.is_remote, weigh=lambda _: HELD_BYTES)
     return {group: rows for found in by_shard for group, rows in found.items()}, is_found
 
 

@@ -22,7 +22,7 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.hashing import permutation
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.dataset.locate import output_root
-from tokenmill.tasks.io.files import map_concurrently
+from tokenmill.tasks.io.prefetch import map_concurrently
 
 POOL_STEPS = 256  # about. The more batches a pool gives, the more alike the rows of each are.
 POOL_BYTES = 32 * MiB  # of one process's rows
@@ -46,7 +46,8 @@ def check_rows_fit(dataset: SampledDataset, budget: int) -> None:
         return int(lengths.max()), int(table.borders[group] + lengths.argmax())
 
     groups = np.flatnonzero(table.groups["bytes"] > budget).tolist()  # a token takes more than a byte
-    longest, row = max(map_concurrently(find_longest, groups, remote=table.folder.is_remote), default=(0, 0))
+    found = map_concurrently(find_longest, groups, remote=table.folder.is_remote, weigh=table.groups["bytes"].item)
+    longest, row = max(found, default=(0, 0))
     if longest > budget:
         raise InputError(
             f"it has {longest:,} tokens, and batch_tokens is {budget:,}.",

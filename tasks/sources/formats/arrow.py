@@ -18,7 +18,8 @@ import pyarrow as pa
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.memory import WORKING_BYTES, TaskMemory
 from tokenmill.tasks.common.units import format_bytes
-from tokenmill.tasks.io.files import BLOCK_BYTES, File, is_local, is_storage_failure, storage_errors
+from tokenmill.tasks.io.files import File, is_local, is_storage_failure, storage_errors
+from tokenmill.tasks.io.prefetch import BLOCK_BYTES
 from tokenmill.tasks.sources.batches import arrow_to_raw_batches
 from tokenmill.tasks.sources.cells import canonical_arrow_type
 from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES

@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import KiB, MiB
 from tokenmill.tasks.io.compression import DECOMPRESSION_ERRORS, MAGIC_BYTES, detect_compression, open_decompressed
-from tokenmill.tasks.io.files import BLOCK_BYTES, File, storage_errors
+from tokenmill.tasks.io.files import File, storage_errors
 from tokenmill.tasks.io.members import KEPT_BYTES
 from tokenmill.tasks.sources.partition import BATCH_BYTES, Piece
 from tokenmill.tasks.sources.request import ReadRequest
@@ -51,7 +51,7 @@ def read_chunks(
     file: File, request: ReadRequest, start: int = 0, end: int | None = None, size: int = BATCH_BYTES
 ) -> Iterator[Chunk]:
     """A file's text as UTF-8, about `size` bytes at a time. Only a plain file takes a range."""
-    with storage_errors(file.url), file.open(BLOCK_BYTES if size == BATCH_BYTES else size) as handle:
+    with storage_errors(file.url), file.scan(start, end) if size == BATCH_BYTES else file.open(size) as handle:
         if start == 0 and end is None:
             yield from _decode_chunks(file, request, handle, size)
             return
@@ -69,7 +69,7 @@ def read_piece_chunks(piece: Piece, request: ReadRequest) -> Iterator[Chunk]:
     if not (extract := piece.extract):
         yield from read_chunks(piece.file, request, piece.start, piece.end)
         return
-    with storage_errors(extract.file.url), extract.file.open() as handle:
+    with storage_errors(extract.file.url), extract.file.scan() as handle:
         for at in range(0, extract.file.size, BATCH_BYTES):
             yield Chunk(handle.read(BATCH_BYTES), extract.offset + at, piece.size * at // extract.file.size)
 
@@ -79,10 +79,7 @@ def content_blocks(file: File, start: int, end: int | None) -> Iterator[tuple[in
 
     A compressed file takes no end, and is read from its first byte.
     """
-    with (
-        storage_errors(file.url),
-        file.open(BLOCK_BYTES if end is None else min(end - start + 1, BLOCK_BYTES)) as handle,
-    ):
+    with storage_errors(file.url), file.scan(0 if end is None else start, end) as handle:
         if end is None and detect_compression(handle.read(MAGIC_BYTES)):
             start, blocks = 0, _decompress_blocks(file, handle, BATCH_BYTES)
         else:

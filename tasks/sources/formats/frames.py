@@ -13,8 +13,9 @@ from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.common.hashing import HashedRange, RangeHash, to_hex_digest
 from tokenmill.tasks.common.memory import TaskMemory, release_free_memory
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.io.files import File
+from tokenmill.tasks.io.files import File, is_local
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.io.prefetch import map_concurrently
 from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, Chunk, is_seekable_utf8, read_chunks
 from tokenmill.tasks.sources.partition import BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Extract, Piece
 from tokenmill.tasks.sources.request import ReadRequest
@@ -147,18 +148,26 @@ def split_by_seeking(file: File, request: ReadRequest, size: int, scanner_of: Ca
     This suits formats in which a fresh scanner finds a true end wherever it starts.
     """
 
+    cut = 0
+
+    def find_end(start: int) -> tuple[int, int | None]:
+        scanner = scanner_of()
+        for data, offset, scanned in read_chunks(file, request, start, file.size, PEEK_BYTES):
+            if len(ends := scanner(data)):
+                return start, offset + int(ends[0])
+            if scanned > LONGEST_RECORD_BYTES:
+                break
+        return start, None
+
     def cuts() -> Iterator[int]:
-        cut = 0
-        while (start := (cut // size + 1) * size - 1) < file.size:
-            scanner = scanner_of()
-            for data, offset, scanned in read_chunks(file, request, start, file.size, PEEK_BYTES):
-                if len(ends := scanner(data)):
-                    yield (cut := offset + int(ends[0]))
-                    break
-                if scanned > LONGEST_RECORD_BYTES:
+        nonlocal cut
+        # A long record may reach past the next multiples. Behind a URL, some of those have been asked for by then.
+        starts = (start for start in range(size - 1, file.size, size) if start >= cut)
+        for start, end in map_concurrently(find_end, starts, remote=not is_local(file.url)):
+            if start >= cut:
+                if end is None:
                     return
-            else:
-                return
+                yield (cut := end)
 
     return _cuts_to_pieces(file, request, size, cuts(), scanner_of())
 

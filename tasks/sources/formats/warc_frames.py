@@ -18,7 +18,8 @@ import numpy as np
 from tokenmill.tasks.common.arrays import Ints
 from tokenmill.tasks.common.units import KiB, MiB
 from tokenmill.tasks.config.groups import ReadSettings
-from tokenmill.tasks.io.files import BLOCK_BYTES, File, storage_errors
+from tokenmill.tasks.io.files import File, storage_errors
+from tokenmill.tasks.io.prefetch import BLOCK_BYTES
 from tokenmill.tasks.sources.formats.chunks import read_piece_chunks
 from tokenmill.tasks.sources.formats.frames import split_by_scanning
 from tokenmill.tasks.sources.formats.html import LONGEST_PAGE_BYTES
