@@ -4,15 +4,14 @@ A **bucket file** is a part that holds some rows in 256 buckets, by one byte of 
 same few buckets from each of many files. A range that would not fit a task is put in buckets again, by the next byte.
 
 The file is in Arrow's IPC format, with a batch for each bucket. Its entry in a receipt has its `schema`, and the
-`offsets` at which its buckets start and end, so that reading some of them takes one request. The word counts
-of release 0.1.0 have neither.
+`offsets` at which its buckets start and end, so that reading some of them takes one request. A file with a
+dictionary has neither, nor have the word counts of release 0.1.0.
 """
 
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby, pairwise, starmap
 from typing import TypedDict
 
@@ -153,16 +152,22 @@ def read_buckets(folder: Folder, buckets: BucketRange, report: ReportProgress) -
     def weigh(file: Part) -> int:
         return file["weight"] * len(numbers) // BUCKETS
 
-    found: Iterator[list[pa.RecordBatch]]
+    def read_by_footer(file: Part) -> tuple[Part, list[pa.RecordBatch]]:
+        return file, read_buckets_by_footer(folder, numbers, file)
+
+    found: Iterator[tuple[Part, list[pa.RecordBatch]]]
     for has_offsets, files in groupby(list_files(), lambda file: "offsets" in file):
         if has_offsets:
             ranges = (wanted for file in files for wanted in _locate_buckets(file, numbers))
             found = starmap(_decode_buckets, read_part_ranges(folder, ranges))
         else:
-            read = partial(read_buckets_by_footer, folder, numbers)
-            found = map_concurrently(read, files, remote=folder.is_remote, weigh=weigh)
-        for batches in found:
-            yield from batches
+            found = map_concurrently(read_by_footer, files, distant=folder.is_distant, weigh=weigh)
+        for file, batches in found:
+            yield from (_add_to_rows(batch, file["first_row"]) if "first_row" in file else batch for batch in batches)
+
+
+def _add_to_rows(batch: pa.RecordBatch, first_row: int) -> pa.RecordBatch:
+    return batch.set_column(batch.schema.names.index(ROW), ROW, pc.add(batch[ROW], first_row))
 
 
 def _locate_buckets(file: Part, numbers: range) -> list[PartRange]:
@@ -172,13 +177,9 @@ def _locate_buckets(file: Part, numbers: range) -> list[PartRange]:
     ]
 
 
-def _decode_buckets(found: PartRange, data: bytes) -> list[pa.RecordBatch]:
-    file = found.part
-    with _reporting_damage(file):
-        batches = list(filter(len, pa.ipc.open_stream(b64decode(file["schema"]) + data, options=READ_OPTIONS)))
-    if first_row := file.get("first_row"):
-        return [one.set_column(one.schema.names.index(ROW), ROW, pc.add(one[ROW], first_row)) for one in batches]
-    return batches
+def _decode_buckets(found: PartRange, data: bytes) -> tuple[Part, list[pa.RecordBatch]]:
+    with _reporting_damage(file := found.part):
+        return file, list(filter(len, pa.ipc.open_stream(b64decode(file["schema"]) + data, options=READ_OPTIONS)))
 
 
 def read_buckets_by_footer(folder: Folder, numbers: range, file: Part) -> list[pa.RecordBatch]:

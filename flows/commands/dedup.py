@@ -1,7 +1,7 @@
 """The `dedup` flow: sort the records' keys, link those that agree, choose the duplicates, and write the rest."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from functools import partial
 from itertools import chain
 from operator import attrgetter
@@ -162,12 +162,8 @@ def _list_parts(done: CompletedPass) -> Iterator[Part]:
 
 
 def _make_hashing_spec(derivation: Derivation, rule: DuplicateRule, dataset: ComparedDataset) -> DeriveSpec:
-    # The keys do not depend on how many rows `--against` has.
-    tokenizer, facts = (
-        _get_tokenizer_digest(derivation),
-        astuple(replace(rule, first_source_row=rule.compares_whole_rows)),
-    )
-    return derivation.spec("keys", RULE_VERSION, facts, tokenizer, dataset.eos_id, dataset.stride)
+    tokenizer = _get_tokenizer_digest(derivation)
+    return derivation.spec("keys", RULE_VERSION, rule.hashing_facts, tokenizer, dataset.eos_id, dataset.stride)
 
 
 def _get_tokenizer_digest(derivation: Derivation) -> str:

@@ -44,7 +44,7 @@ def swap(output: Folder) -> None:
     if keeps_old:
         obsolete, hidden = _read_obsolete_list(staging), (RECORDS_SUFFIX, LINEAGE_SUFFIX)
         shards = (name for name in obsolete if SHARD_NAME.fullmatch(name) or name.endswith(hidden))
-        left = map_concurrently(lambda name: output.has(name) and name, shards, remote=output.is_remote)
+        left = map_concurrently(lambda name: output.has(name) and name, shards, distant=output.is_distant)
         output.move_all((name, f"{VERSIONS}/{old.version}/{name}") for name in left if name)
     output.remove_all(_read_obsolete_list(staging))
     output.move_all((f"{STAGING}/{name}", name) for name in data_files(staging))

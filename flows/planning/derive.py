@@ -28,7 +28,13 @@ from tokenmill.tasks.dataset.manifest import (
     window_info,
 )
 from tokenmill.tasks.dataset.receipts import Receipt, sum_receipts
-from tokenmill.tasks.dataset.shards import ShardEntry, estimate_lineage_bytes, have_lineage, write_empty_shard
+from tokenmill.tasks.dataset.shards import (
+    ShardEntry,
+    estimate_lineage_bytes,
+    have_lineage,
+    hidden_parts,
+    write_empty_shard,
+)
 from tokenmill.tasks.dataset.stored import StoredDataset
 from tokenmill.tasks.dataset.summary import DryRun, Totals
 from tokenmill.tasks.dataset.text import not_tokenized_error
@@ -36,7 +42,7 @@ from tokenmill.tasks.dedup.records import may_share_boilerplate
 from tokenmill.tasks.derive.spec import BatchFunction, DeriveSpec, ShardRange, map_shard
 from tokenmill.tasks.io.disk_index import DiskList
 from tokenmill.tasks.io.files import is_within
-from tokenmill.tasks.io.folder import HIDDEN, Folder
+from tokenmill.tasks.io.folder import DRAFT_BYTES, HIDDEN, Folder
 from tokenmill.tasks.shape.columns import Objective
 
 # The keys of a manifest that describe its rows, and so also hold for any dataset that is made from them.
@@ -192,11 +198,17 @@ def prepare_derivation(
     stored = StoredDataset.of(source, manifest)
     remote = any(folder.is_remote for folder in (source, output, *others))
     task_bytes = extra_bytes(stored, shards) + stored.has_lineage * estimate_lineage_bytes(shards)
+    task_bytes += remote * max(map(_estimate_transfer_bytes, shards), default=0)
     needs = memory_needs(reference_bytes=task_bytes, compiled=has_kernels, remote=remote)
     context.pool.set_budget(needs)
     size = sum(shard["bytes"] for shard in shards)
     files = copy_lineage_files(context, [stored])
     return Derivation(context, manifest, stored, shards, size, ledger, settings, origin, marks, files)
+
+
+def _estimate_transfer_bytes(shard: ShardEntry) -> int:
+    """What a task holds of a shard and its parts behind a URL, as it fetches them and as it drafts their like."""
+    return 2 * sum(min(file["bytes"], DRAFT_BYTES) for file in (shard, *hidden_parts(shard)))
 
 
 def copy_lineage_files(context: FlowContext, sources: Iterable[StoredDataset]) -> Sequence[NumberedFiles]:

@@ -152,6 +152,6 @@ def _prescan(
         return PrescanResult(inferred.spec, plan, None, receipts)
     are_few = all(part["bytes"] < FEW_LABELS_BYTES for receipt in receipts for part in receipt["parts"])
     seen = map_concurrently(
-        partial(read_labels_seen, ledger.folder), receipts, remote=ledger.folder.is_remote and are_few
+        partial(read_labels_seen, ledger.folder), receipts, distant=ledger.folder.is_distant and are_few
     )
     return PrescanResult(inferred.spec, plan, reduce(or_, seen, LabelsSeen()), receipts)

@@ -45,9 +45,9 @@ def open_in_any_version(folder: Folder, name: str, block_bytes: int = BLOCK_BYTE
         yield _search_versions(folder, lambda place: stack.enter_context(place.reading(name, block_bytes)))
 
 
-def scan_in_any_version(folder: Folder, name: str, size: int) -> AbstractContextManager[IO[bytes]]:
-    """Open a shard or a part of this size, to read all of it. Behind a URL, it is fetched ahead of its reader."""
-    if not folder.is_remote:
+def read_ahead_in_any_version(folder: Folder, name: str, size: int) -> AbstractContextManager[IO[bytes]]:
+    """Open a shard or a part of this size, to read all of it. A distant store sends it ahead of its reader."""
+    if not folder.is_distant:
         return open_in_any_version(folder, name)
     return cast(IO[bytes], ReadAheadFile(partial(read_in_any_version, folder, name), range(size), threads=2))
 

@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple, NotRequired, TypedDict
 
 import orjson
 
-from tokenmill.tasks.dataset.locate import output_root, read_in_any_version, scan_in_any_version
+from tokenmill.tasks.dataset.locate import output_root, read_ahead_in_any_version, read_in_any_version
 from tokenmill.tasks.io.folder import HIDDEN, DraftFile, Folder
 from tokenmill.tasks.io.prefetch import map_concurrently
 
@@ -113,7 +113,7 @@ def part_path(part: Part) -> str:
 
 def open_part(folder: Folder, part: Part) -> AbstractContextManager[IO[bytes]]:
     """Open a part to read all of it. In a staging folder, it may be one that the finished output holds."""
-    return scan_in_any_version(folder, part_path(part), part["bytes"])
+    return read_ahead_in_any_version(folder, part_path(part), part["bytes"])
 
 
 def read_part_ranges(folder: Folder, ranges: Iterable[PartRange]) -> Iterator[tuple[PartRange, bytes]]:
@@ -127,8 +127,8 @@ def read_part_ranges(folder: Folder, ranges: Iterable[PartRange]) -> Iterator[tu
     def fetch(wanted: PartRange) -> tuple[PartRange, bytes]:
         return checked(wanted, read_in_any_version(folder, part_path(wanted.part), wanted.start, wanted.end))
 
-    if folder.is_remote:
-        yield from map_concurrently(fetch, ranges, remote=True, weigh=attrgetter("size"))
+    if folder.is_distant:
+        yield from map_concurrently(fetch, ranges, distant=True, weigh=attrgetter("size"))
         return
     for part, own in groupby(ranges, attrgetter("part")):
         with open_part(folder, part) as handle:

@@ -192,7 +192,7 @@ def read_receipts(
 
     found = ((name.removesuffix(".json"), entry.modified) for name, entry in folder.scan(RECEIPTS))
     return filter(
-        None, map_concurrently(read, (item for item in found if not is_known(*item)), remote=folder.is_remote)
+        None, map_concurrently(read, (item for item in found if not is_known(*item)), distant=folder.is_distant)
     )
 
 

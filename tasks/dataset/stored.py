@@ -16,7 +16,7 @@ from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import KiB, format_bytes
 from tokenmill.tasks.dataset.lineage import LINEAGE, LineageFile, no_lineage_error
-from tokenmill.tasks.dataset.locate import open_in_any_version, output_root, scan_in_any_version
+from tokenmill.tasks.dataset.locate import open_in_any_version, output_root, read_ahead_in_any_version
 from tokenmill.tasks.dataset.manifest import Manifest, is_text_dataset, listed_shards
 from tokenmill.tasks.dataset.parquet_file import SplicedParquetReader, StoredRows
 from tokenmill.tasks.dataset.parts import open_part, part_path
@@ -146,7 +146,7 @@ class StoredDataset:
             keys = [key for key in HIDDEN_COLUMNS if key in shard and columns is None]
             hidden = {HIDDEN_COLUMNS[key]: stack.enter_context(open_part(self.folder, shard[key])) for key in keys}
             entries = stack.enter_context(open_part(self.folder, shard["lineage"])) if self.has_lineage else None
-            parquet = stack.enter_context(open_shard(self.folder, shard["name"], scanned_bytes=shard["bytes"]))
+            parquet = stack.enter_context(open_shard(self.folder, shard["name"], read_ahead_bytes=shard["bytes"]))
             lineage = entries and stack.enter_context(_parse_lineage(self.folder, shard, entries))
 
             def read(number: int, rows: range) -> StoredRows:
@@ -206,16 +206,16 @@ def require_read_memory(memory: TaskMemory, group_bytes: int) -> None:
 
 
 @contextmanager
-def open_shard(folder: Folder, shard: str, scanned_bytes: int | None = None) -> Iterator[SplicedParquetReader]:
+def open_shard(folder: Folder, shard: str, read_ahead_bytes: int | None = None) -> Iterator[SplicedParquetReader]:
     """Open a shard as a Parquet file. A missing or damaged one raises InputError.
 
-    A caller that will read all of it gives its size as `scanned_bytes`.
+    A caller that will read all of it gives its size as `read_ahead_bytes`.
     """
     with ExitStack() as stack:
         try:
-            if scanned_bytes:
-                handle = stack.enter_context(scan_in_any_version(folder, shard, scanned_bytes))
-                handle.seek(scanned_bytes - 1)
+            if read_ahead_bytes:
+                handle = stack.enter_context(read_ahead_in_any_version(folder, shard, read_ahead_bytes))
+                handle.seek(read_ahead_bytes - 1)
                 handle.read(1)  # which waits for the footer, and so finds out if the shard is missing
             else:
                 handle = stack.enter_context(open_in_any_version(folder, shard, READ_AHEAD_BYTES))

@@ -73,6 +73,18 @@ class DuplicateRule:
         """Whether masked rows are also compared whole, since those of `--against` may have other masks."""
         return self.objective is Objective.MASKED and self.first_source_row > 0
 
+    @property
+    def hashing_facts(self) -> tuple[object, ...]:
+        """All that decides a record's keys and its sketch. How many rows `--against` has does not."""
+        return (
+            self.near,
+            self.objective,
+            self.text_count,
+            self.has_classes,
+            self.may_share_boilerplate,
+            self.compares_whole_rows,
+        )
+
     def splits_lines(self, field: int) -> bool:
         """Whether each line of a field is a segment, as in a prompt. A special token always ends one."""
         return bool(self.answers or self.has_classes or self.may_share_boilerplate) and field not in self.answers

@@ -13,7 +13,7 @@ import fsspec
 
 from tokenmill.tasks.common.errors import InputError, StorageError, TokenmillError
 from tokenmill.tasks.io import s3
-from tokenmill.tasks.io.prefetch import BLOCK_BYTES, ReadAheadFile
+from tokenmill.tasks.io.prefetch import BLOCK_BYTES, ReadAheadFile, is_distant
 
 OnRead = Callable[[int, bytes], None]  # gets some of a file's decompressed bytes, after their offset
 
@@ -273,10 +273,10 @@ class File:
         return handle
 
     @contextmanager
-    def scan(self, start: int = 0, end: int | None = None) -> Iterator[IO[bytes]]:
-        """Open the file for reading a range in order. Behind a URL, the next block is fetched meanwhile."""
+    def read_ahead(self, start: int = 0, end: int | None = None) -> Iterator[IO[bytes]]:
+        """Open the file for reading a range in order. A distant store sends the next block meanwhile."""
         extent = range(start, self.size if end is None else end)
-        if is_local(self.url) or self.member or len(extent) <= BLOCK_BYTES:
+        if not is_distant(self.url) or self.member or len(extent) <= BLOCK_BYTES:
             with self.open(BLOCK_BYTES if end is None else min(len(extent) + 1, BLOCK_BYTES)) as handle:
                 yield handle
             return

@@ -25,7 +25,7 @@ from tokenmill.tasks.io.files import (
     redact_credentials,
     storage_errors,
 )
-from tokenmill.tasks.io.prefetch import BLOCK_BYTES, map_concurrently
+from tokenmill.tasks.io.prefetch import BLOCK_BYTES, is_distant, map_concurrently
 from tokenmill.tasks.io.s3 import retry_seconds
 
 # Hidden, because `datasets` takes even files that start with an underscore for data.
@@ -64,6 +64,11 @@ class Folder:
     def is_remote(self) -> bool:
         """Whether the folder is behind a URL."""
         return not is_local(self.url)
+
+    @property
+    def is_distant(self) -> bool:
+        """Whether requests for its files should overlap."""
+        return is_distant(self.url)
 
     def url_of(self, name: str) -> str:
         """The full path or URL of a name in the folder."""
@@ -114,6 +119,8 @@ class Folder:
         """Some of a file's bytes, by one request."""
         with self._resolve(name) as (system, path):
             data: bytes = system.cat_file(path, start=start, end=end)
+            if len(data) > end - start:  # as fsspec says it for a file that is open
+                raise ValueError("The server does not support range requests.")
         return data
 
     def has(self, name: str) -> bool:
@@ -274,7 +281,7 @@ class Folder:
     def _for_each(
         self, action: Callable[[T], None], items: Iterable[T], weigh: Callable[[T], int] = lambda _: 0
     ) -> None:
-        deque(map_concurrently(action, items, remote=self.is_remote, weigh=weigh), maxlen=0)
+        deque(map_concurrently(action, items, distant=self.is_distant, weigh=weigh), maxlen=0)
 
 
 class DraftFile:

@@ -11,19 +11,25 @@ from tokenmill.tasks.common.units import MiB
 T = TypeVar("T")
 U = TypeVar("U")
 
+DISTANT_SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf", "http", "https")
 BLOCK_BYTES = 8 * MiB  # of one request. s3fs would buffer 50 MiB.
 REQUESTS_AT_ONCE = 32
 IN_FLIGHT_BYTES = 2 * BLOCK_BYTES
 
 
+def is_distant(url: str) -> bool:
+    """Whether requests to this place are worth overlapping, and its client lets threads do so. That of FTP does not."""
+    return url.partition("://")[0] in DISTANT_SCHEMES and "://" in url
+
+
 def map_concurrently(
-    function: Callable[[T], U], items: Iterable[T], *, remote: bool, weigh: Callable[[T], int] = lambda _: 0
+    function: Callable[[T], U], items: Iterable[T], *, distant: bool, weigh: Callable[[T], int] = lambda _: 0
 ) -> Iterator[U]:
-    """Map a function that makes requests, many at once if they are `remote`. The results keep their order.
+    """Map a function that makes requests, many at once if their store is `distant`. The results keep their order.
 
     `weigh` gives the bytes that an item holds until its result is taken. The items are drawn in the caller's thread.
     """
-    if not remote:
+    if not distant:
         yield from map(function, items)
         return
     pool, pending, held_bytes = ThreadPoolExecutor(REQUESTS_AT_ONCE), deque[tuple[Future[U], int]](), 0
@@ -88,6 +94,8 @@ class ReadAheadFile(io.BufferedIOBase):
         return self._blocks[start].result()[self._position - start : end - start]
 
     def _hold(self, starts: range) -> None:
+        for start in self._blocks.keys() - starts:
+            self._blocks[start].cancel()
         self._blocks = {
             start: self._blocks.get(start) or self._pool.submit(self._fetch, start, min(start + BLOCK_BYTES, self._end))
             for start in starts

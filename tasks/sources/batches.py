@@ -14,7 +14,7 @@ import pyarrow as pa
 from tokenmill.tasks.common.arrays import Ints, cell_sizes, split_by_weight
 from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.common.units import KiB
-from tokenmill.tasks.sources.cells import python_types
+from tokenmill.tasks.sources.cells import python_types, widen_dictionaries
 from tokenmill.tasks.sources.objects import is_nested, select_arrow_columns
 from tokenmill.tasks.sources.partition import (
     BATCH_BYTES,
@@ -76,7 +76,9 @@ def batch_bytes(batch: RawBatch) -> int:
 
 
 def _combine_chunks(cells: Cells) -> Cells:
-    return pa.concat_arrays(cells.chunks) if isinstance(cells, pa.ChunkedArray) else cells
+    if not isinstance(cells, pa.ChunkedArray):
+        return cells
+    return pa.concat_arrays(cells.cast(widen_dictionaries(cells.type)).chunks)
 
 
 def estimate_cell_sizes(cells: Cells) -> Ints:

@@ -41,7 +41,21 @@ def canonical_arrow_type(kind: pa.DataType) -> pa.DataType:
         return canonical_arrow_type(kind.value_type)
     if kind in _STRINGS:
         return pa.string() if kind in _STRINGS[:3] else pa.binary()
-    return kind
+    return widen_dictionaries(kind)
+
+
+def widen_dictionaries(kind: pa.DataType) -> pa.DataType:
+    """The type with indices of at least 32 bits. Narrower ones overflow when batches with other values are joined."""
+    if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
+        return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+    given = list(map(kind.field, range(kind.num_fields)))
+    if (fields := [field.with_type(widen_dictionaries(field.type)) for field in given]) == given:
+        return kind
+    if pa.types.is_struct(kind):
+        return pa.struct(fields)
+    if pa.types.is_map(kind):
+        return pa.map_(*fields[0].type)
+    return pa.large_list(*fields) if pa.types.is_large_list(kind) else pa.list_(*fields, getattr(kind, "list_size", -1))
 
 
 def to_canonical_array(array: pa.Array) -> pa.Array:

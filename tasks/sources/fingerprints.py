@@ -9,7 +9,7 @@ from typing import Any
 from tokenmill.tasks.common.errors import TokenmillError
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.io.files import File, filesystem, is_local, storage_errors
-from tokenmill.tasks.io.prefetch import map_concurrently
+from tokenmill.tasks.io.prefetch import is_distant, map_concurrently
 from tokenmill.tasks.sources.partition import Partition
 
 Info = Mapping[str, Any]
@@ -47,8 +47,8 @@ def file_fingerprint(url: str, info: Info) -> str:
 def check_unchanged(files: Sequence[File]) -> None:
     """Raise if a file is no longer as it was when it was found."""
     files = _stored_files(files)
-    remote = not all(is_local(file.url) for file in files)
-    for file in filter(None, map_concurrently(_if_changed, files, remote=remote)):
+    distant = any(is_distant(file.url) for file in files)
+    for file in filter(None, map_concurrently(_if_changed, files, distant=distant)):
         raise file_changed_error(file)
 
 

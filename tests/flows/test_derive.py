@@ -7,6 +7,8 @@ from collections import Counter
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import EOS, WORDS, cli, flat, read_rows, shard_bytes, word_tokenizer, write_jsonl
 
@@ -45,6 +47,32 @@ def test_shuffle_conserves_rows_and_forgets_their_order(run, derive, tmp_path):
     assert abs(np.corrcoef(order, range(3000))[0, 1]) < 0.05
     assert abs(np.corrcoef(order[:-1], order[1:])[0, 1]) < 0.05
     assert ids(derive("shuffle", data, "one pile", seed=1)) == order != ids(derive("shuffle", data, "other", seed=2))
+
+
+NARROW = pa.dictionary(pa.int8(), pa.string())
+
+
+@pytest.mark.parametrize("form", ["parquet", "arrows", "table"])
+@pytest.mark.parametrize(
+    ("kind", "wrap"),
+    [
+        (pa.list_(NARROW), lambda tag: [tag]),
+        (pa.large_list(pa.struct({"tag": NARROW})), lambda tag: [{"tag": tag}]),
+        (pa.map_(pa.string(), NARROW), lambda tag: [("tag", tag)]),
+    ],
+)
+def test_a_kept_column_holds_more_values_than_one_batchs_dictionary_can(run, derive, tmp_path, form, kind, wrap):
+    cells = [wrap(f"tag {number}") for number in range(300)]
+    parts = [pa.table({"text": WORDS, "tags": pa.array(cells[at : at + 100], kind)}) for at in (0, 100, 200)]
+    source = pa.concat_tables(parts)
+    if form != "table":
+        source = tmp_path / f"in.{form.removesuffix('s')}"
+        with (pq.ParquetWriter if form == "parquet" else pa.ipc.new_stream)(source, parts[0].schema) as writer:
+            for part in parts:
+                writer.write_table(part)
+    data = run(source, keep="tags")
+    assert [row["tags"] for row in read_rows(data)] == cells
+    assert sorted(map(str, (row["tags"] for row in read_rows(derive("shuffle", data))))) == sorted(map(str, cells))
 
 
 @pytest.mark.slow

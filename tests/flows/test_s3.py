@@ -21,8 +21,10 @@ from support import PROSE, WORDS, cli, read, shard_bytes
 import tokenmill
 from tokenmill import InputError, TokenmillError
 from tokenmill.flows.output.lease import Lease
+from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.dataset.history import GUARD
 from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.pipeline.source import open_source
 
 pytestmark = pytest.mark.services
 
@@ -390,3 +392,12 @@ def test_a_rerun_does_not_read_the_shards_that_the_last_one_renamed(s3, proxy, r
         time.sleep(1.1)  # S3's times are whole seconds
     renamed = run(f"{root}/in", **settings).files[1].rpartition("/")[2]
     assert [method for method, path in requests if path.endswith(renamed) and method == "GET"] == []
+
+
+def test_a_record_with_no_end_is_followed_once_and_not_from_each_place(s3, proxy, requests, root, monkeypatch):
+    monkeypatch.setattr("tokenmill.tasks.sources.formats.frames.LONGEST_RECORD_BYTES", 2**20)
+    s3.pipe_file(f"{root}/in.txt", b"w" * 2**22)
+    settings = Settings.parse({"storage_option": {"endpoint_url": proxy.url}})
+    source = open_source(f"{root}/in.txt", settings, None, print)
+    assert len(list(source.partitions(2**18, None))) == 1
+    assert sum(method == "GET" for method, _ in requests) < 16 + 16 + 10  # the places, the record, and its head

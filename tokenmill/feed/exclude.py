@@ -105,7 +105,7 @@ def find_excluded(table: RowGroupTable, ids: RecordIds) -> tuple[dict[int, Exclu
 
     shard_numbers = np.ascontiguousarray(table.groups["shard"])
     shards = np.unique(shard_numbers).tolist() if len(ids) else []
-    by_shard = map_concurrently(search_shard, shards, remote=table.folder.is_remote, weigh=lambda _: HELD_BYTES)
+    by_shard = map_concurrently(search_shard, shards, distant=table.folder.is_distant, weigh=lambda _: HELD_BYTES)
     return {group: rows for found in by_shard for group, rows in found.items()}, is_found
 
 

@@ -46,7 +46,7 @@ def check_rows_fit(dataset: SampledDataset, budget: int) -> None:
         return int(lengths.max()), int(table.borders[group] + lengths.argmax())
 
     groups = np.flatnonzero(table.groups["bytes"] > budget).tolist()  # a token takes more than a byte
-    found = map_concurrently(find_longest, groups, remote=table.folder.is_remote, weigh=table.groups["bytes"].item)
+    found = map_concurrently(find_longest, groups, distant=table.folder.is_distant, weigh=table.groups["bytes"].item)
     longest, row = max(found, default=(0, 0))
     if longest > budget:
         raise InputError(

@@ -51,7 +51,7 @@ def read_chunks(
     file: File, request: ReadRequest, start: int = 0, end: int | None = None, size: int = BATCH_BYTES
 ) -> Iterator[Chunk]:
     """A file's text as UTF-8, about `size` bytes at a time. Only a plain file takes a range."""
-    with storage_errors(file.url), file.scan(start, end) if size == BATCH_BYTES else file.open(size) as handle:
+    with storage_errors(file.url), file.read_ahead(start, end) if size == BATCH_BYTES else file.open(size) as handle:
         if start == 0 and end is None:
             yield from _decode_chunks(file, request, handle, size)
             return
@@ -69,7 +69,7 @@ def read_piece_chunks(piece: Piece, request: ReadRequest) -> Iterator[Chunk]:
     if not (extract := piece.extract):
         yield from read_chunks(piece.file, request, piece.start, piece.end)
         return
-    with storage_errors(extract.file.url), extract.file.scan() as handle:
+    with storage_errors(extract.file.url), extract.file.read_ahead() as handle:
         for at in range(0, extract.file.size, BATCH_BYTES):
             yield Chunk(handle.read(BATCH_BYTES), extract.offset + at, piece.size * at // extract.file.size)
 
@@ -79,7 +79,7 @@ def content_blocks(file: File, start: int, end: int | None) -> Iterator[tuple[in
 
     A compressed file takes no end, and is read from its first byte.
     """
-    with storage_errors(file.url), file.scan(0 if end is None else start, end) as handle:
+    with storage_errors(file.url), file.read_ahead(0 if end is None else start, end) as handle:
         if end is None and detect_compression(handle.read(MAGIC_BYTES)):
             start, blocks = 0, _decompress_blocks(file, handle, BATCH_BYTES)
         else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, pairwise
 from operator import itemgetter
 from typing import NamedTuple
@@ -13,9 +14,9 @@ from tokenmill.tasks.common.errors import RecordFault
 from tokenmill.tasks.common.hashing import HashedRange, RangeHash, to_hex_digest
 from tokenmill.tasks.common.memory import TaskMemory, release_free_memory
 from tokenmill.tasks.common.units import MiB
-from tokenmill.tasks.io.files import File, is_local
+from tokenmill.tasks.io.files import File
 from tokenmill.tasks.io.folder import Folder
-from tokenmill.tasks.io.prefetch import map_concurrently
+from tokenmill.tasks.io.prefetch import is_distant, map_concurrently
 from tokenmill.tasks.sources.formats.chunks import PEEK_BYTES, Chunk, is_seekable_utf8, read_chunks
 from tokenmill.tasks.sources.partition import BATCH_ROWS, LONGEST_RECORD_BYTES, TOO_LONG, Extract, Piece
 from tokenmill.tasks.sources.request import ReadRequest
@@ -148,24 +149,20 @@ def split_by_seeking(file: File, request: ReadRequest, size: int, scanner_of: Ca
     This suits formats in which a fresh scanner finds a true end wherever it starts.
     """
 
-    cut = 0
-
-    def find_end(start: int) -> tuple[int, int | None]:
+    def find_end(start: int, reach: int) -> int | None:
         scanner = scanner_of()
-        for data, offset, scanned in read_chunks(file, request, start, file.size, PEEK_BYTES):
+        for data, offset, _ in read_chunks(file, request, start, min(start + reach, file.size), PEEK_BYTES):
             if len(ends := scanner(data)):
-                return start, offset + int(ends[0])
-            if scanned > LONGEST_RECORD_BYTES:
-                break
-        return start, None
+                return offset + int(ends[0])
+        return None
 
     def cuts() -> Iterator[int]:
-        nonlocal cut
-        # A long record may reach past the next multiples. Behind a URL, some of those have been asked for by then.
-        starts = (start for start in range(size - 1, file.size, size) if start >= cut)
-        for start, end in map_concurrently(find_end, starts, remote=not is_local(file.url)):
+        cut, starts = 0, range(size - 1, file.size, size)
+        # A distant store is asked for many places at once, but a long record is followed only when its turn has come.
+        nearby = map_concurrently(partial(find_end, reach=PEEK_BYTES), starts, distant=is_distant(file.url))
+        for start, end in zip(starts, nearby, strict=True):
             if start >= cut:
-                if end is None:
+                if not (end := end or find_end(start, LONGEST_RECORD_BYTES + PEEK_BYTES)):
                     return
                 yield (cut := end)
 

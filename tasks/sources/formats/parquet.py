@@ -14,7 +14,7 @@ from tokenmill.tasks.common.units import KiB, MiB, format_bytes
 from tokenmill.tasks.io import thrift
 from tokenmill.tasks.io.files import File, is_storage_failure, storage_errors
 from tokenmill.tasks.sources.batches import arrow_to_raw_batches
-from tokenmill.tasks.sources.cells import canonical_arrow_type
+from tokenmill.tasks.sources.cells import canonical_arrow_type, widen_dictionaries
 from tokenmill.tasks.sources.objects import INDEX, arrow_field_types
 from tokenmill.tasks.sources.partition import BATCH_BYTES, Piece, RawBatch
 from tokenmill.tasks.sources.protocol import FileHead
@@ -159,11 +159,16 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         texts = (field.name for field in parquet.schema_arrow if canonical_arrow_type(field.type) == pa.string())
         unsure = [name for name in texts if request.inspects(name) and not request.reads(name)]
         side = [name for name in unsure if any(request.reads(name, batch[0]) for batch in read_columns([name]))]
-        batches = read_columns(_wanted_columns(parquet, request) + side)
+        batches = map(_widen_indices, read_columns(_wanted_columns(parquet, request) + side))
         first, count = sum(counts[: piece.start]), max(sum(counts[piece.start : piece.end]), 1)
         yield from arrow_to_raw_batches(
             coalesce_batches(batches, BATCH_BYTES), request, first, lambda rows: piece.size * rows // count
         )
+
+
+def _widen_indices(batch: pa.RecordBatch) -> pa.RecordBatch:
+    schema = pa.schema(widen_dictionaries(pa.struct(batch.schema)))
+    return batch if schema.equals(batch.schema) else batch.cast(schema)
 
 
 def _read_row_group(

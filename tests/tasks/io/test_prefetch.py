@@ -20,13 +20,13 @@ def small_blocks(monkeypatch):
 def test_many_requests_wait_together_and_their_results_keep_their_order():
     together = threading.Barrier(REQUESTS_AT_ONCE, timeout=60)
     items = range(4 * REQUESTS_AT_ONCE)
-    assert list(map_concurrently(lambda item: (together.wait(), item)[1], items, remote=True)) == list(items)
+    assert list(map_concurrently(lambda item: (together.wait(), item)[1], items, distant=True)) == list(items)
 
 
 @pytest.mark.parametrize(("size", "ahead"), [(0, 2 * REQUESTS_AT_ONCE + 1), (IN_FLIGHT_BYTES // 4, 5), (2**40, 1)])
 def test_items_are_drawn_only_as_far_as_their_bytes_allow(size, ahead):
     items = iter(range(1000))
-    results = map_concurrently(str, items, remote=True, weigh=lambda _: size)
+    results = map_concurrently(str, items, distant=True, weigh=lambda _: size)
     assert (next(results), next(items)) == ("0", ahead)
 
 

@@ -1,0 +1,27 @@
+"""A bucket range gives its rows, whether its files are read by their offsets or by their footers."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from tokenmill.tasks import sort
+from tokenmill.tasks.io.folder import Folder
+from tokenmill.tasks.sort import KEY, ROW, BucketRange, list_bucket_files, read_buckets, write_keyed_rows
+
+TEXTS = pa.array([[f"text {number % 7}"] for number in range(3000)])
+
+
+@pytest.mark.parametrize("numbers", [range(256), range(1), range(100, 130), range(255, 256)])
+@pytest.mark.parametrize("kind", [pa.string(), pa.dictionary(pa.int32(), pa.string())])
+def test_a_range_has_the_rows_of_its_buckets_counted_from_each_files_first(tmp_path, monkeypatch, kind, numbers):
+    monkeypatch.setattr(sort, "READ_BYTES", 5000)
+    folder, keys = Folder(str(tmp_path)), np.random.default_rng(0).integers(0, 2**64, 3000, np.uint64)
+    rows = pa.record_batch({KEY: keys, ROW: np.arange(3000), "texts": TEXTS.cast(pa.list_(kind))})
+    [file] = write_keyed_rows(folder, [rows])
+    assert ("offsets" in file) == (kind == pa.string())
+    as_once_written = {name: file[name] for name in ("name", "bytes", "rows", "weight")}
+    files = list_bucket_files(folder, [file, as_once_written | {"first_row": 3000}, file | {"first_row": 6000}])
+
+    found = pa.Table.from_batches(read_buckets(folder, BucketRange(0, files, numbers, 0), lambda *_: None))
+    own = sorted((row for row in rows.to_pylist() if row[KEY] >> 56 in numbers), key=lambda row: row[KEY] >> 56)
+    assert found.to_pylist() == [row | {ROW: row[ROW] + first} for first in (0, 3000, 6000) for row in own] != []
