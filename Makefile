@@ -35,8 +35,9 @@ test-trainers: .venv/installed-trainers
 test-readers: .venv/installed-dev $(foreach name,spark3 spark4 fastparquet pyarrow15,scratch/readers/$(name)/installed)
 	$(BIN)/pytest -m readers
 
-# The chart on a real API server, its commands as processes, and the DAG in Airflow. All listen on loopback.
-test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed
+# The chart on a real API server, its pods as containers of the real image, and the DAG in Airflow.
+# All listen on loopback, or in network namespaces of their own. It needs root, and Debian's packages.
+test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed .deploy/image
 	PATH="$(CURDIR)/.deploy/tools/bin:$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m deploy
 
 # Faults at seeded moments in real runs. It takes about an hour, and builds its corpus with apt-get.
@@ -100,6 +101,9 @@ scratch/readers/%/installed:
 	.python314/conda/bin/python -m venv .python314/venv
 	.python314/venv/bin/pip install --quiet --no-compile --editable . pytest pytest-timeout
 	touch $@
+
+.deploy/image: deploy/Dockerfile deploy/compile_kernels.py pyproject.toml $(shell find flows tasks tokenmill -name '*.py')
+	tests/deploy/build_image.sh $@
 
 .deploy/installed: | .services/bin/weed
 	micromamba create --yes --quiet --prefix $(CURDIR)/.deploy/tools --override-channels --channel conda-forge \

@@ -109,6 +109,21 @@ def api_server(folder):
         yield SimpleNamespace(kubectl=kubectl, config=config, port=port, authority=authority)
 
 
+def environment_of(container, name, address, mapped=str):
+    """The variables that a kubelet would give the container of a pod with this name and address."""
+    fields = {"status.podIP": address, "metadata.name": name, "metadata.uid": f"uid-{name}"}
+    return {
+        entry["name"]: mapped(entry["value"])
+        if "value" in entry
+        else fields[entry["valueFrom"]["fieldRef"]["fieldPath"]]
+        for entry in container["env"]
+    }
+
+
+def expand_command(words, variables):
+    return [re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], word) for word in words]
+
+
 def container_of(spec, folder, address, files, *, hosts=(), env=()):
     """The command and the options that run a pod's container as a process, as far as a kubelet's work can be copied.
 
@@ -126,14 +141,8 @@ def container_of(spec, folder, address, files, *, hosts=(), env=()):
             text = re.sub(rf"(?<![\w-]){re.escape(old)}(?![\w-])", str(new), text)
         return text
 
-    fields = {"status.podIP": address, "metadata.name": folder.name, "metadata.uid": f"uid-{folder.name}"}
-    variables = dict(env) | {
-        entry["name"]: mapped(entry["value"])
-        if "value" in entry
-        else fields[entry["valueFrom"]["fieldRef"]["fieldPath"]]
-        for entry in container["env"]
-    }
-    command = [re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], mapped(word)) for word in container["command"]]
+    variables = dict(env) | environment_of(container, folder.name, address, mapped)
+    command = expand_command(map(mapped, container["command"]), variables)
     image = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "TOKENMILL_CACHE": str(TOOLS / "kernels")}
     image |= {name: os.environ[name] for name in ("PYTHONPATH", "AWS_EC2_METADATA_DISABLED") if name in os.environ}
     return command, {"cwd": folder / "work", "env": image | variables}

@@ -37,7 +37,7 @@ spill:
 credentials:
   secret: ""  # its keys become variables, such as AWS_ACCESS_KEY_ID and HF_TOKEN
 tls:
-  secret: ""  # with ca.crt, tls.crt and tls.key; the scheduler and the workers then refuse whoever lacks them
+  secret: ""  # with ca.crt, tls.crt and tls.key, for the modes cluster and adaptive; empty: the chart makes one
 serviceAccount:
   create: true
   name: ""

@@ -2,11 +2,13 @@
 
 import json
 import subprocess
+import sys
+from contextlib import ExitStack
 from itertools import product
 
 import pytest
 import yaml
-from distributed import LocalCluster
+from distributed import Event, LocalCluster, Worker
 from kube import CHART, NAMESPACE, TOOLS, api_server, container_of, helm, of_kind, pods_in, render
 from processes import wait_for
 from support import command
@@ -48,6 +50,13 @@ spec:
   versions:
     - {name: v1alpha1, served: true, storage: true,
        schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}
+"""
+CHANGE_IMAGE = """
+import pathlib, sys
+sys.dont_write_bytecode = True  # into the chart
+from tokenmill_kube import Api
+change = {"spec": {"containers": [{"name": "worker", "image": "other"}]}}
+Api(pathlib.Path(sys.argv[1])).call("PATCH", "pods", sys.argv[2], change)
 """
 THROUGH_HERA = """
 import json, sys
@@ -121,6 +130,39 @@ def test_a_release_installs_upgrades_and_goes(server, tmp_path, mode):
     assert server.kubectl(*runs).stdout.split("/")[1] == f"{mode}-tokenmill-2\n"
     subprocess.run(["helm", "uninstall", mode, "--namespace", NAMESPACE, "--kubeconfig", server.config], check=True)
     assert not server.kubectl(*runs).stdout
+
+
+def test_certificates_outlive_upgrades_and_pods_roll_when_what_they_read_changes(server, tmp_path):
+    values = {"job": "steps: [a]", "mode": "adaptive", "code": {"clean": "A = 1"}}
+
+    def get(kind):
+        found = server.kubectl("get", kind, "--selector", "app.kubernetes.io/instance=rolling", "--output", "json")
+        return {item["metadata"]["name"].rpartition("-")[2]: item for item in json.loads(found.stdout)["items"]}
+
+    def rolled(**changes):
+        values.update(changes)
+        before = get("deployments")
+        done = helm(tmp_path, "upgrade", "--install", "rolling", CHART, "--kubeconfig", server.config, values=values)
+        assert done.returncode == 0, done.stderr
+        after = get("deployments")
+        return {role for role in before if before[role]["spec"]["template"] != after[role]["spec"]["template"]}
+
+    rolled()
+    first = get("secrets")["tls"]["data"]
+    assert first.keys() == {"ca.crt", "tls.crt", "tls.key"}
+    assert rolled(retries=2) == set()
+    assert rolled(job="steps: [b]") == rolled(code={"clean": "A = 2"}) == {"worker"}
+    assert get("secrets")["tls"]["data"] == first
+
+    server.kubectl("delete", "secret", "rolling-tokenmill-tls")
+    assert rolled() == {"scheduler", "worker"}
+    assert get("secrets")["tls"]["data"] != first
+    assert rolled() == set()
+
+    server.kubectl("create", "secret", "generic", "own", "--from-literal", "tls.crt=old")
+    assert (rolled(tls={"secret": "own"}), get("secrets")) == ({"scheduler", "worker"}, {})
+    server.kubectl("patch", "secret", "own", "--patch", json.dumps({"stringData": {"tls.crt": "new"}}))
+    assert rolled() == {"scheduler", "worker"}
 
 
 def test_limits_follow_from_the_pods_and_dask_is_set_as_it_is_locally(tmp_path):
@@ -211,6 +253,54 @@ def test_the_scaler_follows_a_real_runs_backlog_and_ends_at_no_worker(server, tm
                 wait_for(lambda: replicas() == 0)
             finally:
                 scaler.kill()
+
+
+def test_the_scaler_removes_idle_workers_before_busy_ones(server, tmp_path):
+    """Kubernetes' own controllers make and remove the pods. For each, the test starts a worker with its name."""
+    objects = render(tmp_path, "choosy", mode="adaptive", workers={"count": 8, "idleSeconds": 0})
+    server.kubectl("create", objects=objects)
+    server.kubectl("scale", "deployment", "choosy-tokenmill-worker", "--replicas", 8)
+
+    def pods():
+        labels = "app.kubernetes.io/instance=choosy,app.kubernetes.io/component=worker"
+        return server.kubectl(
+            "get", "pods", "--selector", labels, "--output", "jsonpath={..metadata.name}"
+        ).stdout.split()
+
+    flags = ["--controllers=deployment,replicaset", "--leader-elect=false", "--secure-port=0"]
+    places = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": None}
+    with ExitStack() as stack:
+
+        def start(words, **options):
+            stack.callback(stack.enter_context(subprocess.Popen(words, **options)).kill)
+
+        start(["kube-controller-manager", "--kubeconfig", server.config, *flags])
+        wait_for(lambda: len(pods()) == 8)
+        cluster = stack.enter_context(LocalCluster(n_workers=0, processes=False, protocol="tcp", **places))
+        options = {"nthreads": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+        cluster.worker_spec.update({name: {"cls": Worker, "options": options} for name in pods()})
+        cluster.scale(8)
+        client, busy = stack.enter_context(cluster.get_client()), pods()[1::3]
+        stack.callback((done := Event("done", client)).set)
+        tasks = [client.submit(Event.wait, done, workers=name, pure=False) for name in busy]
+
+        def working():
+            workers = client.scheduler_info(-1)["workers"].values()
+            return sum(worker["metrics"]["task_counts"].get("executing", 0) for worker in workers)
+
+        wait_for(lambda: working() == len(tasks))
+        hosts = {"choosy-tokenmill-scheduler:8787": f"127.0.0.1:{cluster.scheduler.http_server.port}"}
+        words, options = with_account(server, objects, "scaler", tmp_path, hosts)
+        start(words, **options)
+        wait_for(lambda: len(pods()) <= len(busy))
+        assert pods() == busy
+
+    # With the scaler's rights, neither the pod nor its status lets the image be changed.
+    for name, is_refused in ((busy[0], True), (f"{busy[0]}/status", False)):
+        words = [sys.executable, "-c", CHANGE_IMAGE, tmp_path / "account", name]
+        done = subprocess.run(words, env=options["env"], cwd=CHART / "files", capture_output=True, text=True)
+        assert ("answers 403" in done.stderr, done.returncode) == (is_refused, is_refused)
+    assert "other" not in server.kubectl("get", "pod", busy[0], "--output", "jsonpath={..image}").stdout
 
 
 @pytest.mark.parametrize(("end", "code"), [("Successful", 0), ("Failed", 1), ("Running", 1), ("SIGTERM", 1)])

@@ -1,24 +1,22 @@
-"""What the chart, the image and the DAG would run, really run."""
+"""What the chart and the DAG would run, as processes. `test_containers.py` runs the chart from the image."""
 
 import json
 import os
-import re
-import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import urllib.request
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 import s3fs
 from certificates import write_certificates
+from containers import kill, started
 from distributed import Client, Security
 from kube import ROOT, TOOLS, container_of, of_kind, pods_in, render
 from processes import wait_for
-from support import GPT2, PROSE, backend, cli, shard_bytes, write_pretraining_sources
+from support import PROSE, cli, shard_bytes
 
 from tokenmill.flows.output.lease import Lease
 from tokenmill.tasks.io.folder import Folder
@@ -49,19 +47,6 @@ def laptop(tmp_path_factory):
     (folder / "clean.py").write_text(CODE)
     cli("run", folder / "job.yaml", env=os.environ | {"DATA": str(folder), "OUT": str(folder)}, check=True)
     return folder
-
-
-@contextmanager
-def started(command, options, log):
-    with (
-        log.open("w") as file,
-        subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True, **options) as pod,
-    ):
-        try:
-            yield pod
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(pod.pid, signal.SIGKILL)
 
 
 def passes_probes(spec, address):
@@ -117,7 +102,7 @@ def test_the_rendered_commands_give_the_laptops_bytes_from_s3_to_s3(endpoint, la
             start("scheduler", 3)
             lost, _ = start("worker", 4), start("worker", 5)
             wait_for(lambda: receipts("tok") >= 4 or driver.poll() is not None, 300)
-            os.killpg(lost.pid, signal.SIGKILL)
+            kill(lost)
             start("worker", 6)
         code, log = driver.wait(), (tmp_path / "driver-2/log").read_text()
         assert code == 0, log
@@ -135,48 +120,6 @@ def test_the_rendered_commands_give_the_laptops_bytes_from_s3_to_s3(endpoint, la
     for folder in FOLDERS:
         stored = {Path(path).name: s3.cat_file(path) for path in s3.ls(f"private/{mode}/{folder}") if s3.isfile(path)}
         assert stored == shard_bytes(laptop / folder)
-
-
-def test_the_chart_runs_the_pretraining_example_from_s3_to_s3(endpoint, tmp_path):
-    s3, example = s3fs.S3FileSystem(endpoint_url=endpoint, use_listings_cache=False), ROOT / "examples/pretraining.yaml"
-    (local := tmp_path / "local").mkdir()
-    write_pretraining_sources(local)
-    s3.pipe({f"private/raw/{path.relative_to(local)}": path.read_bytes() for path in local.glob("*/*")})
-    backend(GPT2).save(tokenizer := str(tmp_path / "tokenizer.json"))
-    cli(
-        "run",
-        example,
-        env=os.environ | {"DATA": str(local), "OUT": str(local / "out"), "TOKENIZER": tokenizer},
-        check=True,
-    )
-
-    env = {"DATA": "s3://private/raw", "OUT": "s3://private/pre", "AWS_ENDPOINT_URL": endpoint, "TOKENIZER": tokenizer}
-    objects = render(tmp_path, job=example.read_text(), env=env, credentials={"secret": "keys"})
-    secret = {key: os.environ[key] for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
-    files, folder = of_kind(objects, "ConfigMap")[0]["data"], tmp_path / "driver"
-    container = container_of(pods_in(objects)["driver"], folder, "127.0.0.2", files, hosts={}, env=secret)
-    with started(*container, folder / "log") as driver:
-        assert driver.wait() == 0, (folder / "log").read_text()
-    stored = {Path(path).name: s3.cat_file(path) for path in s3.ls("private/pre/mixture") if s3.isfile(path)}
-    assert stored == shard_bytes(local / "out/mixture") != {}
-
-
-def test_the_images_kernels_serve_from_a_folder_that_cannot_be_written(tmp_path, lines_file):
-    """The Dockerfile's step that compiles, with its variables. No image is built."""
-    recipe = (ROOT / "deploy/Dockerfile").read_text()
-    names, cpu = (shlex.split(re.search(rf"ARG {name}=(.*)", recipe)[1])[0] for name in ("TOKENIZERS", "CPU"))
-    cpu = cpu if os.uname().machine == "x86_64" else "generic"
-    env = os.environ | {"TOKENMILL_CACHE": str(cache := tmp_path / "kernels"), "TMPDIR": str(tmp_path)}
-    env |= {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""}
-    subprocess.run([sys.executable, ROOT / "deploy/compile_kernels.py", *names.split()], env=env, check=True)
-
-    read_only = 'mount --bind "$0" "$0" && mount -o remount,ro,bind "$0" && exec "$@"'
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", read_only, cache, sys.executable, "-m", "tokenmill"]
-    for words in (["tokenize", "--tokenizer", GPT2], ["train", "--vocab-size", "300"]):
-        subprocess.run([*command, *words, lines_file, "--output", tmp_path / words[0]], env=env, check=True)
-    [copy] = tmp_path.glob("tokenmill-cache-*")
-    compiled = [{path.relative_to(folder) for path in folder.rglob("*.nbc")} for folder in (cache, copy)]
-    assert compiled[0] == compiled[1] != set()
 
 
 def test_the_dag_runs_in_airflow_and_does_not_retry_bad_input(laptop, tmp_path):

@@ -23,7 +23,8 @@ class Api:
     def call(self, method: str, kind: str, name: str = "", body: object = None) -> Any:
         """None if there is no such object."""
         token = (self._account / "token").read_text()  # anew each time, as it expires
-        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": content_type}
         url = f"{self._server}/{GROUPS[kind]}/namespaces/{self._namespace}/{kind}/{name}"
         request = Request(url, json.dumps(body).encode() if body else None, headers, method=method)
         try:

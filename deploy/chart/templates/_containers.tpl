@@ -82,7 +82,7 @@ command: [python, /etc/tokenmill/submit.py, /etc/tokenmill/daskjob.json, /var/ru
 command:
   - python
   - /etc/tokenmill/tokenmill_scale.py
-  - http://{{ include "tokenmill.name" . }}-scheduler:8787/metrics
+  - http://{{ include "tokenmill.name" . }}-scheduler:8787
   - {{ include "tokenmill.name" . }}-worker
   - /var/run/secrets/kubernetes.io/serviceaccount
   - --least={{ int .Values.workers.min }}

@@ -29,7 +29,27 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 
 {{- define "tokenmill.protocol" -}}
-{{- empty .Values.tls.secret | ternary "tcp" "tls" -}}
+{{- include "tokenmill.hasDeployments" . | empty | ternary "tcp" "tls" -}}
+{{- end -}}
+
+{{- define "tokenmill.tlsSecret" -}}
+{{- .Values.tls.secret | default (printf "%s-tls" (include "tokenmill.name" .)) -}}
+{{- end -}}
+
+{{/* That Secret's data as JSON. The chart makes its own once, and finds it again at each upgrade. */}}
+{{- define "tokenmill.certificates" -}}
+{{- if not (hasKey .Values.tls "data") -}}
+{{- $data := (lookup "v1" "Secret" .Release.Namespace (include "tokenmill.tlsSecret" .)).data | default dict -}}
+{{- if not (or $data .Values.tls.secret) -}}
+{{- /* The authority's key is not kept, so it can sign nothing else. */ -}}
+{{- $authority := genCA (printf "%s-authority" (include "tokenmill.name" .)) 3650 -}}
+{{- $own := genSignedCert (include "tokenmill.name" .) nil nil 3650 $authority -}}
+{{- $data = dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $own.Cert) "tls.key" (b64enc $own.Key) -}}
+{{- end -}}
+{{- /* Several templates ask, and each must get the same. */ -}}
+{{- $_ := set .Values.tls "data" $data -}}
+{{- end -}}
+{{- toJson .Values.tls.data -}}
 {{- end -}}
 
 {{/* Nine tenths of a pod's memory, less `spare`, in bytes. The kernel would kill the whole pod at its limit. */}}

@@ -2,7 +2,7 @@
 {{- define "tokenmill.pod" -}}
 {{- $values := .root.Values -}}
 {{- $isTrusted := has .role (list "driver" "worker") -}}
-{{- $hasTls := and $values.tls.secret (has .role (list "driver" "scheduler" "worker")) -}}
+{{- $hasTls := and (include "tokenmill.hasDeployments" .root) (has .role (list "driver" "scheduler" "worker")) -}}
 restartPolicy: {{ .restart }}
 {{- if has .role (list "submit" "scaler") }}
 serviceAccountName: {{ include "tokenmill.name" .root }}-{{ .role }}
@@ -96,7 +96,7 @@ volumes:
     {{- end }}
   {{- if $hasTls }}
   - name: dask-tls
-    secret: {secretName: {{ $values.tls.secret | quote }}}
+    secret: {secretName: {{ include "tokenmill.tlsSecret" .root | quote }}}
   {{- end }}
   {{- range $isTrusted | ternary $values.volumes list }}
   - {{ toJson . }}
@@ -108,7 +108,7 @@ labels:
   {{- include "tokenmill.labels" .root | nindent 2 }}
   app.kubernetes.io/component: {{ .role }}
   {{- with .root.Values.podLabels }}{{ toYaml . | nindent 2 }}{{ end }}
-{{- with .root.Values.podAnnotations }}
+{{- with merge (.annotations | default dict) .root.Values.podAnnotations }}
 annotations: {{ toJson . }}
 {{- end }}
 {{- end -}}

@@ -2,6 +2,9 @@
 {{- $isAdaptive := eq .Values.mode "adaptive" }}
 {{- $counts := dict "scheduler" 1 "worker" .Values.workers.count }}
 {{- if $isAdaptive }}{{ $_ := set $counts "scaler" 1 }}{{ end }}
+{{- /* What each role reads as it starts. A Deployment rolls only when its pod changes, so the pod has a checksum. */}}
+{{- $dask := list (.Files.Get "files/dask.yaml") (include "tokenmill.certificates" .) }}
+{{- $reads := dict "scheduler" $dask "worker" (list $dask .Values.job .Values.code) "scaler" (.Files.Glob "files/tokenmill_*.py") }}
 {{- range $role, $count := $counts }}
 apiVersion: apps/v1
 kind: Deployment
@@ -20,7 +23,8 @@ spec:
       app.kubernetes.io/component: {{ $role }}
   template:
     metadata:
-      {{- include "tokenmill.podMetadata" (dict "root" $ "role" $role) | nindent 6 }}
+      {{- $annotations := dict "checksum/files" (get $reads $role | toJson | sha256sum) }}
+      {{- include "tokenmill.podMetadata" (dict "root" $ "role" $role "annotations" $annotations) | nindent 6 }}
     spec:
       {{- include (printf "tokenmill.%sPod" $role) $ | nindent 6 }}
 ---

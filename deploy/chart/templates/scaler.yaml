@@ -1,4 +1,4 @@
-{{- /* The scaler may change the number of this release's workers, and nothing else. */}}
+{{- /* The scaler may change the number of this release's workers, and annotate pods. Their status gives it their metadata, and not their spec. */}}
 {{- if eq .Values.mode "adaptive" }}
 {{- $name := printf "%s-scaler" (include "tokenmill.name" .) }}
 apiVersion: v1
@@ -18,7 +18,10 @@ rules:
   - apiGroups: [apps]
     resources: [deployments/scale]
     resourceNames: [{{ include "tokenmill.name" . }}-worker]
-    verbs: [get, update]
+    verbs: [get, patch]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
