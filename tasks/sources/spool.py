@@ -116,12 +116,27 @@ def _to_arrow(batch: RawBatch) -> Frames:
     stored = (fault and orjson.dumps(tuple(fault)) for fault in map(batch.faults.get, range(batch.size)))
     faults = pa.array(list(stored), pa.string()) if batch.faults else pa.nulls(batch.size, pa.string())
     table = pa.record_batch({**batch.columns, POSITION: pa.array(batch.positions, pa.int64()), FAULT: faults})
-    # Taking every row drops whatever else lies in the buffers of a slice.
-    return table.schema.serialize(), table.take(np.arange(len(table))).serialize()
+    table = table.take(np.arange(len(table)))  # which drops whatever else lies in the buffers of a slice
+    return table.schema.serialize(), _to_stream(table) if _has_dictionary(table.schema) else table.serialize()
 
 
-def _from_arrow(schema: bytes, data: bytes, done_bytes: int) -> RawBatch:
-    table = pa.ipc.read_record_batch(pa.py_buffer(data), pa.ipc.read_schema(pa.py_buffer(schema)))
+def _has_dictionary(schema: pa.Schema) -> bool:
+    """Whether a batch needs a whole stream, since its own message leaves the values of a dictionary out."""
+    return any("dictionary<" in str(kind) for kind in schema.types)
+
+
+def _to_stream(table: pa.RecordBatch) -> bytes:
+    sink = io.BytesIO()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_batch(table)
+    return sink.getvalue()
+
+
+def _from_arrow(header: bytes, data: bytes, done_bytes: int) -> RawBatch:
+    if _has_dictionary(schema := pa.ipc.read_schema(pa.py_buffer(header))):
+        table = pa.ipc.open_stream(data).read_next_batch()
+    else:
+        table = pa.ipc.read_record_batch(pa.py_buffer(data), schema)
     columns = dict(zip(table.schema.names, table.columns, strict=True))
     positions = columns.pop(POSITION).to_numpy()
     stored = columns.pop(FAULT)
@@ -160,10 +175,7 @@ def _from_pickle(data: bytes, done_bytes: int) -> RawBatch:
 def _pack_arrow_cells(cells: Cells) -> bytes:
     """A pickled Arrow array would hold all of the array that it is a slice of."""
     table = pa.record_batch({"cells": to_canonical_array(cells)})
-    sink = io.BytesIO()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_batch(table.take(np.arange(len(table))))
-    return sink.getvalue()
+    return _to_stream(table.take(np.arange(len(table))))
 
 
 def _unpack_arrow_cells(data: bytes) -> pa.Array:

@@ -2,6 +2,7 @@
 
 import io
 import random
+from contextlib import ExitStack
 
 import duckdb
 import numpy as np
@@ -43,6 +44,14 @@ def random_row(rng):
     cells = [long_list() for _ in range(rng.randint(1, 4))] + rng.choices(OTHER_CELLS, k=rng.choice([0, 3, 16]))
     rng.shuffle(cells)
     return pa.table({f"{rng.choice(['c', 'é ', 'a.b', 'x' * 130])}{n}": cell for n, cell in enumerate(cells)})
+
+
+def write_stored(folder, groups):
+    with ExitStack() as stack:
+        writer = shards.ShardWriter(Folder(str(folder)), 0, groups[0].rows.schema, 10**9, stack)
+        for group in groups:
+            writer.add(group, 0)
+        writer.finish()
 
 
 def read_groups(path):
@@ -126,8 +135,8 @@ def test_shards_with_our_own_pages_read_back_equal_in_pyarrow_and_duckdb(tmp_pat
     assert any(group.pages for group in groups)
 
     masks = [np.array([rng.random() < 0.9 for _ in range(len(group.rows))]) for group in groups]
-    kept = [(group.filter(mask), 0) for group, mask in zip(groups, masks, strict=True) if mask.any()]
-    shards.write_shards(Folder(str(tmp_path / "kept")), 0, table.schema, kept, 10**9)
+    kept = [group.filter(mask) for group, mask in zip(groups, masks, strict=True) if mask.any()]
+    write_stored(tmp_path / "kept", kept)
     [path] = tmp_path.glob("kept/*.parquet")
     assert pq.read_table(path).equals(table.filter(np.concatenate(masks)))
 
@@ -140,7 +149,7 @@ def test_only_the_pages_that_lose_a_row_are_compressed_again(tmp_path, monkeypat
     [group] = read_groups(next(tmp_path.glob("*.parquet")))
     is_kept, encoded, header = np.arange(len(rows)) != 700, [], id_pages._page_header
     monkeypatch.setattr(id_pages, "_page_header", lambda *sizes: encoded.append(sizes) or header(*sizes))
-    write_shards(Folder(str(tmp_path / "kept")), 0, rows.schema, [(group.filter(is_kept), 0)], 10**9)
+    write_stored(tmp_path / "kept", [group.filter(is_kept)])
     assert len(encoded) == np.count_nonzero(~is_kept)
     assert pq.read_table(tmp_path / "kept").equals(pa.table(rows.filter(is_kept)))
 
@@ -167,5 +176,5 @@ def test_a_long_row_that_alone_stays_of_its_page_is_written(tmp_path):
     rows = pa.record_batch({"ids": pa.array([[1], [2]], pa.list_(pa.uint16())), "flags": flags})
     write_shards(Folder(str(tmp_path)), 0, rows.schema, [(rows, 0)], 10**9)
     [group] = read_groups(next(tmp_path.glob("*.parquet")))
-    write_shards(Folder(str(tmp_path / "kept")), 0, rows.schema, [(group.filter(np.array([False, True])), 0)], 10**9)
+    write_stored(tmp_path / "kept", [group.filter(np.array([False, True]))])
     assert pq.read_table(tmp_path / "kept").equals(pa.table(rows[1:]))
