@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import groupby, pairwise
 from operator import itemgetter
 from typing import NamedTuple
@@ -148,6 +147,7 @@ def split_by_seeking(file: File, request: ReadRequest, size: int, scanner_of: Ca
 
     This suits formats in which a fresh scanner finds a true end wherever it starts.
     """
+    cut = 0
 
     def find_end(start: int, reach: int) -> int | None:
         scanner = scanner_of()
@@ -156,11 +156,16 @@ def split_by_seeking(file: File, request: ReadRequest, size: int, scanner_of: Ca
                 return offset + int(ends[0])
         return None
 
+    def starts() -> Iterator[int]:
+        start = 0
+        while (start := (max(start, cut) // size + 1) * size) <= file.size:
+            yield start - 1
+
     def cuts() -> Iterator[int]:
-        cut, starts = 0, range(size - 1, file.size, size)
+        nonlocal cut
         # A distant store is asked for many places at once, but a long record is followed only when its turn has come.
-        nearby = map_concurrently(partial(find_end, reach=PEEK_BYTES), starts, distant=is_distant(file.url))
-        for start, end in zip(starts, nearby, strict=True):
+        nearby = map_concurrently(lambda at: (at, find_end(at, PEEK_BYTES)), starts(), distant=is_distant(file.url))
+        for start, end in nearby:
             if start >= cut:
                 if not (end := end or find_end(start, LONGEST_RECORD_BYTES + PEEK_BYTES)):
                     return
