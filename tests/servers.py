@@ -46,7 +46,7 @@ def serving(command, port, log, host="127.0.0.1", **options):
 
 
 @contextmanager
-def seaweedfs(folder):
+def seaweedfs(folder, volume_megabytes=64):
     """Yields the endpoint. It has the buckets `private` and `public`, and takes the environment's dummy keys."""
     keys = {"accessKey": os.environ["AWS_ACCESS_KEY_ID"], "secretKey": os.environ["AWS_SECRET_ACCESS_KEY"]}
     identities = [
@@ -57,7 +57,11 @@ def seaweedfs(folder):
     names = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     flags = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.peers=none", "-master.telemetry=false", "-volume.max=100"]
-    flags += ["-master.volumeSizeLimitMB=64", "-s3.port.iceberg=0", *(f"{name}={port}" for name, port in ports.items())]
+    flags += [
+        f"-master.volumeSizeLimitMB={volume_megabytes}",
+        "-s3.port.iceberg=0",
+        *(f"{name}={port}" for name, port in ports.items()),
+    ]
     command = ["weed", "server", "-dir=.", "-s3", "-s3.config=s3.json", *flags]
     with serving(command, ports["-s3.port"], folder / "log", cwd=folder):
         url = f"http://127.0.0.1:{ports['-s3.port']}"
