@@ -43,23 +43,21 @@ def run_missing_partitions(
     partitions: Iterable[W],
 ) -> CompletedPass:
     """Run the task on each partition whose key has no reusable receipt."""
-    tally = _ReceiptCollector(context, ledger)
-    missing = _skip_done_partitions(
-        context, ledger, lambda one: ledger.reusable(receipt_key(one)), partitions, tally.add
-    )
-    for partition, receipt in run_bag(context.pool, name, task, missing):
-        tally.add(partition, receipt, False)
-    return CompletedPass(tally.receipts, tally.reused)
+
+    def run(missing: Iterator[W]) -> Iterator[tuple[W, list[Receipt]]]:
+        return ((partition, [receipt]) for partition, receipt in run_bag(context.pool, name, task, missing))
+
+    [done] = run_missing_partitions_into(context, [(ledger, receipt_key)], run, partitions)
+    return done
 
 
 def run_missing_partitions_into(
     context: FlowContext,
     outputs: Sequence[tuple[Ledger, Callable[[W], str]]],
-    name: str,
-    task: Task[W, list[Receipt]],
+    run: Callable[[Iterator[W]], Iterable[tuple[W, list[Receipt]]]],
     partitions: Iterable[W],
 ) -> list[CompletedPass]:
-    """Run a task that writes a receipt into each of several outputs, on the partitions that lack any of them.
+    """Pass `run` the partitions that lack a receipt in any of several outputs. It yields each with all its receipts.
 
     Each output comes with the function that gives a partition's key there.
     """
@@ -79,7 +77,7 @@ def run_missing_partitions_into(
                 ledger.record_new_work()
             yield partition
 
-    for partition, receipts in run_bag(context.pool, name, task, missing()):
+    for partition, receipts in run(missing()):
         take(partition, receipts, False)
     return [CompletedPass(tally.receipts, tally.reused) for tally in tallies]
 

@@ -12,6 +12,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, pairwise, starmap
 from typing import TypedDict
 
@@ -159,7 +160,7 @@ def read_buckets(folder: Folder, buckets: BucketRange, report: ReportProgress) -
     for has_offsets, files in groupby(list_files(), lambda file: "offsets" in file):
         if has_offsets:
             ranges = (wanted for file in files for wanted in _locate_buckets(file, numbers))
-            found = starmap(_decode_buckets, read_part_ranges(folder, ranges))
+            found = starmap(partial(_decode_buckets, folder), read_part_ranges(folder, ranges))
         else:
             found = map_concurrently(read_by_footer, files, distant=folder.is_distant, weigh=weigh)
         for file, batches in found:
@@ -177,23 +178,23 @@ def _locate_buckets(file: Part, numbers: range) -> list[PartRange]:
     ]
 
 
-def _decode_buckets(found: PartRange, data: bytes) -> tuple[Part, list[pa.RecordBatch]]:
-    with _reporting_damage(file := found.part):
+def _decode_buckets(folder: Folder, found: PartRange, data: bytes) -> tuple[Part, list[pa.RecordBatch]]:
+    with _reporting_damage(folder, file := found.part):
         return file, list(filter(len, pa.ipc.open_stream(b64decode(file["schema"]) + data, options=READ_OPTIONS)))
 
 
 def read_buckets_by_footer(folder: Folder, numbers: range, file: Part) -> list[pa.RecordBatch]:
     """The rows in some buckets of one file. It takes several requests, and is for a file with no `offsets`."""
-    with open_in_any_version(folder, part_path(file), BUFFER_BYTES) as handle, _reporting_damage(file):
+    with open_in_any_version(folder, part_path(file), BUFFER_BYTES) as handle, _reporting_damage(folder, file):
         return list(filter(len, map(pa.ipc.open_file(handle, options=READ_OPTIONS).get_batch, numbers)))
 
 
 @contextmanager
-def _reporting_damage(file: Part) -> Iterator[None]:
+def _reporting_damage(folder: Folder, file: Part) -> Iterator[None]:
     try:
         yield
     except pa.ArrowInvalid:
-        raise TokenmillError(f"The output's file {part_path(file)} is damaged.", "Delete it, and rerun.") from None
+        raise TokenmillError(f"{folder}/{part_path(file)} is damaged.", "Delete it, and rerun.") from None
 
 
 def write_keyed_rows(

@@ -7,6 +7,7 @@ from tokenmill.flows.command import Command, DatasetRequest
 from tokenmill.flows.context import FlowContext
 from tokenmill.flows.incremental import run_missing_partitions_into
 from tokenmill.flows.planning.derive import Derivation, check_output_is_outside, check_unpacked, prepare_derivation
+from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.transaction import ManifestDraft, Plan, stale_splits
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.config.groups import SplitSettings
@@ -43,7 +44,8 @@ def run(derivations: Mapping[str, Derivation], shares: Mapping[str, SplitShare])
         first.context.progress.begin("Splitting", first.size)
         outputs = [(derivations[name].ledger, specs[name].receipt_key) for name in together]
         task = partial(split_shard, [(specs[name], shares[name]) for name in together])
-        passes = run_missing_partitions_into(first.context, outputs, "split", task, first.partitions())
+        run_tasks = partial(run_bag, first.context.pool, "split", task)
+        passes = run_missing_partitions_into(first.context, outputs, run_tasks, first.partitions())
         for name, done in zip(together, passes, strict=True):
             drafts[name] = derivations[name].draft_dataset(done, {"splits": first.manifest["splits"] + 1})
     return drafts

@@ -159,7 +159,9 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
         texts = (field.name for field in parquet.schema_arrow if canonical_arrow_type(field.type) == pa.string())
         unsure = [name for name in texts if request.inspects(name) and not request.reads(name)]
         side = [name for name in unsure if any(request.reads(name, batch[0]) for batch in read_columns([name]))]
-        batches = map(_widen_indices, read_columns(_wanted_columns(parquet, request) + side))
+        batches = read_columns(_wanted_columns(parquet, request) + side)
+        if any(widen_dictionaries(kind) != kind for kind in parquet.schema_arrow.types):
+            batches = map(_widen_indices, batches)
         first, count = sum(counts[: piece.start]), max(sum(counts[piece.start : piece.end]), 1)
         yield from arrow_to_raw_batches(
             coalesce_batches(batches, BATCH_BYTES), request, first, lambda rows: piece.size * rows // count
@@ -167,8 +169,7 @@ def read(piece: Piece, request: ReadRequest, memory: TaskMemory) -> Iterator[Raw
 
 
 def _widen_indices(batch: pa.RecordBatch) -> pa.RecordBatch:
-    schema = pa.schema(widen_dictionaries(pa.struct(batch.schema)))
-    return batch if schema.equals(batch.schema) else batch.cast(schema)
+    return batch.cast(pa.schema(widen_dictionaries(pa.struct(batch.schema))))
 
 
 def _read_row_group(
