@@ -50,7 +50,7 @@ shapes: .venv/installed-dev
 
 # The typed keywords of the Python functions, after a change to the settings.
 keywords: .venv/installed
-	$(BIN)/python -m tokenmill.write_keywords
+	$(BIN)/python tests/write_keywords.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

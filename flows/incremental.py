@@ -5,9 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from tokenmill.flows.context import FlowContext
-from tokenmill.flows.output.ledger import Ledger
+from tokenmill.flows.output.ledger import Ledger, ReceiptFinder
 from tokenmill.flows.output.migrations import UnhashedPartition, run_or_upgrade_receipt
-from tokenmill.flows.output.reuse import ReceiptFinder
 from tokenmill.flows.runtime.bags import BACKLOG, run_bag
 from tokenmill.flows.runtime.collections import persisted_names, run_on_bag_partition
 from tokenmill.flows.runtime.worker import PartitionLike, T, Task, W

@@ -18,8 +18,7 @@ from tokenmill.tasks.common.memory import UNLIMITED, OutOfMemory, TaskMemory
 from tokenmill.tasks.dataset.decode import RowDecoder
 from tokenmill.tasks.dataset.receipts import sum_counts
 from tokenmill.tasks.dataset.shards import write_shards
-from tokenmill.tasks.encode.batch import BatchEncoder
-from tokenmill.tasks.encode.kinds import get_cached_encoder
+from tokenmill.tasks.encode.batch import BatchEncoder, get_cached_encoder
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.prescan import infer_schema, sample_schema
 from tokenmill.tasks.pipeline.reader import LABEL, RecordReader

@@ -9,7 +9,7 @@ from tokenmill.tasks.common.memory import OutOfMemory, ReportProgress, TaskMemor
 from tokenmill.tasks.dataset.manifest import read_tokenizer_json
 from tokenmill.tasks.dataset.receipts import Receipt
 from tokenmill.tasks.dataset.shards import write_shards
-from tokenmill.tasks.encode.kinds import get_cached_encoder
+from tokenmill.tasks.encode.batch import get_cached_encoder
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.provenance import read_for_receipt
 from tokenmill.tasks.pipeline.rows import CountedRows, RowPipeline, TokenizeSpec

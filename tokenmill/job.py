@@ -30,7 +30,7 @@ from tokenmill.tasks.io.files import absolute_url, canonical_url, redact_credent
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.layout import check_shape
 from tokenmill.tasks.pipeline.spec import build_record_spec
-from tokenmill.tasks.sources.splits import TRAIN
+from tokenmill.tasks.sources.layouts import TRAIN
 
 SUMMED: Final = ("partitions", "partitions_reused", "retries", "workers_lost", "seconds")
 Makers = dict[str, Step]  # by the real place of the folder that each will write

@@ -26,8 +26,7 @@ from tokenmill.tasks.mix.mixture import (
     token_shares,
     tokens_without_repeats,
 )
-from tokenmill.tasks.mix.reader import READER_BYTES
-from tokenmill.tasks.mix.write import MixSpec, TokenRange, dataset_count_key, mix_rows
+from tokenmill.tasks.mix.write import READER_BYTES, MixSpec, TokenRange, dataset_count_key, mix_rows
 
 
 def plan(context: FlowContext, request: DatasetRequest) -> Plan:

@@ -45,7 +45,7 @@ from tokenmill.tasks.render.labels import LabelEncoder, LabelsSeen, build_label_
 from tokenmill.tasks.render.side_columns import ignoring_changes_rows
 from tokenmill.tasks.shape.columns import Objective, RowLayout
 from tokenmill.tasks.shape.fit import check_something_to_train
-from tokenmill.tasks.sources.splits import SPLITS
+from tokenmill.tasks.sources.layouts import SPLITS
 from tokenmill.tasks.tokenize import tokenize_partition
 
 

@@ -15,7 +15,6 @@ from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.cleaning import FILTERS
-from tokenmill.tasks.dataset.funnel import build_funnel
 from tokenmill.tasks.dataset.manifest import Manifest, ManifestLists
 from tokenmill.tasks.dataset.parts import parts_with_suffix
 from tokenmill.tasks.dataset.receipts import sum_receipts
@@ -24,7 +23,13 @@ from tokenmill.tasks.dataset.summary import Totals
 from tokenmill.tasks.dataset.text import DROPPED_KIND, build_text_manifest
 from tokenmill.tasks.dataset.trace import number_input_files
 from tokenmill.tasks.io.files import is_within
-from tokenmill.tasks.pipeline.dropped import DROPPED_SUFFIX, DroppedPart, dropped_schema, write_dropped_shards
+from tokenmill.tasks.pipeline.dropped import (
+    DROPPED_SUFFIX,
+    DroppedPart,
+    build_funnel,
+    dropped_schema,
+    write_dropped_shards,
+)
 from tokenmill.tasks.pipeline.spec import RecordSpec
 
 

@@ -14,9 +14,8 @@ from tokenmill.flows.output.carry_over import (
     plan_carry_over,
     vanished_inputs,
 )
-from tokenmill.flows.output.ledger import Ledger
+from tokenmill.flows.output.ledger import Ledger, ReceiptFinder
 from tokenmill.flows.output.resume import EarlierRuns
-from tokenmill.flows.output.reuse import ReceiptFinder
 from tokenmill.flows.planning.source import choose_file_grouping
 from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.runtime.budget import SMALL_BYTES

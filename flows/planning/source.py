@@ -25,9 +25,9 @@ from tokenmill.tasks.pipeline.source import (
     open_source,
 )
 from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.sources.layouts import files_by_split
 from tokenmill.tasks.sources.overlap import OutputGuard
 from tokenmill.tasks.sources.plan import count_ungrouped_files, extraction_memory, file_to_extract
-from tokenmill.tasks.sources.splits import files_by_split
 from tokenmill.tasks.sources.sql.query import find_server_url
 
 

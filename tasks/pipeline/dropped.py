@@ -1,13 +1,14 @@
-"""What a partition keeps of the records that it drops: a few samples for the funnel, and under `--dropped` all of them.
+"""What a run keeps of the records that it drops: a funnel of counts and samples, and under `--dropped` all of them.
 
 Those go to a part of the output, so that they resume and are reused with the partition's rows. Once all partitions are
 done, each such part is written as shards of the dataset that `--dropped` names.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -16,15 +17,18 @@ from tokenmill.tasks.common.arrays import Bools, Ints
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import TokenmillError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
-from tokenmill.tasks.dataset.funnel import SAMPLES
+from tokenmill.tasks.config.cleaning import FILTERS, RULES
 from tokenmill.tasks.dataset.lineage import LINEAGE
 from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink, open_part, part_path
-from tokenmill.tasks.dataset.receipts import Receipt, SampledDrop, write_receipt
+from tokenmill.tasks.dataset.receipts import Receipt, SampledDrop, sum_counts, write_receipt
 from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, write_shards
+from tokenmill.tasks.dataset.summary import DropSample, FunnelStep, Totals
 from tokenmill.tasks.dataset.text import REASON, TEXT, build_text_rows
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.spec import RecordSpec
+from tokenmill.tasks.shape.fit import NOTHING_TO_TRAIN
 from tokenmill.tasks.sources.cells import convert_kept_column
+from tokenmill.tasks.sources.formats.html import PAGE_REASONS
 from tokenmill.tasks.sources.partition import Cells
 from tokenmill.tasks.transform.where import FILTERED
 
@@ -32,6 +36,19 @@ DROPPED_SUFFIX = ".dropped"
 SAMPLE_CHARS = 240
 REDACTED_CHARS = 100 * SAMPLE_CHARS  # for a sample, so that it does not end in half an address
 WRITING_COST = 8  # of a long row's bytes, as it is read, joined, encoded and compressed
+
+SAMPLES = 3  # for each reason
+
+# The reasons of each step, in the order of the steps. A function may give any reason, so its own are counted apart.
+STEPS = {
+    "read": (*PAGE_REASONS, "bad_record", "empty"),
+    "where": ("filtered",),
+    "map": (),
+    "language": ("language",),
+    **{name: tuple(rule for rule in RULES if rule.startswith(f"{name}.")) for name in FILTERS},
+    "decontaminate": ("contaminated",),
+    "shape": ("too_short", "too_long", NOTHING_TO_TRAIN),
+}
 
 
 def dropped_schema(spec: RecordSpec) -> pa.Schema:
@@ -153,3 +170,28 @@ def write_dropped_shards(
     return write_receipt(
         output, partition.key, partition.inputs, partition.size, counts=counts, shards=shards, units=partition.units
     )
+
+
+def build_funnel(settings: Mapping[str, Any], totals: Totals, receipts: Sequence[Receipt]) -> list[FunnelStep]:
+    """The steps that a run with these recorded settings has, and those that have dropped a record."""
+    samples, map_drops = _collect_samples(receipts), sum_counts(receipt.get("map_drops", {}) for receipt in receipts)
+    others = Counter(totals["skipped"]) - Counter(map_drops)
+    funnel, records = list[FunnelStep](), totals["records"]
+    for step, known in STEPS.items():
+        reasons = map_drops if step == "map" else {reason: others[reason] for reason in known if reason in others}
+        if reasons or step == "read" or settings.get(step) or step in settings["filter"]:
+            left = records - sum(reasons.values()) + (step == "map") * totals.get("added_by_map", 0)
+            shown = {reason: samples[reason] for reason in reasons}
+            funnel.append(FunnelStep(step=step, records=records, left=left, skipped=reasons, samples=shown))
+            records = left
+    return funnel
+
+
+def _collect_samples(receipts: Iterable[Receipt]) -> Mapping[str, list[DropSample]]:
+    samples = defaultdict[str, list[DropSample]](list)
+    for receipt in receipts:
+        for reason, piece, position, text in receipt.get("samples", ()):
+            if len(samples[reason]) < SAMPLES:
+                source = f"{receipt['inputs'][piece]}:{receipt['units'][piece]} {position}"
+                samples[reason].append(DropSample(source=source, text=text))
+    return samples

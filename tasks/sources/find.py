@@ -35,6 +35,7 @@ from tokenmill.tasks.sources.layouts import (
     CARD,
     CARD_BYTES,
     ORIGINALS,
+    check_one_split,
     default_configuration,
     find_compressed_twins,
     find_converted_originals,
@@ -45,7 +46,6 @@ from tokenmill.tasks.sources.layouts import (
 )
 from tokenmill.tasks.sources.overlap import OutputGuard, drop_repeated_files
 from tokenmill.tasks.sources.request import ReadRequest
-from tokenmill.tasks.sources.splits import check_one_split
 from tokenmill.tasks.sources.walk import HubCommitResolver, list_local, list_remote, matches_glob, split_glob
 
 

@@ -1,4 +1,4 @@
-"""Which of a folder's files are data, by the layouts that other tools write and by a dataset's card."""
+"""Which of a folder's files are data, and of which split, by the layouts that other tools write and by their cards."""
 
 import os
 import posixpath
@@ -19,7 +19,7 @@ from tokenmill.tasks.sources.walk import matches_glob
 
 PAPERWORK = re.compile(r"(readme|licen[cs]e|notice|changelog|citation)\b.*", re.IGNORECASE)
 DATASET_CARDS = ("dataset_infos.json", "dataset_info.json")
-STATE, SPLITS = "state.json", "dataset_dict.json"
+STATE, DATASET_DICT = "state.json", "dataset_dict.json"
 SAVED_DATASET_FILES = ("dataset_info.json", STATE)
 SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")
 
@@ -28,12 +28,21 @@ CARD_BYTES = 4 * MiB  # that are read of it. The card of a dataset in 2,000 lang
 FRONT_MATTER = re.compile(rb"\A(?:\xef\xbb\xbf)?\s*---\s*\n(.*?)\n---", re.DOTALL)
 ORIGINALS = ("xlsx", "conll", "warc")  # formats that people convert to another
 
+SPLITS = TRAIN, VALIDATION, TEST = ("train", "validation", "test")
+SPELLINGS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+SHARD_OF_A_SPLIT = re.compile(r"\w+-\d{5}-of-\d{5}\b.*")  # as `datasets` names them, whatever the split's name
+_MIXED = "which are read as one. To keep them apart, pass --splits to tokenize."
+
 
 def is_hf_metadata_file(path: str, paths: Container[str]) -> bool:
     """Whether `datasets` keeps this file beside the rows that it saves. Its cache files would repeat them."""
     folder, _, name = path.rpartition("/")
     is_saved = all(f"{folder}/{mark}" in paths for mark in SAVED_DATASET_FILES)
-    return name == SPLITS or (is_saved and (name in SAVED_DATASET_FILES or name.startswith("cache-")))
+    return name == DATASET_DICT or (is_saved and (name in SAVED_DATASET_FILES or name.startswith("cache-")))
 
 
 def find_stale_arrow_files(read: Callable[[str], bytes], paths: Collection[str]) -> set[str]:
@@ -52,7 +61,7 @@ def find_stale_arrow_files(read: Callable[[str], bytes], paths: Collection[str])
 def _stale_names(folder: str, names: set[str], paths: Container[str], read_json: Callable[[str], Any]) -> set[str]:
     parent, _, split = folder.rpartition("/")
     try:
-        if f"{parent}/{SPLITS}" in paths and split not in read_json(f"{parent}/{SPLITS}")["splits"]:
+        if f"{parent}/{DATASET_DICT}" in paths and split not in read_json(f"{parent}/{DATASET_DICT}")["splits"]:
             return names
         listed = {entry["filename"] for entry in read_json(f"{folder}/{STATE}")["_data_files"]}
     except (LookupError, TypeError):  # these files are not those of `datasets`
@@ -163,3 +172,53 @@ def _parse_configuration(entry: Mapping[str, Any]) -> CardConfiguration:
         for path in [paths] if isinstance(paths, str) else paths:
             globs[posixpath.normpath(posixpath.join(entry.get("data_dir") or "", path))] = split
     return CardConfiguration(str(entry["config_name"]), globs)
+
+
+def files_by_split(files: Sequence[File]) -> dict[str, list[File]]:
+    """The files of each split that has any. Raises InputError for a file whose split is not clear."""
+    found: dict[str, list[File]] = {split: [] for split in SPLITS}
+    for file in files:
+        # The folder that holds an input counts too, but none above it: a project may well lie under `dev`.
+        holder = file.path.removesuffix(file.name).rstrip("/").rpartition("/")[2]
+        named = _splits_in(file.name) or _splits_in(holder)
+        if len(named) != 1:
+            cause = f"names both {' and '.join(sorted(named))}" if named else "does not name its split"
+            raise InputError(
+                f"{file.path} {cause}.",
+                "Put one of train, validation and test in its name or its folder's, or name a folder further down as "
+                "the input.",
+                place="--splits",
+            )
+        found[named.pop()].append(file)
+    return {split: files for split, files in found.items() if files}
+
+
+def check_one_split(files: Sequence[File], declared: Mapping[str, str | None]) -> list[str]:
+    """Raise InputError if one input's files all belong to splits, and to several. If only some do, return a warning.
+
+    `declared` has the split that the input's own description gives a file, by the file's name.
+    """
+    splits = {split for file in files if (split := declared.get(file.name) or _outermost_split(file.name))}
+    if len(splits) < 2:
+        return []
+    found = f"{files[0].found_in} holds the splits {quote_names(sorted(splits))}"
+    if all(_belongs_to_a_split(file.name) or declared.get(file.name) for file in files):
+        raise InputError(
+            f"{found}, and reading them as one would train on held-out data.",
+            "To keep them apart, pass --splits to tokenize. To read some or all of them as one, name each as an input.",
+        )
+    return [f"{found}, {_MIXED}"] if TRAIN in splits else []
+
+
+def _outermost_split(path: str) -> str | None:
+    """The split of a file such as `train/test_x.txt` is its folder's."""
+    named = next(filter(None, map(_splits_in, path.split("/"))), set())
+    return named.pop() if len(named) == 1 else None
+
+
+def _belongs_to_a_split(path: str) -> bool:
+    return bool(_outermost_split(path) or SHARD_OF_A_SPLIT.fullmatch(path.rpartition("/")[2]))
+
+
+def _splits_in(path: str) -> set[str]:
+    return {SPELLINGS[word] for word in re.findall(r"[^\W\d_]+", path.lower()) if word in SPELLINGS}

@@ -42,7 +42,7 @@ def test_chunks_from_the_callers_connection(path):
 
 @pytest.mark.parametrize("by_url", [True, False])
 def test_a_failed_stream_of_a_query_leaves_no_traceback_behind(path, monkeypatch, by_url):
-    monkeypatch.setattr("tokenmill.tasks.sources.sql.rows.BATCH_ROWS", 50)
+    monkeypatch.setattr("tokenmill.tasks.sources.batches.BATCH_ROWS", 50)
     monkeypatch.setattr(sys, "unraisablehook", (ignored := []).append)
     source = tokenmill.sql(QUERY, f"sqlite:///{path}" if by_url else lambda: sqlite3.connect(path))
     with pytest.raises(tokenmill.InputError, match="ZeroDivisionError"):

@@ -3,13 +3,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from write_keywords import PATH, keywords_source
 
 from tokenmill.tasks.config.formats import FORMATS
 from tokenmill.tasks.config.renderers import DEFAULT, RENDERERS
 from tokenmill.tasks.render.protocol import load_renderer
 from tokenmill.tasks.sources.any_format import load_format
 from tokenmill.tasks.sources.protocol import STREAMS
-from tokenmill.write_keywords import PATH, keywords_source
 
 pytestmark = pytest.mark.slow
 

@@ -24,7 +24,7 @@ from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.hashing import permutation
 from tokenmill.tasks.common.units import MB, MiB
 from tokenmill.tasks.config.settings import Settings, comparable_value
-from tokenmill.tasks.encode.kinds import get_cached_encoder
+from tokenmill.tasks.encode.batch import get_cached_encoder
 from tokenmill.tasks.encode.load import TOKENIZER_FILE
 from tokenmill.tasks.pipeline.layout import check_shape, plan_layout
 from tokenmill.tasks.pipeline.prescan import SchemaSample, infer_schema, prescan_locally, sample_schema

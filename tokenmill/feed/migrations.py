@@ -18,9 +18,8 @@ from tokenmill.tasks.common.hashing import length_balanced_order, permutation
 from tokenmill.tasks.common.units import MiB
 from tokenmill.tasks.dataset.locate import output_root
 from tokenmill.tasks.dataset.row_groups import find_identical_version
-from tokenmill.tasks.mix.lane import Lane, TokenClock
+from tokenmill.tasks.mix.lane import Lane, RowStream, TokenClock, split_into_streams
 from tokenmill.tasks.mix.mixture import SourceDataset
-from tokenmill.tasks.mix.stream import RowStream, split_into_streams
 
 WINDOW_BYTES, ROW_BYTES = 64 * MiB, 24  # by which the loader for `batch_size` divided the rows that it shuffled
 REMEDY = "Load it on that data once, and save it again. The new state takes other data."

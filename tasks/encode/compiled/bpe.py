@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, Tokens, lengths_to_offsets
-from tokenmill.tasks.encode.compiled.heap import heap_pop, heap_push
 from tokenmill.tasks.encode.compiled.kernel import (
     HASH_MULTIPLIER,
     SECOND_HASH_MULTIPLIER,
+    heap_pop,
+    heap_push,
     highest_bit,
     i64,
     inline,

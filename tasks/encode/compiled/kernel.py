@@ -1,4 +1,4 @@
-"""How kernels are compiled and cached, and the LLVM intrinsics that Numba does not expose to them.
+"""How kernels are compiled and cached, and what Numba lacks for them: some LLVM intrinsics, and a heap in an array.
 
 A kernel allocates nothing, raises nothing, and never indexes from the end with a negative variable.
 """
@@ -198,3 +198,28 @@ def low_bit_mask(count: int) -> int:
 @_define_intrinsic(numba.int64, lambda builder, bits: builder.ctpop(bits))
 def bit_count(bits: int) -> int:
     """The number of set bits."""
+
+
+@inline
+def heap_push(heap: Ints, size: int, entry: int) -> int:
+    """Add an entry to a binary heap whose least is first, and return its new size."""
+    at = size
+    while at and heap[(at - 1) >> 1] > entry:
+        heap[at], at = heap[(at - 1) >> 1], (at - 1) >> 1
+    heap[at] = entry
+    return size + 1
+
+
+@inline
+def heap_pop(heap: Ints, size: int) -> int:
+    """Remove the least entry, which is `heap[0]`, and return the heap's new size."""
+    size -= 1
+    entry, at, child = heap[size], 0, 1
+    while child < size:
+        if child + 1 < size and heap[child + 1] < heap[child]:
+            child += 1
+        if entry <= heap[child]:
+            break
+        heap[at], at, child = heap[child], child, 2 * child + 1
+    heap[at] = entry
+    return size

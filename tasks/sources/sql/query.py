@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from tokenmill.tasks.common.errors import InputChanged, InputError, TokenmillError, quote_names
+from tokenmill.tasks.sources.batches import BUFFERED_ROWS, Row, fetch_rows, rows_to_columns
 from tokenmill.tasks.sources.partition import Columns
 from tokenmill.tasks.sources.request import ReadRequest
 from tokenmill.tasks.sources.sql.connect import (
@@ -23,7 +24,6 @@ from tokenmill.tasks.sources.sql.connect import (
     redact_database_url,
 )
 from tokenmill.tasks.sources.sql.postgres import yielding_locks
-from tokenmill.tasks.sources.sql.rows import BUFFERED_ROWS, Row, fetch_rows, rows_to_columns
 
 TRIES = 3  # in a row that give no new rows
 LOOKED_AT = 100  # of the items of a list, which may be millions of records

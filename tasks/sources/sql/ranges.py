@@ -19,7 +19,7 @@ from tokenmill.tasks.common.errors import InputChanged, InputError, TokenmillErr
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.config.formats import TABLE_RANGE
 from tokenmill.tasks.io.files import File
-from tokenmill.tasks.sources.batches import batch_bytes, estimate_size
+from tokenmill.tasks.sources.batches import FETCHED_BYTES, batch_bytes, estimate_size, rows_to_columns
 from tokenmill.tasks.sources.partition import (
     BATCH_ROWS,
     LONGEST_RECORD_BYTES,
@@ -49,7 +49,6 @@ from tokenmill.tasks.sources.sql.postgres import (
     snapshot_lost_error,
     yielding_locks,
 )
-from tokenmill.tasks.sources.sql.rows import FETCHED_BYTES, rows_to_columns
 from tokenmill.tasks.sources.sql.table import Key, Table, find_table
 from tokenmill.tasks.sources.streams import column_types, raw_batches
 

@@ -9,10 +9,10 @@ from typing import Any
 import sqlalchemy
 
 from tokenmill.tasks.common.errors import InputError, did_you_mean, quote_names
+from tokenmill.tasks.sources.batches import fetch_rows
 from tokenmill.tasks.sources.request import ReadRequest, missing_column_error
 from tokenmill.tasks.sources.sql import mysql
 from tokenmill.tasks.sources.sql.connect import MYSQL_DIALECTS, closing_cursor, database_errors
-from tokenmill.tasks.sources.sql.rows import fetch_rows
 
 Key = tuple[Any, ...]
 

@@ -3,8 +3,7 @@
 import numpy as np
 
 from tokenmill.tasks.common.arrays import Bools, Ints, Tokens
-from tokenmill.tasks.encode.compiled.heap import heap_pop, heap_push
-from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
+from tokenmill.tasks.encode.compiled.kernel import heap_pop, heap_push, i64, inline, kernel
 from tokenmill.tasks.encode.compiled.trie import (
     MISSING,
     PairMap,

@@ -12,9 +12,8 @@ from tokenmill import InputError
 from tokenmill.tasks.common.hashing import length_balanced_order
 from tokenmill.tasks.dataset.row_groups import GROUP
 from tokenmill.tasks.mix import lane as lane_module
-from tokenmill.tasks.mix.lane import Lane, TokenClock
+from tokenmill.tasks.mix.lane import Lane, TokenClock, split_into_streams
 from tokenmill.tasks.mix.mixture import token_shares
-from tokenmill.tasks.mix.stream import split_into_streams
 
 
 def made_up(rng):

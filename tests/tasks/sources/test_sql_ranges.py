@@ -14,9 +14,9 @@ from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.pipeline.reader import RecordReader
 from tokenmill.tasks.pipeline.source import open_server_table
+from tokenmill.tasks.sources.batches import fetch_rows
 from tokenmill.tasks.sources.sql.connect import redact_database_url
 from tokenmill.tasks.sources.sql.ranges import RowDigest, split_into_key_ranges
-from tokenmill.tasks.sources.sql.rows import fetch_rows
 
 
 def test_a_new_row_changes_few_ranges_and_they_are_of_about_the_size():

@@ -10,7 +10,7 @@ from tokenmill.flows.commands import COMMANDS, load_command
 from tokenmill.tasks.config.settings import COMPARE, READ, RUN, STREAM, CommandSchema, dataset_schema
 from tokenmill.tasks.config.values import AcceptedType
 
-PATH = Path(__file__).with_name("keywords.py")
+PATH = Path(__file__).parents[1] / "tokenmill/keywords.py"
 HEADER = '''"""The keywords of each function, for editors and type checkers. None stands for the default.
 
 `make keywords` writes this file from `tasks/config/settings.py`. Do not edit it.
