@@ -37,6 +37,7 @@ QUICK_CODEC = "lz4"  # for files that are read once. It is three times as quick 
 ROW_WEIGHT = 16  # what sorting or hashing a row costs, beside its own bytes
 BUFFER_BYTES = 64 * KiB
 READ_BYTES = 1 * MiB  # at a time, unless one bucket has more
+TAKEN_BYTES = 2 * MiB  # of rows that are put in order at a time
 MAGIC_BYTES = 8  # with which an Arrow file starts
 READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 
@@ -86,10 +87,7 @@ def estimate_sort_bytes(rows: pa.RecordBatch) -> int:
 
 def write_bucket_file(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: int, codec: str = "zstd") -> Part:
     """Write rows as a bucket file, by byte `depth` of their keys, counted from the highest."""
-    buckets = (keys >> np.uint64(56 - 8 * depth)).astype(np.uint8)
-    order, bounds = np.argsort(buckets, kind="stable"), lengths_to_offsets(np.bincount(buckets, minlength=BUCKETS))
     options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
-    ordered = rows if len(rows) == 1 else take_rows(rows, order)  # one row may be very long
     schema = rows.schema.serialize()
     offsets = [MAGIC_BYTES + len(schema)]
     with (
@@ -97,14 +95,26 @@ def write_bucket_file(folder: Folder, rows: pa.RecordBatch, keys: Ints, depth: i
         pa.output_stream(pa.PythonFile(sink, "w"), None, BUFFER_BYTES) as stream,  # Arrow writes a few bytes at a time
         pa.ipc.new_file(stream, rows.schema, options=options) as writer,
     ):
-        for start, end in pairwise(bounds.tolist()):
-            writer.write_batch(ordered[start:end])
+        for bucket in _split_into_buckets(rows, (keys >> np.uint64(56 - 8 * depth)).astype(np.uint8)):
+            writer.write_batch(bucket)
             offsets.append(stream.tell())
         has_dictionary = writer.stats.num_dictionary_batches > 0  # without which no bucket could be decoded
     part = commit_part(sink, ".arrow") | {"rows": len(rows), "weight": estimate_sort_bytes(rows)}
     if has_dictionary:
         return part
     return part | {"schema": b64encode(schema).decode(), "offsets": " ".join(map(str, offsets))}
+
+
+def _split_into_buckets(rows: pa.RecordBatch, buckets: Ints) -> Iterator[pa.RecordBatch]:
+    """The rows of each bucket. They are copied a little at a time, as Arrow needs 4 bytes more for each list value."""
+    order, counts = np.argsort(buckets, kind="stable"), np.bincount(buckets, minlength=BUCKETS)
+    bounds = lengths_to_offsets(counts).tolist()
+    for first, last in split_by_weight(counts, len(rows) * TAKEN_BYTES // max(rows.nbytes, 1)):
+        chosen = order[bounds[first] : bounds[last]]
+        taken = rows.slice(chosen[0], 1) if len(chosen) == 1 else take_rows(rows, chosen)  # one row may be very long
+        yield from (
+            taken[start - bounds[first] : end - bounds[first]] for start, end in pairwise(bounds[first : last + 1])
+        )
 
 
 def list_bucket_files(folder: Folder, parts: Iterable[Part]) -> BucketFiles:

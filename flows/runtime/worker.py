@@ -56,6 +56,7 @@ W = TypeVar("W", bound=PartitionLike)
 Task = Callable[[W, TaskMemory, ReportProgress], T]
 
 REPORT_SECONDS = 0.25
+HEADROOM_BYTES = WORKING_BYTES // 2  # what a task may allocate between two reports
 STALLED = "tokenmill_stalled"  # in a worker's heartbeat: its tasks that have been silent for too long
 
 _heartbeat_deadlines: dict[tuple[str, str], float] = {}  # for the next sign of life, by worker and task
@@ -157,6 +158,7 @@ class WorkerTask(Generic[W, T]):
         def report(done_bytes: int, done_tokens: int) -> None:
             nonlocal last, tokens
             heartbeat()
+            _trim_if_near_limit(worker)
             tokens = done_tokens
             if time.monotonic() - last > REPORT_SECONDS:
                 last = time.monotonic()
@@ -175,5 +177,15 @@ class WorkerTask(Generic[W, T]):
     def _memory(self, worker: Worker) -> TaskMemory:
         if not (limit := worker.memory_manager.memory_limit):
             return UNLIMITED
-        share = dask.config.get("distributed.worker.memory.terminate") or KILL_SHARE
-        return task_memory_for_limit(limit, worker.state.nthreads, self.needs, share)
+        return task_memory_for_limit(limit, worker.state.nthreads, self.needs, _kill_share())
+
+
+def _kill_share() -> float:
+    return dask.config.get("distributed.worker.memory.terminate") or KILL_SHARE
+
+
+def _trim_if_near_limit(worker: Worker) -> None:
+    """Give back the heap's free pages before they get the worker restarted. Lasting buffers pin those between them."""
+    limit = worker.memory_manager.memory_limit
+    if limit and worker.monitor.get_process_memory() > limit * _kill_share() - HEADROOM_BYTES:
+        release_free_memory()

@@ -54,7 +54,9 @@ class SplicedParquetReader:
         self._handle, self._file = handle, pq.ParquetFile(handle, pre_buffer=False)
         self.schema: pa.Schema = self._file.schema_arrow.remove_metadata()
         self.group_count: int = self._file.num_row_groups
-        lists = {leaf.path: n for n, leaf in enumerate(self._file.schema) if leaf.max_repetition_level == 1}
+        # The file's own `schema` forms a cycle with the footer, so each opening would leave that to the collector.
+        columns = pq.ParquetSchema(self._file.metadata)
+        lists = {leaf.path: n for n, leaf in enumerate(columns) if leaf.max_repetition_level == 1}
         leaves = {
             field.name: lists.get(f"{field.name}.list.element")
             for field in self.schema

@@ -92,10 +92,10 @@ def mix_rows(
             lane.streams, cursors, schema.append(LINEAGE) if spec.source.has_lineage else schema, memory
         )
         for time in range(partition.start, int(np.ceil(partition.end)), WINDOW_TOKENS):
-            report(int(partition.size * (time - partition.start) / (partition.end - partition.start)), 0)
             later = lane.cursors_at(min(time + WINDOW_TOKENS, partition.end))
             picks, cursors = lane.plan_rows_between(cursors, later), later
             for start, end in split_by_weight(picks["bytes"] + ENTRY.itemsize, GATHERED_BYTES):
+                report(int(partition.size * (time - partition.start) / (partition.end - partition.start)), 0)
                 rows, order = reader.read_rows(picks[start:end])
                 lengths = spec.source.lengths_in(rows)[order]
                 for number, name in enumerate(mix.identities):

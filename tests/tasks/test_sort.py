@@ -25,3 +25,17 @@ def test_a_range_has_the_rows_of_its_buckets_counted_from_each_files_first(tmp_p
     found = pa.Table.from_batches(read_buckets(folder, BucketRange(0, files, numbers, 0), lambda *_: None))
     own = sorted((row for row in rows.to_pylist() if row[KEY] >> 56 in numbers), key=lambda row: row[KEY] >> 56)
     assert found.to_pylist() == [row | {ROW: row[ROW] + first} for first in (0, 3000, 6000) for row in own] != []
+
+
+@pytest.mark.parametrize("lengths", [[1], [1, 2**22, 1], [78] * 200_000], ids=["one row", "a long row", "masks"])
+def test_rows_are_put_in_buckets_a_little_at_a_time(tmp_path, monkeypatch, lengths):
+    taken, take = [0], sort.take_rows
+    monkeypatch.setattr(sort, "take_rows", lambda *both: taken.append((rows := take(*both)).nbytes) or rows)
+    masks = pa.ListArray.from_arrays(np.cumsum([0, *lengths]), np.ones(sum(lengths), np.int8))
+    keys, folder = np.random.default_rng(0).integers(0, 2**64, len(lengths), np.uint64), Folder(str(tmp_path))
+    rows = pa.record_batch({KEY: keys, "attention_mask": masks})
+    files = list_bucket_files(folder, write_keyed_rows(folder, [rows]))
+
+    found = pa.Table.from_batches(read_buckets(folder, BucketRange(0, files, range(256), 0), lambda *_: None))
+    assert found.equals(pa.table(rows.take(np.argsort(keys >> 56, kind="stable"))))
+    assert max(taken) < 1.1 * sort.TAKEN_BYTES

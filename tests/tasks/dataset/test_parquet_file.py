@@ -1,5 +1,6 @@
 """The Parquet that we write and read by hand, fuzzed against three readers."""
 
+import gc
 import io
 import random
 from contextlib import ExitStack
@@ -178,3 +179,19 @@ def test_a_long_row_that_alone_stays_of_its_page_is_written(tmp_path):
     [group] = read_groups(next(tmp_path.glob("*.parquet")))
     write_stored(tmp_path / "kept", [group.filter(np.array([False, True]))])
     assert pq.read_table(tmp_path / "kept").equals(pa.table(rows[1:]))
+
+
+def test_a_shards_footer_is_freed_once_a_row_group_is_read(tmp_path):
+    pq.write_table(pa.table({"input_ids": pa.array([[1]], pa.list_(pa.int32()))}), tmp_path / "shard")
+
+    def footers():
+        return sum(type(one) is pq.FileMetaData for one in gc.get_objects())
+
+    gc.collect()
+    before = footers()
+    gc.disable()
+    try:
+        assert len(read_row_group(Folder(str(tmp_path)), "shard", 0, None)) == 1
+        assert footers() == before
+    finally:
+        gc.enable()
