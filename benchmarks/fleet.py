@@ -146,12 +146,12 @@ def distant(verdict: Verdicts) -> None:
 
         near, clean = run(list(steps))
         counted, (far, delayed) = requests.copy(), run(list(STEPS), latency=LATENCY_SECONDS)
+        for step in steps:
+            times = f", {near[step]:5.1f} s, and {far[step]:5.1f} s from afar" if step in far else ""
+            print(f"       {step:9}{counted[step] / gigabytes:7,.0f} requests for each GB of text{times}")
+        ratio = sum(far.values()) / sum(near[step] for step in far)
+        verdict(f"with 50 ms a request it takes {sum(far.values()):.0f} s: {ratio:.2f} times as long", ratio <= 1.5)
         _, throttled = run(list(STEPS), throttled=THROTTLED_SHARE)
-    for step in steps:
-        times = f", {near[step]:5.1f} s, and {far[step]:5.1f} s from afar" if step in far else ""
-        print(f"       {step:9}{counted[step] / gigabytes:7,.0f} requests for each GB of text{times}")
-    ratio = sum(far.values()) / sum(near[step] for step in far)
-    verdict(f"with 50 ms a request, the job takes {sum(far.values()):.0f} s: {ratio:.2f} times as long", ratio <= 1.5)
     verdict(f"{len(clean)} files are the same, also with one request in 20 throttled", clean == delayed == throttled)
 
 
