@@ -284,7 +284,7 @@ def cases_of(disk: Path, endpoint: str) -> Iterator[tuple[str, Case]]:
             yield f"{name} on {place}", Case(new, old, system, f"{root}/{name}/drilled", kinds)
 
 
-def main(seed: int = 0, faults: int = 300, chosen: Sequence[str] = ()) -> None:
+def main(seed: int = 0, faults: int = 1000, chosen: Sequence[str] = ()) -> None:
     commands, places = ([name for name in names if name in chosen] or names for names in (COMMANDS, PLACES))
     (disk := fresh("drill-disk")).mkdir(parents=True)
     (server := fresh("drill-s3")).mkdir()
@@ -319,7 +319,8 @@ def main(seed: int = 0, faults: int = 300, chosen: Sequence[str] = ()) -> None:
             "no hang, traceback, stray process or broken output, and no run stopped but by a signal or a full disk",
             not drill.problems,
         )
-        verdict(f"{drill.stops_in_a_swap} runs were stopped in the final swap", drill.stops_in_a_swap > 0)
+        if "S3" in places:  # on a disk, the swap is too short to aim at
+            verdict(f"{drill.stops_in_a_swap} runs were stopped in the final swap", drill.stops_in_a_swap > 0)
         verdict(f"the slowest stop took {drill.slowest_stop:.1f} s", drill.slowest_stop < STOP_SECONDS)
 
 
