@@ -115,6 +115,15 @@ def test_the_server_takes_every_object_and_every_embedded_pod(server, tmp_path, 
     ]
 
 
+@pytest.mark.parametrize(("mode", "role"), [("adaptive", "scaler"), ("operator", "submit")])
+def test_the_charts_own_scripts_have_no_file_of_the_users_beside_them(tmp_path, mode, role):
+    objects = render(tmp_path, mode=mode, schedule=SCHEDULES["CronJob"], code={"email": "pass"})
+    pod, [files] = pods_in(objects)[role], of_kind(objects, "ConfigMap")
+    mounted = {item["key"] for item in pod["volumes"][0]["configMap"]["items"]}
+    named = {word.rpartition("/")[2] for word in pod["containers"][0]["command"] if word.startswith("/etc/")}
+    assert mounted == {*named, "tokenmill_kube.py"} < files["data"].keys()
+
+
 def test_the_dry_run_can_fail(server, tmp_path):
     pods = pods_in(render(tmp_path, mode="operator", volumeMounts=[{"name": "missing", "mountPath": "/x"}]))
     assert "Not found" in dry_run(server, as_pods(pods), check=False).stderr
@@ -195,6 +204,7 @@ def test_the_driver_waits_for_an_earlier_pods_claim(tmp_path, mode):
         ({"schedule": {"kind": "CronWorkflow"}}, "schedule.cron"),
         ({"job": "steps: [tokenize: {map: clean.py:join}]"}, "--set-file code.clean=clean.py"),
         ({"code": {"submit": "pass"}}, "submit"),
+        ({"code": {"tokenmill_scale": "pass"}}, "tokenmill_scale"),
         ({"mode": "dask"}, "mode"),
         ({"tls": {"secret": "dask"}}, "tls.secret needs mode=cluster"),
         ({"mode": "adaptive", "workers": {"min": 5}}, "at least workers.min"),

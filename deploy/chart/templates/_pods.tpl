@@ -82,7 +82,15 @@ containers:
       {{- end }}
 volumes:
   - name: files
-    configMap: {name: {{ include "tokenmill.name" .root }}}
+    configMap:
+      name: {{ include "tokenmill.name" .root }}
+      {{- /* Python looks beside a script first, so a user's email.py would hide the standard library's. */}}
+      {{- with get (dict "submit" (list "submit.py" "daskjob.json") "scaler" (list "tokenmill_scale.py")) .role }}
+      items:
+        {{- range append . "tokenmill_kube.py" }}
+        - {key: {{ . }}, path: {{ . }}}
+        {{- end }}
+      {{- end }}
   - name: spill
     {{- if and $isTrusted $values.spill.storageClass }}
     ephemeral:
