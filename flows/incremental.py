@@ -66,17 +66,12 @@ def run_missing_partitions_into(
         for tally, receipt in zip(tallies, receipts, strict=True):
             tally.add(partition, receipt, is_reused)
 
-    def missing() -> Iterator[W]:
-        for partition in partitions:
-            if all(found := [ledger.reusable(receipt_key(partition)) for ledger, receipt_key in outputs]):
-                take(partition, filter(None, found), True)
-                context.progress.reused_bytes += partition.size
-                continue
-            for ledger, _ in outputs:
-                ledger.record_new_work()
-            yield partition
+    def find(partition: W) -> list[Receipt] | None:
+        found = [ledger.reusable(receipt_key(partition)) for ledger, receipt_key in outputs]
+        return list(filter(None, found)) if all(found) else None
 
-    for partition, receipts in run(missing()):
+    ledgers = [ledger for ledger, _ in outputs]
+    for partition, receipts in run(_skip_done_partitions(context, ledgers, find, partitions, take)):
         take(partition, receipts, False)
     return [CompletedPass(tally.receipts, tally.reused) for tally in tallies]
 
@@ -109,7 +104,7 @@ def for_each_receipt(
     """Pass each partition's receipt to `take`, in any order. The task runs on those that have none."""
     if not isinstance(source, DaskSource):
         finder = ReceiptFinder(ledger, spec)
-        missing = map(finder.mark_if_unhashed, _skip_done_partitions(context, ledger, finder.find, partitions, take))
+        missing = map(finder.mark_if_unhashed, _skip_done_partitions(context, [ledger], finder.find, partitions, take))
         task_or_hash = partial(run_or_upgrade_receipt, task, spec, ledger.folder)
         for partition, receipt in run_on_source(context, source, name, task_or_hash, missing):
             take(partition, receipt, isinstance(partition, UnhashedPartition))
@@ -137,19 +132,20 @@ def run_on_source(
 
 def _skip_done_partitions(
     context: FlowContext,
-    ledger: Ledger,
-    find_receipt: Callable[[W], Receipt | None],
+    ledgers: Sequence[Ledger],
+    find: Callable[[W], T | None],
     partitions: Iterable[W],
-    take: TakeReceipt[W],
+    take: Callable[[W, T, bool], None],
 ) -> Iterator[W]:
-    """The partitions that have no receipt. The receipts of the others go to `take`."""
+    """The partitions for which `find` has no receipts. Those of the others go to `take`."""
     for partition in partitions:
-        if receipt := find_receipt(partition):
-            take(partition, receipt, True)
+        if found := find(partition):
+            take(partition, found, True)
             context.progress.reused_bytes += partition.size
-        else:
+            continue
+        for ledger in ledgers:
             ledger.record_new_work()
-            yield partition
+        yield partition
 
 
 def _run_unless_done(

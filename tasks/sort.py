@@ -10,7 +10,7 @@ dictionary has neither, nor have the word counts of release 0.1.0.
 
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, pairwise, starmap
@@ -23,12 +23,20 @@ import pyarrow.compute as pc
 
 from tokenmill.tasks.common.arrays import Ints, coalesce_batches, lengths_to_offsets, split_by_weight, take_rows
 from tokenmill.tasks.common.digest import stable_hash
-from tokenmill.tasks.common.errors import TokenmillError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import KiB, MiB
 from tokenmill.tasks.dataset.locate import open_in_any_version
-from tokenmill.tasks.dataset.parts import Part, PartRange, commit_part, new_sink, part_path, read_part_ranges
+from tokenmill.tasks.dataset.parts import (
+    Part,
+    PartRange,
+    commit_part,
+    damaged_part_error,
+    new_sink,
+    part_path,
+    read_part_ranges,
+)
 from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
+from tokenmill.tasks.io.files import is_storage_failure
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.io.prefetch import map_concurrently
 
@@ -37,8 +45,9 @@ QUICK_CODEC = "lz4"  # for files that are read once. It is three times as quick 
 ROW_WEIGHT = 16  # what sorting or hashing a row costs, beside its own bytes
 BUFFER_BYTES = 64 * KiB
 READ_BYTES = 1 * MiB  # at a time, unless one bucket has more
-TAKEN_BYTES = 2 * MiB  # of rows that are put in order at a time
+REORDER_BYTES = 2 * MiB
 MAGIC_BYTES = 8  # with which an Arrow file starts
+END_OF_STREAM = bytes(4)
 READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 
 KEY = ".key"  # the column in which the rows of `shuffle` and `dedup` carry their key
@@ -109,7 +118,7 @@ def _split_into_buckets(rows: pa.RecordBatch, buckets: Ints) -> Iterator[pa.Reco
     """The rows of each bucket. They are copied a little at a time, as Arrow needs 4 bytes more for each list value."""
     order, counts = np.argsort(buckets, kind="stable"), np.bincount(buckets, minlength=BUCKETS)
     bounds = lengths_to_offsets(counts).tolist()
-    for first, last in split_by_weight(counts, len(rows) * TAKEN_BYTES // max(rows.nbytes, 1)):
+    for first, last in split_by_weight(counts, len(rows) * REORDER_BYTES // max(rows.nbytes, 1)):
         chosen = order[bounds[first] : bounds[last]]
         taken = rows.slice(chosen[0], 1) if len(chosen) == 1 else take_rows(rows, chosen)  # one row may be very long
         yield from (
@@ -189,22 +198,24 @@ def _locate_buckets(file: Part, numbers: range) -> list[PartRange]:
 
 
 def _decode_buckets(folder: Folder, found: PartRange, data: bytes) -> tuple[Part, list[pa.RecordBatch]]:
-    with _reporting_damage(folder, file := found.part):
-        return file, list(filter(len, pa.ipc.open_stream(b64decode(file["schema"]) + data, options=READ_OPTIONS)))
+    file = found.part
+    source = pa.BufferReader(b64decode(file["schema"]) + data + END_OF_STREAM)
+    with suppress(pa.ArrowInvalid, OSError):
+        batches = list(pa.ipc.open_stream(source, options=READ_OPTIONS))
+        if source.tell() == source.size():  # Arrow takes zeros in place of a bucket for the end of the stream
+            return file, list(filter(len, batches))
+    raise damaged_part_error(folder, file)
 
 
 def read_buckets_by_footer(folder: Folder, numbers: range, file: Part) -> list[pa.RecordBatch]:
     """The rows in some buckets of one file. It takes several requests, and is for a file with no `offsets`."""
-    with open_in_any_version(folder, part_path(file), BUFFER_BYTES) as handle, _reporting_damage(folder, file):
-        return list(filter(len, map(pa.ipc.open_file(handle, options=READ_OPTIONS).get_batch, numbers)))
-
-
-@contextmanager
-def _reporting_damage(folder: Folder, file: Part) -> Iterator[None]:
-    try:
-        yield
-    except pa.ArrowInvalid:
-        raise TokenmillError(f"{folder}/{part_path(file)} is damaged.", "Delete it, and rerun.") from None
+    with open_in_any_version(folder, part_path(file), BUFFER_BYTES) as handle:
+        try:
+            return list(filter(len, map(pa.ipc.open_file(handle, options=READ_OPTIONS).get_batch, numbers)))
+        except (pa.ArrowInvalid, OSError) as error:
+            if is_storage_failure(error):
+                raise
+            raise damaged_part_error(folder, file) from None
 
 
 def write_keyed_rows(

@@ -1,7 +1,7 @@
 """A running command's view of one output folder: the receipts that it may reuse, and the files that it keeps.
 
-A receipt also serves other files that have the same content. It is then written anew for today's files, and its shards
-and parts stay as they are.
+`Ledger` finds a receipt by its key. `ReceiptFinder` also finds that of other files with the same content, and writes it
+anew for today's files. Its shards and parts stay as they are.
 """
 
 import hashlib

@@ -101,6 +101,7 @@ class Derivation:
     ) -> ManifestDraft:
         """Write the source's rows as `function` returns them, a batch at a time, with the same columns.
 
+        It is the short way to a new command, as docs/architecture.md shows.
         `stage` names the work in the progress bar. `key` is whatever decides the rows beside the source and the
         settings. The rows that go missing are counted under the reason `dropped_as`.
         """

@@ -1,5 +1,6 @@
 """What runs around each task on its worker: checks before it, and heartbeats while it lasts."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
@@ -57,6 +58,7 @@ Task = Callable[[W, TaskMemory, ReportProgress], T]
 
 REPORT_SECONDS = 0.25
 HEADROOM_BYTES = WORKING_BYTES // 2  # what a task may allocate between two reports
+REGROWTH_BYTES = WORKING_BYTES // 20  # below this, another trim would have little to give back
 STALLED = "tokenmill_stalled"  # in a worker's heartbeat: its tasks that have been silent for too long
 
 _heartbeat_deadlines: dict[tuple[str, str], float] = {}  # for the next sign of life, by worker and task
@@ -154,11 +156,12 @@ class WorkerTask(Generic[W, T]):
     def __call__(self, partition: W, *data: object) -> Outcome[T]:
         """Run the task on one partition. An expected error is returned as the outcome, and not raised."""
         worker, last, tokens = get_worker(), time.monotonic(), 0
+        heap = _HeapTrimmer(worker)
 
         def report(done_bytes: int, done_tokens: int) -> None:
             nonlocal last, tokens
             heartbeat()
-            _trim_if_near_limit(worker)
+            heap.trim_if_near_limit()
             tokens = done_tokens
             if time.monotonic() - last > REPORT_SECONDS:
                 last = time.monotonic()
@@ -184,8 +187,17 @@ def _kill_share() -> float:
     return dask.config.get("distributed.worker.memory.terminate") or KILL_SHARE
 
 
-def _trim_if_near_limit(worker: Worker) -> None:
-    """Give back the heap's free pages before they get the worker restarted. Lasting buffers pin those between them."""
-    limit = worker.memory_manager.memory_limit
-    if limit and worker.monitor.get_process_memory() > limit * _kill_share() - HEADROOM_BYTES:
-        release_free_memory()
+class _HeapTrimmer:
+    """Gives back the heap's free pages before they get the worker restarted. Lasting buffers pin those between them."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._measure = worker.monitor.get_process_memory
+        limit = worker.memory_manager.memory_limit or math.inf
+        self._safe_bytes = limit * _kill_share() - worker.state.nthreads * HEADROOM_BYTES
+        self._least_bytes = 0  # since the last trim
+
+    def trim_if_near_limit(self) -> None:
+        self._least_bytes = min(self._least_bytes, held := self._measure())
+        if held > max(self._safe_bytes, self._least_bytes + REGROWTH_BYTES):
+            release_free_memory()
+            self._least_bytes = self._measure()

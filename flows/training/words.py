@@ -24,8 +24,8 @@ from tokenmill.tasks.vocab.select import (
     count_histogram,
     rebucket_words,
     select_words,
-    sum_counts,
     sum_counts_to_file,
+    sum_word_counts,
 )
 from tokenmill.tasks.vocab.trainer_config import words_are_bytes
 from tokenmill.tasks.vocab.word_files import SCHEMA, WordFile, write_word_table
@@ -63,7 +63,7 @@ def select_training_words(
     """
     folder, ranges = plan.ledger.folder, _counted_ranges(context, plan, counted)
     size, words, files = sum(buckets.size for buckets in ranges), None, []
-    with SummedCounts(context.pool, "add-up", partial(sum_counts, folder), ranges) as sums:
+    with SummedCounts(context.pool, "add-up", partial(sum_word_counts, folder), ranges) as sums:
         context.progress.begin("Adding up", size)
         histograms = sums.map("histogram", partial(count_histogram, words_are_bytes(plan.spec.splitting)))
         histogram = sum((part for _, part in histograms), WordHistogram())

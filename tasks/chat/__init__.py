@@ -4,8 +4,7 @@ conversation     the one typed form of a conversation, and of its rendering
 serialized       lists and objects that are stored as text
 messages, tools  every published way to write a conversation, read into the typed form
 unknown_fields   whether an unknown column or field looks as if it bears on training
-source           which chat template a run uses
-template         rendering it, in Jinja's sandbox
+template         rendering a chat template, in Jinja's sandbox
 control_tokens   keeping a user's text from spelling the tokens that open and close turns
 marks            a second rendering, with marks that show where each message's text has gone, and what is left out
 frame            how the template opens and closes an assistant's turn, learnt by probing it

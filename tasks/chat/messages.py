@@ -37,6 +37,7 @@ from tokenmill.tasks.chat.unknown_fields import (
     read_flag_as_number,
 )
 from tokenmill.tasks.common.errors import quote_names
+from tokenmill.tasks.config.formats import ROLE_FIELDS
 
 CALLING_ROLES = ("function_call", "tool_call", "tool_calls")  # the turn's text is the JSON of its calls
 ROLES = {
@@ -45,7 +46,7 @@ ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", *CALLING_ROLES), ASSISTANT),
     **dict.fromkeys(("function", "function_response", "tool_response", "observation", "observations"), TOOL),
 }
-ROLE_FIELDS, TEXT_FIELDS = ("role", "from"), ("content", "value", "text", "parts", "refusal")
+TEXT_FIELDS = ("content", "value", "text", "parts", "refusal")
 REASONING_FIELDS, CALL_FIELDS = ("reasoning_content", "thinking", "reasoning"), ("tool_calls", "function_call")
 WEIGHT_FIELDS = ("weight", "loss_weight", "loss_scale")  # OpenAI's, LLaMA-Factory's and ms-swift's
 SWITCH_FIELDS = ("loss", "train", "training", "output_with_loss")  # ms-swift's, Axolotl's and XTuner's

@@ -13,9 +13,8 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, gather_ranges, lengths_to_offsets, split_by_weight
+from tokenmill.tasks.common.arrays import Bools, Bytes, Hashes, Ints, gather_ranges, lengths_to_offsets, split_by_weight
 from tokenmill.tasks.common.hashing import splitmix64
 from tokenmill.tasks.common.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.common.units import MiB
@@ -32,8 +31,6 @@ BASE = 0xD6E8FEB86659FD93  # of the polynomial hash. It is odd, and so has an in
 # An entry of the index is one number, so that it is sorted in place: a hash, and the words that the n-gram covers.
 ENTRY = np.dtype([("hash", ">u8"), ("first_word", ">u4"), ("words", "u1")])
 BLOOM_BYTES = 16 * MiB  # of one bit for each hash, which spares nearly every n-gram of a record its search
-
-Hashes = NDArray[np.uint64]
 
 
 class Ngrams(NamedTuple):

@@ -7,11 +7,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tokenmill.tasks.chat.conversation import USER
-from tokenmill.tasks.chat.messages import ROLE_FIELDS, ROLES, is_message
+from tokenmill.tasks.chat.messages import ROLES, is_message
 from tokenmill.tasks.cleaning.decontaminate import NGRAM_WORDS, NgramIndex, count_test_items
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError, RecordFault
 from tokenmill.tasks.common.memory import UNLIMITED
+from tokenmill.tasks.config.formats import ROLE_FIELDS
 from tokenmill.tasks.config.groups import ReadSettings
 from tokenmill.tasks.config.values import split_path_and_column
 from tokenmill.tasks.io.files import File

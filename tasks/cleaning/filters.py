@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.tasks.cleaning import words
+from tokenmill.tasks.common.arrays import Hashes
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.config.cleaning import FILTERS, RULES
 from tokenmill.tasks.encode.cache import compile_lock
@@ -64,7 +65,7 @@ class Words:
         """The characters in the n-grams that have come before."""
         return words.count_duplicate_ngram_chars(self._hashes, self._lengths, size, self._starts, self._new_table())
 
-    def _new_table(self) -> words.Hashes:
+    def _new_table(self) -> Hashes:
         return np.zeros((1 << (len(self._starts) * 3 // 2).bit_length(), 2), np.uint64)
 
 

@@ -11,13 +11,10 @@ import unicodedata
 from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Bools, Ints
+from tokenmill.tasks.common.arrays import Bools, Hashes, Ints
 from tokenmill.tasks.encode.compiled.kernel import HASH_MULTIPLIER, i64, inline, kernel
 from tokenmill.tasks.encode.unicode import load_or_build_table, to_code_points
-
-Hashes = NDArray[np.uint64]
 
 # A letter with no case, as in Chinese, is both LOWER and UPPER.
 SPACE, LOWER, UPPER, DIGIT, QUOTE, ICON, CURRENCY, PREFIX, SUFFIX = (1 << bit for bit in range(9))

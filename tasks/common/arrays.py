@@ -12,6 +12,7 @@ Bytes = NDArray[np.uint8]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 Floats = NDArray[np.float64]
+Hashes = NDArray[np.uint64]
 
 LONG_RANGE = 100  # values, from which on copying a range is quicker than taking each
 _NUMPY_TYPES = {pa.from_numpy_dtype(kind).id: kind for kind in map(np.dtype, np.typecodes["AllInteger"])}

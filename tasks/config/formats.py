@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 TABLE_RANGE = "table"  # in place of a format, for a piece of a table on a server
+ROLE_FIELDS = ("role", "from")  # of a message, in any format. They are no part of its text.
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
 # These are choices of --format too. In a folder they are read only on request, as it may hold their unpacked files.
 ARCHIVES = {"tar": (".tar", ".tgz", *(f".tar{suffix}" for suffix in COMPRESSED_SUFFIXES)), "zip": (".zip",)}

@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple, NotRequired, TypedDict
 
 import orjson
 
+from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.dataset.locate import output_root, read_ahead_in_any_version, read_in_any_version
 from tokenmill.tasks.io.folder import HIDDEN, DraftFile, Folder
 from tokenmill.tasks.io.prefetch import map_concurrently
@@ -111,6 +112,11 @@ def part_path(part: Part) -> str:
     return f"{PARTS}/{part['name']}"
 
 
+def damaged_part_error(folder: Folder, part: Part) -> InputError:
+    """The error for a part that does not hold what was written."""
+    return output_root(folder).damaged(part_path(part))
+
+
 def open_part(folder: Folder, part: Part) -> AbstractContextManager[IO[bytes]]:
     """Open a part to read all of it. In a staging folder, it may be one that the finished output holds."""
     return read_ahead_in_any_version(folder, part_path(part), part["bytes"])
@@ -121,7 +127,7 @@ def read_part_ranges(folder: Folder, ranges: Iterable[PartRange]) -> Iterator[tu
 
     def checked(wanted: PartRange, data: bytes) -> tuple[PartRange, bytes]:
         if len(data) != wanted.size:
-            raise output_root(folder).damaged(part_path(wanted.part))
+            raise damaged_part_error(folder, wanted.part)
         return wanted, data
 
     def fetch(wanted: PartRange) -> tuple[PartRange, bytes]:
@@ -144,4 +150,4 @@ def read_json_part(folder: Folder, part: Part) -> Any:
     try:
         return orjson.loads(data)
     except ValueError:
-        raise output_root(folder).damaged(part_path(part)) from None
+        raise damaged_part_error(folder, part) from None

@@ -25,9 +25,7 @@ LONG_ROW_BYTES = 16 * MB  # such a row has a shard to itself, so the manifest kn
 SHOWN_ROWS, SHOWN_TOKENS, MASKED_TOKENS = 6, 120, 1000
 SHOWN_BYTES = 500  # of a row of a text dataset
 MOST_INPUTS = 40
-
-MOST_VALUES, VALUE_CHARS = 100_000, 200  # that are counted
-SHOWN_VALUES = 100
+MOST_VALUES, SHOWN_VALUES, VALUE_CHARS = 100_000, 100, 200  # of the column of `--by`
 
 
 class Excerpt(NamedTuple):

@@ -16,10 +16,10 @@ from tokenmill.tasks.common.errors import InputError, TokenmillError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.common.units import KiB, format_bytes
 from tokenmill.tasks.dataset.lineage import LINEAGE, LineageFile, no_lineage_error
-from tokenmill.tasks.dataset.locate import open_in_any_version, output_root, read_ahead_in_any_version
+from tokenmill.tasks.dataset.locate import open_in_any_version, read_ahead_in_any_version
 from tokenmill.tasks.dataset.manifest import Manifest, is_text_dataset, listed_shards
 from tokenmill.tasks.dataset.parquet_file import SplicedParquetReader, StoredRows
-from tokenmill.tasks.dataset.parts import open_part, part_path
+from tokenmill.tasks.dataset.parts import damaged_part_error, open_part, part_path
 from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, ShardEntry
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.shape.columns import ATTENTION_MASK, IGNORED_LABEL, Column, ColumnRole, Objective, describe_columns
@@ -184,7 +184,7 @@ def _parse_lineage(folder: Folder, shard: ShardEntry, handle: IO[bytes]) -> Iter
     try:
         yield LineageFile(handle, shard.get("first_file", 0))
     except pa.ArrowInvalid:
-        raise output_root(folder).damaged(part_path(shard["lineage"])) from None
+        raise damaged_part_error(folder, shard["lineage"]) from None
 
 
 def _with_hidden(rows: pa.RecordBatch, hidden: Mapping[pa.Field, IO[bytes]]) -> pa.RecordBatch:

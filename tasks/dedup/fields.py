@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.common.arrays import Ints, Tokens, TokenValues, lengths_to_offsets, split_by_weight
+from tokenmill.tasks.common.arrays import Hashes, Ints, Tokens, TokenValues, lengths_to_offsets, split_by_weight
 from tokenmill.tasks.common.hashing import splitmix64
 from tokenmill.tasks.common.memory import UNLIMITED, TaskMemory
 from tokenmill.tasks.dedup import minhash
@@ -13,7 +13,6 @@ from tokenmill.tasks.dedup.detokenize import FastDetokenizer
 from tokenmill.tasks.dedup.records import RecordTokens
 from tokenmill.tasks.dedup.rule import WHOLE, DuplicateRule
 from tokenmill.tasks.dedup.shingles import Shingler
-from tokenmill.tasks.dedup.sketches import Hashes
 from tokenmill.tasks.shape.columns import Objective
 
 HASHED_TOKENS = 2**16  # at a time, which keeps their shingles in the processor's cache

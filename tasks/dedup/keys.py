@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_digest
 
-from tokenmill.tasks.common.arrays import Ints, Tokens
+from tokenmill.tasks.common.arrays import Hashes, Ints, Tokens
 from tokenmill.tasks.common.hashing import split_into_rows, splitmix64
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory, thread_cached
 from tokenmill.tasks.dataset.parts import HashingSink, commit_parts, new_sink
@@ -21,7 +21,7 @@ from tokenmill.tasks.dataset.receipts import Receipt, write_receipt
 from tokenmill.tasks.dedup.detokenize import load_detokenizer
 from tokenmill.tasks.dedup.records import ComparedDataset, RecordTokens
 from tokenmill.tasks.dedup.rule import CHOSEN, REJECTED, DuplicateRule
-from tokenmill.tasks.dedup.sketches import CLASSES, LABELS, Hashes, write_sketches
+from tokenmill.tasks.dedup.sketches import CLASSES, LABELS, write_sketches
 from tokenmill.tasks.derive.spec import DeriveSpec, ShardRange
 from tokenmill.tasks.encode.cache import compile_lock
 from tokenmill.tasks.shape.columns import Objective

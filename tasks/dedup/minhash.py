@@ -11,9 +11,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Floats, Ints, Tokens
+from tokenmill.tasks.common.arrays import Floats, Hashes, Ints, Tokens
 from tokenmill.tasks.common.hashing import splitmix64
-from tokenmill.tasks.dedup.sketches import Hashes
 from tokenmill.tasks.encode.compiled.kernel import HASH_MULTIPLIER, i64, inline, kernel
 
 HASHES = 128

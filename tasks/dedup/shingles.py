@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.tasks.common.arrays import Bools, Bytes, Ints, Tokens
+from tokenmill.tasks.common.arrays import Bools, Bytes, Hashes, Ints, Tokens
 from tokenmill.tasks.common.hashing import splitmix64
 from tokenmill.tasks.dedup.detokenize import SEGMENT_END, FastDetokenizer
 from tokenmill.tasks.dedup.records import SHINGLE_WORDS
-from tokenmill.tasks.dedup.sketches import Hashes
 from tokenmill.tasks.encode.compiled.kernel import (
     HASH_MULTIPLIER,
     SECOND_HASH_MULTIPLIER,

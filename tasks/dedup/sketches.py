@@ -13,14 +13,12 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Ints, Tokens, gather_ranges, lengths_to_offsets
+from tokenmill.tasks.common.arrays import Hashes, Ints, Tokens, gather_ranges, lengths_to_offsets
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.memory import TaskMemory
 from tokenmill.tasks.common.units import KiB, MiB, format_bytes
 from tokenmill.tasks.dataset.parts import HashingSink, Part, PartRange, read_part_ranges
 from tokenmill.tasks.io.folder import Folder
-
-Hashes = NDArray[np.uint64]
 
 # The columns of a head. The two halves of the text's hash come first. LABELS is of its classes, its mask and the order
 # of its answers, and CLASSES of its classes alone.

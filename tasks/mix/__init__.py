@@ -3,6 +3,4 @@
 - `mixture`: the datasets, their common columns and their shares, for `mix` and for `load`.
 - `lane`: the order of the rows, within each dataset and among the datasets.
 - `write`: the task of `mix`, which reads a range of a single lane in that order and writes it.
-
-The loaders of release 0.1.0 used several lanes, so their states can be read only while that order stays as it is.
 """

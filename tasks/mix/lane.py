@@ -11,6 +11,9 @@ time t it has given about t tokens, and each stream its share of them.
 
 The manifest counts tokens by row group, so the plan takes a group's rows to be equally long. The reader makes that
 nearly true of any stretch of them, by giving them in a balanced order.
+
+`mix` writes a single lane. The loaders of release 0.1.0 had several, and `feed/migrations.py` replays those to read
+their states, so this order must not change.
 """
 
 from bisect import bisect_right

@@ -15,11 +15,10 @@ import pyarrow as pa
 from tokenmill.tasks.cleaning.redact import redact
 from tokenmill.tasks.common.arrays import Bools, Ints
 from tokenmill.tasks.common.digest import stable_hash
-from tokenmill.tasks.common.errors import TokenmillError
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.config.cleaning import FILTERS, RULES
 from tokenmill.tasks.dataset.lineage import LINEAGE
-from tokenmill.tasks.dataset.parts import Part, commit_part, new_sink, open_part, part_path
+from tokenmill.tasks.dataset.parts import Part, commit_part, damaged_part_error, new_sink, open_part
 from tokenmill.tasks.dataset.receipts import Receipt, SampledDrop, sum_counts, write_receipt
 from tokenmill.tasks.dataset.shards import HIDDEN_COLUMNS, write_shards
 from tokenmill.tasks.dataset.summary import DropSample, FunnelStep, Totals
@@ -30,23 +29,23 @@ from tokenmill.tasks.shape.fit import NOTHING_TO_TRAIN
 from tokenmill.tasks.sources.cells import convert_kept_column
 from tokenmill.tasks.sources.formats.html import PAGE_REASONS
 from tokenmill.tasks.sources.partition import Cells
+from tokenmill.tasks.transform.clean import CONTAMINATED, LANGUAGE
 from tokenmill.tasks.transform.where import FILTERED
 
 DROPPED_SUFFIX = ".dropped"
 SAMPLE_CHARS = 240
 REDACTED_CHARS = 100 * SAMPLE_CHARS  # for a sample, so that it does not end in half an address
 WRITING_COST = 8  # of a long row's bytes, as it is read, joined, encoded and compressed
-
 SAMPLES = 3  # for each reason
 
 # The reasons of each step, in the order of the steps. A function may give any reason, so its own are counted apart.
-STEPS = {
+FUNNEL_REASONS = {
     "read": (*PAGE_REASONS, "bad_record", "empty"),
-    "where": ("filtered",),
+    "where": (FILTERED.cause,),
     "map": (),
-    "language": ("language",),
+    "language": (LANGUAGE,),
     **{name: tuple(rule for rule in RULES if rule.startswith(f"{name}.")) for name in FILTERS},
-    "decontaminate": ("contaminated",),
+    "decontaminate": (CONTAMINATED,),
     "shape": ("too_short", "too_long", NOTHING_TO_TRAIN),
 }
 
@@ -163,8 +162,7 @@ def write_dropped_shards(
             batches = pa.ipc.open_stream(handle, options=pa.ipc.IpcReadOptions(use_threads=False))
             shards = write_shards(output, partition.index, schema, map(checked, batches), shard_bytes)
         except pa.ArrowInvalid:
-            place = f"{partition.folder}/{part_path(partition.part)}"
-            raise TokenmillError(f"{place} is damaged.", "Delete it, and rerun.") from None
+            raise damaged_part_error(partition.folder, partition.part) from None
     rows = sum(shard["rows"] for shard in shards)
     counts = {"records": rows, "rows": rows, "tokens": 0}
     return write_receipt(
@@ -177,7 +175,7 @@ def build_funnel(settings: Mapping[str, Any], totals: Totals, receipts: Sequence
     samples, map_drops = _collect_samples(receipts), sum_counts(receipt.get("map_drops", {}) for receipt in receipts)
     others = Counter(totals["skipped"]) - Counter(map_drops)
     funnel, records = list[FunnelStep](), totals["records"]
-    for step, known in STEPS.items():
+    for step, known in FUNNEL_REASONS.items():
         reasons = map_drops if step == "map" else {reason: others[reason] for reason in known if reason in others}
         if reasons or step == "read" or settings.get(step) or step in settings["filter"]:
             left = records - sum(reasons.values()) + (step == "map") * totals.get("added_by_map", 0)

@@ -14,6 +14,7 @@ import orjson
 import pyarrow as pa
 
 from tokenmill.tasks.common.errors import RecordError, RecordFault
+from tokenmill.tasks.config.formats import ROLE_FIELDS
 from tokenmill.tasks.sources.partition import Cells
 
 Faults = dict[int, RecordFault]
@@ -23,7 +24,6 @@ NOT_UNICODE = RecordFault(
 )
 HALF_A_PAIR = RecordFault("holds half of a surrogate pair, which is no character", "Fix the record")
 
-ROLE_FIELDS = ("role", "from")  # of a message. They are no part of its text.
 LIST_DEPTH = 4  # deeper lists are kept as JSON text
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())

@@ -33,7 +33,7 @@ from tokenmill.tasks.vocab.bpe import (
     vocab_after_merges,
 )
 from tokenmill.tasks.vocab.extend import BaseTokenizer
-from tokenmill.tasks.vocab.select import sum_counts
+from tokenmill.tasks.vocab.select import sum_word_counts
 from tokenmill.tasks.vocab.trainer_config import BpeRules
 from tokenmill.tasks.vocab.word_files import (
     WordFile,
@@ -186,7 +186,7 @@ def rank_pairs(
     folder: Folder, most_per_byte: float, buckets: BucketRange, memory: TaskMemory, report: ReportProgress
 ) -> BestPairs:
     """Find the best pairs of a bucket range. Pairs are spread evenly, so it need only give a little over its share."""
-    [batch] = sum_counts(folder, buckets, report).to_batches() or [None]
+    [batch] = sum_word_counts(folder, buckets, report).to_batches() or [None]
     if not batch:
         return _pairs_above(*np.empty((2, 0), np.int64))
     ids = unpack_token_ids(batch).ids.astype(np.int64)
@@ -224,7 +224,7 @@ def gather_fragments(
     spec: RoundSpec, buckets: BucketRange, memory: TaskMemory, report: ReportProgress
 ) -> tuple[WordFile, int]:
     """Write a range's distinct fragments in the order of their counts, and say how many cells they take."""
-    batches = [batch.sort_by("count") for batch in sum_counts(spec.folder, buckets, report).to_batches() if batch]
+    batches = [batch.sort_by("count") for batch in sum_word_counts(spec.folder, buckets, report).to_batches() if batch]
     lengths = spec.cell_lengths()
     cells = sum(int(lengths[unpack_token_ids(batch).ids].sum()) + len(batch) for batch in batches)
     return write_words(spec.folder, buckets.index, batches), cells

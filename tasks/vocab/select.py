@@ -74,7 +74,7 @@ def rebucket_words(folder: Folder, buckets: BucketRange, memory: TaskMemory, rep
     return write_receipt(folder, buckets.key, (), 0, parts=counter.flush())
 
 
-def sum_counts(folder: Folder, buckets: BucketRange, report: ReportProgress) -> pa.Table:
+def sum_word_counts(folder: Folder, buckets: BucketRange, report: ReportProgress) -> pa.Table:
     """List each of a bucket range's words once, with the sum of its counts. Dask knows the size of a table."""
     from tokenmill.tasks.vocab.compiled.word_counts import WordCounts, word_spans
 
@@ -89,7 +89,7 @@ def sum_counts(folder: Folder, buckets: BucketRange, report: ReportProgress) -> 
 
 def sum_counts_to_file(folder: Folder, buckets: BucketRange, memory: TaskMemory, report: ReportProgress) -> WordFile:
     """Write each of a bucket range's words once, with the sum of its counts, to a temporary file."""
-    return write_words(folder, buckets.index, sum_counts(folder, buckets, report).to_batches())
+    return write_words(folder, buckets.index, sum_word_counts(folder, buckets, report).to_batches())
 
 
 def count_histogram(as_bytes: bool, table: pa.Table) -> WordHistogram:

@@ -5,6 +5,8 @@ import pyarrow as pa
 import pytest
 
 from tokenmill.tasks import sort
+from tokenmill.tasks.common.errors import InputError
+from tokenmill.tasks.dataset.parts import part_path
 from tokenmill.tasks.io.folder import Folder
 from tokenmill.tasks.sort import KEY, ROW, BucketRange, list_bucket_files, read_buckets, write_keyed_rows
 
@@ -38,4 +40,19 @@ def test_rows_are_put_in_buckets_a_little_at_a_time(tmp_path, monkeypatch, lengt
 
     found = pa.Table.from_batches(read_buckets(folder, BucketRange(0, files, range(256), 0), lambda *_: None))
     assert found.equals(pa.table(rows.take(np.argsort(keys >> 56, kind="stable"))))
-    assert max(taken) < 1.1 * sort.TAKEN_BYTES
+    assert max(taken) < 1.1 * sort.REORDER_BYTES
+
+
+@pytest.mark.parametrize("has_offsets", [True, False])
+@pytest.mark.parametrize("codec", ["zstd", sort.QUICK_CODEC])
+@pytest.mark.parametrize(("bucket", "skipped"), [(0, 0), (100, 0), (255, 0), (100, 8)])
+def test_a_bucket_with_a_zeroed_header_is_refused(tmp_path, has_offsets, codec, bucket, skipped):
+    folder, keys = Folder(str(tmp_path)), np.random.default_rng(0).integers(0, 2**64, 3000, np.uint64)
+    [file] = write_keyed_rows(folder, [pa.record_batch({KEY: keys})], codec=codec)
+    start, end = map(int, file["offsets"].split()[bucket : bucket + 2])
+    with (tmp_path / part_path(file)).open("r+b") as handle:
+        handle.seek(start + skipped)
+        handle.write(bytes(end - start - skipped))
+    files = list_bucket_files(folder, [{name: file[name] for name in file if has_offsets or name != "offsets"}])
+    with pytest.raises(InputError, match=f"{file['name']} is damaged"):
+        list(read_buckets(folder, BucketRange(0, files, range(256), 0), lambda *_: None))

@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenmill.tasks.common.arrays import Bytes, Ints
+from tokenmill.tasks.common.arrays import Bytes, Floats, Ints
 from tokenmill.tasks.encode.compiled.kernel import i64, inline, kernel
 from tokenmill.tasks.encode.compiled.spans import Spans, spans_from_bytes
 from tokenmill.tasks.encode.compiled.trie import MISSING, Trie, build_trie, get_trie_child, get_trie_value
-
-Floats = NDArray[np.float64]
 
 # A longer word is taken in stretches. It has at most 2**512 paths, which a float can count.
 STRETCH_BYTES = 512

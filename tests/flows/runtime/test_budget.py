@@ -1,8 +1,10 @@
 import re
+from types import SimpleNamespace
 
 import pytest
 
 from tokenmill import InputError
+from tokenmill.flows.runtime import worker
 from tokenmill.flows.runtime.budget import memory_needs, plan_budget, task_memory_for_limit
 from tokenmill.tasks.common.memory import WORKING_BYTES
 from tokenmill.tasks.common.system import available_memory
@@ -80,3 +82,22 @@ def test_a_tokenizer_that_is_small_in_a_worker_must_still_fit_while_it_loads():
 def test_a_table_on_a_server_and_a_function_leave_room_for_two_workers_in_1_gb():
     needs = memory_needs(reference_bytes=18 * MB, compiled=True, remote=False, database=True, user_code=True)
     assert plan_budget(RunSettings(memory="1GB"), needs, cores=2, free_bytes=10**10).workers == 2
+
+
+@pytest.mark.parametrize(
+    ("limit", "threads", "trimmed_at"),
+    [(400 * MB, 1, [340, 360, 335]), (400 * MB, 2, [300, 340, 360, 335]), (0, 1, [])],
+)
+def test_a_heap_is_trimmed_when_it_has_grown_near_the_limit(monkeypatch, limit, threads, trimmed_at):
+    trims = []
+    monkeypatch.setattr(worker, "release_free_memory", lambda: trims.append(size))
+    heap = worker._HeapTrimmer(
+        SimpleNamespace(
+            monitor=SimpleNamespace(get_process_memory=lambda: size * MB),
+            memory_manager=SimpleNamespace(memory_limit=limit),
+            state=SimpleNamespace(nthreads=threads),
+        )
+    )
+    for size in (200, 300, 340, 341, 360, 250, 335):  # noqa: B007
+        heap.trim_if_near_limit()
+    assert trims == trimmed_at
