@@ -1,4 +1,7 @@
-"""`shuffle`, `pack` and `load` on the tokenized `code` corpus, best fit on `prose`, and `stream` on 5 GB of SQLite."""
+"""`shuffle`, `pack` and `load` on the tokenized `code` corpus, best fit on `prose`, and `stream` on 5 GB of SQLite.
+
+feeding.py [steps] [load] [stream]
+"""
 
 import os
 import sys
@@ -39,7 +42,7 @@ def feed(who: str, source: str) -> None:
 
 
 def fed(who: str, source: Path) -> tuple[float, float, int]:
-    run = measure([sys.executable, __file__, who, source], sample_seconds=0.1)
+    run = measure([sys.executable, __file__, "feed", who, source], sample_seconds=0.1)
     first, rate = map(float, run.output.split())
     print(f"       {who:<9}{rate / 1e6:6.1f}M tokens/s, first batch after {first:.1f} s, {run.peak_bytes / 1e6:.0f} MB")
     return first, rate, run.peak_bytes
@@ -60,43 +63,51 @@ def derived(verdict: Verdicts, name: str, *words: object) -> Path:
     return DATA / name
 
 
-def main() -> None:
+def tokenized(name: str) -> Path:
+    measure(
+        tokenize(corpus(name), "--tokenizer", GPT2, "--append-eos", "--keep", "id", "--output", fresh(f"{name}-ids"))
+    )
+    return DATA / f"{name}-ids"
+
+
+def steps(verdict: Verdicts) -> None:
+    best_fit = ["--length", LENGTH, "--strategy", "best-fit"]
+    fitted = measure(command("pack", tokenized("prose"), *best_fit, "--output", fresh("out")))
+    verdict(f"best fit wastes {fitted.summary['waste']:.2%} on prose", fitted.summary["waste"] < 0.01)
+
+    rows, counts = contents(ids := tokenized("code"))
+    shuffled = derived(verdict, "shuffled", "shuffle", ids)
+    verdict(f"the same {len(rows):,} rows, of {counts.sum():,} tokens", sorted(contents(shuffled)[0]) == sorted(rows))
+    order = np.concatenate([batch["id"] for batch in rows_of(shuffled)])
+    correlation = np.corrcoef(order, np.arange(len(order)))[0, 1]
+    verdict(f"old and new position correlate by {correlation:.4f}", abs(correlation) < 3 / len(order) ** 0.5)
+    for strategy in ("best-fit", "concat"):
+        packed = derived(verdict, strategy, "pack", ids, "--length", LENGTH, "--strategy", strategy)
+        verdict("each id occurs as often as before", np.array_equal(contents(packed)[1], counts))
+
+
+def load(verdict: Verdicts) -> None:
+    packed = derived(verdict, "concat", "pack", tokenized("code"), "--length", LENGTH)
+    ready = derived(verdict, "shuffled", "shuffle", packed)
+    (_, ours, peak), (_, theirs, _) = fed("load", ready), fed("datasets", ready)
+    verdict(f"load is {ours / theirs:.1f} times as fast as datasets", ours >= 5 * theirs)
+    verdict("load gives 30 million tokens a second", ours >= 30e6)
+    verdict("load stays under 512 MB", peak <= 512e6)
+
+
+def stream(verdict: Verdicts) -> None:
     from sqlite_windows import make_database
 
-    with Verdicts() as verdict:
-        for name in ("prose", "code"):
-            measure(
-                tokenize(
-                    corpus(name), "--tokenizer", GPT2, "--append-eos", "--keep", "id", "--output", fresh(f"{name}-ids")
-                )
-            )
-        fitted = measure(
-            command("pack", DATA / "prose-ids", "--length", LENGTH, "--strategy", "best-fit", "--output", fresh("out"))
-        )
-        verdict(f"best fit wastes {fitted.summary['waste']:.2%} on prose", fitted.summary["waste"] < 0.01)
-
-        ids = DATA / "code-ids"
-        rows, counts = contents(ids)
-        shuffled = derived(verdict, "shuffled", "shuffle", ids)
-        verdict(
-            f"the same {len(rows):,} rows, of {counts.sum():,} tokens", sorted(contents(shuffled)[0]) == sorted(rows)
-        )
-        order = np.concatenate([batch["id"] for batch in rows_of(shuffled)])
-        correlation = np.corrcoef(order, np.arange(len(order)))[0, 1]
-        verdict(f"old and new position correlate by {correlation:.4f}", abs(correlation) < 3 / len(order) ** 0.5)
-        for strategy in ("best-fit", "concat"):
-            packed = derived(verdict, strategy, "pack", ids, "--length", LENGTH, "--strategy", strategy)
-            verdict("each id occurs as often as before", np.array_equal(contents(packed)[1], counts))
-
-        ready = derived(verdict, "shuffled", "shuffle", packed)
-        (_, ours, peak), (_, theirs, _) = fed("load", ready), fed("datasets", ready)
-        verdict(f"load is {ours / theirs:.1f} times as fast as datasets", ours >= 5 * theirs)
-        verdict("load gives 30 million tokens a second", ours >= 30e6)
-        verdict("load stays under 512 MB", peak <= 512e6)
-        for who in ("stream", "shuffled"):
-            first, _, peak = fed(who, make_database(5 * 10**9))
-            verdict("its first batch comes within 8 s, and it stays under 512 MB", first <= 8 and peak <= 512e6)
+    for who in ("stream", "shuffled"):
+        first, _, peak = fed(who, make_database(5 * 10**9))
+        verdict("its first batch comes within 8 s, and it stays under 512 MB", first <= 8 and peak <= 512e6)
 
 
 if __name__ == "__main__":
-    feed(*sys.argv[1:]) if sys.argv[1:] else main()
+    if sys.argv[1:2] == ["feed"]:
+        feed(*sys.argv[2:])
+        sys.exit()
+    with Verdicts() as verdicts:
+        for part in (steps, load, stream):
+            if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                part(verdicts)
