@@ -23,7 +23,7 @@ OPTIONS = {
     "config_kwargs": {"max_pool_connections": REQUESTS_AT_ONCE},
 }
 RETRY_SECONDS = 60  # botocore alone gives up after about 7
-FIRST_CONTACT_SECONDS = 5  # a server that has never answered is more likely misspelt than down
+FIRST_CONTACT_SECONDS = 5  # a server that has never taken a connection is more likely misspelt than down
 LONGEST_PAUSE_SECONDS = 8
 PASSING_STATUSES = (429, 500, 502, 503, 504)
 
@@ -88,16 +88,18 @@ def shared_filesystem(system: Any) -> Any:
 
 class _RetryPolicy:
     def __init__(self) -> None:
-        self._seconds, self._has_answered = retry_seconds(), False
+        self._seconds, self._is_reached = retry_seconds(), False
 
     def pause(self, response: Any, caught_exception: Any, request_dict: Any, **_: Any) -> float | None:
         """botocore asks this after every attempt. None means no retry."""
-        self._has_answered |= response is not None
+        from botocore.exceptions import ConnectionClosedError  # s3fs has loaded it by now
+
+        self._is_reached |= response is not None or isinstance(caught_exception, ConnectionClosedError)
         if response is not None and response[0].status_code not in PASSING_STATUSES:
             return None
         now = time.monotonic()
         waited: float = now - request_dict["context"].setdefault("tokenmill_first_failure", now)
-        if waited >= (self._seconds if self._has_answered else min(self._seconds, FIRST_CONTACT_SECONDS)):
+        if waited >= (self._seconds if self._is_reached else min(self._seconds, FIRST_CONTACT_SECONDS)):
             cause = caught_exception or f"The server answers with status {response[0].status_code}"
             # s3fs would repeat botocore's own error up to 25 times.
             raise OSError(errno.EIO, f"{str(cause).rstrip('.')} (tried for {format_seconds(waited)})")

@@ -270,6 +270,15 @@ def test_an_outage_is_waited_out_for_longer_than_botocore_would(s3, proxy, root,
     assert (folder.read("a"), left) == (b"here", [])
 
 
+@pytest.mark.parametrize("fault", [503, "drop"])
+def test_an_outage_is_waited_out_from_the_first_request(s3, proxy, root, monkeypatch, fault):
+    monkeypatch.setattr("tokenmill.tasks.io.s3.LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("tokenmill.tasks.io.s3.FIRST_CONTACT_SECONDS", 0)
+    s3.pipe_file(f"{root}/a", b"here")
+    proxy.fault = failing(left := [fault] * 40, "GET", "/a")
+    assert (Folder(root, {"endpoint_url": proxy.url}).read("a"), left) == (b"here", [])
+
+
 @pytest.mark.parametrize("is_there", [True, False])
 def test_an_outage_that_does_not_end_stops_the_run(proxy, root, monkeypatch, is_there):
     monkeypatch.setenv("TOKENMILL_RETRY_SECONDS", "1")
