@@ -40,7 +40,7 @@ test-readers: .venv/installed-dev $(foreach name,spark3 spark4 fastparquet pyarr
 test-deploy: .venv/installed-dev .services/bin/weed .deploy/installed .deploy/image
 	PATH="$(CURDIR)/.deploy/tools/bin:$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m deploy
 
-# Faults at seeded moments in real runs. It takes about an hour, and builds its corpus with apt-get.
+# 1,000 faults at seeded moments in real runs. It takes some hours, and builds its corpus with apt-get.
 drill: .venv/installed-dev .services/bin/weed
 	PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/python benchmarks/drill.py
 
