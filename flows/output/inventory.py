@@ -17,7 +17,7 @@ from tokenmill.tasks.dataset.manifest import (
     TOKENIZER,
     find_settings,
 )
-from tokenmill.tasks.dataset.parts import PARTS
+from tokenmill.tasks.dataset.parts import PARTS, Part, has_sound_content
 from tokenmill.tasks.dataset.receipts import RECEIPTS, Receipt, read_receipts, receipt_parts
 from tokenmill.tasks.dataset.shards import SHARD_NAME, Shard, content_suffix
 from tokenmill.tasks.io.disk_index import DiskIndex, DiskMap
@@ -82,16 +82,19 @@ def metadata_files(folder: Folder) -> list[str]:
 
 
 class ReceiptIndex:
-    """The receipts of earlier runs. One is trusted only if the shards and parts that it lists are there, whole."""
+    """The receipts of earlier runs. One is trusted only if the shards and parts that it lists are there, whole.
+
+    Reading them all would make a rerun as slow as the disk, so only those touched since their receipt are read.
+    """
 
     def __init__(self, folder: Folder, disk_index: DiskIndex) -> None:
         self._folder = folder
         self._disk_index = disk_index
         self._receipts = DiskMap[tuple[Receipt, float]](disk_index)  # each with the time at which it was written
         self._shards = ShardFileIndex(disk_index)
-        self._part_sizes = DiskMap[int](disk_index)
+        self._parts = DiskMap[tuple[int, float]](disk_index)  # the size and the time of each
         self._published = 0.0  # when the manifest was written, behind a URL
-        self._is_whole = DiskMap[bool](disk_index)  # by ending, as many partitions may have the same shard
+        self._is_whole = DiskMap[bool](disk_index)  # by a shard's ending or a part's name, which partitions may share
 
     def __iter__(self) -> Iterator[Receipt]:
         return (receipt for receipt, _ in self._receipts.values())
@@ -118,7 +121,7 @@ class ReceiptIndex:
             manifest = self._folder.list(HIDDEN).get(MANIFEST.rpartition("/")[2])
             self._published = manifest.modified if manifest else 0
         for name, entry in self._folder.scan(PARTS):
-            self._part_sizes[name] = entry.size
+            self._parts[name] = entry.size, entry.modified
 
     def get(self, key: str) -> Receipt | None:
         """The receipt with this key, whether or not its files are there."""
@@ -135,15 +138,22 @@ class ReceiptIndex:
         if not (entry := self._receipts.get(key)):
             return None
         receipt, written = entry[0], max(entry[1], self._published)
-        has_parts = all(self._part_sizes.get(part["name"]) == part["bytes"] for part in receipt_parts(receipt))
+        has_parts = all(self._has_whole_part(part, written) for part in receipt_parts(receipt))
         return (
             receipt if has_parts and all(self._has_whole_shard(shard, written) for shard in receipt["shards"]) else None
         )
 
+    def _has_whole_part(self, part: Part, written: float) -> bool:
+        size, modified = self._parts.get(part["name"]) or (None, 0)
+        if size != part["bytes"] or modified <= written:
+            return size == part["bytes"]
+        if (is_whole := self._is_whole.get(part["name"])) is None:
+            is_whole = self._is_whole[part["name"]] = has_sound_content(self._folder, part)
+        return is_whole
+
     def _has_whole_shard(self, shard: Shard, written: float) -> bool:
         ending = content_suffix(shard)
         if (is_whole := self._is_whole.get(ending)) is None:
-            # Reading every shard would make a rerun as slow as the disk, so only those touched since are read.
             verdicts = {
                 size == shard["bytes"] and (modified <= written or self._folder.checksum(name) == shard["sha256"])
                 for name, size, modified in self._shards.ending_in(ending)

@@ -31,7 +31,7 @@ from tokenmill.tasks.dataset.manifest import (
     read_manifest,
     read_settings,
 )
-from tokenmill.tasks.dataset.parts import PARTS, part_path
+from tokenmill.tasks.dataset.parts import PARTS, has_sound_content, part_path
 from tokenmill.tasks.dataset.receipts import read_receipts
 from tokenmill.tasks.dataset.shards import SHARD_NAME, ShardEntry, hidden_parts
 from tokenmill.tasks.dataset.summary import Summary
@@ -88,7 +88,7 @@ def find_problems(folder: Folder, manifest: Manifest) -> Iterator[str]:
     shards, parts = list(listed_shards(folder)), folder.list(PARTS)
     yield from changed_files(folder, [*shards, *manifest.get("files", ())])
     for part in (part for shard in shards for part in hidden_parts(shard)):
-        if part["name"] not in parts or not folder.checksum(part_path(part)).startswith(part["name"].partition(".")[0]):
+        if part["name"] not in parts or not has_sound_content(folder, part):
             yield f"{part_path(part)} is missing, or does not match its checksum"
     for name in sorted(folder.list().keys() - {shard["name"] for shard in shards}):
         if name.endswith(".parquet") and not name.startswith(".") and shards:

@@ -112,6 +112,11 @@ def part_path(part: Part) -> str:
     return f"{PARTS}/{part['name']}"
 
 
+def has_sound_content(folder: Folder, part: Part) -> bool:
+    """Whether a part still has the checksum that it is named by. This reads all of it."""
+    return folder.checksum(part_path(part)).startswith(part["name"].partition(".")[0])
+
+
 def damaged_part_error(folder: Folder, part: Part) -> InputError:
     """The error for a part that does not hold what was written."""
     return output_root(folder).damaged(part_path(part))

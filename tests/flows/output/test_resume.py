@@ -100,6 +100,43 @@ def test_damage_costs_one_partition(run, rerun, corpus, out, damage):
     assert rerun(corpus) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_finished", [True, False], ids=["finished", "stopped"])
+@pytest.mark.parametrize(
+    ("command", "settings"),
+    [
+        ("tokenize", {"tokenizer": word_tokenizer()}),
+        ("train", {"vocab_size": 280}),
+        ("dedup", {"near": 0.8}),
+        ("shuffle", {}),
+    ],
+)
+def test_a_part_whose_values_were_changed_is_made_again(
+    client, numbered, tmp_path, out, command, settings, is_finished
+):
+    def run(output):
+        source = numbered.text if command in ("tokenize", "train") else numbered.data
+        getattr(tokenmill, command)(source, output=output, client=client, quiet=True, **settings)
+
+    def is_last(method, url):
+        return "/receipts/" in url if method == "remove" else url.endswith("manifest.json")
+
+    if is_finished:
+        run(out)
+    else:
+        with pytest.raises(Killed), killed_at(client, is_last):
+            run(out)
+    parts = [path for path in out.glob(".tokenmill/parts/*") if path.stat().st_size]
+    assert parts
+    for path in parts:
+        data = bytearray(path.read_bytes())
+        data[len(data) // 2] ^= 1
+        path.write_bytes(data)
+    run(out)
+    run(tmp_path / "fresh")
+    assert files_under(out) == files_under(tmp_path / "fresh")
+
+
 def test_a_bad_record_leaves_no_manifest_and_the_mended_input_resumes(run, rerun, corpus, out):
     (corpus / "z.txt").write_bytes(b"w1\n" * 400_000 + b"\xff")
     with pytest.raises(InputError, match=r"z.txt, line 400001"):
