@@ -1,6 +1,5 @@
 """What runs around each task on its worker: checks before it, and heartbeats while it lasts."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
@@ -57,7 +56,8 @@ W = TypeVar("W", bound=PartitionLike)
 Task = Callable[[W, TaskMemory, ReportProgress], T]
 
 REPORT_SECONDS = 0.25
-HEADROOM_BYTES = WORKING_BYTES // 2  # what a task may allocate between two reports
+# What a task may allocate before its first report, and between two later ones.
+FIRST_HEADROOM_BYTES, HEADROOM_BYTES = 2 * WORKING_BYTES, WORKING_BYTES // 2
 REGROWTH_BYTES = WORKING_BYTES // 20  # below this, another trim would have little to give back
 STALLED = "tokenmill_stalled"  # in a worker's heartbeat: its tasks that have been silent for too long
 
@@ -161,15 +161,14 @@ class WorkerTask(Generic[W, T]):
         def report(done_bytes: int, done_tokens: int) -> None:
             nonlocal last, tokens
             heartbeat()
-            heap.trim_if_near_limit()
+            heap.make_room(HEADROOM_BYTES)
             tokens = done_tokens
             if time.monotonic() - last > REPORT_SECONDS:
                 last = time.monotonic()
                 worker.log_event(self.topic, (partition.index, done_bytes, tokens, s3.take_unreported_retries()))
 
         memory = self._memory(worker)
-        if not memory.fits(2 * WORKING_BYTES):  # there is no room for what earlier tasks have left in the heap
-            release_free_memory()
+        heap.make_room(FIRST_HEADROOM_BYTES)
         try:
             with supervise_task(str(partition), self.requirements) as heartbeat:
                 return TaskResult(self.task(partition, memory, report, *data), tokens, s3.take_unreported_retries())
@@ -191,13 +190,15 @@ class _HeapTrimmer:
     """Gives back the heap's free pages before they get the worker restarted. Lasting buffers pin those between them."""
 
     def __init__(self, worker: Worker) -> None:
-        self._measure = worker.monitor.get_process_memory
-        limit = worker.memory_manager.memory_limit or math.inf
-        self._safe_bytes = limit * _kill_share() - worker.state.nthreads * HEADROOM_BYTES
+        self._measure, self._threads = worker.monitor.get_process_memory, worker.state.nthreads
+        self._kill_bytes = (worker.memory_manager.memory_limit or 0) * _kill_share()
         self._least_bytes = 0  # since the last trim
 
-    def trim_if_near_limit(self) -> None:
+    def make_room(self, size: int) -> None:
+        """Trim the heap, unless each thread could allocate this many more bytes."""
+        if not self._kill_bytes:
+            return
         self._least_bytes = min(self._least_bytes, held := self._measure())
-        if held > max(self._safe_bytes, self._least_bytes + REGROWTH_BYTES):
+        if held > max(self._kill_bytes - self._threads * size, self._least_bytes + REGROWTH_BYTES):
             release_free_memory()
             self._least_bytes = self._measure()
