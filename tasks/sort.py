@@ -119,8 +119,7 @@ def _split_into_buckets(rows: pa.RecordBatch, buckets: Ints) -> Iterator[pa.Reco
     order, counts = np.argsort(buckets, kind="stable"), np.bincount(buckets, minlength=BUCKETS)
     bounds = lengths_to_offsets(counts).tolist()
     for first, last in split_by_weight(counts, len(rows) * REORDER_BYTES // max(rows.nbytes, 1)):
-        chosen = order[bounds[first] : bounds[last]]
-        taken = rows.slice(chosen[0], 1) if len(chosen) == 1 else take_rows(rows, chosen)  # one row may be very long
+        taken = take_rows(rows, order[bounds[first] : bounds[last]])
         yield from (
             taken[start - bounds[first] : end - bounds[first]] for start, end in pairwise(bounds[first : last + 1])
         )

@@ -93,6 +93,12 @@ def tokens_from_arrow(lists: pa.ListArray) -> Tokens:
 
 
 def take_rows(rows: pa.RecordBatch, indices: Ints) -> pa.RecordBatch:
+    """`rows.take(indices)`, but a slice if they follow each other, since even one row may be too long to copy."""
+    is_run = len(indices) and (np.diff(indices) == 1).all()
+    return rows.slice(indices[0], len(indices)) if is_run else copy_rows(rows, indices)
+
+
+def copy_rows(rows: pa.RecordBatch, indices: Ints) -> pa.RecordBatch:
     """`rows.take(indices)`. Arrow takes a list's values one by one, so long lists are copied as ranges instead."""
     is_border = np.ones(len(indices) + 1, np.bool_)  # of a run of rows that follow each other
     is_border[1:-1] = indices[1:] != indices[:-1] + 1

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, take_rows, tokens_from_arrow, tokens_to_arrow
+from tokenmill.tasks.common.arrays import Bools, Ints, Tokens, copy_rows, tokens_from_arrow, tokens_to_arrow
 from tokenmill.tasks.dataset import id_pages
 from tokenmill.tasks.dataset.id_pages import PLAIN, RLE, RLE_DICTIONARY, ForeignPage, Page, StoredPage, Write
 from tokenmill.tasks.io import thrift
@@ -43,7 +43,7 @@ class StoredRows(NamedTuple):
         if is_kept.all():
             return self
         pages = {name: id_pages.select_pages(pages, is_kept) for name, pages in self.pages.items()}
-        return StoredRows(take_rows(self.rows, np.flatnonzero(is_kept)), pages)
+        return StoredRows(copy_rows(self.rows, np.flatnonzero(is_kept)), pages)
 
 
 class SplicedParquetReader:

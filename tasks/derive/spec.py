@@ -162,4 +162,4 @@ def take_in_batches(rows: pa.RecordBatch, order: Ints) -> Iterator[pa.RecordBatc
     """Some rows in this order, in batches for writing. A long row is a batch by itself, and is not copied."""
     sizes = sum(map(cell_sizes, rows.columns), np.zeros(len(rows), np.int64))
     for start, end in split_by_weight(sizes[order], BATCH_BYTES):
-        yield take_rows(rows, order[start:end]) if end - start > 1 else rows.slice(order[start], 1)
+        yield take_rows(rows, order[start:end])

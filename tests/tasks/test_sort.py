@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from tokenmill.tasks import sort
+from tokenmill.tasks.common import arrays
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.dataset.parts import part_path
 from tokenmill.tasks.io.folder import Folder
@@ -31,8 +32,8 @@ def test_a_range_has_the_rows_of_its_buckets_counted_from_each_files_first(tmp_p
 
 @pytest.mark.parametrize("lengths", [[1], [1, 2**22, 1], [78] * 200_000], ids=["one row", "a long row", "masks"])
 def test_rows_are_put_in_buckets_a_little_at_a_time(tmp_path, monkeypatch, lengths):
-    taken, take = [0], sort.take_rows
-    monkeypatch.setattr(sort, "take_rows", lambda *both: taken.append((rows := take(*both)).nbytes) or rows)
+    taken, take = [0], arrays.copy_rows
+    monkeypatch.setattr(arrays, "copy_rows", lambda *both: taken.append((rows := take(*both)).nbytes) or rows)
     masks = pa.ListArray.from_arrays(np.cumsum([0, *lengths]), np.ones(sum(lengths), np.int8))
     keys, folder = np.random.default_rng(0).integers(0, 2**64, len(lengths), np.uint64), Folder(str(tmp_path))
     rows = pa.record_batch({KEY: keys, "attention_mask": masks})

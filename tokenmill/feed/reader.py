@@ -11,7 +11,7 @@ from cachetools import LRUCache, cached
 from tokenmill.feed.exclude import cut_documents
 from tokenmill.feed.order import DatasetOrder, order_in_group
 from tokenmill.feed.sampler import Picks, group_picks
-from tokenmill.tasks.common.arrays import Ints, take_rows, unwrap_array
+from tokenmill.tasks.common.arrays import Ints, copy_rows, take_rows, unwrap_array
 from tokenmill.tasks.common.units import MiB
 
 HELD_BYTES = 192 * MiB  # of the lanes' coming rows. If that is less than a row group for each, a group is read again.
@@ -41,12 +41,12 @@ class PickReader:
         parts, order = [], []
         for number, epoch, group, own in group_picks(picks, pieces):
             key, wanted = (number, epoch, group, int(pieces[own[0]])), indices[own]
-            parts.append(_take(piece := self._piece(*key), wanted))
+            parts.append(take_rows(piece := self._piece(*key), wanted))
             order.append(own)
             if wanted.max() == len(piece) - 1:
                 self._pieces.pop(key, None)
         indices[np.concatenate(order)] = np.arange(len(picks))
-        return _take(parts[0] if len(parts) == 1 else pa.concat_batches(parts), indices)
+        return take_rows(parts[0] if len(parts) == 1 else pa.concat_batches(parts), indices)
 
     def _piece_rows(self, number: int, groups: Ints) -> Ints:
         """The rows in each piece of these groups."""
@@ -61,14 +61,9 @@ class PickReader:
         chosen = order_in_group(lengths, order.epoch(epoch).seed_of(group))[piece * size : (piece + 1) * size]
         if group in dataset.excluded and len(documents := dataset.excluded[group].documents):
             rows = cut_documents(rows, dataset.stored.columns, documents)
-        # A slice would keep all of the group in memory.
-        return dataset.conform_rows(_take(rows, chosen) if size == len(rows) else take_rows(rows, chosen), self._schema)
+        take = take_rows if size == len(rows) else copy_rows  # a slice would keep all of the group in memory
+        return dataset.conform_rows(take(rows, chosen), self._schema)
 
     def _read_group(self, number: int, group: int) -> pa.RecordBatch:
         dataset = self._orders[number].dataset
         return dataset.table.read(dataset.table.groups[group], dataset.stored_columns(self._schema))
-
-
-def _take(rows: pa.RecordBatch, indices: Ints) -> pa.RecordBatch:
-    """Rows that follow each other are not copied, as one may be very long."""
-    return rows.slice(indices[0], len(indices)) if (np.diff(indices) == 1).all() else take_rows(rows, indices)
