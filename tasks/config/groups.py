@@ -17,6 +17,7 @@ from pydantic import (
 
 from tokenmill.tasks.common.units import MB
 from tokenmill.tasks.config.cleaning import RULES
+from tokenmill.tasks.config.conditions import Condition, parse_condition
 from tokenmill.tasks.config.formats import FORMAT_CHOICES
 from tokenmill.tasks.config.renderers import RENDERERS
 from tokenmill.tasks.config.values import (
@@ -24,7 +25,6 @@ from tokenmill.tasks.config.values import (
     Chars,
     Classes,
     Codec,
-    Condition,
     Conditions,
     Dashboard,
     Date,
@@ -52,7 +52,6 @@ from tokenmill.tasks.config.values import (
     UserFiles,
     Version,
     Words,
-    parse_condition,
     setting,
     split_path_and_column,
 )

@@ -19,8 +19,10 @@ from tokenmill.tasks.render.text_template import parse_text_template
 from tokenmill.tasks.shape.columns import Objective
 from tokenmill.tasks.sources.cells import as_text
 from tokenmill.tasks.sources.request import SOURCE, ReadRequest
+from tokenmill.tasks.transform import Transform
 from tokenmill.tasks.transform.clean import LANGUAGE, CleanText, RecordText
-from tokenmill.tasks.transform.kinds import Transform, build_transforms
+from tokenmill.tasks.transform.map import DecodeText, MapTransform
+from tokenmill.tasks.transform.where import WhereFilter
 
 ColumnTypes = Mapping[str, pa.DataType]
 TEMPLATE_TEXT = ".text"  # the column in which cleaning leaves the text of a template
@@ -44,15 +46,33 @@ class RecordSpec:
 
     @cached_property
     def transforms(self) -> list[Transform]:
-        """The transforms, in the order in which they run."""
-        decode = self.request.reads_all or self.settings.command == "read"
-        transforms = build_transforms(
-            self.settings.transform, self.input_columns, self.missing_columns, self.request, decode=decode
-        )
-        if not (cleaning := self.settings.cleaning).is_used:
-            return transforms
-        others = tuple(name for name in self.redacted_columns if name != self.text.target)
-        return [*transforms, CleanText(cleaning, self.text, self.eval_sets, others, self.request.skip_empty)]
+        """The transforms, in the order in which they run.
+
+        A condition runs before the user's functions, unless it tests a column that only they can have made.
+        """
+        settings, request, cleaning = self.settings.transform, self.request, self.settings.cleaning
+        late = [one for one in settings.conditions if settings.map and one.column in self.missing_columns]
+        early = tuple(WhereFilter(one) for one in settings.conditions if one not in late)
+        transforms: list[Transform] = [*early]
+        if request.reads_all or self.settings.command == "read":  # both need Python's values in every column
+            transforms.append(DecodeText(self.input_columns))
+        for function in settings.functions:
+            transforms.append(
+                MapTransform(function, settings.batch_format, request.text_columns, self._used_columns, early)
+            )
+        transforms += map(WhereFilter, late)
+        if cleaning.is_used:
+            others = tuple(name for name in self.redacted_columns if name != self.text.target)
+            transforms.append(CleanText(cleaning, self.text, self.eval_sets, others, request.skip_empty))
+        return transforms
+
+    @property
+    def _used_columns(self) -> tuple[str, ...]:
+        """The columns that are still read after the user's functions."""
+        request = self.request
+        flagged = (name for name, flag in request.flags.items() if flag != "--where" or name in self.missing_columns)
+        side = request.side.used if request.side else ()
+        return *flagged, *side, *(name for name in request.settings.keep if name == SOURCE)
 
     @property
     def redacted_columns(self) -> list[str]:

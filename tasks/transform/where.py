@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from tokenmill.tasks.common.errors import InputError, RecordFault, drop_as
 from tokenmill.tasks.common.memory import TaskMemory
-from tokenmill.tasks.config.values import Condition, Value, parse_number
+from tokenmill.tasks.config.conditions import Condition, Value, parse_number
 from tokenmill.tasks.sources.cells import CellError, cell_to_utf8, python_cells
 from tokenmill.tasks.sources.objects import find_column_ignoring_case
 from tokenmill.tasks.sources.partition import RawBatch
