@@ -244,6 +244,6 @@ def _files_in_place(held: InputsWithRows, succession: InputMatches) -> dict[File
 
 def _damaged_rows_error(output: Folder, paths: Sequence[str]) -> InputError:
     return InputError(
-        f"The rows that {output} has of {quote_names(paths, 3)} cannot be kept: a shard or a receipt is damaged.",
+        f"The rows that {output} has of {quote_names(paths, 3)} cannot be kept: one of their files is damaged.",
         f"Bring the input back, or {DROP}.",
     )

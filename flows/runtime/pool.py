@@ -112,9 +112,9 @@ class WorkerPool:
         self.is_inline = True
         self._close_spare_host()
 
-    def require_output(self, output: Folder, claim: str) -> None:
-        """Have each worker check that it sees the file `claim` in the output, before it runs a task of this flow."""
-        self.requirements = self.requirements._replace(output=output, claim=claim)
+    def require_output(self, output: Folder, lease_path: str) -> None:
+        """Have each worker check that it sees the lease in the output, before it runs a task of this flow."""
+        self.requirements = self.requirements._replace(output=output, lease_path=lease_path)
 
     @property
     def widest_task_memory(self) -> TaskMemory:
@@ -235,7 +235,7 @@ class WorkerPool:
 
     def end_step(self, stage: str) -> None:
         """Publish a step's last stage to the dashboard, and clear the state that belonged to that step."""
-        self.progress.stage, self.requirements = stage, self.requirements._replace(output=None, claim="")
+        self.progress.stage, self.requirements = stage, self.requirements._replace(output=None, lease_path="")
         self.workload = Workload()
         self.stall_counts.clear()
         if self._supervisor:

@@ -70,7 +70,7 @@ class WorkerRequirements(NamedTuple):
     versions: dict[str, str]
     stall_seconds: float
     output: Folder | None = None
-    claim: str = ""  # a file in the output
+    lease_path: str = ""
 
 
 def call_pickled(function: bytes, partition: bytes, *data: Any) -> Any:
@@ -84,10 +84,10 @@ def earliest_first(indices: list[int], key: tuple[str, int]) -> int:
 
 
 @lru_cache(16)
-def _check_output_is_visible(worker: str, output: Folder, claim: str) -> None:
+def _check_output_is_visible(worker: str, output: Folder, lease_path: str) -> None:
     """Check that this worker sees the output. One with a disk of its own would write there, and see no error."""
     try:
-        if output.read(claim) is not None:
+        if output.read(lease_path) is not None:
             return
     except TokenmillError as error:
         raise error.after(f"The worker {worker} cannot reach the output.") from None
@@ -117,7 +117,7 @@ def supervise_task(label: str, requirements: WorkerRequirements) -> Iterator[Cal
         heartbeat()
         check_versions(f"The worker {worker.address}", installed_versions(), requirements.versions)
         if requirements.output:
-            _check_output_is_visible(worker.address, requirements.output, requirements.claim)
+            _check_output_is_visible(worker.address, requirements.output, requirements.lease_path)
         yield heartbeat
     finally:
         _heartbeat_deadlines.pop(key, None)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.tasks.common.arrays import Bools, Ints, cell_sizes, split_by_weight, take_rows
+from tokenmill.tasks.common.arrays import Bools, Ints, cell_sizes, copy_rows, split_by_weight, take_rows
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.memory import ReportProgress, TaskMemory
 from tokenmill.tasks.dataset.parquet_file import StoredRows
@@ -162,4 +162,5 @@ def take_in_batches(rows: pa.RecordBatch, order: Ints) -> Iterator[pa.RecordBatc
     """Some rows in this order, in batches for writing. A long row is a batch by itself, and is not copied."""
     sizes = sum(map(cell_sizes, rows.columns), np.zeros(len(rows), np.int64))
     for start, end in split_by_weight(sizes[order], BATCH_BYTES):
-        yield take_rows(rows, order[start:end])
+        # A copy has bitmaps of nulls, which count when row groups are cut, so a slice of many would give other shards.
+        yield (copy_rows if end - start > 1 else take_rows)(rows, order[start:end])
