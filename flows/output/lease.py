@@ -64,15 +64,16 @@ class Lease:
         self._renewer.start()
         try:
             self._acquire()
-        except BaseException:
-            self.__exit__()
+        except BaseException as error:
+            self.__exit__(type(error))
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         _held.discard(self._name)
         self._stop.set()
-        self._renewer.join(RELEASE_SECONDS)
+        # A finished run waits out an outage, since no rerun will come to remove its lease from the output.
+        self._renewer.join(RELEASE_SECONDS if failure else None)
 
     def check(self, *, look: bool = False) -> None:
         """Raise if the lease has been lost. With `look`, ask the storage instead of trusting the last renewal."""

@@ -4,8 +4,10 @@ import gzip
 import json
 import os
 import random
+import threading
 import time
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import pyarrow as pa
@@ -293,6 +295,32 @@ def test_a_folder_is_listed_past_one_page(s3, endpoint, root):
     s3.pipe({f"{root}/{number}": b"x" for number in range(1100)} | {f"{root}/inner/file": b"x"})
     found = Folder(root, {"endpoint_url": endpoint}).list()
     assert (len(found), found["inner"].is_folder, found["7"].size) == (1101, True, 1)
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_finished_run_waits_out_an_outage_to_remove_its_claim_and_a_stopped_one_does_not(
+    s3, proxy, root, run, lines_file, monkeypatch, is_stopped
+):
+    monkeypatch.setattr("tokenmill.flows.output.lease.RELEASE_SECONDS", 0.01)
+    is_over = threading.Event()
+
+    def hold_up_the_removal(method, path):
+        if method == "DELETE" and "/claim-" in path and not is_over.wait(60 if is_stopped else 3):
+            is_over.set()
+            return 503
+        return None
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    proxy.fault = hold_up_the_removal
+    if is_stopped:
+        monkeypatch.setattr("tokenmill.flows.transaction._publish_outputs", stop)
+    with pytest.raises(KeyboardInterrupt) if is_stopped else nullcontext():
+        run(lines_file, output=root, storage_option={"endpoint_url": proxy.url})
+    claims = [path for path in s3.find(root) if "/claim-" in path]
+    is_over.set()
+    assert len(claims) == is_stopped
 
 
 def test_a_second_run_is_refused_on_s3(s3, endpoint, root, run, lines_file):
