@@ -1,4 +1,4 @@
-"""A file of 1 MB beside a plain script with transformers and with an empty cache, and the time that `--help` takes."""
+"""A file of 1 MB beside a plain script with transformers and with an empty cache, compiling, and `--help`."""
 
 import sys
 from pathlib import Path
@@ -19,18 +19,24 @@ pq.write_table(pa.table({"input_ids": AutoTokenizer.from_pretrained(name)(texts)
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None"
 
 
+def with_empty_cache(words: list[str]) -> list[str]:
+    return ["env", f"TOKENMILL_CACHE={fresh('cache')}", *words]
+
+
 def main() -> None:
     with corpus("prose").open("rb") as lines:
         (small := DATA / "one-megabyte.jsonl").write_bytes(b"".join(lines.readlines(10**6)))
     with Verdicts() as verdict:
         for name in (GPT2, BERT):
-            measure(tokenize(small, "--tokenizer", name, "--engine", "compiled", "--output", fresh("out")))
+            compiled = [small, "--tokenizer", name, "--engine", "compiled", "--output"]
+            measure(tokenize(*compiled, fresh("out")))
+            compiling = measure(with_empty_cache(tokenize(*compiled, fresh("out"))))
+            verdict(f"{name}: a run that compiles {compiling}", compiling.seconds < 60)
             ours, theirs, firsts = [], [], []
             for _ in range(1 + ROUNDS):
                 ours.append(measure(tokenize(small, "--tokenizer", name, "--output", fresh("out"))))
-                empty_cache = ["env", f"TOKENMILL_CACHE={fresh('cache')}"]
                 firsts.append(
-                    measure([*empty_cache, *tokenize(small, "--tokenizer", name, "--output", fresh("first"))])
+                    measure(with_empty_cache(tokenize(small, "--tokenizer", name, "--output", fresh("first"))))
                 )
                 script = [sys.executable, "-c", WITHOUT_TORCH + PLAIN_SCRIPT, small, name, DATA / "plain.parquet"]
                 theirs.append(measure(script))
