@@ -81,7 +81,7 @@ class Command(Generic[R]):
         reads_several: Whether it takes several datasets by their names.
         split_names: Names the datasets that it writes inside its output, if the output is not itself one.
         check_forecast: Refuses a job's step before the earlier steps run, if their datasets will not suit it.
-        set_by_data: The settings whose defaults depend on the dataset, so that a job cannot compare them ahead.
+        compared_late: The settings that only `plan` can compare with an earlier run's, so a job does not do it ahead.
         redone_in_full: Says what a rerun must do again for all of the input, however little of that is new.
     """
 
@@ -93,7 +93,7 @@ class Command(Generic[R]):
     reads_several: bool = False
     split_names: Callable[[Settings], Collection[str]] = lambda settings: ()
     check_forecast: Callable[[StepForecast], object] = lambda forecast: None
-    set_by_data: Collection[str] = ()
+    compared_late: Collection[str] = ()
     redone_in_full: str = ""
 
     @property

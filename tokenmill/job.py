@@ -151,10 +151,14 @@ def _check_step(context: FlowContext, job: Job, step: Step, makers: Makers) -> N
         _check_output(context, step)
     else:
         build_record_spec(settings, keeps_empty=False)  # which checks the settings, and reads any test sets
+        if settings.command != "train":  # it keeps its word counts under other settings for merging
+            _check_output(context, step)
 
 
 def _check_output(context: FlowContext, step: Step) -> None:
-    settings = {name: value for name, value in step.settings.recorded().items() if name not in step.command.set_by_data}
+    settings = {
+        name: value for name, value in step.settings.recorded().items() if name not in step.command.compared_late
+    }
     context.find_earlier_runs(context.output / TRAIN if step.splits else context.output).matching_settings(settings)
 
 

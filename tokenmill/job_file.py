@@ -23,6 +23,7 @@ OF_THE_JOB = (
     *(*OF_LOCAL_CLUSTER, "memory", "scheduler", "cluster_timeout", "stall_timeout", "spill_dir", "dashboard"),
     *("dry_run", "json", "quiet"),
 )
+OF_ROTATED_FILES = ("keep_missing", "rewritten")
 DEEPEST = 30
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 
@@ -207,6 +208,8 @@ def _parse_step(
     inputs = _as_strings(list(named.values()) or given)
     output, arguments = str(keys.pop("output")), {key: str(keys.pop(key)) for key in command.arguments if key in keys}
     options = {key: value for key, value in (shared | keys | dict(overrides)).items() if key in known}
+    if all(writes_text(path, before) for path in inputs):  # the step that read the files has kept their rows
+        options = {key: value for key, value in options.items() if key in keys or key not in OF_ROTATED_FILES}
     step = Step(
         place, command, Settings.parse(options, command.schema), inputs, output, arguments, tuple(named), against
     )

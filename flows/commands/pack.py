@@ -80,5 +80,9 @@ def _check_forecast(forecast: StepForecast) -> None:
 
 
 COMMAND = Command(
-    dataset_schema("pack", PackSettings), DatasetRequest, plan, check_forecast=_check_forecast, set_by_data=["strategy"]
+    dataset_schema("pack", PackSettings),
+    DatasetRequest,
+    plan,
+    check_forecast=_check_forecast,
+    compared_late=["strategy"],
 )

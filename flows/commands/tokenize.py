@@ -271,4 +271,5 @@ COMMAND = Command(
     plan,
     arguments=["tokenizer"],
     split_names=lambda settings: SPLITS if settings.tuning.splits else (),
+    compared_late=["ignore"],
 )

@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
-from support import WORDS, files_under, write_jsonl
+from support import WORDS, files_under, shard_bytes, write_jsonl
 
 import tokenmill
+from tokenmill import InputError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FOLDERS = ("text", "unique", "splits/train", "splits/validation", "documents", "packed")
@@ -26,11 +27,11 @@ def night(tmp_path, client, words_json, monkeypatch):
     monkeypatch.setenv("DATA", str(tmp_path / "in"))
     monkeypatch.setenv("TOKENIZER", str(words_json))
 
-    def run(out="out", **days):
+    def run(out="out", settings=(), **days):
         for name, seeds in days.items():
             write_jsonl(tmp_path / f"in/{name}.jsonl", [{"text": f"{text(seed)} w{ord(name) - 96}"} for seed in seeds])
         monkeypatch.setenv("OUT", str(tmp_path / out))
-        summary = tokenmill.run(EXAMPLES / "nightly.yaml", client=client, quiet=True)
+        summary = tokenmill.run(EXAMPLES / "nightly.yaml", client=client, quiet=True, **dict(settings))
         return {step["command"]: step for step in summary["steps"]}
 
     return run
@@ -84,3 +85,24 @@ def test_a_dry_run_names_the_steps_that_redo_everything(night, tmp_path, numbere
     assert sentence in capsys.readouterr().err
     tokenmill.shuffle(numbered.data, output=tmp_path / "c", dry_run=True)
     assert "shuffle writes every row again" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*(missing|kept|gone)")
+def test_the_job_takes_keep_missing_as_its_error_advises(night, tmp_path):
+    night(a=range(40), b=range(40, 80))
+    (tmp_path / "in/a.jsonl").rename(tmp_path / "a.jsonl")
+    with pytest.raises(InputError, match="keep_missing"):
+        night(c=range(80, 120))
+    assert night(settings={"keep_missing": True})["clean"]["missing_inputs"] == 1
+    (tmp_path / "a.jsonl").rename(tmp_path / "in/a.jsonl")
+    night("fresh")
+    assert shard_bytes(tmp_path / "out/packed") == shard_bytes(tmp_path / "fresh/packed")
+
+
+def test_a_changed_setting_of_a_later_step_is_found_before_any_step_runs(night, tmp_path):
+    night(a=range(3))
+    (job := tmp_path / "job.yaml").write_text(
+        (EXAMPLES / "nightly.yaml").read_text().replace("eos: true", "eos: false")
+    )
+    with pytest.raises(InputError, match="step 4 .* other settings"):
+        tokenmill.run(job, dry_run=True)

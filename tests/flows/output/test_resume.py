@@ -189,6 +189,21 @@ def test_many_small_files_give_few_shards_also_if_the_output_was_begun_with_many
     assert (data.summary["shards"], data["input_ids"]) == (2, [[4 + number % 100] for number in range(388)])
 
 
+def test_a_run_and_its_dry_run_say_when_the_count_of_files_regroups_them(run, tmp_path, capsys):
+    (corpus := tmp_path / "corpus").mkdir()
+
+    def is_said(count, **settings):
+        for path in corpus.iterdir():
+            path.unlink() if int(path.stem) >= count else None
+        for number in range(len(list(corpus.iterdir())), count):
+            (corpus / f"{number:03}.txt").write_text(f"{WORDS[number % 100]}\n")
+        run(corpus, quiet=False, prune=True, **settings)
+        return "reads its small files again" in capsys.readouterr().err
+
+    assert [is_said(99), is_said(100), is_said(101, dry_run=True)] == [False, False, True]
+    assert [is_said(101), is_said(102), is_said(100)] == [True, False, True]
+
+
 def test_data_in_memory_resumes_by_content(run, rerun):
     texts = [WORDS[n % 100] for n in range(40_000)]
     assert run({"text": texts}, partition_size=1).summary["partitions"] == 3
