@@ -151,8 +151,7 @@ def _check_step(context: FlowContext, job: Job, step: Step, makers: Makers) -> N
         _check_output(context, step)
     else:
         build_record_spec(settings, keeps_empty=False)  # which checks the settings, and reads any test sets
-        if settings.command != "train":  # it keeps its word counts under other settings for merging
-            _check_output(context, step)
+        _check_output(context, step)
 
 
 def _check_output(context: FlowContext, step: Step) -> None:

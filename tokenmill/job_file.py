@@ -23,7 +23,6 @@ OF_THE_JOB = (
     *(*OF_LOCAL_CLUSTER, "memory", "scheduler", "cluster_timeout", "stall_timeout", "spill_dir", "dashboard"),
     *("dry_run", "json", "quiet"),
 )
-OF_ROTATED_FILES = ("keep_missing", "rewritten")
 DEEPEST = 30
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 
@@ -208,13 +207,16 @@ def _parse_step(
     inputs = _as_strings(list(named.values()) or given)
     output, arguments = str(keys.pop("output")), {key: str(keys.pop(key)) for key in command.arguments if key in keys}
     options = {key: value for key, value in (shared | keys | dict(overrides)).items() if key in known}
-    if all(writes_text(path, before) for path in inputs):  # the step that read the files has kept their rows
-        options = {key: value for key, value in options.items() if key in keys or key not in OF_ROTATED_FILES}
     step = Step(
         place, command, Settings.parse(options, command.schema), inputs, output, arguments, tuple(named), against
     )
     if len(inputs) > 1 and not (command.reads_text or named):
         raise InputError(f"{name} reads one dataset, and `input` names {len(inputs)}.")
+    if command.reads_text and step.settings.run.keep_missing and any(writes_text(path, before) for path in inputs):
+        raise InputError(
+            f"{name} reads an earlier step's text dataset, so --keep-missing would keep its old rows beside the new.",
+            "Write `keep-missing: true` only in the `clean` step that reads the files, and not for the whole job.",
+        )
     for path in (*step.reads, output, *arguments.values()):
         check_path(path)
     for earlier in before:

@@ -271,5 +271,5 @@ COMMAND = Command(
     plan,
     arguments=["tokenizer"],
     split_names=lambda settings: SPLITS if settings.tuning.splits else (),
-    compared_late=["ignore"],
+    compared_late=["ignore"],  # see `_may_ignore_more`
 )

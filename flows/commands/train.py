@@ -23,7 +23,7 @@ from tokenmill.flows.transaction import WHOLE, InputPass, ManifestDraft, Plan, P
 from tokenmill.tasks.common.digest import stable_hash
 from tokenmill.tasks.common.errors import InputError
 from tokenmill.tasks.common.units import KiB, format_bytes, plural
-from tokenmill.tasks.config.groups import CountSettings
+from tokenmill.tasks.config.groups import CountSettings, VocabSettings
 from tokenmill.tasks.config.settings import TRAIN
 from tokenmill.tasks.dataset.check import changed_files
 from tokenmill.tasks.dataset.manifest import Manifest, ManifestLists
@@ -230,5 +230,6 @@ COMMAND = Command(
     TrainRequest,
     plan,
     arguments=["like", "preset", "extend"],
+    compared_late=VocabSettings.model_fields,  # other values of these merge the same word counts again
     redone_in_full="train merges all words again when any text is new, and another tokenizer changes every id.",
 )

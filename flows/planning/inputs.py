@@ -16,7 +16,7 @@ from tokenmill.flows.output.carry_over import (
 )
 from tokenmill.flows.output.ledger import Ledger, ReceiptFinder
 from tokenmill.flows.output.resume import EarlierRuns
-from tokenmill.flows.planning.source import choose_file_grouping
+from tokenmill.flows.planning.source import choose_file_grouping, say_if_regrouped
 from tokenmill.flows.runtime.bags import run_bag
 from tokenmill.flows.runtime.budget import SMALL_BYTES
 from tokenmill.flows.runtime.worker import Task
@@ -34,7 +34,7 @@ from tokenmill.tasks.pipeline.source import FileSource, Source
 from tokenmill.tasks.sources.content import ContentHash, HashedFile, hash_files
 from tokenmill.tasks.sources.fingerprints import check_unchanged, file_changed_error, find_touched_files
 from tokenmill.tasks.sources.partition import Partition, Piece
-from tokenmill.tasks.sources.plan import FILES_IN_A_GROUP, UNGROUPED_FILES
+from tokenmill.tasks.sources.plan import FILES_IN_A_GROUP
 
 
 def match_inputs_with_output(
@@ -67,7 +67,7 @@ def match_inputs_with_output(
             )
     if isinstance(source, FileSource):
         source = replace(source, unread=carried.covered)
-        _say_if_regrouped(context, source, earlier)
+        say_if_regrouped(context, source, earlier)
     return replace(choose_file_grouping(context, source), notes=notes), Ledger(earlier, known), carried
 
 
@@ -119,20 +119,6 @@ def process_input(
     others = chain(kept, (finder.update_moved_paths(receipt, carried.succession.same) for receipt in carried.receipts))
     receipts = carried.in_input_order(source.files, context.disk_index, done.receipts, others)
     return CompletedPass(receipts, done.reused + count), carried
-
-
-def _say_if_regrouped(context: FlowContext, source: FileSource, earlier: EarlierRuns) -> None:
-    """Explain the one rerun in which a corpus passes the count of files from which small ones share partitions."""
-    run = context.settings.run
-    if run.keep_missing or not earlier.is_finished or earlier.is_overwriting:
-        return
-    before = len({path for receipt in earlier.indexes[earlier.output] for path in receipt["inputs"]})
-    has_crossed = (before > UNGROUPED_FILES) != (len(source.files) > UNGROUPED_FILES)
-    if has_crossed and sum(file.size <= run.partition_size for file in source.files) > 1:
-        context.progress.say_once(
-            f"The input of {earlier.output} has gone from {before:,} to {len(source.files):,} files. Those of a corpus "
-            f"of over {UNGROUPED_FILES} share partitions, so this run reads its small files again, into other shards."
-        )
 
 
 def _recognize_files(context: FlowContext, source: Source, earlier: EarlierRuns) -> KnownInputs:

@@ -3,15 +3,18 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import pairwise
 
 from tokenmill.flows.command import TextRequest
 from tokenmill.flows.context import FlowContext
+from tokenmill.flows.output.resume import EarlierRuns
 from tokenmill.flows.runtime.budget import SMALL_BYTES, memory_needs
 from tokenmill.flows.runtime.collections import open_collection
 from tokenmill.flows.runtime.pool import Workload
 from tokenmill.tasks.cleaning.decontaminate import estimate_index_bytes
 from tokenmill.tasks.cleaning.language import MODEL_BYTES
 from tokenmill.tasks.common.errors import InputError, quote_names
+from tokenmill.tasks.common.units import plural
 from tokenmill.tasks.config.settings import Settings
 from tokenmill.tasks.encode.cache import cache_folder
 from tokenmill.tasks.io.files import absolute_url, is_local
@@ -27,7 +30,13 @@ from tokenmill.tasks.pipeline.source import (
 from tokenmill.tasks.pipeline.spec import RecordSpec
 from tokenmill.tasks.sources.layouts import files_by_split
 from tokenmill.tasks.sources.overlap import OutputGuard
-from tokenmill.tasks.sources.plan import count_ungrouped_files, extraction_memory, file_to_extract
+from tokenmill.tasks.sources.plan import (
+    UNGROUPED_FILES,
+    count_ungrouped_files,
+    extraction_memory,
+    file_to_extract,
+    may_share_partition,
+)
 from tokenmill.tasks.sources.sql.query import find_server_url
 
 
@@ -77,6 +86,25 @@ def choose_file_grouping(context: FlowContext, source: Source) -> Source:
     request, size = source.spec.request, run.partition_size
     extracted = file_to_extract(source.files, request, size) if may_extract else None
     return replace(source, ungrouped=ungrouped, extracted=extracted)
+
+
+def say_if_regrouped(context: FlowContext, source: FileSource, earlier: EarlierRuns) -> None:
+    """Say so if the count of files has passed `UNGROUPED_FILES` since the last run, which makes this rerun slow."""
+    run, now = context.settings.run, len(source.files)
+    if run.keep_missing or context.settings.read.limit or not earlier.is_finished or earlier.is_overwriting:
+        return
+    receipts = earlier.indexes[earlier.output]
+    if now <= UNGROUPED_FILES:
+        is_regrouped = any(len(receipt["inputs"]) > 1 for receipt in receipts)
+    else:
+        is_small = (may_share_partition(file, run.partition_size) for file in source.files)
+        before = len({path for receipt in receipts for path in receipt["inputs"]})
+        is_regrouped = before <= UNGROUPED_FILES and any(map(all, pairwise(is_small)))
+    if is_regrouped:
+        context.progress.say_once(
+            f"The input of {earlier.output} now has {plural(now, 'file')}. Small files share partitions only when "
+            f"there are over {UNGROUPED_FILES}, so this run regroups them and reads them again."
+        )
 
 
 def size_pool_for(

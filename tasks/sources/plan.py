@@ -73,6 +73,13 @@ def count_ungrouped_files(total: int, *, keep_missing: bool) -> int:
     return UNGROUPED_FILES if total <= UNGROUPED_FILES else 0
 
 
+def may_share_partition(file: File, size: int) -> bool:
+    """Whether a file is one that is grouped with its neighbours into partitions of `size` bytes, and not split."""
+    # The text in these can be far larger than the file.
+    largest = size // 4 if file.format in ("parquet", "warc") else size
+    return file.size <= largest and not FORMATS[file.format].is_database
+
+
 def file_to_extract(files: Sequence[File], request: ReadRequest, size: int) -> File | None:
     """The file that is most of the input and cannot be split, if there is one. It would leave all workers but one idle.
 
@@ -113,9 +120,7 @@ def plan_files(
     group: list[Piece] = []
     weight = 0
     for number, file in enumerate(files):
-        # The text in these can be far larger than the file.
-        is_large = file.size > (size // 4 if file.format in ("parquet", "warc") else size)
-        if is_large or FORMATS[file.format].is_database or file.path in extracts or file.path in unread:
+        if not may_share_partition(file, size) or file.path in extracts or file.path in unread:
             if group:
                 yield Partition(next(indexes), tuple(group))
             group, weight = [], 0

@@ -11,6 +11,7 @@ import tokenmill
 from tokenmill import InputError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+NIGHTLY = (EXAMPLES / "nightly.yaml").read_text()
 FOLDERS = ("text", "unique", "splits/train", "splits/validation", "documents", "packed")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no rows")
@@ -27,11 +28,11 @@ def night(tmp_path, client, words_json, monkeypatch):
     monkeypatch.setenv("DATA", str(tmp_path / "in"))
     monkeypatch.setenv("TOKENIZER", str(words_json))
 
-    def run(out="out", settings=(), **days):
+    def run(out="out", **days):
         for name, seeds in days.items():
             write_jsonl(tmp_path / f"in/{name}.jsonl", [{"text": f"{text(seed)} w{ord(name) - 96}"} for seed in seeds])
         monkeypatch.setenv("OUT", str(tmp_path / out))
-        summary = tokenmill.run(EXAMPLES / "nightly.yaml", client=client, quiet=True, **dict(settings))
+        summary = tokenmill.run(EXAMPLES / "nightly.yaml", client=client, quiet=True)
         return {step["command"]: step for step in summary["steps"]}
 
     return run
@@ -87,22 +88,30 @@ def test_a_dry_run_names_the_steps_that_redo_everything(night, tmp_path, numbere
     assert "shuffle writes every row again" in capsys.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore:.*(missing|kept|gone)")
-def test_the_job_takes_keep_missing_as_its_error_advises(night, tmp_path):
+def test_keep_missing_for_the_whole_job_is_refused_at_once_and_its_remedy_works(night, tmp_path, client):
     night(a=range(40), b=range(40, 80))
-    (tmp_path / "in/a.jsonl").rename(tmp_path / "a.jsonl")
-    with pytest.raises(InputError, match="keep_missing"):
-        night(c=range(80, 120))
-    assert night(settings={"keep_missing": True})["clean"]["missing_inputs"] == 1
-    (tmp_path / "a.jsonl").rename(tmp_path / "in/a.jsonl")
-    night("fresh")
-    assert shard_bytes(tmp_path / "out/packed") == shard_bytes(tmp_path / "fresh/packed")
+    packed = shard_bytes(tmp_path / "out/packed")
+    (tmp_path / "in/a.jsonl").unlink()
+    with pytest.raises(InputError, match=r"step 4 .* only in the `clean` step"):
+        tokenmill.run(EXAMPLES / "nightly.yaml", keep_missing=True, dry_run=True)
+    (job := tmp_path / "job.yaml").write_text(NIGHTLY.replace("clean: {", "clean: {keep-missing: true, "))
+    assert tokenmill.run(job, client=client, quiet=True)["steps"][0]["missing_inputs"] == 1
+    assert shard_bytes(tmp_path / "out/packed") == packed
 
 
 def test_a_changed_setting_of_a_later_step_is_found_before_any_step_runs(night, tmp_path):
     night(a=range(3))
-    (job := tmp_path / "job.yaml").write_text(
-        (EXAMPLES / "nightly.yaml").read_text().replace("eos: true", "eos: false")
-    )
+    (job := tmp_path / "job.yaml").write_text(NIGHTLY.replace("eos: true", "eos: false"))
     with pytest.raises(InputError, match="step 4 .* other settings"):
         tokenmill.run(job, dry_run=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*could not be filled")
+def test_a_tokenizer_that_is_trained_on_the_text_may_change_its_size(night, tmp_path, client):
+    night(a=range(3))
+    for size in (270, 280):
+        (job := tmp_path / "job.yaml").write_text(
+            f"steps: [clean: {{input: {tmp_path}/in, output: {tmp_path}/text}}, "
+            f"train: {{vocab-size: {size}, output: {tmp_path}/tok}}]"
+        )
+        assert tokenmill.run(job, client=client, quiet=True)["steps"][1]["vocab_size"] == size

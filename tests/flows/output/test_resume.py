@@ -197,11 +197,13 @@ def test_a_run_and_its_dry_run_say_when_the_count_of_files_regroups_them(run, tm
             path.unlink() if int(path.stem) >= count else None
         for number in range(len(list(corpus.iterdir())), count):
             (corpus / f"{number:03}.txt").write_text(f"{WORDS[number % 100]}\n")
-        run(corpus, quiet=False, prune=True, **settings)
-        return "reads its small files again" in capsys.readouterr().err
+        run(corpus, **{"quiet": False, "prune": True} | settings)
+        return "regroups them" in capsys.readouterr().err
 
     assert [is_said(99), is_said(100), is_said(101, dry_run=True)] == [False, False, True]
     assert [is_said(101), is_said(102), is_said(100)] == [True, False, True]
+    assert [is_said(102, overwrite=True, limit=5), is_said(102, limit=5)] == [False, False]
+    assert [is_said(102, overwrite=True, prune=False, keep_missing=True), is_said(100)] == [False, False]
 
 
 def test_data_in_memory_resumes_by_content(run, rerun):
