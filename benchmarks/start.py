@@ -31,7 +31,7 @@ def main() -> None:
             compiled = [small, "--tokenizer", name, "--engine", "compiled", "--output"]
             measure(tokenize(*compiled, fresh("out")))
             compiling = measure(with_empty_cache(tokenize(*compiled, fresh("out"))))
-            verdict(f"{name}: a run that compiles {compiling}", compiling.seconds < 60)
+            verdict(f"{name}: a run that compiles {compiling}", compiling.seconds < 30)
             ours, theirs, firsts = [], [], []
             for _ in range(1 + ROUNDS):
                 ours.append(measure(tokenize(small, "--tokenizer", name, "--output", fresh("out"))))
