@@ -99,5 +99,5 @@ def test_a_heap_is_trimmed_when_it_has_grown_near_the_limit(monkeypatch, limit, 
         )
     )
     for size in (200, 300, 340, 341, 360, 250, 335):  # noqa: B007
-        heap.trim_if_near_limit()
+        heap.make_room(worker.HEADROOM_BYTES)
     assert trims == trimmed_at
