@@ -95,7 +95,7 @@ class CarriedOverRows:
         """Raise InputError if a kept partition is damaged. Call it under the lease."""
         for receipt in self.receipts:
             if not ledger.reusable(receipt["key"]):
-                raise _damaged_rows_error(ledger.output, receipt["inputs"])
+                raise _damaged_rows_error(ledger.output, receipt["inputs"], "a shard or a part")
 
     def check_same_in_manifest(self, new: Manifest) -> None:
         """Raise InputError if the kept rows would not fit with the new ones, by these keys of the new manifest."""
@@ -196,7 +196,7 @@ def _add_lost_receipts(earlier: EarlierRuns, carried: CarriedOverRows) -> Carrie
         receipts.append(receipt)
         covered.update(succession.same[version].path for version in versions if version not in lost)
     if lost and readable < carried.manifest["totals"]["partitions"]:  # nothing tells whose rows the others stood for
-        raise _damaged_rows_error(earlier.output, [version.path for version in succession.lost])
+        raise _damaged_rows_error(earlier.output, [version.path for version in succession.lost], "a receipt")
     return replace(carried, receipts=receipts, versions=succession.lost, covered=frozenset(covered))
 
 
@@ -242,8 +242,8 @@ def _files_in_place(held: InputsWithRows, succession: InputMatches) -> dict[File
     return in_place
 
 
-def _damaged_rows_error(output: Folder, paths: Sequence[str]) -> InputError:
+def _damaged_rows_error(output: Folder, paths: Sequence[str], damaged: str) -> InputError:
     return InputError(
-        f"The rows that {output} has of {quote_names(paths, 3)} cannot be kept: one of their files is damaged.",
+        f"The rows that {output} has of {quote_names(paths, 3)} cannot be kept: {damaged} is damaged.",
         f"Bring the input back, or {DROP}.",
     )
