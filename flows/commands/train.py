@@ -88,6 +88,7 @@ def run(context: FlowContext, plan: TrainPlan, names: Sequence[str]) -> Manifest
         *unsplit_file_warnings(context, source, counted.receipts),
     ]
     facts = context.facts(warnings, counted.reused, plan.spec.engine, plan.engine_reason)
+    facts["word_table"] = plan.table_bytes
     lists = ManifestLists(inputs=carried.inputs(source.files))
     return ManifestDraft(manifest, lists, facts, InputPass(prescanned.spec, counted.receipts))
 
@@ -184,7 +185,6 @@ def _final_totals(plan: TrainPlan, counted: Totals, selection: WordSelection, tr
         "kept_bytes": selection.kept_bytes,
         "exact": is_whole and not counted["cut_words"],
         "share_kept": selection.kept_bytes / selection.word_bytes,
-        "word_table": plan.table_bytes,
         "alphabet_size": trained["alphabet_size"],
         "bytes_per_token": trained["bytes_per_token"],
         "merges": trained["merges"],

@@ -87,7 +87,6 @@ class Totals(TypedDict, total=False):
     words: int
     word_bytes: int
     cut_words: int
-    word_table: int
     threshold: float
     kept_words: int
     kept_bytes: int
@@ -111,6 +110,7 @@ class RunFacts(_Facts):
 
     seconds: float
     dropped: NotRequired[str]  # the folder of `--dropped`
+    word_table: NotRequired[int]  # of `train`; by default it follows the free memory
 
 
 class Summary(Totals, RunFacts, total=False):

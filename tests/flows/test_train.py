@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from families import family, job_2
-from support import BERT, GPT2, PROSE, ROBERTA, cli, hub, read_rows, tricky_texts, write_jsonl
+from support import BERT, GPT2, PROSE, ROBERTA, cli, files_under, hub, read_rows, tricky_texts, write_jsonl
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
@@ -160,6 +160,15 @@ def test_a_sampled_tokenizer_is_not_replaced_by_an_exact_one_unasked(train, corp
         train(corpus, vocab_size=600)
     assert train(corpus, vocab_size=600, word_table=4000).to_str() == sampled
     assert model(train(corpus, vocab_size=600, merge_table="5MB")) == stock_gpt2(LINES, 600)
+
+
+def test_no_file_of_the_output_depends_on_the_size_of_the_merge_table(train, corpus, out):
+    train(corpus, vocab_size=500, merge_table="5MB")
+    first = files_under(out)
+    shutil.rmtree(out)
+    train(corpus, vocab_size=500, merge_table="6MB")
+    assert files_under(out) == first
+    assert summary(out)["word_table"] == 6_000_000
 
 
 def test_lost_counts_are_made_again(train, corpus, out):
