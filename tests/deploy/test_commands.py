@@ -137,13 +137,13 @@ def test_the_dag_runs_in_airflow_and_does_not_retry_bad_input(laptop, tmp_path):
         return subprocess.run(command, env=env | more, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
     assert (done := airflow("db", "migrate")).returncode == 0, done.stdout
-    # Another run holds the first output, until the DAG's run has said that it waits.
-    claim = Lease(Folder(str(tmp_path / FOLDERS[0])), print).__enter__()
     command = [TOOLS / "venv/bin/airflow", "dags", "test", "tokenmill"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=env | {"DATA": str(laptop)}, **pipes) as dag:
+    # Another run holds the first output, until the DAG's run has said that it waits.
+    with Lease(Folder(str(tmp_path / FOLDERS[0])), print):
+        dag = subprocess.Popen(command, env=env | {"DATA": str(laptop)}, **pipes)
         has_waited = any("Waiting up to 10" in line for line in dag.stdout)
-        claim.__exit__()
+    with dag:
         log = dag.stdout.read()
     assert (has_waited, dag.returncode) == (True, 0), log
     assert all(shard_bytes(tmp_path / folder) == shard_bytes(laptop / folder) for folder in FOLDERS)
