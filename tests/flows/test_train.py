@@ -162,7 +162,7 @@ def test_a_sampled_tokenizer_is_not_replaced_by_an_exact_one_unasked(train, corp
     assert model(train(corpus, vocab_size=600, merge_table="5MB")) == stock_gpt2(LINES, 600)
 
 
-def test_no_file_of_the_output_depends_on_the_size_of_the_merge_table(train, corpus, out):
+def test_any_merge_table_that_holds_the_words_gives_the_same_files(train, corpus, out):
     train(corpus, vocab_size=500, merge_table="5MB")
     first = files_under(out)
     shutil.rmtree(out)
